@@ -1,0 +1,62 @@
+//! The bodies of control calls.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::report::Report;
+
+/// The longest pause or drain. Each must expire, or a forgotten one would shield a hung app.
+pub const MAX_HOLD: Duration = Duration::from_secs(24 * 3600);
+
+/// The answer to `/poststart`, `/pause`, `/drain` and `/resume`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ack {
+    pub container: String,
+    pub generation: u64,
+    pub latched: bool,
+    pub message: String,
+    /// Whether the change would survive a restart of the sidecar.
+    pub saved: bool,
+}
+
+/// The answer to a call that was not carried out.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    pub error: String,
+    pub message: String,
+    pub version: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub routes: Vec<String>,
+}
+
+/// What the gate tells `readylatch probe` before the app's own command is run.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ExecStep {
+    /// The gate has decided without the command.
+    Decided(Report),
+    Run {
+        generation: u64,
+    },
+}
+
+/// How the app's own command ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ExecResult {
+    pub generation: u64,
+    /// The program's name alone: its arguments may hold a password.
+    pub program: String,
+    pub ending: Ending,
+    pub output: String,
+    pub duration_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Exited(i32),
+    Signalled(i32),
+    TimedOut { after_ms: u64 },
+    NotStarted(String),
+}

@@ -1,0 +1,83 @@
+//! Durations as people write and read them.
+
+use std::time::Duration;
+
+/// Keeps every sum of a clock reading and a duration far from overflow.
+const MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+
+pub fn parse(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    // To humantime `M` is a month, which nobody who writes `5M` here means.
+    let has_unit = text.ends_with(|c: char| c.is_ascii_lowercase()) && !text.contains('M');
+    match humantime::parse_duration(text) {
+        Ok(duration) if has_unit && duration <= MAX => Ok(duration),
+        Ok(_) if has_unit => Err("a duration is at most 365d".into()),
+        _ => Err("expected a duration with a unit, such as 900ms, 30s, 5m or 1h30m".into()),
+    }
+}
+
+pub fn parse_positive(text: &str) -> Result<Duration, String> {
+    match parse(text)? {
+        duration if millis(duration) == 0 => Err("the duration must be at least 1ms".into()),
+        duration => Ok(duration),
+    }
+}
+
+/// A limit that may be `never`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OrNever(pub Option<Duration>);
+
+pub fn parse_or_never(text: &str) -> Result<OrNever, String> {
+    if text.trim() == "never" {
+        return Ok(OrNever(None));
+    }
+    parse(text).map(|limit| OrNever(Some(limit))).map_err(|error| format!("{error}, or `never`"))
+}
+
+pub fn millis(duration: Duration) -> u64 {
+    u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
+}
+
+/// The exact value, in a form that [`parse`] reads back.
+pub fn exact(duration: Duration) -> String {
+    humantime::format_duration(duration).to_string().replace(' ', "")
+}
+
+/// The value to the precision that a person cares about.
+pub fn rough(duration: Duration) -> String {
+    match duration.as_secs() {
+        0 => format!("{}ms", duration.subsec_millis()),
+        seconds @ 1..10 => match duration.subsec_millis() / 100 {
+            0 => format!("{seconds}s"),
+            tenths => format!("{seconds}.{tenths}s"),
+        },
+        seconds @ 10..3600 => exact(Duration::from_secs(seconds)),
+        seconds @ 3600..172_800 => match seconds / 60 % 60 {
+            0 => format!("{}h", seconds / 3600),
+            minutes => format!("{}h{minutes}m", seconds / 3600),
+        },
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_duration_needs_a_unit_and_a_sane_size() {
+        assert_eq!(parse("1h30m"), Ok(Duration::from_secs(5400)));
+        assert_eq!(parse("1.5s"), Ok(Duration::from_millis(1500)));
+        assert_eq!(parse("0s"), Ok(Duration::ZERO));
+        for bad in ["", "0", "30", "-1s", "5M", "fast", "366d", "99999999999999999999999s"] {
+            assert!(parse(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn rough_drops_what_nobody_reads() {
+        let shown =
+            [900, 1250, 61_400, 7_260_000, 400_000_000].map(Duration::from_millis).map(rough);
+        assert_eq!(shown, ["900ms", "1.2s", "1m1s", "2h1m", "4d"]);
+    }
+}

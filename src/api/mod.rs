@@ -1,0 +1,15 @@
+//! The words that the sidecar and its callers share.
+
+pub mod cause;
+pub mod control;
+pub mod duration;
+pub mod probe;
+pub mod report;
+pub mod routes;
+pub mod status;
+pub mod text;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const DEFAULT_PORT: u16 = 7311;
+/// The gate's name when only flags are given.
+pub const DEFAULT_CONTAINER: &str = "app";

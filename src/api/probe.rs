@@ -1,0 +1,96 @@
+//! The three questions that a kubelet asks.
+
+use std::ops::{Index, IndexMut};
+
+use serde::{Deserialize, Serialize};
+
+use super::routes;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Probe {
+    Startup,
+    Readiness,
+    Liveness,
+}
+
+impl Probe {
+    pub const ALL: [Self; 3] = [Self::Startup, Self::Readiness, Self::Liveness];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Startup => "startup",
+            Self::Readiness => "readiness",
+            Self::Liveness => "liveness",
+        }
+    }
+
+    /// The name on the command line.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Startup => "startup",
+            Self::Readiness => "ready",
+            Self::Liveness => "live",
+        }
+    }
+
+    pub fn from_word(word: &str) -> Result<Self, String> {
+        Self::ALL
+            .into_iter()
+            .find(|probe| probe.word() == word || probe.as_str() == word)
+            .ok_or_else(|| format!("`{word}` is not a probe; use live, ready or startup"))
+    }
+
+    pub fn route(self) -> &'static str {
+        match self {
+            Self::Startup => routes::STARTUPZ,
+            Self::Readiness => routes::READYZ,
+            Self::Liveness => routes::LIVEZ,
+        }
+    }
+
+    /// The name of the gRPC health service: the route without its slash.
+    pub fn service(self) -> &'static str {
+        self.route().trim_start_matches('/')
+    }
+}
+
+/// One value for each probe.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PerProbe<T> {
+    pub startup: T,
+    pub readiness: T,
+    pub liveness: T,
+}
+
+impl<T> PerProbe<T> {
+    pub fn from_fn(mut make: impl FnMut(Probe) -> T) -> Self {
+        Self {
+            startup: make(Probe::Startup),
+            readiness: make(Probe::Readiness),
+            liveness: make(Probe::Liveness),
+        }
+    }
+}
+
+impl<T> Index<Probe> for PerProbe<T> {
+    type Output = T;
+
+    fn index(&self, probe: Probe) -> &T {
+        match probe {
+            Probe::Startup => &self.startup,
+            Probe::Readiness => &self.readiness,
+            Probe::Liveness => &self.liveness,
+        }
+    }
+}
+
+impl<T> IndexMut<Probe> for PerProbe<T> {
+    fn index_mut(&mut self, probe: Probe) -> &mut T {
+        match probe {
+            Probe::Startup => &mut self.startup,
+            Probe::Readiness => &mut self.readiness,
+            Probe::Liveness => &mut self.liveness,
+        }
+    }
+}

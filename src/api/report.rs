@@ -1,0 +1,96 @@
+//! The answer to a probe.
+
+use serde::{Deserialize, Serialize};
+
+use super::{cause::Cause, probe::Probe};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Pass,
+    /// Passes, although the app was not found healthy.
+    Warn,
+    Fail,
+}
+
+impl Status {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pass => "pass",
+            Self::Warn => "warn",
+            Self::Fail => "fail",
+        }
+    }
+}
+
+/// Our words and the app's are kept apart, so that `--detail cause` can withhold the app's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reason {
+    pub cause: Cause,
+    pub fact: String,
+    /// The app's own text, already bounded and made safe by [`super::text::quote`].
+    pub quote: Option<String>,
+    /// A guess at what to do; never part of the message.
+    pub hint: Option<String>,
+}
+
+impl Reason {
+    pub fn new(cause: Cause, fact: impl Into<String>) -> Self {
+        Self { cause, fact: fact.into(), quote: None, hint: None }
+    }
+
+    pub fn quoting(self, quote: Option<String>) -> Self {
+        Self { quote, ..self }
+    }
+
+    pub fn hinting(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    pub fn message(&self, detail: Detail) -> String {
+        match (&self.quote, detail) {
+            (Some(quote), Detail::Full) => format!("{}: {quote}", self.fact),
+            _ => self.fact.clone(),
+        }
+    }
+}
+
+/// How much a caller is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Detail {
+    /// Include what the app said
+    Full,
+    /// Keep the app's text from callers who lack control
+    Cause,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub status: Status,
+    pub probe: Probe,
+    pub container: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+    pub latched: bool,
+    pub generation: u64,
+    pub checks: Vec<CheckReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CheckReport {
+    pub name: String,
+    pub status: Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub http_status: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub body: Option<String>,
+    pub attempts: u32,
+    pub duration_ms: u64,
+}

@@ -1,0 +1,98 @@
+//! The body of `/status`. Times are relative, so a jump of the wall clock can't bend them.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    cause::Cause,
+    probe::Probe,
+    report::{CheckReport, Status},
+};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SidecarStatus {
+    pub version: String,
+    pub containers: Vec<ContainerStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ContainerStatus {
+    pub name: String,
+    pub phase: Phase,
+    pub phase_for_ms: u64,
+    pub generation: u64,
+    pub latched: bool,
+    pub liveness_enforced: bool,
+    pub pause: Option<HoldStatus>,
+    pub drain: Option<HoldStatus>,
+    pub progress: Option<ProgressStatus>,
+    pub probes: Vec<ProbeStatus>,
+    /// Oldest first; the last is the current one.
+    pub boots: Vec<Boot>,
+    /// Oldest first.
+    pub timeline: Vec<Change>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Starting,
+    Ready,
+    Unready,
+    /// Liveness fails, so the kubelet is about to restart the container.
+    Failing,
+    Paused,
+    Draining,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HoldStatus {
+    pub left_ms: u64,
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ProgressStatus {
+    pub last_seen: String,
+    pub unchanged_for_ms: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ProbeStatus {
+    pub probe: Probe,
+    pub status: Status,
+    pub cause: Option<Cause>,
+    pub message: String,
+    pub hint: Option<String>,
+    /// How long it has given this answer.
+    pub for_ms: u64,
+    pub asked_ago_ms: u64,
+    pub checks: Vec<CheckReport>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Boot {
+    pub generation: u64,
+    pub started_ago_ms: u64,
+    pub ready_after_ms: Option<u64>,
+    /// For a past boot, the answer to "why was it restarted?".
+    pub last_failure: Option<Failure>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub probe: Probe,
+    pub cause: Cause,
+    pub message: String,
+    pub ago_ms: u64,
+    /// The probe passed again afterwards, so this is not what ended the boot.
+    pub recovered: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Change {
+    pub message: String,
+    pub ago_ms: u64,
+    /// A change that keeps coming back is listed once.
+    pub count: u64,
+    pub first_ago_ms: u64,
+}

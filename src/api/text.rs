@@ -1,0 +1,59 @@
+//! Keeps other people's text bounded and inert, wherever it is shown.
+
+/// Long enough for a sentence; short enough for an event, a log line and a gRPC trailer.
+pub const MAX_QUOTE_CHARS: usize = 256;
+
+/// Characters that a terminal or a log viewer would act on instead of showing.
+fn is_active(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// One line of at most `limit` characters and an ellipsis.
+pub fn one_line(text: &str, limit: usize) -> String {
+    let mut words = text.split_whitespace();
+    let first = words.next().unwrap_or_default().chars();
+    let mut chars = first.chain(words.flat_map(|word| " ".chars().chain(word.chars())));
+    let mut line: String = chars.by_ref().take(limit).map(inert).collect();
+    if chars.next().is_some() {
+        line.push('…');
+    }
+    line
+}
+
+/// The app's text as it is quoted in a message, if there is any.
+pub fn quote(text: &str) -> Option<String> {
+    Some(one_line(text, MAX_QUOTE_CHARS)).filter(|line| !line.is_empty())
+}
+
+/// The text with its lines kept.
+pub fn inert_lines(text: &str) -> String {
+    let kept = text.chars().filter(|c| *c != '\r');
+    kept.map(|c| if matches!(c, '\n' | '\t') { c } else { inert(c) }).collect()
+}
+
+fn inert(c: char) -> char {
+    if is_active(c) { char::REPLACEMENT_CHARACTER } else { c }
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: &[&'a str]) -> Option<&'a str> {
+    let word = one_line(word, 64).to_lowercase();
+    let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
+    candidates.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quote_is_one_inert_bounded_line() {
+        assert_eq!(
+            quote(" a\r\n\tb \u{1b}[2J\u{9b}\u{202e}").unwrap(),
+            "a b \u{fffd}[2J\u{fffd}\u{fffd}"
+        );
+        assert_eq!(quote(&"é".repeat(999)).unwrap(), "é".repeat(MAX_QUOTE_CHARS) + "…");
+        assert_eq!(quote(" \n"), None);
+    }
+}

@@ -1,0 +1,26 @@
+//! A reading of a monotonic clock, which the caller supplies.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::duration::millis;
+
+/// Milliseconds since the machine booted. It saturates, because it may come from a saved file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Moment(pub u64);
+
+impl Moment {
+    pub fn after(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(millis(span)))
+    }
+
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.ms_since(earlier))
+    }
+
+    pub fn ms_since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
