@@ -1,0 +1,77 @@
+//! Opens a connection, and names what went wrong with one by its type, never by its text.
+
+use std::{error::Error, io};
+
+use rustix::io::Errno;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
+
+use super::outcome::{Kind, Problem};
+use crate::{api::cause::Cause, config::check::Address};
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+/// A new connection each time: a pooled one would hide a dead accept loop.
+pub async fn tcp(address: &Address) -> Result<TcpStream, Problem> {
+    TcpStream::connect((address.host.as_str(), address.port)).await.map_err(|error| {
+        match Errno::from_io_error(&error) {
+            Some(Errno::CONNREFUSED) => {
+                Problem::new(Cause::ConnectionRefused, "failed: connection refused")
+                    .of_kind(Kind::Unanswered)
+            }
+            Some(Errno::CONNRESET) => reset(),
+            Some(Errno::TIMEDOUT) => Problem::timeout("before it could connect"),
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
+                Problem::ours(error)
+            }
+            _ => Problem::new(Cause::Unreachable, format!("is unreachable: {error}")),
+        }
+    })
+}
+
+pub fn closed() -> Problem {
+    Problem::new(Cause::ConnectionReset, "failed: connection closed without an answer")
+        .of_kind(Kind::Unanswered)
+}
+
+fn reset() -> Problem {
+    Problem::new(Cause::ConnectionReset, "failed: connection reset").of_kind(Kind::Unanswered)
+}
+
+/// For a connection that broke before the app had answered.
+pub fn classify(error: &(dyn Error + 'static)) -> Problem {
+    if let Some(problem) = find::<Problem>(error) {
+        return problem.clone();
+    }
+    if let Some(error) = find::<rustls::Error>(error) {
+        return super::tls::classify(error);
+    }
+    let has_hung_up =
+        |e: &hyper::Error| e.is_incomplete_message() || e.is_canceled() || e.is_closed();
+    match find::<io::Error>(error).map(io::Error::kind) {
+        Some(io::ErrorKind::ConnectionReset | io::ErrorKind::ConnectionAborted) => reset(),
+        Some(io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe) => closed(),
+        _ if find::<hyper::Error>(error).is_some_and(has_hung_up) => closed(),
+        _ => {
+            let root = chain(error).last().unwrap_or(error);
+            Problem::new(Cause::BadResponse, "gave a broken answer").quoting(&root.to_string())
+        }
+    }
+}
+
+pub fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
+    chain(error).find_map(|error| error.downcast_ref())
+}
+
+fn chain<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| {
+        // `io::Error::source` skips the error that it wraps.
+        match error.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
+            Some(wrapped) => Some(wrapped),
+            None => error.source(),
+        }
+    })
+}

@@ -1,0 +1,63 @@
+//! Judges a whole HTTP answer.
+
+use super::outcome::Problem;
+use crate::{api::cause::Cause, config::check::Expect};
+
+impl Expect {
+    pub(super) fn names_status(&self, status: u16) -> bool {
+        self.statuses.iter().any(|range| range.contains(&status))
+    }
+
+    pub(super) fn problem_with(&self, status: u16, body: &[u8]) -> Option<Problem> {
+        let mismatch = |what: String| {
+            Problem::new(Cause::BodyMismatch, format!("answered {status}, but {what}"))
+        };
+        self.status_problem(status).or_else(|| self.body_mismatch(body).map(mismatch))
+    }
+
+    fn status_problem(&self, status: u16) -> Option<Problem> {
+        // To the kubelet a redirect that it does not follow is a pass.
+        let is_accepted = if self.statuses.is_empty() {
+            (200..400).contains(&status)
+        } else {
+            self.names_status(status)
+        };
+        let answered = || format!("answered {status}");
+        Some(match status {
+            _ if is_accepted => return None,
+            429 => Problem::new(Cause::Throttled, answered())
+                .hinting("is a rate limiter in front of the health route? Exempt it"),
+            404 => Problem::new(Cause::BadStatus, answered()).hinting(
+                "404: is the image older than the manifest? `readylatch check URL` tries the usual health paths",
+            ),
+            400..600 => Problem::new(Cause::BadStatus, answered()),
+            200..400 => Problem::new(Cause::BadStatus, format!("answered {status}, not an expected status")),
+            _ => Problem::new(Cause::BadResponse, format!("answered {status}, which is no final status")),
+        })
+    }
+
+    fn body_mismatch(&self, body: &[u8]) -> Option<String> {
+        if let Some(pattern) =
+            self.body.as_ref().filter(|p| !p.0.is_match(&String::from_utf8_lossy(body)))
+        {
+            return Some(format!(
+                "the body does not match `{}`",
+                pattern.0.as_str().escape_debug()
+            ));
+        }
+        if self.json.is_empty() {
+            return None;
+        }
+        let without_bom = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let Ok(document) = serde_json::from_slice::<serde_json::Value>(without_bom) else {
+            return Some("the body is not JSON of at most 10 KiB".into());
+        };
+        let (pointer, wanted) = self.json.iter().find(|(pointer, wanted)| {
+            !document.pointer(pointer).is_some_and(|found| {
+                found == wanted
+                    || (found.is_f64() != wanted.is_f64() && found.as_f64() == wanted.as_f64())
+            })
+        })?;
+        Some(format!("{pointer} is not {wanted}"))
+    }
+}

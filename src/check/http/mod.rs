@@ -1,0 +1,123 @@
+//! An HTTP check, with the kubelet's request and the kubelet's verdict.
+//!
+//! It drives hyper directly: reqwest always adds an Accept header, rewrites paths by browsers'
+//! rules, and gives no way in for an answer that Go reads and hyper does not.
+
+mod exchange;
+mod head;
+mod redirect;
+mod request;
+mod tidy;
+
+use hyper::header::RETRY_AFTER;
+use tokio::time::{Instant, timeout_at};
+
+use self::{exchange::Answer, request::Request};
+use super::{
+    outcome::{Attempt, Kind, Problem},
+    secrets::Secrets,
+};
+use crate::{api::cause::Cause, config::check::Http};
+
+/// The kubelet reads no more than this, and what follows can't change its verdict.
+const MAX_BODY_BYTES: usize = 10 * 1024;
+/// Go reads this much of a redirect's body, so one that stalls costs the whole timeout.
+const MAX_REDIRECT_BODY_BYTES: usize = 2 * 1024;
+/// The tenth redirect fails the probe.
+const MAX_REDIRECTS: u32 = 9;
+
+pub(super) async fn attempt(check: &Http, deadline: Instant) -> Attempt {
+    let (request, secrets) =
+        match timeout_at(deadline, Request::first(check, super::USER_AGENT)).await {
+            Ok(Ok(prepared)) => prepared,
+            Ok(Err(problem)) => return problem.into(),
+            Err(_) => return Problem::ours("a header's file could not be read in time").into(),
+        };
+    let mut redirects = 0;
+    let mut attempt = match timeout_at(deadline, follow(check, request, &mut redirects)).await {
+        Ok(Ok(answer)) => judge(check, answer, &secrets, deadline).await,
+        Ok(Err(mut problem)) => {
+            problem.reason.quote =
+                problem.reason.quote.map(|quote| secrets.scrub(quote.as_bytes()));
+            problem.into()
+        }
+        Err(_) => Problem::timeout("before it answered").into(),
+    };
+    if let Some(problem) = attempt.problem.as_mut().filter(|_| redirects > 0) {
+        problem.reason.fact = format!("was redirected and then {}", problem.reason.fact);
+        // A redirect is an answer, and an answer is never retried.
+        if problem.kind == Kind::Unanswered {
+            problem.kind = Kind::Final;
+        }
+    }
+    attempt
+}
+
+/// Calls an app's own httpGet postStart hook as the kubelet does: no timeout, any status will do,
+/// and an HTTPS hook that meets plain HTTP is sent again, without its credentials.
+pub async fn call_hook(hook: &Http) -> Result<(), String> {
+    let call = async |hook: &Http| {
+        let (request, _) = Request::first(hook, "kube-lifecycle/1.34").await?;
+        follow(hook, request, &mut 0).await.map(drop)
+    };
+    let called = match call(hook).await {
+        Err(problem) if problem.reason.cause == Cause::Tls => {
+            let mut plain = hook.clone();
+            plain.location.https = false;
+            plain.headers.retain(|header| header.name != hyper::header::AUTHORIZATION);
+            call(&plain).await
+        }
+        called => called,
+    };
+    called.map_err(|problem| format!("GET {} {problem}", hook.location))
+}
+
+async fn follow(
+    check: &Http,
+    mut request: Request,
+    redirects: &mut u32,
+) -> Result<Answer, Problem> {
+    loop {
+        let mut answer = exchange::send(check, &request).await?;
+        if check.expect.names_status(answer.status()) {
+            return Ok(answer);
+        }
+        let Some(next) = redirect::next(&request, answer.status(), answer.headers())? else {
+            return Ok(answer);
+        };
+        if *redirects == MAX_REDIRECTS {
+            return Err(Problem::new(Cause::BadResponse, "stopped after 10 redirects"));
+        }
+        if answer.length().is_none_or(|length| length <= MAX_REDIRECT_BODY_BYTES as u64) {
+            answer.read(MAX_REDIRECT_BODY_BYTES, &mut Vec::new()).await.ok();
+        }
+        *redirects += 1;
+        request = next;
+    }
+}
+
+async fn judge(check: &Http, mut answer: Answer, secrets: &Secrets, deadline: Instant) -> Attempt {
+    let status = answer.status();
+    let mut body = Vec::new();
+    // The kubelet reads the body before it looks at the status, and discards the result if that
+    // fails: even a 500 is then no verdict.
+    let broken = match timeout_at(deadline, answer.read(MAX_BODY_BYTES, &mut body)).await {
+        Ok(Ok(())) => None,
+        Ok(Err(_)) => Some((Cause::BadResponse, "broke off")),
+        Err(_) => Some((Cause::Timeout, "stalled")),
+    };
+    let text = secrets.scrub(&body);
+    let problem = match broken {
+        Some((cause, how)) => {
+            let fact = format!("answered {status}, but the body {how} after {} bytes", body.len());
+            Some(Problem::new(cause, fact).of_kind(Kind::Inconclusive))
+        }
+        None => check.expect.problem_with(status, &body),
+    };
+    let problem = problem.map(|problem| {
+        let retry_after = answer.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+        let retry_after = retry_after.filter(|value| status == 429 && value.len() <= 64);
+        Problem { retry_after: retry_after.map(str::to_owned), ..problem.quoting(&text) }
+    });
+    Attempt { problem, http_status: Some(status), text: broken.is_none().then_some(text) }
+}

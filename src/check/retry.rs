@@ -1,0 +1,86 @@
+//! Repeats attempts that got no answer, inside one deadline.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::outcome::{Attempt, Kind};
+
+const FIRST_WAIT: Duration = Duration::from_millis(25);
+
+/// The last attempt that ran to its end, and how many were begun.
+pub async fn until_answered<F: Future<Output = Attempt>>(
+    retries: u32,
+    deadline: Instant,
+    attempt: impl Fn() -> F,
+) -> (Attempt, u32) {
+    let is = |attempt: &Attempt, kind| attempt.problem.as_ref().is_some_and(|p| p.kind == kind);
+    let mut last = attempt().await;
+    let mut attempts = 1;
+    let mut wait = FIRST_WAIT;
+    while is(&last, Kind::Unanswered) && attempts <= retries {
+        let jittered = wait.mul_f64(0.8 + 0.4 * fastrand::f64());
+        if Instant::now() + jittered >= deadline {
+            break;
+        }
+        sleep(jittered).await;
+        wait *= 2;
+        attempts += 1;
+        let next = attempt().await;
+        // "Refused" says more than "timed out" from an attempt that had only the leftover time.
+        if is(&next, Kind::Unfinished) {
+            break;
+        }
+        last = next;
+    }
+    (last, attempts)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::{super::outcome::Problem, *};
+    use crate::api::cause::Cause;
+
+    fn refused() -> Problem {
+        Problem::new(Cause::ConnectionRefused, "refused").of_kind(Kind::Unanswered)
+    }
+
+    /// Plays the problems in turn, the last for ever.
+    async fn play(retries: u32, script: &[Problem]) -> (Cause, u32, Duration) {
+        let started = Instant::now();
+        let steps = RefCell::new(script.iter().chain(script.last().into_iter().cycle()));
+        let attempt = || std::future::ready(steps.borrow_mut().next().unwrap().clone().into());
+        let deadline = started + Duration::from_millis(900);
+        let (last, attempts) = until_answered(retries, deadline, attempt).await;
+        (last.problem.unwrap().reason.cause, attempts, started.elapsed())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn waits_double_from_25ms() {
+        let (_, attempts, took) = play(3, &[refused()]).await;
+        assert_eq!(attempts, 4);
+        assert!((140..=213).contains(&took.as_millis()), "{took:?}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_deadline_bounds_any_number_of_retries() {
+        let (cause, _, took) = play(100, &[refused()]).await;
+        assert_eq!(cause, Cause::ConnectionRefused);
+        assert!(took <= Duration::from_millis(901));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_answer_ends_the_retries() {
+        let (cause, attempts, _) =
+            play(3, &[refused(), Problem::new(Cause::Throttled, "429")]).await;
+        assert_eq!((cause, attempts), (Cause::Throttled, 2));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_cause_is_that_of_the_last_completed_attempt() {
+        let (cause, attempts, _) = play(3, &[refused(), Problem::timeout("")]).await;
+        assert_eq!((cause, attempts), (Cause::ConnectionRefused, 2));
+    }
+}

@@ -1,0 +1,137 @@
+//! TLS towards the app. Nothing here runs, or is set up, until a check needs it.
+
+use std::{path::Path, sync::Arc};
+
+use rustls::{
+    ClientConfig, DigitallySignedStruct, Error, InvalidMessage, RootCertStore, SignatureScheme,
+    client::{
+        Resumption,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+
+use super::{dial, outcome::Problem, secrets};
+use crate::{
+    api::cause::Cause,
+    config::check::{Address, Tls},
+};
+
+pub const H2: &[u8] = b"h2";
+pub const HTTP1: &[u8] = b"http/1.1";
+
+pub async fn connect(
+    address: &Address,
+    tls: &Tls,
+    alpn: &[&[u8]],
+) -> Result<TlsStream<TcpStream>, Problem> {
+    let mut config = client_config(tls).await?;
+    config.alpn_protocols = alpn.iter().map(|protocol| protocol.to_vec()).collect();
+    config.resumption = Resumption::disabled();
+    // As in Go, the name follows the URL's host and not a Host header; an IP address sends none.
+    let name =
+        ServerName::try_from(tls.server_name.clone().unwrap_or_else(|| address.host.clone()))
+            .map_err(|error| {
+                Problem::new(Cause::Tls, format!("has no usable TLS name: {error}"))
+            })?;
+    let tcp = dial::tcp(address).await?;
+    // A request follows the handshake's last write at once, and must not wait for its ACK.
+    tcp.set_nodelay(true).ok();
+    let handshake = TlsConnector::from(Arc::new(config)).connect(name, tcp);
+    handshake.await.map_err(|error| dial::classify(&error))
+}
+
+pub fn classify(error: &Error) -> Problem {
+    match error {
+        Error::InvalidMessage(
+            InvalidMessage::InvalidContentType | InvalidMessage::UnknownProtocolVersion,
+        ) => Problem::new(Cause::Tls, "answered without TLS").hinting("is this a plain-text port?"),
+        error => Problem::new(Cause::Tls, format!("failed in TLS: {error}")),
+    }
+}
+
+async fn client_config(tls: &Tls) -> Result<ClientConfig, Problem> {
+    #[expect(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, which a call within the pod can spare"
+    )]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider);
+    let builder = builder.with_safe_default_protocol_versions().map_err(Problem::ours)?;
+    let builder = match &tls.ca_file {
+        Some(path) => {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(certificates(path).await?);
+            builder.with_root_certificates(roots)
+        }
+        None => builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate)),
+    };
+    let Some((certificate, key)) = &tls.identity else { return Ok(builder.with_no_client_auth()) };
+    // The parser's own error would quote a line of the key.
+    let private = PrivateKeyDer::from_pem_slice(&secrets::read(key).await?)
+        .map_err(|_| Problem::ours(format!("{} holds no PEM private key", key.display())))?;
+    builder.with_client_auth_cert(certificates(certificate).await?, private).map_err(Problem::ours)
+}
+
+async fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Problem> {
+    let found: Vec<_> =
+        CertificateDer::pem_slice_iter(&secrets::read(path).await?).map_while(Result::ok).collect();
+    if found.is_empty() {
+        return Err(Problem::ours(format!("{} holds no PEM certificate", path.display())));
+    }
+    Ok(found)
+}
+
+/// The kubelet verifies no certificate. The handshake's signature is skipped too: with the
+/// certificate unchecked it proves nothing, and checking it would turn away what Go accepts,
+/// such as X.509 v1, RSA-1024 and P-521.
+#[derive(Debug)]
+struct AnyCertificate;
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        vec![
+            SignatureScheme::ECDSA_NISTP256_SHA256,
+            SignatureScheme::ECDSA_NISTP384_SHA384,
+            SignatureScheme::ECDSA_NISTP521_SHA512,
+            SignatureScheme::ED25519,
+            SignatureScheme::RSA_PSS_SHA256,
+            SignatureScheme::RSA_PSS_SHA384,
+            SignatureScheme::RSA_PSS_SHA512,
+            SignatureScheme::RSA_PKCS1_SHA256,
+            SignatureScheme::RSA_PKCS1_SHA384,
+            SignatureScheme::RSA_PKCS1_SHA512,
+        ]
+    }
+}

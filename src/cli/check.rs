@@ -1,0 +1,110 @@
+use clap::Args;
+use futures_util::future::join_all;
+use hyper::http::uri::PathAndQuery;
+use serde::Serialize;
+
+use super::{Failure, say, say_json};
+use crate::{
+    api::{
+        duration::rough,
+        report::{CheckReport, Detail},
+    },
+    check,
+    config::{
+        check::{Check, Target},
+        flags::PatienceFlags,
+        spec,
+    },
+};
+
+const USUAL_PATHS: [&str; 14] = [
+    "/healthz",
+    "/readyz",
+    "/livez",
+    "/health",
+    "/ready",
+    "/live",
+    "/ping",
+    "/status",
+    "/health/ready",
+    "/health/live",
+    "/-/ready",
+    "/-/healthy",
+    "/actuator/health",
+    "/api/health",
+];
+
+#[derive(Args)]
+pub struct Arguments {
+    /// http://…, https://…, h2c://…, tcp://HOST:PORT, grpc://HOST:PORT[/SERVICE] or grpcs://…
+    check: String,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    patience: PatienceFlags,
+}
+
+#[derive(Serialize)]
+struct Found {
+    #[serde(flatten)]
+    report: CheckReport,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hint: Option<String>,
+}
+
+pub async fn run(arguments: Arguments) -> Result<(), Failure> {
+    let target = spec::parse(&arguments.check).map_err(Failure::Usage)?;
+    let check = Check { target, patience: arguments.patience.patience() };
+    let outcome = check::run(&check).await;
+    let message = match (&outcome.reason, outcome.http_status) {
+        (Some(reason), _) => reason.message(Detail::Full),
+        (None, Some(status)) => {
+            format!("{} answered {status} in {}", check.target, rough(outcome.took))
+        }
+        (None, None) => format!("{} answered in {}", check.target, rough(outcome.took)),
+    };
+    let hint = match outcome.http_status {
+        Some(404) => Some(other_paths(&check).await),
+        _ => outcome.reason.as_ref().and_then(|reason| reason.hint.clone()),
+    };
+    let report = outcome.report("check", Detail::Full);
+    if arguments.json {
+        say_json(&Found { report: CheckReport { message: Some(message), ..report }, hint })?;
+    } else {
+        let verdict =
+            report.cause.map_or("pass".into(), |cause| format!("fail ({})", cause.as_str()));
+        say(&format!(
+            "{verdict}: {message}{}",
+            hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default()
+        ))?;
+    }
+    outcome.reason.map_or(Ok(()), |_| Err(Failure::Said))
+}
+
+/// A manifest that is newer than its image asks for a path that the app does not have yet.
+async fn other_paths(check: &Check) -> String {
+    let attempts = USUAL_PATHS.map(async |path| {
+        let mut other = check.clone();
+        let Target::Http(http) = &mut other.target else { return None };
+        if http.location.target.path() == path {
+            return None;
+        }
+        http.location.target = PathAndQuery::from_static(path);
+        let status = check::run(&other).await.http_status.filter(|status| *status != 404)?;
+        Some(format!("{path} ({status})"))
+    });
+    // A few at a time, because a small server's backlog may be as short as five.
+    let (mut attempts, mut answers) = (attempts.into_iter(), Vec::new());
+    while attempts.len() > 0 {
+        answers.extend(join_all(attempts.by_ref().take(4)).await.into_iter().flatten());
+    }
+    if answers.is_empty() {
+        return "none of the usual health paths answers on this port either; is it the right port?"
+            .into();
+    }
+    format!(
+        "is the image older than the manifest? These answer on the same port: {}",
+        answers.join(", ")
+    )
+}

@@ -1,0 +1,82 @@
+//! The sidecar's log, on standard error.
+
+use std::{
+    io::{self, Write},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use clap::{Args, ValueEnum};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tracing::level_filters::LevelFilter;
+
+/// A pipe that is writable at all takes this much in one piece.
+const PIPE_BUF: usize = 4096;
+
+static DROPPED_LINES: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Args)]
+pub struct LogFlags {
+    /// One line for each change of state, in this form
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
+    log_format: Format,
+    /// The least level that is logged: info, warn, error or off
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log_level: LevelFilter,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl LogFlags {
+    pub fn install(&self) {
+        let format = self.log_format;
+        // Below info, our libraries would log headers.
+        let level = self.log_level.min(LevelFilter::INFO);
+        let log = tracing_subscriber::fmt()
+            .with_writer(move || Stderr(format))
+            .with_max_level(level)
+            .with_target(false);
+        match format {
+            Format::Text => log.try_init(),
+            Format::Json => log.json().flatten_event(true).try_init(),
+        }
+        .ok();
+    }
+}
+
+/// Drops lines while nobody reads them. To block would stop our one thread, and fail the probes.
+struct Stderr(Format);
+
+impl Write for Stderr {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let dropped = DROPPED_LINES.swap(0, Relaxed);
+        let apology = || {
+            let message =
+                format!("{dropped} log lines were dropped, because nothing was reading them");
+            match self.0 {
+                Format::Text => format!("{message}\n"),
+                Format::Json => {
+                    format!("{}\n", serde_json::json!({"level": "WARN", "message": message}))
+                }
+            }
+        };
+        if dropped > 0 && !write_if_ready(apology().as_bytes()) {
+            DROPPED_LINES.fetch_add(dropped + 1, Relaxed);
+        } else if !line.chunks(PIPE_BUF).all(write_if_ready) {
+            DROPPED_LINES.fetch_add(1, Relaxed);
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn write_if_ready(bytes: &[u8]) -> bool {
+    let mut stderr = [PollFd::from_borrowed_fd(rustix::stdio::stderr(), PollFlags::OUT)];
+    poll(&mut stderr, Some(&Timespec::default())) == Ok(1) && io::stderr().write_all(bytes).is_ok()
+}

@@ -1,0 +1,167 @@
+//! Arguments in, exit code out: 0 fine, 1 failed, 2 bad usage or configuration.
+
+mod check;
+mod completions;
+mod hold;
+mod logging;
+mod poststart;
+mod probe;
+mod serve;
+mod sidecar;
+mod status;
+mod wait;
+
+use std::{io::Write, process::ExitCode, time::Duration};
+
+use clap::{
+    Arg, ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser,
+    error::ErrorKind,
+};
+
+use crate::api::{routes, text};
+
+/// Holds a container's liveness probe until the app has been ready, and says why a probe failed.
+#[derive(Parser)]
+#[command(name = "readylatch", version)]
+enum Command {
+    /// Run the sidecar
+    Serve(Box<serve::Arguments>),
+    /// Wait until the sidecar answers: its own postStart hook
+    Wait(wait::Arguments),
+    /// Start a new generation, then run the app's own hook: the app's postStart hook
+    Poststart(poststart::Arguments),
+    /// Ask the gate, or wrap the app's own command: an exec probe
+    Probe(probe::Arguments),
+    /// Show what state each container is in, why, and why it was restarted
+    Status(status::Arguments),
+    /// Let liveness pass for a while, whatever the app does
+    Pause(hold::Arguments),
+    /// Fail readiness for a while, to take the pod out of its Services
+    Drain(hold::Arguments),
+    /// End a pause or a drain early
+    Resume(hold::ResumeArguments),
+    /// Run one check and say what it found
+    Check(check::Arguments),
+    /// Print a shell's completion script
+    Completions(completions::Arguments),
+}
+
+enum Failure {
+    Failed(String),
+    Usage(String),
+    /// The command has already said why.
+    Said,
+}
+
+/// Runs the `readylatch` command with this process's arguments.
+pub fn main() -> ExitCode {
+    let (code, message) = match parse().and_then(run) {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Said) => return ExitCode::FAILURE,
+        Err(Failure::Failed(message)) => (1, message),
+        Err(Failure::Usage(message)) => (2, message),
+    };
+    note(&message);
+    ExitCode::from(code)
+}
+
+fn run(command: Option<Command>) -> Result<(), Failure> {
+    match command {
+        None => Ok(()),
+        Some(Command::Serve(arguments)) => block_on(serve::run(*arguments)),
+        Some(Command::Wait(arguments)) => block_on(wait::run(arguments)),
+        Some(Command::Poststart(arguments)) => block_on(poststart::run(arguments)),
+        Some(Command::Probe(arguments)) => block_on(probe::run(arguments)),
+        Some(Command::Status(arguments)) => block_on(status::run(arguments)),
+        Some(Command::Pause(arguments)) => block_on(hold::begin(routes::PAUSE, arguments)),
+        Some(Command::Drain(arguments)) => block_on(hold::begin(routes::DRAIN, arguments)),
+        Some(Command::Resume(arguments)) => block_on(hold::resume(arguments)),
+        Some(Command::Check(arguments)) => block_on(check::run(arguments)),
+        Some(Command::Completions(arguments)) => completions::run(&arguments, definition()),
+    }
+}
+
+/// `None` if help or the version was asked for, and has been printed.
+fn parse() -> Result<Option<Command>, Failure> {
+    let parsed =
+        definition().try_get_matches().and_then(|matches| Command::from_arg_matches(&matches));
+    parsed.map(Some).or_else(|error| match error.kind() {
+        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
+            say(error.to_string().trim_end()).map(|()| None)
+        }
+        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            Err(Failure::Usage(format!("name a command\n\n{error}")))
+        }
+        // One line, because it ends up as a container's termination message.
+        _ => {
+            let rendered = error.to_string();
+            let lines = rendered
+                .lines()
+                .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+            let words = lines.flat_map(str::split_whitespace).skip(1).map(without_login);
+            Err(Failure::Usage(format!(
+                "{} (see --help)",
+                text::one_line(&words.collect::<Vec<_>>().join(" "), 500)
+            )))
+        }
+    })
+}
+
+/// clap repeats a stray argument, which may be a URL with a password.
+fn without_login(word: &str) -> String {
+    match (word.split_once("://"), word.rsplit_once('@')) {
+        (Some((scheme, _)), Some((_, rest))) => format!("{scheme}://{rest}"),
+        _ => word.to_owned(),
+    }
+}
+
+fn definition() -> clap::Command {
+    Command::command().mut_subcommands(|command| command.mut_args(with_variable))
+}
+
+/// Every flag has a `READYLATCH_*` variable.
+fn with_variable(flag: Arg) -> Arg {
+    let Some(name) = flag.get_long() else { return flag };
+    let variable = format!("READYLATCH_{}", name.to_uppercase().replace('-', "_"));
+    let flag =
+        if flag.get_env().is_some() { flag } else { flag.env(variable) }.hide_env_values(true);
+    match flag.get_action() {
+        ArgAction::SetTrue => flag.value_parser(BoolishValueParser::new()),
+        _ => flag,
+    }
+}
+
+/// One thread. Others come for disk access alone, and leave again at once.
+fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(8)
+        .thread_keep_alive(Duration::from_millis(10))
+        .build()
+        .map_err(|error| Failure::Failed(format!("can't start: {error}")))?;
+    let result = runtime.block_on(command);
+    // A read of a dead disk must not keep the process alive.
+    runtime.shutdown_background();
+    result
+}
+
+fn say(line: &str) -> Result<(), Failure> {
+    emit(format!("{line}\n").as_bytes())
+}
+
+fn emit(bytes: &[u8]) -> Result<(), Failure> {
+    let mut output = std::io::stdout().lock();
+    output.write_all(bytes).and_then(|()| output.flush()).map_err(|error| match error.kind() {
+        std::io::ErrorKind::BrokenPipe => Failure::Said,
+        _ => Failure::Failed(format!("can't write the output: {error}")),
+    })
+}
+
+fn say_json(value: &impl serde::Serialize) -> Result<(), Failure> {
+    say(&serde_json::to_string(value).map_err(|error| Failure::Failed(error.to_string()))?)
+}
+
+fn note(line: &str) {
+    let line = format!("readylatch: {}\n", text::inert_lines(line));
+    std::io::stderr().write_all(line.as_bytes()).ok();
+}

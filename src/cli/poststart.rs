@@ -1,0 +1,63 @@
+use std::{ffi::OsString, os::unix::process::CommandExt, process::Command, time::Duration};
+
+use clap::Args;
+use serde::Deserialize;
+
+use super::{Failure, note, sidecar::SidecarFlags};
+use crate::{
+    check,
+    client::hook,
+    config::{flags::AppHostFlag, handler::HttpGet},
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Also pause liveness for this long
+    #[arg(long, value_name = "D")]
+    pause: Option<String>,
+    /// The sidecar's token, if this caller has no control
+    #[arg(long, value_name = "TOKEN")]
+    hook_token: Option<String>,
+    /// The app's own httpGet or sleep hook, as JSON, to run afterwards
+    #[arg(long, value_name = "JSON", conflicts_with = "command")]
+    then: Option<String>,
+    #[command(flatten)]
+    app_host: AppHostFlag,
+    #[command(flatten)]
+    sidecar: SidecarFlags,
+    /// The app's own exec hook, which runs afterwards and gives the exit code
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Handler {
+    HttpGet(HttpGet),
+    Sleep { seconds: u32 },
+}
+
+pub async fn run(arguments: Arguments) -> Result<(), Failure> {
+    if let Ok(client) = arguments.sidecar.client() {
+        let pause = arguments.pause.as_deref().filter(|pause| !pause.is_empty());
+        note(&hook::reset(&client, arguments.hook_token.as_deref(), pause).await);
+    }
+    if let Some((program, rest)) = arguments.command.split_first() {
+        let error = Command::new(program).args(rest).exec();
+        return Err(Failure::Failed(format!("can't run {}: {error}", program.display())));
+    }
+    let Some(json) = arguments.then else { return Ok(()) };
+    let bad = |why: String| Failure::Usage(format!("--then: {why}"));
+    // serde's own words might repeat a header's value.
+    match serde_json::from_str(&json)
+        .map_err(|e| bad(format!("not an httpGet or sleep handler, at column {}", e.column())))?
+    {
+        Handler::Sleep { seconds } => tokio::time::sleep(Duration::from_secs(seconds.into())).await,
+        Handler::HttpGet(get) => {
+            let hook =
+                arguments.app_host.host().and_then(|host| get.validate(&host)).map_err(bad)?;
+            check::http::call_hook(&hook).await.map_err(Failure::Failed)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,40 @@
+use std::{ffi::OsString, time::Duration};
+
+use clap::Args;
+
+use super::{Failure, say, sidecar::SidecarFlags};
+use crate::{
+    api::{duration, probe::Probe},
+    client::probe::Prober,
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// live, ready or startup
+    #[arg(value_parser = Probe::from_word)]
+    probe: Probe,
+    /// Time for the command or the checks. With the default, the probe ends within 900ms; for a
+    /// longer one, make the kubelet's timeoutSeconds 2 more
+    #[arg(long, value_name = "D", default_value = "700ms", value_parser = duration::parse_positive)]
+    timeout: Duration,
+    #[command(flatten)]
+    sidecar: SidecarFlags,
+    /// The app's own probe command, which stands in for the sidecar's checks
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub async fn run(arguments: Arguments) -> Result<(), Failure> {
+    let prober = Prober {
+        client: &arguments.sidecar.client()?,
+        probe: arguments.probe,
+        timeout: arguments.timeout,
+    };
+    let ruling = match arguments.command.split_first() {
+        Some((program, rest)) => prober.wrap(program, rest).await,
+        None => prober.ask().await,
+    };
+    // The exit code is the verdict, whether or not anyone reads the words.
+    say(&ruling.output).ok();
+    if ruling.passes { Ok(()) } else { Err(Failure::Said) }
+}

@@ -1,0 +1,20 @@
+use std::time::Duration;
+
+use clap::Args;
+
+use super::{Failure, sidecar::SidecarFlags};
+use crate::api::duration;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Give up after this long
+    // It runs in the sidecar's container, where READYLATCH_TIMEOUT is meant for checks.
+    #[arg(long, value_name = "D", default_value = "30s", value_parser = duration::parse, env = "READYLATCH_WAIT_TIMEOUT")]
+    timeout: Duration,
+    #[command(flatten)]
+    sidecar: SidecarFlags,
+}
+
+pub async fn run(arguments: Arguments) -> Result<(), Failure> {
+    arguments.sidecar.client()?.wait(arguments.timeout).await.map_err(Failure::Failed)
+}

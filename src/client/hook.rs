@@ -1,0 +1,46 @@
+//! The app's postStart hook. A failed hook kills the app, so nothing of ours may fail it.
+
+use std::time::Duration;
+
+use reqwest::Method;
+use tokio::time::{Instant, sleep};
+
+use super::{CallError, Client};
+use crate::{
+    api::{control::Ack, duration, routes},
+    state::marker::Marker,
+};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(1);
+/// A marker makes the call a formality. Without one, it is the only chance.
+const PATIENCE_WITH_MARKER: Duration = Duration::from_millis(300);
+const PATIENCE_WITHOUT_MARKER: Duration = Duration::from_secs(2);
+
+/// Says what happened, for whoever runs it by hand.
+pub async fn reset(client: &Client, token: Option<&str>, pause: Option<&str>) -> String {
+    // A bad pause is still sent: the sidecar's log is the only place where a complaint is seen.
+    let span = pause.and_then(|pause| duration::parse_positive(pause).ok());
+    let marker = Marker::new(client.container.clone(), span);
+    let has_marker =
+        client.folder.as_ref().is_some_and(|folder| folder.leave_marker(&marker).is_ok());
+    let give_up_at =
+        Instant::now() + if has_marker { PATIENCE_WITH_MARKER } else { PATIENCE_WITHOUT_MARKER };
+    loop {
+        let mut request = client.request(Method::POST, routes::POSTSTART, CALL_TIMEOUT);
+        request = request.query(&[("name", Some(marker.name.as_str())), ("pause", pause)]);
+        if let Some(token) = token {
+            request = request.bearer_auth(token.trim());
+        }
+        return match client.send::<Ack>(request).await {
+            Ok(ack) => format!("{}: generation {} began", ack.container, ack.generation),
+            Err(CallError::Down(_)) if Instant::now() < give_up_at => {
+                sleep(Duration::from_millis(50)).await;
+                continue;
+            }
+            Err(CallError::Down(why)) if has_marker => {
+                format!("{why}; it will find the marker when it starts")
+            }
+            Err(error) => format!("the latch was not reset: {error}"),
+        };
+    }
+}

@@ -1,0 +1,198 @@
+//! `readylatch status`, laid out for a tired person: the state, then why, then the past.
+
+use std::time::Duration;
+
+use crate::api::{
+    duration::rough,
+    report::{CheckReport, Status},
+    status::{Boot, Change, ContainerStatus, HoldStatus, Phase, ProbeStatus, SidecarStatus},
+    text,
+};
+
+/// `--json` has the rest.
+const SHOWN_CHANGES: usize = 10;
+
+#[derive(Clone, Copy)]
+enum Colour {
+    Red = 31,
+    Green = 32,
+    Yellow = 33,
+    Bold = 1,
+}
+
+struct Screen {
+    has_colour: bool,
+    lines: Vec<String>,
+}
+
+pub fn render(status: &SidecarStatus, has_colour: bool) -> String {
+    let containers = status.containers.iter().map(|container| {
+        let mut screen = Screen { has_colour, lines: Vec::new() };
+        screen.container(container);
+        screen.lines.join("\n")
+    });
+    containers.collect::<Vec<_>>().join("\n\n")
+}
+
+fn span(ms: u64) -> String {
+    rough(Duration::from_millis(ms))
+}
+
+/// The sidecar has done this already, but `--addr` may name something else.
+fn inert(text: &str) -> String {
+    text::one_line(text, 1024)
+}
+
+impl Screen {
+    fn paint(&self, colour: Colour, text: &str) -> String {
+        if self.has_colour {
+            format!("\x1b[{}m{text}\x1b[0m", colour as u8)
+        } else {
+            text.to_owned()
+        }
+    }
+
+    fn heading(&mut self, title: &str) {
+        self.lines.push(format!("\n  {}", self.paint(Colour::Bold, title)));
+    }
+
+    fn container(&mut self, container: &ContainerStatus) {
+        let (colour, phase) = match container.phase {
+            Phase::Starting => (Colour::Yellow, "starting"),
+            Phase::Ready => (Colour::Green, "ready"),
+            Phase::Unready => (Colour::Yellow, "not ready"),
+            Phase::Failing => (Colour::Red, "failing liveness"),
+            Phase::Paused => (Colour::Yellow, "paused"),
+            Phase::Draining => (Colour::Yellow, "draining"),
+        };
+        self.lines.push(format!(
+            "{}: {} for {} (generation {}, liveness {})",
+            self.paint(Colour::Bold, &inert(&container.name)),
+            self.paint(colour, phase),
+            span(container.phase_for_ms),
+            container.generation,
+            if container.liveness_enforced { "enforced" } else { "held" },
+        ));
+        self.hold("pause", container.pause.as_ref());
+        self.hold("drain", container.drain.as_ref());
+        if let Some(progress) = &container.progress {
+            self.lines.push(format!(
+                "  last progress {} ago: {}",
+                span(progress.unchanged_for_ms),
+                inert(&progress.last_seen)
+            ));
+        }
+        if let [.., before, current] = container.boots.as_slice() {
+            self.lines.push(format!(
+                "  restarted {} ago: {}",
+                span(current.started_ago_ms),
+                why_it_ended(before)
+            ));
+        }
+
+        self.heading("Probes");
+        if container.probes.is_empty() {
+            self.lines.push("    none has come yet".into());
+        }
+        container.probes.iter().for_each(|probe| self.probe(probe));
+
+        self.heading("Boots");
+        for (index, boot) in container.boots.iter().rev().enumerate() {
+            self.boot(boot, index == 0);
+        }
+
+        if !container.timeline.is_empty() {
+            self.heading("Timeline");
+        }
+        container.timeline.iter().rev().take(SHOWN_CHANGES).for_each(|change| self.change(change));
+    }
+
+    fn hold(&mut self, name: &str, hold: Option<&HoldStatus>) {
+        if let Some(HoldStatus { left_ms, reason }) = hold {
+            let reason =
+                reason.as_deref().map(|reason| format!(": {}", inert(reason))).unwrap_or_default();
+            self.lines.push(format!("  the {name} ends in {}{reason}", span(*left_ms)));
+        }
+    }
+
+    fn status(&self, status: Status) -> String {
+        let colour = match status {
+            Status::Pass => Colour::Green,
+            Status::Warn => Colour::Yellow,
+            Status::Fail => Colour::Red,
+        };
+        self.paint(colour, status.as_str())
+    }
+
+    fn probe(&mut self, probe: &ProbeStatus) {
+        let why = probe
+            .cause
+            .map(|cause| format!("  {}: {}", cause.as_str(), inert(&probe.message)))
+            .unwrap_or_default();
+        self.lines.push(format!(
+            "    {:<10} {} for {}{why}",
+            probe.probe.as_str(),
+            self.status(probe.status),
+            span(probe.for_ms)
+        ));
+        self.lines.extend(probe.hint.iter().map(|hint| format!("      hint: {}", inert(hint))));
+        probe.checks.iter().for_each(|check| self.check(check, probe.asked_ago_ms));
+    }
+
+    fn check(&mut self, check: &CheckReport, ago_ms: u64) {
+        let facts = [
+            check.cause.map(|cause| cause.as_str().to_owned()),
+            check.http_status.map(|status| format!("HTTP {status}")),
+            (check.attempts > 1).then(|| format!("{} attempts", check.attempts)),
+            Some(format!("took {}, {} ago", span(check.duration_ms), span(ago_ms))),
+        ];
+        let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        self.lines.push(format!(
+            "      {:<8} {} ({facts})",
+            inert(&check.name),
+            self.status(check.status)
+        ));
+    }
+
+    fn boot(&mut self, boot: &Boot, is_current: bool) {
+        let ready = match boot.ready_after_ms {
+            Some(ms) => format!("ready after {}", span(ms)),
+            None if is_current => "not ready yet".into(),
+            None => "never ready".into(),
+        };
+        let ending = if is_current { String::new() } else { format!("; {}", why_it_ended(boot)) };
+        self.lines.push(format!(
+            "    #{:<3} began {} ago, {ready}{ending}",
+            boot.generation,
+            span(boot.started_ago_ms)
+        ));
+    }
+
+    fn change(&mut self, change: &Change) {
+        let repeats = (change.count > 1)
+            .then(|| format!(" ({} times in {})", change.count, span(change.first_ago_ms)));
+        self.lines.push(format!(
+            "    {:>7} ago  {}{}",
+            span(change.ago_ms),
+            inert(&change.message),
+            repeats.unwrap_or_default()
+        ));
+    }
+}
+
+fn why_it_ended(boot: &Boot) -> String {
+    const UNKNOWN: &str = "no probe was failing (it exited, or was killed for something else)";
+    match &boot.last_failure {
+        None => UNKNOWN.into(),
+        Some(failure) if failure.recovered => {
+            format!(
+                "{UNKNOWN}; last failure, {} ago: {}",
+                span(failure.ago_ms),
+                inert(&failure.message)
+            )
+        }
+        Some(failure) => {
+            format!("{} was failing: {}", failure.probe.as_str(), inert(&failure.message))
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! A validated check: what to ask, and what counts as a pass.
+
+use std::{fmt, ops::RangeInclusive, path::PathBuf, time::Duration};
+
+use hyper::{header::HeaderName, http::uri::PathAndQuery};
+
+use super::request_target;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Check {
+    pub target: Target,
+    pub patience: Patience,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Patience {
+    /// Bounds the check with all its retries.
+    pub timeout: Duration,
+    pub retries: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Http(Box<Http>),
+    Tcp(Address),
+    Grpc(Box<Grpc>),
+}
+
+impl Target {
+    pub fn address(&self) -> &Address {
+        match self {
+            Self::Http(http) => &http.location.address,
+            Self::Tcp(address) => address,
+            Self::Grpc(grpc) => &grpc.address,
+        }
+    }
+}
+
+/// How a check is named in messages. It never shows a secret.
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Http(http) => write!(f, "GET {}", http.location),
+            Self::Tcp(address) => write!(f, "tcp://{address}"),
+            Self::Grpc(grpc) => {
+                let scheme = if grpc.tls.is_some() { "grpcs" } else { "grpc" };
+                let slash = if grpc.service.is_empty() { "" } else { "/" };
+                write!(f, "{scheme}://{}{slash}{}", grpc.address, grpc.service)
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// A name or an IP address, without brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Http {
+    pub location: Location,
+    /// HTTP/2 without TLS. With TLS, the app chooses.
+    pub h2c: bool,
+    pub headers: Vec<Header>,
+    pub tls: Tls,
+    pub expect: Expect,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    pub https: bool,
+    pub address: Address,
+    pub target: PathAndQuery,
+}
+
+impl Location {
+    pub fn scheme(&self) -> &'static str {
+        if self.https { "https" } else { "http" }
+    }
+
+    /// The whole URL, secrets and all: for the wire, never for messages.
+    pub fn url(&self) -> String {
+        format!("{}://{}{}", self.scheme(), self.address, self.target)
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let target = request_target::redacted(&self.target);
+        write!(f, "{}://{}{target}", self.scheme(), self.address)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub name: HeaderName,
+    pub value: Secret,
+    /// Read for each check, and appended to `value`.
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Grpc {
+    pub address: Address,
+    pub service: String,
+    pub tls: Option<Tls>,
+}
+
+/// By default any certificate is accepted and none is sent, as the kubelet does.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tls {
+    pub ca_file: Option<PathBuf>,
+    /// A certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    pub server_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Expect {
+    /// Empty means the kubelet's rule: 200 to 399.
+    pub statuses: Vec<RangeInclusive<u16>>,
+    pub body: Option<Pattern>,
+    /// JSON pointers and the value that each must lead to.
+    pub json: Vec<(String, serde_json::Value)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pattern(pub regex_lite::Regex);
+
+impl Pattern {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        // Matching takes time in proportion to the compiled size, on the one thread we have.
+        let compiled = regex_lite::RegexBuilder::new(text).size_limit(32 * 1024).build();
+        compiled.map(Self).map_err(|error| format!("not a usable regular expression: {error}"))
+    }
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+/// Text that must not be shown, even by `Debug`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(REDACTED)
+    }
+}
+
+pub const REDACTED: &str = "[redacted]";

@@ -1,0 +1,27 @@
+//! A Kubernetes sidecar that holds liveness until the app has been ready, and says why a probe
+//! failed. The interface is the `readylatch` command; this library is only its entry point.
+
+// No input may reach a panic.
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::unwrap_used,
+        clippy::expect_used,
+        clippy::panic,
+        clippy::indexing_slicing,
+        clippy::string_slice
+    )
+)]
+#![deny(clippy::print_stdout, clippy::print_stderr, clippy::disallowed_methods)]
+
+mod api;
+mod check;
+mod cli;
+mod client;
+mod config;
+mod gate;
+mod server;
+mod sidecar;
+mod state;
+
+pub use cli::main;

@@ -1,0 +1,98 @@
+//! Serves one connection, HTTP/1 or HTTP/2, within bounds of size and time.
+
+use std::{convert::Infallible, io::Cursor, sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    body::Body,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use hyper::{
+    Request,
+    body::{Body as _, Incoming},
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tower::ServiceExt;
+
+use super::{access::Caller, crowd::Seat};
+
+/// To send a whole request, or to begin the next one.
+const MAX_IDLE: Duration = Duration::from_secs(5);
+const MAX_HEAD_BYTES: u32 = 8 * 1024;
+const MAX_STREAMS: u32 = 8;
+/// Enough for a gRPC health request.
+const MAX_BODY_BYTES: usize = 1024;
+/// Enough for a command's output, escaped as JSON.
+const MAX_CONTROL_BODY_BYTES: usize = 128 * 1024;
+const HTTP2_PREFACE: &[u8] = b"PRI ";
+
+pub async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Send + 'static,
+    caller: Caller,
+    seat: Seat,
+    router: Router,
+) {
+    let seat = Arc::new(seat);
+    tokio::select! {
+        biased;
+        _ = speak(stream, caller, &seat, router) => {}
+        () = seat.idle_for(MAX_IDLE) => {}
+    }
+}
+
+async fn speak(
+    stream: impl AsyncRead + AsyncWrite + Send + 'static,
+    caller: Caller,
+    seat: &Arc<Seat>,
+    router: Router,
+) -> Option<()> {
+    // Until something is said, a connection costs only this small buffer.
+    let (mut reader, writer) = tokio::io::split(stream);
+    let mut opening = Vec::with_capacity(256);
+    while opening.len() < HTTP2_PREFACE.len() {
+        reader.read_buf(&mut opening).await.ok().filter(|count| *count > 0)?;
+    }
+    let is_http2 = opening.starts_with(HTTP2_PREFACE);
+    let io = TokioIo::new(tokio::io::join(Cursor::new(opening).chain(reader), writer));
+    let service =
+        service_fn(|request| Box::pin(call(request, caller, seat.clone(), router.clone())));
+    if is_http2 {
+        seat.make_room_for_http2();
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_HEAD_BYTES)
+            .initial_connection_window_size(65_535);
+        Box::pin(builder.serve_connection(io, service)).await.ok()
+    } else {
+        let mut builder = http1::Builder::new();
+        // With `half_close`, a reset is carried out even if its caller has given up waiting.
+        builder.max_buf_size(MAX_HEAD_BYTES as usize).half_close(true).title_case_headers(true);
+        Box::pin(builder.serve_connection(io, service).without_shutdown()).await.ok().map(drop)
+    }
+}
+
+async fn call(
+    request: Request<Incoming>,
+    caller: Caller,
+    seat: Arc<Seat>,
+    router: Router,
+) -> Result<Response, Infallible> {
+    // The body is read first, so that dribbling one counts as being idle.
+    let (mut head, body) = request.into_parts();
+    let limit = if caller.has_control { MAX_CONTROL_BODY_BYTES } else { MAX_BODY_BYTES };
+    let body = if body.is_end_stream() {
+        Body::empty()
+    } else if let Ok(bytes) = axum::body::to_bytes(Body::new(body), limit).await {
+        Body::from(bytes)
+    } else {
+        return Ok(StatusCode::PAYLOAD_TOO_LARGE.into_response());
+    };
+    head.extensions.insert(caller);
+    let _call = seat.begin_call();
+    router.oneshot(Request::from_parts(head, body)).await
+}

@@ -1,0 +1,94 @@
+//! Binds the port and the control socket, and accepts connections.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpListener, UnixListener};
+
+use super::{Server, access::Caller, connection, crowd::Crowd, routes};
+use crate::{config::Listen, state::Folder};
+
+const BACKLOG: i32 = 4096;
+
+pub fn bind(listen: Listen) -> Result<TcpListener, String> {
+    let (bound, shown) = match listen {
+        Listen::On(address) => (bind_to(address), address.to_string()),
+        Listen::EveryAddress(port) => {
+            let bound =
+                bind_to((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error| match error.kind() {
+                    io::ErrorKind::AddrInUse => Err(error),
+                    _ => bind_to((Ipv4Addr::UNSPECIFIED, port).into()),
+                });
+            (bound, format!("port {port}"))
+        }
+    };
+    bound.map_err(|error| format!("can't listen on {shown}: {error}; choose another with --listen"))
+}
+
+fn bind_to(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // A restarted sidecar must not wait for its old connections to leave TIME_WAIT.
+    socket.set_reuse_address(true)?;
+    // Accepted connections inherit this.
+    socket.set_tcp_nodelay(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+pub fn bind_socket(folder: &Folder) -> Result<UnixListener, String> {
+    let bound = folder.claim().and_then(|listener| {
+        listener.set_nonblocking(true)?;
+        UnixListener::from_std(listener)
+    });
+    bound.map_err(|error| {
+        format!(
+            "--state-dir {}: {error}; give a writable folder of this sidecar's own",
+            folder.0.display()
+        )
+    })
+}
+
+pub async fn accept(
+    port: TcpListener,
+    socket: Option<UnixListener>,
+    server: Arc<Server>,
+    crowd: Arc<Crowd>,
+) {
+    let router = routes::router(server.clone());
+    let on_socket = async || match &socket {
+        Some(socket) => socket.accept().await,
+        None => std::future::pending().await,
+    };
+    loop {
+        let accepted = tokio::select! {
+            accepted = port.accept() => accepted.map(|(stream, peer)| {
+                let caller = Caller::on_port(&server.access, peer, || stream.local_addr());
+                crowd.admit(caller.address, |seat| connection::serve(stream, caller, seat, router.clone()));
+            }),
+            accepted = on_socket() => accepted.map(|(stream, _)| {
+                crowd.admit(None, |seat| connection::serve(stream, Caller::ON_SOCKET, seat, router.clone()));
+            }),
+        };
+        match accepted {
+            // Those already in get their turn before newcomers can push them out.
+            Ok(()) if crowd.is_busy() => tokio::task::yield_now().await,
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            // Out of descriptors or memory. Free some, and do not spin.
+            Err(_) => {
+                crowd.evict_one();
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        }
+    }
+}

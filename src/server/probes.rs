@@ -1,0 +1,53 @@
+//! `/livez`, `/readyz` and `/startupz`.
+
+use axum::{
+    http::{
+        HeaderValue, StatusCode,
+        header::{RETRY_AFTER, X_CONTENT_TYPE_OPTIONS},
+    },
+    response::{IntoResponse, Response},
+};
+
+use super::routes::{Asked, Refusal, json};
+use crate::api::{
+    probe::Probe,
+    report::{Report, Status},
+};
+
+pub async fn answer(probe: Probe, asked: Asked) -> Result<Response, Refusal> {
+    let watched = asked.watched()?;
+    let verdict = watched.probe(probe, asked.deadline()?).await;
+    let report = verdict.report(watched.name(), asked.origin.caller.detail(&asked.server.access));
+    let code = StatusCode::from_u16(verdict.http_code()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
+    let mut response = match asked.parameters.verbose {
+        Some(_) => (code, [(X_CONTENT_TYPE_OPTIONS, "nosniff")], verbose(&report)).into_response(),
+        None => json(code, &report),
+    };
+    if let Some(Ok(value)) = verdict.retry_after().map(HeaderValue::from_str) {
+        response.headers_mut().insert(RETRY_AFTER, value);
+    }
+    Ok(response)
+}
+
+/// Lines like kube-apiserver's, but with the reason given.
+fn verbose(report: &Report) -> String {
+    let mut lines = Vec::new();
+    for check in &report.checks {
+        let body = check.body.as_ref().map(|body| format!(": {body}")).unwrap_or_default();
+        lines.push(match &check.message {
+            Some(message) => format!("[-]{} failed: {message}{body}", check.name),
+            None => format!("[+]{} ok", check.name),
+        });
+    }
+    let is_told_by_a_check = report.status == Status::Fail
+        && report.checks.iter().any(|check| check.cause == report.cause);
+    if let Some(cause) = report.cause.filter(|_| !is_told_by_a_check) {
+        let (mark, word) =
+            if report.status == Status::Fail { ('-', "failed") } else { ('+', "ok") };
+        lines.push(format!("[{mark}]gate {word}: {}: {}", cause.as_str(), report.message));
+    }
+    lines.extend(report.hint.iter().map(|hint| format!("hint: {hint}")));
+    let ending = if report.status == Status::Fail { "failed" } else { "passed" };
+    lines.push(format!("{} check {ending}\n", report.probe.service()));
+    lines.join("\n")
+}

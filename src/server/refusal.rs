@@ -1,0 +1,119 @@
+//! Calls that we don't carry out. The kubelet ignores a hook's status, so the log and the counter
+//! are the only signs of a hook that does nothing.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use axum::{
+    http::{Method, StatusCode, header::USER_AGENT, request::Parts},
+    response::Response,
+};
+use tokio::time::Instant;
+
+use super::{access::Caller, routes::json};
+use crate::{
+    api::{VERSION, control::Refusal, routes, text},
+    sidecar::{
+        lock,
+        metrics::{Call, Metrics, Refused},
+    },
+};
+
+/// Anyone can be refused, so the lines are rationed, and hooks have a ration of their own.
+const LINES_A_MINUTE: u32 = 20;
+
+pub struct Refusals {
+    metrics: Arc<Metrics>,
+    hook_ration: Mutex<Ration>,
+    other_ration: Mutex<Ration>,
+}
+
+struct Ration {
+    since: Instant,
+    used: u32,
+}
+
+/// Who asked for what. The query is left out, since it may hold a token.
+#[derive(Clone)]
+pub struct Origin {
+    pub caller: Caller,
+    call: Call,
+    method: Method,
+    uri: axum::http::Uri,
+}
+
+impl Origin {
+    pub fn of(head: &Parts) -> Self {
+        let is_from_hook = head
+            .headers
+            .get(USER_AGENT)
+            .is_some_and(|agent| agent.as_bytes().starts_with(b"kube-lifecycle/"));
+        let call = match head.uri.path() {
+            routes::POSTSTART => Call::Hook,
+            _ if is_from_hook => Call::Hook,
+            routes::PAUSE
+            | routes::DRAIN
+            | routes::RESUME
+            | routes::STATUS
+            | routes::EXEC_BEGIN
+            | routes::EXEC_END => Call::Control,
+            _ => Call::Other,
+        };
+        let caller =
+            head.extensions.get().copied().unwrap_or(Caller { address: None, has_control: false });
+        Self { caller, call, method: head.method.clone(), uri: head.uri.clone() }
+    }
+}
+
+impl Refusals {
+    pub fn new(metrics: Arc<Metrics>) -> Self {
+        let ration = || Mutex::new(Ration { since: Instant::now(), used: 0 });
+        Self { metrics, hook_ration: ration(), other_ration: ration() }
+    }
+
+    pub fn refuse(&self, origin: &Origin, reason: Refused, message: impl Into<String>) -> Response {
+        let message = message.into();
+        self.record(origin, reason, &message);
+        let code = match reason {
+            Refused::Forbidden | Refused::BadToken => StatusCode::FORBIDDEN,
+            Refused::UnknownContainer | Refused::UnknownRoute => StatusCode::NOT_FOUND,
+            Refused::BadRequest => StatusCode::BAD_REQUEST,
+        };
+        let routes = routes::ALL
+            .into_iter()
+            .filter(|_| reason == Refused::UnknownRoute)
+            .map(String::from)
+            .collect();
+        json(
+            code,
+            &Refusal { error: reason.as_str().into(), message, version: VERSION.into(), routes },
+        )
+    }
+
+    pub fn record(&self, origin: &Origin, reason: Refused, message: &str) {
+        self.metrics.count_refusal(origin.call, reason);
+        let mut ration =
+            lock(if origin.call == Call::Hook { &self.hook_ration } else { &self.other_ration });
+        if ration.since.elapsed() >= Duration::from_secs(60) {
+            *ration = Ration { since: Instant::now(), used: 0 };
+        }
+        ration.used = ration.used.saturating_add(1);
+        if ration.used > LINES_A_MINUTE {
+            return;
+        }
+        let more = if ration.used == LINES_A_MINUTE {
+            " (further refusals this minute are only counted)"
+        } else {
+            ""
+        };
+        let request = text::one_line(&format!("{} {}", origin.method, origin.uri.path()), 80);
+        let (from, reason) = (origin.caller, reason.as_str());
+        if origin.call == Call::Hook {
+            tracing::error!(%from, reason, "refused a postStart call, {request}: {message}{more}");
+        } else {
+            tracing::warn!(%from, reason, "refused {request}: {message}{more}");
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! The table of routes, and what their handlers share.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    body::Bytes,
+    extract::{FromRequestParts, Query, State},
+    http::{HeaderValue, StatusCode, header::CONTENT_TYPE, request::Parts},
+    middleware::{from_fn_with_state, map_response},
+    response::{IntoResponse, Response},
+    routing::{any, get, post},
+};
+use serde::{Deserialize, Serialize};
+use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+
+use super::{Server, control, grpc, probes, refusal::Origin};
+use crate::{
+    api::{duration, probe::Probe, routes, text},
+    sidecar::{Watched, metrics::Refused},
+};
+
+/// Otherwise anyone could fill a gate's history with timeouts.
+const MIN_WITHIN_WITHOUT_CONTROL: Duration = Duration::from_millis(500);
+
+pub fn router(server: Arc<Server>) -> Router {
+    let probe = |probe| get(move |asked| probes::answer(probe, asked));
+    let control = Router::new()
+        .route(routes::PAUSE, post(control::pause))
+        .route(routes::DRAIN, post(control::drain))
+        .route(routes::RESUME, post(control::resume))
+        .route(routes::STATUS, get(control::status))
+        .route(routes::EXEC_BEGIN, post(control::begin_exec))
+        .route(routes::EXEC_END, post(control::end_exec))
+        .route_layer(from_fn_with_state(server.clone(), control::require_control));
+    let poststart = get(control::poststart)
+        .post(control::poststart)
+        .layer(map_response(control::close_connection));
+    Router::new()
+        .route(routes::LIVEZ, probe(Probe::Liveness))
+        .route(routes::HEALTHZ, probe(Probe::Liveness))
+        .route(routes::READYZ, probe(Probe::Readiness))
+        .route(routes::STARTUPZ, probe(Probe::Startup))
+        .route(routes::PING, get(async || "ok\n"))
+        .route(routes::METRICS, get(metrics))
+        .route(routes::POSTSTART, poststart)
+        .route("/grpc.health.v1.Health/{method}", any(grpc::answer))
+        .merge(control)
+        .fallback(unknown_route)
+        .with_state(server)
+}
+
+/// Every parameter that any route takes.
+#[derive(Default, Deserialize)]
+pub struct Parameters {
+    pub container: Option<String>,
+    pub verbose: Option<String>,
+    pub within: Option<String>,
+    #[serde(rename = "for")]
+    pub span: Option<String>,
+    pub reason: Option<String>,
+    pub name: Option<String>,
+    pub pause: Option<String>,
+    pub probe: Option<Probe>,
+}
+
+/// A request, read.
+pub struct Asked {
+    pub server: Arc<Server>,
+    pub origin: Origin,
+    pub parameters: Parameters,
+}
+
+/// A response that says why not.
+pub struct Refusal(Box<Response>);
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        *self.0
+    }
+}
+
+impl FromRequestParts<Arc<Server>> for Asked {
+    type Rejection = Response;
+
+    async fn from_request_parts(head: &mut Parts, server: &Arc<Server>) -> Result<Self, Response> {
+        let origin = Origin::of(head);
+        match Query::try_from_uri(&head.uri) {
+            Ok(Query(parameters)) => Ok(Self { server: server.clone(), origin, parameters }),
+            Err(error) => Err(server.refusals.refuse(
+                &origin,
+                Refused::BadRequest,
+                text::one_line(&error.body_text(), 200),
+            )),
+        }
+    }
+}
+
+impl Asked {
+    pub fn refuse(&self, reason: Refused, message: impl Into<String>) -> Refusal {
+        Refusal(Box::new(self.server.refusals.refuse(&self.origin, reason, message)))
+    }
+
+    pub fn watched(&self) -> Result<&Arc<Watched>, Refusal> {
+        let found = self.server.sidecar.find(self.parameters.container.as_deref());
+        found.map_err(|error| self.refuse(Refused::UnknownContainer, error))
+    }
+
+    /// `readylatch probe` takes our silence for "the sidecar is down" and passes, so it tells us
+    /// when it needs an answer by. Otherwise a slow check would shield a hung app.
+    pub fn deadline(&self) -> Result<Option<Instant>, Refusal> {
+        let Some(within) = &self.parameters.within else { return Ok(None) };
+        let within = duration::parse(within)
+            .map_err(|error| self.refuse(Refused::BadRequest, format!("within: {error}")))?;
+        let floor = if self.origin.caller.has_control {
+            Duration::ZERO
+        } else {
+            MIN_WITHIN_WITHOUT_CONTROL
+        };
+        Ok(Some(Instant::now() + within.max(floor)))
+    }
+}
+
+pub fn json(code: StatusCode, body: &impl Serialize) -> Response {
+    let Ok(mut bytes) = serde_json::to_vec(body) else {
+        return StatusCode::INTERNAL_SERVER_ERROR.into_response();
+    };
+    bytes.push(b'\n');
+    (
+        code,
+        [(CONTENT_TYPE, HeaderValue::from_static("application/json"))],
+        axum::body::Body::from(bytes),
+    )
+        .into_response()
+}
+
+async fn metrics(State(server): State<Arc<Server>>) -> Response {
+    /// Holds its permit until the last byte has been written.
+    struct Scrape {
+        text: String,
+        _permit: OwnedSemaphorePermit,
+    }
+    impl AsRef<[u8]> for Scrape {
+        fn as_ref(&self) -> &[u8] {
+            self.text.as_bytes()
+        }
+    }
+    let Ok(permit) = server.scrapes.clone().try_acquire_owned() else {
+        return (StatusCode::SERVICE_UNAVAILABLE, "too many scrapes at once\n").into_response();
+    };
+    match server.sidecar.render_metrics() {
+        Ok(text) => (
+            [(CONTENT_TYPE, prometheus::TEXT_FORMAT)],
+            Bytes::from_owner(Scrape { text, _permit: permit }),
+        )
+            .into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
+}
+
+async fn unknown_route(State(server): State<Arc<Server>>, head: Parts) -> Response {
+    let nearest = text::nearest(head.uri.path(), &routes::ALL).unwrap_or_default();
+    let message = format!("no such route; the nearest is {nearest}");
+    let refusal = server.refusals.refuse(&Origin::of(&head), Refused::UnknownRoute, message);
+    control::close_connection(refusal).await
+}

@@ -1,0 +1,166 @@
+//! What has happened to one container: bounded, and saved with its gate.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use super::Verdict;
+use crate::{
+    api::{
+        cause::Cause,
+        probe::Probe,
+        report::{Detail, Status},
+        status,
+    },
+    gate::{Gate, Moment},
+};
+
+const MAX_CHANGES: usize = 32;
+const MAX_PAST_BOOTS: usize = 8;
+/// Two probes that each flap between two answers take turns among four entries.
+const FOLD_DEPTH: usize = 4;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    /// `readylatch probe ready` has reported, so liveness checks must not set the latch.
+    pub has_exec_readiness: bool,
+    pub progress: Option<String>,
+    last_failure: Option<Failure>,
+    past_boots: VecDeque<Boot>,
+    timeline: VecDeque<Change>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Failure {
+    probe: Probe,
+    cause: Cause,
+    message: String,
+    at: Moment,
+    recovered: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Boot {
+    generation: u64,
+    started_at: Moment,
+    latched_at: Option<Moment>,
+    last_failure: Option<Failure>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Change {
+    message: String,
+    at: Moment,
+    first_at: Moment,
+    count: u64,
+}
+
+/// The words that hold no digit. Texts that differ only in a counter, a time or an ID say the
+/// same thing.
+pub fn wording(text: &str) -> impl Iterator<Item = &str> {
+    text.split([' ', '"', ',']).filter(|word| !word.contains(|c: char| c.is_ascii_digit()))
+}
+
+impl History {
+    pub fn note(&mut self, message: String, at: Moment) {
+        self.timeline.push_back(Change { message, at, first_at: at, count: 1 });
+        if self.timeline.len() > MAX_CHANGES {
+            self.timeline.pop_front();
+        }
+    }
+
+    /// Moves a recent entry that says the same to the end, instead of adding another.
+    pub fn note_folding(&mut self, message: String, since: Moment, at: Moment) {
+        let recent = self.timeline.iter().enumerate().rev().take(FOLD_DEPTH);
+        let mut this_boot = recent.take_while(|(_, change)| change.at >= since);
+        let twin = this_boot.find(|(_, change)| wording(&change.message).eq(wording(&message)));
+        match twin.map(|(index, _)| index).and_then(|index| self.timeline.remove(index)) {
+            Some(twin) => self.timeline.push_back(Change {
+                message,
+                at,
+                count: twin.count.saturating_add(1),
+                ..twin
+            }),
+            None => self.note(message, at),
+        }
+    }
+
+    pub fn track_failure(&mut self, verdict: &Verdict, at: Moment) {
+        let standing = self.last_failure.as_mut().filter(|failure| !failure.recovered);
+        match (verdict.status, verdict.cause(), standing) {
+            // Readiness goes on being probed while the kubelet kills the container, and its
+            // "connection refused" must not bury the reason for the kill.
+            (Status::Fail, _, Some(fatal))
+                if verdict.probe == Probe::Readiness && fatal.probe != Probe::Readiness => {}
+            (Status::Fail, Some(Cause::Starting | Cause::Draining), _) => {}
+            (Status::Fail, Some(cause), _) => {
+                let message = verdict.message(Detail::Full);
+                self.last_failure =
+                    Some(Failure { probe: verdict.probe, cause, message, at, recovered: false });
+            }
+            (Status::Pass, _, Some(failure))
+                if failure.probe == verdict.probe || failure.probe == Probe::Startup =>
+            {
+                failure.recovered = true;
+            }
+            _ => {}
+        }
+    }
+
+    /// Files the gate's generation among the past boots, and gives the failure that ended it.
+    pub fn close_boot(&mut self, gate: &Gate) -> Option<String> {
+        let boot = self.current_boot(gate);
+        let fatal = boot.last_failure.as_ref().filter(|failure| !failure.recovered);
+        let fatal = fatal
+            .map(|failure| format!("{} was failing: {}", failure.probe.as_str(), failure.message));
+        self.last_failure = None;
+        self.progress = None;
+        // Before the first hook there was usually no app at all.
+        if boot.generation > 0 || boot.latched_at.is_some() || boot.last_failure.is_some() {
+            self.past_boots.push_back(boot);
+        }
+        if self.past_boots.len() > MAX_PAST_BOOTS {
+            self.past_boots.pop_front();
+        }
+        fatal
+    }
+
+    fn current_boot(&self, gate: &Gate) -> Boot {
+        Boot {
+            generation: gate.generation(),
+            started_at: gate.started_at(),
+            latched_at: gate.latched_at(),
+            last_failure: self.last_failure.clone(),
+        }
+    }
+
+    pub fn boots(&self, gate: &Gate, now: Moment) -> Vec<status::Boot> {
+        let boots = self.past_boots.iter().cloned().chain([self.current_boot(gate)]);
+        let shown = boots.map(|boot| status::Boot {
+            generation: boot.generation,
+            started_ago_ms: now.ms_since(boot.started_at),
+            ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
+            last_failure: boot.last_failure.map(
+                |Failure { probe, cause, message, at, recovered }| status::Failure {
+                    probe,
+                    cause,
+                    message,
+                    ago_ms: now.ms_since(at),
+                    recovered,
+                },
+            ),
+        });
+        shown.collect()
+    }
+
+    pub fn timeline(&self, now: Moment) -> Vec<status::Change> {
+        let shown = self.timeline.iter().map(|change| status::Change {
+            message: change.message.clone(),
+            ago_ms: now.ms_since(change.at),
+            count: change.count,
+            first_ago_ms: now.ms_since(change.first_at),
+        });
+        shown.collect()
+    }
+}

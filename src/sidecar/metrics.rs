@@ -1,0 +1,186 @@
+//! Prometheus metrics. Every label comes from the config or from an enum, never from a caller.
+
+use prometheus::{
+    GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, Result, TextEncoder,
+};
+
+use super::{Sidecar, Verdict};
+use crate::{
+    api::{VERSION, probe::Probe},
+    check::Outcome,
+    gate::{Gate, Hold, Moment},
+};
+
+const DURATION_BUCKETS: [f64; 9] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
+
+/// The kind of call that was refused.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Call {
+    Hook,
+    Control,
+    Other,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Refused {
+    Forbidden,
+    BadToken,
+    UnknownContainer,
+    UnknownRoute,
+    BadRequest,
+}
+
+impl Call {
+    const ALL: [Self; 3] = [Self::Hook, Self::Control, Self::Other];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Hook => "hook",
+            Self::Control => "control",
+            Self::Other => "other",
+        }
+    }
+}
+
+impl Refused {
+    const ALL: [Self; 5] = [
+        Self::Forbidden,
+        Self::BadToken,
+        Self::UnknownContainer,
+        Self::UnknownRoute,
+        Self::BadRequest,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Forbidden => "forbidden",
+            Self::BadToken => "bad_token",
+            Self::UnknownContainer => "unknown_container",
+            Self::UnknownRoute => "unknown_route",
+            Self::BadRequest => "bad_request",
+        }
+    }
+}
+
+pub struct Metrics {
+    verdicts: IntCounterVec,
+    durations: HistogramVec,
+    retries: IntCounterVec,
+    refusals: IntCounterVec,
+}
+
+type Reading = fn(&Gate, Moment) -> Option<f64>;
+
+/// Read from each gate when we are scraped.
+const GAUGES: [(&str, &str, Reading); 6] = [
+    ("readylatch_latched", "1 once the app has been ready in this generation.", |gate, _| {
+        Some(u8::from(gate.is_latched()).into())
+    }),
+    ("readylatch_generation", "The number of postStart calls.", |gate, _| {
+        Some(gate.generation() as f64)
+    }),
+    (
+        "readylatch_starting_seconds",
+        "How long the app has been starting, less time paused; 0 once latched.",
+        |gate, now| Some(if gate.is_latched() { 0.0 } else { gate.age(now).as_secs_f64() }),
+    ),
+    (
+        "readylatch_time_to_ready_seconds",
+        "How long this generation took to be ready.",
+        |gate, _| Some(gate.latched_at()?.since(gate.started_at()).as_secs_f64()),
+    ),
+    (
+        "readylatch_pause_remaining_seconds",
+        "Time until liveness is no longer paused.",
+        |gate, now| Some(seconds_left(gate.pause_at(now), now)),
+    ),
+    ("readylatch_drain_remaining_seconds", "Time until a drain ends.", |gate, now| {
+        Some(seconds_left(gate.drain_at(now), now))
+    }),
+];
+
+fn seconds_left(hold: Option<&Hold>, now: Moment) -> f64 {
+    hold.map_or(0.0, |hold| hold.until.since(now).as_secs_f64())
+}
+
+impl Metrics {
+    pub fn new() -> Result<Self> {
+        let counter = |name, help, labels| IntCounterVec::new(Opts::new(name, help), labels);
+        let per_check = &["container", "probe", "check"];
+        let durations = HistogramOpts::new(
+            "readylatch_check_duration_seconds",
+            "Time for a check with its retries.",
+        );
+        Ok(Self {
+            verdicts: counter(
+                "readylatch_verdicts_total",
+                "Answers to probes.",
+                &["container", "probe", "status", "cause"],
+            )?,
+            durations: HistogramVec::new(durations.buckets(DURATION_BUCKETS.into()), per_check)?,
+            retries: counter(
+                "readylatch_check_retries_total",
+                "Attempts beyond a check's first.",
+                per_check,
+            )?,
+            refusals: counter(
+                "readylatch_refused_calls_total",
+                "Calls that were not carried out.",
+                &["call", "reason"],
+            )?,
+        })
+    }
+
+    pub(super) fn count_verdict(&self, container: &str, verdict: &Verdict) {
+        let cause = verdict.cause().map_or("none", |cause| cause.as_str());
+        self.verdicts
+            .with_label_values(&[container, verdict.probe.as_str(), verdict.status.as_str(), cause])
+            .inc();
+    }
+
+    pub(super) fn observe_check(
+        &self,
+        container: &str,
+        probe: Probe,
+        check: &str,
+        outcome: &Outcome,
+    ) {
+        let labels = [container, probe.as_str(), check];
+        self.durations.with_label_values(&labels).observe(outcome.took.as_secs_f64());
+        self.retries.with_label_values(&labels).inc_by(outcome.attempts.saturating_sub(1).into());
+    }
+
+    pub fn count_refusal(&self, call: Call, reason: Refused) {
+        self.refusals.with_label_values(&[call.as_str(), reason.as_str()]).inc();
+    }
+}
+
+impl Sidecar {
+    pub fn render_metrics(&self) -> Result<String> {
+        let metrics = &self.metrics;
+        // A series must be seen at 0 for `increase` to notice its first step.
+        for (call, reason) in
+            Call::ALL.into_iter().flat_map(|call| Refused::ALL.map(|reason| (call, reason)))
+        {
+            metrics.refusals.with_label_values(&[call.as_str(), reason.as_str()]);
+        }
+        let registry = Registry::new();
+        for counter in [&metrics.verdicts, &metrics.retries, &metrics.refusals] {
+            registry.register(Box::new(counter.clone()))?;
+        }
+        registry.register(Box::new(metrics.durations.clone()))?;
+        let build = GaugeVec::new(Opts::new("readylatch_build_info", "Always 1."), &["version"])?;
+        build.with_label_values(&[VERSION]).set(1.0);
+        registry.register(Box::new(build))?;
+        for (name, help, read) in GAUGES {
+            let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
+            for watched in &self.containers {
+                if let Some(value) = watched.with_memory(|memory, now| read(&memory.gate, now)) {
+                    gauge.with_label_values(&[watched.name()]).set(value);
+                }
+            }
+            registry.register(Box::new(gauge))?;
+        }
+        TextEncoder::new().encode_to_string(&registry.gather())
+    }
+}

@@ -1,0 +1,117 @@
+//! The answer to one probe, before it is worded for a caller.
+
+use std::sync::Arc;
+
+use crate::{
+    api::{
+        cause::Cause,
+        probe::Probe,
+        report::{Detail, Reason, Report, Status},
+    },
+    check::Outcome,
+    gate::{Finding, Gate},
+};
+
+/// One run of a probe's checks.
+#[derive(Clone, Debug, Default)]
+pub struct Results {
+    pub names: Arc<Vec<String>>,
+    pub outcomes: Arc<Vec<Outcome>>,
+}
+
+impl Results {
+    /// The first check that failed, or else the first that was inconclusive.
+    pub fn decisive(&self) -> Option<&Outcome> {
+        let first = |finding| self.outcomes.iter().find(|outcome| outcome.finding == finding);
+        first(Finding::Failed).or_else(|| first(Finding::Inconclusive))
+    }
+
+    pub fn finding(&self) -> Finding {
+        self.decisive().map_or(Finding::Passed, |outcome| outcome.finding)
+    }
+
+    pub fn reason(&self) -> Option<&Reason> {
+        self.decisive()?.reason.as_ref()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub probe: Probe,
+    pub status: Status,
+    pub reason: Option<Reason>,
+    pub results: Results,
+    pub latched: bool,
+    pub generation: u64,
+}
+
+impl Verdict {
+    pub fn pass(probe: Probe, gate: &Gate) -> Self {
+        Self {
+            probe,
+            status: Status::Pass,
+            reason: None,
+            results: Results::default(),
+            latched: gate.is_latched(),
+            generation: gate.generation(),
+        }
+    }
+
+    pub fn warn(probe: Probe, gate: &Gate, reason: Reason) -> Self {
+        Self { status: Status::Warn, reason: Some(reason), ..Self::pass(probe, gate) }
+    }
+
+    pub fn fail(probe: Probe, gate: &Gate, reason: Reason) -> Self {
+        Self { status: Status::Fail, reason: Some(reason), ..Self::pass(probe, gate) }
+    }
+
+    pub fn of_checks(probe: Probe, gate: &mut Gate, results: Results) -> Self {
+        let passes = gate.settle(probe, results.finding());
+        let verdict = match results.reason().cloned() {
+            None => Self::pass(probe, gate),
+            Some(reason) if passes => Self::warn(probe, gate, reason),
+            Some(reason) => Self::fail(probe, gate, reason),
+        };
+        Self { results, ..verdict }
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        self.reason.as_ref().map(|reason| reason.cause)
+    }
+
+    pub fn http_code(&self) -> u16 {
+        match self.cause() {
+            Some(cause) if self.status == Status::Fail => {
+                cause.failure_code(self.results.decisive().and_then(|outcome| outcome.http_status))
+            }
+            _ => 200,
+        }
+    }
+
+    pub fn retry_after(&self) -> Option<&str> {
+        self.results
+            .decisive()?
+            .retry_after
+            .as_deref()
+            .filter(|_| self.cause() == Some(Cause::Throttled))
+    }
+
+    pub fn message(&self, detail: Detail) -> String {
+        self.reason.as_ref().map_or_else(|| "ok".to_owned(), |reason| reason.message(detail))
+    }
+
+    pub fn report(&self, container: &str, detail: Detail) -> Report {
+        let checks = self.results.names.iter().zip(self.results.outcomes.iter());
+        Report {
+            status: self.status,
+            probe: self.probe,
+            container: container.to_owned(),
+            cause: self.cause(),
+            message: self.message(detail),
+            hint: self.reason.as_ref().and_then(|reason| reason.hint.clone()),
+            latched: self.latched,
+            generation: self.generation,
+            checks: checks.map(|(name, outcome)| outcome.report(name, detail)).collect(),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! One watched container: its gate, and the record kept of what happens to it.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use super::{
+    History, Verdict,
+    flight::Flight,
+    history::wording,
+    metrics::Metrics,
+    runs::Group,
+    saver::{self, Saver},
+    verdict::Results,
+};
+use crate::{
+    api::{
+        duration::rough,
+        probe::{PerProbe, Probe},
+        report::{Detail, Status},
+    },
+    config::{check::Address, container::Container},
+    gate::{Gate, HoldKind, Moment},
+    state::{self, Folder, saved::Saved},
+};
+
+/// An app may reword its answer for every probe. After this many times we log it once a minute.
+const FREE_REWORDINGS: u32 = 5;
+const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Watched {
+    pub(super) config: Container,
+    pub(super) groups: PerProbe<Group>,
+    pub(super) progress: Flight<()>,
+    pub(super) metrics: Arc<Metrics>,
+    memory: Mutex<Memory>,
+    saver: Option<Saver>,
+}
+
+pub(super) struct Memory {
+    pub gate: Gate,
+    pub history: History,
+    pub latest: PerProbe<Option<Latest>>,
+    /// What the startup checks last found, for `/livez` to say what it is waiting for.
+    pub waiting_for: Results,
+    /// The last result of the app's own readiness command.
+    pub exec_readiness: Option<Results>,
+}
+
+/// A probe's most recent answer.
+pub(super) struct Latest {
+    pub verdict: Verdict,
+    pub since: Moment,
+    pub asked_at: Moment,
+    logged: String,
+    logged_at: Moment,
+    rewordings: u32,
+}
+
+impl Watched {
+    pub(super) fn start(
+        config: Container,
+        reuse_for: Duration,
+        folder: Option<&Folder>,
+        metrics: Arc<Metrics>,
+    ) -> Arc<Self> {
+        let (gate, history) = saver::restore(folder, &config.name);
+        let memory = Memory {
+            gate,
+            history,
+            latest: PerProbe::default(),
+            waiting_for: Results::default(),
+            exec_readiness: None,
+        };
+        let watched = Arc::new(Self {
+            groups: Group::for_each_probe(&config, reuse_for),
+            progress: Flight::new(reuse_for),
+            metrics,
+            memory: Mutex::new(memory),
+            saver: folder.map(|_| Saver::new()),
+            config,
+        });
+        if let Some(folder) = folder.cloned() {
+            // Even a new gate is saved: its timers have begun.
+            watched.changed();
+            let watched = watched.clone();
+            tokio::spawn(async move {
+                if let Some(saver) = &watched.saver {
+                    saver.run(&watched, folder).await;
+                }
+            });
+        }
+        watched
+    }
+
+    pub fn name(&self) -> &str {
+        &self.config.name
+    }
+
+    pub(super) fn addresses(&self) -> impl Iterator<Item = &Address> {
+        let checks = Probe::ALL.into_iter().flat_map(|probe| &self.config.checks[probe]);
+        checks.map(|named| named.check.target.address())
+    }
+
+    /// The only way to the gate. No timer runs while we are idle, so this is also where the end of
+    /// a pause or drain is noticed.
+    pub(super) fn with_memory<T>(&self, work: impl FnOnce(&mut Memory, Moment) -> T) -> T {
+        let mut memory = super::lock(&self.memory);
+        let now = state::now();
+        for (kind, message) in
+            [(HoldKind::Pause, "the pause ran out"), (HoldKind::Drain, "the drain ran out")]
+        {
+            if let Some(at) = memory.gate.clear_expired(kind, now) {
+                self.announce(&mut memory, message.into(), at);
+            }
+        }
+        work(&mut memory, now)
+    }
+
+    /// Logs a change of the gate, and puts it in the timeline and on disk.
+    pub(super) fn announce(&self, memory: &mut Memory, message: String, at: Moment) {
+        tracing::info!(container = self.name(), generation = memory.gate.generation(), "{message}");
+        memory.history.note(message, at);
+        self.changed();
+    }
+
+    pub(super) fn set_latch(&self, memory: &mut Memory, generation: u64, now: Moment) -> bool {
+        let is_news = memory.gate.latch(generation, now);
+        if is_news {
+            let took = rough(now.since(memory.gate.started_at()));
+            self.announce(
+                memory,
+                format!("latched: ready after {took}, so liveness is enforced"),
+                now,
+            );
+        }
+        is_news
+    }
+
+    /// Decides a probe and records the answer, in one step so that no reset can come between.
+    pub(super) fn answer(&self, decide: impl FnOnce(&mut Memory, Moment) -> Verdict) -> Verdict {
+        self.with_memory(|memory, now| {
+            let verdict = decide(memory, now);
+            self.metrics.count_verdict(self.name(), &verdict);
+            memory.history.track_failure(&verdict, now);
+            let slot = &mut memory.latest[verdict.probe];
+            let (latest, is_news) = Latest::after(slot.take(), &verdict, now);
+            *slot = Some(latest);
+            if is_news {
+                let line = self.log(&verdict);
+                memory.history.note_folding(line, memory.gate.started_at(), now);
+                self.changed();
+            }
+            verdict
+        })
+    }
+
+    fn log(&self, verdict: &Verdict) -> String {
+        let probe = verdict.probe.as_str();
+        let line = match verdict.status {
+            Status::Pass => format!("{probe} passes"),
+            Status::Warn => format!("{probe} is let pass: {}", verdict.message(Detail::Full)),
+            Status::Fail => format!("{probe} fails: {}", verdict.message(Detail::Full)),
+        };
+        let (container, generation, status) =
+            (self.name(), verdict.generation, verdict.status.as_str());
+        let cause = verdict.cause().map(|cause| cause.as_str());
+        let hint = verdict.reason.as_ref().and_then(|reason| reason.hint.as_deref());
+        if verdict.status == Status::Fail {
+            tracing::warn!(container, generation, probe, status, cause, hint, "{line}");
+        } else {
+            tracing::info!(container, generation, probe, status, cause, hint, "{line}");
+        }
+        line
+    }
+
+    pub(super) fn changed(&self) {
+        if let Some(saver) = &self.saver {
+            saver.changed();
+        }
+    }
+
+    /// Whether the gate is on disk within that time.
+    pub async fn flush(&self, patience: Duration) -> bool {
+        match &self.saver {
+            Some(saver) => saver.flush(patience).await,
+            None => false,
+        }
+    }
+
+    pub(super) fn snapshot(&self) -> Saved<History> {
+        let memory = super::lock(&self.memory);
+        Saved::new(self.config.limits, memory.gate.clone(), memory.history.clone())
+    }
+}
+
+impl Latest {
+    /// Also says whether the verdict is a change of state, and so worth a line in the log.
+    fn after(previous: Option<Self>, verdict: &Verdict, now: Moment) -> (Self, bool) {
+        let state = |verdict: &Verdict| (verdict.status, verdict.cause(), verdict.http_code());
+        let message = verdict.message(Detail::Full);
+        let verdict = verdict.clone();
+        let Some(same) = previous.filter(|previous| state(&previous.verdict) == state(&verdict))
+        else {
+            return (
+                Self {
+                    verdict,
+                    since: now,
+                    asked_at: now,
+                    logged: message,
+                    logged_at: now,
+                    rewordings: 0,
+                },
+                true,
+            );
+        };
+        let same = Self { verdict, asked_at: now, ..same };
+        let may_log =
+            same.rewordings < FREE_REWORDINGS || now.since(same.logged_at) >= REWORDING_INTERVAL;
+        if may_log && !wording(&message).eq(wording(&same.logged)) {
+            (
+                Self {
+                    logged: message,
+                    logged_at: now,
+                    rewordings: same.rewordings.saturating_add(1),
+                    ..same
+                },
+                true,
+            )
+        } else {
+            (same, false)
+        }
+    }
+}

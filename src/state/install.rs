@@ -1,0 +1,40 @@
+//! Puts this binary where the app's container can run it.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+pub const BINARY_NAME: &str = "readylatch";
+const MODE: u32 = 0o755;
+
+pub fn install_to(folder: &Path) -> io::Result<()> {
+    super::create_folder(folder, MODE)?;
+    let own = std::env::current_exe()?;
+    let installed = folder.join(BINARY_NAME);
+    // After a restart there may be no room for a second copy.
+    if is_installed(&own, &installed).unwrap_or(false) {
+        return Ok(());
+    }
+    super::replace(&installed, MODE, |file| io::copy(&mut File::open(&own)?, file).map(drop))
+}
+
+fn is_installed(own: &Path, installed: &Path) -> io::Result<bool> {
+    let (mut own, mut installed) = (File::open(own)?, File::open(installed)?);
+    let metadata = installed.metadata()?;
+    if metadata.len() != own.metadata()?.len() || metadata.permissions().mode() & MODE != MODE {
+        return Ok(false);
+    }
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    loop {
+        for (file, chunk) in [(&mut own, &mut ours), (&mut installed, &mut theirs)] {
+            chunk.clear();
+            file.take(32 * 1024).read_to_end(chunk)?;
+        }
+        if ours != theirs || ours.is_empty() {
+            return Ok(ours == theirs);
+        }
+    }
+}

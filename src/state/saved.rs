@@ -1,0 +1,97 @@
+//! A gate on disk, one file for each container.
+
+use std::{
+    fs,
+    io::{self, Write},
+    path::PathBuf,
+    sync::LazyLock,
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::Folder;
+use crate::{
+    config::input,
+    gate::{Gate, Limits},
+};
+
+const FORMAT_VERSION: u32 = 1;
+const SUFFIX: &str = ".gate.json";
+
+/// A disk emptyDir outlasts a reboot, but the app and our monotonic timers do not.
+static BOOT_ID: LazyLock<String> = LazyLock::new(|| {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+});
+
+/// `N` is whatever else the sidecar remembers.
+#[derive(Serialize, Deserialize)]
+pub struct Saved<N> {
+    version: u32,
+    boot_id: String,
+    /// For `readylatch probe`, which has to judge alone while the sidecar is down.
+    pub limits: Limits,
+    pub gate: Gate,
+    pub notes: N,
+}
+
+impl<N> Saved<N> {
+    pub fn new(limits: Limits, gate: Gate, notes: N) -> Self {
+        Self { version: FORMAT_VERSION, boot_id: BOOT_ID.clone(), limits, gate, notes }
+    }
+}
+
+pub fn decode<N: DeserializeOwned>(text: &str) -> Result<Saved<N>, String> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u32,
+        boot_id: String,
+    }
+    let unreadable = |error| format!("it is unreadable: {error}");
+    match serde_json::from_str(text).map_err(unreadable)? {
+        Header { version, .. } if version != FORMAT_VERSION => {
+            Err(format!("it has format {version}, and this release reads {FORMAT_VERSION}"))
+        }
+        Header { boot_id, .. } if boot_id != *BOOT_ID => {
+            Err("it is from another boot of the node".into())
+        }
+        _ => serde_json::from_str(text).map_err(unreadable),
+    }
+}
+
+impl Folder {
+    fn gate_file(&self, container: &str) -> PathBuf {
+        self.0.join(format!("{container}{SUFFIX}"))
+    }
+
+    pub fn load<N: DeserializeOwned>(&self, container: &str) -> Result<Option<Saved<N>>, String> {
+        let path = self.gate_file(container);
+        match path.metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Ok(metadata) if !metadata.is_file() => Err("it is not a file".into()),
+            _ => decode(&input::read_file(&path, input::MIB)?).map(Some),
+        }
+    }
+
+    /// Keeps an unusable file for a look, in place of any earlier one.
+    pub fn set_aside(&self, container: &str) -> io::Result<PathBuf> {
+        let path = self.gate_file(container);
+        let aside = path.with_added_extension("set-aside");
+        fs::rename(path, &aside).map(|()| aside)
+    }
+
+    pub fn save(&self, container: &str, saved: &Saved<impl Serialize>) -> io::Result<()> {
+        let path = self.gate_file(container);
+        let json = serde_json::to_vec(saved)?;
+        // The old file may say "latched" of a process that has been replaced since.
+        super::replace(&path, 0o644, |file| file.write_all(&json))
+            .inspect_err(|_| drop(fs::remove_file(&path)))
+    }
+
+    /// The container meant when none is named, if there is just one.
+    pub fn only_container(&self) -> Option<String> {
+        let files = fs::read_dir(&self.0).ok()?.flatten();
+        let mut names = files
+            .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(SUFFIX)?.to_owned()));
+        names.next().filter(|_| names.next().is_none())
+    }
+}
