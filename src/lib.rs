@@ -20,6 +20,7 @@ mod cli;
 mod client;
 mod config;
 mod gate;
+mod inject;
 mod server;
 mod sidecar;
 mod state;

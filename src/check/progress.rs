@@ -35,8 +35,9 @@ pub async fn look(progress: &Progress) -> Option<Sight> {
             let path = path.clone();
             let read = tokio::task::spawn_blocking(move || size_and_tail(&path));
             let (size, text) = tokio::time::timeout(*timeout, read).await.ok()?.ok()?.ok()?;
-            let summary =
-                text.lines().rev().find_map(text::quote).unwrap_or_else(|| format!("{size} bytes"));
+            let last_line =
+                text.lines().rev().find_map(text::quote).filter(|_| !text.contains('\0'));
+            let summary = last_line.unwrap_or_else(|| format!("{size} bytes"));
             (size, text, summary)
         }
     };

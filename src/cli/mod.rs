@@ -3,6 +3,7 @@
 mod check;
 mod completions;
 mod hold;
+mod inject;
 mod logging;
 mod poststart;
 mod probe;
@@ -42,6 +43,10 @@ enum Command {
     Resume(hold::ResumeArguments),
     /// Run one check and say what it found
     Check(check::Arguments),
+    /// Put the sidecar in front of the probes of the workloads in some manifests
+    Inject(Box<inject::InjectArguments>),
+    /// Give back the manifests as they were before inject
+    Eject(inject::EjectArguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
 }
@@ -77,6 +82,8 @@ fn run(command: Option<Command>) -> Result<(), Failure> {
         Some(Command::Drain(arguments)) => block_on(hold::begin(routes::DRAIN, arguments)),
         Some(Command::Resume(arguments)) => block_on(hold::resume(arguments)),
         Some(Command::Check(arguments)) => block_on(check::run(arguments)),
+        Some(Command::Inject(arguments)) => inject::inject(*arguments),
+        Some(Command::Eject(arguments)) => inject::eject(&arguments),
         Some(Command::Completions(arguments)) => completions::run(&arguments, definition()),
     }
 }

@@ -178,6 +178,7 @@ fn explain(error: Error) -> String {
                 &format!("unknown key `{field}`{note}; the nearest valid key is `{nearest}`"),
             )
         }
+        Error::AliasError { error, .. } => explain(*error),
         Error::Budget { .. } => format!(
             "too large or too deep once aliases are expanded (the limit is {MAX_NODES} values)"
         ),

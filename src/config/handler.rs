@@ -264,7 +264,7 @@ impl HttpHeader {
         let name = HeaderName::try_from(self.name)
             .map_err(|_| "httpHeaders: a name holds a space, a colon or the like; give `name` and `value` apart")?;
         let value = self.value.unwrap_or_default();
-        if HeaderValue::try_from(&value).is_err() {
+        if HeaderValue::from_bytes(value.as_bytes()).is_err() {
             return Err(format!(
                 "httpHeaders: the value of {name} holds a line break or control character"
             ));

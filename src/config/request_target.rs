@@ -4,9 +4,7 @@
 use std::borrow::Cow;
 
 use hyper::http::uri::PathAndQuery;
-use percent_encoding::{
-    AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_decode_str, percent_encode, utf8_percent_encode,
-};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
 use super::check::REDACTED;
 
@@ -15,9 +13,6 @@ use super::check::REDACTED;
 const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b'$').remove(b'&').remove(b'+')
     .remove(b',').remove(b'/').remove(b':').remove(b';').remove(b'=').remove(b'@');
-
-/// Go sends these raw, which no request line may hold.
-const ESCAPED_IN_QUERY: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>');
 
 pub fn from_probe_path(text: &str) -> Result<PathAndQuery, String> {
     // Text that is no URL is taken whole as a path, question mark and all.
@@ -46,7 +41,7 @@ fn as_url(text: &str) -> Option<String> {
         escape_path(&percent_decode_str(path).collect::<Vec<u8>>())
     };
     Some(match query {
-        Some(query) => format!("{path}?{}", utf8_percent_encode(query, ESCAPED_IN_QUERY)),
+        Some(query) => format!("{path}?{}", escape_query(query)),
         None => path,
     })
 }
@@ -72,6 +67,11 @@ pub fn has_valid_escapes(text: &str) -> bool {
 
 fn escape_path(path: &[u8]) -> String {
     percent_encode(path, ESCAPED_IN_PATH).to_string()
+}
+
+/// Go sends even these raw, but hyper holds to the standard.
+fn escape_query(query: &str) -> String {
+    query.replace(' ', "%20").replace('"', "%22").replace('<', "%3C").replace('>', "%3E")
 }
 
 /// The query's values whose names suggest a credential.

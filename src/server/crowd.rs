@@ -13,7 +13,7 @@ use tokio::{sync::watch, task::AbortHandle, time::Instant};
 
 use crate::sidecar::lock;
 
-const MAX_WEIGHT: usize = 512;
+const MAX_WEIGHT: usize = 384;
 /// An HTTP/2 connection holds about this many times the memory of an HTTP/1 one.
 const HTTP2_WEIGHT: usize = 8;
 /// The latest arrivals may not have been read yet, so they don't count as idle.

@@ -53,7 +53,9 @@ pub fn next(sent: &Request, status: u16, headers: &HeaderMap) -> Result<Option<R
     let leaves_tls = from.https && !location.https;
     Ok(Some(Request {
         custom_host: sent.custom_host.clone().filter(|_| is_relative),
-        referer: HeaderValue::try_from(from.url()).ok().filter(|_| !has_own_referer && !leaves_tls),
+        referer: HeaderValue::from_bytes(from.url().as_bytes())
+            .ok()
+            .filter(|_| !has_own_referer && !leaves_tls),
         headers: sent.headers.clone(),
         location,
     }))

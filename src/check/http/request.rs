@@ -121,5 +121,5 @@ async fn value_of(header: &Header, secrets: &mut Secrets) -> Result<HeaderValue,
     let unfit = |_| {
         Problem::ours(format!("the file for the header {} holds more than one line", header.name))
     };
-    HeaderValue::try_from(value).map_err(unfit)
+    HeaderValue::from_bytes(value.as_bytes()).map_err(unfit)
 }

@@ -1,0 +1,266 @@
+//! One of the app's containers: which of its probes we front, and its postStart hook.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{
+    FOLDER, Get, NAME, Problem,
+    json::{Object, items, object_at, open_list, open_map},
+    probe::{self, Asks, Native, Route},
+    record::{ContainerRecord, Record},
+    settings::{Policy, Settings, Style},
+};
+use crate::api::{
+    duration::{OrNever, exact, rough},
+    probe::{PerProbe, Probe},
+};
+
+const DEFAULT_ENFORCE_AFTER: Duration = Duration::from_secs(30 * 60);
+const MAX_ENFORCE_AFTER: Duration = Duration::from_secs(365 * 24 * 3600);
+/// How the hook learns the pod's address, for an httpGet hook of the app's own.
+pub const APP_HOST_VARIABLE: &str = "READYLATCH_APP_HOST";
+
+pub struct Gated {
+    pub name: String,
+    /// A JSON pointer to the container.
+    pub at: String,
+    natives: PerProbe<Option<Native>>,
+    /// For the probes that will point at us.
+    styles: PerProbe<Option<Style>>,
+    /// The kubelet's startupProbe goes, and lives on as the gate's startup check.
+    absorbs_startup: bool,
+    pub policy: Policy,
+}
+
+/// `notes` gets a line for each probe that can't be fronted.
+pub fn choose(
+    pod: &Value,
+    settings: &Settings,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Gated>, Problem> {
+    for sidecar in items(pod.at("spec").at("initContainers")) {
+        let name = sidecar.at("name").as_str().unwrap_or_default();
+        if settings.chooses_container(name)
+            && Probe::ALL.iter().any(|probe| sidecar.at(probe::field(*probe)).is_object())
+        {
+            notes.push(format!(
+                "init container {name} starts before us, so it keeps its own probes"
+            ));
+        }
+    }
+    let mut gated = Vec::new();
+    for (index, container) in items(pod.at("spec").at("containers")).enumerate() {
+        let at = format!("/spec/containers/{index}");
+        let name = container
+            .at("name")
+            .as_str()
+            .ok_or_else(|| Problem::new(&at, "a container needs a name"))?;
+        if gated.iter().any(|earlier: &Gated| earlier.name == name) {
+            return Err(Problem::new(at, format!("two containers are named `{name}`")));
+        }
+        if settings.chooses_container(name) {
+            gated.extend(Gated::read(container, name, at, settings, notes)?);
+        }
+    }
+    if gated.len() > 1 && settings.has_progress_for_all() {
+        let advice = "say whose progress it is, with the annotations readylatch/progress.NAME and readylatch/stall-timeout.NAME";
+        return Err(Problem::new(
+            "/spec/containers",
+            format!("several containers have probes; {advice}"),
+        ));
+    }
+    Ok(gated)
+}
+
+impl Gated {
+    fn read(
+        container: &Value,
+        name: &str,
+        at: String,
+        settings: &Settings,
+        notes: &mut Vec<String>,
+    ) -> Result<Option<Self>, Problem> {
+        let (mut natives, mut styles) =
+            (PerProbe::<Option<Native>>::default(), PerProbe::default());
+        for probe in Probe::ALL {
+            natives[probe] = Native::read(container, probe, &at)?;
+            match natives[probe].as_ref().filter(|_| settings.chooses_probe(probe)) {
+                Some(Native { asks: Asks::OtherHost, .. }) => {
+                    notes.push(format!("{name}'s {} has a host, so it stays", probe::field(probe)))
+                }
+                Some(native) => styles[probe] = Some(native.style(settings.styles[probe])),
+                None => {}
+            }
+        }
+        if styles == PerProbe::default() {
+            return Ok(None);
+        }
+        let mut policy = settings.policy(name);
+        // Our limits act through the liveness probe. And with no readiness probe, only the
+        // startupProbe keeps traffic away from an app that is still booting.
+        let absorbs_startup = policy.has_limit()
+            && matches!(natives.startup, Some(Native { asks: Asks::App { .. }, .. }))
+            && styles.startup.is_some()
+            && styles.liveness.is_some()
+            && natives.readiness.is_some();
+        if !policy.has_limit() {
+            let budget = [&natives.startup, &natives.liveness]
+                .into_iter()
+                .flatten()
+                .map(|native| native.budget)
+                .sum();
+            policy.enforce_after =
+                Some(OrNever(Some(DEFAULT_ENFORCE_AFTER.max(budget).min(MAX_ENFORCE_AFTER))));
+        }
+        Ok(Some(Self { name: name.into(), at, natives, styles, absorbs_startup, policy }))
+    }
+
+    pub fn checks_port(&self, port: u16) -> bool {
+        let mut natives = Probe::ALL.into_iter().filter_map(|probe| self.natives[probe].as_ref());
+        natives.any(|native| matches!(native.asks, Asks::App { port: checked, .. } if checked == u64::from(port)))
+    }
+
+    /// Its part of the sidecar's config. Probes that we don't front are there too, since they
+    /// still tell when the app has been ready.
+    pub fn config(&self) -> Object {
+        let mut config = Object::new();
+        for probe in Probe::ALL {
+            match self.natives[probe].as_ref().map(|native| &native.asks) {
+                Some(Asks::App { check, .. }) => {
+                    drop(config.insert(probe.as_str().into(), json!([check])))
+                }
+                Some(Asks::Command(_))
+                    if probe == Probe::Readiness && self.styles.readiness.is_some() =>
+                {
+                    config.insert("execReadiness".into(), true.into());
+                }
+                _ => {}
+            }
+        }
+        let Policy { startup_deadline, stall_timeout, progress, progress_pattern, .. } =
+            self.policy.clone();
+        let mut progress = progress;
+        if let (Some(Value::Object(progress)), Some(pattern)) = (&mut progress, progress_pattern) {
+            progress.insert("pattern".into(), pattern.into());
+        }
+        let limits = [
+            ("startupDeadline", startup_deadline.map(|limit| exact(limit).into())),
+            ("progress", progress),
+            ("stallTimeout", stall_timeout.map(|limit| exact(limit).into())),
+        ];
+        config.extend(limits.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
+        config
+    }
+
+    pub fn enforce_after(&self) -> Option<String> {
+        self.policy.enforce_after.map(|limit| limit.0.map_or("never".into(), exact))
+    }
+
+    pub fn summary(&self) -> String {
+        let fronted = Probe::ALL
+            .into_iter()
+            .filter(|probe| !(*probe == Probe::Startup && self.absorbs_startup));
+        let mut facts: Vec<_> = fronted
+            .filter_map(|probe| {
+                Some(format!("{} by {}", probe.as_str(), self.styles[probe]?.as_str()))
+            })
+            .collect();
+        facts.extend(self.enforce_after().map(|limit| format!("--enforce-after {limit}")));
+        facts.extend(
+            self.policy
+                .startup_deadline
+                .map(|limit| format!("--startup-deadline {}", exact(limit))),
+        );
+        facts.extend(
+            self.policy.stall_timeout.map(|limit| format!("--stall-timeout {}", exact(limit))),
+        );
+        facts.extend(self.natives.startup.as_ref().map(|startup| {
+            let budget = rough(startup.budget);
+            match self.natives.readiness {
+                _ if self.absorbs_startup => format!("its startupProbe, with a budget of {budget}, became the gate's startup check"),
+                None if self.policy.has_limit() => format!("its startupProbe keeps its budget of {budget}, as no readinessProbe would hold traffic back"),
+                _ => format!("its startupProbe keeps its budget of {budget}"),
+            }
+        }));
+        format!("{} ({})", self.name, facts.join(", "))
+    }
+
+    pub fn rewire(
+        &self,
+        pod: &mut Value,
+        settings: &Settings,
+        is_one_of_several: bool,
+        record: &mut Record,
+    ) -> Result<(), Problem> {
+        let route =
+            Route { port: settings.port(), container: is_one_of_several.then_some(&self.name) };
+        let mut was = ContainerRecord::default();
+        for probe in Probe::ALL {
+            let (Some(native), Some(style)) = (&self.natives[probe], self.styles[probe]) else {
+                continue;
+            };
+            let field = probe::field(probe);
+            if probe == Probe::Startup && self.absorbs_startup {
+                was.removed_startup_probe = object_at(pod, &self.at)?.shift_remove(field);
+            } else {
+                let spec = object_at(pod, &format!("{}/{field}", self.at))?;
+                was.probes.insert(field.into(), native.redirect(spec, probe, style, &route));
+            }
+        }
+        self.add_hook(pod, &route, &mut was)?;
+        let mounts =
+            open_list(object_at(pod, &self.at)?, &self.at, "volumeMounts", &mut was.blanks)?;
+        mounts.push(json!({"name": NAME, "mountPath": FOLDER}));
+        record.containers.insert(self.name.clone(), was);
+        Ok(())
+    }
+
+    /// A container has one postStart hook, so ours runs the app's.
+    fn add_hook(
+        &self,
+        pod: &mut Value,
+        route: &Route,
+        was: &mut ContainerRecord,
+    ) -> Result<(), Problem> {
+        let original = pod.pointer(&self.at).unwrap_or(&Value::Null);
+        let (theirs, at) =
+            (original.at("lifecycle").at("postStart"), format!("{}/lifecycle/postStart", self.at));
+        let mut command = route.command(&["poststart"]);
+        let mut hook = json!({"exec": {}});
+        let mut needs_pod_address = false;
+        // Unlike a probe's command, a hook's has no `$(NAME)` expanded.
+        if let Some(own) = theirs.at("exec").at("command").as_array() {
+            command.push("--".into());
+            command.extend(own.iter().cloned());
+            hook = theirs.clone();
+        } else if theirs.at("httpGet").is_object() {
+            let get = probe::resolved(theirs.at("httpGet"), original, &format!("{at}/httpGet"))?;
+            command.extend(["--then".into(), json!({"httpGet": get}).to_string().into()]);
+            needs_pod_address = !probe::has_host(theirs.at("httpGet"));
+        } else if let Some(seconds) = theirs.at("sleep").at("seconds").as_u64() {
+            command.extend([
+                "--then".into(),
+                json!({"sleep": {"seconds": seconds}}).to_string().into(),
+            ]);
+        } else if !theirs.is_null() {
+            return Err(Problem::new(
+                at,
+                "the kubelet can only run an exec, httpGet or sleep hook; mend or remove this one",
+            ));
+        }
+        was.post_start = Some(theirs.clone())
+            .filter(|theirs| !theirs.is_null() && !theirs.at("exec").at("command").is_array());
+        object_at(&mut hook, "/exec")?.insert("command".into(), command.into());
+
+        let container = object_at(pod, &self.at)?;
+        let lifecycle = open_map(container, &self.at, "lifecycle", &mut was.blanks)?;
+        *super::json::open(lifecycle, "postStart", Value::Null, &mut was.blanks) = hook;
+        if needs_pod_address {
+            open_list(container, &self.at, "env", &mut was.blanks)?
+                .push(super::sidecar::pod_address(APP_HOST_VARIABLE));
+            was.added_app_host = true;
+        }
+        Ok(())
+    }
+}

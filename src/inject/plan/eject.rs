@@ -1,0 +1,182 @@
+//! Takes out what `inject` put in, and leaves what people have changed since.
+
+use serde_json::Value;
+
+use super::{
+    CONTAINER_LISTS, Decision, Get, NAME, Problem,
+    container::APP_HOST_VARIABLE,
+    json::{Object, close, items, object_at, remove_named},
+    probe::{self, HANDLERS, TIMEOUT},
+    record::{ContainerRecord, Record},
+    sidecar::{self, DEFAULT_CONTAINER, EVICTABLE_VOLUMES},
+};
+use crate::api::{probe::Probe, routes};
+
+pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, Problem> {
+    let leave = |why: &str| Ok(Decision::Leave { why: why.into(), is_miss: false });
+    let record = sidecar::find(template).map(Record::read).transpose()?;
+    let (mut pod, summary) = match (record, without_probes) {
+        (None, false) => return leave("it has no sidecar"),
+        (Some(None), false) => {
+            return leave(
+                "its sidecar was written by hand, so its first probes are unknown; see --no-probes",
+            );
+        }
+        (None, true) => (template.clone(), "removed its probes"),
+        (Some(Some(record)), false) => (undo(template, &record)?, "ejected"),
+        (Some(record), true) => (
+            undo(template, &record.unwrap_or_else(|| guess(template)))?,
+            "ejected, and removed its probes",
+        ),
+    };
+    if without_probes {
+        for list in CONTAINER_LISTS {
+            for container in containers_mut(object_at(&mut pod, "/spec")?, list) {
+                container
+                    .retain(|key, _| Probe::ALL.iter().all(|probe| probe::field(*probe) != key));
+            }
+        }
+    }
+    Ok(Decision::Change { template: pod, summary: summary.into() })
+}
+
+/// For a sidecar that was written by hand: enough to take out its hooks and mounts.
+fn guess(template: &Value) -> Record {
+    let mut record = Record::default();
+    let names = items(template.at("spec").at("containers"))
+        .filter_map(|container| container.at("name").as_str());
+    record.containers.extend(names.map(|name| (name.to_owned(), ContainerRecord::default())));
+    record
+}
+
+fn containers_mut<'a>(
+    spec: &'a mut Object,
+    list: &str,
+) -> impl Iterator<Item = &'a mut Object> + use<'a> {
+    spec.get_mut(list)
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_object_mut)
+}
+
+pub fn undo(template: &Value, record: &Record) -> Result<Value, Problem> {
+    let mut pod = template.clone();
+    let spec = object_at(&mut pod, "/spec")?;
+    for (index, container) in containers_mut(spec, "containers").enumerate() {
+        let name = container.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
+        let has_our_hook = container
+            .get("lifecycle")
+            .is_some_and(|hooks| is_ours(hooks.at("postStart").at("exec"), "poststart"));
+        match record.containers.get(&name) {
+            Some(was) => restore(container, was, record.port),
+            None if has_our_hook => {
+                let advice =
+                    "was it renamed or copied after inject? Eject first, and change the original";
+                return Err(Problem::new(
+                    format!("/spec/containers/{index}"),
+                    format!("nothing is known of `{name}`'s first probes; {advice}"),
+                ));
+            }
+            None => {}
+        }
+    }
+    for list in CONTAINER_LISTS.into_iter().chain(["volumes"]) {
+        remove_named(spec, list, NAME, &record.blanks);
+    }
+    let blanks = &record.blanks;
+    within(object_at(&mut pod, "")?, "metadata", blanks, |metadata| {
+        within(metadata, "annotations", blanks, |annotations| {
+            if record.added_default_container {
+                annotations.shift_remove(DEFAULT_CONTAINER);
+            }
+            close(annotations, EVICTABLE_VOLUMES, blanks, |volumes| {
+                let others = volumes
+                    .as_str()
+                    .unwrap_or_default()
+                    .split(',')
+                    .filter(|volume| *volume != NAME);
+                *volumes = others.collect::<Vec<_>>().join(",").into();
+            });
+        });
+    });
+    Ok(pod)
+}
+
+fn within(parent: &mut Object, key: &str, blanks: &Object, take_out: impl FnOnce(&mut Object)) {
+    close(parent, key, blanks, |field| field.as_object_mut().map_or((), take_out));
+}
+
+fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
+    for (field, before) in &was.probes {
+        if let Some(Value::Object(spec)) = container.get_mut(field) {
+            restore_probe(spec, before, port);
+        }
+    }
+    if let Some(probe) = &was.removed_startup_probe {
+        let field = container.entry(probe::field(Probe::Startup)).or_insert(Value::Null);
+        if field.is_null() {
+            *field = probe.clone();
+        }
+    }
+    within(container, "lifecycle", &was.blanks, |lifecycle| {
+        close(lifecycle, "postStart", &was.blanks, |hook| {
+            let calls_us = hook
+                .at("httpGet")
+                .at("path")
+                .as_str()
+                .is_some_and(|path| path.starts_with(routes::POSTSTART));
+            // Only a sidecar that was written by hand has no port on record, or an httpGet hook.
+            if (port == 0 && calls_us)
+                || (is_ours(hook.at("exec"), "poststart")
+                    && !hook.get_mut("exec").is_some_and(unwrap))
+            {
+                *hook = was.post_start.clone().unwrap_or_default();
+            }
+        });
+    });
+    remove_named(container, "volumeMounts", NAME, &was.blanks);
+    if was.added_app_host {
+        remove_named(container, "env", APP_HOST_VARIABLE, &was.blanks);
+    }
+}
+
+fn restore_probe(spec: &mut Object, before: &Object, port: u16) {
+    let is_exec = spec.get("exec").is_some_and(|exec| is_ours(exec, "probe"));
+    let asks_us = ["httpGet", "grpc"]
+        .iter()
+        .any(|name| spec.get(*name).is_some_and(|handler| *handler.at("port") == port));
+    if !is_exec && !asks_us {
+        return;
+    }
+    let written =
+        probe::with_headroom(before.get(TIMEOUT).and_then(Value::as_u64).unwrap_or(1), is_exec);
+    let has_our_timeout = spec.get(TIMEOUT).is_some_and(|timeout| *timeout == written);
+    let was_wrapped = is_exec && spec.get_mut("exec").is_some_and(unwrap);
+    let is_restored = |key: &str| {
+        if key == TIMEOUT { has_our_timeout } else { !was_wrapped && HANDLERS.contains(&key) }
+    };
+    spec.retain(|key, _| before.contains_key(key) || !is_restored(key));
+    spec.extend(
+        before
+            .iter()
+            .filter(|(key, _)| is_restored(key))
+            .map(|(key, value)| (key.clone(), value.clone())),
+    );
+}
+
+fn is_ours(exec: &Value, command: &str) -> bool {
+    let mut words = items(exec.at("command")).map(Value::as_str);
+    words.next().flatten().is_some_and(|program| program.ends_with("/readylatch"))
+        && words.next() == Some(Some(command))
+}
+
+/// Leaves only the app's own command, if ours wraps one.
+fn unwrap(exec: &mut Value) -> bool {
+    let Some(Value::Array(command)) = exec.get_mut("command") else { return false };
+    command
+        .iter()
+        .position(|word| word == "--")
+        .map(|dashes| drop(command.drain(..=dashes)))
+        .is_some()
+}

@@ -1,0 +1,102 @@
+//! Reads and changes untyped objects, so that fields we don't know pass through.
+
+use serde_json::{Map, Value};
+
+use super::Problem;
+
+pub type Object = Map<String, Value>;
+
+pub trait Get {
+    /// Null where there is nothing.
+    fn at(&self, key: &str) -> &Value;
+}
+
+impl Get for Value {
+    fn at(&self, key: &str) -> &Value {
+        self.get(key).unwrap_or(&Value::Null)
+    }
+}
+
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+pub fn object_at<'a>(root: &'a mut Value, pointer: &str) -> Result<&'a mut Object, Problem> {
+    root.pointer_mut(pointer)
+        .and_then(Value::as_object_mut)
+        .ok_or_else(|| Problem::new(pointer, "expected a map"))
+}
+
+/// The fields that were there but empty, as `null`, `[]` or `{}`. `eject` must tell them from
+/// those that we created.
+pub type Blanks = Object;
+
+fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.is_empty(),
+        Value::Object(map) => map.is_empty(),
+        Value::String(text) => text.is_empty(),
+        other => other.is_null(),
+    }
+}
+
+/// A field that is about to be added to. It is made `empty` if it was missing or null.
+pub fn open<'a>(
+    parent: &'a mut Object,
+    key: &str,
+    empty: Value,
+    blanks: &mut Blanks,
+) -> &'a mut Value {
+    if let Some(blank) = parent.get(key).filter(|value| is_blank(value)) {
+        blanks.insert(key.into(), blank.clone());
+    }
+    let field = parent.entry(key).or_insert(Value::Null);
+    if field.is_null() {
+        *field = empty;
+    }
+    field
+}
+
+pub fn open_list<'a>(
+    parent: &'a mut Object,
+    at: &str,
+    key: &str,
+    blanks: &mut Blanks,
+) -> Result<&'a mut Vec<Value>, Problem> {
+    let list = open(parent, key, Value::Array(Vec::new()), blanks).as_array_mut();
+    list.ok_or_else(|| Problem::new(format!("{at}/{key}"), format!("`{key}` must be a list")))
+}
+
+pub fn open_map<'a>(
+    parent: &'a mut Object,
+    at: &str,
+    key: &str,
+    blanks: &mut Blanks,
+) -> Result<&'a mut Object, Problem> {
+    let map = open(parent, key, Value::Object(Object::new()), blanks).as_object_mut();
+    map.ok_or_else(|| Problem::new(format!("{at}/{key}"), format!("`{key}` must be a map")))
+}
+
+/// Undoes [`open`]: takes our part out of a field, and puts it back as it was if nothing is left.
+pub fn close(parent: &mut Object, key: &str, blanks: &Blanks, take_out: impl FnOnce(&mut Value)) {
+    let Some(field) = parent.get_mut(key).filter(|field| !is_blank(field)) else { return };
+    take_out(field);
+    match blanks.get(key) {
+        _ if !is_blank(field) => {}
+        Some(blank) => *field = blank.clone(),
+        None => drop(parent.shift_remove(key)),
+    }
+}
+
+pub fn remove_named(parent: &mut Object, key: &str, name: &str, blanks: &Blanks) {
+    close(parent, key, blanks, |list| {
+        if let Some(list) = list.as_array_mut() {
+            list.retain(|item| item.at("name") != name);
+        }
+    });
+}
+
+/// The kubelet expands `$(NAME)` in a container's arguments and variables, and turns `$$` into `$`.
+pub fn escape_dollars(text: &str) -> String {
+    text.replace('$', "$$")
+}

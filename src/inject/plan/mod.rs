@@ -1,0 +1,150 @@
+//! The decision: a pod template in, the changed template out. No text, no I/O.
+
+mod container;
+mod eject;
+mod json;
+mod probe;
+mod record;
+mod resources;
+pub mod settings;
+mod sidecar;
+
+pub use eject::eject;
+pub use json::Get;
+use serde_json::Value;
+
+use self::{
+    container::Gated,
+    json::items,
+    record::Record,
+    settings::{Layout, Settings, Written},
+};
+use crate::api::probe::Probe;
+
+/// Of our container, our volume and our port.
+const NAME: &str = "readylatch";
+/// The shared emptyDir: state folder and binary.
+const FOLDER: &str = "/readylatch";
+const BINARY: &str = "/readylatch/readylatch";
+const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
+
+pub enum Decision {
+    Change {
+        template: Value,
+        summary: String,
+    },
+    /// `is_miss`: it has probes that nobody asked us to leave.
+    Leave {
+        why: String,
+        is_miss: bool,
+    },
+}
+
+/// Bad input, at a JSON pointer into the template.
+#[derive(Debug)]
+pub struct Problem {
+    pub pointer: String,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn new(pointer: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { pointer: pointer.into(), message: message.into() }
+    }
+}
+
+pub fn has_probes(template: &Value) -> bool {
+    let mut containers =
+        CONTAINER_LISTS.iter().flat_map(|list| items(template.at("spec").at(list)));
+    containers.any(|container| {
+        Probe::ALL.iter().any(|probe| container.at(probe::field(*probe)).is_object())
+    })
+}
+
+/// Each of `flags` and `annotations` overrides what comes before it.
+pub fn inject(
+    template: &Value,
+    flags: &Written,
+    annotations: &Written,
+) -> Result<Decision, Problem> {
+    let leave = |why: &str, is_miss| Ok(Decision::Leave { why: why.into(), is_miss });
+    // An injected pod is first taken back to its original, so that doing it twice changes nothing.
+    let existing = sidecar::find(template);
+    let (mut pod, mut remembered) = match existing.map(Record::read).transpose()? {
+        None => (template.clone(), Written::new()),
+        Some(None) => {
+            return leave("it has a readylatch container that inject did not write", false);
+        }
+        Some(Some(record)) => (eject::undo(template, &record)?, record.flags),
+    };
+    remembered.extend(flags.clone());
+    let written = remembered
+        .iter()
+        .chain(annotations)
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect();
+    let settings =
+        Settings::read(&written).map_err(|error| Problem::new("/metadata/annotations", error))?;
+    if !settings.inject {
+        return leave("it opts out by annotation", false);
+    }
+    if !pod.at("spec").at("containers").is_array() {
+        return Err(Problem::new("/spec/containers", "`containers` must be a list"));
+    }
+    if !has_probes(&pod) {
+        return leave("it has no probes", false);
+    }
+    settings.check_names(&pod)?;
+    let mut notes = Vec::new();
+    let gated = container::choose(&pod, &settings, &mut notes)?;
+    if gated.is_empty() {
+        let why = if notes.is_empty() {
+            "none of its probes was chosen".into()
+        } else {
+            notes.join("; ")
+        };
+        return leave(&why, !notes.is_empty());
+    }
+    if let Some(why) = obstacle(&pod, &settings, &gated) {
+        return leave(&why, existing.is_none());
+    }
+
+    // The image is kept on the container itself, where other tools change it.
+    remembered.remove("image");
+    let mut record = Record::new(settings.port(), remembered);
+    for container in &gated {
+        container.rewire(&mut pod, &settings, gated.len() > 1, &mut record)?;
+    }
+    sidecar::add(&mut pod, existing, &gated, &settings, record)?;
+    let summary = gated.iter().map(Gated::summary).chain(notes).collect::<Vec<_>>().join("; ");
+    Ok(Decision::Change { template: pod, summary })
+}
+
+fn obstacle(pod: &Value, settings: &Settings, gated: &[Gated]) -> Option<String> {
+    let spec = pod.at("spec");
+    let containers = || CONTAINER_LISTS.iter().flat_map(|list| items(spec.at(list)));
+    let port = settings.port();
+    let declares_port =
+        containers().flat_map(|c| items(c.at("ports"))).any(|p| *p.at("containerPort") == port);
+    let is_job = matches!(spec.at("restartPolicy").as_str(), Some("Never" | "OnFailure"));
+    let why = if spec.at("os").at("name") == "windows"
+        || spec.at("nodeSelector").at("kubernetes.io/os") == "windows"
+    {
+        "it runs on Windows".into()
+    } else if spec.at("hostNetwork") == true && settings.port.is_none() {
+        "it uses the host's network, where two sidecars on one port would answer for each other; give it a --port of its own".into()
+    } else if declares_port || gated.iter().any(|container| container.checks_port(port)) {
+        format!("it uses port {port} itself; choose another with --port")
+    } else if settings.layout == Layout::Classic && is_job {
+        "a classic sidecar would keep it from completing; use --layout native".into()
+    } else if items(spec.at("volumes")).any(|volume| volume.at("name") == NAME)
+        || containers()
+            .flat_map(|c| items(c.at("volumeMounts")))
+            .any(|mount| mount.at("mountPath") == FOLDER)
+    {
+        format!("it already has a volume named {NAME}, or one mounted at {FOLDER}")
+    } else {
+        return None;
+    };
+    Some(why)
+}

@@ -1,0 +1,200 @@
+//! One of a container's probes: what it asked the app, and what it will ask us.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{
+    BINARY, FOLDER, Get, Problem,
+    json::{Object, items},
+    settings::Style,
+};
+use crate::api::probe::Probe;
+
+pub const HANDLERS: [&str; 4] = ["httpGet", "tcpSocket", "grpc", "exec"];
+pub const TIMEOUT: &str = "timeoutSeconds";
+/// The fields of any network handler, all of which move to the sidecar's check.
+const HANDLER_FIELDS: [&str; 8] =
+    ["path", "port", "host", "scheme", "protocol", "httpHeaders", "service", "mode"];
+
+pub fn field(probe: Probe) -> &'static str {
+    match probe {
+        Probe::Startup => "startupProbe",
+        Probe::Readiness => "readinessProbe",
+        Probe::Liveness => "livenessProbe",
+    }
+}
+
+pub struct Native {
+    pub asks: Asks,
+    timeout_seconds: u64,
+    /// How long after the container's start the kubelet gives up on it.
+    pub budget: Duration,
+}
+
+pub enum Asks {
+    /// A check for the sidecar's config.
+    App {
+        check: Value,
+        port: u64,
+        is_grpc: bool,
+    },
+    Command(Vec<Value>),
+    OtherHost,
+}
+
+/// How the kubelet reaches a container's gate.
+pub struct Route<'a> {
+    pub port: u16,
+    /// Left out when the sidecar has one gate.
+    pub container: Option<&'a str>,
+}
+
+impl Native {
+    pub fn read(container: &Value, probe: Probe, at: &str) -> Result<Option<Self>, Problem> {
+        let (spec, at) = (container.at(field(probe)), format!("{at}/{}", field(probe)));
+        if spec.is_null() {
+            return Ok(None);
+        }
+        // As for the API server, zero means the default.
+        let number = |key: &str, default: u64| match spec.at(key) {
+            Value::Null => Ok(default),
+            value => match value.as_u64().filter(|number| i32::try_from(*number).is_ok()) {
+                Some(number) => Ok(if number == 0 { default } else { number }),
+                None => Err(Problem::new(
+                    format!("{at}/{key}"),
+                    format!("`{key}` must be a whole number, without quotes"),
+                )),
+            },
+        };
+        let budget = number("initialDelaySeconds", 0)?
+            + number("periodSeconds", 10)? * number("failureThreshold", 3)?;
+        let timeout_seconds = number(TIMEOUT, 1)?;
+        let mut present = HANDLERS.into_iter().filter(|name| !spec.at(name).is_null());
+        let (Some(name), None) = (present.next(), present.next()) else {
+            return Err(Problem::new(
+                at,
+                "a probe takes exactly one of httpGet, tcpSocket, grpc and exec",
+            ));
+        };
+        let (handler, at) = (spec.at(name), format!("{at}/{name}"));
+        let asks = if name == "exec" {
+            let command = handler.at("command").as_array().filter(|command| !command.is_empty());
+            Asks::Command(
+                command.ok_or_else(|| Problem::new(at, "`command` must be a list"))?.clone(),
+            )
+        } else if has_host(handler) {
+            Asks::OtherHost
+        } else {
+            let resolved = resolved(handler, container, &at)?;
+            let port = resolved.get("port").and_then(Value::as_u64).unwrap_or_default();
+            Asks::App {
+                check: json!({name: resolved, "timeout": format!("{timeout_seconds}s")}),
+                port,
+                is_grpc: name == "grpc",
+            }
+        };
+        Ok(Some(Self { asks, timeout_seconds, budget: Duration::from_secs(budget) }))
+    }
+
+    /// A command can only be run by an exec probe.
+    pub fn style(&self, wanted: Option<Style>) -> Style {
+        match self.asks {
+            Asks::Command(_) => Style::Exec,
+            Asks::App { is_grpc: true, .. } => wanted.unwrap_or(Style::Grpc),
+            _ => wanted.unwrap_or(Style::Http),
+        }
+    }
+
+    /// Points the probe at the sidecar, and returns the fields that it had before.
+    pub fn redirect(&self, spec: &mut Object, probe: Probe, style: Style, route: &Route) -> Object {
+        let Route { port, container } = *route;
+        let (name, fields) = match style {
+            Style::Http => {
+                let query = container.map(|name| format!("?container={name}")).unwrap_or_default();
+                ("httpGet", json!({"path": format!("{}{query}", probe.route()), "port": port}))
+            }
+            Style::Grpc => {
+                let prefix = container.map(|name| format!("{name}/")).unwrap_or_default();
+                ("grpc", json!({"port": port, "service": format!("{prefix}{}", probe.service())}))
+            }
+            Style::Exec => {
+                let mut command = route.command(&["probe", probe.word()]);
+                command.extend(["--timeout".into(), format!("{}s", self.timeout_seconds).into()]);
+                if let Asks::Command(own) = &self.asks {
+                    command.push("--".into());
+                    command.extend(own.iter().cloned());
+                }
+                ("exec", json!({"command": command}))
+            }
+        };
+        // A wrapped command is not recorded: it stays in plain sight, where it may be edited.
+        let is_recorded = |key: &str| {
+            key == TIMEOUT || (HANDLERS.contains(&key) && !matches!(self.asks, Asks::Command(_)))
+        };
+        let before = spec
+            .iter()
+            .filter(|(key, _)| is_recorded(key))
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect();
+        let mut handler = spec.get(name).and_then(Value::as_object).cloned().unwrap_or_default();
+        handler.retain(|key, _| !HANDLER_FIELDS.contains(&key.as_str()));
+        handler.extend(fields.as_object().cloned().unwrap_or_default());
+        spec.retain(|key, value| {
+            key == name || value.is_null() || !HANDLERS.contains(&key.as_str())
+        });
+        spec.insert(name.into(), handler.into());
+        spec.insert(
+            TIMEOUT.into(),
+            with_headroom(self.timeout_seconds, style == Style::Exec).into(),
+        );
+        before
+    }
+}
+
+/// The check must run out first, or the kubelet would report a bare timeout in place of our reason.
+/// An exec probe also has to start, and to call the sidecar twice.
+pub fn with_headroom(seconds: u64, is_exec: bool) -> u64 {
+    seconds.max(1).saturating_add(if is_exec { 2 } else { 1 })
+}
+
+impl Route<'_> {
+    pub fn command(&self, words: &[&str]) -> Vec<Value> {
+        let container = self.container.into_iter().flat_map(|name| ["--container", name]);
+        [BINARY]
+            .iter()
+            .chain(words)
+            .copied()
+            .chain(["--state-dir", FOLDER])
+            .chain(container)
+            .map(Value::from)
+            .collect()
+    }
+}
+
+pub fn has_host(handler: &Value) -> bool {
+    handler.at("host").as_str().is_some_and(|host| !host.is_empty())
+}
+
+/// The handler's known fields, with its port as a number. The kubelet looks a name up in the
+/// probed container alone, and so must we, since two containers may use one name.
+pub fn resolved(handler: &Value, container: &Value, at: &str) -> Result<Object, Problem> {
+    let at = format!("{at}/port");
+    let port = match handler.at("port") {
+        Value::String(name) => {
+            let declared = items(container.at("ports")).find(|port| port.at("name") == name);
+            declared.and_then(|port| port.at("containerPort").as_u64()).or(name.parse().ok()).ok_or_else(|| {
+                let container = container.at("name").as_str().unwrap_or_default();
+                Problem::new(&at, format!("container `{container}` declares no port named `{name}`; add it to its `ports`, or use the number"))
+            })?
+        }
+        other => other.as_u64().unwrap_or_default(),
+    };
+    if !(1..=65_535).contains(&port) {
+        return Err(Problem::new(at, "`port` must be a name, or a number from 1 to 65535"));
+    }
+    let known = HANDLER_FIELDS.into_iter().filter(|key| !handler.at(key).is_null());
+    Ok(known
+        .map(|key| (key.into(), if key == "port" { port.into() } else { handler.at(key).clone() }))
+        .collect())
+}

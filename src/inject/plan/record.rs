@@ -1,0 +1,73 @@
+//! What `eject` needs to give the original back. It lives in a variable of the sidecar's
+//! container, because a debug copy of a pod loses its annotations.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    Get, Problem,
+    json::{Blanks, Object, escape_dollars, items},
+    settings::Written,
+};
+
+pub const VARIABLE: &str = "READYLATCH_ORIGINAL";
+const FORMAT_VERSION: u64 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Record {
+    version: u64,
+    pub port: u16,
+    /// So that a later `inject` without them does not undo them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub flags: Written,
+    pub containers: BTreeMap<String, ContainerRecord>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub added_default_container: bool,
+    #[serde(skip_serializing_if = "Object::is_empty")]
+    pub blanks: Blanks,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerRecord {
+    /// For each probe that points at us, its handler and its timeout.
+    pub probes: BTreeMap<String, Object>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub removed_startup_probe: Option<Value>,
+    /// An httpGet or sleep hook. An exec hook stays in the command that wraps it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub post_start: Option<Value>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub added_app_host: bool,
+    #[serde(skip_serializing_if = "Object::is_empty")]
+    pub blanks: Blanks,
+}
+
+impl Record {
+    pub fn new(port: u16, flags: Written) -> Self {
+        Self { version: FORMAT_VERSION, port, flags, ..Self::default() }
+    }
+
+    /// `None` for a sidecar that was written by hand.
+    pub fn read(sidecar: &Value) -> Result<Option<Self>, Problem> {
+        let Some(variable) =
+            items(sidecar.at("env")).find(|variable| variable.at("name") == VARIABLE)
+        else {
+            return Ok(None);
+        };
+        let json = variable.at("value").as_str().unwrap_or_default().replace("$$", "$");
+        let problem = |why: &str| Problem::new("/spec", format!("the sidecar's {VARIABLE} {why}"));
+        match serde_json::from_str::<Self>(&json) {
+            Ok(record) if record.version == FORMAT_VERSION => Ok(Some(record)),
+            Ok(_) => Err(problem("is from a later release of readylatch; use that one")),
+            Err(_) => Err(problem("is damaged; start again from the original manifest")),
+        }
+    }
+
+    pub fn to_variable(&self) -> String {
+        escape_dollars(&serde_json::to_string(self).unwrap_or_default())
+    }
+}

@@ -1,0 +1,138 @@
+//! Anyone on the pod network can reach the port, and the kubelet must still be answered.
+
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    net::{SocketAddr, TcpStream},
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use crate::support::{
+    app::App,
+    crowd::{self, OPENINGS},
+    eventually, http,
+    process::{Running, binary},
+    sidecar::{Sidecar, serve, with_test_defaults},
+};
+
+#[test]
+fn a_crowd_of_idle_or_dribbling_connections_costs_bounded_memory_and_keeps_nobody_out() {
+    let app = App::answering(200, "");
+    for (name, opening) in OPENINGS {
+        let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
+        sidecar.get("/readyz");
+        let before = sidecar.process.status("RssAnon");
+        let _crowd = crowd::gather(sidecar.address, 3000, &opening());
+        assert_eq!(sidecar.verdict("/readyz"), "200 pass", "{name}");
+        sidecar.run(&format!("check --timeout 20s grpc://{}/readyz", sidecar.address)).ok();
+        let grown = sidecar.process.status("RssAnon").saturating_sub(before);
+        assert!(
+            grown < 11 * 1024 && sidecar.process.descriptors() < 420,
+            "{name}: {grown} KiB more"
+        );
+    }
+}
+
+#[test]
+fn a_flood_from_one_address_does_not_push_out_a_caller_from_another() {
+    let app = App::answering(200, "");
+    app.hold_answers(true);
+    let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
+    let kubelet = crowd::connect_from([127, 0, 0, 9], sidecar.address);
+    std::thread::scope(|scope| {
+        let asked = scope.spawn(|| http::request_on(kubelet, "GET /readyz", "").unwrap().verdict());
+        eventually("the app is asked", || app.requests().len() == 1);
+        let _flood = crowd::gather(sidecar.address, 900, b"GET /readyz HTTP/1.1\r\n\r\n");
+        sidecar.get("/ping");
+        app.hold_answers(false);
+        assert_eq!(asked.join().unwrap(), "200 pass");
+    });
+}
+
+#[test]
+fn a_flood_of_probes_reaches_the_app_at_ten_a_second_at_most() {
+    let app = App::answering(200, "");
+    let sidecar = Sidecar::spawn(
+        serve(&format!("--ready {}", app.url("/"))).env_remove("READYLATCH_REUSE_FOR"),
+    );
+    let started = Instant::now();
+    for _ in 0..1000 {
+        assert_eq!(sidecar.get("/readyz").code, 200);
+    }
+    assert!(app.requests().len() as f64 <= 1.0 + started.elapsed().as_secs_f64() * 10.0);
+}
+
+#[test]
+fn a_request_is_bounded_in_size_and_time() {
+    let sidecar = Sidecar::start("--no-loopback-control");
+    let status_line = |request: String| {
+        let mut stream = TcpStream::connect(sidecar.address).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        BufReader::new(stream).lines().next().unwrap().unwrap()
+    };
+    assert!(status_line(format!("GET /ping HTTP/1.1\r\nX: {}", "a".repeat(9000))).contains("431"));
+    assert!(
+        status_line(format!(
+            "POST /poststart HTTP/1.1\r\nContent-Length: 9999999\r\n\r\n{}",
+            "a".repeat(2000)
+        ))
+        .contains("413")
+    );
+    let dribblers =
+        OPENINGS.map(|(_, opening)| crowd::gather(sidecar.address, 1, &opening()).remove(0));
+    for mut stream in dribblers {
+        stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        stream.read_to_end(&mut Vec::new()).expect("closed by the sidecar");
+    }
+}
+
+#[test]
+fn running_out_of_descriptors_neither_ends_the_process_nor_fails_the_app() {
+    let app = App::answering(200, "");
+    let mut limited = with_test_defaults(Command::new("sh"));
+    let sidecar = Sidecar::spawn(limited.args([
+        "-c",
+        "ulimit -n 14; exec \"$@\"",
+        "sh",
+        &binary(),
+        "serve",
+        "--live",
+        &app.url("/"),
+    ]));
+    sidecar.get("/readyz");
+    let crowd = crowd::gather(sidecar.address, 100, b"");
+    let verdict = sidecar.verdict("/livez");
+    assert!(["200 pass", "200 warn sidecar_error"].contains(&verdict.as_str()), "{verdict}");
+    drop(crowd);
+    eventually("it recovers", || sidecar.verdict("/livez") == "200 pass");
+}
+
+#[test]
+fn a_log_that_nobody_reads_does_not_block_probes() {
+    let mut process = Running::start(serve("").stderr(Stdio::piped()));
+    let mut log = BufReader::new(process.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let address: SocketAddr = log
+        .next()
+        .unwrap()
+        .split("address=")
+        .nth(1)
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    let log_a_line = || {
+        http::request(address, &format!("POST /pause?for=1h&reason={}", "x".repeat(250)), "")
+            .unwrap()
+    };
+    for _ in 0..500 {
+        log_a_line();
+    }
+    assert_eq!(http::request(address, "GET /livez", "").unwrap().code, 200);
+    assert!(
+        log.take(1000)
+            .inspect(|_| drop(log_a_line()))
+            .any(|line| line.contains("log lines were dropped"))
+    );
+}

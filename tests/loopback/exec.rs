@@ -1,0 +1,142 @@
+//! `readylatch probe`, alone and around the app's own command.
+
+use std::{fs, path::Path};
+
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::support::{
+    app::App,
+    assert_has, eventually,
+    process::{Ran, readylatch, run},
+    sidecar::Sidecar,
+};
+
+fn probe(folder: &Path, arguments: &str, script: Option<&str>) -> Ran {
+    let mut command = readylatch(&format!("probe {arguments}"));
+    command
+        .current_dir(folder)
+        .env("READYLATCH_STATE_DIR", folder)
+        .env("READYLATCH_TIMEOUT", "20s");
+    run(command.args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script])))
+}
+
+fn start(flags: &str) -> (Sidecar, TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    (Sidecar::with_state(folder.path(), flags), folder)
+}
+
+#[test]
+fn the_liveness_command_does_not_run_until_the_readiness_command_has_passed() {
+    let (sidecar, folder) = start("--exec-readiness");
+    let probe = |arguments, script| probe(folder.path(), arguments, Some(script));
+    assert_eq!(probe("live", "touch ran; false").code, 0);
+    let loading = probe("ready", "echo LOADING; exit 3");
+    assert_eq!((loading.code, loading.out.as_str()), (1, "`sh` exited with code 3: LOADING\n"));
+    assert_eq!(sidecar.verdict("/readyz"), "503 fail exec_failed");
+    assert!(!folder.path().join("ran").exists());
+    assert_eq!(probe("ready", "echo PONG").ok(), "PONG\n");
+    assert_eq!(probe("live", "false").code, 1);
+    sidecar.post("/pause?for=1h");
+    assert_eq!(probe("live", "false").code, 0);
+}
+
+#[test]
+fn a_lone_liveness_command_runs_so_that_it_can_set_the_latch() {
+    let (_sidecar, folder) = start("");
+    assert_eq!(
+        ["false", "true", "false"].map(|script| probe(folder.path(), "live", Some(script)).code),
+        [0, 0, 1]
+    );
+}
+
+#[test]
+fn a_pass_from_before_a_reset_does_not_latch() {
+    let (sidecar, folder) = start("");
+    let script = format!("{} poststart", crate::support::process::binary());
+    assert_eq!(probe(folder.path(), "ready", Some(&script)).code, 1);
+    assert!(!sidecar.is_latched());
+}
+
+#[test]
+fn a_failures_output_is_never_empty() {
+    let (_sidecar, folder) = start("");
+    for (arguments, script, said) in [
+        ("ready", "exit 9", "exited with code 9"),
+        ("ready", "kill -9 $$", "killed by signal 9"),
+        ("ready --timeout 1s", "echo connecting >&2; sleep 60", "timed out after 1s: connecting"),
+        ("ready", "printf 'one\\n\\033[2Jtwo'; false", "\none\n\u{fffd}[2Jtwo"),
+    ] {
+        let ran = probe(folder.path(), arguments, Some(script));
+        assert_eq!(ran.code, 1);
+        assert_has(&ran.out, said);
+    }
+    assert_has(&probe(folder.path(), "ready -- /no/such", None).out, "could not be started");
+    assert!(probe(folder.path(), "ready", Some("yes | head -c 5000000; false")).out.len() < 12_000);
+}
+
+#[test]
+fn a_child_that_holds_the_output_is_killed_and_not_waited_for() {
+    let (_sidecar, folder) = start("");
+    for (arguments, ending, code) in [("ready", "true", 0), ("ready --timeout 1s", "wait", 1)] {
+        assert_eq!(
+            probe(folder.path(), arguments, Some(&format!("sleep 600 & echo $! >child; {ending}")))
+                .code,
+            code
+        );
+        let stat = format!(
+            "/proc/{}/stat",
+            fs::read_to_string(folder.path().join("child")).unwrap().trim()
+        );
+        eventually("the child is dead", || {
+            fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z"))
+        });
+    }
+}
+
+#[test]
+fn alone_it_gives_the_gates_verdict_and_a_slow_check_does_not_pass_for_a_dead_sidecar() {
+    let app = App::answering(503, "rebuilding index, 42%");
+    let (_sidecar, folder) = start(&format!("--live {}", app.url("/")));
+    let ran = probe(folder.path(), "ready", None);
+    assert_eq!(
+        (ran.code, ran.out),
+        (1, format!("GET {} answered 503: rebuilding index, 42%\n", app.url("/")))
+    );
+    app.answer(200, "");
+    probe(folder.path(), "ready", None).ok();
+    app.hold_answers(true);
+    let hung = probe(folder.path(), "live --timeout 3s", None);
+    assert!(hung.code == 1 && hung.out.contains("timed out"), "{hung:?}");
+}
+
+#[test]
+fn with_the_sidecar_down_or_frozen_only_readiness_fails() {
+    let (sidecar, folder) = start("");
+    let codes = || {
+        ["live", "startup", "ready"]
+            .map(|name| probe(folder.path(), &format!("{name} --timeout 100ms"), None).code)
+    };
+    sidecar.process.signal(Signal::STOP);
+    assert_eq!(codes(), [0, 0, 1]);
+    drop(sidecar);
+    assert_eq!(codes(), [0, 0, 1]);
+}
+
+#[test]
+fn with_the_sidecar_down_the_command_stands_but_for_liveness_only_if_enforced() {
+    let (sidecar, folder) = start("--exec-readiness");
+    let failing = |name| probe(folder.path(), name, Some("false")).code;
+    drop(sidecar);
+    assert_eq!(["live", "startup", "ready"].map(failing), [0, 1, 1]);
+
+    let sidecar = Sidecar::with_state(folder.path(), "--exec-readiness");
+    probe(folder.path(), "ready", Some("true")).ok();
+    eventually("the latch is saved", || sidecar.post("/resume").json()["saved"] == true);
+    drop(sidecar);
+    assert_eq!(failing("live"), 1);
+    probe(folder.path(), "live", Some("true")).ok();
+
+    run(readylatch("poststart --state-dir").arg(folder.path())).ok();
+    assert_eq!(failing("live"), 0, "the marker says that the app has restarted");
+}

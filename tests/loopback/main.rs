@@ -1,0 +1,17 @@
+//! The real binary on loopback. Needs neither root nor a cluster.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod checks;
+mod control;
+mod crowds;
+mod endurance;
+mod exec;
+mod hooks;
+mod latch;
+mod limits;
+mod parity;
+mod process;
+mod reasons;
+mod state;

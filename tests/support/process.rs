@@ -1,0 +1,95 @@
+//! Runs programs, and looks at running ones.
+
+use std::{
+    io::Write,
+    process::{Child, Command, Stdio},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl Ran {
+    /// The output of a run that must have succeeded.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{self:#?}");
+        self.out
+    }
+}
+
+/// `READYLATCH_BINARY` names another build, such as the static one.
+pub fn binary() -> String {
+    std::env::var("READYLATCH_BINARY")
+        .unwrap_or_else(|_| option_env!("CARGO_BIN_EXE_readylatch").unwrap_or("readylatch").into())
+}
+
+/// The binary, with arguments that are split at spaces.
+pub fn readylatch(arguments: &str) -> Command {
+    let mut command = Command::new(binary());
+    command.args(arguments.split_whitespace()).env_remove("POD_IP");
+    command
+}
+
+pub fn run(command: &mut Command) -> Ran {
+    run_with_input(command, b"")
+}
+
+pub fn run_with_input(command: &mut Command, input: &[u8]) -> Ran {
+    let spawned =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    let mut child =
+        spawned.unwrap_or_else(|error| panic!("can't run {:?}: {error}", command.get_program()));
+    let mut stdin = child.stdin.take().unwrap();
+    let output = std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input));
+        child.wait_with_output().unwrap()
+    });
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Ran {
+        code: output.status.code().unwrap_or(-1),
+        out: text(&output.stdout),
+        err: text(&output.stderr),
+    }
+}
+
+/// A child that is killed when this is dropped.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        Self(
+            command
+                .spawn()
+                .unwrap_or_else(|error| panic!("can't run {:?}: {error}", command.get_program())),
+        )
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// A number in /proc/PID/status, such as `VmRSS` (in KiB) or `Threads`.
+    pub fn status(&self, field: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
+        let line =
+            status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+        line.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.0.id())).unwrap().count()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
+    }
+}

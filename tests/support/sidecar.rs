@@ -1,0 +1,116 @@
+//! The real binary, serving on loopback.
+
+use std::{net::SocketAddr, path::Path, process::Command};
+
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+use super::{
+    eventually,
+    http::{self, Answer},
+    process::{Ran, Running, readylatch, run},
+};
+
+pub struct Sidecar {
+    pub address: SocketAddr,
+    pub process: Running,
+    log: NamedTempFile,
+}
+
+/// `serve` on any free port. Results are not reused, and a busy machine causes no timeout, unless
+/// the flags say otherwise.
+pub fn serve(flags: &str) -> Command {
+    with_test_defaults(readylatch(&format!("serve {flags}")))
+}
+
+pub fn with_test_defaults(mut command: Command) -> Command {
+    command.envs([
+        ("READYLATCH_LISTEN", "127.0.0.1:0"),
+        ("READYLATCH_REUSE_FOR", "0s"),
+        ("READYLATCH_TIMEOUT", "20s"),
+    ]);
+    command
+}
+
+impl Sidecar {
+    pub fn start(flags: &str) -> Self {
+        Self::spawn(&mut serve(flags))
+    }
+
+    pub fn with_state(folder: &Path, flags: &str) -> Self {
+        Self::spawn(serve(flags).arg("--state-dir").arg(folder))
+    }
+
+    pub fn with_config(config: &str, flags: &str) -> Self {
+        Self::spawn(serve(flags).env("READYLATCH_CONFIG_INLINE", config))
+    }
+
+    /// With one readiness check, written as in the config file.
+    pub fn with_check(check: &Value) -> Self {
+        Self::with_config(
+            &format!("{{version: 1, containers: {{app: {{readiness: [{check}]}}}}}}"),
+            "",
+        )
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let mut process = Running::start(command.stderr(log.reopen().unwrap()));
+        let pattern = regex_lite::Regex::new(r#"address(?:=|":")(\S+?:\d+)[ "]"#).unwrap();
+        let mut address = None;
+        eventually("the sidecar listens", || {
+            let has_exited = process.0.try_wait().unwrap().is_some();
+            let text = std::fs::read_to_string(&log).unwrap();
+            assert!(!has_exited, "the sidecar exited: {text}");
+            address = pattern.captures(&text).map(|found| found[1].parse::<SocketAddr>().unwrap());
+            address.is_some()
+        });
+        let mut address = address.unwrap();
+        if address.ip().is_unspecified() {
+            address.set_ip([127, 0, 0, 1].into());
+        }
+        let sidecar = Self { address, process, log };
+        assert_eq!(sidecar.get("/ping").code, 200);
+        sidecar
+    }
+
+    pub fn get(&self, target: &str) -> Answer {
+        self.request(&format!("GET {target}"), "")
+    }
+
+    pub fn post(&self, target: &str) -> Answer {
+        self.request(&format!("POST {target}"), "")
+    }
+
+    pub fn request(&self, method_and_target: &str, headers: &str) -> Answer {
+        http::request(self.address, method_and_target, headers).unwrap()
+    }
+
+    pub fn verdict(&self, target: &str) -> String {
+        self.get(target).verdict()
+    }
+
+    /// The first container's part of `/status`.
+    pub fn status(&self) -> Value {
+        self.get("/status").json()["containers"][0].take()
+    }
+
+    pub fn is_latched(&self) -> bool {
+        self.status()["latched"] == true
+    }
+
+    /// A command that talks to this sidecar.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = readylatch(arguments);
+        command.env("READYLATCH_ADDR", self.address.to_string());
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Ran {
+        run(&mut self.command(arguments))
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+}
