@@ -14,11 +14,17 @@
 )]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::disallowed_methods)]
 
+#[cfg(panic = "abort")]
+compile_error!("a panic in one request must not end the process");
+
 mod api;
 mod check;
 mod cli;
 mod client;
 mod config;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod gate;
 mod inject;
 mod server;

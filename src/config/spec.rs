@@ -82,7 +82,7 @@ pub fn split_list(text: &str) -> Vec<&str> {
     checks
 }
 
-pub fn host_of(url: &Url) -> Option<String> {
+fn host_of(url: &Url) -> Option<String> {
     match url.host()? {
         Host::Ipv6(ip) => Some(ip.to_string()),
         host => Some(host.to_string()).filter(|host| !host.is_empty()),
@@ -100,7 +100,7 @@ pub fn parse_host(text: &str) -> Result<String, String> {
     }
 }
 
-fn basic_login(url: &Url) -> Option<Header> {
+pub fn basic_login(url: &Url) -> Option<Header> {
     if url.username().is_empty() && url.password().is_none() {
         return None;
     }

@@ -96,3 +96,28 @@ async fn call(
     let _call = seat.begin_call();
     router.oneshot(Request::from_parts(head, body)).await
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::routing::get;
+    use tokio::io::AsyncWriteExt;
+
+    use super::{super::crowd::Crowd, *};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_panic_costs_one_connection() {
+        let crowd = Arc::new(Crowd::new());
+        let handler = async |uri: hyper::Uri| assert_eq!(uri, "/fine", "a planted panic");
+        let router = Router::new().fallback(get(handler));
+        for (path, is_answered) in [("/other", false), ("/fine", true)] {
+            let (mut ours, theirs) = tokio::io::duplex(1024);
+            crowd.admit(None, |seat| serve(theirs, Caller::ON_SOCKET, seat, router.clone()));
+            ours.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+            let mut answer = String::new();
+            ours.read_to_string(&mut answer).await.unwrap();
+            assert_eq!(answer.contains("200 OK"), is_answered);
+        }
+        let no_call_is_left = tokio::time::timeout(MAX_IDLE, crowd.finish_calls());
+        assert!(no_call_is_left.await.is_ok());
+    }
+}

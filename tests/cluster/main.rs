@@ -1,1 +1,15 @@
+//! The real image under a real kubelet. Start these with `tests/cluster/run`.
 
+#[path = "../support/mod.rs"]
+mod support;
+
+mod manifest;
+mod namespace;
+
+mod adoption;
+mod examples;
+mod latch;
+mod outages;
+mod parity;
+mod policies;
+mod reasons;

@@ -51,3 +51,7 @@ pub fn config(cases: &[Case], port_of: impl Fn(usize) -> u16) -> String {
         .map(|(n, case)| (format!("case-{n}"), json!({"readiness": [case.handler(port_of(n))]})));
     json!({"version": 1, "containers": gates.collect::<serde_json::Map<_, _>>()}).to_string()
 }
+
+/// In a cluster each case has two ports, counted from these.
+pub const KUBELET_PORTS: u16 = 10_000;
+pub const SIDECAR_PORTS: u16 = 20_000;

@@ -1,1 +1,9 @@
+//! The real binary beside other people's programs, and on a hostile machine. These need root and
+//! the tools that `.ci/install` brings: `cargo test --test system`.
 
+#[path = "../support/mod.rs"]
+mod support;
+
+mod machine;
+mod peers;
+mod tools;

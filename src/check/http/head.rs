@@ -13,7 +13,8 @@ use crate::api::cause::Cause;
 const MAX_HEAD_BYTES: usize = 10 << 20;
 /// No field that we keep is longer.
 const MAX_KEPT_LINE_BYTES: usize = 16 * 1024;
-const KEPT_FIELDS: [&str; 4] = ["content-length", "transfer-encoding", "location", "retry-after"];
+const KEPT_FIELDS: [&str; 5] =
+    ["content-length", "transfer-encoding", "trailer", "location", "retry-after"];
 const MAX_KEPT_FIELDS: usize = 32;
 
 #[derive(Default)]
@@ -142,6 +143,15 @@ impl Head {
             (Some(coding), None) if coding.eq_ignore_ascii_case(b"chunked") => true,
             _ => return Err(broken(" with an unsupported Transfer-Encoding")),
         };
+        let mut trailers = self.values("trailer").flat_map(|names| names.split(|b| *b == b','));
+        let is_framing = |name: &[u8]| {
+            ["content-length", "transfer-encoding", "trailer"]
+                .iter()
+                .any(|framing| framing.as_bytes().eq_ignore_ascii_case(name.trim_ascii()))
+        };
+        if is_chunked && trailers.any(is_framing) {
+            return Err(broken(" with a Trailer that names a framing header"));
+        }
         let length = self.values("content-length").next();
         let is_number = |text: &[u8]| {
             text.iter().all(u8::is_ascii_digit)

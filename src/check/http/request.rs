@@ -5,8 +5,8 @@ use hyper::{
     HeaderMap, Uri,
     body::Bytes,
     header::{
-        ACCEPT, CONNECTION, CONTENT_LENGTH, HOST, HeaderName, HeaderValue, TRAILER,
-        TRANSFER_ENCODING, USER_AGENT,
+        ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, HeaderName, HeaderValue, REFERER,
+        TRAILER, TRANSFER_ENCODING, USER_AGENT,
     },
 };
 
@@ -26,6 +26,8 @@ pub struct Request {
     pub custom_host: Option<HeaderValue>,
     pub headers: Vec<(HeaderName, HeaderValue)>,
     pub referer: Option<HeaderValue>,
+    /// From the user and password in a redirect's Location.
+    pub login: Option<HeaderValue>,
 }
 
 impl Request {
@@ -55,10 +57,8 @@ impl Request {
             headers.push((USER_AGENT, agent));
         }
         let custom_host = host.filter(|host| !host.is_empty());
-        Ok((
-            Self { location: check.location.clone(), custom_host, headers, referer: None },
-            secrets,
-        ))
+        let location = check.location.clone();
+        Ok((Self { location, custom_host, headers, referer: None, login: None }, secrets))
     }
 
     pub fn for_http1(&self) -> Result<hyper::Request<Empty<Bytes>>, Problem> {
@@ -92,7 +92,8 @@ impl Request {
     /// User-Agent first, then the rest by name.
     fn in_order(&self) -> HeaderMap {
         let mut headers = self.headers.clone();
-        headers.extend(self.referer.clone().map(|referer| (hyper::header::REFERER, referer)));
+        headers.extend(self.referer.clone().map(|referer| (REFERER, referer)));
+        headers.extend(self.login.clone().map(|login| (AUTHORIZATION, login)));
         headers.sort_by(|(a, _), (b, _)| {
             (a != USER_AGENT, a.as_str()).cmp(&(b != USER_AGENT, b.as_str()))
         });

@@ -64,7 +64,10 @@ pub fn add(
         Some("") => NAME.into(),
         Some(others) => format!("{others},{NAME}").into(),
         None => {
-            return Err(Problem::new("/metadata/annotations", "an annotation's value must be text"));
+            return Err(Problem::new(
+                "/metadata/annotations",
+                "an annotation's value must be text",
+            ));
         }
     };
     let spec = object_at(pod, "/spec")?;

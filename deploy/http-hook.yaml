@@ -1,0 +1,92 @@
+# An httpGet postStart hook, which puts nothing into the app's container. Unlike the exec hook, it
+# fails, and the kubelet kills the app, if the sidecar is down at that moment.
+#
+# Replace the token in both places. A hook's header can't come from a Secret, so whoever can read
+# this manifest can reset the latch; the token opens nothing else.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: http-hook
+spec:
+  selector:
+    matchLabels: {app: http-hook}
+  template:
+    metadata:
+      labels: {app: http-hook}
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: readylatch
+    spec:
+      terminationGracePeriodSeconds: 5
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        - name: readylatch
+          image: readylatch:0.1.0
+          restartPolicy: Always
+          args: [serve, --no-loopback-control, --enforce-after=30m]
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - {name: READYLATCH_STATE_DIR, value: /readylatch}
+            - name: READYLATCH_CONFIG_INLINE
+              value: |
+                version: 1
+                containers:
+                  app:
+                    readiness:
+                      - httpGet: {path: /healthz, port: 8080}
+                    liveness:
+                      - tcpSocket: {port: 8080}
+            - {name: READYLATCH_HOOK_TOKEN, value: replace-this-token}
+          # Holds the app back until the sidecar listens.
+          lifecycle:
+            postStart:
+              exec: {command: [/usr/local/bin/readylatch, wait]}
+          livenessProbe:
+            httpGet: {path: /ping, port: 7311}
+            periodSeconds: 5
+            timeoutSeconds: 3
+            failureThreshold: 2
+          ports:
+            - {name: readylatch, containerPort: 7311}
+          resources:
+            requests: {cpu: 10m, memory: 16Mi}
+            limits: {memory: 32Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: readylatch, mountPath: /readylatch}
+      containers:
+        - name: app
+          image: busybox:1.35
+          # Needs 20 s to boot, where its liveness probe allows 6.
+          command:
+            - sh
+            - -c
+            - sleep 20; echo ok >/tmp/healthz; exec httpd -f -p 8080 -h /tmp
+          lifecycle:
+            postStart:
+              httpGet:
+                path: /poststart
+                port: 7311
+                httpHeaders:
+                  - {name: Authorization, value: Bearer replace-this-token}
+          # The port is a number, because the kubelet looks a name up in this container only.
+          readinessProbe:
+            httpGet: {path: /readyz, port: 7311}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /livez, port: 7311}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          securityContext:
+            runAsUser: 1000
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+      volumes:
+        - {name: readylatch, emptyDir: {}}

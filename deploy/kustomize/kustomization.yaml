@@ -1,0 +1,5 @@
+# kustomize build --enable-alpha-plugins --enable-exec deploy/kustomize
+resources:
+  - slow-app.yaml
+transformers:
+  - readylatch.yaml

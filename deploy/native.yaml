@@ -1,0 +1,87 @@
+# A native sidecar, for Kubernetes 1.29 and later.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: native
+spec:
+  selector:
+    matchLabels: {app: native}
+  template:
+    metadata:
+      labels: {app: native}
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: readylatch
+    spec:
+      terminationGracePeriodSeconds: 5
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        # Keep it last, so that a restarting app waits for it.
+        - name: readylatch
+          image: readylatch:0.1.0
+          restartPolicy: Always
+          args: [serve, --install-to=/readylatch, --no-loopback-control, --enforce-after=30m]
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - {name: READYLATCH_STATE_DIR, value: /readylatch}
+            - name: READYLATCH_CONFIG_INLINE
+              value: |
+                version: 1
+                containers:
+                  app:
+                    readiness:
+                      - httpGet: {path: /healthz, port: 8080}
+                    liveness:
+                      - tcpSocket: {port: 8080}
+          # Holds the app back until the sidecar listens.
+          lifecycle:
+            postStart:
+              exec: {command: [/usr/local/bin/readylatch, wait]}
+          livenessProbe:
+            httpGet: {path: /ping, port: 7311}
+            periodSeconds: 5
+            timeoutSeconds: 3
+            failureThreshold: 2
+          ports:
+            - {name: readylatch, containerPort: 7311}
+          resources:
+            requests: {cpu: 10m, memory: 16Mi}
+            limits: {memory: 32Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: readylatch, mountPath: /readylatch}
+      containers:
+        - name: app
+          image: busybox:1.35
+          # Needs 20 s to boot, where its liveness probe allows 6.
+          command:
+            - sh
+            - -c
+            - sleep 20; echo ok >/tmp/healthz; exec httpd -f -p 8080 -h /tmp
+          # Clears the latch whenever this container starts.
+          lifecycle:
+            postStart:
+              exec: {command: [/readylatch/readylatch, poststart, --state-dir, /readylatch]}
+          volumeMounts:
+            - {name: readylatch, mountPath: /readylatch}
+          # The port is a number, because the kubelet looks a name up in this container only.
+          readinessProbe:
+            httpGet: {path: /readyz, port: 7311}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /livez, port: 7311}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          securityContext:
+            runAsUser: 1000
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+      volumes:
+        - {name: readylatch, emptyDir: {}}

@@ -1,0 +1,79 @@
+//! What must hold for any input to our parsers. `tests/fuzz` drives these with cargo-fuzz.
+
+use std::time::Duration;
+
+use crate::{
+    config::{check::Patience, file, request_target, spec},
+    gate::{HoldKind, Limits, Moment},
+    inject::{self, Action, Job, Written},
+    sidecar::History,
+    state::saved::Saved,
+};
+
+pub fn check(text: &str) {
+    for target in spec::split_list(text).into_iter().filter_map(|text| spec::parse(text).ok()) {
+        assert!(!target.address().host.is_empty() && !target.to_string().contains(['\r', '\n']));
+    }
+    if let Ok(target) = request_target::from_probe_path(text) {
+        assert!(target.as_str().starts_with('/') && !target.as_str().contains([' ', '\r', '\n']));
+    }
+}
+
+pub fn config(text: &str) {
+    let patience = Patience { timeout: Duration::from_secs(1), retries: 0 };
+    let defaults = file::Defaults { app_host: "::1".into(), patience, limits: Limits::default() };
+    match file::parse(text, &defaults) {
+        Ok(containers) => assert!(containers.iter().all(|c| !c.name.contains(['/', '.']))),
+        Err(error) => assert!(!error.is_empty()),
+    }
+}
+
+/// Whatever the file said, a reset clears the latch.
+pub fn state(text: &str) {
+    let Ok(Saved::<History> { mut gate, notes: mut history, limits, .. }) =
+        serde_json::from_str(text)
+    else {
+        return;
+    };
+    for now in [0, 5000, u64::MAX].map(Moment) {
+        gate.liveness(&limits, now);
+        gate.suspects_stall(&limits, now);
+        history.boots(&gate, now);
+        history.timeline(now);
+        history.close_boot(&gate);
+        gate.hold(HoldKind::Pause, Duration::from_secs(1), None, now);
+        assert!(gate.reset(None, now) && !gate.is_latched());
+    }
+}
+
+/// Whatever inject writes, a second inject leaves alone, and eject accepts.
+pub fn inject(text: &str) {
+    let run = |action, text: &str| {
+        inject::rewrite(text, &Job { action, as_patch: false }).map(|done| done.text)
+    };
+    let eject = |text| run(Action::Eject { without_probes: false }, text);
+    let was_ejectable = eject(text).is_ok();
+    let Ok(once) = run(Action::Inject(Written::new()), text) else { return };
+    assert_eq!(run(Action::Inject(Written::new()), &once).as_ref(), Ok(&once));
+    assert_eq!(eject(&once).err().filter(|_| was_ejectable), None);
+}
+
+#[test]
+fn seeded_damage_to_good_inputs_breaks_no_rule() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let targets: [(fn(&str), &str); 4] = [
+        (check, "http://me:pw@[::1]:80/a%20b?key=1#f grpcs://a:1/b"),
+        (config, include_str!("../tests/fixtures/config.yaml")),
+        (state, include_str!("../tests/fixtures/gate-format-1.json")),
+        (inject, include_str!("../tests/fixtures/before-inject.yaml")),
+    ];
+    for (target, sample) in targets {
+        for _ in 0..300 {
+            let mut text: Vec<char> = sample.chars().collect();
+            let at = random.usize(..text.len());
+            let cut = at..text.len().min(at + random.usize(..4));
+            text.splice(cut, random.choice(Vec::from_iter(" \n\t#&*:-,[]{}'\"%9é".chars())));
+            target(&String::from_iter(text));
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Pods for the tests, as a user would write them before `inject`.
+
+use serde_json::{Value, json};
+
+use crate::support::process::{readylatch, run_with_input};
+
+/// Well over the 6 s that [`probe`] allows.
+pub const SLOW_BOOT: u32 = 15;
+
+/// The timeout is long, so that a busy machine causes no failure.
+pub fn probe(mut handler: Value) -> Value {
+    handler["periodSeconds"] = 2.into();
+    handler["timeoutSeconds"] = 3.into();
+    handler
+}
+
+pub fn get(path: &str) -> Value {
+    probe(json!({"httpGet": {"path": path, "port": 8080}}))
+}
+
+pub fn container(name: &str, command: &[&str]) -> Value {
+    json!({
+        "name": name, "image": "readylatch-test-app:1", "command": command,
+        "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+    })
+}
+
+/// The test app, with HTTP probes. Its containers see each other's processes and have the
+/// sidecar's user, so a test can signal any of them without access to the node.
+pub fn pod(name: &str, boot_seconds: u32) -> Value {
+    let mut app = container("app", &["test-app"]);
+    app["env"] = json!([{"name": "BOOT", "value": format!("{boot_seconds}.001")}]);
+    app["readinessProbe"] = get("/ready");
+    app["livenessProbe"] = get("/live");
+    json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": {"name": name, "labels": {"app": name}},
+        "spec": {
+            "containers": [app],
+            "shareProcessNamespace": true,
+            "automountServiceAccountToken": false,
+            "terminationGracePeriodSeconds": 1,
+            "securityContext": {
+                "runAsNonRoot": true, "runAsUser": 65532,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+        },
+    })
+}
+
+/// The app listens while it boots, and gives its progress up to that per cent.
+pub fn reporting_pod(name: &str, boot_seconds: u32, up_to: u32) -> Value {
+    let mut pod = pod(name, boot_seconds);
+    push(&mut app_of(&mut pod)["env"], json!({"name": "REPORT_UP_TO", "value": up_to.to_string()}));
+    pod
+}
+
+pub fn app_of(pod: &mut Value) -> &mut Value {
+    &mut pod["spec"]["containers"][0]
+}
+
+/// With these fields of the app's container replaced.
+pub fn with(mut pod: Value, fields: Value) -> Value {
+    app_of(&mut pod).as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    pod
+}
+
+pub fn push(list: &mut Value, item: Value) {
+    list.as_array_mut().unwrap().push(item);
+}
+
+pub fn workload(api_version: &str, kind: &str, mut pod: Value) -> Value {
+    let metadata = pod["metadata"].take();
+    let template = json!({"metadata": {"labels": metadata["labels"]}, "spec": pod["spec"]});
+    let mut spec = json!({"template": template});
+    if kind != "Job" {
+        spec["selector"] = json!({"matchLabels": metadata["labels"]});
+    }
+    json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
+}
+
+#[track_caller]
+pub fn rewritten(command: &str, manifest: &Value) -> Value {
+    let ran = run_with_input(&mut readylatch(command), manifest.to_string().as_bytes());
+    serde_json::from_str(&ran.ok()).unwrap()
+}
+
+#[track_caller]
+pub fn injected(flags: &str, manifest: Value) -> Value {
+    rewritten(&format!("inject --strict {flags}"), &manifest)
+}

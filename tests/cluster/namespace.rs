@@ -1,0 +1,194 @@
+//! A namespace of one test's own, and the pods in it.
+
+use std::{
+    process::Command,
+    sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    becomes_true,
+    process::{Ran, run, run_with_input},
+};
+
+/// Tests share the node, except those that would starve the others' probes.
+static NODE: RwLock<()> = RwLock::new(());
+
+pub struct Namespace {
+    pub name: String,
+    _shared: Option<RwLockReadGuard<'static, ()>>,
+    _alone: Option<RwLockWriteGuard<'static, ()>>,
+}
+
+pub struct Pod<'a> {
+    namespace: &'a Namespace,
+    pub name: String,
+}
+
+impl Namespace {
+    pub fn new() -> Self {
+        Self::create(Some(NODE.read().unwrap_or_else(PoisonError::into_inner)), None)
+    }
+
+    pub fn with_the_node_to_itself() -> Self {
+        Self::create(None, Some(NODE.write().unwrap_or_else(PoisonError::into_inner)))
+    }
+
+    /// It enforces Pod Security `restricted`, so every test proves that too.
+    fn create(
+        _shared: Option<RwLockReadGuard<'static, ()>>,
+        _alone: Option<RwLockWriteGuard<'static, ()>>,
+    ) -> Self {
+        let name = format!("readylatch-test-{:08x}", fastrand::u32(..));
+        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+        let metadata = json!({"name": name, "labels": labels});
+        let namespace = Self { name, _shared, _alone };
+        namespace.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}));
+        namespace.until("pods can be created", || {
+            run(&mut namespace.command("get serviceaccount default")).code == 0
+        });
+        namespace
+    }
+
+    /// kubectl, with arguments that are split at spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        let context = std::env::var("TEST_CONTEXT").expect("start these with tests/cluster/run");
+        let mut kubectl = Command::new("kubectl");
+        kubectl.args(["--context", &context, "--namespace", &self.name]);
+        kubectl.args(arguments.split_whitespace());
+        kubectl
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        run(&mut self.command(arguments)).ok()
+    }
+
+    #[track_caller]
+    pub fn pipe(&self, arguments: &str, input: impl ToString) -> String {
+        run_with_input(&mut self.command(arguments), input.to_string().as_bytes()).ok()
+    }
+
+    #[track_caller]
+    pub fn apply(&self, manifest: impl ToString) {
+        self.pipe("apply -f -", manifest);
+    }
+
+    #[track_caller]
+    pub fn get(&self, what: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&format!("get {what} -o json"))).unwrap()
+    }
+
+    pub fn items(&self, what: &str) -> Vec<Value> {
+        serde_json::from_value(self.get(what)["items"].take()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn start(&self, pod: Value) -> Pod<'_> {
+        self.pipe("create -f -", &pod);
+        self.pod(pod["metadata"]["name"].as_str().unwrap())
+    }
+
+    pub fn pod(&self, name: &str) -> Pod<'_> {
+        Pod { namespace: self, name: name.into() }
+    }
+
+    /// The restarts of every container of every pod.
+    pub fn restarts(&self) -> u64 {
+        let pods = self.items("pods");
+        pods.iter().flat_map(statuses).map(|status| status["restartCount"].as_u64().unwrap()).sum()
+    }
+
+    /// The bound only keeps a broken test from hanging.
+    #[track_caller]
+    pub fn until(&self, what: &str, is_true: impl FnMut() -> bool) {
+        let has_happened = becomes_true(Duration::from_secs(240), Duration::from_secs(1), is_true);
+        assert!(has_happened, "never happened: {what}");
+    }
+}
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}", run(&mut self.command("get pods,events")).out);
+        }
+        run(&mut self.command("delete deployments,jobs,pods --all --now --timeout 120s"));
+        run(&mut self.command(&format!("delete namespace {} --wait=false", self.name)));
+    }
+}
+
+fn statuses(pod: &Value) -> impl Iterator<Item = &Value> {
+    let lists = ["containerStatuses", "initContainerStatuses"].map(|list| &pod["status"][list]);
+    lists.into_iter().filter_map(Value::as_array).flatten()
+}
+
+impl Pod<'_> {
+    pub fn object(&self) -> Value {
+        self.namespace.get(&format!("pod/{}", self.name))
+    }
+
+    pub fn container(&self, name: &str) -> Value {
+        statuses(&self.object()).find(|status| status["name"] == name).cloned().unwrap_or_default()
+    }
+
+    pub fn app(&self) -> Value {
+        self.container("app")
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.app()["restartCount"].as_u64().unwrap_or_default()
+    }
+
+    /// Waits until the app is ready after exactly that many restarts.
+    #[track_caller]
+    pub fn becomes_ready_after(&self, restarts: u64) {
+        self.namespace.until(&format!("{} is ready after {restarts} restarts", self.name), || {
+            let app = self.app();
+            assert!(app["restartCount"].as_u64() <= Some(restarts), "{}: {app:#}", self.name);
+            app["ready"] == true && app["restartCount"] == restarts
+        });
+    }
+
+    #[track_caller]
+    pub fn crash_loops(&self) {
+        self.namespace.until(&format!("{} crash-loops", self.name), || {
+            let app = self.app();
+            assert_ne!(app["ready"], true);
+            app["restartCount"].as_u64() >= Some(2)
+        });
+    }
+
+    pub fn exec(&self, container: &str, command: &[&str]) -> Ran {
+        run(self.namespace.command(&format!("exec {} -c {container} --", self.name)).args(command))
+    }
+
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        self.exec("app", &["sh", "-c", script]).ok()
+    }
+
+    /// A command in the sidecar's container, which has no shell.
+    #[track_caller]
+    pub fn readylatch(&self, arguments: &str) -> String {
+        let command: Vec<_> = ["readylatch"].into_iter().chain(arguments.split(' ')).collect();
+        self.exec("readylatch", &command).ok()
+    }
+
+    #[track_caller]
+    pub fn gate(&self) -> Value {
+        serde_json::from_str::<Value>(&self.readylatch("status --json")).unwrap()["containers"][0]
+            .take()
+    }
+
+    pub fn log(&self) -> String {
+        self.namespace.kubectl(&format!("logs {} -c readylatch", self.name))
+    }
+
+    /// The events that `kubectl describe pod` shows.
+    pub fn events(&self) -> String {
+        let described = self.namespace.kubectl(&format!("describe pod {}", self.name));
+        described.rsplit("\nEvents:").next().unwrap().into()
+    }
+}

@@ -1,0 +1,88 @@
+//! Puts the same apps before a native probe and before us.
+
+use serde_json::{Value, json};
+
+use crate::{
+    manifest::{container, injected, pod, push, with},
+    namespace::Namespace,
+    support::cases::{self, Case, KUBELET_PORTS, SIDECAR_PORTS},
+};
+
+type Requests = Vec<Vec<String>>;
+
+/// One pod: the apps, a sidecar with a gate for each case, and a container for each native probe.
+fn pod_with(cases: &[Case]) -> Value {
+    let started = json!({"exec": {"command": ["true"]}, "periodSeconds": 60});
+    let fields =
+        json!({"command": ["test-app", "cases"], "readinessProbe": null, "livenessProbe": started});
+    let mut pod = injected("--probes live", with(pod("cases", 0), fields));
+    pod["spec"]["containers"][0]["livenessProbe"].take();
+    pod["spec"]["containers"][0]["lifecycle"].take();
+    let sidecar = &mut pod["spec"]["initContainers"][0];
+    let config = cases::config(cases, |n| SIDECAR_PORTS + n as u16);
+    sidecar["env"][2]["value"] = config.replace('$', "$$").into();
+    push(&mut sidecar["args"], "--timeout=1s".into());
+    push(&mut sidecar["args"], "--retries=0".into());
+    for (n, case) in cases.iter().enumerate() {
+        let mut probed = container(&format!("case-{n}"), &["sleep", "1d"]);
+        probed["readinessProbe"] = case.handler(KUBELET_PORTS + n as u16);
+        push(&mut pod["spec"]["containers"], probed);
+    }
+    pod
+}
+
+#[test]
+fn every_case_gets_the_same_verdict_and_the_same_requests_from_the_kubelet_and_from_us() {
+    let namespace = Namespace::with_the_node_to_itself();
+    let cases = cases::all();
+    let pod = namespace.start(pod_with(&cases));
+    namespace.until("every container runs", || {
+        pod.container(&format!("case-{}", cases.len() - 1))["started"] == true
+    });
+    let ask_each = format!(
+        "for n in $(seq 0 {}); do /readylatch/readylatch probe ready --timeout 9s \
+         --state-dir /readylatch --container case-$n >/dev/null; echo $?; done",
+        cases.len() - 1
+    );
+    // A busy machine can turn any pass into a timeout, on either side, so a pass counts once seen.
+    let mut passed = vec![[false; 2]; cases.len()];
+    let mut differences = Vec::new();
+    for _ in 0..4 {
+        let ours = pod.shell(&ask_each);
+        let native = pod.object()["status"]["containerStatuses"].take();
+        let requests: [Vec<Requests>; 2] =
+            serde_json::from_str(&pod.shell("cat /tmp/requests.json")).unwrap();
+        differences.clear();
+        for ((n, case), exit_code) in cases.iter().enumerate().zip(ours.lines()) {
+            let mut statuses = native.as_array().unwrap().iter();
+            let status = statuses.find(|status| status["name"] == format!("case-{n}")).unwrap();
+            passed[n][0] |= status["ready"] == true;
+            passed[n][1] |= exit_code == "0";
+            let [theirs, ours] = [(0, KUBELET_PORTS), (1, SIDECAR_PORTS)]
+                .map(|(side, first)| first_probe(&requests[side][n], first + n as u16));
+            let is_same = passed[n][0] == passed[n][1] && theirs == ours;
+            if passed[n][0] != case.kubelet.ready || is_same == case.differs.is_some() {
+                let [kubelet, us] = passed[n];
+                differences.push(format!(
+                    "{}: recorded {}\n  kubelet {kubelet} {theirs:?}\n  us      {us} {ours:?}",
+                    case.name, case.kubelet.ready
+                ));
+            }
+        }
+        if differences.is_empty() {
+            break;
+        }
+    }
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+/// The first request and the redirects that it led to, less the port and the kubelet's version.
+fn first_probe(requests: &Requests, port: u16) -> Requests {
+    let is_redirected = |request: &&Vec<String>| request.iter().any(|l| l.starts_with("Referer: "));
+    let chain = requests.iter().take(1).chain(requests.iter().skip(1).take_while(is_redirected));
+    let plain = |line: &String| match line.split_once("kube-probe/") {
+        Some((before, _)) => format!("{before}kube-probe"),
+        None => line.replace(&format!(":{port}"), ":PORT"),
+    };
+    chain.map(|request| request.iter().map(plain).collect()).collect()
+}

@@ -1,0 +1,48 @@
+//! The reason reaches the person on call, and exec probes get the latch too.
+
+use serde_json::json;
+
+use crate::{
+    manifest::{injected, pod, probe, reporting_pod, with},
+    namespace::Namespace,
+    support::assert_has,
+};
+
+#[test]
+fn the_apps_words_reach_events_log_and_status() {
+    const WORDS: &str = "rebuilding index, 42%";
+    let namespace = Namespace::new();
+    let start =
+        |style| namespace.start(injected(&format!("--style {style}"), reporting_pod(style, 0, 42)));
+    let [http, grpc, exec] = ["http", "grpc", "exec"].map(start);
+    for pod in [&grpc, &exec] {
+        namespace.until("the words are in an event", || pod.events().contains(WORDS));
+    }
+    namespace.until("the code is in an event", || http.events().contains("statuscode: 503"));
+    for pod in [&http, &grpc, &exec] {
+        assert_has(&pod.log(), WORDS);
+        assert_has(&pod.readylatch("status"), WORDS);
+    }
+}
+
+#[test]
+fn redis_is_not_killed_while_it_loads_and_is_restarted_once_frozen() {
+    // A real load of a real dump, slowed to 10 ms a key.
+    let script = "cd /tmp
+        redis-server --port 0 --unixsocket s --enable-debug-command yes &
+        until redis-cli -s s debug populate 1500 key 200; do sleep 0.1; done
+        redis-cli -s s shutdown save; wait
+        exec redis-server --key-load-delay 10000 --loading-process-events-interval-bytes 1024";
+    let ping = probe(json!({"exec": {"command": ["redis-cli", "-e", "ping"]}}));
+    let fields =
+        json!({"command": ["sh", "-c", script], "readinessProbe": ping, "livenessProbe": ping});
+    let namespace = Namespace::new();
+    let native = namespace.start(with(pod("native", 0), fields.clone()));
+    let ours = namespace.start(injected("", with(pod("ours", 0), fields)));
+    ours.becomes_ready_after(0);
+    assert_has(&ours.events(), "LOADING");
+    assert!(native.restarts() > 0);
+    ours.shell("pkill -STOP redis-server");
+    namespace.until("it is restarted", || ours.gate()["generation"] == 2);
+    assert_has(&ours.readylatch("status"), "liveness was failing: `redis-cli` timed out after 3s");
+}

@@ -1,0 +1,141 @@
+//! Flags and annotations.
+
+use serde_json::json;
+
+use super::*;
+use crate::support::assert_has;
+
+fn annotated(annotations: &str, mut pod: Value) -> Value {
+    pod["metadata"]["annotations"] = yaml(annotations);
+    pod
+}
+
+#[test]
+fn liveness_alone_can_be_fronted_and_readiness_still_sets_the_latch() {
+    let original = pod(&format!("{LIVE}, {READY}"));
+    let out = injected("--probes live", &original);
+    assert_eq!(app(&out)["readinessProbe"], app(&original)["readinessProbe"]);
+    assert_eq!(app(&out)["livenessProbe"]["httpGet"]["path"], "/livez");
+    assert_eq!(gates(&out)["app"]["readiness"][0]["httpGet"]["path"], "/ready");
+}
+
+#[test]
+fn containers_can_be_chosen() {
+    let original = pod_with("", &format!("{{name: a, {LIVE}}}, {{name: b, {LIVE}}}"));
+    let out = injected("--containers b", &original);
+    assert_eq!(app(&out), app(&original));
+    assert_eq!(Vec::from_iter(gates(&out).as_object().unwrap().keys()), ["b"]);
+}
+
+#[test]
+fn grpc_and_exec_probes_keep_their_style_unless_told_otherwise() {
+    let own = pod("livenessProbe: {exec: {command: [a]}}, readinessProbe: {grpc: {port: 1}}");
+    let plain = pod(&format!("{LIVE}, {READY}"));
+    for (out, wrapped) in
+        [(injected("", &own), " -- a"), (injected("--style live=exec,ready=grpc", &plain), "")]
+    {
+        assert_eq!(app(&out)["readinessProbe"]["grpc"], json!({"port": 7311, "service": "readyz"}));
+        assert_eq!(
+            words(&app(&out)["livenessProbe"]["exec"]["command"]),
+            format!(
+                "/readylatch/readylatch probe live --state-dir /readylatch --timeout 1s{wrapped}"
+            )
+        );
+    }
+}
+
+#[test]
+fn enforce_after_is_30m_or_the_native_budget_unless_a_limit_is_given() {
+    let patient = "livenessProbe: {tcpSocket: {port: 1}, initialDelaySeconds: 3570}";
+    for (flags, probe, ending) in [
+        ("", LIVE, "--enforce-after 30m"),
+        ("", patient, "--enforce-after 1h"),
+        ("--enforce-after never", LIVE, "--enforce-after never"),
+        ("--startup-deadline 5m", LIVE, "--no-loopback-control"),
+    ] {
+        let args = words(&sidecar(&injected(flags, &pod(probe)))["args"]);
+        assert!(args.ends_with(ending), "{flags} {probe}: {args}");
+    }
+}
+
+#[test]
+fn a_startup_probe_keeps_its_budget_unless_a_limit_is_given() {
+    let startup = "startupProbe: {tcpSocket: {port: 1}, failureThreshold: 30}";
+    let original = pod(&format!("{startup}, {LIVE}, {READY}"));
+    assert_has(&ran("inject", &original).err, "its startupProbe keeps its budget of 5m");
+    assert_eq!(app(&injected("", &original))["startupProbe"]["httpGet"]["path"], "/startupz");
+    let limited = injected("--startup-deadline 2h", &original);
+    assert!(app(&limited).get("startupProbe").is_none());
+    assert_eq!(gates(&limited)["app"]["startup"][0]["tcpSocket"]["port"], 1);
+}
+
+#[test]
+fn annotations_outrank_flags_and_can_name_a_container() {
+    let both = pod_with("", &format!("{{name: a, {LIVE}}}, {{name: b, {LIVE}}}"));
+    let both = annotated("{readylatch/enforce-after: 1h, readylatch/enforce-after.b: 2h}", both);
+    let gates = gates(&injected("--enforce-after 5m", &both));
+    assert_eq!([&gates["a"]["enforceAfter"], &gates["b"]["enforceAfter"]], ["1h", "2h"]);
+}
+
+#[test]
+fn a_progress_file_brings_its_volume_to_the_sidecar() {
+    let original = pod(&format!("{LIVE}, volumeMounts: [{{name: data, mountPath: /data}}]"));
+    let out = injected("--progress file:///data/log --stall-timeout 1m", &original);
+    assert_eq!(
+        sidecar(&out)["volumeMounts"][1],
+        yaml("{name: data, mountPath: /data, readOnly: true}")
+    );
+    assert_has(
+        &ran("inject --progress file:///tmp/log --stall-timeout 1m", &original).err,
+        "put it on a volume",
+    );
+}
+
+#[test]
+fn what_is_left_alone_is_told_why_and_fails_strict_unless_it_asked_to_be() {
+    let live = format!("{{name: app, {LIVE}}}");
+    let mut unknown = json!({"apiVersion": "x.test/v1", "kind": "Deployment"});
+    unknown["spec"]["template"] = pod(LIVE);
+    for (original, why, strict_code) in [
+        (pod(""), "it has no probes", 0),
+        (annotated("readylatch/inject: 'false'", pod(LIVE)), "opts out", 0),
+        (pod("livenessProbe: {tcpSocket: {port: 1, host: db}}"), "has a host", 1),
+        (pod_with("hostNetwork: true", &live), "--port", 1),
+        (pod(&format!("{LIVE}, ports: [{{containerPort: 7311}}]")), "--port", 1),
+        (pod_with("os: {name: windows}", &live), "Windows", 1),
+        (unknown, "does not know", 1),
+    ] {
+        let left = ran("inject", &original);
+        assert_has(&left.err, why);
+        assert_eq!(left.ok(), original.to_string());
+        let strict = ran("inject --strict", &original);
+        assert_eq!((strict.code, strict.out.is_empty()), (strict_code, strict_code == 1), "{why}");
+    }
+    let on_host = injected("--port 9000", &pod_with("hostNetwork: true", &live));
+    assert_has(&words(&sidecar(&on_host)["args"]), "--listen 9000");
+}
+
+#[test]
+fn the_patch_form_names_what_it_removes() {
+    let original = pod("livenessProbe: {tcpSocket: {port: 1}}");
+    let patch = rewritten("inject --patch", &original);
+    assert_eq!(app(&patch)["livenessProbe"].get("tcpSocket"), Some(&Value::Null));
+    let back = rewritten("eject --patch", &injected("", &original));
+    assert_eq!(app(&back)["livenessProbe"].get("httpGet"), Some(&Value::Null));
+    assert_eq!(back["spec"].get("initContainers"), Some(&Value::Null));
+}
+
+#[test]
+fn no_probes_gives_a_pod_with_neither_sidecar_nor_probes() {
+    let original = pod(&format!("{LIVE}, {READY}"));
+    assert_eq!(rewritten("eject --no-probes", &injected("", &original)), pod(""));
+    for by_hand in
+        [include_str!("../../deploy/native.yaml"), include_str!("../../deploy/http-hook.yaml")]
+    {
+        let left = yaml(&ran("eject --no-probes", by_hand).ok()).to_string();
+        assert!(
+            !["readylatch", "Probe", "postStart"].iter().any(|word| left.contains(word)),
+            "{left}"
+        );
+    }
+}

@@ -1,0 +1,106 @@
+//! Bad disks, a jumping clock and no IPv6, each for our process alone.
+
+use std::{fs, process::Command};
+
+use tempfile::TempDir;
+
+use crate::support::{
+    app::App,
+    assert_has, eventually,
+    process::{binary, run},
+    sidecar::{Sidecar, with_test_defaults},
+};
+
+/// `serve`, started by another program that then becomes it.
+fn serve_through(launcher: &[&str], flags: &str) -> Command {
+    let mut command = with_test_defaults(Command::new(launcher[0]));
+    command.args(&launcher[1..]).args([&binary(), "serve"]).args(flags.split(' '));
+    command
+}
+
+fn with_state(launcher: &[&str], app: &App) -> (Sidecar, TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = format!("--live {} --state-dir .", app.url("/"));
+    (Sidecar::spawn(serve_through(launcher, &flags).current_dir(&folder)), folder)
+}
+
+fn the_gate_works_unsaved(sidecar: &Sidecar, app: &App) {
+    assert_eq!(sidecar.post("/poststart").json()["saved"], false);
+    app.answer(500, "");
+    assert_eq!(sidecar.verdict("/livez"), "200 warn starting");
+    app.answer(200, "");
+    eventually("it is ready", || sidecar.verdict("/readyz") == "200 pass");
+    app.answer(500, "");
+    assert_eq!(sidecar.verdict("/livez"), "500 fail bad_status");
+}
+
+#[test]
+fn probes_go_on_while_the_disk_is_full_or_read_only_and_saving_resumes() {
+    let own_disk = "mount -t tmpfs -o size=64k disk \"$PWD\" && cd \"$PWD\" && exec \"$@\"";
+    for (spoil, mend, said) in [
+        ("head -c 64k /dev/zero >filler; true", "rm filler", "No space left"),
+        ("mount -o remount,ro .", "mount -o remount,rw .", "Read-only file system"),
+    ] {
+        let app = App::answering(200, "");
+        let (sidecar, _folder) = with_state(&["unshare", "-m", "sh", "-c", own_disk, "sh"], &app);
+        let on_its_disk = |script| {
+            let target = format!("--target={}", sidecar.process.0.id());
+            run(Command::new("nsenter").args([&target, "--mount", "--wd", "sh", "-c", script])).ok()
+        };
+        sidecar.get("/readyz");
+        eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+        on_its_disk(spoil);
+        the_gate_works_unsaved(&sidecar, &app);
+        eventually("the log says why", || sidecar.log().contains(said));
+        on_its_disk(mend);
+        eventually("it saves again", || sidecar.post("/poststart").json()["saved"] == true);
+    }
+}
+
+/// strace as a grandchild, so that the process that we hold is the sidecar.
+fn tampering(rule: &str) -> [&str; 7] {
+    ["strace", "-D", "-f", "-o", "/dev/null", "-e", rule]
+}
+
+#[test]
+fn a_disk_that_hangs_blocks_no_probe_and_no_hook() {
+    let app = App::answering(200, "");
+    let (sidecar, folder) = with_state(&tampering("inject=/^rename:delay_enter=60s"), &app);
+    the_gate_works_unsaved(&sidecar, &app);
+    assert!(folder.path().join("app.gate.json.tmp").exists());
+    assert!(!folder.path().join("app.gate.json").exists());
+}
+
+#[test]
+fn with_ipv6_switched_off_the_listener_and_the_checks_use_ipv4() {
+    let app = App::answering(200, "");
+    let first_socket_fails = tampering("inject=socket:error=EAFNOSUPPORT:when=1");
+    let flags = format!("--listen 0 --ready {}", app.url("/"));
+    let sidecar = Sidecar::spawn(&mut serve_through(&first_socket_fails, &flags));
+    assert_has(&sidecar.log(), "address=0.0.0.0:");
+    assert_eq!(sidecar.verdict("/readyz"), "200 pass");
+}
+
+#[test]
+fn a_jump_of_the_wall_clock_moves_no_timer() {
+    let (app, clock) = (App::closed(), tempfile::NamedTempFile::new().unwrap());
+    let library =
+        format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
+    let flags = format!("--live {} --startup-deadline 1h", app.url("/"));
+    fs::write(&clock, "2030-01-01 00:00:00").unwrap();
+    let sidecar = Sidecar::spawn(
+        serve_through(&["env"], &flags)
+            .envs([("LD_PRELOAD", library.as_str()), ("TZ", "UTC")])
+            .envs([("FAKETIME_NO_CACHE", "1"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")])
+            .env("FAKETIME_TIMESTAMP_FILE", clock.path()),
+    );
+    sidecar.post("/drain?for=1h");
+    for year in ["2035", "2020"] {
+        fs::write(&clock, format!("{year}-01-01 00:00:00")).unwrap();
+        assert_eq!(sidecar.verdict("/livez"), "200 warn starting");
+        assert_has(&sidecar.get("/readyz").message(), "draining for another 59m");
+        sidecar.post("/pause?for=1ms");
+        assert_has(&sidecar.log(), &format!("{year}-01-01T"));
+        eventually("the pause ends", || sidecar.status()["pause"].is_null());
+    }
+}
