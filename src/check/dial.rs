@@ -1,11 +1,12 @@
 //! Opens a connection, and names what went wrong with one by its type, never by its text.
 
-use std::{error::Error, io};
+use std::{error::Error, io, net::SocketAddr};
 
 use rustix::io::Errno;
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
+    net::{TcpSocket, TcpStream, lookup_host},
 };
 
 use super::outcome::{Kind, Problem};
@@ -16,20 +17,34 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 /// A new connection each time: a pooled one would hide a dead accept loop.
 pub async fn tcp(address: &Address) -> Result<TcpStream, Problem> {
-    TcpStream::connect((address.host.as_str(), address.port)).await.map_err(|error| {
-        match Errno::from_io_error(&error) {
-            Some(Errno::CONNREFUSED) => {
-                Problem::new(Cause::ConnectionRefused, "failed: connection refused")
-                    .of_kind(Kind::Unanswered)
-            }
-            Some(Errno::CONNRESET) => reset(),
-            Some(Errno::TIMEDOUT) => Problem::timeout("before it could connect"),
-            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
-                Problem::ours(error)
-            }
-            _ => Problem::new(Cause::Unreachable, format!("is unreachable: {error}")),
+    connect(address).await.map_err(|error| match Errno::from_io_error(&error) {
+        Some(Errno::CONNREFUSED) => {
+            Problem::new(Cause::ConnectionRefused, "failed: connection refused")
+                .of_kind(Kind::Unanswered)
         }
+        Some(Errno::CONNRESET) => reset(),
+        Some(Errno::TIMEDOUT) => Problem::timeout("before it could connect"),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => Problem::ours(error),
+        _ => Problem::new(Cause::Unreachable, format!("is unreachable: {error}")),
     })
+}
+
+async fn connect(address: &Address) -> io::Result<TcpStream> {
+    let mut connected = Err(io::ErrorKind::NotFound.into());
+    for ip in lookup_host((address.host.as_str(), address.port)).await? {
+        connected = connect_to(ip).await;
+        if connected.is_ok() {
+            break;
+        }
+    }
+    connected
+}
+
+async fn connect_to(ip: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // We speak first, so the handshake's last ACK can go with that and the app wakes only once.
+    SockRef::from(&socket).set_tcp_quickack(false).ok();
+    socket.connect(ip).await
 }
 
 pub fn closed() -> Problem {

@@ -1,20 +1,16 @@
 //! One request over HTTP/2, for HTTPS, h2c and gRPC.
 
 use std::{
-    error::Error,
     io,
     pin::Pin,
     sync::{Arc, OnceLock},
     task::{Context, Poll, ready},
 };
 
-use hyper::{
-    Request, Response,
-    body::{Body, Incoming},
-    client::conn::http2,
-};
+use hyper::{Request, Response, body::Incoming, client::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tonic::body::Body;
 
 use super::{
     dial::{self, Stream},
@@ -23,13 +19,10 @@ use super::{
 use crate::api::cause::Cause;
 
 /// The connection closes once the response is dropped.
-pub async fn send<B>(
+pub async fn send(
     stream: Box<dyn Stream>,
-    request: Request<B>,
-) -> Result<Response<Incoming>, Problem>
-where
-    B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + Unpin + 'static,
-{
+    request: Request<Body>,
+) -> Result<Response<Incoming>, Problem> {
     let greeting = Arc::new(OnceLock::new());
     let tapped = Tap { stream, greeting: greeting.clone() };
     let exchange = async {

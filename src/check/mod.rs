@@ -7,6 +7,7 @@ mod grpc;
 mod h2;
 pub mod http;
 mod outcome;
+mod p521;
 pub mod progress;
 mod retry;
 mod secrets;

@@ -57,8 +57,9 @@ async fn client_config(tls: &Tls) -> Result<ClientConfig, Problem> {
         deprecated,
         reason = "ring lacks post-quantum key exchange, which a call within the pod can spare"
     )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider);
+    let mut provider = rustls::crypto::ring::default_provider();
+    provider.kx_groups.push(&super::p521::Group);
+    let builder = ClientConfig::builder_with_provider(Arc::new(provider));
     let builder = builder.with_safe_default_protocol_versions().map_err(Problem::ours)?;
     let builder = match &tls.ca_file {
         Some(path) => {

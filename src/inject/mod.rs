@@ -1,12 +1,12 @@
 //! Rewrites manifests: `plan` decides, and `yaml` carries the decision over to the text.
 
 mod patch;
+mod pieces;
 mod plan;
 mod workload;
 mod yaml;
 
 pub use plan::settings::{Settings, Written};
-use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use self::yaml::{Documents, ParseError};
@@ -41,16 +41,30 @@ pub struct Rewritten {
 
 /// An error names the document and the line.
 pub fn rewrite(source: &str, job: &Job) -> Result<Rewritten, String> {
-    let json_values = split_json(source);
-    let mut rewritten = Rewritten { is_json: json_values.is_some(), ..Rewritten::default() };
-    let mut lines_before = 0;
-    for piece in json_values.unwrap_or_else(|| vec![source]) {
-        rewritten.add(piece, job).map_err(|ParseError { line, message }| {
-            format!("document {}, line {}: {message}", rewritten.documents + 1, lines_before + line)
-        })?;
-        lines_before += piece.matches('\n').count();
+    let json_values = pieces::of_json(source);
+    let is_json = json_values.is_some();
+    let pieces = json_values.unwrap_or_else(|| pieces::of_yaml(source));
+    let parts = pieces::on_every_core(&pieces, |piece| {
+        let mut part = Rewritten { is_json, ..Rewritten::default() };
+        let error = part.add(piece, job).err();
+        (part, error)
+    });
+    let mut whole = Rewritten { is_json, ..Rewritten::default() };
+    let mut lines = 0;
+    for (piece, (part, error)) in pieces.iter().zip(parts) {
+        whole.documents += part.documents;
+        if let Some(ParseError { line, message }) = error {
+            return Err(format!(
+                "document {}, line {}: {message}",
+                whole.documents + 1,
+                lines + line
+            ));
+        }
+        lines += piece.matches('\n').count();
+        whole.text.push_str(&part.text);
+        whole.notes.extend(part.notes);
     }
-    Ok(rewritten)
+    Ok(whole)
 }
 
 impl Rewritten {
@@ -88,18 +102,4 @@ impl Rewritten {
         self.text.push_str(source.get(done..).unwrap_or_default());
         Ok(())
     }
-}
-
-/// kubectl also reads JSON objects that simply follow one another, which is not YAML.
-fn split_json(source: &str) -> Option<Vec<&str>> {
-    let json = source.trim_start_matches('\u{feff}');
-    let mut values = serde_json::Deserializer::from_str(json).into_iter::<IgnoredAny>();
-    let (mut pieces, mut start) = (Vec::new(), 0);
-    while let Some(value) = values.next() {
-        value.ok().filter(|_| json.trim_start().starts_with('{'))?;
-        let end = source.len() - json.get(values.byte_offset()..)?.trim_start().len();
-        pieces.push(source.get(start..end)?);
-        start = end;
-    }
-    Some(pieces).filter(|pieces| !pieces.is_empty())
 }

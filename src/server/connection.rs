@@ -8,6 +8,7 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
 };
+use http_body_util::BodyExt;
 use hyper::{
     Request,
     body::{Body as _, Incoming},
@@ -15,7 +16,11 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use socket2::SockRef;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite},
+    net::{TcpStream, UnixStream},
+};
 use tower::ServiceExt;
 
 use super::{access::Caller, crowd::Seat};
@@ -28,14 +33,26 @@ const MAX_STREAMS: u32 = 8;
 const MAX_BODY_BYTES: usize = 1024;
 /// Enough for a command's output, escaped as JSON.
 const MAX_CONTROL_BODY_BYTES: usize = 128 * 1024;
+/// Ample for a probe. Reading more from each of thousands would keep the kubelet waiting.
+const MAX_BYTES_IN_A_CROWD: u64 = 4 * 1024;
 const HTTP2_PREFACE: &[u8] = b"PRI ";
+/// How the kubelet ends each probe.
+const LAST_REQUEST_ENDING: &[u8] = b"\r\nConnection: close\r\n\r\n";
 
-pub async fn serve(
-    stream: impl AsyncRead + AsyncWrite + Send + 'static,
-    caller: Caller,
-    seat: Seat,
-    router: Router,
-) {
+pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {
+    /// Holds back what is written, to send it in one packet with the close.
+    fn cork(&self) {}
+}
+
+impl Transport for UnixStream {}
+
+impl Transport for TcpStream {
+    fn cork(&self) {
+        SockRef::from(self).set_tcp_cork(true).ok();
+    }
+}
+
+pub async fn serve(stream: Box<dyn Transport>, caller: Caller, seat: Seat, router: Router) {
     let seat = Arc::new(seat);
     tokio::select! {
         biased;
@@ -45,18 +62,23 @@ pub async fn serve(
 }
 
 async fn speak(
-    stream: impl AsyncRead + AsyncWrite + Send + 'static,
+    mut stream: Box<dyn Transport>,
     caller: Caller,
     seat: &Arc<Seat>,
     router: Router,
 ) -> Option<()> {
     // Until something is said, a connection costs only this small buffer.
-    let (mut reader, writer) = tokio::io::split(stream);
     let mut opening = Vec::with_capacity(256);
     while opening.len() < HTTP2_PREFACE.len() {
-        reader.read_buf(&mut opening).await.ok().filter(|count| *count > 0)?;
+        stream.read_buf(&mut opening).await.ok().filter(|count| *count > 0)?;
     }
     let is_http2 = opening.starts_with(HTTP2_PREFACE);
+    if opening.starts_with(b"GET ") && opening.ends_with(LAST_REQUEST_ENDING) {
+        stream.cork();
+    }
+    let is_rationed = caller.address.is_some() && seat.is_in_a_crowd();
+    let (reader, writer) = tokio::io::split(stream);
+    let reader = reader.take(if is_rationed { MAX_BYTES_IN_A_CROWD } else { u64::MAX });
     let io = TokioIo::new(tokio::io::join(Cursor::new(opening).chain(reader), writer));
     let service =
         service_fn(|request| Box::pin(call(request, caller, seat.clone(), router.clone())));
@@ -87,7 +109,7 @@ async fn call(
     let limit = if caller.has_control { MAX_CONTROL_BODY_BYTES } else { MAX_BODY_BYTES };
     let body = if body.is_end_stream() {
         Body::empty()
-    } else if let Ok(bytes) = axum::body::to_bytes(Body::new(body), limit).await {
+    } else if let Some(bytes) = read_body(body, limit).await {
         Body::from(bytes)
     } else {
         return Ok(StatusCode::PAYLOAD_TOO_LARGE.into_response());
@@ -97,12 +119,27 @@ async fn call(
     router.oneshot(Request::from_parts(head, body)).await
 }
 
+/// Each piece is copied out, because to keep one would keep hyper's whole buffer with it.
+async fn read_body(mut body: Incoming, limit: usize) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let piece = frame.ok()?.into_data().unwrap_or_default();
+        if bytes.len() + piece.len() > limit {
+            return None;
+        }
+        bytes.extend_from_slice(&piece);
+    }
+    Some(bytes)
+}
+
 #[cfg(test)]
 mod tests {
     use axum::routing::get;
     use tokio::io::AsyncWriteExt;
 
     use super::{super::crowd::Crowd, *};
+
+    impl Transport for tokio::io::DuplexStream {}
 
     #[tokio::test(start_paused = true)]
     async fn a_panic_costs_one_connection() {
@@ -111,7 +148,9 @@ mod tests {
         let router = Router::new().fallback(get(handler));
         for (path, is_answered) in [("/other", false), ("/fine", true)] {
             let (mut ours, theirs) = tokio::io::duplex(1024);
-            crowd.admit(None, |seat| serve(theirs, Caller::ON_SOCKET, seat, router.clone()));
+            crowd.admit(None, |seat| {
+                serve(Box::new(theirs), Caller::ON_SOCKET, seat, router.clone())
+            });
             ours.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
             let mut answer = String::new();
             ours.read_to_string(&mut answer).await.unwrap();

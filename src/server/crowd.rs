@@ -13,7 +13,7 @@ use tokio::{sync::watch, task::AbortHandle, time::Instant};
 
 use crate::sidecar::lock;
 
-const MAX_WEIGHT: usize = 384;
+const MAX_WEIGHT: usize = 256;
 /// An HTTP/2 connection holds about this many times the memory of an HTTP/1 one.
 const HTTP2_WEIGHT: usize = 8;
 /// The latest arrivals may not have been read yet, so they don't count as idle.
@@ -142,6 +142,10 @@ impl Room {
 }
 
 impl Seat {
+    pub fn is_in_a_crowd(&self) -> bool {
+        lock(&self.crowd.room).weight > self.crowd.capacity / 2
+    }
+
     pub fn make_room_for_http2(&self) {
         self.crowd.weigh(self.number, HTTP2_WEIGHT);
     }

@@ -73,10 +73,10 @@ pub async fn accept(
         let accepted = tokio::select! {
             accepted = port.accept() => accepted.map(|(stream, peer)| {
                 let caller = Caller::on_port(&server.access, peer, || stream.local_addr());
-                crowd.admit(caller.address, |seat| connection::serve(stream, caller, seat, router.clone()));
+                crowd.admit(caller.address, |seat| connection::serve(Box::new(stream), caller, seat, router.clone()));
             }),
             accepted = on_socket() => accepted.map(|(stream, _)| {
-                crowd.admit(None, |seat| connection::serve(stream, Caller::ON_SOCKET, seat, router.clone()));
+                crowd.admit(None, |seat| connection::serve(Box::new(stream), Caller::ON_SOCKET, seat, router.clone()));
             }),
         };
         match accepted {

@@ -122,9 +122,10 @@ impl Asked {
 }
 
 pub fn json(code: StatusCode, body: &impl Serialize) -> Response {
-    let Ok(mut bytes) = serde_json::to_vec(body) else {
+    let mut bytes = Vec::with_capacity(512);
+    if serde_json::to_writer(&mut bytes, body).is_err() {
         return StatusCode::INTERNAL_SERVER_ERROR.into_response();
-    };
+    }
     bytes.push(b'\n');
     (
         code,

@@ -17,7 +17,7 @@ fn kill_sidecar(namespace: &Namespace, pod: &Pod, times: u64) {
             let sidecar = pod.container("readylatch");
             sidecar["restartCount"] == earlier && sidecar["started"] == true
         });
-        pod.shell("pkill -KILL -f '^/usr/local/bin/readylatch serve'");
+        pod.shell("kill -KILL $(ps -o pid,args | awk '$3 == \"serve\" {print $1}')");
     }
 }
 
@@ -59,7 +59,7 @@ fn with_the_sidecar_in_back_off_an_exec_probed_app_lives_and_its_reset_is_not_lo
     kill_sidecar(&namespace, &ours, 3);
     assert_eq!(ours.restarts(), 0);
 
-    ours.exec("other", &["pkill", "-KILL", "-x", "test-app"]).ok();
+    ours.exec("other", &["sh", "-c", "kill -KILL $(pidof test-app)"]).ok();
     namespace.until("the hook leaves its marker", || {
         !ours.exec("app", &["ls", "/readylatch/markers"]).out.is_empty()
     });
@@ -134,7 +134,7 @@ fn no_healthy_app_is_restarted_under_our_limits_with_every_core_busy() {
     let burner = namespace.start(with(pod("burner", 0), fields));
     burner.becomes_ready_after(0);
     sleep_ms(2000);
-    assert_has(&burner.shell("top -bn2 -d1 | grep ^CPU: | tail -n1"), " 0.0% idle");
+    assert_has(&burner.shell("top -bn2 -d1 | grep ^CPU: | tail -n1"), " 0% idle");
     each_passes_liveness(&namespace, &pods, 20);
     assert_eq!(namespace.restarts(), 0);
 }

@@ -51,7 +51,7 @@ fn a_frozen_app_lives_through_a_pause_and_is_restarted_after_it() {
     let asked = Instant::now();
     // Without it, three timeouts and the restart would take under 15 s.
     ours.readylatch("pause 25s --reason breakpoint");
-    ours.shell("pkill -STOP -x test-app");
+    ours.shell("kill -STOP $(pidof test-app)");
     namespace.until("readiness tells the truth", || ours.app()["ready"] == false);
     namespace.until("it is restarted", || ours.restarts() > 0);
     assert!(asked.elapsed() > Duration::from_secs(25));

@@ -42,7 +42,7 @@ fn redis_is_not_killed_while_it_loads_and_is_restarted_once_frozen() {
     ours.becomes_ready_after(0);
     assert_has(&ours.events(), "LOADING");
     assert!(native.restarts() > 0);
-    ours.shell("pkill -STOP redis-server");
+    ours.shell("kill -STOP $(pidof redis-server)");
     namespace.until("it is restarted", || ours.gate()["generation"] == 2);
     assert_has(&ours.readylatch("status"), "liveness was failing: `redis-cli` timed out after 3s");
 }

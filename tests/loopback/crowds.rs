@@ -27,10 +27,24 @@ fn a_crowd_of_idle_or_dribbling_connections_costs_bounded_memory_and_keeps_nobod
         sidecar.run(&format!("check --timeout 20s grpc://{}/readyz", sidecar.address)).ok();
         let grown = sidecar.process.status("RssAnon").saturating_sub(before);
         assert!(
-            grown < 11 * 1024 && sidecar.process.descriptors() < 420,
+            grown < 10 * 1024 && sidecar.process.descriptors() < 300,
             "{name}: {grown} KiB more"
         );
     }
+}
+
+#[test]
+fn a_body_that_comes_byte_by_byte_costs_no_buffer_for_each_byte() {
+    let sidecar = Sidecar::start("");
+    let mut streams =
+        crowd::gather(sidecar.address, 20, b"POST /ping HTTP/1.1\r\nContent-Length: 999\r\n\r\n");
+    streams.iter().for_each(|stream| stream.set_nodelay(true).unwrap());
+    let before = sidecar.process.status("RssAnon");
+    for _ in 0..200 {
+        streams.iter_mut().for_each(|stream| drop(stream.write(b"a")));
+        sidecar.get("/ping");
+    }
+    assert!(sidecar.process.status("RssAnon") < before + 2048);
 }
 
 #[test]

@@ -30,7 +30,8 @@ fn any_pod_in_any_style_is_injected_alike_keeps_its_comments_and_comes_back() {
         let once = ran(&inject, &text).ok();
         let from_json = rewritten(&inject, &json!({"kind": "List", "items": pods}));
         assert_eq!(json!(read(&once)), from_json["items"], "seed {seed}");
-        assert!(once != text && ran("inject", &once).ok() == once, "seed {seed}");
+        assert!(once != text);
+        assert_eq!(ran(&format!("{inject} --diff"), &once).ok(), "", "seed {seed}");
         let back = ran("eject", &once).ok();
         assert_eq!(read(&back), pods, "seed {seed}");
         assert_eq!(back.matches("# note").count(), text.matches("# note").count(), "seed {seed}");

@@ -58,6 +58,15 @@ fn json_stays_json_in_its_own_layout_also_as_a_stream() {
 }
 
 #[test]
+fn a_stream_large_enough_for_several_threads_keeps_its_order_and_its_line_numbers() {
+    let numbered = |text: &str| String::from_iter((0..300).map(|n| format!("--- # {n}\n{text}")));
+    assert!(ran("inject", &numbered(PLAIN)).ok() == numbered(&ran("inject", PLAIN).ok()));
+    let line = numbered(PLAIN).lines().count() + 2;
+    let error = ran("inject", &format!("{}---\nnot a map\n", numbered(PLAIN))).err;
+    assert_has(&error, &format!("document 301, line {line}:"));
+}
+
+#[test]
 fn several_files_become_one_stream() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("a.json"), pod(LIVE).to_string()).unwrap();

@@ -55,6 +55,8 @@ impl App {
     /// Holds a port that refuses connections until [`App::open`].
     pub fn closed_on(address: SocketAddr) -> Self {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
+        // For an app that restarts on its old port.
+        socket.set_reuse_address(address.port() != 0).unwrap();
         socket.bind(&address.into()).unwrap();
         Self {
             address: socket.local_addr().unwrap().as_socket().unwrap(),

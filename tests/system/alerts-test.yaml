@@ -1,6 +1,7 @@
 rule_files: [../../deploy/alerts.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'readylatch_starting_seconds{container="stuck"}', values: 0+60x40}
       - {series: 'readylatch_starting_seconds{container="slow"}', values: 0+60x10 0x30}
       - {series: 'readylatch_generation{container="looping"}', values: 1x10 2x3 3x3 4x30}

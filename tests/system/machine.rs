@@ -2,6 +2,7 @@
 
 use std::{fs, process::Command};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::support::{
@@ -69,6 +70,9 @@ fn a_disk_that_hangs_blocks_no_probe_and_no_hook() {
     the_gate_works_unsaved(&sidecar, &app);
     assert!(folder.path().join("app.gate.json.tmp").exists());
     assert!(!folder.path().join("app.gate.json").exists());
+    // Or else the sidecar could not be ended until the delay was over.
+    let strace = Pid::from_raw(sidecar.process.status("TracerPid") as i32).unwrap();
+    kill_process(strace, Signal::KILL).unwrap();
 }
 
 #[test]

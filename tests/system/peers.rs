@@ -73,7 +73,7 @@ fn any_key_that_go_accepts_will_do_in_either_version_of_tls() {
     for key in ["rsa:1024", "rsa:2048", "ed25519", "ec -pkeyopt ec_paramgen_curve:P-521"] {
         let make = format!("req -x509 -nodes -subj /CN=a -keyout k -out c -newkey {key}");
         run(Command::new("openssl").args(make.split(' ')).current_dir(&folder)).ok();
-        for version in ["-tls1_2", "-tls1_3"] {
+        for version in ["-tls1_2", "-tls1_3", "-tls1_2 -groups P-521", "-tls1_3 -groups P-521"] {
             let flags = format!("-cert c -key k -cipher DEFAULT@SECLEVEL=0 {version}");
             let (_server, address) = listening(openssl_server(&flags).current_dir(&folder));
             let said = check(format!("https://{address}"));

@@ -1,14 +1,11 @@
-//! One request on one new connection.
+//! One request on one new connection, in the version of HTTP that the kubelet would use.
 
-use std::pin::pin;
-
-use http_body_util::{BodyExt, Empty};
+use http_body_util::BodyExt;
 use hyper::{
-    HeaderMap, Response,
-    body::{Body, Bytes, Incoming},
-    client::conn::http1,
+    HeaderMap,
+    body::{Body as _, Incoming},
 };
-use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncWriteExt, BufReader};
 
 use super::{
     super::{
@@ -17,23 +14,29 @@ use super::{
         outcome::Problem,
         tls,
     },
+    body::{self, Framing},
+    head,
     request::Request,
-    tidy::Tidy,
 };
 use crate::config::check::Http;
 
-type Connection = http1::Connection<TokioIo<Tidy>, Empty<Bytes>>;
+const READ_BUFFER_BYTES: usize = 1000;
 
 /// A response whose body is still to come. Dropping it closes the connection.
 pub struct Answer {
-    response: Response<Incoming>,
-    /// Driven by whoever waits on it, so that no task can outlive the check.
-    connection: Option<Box<Connection>>,
+    pub status: u16,
+    pub headers: HeaderMap,
+    body: Body,
+}
+
+enum Body {
+    Http1(BufReader<Box<dyn Stream>>, Framing),
+    Http2(Incoming),
 }
 
 pub async fn send(check: &Http, request: &Request) -> Result<Answer, Problem> {
     let address = &request.location.address;
-    let (stream, is_http2): (Box<dyn Stream>, bool) = if request.location.https {
+    let (mut stream, is_http2): (Box<dyn Stream>, bool) = if request.location.https {
         // The kubelet offers HTTP/2, and the app chooses.
         let stream = Box::pin(tls::connect(address, &check.tls, &[tls::H2, tls::HTTP1])).await?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::H2);
@@ -42,53 +45,41 @@ pub async fn send(check: &Http, request: &Request) -> Result<Answer, Problem> {
         (Box::new(dial::tcp(address).await?), check.h2c)
     };
     if is_http2 {
-        let response = Box::pin(h2::send(stream, request.for_http2()?)).await?;
-        return Ok(Answer { response, connection: None });
+        let (head, body) = Box::pin(h2::send(stream, request.for_http2()?)).await?.into_parts();
+        let status = head.status.as_u16();
+        return Ok(Answer { status, headers: head.headers, body: Body::Http2(body) });
     }
-    let mut builder = http1::Builder::new();
-    let handshake = builder.title_case_headers(true).handshake(TokioIo::new(Tidy::new(stream)));
-    let (mut sender, connection) = handshake.await.map_err(|error| dial::classify(&error))?;
-    let mut connection = Some(Box::new(connection));
-    let response = driving(&mut connection, sender.send_request(request.for_http1()?)).await;
-    Ok(Answer { response: response.map_err(|error| dial::classify(&error))?, connection })
+    // Some servers answer and hang up without waiting to be asked, so only the read may fail.
+    if stream.write_all(&request.for_http1()).await.is_ok() {
+        stream.flush().await.ok();
+    }
+    let mut stream = BufReader::with_capacity(READ_BUFFER_BYTES, stream);
+    let head = head::read(&mut stream).await?;
+    let body = Body::Http1(stream, head.framing()?);
+    Ok(Answer { status: head.status, headers: head.into_headers(), body })
 }
 
 impl Answer {
-    pub fn status(&self) -> u16 {
-        self.response.status().as_u16()
-    }
-
-    pub fn headers(&self) -> &HeaderMap {
-        self.response.headers()
-    }
-
     pub fn length(&self) -> Option<u64> {
-        self.response.body().size_hint().exact()
-    }
-
-    /// Reads to the body's end or to the limit. What had come is in `body` even after an error.
-    pub async fn read(&mut self, limit: usize, body: &mut Vec<u8>) -> hyper::Result<()> {
-        while body.len() < limit {
-            let Some(frame) = driving(&mut self.connection, self.response.body_mut().frame()).await
-            else {
-                break;
-            };
-            let data = frame?.into_data().unwrap_or_default();
-            body.extend(data.iter().take(limit - body.len()));
-        }
-        Ok(())
-    }
-}
-
-async fn driving<T>(connection: &mut Option<Box<Connection>>, work: impl Future<Output = T>) -> T {
-    let mut work = pin!(work);
-    if let Some(running) = connection {
-        tokio::select! {
-            biased;
-            // An error of the connection reaches `work` too.
-            _ = running => *connection = None,
-            done = &mut work => return done,
+        match &self.body {
+            Body::Http1(_, Framing::Length(length)) => Some(*length),
+            Body::Http1(..) => None,
+            Body::Http2(body) => body.size_hint().exact(),
         }
     }
-    work.await
+
+    /// Reads to the body's end or to the limit. `None` if it broke off; what had come is in `into`.
+    pub async fn read(&mut self, limit: usize, into: &mut Vec<u8>) -> Option<()> {
+        match &mut self.body {
+            Body::Http1(stream, framing) => body::read(stream, *framing, limit, into).await,
+            Body::Http2(body) => {
+                while into.len() < limit {
+                    let Some(frame) = body.frame().await else { break };
+                    let data = frame.ok()?.into_data().unwrap_or_default();
+                    into.extend(data.iter().take(limit - into.len()));
+                }
+                Some(())
+            }
+        }
+    }
 }

@@ -1,12 +1,16 @@
 //! Accepts exactly the response heads that Go's client does.
 //!
-//! hyper's options come close but differ in both directions: in versions, names with spaces,
-//! repeated lengths, transfer codings and the number of headers. Only the few fields that matter
-//! are kept, so megabytes of headers cost no memory.
+//! The options of hyper and httparse come close but differ in both directions: in versions, names
+//! with spaces, repeated lengths, transfer codings and the number of headers. Only the few fields
+//! that matter are kept, so megabytes of headers cost no memory.
 
-use hyper::header::{HeaderName, HeaderValue};
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt};
 
-use super::super::outcome::Problem;
+use super::{
+    super::{dial, outcome::Problem},
+    body::Framing,
+};
 use crate::api::cause::Cause;
 
 /// Go's limit, which informational answers count towards.
@@ -17,64 +21,69 @@ const KEPT_FIELDS: [&str; 5] =
     ["content-length", "transfer-encoding", "trailer", "location", "retry-after"];
 const MAX_KEPT_FIELDS: usize = 32;
 
-#[derive(Default)]
-pub struct HeadReader {
-    seen: usize,
-    line: Vec<u8>,
-    head: Option<Head>,
-}
-
-struct Head {
-    status: u16,
+pub struct Head {
+    pub status: u16,
     is_before_1_1: bool,
     kept: Vec<(&'static str, Vec<u8>)>,
     /// Whether the last field was kept, if there was one.
     last_was_kept: Option<bool>,
 }
 
-impl HeadReader {
-    /// Once the head is complete: its tidy form, then the bytes that followed it.
-    pub fn feed(&mut self, mut bytes: &[u8]) -> Result<Option<Vec<u8>>, Problem> {
-        while let Some(piece) = bytes.split_inclusive(|byte| *byte == b'\n').next() {
-            bytes = bytes.get(piece.len()..).unwrap_or_default();
-            self.seen += piece.len();
+/// The first head that is not merely informational.
+pub async fn read(stream: &mut (impl AsyncBufRead + Unpin)) -> Result<Head, Problem> {
+    let mut lines = Lines { stream, line: Vec::with_capacity(128), seen: 0 };
+    loop {
+        let line = lines.next().await?;
+        let mut head = Head::begin(line).ok_or_else(|| not_http(line))?;
+        while let line @ [_, ..] = lines.next().await? {
+            head.add(line)?;
+        }
+        if head.status == 101 || !(100..200).contains(&head.status) {
+            return Ok(head);
+        }
+    }
+}
+
+struct Lines<'a, S> {
+    stream: &'a mut S,
+    line: Vec<u8>,
+    seen: usize,
+}
+
+impl<S: AsyncBufRead + Unpin> Lines<'_, S> {
+    /// Without its ending, which may be a bare LF.
+    async fn next(&mut self) -> Result<&[u8], Problem> {
+        self.line.clear();
+        loop {
+            let arrived = match self.stream.fill_buf().await {
+                Err(error) if self.seen == 0 => return Err(dial::classify(&error)),
+                arrived => arrived.unwrap_or_default(),
+            };
+            let Some(piece) = arrived.split_inclusive(|byte| *byte == b'\n').next() else {
+                return Err(self.broken_off());
+            };
+            let (length, is_whole) = (piece.len(), piece.ends_with(b"\n"));
+            let room = MAX_KEPT_LINE_BYTES - self.line.len();
+            self.line.extend_from_slice(piece.get(..room).unwrap_or(piece));
+            self.stream.consume(length);
+            self.seen += length;
             if self.seen > MAX_HEAD_BYTES {
                 return Err(Problem::new(Cause::BadResponse, "sent more than 10 MiB of headers"));
             }
-            self.line.extend(piece.iter().take(MAX_KEPT_LINE_BYTES - self.line.len()));
-            if piece.ends_with(b"\n")
-                && let Some(mut tidy) = self.end_line()?
-            {
-                tidy.extend(bytes);
-                return Ok(Some(tidy));
+            if is_whole {
+                let line = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
+                return Ok(line.strip_suffix(b"\r").unwrap_or(line));
             }
-        }
-        Ok(None)
-    }
-
-    /// What is wrong if the connection ends here, unless nothing at all had come.
-    pub fn broken_off(&self) -> Option<Problem> {
-        match &self.head {
-            _ if self.seen == 0 => None,
-            None if !self.line.starts_with(b"HTTP/") => Some(not_http(&self.line)),
-            _ => Some(Problem::new(Cause::BadResponse, "broke off in the middle of its headers")),
         }
     }
 
-    fn end_line(&mut self) -> Result<Option<Vec<u8>>, Problem> {
-        let line = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
-        let line = line.strip_suffix(b"\r").unwrap_or(line);
-        let mut tidy = None;
-        match &mut self.head {
-            None => self.head = Some(Head::begin(line).ok_or_else(|| not_http(line))?),
-            Some(head) if !line.is_empty() => head.add(line)?,
-            Some(head) if head.status != 101 && (100..200).contains(&head.status) => {
-                self.head = None
-            }
-            Some(head) => tidy = Some(head.tidy()?),
+    fn broken_off(&self) -> Problem {
+        let is_first_line = self.seen <= self.line.len();
+        match self.seen {
+            0 => dial::closed(),
+            _ if is_first_line && !self.line.starts_with(b"HTTP/") => not_http(&self.line),
+            _ => Problem::new(Cause::BadResponse, "broke off in the middle of its headers"),
         }
-        self.line.clear();
-        Ok(tidy)
     }
 }
 
@@ -130,7 +139,7 @@ impl Head {
         self.kept.iter().filter(move |(kept, _)| *kept == name).map(|(_, value)| value.trim_ascii())
     }
 
-    fn tidy(&self) -> Result<Vec<u8>, Problem> {
+    pub fn framing(&self) -> Result<Framing, Problem> {
         let broken = |what: &str| {
             Problem::new(Cause::BadResponse, format!("answered {}{what}", self.status))
         };
@@ -152,23 +161,27 @@ impl Head {
         if is_chunked && trailers.any(is_framing) {
             return Err(broken(" with a Trailer that names a framing header"));
         }
-        let length = self.values("content-length").next();
-        let is_number = |text: &[u8]| {
-            text.iter().all(u8::is_ascii_digit)
-                && str::from_utf8(text).is_ok_and(|text| text.parse::<i64>().is_ok())
-        };
-        if !self.values("content-length").all(|other| Some(other) == length && is_number(other)) {
+        let first = self.values("content-length").next();
+        let length = first.filter(|text| text.iter().all(u8::is_ascii_digit));
+        let length = length.and_then(|text| str::from_utf8(text).ok()?.parse::<i64>().ok());
+        if !self.values("content-length").all(|other| Some(other) == first && length.is_some()) {
             return Err(broken(" with an invalid Content-Length"));
         }
-        let framing = if is_chunked { "transfer-encoding" } else { "content-length" };
-        let mut tidy = format!("HTTP/1.1 {} \r\n", self.status).into_bytes();
-        for name in [framing, "location", "retry-after"] {
-            if let Some(value) = self.values(name).next() {
-                tidy.extend([name.as_bytes(), b": ", value, b"\r\n"].into_iter().flatten());
-            }
-        }
-        tidy.extend(b"\r\n");
-        Ok(tidy)
+        Ok(match length {
+            _ if matches!(self.status, 204 | 304) => Framing::Length(0),
+            _ if is_chunked => Framing::Chunked,
+            Some(length) => Framing::Length(length.unsigned_abs()),
+            None => Framing::UntilClose,
+        })
+    }
+
+    /// The two that the caller acts on.
+    pub fn into_headers(self) -> HeaderMap {
+        let first = |name| {
+            let value = HeaderValue::from_bytes(self.values(name).next()?).ok()?;
+            Some((HeaderName::from_static(name), value))
+        };
+        ["location", "retry-after"].into_iter().filter_map(first).collect()
     }
 }
 
@@ -184,15 +197,18 @@ fn not_http(line: &[u8]) -> Problem {
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_result_does_not_depend_on_how_the_bytes_arrive() {
-        let answer = b"HTTP/1.1 103 Hints\r\nLocation: /no\r\n\r\nHTTP/1.2  302\nA b: c\nLocation:\n /yes\r\n\nbody";
+    #[tokio::test]
+    async fn the_result_does_not_depend_on_how_the_bytes_arrive() {
+        let answer = b"HTTP/1.1 103 Hints\r\nLocation: /no\r\n\r\nHTTP/1.2  302\nA b: c\n\
+            Transfer-Encoding: chunked\nLocation:\n /yes\r\n\n3\r\nbod\r\n1;a\r\ny\r\n0\r\n\r\n";
         for size in 1..=answer.len() {
-            let mut reader = HeadReader::default();
-            let mut chunks = answer.chunks(size);
-            let mut tidy = chunks.find_map(|chunk| reader.feed(chunk).unwrap()).unwrap();
-            tidy.extend(chunks.flatten());
-            assert_eq!(tidy, b"HTTP/1.1 302 \r\nlocation: /yes\r\n\r\nbody", "in chunks of {size}");
+            let mut stream = tokio::io::BufReader::with_capacity(size, &answer[..]);
+            let (head, mut text) = (read(&mut stream).await.unwrap(), Vec::new());
+            let body =
+                super::super::body::read(&mut stream, head.framing().unwrap(), 99, &mut text);
+            assert_eq!((body.await, head.status), (Some(()), 302));
+            assert_eq!(text, b"body");
+            assert_eq!(head.into_headers()["location"], "/yes");
         }
     }
 }

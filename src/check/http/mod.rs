@@ -1,13 +1,13 @@
 //! An HTTP check, with the kubelet's request and the kubelet's verdict.
 //!
-//! It drives hyper directly: reqwest always adds an Accept header, rewrites paths by browsers'
-//! rules, and gives no way in for an answer that Go reads and hyper does not.
+//! No HTTP/1 client can give either: reqwest always adds an Accept header and rewrites paths by
+//! browsers' rules, and hyper refuses answers that Go reads. HTTP/2 is left to hyper.
 
+mod body;
 mod exchange;
 mod head;
 mod redirect;
 mod request;
-mod tidy;
 
 use hyper::header::RETRY_AFTER;
 use tokio::time::{Instant, timeout_at};
@@ -79,17 +79,17 @@ async fn follow(
 ) -> Result<Answer, Problem> {
     loop {
         let mut answer = exchange::send(check, &request).await?;
-        if check.expect.names_status(answer.status()) {
+        if check.expect.names_status(answer.status) {
             return Ok(answer);
         }
-        let Some(next) = redirect::next(&request, answer.status(), answer.headers())? else {
+        let Some(next) = redirect::next(&request, answer.status, &answer.headers)? else {
             return Ok(answer);
         };
         if *redirects == MAX_REDIRECTS {
             return Err(Problem::new(Cause::BadResponse, "stopped after 10 redirects"));
         }
         if answer.length().is_none_or(|length| length <= MAX_REDIRECT_BODY_BYTES as u64) {
-            answer.read(MAX_REDIRECT_BODY_BYTES, &mut Vec::new()).await.ok();
+            answer.read(MAX_REDIRECT_BODY_BYTES, &mut Vec::new()).await;
         }
         *redirects += 1;
         request = next;
@@ -97,13 +97,13 @@ async fn follow(
 }
 
 async fn judge(check: &Http, mut answer: Answer, secrets: &Secrets, deadline: Instant) -> Attempt {
-    let status = answer.status();
+    let status = answer.status;
     let mut body = Vec::new();
     // The kubelet reads the body before it looks at the status, and discards the result if that
     // fails: even a 500 is then no verdict.
     let broken = match timeout_at(deadline, answer.read(MAX_BODY_BYTES, &mut body)).await {
-        Ok(Ok(())) => None,
-        Ok(Err(_)) => Some((Cause::BadResponse, "broke off")),
+        Ok(Some(())) => None,
+        Ok(None) => Some((Cause::BadResponse, "broke off")),
         Err(_) => Some((Cause::Timeout, "stalled")),
     };
     let text = secrets.scrub(&body);
@@ -115,7 +115,7 @@ async fn judge(check: &Http, mut answer: Answer, secrets: &Secrets, deadline: In
         None => check.expect.problem_with(status, &body),
     };
     let problem = problem.map(|problem| {
-        let retry_after = answer.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+        let retry_after = answer.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
         let retry_after = retry_after.filter(|value| status == 429 && value.len() <= 64);
         Problem { retry_after: retry_after.map(str::to_owned), ..problem.quoting(&text) }
     });

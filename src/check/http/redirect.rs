@@ -6,7 +6,10 @@ use hyper::{
 };
 use url::Url;
 
-use super::{super::outcome::Problem, request::Request};
+use super::{
+    super::outcome::Problem,
+    request::{Request, find},
+};
 use crate::{
     api::cause::Cause,
     config::{
@@ -61,18 +64,17 @@ fn follow(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable> 
         address: Address { host: from.address.host.clone(), port },
         target: target.map_err(|_| Unusable)?,
     };
-    let has_own = |wanted| sent.headers.iter().any(|(name, _)| *name == wanted);
     let leaves_tls = from.https && !location.https;
+    let referer = HeaderValue::from_bytes(from.url().as_bytes()).ok().filter(|_| !leaves_tls);
     let login = match authority {
         Some(_) => spec::basic_login(&url).and_then(|login| login.value.0.parse().ok()),
-        None => sent.login.clone(),
+        None => find(&sent.from_redirect, &AUTHORIZATION),
     };
+    let added = [(REFERER, referer), (AUTHORIZATION, login)].into_iter();
+    let added = added.filter(|(name, _)| find(&sent.headers, name).is_none());
     Ok(Some(Request {
         custom_host: sent.custom_host.clone().filter(|_| scheme_and_rest.is_none()),
-        referer: HeaderValue::from_bytes(from.url().as_bytes())
-            .ok()
-            .filter(|_| !has_own(REFERER) && !leaves_tls),
-        login: login.filter(|_| !has_own(AUTHORIZATION)),
+        from_redirect: added.filter_map(|(name, value)| Some((name, value?))).collect(),
         headers: sent.headers.clone(),
         location,
     }))

@@ -1,14 +1,13 @@
 //! The request, header for header as the kubelet sends it.
 
-use http_body_util::Empty;
 use hyper::{
-    HeaderMap, Uri,
-    body::Bytes,
+    Uri,
     header::{
-        ACCEPT, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, HeaderName, HeaderValue, REFERER,
-        TRAILER, TRANSFER_ENCODING, USER_AGENT,
+        ACCEPT, CONNECTION, CONTENT_LENGTH, HOST, HeaderName, HeaderValue, TRAILER,
+        TRANSFER_ENCODING, USER_AGENT,
     },
 };
+use tonic::body::Body;
 
 use super::super::{
     outcome::Problem,
@@ -25,9 +24,8 @@ pub struct Request {
     /// A Host header names the site; it never changes where we dial.
     pub custom_host: Option<HeaderValue>,
     pub headers: Vec<(HeaderName, HeaderValue)>,
-    pub referer: Option<HeaderValue>,
-    /// From the user and password in a redirect's Location.
-    pub login: Option<HeaderValue>,
+    /// A Referer, and the Authorization for a user and password in the Location.
+    pub from_redirect: Vec<(HeaderName, HeaderValue)>,
 }
 
 impl Request {
@@ -39,8 +37,7 @@ impl Request {
             let value = value_of(header, &mut secrets).await?;
             headers.push((header.name.clone(), value));
         }
-        let first = |name| headers.iter().find(|(n, _)| *n == name).map(|(_, value)| value.clone());
-        let (host, agent, accept) = (first(HOST), first(USER_AGENT), first(ACCEPT));
+        let [host, agent, accept] = [HOST, USER_AGENT, ACCEPT].map(|name| find(&headers, &name));
         // Go sends only the first Host and User-Agent, and never takes framing from the caller.
         // An empty Accept or User-Agent removes that header.
         let has_empty_accept = accept.as_ref().is_some_and(HeaderValue::is_empty);
@@ -58,54 +55,57 @@ impl Request {
         }
         let custom_host = host.filter(|host| !host.is_empty());
         let location = check.location.clone();
-        Ok((Self { location, custom_host, headers, referer: None, login: None }, secrets))
+        Ok((Self { location, custom_host, headers, from_redirect: Vec::new() }, secrets))
     }
 
-    pub fn for_http1(&self) -> Result<hyper::Request<Empty<Bytes>>, Problem> {
-        let mut headers = HeaderMap::with_capacity(self.headers.len() + 3);
-        headers.insert(HOST, self.host()?);
-        headers.extend(self.in_order());
-        if !headers
-            .get_all(CONNECTION)
-            .iter()
-            .any(|value| value.as_bytes().eq_ignore_ascii_case(b"close"))
-        {
-            headers.append(CONNECTION, HeaderValue::from_static("close"));
+    /// Every part has been validated, so none can hold a line break.
+    pub fn for_http1(&self) -> Vec<u8> {
+        let Location { target, address, .. } = &self.location;
+        let mut bytes = Vec::with_capacity(256);
+        let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        put(&[b"GET ", target.as_str().as_bytes(), b" HTTP/1.1\r\nHost: "]);
+        match &self.custom_host {
+            Some(host) => put(&[host.as_bytes()]),
+            None => put(&[address.to_string().as_bytes()]),
         }
-        Ok(get(self.location.target.clone().into(), headers))
+        let mut has_close = false;
+        for (name, value) in self.in_order() {
+            has_close |= name == CONNECTION && value.as_bytes().eq_ignore_ascii_case(b"close");
+            put(&[b"\r\n", &title_case(name), b": ", value.as_bytes()]);
+        }
+        put(&[if has_close { b"\r\n\r\n" } else { b"\r\nConnection: close\r\n\r\n" }]);
+        bytes
     }
 
-    pub fn for_http2(&self) -> Result<hyper::Request<Empty<Bytes>>, Problem> {
+    pub fn for_http2(&self) -> Result<hyper::Request<Body>, Problem> {
+        let address = self.location.address.to_string();
         let uri = Uri::builder()
             .scheme(self.location.scheme())
-            .authority(self.host()?.as_bytes())
+            .authority(self.custom_host.as_ref().map_or(address.as_bytes(), HeaderValue::as_bytes))
             .path_and_query(self.location.target.clone());
-        Ok(get(uri.build().map_err(Problem::ours)?, self.in_order()))
-    }
-
-    fn host(&self) -> Result<HeaderValue, Problem> {
-        let own =
-            || HeaderValue::try_from(self.location.address.to_string()).map_err(Problem::ours);
-        self.custom_host.clone().map_or_else(own, Ok)
+        let request = hyper::Request::get(uri.build().map_err(Problem::ours)?);
+        let request =
+            self.in_order().fold(request, |request, (name, value)| request.header(name, value));
+        request.body(Body::empty()).map_err(Problem::ours)
     }
 
     /// User-Agent first, then the rest by name.
-    fn in_order(&self) -> HeaderMap {
-        let mut headers = self.headers.clone();
-        headers.extend(self.referer.clone().map(|referer| (REFERER, referer)));
-        headers.extend(self.login.clone().map(|login| (AUTHORIZATION, login)));
-        headers.sort_by(|(a, _), (b, _)| {
-            (a != USER_AGENT, a.as_str()).cmp(&(b != USER_AGENT, b.as_str()))
-        });
-        headers.into_iter().collect()
+    fn in_order(&self) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
+        let mut headers = Vec::from_iter(self.headers.iter().chain(&self.from_redirect));
+        headers.sort_by_key(|(name, _)| (name != USER_AGENT, name.as_str()));
+        headers.into_iter().map(|(name, value)| (name, value))
     }
 }
 
-fn get(uri: Uri, headers: HeaderMap) -> hyper::Request<Empty<Bytes>> {
-    let mut request = hyper::Request::new(Empty::new());
-    *request.uri_mut() = uri;
-    *request.headers_mut() = headers;
-    request
+pub fn find(headers: &[(HeaderName, HeaderValue)], wanted: &HeaderName) -> Option<HeaderValue> {
+    headers.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.clone())
+}
+
+fn title_case(name: &HeaderName) -> Vec<u8> {
+    let mut name = name.as_str().as_bytes().to_vec();
+    let initials = name.split_mut(|byte| *byte == b'-').filter_map(<[u8]>::first_mut);
+    initials.for_each(u8::make_ascii_uppercase);
+    name
 }
 
 async fn value_of(header: &Header, secrets: &mut Secrets) -> Result<HeaderValue, Problem> {

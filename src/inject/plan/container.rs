@@ -30,6 +30,7 @@ pub struct Gated {
     styles: PerProbe<Option<Style>>,
     /// The kubelet's startupProbe goes, and lives on as the gate's startup check.
     absorbs_startup: bool,
+    was_given_a_limit: bool,
     pub policy: Policy,
 }
 
@@ -97,14 +98,15 @@ impl Gated {
             return Ok(None);
         }
         let mut policy = settings.policy(name);
+        let was_given_a_limit = policy.has_limit();
         // Our limits act through the liveness probe. And with no readiness probe, only the
         // startupProbe keeps traffic away from an app that is still booting.
-        let absorbs_startup = policy.has_limit()
+        let absorbs_startup = was_given_a_limit
             && matches!(natives.startup, Some(Native { asks: Asks::App { .. }, .. }))
             && styles.startup.is_some()
             && styles.liveness.is_some()
             && natives.readiness.is_some();
-        if !policy.has_limit() {
+        if !was_given_a_limit {
             let budget = [&natives.startup, &natives.liveness]
                 .into_iter()
                 .flatten()
@@ -113,7 +115,15 @@ impl Gated {
             policy.enforce_after =
                 Some(OrNever(Some(DEFAULT_ENFORCE_AFTER.max(budget).min(MAX_ENFORCE_AFTER))));
         }
-        Ok(Some(Self { name: name.into(), at, natives, styles, absorbs_startup, policy }))
+        Ok(Some(Self {
+            name: name.into(),
+            at,
+            natives,
+            styles,
+            absorbs_startup,
+            was_given_a_limit,
+            policy,
+        }))
     }
 
     pub fn checks_port(&self, port: u16) -> bool {
@@ -179,7 +189,7 @@ impl Gated {
             let budget = rough(startup.budget);
             match self.natives.readiness {
                 _ if self.absorbs_startup => format!("its startupProbe, with a budget of {budget}, became the gate's startup check"),
-                None if self.policy.has_limit() => format!("its startupProbe keeps its budget of {budget}, as no readinessProbe would hold traffic back"),
+                None if self.was_given_a_limit => format!("its startupProbe keeps its budget of {budget}, as no readinessProbe would hold traffic back"),
                 _ => format!("its startupProbe keeps its budget of {budget}"),
             }
         }));

@@ -132,11 +132,13 @@ impl Native {
         let is_recorded = |key: &str| {
             key == TIMEOUT || (HANDLERS.contains(&key) && !matches!(self.asks, Asks::Command(_)))
         };
-        let before = spec
+        let mut before: Object = spec
             .iter()
             .filter(|(key, _)| is_recorded(key))
             .map(|(key, value)| (key.clone(), value.clone()))
             .collect();
+        // Their order differs after an eject, and a second inject must write the same record.
+        before.sort_keys();
         let mut handler = spec.get(name).and_then(Value::as_object).cloned().unwrap_or_default();
         handler.retain(|key, _| !HANDLER_FIELDS.contains(&key.as_str()));
         handler.extend(fields.as_object().cloned().unwrap_or_default());

@@ -21,9 +21,9 @@ impl Document<'_> {
             editor.splicer.replace_root(wanted);
         }
         let text = editor.splicer.finish()?;
-        let mut reread = Documents::new(&text);
-        let is_right = reread.next_document().ok()??.value()? == *wanted
-            && reread.next_document().ok()?.is_none();
+        let mut reread = Documents::without_comments(&text);
+        let is_right =
+            reread.next_document().ok()??.means(wanted) && reread.next_document().ok()?.is_none();
         is_right.then_some(text)
     }
 }

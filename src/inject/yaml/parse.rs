@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use granit_parser::{Event, Parser, ScalarStyle, Span, StrInput, StructureStyle};
+use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, Span, StrInput, StructureStyle};
 use serde_json::Value;
 
 use super::{
@@ -47,9 +47,26 @@ fn error(span: &Span, message: impl Into<String>) -> ParseError {
     ParseError { line: span.start.line(), message: message.into() }
 }
 
+fn too_deep() -> String {
+    format!("nested deeper than the limit of {MAX_DEPTH} levels")
+}
+
 impl<'a> Documents<'a> {
     pub fn new(source: &'a str) -> Self {
-        let options = granit_parser::options! { emit_anchor_events: true, max_buffered_comment_events: usize::MAX };
+        Self::reading(source, true)
+    }
+
+    /// Quicker, for documents that won't be edited.
+    pub fn without_comments(source: &'a str) -> Self {
+        Self::reading(source, false)
+    }
+
+    fn reading(source: &'a str, emit_comments: bool) -> Self {
+        let options = granit_parser::options! {
+            emit_comments: emit_comments,
+            emit_anchor_events: true,
+            max_buffered_comment_events: usize::MAX,
+        };
         Self {
             source,
             parser: Parser::new_from_str_with_options(source, options),
@@ -99,7 +116,9 @@ impl<'a> Documents<'a> {
                 Some(Ok((Event::Comment { .. }, span))) => self.comments.push(range(&span)),
                 Some(Ok(event)) => return Ok(event),
                 Some(Err(error)) => {
-                    return Err(ParseError { line: error.marker().line(), message: error.info() });
+                    let is_too_deep = matches!(error.kind(), ErrorKind::RecursionLimitExceeded);
+                    let message = if is_too_deep { too_deep() } else { error.info() };
+                    return Err(ParseError { line: error.marker().line(), message });
                 }
                 None => return Ok((Event::stream_end(), Span::default())),
             }
@@ -111,10 +130,8 @@ impl<'a> Documents<'a> {
         (event, span): (Event<'a>, Span),
         depth: usize,
     ) -> Result<(Node, Size), ParseError> {
-        let too_deep =
-            || error(&span, format!("nested deeper than the limit of {MAX_DEPTH} levels"));
         if depth > MAX_DEPTH {
-            return Err(too_deep());
+            return Err(error(&span, too_deep()));
         }
         let anchor = event.anchor_id().unwrap_or(0);
         let mut start =
@@ -153,7 +170,7 @@ impl<'a> Documents<'a> {
             _ => return Err(error(&span, "a value is missing")),
         };
         if depth + size.depth > MAX_DEPTH + 1 {
-            return Err(too_deep());
+            return Err(error(&span, too_deep()));
         }
         if anchor != 0 {
             self.anchors.insert(anchor, size);
@@ -184,6 +201,7 @@ impl<'a> Documents<'a> {
                 {
                     self.cursor = bracket.end;
                 }
+                members.shrink_to_fit();
                 return Ok((Kind::Collection { is_map, is_flow, members }, size));
             }
             let (start, key, event) = if is_map {

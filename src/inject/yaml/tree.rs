@@ -37,6 +37,7 @@ pub(super) struct Member {
     pub value: Node,
 }
 
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Key {
     /// In a list.
     None,
@@ -78,6 +79,28 @@ impl Node {
         }
         Some(value)
     }
+
+    /// Compares without building the value. False for whatever has an alias or a merge key.
+    fn plainly_means(&self, wanted: &Value) -> bool {
+        match (&self.kind, wanted) {
+            (Kind::Scalar { value, .. }, _) => value == wanted,
+            (Kind::Collection { is_map: false, members, .. }, Value::Array(items)) => {
+                members.len() == items.len()
+                    && members.iter().zip(items).all(|(m, item)| m.value.plainly_means(item))
+            }
+            (Kind::Collection { is_map: true, members, .. }, Value::Object(map)) => {
+                let mut members = Vec::from_iter(members.iter().map(|m| (&m.key, &m.value)));
+                let mut entries = Vec::from_iter(map);
+                members.sort_unstable_by_key(|(key, _)| *key);
+                entries.sort_unstable_by_key(|(key, _)| *key);
+                members.len() == entries.len()
+                    && members.into_iter().zip(entries).all(|((key, node), (name, value))| {
+                        matches!(key, Key::Name(key) if key == name) && node.plainly_means(value)
+                    })
+            }
+            _ => false,
+        }
+    }
 }
 
 /// What a merge key brings in. In a list of maps, the earlier ones win.
@@ -95,6 +118,10 @@ pub(super) fn merged(value: Value) -> Option<Map<String, Value>> {
 impl Document<'_> {
     pub fn value(&self) -> Option<Value> {
         self.root.value(&Anchors::new(), &mut Anchors::new())
+    }
+
+    pub fn means(&self, wanted: &Value) -> bool {
+        self.root.plainly_means(wanted) || self.value().as_ref() == Some(wanted)
     }
 
     /// The line of the node that a JSON pointer names, or of the nearest one above it.
