@@ -61,8 +61,8 @@ pub fn inject(text: &str) {
 #[test]
 fn seeded_damage_to_good_inputs_breaks_no_rule() {
     let mut random = fastrand::Rng::with_seed(7);
-    let targets: [(fn(&str), &str); 4] = [
-        (check, "http://me:pw@[::1]:80/a%20b?key=1#f grpcs://a:1/b"),
+    let targets = [
+        (check as fn(&str), "http://me:pw@[::1]:80/a%20b?key=1#f grpcs://a:1/b"),
         (config, include_str!("../tests/fixtures/config.yaml")),
         (state, include_str!("../tests/fixtures/gate-format-1.json")),
         (inject, include_str!("../tests/fixtures/before-inject.yaml")),

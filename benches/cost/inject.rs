@@ -1,4 +1,4 @@
-//! Time and peak memory of `inject`. Every document is a workload that it has to change.
+//! Time and peak memory of `inject`.
 
 use std::process::{Command, Stdio};
 
@@ -6,18 +6,26 @@ use crate::support::process::binary;
 
 const WORKLOAD: &str = include_str!("../../deploy/kustomize/slow-app.yaml");
 
+/// With this there is a workload in every 2.6 kB, which is usual in projects' release manifests.
+fn other_objects() -> String {
+    let rule = "  - apiGroups: [apps]\n    resources:\n      - deployments\n    verbs: [get, list, watch]\n";
+    let head = "apiVersion: rbac.authorization.k8s.io/v1\nkind: Role\nmetadata:\n  name: reader\n";
+    format!("---\n{head}rules:\n{}", rule.repeat(4)).repeat(4)
+}
+
 pub fn sizes() {
     println!("| input | seconds | peak memory, MiB |\n|---|---|---|");
-    let stream = |bytes: usize| format!("---\n{WORKLOAD}").repeat(bytes / WORKLOAD.len());
-    let list = |bytes: usize| {
-        let item = format!("- {}\n", WORKLOAD.trim_end().replace('\n', "\n  "));
-        format!("apiVersion: v1\nkind: List\nitems:\n{}", item.repeat(bytes / item.len()))
-    };
-    for megabytes in [10, 100] {
-        measure(&format!("{megabytes} MB as a stream"), &stream(megabytes * 1_000_000), true);
-    }
-    for megabytes in [10, 100] {
-        measure(&format!("{megabytes} MB as one List"), &list(megabytes * 1_000_000), true);
+    let workload = format!("---\n{WORKLOAD}");
+    let item = format!("- {}\n", WORKLOAD.trim_end().replace('\n', "\n  "));
+    for (kind, head, unit) in [
+        ("a usual mix of objects", "", workload.clone() + &other_objects()),
+        ("small workloads only", "", workload),
+        ("small workloads in one List", "apiVersion: v1\nkind: List\nitems:\n", item),
+    ] {
+        for megabytes in [10, 100] {
+            let input = format!("{head}{}", unit.repeat(megabytes * 1_000_000 / unit.len()));
+            measure(&format!("{megabytes} MB, {kind}"), &input, true);
+        }
     }
     let levels = (1..40).map(|n| format!("k{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9)));
     measure("an alias bomb, refused", &format!("k0: &a0 x\n{}", String::from_iter(levels)), false);

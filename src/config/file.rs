@@ -24,6 +24,8 @@ pub const MAX_BYTES: u64 = input::MIB;
 /// Far more than any real config has, and few enough to expand at once within our memory limit.
 const MAX_NODES: usize = 50_000;
 
+const SHAPE: &str = "a config is plain YAML or JSON with `version: 1` and `containers`";
+
 /// What the flags say, for whatever the file leaves out.
 pub struct Defaults {
     pub app_host: String,
@@ -182,6 +184,12 @@ fn explain(error: Error) -> String {
         Error::Budget { .. } => format!(
             "too large or too deep once aliases are expanded (the limit is {MAX_NODES} values)"
         ),
-        error => error.render_with_formatter(&serde_saphyr::UserMessageFormatter),
+        error => {
+            let said = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            match error.location() {
+                Some(place) if place.line() == 1 => format!("{said}; {SHAPE}"),
+                _ => said,
+            }
+        }
     }
 }

@@ -95,6 +95,9 @@ fn an_error_names_the_place_and_the_way_out() {
         let error = parse(&with_check(check)).unwrap_err();
         assert!(error.contains(expected), "{check}: {error}");
     }
+    for shapeless in ["", "```yaml", "version: one"] {
+        assert!(parse(shapeless).unwrap_err().contains("with `version: 1` and"), "{shapeless}");
+    }
     assert!(parse("version: 2\ncontainers: {a: {}}").unwrap_err().contains("line 1, column 10"));
 }
 

@@ -10,6 +10,10 @@ use crate::{
 
 const STYLES: [&str; 3] = ["http", "grpc", "exec"];
 
+fn signal_sidecar(pod: &Pod, signal: &str) {
+    pod.shell(&format!("kill -{signal} $(ps -o pid,args | awk '$3 == \"serve\" {{print $1}}')"));
+}
+
 /// The first restart is immediate. The kubelet holds the next back for 10 s, and then for 20 s.
 fn kill_sidecar(namespace: &Namespace, pod: &Pod, times: u64) {
     for earlier in 0..times {
@@ -17,7 +21,7 @@ fn kill_sidecar(namespace: &Namespace, pod: &Pod, times: u64) {
             let sidecar = pod.container("readylatch");
             sidecar["restartCount"] == earlier && sidecar["started"] == true
         });
-        pod.shell("kill -KILL $(ps -o pid,args | awk '$3 == \"serve\" {print $1}')");
+        signal_sidecar(pod, "KILL");
     }
 }
 
@@ -45,6 +49,17 @@ fn a_killed_sidecar_comes_back_latched_and_the_app_is_not_restarted() {
     assert_eq!((&gate["latched"], &gate["generation"]), (&json!(true), &json!(1)));
     ours.shell("rm /tmp/busy");
     ours.becomes_ready_after(0);
+}
+
+#[test]
+fn a_frozen_sidecar_is_replaced_before_an_app_with_the_default_budget_is() {
+    let namespace = Namespace::new();
+    let liveness = json!({"livenessProbe": {"httpGet": {"port": 8080}}});
+    let ours = namespace.start(injected("", with(pod("ours", 0), liveness)));
+    ours.becomes_ready_after(0);
+    signal_sidecar(&ours, "STOP");
+    sidecar_comes_back(&namespace, &ours, 1);
+    each_passes_liveness(&namespace, &[ours], 1);
 }
 
 #[test]

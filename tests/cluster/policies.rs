@@ -63,6 +63,7 @@ fn a_debug_copy_that_only_sleeps_stays_up_with_its_probes_kept() {
     let namespace = Namespace::new();
     let original = with_startup_budget(10, pod("ours", 0));
     let mut original = injected("", original);
+    // The value of --enforce-after. Given as a flag, it would take the startupProbe away.
     original["spec"]["initContainers"][0]["args"][5] = "10s".into();
     namespace.start(original).becomes_ready_after(0);
     let copy = |name: &str, flags: &str| {

@@ -1,5 +1,7 @@
 //! Writes new values, in the manner of the text around them.
 
+use std::borrow::Cow;
+
 use serde::Serialize;
 use serde_json::{Value, ser::PrettyFormatter};
 
@@ -20,7 +22,7 @@ pub enum Manner<'a> {
 }
 
 pub fn document(value: &Value) -> String {
-    block(value, true, false) + "\n"
+    Block::written(true, |block| block.value(value, 0, false)) + "\n"
 }
 
 impl Manner<'_> {
@@ -28,9 +30,9 @@ impl Manner<'_> {
     /// A `|` text swallows what follows it, so the last value is one only if that is safe.
     pub fn member(self, key: Option<&str>, value: &Value, may_end_in_literal: bool) -> String {
         match (self, key) {
-            (Self::Block { indents_lists }, _) => {
-                block_member(key, value, indents_lists, may_end_in_literal)
-            }
+            (Self::Block { indents_lists }, _) => Block::written(indents_lists, |block| {
+                block.member(key, value, 0, may_end_in_literal)
+            }),
             (Self::Flow, Some(key)) => format!("{}: {}", string(key, true), flow(value)),
             (Self::Json { .. }, Some(key)) => format!("{}: {}", quoted(key), self.value(value)),
             (_, None) => self.value(value),
@@ -39,7 +41,9 @@ impl Manner<'_> {
 
     pub fn value(self, value: &Value) -> String {
         match self {
-            Self::Block { indents_lists } => block(value, indents_lists, false),
+            Self::Block { indents_lists } => {
+                Block::written(indents_lists, |block| block.value(value, 0, false))
+            }
             Self::Flow => flow(value),
             Self::Json { indent: "" } => escape_unprintable(&value.to_string()),
             Self::Json { indent } => {
@@ -54,40 +58,62 @@ impl Manner<'_> {
     }
 }
 
-fn block(value: &Value, indents_lists: bool, may_end_in_literal: bool) -> String {
-    let members: Vec<_> = match value {
-        Value::Object(map) if !is_inline(value) => {
-            map.iter().map(|(key, value)| (Some(key.as_str()), value)).collect()
-        }
-        Value::Array(items) if !is_inline(value) => {
-            items.iter().map(|value| (None, value)).collect()
-        }
-        Value::String(text) if may_end_in_literal && suits_literal(text) => {
-            return format!("|\n{}", text.trim_end_matches('\n'));
-        }
-        Value::String(text) => return string(text, false),
-        _ => return flow(value),
-    };
-    let lines = members.iter().enumerate().map(|(index, (key, value))| {
-        block_member(*key, value, indents_lists, may_end_in_literal || index + 1 < members.len())
-    });
-    lines.collect::<Vec<_>>().join("\n")
+struct Block {
+    text: String,
+    indents_lists: bool,
 }
 
-fn block_member(
-    key: Option<&str>,
-    value: &Value,
-    indents_lists: bool,
-    may_end_in_literal: bool,
-) -> String {
-    let text = block(value, indents_lists, may_end_in_literal);
-    let Some(key) = key.map(|key| string(key, false)) else {
-        return format!("- {}", indented(&text, "  "));
-    };
-    match value {
-        _ if is_inline(value) => format!("{key}: {}", indented(&text, "  ")),
-        Value::Array(_) if !indents_lists => format!("{key}:\n{text}"),
-        _ => format!("{key}:\n  {}", indented(&text, "  ")),
+impl Block {
+    fn written(indents_lists: bool, write: impl FnOnce(&mut Self)) -> String {
+        let mut block = Self { text: String::new(), indents_lists };
+        write(&mut block);
+        block.text
+    }
+
+    fn new_line(&mut self, depth: usize) {
+        self.text.push('\n');
+        (0..depth).for_each(|_| self.text.push_str("  "));
+    }
+
+    fn value(&mut self, value: &Value, depth: usize, may_end_in_literal: bool) {
+        let members: Vec<_> = match value {
+            Value::Object(map) if !is_inline(value) => {
+                map.iter().map(|(key, value)| (Some(key.as_str()), value)).collect()
+            }
+            Value::Array(items) if !is_inline(value) => {
+                items.iter().map(|value| (None, value)).collect()
+            }
+            Value::String(text) if may_end_in_literal && suits_literal(text) => {
+                self.text.push('|');
+                return text.lines().for_each(|line| {
+                    self.new_line(depth);
+                    self.text.push_str(line);
+                });
+            }
+            Value::String(text) => return self.text.push_str(&string(text, false)),
+            _ => return self.text.push_str(&flow(value)),
+        };
+        for (index, (key, value)) in members.iter().enumerate() {
+            if index > 0 {
+                self.new_line(depth);
+            }
+            self.member(*key, value, depth, may_end_in_literal || index + 1 < members.len());
+        }
+    }
+
+    fn member(&mut self, key: Option<&str>, value: &Value, depth: usize, may_end_in_literal: bool) {
+        let is_below_key = key.is_some() && !is_inline(value);
+        let depth = depth + usize::from(!is_below_key || self.indents_lists || value.is_object());
+        match key {
+            Some(key) => self.text.extend([&string(key, false), ":"]),
+            None => self.text.push('-'),
+        }
+        if is_below_key {
+            self.new_line(depth)
+        } else {
+            self.text.push(' ')
+        }
+        self.value(value, depth, may_end_in_literal);
     }
 }
 
@@ -110,7 +136,7 @@ fn is_inline(value: &Value) -> bool {
 
 fn flow(value: &Value) -> String {
     match value {
-        Value::String(text) => string(text, true),
+        Value::String(text) => string(text, true).into(),
         Value::Array(items) => {
             format!("[{}]", items.iter().map(flow).collect::<Vec<_>>().join(", "))
         }
@@ -134,7 +160,7 @@ fn suits_literal(text: &str) -> bool {
 }
 
 /// Bare only if no version of YAML could take it for anything but text.
-fn string(text: &str, in_flow: bool) -> String {
+fn string(text: &str, in_flow: bool) -> Cow<'_, str> {
     let punctuation = if in_flow { "_./-" } else { "_./-?=:" };
     let word = text.strip_prefix("--").unwrap_or(text);
     let begins_safely = word.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
@@ -142,13 +168,13 @@ fn string(text: &str, in_flow: bool) -> String {
     let is_bare = begins_safely
         && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
         && !text.ends_with(':')
-        && scalar::plain(&text.to_ascii_lowercase()).is_string();
+        && !scalar::could_be_other_than_text(text);
     if is_bare {
-        text.to_owned()
+        text.into()
     } else if text.contains('"') && is_printable(text) {
-        format!("'{}'", text.replace('\'', "''"))
+        format!("'{}'", text.replace('\'', "''")).into()
     } else {
-        quoted(text)
+        quoted(text).into()
     }
 }
 
