@@ -60,3 +60,17 @@ fn another_pod_cannot_reset_or_pause_the_gate() {
     assert_eq!((&gate["generation"], &gate["phase"]), (&json!(1), &json!("ready")));
     assert_has(&ours.log(), "refused a postStart call");
 }
+
+#[test]
+fn an_http_hook_with_a_token_protects_the_second_boot() {
+    let namespace = Namespace::new();
+    namespace.apply_example("http-hook");
+    namespace.kubectl("rollout status deployment/http-hook --timeout 300s");
+    let pod = namespace.pod(namespace.items("pods")[0]["metadata"]["name"].as_str().unwrap());
+    pod.becomes_ready_after(0);
+    // As PID 1, httpd takes no signal from within. But a new image restarts a container too.
+    namespace.kubectl(&format!("set image pod/{} app=readylatch-test-app:1", pod.name));
+    pod.becomes_ready_after(1);
+    assert_eq!(pod.gate()["generation"], 2);
+    assert_has(&pod.log(), "postStart: generation 2 began");
+}

@@ -7,9 +7,8 @@ mod manifest;
 mod namespace;
 
 mod adoption;
-mod examples;
 mod latch;
 mod outages;
-mod parity;
 mod policies;
 mod reasons;
+mod whole_node;

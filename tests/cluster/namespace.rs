@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::support::{
-    becomes_true,
+    becomes_true, in_project,
     process::{Ran, run, run_with_input},
 };
 
@@ -79,6 +79,10 @@ impl Namespace {
     #[track_caller]
     pub fn get(&self, what: &str) -> Value {
         serde_json::from_str(&self.kubectl(&format!("get {what} -o json"))).unwrap()
+    }
+
+    pub fn apply_example(&self, name: &str) {
+        self.kubectl(&format!("apply -f {}", in_project(&format!("deploy/{name}.yaml"))));
     }
 
     pub fn items(&self, what: &str) -> Vec<Value> {
@@ -158,6 +162,19 @@ impl Pod<'_> {
             assert_ne!(app["ready"], true);
             app["restartCount"].as_u64() >= Some(2)
         });
+    }
+
+    /// Waits for that many more passes, and for readiness with no restart.
+    #[track_caller]
+    pub fn goes_on_passing_liveness(&self, times: u64) {
+        let passes = || {
+            let metrics = self.exec("app", &["wget", "-qO-", "http://127.0.0.1:7311/metrics"]).out;
+            let line = metrics.lines().find(|line| line.contains(r#""liveness",status="pass""#));
+            line.and_then(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).unwrap_or_default()
+        };
+        let before = passes();
+        self.namespace.until("it goes on being probed", || passes() >= before + times);
+        self.becomes_ready_after(0);
     }
 
     pub fn exec(&self, container: &str, command: &[&str]) -> Ran {

@@ -1,14 +1,11 @@
-//! What happens to the app when the sidecar, the kubelet or the node has a bad moment.
+//! What happens to the app when the sidecar is down.
 
 use serde_json::json;
 
 use crate::{
     manifest::{SLOW_BOOT, container, get, injected, pod, push, with},
     namespace::{Namespace, Pod},
-    support::{assert_has, process::run, sleep_ms},
 };
-
-const STYLES: [&str; 3] = ["http", "grpc", "exec"];
 
 fn signal_sidecar(pod: &Pod, signal: &str) {
     pod.shell(&format!("kill -{signal} $(ps -o pid,args | awk '$3 == \"serve\" {{print $1}}')"));
@@ -59,7 +56,7 @@ fn a_frozen_sidecar_is_replaced_before_an_app_with_the_default_budget_is() {
     ours.becomes_ready_after(0);
     signal_sidecar(&ours, "STOP");
     sidecar_comes_back(&namespace, &ours, 1);
-    each_passes_liveness(&namespace, &[ours], 1);
+    ours.goes_on_passing_liveness(1);
 }
 
 #[test]
@@ -83,73 +80,4 @@ fn with_the_sidecar_in_back_off_an_exec_probed_app_lives_and_its_reset_is_not_lo
     assert_eq!(ours.gate()["generation"], 2);
     ours.becomes_ready_after(1);
     assert!(!ours.events().contains("FailedPostStartHook"));
-}
-
-/// A Guaranteed pod in each style, so the sidecar has its CPU limit. The probes have the default
-/// timeout and come every second.
-fn healthy_pods(namespace: &Namespace) -> [Pod<'_>; 3] {
-    let probe = |path| json!({"httpGet": {"path": path, "port": 8080}, "periodSeconds": 1});
-    let mut startup = probe("/ready");
-    startup["failureThreshold"] = 30.into();
-    let fields = json!({
-        "startupProbe": startup, "readinessProbe": probe("/ready"), "livenessProbe": probe("/live"),
-        "resources": {"limits": {"cpu": "250m", "memory": "64Mi"}},
-    });
-    let pods = STYLES.map(|style| {
-        namespace.start(injected(&format!("--style {style}"), with(pod(style, 0), fields.clone())))
-    });
-    for pod in &pods {
-        pod.becomes_ready_after(0);
-        assert_eq!(pod.object()["status"]["qosClass"], "Guaranteed");
-    }
-    pods
-}
-
-fn liveness_passes(pod: &Pod) -> u64 {
-    let metrics = pod.exec("app", &["wget", "-qO-", "http://127.0.0.1:7311/metrics"]).out;
-    let line = metrics.lines().find(|line| line.contains(r#"probe="liveness",status="pass""#));
-    line.and_then(|line| line.rsplit(' ').next()?.parse().ok()).unwrap_or_default()
-}
-
-fn each_passes_liveness(namespace: &Namespace, pods: &[Pod], times: u64) {
-    let before: Vec<_> = pods.iter().map(liveness_passes).collect();
-    for (pod, before) in pods.iter().zip(before) {
-        namespace.until("it goes on being probed", || liveness_passes(pod) >= before + times);
-        pod.becomes_ready_after(0);
-    }
-}
-
-#[test]
-#[ignore = "needs the throwaway node"]
-fn no_healthy_app_is_restarted_by_a_restart_of_the_kubelet() {
-    let namespace = Namespace::with_the_node_to_itself();
-    let pods = healthy_pods(&namespace);
-    let pid_file = format!("{}/kubelet.pid", std::env::var("NODE_DIR").unwrap());
-    let pid = || std::fs::read_to_string(&pid_file).unwrap();
-    let first = pid();
-    run(std::process::Command::new("sh").args(["-c", &format!("kill -KILL {first}")])).ok();
-    namespace.until("a new kubelet answers", || {
-        pid() != first && pods[0].exec("app", &["true"]).code == 0
-    });
-    each_passes_liveness(&namespace, &pods, 8);
-    assert_eq!(namespace.restarts(), 0);
-    pods.iter().for_each(|pod| assert_eq!(pod.gate()["generation"], 1));
-}
-
-#[test]
-#[ignore = "needs the throwaway node"]
-fn no_healthy_app_is_restarted_under_our_limits_with_every_core_busy() {
-    let namespace = Namespace::with_the_node_to_itself();
-    let pods = healthy_pods(&namespace);
-    let spin = "for n in $(seq $(($(nproc) * 2))); do timeout 300 sh -c 'while :; do :; done' & done; wait";
-    let fields = json!({
-        "command": ["sh", "-c", spin], "readinessProbe": null, "livenessProbe": null,
-        "resources": {"requests": {"cpu": "500m"}},
-    });
-    let burner = namespace.start(with(pod("burner", 0), fields));
-    burner.becomes_ready_after(0);
-    sleep_ms(2000);
-    assert_has(&burner.shell("top -bn2 -d1 | grep ^CPU: | tail -n1"), " 0% idle");
-    each_passes_liveness(&namespace, &pods, 20);
-    assert_eq!(namespace.restarts(), 0);
 }

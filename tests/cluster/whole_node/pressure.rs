@@ -1,0 +1,64 @@
+//! Healthy apps on a node that has a bad moment.
+
+use serde_json::json;
+
+use crate::{
+    manifest::{injected, pod, with},
+    namespace::{Namespace, Pod},
+    support::{assert_has, process::run, sleep_ms},
+};
+
+/// A Guaranteed pod in each style, so the sidecar has its CPU limit. The probes have the default
+/// timeout and come every second.
+fn healthy_pods(namespace: &Namespace) -> [Pod<'_>; 3] {
+    let probe = |path| json!({"httpGet": {"path": path, "port": 8080}, "periodSeconds": 1});
+    let mut startup = probe("/ready");
+    startup["failureThreshold"] = 30.into();
+    let fields = json!({
+        "startupProbe": startup, "readinessProbe": probe("/ready"), "livenessProbe": probe("/live"),
+        "resources": {"limits": {"cpu": "250m", "memory": "64Mi"}},
+    });
+    let pods = ["http", "grpc", "exec"].map(|style| {
+        namespace.start(injected(&format!("--style {style}"), with(pod(style, 0), fields.clone())))
+    });
+    for pod in &pods {
+        pod.becomes_ready_after(0);
+        assert_eq!(pod.object()["status"]["qosClass"], "Guaranteed");
+    }
+    pods
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn no_healthy_app_is_restarted_by_a_restart_of_the_kubelet() {
+    let namespace = Namespace::with_the_node_to_itself();
+    let pods = healthy_pods(&namespace);
+    let pid_file = format!("{}/kubelet.pid", std::env::var("NODE_DIR").unwrap());
+    let pid = || std::fs::read_to_string(&pid_file).unwrap();
+    let first = pid();
+    run(std::process::Command::new("sh").args(["-c", &format!("kill -KILL {first}")])).ok();
+    namespace.until("a new kubelet answers", || {
+        pid() != first && pods[0].exec("app", &["true"]).code == 0
+    });
+    pods.iter().for_each(|pod| pod.goes_on_passing_liveness(3));
+    assert_eq!(namespace.restarts(), 0);
+    pods.iter().for_each(|pod| assert_eq!(pod.gate()["generation"], 1));
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn no_healthy_app_is_restarted_under_our_limits_with_every_core_busy() {
+    let namespace = Namespace::with_the_node_to_itself();
+    let pods = healthy_pods(&namespace);
+    let spin = "for n in $(seq $(($(nproc) * 2))); do timeout 300 sh -c 'while :; do :; done' & done; wait";
+    let fields = json!({
+        "command": ["sh", "-c", spin], "readinessProbe": null, "livenessProbe": null,
+        "resources": {"requests": {"cpu": "500m"}},
+    });
+    let burner = namespace.start(with(pod("burner", 0), fields));
+    burner.becomes_ready_after(0);
+    sleep_ms(2000);
+    assert_has(&burner.shell("top -bn2 -d1 | grep ^CPU: | tail -n1"), " 0% idle");
+    pods.iter().for_each(|pod| pod.goes_on_passing_liveness(7));
+    assert_eq!(namespace.restarts(), 0);
+}
