@@ -4,10 +4,11 @@ use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom},
     path::Path,
+    time::Duration,
 };
 
 use crate::{
-    api::text,
+    api::{cause::Cause, report::Reason, text},
     config::container::{Progress, ProgressSource},
 };
 
@@ -20,44 +21,61 @@ pub struct Sight {
     pub quote: String,
 }
 
-/// `None` if there was nothing to see: no answer, no file, or no match.
-pub async fn look(progress: &Progress) -> Option<Sight> {
+/// Why a look saw nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Unseen {
+    /// No answer, no file or no match, which is no progress.
+    Nothing(String),
+    /// A fault of ours, which says nothing about the boot.
+    Blind(String),
+}
+
+pub async fn look(progress: &Progress) -> Result<Sight, Unseen> {
     // Beside its text, an answer has a status and a file has a size.
     let (number, text, summary) = match &progress.source {
         ProgressSource::Check(check) => {
             let outcome = super::run(check).await;
-            let text = outcome.text?;
+            let text = outcome.text.ok_or_else(|| match outcome.reason {
+                Some(Reason { cause: Cause::SidecarError, fact, .. }) => Unseen::Blind(fact),
+                reason => Unseen::Nothing(reason.map(|reason| reason.fact).unwrap_or_default()),
+            })?;
             let status = outcome.http_status.map(|status| format!("status {status}"));
             let summary = text::quote(&text).or(status).unwrap_or_else(|| "an answer".into());
             (outcome.http_status.unwrap_or_default().into(), text, summary)
         }
         ProgressSource::File { path, timeout } => {
-            let path = path.clone();
-            let read = tokio::task::spawn_blocking(move || size_and_tail(&path));
-            let (size, text) = tokio::time::timeout(*timeout, read).await.ok()?.ok()?.ok()?;
+            let (size, text) = read(path, *timeout).await?;
             let last_line =
                 text.lines().rev().find_map(text::quote).filter(|_| !text.contains('\0'));
             let summary = last_line.unwrap_or_else(|| format!("{size} bytes"));
             (size, text, summary)
         }
     };
-    match &progress.pattern {
-        None => Some(Sight { fingerprint: fingerprint(number, &text), quote: summary }),
-        Some(pattern) => {
-            let last =
-                pattern.0.find_iter(&text).filter(|found| !found.is_empty()).last()?.as_str();
-            Some(Sight {
-                fingerprint: fingerprint(0, last),
-                quote: text::one_line(last, text::MAX_QUOTE_CHARS),
-            })
-        }
-    }
+    let Some(pattern) = &progress.pattern else {
+        return Ok(Sight { fingerprint: fingerprint(number, &text), quote: summary });
+    };
+    let last = pattern.0.find_iter(&text).filter(|found| !found.is_empty()).last();
+    let last = last.ok_or_else(|| Unseen::Nothing("the pattern does not match".into()))?.as_str();
+    Ok(Sight {
+        fingerprint: fingerprint(0, last),
+        quote: text::one_line(last, text::MAX_QUOTE_CHARS),
+    })
+}
+
+async fn read(path: &Path, timeout: Duration) -> Result<(u64, String), Unseen> {
+    let owned = path.to_owned();
+    let read = tokio::task::spawn_blocking(move || size_and_tail(&owned));
+    let read = async { tokio::time::timeout(timeout, read).await?? };
+    read.await.map_err(|error: io::Error| match error.kind() {
+        io::ErrorKind::NotFound => Unseen::Nothing(format!("{} does not exist", path.display())),
+        _ => Unseen::Blind(format!("{} can't be read: {error}", path.display())),
+    })
 }
 
 fn size_and_tail(path: &Path) -> io::Result<(u64, String)> {
     // Opening a pipe would block this thread for good.
     if !path.metadata()?.is_file() {
-        return Err(io::ErrorKind::InvalidInput.into());
+        return Err(io::Error::other("not a file"));
     }
     let mut file = File::open(path)?;
     let size = file.metadata()?.len();

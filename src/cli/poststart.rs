@@ -38,9 +38,13 @@ enum Handler {
 }
 
 pub async fn run(arguments: Arguments) -> Result<(), Failure> {
-    if let Ok(client) = arguments.sidecar.client() {
-        let pause = arguments.pause.as_deref().filter(|pause| !pause.is_empty());
-        note(&hook::reset(&client, arguments.hook_token.as_deref(), pause).await);
+    let pause = arguments.pause.as_deref().filter(|pause| !pause.is_empty());
+    match arguments.sidecar.client() {
+        Ok(client) => note(&hook::reset(&client, arguments.hook_token.as_deref(), pause).await),
+        Err(Failure::Usage(why) | Failure::Failed(why)) => {
+            note(&format!("the latch was not reset: {why}"))
+        }
+        Err(Failure::Said) => {}
     }
     if let Some((program, rest)) = arguments.command.split_first() {
         let error = Command::new(program).args(rest).exec();

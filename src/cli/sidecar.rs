@@ -14,22 +14,31 @@ use crate::{
 /// For the commands that a person runs.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
+// The values are checked later and not by clap, because a bad one must not fail a hook.
 #[derive(Args)]
 pub struct SidecarFlags {
     /// The sidecar's state folder; its socket is used instead of --addr
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// The sidecar's address
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7311", value_parser = parse_address)]
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7311")]
     addr: String,
     /// Which container's gate; may be left out when there is one
-    #[arg(long, value_name = "NAME", value_parser = container::parse_name)]
+    #[arg(long, value_name = "NAME")]
     container: Option<String>,
 }
 
 impl SidecarFlags {
     pub fn client(self) -> Result<Client, Failure> {
-        Client::new(self.state_dir.map(Folder), &self.addr, self.container).map_err(Failure::Failed)
+        let address = match self.state_dir {
+            Some(_) => String::new(),
+            None => {
+                parse_address(&self.addr).map_err(|e| Failure::Usage(format!("--addr: {e}")))?
+            }
+        };
+        let container = self.container.as_deref().map(container::parse_name).transpose();
+        let container = container.map_err(|e| Failure::Usage(format!("--container: {e}")))?;
+        Client::new(self.state_dir.map(Folder), &address, container).map_err(Failure::Failed)
     }
 }
 

@@ -45,7 +45,7 @@ impl fmt::Display for Target {
             Self::Grpc(grpc) => {
                 let scheme = if grpc.tls.is_some() { "grpcs" } else { "grpc" };
                 let slash = if grpc.service.is_empty() { "" } else { "/" };
-                write!(f, "{scheme}://{}{slash}{}", grpc.address, grpc.service)
+                write!(f, "{scheme}://{}{slash}{}", grpc.address, grpc.service.escape_debug())
             }
         }
     }

@@ -43,7 +43,7 @@ impl PatienceFlags {
 #[derive(Args)]
 pub struct AppHostFlag {
     /// Where a handler with no host is dialled [default: $POD_IP, else 127.0.0.1]
-    #[arg(long, value_name = "HOST", value_parser = spec::parse_host)]
+    #[arg(long, value_name = "HOST")]
     app_host: Option<String>,
 }
 
@@ -51,7 +51,9 @@ impl AppHostFlag {
     /// The kubelet dials the pod's IP, never localhost.
     pub fn host(&self) -> Result<String, String> {
         match (&self.app_host, std::env::var("POD_IP").ok().filter(|ip| !ip.is_empty())) {
-            (Some(host), _) => Ok(host.clone()),
+            (Some(host), _) => {
+                spec::parse_host(host).map_err(|error| format!("--app-host: {error}"))
+            }
             (None, Some(ip)) => spec::parse_host(&ip).map_err(|error| format!("POD_IP: {error}")),
             (None, None) => Ok("127.0.0.1".into()),
         }
@@ -158,6 +160,7 @@ impl ServeFlags {
 
     fn containers(&self) -> Result<Vec<Container>, String> {
         let from_flags = self.container_from_flags()?;
+        let app_host = self.app_host.host()?;
         let (origin, text) = match (&self.config, &self.config_inline) {
             (Some(path), _) => {
                 let text = input::read_file(path, file::MAX_BYTES);
@@ -181,11 +184,8 @@ impl ServeFlags {
                  with a config; move them into {origin}"
             ));
         }
-        let defaults = Defaults {
-            app_host: self.app_host.host()?,
-            patience: self.patience.patience(),
-            limits: from_flags.limits,
-        };
+        let defaults =
+            Defaults { app_host, patience: self.patience.patience(), limits: from_flags.limits };
         file::parse(&text, &defaults).map_err(|error| format!("{origin}: {error}"))
     }
 

@@ -154,6 +154,7 @@ fn a_check_string_keeps_its_path_and_hides_its_secrets() {
             "GET http://a:1/?api_key=[redacted]&full=1",
         ),
         ("grpcs://a:1/my.Service", "grpcs://a:1/my.Service"),
+        ("grpc://a:1/b%0A", "grpc://a:1/b\\n"),
         ("tcp://a:80", "tcp://a:80"),
     ] {
         assert_eq!(spec::parse(text).unwrap().to_string(), shown);

@@ -30,6 +30,7 @@ impl Watched {
             memory.latest = PerProbe::default();
             memory.waiting_for = Results::default();
             memory.exec_readiness = None;
+            memory.unseen = None;
             let (generation, before) = (memory.gate.generation(), before.unwrap_or_default());
             self.announce(
                 memory,

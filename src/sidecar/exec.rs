@@ -24,7 +24,15 @@ impl Watched {
                 self.changed();
             }
         });
-        let mut decided = self.decided_by_gate(probe, deadline).await;
+        // A drain must not keep the command from setting the latch. It still gives the verdict.
+        let may_latch =
+            probe == Probe::Readiness && self.with_memory(|memory, _| !memory.gate.is_latched());
+        let mut decided = if may_latch {
+            self.follow_boot(probe, deadline).await;
+            None
+        } else {
+            self.decided_by_gate(probe, deadline).await
+        };
         if decided.is_none() && probe == Probe::Readiness {
             decided = self.unready_for_startup(deadline).await;
         }

@@ -12,6 +12,7 @@ use crate::{
         probe::Probe,
         report::{Reason, Status},
     },
+    check::progress::Unseen,
     gate::{Finding, Hold, Liveness, Moment},
 };
 
@@ -110,7 +111,10 @@ impl Watched {
                 ));
             }
             Liveness::Starting => {
-                let fact = format!("starting for {}, not yet ready", rough(gate.age(now)));
+                let mut fact = format!("starting for {}, not yet ready", rough(gate.age(now)));
+                if let Some(Unseen::Blind(why)) = &memory.unseen {
+                    fact = format!("{fact}; its progress is unknown, because {why}");
+                }
                 Verdict::warn(probe, gate, waiting(Cause::Starting, fact))
             }
             Liveness::DeadlinePassed => {
@@ -121,10 +125,11 @@ impl Watched {
                 Verdict::fail(probe, gate, waiting(Cause::StartupDeadline, fact))
             }
             Liveness::Stalled => {
-                let stalled = format!(
-                    "the boot has stalled for longer than {}",
-                    limit(self.config.limits.stall_timeout)
-                );
+                let timeout = limit(self.config.limits.stall_timeout);
+                let mut stalled = format!("the boot has stalled for longer than {timeout}");
+                if let Some(Unseen::Nothing(why)) = &memory.unseen {
+                    stalled = format!("{stalled} ({why})");
+                }
                 let quiet = rough(gate.quiet_for(now));
                 let fact = match memory.history.progress {
                     Some(_) => format!("{stalled}; the last progress was {quiet} ago"),

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     api::probe::{PerProbe, Probe},
-    check::{self, Outcome},
+    check::{self, Outcome, progress::Unseen},
     config::{check::Check, container::Container},
     gate::Finding,
 };
@@ -127,16 +127,23 @@ impl Watched {
     }
 
     async fn look_at_progress(self: Arc<Self>, generation: u64) {
-        if let Some(progress) = &self.config.progress {
-            let (fingerprint, quote) =
-                check::progress::look(progress).await.map(|s| (s.fingerprint, s.quote)).unzip();
-            self.with_memory(|memory, now| {
-                if memory.gate.look_at_progress(generation, fingerprint, now) {
-                    memory.history.progress = quote;
-                    self.changed();
+        let Some(progress) = &self.config.progress else { return };
+        let sight = check::progress::look(progress).await;
+        self.with_memory(|memory, now| {
+            let earlier = std::mem::replace(&mut memory.unseen, sight.as_ref().err().cloned());
+            if let Err(Unseen::Blind(why)) = &sight {
+                if earlier != memory.unseen {
+                    let container = self.name();
+                    tracing::error!(container, "the stall timeout can't act, because {why}");
                 }
-            });
-        }
+                return;
+            }
+            let (fingerprint, quote) = sight.ok().map(|s| (s.fingerprint, s.quote)).unzip();
+            if memory.gate.look_at_progress(generation, fingerprint, now) {
+                memory.history.progress = quote;
+                self.changed();
+            }
+        });
     }
 }
 

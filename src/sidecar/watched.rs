@@ -20,6 +20,7 @@ use crate::{
         probe::{PerProbe, Probe},
         report::{Detail, Status},
     },
+    check::progress::Unseen,
     config::{check::Address, container::Container},
     gate::{Gate, HoldKind, Moment},
     state::{self, Folder, saved::Saved},
@@ -46,6 +47,8 @@ pub(super) struct Memory {
     pub waiting_for: Results,
     /// The last result of the app's own readiness command.
     pub exec_readiness: Option<Results>,
+    /// Why the last look at the boot's progress saw nothing.
+    pub unseen: Option<Unseen>,
 }
 
 /// A probe's most recent answer.
@@ -72,6 +75,7 @@ impl Watched {
             latest: PerProbe::default(),
             waiting_for: Results::default(),
             exec_readiness: None,
+            unseen: None,
         };
         let watched = Arc::new(Self {
             groups: Group::for_each_probe(&config, reuse_for),

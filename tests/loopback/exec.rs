@@ -140,3 +140,12 @@ fn with_the_sidecar_down_the_command_stands_but_for_liveness_only_if_enforced() 
     run(readylatch("poststart --state-dir").arg(folder.path())).ok();
     assert_eq!(failing("live"), 0, "the marker says that the app has restarted");
 }
+
+#[test]
+fn a_drain_does_not_keep_the_readiness_command_from_setting_the_latch() {
+    let (sidecar, folder) = start("--exec-readiness");
+    sidecar.post("/drain?for=1h");
+    let drained = probe(folder.path(), "ready", Some("true"));
+    assert_eq!((drained.code, sidecar.is_latched()), (1, true));
+    assert_has(&drained.out, "draining");
+}

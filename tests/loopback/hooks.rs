@@ -109,3 +109,12 @@ fn their_http_hook_is_called_as_the_kubelet_would() {
     );
     assert_eq!(then(json!({"port": nobody.address.port()})), 1);
 }
+
+#[test]
+fn a_bad_variable_neither_fails_the_hook_nor_skips_the_apps_own() {
+    let folder = tempfile::tempdir().unwrap();
+    for variable in ["READYLATCH_APP_HOST", "READYLATCH_ADDR", "READYLATCH_CONTAINER"] {
+        let mut hook = readylatch("poststart --state-dir . -- echo theirs");
+        assert_eq!(run(hook.current_dir(&folder).env(variable, "?")).ok(), "theirs\n");
+    }
+}

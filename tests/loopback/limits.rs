@@ -149,3 +149,18 @@ fn a_hold_must_have_a_bounded_length() {
     assert!(too_long.code == 2 && too_long.err.contains("the maximum is 24h"), "{too_long:?}");
     assert_eq!(sidecar.status()["phase"], "starting");
 }
+
+#[test]
+fn a_progress_file_that_is_missing_is_a_stall_and_one_that_cannot_be_read_is_our_fault() {
+    let (app, folder) = (App::closed(), tempfile::tempdir().unwrap());
+    let following = |file: &str| {
+        let progress = format!("--progress file://{}/{file}", folder.path().display());
+        Sidecar::start(&format!("--live {} {progress} --stall-timeout 1ms", app.url("/")))
+    };
+    let (missing, unreadable) = (following("log"), following("."));
+    eventually("it has stalled", || missing.verdict("/livez") == "503 fail startup_stalled");
+    assert_has(&missing.get("/livez").message(), "log does not exist");
+    eventually("it has looked", || unreadable.get("/livez").message().contains("not a file"));
+    assert_eq!(unreadable.verdict("/livez"), "200 warn starting");
+    assert_eq!(unreadable.log().matches("the stall timeout can't act").count(), 1);
+}

@@ -59,6 +59,12 @@ fn enforce_after_is_30m_or_the_native_budget_unless_a_limit_is_given() {
 }
 
 #[test]
+fn a_limit_that_no_liveness_probe_would_meet_is_pointed_out() {
+    let said = |probe| ran("inject --startup-deadline 5m", &pod(probe)).err;
+    assert_eq!([READY, LIVE].map(|probe| said(probe).contains("no limit can act")), [true, false]);
+}
+
+#[test]
 fn a_startup_probe_keeps_its_budget_unless_a_limit_is_given() {
     let startup = "startupProbe: {tcpSocket: {port: 1}, failureThreshold: 30}";
     let original = pod(&format!("{startup}, {LIVE}, {READY}"));

@@ -101,6 +101,17 @@ fn a_container_added_after_inject_is_gated_by_the_next_which_keeps_flags_and_tun
 }
 
 #[test]
+fn edits_to_the_sidecars_args_or_config_are_never_undone_in_silence() {
+    let out = injected("", &pod(LIVE)).to_string();
+    for edited in [out.replace("30m", "3h"), out.replace("path: /live", "path: /other")] {
+        let again = ran("inject", &edited);
+        assert_has(&again.err, "were edited, and inject would undo that");
+        assert_eq!(again.ok(), edited);
+        assert_has(&ran("eject", &edited).err, "without the edits");
+    }
+}
+
+#[test]
 fn unknown_fields_are_kept() {
     let container = "{name: app, next: 2, livenessProbe: {next: 3, httpGet: {port: 1, next: 4}}}";
     let out = injected("", &pod_with("next: 1", container));
@@ -148,7 +159,9 @@ fn a_native_sidecar_goes_last_and_a_classic_one_first() {
 }
 
 #[test]
-fn a_manifest_injected_in_format_1_is_still_ejected() {
+fn a_manifest_injected_in_format_1_is_still_understood() {
+    let again = ran("inject", include_str!("../fixtures/injected-format-1.yaml"));
+    assert_has(&again.err, "web (readiness by http");
     let ejected = ran("eject", include_str!("../fixtures/injected-format-1.yaml")).ok();
     // To kubectl, though not to this test's reader, 010 is octal.
     let original = include_str!("../fixtures/before-inject.yaml").replace(": 010", ": 8");

@@ -92,6 +92,7 @@ fn random_pod(random: &mut Rng) -> Value {
         "{}",
         "annotations: {}",
         "annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: x}",
+        "annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: readylatch}",
     ][..];
     let mut pod = some_of(random, &[("metadata", metadata)]);
     pod.extend(

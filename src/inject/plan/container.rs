@@ -185,6 +185,9 @@ impl Gated {
         facts.extend(
             self.policy.stall_timeout.map(|limit| format!("--stall-timeout {}", exact(limit))),
         );
+        if self.was_given_a_limit && self.styles.liveness.is_none() {
+            facts.push("but no limit can act, since no liveness probe asks the gate".into());
+        }
         facts.extend(self.natives.startup.as_ref().map(|startup| {
             let budget = rough(startup.budget);
             match self.natives.readiness {

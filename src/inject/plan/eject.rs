@@ -23,7 +23,12 @@ pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, Problem
             );
         }
         (None, true) => (template.clone(), "removed its probes"),
-        (Some(Some(record)), false) => (undo(template, &record)?, "ejected"),
+        (Some(Some(record)), false) => {
+            let is_edited =
+                sidecar::find(template).is_some_and(|ours| record.is_edited_by_hand(ours));
+            let lost = "ejected, without the edits that were made to the sidecar's args or config";
+            (undo(template, &record)?, if is_edited { lost } else { "ejected" })
+        }
         (Some(record), true) => (
             undo(template, &record.unwrap_or_else(|| guess(template)))?,
             "ejected, and removed its probes",
@@ -95,7 +100,7 @@ pub fn undo(template: &Value, record: &Record) -> Result<Value, Problem> {
                     .as_str()
                     .unwrap_or_default()
                     .split(',')
-                    .filter(|volume| *volume != NAME);
+                    .filter(|volume| *volume != NAME || record.was_evictable);
                 *volumes = others.collect::<Vec<_>>().join(",").into();
             });
         });

@@ -75,6 +75,11 @@ pub fn inject(
         Some(None) => {
             return leave("it has a readylatch container that inject did not write", false);
         }
+        Some(Some(record)) if existing.is_some_and(|ours| record.is_edited_by_hand(ours)) => {
+            let why = "its sidecar's args or config were edited, and inject would undo that; \
+                       to change them, eject, edit the original and inject again";
+            return leave(why, false);
+        }
         Some(Some(record)) => (eject::undo(template, &record)?, record.flags),
     };
     remembered.extend(flags.clone());

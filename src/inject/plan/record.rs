@@ -13,6 +13,7 @@ use super::{
 };
 
 pub const VARIABLE: &str = "READYLATCH_ORIGINAL";
+pub const CONFIG_VARIABLE: &str = "READYLATCH_CONFIG_INLINE";
 const FORMAT_VERSION: u64 = 1;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -26,6 +27,11 @@ pub struct Record {
     pub containers: BTreeMap<String, ContainerRecord>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub added_default_container: bool,
+    /// The autoscaler's annotation already named our volume.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub was_evictable: bool,
+    /// Of the sidecar's arguments and config as we wrote them.
+    pub checksum: u32,
     #[serde(skip_serializing_if = "Object::is_empty")]
     pub blanks: Blanks,
 }
@@ -67,7 +73,19 @@ impl Record {
         }
     }
 
+    pub fn is_edited_by_hand(&self, sidecar: &Value) -> bool {
+        self.checksum != checksum(sidecar)
+    }
+
     pub fn to_variable(&self) -> String {
         escape_dollars(&serde_json::to_string(self).unwrap_or_default())
     }
+}
+
+/// FNV-1a, since unlike the standard library's hash it will be the same in every release.
+pub fn checksum(sidecar: &Value) -> u32 {
+    let config = items(sidecar.at("env")).filter(|variable| variable.at("name") == CONFIG_VARIABLE);
+    let texts = items(sidecar.at("args")).chain(config.map(|variable| variable.at("value")));
+    let bytes = texts.flat_map(|text| text.as_str().unwrap_or_default().bytes().chain([0]));
+    bytes.fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }

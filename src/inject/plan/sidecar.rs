@@ -8,7 +8,7 @@ use super::{
     CONTAINER_LISTS, FOLDER, Get, NAME, Problem,
     container::Gated,
     json::{Object, escape_dollars, items, object_at, open, open_list, open_map},
-    record::{self, Record},
+    record::{self, CONFIG_VARIABLE, Record},
     resources,
     settings::{Layout, Settings},
 };
@@ -26,7 +26,6 @@ use crate::{
 pub const EVICTABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 /// Without it, `kubectl logs` and `kubectl exec` would pick a classic sidecar, which comes first.
 pub const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
-const CONFIG_VARIABLE: &str = "READYLATCH_CONFIG_INLINE";
 /// Linux won't start a process with a longer variable.
 const MAX_VARIABLE_BYTES: usize = 127 * 1024;
 /// What people and other tools tune, and a second `inject` leaves as it finds it.
@@ -50,7 +49,9 @@ pub fn add(
     settings: &Settings,
     mut record: Record,
 ) -> Result<(), Problem> {
-    let mut container = container(pod, gated, settings)?;
+    let container = container(pod, gated, settings)?;
+    record.checksum = record::checksum(&container);
+    let mut container = without_nulls(container);
     let first_app = pod.pointer("/spec/containers/0/name").cloned().unwrap_or_default();
     let blanks = &mut record.blanks;
     let metadata = open_map(object_at(pod, "")?, "", "metadata", blanks)?;
@@ -62,6 +63,10 @@ pub fn add(
     let volumes = open(annotations, EVICTABLE_VOLUMES, "".into(), blanks);
     *volumes = match volumes.as_str() {
         Some("") => NAME.into(),
+        Some(all) if all.split(',').any(|volume| volume == NAME) => {
+            record.was_evictable = true;
+            all.into()
+        }
         Some(others) => format!("{others},{NAME}").into(),
         None => {
             return Err(Problem::new(
@@ -98,7 +103,7 @@ pub fn add(
     Ok(())
 }
 
-fn container(pod: &Value, gated: &[Gated], settings: &Settings) -> Result<Object, Problem> {
+fn container(pod: &Value, gated: &[Gated], settings: &Settings) -> Result<Value, Problem> {
     let (spec, port) = (pod.at("spec"), settings.port());
     let first_limit = gated.first().and_then(Gated::enforce_after);
     let shared_limit = first_limit
@@ -122,7 +127,7 @@ fn container(pod: &Value, gated: &[Gated], settings: &Settings) -> Result<Object
     }
     // The image names its user, which leaves room for platforms that assign one.
     let user = (*spec.at("securityContext").at("runAsUser") == 0).then_some(65_532);
-    let container = json!({
+    Ok(json!({
         "name": NAME,
         "image": settings.image.clone().unwrap_or_else(|| format!("{NAME}:{VERSION}")),
         "restartPolicy": (settings.layout == Layout::Native).then_some("Always"),
@@ -151,8 +156,7 @@ fn container(pod: &Value, gated: &[Gated], settings: &Settings) -> Result<Object
         })),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
-    });
-    Ok(without_nulls(container))
+    }))
 }
 
 fn without_nulls(value: Value) -> Object {
