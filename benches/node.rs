@@ -16,9 +16,9 @@ use namespace::Namespace;
 use serde_json::{Value, json};
 use support::{median, sleep_ms};
 
-const STARTS: usize = 15;
+const STARTS: usize = 9;
 const PODS: usize = 10;
-const WINDOWS: usize = 5;
+const WINDOWS: usize = 3;
 const WINDOW_SECONDS: u32 = 10;
 
 fn main() {

@@ -18,6 +18,8 @@ fn pod_with(cases: &[Case]) -> Value {
     let mut pod = injected("--probes live", with(pod("cases", 0), fields));
     pod["spec"]["containers"][0]["livenessProbe"].take();
     pod["spec"]["containers"][0]["lifecycle"].take();
+    // Or else containerd takes minutes to stop so many containers.
+    pod["spec"]["shareProcessNamespace"] = false.into();
     let sidecar = &mut pod["spec"]["initContainers"][0];
     let config = cases::config(cases, |n| SIDECAR_PORTS + n as u16);
     sidecar["env"][2]["value"] = config.replace('$', "$$").into();
