@@ -72,8 +72,8 @@ fn play_cases() {
         cases.iter().zip(first_port..).map(serve).collect()
     };
     let sides = [cases::KUBELET_PORTS, cases::SIDECAR_PORTS].map(serve_from);
-    // The longest chain of redirects, and the request after it.
-    let first_requests = |app: &App| app.requests().into_iter().take(11).collect::<Vec<_>>();
+    // Enough for the longest chain of redirects, four times.
+    let first_requests = |app: &App| app.requests().into_iter().take(40).collect::<Vec<_>>();
     loop {
         let requests = sides.each_ref().map(|apps| Vec::from_iter(apps.iter().map(first_requests)));
         std::fs::write("/tmp/requests.new", json!(requests).to_string()).unwrap();

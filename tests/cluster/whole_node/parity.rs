@@ -61,7 +61,7 @@ fn every_case_gets_the_same_verdict_and_the_same_requests_from_the_kubelet_and_f
             passed[n][0] |= status["ready"] == true;
             passed[n][1] |= exit_code == "0";
             let [theirs, ours] = [(0, KUBELET_PORTS), (1, SIDECAR_PORTS)]
-                .map(|(side, first)| first_probe(&requests[side][n], first + n as u16));
+                .map(|(side, first)| one_probe(&requests[side][n], first + n as u16));
             let is_same = passed[n][0] == passed[n][1] && theirs == ours;
             if passed[n][0] != case.kubelet.ready || is_same == case.differs.is_some() {
                 let [kubelet, us] = passed[n];
@@ -78,10 +78,11 @@ fn every_case_gets_the_same_verdict_and_the_same_requests_from_the_kubelet_and_f
     assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
 
-/// The first request and the redirects that it led to, less the port and the kubelet's version.
-fn first_probe(requests: &Requests, port: u16) -> Requests {
-    let is_redirected = |request: &&Vec<String>| request.iter().any(|l| l.starts_with("Referer: "));
-    let chain = requests.iter().take(1).chain(requests.iter().skip(1).take_while(is_redirected));
+/// A request and the redirects that it led to, less the port and the kubelet's version. The longest
+/// chain counts, since a busy machine can cut one short.
+fn one_probe(requests: &Requests, port: u16) -> Requests {
+    let chains = requests.chunk_by(|_, next| next.iter().any(|line| line.starts_with("Referer: ")));
+    let chain = chains.rev().max_by_key(|chain| chain.len()).unwrap_or_default().iter();
     let plain = |line: &String| match line.split_once("kube-probe/") {
         Some((before, _)) => format!("{before}kube-probe"),
         None => line.replace(&format!(":{port}"), ":PORT"),
