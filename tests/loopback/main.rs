@@ -14,4 +14,5 @@ mod limits;
 mod parity;
 mod process;
 mod reasons;
+mod released;
 mod state;

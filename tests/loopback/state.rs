@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use crate::support::{app::App, assert_has, eventually, sidecar::Sidecar, sleep_ms};
+use crate::support::{app::App, assert_has, eventually, sidecar::Sidecar, sleep_ms, this_boot};
 
 fn saved_text(folder: &Path) -> String {
     fs::read_to_string(folder.join("app.gate.json")).unwrap_or_default()
@@ -64,10 +64,6 @@ fn nothing_is_written_while_nothing_changes() {
 
 fn format_1(boot_id: &str) -> String {
     include_str!("../fixtures/gate-format-1.json").replace("BOOT_ID", boot_id)
-}
-
-fn this_boot() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim().into()
 }
 
 #[test]
