@@ -1,6 +1,6 @@
 //! Opens a connection, and names what went wrong with one by its type, never by its text.
 
-use std::{error::Error, io, net::SocketAddr};
+use std::{error::Error, io, net::SocketAddr, time::Duration};
 
 use rustix::io::Errno;
 use socket2::SockRef;
@@ -24,7 +24,11 @@ pub async fn tcp(address: &Address) -> Result<TcpStream, Problem> {
         }
         Some(Errno::CONNRESET) => reset(),
         Some(Errno::TIMEDOUT) => Problem::timeout("before it could connect"),
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => Problem::ours(error),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => {
+            Problem::ours(error)
+        }
+        // The pod has run out of local ports. The kubelet dials from the node, which has its own.
+        Some(Errno::ADDRNOTAVAIL) => Problem::ours(error),
         _ => Problem::new(Cause::Unreachable, format!("is unreachable: {error}")),
     })
 }
@@ -44,7 +48,16 @@ async fn connect_to(ip: SocketAddr) -> io::Result<TcpStream> {
     let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     // We speak first, so the handshake's last ACK can go with that and the app wakes only once.
     SockRef::from(&socket).set_tcp_quickack(false).ok();
-    socket.connect(ip).await
+    let stream = socket.connect(ip).await?;
+    // We dial an address of our own pod. If nothing listens there, the kernel may pick that very
+    // port for our end and connect the socket to itself. Go's dialer guards against the same
+    // (`selfConnect` in net/tcpsock_posix.go).
+    if stream.peer_addr().is_ok_and(|peer| stream.local_addr().is_ok_and(|own| own == peer)) {
+        // A reset leaves no TIME_WAIT behind, which would keep the app from binding its port.
+        SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+        return Err(Errno::CONNREFUSED.into());
+    }
+    Ok(stream)
 }
 
 pub fn closed() -> Problem {

@@ -119,3 +119,16 @@ fn a_jump_of_the_wall_clock_moves_no_timer() {
         eventually("the pause ends", || sidecar.status()["pause"].is_null());
     }
 }
+
+#[test]
+fn a_connection_that_the_kernel_loops_back_to_itself_counts_as_refused() {
+    // In a network of its own whose only local port is the one that is dialled.
+    let one_port = "ip link set lo up && echo 50000 50000 >/proc/sys/net/ipv4/ip_local_port_range \
+                    && exec \"$@\"";
+    for scheme in ["tcp", "http", "grpc"] {
+        let mut check = Command::new("unshare");
+        check.args(["--net", "sh", "-c", one_port, "sh", &binary(), "check", "--timeout=20s"]);
+        let ran = run(check.arg(format!("{scheme}://127.0.0.1:50000")));
+        assert_has(&ran.out, "fail (connection_refused)");
+    }
+}
