@@ -1,5 +1,7 @@
 //! Which redirects the kubelet follows, and with what request.
 
+use std::net::Ipv6Addr;
+
 use hyper::{
     HeaderMap,
     header::{AUTHORIZATION, HeaderValue, LOCATION, REFERER},
@@ -33,15 +35,24 @@ pub fn next(sent: &Request, status: u16, headers: &HeaderMap) -> Result<Option<R
 /// `Url` follows browsers' rules, so it is kept from the host and the query, where Go's differ.
 fn follow(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable> {
     let from = &sent.location;
-    let reference = reference.split('#').next().unwrap_or_default();
+    let (reference, fragment) = reference.split_once('#').unwrap_or((reference, ""));
+    if reference.contains(|c: char| c.is_ascii_control())
+        || !request_target::has_valid_escapes(fragment)
+    {
+        return Err(Unusable);
+    }
     let (reference, query) = match reference.split_once('?') {
         Some((reference, query)) => (reference, Some(query)),
         None => (reference, from.target.query().filter(|_| reference.is_empty())),
     };
-    if !request_target::has_valid_escapes(reference) || reference.starts_with(':') {
-        return Err(Unusable);
-    }
     let scheme_and_rest = reference.split_once(':').filter(|(scheme, _)| !scheme.contains('/'));
+    match scheme_and_rest {
+        Some((scheme, _)) if !is_scheme(scheme) => return Err(Unusable),
+        // Go looks no further into a URL such as `mailto:…`, which has no host.
+        Some((_, rest)) if !rest.starts_with('/') => return Ok(None),
+        _ if !request_target::has_valid_escapes(reference) => return Err(Unusable),
+        _ => {}
+    }
     let authority = scheme_and_rest.map_or(reference, |(_, rest)| rest).strip_prefix("//");
     // Port and scheme may change. Another host name, or none, ends the chain, and the probe passes.
     let is_elsewhere = match authority {
@@ -80,16 +91,40 @@ fn follow(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable> 
     }))
 }
 
-/// Go asks only that a port be digits, and compares the name as it is spelt.
+/// Mirrors `getScheme` in Go's net/url.
+fn is_scheme(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphabetic()) && is_spelt_with(text, "+-.")
+}
+
+/// Mirrors `parseAuthority` and `parseHost` in Go's net/url. A Location that they refuse fails the
+/// probe, while one that merely names another host passes it, so the difference decides a verdict.
 fn host_name(authority_and_path: &str) -> Result<&str, Unusable> {
     let authority = authority_and_path.split('/').next().unwrap_or_default();
-    let host_and_port = authority.rsplit('@').next().unwrap_or_default();
-    let (host, port) = match host_and_port.rsplit_once(':') {
-        Some((host, port)) if !host_and_port.ends_with(']') => (host, port),
-        _ => (host_and_port, ""),
+    let (login, host_and_port) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let (host, port, is_valid_host) = match host_and_port.strip_prefix('[') {
+        Some(bracketed) => {
+            let (host, rest) = bracketed.rsplit_once(']').ok_or(Unusable)?;
+            let port = if rest.is_empty() { "" } else { rest.strip_prefix(':').ok_or(Unusable)? };
+            let without_zone = host.split("%25").next().unwrap_or_default();
+            (host, port, without_zone.parse::<Ipv6Addr>().is_ok())
+        }
+        None => {
+            let (host, port) = host_and_port.rsplit_once(':').unwrap_or((host_and_port, ""));
+            // An escape may stand only for a byte outside ASCII, or for the per cent sign.
+            let is_allowed_escape = |rest: &str| rest.starts_with("25") || rest >= "8";
+            let ascii: String = host.chars().filter(char::is_ascii).collect();
+            let is_valid = is_spelt_with(&ascii, "-_.~!$&'()*+,;=:]<>\"%")
+                && host.split('%').skip(1).all(is_allowed_escape);
+            (host, port, is_valid)
+        }
     };
-    if host.contains([' ', '\\']) || !port.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err(Unusable);
-    }
-    Ok(host.trim_matches(['[', ']']))
+    let is_valid = is_valid_host
+        && port.bytes().all(|byte| byte.is_ascii_digit())
+        && is_spelt_with(login, "-._:~!$&'()*+,;=%@");
+    if is_valid { Ok(host) } else { Err(Unusable) }
+}
+
+/// Whether the text holds only ASCII letters, digits and these marks.
+fn is_spelt_with(text: &str, marks: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
 }
