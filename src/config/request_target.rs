@@ -90,7 +90,25 @@ pub fn redacted(target: &PathAndQuery) -> Cow<'_, str> {
 
 fn secret_value(pair: &str) -> Option<&str> {
     let (name, value) = pair.split_once('=')?;
+    suggests_a_credential(name).then_some(value)
+}
+
+/// For the name of a header or of a query parameter.
+pub fn suggests_a_credential(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    let suggestive = ["token", "key", "secret", "pass", "pwd", "auth", "sig", "credential"];
-    suggestive.iter().any(|word| name.contains(word)).then_some(value)
+    [
+        "token",
+        "key",
+        "secret",
+        "pass",
+        "pwd",
+        "auth",
+        "sig",
+        "credential",
+        "cookie",
+        "session",
+        "jwt",
+    ]
+    .iter()
+    .any(|word| name.contains(word))
 }

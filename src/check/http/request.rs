@@ -118,7 +118,7 @@ async fn value_of(header: &Header, secrets: &mut Secrets) -> Result<HeaderValue,
         value.push_str(content);
     }
     let value = value.trim_matches([' ', '\t']);
-    secrets.add(value);
+    secrets.add_header(&header.name, value);
     let unfit = |_| {
         Problem::ours(format!("the file for the header {} holds more than one line", header.name))
     };
