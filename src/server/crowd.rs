@@ -18,6 +18,10 @@ const MAX_WEIGHT: usize = 256;
 const HTTP2_WEIGHT: usize = 8;
 /// The latest arrivals may not have been read yet, so they don't count as idle.
 const NEWCOMERS: u64 = 16;
+/// The kubelet sends its request as soon as it has connected, so it is never silent for this long.
+const LONG_SILENCE: Duration = Duration::from_secs(1);
+/// The kubelet may run all three probes of a container at once, and `/ping` beside them.
+const USUAL_CONNECTIONS: usize = 4;
 
 pub struct Crowd {
     capacity: usize,
@@ -91,18 +95,10 @@ impl Crowd {
         lock(&self.room).weight > self.capacity / 8
     }
 
-    /// From the address that takes up most room: its oldest idle connection, else its oldest.
+    /// Closes the connection that is least likely to be a probe of the kubelet's.
     pub fn evict_one(&self) {
         let mut room = lock(&self.room);
-        let mut weights = HashMap::<_, usize>::new();
-        for guest in room.guests.values() {
-            *weights.entry(guest.address).or_default() += guest.weight;
-        }
-        let victim = room.guests.iter().max_by_key(|(number, guest)| {
-            let is_idle = guest.calls == 0 && **number + NEWCOMERS <= room.arrivals;
-            (weights.get(&guest.address), is_idle, std::cmp::Reverse(**number))
-        });
-        let task = victim.map(|(number, _)| *number).and_then(|number| room.remove(number)?.task);
+        let task = room.victim(Instant::now()).and_then(|number| room.remove(number)?.task);
         drop(room);
         if let Some(task) = task {
             task.abort();
@@ -136,6 +132,26 @@ impl Crowd {
 }
 
 impl Room {
+    /// In order: one that has long been silent, one from the address with most connections beyond
+    /// the usual few, one with no call in flight, and the oldest. Weight plays no part, or a gRPC
+    /// probe would be the first to go for speaking HTTP/2.
+    fn victim(&self, now: Instant) -> Option<u64> {
+        let mut counts = HashMap::<_, usize>::new();
+        for guest in self.guests.values() {
+            *counts.entry(guest.address).or_default() += 1;
+        }
+        let victim = self.guests.iter().max_by_key(|(number, guest)| {
+            let has_no_call = guest.calls == 0;
+            (
+                has_no_call && now - guest.active_at >= LONG_SILENCE,
+                counts.get(&guest.address).map(|count| count.saturating_sub(USUAL_CONNECTIONS)),
+                has_no_call && **number + NEWCOMERS <= self.arrivals,
+                std::cmp::Reverse(**number),
+            )
+        });
+        victim.map(|(number, _)| *number)
+    }
+
     fn remove(&mut self, number: u64) -> Option<Guest> {
         self.guests.remove(&number).inspect(|guest| self.weight -= guest.weight)
     }

@@ -64,6 +64,25 @@ fn a_flood_from_one_address_does_not_push_out_a_caller_from_another() {
 }
 
 #[test]
+fn a_table_that_many_addresses_have_filled_admits_the_kubelets_grpc_probes() {
+    let app = App::answering(200, "");
+    for (addresses, each) in [(36, 7), (250, 1)] {
+        let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
+        let sources = (0..addresses).flat_map(|n| [[127, 0, 1, n + 1]].repeat(each));
+        let _idle = Vec::from_iter(sources.map(|from| crowd::connect_from(from, sidecar.address)));
+        let probe = format!("check --timeout 20s --retries 0 grpc://{}/readyz", sidecar.address);
+        app.take_requests();
+        app.hold_answers(true);
+        std::thread::scope(|scope| {
+            let probes = [(); 3].map(|()| scope.spawn(|| sidecar.run(&probe)));
+            eventually("the app is asked", || !app.requests().is_empty());
+            app.hold_answers(false);
+            probes.into_iter().for_each(|probe| drop(probe.join().unwrap().ok()));
+        });
+    }
+}
+
+#[test]
 fn a_flood_of_probes_reaches_the_app_at_ten_a_second_at_most() {
     let app = App::answering(200, "");
     let sidecar = Sidecar::spawn(
