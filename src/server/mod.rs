@@ -62,7 +62,7 @@ pub async fn serve(config: Config) -> Result<(), String> {
 
     let address = port.local_addr().map_err(|error| error.to_string())?;
     tracing::info!(%address, version = VERSION, "listening");
-    warn_of_gaps(&config.containers);
+    warn_of_missing_limits(&config.containers);
     if socket.is_none() && !config.access.loopback_control && config.access.hook_token.is_none() {
         tracing::warn!("nothing can call /poststart; add --state-dir or --hook-token");
     }
@@ -104,21 +104,12 @@ async fn app_has_gone(sidecar: &Sidecar) {
     }
 }
 
-fn warn_of_gaps(containers: &[Container]) {
-    for Container { name, limits, checks, exec_readiness, .. } in containers {
-        let container = name.as_str();
-        if limits.is_unbounded() {
-            tracing::warn!(
-                container,
-                "no limit is set, so an app that never gets ready is never restarted; \
-                 see --enforce-after, --startup-deadline and --stall-timeout"
-            );
-        }
-        if *checks == Default::default() && !exec_readiness {
-            tracing::warn!(
-                container,
-                "no check is configured, so only `readylatch probe … -- COMMAND` can tell anything"
-            );
-        }
+fn warn_of_missing_limits(containers: &[Container]) {
+    for container in containers.iter().filter(|container| container.limits.is_unbounded()) {
+        tracing::warn!(
+            container = container.name,
+            "no limit is set, so an app that never gets ready is never restarted; \
+             see --enforce-after, --startup-deadline and --stall-timeout"
+        );
     }
 }

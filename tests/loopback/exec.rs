@@ -149,3 +149,10 @@ fn a_drain_does_not_keep_the_readiness_command_from_setting_the_latch() {
     assert_eq!((drained.code, sidecar.is_latched()), (1, true));
     assert_has(&drained.out, "draining");
 }
+
+#[test]
+fn a_worker_that_has_only_commands_starts_without_a_warning() {
+    let sidecar =
+        Sidecar::with_config("{version: 1, containers: {app: {}}}", "--enforce-after 30m");
+    assert!(!sidecar.log().contains("WARN"), "{}", sidecar.log());
+}
