@@ -6,13 +6,13 @@ use hyper::{
     body::Incoming,
     header::{CONTENT_TYPE, HeaderValue, USER_AGENT},
 };
-use tokio::time::{Instant, timeout_at};
 use tonic::Code;
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
 
 use super::{
+    deadline::Deadline,
     dial::{self, Stream},
     h2,
     outcome::{Attempt, Problem},
@@ -25,9 +25,9 @@ use crate::{
 
 const MAX_MESSAGE_BYTES: usize = 64 * 1024;
 
-pub async fn attempt(check: &Grpc, deadline: Instant) -> Attempt {
-    match timeout_at(deadline, call(check)).await {
-        Ok(Ok(status)) => {
+pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> Attempt {
+    match deadline.bound(call(check)).await {
+        Some(Ok(status)) => {
             let name = status.as_str_name();
             let problem = (status != ServingStatus::Serving).then(|| match status {
                 ServingStatus::ServiceUnknown => unknown_service(),
@@ -35,7 +35,7 @@ pub async fn attempt(check: &Grpc, deadline: Instant) -> Attempt {
             });
             Attempt { problem, http_status: None, text: Some(name.to_owned()) }
         }
-        Ok(Err(status)) => match dial::find::<Problem>(&status) {
+        Some(Err(status)) => match dial::find::<Problem>(&status) {
             Some(problem) => problem.clone().into(),
             None => Attempt {
                 problem: Some(refusal(&status)),
@@ -43,18 +43,18 @@ pub async fn attempt(check: &Grpc, deadline: Instant) -> Attempt {
                 text: Some(status.message().into()),
             },
         },
-        Err(_) => Problem::timeout("before it answered").into(),
+        None => Problem::timeout("before it answered").into(),
     }
 }
 
 /// A TLS server hangs up on plain text without a word, so only a handshake can tell.
-pub async fn look_for_tls(check: &Grpc, last: &mut Attempt, deadline: Instant) {
+pub async fn look_for_tls(check: &Grpc, last: &mut Attempt, deadline: Deadline<'_>) {
     let has_hung_up =
         last.problem.as_ref().is_some_and(|p| p.reason.cause == Cause::ConnectionReset);
     if has_hung_up && check.tls.is_none() {
         let any_certificate = Tls::default();
         let handshake = tls::connect(&check.address, &any_certificate, &[tls::H2]);
-        if let Ok(Ok(_)) = timeout_at(deadline, handshake).await {
+        if let Some(Ok(_)) = deadline.bound(handshake).await {
             *last = h2::only_tls().into();
         }
     }

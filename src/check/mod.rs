@@ -1,6 +1,7 @@
 //! Asks the app, as the kubelet would.
 
 pub mod command;
+mod deadline;
 mod dial;
 mod expect;
 mod grpc;
@@ -13,9 +14,10 @@ mod retry;
 mod secrets;
 mod tls;
 
+pub use deadline::{Deadline, Extension};
 pub use outcome::Outcome;
 use outcome::{Attempt, Problem};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use crate::config::check::{Address, Check, Target};
 
@@ -23,8 +25,12 @@ use crate::config::check::{Address, Check, Target};
 const USER_AGENT: &str = "kube-probe/1.34";
 
 pub async fn run(check: &Check) -> Outcome {
+    run_extensible(check, &Extension::default()).await
+}
+
+pub async fn run_extensible(check: &Check, extension: &Extension) -> Outcome {
     let started = Instant::now();
-    let deadline = started + check.patience.timeout;
+    let deadline = Deadline::after(check.patience.timeout, extension);
     let attempt = || async {
         // Boxed, so that a TCP check does not carry an HTTP check's buffers.
         match &check.target {
@@ -41,12 +47,12 @@ pub async fn run(check: &Check) -> Outcome {
     Outcome::new(&check.target, last, attempts, started.elapsed())
 }
 
-async fn connect_and_close(address: &Address, deadline: Instant) -> Attempt {
-    match timeout_at(deadline, dial::tcp(address)).await {
-        Ok(Ok(_connection)) => {
+async fn connect_and_close(address: &Address, deadline: Deadline<'_>) -> Attempt {
+    match deadline.bound(dial::tcp(address)).await {
+        Some(Ok(_connection)) => {
             Attempt { problem: None, http_status: None, text: Some(String::new()) }
         }
-        Ok(Err(problem)) => problem.into(),
-        Err(_) => Problem::timeout("before it could connect").into(),
+        Some(Err(problem)) => problem.into(),
+        None => Problem::timeout("before it could connect").into(),
     }
 }

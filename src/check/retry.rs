@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::outcome::{Attempt, Kind};
+use super::{
+    deadline::Deadline,
+    outcome::{Attempt, Kind},
+};
 
 const FIRST_WAIT: Duration = Duration::from_millis(25);
 
 /// The last attempt that ran to its end, and how many were begun.
 pub async fn until_answered<F: Future<Output = Attempt>>(
     retries: u32,
-    deadline: Instant,
+    deadline: Deadline<'_>,
     attempt: impl Fn() -> F,
 ) -> (Attempt, u32) {
     let is = |attempt: &Attempt, kind| attempt.problem.as_ref().is_some_and(|p| p.kind == kind);
@@ -20,7 +23,7 @@ pub async fn until_answered<F: Future<Output = Attempt>>(
     let mut wait = FIRST_WAIT;
     while is(&last, Kind::Unanswered) && attempts <= retries {
         let jittered = wait.mul_f64(0.8 + 0.4 * fastrand::f64());
-        if Instant::now() + jittered >= deadline {
+        if Instant::now() + jittered >= deadline.instant() {
             break;
         }
         sleep(jittered).await;
@@ -52,7 +55,8 @@ mod tests {
         let started = Instant::now();
         let steps = RefCell::new(script.iter().chain(script.last().into_iter().cycle()));
         let attempt = || std::future::ready(steps.borrow_mut().next().unwrap().clone().into());
-        let deadline = started + Duration::from_millis(900);
+        let extension = Default::default();
+        let deadline = Deadline::after(Duration::from_millis(900), &extension);
         let (last, attempts) = until_answered(retries, deadline, attempt).await;
         (last.problem.unwrap().reason.cause, attempts, started.elapsed())
     }

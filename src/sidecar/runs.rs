@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     Watched,
-    flight::{Flight, Ticket},
+    flight::{Flight, Pending},
     verdict::Results,
 };
 use crate::{
@@ -58,6 +58,7 @@ impl Watched {
         let group = &self.groups[probe];
         let started = Instant::now();
         let was_latched = self.with_memory(|memory, _| memory.gate.is_latched());
+        let generation = self.with_memory(|memory, _| memory.gate.generation());
         let mut ticket = self.join(probe);
         let stand_ins =
             |make: &dyn Fn(&Check) -> Outcome| Arc::new(group.checks.iter().map(make).collect());
@@ -70,17 +71,27 @@ impl Watched {
         if !was_latched && results.finding() == Finding::Passed {
             until(deadline, self.flush(LATCH_SAVE_WAIT)).await;
         }
-        (ticket.generation, results)
+        (generation, results)
     }
 
-    fn join(self: &Arc<Self>, probe: Probe) -> Ticket<Arc<Vec<Outcome>>> {
+    fn join(self: &Arc<Self>, probe: Probe) -> Pending<Arc<Vec<Outcome>>> {
         let generation = self.with_memory(|memory, _| memory.gate.generation());
-        self.groups[probe].flight.join(generation, || self.clone().fly(probe, generation))
+        self.groups[probe]
+            .flight
+            .join(generation, |extension| self.clone().fly(probe, generation, extension))
     }
 
-    async fn fly(self: Arc<Self>, probe: Probe, generation: u64) -> Arc<Vec<Outcome>> {
+    async fn fly(
+        self: Arc<Self>,
+        probe: Probe,
+        generation: u64,
+        extension: Arc<check::Extension>,
+    ) -> Arc<Vec<Outcome>> {
         let group = &self.groups[probe];
-        let outcomes = Arc::new(join_all(group.checks.iter().map(check::run)).await);
+        let outcomes = Arc::new(
+            join_all(group.checks.iter().map(|check| check::run_extensible(check, &extension)))
+                .await,
+        );
         for (name, outcome) in group.names.iter().zip(outcomes.iter()) {
             self.metrics.observe_check(self.name(), probe, name, outcome);
         }
@@ -119,7 +130,7 @@ impl Watched {
         }
         if self.config.progress.is_some() {
             let mut look =
-                self.progress.join(generation, || self.clone().look_at_progress(generation));
+                self.progress.join(generation, |_| self.clone().look_at_progress(generation));
             if probe == Probe::Liveness && suspects_stall {
                 until(deadline, look.result()).await;
             }

@@ -160,3 +160,19 @@ fn each_container_has_a_gate_of_its_own() {
     );
     assert_has(&sidecar.get("/livez").message(), "watches: db, web");
 }
+
+#[test]
+fn a_caller_does_not_inherit_the_timeout_of_an_earlier_one() {
+    let app = App::answering(200, "ok");
+    let sidecar = Sidecar::start(&format!("--ready {0} --live {0} --timeout 4s", app.url("/")));
+    sidecar.get("/readyz");
+    app.hold_answers(true);
+    thread::scope(|scope| {
+        let readiness = scope.spawn(|| sidecar.verdict("/readyz"));
+        sleep_ms(2000);
+        let liveness = scope.spawn(|| sidecar.verdict("/livez"));
+        assert_eq!(readiness.join().unwrap(), "504 fail timeout");
+        app.hold_answers(false);
+        assert_eq!(liveness.join().unwrap(), "200 pass");
+    });
+}

@@ -10,10 +10,10 @@ mod redirect;
 mod request;
 
 use hyper::header::RETRY_AFTER;
-use tokio::time::{Instant, timeout_at};
 
 use self::{exchange::Answer, request::Request};
 use super::{
+    deadline::Deadline,
     outcome::{Attempt, Kind, Problem},
     secrets::Secrets,
 };
@@ -26,22 +26,21 @@ const MAX_REDIRECT_BODY_BYTES: usize = 2 * 1024;
 /// The tenth redirect fails the probe.
 const MAX_REDIRECTS: u32 = 9;
 
-pub(super) async fn attempt(check: &Http, deadline: Instant) -> Attempt {
-    let (request, secrets) =
-        match timeout_at(deadline, Request::first(check, super::USER_AGENT)).await {
-            Ok(Ok(prepared)) => prepared,
-            Ok(Err(problem)) => return problem.into(),
-            Err(_) => return Problem::ours("a header's file could not be read in time").into(),
-        };
+pub(super) async fn attempt(check: &Http, deadline: Deadline<'_>) -> Attempt {
+    let (request, secrets) = match deadline.bound(Request::first(check, super::USER_AGENT)).await {
+        Some(Ok(prepared)) => prepared,
+        Some(Err(problem)) => return problem.into(),
+        None => return Problem::ours("a header's file could not be read in time").into(),
+    };
     let mut redirects = 0;
-    let mut attempt = match timeout_at(deadline, follow(check, request, &mut redirects)).await {
-        Ok(Ok(answer)) => judge(check, answer, &secrets, deadline).await,
-        Ok(Err(mut problem)) => {
+    let mut attempt = match deadline.bound(follow(check, request, &mut redirects)).await {
+        Some(Ok(answer)) => judge(check, answer, &secrets, deadline).await,
+        Some(Err(mut problem)) => {
             problem.reason.quote =
                 problem.reason.quote.map(|quote| secrets.scrub(quote.as_bytes()));
             problem.into()
         }
-        Err(_) => Problem::timeout("before it answered").into(),
+        None => Problem::timeout("before it answered").into(),
     };
     if let Some(problem) = attempt.problem.as_mut().filter(|_| redirects > 0) {
         problem.reason.fact = format!("was redirected and then {}", problem.reason.fact);
@@ -96,15 +95,20 @@ async fn follow(
     }
 }
 
-async fn judge(check: &Http, mut answer: Answer, secrets: &Secrets, deadline: Instant) -> Attempt {
+async fn judge(
+    check: &Http,
+    mut answer: Answer,
+    secrets: &Secrets,
+    deadline: Deadline<'_>,
+) -> Attempt {
     let status = answer.status;
     let mut body = Vec::new();
     // The kubelet reads the body before it looks at the status, and discards the result if that
     // fails: even a 500 is then no verdict.
-    let broken = match timeout_at(deadline, answer.read(MAX_BODY_BYTES, &mut body)).await {
-        Ok(Some(())) => None,
-        Ok(None) => Some((Cause::BadResponse, "broke off")),
-        Err(_) => Some((Cause::Timeout, "stalled")),
+    let broken = match deadline.bound(answer.read(MAX_BODY_BYTES, &mut body)).await {
+        Some(Some(())) => None,
+        Some(None) => Some((Cause::BadResponse, "broke off")),
+        None => Some((Cause::Timeout, "stalled")),
     };
     let text = secrets.scrub(&body);
     let problem = match broken {
