@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use crate::{
+    api::probe::Probe,
     config::{check::Patience, file, request_target, spec},
-    gate::{HoldKind, Limits, Moment},
+    gate::{Findings, HoldKind, Limits, Moment, Policy, Request, Step},
     inject::{self, Action, Job, Written},
     sidecar::History,
     state::saved::Saved,
@@ -30,14 +31,17 @@ pub fn config(text: &str) {
 
 /// Whatever the file said, a reset clears the latch.
 pub fn state(text: &str) {
-    let Ok(Saved::<History> { mut gate, notes: mut history, limits, .. }) =
-        serde_json::from_str(text)
+    let Ok(Saved::<History> { gate, notes: mut history, limits, .. }) = serde_json::from_str(text)
     else {
         return;
     };
+    let mut gate = gate.with_policy(Policy { limits, ..Policy::default() });
     for now in [0, 5000, u64::MAX].map(Moment) {
-        gate.liveness(&limits, now);
-        gate.suspects_stall(&limits, now);
+        for probe in Probe::ALL {
+            if let Step::Run(ticket) = gate.begin(Request::by_command(probe), now) {
+                gate.finish(ticket, Findings::Progress(Some(now.0)), now);
+            }
+        }
         history.boots(&gate, now);
         history.timeline(now);
         history.close_boot(&gate);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::routes;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Probe {
     Startup,
@@ -56,7 +56,7 @@ impl Probe {
 }
 
 /// One value for each probe.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PerProbe<T> {
     pub startup: T,
     pub readiness: T,

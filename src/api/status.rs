@@ -66,6 +66,8 @@ pub struct ProbeStatus {
     /// How long it has given this answer.
     pub for_ms: u64,
     pub asked_ago_ms: u64,
+    /// The age of `checks`. Those of a paused or drained probe are run for this very answer.
+    pub checked_ago_ms: Option<u64>,
     pub checks: Vec<CheckReport>,
 }
 

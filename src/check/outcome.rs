@@ -124,7 +124,7 @@ impl Outcome {
         Self::new(subject, Problem::timeout("before the probe's own deadline").into(), 1, waited)
     }
 
-    /// For a check whose task died.
+    /// For a check whose task died, or that a fault of ours left too little time.
     pub fn lost(subject: &dyn fmt::Display) -> Self {
         Self::new(
             subject,

@@ -15,7 +15,7 @@ use crate::{
 /// A log grows at its end, so that is the part of a large file that we read.
 const MAX_TAIL_BYTES: u64 = 16 * 1024;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Sight {
     pub fingerprint: u64,
     pub quote: String,

@@ -15,7 +15,7 @@ use crate::{
         routes, text,
     },
     check::command,
-    gate::{Finding, Liveness},
+    gate::{Basis, Finding, Policy, Request, Step},
     state,
 };
 
@@ -92,8 +92,8 @@ impl Prober<'_> {
     fn held_by_saved_gate(&self, error: &CallError) -> Option<Ruling> {
         let why = match (self.probe, self.saved_liveness()) {
             (Probe::Readiness, _) => return None,
-            (_, Some(Liveness::Paused)) => "it is paused",
-            (Probe::Liveness, Some(Liveness::Starting) | None) => "it is not known to be enforced",
+            (_, Some(Basis::Paused)) => "it is paused",
+            (Probe::Liveness, Some(Basis::Starting) | None) => "it is not known to be enforced",
             _ => return None,
         };
         Some(Ruling {
@@ -102,20 +102,26 @@ impl Prober<'_> {
         })
     }
 
-    fn saved_liveness(&self) -> Option<Liveness> {
+    fn saved_liveness(&self) -> Option<Basis> {
         let folder = self.client.folder.as_ref()?;
         let container = self.client.container.clone().or_else(|| folder.only_container())?;
         // Markers first: one is only removed after the gate that knows of it has been saved.
         let markers = folder.markers();
         let saved = folder.load::<IgnoredAny>(&container).ok()??;
-        let (mut gate, now) = (saved.gate, state::now());
+        let (mut gate, now) = (
+            saved.gate.with_policy(Policy { limits: saved.limits, ..Policy::default() }),
+            state::now(),
+        );
         for marker in markers
             .iter()
             .filter(|marker| marker.container.as_ref().is_none_or(|name| *name == container))
         {
             gate.reset(Some(&marker.name), now);
         }
-        Some(gate.liveness(&saved.limits, now))
+        Some(match gate.begin(Request::by_command(Probe::Liveness), now) {
+            Step::Answer(decision) => decision.basis,
+            Step::Run(_) => Basis::Findings,
+        })
     }
 }
 

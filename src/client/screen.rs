@@ -136,7 +136,15 @@ impl Screen {
             span(probe.for_ms)
         ));
         self.lines.extend(probe.hint.iter().map(|hint| format!("      hint: {}", inert(hint))));
-        probe.checks.iter().for_each(|check| self.check(check, probe.asked_ago_ms));
+        for check in &probe.checks {
+            self.check(check, probe.checked_ago_ms.unwrap_or(probe.asked_ago_ms));
+            // Under a pause or a drain, or among several failures, the line above does not say it.
+            if let Some(fact) = check.message.as_ref().filter(|fact| !probe.message.contains(*fact))
+            {
+                let body = check.body.as_ref().map(|body| format!(": {body}")).unwrap_or_default();
+                self.lines.push(format!("        {}", inert(&format!("{fact}{body}"))));
+            }
+        }
     }
 
     fn check(&mut self, check: &CheckReport, ago_ms: u64) {

@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use super::check::{Check, Patience, Pattern, Target};
 use crate::{
     api::probe::{PerProbe, Probe},
-    gate::Limits,
+    gate::{Limits, Policy, Source, StartupProbe},
 };
 
 #[derive(Debug)]
@@ -15,6 +15,7 @@ pub struct Container {
     pub checks: PerProbe<Vec<NamedCheck>>,
     /// Readiness is the app's own command, reported by `readylatch probe ready`.
     pub exec_readiness: bool,
+    pub startup_probe: StartupProbe,
     pub limits: Limits,
     pub progress: Option<Progress>,
 }
@@ -38,15 +39,41 @@ pub enum ProgressSource {
 }
 
 impl Container {
-    /// Startup defaults to readiness, and readiness to liveness. Liveness defaults to a TCP
-    /// connect, because a readiness check also fails for an app that is merely busy.
-    pub fn checks_for(&self, probe: Probe) -> Vec<NamedCheck> {
+    /// Startup defaults to readiness, and readiness to liveness unless it is a command. Liveness
+    /// defaults to a TCP connect, because a readiness check also fails for an app that is merely
+    /// busy.
+    fn source(&self, probe: Probe) -> Source {
+        let PerProbe { startup, readiness, liveness } = &self.checks;
+        let are_the_same = |a: &[NamedCheck], b: &[NamedCheck]| {
+            a.iter().map(|named| &named.check).eq(b.iter().map(|named| &named.check))
+        };
         match probe {
-            _ if !self.checks[probe].is_empty() => self.checks[probe].clone(),
-            Probe::Startup => self.checks_for(Probe::Readiness),
-            Probe::Readiness => self.checks.liveness.clone(),
-            Probe::Liveness => self.checks.readiness.iter().take(1).map(connect_to).collect(),
+            // One run then serves both, and readiness need not ask twice.
+            Probe::Startup if startup.is_empty() || are_the_same(startup, readiness) => {
+                self.source(Probe::Readiness)
+            }
+            _ if !self.checks[probe].is_empty() => Source::Checks(probe),
+            Probe::Readiness if self.exec_readiness => Source::Command,
+            Probe::Readiness if !liveness.is_empty() => Source::Checks(Probe::Liveness),
+            Probe::Liveness if !readiness.is_empty() => Source::Checks(Probe::Liveness),
+            _ => Source::None,
         }
+    }
+
+    pub fn checks_for(&self, probe: Probe) -> Vec<NamedCheck> {
+        match self.source(probe) {
+            _ if !self.checks[probe].is_empty() => self.checks[probe].clone(),
+            _ if probe == Probe::Liveness => {
+                self.checks.readiness.iter().take(1).map(connect_to).collect()
+            }
+            Source::Checks(origin) => self.checks[origin].clone(),
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn policy(&self) -> Policy {
+        let sources = PerProbe::from_fn(|probe| self.source(probe));
+        Policy { limits: self.limits, sources, startup: self.startup_probe }
     }
 
     pub fn validate(&self) -> Result<(), &'static str> {

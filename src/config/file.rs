@@ -17,7 +17,7 @@ use crate::{
         probe::{PerProbe, Probe},
         text,
     },
-    gate::Limits,
+    gate::{Limits, StartupProbe},
 };
 
 pub const MAX_BYTES: u64 = input::MIB;
@@ -64,6 +64,16 @@ struct RawContainer {
     /// Readiness is the app's own command, reported by `readylatch probe ready`.
     #[serde(default)]
     exec_readiness: bool,
+    /// Startup is the app's own command, so only `readylatch probe startup` can pass it.
+    #[serde(default)]
+    exec_startup: bool,
+    /// No startup check counts before this: the initialDelaySeconds of a startupProbe, such as 25s.
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
+    startup_delay: Option<Spanned<String>>,
+    /// For this long after the latch is set, liveness does not fail unless it has passed once: the
+    /// periodSeconds of a startupProbe, such as 10s.
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
+    startup_period: Option<Spanned<String>>,
     /// Run the liveness checks after this long even if the app was never ready: 30m, or never.
     #[cfg_attr(test, schemars(with = "Option<String>"))]
     enforce_after: Option<Spanned<String>>,
@@ -120,6 +130,11 @@ fn validate(
             liveness: checks(Probe::Liveness, raw.liveness, defaults)?,
         },
         exec_readiness: raw.exec_readiness,
+        startup_probe: StartupProbe {
+            delay: setting(raw.startup_delay, duration::parse, Duration::ZERO)?,
+            period: setting(raw.startup_period, duration::parse, Duration::ZERO)?,
+            is_command: raw.exec_startup,
+        },
         limits: Limits {
             enforce_after: setting(raw.enforce_after, limit, defaults.limits.enforce_after)?,
             startup_deadline: setting(
@@ -139,11 +154,11 @@ fn validate(
     Ok(container)
 }
 
-fn setting(
+fn setting<T>(
     raw: Option<Spanned<String>>,
-    parse: impl Fn(&str) -> Result<Option<Duration>, String>,
-    default: Option<Duration>,
-) -> Result<Option<Duration>, String> {
+    parse: impl Fn(&str) -> Result<T, String>,
+    default: T,
+) -> Result<T, String> {
     raw.map_or(Ok(default), |raw| parse(&raw.value).map_err(|error| at(raw.referenced, &error)))
 }
 

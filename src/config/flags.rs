@@ -18,7 +18,7 @@ use crate::{
         probe::{PerProbe, Probe},
         report::Detail,
     },
-    gate::Limits,
+    gate::{Limits, StartupProbe},
 };
 
 pub const MAX_RETRIES: u32 = 100;
@@ -210,6 +210,7 @@ impl ServeFlags {
                 liveness: checks(Probe::Liveness, &self.live)?,
             },
             exec_readiness: self.exec_readiness,
+            startup_probe: StartupProbe::default(),
             limits: Limits {
                 enforce_after: flags.enforce_after.and_then(|limit| limit.0),
                 startup_deadline: flags.startup_deadline.and_then(|limit| limit.0),

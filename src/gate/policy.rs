@@ -1,13 +1,20 @@
-//! What `/livez` does: the policy table, first row that applies.
+//! What a gate is told by the config. None of it changes while the sidecar runs.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Gate, Moment};
+use crate::api::probe::{PerProbe, Probe};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Policy {
+    pub limits: Limits,
+    pub sources: PerProbe<Source>,
+    pub startup: StartupProbe,
+}
 
 /// Bounds on a boot, timed from the generation's start, less the time paused.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Limits {
     pub enforce_after: Option<Duration>,
     pub startup_deadline: Option<Duration>,
@@ -20,50 +27,29 @@ impl Limits {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Liveness {
-    Paused,
-    DeadlinePassed,
-    Stalled,
-    Starting,
-    /// The liveness checks decide.
-    Enforced,
+/// What answers a probe that brings no command of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Source {
+    /// The checks that were written for the named probe, which may stand in for another.
+    Checks(Probe),
+    /// The last result of the app's readiness command.
+    Command,
+    /// Nothing is configured.
+    None,
+    /// The config is out of reach, as for a `readylatch probe` that has no state folder.
+    #[default]
+    Unknown,
 }
 
-impl Gate {
-    pub fn liveness(&self, limits: &Limits, now: Moment) -> Liveness {
-        let has_passed =
-            |limit: Option<Duration>| limit.is_some_and(|limit| self.age(now) >= limit);
-        if self.pause_at(now).is_some() {
-            Liveness::Paused
-        } else if self.is_latched() {
-            Liveness::Enforced
-        } else if has_passed(limits.startup_deadline) {
-            Liveness::DeadlinePassed
-        } else if limits.stall_timeout.is_some_and(|limit| self.progress.seen_still_for() >= limit)
-        {
-            Liveness::Stalled
-        } else if has_passed(limits.enforce_after) {
-            Liveness::Enforced
-        } else {
-            Liveness::Starting
-        }
-    }
-
-    /// The row that applies when a liveness check begun in `generation` comes back. A pause or a
-    /// restart in the meantime outranks its result.
-    pub fn liveness_after_check(&self, generation: u64, limits: &Limits, now: Moment) -> Liveness {
-        match self.liveness(limits, now) {
-            Liveness::Enforced if generation != self.generation => Liveness::Starting,
-            row => row,
-        }
-    }
-
-    /// Progress is only sampled when a probe comes, so silence alone proves nothing: when this is
-    /// true, the caller looks again before it asks for [`Gate::liveness`].
-    pub fn suspects_stall(&self, limits: &Limits, now: Moment) -> bool {
-        !self.is_latched()
-            && self.pause_at(now).is_none()
-            && limits.stall_timeout.is_some_and(|limit| self.quiet_for(now) >= limit)
-    }
+/// What the gate must know of the app's own startupProbe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StartupProbe {
+    /// The `initialDelaySeconds` of a startupProbe that has moved into the gate. A port that opens
+    /// early says nothing before then, so no pass counts.
+    pub delay: Duration,
+    /// Its `periodSeconds`. The kubelet could have taken that much longer than we did to see the
+    /// startup check pass, and would have sent no liveness probe until then.
+    pub period: Duration,
+    /// It is a command, which no other probe's pass can stand in for.
+    pub is_command: bool,
 }

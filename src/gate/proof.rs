@@ -1,7 +1,7 @@
-//! Explores every interleaving of events, up to a bound, over the real gate.
+//! Explores every interleaving of events, up to a bound, through the real `begin` and `finish`.
 //!
 //! The invariants are judged against [`Truth`], which counts ticks by itself and shares no code
-//! with the gate. Each invariant has a planted bug that the search must find.
+//! with the gate. For each of them a [`Fault`] is planted in the gate, which the search must find.
 
 use std::{
     collections::HashSet,
@@ -9,27 +9,23 @@ use std::{
 };
 
 use super::*;
+use crate::api::{probe::PerProbe, report::Status};
 
-const TICKS: u64 = 4;
+const TICKS: u64 = 3;
 const LIMIT_TICKS: u64 = 2;
-const PAUSE_TICKS: u64 = 2;
-const APP_RESTARTS: u8 = 2;
-const PAUSES: u8 = 1;
+const HOLD_TICKS: u64 = 2;
+const DELAY_TICKS: u64 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Invariant {
-    NoFailureWhileStarting,
-    NoLatchFromAnOldGeneration,
+    NoFailureWhileStartingOrPaused,
+    NoFailureWithoutAResult,
+    NoLatchWithoutAPass,
     AHungLatchedAppFails,
     NoShieldPastALimit,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Bug {
-    LateLivenessCounts,
-    LatePassLatches,
-    DuplicateResetsAgain,
-    SidecarRestartForgetsTimers,
+    NoTrafficBeforeTheStart,
+    NoTrafficUnderADrain,
+    AHealthyAppPasses,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -37,14 +33,16 @@ enum App {
     Booting,
     Ready,
     Hung,
+    /// Its answers break off, so they give no result.
+    Garbled,
 }
 
-/// A check in flight, with the result that it will bring.
+/// Work in flight, with what it will bring.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Flight {
-    generation: u64,
+    ticket: Ticket,
+    findings: Findings,
     told_of_run: u8,
-    passes: bool,
 }
 
 /// What the sidecar has been told, and the time that has passed since.
@@ -52,15 +50,20 @@ struct Flight {
 struct Truth {
     told_of_run: u8,
     began_at: u64,
-    was_ready: bool,
+    /// A startup check of this run has been seen to pass, after the delay.
+    has_started: bool,
     progress_seen: Option<(bool, u64)>,
-    /// A bit for each tick that is paused.
-    paused: u32,
+    /// A bit for each tick that is paused, and the same for a drain.
+    held: [u32; 2],
 }
 
 impl Truth {
+    fn is_held(&self, kind: HoldKind, tick: u64) -> bool {
+        self.held[kind as usize] & (1 << tick) != 0
+    }
+
     fn unpaused_ticks(&self, from: u64, to: u64) -> u64 {
-        (from..to).filter(|tick| self.paused & (1 << tick) == 0).count() as u64
+        (from..to).filter(|tick| !self.is_held(HoldKind::Pause, *tick)).count() as u64
     }
 }
 
@@ -73,14 +76,16 @@ struct World {
     gate: Gate,
     truth: Truth,
     has_hook_run: bool,
-    startup: Option<Flight>,
-    liveness: Option<Flight>,
-    pauses: u8,
+    flight: Option<Flight>,
+    has_held: bool,
 }
 
+#[derive(Clone, Copy)]
 struct Search {
-    limits: Limits,
-    bug: Option<Bug>,
+    policy: Policy,
+    /// The probes wrap commands, in place of the sidecar's checks.
+    has_commands: bool,
+    fault: Option<Fault>,
 }
 
 impl World {
@@ -88,232 +93,337 @@ impl World {
         Moment(self.tick * 1000)
     }
 
-    fn begin_check(&self) -> Option<Flight> {
-        Some(Flight {
-            generation: self.gate.generation(),
-            told_of_run: self.truth.told_of_run,
-            passes: self.app == App::Ready,
-        })
+    fn begin_work(&self, ticket: Ticket) -> Flight {
+        let findings = match (ticket.work, self.app) {
+            (Work::Progress, _) => Findings::Progress(Some(self.progress.into())),
+            (_, App::Ready) => Findings::Checked(Finding::Passed),
+            (_, App::Garbled) => Findings::Checked(Finding::Inconclusive),
+            (_, App::Booting | App::Hung) => Findings::Checked(Finding::Failed),
+        };
+        // Nothing that is explored here depends on this time, and it would multiply the states.
+        let ticket = Ticket { issued_at: Moment(u64::MAX), ..ticket };
+        Flight { ticket, findings, told_of_run: self.truth.told_of_run }
     }
 
-    fn deliver_reset(&mut self, bug: Option<Bug>) {
-        let name = self.run.to_string();
-        self.gate.reset(
-            Some(name.as_str()).filter(|_| bug != Some(Bug::DuplicateResetsAgain)),
-            self.now(),
-        );
+    fn deliver_reset(&mut self) {
+        self.gate.reset(Some(&self.run.to_string()), self.now());
         if self.truth.told_of_run != self.run {
-            self.truth = Truth {
-                told_of_run: self.run,
-                began_at: self.tick,
-                paused: self.truth.paused,
-                ..Truth::default()
-            };
+            let (told_of_run, began_at, held) = (self.run, self.tick, self.truth.held);
+            self.truth = Truth { told_of_run, began_at, held, ..Truth::default() };
         }
     }
 
-    fn look_at_progress(&mut self) {
-        self.gate.look_at_progress(self.gate.generation(), Some(self.progress.into()), self.now());
-        if !self.truth.was_ready
-            && self.truth.progress_seen.is_none_or(|(seen, _)| seen != self.progress)
-        {
-            self.truth.progress_seen = Some((self.progress, self.tick));
-        }
-    }
-
-    /// A change that had not reached the disk is like one that never came, which other steps cover.
-    fn crash_sidecar(&mut self, bug: Option<Bug>) {
-        self.gate = serde_json::from_str(&serde_json::to_string(&self.gate).unwrap()).unwrap();
-        if bug == Some(Bug::SidecarRestartForgetsTimers) {
-            self.gate.started_at = self.now();
-        }
-        if self.has_hook_run {
-            self.deliver_reset(bug);
-        }
-    }
-
-    fn set_pause(&mut self, ticks: u64) {
+    fn set_hold(&mut self, kind: HoldKind, ticks: u64) {
         match ticks {
-            0 => _ = self.gate.release(HoldKind::Pause, self.now()),
-            _ => self.gate.hold(HoldKind::Pause, Duration::from_secs(ticks), None, self.now()),
+            0 => _ = self.gate.release(kind, self.now()),
+            _ => self.gate.hold(kind, Duration::from_secs(ticks), None, self.now()),
         }
-        self.truth.paused =
-            self.truth.paused & ((1 << self.tick) - 1) | ((1 << ticks) - 1) << self.tick;
+        let held = &mut self.truth.held[kind as usize];
+        *held = *held & ((1 << self.tick) - 1) | ((1 << ticks) - 1) << self.tick;
     }
 }
 
 impl Search {
+    fn begin(&self, world: &mut World, probe: Probe) -> Step {
+        world.gate.begin(Request { probe, has_command: self.has_commands }, world.now())
+    }
+
+    fn is_past_delay(&self, world: &World) -> bool {
+        world.tick - world.truth.began_at >= self.policy.startup.delay.as_secs()
+    }
+
+    fn land(&self, world: &mut World, Flight { ticket, findings, told_of_run }: Flight) -> Step {
+        let is_past_delay = self.is_past_delay(world);
+        let (truth, tick) = (&mut world.truth, world.tick);
+        if told_of_run == truth.told_of_run && !truth.has_started {
+            match findings {
+                Findings::Progress(Some(seen))
+                    if truth.progress_seen.is_none_or(|(last, _)| u64::from(last) != seen) =>
+                {
+                    truth.progress_seen = Some((seen == 1, tick));
+                }
+                Findings::Checked(Finding::Passed) => {
+                    truth.has_started = is_past_delay && ticket.request.probe != Probe::Liveness;
+                }
+                _ => {}
+            }
+        }
+        world.gate.finish(ticket, findings, world.now())
+    }
+
+    /// Goes on to the answer with no other event in between.
+    fn complete(&self, world: &mut World, mut step: Step) -> Decision {
+        loop {
+            match step {
+                Step::Answer(decision) => return decision,
+                Step::Run(ticket) => step = self.land(world, world.begin_work(ticket)),
+            }
+        }
+    }
+
+    /// Makes one state of those that differ only in what no decision and no invariant reads.
+    fn forget_the_past(&self, world: &mut World) {
+        let generation = &mut world.gate.generation;
+        generation.last_passed.startup = None;
+        if self.fault != Some(Fault::NoResultRepeatsFailure) {
+            generation.last_passed.liveness = None;
+        }
+        if generation.latched_at.is_some() && world.truth.has_started {
+            generation.latched_at = Some(Moment(0));
+            (generation.progress, world.truth.progress_seen) = Default::default();
+        }
+        world.truth.held[HoldKind::Drain as usize] &= u32::MAX << world.tick;
+    }
+
     fn successors(&self, world: &World) -> Vec<World> {
         let mut next = Vec::new();
         let mut step = |is_possible: bool, change: &dyn Fn(&mut World)| {
             if is_possible {
                 let mut changed = world.clone();
                 change(&mut changed);
+                self.forget_the_past(&mut changed);
                 next.push(changed);
             }
         };
-        let has_stall_limit = self.limits.stall_timeout.is_some();
-        // Progress multiplies the states, so that search gets one restart fewer.
-        let restarts = APP_RESTARTS - u8::from(has_stall_limit);
+        let has_stall_limit = self.policy.limits.stall_timeout.is_some();
         step(world.tick < TICKS, &|w| w.tick += 1);
         step(world.app == App::Booting, &|w| w.app = App::Ready);
-        step(world.app != App::Hung, &|w| w.app = App::Hung);
+        step(world.app == App::Ready, &|w| w.app = App::Hung);
+        step(world.app == App::Hung && !has_stall_limit, &|w| w.app = App::Garbled);
         step(has_stall_limit && world.app == App::Booting, &|w| w.progress = !w.progress);
-        step(has_stall_limit, &World::look_at_progress);
-        // A restart whose hook leaves its marker, and one whose hook the kubelet loses.
+        // A restart whose hook leaves its marker, and one whose hook the kubelet loses. Progress
+        // multiplies the states, so the search with a stall timeout leaves out some other events.
         for has_hook_run in [true, false] {
-            step(world.run < restarts, &|w| {
-                (w.run, w.app, w.has_hook_run) = (w.run + 1, App::Booting, has_hook_run);
+            step(world.run == 0 && (has_hook_run || !has_stall_limit), &|w| {
+                (w.run, w.app, w.has_hook_run) = (1, App::Booting, has_hook_run)
             });
         }
         // The hook's call may come late, twice or never.
-        step(world.has_hook_run, &|w| w.deliver_reset(self.bug));
-        step(world.startup.is_none() && !world.gate.is_latched(), &|w| {
-            w.startup = w.begin_check().filter(|f| f.passes)
-        });
-        step(world.startup.is_some(), &|w| {
-            let flight = w.startup.take().unwrap();
-            let generation = if self.bug == Some(Bug::LatePassLatches) {
-                w.gate.generation()
-            } else {
-                flight.generation
-            };
-            w.gate.latch(generation, w.now());
-            w.truth.was_ready |= flight.told_of_run == w.truth.told_of_run;
-        });
-        step(world.startup.is_some(), &|w| w.startup = None);
-        let is_enforced = world.gate.liveness(&self.limits, world.now()) == Liveness::Enforced;
-        step(world.liveness.is_none() && is_enforced, &|w| {
-            w.liveness = w.begin_check().filter(|f| !f.passes)
-        });
-        step(world.liveness.is_some(), &|w| w.liveness = None);
-        step(world.pauses < PAUSES, &|w| {
-            w.pauses += 1;
-            w.set_pause(PAUSE_TICKS);
-        });
-        step(world.gate.pause_at(world.now()).is_some(), &|w| w.set_pause(0));
-        step(world.pauses > 0, &|w| _ = w.gate.clear_expired(HoldKind::Pause, w.now()));
-        // Checks stay in flight, as an exec probe's would.
-        step(true, &|w| w.crash_sidecar(self.bug));
+        step(world.has_hook_run, &World::deliver_reset);
+        for probe in Probe::ALL {
+            // Any number of probes may come and go while one piece of work is in flight.
+            step(true, &|w| {
+                let first = self.begin(w, probe);
+                self.complete(w, first);
+            });
+            for index in 0..2 {
+                step(world.flight.is_none(), &|w| {
+                    let ticket = match self.begin(w, probe) {
+                        Step::Run(ticket) => Some(ticket),
+                        Step::Answer(decision) => decision.background[index],
+                    };
+                    let is_explored =
+                        |ticket: &Ticket| ticket.work == Work::Progress || !has_stall_limit;
+                    w.flight = ticket.filter(is_explored).map(|ticket| w.begin_work(ticket));
+                });
+            }
+        }
+        if let Some(flight) = world.flight {
+            step(true, &|w| {
+                w.flight = match self.land(w, flight) {
+                    Step::Run(ticket) => Some(w.begin_work(ticket)),
+                    Step::Answer(_) => None,
+                };
+            });
+        }
+        for kind in [HoldKind::Pause, HoldKind::Drain] {
+            step(!world.has_held && (kind == HoldKind::Pause || !has_stall_limit), &|w| {
+                w.has_held = true;
+                w.set_hold(kind, HOLD_TICKS);
+            });
+            step(world.truth.is_held(kind, world.tick), &|w| w.set_hold(kind, 0));
+            step(world.has_held, &|w| _ = w.gate.clear_expired(kind, w.now()));
+        }
         next
     }
 
-    /// Judges what `/livez` would answer now: to a new probe, and to one whose check is in flight.
-    fn broken_invariant(&self, world: &World) -> Option<Invariant> {
-        let (mut world, limits) = (world.clone(), &self.limits);
-        if world.gate.suspects_stall(limits, world.now()) {
-            world.look_at_progress();
+    /// Judges what each probe would be told now: a new one, and one whose work is in flight.
+    fn broken_invariants(&self, world: &World) -> Vec<Invariant> {
+        let mut broken = Vec::new();
+        for probe in Probe::ALL {
+            let mut world = world.clone();
+            let first = self.begin(&mut world, probe);
+            let status = self.complete(&mut world, first).status;
+            broken.extend(self.judge(&world, probe, status != Status::Fail, true));
         }
-        let World { gate, truth, app, tick, .. } = &world;
-        let fails = |row, passes: bool| {
-            matches!(row, Liveness::DeadlinePassed | Liveness::Stalled)
-                || (row == Liveness::Enforced && !passes)
-        };
-        let new_probe_fails = fails(gate.liveness(limits, world.now()), *app == App::Ready);
-        let late_probe_fails = world.liveness.is_some_and(|flight| {
-            let row = gate.liveness_after_check(flight.generation, limits, world.now());
-            fails(
-                if self.bug == Some(Bug::LateLivenessCounts) { Liveness::Enforced } else { row },
-                flight.passes,
-            )
-        });
-        let is_paused = truth.paused & (1 << tick) != 0;
+        if let Some(flight) = world.flight {
+            let mut world = world.clone();
+            let next = self.land(&mut world, flight);
+            let status = self.complete(&mut world, next).status;
+            broken.extend(self.judge(
+                &world,
+                flight.ticket.request.probe,
+                status != Status::Fail,
+                false,
+            ));
+        }
+        broken
+    }
+
+    /// `is_new`: the probe's checks saw the app as it is now.
+    fn judge(&self, world: &World, probe: Probe, passes: bool, is_new: bool) -> Vec<Invariant> {
+        use Invariant::*;
+        let World { gate, truth, app, tick, .. } = world;
+        let (limits, app) = (self.policy.limits, *app);
+        let [is_paused, is_drained] =
+            [HoldKind::Pause, HoldKind::Drain].map(|kind| truth.is_held(kind, *tick));
         let counted_from = truth
             .progress_seen
             .filter(|_| limits.stall_timeout.is_some())
             .map_or(truth.began_at, |(_, at)| at);
-        let limit_has_run_out =
-            !limits.is_unbounded() && truth.unpaused_ticks(counted_from, *tick) >= LIMIT_TICKS;
-        let is_starting = *app == App::Booting && truth.told_of_run == world.run;
-        [
-            (Invariant::NoLatchFromAnOldGeneration, is_starting && gate.is_latched()),
-            (
-                Invariant::NoFailureWhileStarting,
-                (is_paused || is_starting && !limit_has_run_out)
-                    && (new_probe_fails || late_probe_fails),
-            ),
-            (
-                Invariant::AHungLatchedAppFails,
-                *app == App::Hung && truth.was_ready && !is_paused && !new_probe_fails,
-            ),
-            (
-                Invariant::NoShieldPastALimit,
-                *app != App::Ready && limit_has_run_out && !is_paused && !new_probe_fails,
-            ),
-        ]
-        .into_iter()
-        .find_map(|(invariant, is_broken)| is_broken.then_some(invariant))
+        let is_past_limit = !truth.has_started
+            && !limits.is_unbounded()
+            && truth.unpaused_ticks(counted_from, *tick) >= LIMIT_TICKS;
+        let is_starting = !truth.has_started && !is_past_limit;
+        let has_readiness_probe = self.policy.sources.readiness != Source::None;
+        let is_healthy = is_new && app == App::Ready && self.is_past_delay(world);
+        let mut rules = vec![(NoLatchWithoutAPass, gate.is_latched() && !truth.has_started)];
+        rules.extend(match probe {
+            Probe::Liveness => vec![
+                (NoFailureWhileStartingOrPaused, (is_paused || is_starting) && !passes),
+                (
+                    NoFailureWithoutAResult,
+                    is_new && app == App::Garbled && !is_past_limit && !passes,
+                ),
+                (AHealthyAppPasses, is_healthy && !is_past_limit && !passes),
+                (
+                    AHungLatchedAppFails,
+                    is_new && app == App::Hung && truth.has_started && !is_paused && passes,
+                ),
+                (
+                    NoShieldPastALimit,
+                    is_new && app == App::Booting && is_past_limit && !is_paused && passes,
+                ),
+            ],
+            Probe::Readiness => vec![
+                (NoTrafficBeforeTheStart, !truth.has_started && passes),
+                (NoTrafficUnderADrain, is_drained && passes),
+                (AHealthyAppPasses, is_healthy && !is_drained && !passes),
+            ],
+            // With no readiness probe, a container that has started is ready.
+            Probe::Startup => vec![
+                (
+                    NoTrafficBeforeTheStart,
+                    !(truth.has_started || is_paused && has_readiness_probe) && passes,
+                ),
+                (AHealthyAppPasses, is_healthy && !passes),
+            ],
+        });
+        rules.into_iter().filter_map(|(rule, is_broken)| is_broken.then_some(rule)).collect()
     }
 
     /// The number of states, or the first broken invariant that `counts`.
     fn explore(&self, counts: impl Fn(Invariant) -> bool) -> Result<usize, Invariant> {
-        let (gate, truth) = (Gate::new(Moment(0)), Truth::default());
         let mut pending = VecDeque::from([World {
             tick: 0,
             app: App::Booting,
             run: 0,
             progress: false,
-            gate,
-            truth,
+            gate: Gate::new(self.policy, Moment(0)).with_fault(self.fault),
+            truth: Truth::default(),
             has_hook_run: false,
-            startup: None,
-            liveness: None,
-            pauses: 0,
+            flight: None,
+            has_held: false,
         }]);
-        let mut seen = HashSet::new();
+        let (mut seen, mut saved) = (HashSet::new(), HashSet::new());
         while let Some(world) = pending.pop_front() {
-            if let Some(invariant) =
-                self.broken_invariant(&world).filter(|invariant| counts(*invariant))
+            if let Some(rule) =
+                self.broken_invariants(&world).into_iter().find(|rule| counts(*rule))
             {
-                return Err(invariant);
+                return Err(rule);
             }
-            let is_new = |world: &World| {
-                seen.insert(BuildHasherDefault::<DefaultHasher>::default().hash_one(world))
-            };
-            pending.extend(self.successors(&world).into_iter().filter(is_new));
+            // Saving loses nothing, so a restart of the sidecar is no event of its own. A change
+            // that had not reached the disk is like one that never came.
+            if saved.insert(hash(&world.gate)) {
+                let read: Gate =
+                    serde_json::from_str(&serde_json::to_string(&world.gate).unwrap()).unwrap();
+                assert_eq!(read.with_policy(self.policy).with_fault(self.fault), world.gate);
+            }
+            pending
+                .extend(self.successors(&world).into_iter().filter(|next| seen.insert(hash(next))));
         }
         Ok(seen.len())
     }
 }
 
+fn hash(value: &impl std::hash::Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
 const LIMIT: Option<Duration> = Some(Duration::from_secs(LIMIT_TICKS));
 
-fn prove(limits: Limits) {
-    let states = Search { limits, bug: None }.explore(|_| true).unwrap();
+/// Three probes, each with checks of its own.
+fn with_limits(limits: Limits) -> Search {
+    let policy = Policy { limits, sources: PerProbe::from_fn(Source::Checks), ..Policy::default() };
+    Search { policy, has_commands: false, fault: None }
+}
+
+fn with_enforce_after() -> Search {
+    with_limits(Limits { enforce_after: LIMIT, ..Limits::default() })
+}
+
+fn with_a_deadline_and_a_delay() -> Search {
+    let mut search = with_limits(Limits { startup_deadline: LIMIT, ..Limits::default() });
+    search.policy.startup.delay = Duration::from_secs(DELAY_TICKS);
+    search
+}
+
+fn with_no_readiness_probe() -> Search {
+    let mut search = with_limits(Limits::default());
+    search.policy.sources.readiness = Source::None;
+    search
+}
+
+fn prove(search: Search) {
+    let states = search.explore(|_| true).unwrap();
     println!("{states} states");
     assert!(states > 10_000, "the search has lost most of its steps");
 }
 
 #[test]
-fn the_invariants_hold_with_no_limit() {
-    prove(Limits::default());
+fn the_invariants_hold_with_no_limit_and_no_readiness_probe() {
+    prove(with_no_readiness_probe());
 }
 
 #[test]
 fn the_invariants_hold_with_enforce_after() {
-    prove(Limits { enforce_after: LIMIT, ..Limits::default() });
+    prove(with_enforce_after());
 }
 
 #[test]
-fn the_invariants_hold_with_a_deadline() {
-    prove(Limits { startup_deadline: LIMIT, ..Limits::default() });
+fn the_invariants_hold_with_a_deadline_and_a_delay() {
+    prove(with_a_deadline_and_a_delay());
 }
 
 #[test]
 fn the_invariants_hold_with_a_stall_timeout() {
-    prove(Limits { stall_timeout: LIMIT, ..Limits::default() });
+    prove(with_limits(Limits { stall_timeout: LIMIT, ..Limits::default() }));
 }
 
 #[test]
-fn the_search_finds_a_planted_bug_for_each_invariant() {
-    for (bug, invariant) in [
-        (Bug::LateLivenessCounts, Invariant::NoFailureWhileStarting),
-        (Bug::LatePassLatches, Invariant::NoLatchFromAnOldGeneration),
-        (Bug::DuplicateResetsAgain, Invariant::AHungLatchedAppFails),
-        (Bug::SidecarRestartForgetsTimers, Invariant::NoShieldPastALimit),
+fn the_invariants_hold_for_wrapped_commands() {
+    let mut search = Search { has_commands: true, ..with_enforce_after() };
+    search.policy.sources =
+        PerProbe { startup: Source::Command, readiness: Source::Command, liveness: Source::None };
+    prove(search);
+}
+
+#[test]
+fn the_search_finds_each_fault_that_is_planted_in_the_gate() {
+    use {Fault::*, Invariant::*};
+    for (search, fault, invariant) in [
+        (with_enforce_after(), LateResultCounts, NoFailureWhileStartingOrPaused),
+        (with_enforce_after(), NoResultRepeatsFailure, NoFailureWithoutAResult),
+        (with_enforce_after(), LatePassLatches, NoLatchWithoutAPass),
+        (with_enforce_after(), DuplicateResetsAgain, AHungLatchedAppFails),
+        (with_enforce_after(), DuplicateResetsAgain, NoShieldPastALimit),
+        (with_enforce_after(), PauseNeverEnds, AHungLatchedAppFails),
+        (with_enforce_after(), LateResultOutranksDrain, NoTrafficUnderADrain),
+        (with_no_readiness_probe(), PausePassesEveryStartup, NoTrafficBeforeTheStart),
+        (with_a_deadline_and_a_delay(), StartupDelayIgnored, NoTrafficBeforeTheStart),
+        (with_a_deadline_and_a_delay(), DuplicateResetsAgain, AHealthyAppPasses),
     ] {
-        let search =
-            Search { limits: Limits { enforce_after: LIMIT, ..Limits::default() }, bug: Some(bug) };
-        assert_eq!(search.explore(|broken| broken == invariant), Err(invariant));
+        let search = Search { fault: Some(fault), ..search };
+        assert_eq!(search.explore(|broken| broken == invariant), Err(invariant), "{fault:?}");
     }
 }

@@ -1,4 +1,8 @@
-use super::{Liveness::*, *};
+use super::{Finding::*, *};
+use crate::api::{
+    probe::{PerProbe, Probe::*},
+    report::Status::{self, *},
+};
 
 fn at(seconds: u64) -> Moment {
     Moment(seconds * 1000)
@@ -8,62 +12,103 @@ fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-const NO_LIMITS: Limits =
-    Limits { enforce_after: None, startup_deadline: None, stall_timeout: None };
+/// Each probe has checks of its own.
+fn policy() -> Policy {
+    Policy { sources: PerProbe::from_fn(Source::Checks), ..Policy::default() }
+}
+
+fn limited(limits: Limits) -> Gate {
+    Gate::new(Policy { limits, ..policy() }, at(0))
+}
 
 fn latched() -> Gate {
-    let mut gate = Gate::new(at(0));
-    assert!(gate.latch(0, at(1)));
+    let mut gate = Gate::new(policy(), at(0));
+    assert_eq!(ask(&mut gate, Startup, Passed, 1), (Pass, Basis::Findings));
     gate
 }
 
+/// Takes a probe to its answer. Every check finds the same, and progress shows `fingerprint`.
+fn drive(
+    gate: &mut Gate,
+    mut step: Step,
+    finding: Finding,
+    fingerprint: Option<u64>,
+    now: u64,
+) -> (Status, Basis) {
+    loop {
+        step = match step {
+            Step::Answer(decision) => return (decision.status, decision.basis),
+            Step::Run(ticket) if ticket.work == Work::Progress => {
+                gate.finish(ticket, Findings::Progress(fingerprint), at(now))
+            }
+            Step::Run(ticket) => gate.finish(ticket, Findings::Checked(finding), at(now)),
+        };
+    }
+}
+
+fn ask(gate: &mut Gate, probe: Probe, finding: Finding, now: u64) -> (Status, Basis) {
+    let step = gate.begin(Request::by_checks(probe), at(now));
+    drive(gate, step, finding, None, now)
+}
+
+fn wrap(gate: &mut Gate, probe: Probe, finding: Finding, now: u64) -> (Status, Basis) {
+    let step = gate.begin(Request::by_command(probe), at(now));
+    drive(gate, step, finding, None, now)
+}
+
+fn look(gate: &mut Gate, fingerprint: Option<u64>, now: u64) -> (Status, Basis) {
+    let step = gate.begin(Request::by_checks(Liveness), at(now));
+    drive(gate, step, Failed, fingerprint, now)
+}
+
+const STARTING: (Status, Basis) = (Warn, Basis::Starting);
+const FAILS: (Status, Basis) = (Fail, Basis::Findings);
+
 #[test]
 fn with_no_limits_a_boot_may_take_for_ever() {
-    assert_eq!(Gate::new(at(0)).liveness(&NO_LIMITS, at(9_999_999)), Starting);
-    assert_eq!(latched().liveness(&NO_LIMITS, at(2)), Enforced);
+    assert_eq!(ask(&mut limited(Limits::default()), Liveness, Failed, 9_999_999), STARTING);
+    assert_eq!(ask(&mut latched(), Liveness, Failed, 2), FAILS);
 }
 
 #[test]
 fn a_second_boot_is_protected_like_the_first() {
-    let limits = Limits { enforce_after: Some(secs(60)), ..NO_LIMITS };
-    let mut gate = latched();
+    let mut gate = limited(Limits { enforce_after: Some(secs(60)), ..Limits::default() });
+    ask(&mut gate, Startup, Passed, 1);
     gate.reset(None, at(100));
-    assert_eq!(gate.liveness(&limits, at(159)), Starting);
-    assert_eq!(gate.liveness(&limits, at(160)), Enforced);
+    assert_eq!(ask(&mut gate, Liveness, Failed, 159), STARTING);
+    assert_eq!(ask(&mut gate, Liveness, Failed, 160), FAILS);
 }
 
 #[test]
-fn a_pass_from_the_old_process_does_not_latch_the_new_one() {
-    let mut gate = Gate::new(at(0));
+fn a_result_from_the_old_process_does_not_count_for_the_new_one() {
+    let mut gate = Gate::new(policy(), at(0));
+    let old = gate.begin(Request::by_checks(Readiness), at(0));
     gate.reset(None, at(1));
-    assert!(!gate.latch(0, at(2)));
+    assert_eq!(drive(&mut gate, old, Passed, None, 2), (Fail, Basis::Restarted));
     assert!(!gate.is_latched());
-}
 
-#[test]
-fn a_failure_of_the_old_process_does_not_count_against_the_new_one() {
     let mut gate = latched();
+    let old = gate.begin(Request::by_checks(Liveness), at(1));
     gate.reset(None, at(2));
-    gate.latch(1, at(3));
-    assert_eq!(gate.liveness_after_check(0, &NO_LIMITS, at(3)), Starting);
-    assert_eq!(gate.liveness_after_check(1, &NO_LIMITS, at(3)), Enforced);
+    ask(&mut gate, Startup, Passed, 3);
+    assert_eq!(drive(&mut gate, old, Failed, None, 3), (Warn, Basis::Restarted));
 }
 
 #[test]
 fn one_name_resets_once() {
-    let mut gate = Gate::new(at(0));
+    let mut gate = Gate::new(policy(), at(0));
     assert!(gate.reset(Some("a"), at(1)));
-    gate.latch(1, at(2));
+    ask(&mut gate, Startup, Passed, 2);
     assert!(!gate.reset(Some("a"), at(3)));
     assert!(gate.is_latched());
     assert!(gate.reset(Some("b"), at(4)));
-    assert_eq!(gate.generation(), 2);
+    assert_eq!(gate.generation().number, 2);
 }
 
 #[test]
 fn remembered_names_are_bounded() {
-    let mut gate = Gate::new(at(0));
-    for n in 0..1000 {
+    let mut gate = Gate::new(policy(), at(0));
+    for n in 0..2000 {
         gate.reset(Some(&n.to_string()), at(n));
     }
     assert_eq!(gate.reset_names.len(), REMEMBERED_RESETS);
@@ -71,55 +116,47 @@ fn remembered_names_are_bounded() {
 
 #[test]
 fn the_first_row_that_applies_wins() {
-    let limits = Limits {
+    let mut gate = limited(Limits {
         enforce_after: Some(secs(10)),
         stall_timeout: Some(secs(20)),
         startup_deadline: Some(secs(30)),
-    };
-    let mut gate = Gate::new(at(0));
-    let rows = [9, 10, 20, 30].map(|now| {
-        gate.look_at_progress(0, None, at(now));
-        gate.liveness(&limits, at(now))
     });
-    assert_eq!(rows, [Starting, Enforced, Stalled, DeadlinePassed]);
+    assert_eq!(
+        [9, 10, 20, 30].map(|now| look(&mut gate, None, now)),
+        [STARTING, FAILS, (Fail, Basis::Stalled), (Fail, Basis::StartupDeadline)]
+    );
     gate.hold(HoldKind::Pause, secs(1), None, at(30));
-    assert_eq!(gate.liveness(&limits, at(30)), Paused);
-    gate.latch(0, at(31));
-    assert_eq!(gate.liveness(&limits, at(31)), Enforced);
+    assert_eq!(look(&mut gate, None, 30), (Warn, Basis::Paused));
+    ask(&mut gate, Startup, Passed, 31);
+    assert_eq!(ask(&mut gate, Liveness, Passed, 31), (Pass, Basis::Findings));
 }
 
 #[test]
 fn a_boot_that_keeps_moving_is_never_stalled_however_rarely_we_look() {
-    let limits = Limits { stall_timeout: Some(secs(5)), ..NO_LIMITS };
-    let mut gate = Gate::new(at(0));
+    let mut gate = limited(Limits { stall_timeout: Some(secs(5)), ..Limits::default() });
     for step in 1..1000 {
-        let now = at(step * 10);
-        assert!(gate.suspects_stall(&limits, now));
-        assert_eq!(gate.liveness(&limits, now), Starting, "silence alone is no proof");
-        gate.look_at_progress(0, Some(step), now);
-        assert_eq!(gate.liveness(&limits, now), Starting);
+        assert_eq!(look(&mut gate, Some(step), step * 10), STARTING);
     }
 }
 
 #[test]
-fn an_answer_that_comes_and_goes_is_not_progress() {
-    let limits = Limits { stall_timeout: Some(secs(5)), ..NO_LIMITS };
-    let mut gate = Gate::new(at(0));
-    for (now, seen) in [(1, Some(7)), (3, None), (5, Some(7)), (6, None)] {
-        gate.look_at_progress(0, seen, at(now));
-    }
-    assert_eq!(gate.liveness(&limits, at(6)), Stalled);
+fn an_answer_that_comes_and_goes_is_not_progress_and_a_fault_of_ours_is_no_stall() {
+    let mut gate = limited(Limits { stall_timeout: Some(secs(5)), ..Limits::default() });
+    assert_eq!(look(&mut gate, Some(7), 10), STARTING);
+    let Step::Run(ticket) = gate.begin(Request::by_checks(Liveness), at(15)) else { panic!() };
+    let blind = gate.finish(ticket, Findings::ProgressUnknown, at(15));
+    assert_eq!(drive(&mut gate, blind, Failed, None, 15), STARTING);
+    assert_eq!([None, Some(7)].map(|seen| look(&mut gate, seen, 16).1), [Basis::Stalled; 2]);
 }
 
 #[test]
 fn time_paused_does_not_count_towards_a_limit() {
-    let limits = Limits { startup_deadline: Some(secs(10)), ..NO_LIMITS };
-    let mut gate = Gate::new(at(0));
+    let mut gate = limited(Limits { startup_deadline: Some(secs(10)), ..Limits::default() });
     gate.hold(HoldKind::Pause, secs(100), None, at(4));
     gate.hold(HoldKind::Pause, secs(100), None, at(50));
     gate.release(HoldKind::Pause, at(54));
-    assert_eq!(gate.liveness(&limits, at(59)), Starting);
-    assert_eq!(gate.liveness(&limits, at(60)), DeadlinePassed);
+    assert_eq!(ask(&mut gate, Liveness, Failed, 59), STARTING);
+    assert_eq!(ask(&mut gate, Liveness, Failed, 60), (Fail, Basis::StartupDeadline));
 }
 
 #[test]
@@ -128,21 +165,76 @@ fn holds_outlast_a_new_generation_and_still_expire() {
     gate.hold(HoldKind::Pause, secs(10), None, at(10));
     gate.hold(HoldKind::Drain, secs(20), None, at(10));
     gate.reset(None, at(15));
-    assert_eq!(gate.liveness(&NO_LIMITS, at(19)), Paused);
-    assert_eq!(gate.liveness(&NO_LIMITS, at(20)), Starting);
+    assert_eq!(ask(&mut gate, Liveness, Failed, 19), (Warn, Basis::Paused));
+    assert_eq!(ask(&mut gate, Liveness, Failed, 20), STARTING);
     assert_eq!(gate.age(at(23)), secs(3));
-    assert!(gate.drain_at(at(29)).is_some() && gate.drain_at(at(30)).is_none());
+    assert_eq!(ask(&mut gate, Readiness, Passed, 29), (Fail, Basis::Draining));
+    assert_eq!(ask(&mut gate, Readiness, Passed, 30), (Pass, Basis::Findings));
 }
 
 #[test]
-fn an_inconclusive_result_repeats_the_last_verdict() {
-    let mut gate = latched();
-    assert!(gate.settle(Probe::Liveness, Finding::Inconclusive));
-    assert!(!gate.settle(Probe::Readiness, Finding::Inconclusive));
-    gate.settle(Probe::Liveness, Finding::Failed);
-    gate.settle(Probe::Readiness, Finding::Passed);
-    assert!(!gate.settle(Probe::Liveness, Finding::Inconclusive));
-    assert!(gate.settle(Probe::Readiness, Finding::Inconclusive));
-    gate.reset(None, at(5));
-    assert!(!gate.settle(Probe::Readiness, Finding::Inconclusive));
+fn with_no_result_liveness_passes_readiness_repeats_itself_and_startup_waits() {
+    let mut gate = Gate::new(policy(), at(0));
+    let mut statuses = |probe, findings: &[Finding]| {
+        Vec::from_iter(findings.iter().map(|f| ask(&mut gate, probe, *f, 1).0))
+    };
+    assert_eq!(statuses(Startup, &[Inconclusive, Passed]), [Fail, Pass]);
+    assert_eq!(statuses(Liveness, &[Inconclusive, Failed, Inconclusive]), [Warn, Fail, Warn]);
+    assert_eq!(
+        statuses(Readiness, &[Inconclusive, Passed, Inconclusive, Failed, Inconclusive]),
+        [Fail, Pass, Warn, Fail, Fail]
+    );
+}
+
+#[test]
+fn a_pause_passes_startup_only_beside_a_readiness_probe_of_ours() {
+    for (readiness, status) in [
+        (Source::Checks(Readiness), Warn),
+        (Source::Command, Warn),
+        (Source::Checks(Liveness), Fail),
+        (Source::None, Fail),
+    ] {
+        let sources = PerProbe { readiness, ..policy().sources };
+        let mut gate = Gate::new(Policy { sources, ..policy() }, at(0));
+        gate.hold(HoldKind::Pause, secs(10), None, at(0));
+        assert_eq!(ask(&mut gate, Startup, Failed, 1).0, status, "{readiness:?}");
+        assert_eq!(ask(&mut gate, Readiness, Failed, 1).0, Fail);
+    }
+}
+
+#[test]
+fn a_readiness_command_replaces_the_stand_in_for_one_generation() {
+    let sources = PerProbe::from_fn(|_| Source::Checks(Liveness));
+    let mut gate = Gate::new(Policy { sources, ..policy() }, at(0));
+    wrap(&mut gate, Readiness, Failed, 1);
+    assert_eq!(ask(&mut gate, Readiness, Passed, 2), (Fail, Basis::LastCommand));
+    gate.reset(None, at(3));
+    assert_eq!(ask(&mut gate, Readiness, Passed, 4), (Pass, Basis::Findings));
+    assert_eq!(ask(&mut gate, Liveness, Failed, 5), FAILS);
+}
+
+#[test]
+fn a_startup_probe_that_moved_into_the_gate_keeps_its_delay_and_its_period() {
+    let startup = StartupProbe { delay: secs(25), period: secs(10), is_command: false };
+    let mut gate = Gate::new(Policy { startup, ..policy() }, at(0));
+    assert_eq!(ask(&mut gate, Readiness, Passed, 24), (Fail, Basis::StartupDelay));
+    let Step::Answer(decision) = gate.begin(Request::by_checks(Liveness), at(24)) else { panic!() };
+    assert_eq!(decision.background, [None, None]);
+    assert_eq!(ask(&mut gate, Readiness, Passed, 25).0, Pass);
+    assert_eq!(ask(&mut gate.clone(), Liveness, Failed, 34), (Warn, Basis::StartupPeriod));
+    assert_eq!(ask(&mut gate.clone(), Liveness, Failed, 35), FAILS);
+    ask(&mut gate, Liveness, Passed, 26);
+    assert_eq!(ask(&mut gate, Liveness, Failed, 27), FAILS);
+}
+
+#[test]
+fn no_other_pass_stands_in_for_a_startup_command() {
+    let sources = PerProbe { startup: Source::Checks(Readiness), ..policy().sources };
+    let startup = StartupProbe { is_command: true, ..StartupProbe::default() };
+    let mut gate = Gate::new(Policy { sources, startup, ..policy() }, at(0));
+    ask(&mut gate, Readiness, Passed, 1);
+    assert_eq!(
+        [Failed, Passed, Failed].map(|finding| wrap(&mut gate, Startup, finding, 2)),
+        [FAILS, (Pass, Basis::Findings), (Pass, Basis::Latched)]
+    );
 }

@@ -123,7 +123,7 @@ pub async fn resume(asked: Asked) -> Result<Response, Refusal> {
 }
 
 pub async fn status(asked: Asked) -> Result<Response, Refusal> {
-    let status = asked.server.sidecar.status(asked.parameters.container.as_deref());
+    let status = asked.server.sidecar.status(asked.parameters.container.as_deref()).await;
     Ok(json(
         StatusCode::OK,
         &status.map_err(|error| asked.refuse(Refused::UnknownContainer, error))?,
@@ -131,8 +131,8 @@ pub async fn status(asked: Asked) -> Result<Response, Refusal> {
 }
 
 pub async fn begin_exec(asked: Asked) -> Result<Response, Refusal> {
-    let (watched, probe, deadline) = (asked.watched()?, probe_of(&asked)?, asked.deadline()?);
-    Ok(json(StatusCode::OK, &watched.begin_exec(probe, deadline).await))
+    let (watched, probe, cutoff) = (asked.watched()?, probe_of(&asked)?, asked.cutoff()?);
+    Ok(json(StatusCode::OK, &watched.begin_exec(probe, cutoff).await))
 }
 
 pub async fn end_exec(asked: Asked, body: Bytes) -> Result<Response, Refusal> {

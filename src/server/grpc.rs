@@ -20,7 +20,7 @@ use tower::ServiceExt;
 use super::{Server, refusal::Origin};
 use crate::{
     api::{probe::Probe, report, text},
-    sidecar::metrics::Refused,
+    sidecar::{Cutoff, metrics::Refused},
 };
 
 pub async fn answer(
@@ -73,7 +73,7 @@ impl Health for Service {
             .sidecar
             .find(container)
             .map_err(|error| not_found(Refused::UnknownContainer, error))?;
-        let verdict = watched.probe(probe, None).await;
+        let verdict = watched.probe(probe, Cutoff::Never).await;
         match verdict.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.
             report::Status::Fail => Err(Status::unavailable(

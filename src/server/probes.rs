@@ -16,7 +16,7 @@ use crate::api::{
 
 pub async fn answer(probe: Probe, asked: Asked) -> Result<Response, Refusal> {
     let watched = asked.watched()?;
-    let verdict = watched.probe(probe, asked.deadline()?).await;
+    let verdict = watched.probe(probe, asked.cutoff()?).await;
     let report = verdict.report(watched.name(), asked.origin.caller.detail(&asked.server.access));
     let code = StatusCode::from_u16(verdict.http_code()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
     let mut response = match asked.parameters.verbose {

@@ -17,10 +17,10 @@ use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 use super::{Server, control, grpc, probes, refusal::Origin};
 use crate::{
     api::{duration, probe::Probe, routes, text},
-    sidecar::{Watched, metrics::Refused},
+    sidecar::{Cutoff, Watched, metrics::Refused},
 };
 
-/// Otherwise anyone could fill a gate's history with timeouts.
+/// A caller that is told to go at once can ask again at once, so strangers are slowed down.
 const MIN_WITHIN_WITHOUT_CONTROL: Duration = Duration::from_millis(500);
 
 pub fn router(server: Arc<Server>) -> Router {
@@ -106,10 +106,10 @@ impl Asked {
         found.map_err(|error| self.refuse(Refused::UnknownContainer, error))
     }
 
-    /// `readylatch probe` takes our silence for "the sidecar is down" and passes, so it tells us
-    /// when it needs an answer by. Otherwise a slow check would shield a hung app.
-    pub fn deadline(&self) -> Result<Option<Instant>, Refusal> {
-        let Some(within) = &self.parameters.within else { return Ok(None) };
+    /// `readylatch probe` has to end before the kubelet's timeout, so it says when it needs an
+    /// answer by.
+    pub fn cutoff(&self) -> Result<Cutoff, Refusal> {
+        let Some(within) = &self.parameters.within else { return Ok(Cutoff::Never) };
         let within = duration::parse(within)
             .map_err(|error| self.refuse(Refused::BadRequest, format!("within: {error}")))?;
         let floor = if self.origin.caller.has_control {
@@ -117,7 +117,7 @@ impl Asked {
         } else {
             MIN_WITHIN_WITHOUT_CONTROL
         };
-        Ok(Some(Instant::now() + within.max(floor)))
+        Ok(Cutoff::Timeout(Instant::now() + within.max(floor)))
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use super::{Watched, verdict::Results, watched::Memory};
+use super::{
+    Watched,
+    watched::{Memory, Seen},
+};
 use crate::{
     api::{
         control::{Ack, MAX_HOLD},
         duration::rough,
-        probe::PerProbe,
         text,
     },
     gate::{HoldKind, Moment},
@@ -27,11 +29,9 @@ impl Watched {
             }
             let before =
                 memory.history.close_boot(&ended).map(|why| format!("; before that, {why}"));
-            memory.latest = PerProbe::default();
-            memory.waiting_for = Results::default();
-            memory.exec_readiness = None;
-            memory.unseen = None;
-            let (generation, before) = (memory.gate.generation(), before.unwrap_or_default());
+            memory.seen = Seen::default();
+            let (generation, before) =
+                (memory.gate.generation().number, before.unwrap_or_default());
             self.announce(
                 memory,
                 format!("postStart: generation {generation} began, latch cleared{before}"),
@@ -83,6 +83,7 @@ impl Watched {
                 [false, true] => "the drain",
                 [false, false] => return "neither paused nor draining".into(),
             };
+            memory.watched_since = now;
             let why = reason
                 .and_then(text::quote)
                 .map(|reason| format!(": {reason}"))
@@ -95,8 +96,8 @@ impl Watched {
 
     /// Answers a control call once its change is on disk.
     pub async fn acknowledge(&self, message: String) -> Ack {
-        let (generation, latched) =
-            self.with_memory(|memory, _| (memory.gate.generation(), memory.gate.is_latched()));
+        let (generation, latched) = self
+            .with_memory(|memory, _| (memory.gate.generation().number, memory.gate.is_latched()));
         Ack {
             container: self.name().to_owned(),
             generation,

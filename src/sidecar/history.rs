@@ -12,7 +12,7 @@ use crate::{
         report::{Detail, Status},
         status,
     },
-    gate::{Gate, Moment},
+    gate::{Gate, Generation, Moment},
 };
 
 const MAX_CHANGES: usize = 32;
@@ -23,7 +23,8 @@ const FOLD_DEPTH: usize = 4;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct History {
-    /// `readylatch probe ready` has reported, so liveness checks must not set the latch.
+    /// Only release 0.1.0 wrote this. It is now part of the gate's generation.
+    #[serde(skip_serializing)]
     pub has_exec_readiness: bool,
     pub progress: Option<String>,
     last_failure: Option<Failure>,
@@ -127,12 +128,8 @@ impl History {
     }
 
     fn current_boot(&self, gate: &Gate) -> Boot {
-        Boot {
-            generation: gate.generation(),
-            started_at: gate.started_at(),
-            latched_at: gate.latched_at(),
-            last_failure: self.last_failure.clone(),
-        }
+        let Generation { number, started_at, latched_at, .. } = *gate.generation();
+        Boot { generation: number, started_at, latched_at, last_failure: self.last_failure.clone() }
     }
 
     pub fn boots(&self, gate: &Gate, now: Moment) -> Vec<status::Boot> {

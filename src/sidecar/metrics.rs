@@ -77,7 +77,7 @@ const GAUGES: [(&str, &str, Reading); 6] = [
         Some(u8::from(gate.is_latched()).into())
     }),
     ("readylatch_generation", "The number of postStart calls.", |gate, _| {
-        Some(gate.generation() as f64)
+        Some(gate.generation().number as f64)
     }),
     (
         "readylatch_starting_seconds",
@@ -87,7 +87,9 @@ const GAUGES: [(&str, &str, Reading); 6] = [
     (
         "readylatch_time_to_ready_seconds",
         "How long this generation took to be ready.",
-        |gate, _| Some(gate.latched_at()?.since(gate.started_at()).as_secs_f64()),
+        |gate, _| {
+            Some(gate.generation().latched_at?.since(gate.generation().started_at).as_secs_f64())
+        },
     ),
     (
         "readylatch_pause_remaining_seconds",

@@ -1,16 +1,17 @@
-//! Drives the gates: runs checks, shares their results, and keeps history and metrics.
+//! Does what the gates ask: runs and shares checks, words the answers, and keeps history and
+//! metrics. It decides nothing about a probe.
 
 mod control;
-mod exec;
 mod flight;
 mod history;
 pub mod metrics;
 mod probes;
-mod runs;
 mod saver;
 mod status;
 mod verdict;
 mod watched;
+mod wording;
+mod work;
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -18,6 +19,7 @@ use std::{
 };
 
 pub use history::History;
+pub use probes::Cutoff;
 pub use verdict::Verdict;
 pub use watched::Watched;
 

@@ -1,212 +1,261 @@
-//! Answers `/startupz`, `/readyz` and `/livez`.
+//! Takes a probe through the gate: does the work of each ticket, and records the answer.
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::Instant;
+use futures_util::future::{BoxFuture, join_all};
+use tokio::time::{Instant, timeout_at};
 
-use super::{Verdict, Watched, verdict::Results, watched::Memory};
+use super::{Verdict, Watched, verdict::Results, watched::Memory, work::Found};
 use crate::{
     api::{
-        cause::Cause,
+        control::{ExecResult, ExecStep},
         duration::rough,
         probe::Probe,
-        report::{Reason, Status},
+        report::Detail,
     },
-    check::progress::Unseen,
-    gate::{Finding, Hold, Liveness, Moment},
+    check::{self, progress::Unseen},
+    gate::{Moment, Request, Step, Ticket, Work},
+    state,
 };
 
+/// A latch that was reported should be on disk, but a slow disk must not fail the probe.
+const LATCH_SAVE_WAIT: Duration = Duration::from_millis(50);
+
+/// When a caller must have some answer. What it is told then is for that caller alone: the check
+/// goes on, and its real result is the one that is recorded.
+#[derive(Clone, Copy)]
+pub enum Cutoff {
+    Never,
+    /// A check that takes longer has timed out.
+    Timeout(Instant),
+    /// The caller has lost part of its time to us, so a check that takes longer gives no result.
+    Early(Instant),
+}
+
+/// The gate's [`Step`], with an answer put into words.
+enum Next {
+    Answer(Box<Verdict>),
+    Run(Ticket),
+}
+
+/// Work that a caller is waiting for. If the caller leaves, it is finished in the background.
+struct Awaited<'a> {
+    watched: &'a Arc<Watched>,
+    ticket: Ticket,
+    work: Option<BoxFuture<'static, Found>>,
+}
+
 impl Watched {
-    /// `deadline` is for a caller who must have some answer by then.
-    pub async fn probe(self: &Arc<Self>, probe: Probe, deadline: Option<Instant>) -> Verdict {
-        if let Some(verdict) = self.decided_by_gate(probe, deadline).await {
-            return verdict;
-        }
-        if probe == Probe::Readiness
-            && !self.is_same_as_startup(probe)
-            && let Some(verdict) = self.unready_for_startup(deadline).await
-        {
-            return verdict;
-        }
-        if !self.with_memory(|memory, _| self.has_checks_for(probe, memory)) {
-            return self.answer(|memory, _| self.without_checks(probe, memory));
-        }
-        let (generation, results) = self.run(probe, deadline).await;
-        self.conclude(probe, generation, results)
-    }
-
-    /// Before the latch is set, readiness begins with the startup checks. This is its verdict if
-    /// they do not pass.
-    pub(super) async fn unready_for_startup(
-        self: &Arc<Self>,
-        deadline: Option<Instant>,
-    ) -> Option<Verdict> {
-        if self.config.checks.startup.is_empty()
-            || self.with_memory(|memory, _| memory.gate.is_latched())
-        {
-            return None;
-        }
-        let (generation, results) = self.run(Probe::Startup, deadline).await;
-        let is_latched = self.with_memory(|memory, _| memory.gate.is_latched());
-        (!is_latched).then(|| self.conclude(Probe::Readiness, generation, results))
-    }
-
-    /// The verdict, if the gate gives one without the probe's own checks.
-    pub(super) async fn decided_by_gate(
-        self: &Arc<Self>,
-        probe: Probe,
-        deadline: Option<Instant>,
-    ) -> Option<Verdict> {
-        self.follow_boot(probe, deadline).await;
-        let verdict = self.with_memory(|memory, now| self.gate_verdict(probe, memory, now))?;
-        // If nothing else could set the latch, to hold liveness would be to hold it for ever.
-        let is_idle =
-            self.with_memory(|memory, _| !self.can_latch_without_liveness_command(memory));
-        if is_idle && verdict.cause() == Some(Cause::Starting) {
-            return None;
-        }
-        Some(self.answer(|_, _| verdict))
-    }
-
-    pub(super) fn gate_verdict(
-        &self,
-        probe: Probe,
-        memory: &Memory,
-        now: Moment,
-    ) -> Option<Verdict> {
-        let gate = &memory.gate;
-        match probe {
-            Probe::Liveness => {
-                self.liveness_verdict(gate.liveness(&self.config.limits, now), memory, now)
+    pub async fn probe(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> Verdict {
+        let mut next = self.begin(Request::by_checks(probe));
+        loop {
+            match next {
+                Next::Answer(verdict) => return *verdict,
+                Next::Run(ticket) => next = self.carry_out(ticket, cutoff).await,
             }
-            Probe::Readiness => gate
-                .drain_at(now)
-                .map(|hold| Verdict::fail(probe, gate, held(Cause::Draining, hold, now))),
-            Probe::Startup => match gate.pause_at(now) {
-                Some(hold) => Some(Verdict::warn(probe, gate, held(Cause::Paused, hold, now))),
-                // A restarted kubelet asks again, and must not kill an app that is merely busy.
-                None => gate.is_latched().then(|| Verdict::pass(probe, gate)),
-            },
         }
     }
 
-    fn liveness_verdict(&self, row: Liveness, memory: &Memory, now: Moment) -> Option<Verdict> {
-        let (probe, gate) = (Probe::Liveness, &memory.gate);
-        let limit = |limit: Option<Duration>| rough(limit.unwrap_or_default());
-        let waiting = |cause, fact: String| match memory.waiting_for.reason() {
-            Some(last) => Reason {
-                cause,
-                fact: format!("{fact}; last startup check: {}", last.fact),
-                ..last.clone()
-            },
-            None => Reason::new(cause, fact),
+    /// The first half of `readylatch probe … -- COMMAND`: all that comes before the command.
+    pub async fn begin_exec(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> ExecStep {
+        let mut next = self.begin(Request::by_command(probe));
+        loop {
+            match next {
+                Next::Answer(verdict) => {
+                    return ExecStep::Decided(verdict.report(self.name(), Detail::Full));
+                }
+                Next::Run(Ticket { work: Work::Command, generation, .. }) => {
+                    return ExecStep::Run { generation };
+                }
+                Next::Run(ticket) => next = self.carry_out(ticket, cutoff).await,
+            }
+        }
+    }
+
+    /// The second half, which brings the command's result.
+    pub async fn end_exec(self: &Arc<Self>, probe: Probe, result: &ExecResult) -> Verdict {
+        let outcome = check::command::outcome(result);
+        self.metrics.observe_check(self.name(), probe, "exec", &outcome);
+        let results =
+            Results { names: Arc::new(vec!["exec".into()]), outcomes: Arc::new(vec![outcome]) };
+        let ticket = Ticket {
+            request: Request::by_command(probe),
+            work: Work::Command,
+            generation: result.generation,
+            issued_at: Moment(state::now().0.saturating_sub(result.duration_ms)),
         };
-        let verdict = match row {
-            Liveness::Enforced => return None,
-            Liveness::Paused => {
-                return Some(Verdict::warn(
-                    probe,
-                    gate,
-                    held(Cause::Paused, gate.pause_at(now)?, now),
-                ));
+        let mut next = self.finish_and_save(ticket, Found::Results(results)).await;
+        loop {
+            match next {
+                Next::Answer(verdict) => return *verdict,
+                Next::Run(ticket) => next = self.carry_out(ticket, Cutoff::Never).await,
             }
-            Liveness::Starting => {
-                let mut fact = format!("starting for {}, not yet ready", rough(gate.age(now)));
-                if let Some(Unseen::Blind(why)) = &memory.unseen {
-                    fact = format!("{fact}; its progress is unknown, because {why}");
-                }
-                Verdict::warn(probe, gate, waiting(Cause::Starting, fact))
-            }
-            Liveness::DeadlinePassed => {
-                let fact = format!(
-                    "not ready within the startup deadline of {}",
-                    limit(self.config.limits.startup_deadline)
-                );
-                Verdict::fail(probe, gate, waiting(Cause::StartupDeadline, fact))
-            }
-            Liveness::Stalled => {
-                let timeout = limit(self.config.limits.stall_timeout);
-                let mut stalled = format!("the boot has stalled for longer than {timeout}");
-                if let Some(Unseen::Nothing(why)) = &memory.unseen {
-                    stalled = format!("{stalled} ({why})");
-                }
-                let quiet = rough(gate.quiet_for(now));
-                let fact = match memory.history.progress {
-                    Some(_) => format!("{stalled}; the last progress was {quiet} ago"),
-                    None => format!("{stalled}; no progress was seen in its {quiet}"),
-                };
-                Verdict::fail(
-                    probe,
-                    gate,
-                    Reason::new(Cause::StartupStalled, fact)
-                        .quoting(memory.history.progress.clone()),
-                )
-            }
-        };
-        Some(Verdict { results: memory.waiting_for.clone(), ..verdict })
+        }
     }
 
-    /// Records the verdict on checks that were begun in `generation`.
-    pub(super) fn conclude(&self, probe: Probe, generation: u64, results: Results) -> Verdict {
-        self.answer(|memory, now| {
-            let is_stale = generation != memory.gate.generation();
-            let overruled = match probe {
-                Probe::Liveness => {
-                    let row = memory.gate.liveness_after_check(generation, &self.config.limits, now);
-                    self.liveness_verdict(row, memory, now)
-                }
-                _ => self.gate_verdict(probe, memory, now).filter(|verdict| {
-                    is_stale || verdict.status != Status::Pass || results.finding() != Finding::Passed
-                }),
-            };
-            if let Some(verdict) = overruled {
-                return verdict;
+    /// Waits for the work that no caller is waiting for.
+    pub async fn finish_background_work(&self) {
+        join_all(self.workers.slots().map(|slot| slot.lock())).await;
+    }
+
+    fn begin(self: &Arc<Self>, request: Request) -> Next {
+        self.with_memory(|memory, now| {
+            let before = *memory.gate.generation();
+            let step = memory.gate.begin(request, now);
+            if *memory.gate.generation() != before {
+                self.changed();
             }
-            if is_stale {
-                let reason = Reason::new(Cause::Starting, "the container restarted during the check");
-                return Verdict::fail(probe, &memory.gate, reason);
-            }
-            let mut verdict = Verdict::of_checks(probe, &mut memory.gate, results);
-            if let Some(reason) = verdict.reason.as_mut().filter(|_| probe == Probe::Liveness && generation == 0) {
-                let hint = "no postStart call has ever arrived, so a restarted app's boot is not protected";
-                reason.hint.get_or_insert_with(|| hint.into());
-            }
-            verdict
+            self.take_step(memory, request.probe, step, Results::default(), now)
         })
     }
 
-    fn without_checks(&self, probe: Probe, memory: &mut Memory) -> Verdict {
-        if probe == Probe::Liveness || !self.has_exec_readiness(memory) {
-            let fact = format!("no {} check is configured", probe.as_str());
-            return Verdict::warn(probe, &memory.gate, Reason::new(Cause::NotConfigured, fact));
+    async fn carry_out(self: &Arc<Self>, ticket: Ticket, cutoff: Cutoff) -> Next {
+        let started = Instant::now();
+        let mut awaited = Awaited { watched: self, ticket, work: None };
+        let work = awaited.work.insert(self.start_work(ticket));
+        let found = match cutoff {
+            Cutoff::Never => Some(work.await),
+            Cutoff::Timeout(at) | Cutoff::Early(at) => timeout_at(at, work).await.ok(),
+        };
+        if let Some(found) = found {
+            awaited.work = None;
+            return self.finish_and_save(ticket, found).await;
         }
-        match memory.exec_readiness.clone() {
-            Some(results) => Verdict::of_checks(probe, &mut memory.gate, results),
-            None => {
-                let reason =
-                    Reason::new(Cause::Starting, "`readylatch probe ready` has not reported yet");
-                Verdict::fail(probe, &memory.gate, reason)
+        let found = self.found_in_no_time(ticket.work, cutoff, started.elapsed());
+        self.with_memory(|memory, now| {
+            match memory.gate.clone().finish(ticket, found.findings(), now) {
+                Step::Run(ticket) => Next::Run(ticket),
+                Step::Answer(_) if ticket.work == Work::Progress => {
+                    self.finish(memory, ticket, found, now)
+                }
+                Step::Answer(decision) => {
+                    let (probe, results) = (ticket.request.probe, found.into_results());
+                    Next::Answer(self.word(memory, probe, decision, results, now).into())
+                }
             }
+        })
+    }
+
+    async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, found: Found) -> Next {
+        let (next, has_latched) = self.with_memory(|memory, now| {
+            let was_latched = memory.gate.is_latched();
+            let next = self.finish(memory, ticket, found, now);
+            (next, memory.gate.is_latched() && !was_latched)
+        });
+        if has_latched {
+            self.flush(LATCH_SAVE_WAIT).await;
         }
+        next
     }
 
-    fn has_exec_readiness(&self, memory: &Memory) -> bool {
-        self.config.exec_readiness || memory.history.has_exec_readiness
+    /// Decides and records under one lock, so that no reset can come between the two.
+    fn finish(
+        self: &Arc<Self>,
+        memory: &mut Memory,
+        ticket: Ticket,
+        found: Found,
+        now: Moment,
+    ) -> Next {
+        let step = self.tell_gate(memory, ticket, &found, now);
+        self.take_step(memory, ticket.request.probe, step, found.into_results(), now)
     }
 
-    /// Liveness checks stand in for startup and readiness, unless readiness is a command.
-    pub(super) fn has_checks_for(&self, probe: Probe, memory: &Memory) -> bool {
-        let checks = &self.config.checks;
-        let has_own = !checks[probe].is_empty() || !checks.readiness.is_empty();
-        has_own || (!checks.liveness.is_empty() && !self.has_exec_readiness(memory))
+    /// Gives the findings to the gate, and keeps the words that later answers will need.
+    fn tell_gate(&self, memory: &mut Memory, ticket: Ticket, found: &Found, now: Moment) -> Step {
+        let before = *memory.gate.generation();
+        let follows_boot = memory.gate.can_latch(ticket) && !memory.gate.is_latched();
+        let step = memory.gate.finish(ticket, found.findings(), now);
+        let after = *memory.gate.generation();
+        match found {
+            _ if ticket.generation != after.number => {}
+            Found::Results(results) => {
+                if follows_boot {
+                    memory.seen.waiting_for = results.clone();
+                }
+                if ticket.work == Work::Command && ticket.request.probe == Probe::Readiness {
+                    memory.seen.readiness_command = Some(results.clone());
+                }
+            }
+            Found::Progress(Ok(sight)) => {
+                memory.seen.unseen = None;
+                if !before.shows_progress(sight.fingerprint) {
+                    memory.history.progress = Some(sight.quote.clone());
+                }
+            }
+            Found::Progress(Err(unseen)) => {
+                let earlier = memory.seen.unseen.replace(unseen.clone());
+                if let Unseen::Blind(why) = unseen
+                    && earlier.as_ref() != Some(unseen)
+                {
+                    let container = self.name();
+                    tracing::error!(container, "the stall timeout can't act, because {why}");
+                }
+            }
+            Found::Nothing => {}
+        }
+        if after.latched_at != before.latched_at {
+            let took = rough(now.since(after.started_at));
+            self.announce(
+                memory,
+                format!("latched: ready after {took}, so liveness is enforced"),
+                now,
+            );
+        } else if after != before {
+            self.changed();
+        }
+        step
     }
 
-    pub(super) fn can_latch_without_liveness_command(&self, memory: &Memory) -> bool {
-        self.has_checks_for(Probe::Startup, memory) || self.has_exec_readiness(memory)
+    fn take_step(
+        self: &Arc<Self>,
+        memory: &mut Memory,
+        probe: Probe,
+        step: Step,
+        results: Results,
+        now: Moment,
+    ) -> Next {
+        let decision = match step {
+            Step::Run(ticket) => return Next::Run(ticket),
+            Step::Answer(decision) => decision,
+        };
+        for ticket in decision.background.into_iter().flatten() {
+            self.in_background(ticket, false, || self.start_work(ticket));
+        }
+        let verdict = self.word(memory, probe, decision, results, now);
+        self.record(memory, &verdict, now);
+        Next::Answer(verdict.into())
+    }
+
+    /// Does nothing if work of this kind is in the background already, so callers who hang up
+    /// can't pile up tasks.
+    fn in_background(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        records_answer: bool,
+        start: impl FnOnce() -> BoxFuture<'static, Found>,
+    ) {
+        let Ok(slot) = self.workers.slot(ticket.work).clone().try_lock_owned() else { return };
+        let (watched, work) = (self.clone(), start());
+        tokio::spawn(async move {
+            let found = work.await;
+            watched.with_memory(|memory, now| {
+                if records_answer {
+                    watched.finish(memory, ticket, found, now);
+                } else {
+                    watched.tell_gate(memory, ticket, &found, now);
+                }
+            });
+            drop(slot);
+        });
     }
 }
 
-fn held(cause: Cause, hold: &Hold, now: Moment) -> Reason {
-    let fact = format!("{} for another {}", cause.as_str(), rough(hold.until.since(now)));
-    Reason::new(cause, fact).quoting(hold.reason.clone())
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take() {
+            // After a look at progress the probe goes on, and will record an answer of its own.
+            let records_answer = self.ticket.work != Work::Progress;
+            self.watched.in_background(self.ticket, records_answer, || work);
+        }
+    }
 }

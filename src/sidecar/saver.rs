@@ -6,6 +6,7 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{History, Watched};
 use crate::{
+    config::container::Container,
     gate::Gate,
     state::{self, Folder, saved::Saved},
 };
@@ -73,7 +74,8 @@ impl Saver {
 }
 
 /// The gate as it was saved, or a new one.
-pub fn restore(folder: Option<&Folder>, container: &str) -> (Gate, History) {
+pub fn restore(folder: Option<&Folder>, config: &Container) -> (Gate, History) {
+    let container = config.name.as_str();
     let saved = folder.and_then(|folder| {
         folder.load(container).unwrap_or_else(|why| {
             let kept = match folder.set_aside(container) {
@@ -86,15 +88,19 @@ pub fn restore(folder: Option<&Folder>, container: &str) -> (Gate, History) {
     });
     let now = state::now();
     let Some(Saved::<History> { gate, notes: mut history, .. }) = saved else {
-        return (Gate::new(now), History::default());
+        return (Gate::new(config.policy(), now), History::default());
     };
+    let mut gate = gate.with_policy(config.policy());
+    if history.has_exec_readiness {
+        gate.recall_readiness_command();
+    }
     let message = "the sidecar restarted and took up the saved gate";
     tracing::info!(
         container,
-        generation = gate.generation(),
+        generation = gate.generation().number,
         latched = gate.is_latched(),
         "{message}"
     );
-    history.note_folding(message.into(), gate.started_at(), now);
+    history.note_folding(message.into(), gate.generation().started_at, now);
     (gate, history)
 }

@@ -1,32 +1,48 @@
 //! Builds `/status`.
 
-use super::{Sidecar, Watched, watched::Memory};
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::time::timeout;
+
+use super::{Cutoff, Sidecar, Verdict, Watched, verdict::Results, watched::Memory};
 use crate::{
     api::{
         VERSION,
+        cause::Cause,
         duration::millis,
-        probe::Probe,
+        probe::{PerProbe, Probe},
         report::{Detail, Status},
         status::{ContainerStatus, HoldStatus, Phase, ProbeStatus, ProgressStatus, SidecarStatus},
     },
-    gate::{Hold, Liveness, Moment},
+    gate::{Finding, Hold, Moment, Request, Source, Step, Work},
 };
 
+/// A paused app is often stopped in a debugger, and `status` must still answer.
+const CHECK_WAIT: Duration = Duration::from_secs(2);
+
+/// What a probe's checks say now, where its last answer did not ask them.
+type Fresh = PerProbe<Option<Results>>;
+
 impl Sidecar {
-    pub fn status(&self, container: Option<&str>) -> Result<SidecarStatus, String> {
-        let containers = match container {
-            Some(_) => vec![self.find(container)?.status()],
-            None => self.containers.iter().map(|watched| watched.status()).collect(),
+    pub async fn status(&self, container: Option<&str>) -> Result<SidecarStatus, String> {
+        let chosen = match container {
+            Some(_) => std::slice::from_ref(self.find(container)?),
+            None => &self.containers,
         };
+        let containers = join_all(chosen.iter().map(Watched::status)).await;
         Ok(SidecarStatus { version: VERSION.into(), containers })
     }
 }
 
 impl Watched {
-    fn status(&self) -> ContainerStatus {
+    async fn status(self: &Arc<Self>) -> ContainerStatus {
+        let (readiness, liveness) =
+            tokio::join!(self.check_if_held(Probe::Readiness), self.check_if_held(Probe::Liveness));
+        let fresh = Fresh { startup: None, readiness, liveness };
         self.with_memory(|memory, now| {
             let gate = &memory.gate;
-            let (phase, since) = phase(memory, now);
+            let (phase, since) = phase(memory, &fresh, now);
             let hold = |hold: &Hold| HoldStatus {
                 left_ms: hold.until.ms_since(now),
                 reason: hold.reason.clone(),
@@ -34,30 +50,14 @@ impl Watched {
             let progress = memory.history.progress.clone().filter(|_| !gate.is_latched());
             let probes = Probe::ALL
                 .into_iter()
-                .filter_map(|probe| memory.latest[probe].as_ref())
-                .map(|latest| {
-                    let report = latest.verdict.report(self.name(), Detail::Full);
-                    ProbeStatus {
-                        probe: report.probe,
-                        status: report.status,
-                        cause: report.cause,
-                        message: report.message,
-                        hint: report.hint,
-                        for_ms: now.ms_since(latest.since),
-                        asked_ago_ms: now.ms_since(latest.asked_at),
-                        checks: report.checks,
-                    }
-                });
+                .filter_map(|probe| self.probe_status(memory, probe, fresh[probe].as_ref(), now));
             ContainerStatus {
                 name: self.name().to_owned(),
                 phase,
                 phase_for_ms: now.ms_since(since),
-                generation: gate.generation(),
+                generation: gate.generation().number,
                 latched: gate.is_latched(),
-                liveness_enforced: !matches!(
-                    gate.liveness(&self.config.limits, now),
-                    Liveness::Paused | Liveness::Starting
-                ),
+                liveness_enforced: gate.enforces_liveness(now),
                 pause: gate.pause_at(now).map(hold),
                 drain: gate.drain_at(now).map(hold),
                 progress: progress.map(|last_seen| ProgressStatus {
@@ -70,27 +70,103 @@ impl Watched {
             }
         })
     }
+
+    /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
+    /// know what the app would say. The gate is not told, so looking changes nothing.
+    async fn check_if_held(self: &Arc<Self>, probe: Probe) -> Option<Results> {
+        let generation = self.with_memory(|memory, now| {
+            let latest = memory.seen.latest[probe].as_ref();
+            let was_held = latest.is_some_and(|latest| is_held(&latest.verdict));
+            let has_checks = matches!(memory.gate.source(probe), Source::Checks(_));
+            (has_checks && (was_held || hold_on(memory, probe, now).is_some()))
+                .then_some(memory.gate.generation().number)
+        })?;
+        let results = timeout(CHECK_WAIT, self.start_checks(probe, generation)).await;
+        Some(results.unwrap_or_else(|_| {
+            self.found_in_no_time(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
+        }))
+    }
+
+    fn probe_status(
+        &self,
+        memory: &Memory,
+        probe: Probe,
+        fresh: Option<&Results>,
+        now: Moment,
+    ) -> Option<ProbeStatus> {
+        let latest = memory.seen.latest[probe].as_ref();
+        let (mut verdict, since) = match hold_on(memory, probe, now) {
+            // The hold decides from the moment it begins, whether or not a probe has come since.
+            Some(hold) if latest.is_some() || fresh.is_some() => {
+                let Step::Answer(decision) =
+                    memory.gate.clone().begin(Request::by_checks(probe), now)
+                else {
+                    return None;
+                };
+                let results = latest.map(|latest| latest.verdict.results.clone());
+                let verdict = self.word(memory, probe, decision, Results::default(), now);
+                (Verdict { results: results.unwrap_or_default(), ..verdict }, hold.since)
+            }
+            _ => latest.map(|latest| (latest.verdict.clone(), latest.since))?,
+        };
+        let asked_ago_ms = now.ms_since(latest.map_or(now, |latest| latest.asked_at));
+        if let Some(fresh) = fresh {
+            verdict.results = fresh.clone();
+        }
+        let report = verdict.report(self.name(), Detail::Full);
+        Some(ProbeStatus {
+            probe,
+            status: report.status,
+            cause: report.cause,
+            message: report.message,
+            hint: report.hint,
+            for_ms: now.ms_since(since),
+            asked_ago_ms,
+            checked_ago_ms: Some(if fresh.is_some() { 0 } else { asked_ago_ms }),
+            checks: report.checks,
+        })
+    }
+}
+
+fn hold_on(memory: &Memory, probe: Probe, now: Moment) -> Option<&Hold> {
+    match probe {
+        Probe::Startup => None,
+        Probe::Readiness => memory.gate.drain_at(now),
+        Probe::Liveness => memory.gate.pause_at(now),
+    }
+}
+
+fn is_held(verdict: &Verdict) -> bool {
+    matches!(verdict.cause(), Some(Cause::Paused | Cause::Draining))
 }
 
 /// The most pressing thing that is true, and since when.
-fn phase(memory: &Memory, now: Moment) -> (Phase, Moment) {
-    let gate = &memory.gate;
+fn phase(memory: &Memory, fresh: &Fresh, now: Moment) -> (Phase, Moment) {
+    let (gate, latest) = (&memory.gate, &memory.seen.latest);
     if let Some(pause) = gate.pause_at(now) {
         return (Phase::Paused, pause.since);
     }
     if let Some(failing) =
-        memory.latest.liveness.as_ref().filter(|latest| latest.verdict.status == Status::Fail)
+        latest.liveness.as_ref().filter(|latest| latest.verdict.status == Status::Fail)
     {
         return (Phase::Failing, failing.since);
     }
     if let Some(drain) = gate.drain_at(now) {
         return (Phase::Draining, drain.since);
     }
-    let Some(latched_at) = gate.latched_at() else { return (Phase::Starting, gate.started_at()) };
+    let generation = gate.generation();
+    let Some(latched_at) = generation.latched_at else {
+        return (Phase::Starting, generation.started_at);
+    };
     // A failure from before the latch was set is old news.
-    let readiness = memory.latest.readiness.as_ref();
-    let is_unready = gate.last_passed(Probe::Readiness) == Some(false)
-        && readiness.is_none_or(|latest| latest.verdict.latched);
+    let readiness = latest.readiness.as_ref();
+    let is_unready = match &fresh.readiness {
+        Some(results) => results.finding() == Finding::Failed,
+        None => {
+            generation.last_passed.readiness == Some(false)
+                && readiness.is_none_or(|latest| latest.verdict.latched)
+        }
+    };
     let since = readiness.map_or(latched_at, |latest| latest.since.max(latched_at));
-    (if is_unready { Phase::Unready } else { Phase::Ready }, since)
+    (if is_unready { Phase::Unready } else { Phase::Ready }, since.max(memory.watched_since))
 }

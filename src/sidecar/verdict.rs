@@ -9,7 +9,7 @@ use crate::{
         report::{Detail, Reason, Report, Status},
     },
     check::Outcome,
-    gate::{Finding, Gate},
+    gate::Finding,
 };
 
 /// One run of a probe's checks.
@@ -46,35 +46,6 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    pub fn pass(probe: Probe, gate: &Gate) -> Self {
-        Self {
-            probe,
-            status: Status::Pass,
-            reason: None,
-            results: Results::default(),
-            latched: gate.is_latched(),
-            generation: gate.generation(),
-        }
-    }
-
-    pub fn warn(probe: Probe, gate: &Gate, reason: Reason) -> Self {
-        Self { status: Status::Warn, reason: Some(reason), ..Self::pass(probe, gate) }
-    }
-
-    pub fn fail(probe: Probe, gate: &Gate, reason: Reason) -> Self {
-        Self { status: Status::Fail, reason: Some(reason), ..Self::pass(probe, gate) }
-    }
-
-    pub fn of_checks(probe: Probe, gate: &mut Gate, results: Results) -> Self {
-        let passes = gate.settle(probe, results.finding());
-        let verdict = match results.reason().cloned() {
-            None => Self::pass(probe, gate),
-            Some(reason) if passes => Self::warn(probe, gate, reason),
-            Some(reason) => Self::fail(probe, gate, reason),
-        };
-        Self { results, ..verdict }
-    }
-
     pub fn cause(&self) -> Option<Cause> {
         self.reason.as_ref().map(|reason| reason.cause)
     }

@@ -7,16 +7,14 @@ use std::{
 
 use super::{
     History, Verdict,
-    flight::Flight,
     history::wording,
     metrics::Metrics,
-    runs::Group,
     saver::{self, Saver},
     verdict::Results,
+    work::Workers,
 };
 use crate::{
     api::{
-        duration::rough,
         probe::{PerProbe, Probe},
         report::{Detail, Status},
     },
@@ -32,8 +30,7 @@ const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Watched {
     pub(super) config: Container,
-    pub(super) groups: PerProbe<Group>,
-    pub(super) progress: Flight<()>,
+    pub(super) workers: Workers,
     pub(super) metrics: Arc<Metrics>,
     memory: Mutex<Memory>,
     saver: Option<Saver>,
@@ -42,11 +39,20 @@ pub struct Watched {
 pub(super) struct Memory {
     pub gate: Gate,
     pub history: History,
+    pub seen: Seen,
+    /// When the last pause or drain ended, or else when this process took up the gate. What the
+    /// app did before then is not known.
+    pub watched_since: Moment,
+}
+
+/// What this generation's probes have found, in words. A reset replaces it.
+#[derive(Default)]
+pub(super) struct Seen {
     pub latest: PerProbe<Option<Latest>>,
     /// What the startup checks last found, for `/livez` to say what it is waiting for.
     pub waiting_for: Results,
     /// The last result of the app's own readiness command.
-    pub exec_readiness: Option<Results>,
+    pub readiness_command: Option<Results>,
     /// Why the last look at the boot's progress saw nothing.
     pub unseen: Option<Unseen>,
 }
@@ -68,18 +74,10 @@ impl Watched {
         folder: Option<&Folder>,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
-        let (gate, history) = saver::restore(folder, &config.name);
-        let memory = Memory {
-            gate,
-            history,
-            latest: PerProbe::default(),
-            waiting_for: Results::default(),
-            exec_readiness: None,
-            unseen: None,
-        };
+        let (gate, history) = saver::restore(folder, &config);
+        let memory = Memory { gate, history, seen: Seen::default(), watched_since: state::now() };
         let watched = Arc::new(Self {
-            groups: Group::for_each_probe(&config, reuse_for),
-            progress: Flight::new(reuse_for),
+            workers: Workers::new(&config, reuse_for),
             metrics,
             memory: Mutex::new(memory),
             saver: folder.map(|_| Saver::new()),
@@ -116,6 +114,7 @@ impl Watched {
             [(HoldKind::Pause, "the pause ran out"), (HoldKind::Drain, "the drain ran out")]
         {
             if let Some(at) = memory.gate.clear_expired(kind, now) {
+                memory.watched_since = at;
                 self.announce(&mut memory, message.into(), at);
             }
         }
@@ -124,40 +123,27 @@ impl Watched {
 
     /// Logs a change of the gate, and puts it in the timeline and on disk.
     pub(super) fn announce(&self, memory: &mut Memory, message: String, at: Moment) {
-        tracing::info!(container = self.name(), generation = memory.gate.generation(), "{message}");
+        tracing::info!(
+            container = self.name(),
+            generation = memory.gate.generation().number,
+            "{message}"
+        );
         memory.history.note(message, at);
         self.changed();
     }
 
-    pub(super) fn set_latch(&self, memory: &mut Memory, generation: u64, now: Moment) -> bool {
-        let is_news = memory.gate.latch(generation, now);
+    /// Counts an answer, and logs it if it differs from the last.
+    pub(super) fn record(&self, memory: &mut Memory, verdict: &Verdict, now: Moment) {
+        self.metrics.count_verdict(self.name(), verdict);
+        memory.history.track_failure(verdict, now);
+        let slot = &mut memory.seen.latest[verdict.probe];
+        let (latest, is_news) = Latest::after(slot.take(), verdict, now);
+        *slot = Some(latest);
         if is_news {
-            let took = rough(now.since(memory.gate.started_at()));
-            self.announce(
-                memory,
-                format!("latched: ready after {took}, so liveness is enforced"),
-                now,
-            );
+            let line = self.log(verdict);
+            memory.history.note_folding(line, memory.gate.generation().started_at, now);
+            self.changed();
         }
-        is_news
-    }
-
-    /// Decides a probe and records the answer, in one step so that no reset can come between.
-    pub(super) fn answer(&self, decide: impl FnOnce(&mut Memory, Moment) -> Verdict) -> Verdict {
-        self.with_memory(|memory, now| {
-            let verdict = decide(memory, now);
-            self.metrics.count_verdict(self.name(), &verdict);
-            memory.history.track_failure(&verdict, now);
-            let slot = &mut memory.latest[verdict.probe];
-            let (latest, is_news) = Latest::after(slot.take(), &verdict, now);
-            *slot = Some(latest);
-            if is_news {
-                let line = self.log(&verdict);
-                memory.history.note_folding(line, memory.gate.started_at(), now);
-                self.changed();
-            }
-            verdict
-        })
     }
 
     fn log(&self, verdict: &Verdict) -> String {

@@ -80,7 +80,7 @@ fn throttling_is_named_first_and_retry_after_is_passed_on() {
 }
 
 #[test]
-fn a_body_that_breaks_off_repeats_the_previous_verdict() {
+fn a_body_that_breaks_off_repeats_readiness_and_never_fails_liveness() {
     let cut_short = json!({"*": {"status": 200, "body": "ok", "headers": {"Content-Length": 99}}});
     let app = App::with_routes(&cut_short);
     let sidecar = Sidecar::start(&format!("--live {} --enforce-after 0s", app.url("/")));
@@ -90,7 +90,7 @@ fn a_body_that_breaks_off_repeats_the_previous_verdict() {
         app.answer(status, "");
         verdicts();
         app.set_routes(&cut_short);
-        assert_eq!(verdicts(), [expected; 2]);
+        assert_eq!(verdicts(), [expected, "200 warn bad_response"]);
     }
     assert_has(&sidecar.log(), "the body broke off after 2 bytes");
 }

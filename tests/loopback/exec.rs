@@ -156,3 +156,14 @@ fn a_worker_that_has_only_commands_starts_without_a_warning() {
         Sidecar::with_config("{version: 1, containers: {app: {}}}", "--enforce-after 30m");
     assert!(!sidecar.log().contains("WARN"), "{}", sidecar.log());
 }
+
+#[test]
+fn a_readiness_command_typed_by_hand_has_no_effect_past_its_generation() {
+    let app = App::answering(200, "");
+    let (sidecar, folder) = start(&format!("--live {}", app.url("/")));
+    probe(folder.path(), "ready", Some("true")).ok();
+    sidecar.post("/poststart");
+    assert_eq!(sidecar.verdict("/readyz"), "200 pass");
+    app.answer(500, "");
+    assert_eq!(sidecar.verdict("/livez"), "500 fail bad_status");
+}

@@ -176,3 +176,39 @@ fn a_caller_does_not_inherit_the_timeout_of_an_earlier_one() {
         assert_eq!(liveness.join().unwrap(), "200 pass");
     });
 }
+
+#[test]
+fn a_caller_that_cannot_wait_is_the_only_one_told_of_a_timeout() {
+    let app = App::answering(200, "ok");
+    let sidecar = in_front_of(&app, "");
+    sidecar.get("/readyz");
+    app.hold_answers(true);
+    assert_eq!(sidecar.verdict("/livez?within=50ms"), "504 fail timeout");
+    assert_eq!(sidecar.verdict("/readyz?within=50ms"), "504 fail timeout");
+    assert_eq!(sidecar.status()["phase"], "ready");
+    app.hold_answers(false);
+    eventually("the real result is recorded", || sidecar.log().contains("liveness passes"));
+    assert!(!sidecar.log().contains("fails") && !sidecar.get("/metrics").body.contains("timeout"));
+}
+
+#[test]
+fn a_check_whose_caller_has_gone_still_sets_the_latch() {
+    let app = App::answering(200, "ok");
+    app.hold_answers(true);
+    let sidecar = in_front_of(&app, "");
+    let asked = sidecar.run(&format!("check --timeout 2s grpc://{}/readyz", sidecar.address));
+    assert_has(&asked.out, "timed out");
+    app.hold_answers(false);
+    eventually("the latch is set", || sidecar.is_latched());
+}
+
+#[test]
+fn one_liveness_failure_is_not_repeated_by_answers_that_break_off() {
+    let app = App::answering(200, "ok");
+    let sidecar = in_front_of(&app, "");
+    sidecar.get("/readyz");
+    app.answer(500, "blip");
+    assert_eq!(sidecar.verdict("/livez"), "500 fail bad_status");
+    app.set_routes(&json!({"*": {"status": 200, "headers": {"Content-Length": 99}}}));
+    assert_eq!(sidecar.verdict("/livez"), "200 warn bad_response");
+}

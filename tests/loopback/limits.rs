@@ -1,6 +1,6 @@
 //! Limits on a boot, and pauses and drains.
 
-use std::fs;
+use std::{fs, time::Instant};
 
 use crate::support::{
     app::App,
@@ -124,7 +124,7 @@ fn a_pause_holds_liveness_until_it_runs_out_while_readiness_tells_the_truth() {
 #[test]
 fn a_pause_passes_startup_without_latching_and_a_drain_fails_readiness_only() {
     let app = App::answering(200, "");
-    let sidecar = Sidecar::start(&format!("--live {}", app.url("/")));
+    let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
     sidecar.run("pause 1h").ok();
     sidecar.run("drain 1h").ok();
     sidecar.post("/poststart");
@@ -163,4 +163,40 @@ fn a_progress_file_that_is_missing_is_a_stall_and_one_that_cannot_be_read_is_our
     eventually("it has looked", || unreadable.get("/livez").message().contains("not a file"));
     assert_eq!(unreadable.verdict("/livez"), "200 warn starting");
     assert_eq!(unreadable.log().matches("the stall timeout can't act").count(), 1);
+}
+
+#[test]
+fn with_no_readiness_check_a_pause_does_not_let_traffic_reach_a_booting_app() {
+    let app = App::answering(503, "booting");
+    let sidecar = Sidecar::start(&format!("--startup {0} --live {0}", app.url("/")));
+    sidecar.run("pause 1h").ok();
+    assert_eq!(sidecar.verdict("/startupz"), "503 fail bad_status");
+    app.answer(200, "");
+    assert_eq!(sidecar.verdict("/startupz"), "200 pass");
+}
+
+#[test]
+fn status_shows_what_the_checks_say_under_a_hold_and_true_times_after_it() {
+    let app = App::answering(200, "");
+    let sidecar = Sidecar::start(&format!("--ready {} --live {}", app.url("/r"), app.url("/l")));
+    sidecar.get("/readyz");
+    sidecar.run("pause 1h").ok();
+    sidecar.run("drain 1h").ok();
+    sidecar.get("/readyz");
+    app.answer(500, "still broken");
+    let screen = sidecar.run("status").ok();
+    assert_has(&screen, "/r answered 500: still broken");
+    assert_has(&screen, "/l answered 500: still broken");
+    assert!(sidecar.status()["boots"][0]["last_failure"].is_null(), "looking records nothing");
+
+    sleep_ms(300);
+    let resumed = Instant::now();
+    sidecar.run("resume").ok();
+    assert_eq!(sidecar.status()["phase"], "unready");
+    app.answer(200, "");
+    let status = sidecar.status();
+    assert_eq!(status["phase"], "ready");
+    assert!(
+        u128::from(status["phase_for_ms"].as_u64().unwrap()) <= resumed.elapsed().as_millis() + 1
+    );
 }

@@ -1,0 +1,280 @@
+//! Every decision about a probe.
+//!
+//! `/livez` takes the first row that applies:
+//!
+//! | | when | answer |
+//! |---|---|---|
+//! | 1 | paused | warn |
+//! | 2 | not latched, and past the startup deadline or the stall timeout | fail |
+//! | 3 | not latched, and `enforce_after` has not passed | warn |
+//! | 4 | the liveness checks pass | pass |
+//! | 5 | they give no result | warn |
+//! | 6 | they fail, and a hold applies | warn |
+//! | 7 | otherwise | fail |
+//!
+//! `/startupz` passes once the latch is set. `/readyz` fails under a drain, and until the latch is
+//! set it begins with the startup checks. The rows that need no check are consulted twice, before
+//! the work and after it, because a pause or a restart in the meantime outranks its result.
+
+use super::{
+    Basis, Decision, Fault, Finding, Findings, Gate, Moment, Request, Source, Step, Ticket, Work,
+};
+use crate::api::{probe::Probe, report::Status};
+
+type Ruling = (Status, Basis);
+
+impl Gate {
+    /// A probe has come.
+    pub fn begin(&mut self, request: Request, now: Moment) -> Step {
+        if request == Request::by_command(Probe::Readiness) {
+            self.generation.readiness_is_command = true;
+        }
+        // Progress is only sampled when a probe comes, so silence alone proves nothing.
+        if request.probe == Probe::Liveness && self.suspects_stall(now) {
+            return Step::Run(self.ticket(request, Work::Progress, now));
+        }
+        self.next_step(request, now)
+    }
+
+    /// A ticket's work has been done.
+    pub fn finish(&mut self, ticket: Ticket, findings: Findings, now: Moment) -> Step {
+        let finding = match findings {
+            Findings::Checked(finding) => finding,
+            Findings::Progress(fingerprint) if self.is_current(ticket) && !self.is_latched() => {
+                let age_ms = self.age_ms(now);
+                self.generation.progress.record(fingerprint, age_ms);
+                return self.next_step(ticket.request, now);
+            }
+            Findings::Progress(_) | Findings::ProgressUnknown => {
+                return self.next_step(ticket.request, now);
+            }
+        };
+        if finding == Finding::Passed && self.can_latch(ticket) && !self.is_delayed(now) {
+            self.generation.latched_at.get_or_insert(now);
+            self.generation.startup_command_passed |=
+                ticket.request == Request::by_command(Probe::Startup);
+        }
+        let is_readiness_after_startup =
+            ticket.request.probe == Probe::Readiness && ticket.work == Work::Checks(Probe::Startup);
+        if is_readiness_after_startup && self.is_current(ticket) && self.is_latched() {
+            return self.next_step(ticket.request, now);
+        }
+        let ruling = self.judge(ticket, finding, now);
+        self.answer(ticket.request, ruling, now)
+    }
+
+    /// Whether a pass of this ticket's work shows that the app has started.
+    pub fn can_latch(&self, ticket: Ticket) -> bool {
+        let startup = self.source(Probe::Startup);
+        let stands_for_startup = match (ticket.work, ticket.request.probe) {
+            (Work::Checks(probe), _) => self.source(probe) == startup,
+            (Work::Command, Probe::Startup) => true,
+            // This holds beside a startup command too. Once a pause has passed the startup probe,
+            // the kubelet never sends it again, and only readiness is left to set the latch.
+            (Work::Command, Probe::Readiness) => startup != Source::Checks(Probe::Startup),
+            (Work::Command, Probe::Liveness) => startup == Source::None,
+            (Work::Progress, _) => false,
+        };
+        stands_for_startup && (self.is_current(ticket) || self.has(Fault::LatePassLatches))
+    }
+
+    /// Whether a failure of the app's would fail `/livez` now.
+    pub fn enforces_liveness(&self, now: Moment) -> bool {
+        let is_spared = matches!(self.overrule_liveness(now), Some((Status::Warn, _)));
+        !is_spared && !self.is_within_startup_period(now)
+    }
+
+    /// What answers this probe when it brings no command.
+    pub fn source(&self, probe: Probe) -> Source {
+        let is_replaced = probe != Probe::Liveness && self.generation.readiness_is_command;
+        match self.policy.sources[probe] {
+            Source::Checks(Probe::Liveness) | Source::None if is_replaced => Source::Command,
+            source => source,
+        }
+    }
+
+    fn next_step(&self, request: Request, now: Moment) -> Step {
+        let Request { probe, has_command } = request;
+        match self.overrule(probe, now) {
+            // The app's command runs as often as it would without us, and may set the latch. The
+            // drain still gives the verdict.
+            Some((_, Basis::Draining)) if has_command => {}
+            // Nothing else could set the latch, so to wait for it would be to wait for ever.
+            Some((_, Basis::Starting)) if self.source(Probe::Startup) == Source::None => {}
+            Some(ruling) => return self.answer(request, ruling, now),
+            None => {}
+        }
+        let run = |work| Step::Run(self.ticket(request, work, now));
+        let has_startup_checks = self.source(Probe::Startup) == Source::Checks(Probe::Startup);
+        if probe == Probe::Readiness && has_startup_checks && !self.is_latched() {
+            return run(Work::Checks(Probe::Startup));
+        }
+        let ruling = match self.source(probe) {
+            _ if has_command => return run(Work::Command),
+            Source::Checks(_) => return run(Work::Checks(probe)),
+            Source::Command => match self.generation.last_passed.readiness {
+                Some(true) if self.is_latched() => (Status::Pass, Basis::LastCommand),
+                Some(false) => (Status::Fail, Basis::LastCommand),
+                _ => (Status::Fail, Basis::AwaitingCommand),
+            },
+            Source::None => (Status::Warn, Basis::NotConfigured),
+            // Traffic needs a pass from the app, and a restart needs a failure of the app's.
+            Source::Unknown if probe == Probe::Readiness => (Status::Fail, Basis::UnknownChecks),
+            Source::Unknown => (Status::Warn, Basis::UnknownChecks),
+        };
+        self.answer(request, ruling, now)
+    }
+
+    fn judge(&mut self, ticket: Ticket, finding: Finding, now: Moment) -> Ruling {
+        let probe = ticket.request.probe;
+        let is_current = self.is_current(ticket);
+        match self.overrule(probe, now) {
+            _ if self.has(Fault::LateResultCounts) => {}
+            // It was this very result that set the latch, so the answer shows it.
+            Some((_, Basis::Latched)) if is_current && finding == Finding::Passed => {}
+            Some((_, Basis::Draining)) if self.has(Fault::LateResultOutranksDrain) => {}
+            Some(ruling @ (_, Basis::Draining)) if is_current => {
+                self.settle(probe, finding);
+                return ruling;
+            }
+            Some(ruling) => return ruling,
+            None if is_current => {}
+            None if probe == Probe::Liveness => return (Status::Warn, Basis::Restarted),
+            None => return (Status::Fail, Basis::Restarted),
+        }
+        if probe == Probe::Liveness
+            && finding == Finding::Failed
+            && let Some(hold) = self.hold_on_failure(ticket)
+        {
+            return (Status::Warn, hold);
+        }
+        (self.settle(probe, finding), Basis::Findings)
+    }
+
+    fn settle(&mut self, probe: Probe, finding: Finding) -> Status {
+        let repeats_failure = self.has(Fault::NoResultRepeatsFailure);
+        let last_passed = &mut self.generation.last_passed[probe];
+        if finding != Finding::Inconclusive {
+            *last_passed = Some(finding == Finding::Passed);
+        }
+        // The kubelet discards a probe that gives no result, and keeps its counters as they were
+        // (`doProbe` in pkg/kubelet/prober/worker.go). We have to answer something.
+        match (finding, probe) {
+            (Finding::Passed, _) => Status::Pass,
+            (Finding::Failed, _) => Status::Fail,
+            (_, Probe::Liveness) if repeats_failure && *last_passed == Some(false) => Status::Fail,
+            // A repeated failure would count towards the threshold, and turn one bad answer into
+            // a restart.
+            (Finding::Inconclusive, Probe::Liveness) => Status::Warn,
+            (Finding::Inconclusive, Probe::Readiness) if *last_passed == Some(true) => Status::Warn,
+            (Finding::Inconclusive, _) => Status::Fail,
+        }
+    }
+
+    /// Row 6: why a liveness check that has failed should not count.
+    fn hold_on_failure(&self, ticket: Ticket) -> Option<Basis> {
+        self.is_within_startup_period(ticket.issued_at).then_some(Basis::StartupPeriod)
+    }
+
+    /// The answer that stands whatever the probe's checks say, if there is one.
+    fn overrule(&self, probe: Probe, now: Moment) -> Option<Ruling> {
+        match probe {
+            Probe::Liveness => self.overrule_liveness(now),
+            Probe::Readiness if self.drain_at(now).is_some() => {
+                Some((Status::Fail, Basis::Draining))
+            }
+            Probe::Startup if self.pause_at(now).is_some() && self.readiness_guards_boot() => {
+                Some((Status::Warn, Basis::Paused))
+            }
+            // A restarted kubelet asks again, and must not kill an app that is merely busy.
+            Probe::Startup if self.has_started() => Some((Status::Pass, Basis::Latched)),
+            _ if self.is_delayed(now) => Some((Status::Fail, Basis::StartupDelay)),
+            _ => None,
+        }
+    }
+
+    /// Rows 1 to 3.
+    fn overrule_liveness(&self, now: Moment) -> Option<Ruling> {
+        let limits = self.policy.limits;
+        let has_passed = |limit: Option<_>| limit.is_some_and(|limit| self.age(now) >= limit);
+        let has_stalled = limits
+            .stall_timeout
+            .is_some_and(|limit| self.generation.progress.seen_still_for() >= limit);
+        let missed = if has_passed(limits.startup_deadline) {
+            Some(Basis::StartupDeadline)
+        } else {
+            has_stalled.then_some(Basis::Stalled)
+        };
+        if self.pause_at(now).is_some() {
+            Some((Status::Warn, Basis::Paused))
+        } else if self.is_latched() {
+            None
+        } else if let Some(missed) = missed {
+            // Without the startup checks we can't tell whether the app is still booting.
+            (self.source(Probe::Startup) != Source::Unknown).then_some((Status::Fail, missed))
+        } else if has_passed(limits.enforce_after) {
+            None
+        } else {
+            Some((Status::Warn, Basis::Starting))
+        }
+    }
+
+    /// The kubelet calls a started container ready unless a readiness probe says otherwise
+    /// (`UpdatePodStatus` in pkg/kubelet/prober/prober_manager.go). Only one of ours knows that
+    /// the startup checks have yet to pass.
+    fn readiness_guards_boot(&self) -> bool {
+        matches!(self.source(Probe::Readiness), Source::Checks(Probe::Readiness) | Source::Command)
+            || self.has(Fault::PausePassesEveryStartup)
+    }
+
+    fn has_started(&self) -> bool {
+        self.is_latched()
+            && (self.generation.startup_command_passed || !self.policy.startup.is_command)
+    }
+
+    fn is_delayed(&self, now: Moment) -> bool {
+        !self.is_latched()
+            && now.since(self.generation.started_at) < self.policy.startup.delay
+            && !self.has(Fault::StartupDelayIgnored)
+    }
+
+    fn is_within_startup_period(&self, now: Moment) -> bool {
+        let Some(latched_at) = self.generation.latched_at else { return false };
+        self.generation.last_passed.liveness.is_none()
+            && now.since(latched_at) < self.policy.startup.period
+    }
+
+    fn is_booting(&self, now: Moment) -> bool {
+        !self.is_latched() && self.pause_at(now).is_none()
+    }
+
+    fn suspects_stall(&self, now: Moment) -> bool {
+        self.is_booting(now)
+            && self.policy.limits.stall_timeout.is_some_and(|limit| self.quiet_for(now) >= limit)
+    }
+
+    fn is_current(&self, ticket: Ticket) -> bool {
+        ticket.generation == self.generation.number
+    }
+
+    fn ticket(&self, request: Request, work: Work, now: Moment) -> Ticket {
+        Ticket { request, work, generation: self.generation.number, issued_at: now }
+    }
+
+    fn answer(&self, request: Request, (status, basis): Ruling, now: Moment) -> Step {
+        // Liveness may be the only probe that comes, and it does not wait for a booting app.
+        let checks_startup = request.probe == Probe::Liveness
+            && matches!(self.source(Probe::Startup), Source::Checks(_))
+            && !self.is_delayed(now);
+        let looks_at_progress = self.policy.limits.stall_timeout.is_some();
+        let follow = |is_wanted: bool, work| {
+            (is_wanted && self.is_booting(now))
+                .then(|| self.ticket(Request::by_checks(Probe::Startup), work, now))
+        };
+        let background = [
+            follow(checks_startup, Work::Checks(Probe::Startup)),
+            follow(looks_at_progress, Work::Progress),
+        ];
+        Step::Answer(Decision { status, basis, background })
+    }
+}

@@ -1,0 +1,101 @@
+//! The words of [`Gate::begin`](super::Gate::begin) and [`Gate::finish`](super::Gate::finish).
+
+use super::Moment;
+use crate::api::{probe::Probe, report::Status};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    pub probe: Probe,
+    /// The caller wraps the app's own command, which takes the place of the probe's checks.
+    pub has_command: bool,
+}
+
+impl Request {
+    pub fn by_checks(probe: Probe) -> Self {
+        Self { probe, has_command: false }
+    }
+
+    pub fn by_command(probe: Probe) -> Self {
+        Self { probe, has_command: true }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Answer(Decision),
+    /// Do this work, and call `finish` with what it found.
+    Run(Ticket),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket {
+    pub request: Request,
+    pub work: Work,
+    /// The kubelet keeps probing the old process through a restart, so a result counts only for
+    /// the generation that it was begun in.
+    pub generation: u64,
+    pub issued_at: Moment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Work {
+    /// Run the checks that the config has for this probe, or that stand in for them.
+    Checks(Probe),
+    /// Run the command that the caller wraps.
+    Command,
+    /// Look at the boot's progress.
+    Progress,
+}
+
+/// What a ticket's work found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Findings {
+    Checked(Finding),
+    /// A fingerprint of the progress that was seen, or `None` if there was nothing to see.
+    Progress(Option<u64>),
+    /// A fault of ours kept us from looking, which says nothing about the boot.
+    ProgressUnknown,
+}
+
+/// What a probe's checks, or its command, found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Finding {
+    Passed,
+    Failed,
+    /// No result: the kubelet would discard it, or the fault was ours.
+    Inconclusive,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Decision {
+    pub status: Status,
+    pub basis: Basis,
+    /// Nothing polls, so a boot is followed whenever a probe comes. The caller starts this work
+    /// without waiting for it, gives the findings to `finish`, and drops the step that follows.
+    pub background: [Option<Ticket>; 2],
+}
+
+/// Why a probe got its status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    /// What the last ticket's checks or command found.
+    Findings,
+    /// What the app's readiness command found when it last ran.
+    LastCommand,
+    /// That command has not reported yet.
+    AwaitingCommand,
+    Latched,
+    Starting,
+    /// The startupProbe's initial delay has not passed.
+    StartupDelay,
+    /// Liveness failed so soon after the latch that the kubelet might not yet have asked.
+    StartupPeriod,
+    StartupDeadline,
+    Stalled,
+    Paused,
+    Draining,
+    /// The container restarted while the work was being done.
+    Restarted,
+    NotConfigured,
+    UnknownChecks,
+}

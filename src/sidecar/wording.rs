@@ -1,0 +1,127 @@
+//! Puts the gate's decision into words. Nothing here changes a status.
+
+use std::time::Duration;
+
+use super::{Verdict, Watched, verdict::Results, watched::Memory};
+use crate::{
+    api::{
+        cause::Cause,
+        duration::rough,
+        probe::Probe,
+        report::{Reason, Status},
+    },
+    check::progress::Unseen,
+    gate::{Basis, Decision, Hold, Moment},
+};
+
+const NO_HOOK_HINT: &str =
+    "no postStart call has ever arrived, so a restarted app's boot is not protected";
+
+impl Watched {
+    /// `results` are those of the work that led to the decision, if there was any.
+    pub(super) fn word(
+        &self,
+        memory: &Memory,
+        probe: Probe,
+        Decision { status, basis, .. }: Decision,
+        results: Results,
+        now: Moment,
+    ) -> Verdict {
+        let results = match basis {
+            Basis::Findings | Basis::StartupPeriod | Basis::Draining => results,
+            Basis::LastCommand => memory.seen.readiness_command.clone().unwrap_or_default(),
+            Basis::Starting | Basis::StartupDeadline | Basis::Stalled => {
+                memory.seen.waiting_for.clone()
+            }
+            _ => Results::default(),
+        };
+        let generation = memory.gate.generation().number;
+        let mut reason = self.reason(memory, probe, basis, &results, now);
+        if let Some(reason) = &mut reason
+            && (probe, basis, generation) == (Probe::Liveness, Basis::Findings, 0)
+        {
+            reason.hint.get_or_insert_with(|| NO_HOOK_HINT.into());
+        }
+        let reason = reason.filter(|_| status != Status::Pass);
+        Verdict { probe, status, reason, results, latched: memory.gate.is_latched(), generation }
+    }
+
+    fn reason(
+        &self,
+        memory: &Memory,
+        probe: Probe,
+        basis: Basis,
+        results: &Results,
+        now: Moment,
+    ) -> Option<Reason> {
+        let (gate, config) = (&memory.gate, &self.config);
+        let starting = |fact: &str| Reason::new(Cause::Starting, fact);
+        // Our own fact comes first, and then what the app said.
+        let adding = |cause, fact: String, link: &str| match results.reason() {
+            Some(last) => {
+                Reason { cause, fact: format!("{fact}; {link}: {}", last.fact), ..last.clone() }
+            }
+            None => Reason::new(cause, fact),
+        };
+        Some(match basis {
+            Basis::Latched => return None,
+            Basis::Findings => results.reason()?.clone(),
+            // The command's words do not outlast a restart of the sidecar.
+            Basis::LastCommand => results.reason().cloned().unwrap_or_else(|| {
+                Reason::new(Cause::ExecFailed, "the readiness command failed when it last ran")
+            }),
+            Basis::AwaitingCommand => starting("`readylatch probe ready` has not reported yet"),
+            Basis::Starting => {
+                let mut fact = format!("starting for {}, not yet ready", rough(gate.age(now)));
+                if let Some(Unseen::Blind(why)) = &memory.seen.unseen {
+                    fact = format!("{fact}; its progress is unknown, because {why}");
+                }
+                adding(Cause::Starting, fact, "last startup check")
+            }
+            Basis::StartupDelay => {
+                let delay = rough(config.startup_probe.delay);
+                starting(&format!("starting; the first startup check comes after {delay}"))
+            }
+            Basis::StartupPeriod => {
+                let period = rough(config.startup_probe.period);
+                let fact = format!("started less than the startup period of {period} ago");
+                adding(Cause::Starting, fact, "liveness check")
+            }
+            Basis::StartupDeadline => {
+                let deadline = rough(config.limits.startup_deadline.unwrap_or_default());
+                let fact = format!("not ready within the startup deadline of {deadline}");
+                adding(Cause::StartupDeadline, fact, "last startup check")
+            }
+            Basis::Stalled => stalled(memory, config.limits.stall_timeout.unwrap_or_default(), now),
+            Basis::Paused => held(Cause::Paused, gate.pause_at(now)?, now),
+            Basis::Draining => held(Cause::Draining, gate.drain_at(now)?, now),
+            Basis::Restarted => starting("the container restarted during the check"),
+            Basis::NotConfigured => Reason::new(
+                Cause::NotConfigured,
+                format!("no {} check is configured", probe.as_str()),
+            ),
+            Basis::UnknownChecks => Reason::new(
+                Cause::SidecarError,
+                format!("the {} checks can't be run from here", probe.as_str()),
+            ),
+        })
+    }
+}
+
+fn stalled(memory: &Memory, timeout: Duration, now: Moment) -> Reason {
+    let mut stalled = format!("the boot has stalled for longer than {}", rough(timeout));
+    if let Some(Unseen::Nothing(why)) = &memory.seen.unseen {
+        stalled = format!("{stalled} ({why})");
+    }
+    let quiet = rough(memory.gate.quiet_for(now));
+    let fact = match memory.history.progress {
+        Some(_) => format!("{stalled}; the last progress was {quiet} ago"),
+        None => format!("{stalled}; no progress was seen in its {quiet}"),
+    };
+    Reason::new(Cause::StartupStalled, fact).quoting(memory.history.progress.clone())
+}
+
+fn held(cause: Cause, hold: &Hold, now: Moment) -> Reason {
+    let fact = format!("{} for another {}", cause.as_str(), rough(hold.until.since(now)));
+    Reason::new(cause, fact).quoting(hold.reason.clone())
+}

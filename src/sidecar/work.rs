@@ -1,0 +1,160 @@
+//! Does the work that a ticket names, shared between callers.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join_all, ready},
+};
+use tokio::sync::Mutex;
+
+use super::{Cutoff, Watched, flight::Flight, verdict::Results};
+use crate::{
+    api::probe::{PerProbe, Probe},
+    check::{
+        self, Extension, Outcome,
+        progress::{Sight, Unseen},
+    },
+    config::{check::Check, container::Container},
+    gate::{Findings, Ticket, Work},
+};
+
+/// The gate's [`Findings`], with the words that go with them.
+pub(super) enum Found {
+    Results(Results),
+    Progress(Result<Sight, Unseen>),
+    /// A look at progress that did not come back.
+    Nothing,
+}
+
+pub(super) struct Workers {
+    groups: PerProbe<Group>,
+    progress: Flight<Result<Sight, Unseen>>,
+    progress_slot: Slot,
+}
+
+/// Held while work of one kind is in the background.
+type Slot = Arc<Mutex<()>>;
+
+/// The checks of one probe. Probes with the same checks share one flight.
+struct Group {
+    names: Arc<Vec<String>>,
+    checks: Vec<Check>,
+    flight: Arc<Flight<Arc<Vec<Outcome>>>>,
+    slot: Slot,
+}
+
+impl Found {
+    pub fn findings(&self) -> Findings {
+        match self {
+            Self::Results(results) => Findings::Checked(results.finding()),
+            Self::Progress(Ok(sight)) => Findings::Progress(Some(sight.fingerprint)),
+            Self::Progress(Err(Unseen::Nothing(_))) => Findings::Progress(None),
+            Self::Progress(Err(Unseen::Blind(_))) | Self::Nothing => Findings::ProgressUnknown,
+        }
+    }
+
+    pub fn into_results(self) -> Results {
+        match self {
+            Self::Results(results) => results,
+            _ => Results::default(),
+        }
+    }
+}
+
+impl Workers {
+    pub fn new(config: &Container, reuse_for: Duration) -> Self {
+        let mut flights: Vec<(Vec<Check>, Arc<Flight<_>>)> = Vec::new();
+        let groups = PerProbe::from_fn(|probe| {
+            let (names, checks): (Vec<_>, Vec<_>) =
+                config.checks_for(probe).into_iter().map(|named| (named.name, named.check)).unzip();
+            let shared = flights
+                .iter()
+                .find(|(known, _)| *known == checks)
+                .map(|(_, flight)| flight.clone());
+            let flight = shared.unwrap_or_else(|| Arc::new(Flight::new(reuse_for)));
+            flights.push((checks.clone(), flight.clone()));
+            Group { names: Arc::new(names), checks, flight, slot: Slot::default() }
+        });
+        Self { groups, progress: Flight::new(reuse_for), progress_slot: Slot::default() }
+    }
+
+    pub fn slot(&self, work: Work) -> &Slot {
+        match work {
+            Work::Checks(probe) => &self.groups[probe].slot,
+            Work::Progress | Work::Command => &self.progress_slot,
+        }
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
+        Probe::ALL.into_iter().map(|probe| &self.groups[probe].slot).chain([&self.progress_slot])
+    }
+}
+
+impl Group {
+    fn results(&self, outcome: impl Fn(&Check) -> Outcome) -> Results {
+        let outcomes = Arc::new(self.checks.iter().map(outcome).collect());
+        Results { names: self.names.clone(), outcomes }
+    }
+}
+
+impl Watched {
+    /// The work begins at once, and goes on whether or not its future is polled.
+    pub(super) fn start_work(self: &Arc<Self>, ticket: Ticket) -> BoxFuture<'static, Found> {
+        match (ticket.work, &self.config.progress) {
+            (Work::Checks(probe), _) => {
+                self.start_checks(probe, ticket.generation).map(Found::Results).boxed()
+            }
+            (Work::Progress, Some(progress)) => {
+                let mut look = self.workers.progress.join(ticket.generation, |_| {
+                    let progress = progress.clone();
+                    async move { check::progress::look(&progress).await }
+                });
+                async move { look.result().await.map_or(Found::Nothing, Found::Progress) }.boxed()
+            }
+            // A command is run by the caller that wraps it.
+            (Work::Progress, None) | (Work::Command, _) => ready(Found::Nothing).boxed(),
+        }
+    }
+
+    pub(super) fn start_checks(
+        self: &Arc<Self>,
+        probe: Probe,
+        generation: u64,
+    ) -> impl Future<Output = Results> + use<> {
+        let flight = &self.workers.groups[probe].flight;
+        let mut run =
+            flight.join(generation, |extension| self.clone().run_checks(probe, extension));
+        let watched = self.clone();
+        async move {
+            let group = &watched.workers.groups[probe];
+            match run.result().await {
+                Some(outcomes) => Results { names: group.names.clone(), outcomes },
+                None => group.results(|check| Outcome::lost(&check.target)),
+            }
+        }
+    }
+
+    async fn run_checks(
+        self: Arc<Self>,
+        probe: Probe,
+        extension: Arc<Extension>,
+    ) -> Arc<Vec<Outcome>> {
+        let group = &self.workers.groups[probe];
+        let runs = group.checks.iter().map(|check| check::run_extensible(check, &extension));
+        let outcomes = join_all(runs).await;
+        for (name, outcome) in group.names.iter().zip(&outcomes) {
+            self.metrics.observe_check(self.name(), probe, name, outcome);
+        }
+        Arc::new(outcomes)
+    }
+
+    /// What stands for the findings when a caller's cutoff comes first.
+    pub(super) fn found_in_no_time(&self, work: Work, cutoff: Cutoff, waited: Duration) -> Found {
+        let Work::Checks(probe) = work else { return Found::Nothing };
+        Found::Results(self.workers.groups[probe].results(|check| match cutoff {
+            Cutoff::Early(_) => Outcome::lost(&check.target),
+            _ => Outcome::overdue(&check.target, waited),
+        }))
+    }
+}
