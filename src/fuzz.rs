@@ -44,7 +44,7 @@ pub fn state(text: &str) {
         }
         history.boots(&gate, now);
         history.timeline(now);
-        history.close_boot(&gate);
+        history.close_boot(gate.generation(), now);
         gate.hold(HoldKind::Pause, Duration::from_secs(1), None, now);
         assert!(gate.reset(None, now) && !gate.is_latched());
     }

@@ -78,6 +78,9 @@ pub struct Boot {
     pub ready_after_ms: Option<u64>,
     /// For a past boot, the answer to "why was it restarted?".
     pub last_failure: Option<Failure>,
+    /// The boot ended during an outage of the sidecar or just after one, which may be why.
+    #[serde(default)]
+    pub sidecar_was_down: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -106,7 +106,11 @@ impl Prober<'_> {
         let folder = self.client.folder.as_ref()?;
         let container = self.client.container.clone().or_else(|| folder.only_container())?;
         // Markers first: one is only removed after the gate that knows of it has been saved.
-        let markers = folder.markers();
+        let messages = folder.messages().unwrap_or_default().into_iter();
+        let markers = Vec::from_iter(messages.filter_map(|message| match message.content {
+            state::marker::Content::Reset(marker) => Some(marker),
+            _ => None,
+        }));
         let saved = folder.load::<IgnoredAny>(&container).ok()??;
         let (mut gate, now) = (
             saved.gate.with_policy(Policy { limits: saved.limits, ..Policy::default() }),

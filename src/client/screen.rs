@@ -191,6 +191,9 @@ impl Screen {
 fn why_it_ended(boot: &Boot) -> String {
     const UNKNOWN: &str = "no probe was failing (it exited, or was killed for something else)";
     match &boot.last_failure {
+        _ if boot.sidecar_was_down => {
+            "the sidecar was down, and an http or grpc probe fails while it is".into()
+        }
         None => UNKNOWN.into(),
         Some(failure) if failure.recovered => {
             format!(

@@ -3,23 +3,25 @@
 use std::{fmt, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use hyper::{header::HeaderName, http::uri::PathAndQuery};
+use serde::{Deserialize, Serialize};
 
-use super::request_target;
+use super::{as_text, request_target};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Check {
     pub target: Target,
     pub patience: Patience,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Patience {
     /// Bounds the check with all its retries.
+    #[serde(with = "as_text")]
     pub timeout: Duration,
     pub retries: u32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Target {
     Http(Box<Http>),
     Tcp(Address),
@@ -51,7 +53,7 @@ impl fmt::Display for Target {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Address {
     /// A name or an IP address, without brackets.
     pub host: String,
@@ -65,7 +67,7 @@ impl fmt::Display for Address {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Http {
     pub location: Location,
     /// HTTP/2 without TLS. With TLS, the app chooses.
@@ -75,10 +77,11 @@ pub struct Http {
     pub expect: Expect,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Location {
     pub https: bool,
     pub address: Address,
+    #[serde(with = "as_text")]
     pub target: PathAndQuery,
 }
 
@@ -100,15 +103,16 @@ impl fmt::Display for Location {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Header {
+    #[serde(with = "as_text")]
     pub name: HeaderName,
     pub value: Secret,
     /// Read for each check, and appended to `value`.
     pub file: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grpc {
     pub address: Address,
     pub service: String,
@@ -116,7 +120,7 @@ pub struct Grpc {
 }
 
 /// By default any certificate is accepted and none is sent, as the kubelet does.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tls {
     pub ca_file: Option<PathBuf>,
     /// A certificate and its key.
@@ -124,7 +128,7 @@ pub struct Tls {
     pub server_name: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Expect {
     /// Empty means the kubelet's rule: 200 to 399.
     pub statuses: Vec<RangeInclusive<u16>>,
@@ -133,7 +137,8 @@ pub struct Expect {
     pub json: Vec<(String, serde_json::Value)>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Pattern(pub regex_lite::Regex);
 
 impl Pattern {
@@ -144,6 +149,20 @@ impl Pattern {
     }
 }
 
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Self::parse(&text)
+    }
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> Self {
+        pattern.0.as_str().into()
+    }
+}
+
 impl PartialEq for Pattern {
     fn eq(&self, other: &Self) -> bool {
         self.0.as_str() == other.0.as_str()
@@ -151,8 +170,8 @@ impl PartialEq for Pattern {
 }
 
 /// Text that must not be shown, even by `Debug`.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(pub String);
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(#[serde(with = "as_text")] pub String);
 
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

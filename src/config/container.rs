@@ -2,13 +2,18 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use super::check::{Check, Patience, Pattern, Target};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    as_text,
+    check::{Check, Patience, Pattern, Target},
+};
 use crate::{
     api::probe::{PerProbe, Probe},
     gate::{Limits, Policy, Source, StartupProbe},
 };
 
-#[derive(Debug)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Container {
     pub name: String,
     /// As written. [`Container::checks_for`] fills the gaps.
@@ -20,22 +25,26 @@ pub struct Container {
     pub progress: Option<Progress>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NamedCheck {
     pub name: String,
     pub check: Check,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Progress {
     pub source: ProgressSource,
     pub pattern: Option<Pattern>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ProgressSource {
     Check(Check),
-    File { path: PathBuf, timeout: Duration },
+    File {
+        path: PathBuf,
+        #[serde(with = "as_text")]
+        timeout: Duration,
+    },
 }
 
 impl Container {

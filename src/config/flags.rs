@@ -102,6 +102,9 @@ pub struct ServeFlags {
     /// Copy this binary there before listening, for the app's hook and exec probes
     #[arg(long, value_name = "DIR", help_heading = "Sidecar")]
     install_to: Option<PathBuf>,
+    /// Serve from a child process, and replace it at once if it dies
+    #[arg(long, help_heading = "Sidecar")]
+    supervise: bool,
     /// After SIGTERM, keep serving until the app has closed its ports, for this long at most
     #[arg(long, value_name = "D", value_parser = duration::parse, help_heading = "Sidecar")]
     outlast_app: Option<Duration>,
@@ -155,6 +158,7 @@ impl ServeFlags {
             state_dir: self.state_dir,
             install_to: self.install_to,
             outlast_app: self.outlast_app,
+            supervise: self.supervise,
         })
     }
 

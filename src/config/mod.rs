@@ -1,5 +1,6 @@
 //! Raw flags and files in, one validated value out, before anything binds.
 
+mod as_text;
 pub mod check;
 pub mod container;
 pub mod file;
@@ -24,6 +25,7 @@ pub struct Config {
     pub state_dir: Option<PathBuf>,
     pub install_to: Option<PathBuf>,
     pub outlast_app: Option<Duration>,
+    pub supervise: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

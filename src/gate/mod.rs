@@ -28,7 +28,7 @@ pub use policy::{Limits, Policy, Source, StartupProbe};
 use serde::{Deserialize, Serialize};
 pub use step::{Basis, Decision, Finding, Findings, Request, Step, Ticket, Work};
 
-use crate::api::{control::MAX_HOLD, probe::Probe};
+use crate::api::probe::Probe;
 
 /// A name comes back only while its marker exists. A container in back-off restarts 288 times a
 /// day, so this covers markers that can't be removed for several days.
@@ -109,10 +109,6 @@ impl Gate {
         true
     }
 
-    pub fn has_reset_for(&self, name: &str) -> bool {
-        self.reset_names.iter().any(|known| known == name)
-    }
-
     /// Takes in what a `readylatch probe` learned with its own copy of this gate, while the
     /// sidecar did not answer. A copy of another generation is of no use.
     pub fn merge(&mut self, copy: &Self, probe: Probe) {
@@ -128,10 +124,10 @@ impl Gate {
         )
     }
 
-    /// Begins a pause or a drain, in place of any earlier one, for [`MAX_HOLD`] at most.
+    /// Begins a pause or a drain, in place of any earlier one.
     pub fn hold(&mut self, kind: HoldKind, span: Duration, reason: Option<String>, now: Moment) {
         self.release(kind, now);
-        *self.slot(kind) = Some(Hold { since: now, until: now.after(span.min(MAX_HOLD)), reason });
+        *self.slot(kind) = Some(Hold { since: now, until: now.after(span), reason });
     }
 
     /// Ends a pause or a drain, and says whether there was one.

@@ -2,20 +2,35 @@
 
 use std::{
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{self, Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::unix,
     sync::Arc,
     time::Duration,
 };
 
 use socket2::{Domain, Socket, Type};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::{
+    net::{TcpListener, UnixListener},
+    sync::mpsc::UnboundedReceiver,
+};
 
 use super::{Server, access::Caller, connection, crowd::Crowd, routes};
 use crate::{config::Listen, state::Folder};
 
 const BACKLOG: i32 = 4096;
 
-pub fn bind(listen: Listen) -> Result<TcpListener, String> {
+pub struct Listeners {
+    pub port: net::TcpListener,
+    pub socket: Option<unix::net::UnixListener>,
+}
+
+impl Listeners {
+    pub fn bind(listen: Listen, folder: Option<&Folder>) -> Result<Self, String> {
+        Ok(Self { port: bind_port(listen)?, socket: folder.map(bind_socket).transpose()? })
+    }
+}
+
+fn bind_port(listen: Listen) -> Result<net::TcpListener, String> {
     let (bound, shown) = match listen {
         Listen::On(address) => (bind_to(address), address.to_string()),
         Listen::EveryAddress(port) => {
@@ -30,7 +45,7 @@ pub fn bind(listen: Listen) -> Result<TcpListener, String> {
     bound.map_err(|error| format!("can't listen on {shown}: {error}; choose another with --listen"))
 }
 
-fn bind_to(address: SocketAddr) -> io::Result<TcpListener> {
+fn bind_to(address: SocketAddr) -> io::Result<net::TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
@@ -42,15 +57,11 @@ fn bind_to(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
+    Ok(socket.into())
 }
 
-pub fn bind_socket(folder: &Folder) -> Result<UnixListener, String> {
-    let bound = folder.claim().and_then(|listener| {
-        listener.set_nonblocking(true)?;
-        UnixListener::from_std(listener)
-    });
-    bound.map_err(|error| {
+fn bind_socket(folder: &Folder) -> Result<unix::net::UnixListener, String> {
+    folder.claim().map_err(|error| {
         format!(
             "--state-dir {}: {error}; give a writable folder of this sidecar's own",
             folder.0.display()
@@ -58,27 +69,44 @@ pub fn bind_socket(folder: &Folder) -> Result<UnixListener, String> {
     })
 }
 
+pub fn register_socket(listener: unix::net::UnixListener) -> io::Result<UnixListener> {
+    listener.set_nonblocking(true)?;
+    UnixListener::from_std(listener)
+}
+
+/// `new_sockets` brings a control socket that has been bound again, in place of a removed one.
 pub async fn accept(
     port: TcpListener,
-    socket: Option<UnixListener>,
+    mut socket: Option<UnixListener>,
+    mut new_sockets: UnboundedReceiver<unix::net::UnixListener>,
     server: Arc<Server>,
     crowd: Arc<Crowd>,
 ) {
     let router = routes::router(server.clone());
-    let on_socket = async || match &socket {
-        Some(socket) => socket.accept().await,
-        None => std::future::pending().await,
-    };
+    let mut yet_to_report = server.supervisor.as_ref();
     loop {
+        let on_socket = async {
+            match &socket {
+                Some(socket) => socket.accept().await,
+                None => std::future::pending().await,
+            }
+        };
         let accepted = tokio::select! {
+            Some(listener) = new_sockets.recv() => {
+                socket = register_socket(listener).ok();
+                continue;
+            }
             accepted = port.accept() => accepted.map(|(stream, peer)| {
                 let caller = Caller::on_port(&server.access, peer, || stream.local_addr());
                 crowd.admit(caller.address, |seat| connection::serve(Box::new(stream), caller, seat, router.clone()));
             }),
-            accepted = on_socket() => accepted.map(|(stream, _)| {
+            accepted = on_socket => accepted.map(|(stream, _)| {
                 crowd.admit(None, |seat| connection::serve(Box::new(stream), Caller::ON_SOCKET, seat, router.clone()));
             }),
         };
+        if let Some(supervisor) = yet_to_report.take() {
+            supervisor.report_serving();
+        }
         match accepted {
             // Those already in get their turn before newcomers can push them out.
             Ok(()) if crowd.is_busy() => tokio::task::yield_now().await,

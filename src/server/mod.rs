@@ -8,17 +8,24 @@ mod grpc;
 mod listen;
 mod probes;
 mod refusal;
+mod repair;
 mod routes;
+mod signals;
+mod supervise;
 
 use std::{sync::Arc, time::Duration};
 
+use rustix::process::Signal;
 use tokio::{
-    signal::unix::{SignalKind, signal},
+    net::TcpListener,
     sync::Semaphore,
     time::{sleep, timeout},
 };
 
-use self::{crowd::Crowd, refusal::Refusals};
+use self::{
+    crowd::Crowd, listen::Listeners, refusal::Refusals, repair::Repairer, signals::Signals,
+    supervise::Supervisor,
+};
 use crate::{
     api::{VERSION, cause::Cause, duration::rough},
     check,
@@ -27,7 +34,7 @@ use crate::{
         check::{Check, Patience, Target},
         container::Container,
     },
-    sidecar::Sidecar,
+    sidecar::{Sidecar, Start},
     state::{Folder, install},
 };
 
@@ -40,15 +47,19 @@ struct Server {
     access: Access,
     refusals: Refusals,
     scrapes: Arc<Semaphore>,
+    repairer: Repairer,
+    supervisor: Option<Supervisor>,
 }
 
 pub async fn serve(config: Config) -> Result<(), String> {
     // First of all: PID 1 has no default action, so an earlier SIGTERM would be lost.
-    let listen_for =
-        |kind| signal(kind).map_err(|error| format!("can't listen for signals: {error}"));
-    let (mut terminate, mut interrupt) =
-        (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
-
+    let signals =
+        Signals::listen().map_err(|error| format!("can't listen for signals: {error}"))?;
+    let attached =
+        Supervisor::attach().map_err(|error| format!("can't reach the supervisor: {error}"))?;
+    if let Some((supervisor, listeners, start)) = attached {
+        return serve_on(listeners, config, start, Some(supervisor), signals).await;
+    }
     // Before listening, because `wait` then lets the app start, and its hook is this binary.
     if let Some(folder) = &config.install_to {
         let unusable = |error| {
@@ -56,30 +67,55 @@ pub async fn serve(config: Config) -> Result<(), String> {
         };
         install::install_to(folder).map_err(unusable)?;
     }
-    let port = listen::bind(config.listen)?;
-    let folder = config.state_dir.map(Folder);
-    let socket = folder.as_ref().map(listen::bind_socket).transpose()?;
+    let listeners = Listeners::bind(config.listen, config.state_dir.clone().map(Folder).as_ref())?;
+    if config.supervise {
+        return supervise::supervise(&listeners, signals).await;
+    }
+    serve_on(listeners, config, Start::Container, None, signals).await
+}
 
-    let address = port.local_addr().map_err(|error| error.to_string())?;
+async fn serve_on(
+    listeners: Listeners,
+    config: Config,
+    start: Start,
+    supervisor: Option<Supervisor>,
+    mut signals: Signals,
+) -> Result<(), String> {
+    let cannot_listen = |error| format!("can't listen: {error}");
+    let port = TcpListener::from_std(listeners.port).map_err(cannot_listen)?;
+    let socket =
+        listeners.socket.map(listen::register_socket).transpose().map_err(cannot_listen)?;
+    let address = port.local_addr().map_err(cannot_listen)?;
     tracing::info!(%address, version = VERSION, "listening");
     warn_of_missing_limits(&config.containers);
     if socket.is_none() && !config.access.loopback_control && config.access.hook_token.is_none() {
         tracing::warn!("nothing can call /poststart; add --state-dir or --hook-token");
     }
-    let sidecar = Sidecar::start(config.containers, config.reuse_for, folder.as_ref())
+    let folder = config.state_dir.map(Folder);
+    let (repairer, new_sockets) = Repairer::new(folder.clone(), config.install_to, start);
+    let sidecar = Sidecar::start(config.containers, config.reuse_for, folder, start)
         .map_err(|error| error.to_string())?;
     let server = Arc::new(Server {
         refusals: Refusals::new(sidecar.metrics.clone()),
         sidecar,
         access: config.access,
         scrapes: Arc::new(Semaphore::new(MAX_UNREAD_SCRAPES)),
+        repairer,
+        supervisor,
     });
     let crowd = Arc::new(Crowd::new());
-    let accepting = tokio::spawn(listen::accept(port, socket, server.clone(), crowd.clone()));
+    let accepting =
+        tokio::spawn(listen::accept(port, socket, new_sockets, server.clone(), crowd.clone()));
 
+    let is_orphaned = async {
+        match &server.supervisor {
+            Some(supervisor) => supervisor.has_gone().await,
+            None => std::future::pending().await,
+        }
+    };
     tokio::select! {
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => if let Some(bound) = config.outlast_app {
+        () = is_orphaned => return Err("the supervising process has gone".into()),
+        signal = signals.next() => if let (Signal::TERM, Some(bound)) = (signal, config.outlast_app) {
             tracing::info!("told to stop; serving until the app has closed its ports, for {} at most", rough(bound));
             timeout(bound, app_has_gone(&server.sidecar)).await.ok();
         }

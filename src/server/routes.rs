@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     Router,
     body::Bytes,
-    extract::{FromRequestParts, Query, State},
+    extract::{FromRequestParts, Query, Request, State},
     http::{HeaderValue, StatusCode, header::CONTENT_TYPE, request::Parts},
-    middleware::{from_fn_with_state, map_response},
+    middleware::{from_fn_with_state, map_request_with_state, map_response},
     response::{IntoResponse, Response},
     routing::{any, get, post},
 };
@@ -22,6 +22,9 @@ use crate::{
 
 /// A caller that is told to go at once can ask again at once, so strangers are slowed down.
 const MIN_WITHIN_WITHOUT_CONTROL: Duration = Duration::from_millis(500);
+
+/// A disk that hangs must not make the sidecar look dead.
+const SAVE_WAIT: Duration = Duration::from_millis(250);
 
 pub fn router(server: Arc<Server>) -> Router {
     let probe = |probe| get(move |asked| probes::answer(probe, asked));
@@ -41,13 +44,28 @@ pub fn router(server: Arc<Server>) -> Router {
         .route(routes::HEALTHZ, probe(Probe::Liveness))
         .route(routes::READYZ, probe(Probe::Readiness))
         .route(routes::STARTUPZ, probe(Probe::Startup))
-        .route(routes::PING, get(async || "ok\n"))
+        .route(routes::PING, get(ping))
         .route(routes::METRICS, get(metrics))
         .route(routes::POSTSTART, poststart)
         .route("/grpc.health.v1.Health/{method}", any(grpc::answer))
         .merge(control)
         .fallback(unknown_route)
+        .layer(map_request_with_state(server.clone(), read_messages))
         .with_state(server)
+}
+
+async fn read_messages(State(server): State<Arc<Server>>, request: Request) -> Request {
+    // A sidecar that was added by hand may have no probe of its own to ask `/ping`.
+    if !server.sidecar.read_messages() && !server.repairer.is_busy() {
+        tokio::spawn(ping(State(server)));
+    }
+    request
+}
+
+async fn ping(State(server): State<Arc<Server>>) -> &'static str {
+    server.repairer.repair().await;
+    server.sidecar.repair_files(SAVE_WAIT).await;
+    "ok\n"
 }
 
 /// Every parameter that any route takes.

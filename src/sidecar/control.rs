@@ -1,4 +1,4 @@
-//! Resets, pauses, drains and resumes.
+//! What changes a gate between probes: resets, pauses, drains, and messages in the state folder.
 
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use crate::{
         text,
     },
     gate::{HoldKind, Moment},
+    state::marker::{Content, Message},
 };
 
 /// The kubelet waits on a hook without limit, so a stuck disk must not hold up its answer.
@@ -21,32 +22,56 @@ const SAVE_WAIT: Duration = Duration::from_millis(500);
 impl Watched {
     /// The container has started. `pause` is the app's `READYLATCH_PAUSE`.
     pub fn restart(&self, name: Option<&str>, pause: Option<Duration>) {
+        self.with_memory(|memory, now| self.reset(memory, name, pause, now));
+    }
+
+    /// Does nothing for a file that has been taken in already.
+    pub(super) fn take_in(&self, message: &Message) {
         self.with_memory(|memory, now| {
-            let ended = memory.gate.clone();
-            if !memory.gate.reset(name, now) {
-                // The next save clears away its marker.
-                return self.changed();
+            if !memory.messages.insert(message.file_name.clone()) {
+                return;
             }
-            let before =
-                memory.history.close_boot(&ended).map(|why| format!("; before that, {why}"));
-            memory.seen = Seen::default();
-            let (generation, before) =
-                (memory.gate.generation().number, before.unwrap_or_default());
-            self.announce(
-                memory,
-                format!("postStart: generation {generation} began, latch cleared{before}"),
-                now,
-            );
-            if let Some(span) = pause {
-                self.begin_hold(
-                    memory,
-                    HoldKind::Pause,
-                    span.min(MAX_HOLD),
-                    Some("READYLATCH_PAUSE"),
-                    now,
-                );
+            let before = *memory.gate.generation();
+            match &message.content {
+                Content::Reset(marker) => {
+                    // The boot began when the hook ran, however late we hear of it.
+                    let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
+                    self.reset(memory, Some(&marker.name), marker.pause, at.unwrap_or(now));
+                }
+                Content::GateCopy { probe, gate, .. } => {
+                    memory.gate.merge(gate, *probe);
+                    if let (None, Some(at)) =
+                        (before.latched_at, memory.gate.generation().latched_at)
+                    {
+                        self.announce_latch(memory, at);
+                    }
+                }
             }
+            // The next save removes the file.
+            self.changed();
         });
+    }
+
+    fn reset(&self, memory: &mut Memory, name: Option<&str>, pause: Option<Duration>, at: Moment) {
+        let ended = *memory.gate.generation();
+        if !memory.gate.reset(name, at) {
+            return;
+        }
+        let before =
+            memory.history.close_boot(&ended, at).map(|why| format!("; before that, {why}"));
+        memory.seen = Seen::default();
+        let (generation, before) = (memory.gate.generation().number, before.unwrap_or_default());
+        let message = format!("postStart: generation {generation} began, latch cleared{before}");
+        self.announce(memory, message, at);
+        if let Some(span) = pause {
+            self.begin_hold(
+                memory,
+                HoldKind::Pause,
+                span.min(MAX_HOLD),
+                Some("READYLATCH_PAUSE"),
+                at,
+            );
+        }
     }
 
     pub fn hold(&self, kind: HoldKind, span: Duration, reason: Option<&str>) -> String {

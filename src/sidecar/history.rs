@@ -1,6 +1,6 @@
 //! What has happened to one container: bounded, and saved with its gate.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,9 @@ const MAX_CHANGES: usize = 32;
 const MAX_PAST_BOOTS: usize = 8;
 /// Two probes that each flap between two answers take turns among four entries.
 const FOLD_DEPTH: usize = 4;
+/// The kubelet restarts a container within its grace period and its back-off, which is five minutes
+/// at most. A later restart has nothing to do with an outage.
+const OUTAGE_AFTERMATH: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -28,6 +31,9 @@ pub struct History {
     pub has_exec_readiness: bool,
     pub progress: Option<String>,
     last_failure: Option<Failure>,
+    /// When the sidecar came back, if it has answered no startup or liveness probe since. The
+    /// kubelet sends none to a container that it has decided to restart.
+    outage_ended_at: Option<Moment>,
     past_boots: VecDeque<Boot>,
     timeline: VecDeque<Change>,
 }
@@ -47,6 +53,8 @@ struct Boot {
     started_at: Moment,
     latched_at: Option<Moment>,
     last_failure: Option<Failure>,
+    #[serde(default)]
+    sidecar_was_down: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,7 +95,14 @@ impl History {
         }
     }
 
+    pub fn note_outage(&mut self, ended_at: Moment) {
+        self.outage_ended_at = Some(ended_at);
+    }
+
     pub fn track_failure(&mut self, verdict: &Verdict, at: Moment) {
+        if verdict.probe != Probe::Readiness {
+            self.outage_ended_at = None;
+        }
         let standing = self.last_failure.as_mut().filter(|failure| !failure.recovered);
         match (verdict.status, verdict.cause(), standing) {
             // Readiness goes on being probed while the kubelet kills the container, and its
@@ -109,12 +124,22 @@ impl History {
         }
     }
 
-    /// Files the gate's generation among the past boots, and gives the failure that ended it.
-    pub fn close_boot(&mut self, gate: &Gate) -> Option<String> {
-        let boot = self.current_boot(gate);
-        let fatal = boot.last_failure.as_ref().filter(|failure| !failure.recovered);
-        let fatal = fatal
-            .map(|failure| format!("{} was failing: {}", failure.probe.as_str(), failure.message));
+    /// Files a generation among the past boots, and says what ended it, if that is known.
+    pub fn close_boot(&mut self, ended: &Generation, now: Moment) -> Option<String> {
+        let mut boot = self.current_boot(ended);
+        let standing = boot.last_failure.clone().filter(|failure| !failure.recovered);
+        let is_explained =
+            standing.as_ref().is_some_and(|failure| failure.probe == Probe::Liveness);
+        let outage = self.outage_ended_at.take().filter(|at| now.since(*at) < OUTAGE_AFTERMATH);
+        // Generation 0 is the time before the first hook, and its end is no restart.
+        let fatal = if outage.is_some() && !is_explained && ended.number > 0 {
+            // What readiness found since is the kubelet's kill, and no fault of the app's.
+            boot.last_failure.take_if(|failure| Some(failure.at) >= outage);
+            boot.sidecar_was_down = true;
+            Some("the sidecar was down".into())
+        } else {
+            standing.map(|fatal| format!("{} was failing: {}", fatal.probe.as_str(), fatal.message))
+        };
         self.last_failure = None;
         self.progress = None;
         // Before the first hook there was usually no app at all.
@@ -127,17 +152,19 @@ impl History {
         fatal
     }
 
-    fn current_boot(&self, gate: &Gate) -> Boot {
-        let Generation { number, started_at, latched_at, .. } = *gate.generation();
-        Boot { generation: number, started_at, latched_at, last_failure: self.last_failure.clone() }
+    fn current_boot(&self, generation: &Generation) -> Boot {
+        let Generation { number, started_at, latched_at, .. } = *generation;
+        let last_failure = self.last_failure.clone();
+        Boot { generation: number, started_at, latched_at, last_failure, sidecar_was_down: false }
     }
 
     pub fn boots(&self, gate: &Gate, now: Moment) -> Vec<status::Boot> {
-        let boots = self.past_boots.iter().cloned().chain([self.current_boot(gate)]);
+        let boots = self.past_boots.iter().cloned().chain([self.current_boot(gate.generation())]);
         let shown = boots.map(|boot| status::Boot {
             generation: boot.generation,
             started_ago_ms: now.ms_since(boot.started_at),
             ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
+            sidecar_was_down: boot.sidecar_was_down,
             last_failure: boot.last_failure.map(
                 |Failure { probe, cause, message, at, recovered }| status::Failure {
                     probe,

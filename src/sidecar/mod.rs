@@ -1,6 +1,7 @@
 //! Does what the gates ask: runs and shares checks, words the answers, and keeps history and
 //! metrics. It decides nothing about a probe.
 
+mod alone;
 mod control;
 mod flight;
 mod history;
@@ -14,12 +15,16 @@ mod wording;
 mod work;
 
 use std::{
+    collections::HashSet,
+    ffi::OsString,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
+pub use alone::Alone;
 pub use history::History;
 pub use probes::Cutoff;
+pub use saver::Start;
 pub use verdict::Verdict;
 pub use watched::Watched;
 
@@ -33,37 +38,56 @@ use crate::{
 pub struct Sidecar {
     pub containers: Vec<Arc<Watched>>,
     pub metrics: Arc<Metrics>,
+    folder: Option<Folder>,
+    /// Files in the markers' folder that fit no gate and can't be removed.
+    stray_messages: Mutex<HashSet<OsString>>,
 }
 
 impl Sidecar {
-    /// Call this once the listeners are bound. A hook leaves its marker before it calls, so any
-    /// reset is then either in the folder already or will get through.
     pub fn start(
         containers: Vec<Container>,
         reuse_for: Duration,
-        folder: Option<&Folder>,
+        folder: Option<Folder>,
+        start: Start,
     ) -> prometheus::Result<Self> {
         let metrics = Arc::new(Metrics::new()?);
-        let watch = |container| Watched::start(container, reuse_for, folder, metrics.clone());
-        let sidecar = Self { containers: containers.into_iter().map(watch).collect(), metrics };
-        if let Some(folder) = folder {
-            sidecar.pick_up_markers(folder);
-        }
+        let watch = |container| {
+            let restored = saver::restore(folder.as_ref(), &container, start);
+            Watched::start(container, restored, reuse_for, folder.as_ref(), metrics.clone())
+        };
+        let containers = containers.into_iter().map(watch).collect();
+        let sidecar = Self { containers, metrics, folder, stray_messages: Mutex::default() };
+        sidecar.read_messages();
         Ok(sidecar)
     }
 
-    fn pick_up_markers(&self, folder: &Folder) {
-        for marker in folder.markers() {
-            match self.find(marker.container.as_deref()) {
-                Ok(watched) => watched.restart(Some(&marker.name), marker.pause),
+    /// Takes in what hooks and probes have left in the state folder, and says whether it could be
+    /// read. This comes before every request, because a hook's call may never have reached us.
+    /// The folder is nearly always empty and in the kernel's cache, so the read does not wait.
+    pub fn read_messages(&self) -> bool {
+        let Some(folder) = &self.folder else { return true };
+        let Ok(messages) = folder.messages() else { return false };
+        for message in messages {
+            match self.find(message.container()) {
+                Ok(watched) => watched.take_in(&message),
+                Err(_) if lock(&self.stray_messages).contains(&message.file_name) => {}
                 Err(error) => {
                     tracing::error!("a postStart hook left a marker that fits no gate: {error}");
                     self.metrics
                         .count_refusal(metrics::Call::Hook, metrics::Refused::UnknownContainer);
-                    folder.remove_markers(|other| *other == marker);
+                    if !folder.remove_message(&message.file_name) {
+                        lock(&self.stray_messages).insert(message.file_name);
+                    }
                 }
             }
         }
+        true
+    }
+
+    /// Puts back any saved gate or checks that have been removed or changed.
+    pub async fn repair_files(&self, patience: Duration) {
+        let repairs = self.containers.iter().map(|watched| watched.repair_files(patience));
+        futures_util::future::join_all(repairs).await;
     }
 
     pub fn find(&self, name: Option<&str>) -> Result<&Arc<Watched>, String> {

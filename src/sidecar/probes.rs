@@ -9,7 +9,6 @@ use super::{Verdict, Watched, verdict::Results, watched::Memory, work::Found};
 use crate::{
     api::{
         control::{ExecResult, ExecStep},
-        duration::rough,
         probe::Probe,
         report::Detail,
     },
@@ -194,12 +193,7 @@ impl Watched {
             Found::Nothing => {}
         }
         if after.latched_at != before.latched_at {
-            let took = rough(now.since(after.started_at));
-            self.announce(
-                memory,
-                format!("latched: ready after {took}, so liveness is enforced"),
-                now,
-            );
+            self.announce_latch(memory, now);
         } else if after != before {
             self.changed();
         }

@@ -1,30 +1,51 @@
-//! Keeps a gate on disk without ever making a probe wait for long.
+//! Keeps a gate and its checks on disk without ever making a probe wait for long.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    ffi::OsString,
+    io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use tokio::{sync::watch, time::timeout};
 
-use super::{History, Watched};
+use super::{History, Watched, lock};
 use crate::{
     config::container::Container,
     gate::Gate,
-    state::{self, Folder, saved::Saved},
+    state::{self, Folder, Stamp, saved::Saved},
 };
 
 /// Counts the changes made and the changes written.
 pub struct Saver {
+    folder: Folder,
     wanted: watch::Sender<u64>,
     /// The newest change whose write has ended, and whether it succeeded.
     written: watch::Sender<(u64, bool)>,
+    stamps: Mutex<Stamps>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Stamps {
+    gate: Option<Stamp>,
+    checks: Option<Stamp>,
 }
 
 impl Saver {
-    pub fn new() -> Self {
-        Self { wanted: watch::Sender::new(0), written: watch::Sender::new((0, true)) }
+    pub fn new(folder: Folder) -> Self {
+        let (wanted, written) = (watch::Sender::new(0), watch::Sender::new((0, true)));
+        Self { folder, wanted, written, stamps: Mutex::default() }
     }
 
     pub fn changed(&self) {
         self.wanted.send_modify(|change| *change += 1);
+    }
+
+    /// Whether both files are as we last wrote them.
+    pub fn is_intact(&self, container: &str) -> bool {
+        let stamps = *lock(&self.stamps);
+        Stamp::matches(stamps.gate, &self.folder.gate_file(container))
+            && Stamp::matches(stamps.checks, &self.folder.checks_file(container))
     }
 
     /// Whether every change so far is on disk within that time.
@@ -36,7 +57,7 @@ impl Saver {
     }
 
     /// One write at a time, each of the newest state, so an old one can't overtake a new one.
-    pub async fn run(&self, watched: &Arc<Watched>, folder: Folder) {
+    pub async fn run(self: Arc<Self>, watched: Arc<Watched>) {
         let mut wanted = self.wanted.subscribe();
         loop {
             let (done, was_working) = *self.written.borrow();
@@ -44,37 +65,62 @@ impl Saver {
             else {
                 return;
             };
-            let (saved, watched_there, folder) =
-                (watched.snapshot(), watched.clone(), folder.clone());
-            let write = tokio::task::spawn_blocking(move || {
-                let written = folder.save(watched_there.name(), &saved);
-                // Until the reset is on disk, its marker is the only record of it.
-                if written.is_ok() {
-                    folder.remove_markers(|marker| saved.gate.has_reset_for(&marker.name));
-                }
-                written
-            });
-            let result = write.await.unwrap_or_else(|error| Err(error.into()));
+            let (saved, messages) = watched.snapshot();
+            let (saver, watched_there) = (self.clone(), watched.clone());
+            let write = move || saver.write(&watched_there.config, &saved, messages);
+            let result = tokio::task::spawn_blocking(write).await.unwrap_or_else(|e| Err(e.into()));
             let container = watched.name();
             match &result {
-                Err(error) if was_working => {
-                    tracing::warn!(
-                        container,
-                        "can't save the gate, so it would not survive a restart of the sidecar: {error}"
-                    );
+                Ok(removed) => {
+                    watched.forget_messages(removed);
+                    if !was_working {
+                        tracing::info!(container, "the gate is being saved again");
+                    }
                 }
-                Ok(()) if !was_working => {
-                    tracing::info!(container, "the gate is being saved again")
-                }
-                _ => {}
+                Err(error) if was_working => tracing::warn!(
+                    container,
+                    "can't save the gate, so it would not survive a restart of the sidecar: {error}"
+                ),
+                Err(_) => {}
             }
             self.written.send_replace((change, result.is_ok()));
         }
     }
+
+    /// Returns the messages that it has removed. Until the gate is on disk, they are the only
+    /// record of what they say.
+    fn write(
+        &self,
+        config: &Container,
+        saved: &Saved<History>,
+        mut messages: Vec<OsString>,
+    ) -> io::Result<Vec<OsString>> {
+        let folder = &self.folder;
+        folder.save(&config.name, saved)?;
+        let (gate, checks) =
+            (Stamp::of(&folder.gate_file(&config.name)), lock(&self.stamps).checks);
+        let checks_file = folder.checks_file(&config.name);
+        if !Stamp::matches(checks, &checks_file) {
+            folder.save_checks(config)?;
+        }
+        let checks = Stamp::of(&checks_file);
+        *lock(&self.stamps) = Stamps { gate, checks };
+        messages.retain(|file_name| folder.remove_message(file_name));
+        Ok(messages)
+    }
+}
+
+/// How this process came to be serving.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    /// The sidecar's container has started, so nothing answered for some time before.
+    Container,
+    /// The supervisor has replaced a process that died, and kept the probes waiting meanwhile.
+    Replacement,
 }
 
 /// The gate as it was saved, or a new one.
-pub fn restore(folder: Option<&Folder>, config: &Container) -> (Gate, History) {
+pub fn restore(folder: Option<&Folder>, config: &Container, start: Start) -> (Gate, History) {
     let container = config.name.as_str();
     let saved = folder.and_then(|folder| {
         folder.load(container).unwrap_or_else(|why| {
@@ -87,20 +133,29 @@ pub fn restore(folder: Option<&Folder>, config: &Container) -> (Gate, History) {
         })
     });
     let now = state::now();
-    let Some(Saved::<History> { gate, notes: mut history, .. }) = saved else {
-        return (Gate::new(config.policy(), now), History::default());
+    let Some(saved) = saved else { return (Gate::new(config.policy(), now), History::default()) };
+    let (gate, mut history) = unpack(saved);
+    let message = match start {
+        Start::Container => {
+            history.note_outage(now);
+            "the sidecar was down; it has restarted and taken up the saved gate"
+        }
+        Start::Replacement => "the serving process died; its replacement took up the saved gate",
     };
-    let mut gate = gate.with_policy(config.policy());
-    if history.has_exec_readiness {
-        gate.recall_readiness_command();
-    }
-    let message = "the sidecar restarted and took up the saved gate";
+    let generation = gate.generation();
     tracing::info!(
         container,
-        generation = gate.generation().number,
+        generation = generation.number,
         latched = gate.is_latched(),
         "{message}"
     );
-    history.note_folding(message.into(), gate.generation().started_at, now);
+    history.note_folding(message.into(), generation.started_at, now);
+    (gate.with_policy(config.policy()), history)
+}
+
+pub fn unpack(Saved { mut gate, notes: history, .. }: Saved<History>) -> (Gate, History) {
+    if history.has_exec_readiness {
+        gate.recall_readiness_command();
+    }
     (gate, history)
 }

@@ -1,20 +1,19 @@
 //! One watched container: its gate, and the record kept of what happens to it.
 
 use std::{
+    collections::HashSet,
+    ffi::OsString,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use super::{
-    History, Verdict,
-    history::wording,
-    metrics::Metrics,
-    saver::{self, Saver},
-    verdict::Results,
+    History, Verdict, history::wording, metrics::Metrics, saver::Saver, verdict::Results,
     work::Workers,
 };
 use crate::{
     api::{
+        duration::rough,
         probe::{PerProbe, Probe},
         report::{Detail, Status},
     },
@@ -33,13 +32,15 @@ pub struct Watched {
     pub(super) workers: Workers,
     pub(super) metrics: Arc<Metrics>,
     memory: Mutex<Memory>,
-    saver: Option<Saver>,
+    saver: Option<Arc<Saver>>,
 }
 
 pub(super) struct Memory {
     pub gate: Gate,
     pub history: History,
     pub seen: Seen,
+    /// The files in the markers' folder that the gate has taken in, and that are still there.
+    pub messages: HashSet<OsString>,
     /// When the last pause or drain ended, or else when this process took up the gate. What the
     /// app did before then is not known.
     pub watched_since: Moment,
@@ -68,30 +69,32 @@ pub(super) struct Latest {
 }
 
 impl Watched {
+    /// With a folder, the gate is kept saved there.
     pub(super) fn start(
         config: Container,
+        (gate, history): (Gate, History),
         reuse_for: Duration,
         folder: Option<&Folder>,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
-        let (gate, history) = saver::restore(folder, &config);
-        let memory = Memory { gate, history, seen: Seen::default(), watched_since: state::now() };
+        let (seen, messages) = Default::default();
         let watched = Arc::new(Self {
             workers: Workers::new(&config, reuse_for),
             metrics,
-            memory: Mutex::new(memory),
-            saver: folder.map(|_| Saver::new()),
+            memory: Mutex::new(Memory {
+                gate,
+                history,
+                seen,
+                messages,
+                watched_since: state::now(),
+            }),
+            saver: folder.map(|folder| Arc::new(Saver::new(folder.clone()))),
             config,
         });
-        if let Some(folder) = folder.cloned() {
+        if let Some(saver) = &watched.saver {
             // Even a new gate is saved: its timers have begun.
-            watched.changed();
-            let watched = watched.clone();
-            tokio::spawn(async move {
-                if let Some(saver) = &watched.saver {
-                    saver.run(&watched, folder).await;
-                }
-            });
+            saver.changed();
+            tokio::spawn(saver.clone().run(watched.clone()));
         }
         watched
     }
@@ -130,6 +133,11 @@ impl Watched {
         );
         memory.history.note(message, at);
         self.changed();
+    }
+
+    pub(super) fn announce_latch(&self, memory: &mut Memory, at: Moment) {
+        let took = rough(at.since(memory.gate.generation().started_at));
+        self.announce(memory, format!("latched: ready after {took}, so liveness is enforced"), at);
     }
 
     /// Counts an answer, and logs it if it differs from the last.
@@ -179,9 +187,30 @@ impl Watched {
         }
     }
 
-    pub(super) fn snapshot(&self) -> Saved<History> {
+    /// Saves again if someone has removed or changed our files.
+    pub(super) async fn repair_files(&self, patience: Duration) {
+        if let Some(saver) = self.saver.as_ref().filter(|saver| !saver.is_intact(self.name())) {
+            saver.changed();
+            saver.flush(patience).await;
+        }
+    }
+
+    pub fn gate(&self) -> Gate {
+        self.with_memory(|memory, _| memory.gate.clone())
+    }
+
+    /// What is to be saved, and the messages that it makes needless.
+    pub(super) fn snapshot(&self) -> (Saved<History>, Vec<OsString>) {
         let memory = super::lock(&self.memory);
-        Saved::new(self.config.limits, memory.gate.clone(), memory.history.clone())
+        let saved = Saved::new(self.config.limits, memory.gate.clone(), memory.history.clone());
+        (saved, memory.messages.iter().cloned().collect())
+    }
+
+    pub(super) fn forget_messages(&self, removed: &[OsString]) {
+        let mut memory = super::lock(&self.memory);
+        for file_name in removed {
+            memory.messages.remove(file_name);
+        }
     }
 }
 

@@ -10,23 +10,26 @@ use std::{
 pub const BINARY_NAME: &str = "readylatch";
 const MODE: u32 = 0o755;
 
-pub fn install_to(folder: &Path) -> io::Result<()> {
+/// Says whether the binary had to be copied.
+pub fn install_to(folder: &Path) -> io::Result<bool> {
     super::create_folder(folder, MODE)?;
     let own = std::env::current_exe()?;
     let installed = folder.join(BINARY_NAME);
     // After a restart there may be no room for a second copy.
     if is_installed(&own, &installed).unwrap_or(false) {
-        return Ok(());
+        return Ok(false);
     }
-    super::replace(&installed, MODE, |file| io::copy(&mut File::open(&own)?, file).map(drop))
+    super::replace(&installed, MODE, |file| io::copy(&mut File::open(&own)?, file).map(drop))?;
+    Ok(true)
 }
 
 fn is_installed(own: &Path, installed: &Path) -> io::Result<bool> {
-    let (mut own, mut installed) = (File::open(own)?, File::open(installed)?);
-    let metadata = installed.metadata()?;
-    if metadata.len() != own.metadata()?.len() || metadata.permissions().mode() & MODE != MODE {
+    let found = installed.symlink_metadata()?;
+    let can_be_run = found.is_file() && found.permissions().mode() & MODE == MODE;
+    if !can_be_run || found.len() != own.metadata()?.len() {
         return Ok(false);
     }
+    let (mut own, mut installed) = (File::open(own)?, File::open(installed)?);
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     loop {
         for (file, chunk) in [(&mut own, &mut ours), (&mut installed, &mut theirs)] {

@@ -1,11 +1,42 @@
-//! A reset left for a sidecar that may be down: an empty file, so it needs no free block and can't
-//! be half written.
+//! What the app's container leaves for a sidecar that may be down.
 
-use std::{fs, io, path::PathBuf, time::Duration};
+use std::{
+    ffi::OsString,
+    fs::{self, Permissions},
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    time::Duration,
+};
 
-use super::Folder;
-use crate::api::duration::millis;
+use serde::de::IgnoredAny;
 
+use super::{
+    Folder,
+    saved::{self, Saved},
+};
+use crate::{
+    api::{duration::millis, probe::Probe},
+    gate::{Gate, Moment},
+};
+
+/// A file in the markers' folder.
+pub struct Message {
+    pub file_name: OsString,
+    pub content: Content,
+}
+
+pub enum Content {
+    Reset(Marker),
+    /// The gate as a `readylatch probe` left it, after it had answered without the sidecar.
+    GateCopy {
+        container: String,
+        probe: Probe,
+        gate: Box<Gate>,
+    },
+}
+
+/// A reset. It is an empty file, so it needs no free block and can't be half written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Marker {
     /// One name resets once.
@@ -19,6 +50,11 @@ impl Marker {
         // The clock tells this run from earlier ones, even where each gets the same PID and seed.
         let name = format!("{:x}-{:08x}", super::now().0, fastrand::u32(..));
         Self { name, container, pause }
+    }
+
+    /// When the hook ran, if the name is one that [`Marker::new`] made.
+    pub fn left_at(&self) -> Option<Moment> {
+        u64::from_str_radix(self.name.split_once('-')?.0, 16).ok().map(Moment)
     }
 
     pub fn is_valid_name(name: &str) -> bool {
@@ -44,30 +80,84 @@ impl Marker {
     }
 }
 
+impl Message {
+    pub fn container(&self) -> Option<&str> {
+        match &self.content {
+            Content::Reset(marker) => marker.container.as_deref(),
+            Content::GateCopy { container, .. } => Some(container),
+        }
+    }
+}
+
 impl Folder {
     fn marker_folder(&self) -> PathBuf {
         self.0.join("markers")
     }
 
-    /// Open to every user, like /tmp.
-    pub(super) fn create_marker_folder(&self) -> io::Result<()> {
-        super::create_folder(&self.marker_folder(), 0o1777)
+    pub fn has_marker_folder(&self) -> bool {
+        let found = self.marker_folder().symlink_metadata();
+        found.is_ok_and(|found| found.is_dir() && found.permissions().mode() & 0o777 == 0o777)
+    }
+
+    /// The folder is open to every user. The sidecar makes it sticky, like /tmp. A hook does not,
+    /// because the sidecar could then remove no marker.
+    pub(super) fn create_marker_folder(&self, mode: u32) -> io::Result<()> {
+        let folder = self.marker_folder();
+        if self.has_marker_folder() {
+            return Ok(());
+        }
+        let is_folder = folder.symlink_metadata().is_ok_and(|found| found.is_dir());
+        if is_folder && fs::set_permissions(&folder, Permissions::from_mode(mode)).is_ok() {
+            return Ok(());
+        }
+        super::clear_way(&folder)?;
+        super::create_folder(&folder, mode)
     }
 
     pub fn leave_marker(&self, marker: &Marker) -> io::Result<()> {
-        self.create_marker_folder()?;
+        self.create_marker_folder(0o777)?;
         fs::File::create_new(self.marker_folder().join(marker.file_name())).map(drop)
     }
 
-    pub fn markers(&self) -> Vec<Marker> {
-        let entries = fs::read_dir(self.marker_folder()).into_iter().flatten().flatten();
-        entries.filter_map(|entry| Marker::from_file_name(entry.file_name().to_str()?)).collect()
+    /// Each probe has a file of its own, because the kubelet runs them side by side. No marker's
+    /// name begins with an underscore.
+    pub fn leave_gate_copy(&self, container: &str, probe: Probe, gate: Gate) -> io::Result<()> {
+        self.create_marker_folder(0o777)?;
+        let json = serde_json::to_vec(&Saved::new(Default::default(), gate, ()))?;
+        let path = self.marker_folder().join(format!("_{container}.{}", probe.as_str()));
+        super::replace(&path, 0o644, |file| file.write_all(&json))
     }
 
-    /// A marker that stays is harmless, since the gate remembers its name.
-    pub fn remove_markers(&self, is_done: impl Fn(&Marker) -> bool) {
-        for marker in self.markers().into_iter().filter(is_done) {
-            fs::remove_file(self.marker_folder().join(marker.file_name())).ok();
-        }
+    /// The resets in the order that they were left, and then the copies.
+    pub fn messages(&self) -> io::Result<Vec<Message>> {
+        let entries = fs::read_dir(self.marker_folder())?.flatten();
+        let mut messages = Vec::from_iter(entries.filter_map(|entry| read_message(&entry)));
+        messages.sort_by_key(|message| match &message.content {
+            Content::Reset(marker) => (false, marker.left_at()),
+            Content::GateCopy { .. } => (true, None),
+        });
+        Ok(messages)
     }
+
+    /// Whether the file is gone.
+    pub fn remove_message(&self, file_name: &OsString) -> bool {
+        super::clear_way(&self.marker_folder().join(file_name)).is_ok()
+    }
+}
+
+fn read_message(entry: &fs::DirEntry) -> Option<Message> {
+    if entry.file_type().ok()?.is_dir() {
+        return None;
+    }
+    let file_name = entry.file_name();
+    let content = match file_name.to_str()?.strip_prefix('_') {
+        None => Content::Reset(Marker::from_file_name(file_name.to_str()?)?),
+        Some(name) => {
+            let (container, probe) = name.split_once('.')?;
+            let probe = Probe::from_word(probe).ok()?;
+            let saved: Saved<IgnoredAny> = saved::read(&entry.path()).ok()??;
+            Content::GateCopy { container: container.into(), probe, gate: saved.gate.into() }
+        }
+    };
+    Some(Message { file_name, content })
 }

@@ -1,9 +1,9 @@
-//! A gate on disk, one file for each container.
+//! A container's gate and checks on disk.
 
 use std::{
     fs,
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::LazyLock,
 };
 
@@ -11,11 +11,13 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::Folder;
 use crate::{
-    config::input,
+    config::{container::Container, input},
     gate::{Gate, Limits},
 };
 
 const FORMAT_VERSION: u32 = 1;
+/// Room for the checks of the largest config.
+const MAX_BYTES: u64 = 8 * input::MIB;
 const SUFFIX: &str = ".gate.json";
 
 /// A disk emptyDir outlasts a reboot, but the app and our monotonic timers do not.
@@ -40,7 +42,25 @@ impl<N> Saved<N> {
     }
 }
 
-pub fn decode<N: DeserializeOwned>(text: &str) -> Result<Saved<N>, String> {
+/// The sidecar writes this afresh when it starts, and only its own binary reads it.
+#[derive(Serialize, Deserialize)]
+struct SavedChecks<C> {
+    version: u32,
+    boot_id: String,
+    container: C,
+}
+
+/// `None` if there is no such file.
+pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, String> {
+    match path.metadata() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        // Opening a pipe would block for good.
+        Ok(metadata) if !metadata.is_file() => Err("it is not a file".into()),
+        _ => decode(&input::read_file(path, MAX_BYTES)?).map(Some),
+    }
+}
+
+fn decode<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,
@@ -59,17 +79,26 @@ pub fn decode<N: DeserializeOwned>(text: &str) -> Result<Saved<N>, String> {
 }
 
 impl Folder {
-    fn gate_file(&self, container: &str) -> PathBuf {
+    pub fn checks_file(&self, container: &str) -> PathBuf {
+        self.0.join(format!("{container}.checks.json"))
+    }
+
+    pub fn load_checks(&self, container: &str) -> Option<Container> {
+        read::<SavedChecks<_>>(&self.checks_file(container)).ok()?.map(|saved| saved.container)
+    }
+
+    pub fn save_checks(&self, container: &Container) -> io::Result<()> {
+        let saved = SavedChecks { version: FORMAT_VERSION, boot_id: BOOT_ID.clone(), container };
+        let (path, json) = (self.checks_file(&container.name), serde_json::to_vec(&saved)?);
+        super::replace(&path, 0o644, |file| file.write_all(&json))
+    }
+
+    pub fn gate_file(&self, container: &str) -> PathBuf {
         self.0.join(format!("{container}{SUFFIX}"))
     }
 
     pub fn load<N: DeserializeOwned>(&self, container: &str) -> Result<Option<Saved<N>>, String> {
-        let path = self.gate_file(container);
-        match path.metadata() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Ok(metadata) if !metadata.is_file() => Err("it is not a file".into()),
-            _ => decode(&input::read_file(&path, input::MIB)?).map(Some),
-        }
+        read(&self.gate_file(container))
     }
 
     /// Keeps an unusable file for a look, in place of any earlier one.

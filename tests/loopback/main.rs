@@ -16,3 +16,4 @@ mod process;
 mod reasons;
 mod released;
 mod state;
+mod supervise;

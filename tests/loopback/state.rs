@@ -1,8 +1,16 @@
 //! What survives a restart of the sidecar.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, process::Command};
 
-use crate::support::{app::App, assert_has, eventually, sidecar::Sidecar, sleep_ms, this_boot};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::support::{
+    app::App,
+    assert_has, eventually,
+    process::{binary, run},
+    sidecar::{Sidecar, with_test_defaults},
+    sleep_ms, this_boot,
+};
 
 fn saved_text(folder: &Path) -> String {
     fs::read_to_string(folder.join("app.gate.json")).unwrap_or_default()
@@ -102,14 +110,162 @@ fn a_file_that_cannot_be_trusted_is_set_aside() {
 #[test]
 fn a_failed_write_removes_the_file_that_says_latched() {
     let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
-    let sidecar = Sidecar::with_state(folder.path(), &format!("--live {}", app.url("/")));
+    // A write past the limit that is set below then fails, and does not kill the process.
+    let mut serve = with_test_defaults(Command::new("sh"));
+    serve.args([
+        "-c",
+        "trap '' XFSZ; exec \"$@\"",
+        "sh",
+        &binary(),
+        "serve",
+        "--live",
+        &app.url("/"),
+    ]);
+    let sidecar = Sidecar::spawn(serve.arg("--state-dir").arg(folder.path()));
     sidecar.get("/readyz");
     eventually("the last change is saved", || {
         saved_text(folder.path()).contains("readiness passes")
     });
-    fs::create_dir(folder.path().join("app.gate.json.tmp")).unwrap();
+    let no_bytes = Rlimit { current: Some(0), maximum: Some(0) };
+    prlimit(Some(Pid::from_child(&sidecar.process.0)), Resource::Fsize, no_bytes).unwrap();
     assert_eq!(sidecar.post("/poststart").json()["saved"], false);
-    eventually("the failure is logged", || sidecar.log().contains("can't save the gate"));
-    assert_eq!(saved_text(folder.path()), "");
+    eventually("the file is gone", || saved_text(folder.path()).is_empty());
     assert_eq!(sidecar.verdict("/readyz"), "200 pass");
+}
+
+fn markers(folder: &Path) -> usize {
+    let entries = fs::read_dir(folder.join("markers")).unwrap();
+    entries.filter(|entry| entry.as_ref().unwrap().file_name() != "data").count()
+}
+
+/// As a hook does whose call does not get through.
+fn leave_marker(folder: &Path, n: usize) {
+    fs::create_dir_all(folder.join("markers")).unwrap();
+    fs::write(folder.join(format!("markers/{n:x}-00000000..")), "").unwrap();
+}
+
+#[test]
+fn each_of_many_markers_resets_once() {
+    for count in [40, 1500] {
+        let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
+        let start = || Sidecar::with_state(folder.path(), &format!("--live {}", app.url("/")));
+        (0..count).for_each(|n| leave_marker(folder.path(), n));
+        let sidecar = start();
+        sidecar.get("/readyz");
+        eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+        assert_eq!(markers(folder.path()), 0);
+        drop(sidecar);
+        let status = start().status();
+        assert_eq!((&status["generation"], &status["latched"]), (&count.into(), &true.into()));
+    }
+}
+
+#[test]
+fn a_marker_whose_call_never_came_counts_for_the_very_next_probe() {
+    let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
+    let sidecar = Sidecar::with_state(folder.path(), &format!("--live {}", app.url("/")));
+    sidecar.get("/readyz");
+    app.answer(500, "booting again");
+    leave_marker(folder.path(), 1);
+    assert_eq!(sidecar.verdict("/livez"), "200 warn starting");
+    eventually("the marker is gone", || markers(folder.path()) == 0);
+    assert_eq!(sidecar.status()["generation"], 1);
+}
+
+const OUR_NAMES: [&str; 7] = [
+    "readylatch",
+    "readylatch.tmp",
+    "control.sock",
+    "app.gate.json",
+    "app.gate.json.tmp",
+    "app.checks.json",
+    "markers",
+];
+
+/// Each leaves something of its own under one of our names.
+const DAMAGE: [&str; 6] = [
+    "true",
+    "mkdir $name",
+    "mkdir $name; echo precious >$name/data",
+    "echo rubbish >$name",
+    "mkfifo $name",
+    "ln -s /nowhere $name",
+];
+
+fn damage(folder: &Path, how: &str) {
+    let script = format!("rm -rf ./*; for name in {}; do {how}; done", OUR_NAMES.join(" "));
+    run(Command::new("sh").args(["-c", &script]).current_dir(folder)).ok();
+}
+
+/// The installed binary reaches the sidecar, which saves what it is told.
+fn assert_is_whole(sidecar: &Sidecar, folder: &Path, how: &str) {
+    let hook =
+        run(Command::new(folder.join("readylatch")).args(["poststart", "--state-dir"]).arg(folder));
+    assert_has(&hook.err, "began");
+    eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+    assert!(folder.join("app.checks.json").is_file() && markers(folder) == 0, "{how}");
+    if how.contains("precious") {
+        let kept = fs::read_dir(folder)
+            .unwrap()
+            .filter(|e| e.as_ref().unwrap().path().join("data").exists());
+        assert_eq!(kept.count(), OUR_NAMES.len());
+    }
+}
+
+#[test]
+fn a_damaged_folder_is_put_in_order_by_a_ping() {
+    let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
+    let flags = format!("--live {} --install-to {}", app.url("/"), folder.path().display());
+    let sidecar = Sidecar::with_state(folder.path(), &flags);
+    for how in DAMAGE {
+        sidecar.get("/readyz");
+        eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+        damage(folder.path(), how);
+        // One ping begins the repair. A debug binary on a busy machine may take longer to copy.
+        sidecar.get("/ping");
+        let is_installed =
+            || folder.path().join("readylatch").metadata().is_ok_and(|m| m.len() > 999);
+        eventually("the binary is back", is_installed);
+        eventually("the gate is back", || {
+            folder.path().join("app.gate.json").is_file()
+                && saved_text(folder.path()).contains("latched: ready")
+        });
+        assert_is_whole(&sidecar, folder.path(), how);
+    }
+}
+
+#[test]
+fn whatever_is_in_the_way_at_start_is_cleared_and_no_folder_is_lost() {
+    for how in DAMAGE {
+        let folder = tempfile::tempdir().unwrap();
+        damage(folder.path(), how);
+        let flags = format!("--install-to {}", folder.path().display());
+        assert_is_whole(&Sidecar::with_state(folder.path(), &flags), folder.path(), how);
+    }
+}
+
+#[test]
+fn a_restart_that_follows_an_outage_is_not_blamed_on_the_app() {
+    let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
+    let start = || Sidecar::with_state(folder.path(), &format!("--live {}", app.url("/")));
+    let sidecar = start();
+    sidecar.post("/poststart");
+    sidecar.get("/readyz");
+    eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+    drop(sidecar);
+    // The kubelet is killing the app by the time the sidecar is back, and still probes readiness.
+    let sidecar = start();
+    app.answer(503, "shutting down");
+    sidecar.get("/readyz");
+    sidecar.post("/poststart");
+    let screen = sidecar.run("status").ok();
+    assert_has(screen.lines().nth(1).unwrap(), "the sidecar was down");
+    assert!(sidecar.status()["boots"][0]["last_failure"].is_null());
+
+    // Once liveness has been asked again, the outage is over.
+    drop(sidecar);
+    let sidecar = start();
+    sidecar.get("/livez");
+    sidecar.post("/poststart");
+    assert_eq!(sidecar.status()["boots"][1]["sidecar_was_down"], false);
 }

@@ -58,6 +58,16 @@ pub fn run_with_input(command: &mut Command, input: &[u8]) -> Ran {
     }
 }
 
+/// The letter that `ps` shows, such as `T` for stopped and `Z` for a zombie.
+pub fn state_of(pid: Pid) -> Option<char> {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+    stat.rsplit_once(") ")?.1.chars().next()
+}
+
+pub fn is_running(pid: Pid) -> bool {
+    state_of(pid).is_some_and(|state| state != 'Z')
+}
+
 /// A child that is killed when this is dropped.
 pub struct Running(pub Child);
 
@@ -72,6 +82,11 @@ impl Running {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    pub fn child(&self) -> Option<Pid> {
+        let children = format!("/proc/{0}/task/{0}/children", self.0.id());
+        Pid::from_raw(std::fs::read_to_string(children).unwrap().trim().parse().ok()?)
     }
 
     /// A number in /proc/PID/status, such as `VmRSS` (in KiB) or `Threads`.

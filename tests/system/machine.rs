@@ -62,9 +62,7 @@ fn probes_go_on_while_the_disk_is_full_or_read_only_and_saving_resumes() {
 fn as_pid_1_it_stops_cleanly_on_sigterm() {
     let as_pid_1 = ["unshare", "--pid", "--kill-child"];
     let mut sidecar = Sidecar::spawn(&mut serve_through(&as_pid_1, "--retries 0"));
-    let children = format!("/proc/{0}/task/{0}/children", sidecar.process.0.id());
-    let pid = fs::read_to_string(children).unwrap().trim().parse().unwrap();
-    kill_process(Pid::from_raw(pid).unwrap(), Signal::TERM).unwrap();
+    kill_process(sidecar.process.child().unwrap(), Signal::TERM).unwrap();
     assert!(sidecar.process.0.wait().unwrap().success());
     assert_has(&sidecar.log(), "stopped");
 }

@@ -1,0 +1,70 @@
+//! One container's part of a sidecar, inside a `readylatch probe` whose sidecar does not answer.
+//!
+//! It is rebuilt from the state folder and runs the same gate and the same checks, so it reaches
+//! the same verdict. What it learns is left in the folder, for the next probe and for the sidecar.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{History, Watched, metrics::Metrics, saver};
+use crate::{
+    api::{DEFAULT_CONTAINER, probe::Probe},
+    config::container::Container,
+    gate::{Gate, Generation, Policy},
+    state::{self, Folder},
+};
+
+pub struct Alone {
+    pub watched: Arc<Watched>,
+    /// Where a change is left, and what it would be a change from. `None` if the gate or the
+    /// checks were missing, so that what we learn is not to be trusted.
+    origin: Option<(Folder, Generation)>,
+}
+
+impl Alone {
+    /// `can_check` is false where this process may not open the connections that checks need.
+    pub fn load(
+        folder: Option<&Folder>,
+        container: Option<&str>,
+        can_check: bool,
+    ) -> prometheus::Result<Self> {
+        let name = container.map(String::from).or_else(|| folder?.only_container());
+        let name = name.unwrap_or_else(|| DEFAULT_CONTAINER.into());
+        // Messages first: one is removed only after the gate that has taken it in is saved.
+        let messages = folder.and_then(|folder| folder.messages().ok()).unwrap_or_default();
+        let saved = folder.and_then(|folder| folder.load::<History>(&name).ok()?);
+        let checks = folder.and_then(|folder| folder.load_checks(&name)).filter(|_| can_check);
+        let is_whole = saved.is_some() && checks.is_some();
+
+        let limits = saved.as_ref().map(|saved| saved.limits).unwrap_or_default();
+        let policy =
+            checks.as_ref().map_or(Policy { limits, ..Policy::default() }, Container::policy);
+        let config = checks.unwrap_or_else(|| Container { name, limits, ..Container::default() });
+        let (gate, history) = saved
+            .map_or_else(|| (Gate::new(policy, state::now()), History::default()), saver::unpack);
+        let metrics = Arc::new(Metrics::new()?);
+        let watched = Watched::start(
+            config,
+            (gate.with_policy(policy), history),
+            Duration::ZERO,
+            None,
+            metrics,
+        );
+        for message in &messages {
+            if message.container().is_none_or(|name| name == watched.name()) {
+                watched.take_in(message);
+            }
+        }
+        let origin = folder.filter(|_| is_whole).cloned().zip(Some(*watched.gate().generation()));
+        Ok(Self { watched, origin })
+    }
+
+    /// If this fails, the next probe learns the same again.
+    pub fn leave_changes(&self, probe: Probe) {
+        let gate = self.watched.gate();
+        if let Some((folder, loaded)) = &self.origin
+            && gate.generation() != loaded
+        {
+            folder.leave_gate_copy(self.watched.name(), probe, gate).ok();
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! `serve --supervise`.
+
+use std::{fs, net::TcpStream};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::support::{
+    app::App,
+    assert_has, eventually, http,
+    process::{is_running, state_of},
+    sidecar::Sidecar,
+};
+
+fn worker_of(sidecar: &Sidecar) -> Pid {
+    sidecar.process.child().expect("there is a worker")
+}
+
+#[test]
+fn a_killed_worker_is_replaced_with_its_gate_and_a_waiting_probe_is_answered() {
+    let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
+    let sidecar =
+        Sidecar::with_state(folder.path(), &format!("--supervise --live {}", app.url("/")));
+    sidecar.post("/poststart");
+    sidecar.get("/readyz");
+    eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+    // More often than it would put up with if these were failures to start.
+    for _ in 0..15 {
+        let worker = worker_of(&sidecar);
+        kill_process(worker, Signal::STOP).unwrap();
+        eventually("the worker has stopped", || state_of(worker) == Some('T'));
+        let waiting = TcpStream::connect(sidecar.address).unwrap();
+        kill_process(worker, Signal::KILL).unwrap();
+        assert_eq!(http::request_on(waiting, "GET /livez", "").unwrap().verdict(), "200 pass");
+    }
+    assert_has(&sidecar.log(), "the serving process ended (signal: 9 (SIGKILL)); starting another");
+    let by_socket = format!("status --state-dir {}", folder.path().display());
+    assert!(!sidecar.run(&by_socket).ok().contains("the sidecar was down"));
+}
+
+#[test]
+fn a_replacement_binds_the_socket_again_if_its_predecessor_had_to() {
+    let folder = tempfile::tempdir().unwrap();
+    let sidecar = Sidecar::with_state(folder.path(), "--supervise");
+    let status = format!("status --state-dir {}", folder.path().display());
+    fs::remove_file(folder.path().join("control.sock")).unwrap();
+    sidecar.get("/ping");
+    sidecar.run(&status).ok();
+    let worker = worker_of(&sidecar);
+    kill_process(worker, Signal::KILL).unwrap();
+    eventually("the worker is gone", || !is_running(worker));
+    sidecar.get("/ping");
+    sidecar.run(&status).ok();
+}
+
+#[test]
+fn it_gives_up_with_the_reason_when_no_worker_can_start() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&config, "{version: 1, containers: {app: {}}}").unwrap();
+    let mut sidecar = Sidecar::start(&format!("--supervise --config {}", config.path().display()));
+    fs::write(&config, "{version: 7, containers: {app: {}}}").unwrap();
+    kill_process(worker_of(&sidecar), Signal::KILL).unwrap();
+    assert_eq!(sidecar.process.0.wait().unwrap().code(), Some(1));
+    assert_has(&sidecar.log(), "this release reads `version: 1` only");
+    assert_has(sidecar.log().lines().last().unwrap(), "failed to start 10 times in a row");
+}
+
+#[test]
+fn the_worker_ends_with_its_parent() {
+    for signal in [Signal::TERM, Signal::INT, Signal::KILL] {
+        let mut sidecar = Sidecar::start("--supervise");
+        let worker = worker_of(&sidecar);
+        sidecar.process.signal(signal);
+        assert_eq!(sidecar.process.0.wait().unwrap().success(), signal != Signal::KILL);
+        eventually("the worker is gone", || !is_running(worker));
+    }
+}
