@@ -11,6 +11,7 @@ mod outcome;
 mod p521;
 pub mod progress;
 mod retry;
+pub mod runtime;
 mod secrets;
 mod tls;
 

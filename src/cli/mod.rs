@@ -12,14 +12,23 @@ mod sidecar;
 mod status;
 mod wait;
 
-use std::{io::Write, process::ExitCode, time::Duration};
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    os::unix::process::CommandExt,
+    process::ExitCode,
+};
 
 use clap::{
     Arg, ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser,
     error::ErrorKind,
 };
 
-use crate::api::{routes, text};
+use crate::{
+    api::{routes, text},
+    check::runtime,
+    client::{command::DISCARD_INPUT, hidden},
+};
 
 /// Holds a container's liveness probe until the app has been ready, and says why a probe failed.
 #[derive(Parser)]
@@ -49,6 +58,8 @@ enum Command {
     Eject(inject::EjectArguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
+    #[command(name = DISCARD_INPUT, hide = true)]
+    DiscardInput,
 }
 
 enum Failure {
@@ -75,8 +86,8 @@ fn run(command: Option<Command>) -> Result<(), Failure> {
         None => Ok(()),
         Some(Command::Serve(arguments)) => block_on(serve::run(*arguments)),
         Some(Command::Wait(arguments)) => block_on(wait::run(arguments)),
-        Some(Command::Poststart(arguments)) => block_on(poststart::run(arguments)),
-        Some(Command::Probe(arguments)) => block_on(probe::run(arguments)),
+        Some(Command::Poststart(arguments)) => poststart::run(arguments),
+        Some(Command::Probe(arguments)) => probe::run(arguments),
         Some(Command::Status(arguments)) => block_on(status::run(arguments)),
         Some(Command::Pause(arguments)) => block_on(hold::begin(routes::PAUSE, arguments)),
         Some(Command::Drain(arguments)) => block_on(hold::begin(routes::DRAIN, arguments)),
@@ -85,13 +96,29 @@ fn run(command: Option<Command>) -> Result<(), Failure> {
         Some(Command::Inject(arguments)) => inject::inject(*arguments),
         Some(Command::Eject(arguments)) => inject::eject(&arguments),
         Some(Command::Completions(arguments)) => completions::run(&arguments, definition()),
+        Some(Command::DiscardInput) => {
+            io::copy(&mut io::stdin(), &mut io::sink()).map(drop).map_err(|_| Failure::Said)
+        }
     }
+}
+
+/// Our arguments, less the program's name. The commands that run in the app's container first
+/// start again with theirs hidden, and go on in plain sight only if that fails.
+fn arguments() -> Vec<OsString> {
+    hidden::arguments().unwrap_or_else(|| {
+        let arguments = Vec::from_iter(std::env::args_os().skip(1));
+        if arguments.first().is_some_and(|command| command == "probe" || command == "poststart") {
+            hidden::this_program(&arguments).map(|mut again| again.exec()).ok();
+        }
+        arguments
+    })
 }
 
 /// `None` if help or the version was asked for, and has been printed.
 fn parse() -> Result<Option<Command>, Failure> {
-    let parsed =
-        definition().try_get_matches().and_then(|matches| Command::from_arg_matches(&matches));
+    let words = ["readylatch".into()].into_iter().chain(arguments());
+    let matches = definition().try_get_matches_from(words);
+    let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
     parsed.map(Some).or_else(|error| match error.kind() {
         ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
             say(error.to_string().trim_end()).map(|()| None)
@@ -138,18 +165,12 @@ fn with_variable(flag: Arg) -> Arg {
     }
 }
 
-/// One thread. Others come for disk access alone, and leave again at once.
 fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .max_blocking_threads(8)
-        .thread_keep_alive(Duration::from_millis(10))
-        .build()
-        .map_err(|error| Failure::Failed(format!("can't start: {error}")))?;
-    let result = runtime.block_on(command);
-    // A read of a dead disk must not keep the process alive.
-    runtime.shutdown_background();
-    result
+    runtime::block_on(command).map_err(cannot_start)?
+}
+
+fn cannot_start(error: io::Error) -> Failure {
+    Failure::Failed(format!("can't start: {error}"))
 }
 
 fn say(line: &str) -> Result<(), Failure> {
@@ -157,9 +178,9 @@ fn say(line: &str) -> Result<(), Failure> {
 }
 
 fn emit(bytes: &[u8]) -> Result<(), Failure> {
-    let mut output = std::io::stdout().lock();
+    let mut output = io::stdout().lock();
     output.write_all(bytes).and_then(|()| output.flush()).map_err(|error| match error.kind() {
-        std::io::ErrorKind::BrokenPipe => Failure::Said,
+        io::ErrorKind::BrokenPipe => Failure::Said,
         _ => Failure::Failed(format!("can't write the output: {error}")),
     })
 }
@@ -170,5 +191,5 @@ fn say_json(value: &impl serde::Serialize) -> Result<(), Failure> {
 
 fn note(line: &str) {
     let line = format!("readylatch: {}\n", text::inert_lines(line));
-    std::io::stderr().write_all(line.as_bytes()).ok();
+    io::stderr().write_all(line.as_bytes()).ok();
 }

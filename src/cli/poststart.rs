@@ -1,4 +1,4 @@
-use std::{ffi::OsString, os::unix::process::CommandExt, process::Command, time::Duration};
+use std::{ffi::OsString, os::unix::process::CommandExt, thread::sleep, time::Duration};
 
 use clap::Args;
 use serde::Deserialize;
@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::{Failure, note, sidecar::SidecarFlags};
 use crate::{
     check,
-    client::hook,
+    client::{hidden, hook},
     config::{flags::AppHostFlag, handler::HttpGet},
 };
 
@@ -37,17 +37,17 @@ enum Handler {
     Sleep { seconds: u32 },
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), Failure> {
+pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let pause = arguments.pause.as_deref().filter(|pause| !pause.is_empty());
-    match arguments.sidecar.client() {
-        Ok(client) => note(&hook::reset(&client, arguments.hook_token.as_deref(), pause).await),
+    match arguments.sidecar.endpoint() {
+        Ok(sidecar) => note(&hook::reset(&sidecar, arguments.hook_token.as_deref(), pause)),
         Err(Failure::Usage(why) | Failure::Failed(why)) => {
             note(&format!("the latch was not reset: {why}"))
         }
         Err(Failure::Said) => {}
     }
     if let Some((program, rest)) = arguments.command.split_first() {
-        let error = Command::new(program).args(rest).exec();
+        let error = hidden::app_command(program, rest).exec();
         return Err(Failure::Failed(format!("can't run {}: {error}", program.display())));
     }
     let Some(json) = arguments.then else { return Ok(()) };
@@ -56,11 +56,11 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
     match serde_json::from_str(&json)
         .map_err(|e| bad(format!("not an httpGet or sleep handler, at column {}", e.column())))?
     {
-        Handler::Sleep { seconds } => tokio::time::sleep(Duration::from_secs(seconds.into())).await,
+        Handler::Sleep { seconds } => sleep(Duration::from_secs(seconds.into())),
         Handler::HttpGet(get) => {
             let hook =
                 arguments.app_host.host().and_then(|host| get.validate(&host)).map_err(bad)?;
-            check::http::call_hook(&hook).await.map_err(Failure::Failed)?;
+            check::http::call_hook(&hook).map_err(Failure::Failed)?;
         }
     }
     Ok(())

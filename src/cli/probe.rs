@@ -2,7 +2,7 @@ use std::{ffi::OsString, time::Duration};
 
 use clap::Args;
 
-use super::{Failure, say, sidecar::SidecarFlags};
+use super::{Failure, cannot_start, say, sidecar::SidecarFlags};
 use crate::{
     api::{duration, probe::Probe},
     client::probe::Prober,
@@ -24,16 +24,13 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), Failure> {
-    let prober = Prober {
-        client: &arguments.sidecar.client()?,
-        probe: arguments.probe,
-        timeout: arguments.timeout,
-    };
+pub fn run(arguments: Arguments) -> Result<(), Failure> {
+    let prober = Prober::new(arguments.sidecar.endpoint()?, arguments.probe, arguments.timeout);
     let ruling = match arguments.command.split_first() {
-        Some((program, rest)) => prober.wrap(program, rest).await,
-        None => prober.ask().await,
+        Some((program, rest)) => prober.wrap(program, rest),
+        None => prober.ask(),
     };
+    let ruling = ruling.map_err(cannot_start)?;
     // The exit code is the verdict, whether or not anyone reads the words.
     say(&ruling.output).ok();
     if ruling.passes { Ok(()) } else { Err(Failure::Said) }

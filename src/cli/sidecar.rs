@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::Failure;
 use crate::{
-    client::{CallError, Client},
+    client::{CallError, Client, Endpoint, Place},
     config::{check::Target, container, spec},
     state::Folder,
 };
@@ -30,15 +30,19 @@ pub struct SidecarFlags {
 
 impl SidecarFlags {
     pub fn client(self) -> Result<Client, Failure> {
-        let address = match self.state_dir {
-            Some(_) => String::new(),
-            None => {
-                parse_address(&self.addr).map_err(|e| Failure::Usage(format!("--addr: {e}")))?
-            }
+        Client::new(self.endpoint()?).map_err(Failure::Failed)
+    }
+
+    pub fn endpoint(self) -> Result<Endpoint, Failure> {
+        let place = match self.state_dir {
+            Some(folder) => Place::Folder(Folder(folder)),
+            None => Place::Address(
+                parse_address(&self.addr).map_err(|e| Failure::Usage(format!("--addr: {e}")))?,
+            ),
         };
         let container = self.container.as_deref().map(container::parse_name).transpose();
         let container = container.map_err(|e| Failure::Usage(format!("--container: {e}")))?;
-        Client::new(self.state_dir.map(Folder), &address, container).map_err(Failure::Failed)
+        Ok(Endpoint { place, container })
     }
 }
 

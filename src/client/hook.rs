@@ -1,11 +1,14 @@
 //! The app's postStart hook. A failed hook kills the app, so nothing of ours may fail it.
 
-use std::time::Duration;
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
-use reqwest::Method;
-use tokio::time::{Instant, sleep};
-
-use super::{CallError, Client};
+use super::{
+    blocking::Call,
+    endpoint::{CallError, Endpoint},
+};
 use crate::{
     api::{control::Ack, duration, routes},
     state::marker::Marker,
@@ -17,28 +20,26 @@ const PATIENCE_WITH_MARKER: Duration = Duration::from_millis(300);
 const PATIENCE_WITHOUT_MARKER: Duration = Duration::from_secs(2);
 
 /// Says what happened, for whoever runs it by hand.
-pub async fn reset(client: &Client, token: Option<&str>, pause: Option<&str>) -> String {
+pub fn reset(sidecar: &Endpoint, token: Option<&str>, pause: Option<&str>) -> String {
     // A bad pause is still sent: the sidecar's log is the only place where a complaint is seen.
     let span = pause.and_then(|pause| duration::parse_positive(pause).ok());
-    let marker = Marker::new(client.container.clone(), span);
-    let has_marker =
-        client.folder.as_ref().is_some_and(|folder| folder.leave_marker(&marker).is_ok());
+    let marker = Marker::new(sidecar.container.clone(), span);
+    let has_marker = sidecar.folder().is_some_and(|folder| folder.leave_marker(&marker).is_ok());
     let give_up_at =
         Instant::now() + if has_marker { PATIENCE_WITH_MARKER } else { PATIENCE_WITHOUT_MARKER };
+    let mut query = vec![("name", marker.name.as_str())];
+    query.extend(pause.map(|pause| ("pause", pause)));
+    let (route, timeout) = (routes::POSTSTART, CALL_TIMEOUT);
+    let call = Call { route, query: &query, token, body: Some(&[]), timeout };
     loop {
-        let mut request = client.request(Method::POST, routes::POSTSTART, CALL_TIMEOUT);
-        request = request.query(&[("name", Some(marker.name.as_str())), ("pause", pause)]);
-        if let Some(token) = token {
-            request = request.bearer_auth(token.trim());
-        }
-        return match client.send::<Ack>(request).await {
+        return match sidecar.call::<Ack>(&call) {
             Ok(ack) => format!("{}: generation {} began", ack.container, ack.generation),
             Err(CallError::Down(_)) if Instant::now() < give_up_at => {
-                sleep(Duration::from_millis(50)).await;
+                sleep(Duration::from_millis(50));
                 continue;
             }
             Err(CallError::Down(why)) if has_marker => {
-                format!("{why}; it will find the marker when it starts")
+                format!("{why}; it will find the marker")
             }
             Err(error) => format!("the latch was not reset: {error}"),
         };

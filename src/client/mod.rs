@@ -1,83 +1,51 @@
 //! The commands' side of the routes.
+//!
+//! `probe` and `hook` run in the app's container, and call the sidecar through `blocking`. The
+//! commands that a person runs use the [`Client`] below.
 
+mod blocking;
+pub mod command;
+mod endpoint;
+pub mod hidden;
 pub mod hook;
 pub mod probe;
 pub mod screen;
 
-use std::{error::Error, fmt, time::Duration};
+use std::{error::Error, time::Duration};
 
 use reqwest::{Method, RequestBuilder};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
-use crate::{
-    api::{control::Refusal, duration::rough, routes, text},
-    state::Folder,
-};
+pub use self::endpoint::{CallError, Endpoint, Place};
+use crate::api::{duration::rough, routes};
 
 pub struct Client {
     http: reqwest::Client,
-    base: String,
-    pub folder: Option<Folder>,
-    pub container: Option<String>,
-    /// For messages.
-    place: String,
-}
-
-#[derive(Debug)]
-pub enum CallError {
-    /// No answer: the sidecar is down, frozen or somewhere else.
-    Down(String),
-    Refused(Refusal),
-}
-
-impl fmt::Display for CallError {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Down(message) => f.write_str(message),
-            Self::Refused(refusal) => {
-                write!(f, "the sidecar refused: {}", text::one_line(&refusal.message, 4096))
-            }
-        }
-    }
+    endpoint: Endpoint,
 }
 
 impl Client {
-    pub fn new(
-        folder: Option<Folder>,
-        address: &str,
-        container: Option<String>,
-    ) -> Result<Self, String> {
-        let builder =
+    pub fn new(endpoint: Endpoint) -> Result<Self, String> {
+        let mut builder =
             reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-        let (builder, host, place) = match &folder {
-            Some(folder) => (
-                builder.unix_socket(folder.socket()),
-                "readylatch",
-                folder.socket().display().to_string(),
-            ),
-            None => (builder, address, address.to_owned()),
-        };
-        let http = builder.build().map_err(|error| error.to_string())?;
-        Ok(Self { http, base: format!("http://{host}"), folder, container, place })
+        if let Some(folder) = endpoint.folder() {
+            builder = builder.unix_socket(folder.socket());
+        }
+        Ok(Self { http: builder.build().map_err(|error| error.to_string())?, endpoint })
     }
 
     pub fn request(&self, method: Method, route: &str, timeout: Duration) -> RequestBuilder {
-        let request = self.http.request(method, format!("{}{route}", self.base)).timeout(timeout);
-        request.query(&[("container", &self.container)])
+        let url = format!("http://{}{route}", self.endpoint.host());
+        let request = self.http.request(method, url).timeout(timeout);
+        request.query(&[("container", &self.endpoint.container)])
     }
 
     pub async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, CallError> {
         let response = request.send().await.map_err(|error| self.down(&error))?;
-        let status = response.status();
+        let status = response.status().as_u16();
         let body = response.bytes().await.map_err(|error| self.down(&error))?;
-        serde_json::from_slice(&body).map_err(|_| match serde_json::from_slice(&body) {
-            Ok(refusal) => CallError::Refused(refusal),
-            Err(_) => CallError::Down(format!(
-                "{} answered {status}, but not as readylatch does",
-                self.place
-            )),
-        })
+        self.endpoint.decode(status, &body)
     }
 
     /// Returns as soon as the sidecar answers.
@@ -103,7 +71,6 @@ impl Client {
 
     fn down(&self, error: &reqwest::Error) -> CallError {
         let root = std::iter::successors(Some(error as &dyn Error), |&error| error.source()).last();
-        let why = root.map(ToString::to_string).unwrap_or_default();
-        CallError::Down(format!("the sidecar does not answer at {}: {why}", self.place))
+        self.endpoint.down(root.unwrap_or(error))
     }
 }

@@ -1,11 +1,22 @@
-//! `readylatch probe`: an exec probe that asks the gate, and judges alone if the sidecar is down.
+//! `readylatch probe`: an exec probe that asks the sidecar's gate.
+//!
+//! If the sidecar does not answer, it loads the same gate from the state folder and asks that. No
+//! call is retried, because a probe that outlasts the kubelet's timeout kills a healthy app.
 
-use std::{ffi::OsString, time::Duration};
+use std::{
+    ffi::{OsStr, OsString},
+    io,
+    sync::Arc,
+    time::Duration,
+};
 
-use reqwest::{Method, RequestBuilder};
-use serde::de::IgnoredAny;
+use tokio::time::{Instant, timeout_at};
 
-use super::{CallError, Client};
+use super::{
+    blocking::Call,
+    command,
+    endpoint::{CallError, Endpoint},
+};
 use crate::{
     api::{
         control::{ExecResult, ExecStep},
@@ -14,9 +25,8 @@ use crate::{
         report::{Detail, Report, Status},
         routes, text,
     },
-    check::command,
-    gate::{Basis, Finding, Policy, Request, Step},
-    state,
+    check::runtime,
+    sidecar::{Alone, Cutoff, Watched},
 };
 
 pub struct Ruling {
@@ -25,126 +35,130 @@ pub struct Ruling {
     pub output: String,
 }
 
-pub struct Prober<'a> {
-    pub client: &'a Client,
-    pub probe: Probe,
-    /// For the command, or for the sidecar's checks.
-    pub timeout: Duration,
+pub struct Prober {
+    sidecar: Endpoint,
+    probe: Probe,
+    /// For the command, or for the checks.
+    timeout: Duration,
+    /// For a call that needs no check. A probe takes at most its timeout and two of these.
+    grace: Duration,
+    started: Instant,
 }
 
-impl Prober<'_> {
-    /// For each of at most two calls to the sidecar, which are never retried: a probe that
-    /// outlasts the kubelet's timeout fails, and would kill a healthy app.
-    fn grace(&self) -> Duration {
-        (self.timeout / 7).clamp(Duration::from_millis(100), Duration::from_millis(400))
+impl Prober {
+    pub fn new(sidecar: Endpoint, probe: Probe, timeout: Duration) -> Self {
+        let grace = (timeout / 7).clamp(Duration::from_millis(100), Duration::from_millis(400));
+        Self { sidecar, probe, timeout, grace, started: Instant::now() }
     }
 
-    pub async fn ask(&self) -> Ruling {
-        let within = self.timeout + self.grace();
-        let request = self.client.request(Method::GET, self.probe.route(), within + self.grace());
-        match self.client.send(request.query(&[("within", exact(within))])).await {
-            Ok(report) => ruling(&report),
-            Err(error) => {
-                let passes = self.probe != Probe::Readiness;
-                let consequence = if passes {
-                    "passes, so that the app is not killed for it"
-                } else {
-                    "is unknown"
-                };
-                Ruling { passes, output: format!("{error}; {} {consequence}", self.probe.as_str()) }
-            }
-        }
+    /// Gives the verdict of the probe's checks.
+    pub fn ask(&self) -> io::Result<Ruling> {
+        // A frozen sidecar has to be found out while there is still time to run the checks here.
+        let pinged = self.sidecar.folder().map_or(Ok(()), |_| self.sidecar.ping(self.grace));
+        let (error, cutoff) = match pinged.map(|()| self.ask_sidecar()) {
+            Ok(Ok(report)) => return Ok(ruling(&report, None)),
+            Ok(Err(error)) => (error, Cutoff::Early(self.deadline())),
+            Err(error) => (error, self.whole_timeout_from_now()),
+        };
+        let report = self.alone(async |watched| {
+            watched.probe(self.probe, cutoff).await.report(watched.name(), Detail::Full)
+        })?;
+        Ok(ruling(&report, Some(&error)))
     }
 
-    pub async fn wrap(&self, program: &OsString, arguments: &[OsString]) -> Ruling {
-        let begin =
-            self.exec_call(routes::EXEC_BEGIN).query(&[("within", exact(self.grace() / 2))]);
-        let generation = match self.client.send(begin).await {
-            Ok(ExecStep::Decided(report)) => return ruling(&report),
-            Ok(ExecStep::Run { generation }) => generation,
+    /// Gives the verdict of the app's own command, unless the gate decides without it.
+    pub fn wrap(&self, program: &OsStr, arguments: &[OsString]) -> io::Result<Ruling> {
+        // Readiness may have to run the startup checks before its command.
+        let within = if self.probe == Probe::Readiness { self.timeout } else { self.grace / 2 };
+        let begun = self.sidecar.ping(self.grace).and_then(|()| self.begin_exec(within));
+        let (step, error) = match begun {
+            Ok(step) => (step, None),
             Err(error) => {
-                return match self.held_by_saved_gate(&error) {
-                    Some(ruling) => ruling,
-                    None => own_ruling(
-                        self.probe,
-                        &command::run(program, arguments, self.timeout, 0).await,
-                        &error,
-                    ),
-                };
+                let cutoff = Cutoff::Timeout(self.deadline().min(Instant::now() + within));
+                (self.alone(async |gate| gate.begin_exec(self.probe, cutoff).await)?, Some(error))
             }
         };
-        let result = command::run(program, arguments, self.timeout, generation).await;
-        let end =
-            self.exec_call(routes::EXEC_END).body(serde_json::to_vec(&result).unwrap_or_default());
-        match self.client.send(end).await {
-            Ok(report) => with_output(ruling(&report), &result),
-            Err(error) => self
-                .held_by_saved_gate(&error)
-                .unwrap_or_else(|| own_ruling(self.probe, &result, &error)),
-        }
-    }
-
-    fn exec_call(&self, route: &str) -> RequestBuilder {
-        self.client.request(Method::POST, route, self.grace()).query(&[("probe", self.probe)])
-    }
-
-    /// A pass, unless the command's own result should stand.
-    fn held_by_saved_gate(&self, error: &CallError) -> Option<Ruling> {
-        let why = match (self.probe, self.saved_liveness()) {
-            (Probe::Readiness, _) => return None,
-            (_, Some(Basis::Paused)) => "it is paused",
-            (Probe::Liveness, Some(Basis::Starting) | None) => "it is not known to be enforced",
-            _ => return None,
+        let result = match step {
+            ExecStep::Decided(report) => return Ok(ruling(&report, error.as_ref())),
+            ExecStep::Run { generation } => {
+                command::run(program, arguments, self.timeout, generation)
+            }
         };
-        Some(Ruling {
-            passes: true,
-            output: format!("{error}; {} passes, since {why}", self.probe.as_str()),
+        let ruling = match error.map_or_else(|| self.end_exec(&result), Err) {
+            Ok(report) => ruling(&report, None),
+            Err(error) => {
+                let report = self.alone(async |watched| {
+                    let verdict = watched.end_exec(self.probe, &result).await;
+                    verdict.report(watched.name(), Detail::Full)
+                })?;
+                ruling(&report, Some(&error))
+            }
+        };
+        Ok(with_output(ruling, &result))
+    }
+
+    fn ask_sidecar(&self) -> Result<Report, CallError> {
+        // Time that we have lost, to the app's CPU limit for one, is not taken from the checks.
+        let within = self.timeout + self.grace.saturating_sub(self.started.elapsed());
+        self.sidecar.call(&Call {
+            route: self.probe.route(),
+            query: &[("within", &exact(within))],
+            timeout: within + self.grace,
+            ..Call::default()
         })
     }
 
-    fn saved_liveness(&self) -> Option<Basis> {
-        let folder = self.client.folder.as_ref()?;
-        let container = self.client.container.clone().or_else(|| folder.only_container())?;
-        // Markers first: one is only removed after the gate that knows of it has been saved.
-        let messages = folder.messages().unwrap_or_default().into_iter();
-        let markers = Vec::from_iter(messages.filter_map(|message| match message.content {
-            state::marker::Content::Reset(marker) => Some(marker),
-            _ => None,
-        }));
-        let saved = folder.load::<IgnoredAny>(&container).ok()??;
-        let (mut gate, now) = (
-            saved.gate.with_policy(Policy { limits: saved.limits, ..Policy::default() }),
-            state::now(),
-        );
-        for marker in markers
-            .iter()
-            .filter(|marker| marker.container.as_ref().is_none_or(|name| *name == container))
-        {
-            gate.reset(Some(&marker.name), now);
-        }
-        Some(match gate.begin(Request::by_command(Probe::Liveness), now) {
-            Step::Answer(decision) => decision.basis,
-            Step::Run(_) => Basis::Findings,
+    fn begin_exec(&self, within: Duration) -> Result<ExecStep, CallError> {
+        self.sidecar.call(&Call {
+            route: routes::EXEC_BEGIN,
+            query: &[("probe", self.probe.as_str()), ("within", &exact(within))],
+            body: Some(&[]),
+            timeout: within + self.grace,
+            ..Call::default()
         })
+    }
+
+    fn end_exec(&self, result: &ExecResult) -> Result<Report, CallError> {
+        self.sidecar.call(&Call {
+            route: routes::EXEC_END,
+            query: &[("probe", self.probe.as_str())],
+            body: Some(&serde_json::to_vec(result).unwrap_or_default()),
+            timeout: self.grace,
+            ..Call::default()
+        })
+    }
+
+    /// Takes one step on the gate in the state folder, and leaves there what it has learned.
+    fn alone<T>(&self, step: impl AsyncFn(&Arc<Watched>) -> T) -> io::Result<T> {
+        let run = async |can_check| {
+            let (folder, container) = (self.sidecar.folder(), self.sidecar.container.as_deref());
+            let alone = Alone::load(folder, container, can_check).map_err(io::Error::other)?;
+            let answer = step(&alone.watched).await;
+            timeout_at(self.deadline(), alone.watched.finish_background_work()).await.ok();
+            alone.leave_changes(self.probe);
+            Ok(answer)
+        };
+        runtime::block_on(run(true)).or_else(|_| runtime::block_on_without_io(run(false)))?
+    }
+
+    /// A little over the timeout, so that the check's own comes first and gives the reason.
+    fn whole_timeout_from_now(&self) -> Cutoff {
+        Cutoff::Timeout(Instant::now() + self.timeout + self.grace / 2)
+    }
+
+    fn deadline(&self) -> Instant {
+        self.started + self.timeout + self.grace
     }
 }
 
-fn ruling(report: &Report) -> Ruling {
+/// `error` is why the report is our own and not the sidecar's.
+fn ruling(report: &Report, error: Option<&CallError>) -> Ruling {
     let hint = report.hint.as_ref().map(|hint| format!(" (hint: {hint})")).unwrap_or_default();
+    let error = error.map(|error| format!(" ({error})")).unwrap_or_default();
     Ruling {
         passes: report.status != Status::Fail,
-        output: text::inert_lines(&format!("{}{hint}", report.message)),
+        output: text::inert_lines(&format!("{}{hint}{error}", report.message)),
     }
-}
-
-fn own_ruling(probe: Probe, result: &ExecResult, error: &CallError) -> Ruling {
-    let outcome = command::outcome(result);
-    let passes = match outcome.finding {
-        Finding::Inconclusive => probe == Probe::Liveness,
-        finding => finding == Finding::Passed,
-    };
-    let message = outcome.reason.map_or("ok".into(), |reason| reason.message(Detail::Full));
-    with_output(Ruling { passes, output: format!("{message} ({error})") }, result)
 }
 
 /// Adds the command's output, unless the message has said it all.

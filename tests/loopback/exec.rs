@@ -1,18 +1,18 @@
 //! `readylatch probe`, alone and around the app's own command.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
-use rustix::process::Signal;
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::support::{
     app::App,
-    assert_has, eventually,
+    assert_has,
     process::{Ran, readylatch, run},
     sidecar::Sidecar,
 };
 
-fn probe(folder: &Path, arguments: &str, script: Option<&str>) -> Ran {
+pub fn probe(folder: &Path, arguments: &str, script: Option<&str>) -> Ran {
     let mut command = readylatch(&format!("probe {arguments}"));
     command
         .current_dir(folder)
@@ -21,7 +21,7 @@ fn probe(folder: &Path, arguments: &str, script: Option<&str>) -> Ran {
     run(command.args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script])))
 }
 
-fn start(flags: &str) -> (Sidecar, TempDir) {
+pub fn start(flags: &str) -> (Sidecar, TempDir) {
     let folder = tempfile::tempdir().unwrap();
     (Sidecar::with_state(folder.path(), flags), folder)
 }
@@ -76,25 +76,6 @@ fn a_failures_output_is_never_empty() {
 }
 
 #[test]
-fn a_child_that_holds_the_output_is_killed_and_not_waited_for() {
-    let (_sidecar, folder) = start("");
-    for (arguments, ending, code) in [("ready", "true", 0), ("ready --timeout 1s", "wait", 1)] {
-        assert_eq!(
-            probe(folder.path(), arguments, Some(&format!("sleep 600 & echo $! >child; {ending}")))
-                .code,
-            code
-        );
-        let stat = format!(
-            "/proc/{}/stat",
-            fs::read_to_string(folder.path().join("child")).unwrap().trim()
-        );
-        eventually("the child is dead", || {
-            fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z"))
-        });
-    }
-}
-
-#[test]
 fn alone_it_gives_the_gates_verdict_and_a_slow_check_does_not_pass_for_a_dead_sidecar() {
     let app = App::answering(503, "rebuilding index, 42%");
     let (_sidecar, folder) = start(&format!("--live {}", app.url("/")));
@@ -108,37 +89,6 @@ fn alone_it_gives_the_gates_verdict_and_a_slow_check_does_not_pass_for_a_dead_si
     app.hold_answers(true);
     let hung = probe(folder.path(), "live --timeout 3s", None);
     assert!(hung.code == 1 && hung.out.contains("timed out"), "{hung:?}");
-}
-
-#[test]
-fn with_the_sidecar_down_or_frozen_only_readiness_fails() {
-    let (sidecar, folder) = start("");
-    let codes = || {
-        ["live", "startup", "ready"]
-            .map(|name| probe(folder.path(), &format!("{name} --timeout 100ms"), None).code)
-    };
-    sidecar.process.signal(Signal::STOP);
-    assert_eq!(codes(), [0, 0, 1]);
-    drop(sidecar);
-    assert_eq!(codes(), [0, 0, 1]);
-}
-
-#[test]
-fn with_the_sidecar_down_the_command_stands_but_for_liveness_only_if_enforced() {
-    let (sidecar, folder) = start("--exec-readiness");
-    let failing = |name| probe(folder.path(), name, Some("false")).code;
-    drop(sidecar);
-    assert_eq!(["live", "startup", "ready"].map(failing), [0, 1, 1]);
-
-    let sidecar = Sidecar::with_state(folder.path(), "--exec-readiness");
-    probe(folder.path(), "ready", Some("true")).ok();
-    eventually("the latch is saved", || sidecar.post("/resume").json()["saved"] == true);
-    drop(sidecar);
-    assert_eq!(failing("live"), 1);
-    probe(folder.path(), "live", Some("true")).ok();
-
-    run(readylatch("poststart --state-dir").arg(folder.path())).ok();
-    assert_eq!(failing("live"), 0, "the marker says that the app has restarted");
 }
 
 #[test]
@@ -166,4 +116,13 @@ fn a_readiness_command_typed_by_hand_has_no_effect_past_its_generation() {
     assert_eq!(sidecar.verdict("/readyz"), "200 pass");
     app.answer(500, "");
     assert_eq!(sidecar.verdict("/livez"), "500 fail bad_status");
+}
+
+#[test]
+fn a_readiness_command_waits_for_the_startup_check_and_gives_its_reason() {
+    let app = App::with_routes(&json!({"*": {"status": 503, "body": "loading", "delay_ms": 600}}));
+    let (_sidecar, folder) = start(&format!("--exec-readiness --startup {}", app.url("/")));
+    let ran = probe(folder.path(), "ready", Some("touch ran"));
+    assert_eq!((ran.code, folder.path().join("ran").exists()), (1, false));
+    assert_has(&ran.out, "503: loading");
 }

@@ -130,3 +130,30 @@ fn a_connection_that_the_kernel_loops_back_to_itself_counts_as_refused() {
         assert_has(&ran.out, "fail (connection_refused)");
     }
 }
+
+#[test]
+fn a_seccomp_profile_that_allows_no_event_loop_fails_no_hook_and_no_probe() {
+    for denied in ["socketpair", "eventfd2", "epoll_create1", "socket"] {
+        let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
+        let sidecar = Sidecar::with_state(folder.path(), "--exec-readiness");
+        let confined = |arguments: &[&str]| {
+            let rule = format!("inject={denied}:error=EPERM");
+            let mut command = Command::new("strace");
+            command.args(&tampering(&rule)[1..]).arg(binary()).args(arguments);
+            run(command.env("READYLATCH_STATE_DIR", folder.path()).env("READYLATCH_TIMEOUT", "20s"))
+        };
+        assert_eq!(confined(&["poststart", "--", "echo", "theirs"]).ok(), "theirs\n");
+        confined(&["poststart", "--then", r#"{"sleep": {"seconds": 0}}"#]).ok();
+        assert_eq!(sidecar.status()["generation"], 2);
+        if denied != "socket" {
+            let get = format!(r#"{{"httpGet": {{"port": {}}}}}"#, app.address.port());
+            confined(&["poststart", "--then", &get]).ok();
+            assert_eq!(app.requests().len(), 1);
+        }
+        confined(&["probe", "ready", "--", "true"]).ok();
+        eventually("the latch is saved", || sidecar.post("/resume").json()["saved"] == true);
+        assert_eq!(confined(&["probe", "live", "--", "false"]).code, 1);
+        drop(sidecar);
+        assert_eq!(confined(&["probe", "live", "--", "false"]).code, 1, "{denied}");
+    }
+}

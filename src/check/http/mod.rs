@@ -9,12 +9,18 @@ mod head;
 mod redirect;
 mod request;
 
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
 use hyper::header::RETRY_AFTER;
 
 use self::{exchange::Answer, request::Request};
 use super::{
     deadline::Deadline,
     outcome::{Attempt, Kind, Problem},
+    runtime,
     secrets::Secrets,
 };
 use crate::{api::cause::Cause, config::check::Http};
@@ -25,6 +31,7 @@ const MAX_BODY_BYTES: usize = 10 * 1024;
 const MAX_REDIRECT_BODY_BYTES: usize = 2 * 1024;
 /// The tenth redirect fails the probe.
 const MAX_REDIRECTS: u32 = 9;
+const HOOK_USER_AGENT: &str = "kube-lifecycle/1.34";
 
 pub(super) async fn attempt(check: &Http, deadline: Deadline<'_>) -> Attempt {
     let (request, secrets) = match deadline.bound(Request::first(check, super::USER_AGENT)).await {
@@ -54,12 +61,34 @@ pub(super) async fn attempt(check: &Http, deadline: Deadline<'_>) -> Attempt {
 
 /// Calls an app's own httpGet postStart hook as the kubelet does: no timeout, any status will do,
 /// and an HTTPS hook that meets plain HTTP is sent again, without its credentials.
-pub async fn call_hook(hook: &Http) -> Result<(), String> {
+pub fn call_hook(hook: &Http) -> Result<(), String> {
+    let called = runtime::block_on(call_hook_in_full(hook)).unwrap_or_else(|no_event_loop| {
+        if hook.location.https {
+            return Err(Problem::ours(no_event_loop));
+        }
+        runtime::block_on_without_io(call_hook_once(hook)).map_err(Problem::ours)?
+    });
+    called.map_err(|problem| format!("GET {} {problem}", hook.location))
+}
+
+/// For a container whose seccomp profile allows no event loop. It follows no redirect.
+async fn call_hook_once(hook: &Http) -> Result<(), Problem> {
+    let (request, _) = Request::first(hook, HOOK_USER_AGENT).await?;
+    let address = &hook.location.address;
+    let called =
+        TcpStream::connect((address.host.as_str(), address.port)).and_then(|mut stream| {
+            stream.write_all(&request.for_http1())?;
+            stream.read_exact(&mut [0])
+        });
+    called.map_err(|error| Problem::new(Cause::Unreachable, format!("failed: {error}")))
+}
+
+async fn call_hook_in_full(hook: &Http) -> Result<(), Problem> {
     let call = async |hook: &Http| {
-        let (request, _) = Request::first(hook, "kube-lifecycle/1.34").await?;
+        let (request, _) = Request::first(hook, HOOK_USER_AGENT).await?;
         follow(hook, request, &mut 0).await.map(drop)
     };
-    let called = match call(hook).await {
+    match call(hook).await {
         Err(problem) if problem.reason.cause == Cause::Tls => {
             let mut plain = hook.clone();
             plain.location.https = false;
@@ -67,8 +96,7 @@ pub async fn call_hook(hook: &Http) -> Result<(), String> {
             call(&plain).await
         }
         called => called,
-    };
-    called.map_err(|problem| format!("GET {} {problem}", hook.location))
+    }
 }
 
 async fn follow(

@@ -1,0 +1,31 @@
+//! The async runtime that checks run on.
+
+use std::{io, os::unix::net::UnixStream, time::Duration};
+
+use tokio::runtime::{Builder, Runtime};
+
+/// Runs `work` on this thread. Other threads come for disk access alone, and leave again at once.
+/// This fails where a seccomp profile denies the calls that an event loop needs.
+pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    // tokio makes such a pair for its signal handling, and would panic if it could not.
+    UnixStream::pair()?;
+    Ok(run(builder().enable_io().build()?, work))
+}
+
+/// For work that opens no socket.
+pub fn block_on_without_io<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    Ok(run(builder().build()?, work))
+}
+
+fn builder() -> Builder {
+    let mut builder = Builder::new_current_thread();
+    builder.enable_time().max_blocking_threads(8).thread_keep_alive(Duration::from_millis(10));
+    builder
+}
+
+fn run<T>(runtime: Runtime, work: impl Future<Output = T>) -> T {
+    let result = runtime.block_on(work);
+    // A read of a dead disk must not keep the process alive.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,152 @@
+//! Runs the app's own exec probe, so that neither it nor the app can tell that it is wrapped.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs,
+    io::{self, PipeReader, Read},
+    os::unix::process::{CommandExt, ExitStatusExt},
+    process::{Child, Stdio},
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{
+        Pid, Signal, WaitOptions, getpid, kill_process, kill_process_group, set_child_subreaper,
+        wait, waitpid,
+    },
+};
+
+use super::hidden;
+use crate::api::{
+    control::{Ending, ExecResult},
+    duration::millis,
+};
+
+/// The hidden command that reads its input to the end.
+pub const DISCARD_INPUT: &str = "discard-input";
+/// As much as the kubelet would keep.
+const MAX_OUTPUT_BYTES: usize = 10 * 1024;
+/// For output that is on its way when the command ends. A helper may never close the pipe.
+const LAST_OUTPUT_WAIT: Duration = Duration::from_millis(20);
+/// The bounds on how often we look whether the command has ended. Its output also wakes us.
+const MIN_POLL_INTERVAL: Duration = Duration::from_micros(200);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub fn run(
+    program: &OsStr,
+    arguments: &[OsString],
+    limit: Duration,
+    generation: u64,
+) -> ExecResult {
+    let (started, mut output) = (Instant::now(), Output::default());
+    let ending = run_to_end(program, arguments, limit, &mut output);
+    ExecResult {
+        generation,
+        program: program.to_string_lossy().into_owned(),
+        ending: ending.unwrap_or_else(|error| Ending::NotStarted(error.to_string())),
+        output: String::from_utf8_lossy(&output.kept).into_owned(),
+        duration_ms: millis(started.elapsed()),
+    }
+}
+
+fn run_to_end(
+    program: &OsStr,
+    arguments: &[OsString],
+    limit: Duration,
+    output: &mut Output,
+) -> io::Result<Ending> {
+    // An orphan would go to the container's PID 1. PostgreSQL, for one, takes a killed child for
+    // a crash of its own, and drops every connection. This makes orphans ours to reap instead.
+    set_child_subreaper(Some(getpid())).ok();
+    let (reader, writer) = io::pipe()?;
+    let mut child = hidden::app_command(program, arguments)
+        .stdout(writer.try_clone()?)
+        .stderr(writer)
+        .process_group(0)
+        .spawn()?;
+    output.pipe = Some(reader);
+    let ending = wait_for(&mut child, limit, output)?;
+    if matches!(ending, Ending::TimedOut { .. }) {
+        kill_process_group(Pid::from_child(&child), Signal::KILL).ok();
+        // Each round brings us the children of those that it has killed.
+        while kill_and_reap_children() > 0 {}
+    }
+    output.finish();
+    while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+    Ok(ending)
+}
+
+fn wait_for(child: &mut Child, limit: Duration, output: &mut Output) -> io::Result<Ending> {
+    let started = Instant::now();
+    loop {
+        // The clock comes first, so that a command which ended while we were throttled counts.
+        let elapsed = started.elapsed();
+        if let Some(status) = child.try_wait()? {
+            let signalled = || Ending::Signalled(status.signal().unwrap_or_default());
+            return Ok(status.code().map_or_else(signalled, Ending::Exited));
+        }
+        let Some(left) = limit.checked_sub(elapsed) else {
+            return Ok(Ending::TimedOut { after_ms: millis(limit) });
+        };
+        output.read_for((elapsed / 10).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL).min(left));
+    }
+}
+
+/// Finds those that have left the process group too, and returns how many there were.
+fn kill_and_reap_children() -> usize {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    let reap = |pid: &Pid| match waitpid(Some(*pid), WaitOptions::NOHANG) {
+        Err(_not_our_child) => false,
+        Ok(Some(_)) => true,
+        Ok(None) => {
+            kill_process(*pid, Signal::KILL).is_ok()
+                && waitpid(Some(*pid), WaitOptions::empty()).is_ok()
+        }
+    };
+    pids.filter(reap).count()
+}
+
+#[derive(Default)]
+struct Output {
+    /// `None` once every writer has closed it.
+    pipe: Option<PipeReader>,
+    kept: Vec<u8>,
+}
+
+impl Output {
+    /// Returns as soon as something has been read. Reading goes on past the limit, so that a
+    /// talkative command is not blocked.
+    fn read_for(&mut self, patience: Duration) {
+        let Some(pipe) = &mut self.pipe else { return std::thread::sleep(patience) };
+        let timeout = Timespec::try_from(patience).unwrap_or_default();
+        if poll(&mut [PollFd::new(pipe, PollFlags::IN)], Some(&timeout)) != Ok(1) {
+            return;
+        }
+        let mut chunk = [0; 16 * 1024];
+        match pipe.read(&mut chunk) {
+            Ok(0) | Err(_) => self.pipe = None,
+            Ok(count) => {
+                self.kept.extend(chunk.iter().take(count.min(MAX_OUTPUT_BYTES - self.kept.len())));
+            }
+        }
+    }
+
+    fn finish(&mut self) {
+        let started = Instant::now();
+        while self.pipe.is_some()
+            && let Some(left) = LAST_OUTPUT_WAIT.checked_sub(started.elapsed())
+        {
+            self.read_for(left);
+        }
+        // The command has left a helper that holds the pipe. With no reader, its next write would
+        // kill it with SIGPIPE. This reader ends when the helper does.
+        if let Some(pipe) = self.pipe.take()
+            && let Ok(mut reader) = hidden::this_program(&[DISCARD_INPUT])
+        {
+            reader.stdin(pipe).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+            reader.spawn().ok();
+        }
+    }
+}

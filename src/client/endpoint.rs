@@ -1,0 +1,85 @@
+//! Where the sidecar is, and what its answers mean.
+
+use std::fmt;
+
+use serde::de::DeserializeOwned;
+
+use crate::{
+    api::{control::Refusal, text},
+    state::Folder,
+};
+
+/// One container's gate in one sidecar.
+pub struct Endpoint {
+    pub place: Place,
+    /// May be left out when the sidecar has one gate.
+    pub container: Option<String>,
+}
+
+pub enum Place {
+    /// The socket in this state folder.
+    Folder(Folder),
+    /// `HOST:PORT`.
+    Address(String),
+}
+
+#[derive(Debug)]
+pub enum CallError {
+    /// No answer: the sidecar is down, frozen or somewhere else.
+    Down(String),
+    Refused(Refusal),
+}
+
+impl Endpoint {
+    pub fn folder(&self) -> Option<&Folder> {
+        match &self.place {
+            Place::Folder(folder) => Some(folder),
+            Place::Address(_) => None,
+        }
+    }
+
+    pub(super) fn host(&self) -> &str {
+        match &self.place {
+            Place::Folder(_) => "readylatch",
+            Place::Address(address) => address,
+        }
+    }
+
+    pub(super) fn decode<T: DeserializeOwned>(
+        &self,
+        status: u16,
+        body: &[u8],
+    ) -> Result<T, CallError> {
+        serde_json::from_slice(body).map_err(|_| match serde_json::from_slice(body) {
+            Ok(refusal) => CallError::Refused(refusal),
+            Err(_) => CallError::Down(format!(
+                "{} answered {status}, but not as readylatch does",
+                self.place
+            )),
+        })
+    }
+
+    pub(super) fn down(&self, why: impl fmt::Display) -> CallError {
+        CallError::Down(format!("the sidecar does not answer at {}: {why}", self.place))
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Folder(folder) => folder.socket().display().fmt(f),
+            Self::Address(address) => f.write_str(address),
+        }
+    }
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Down(message) => f.write_str(message),
+            Self::Refused(refusal) => {
+                write!(f, "the sidecar refused: {}", text::one_line(&refusal.message, 4096))
+            }
+        }
+    }
+}

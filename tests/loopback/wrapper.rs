@@ -1,0 +1,76 @@
+//! A wrapped command can't tell that it is wrapped, and neither can the app.
+
+use std::{fs, path::Path, process::Command};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{
+    exec::{probe, start},
+    support::{
+        eventually,
+        process::{is_running, readylatch, run, state_of},
+        sidecar::Sidecar,
+    },
+};
+
+fn pids_in(file: &Path) -> Vec<Pid> {
+    let text = fs::read_to_string(file).unwrap();
+    text.lines().map(|line| Pid::from_raw(line.parse().unwrap()).unwrap()).collect()
+}
+
+#[test]
+fn no_process_shows_the_commands_words_or_the_containers_name() {
+    let name = format!("my-worker-{:08x}", fastrand::u32(..));
+    let sidecar =
+        Sidecar::with_config(&format!("{{version: 1, containers: {{{name}: {{}}}}}}"), "");
+    let wrapped = |command: &str| {
+        sidecar.run(&format!("probe ready --timeout 20s --container {name} -- {command}"))
+    };
+    let search = wrapped(&format!("pgrep -f {name}"));
+    assert_eq!((search.code, search.out.as_str()), (1, "`pgrep` exited with code 1\n"));
+    assert_eq!(wrapped("pgrep -f serve").code, 0);
+}
+
+#[test]
+fn a_command_and_a_hook_get_the_environment_and_descriptors_that_we_got() {
+    let (_sidecar, folder) = start("");
+    // The masks are cut to the signals below 29, since the C library keeps some others for itself.
+    let script = "env | sort; ls /proc/self/fd; pwd; \
+                  grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -c 18-";
+    let seen = |mut command: Command| {
+        command.args(["-c", script]).current_dir(&folder).env_clear();
+        run(command.envs([("PATH", "/usr/bin:/bin"), ("TWO_LINES", "a\nb"), ("EMPTY", "")])).ok()
+    };
+    let native = seen(Command::new("sh"));
+    assert_eq!(seen(readylatch("probe ready --state-dir . --timeout 20s -- sh")), native);
+    assert_eq!(seen(readylatch("poststart --state-dir . -- sh")), native);
+}
+
+#[test]
+fn empty_words_and_line_breaks_reach_the_command_as_they_were() {
+    let (sidecar, _folder) = start("");
+    let mut command = sidecar.command("probe ready --timeout 20s -- printf [%s]");
+    assert_eq!(run(command.args(["", "a\nb", "--", ""])).ok(), "[][a\nb][--][]\n");
+}
+
+#[test]
+fn a_helper_that_is_left_behind_lives_on_even_if_it_writes_to_the_commands_output() {
+    let (_sidecar, folder) = start("");
+    let helper = "until [ -e go ]; do sleep 0.01; done; seq 100000 && touch wrote; exec sleep 600";
+    probe(folder.path(), "ready", Some(&format!("({helper}) & echo $! >pids"))).ok();
+    fs::write(folder.path().join("go"), "").unwrap();
+    eventually("the helper has written", || folder.path().join("wrote").exists());
+    let helper = pids_in(&folder.path().join("pids"))[0];
+    assert!(is_running(helper));
+    kill_process(helper, Signal::KILL).unwrap();
+}
+
+#[test]
+fn on_a_timeout_all_that_the_command_started_is_killed_and_reaped() {
+    let (_sidecar, folder) = start("");
+    let script = "sleep 600 & echo $! >>pids; (sleep 600 & echo $! >>pids); \
+                  setsid sh -c 'sleep 600 & echo $! >>pids; echo $$ >>pids; wait' & wait";
+    assert_eq!(probe(folder.path(), "ready --timeout 3s", Some(script)).code, 1);
+    let states = Vec::from_iter(pids_in(&folder.path().join("pids")).into_iter().map(state_of));
+    assert_eq!(states, [None; 4]);
+}
