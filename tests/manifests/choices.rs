@@ -84,6 +84,29 @@ fn annotations_outrank_flags_and_can_name_a_container() {
 }
 
 #[test]
+fn never_for_one_container_overrides_a_limit_for_all() {
+    let both = pod_with("", &format!("{{name: web, {LIVE}}}, {{name: db, {LIVE}}}"));
+    for (annotations, key) in [
+        (
+            "{readylatch/startup-deadline: 5m, readylatch/startup-deadline.db: never}",
+            "startupDeadline",
+        ),
+        (
+            "{readylatch/stall-timeout: 5m, readylatch/stall-timeout.db: never, readylatch/progress: 'http://:1/'}",
+            "stallTimeout",
+        ),
+        ("{readylatch/stall-timeout: 5m, readylatch/progress.web: 'http://:1/'}", "stallTimeout"),
+    ] {
+        let gates = gates(&injected("", &annotated(annotations, both.clone())));
+        assert_eq!(gates["web"][key], "5m");
+        assert_eq!(
+            Vec::from_iter(gates["db"].as_object().unwrap().keys()),
+            ["liveness", "enforceAfter"]
+        );
+    }
+}
+
+#[test]
 fn a_progress_file_brings_its_volume_to_the_sidecar() {
     let original = pod(&format!("{LIVE}, volumeMounts: [{{name: data, mountPath: /data}}]"));
     let out = injected("--progress file:///data/log --stall-timeout 1m", &original);

@@ -64,7 +64,9 @@ pub fn choose(
             gated.extend(Gated::read(container, name, at, settings, notes)?);
         }
     }
-    if gated.len() > 1 && settings.has_progress_for_all() {
+    // One app's progress says nothing about another's, which would be killed for standing still.
+    let inheritors = gated.iter().filter(|gated| settings.inherits_progress(&gated.name));
+    if inheritors.count() > 1 {
         let advice = "say whose progress it is, with the annotations readylatch/progress.NAME and readylatch/stall-timeout.NAME";
         return Err(Problem::new(
             "/spec/containers",

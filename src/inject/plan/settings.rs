@@ -50,7 +50,7 @@ pub struct Settings {
     containers: Option<Vec<String>>,
     probes: Option<Vec<Probe>>,
     /// By container; the empty name is for all of them.
-    policies: BTreeMap<String, Policy>,
+    policies: BTreeMap<String, WrittenPolicy>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -67,7 +67,8 @@ pub enum Style {
     Exec,
 }
 
-#[derive(Clone, Default)]
+/// The limits on one container's boot.
+#[derive(Clone)]
 pub struct Policy {
     pub enforce_after: Option<OrNever>,
     pub startup_deadline: Option<Duration>,
@@ -75,6 +76,16 @@ pub struct Policy {
     pub progress: Option<Value>,
     pub progress_pattern: Option<String>,
     pub stall_timeout: Option<Duration>,
+}
+
+/// A `never` for one container overrides a limit for all of them, which `None` does not.
+#[derive(Clone, Default)]
+struct WrittenPolicy {
+    enforce_after: Option<OrNever>,
+    startup_deadline: Option<OrNever>,
+    progress: Option<Value>,
+    progress_pattern: Option<String>,
+    stall_timeout: Option<OrNever>,
 }
 
 impl Settings {
@@ -151,18 +162,26 @@ impl Settings {
     pub fn policy(&self, container: &str) -> Policy {
         let [own, all] =
             [container, ""].map(|name| self.policies.get(name).cloned().unwrap_or_default());
+        let stall_timeout = own.stall_timeout.or(all.stall_timeout);
+        let progress =
+            own.progress.or(all.progress).filter(|_| stall_timeout != Some(OrNever(None)));
+        // A stall timeout for all containers is meant for those that show their progress.
+        let is_for_others = own.stall_timeout.is_none()
+            && progress.is_none()
+            && self.policies.values().any(|policy| policy.progress.is_some());
         Policy {
             enforce_after: own.enforce_after.or(all.enforce_after),
-            startup_deadline: own.startup_deadline.or(all.startup_deadline),
-            progress: own.progress.or(all.progress),
+            startup_deadline: own.startup_deadline.or(all.startup_deadline).and_then(|set| set.0),
+            progress,
             progress_pattern: own.progress_pattern.or(all.progress_pattern),
-            stall_timeout: own.stall_timeout.or(all.stall_timeout),
+            stall_timeout: stall_timeout.filter(|_| !is_for_others).and_then(|set| set.0),
         }
     }
 
-    /// One app's progress says nothing about another's, which would be killed for standing still.
-    pub fn has_progress_for_all(&self) -> bool {
-        self.policies.get("").is_some_and(|policy| policy.progress.is_some())
+    /// Whether this container's progress is one that was set for all of them.
+    pub fn inherits_progress(&self, container: &str) -> bool {
+        self.policy(container).progress.is_some()
+            && self.policies.get(container).is_none_or(|own| own.progress.is_none())
     }
 
     pub fn check_names(&self, pod: &Value) -> Result<(), Problem> {
@@ -189,12 +208,15 @@ impl Style {
     }
 }
 
-impl Policy {
+impl WrittenPolicy {
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         match key {
             "enforce-after" => self.enforce_after = Some(duration::parse_or_never(value)?),
-            "startup-deadline" => self.startup_deadline = duration::parse_or_never(value)?.0,
-            "stall-timeout" => self.stall_timeout = Some(duration::parse_positive(value)?),
+            "startup-deadline" => self.startup_deadline = Some(duration::parse_or_never(value)?),
+            "stall-timeout" if value.trim() == "never" => self.stall_timeout = Some(OrNever(None)),
+            "stall-timeout" => {
+                self.stall_timeout = Some(OrNever(Some(duration::parse_positive(value)?)))
+            }
             "progress" => self.progress = Some(progress_handler(value)?),
             "progress-pattern" => {
                 self.progress_pattern = Some(Pattern::parse(value).map(|_| value.into())?)
@@ -211,7 +233,9 @@ impl Policy {
         }
         Ok(())
     }
+}
 
+impl Policy {
     pub fn has_limit(&self) -> bool {
         self.enforce_after.is_some()
             || self.startup_deadline.is_some()
