@@ -23,6 +23,7 @@ spec:
           image: readylatch:0.2.0
           args:
             - serve
+            - --supervise
             - --install-to=/readylatch
             - --no-loopback-control
             - --enforce-after=30m

@@ -24,7 +24,7 @@ spec:
         - name: readylatch
           image: readylatch:0.2.0
           restartPolicy: Always
-          args: [serve, --no-loopback-control, --enforce-after=30m]
+          args: [serve, --supervise, --no-loopback-control, --enforce-after=30m]
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

@@ -21,7 +21,12 @@ spec:
         - name: readylatch
           image: readylatch:0.2.0
           restartPolicy: Always
-          args: [serve, --install-to=/readylatch, --no-loopback-control, --enforce-after=30m]
+          args:
+            - serve
+            - --supervise
+            - --install-to=/readylatch
+            - --no-loopback-control
+            - --enforce-after=30m
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// Keeps every sum of a clock reading and a duration far from overflow.
-const MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+pub const MAX: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub fn parse(text: &str) -> Result<Duration, String> {
     let text = text.trim();

@@ -53,7 +53,7 @@ pub struct InjectArguments {
     /// [default: 30m, unless another limit is given]
     #[arg(long, value_name = "D")]
     enforce_after: Option<String>,
-    /// Fail liveness if the app has not been ready after this long
+    /// Fail liveness if the app has not been ready after this long, or never
     #[arg(long, value_name = "D")]
     startup_deadline: Option<String>,
     /// http://:PORT/PATH, or file:///PATH on one of the app's volumes

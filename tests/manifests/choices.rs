@@ -65,17 +65,6 @@ fn a_limit_that_no_liveness_probe_would_meet_is_pointed_out() {
 }
 
 #[test]
-fn a_startup_probe_keeps_its_budget_unless_a_limit_is_given() {
-    let startup = "startupProbe: {tcpSocket: {port: 1}, failureThreshold: 30}";
-    let original = pod(&format!("{startup}, {LIVE}, {READY}"));
-    assert_has(&ran("inject", &original).err, "its startupProbe keeps its budget of 5m");
-    assert_eq!(app(&injected("", &original))["startupProbe"]["httpGet"]["path"], "/startupz");
-    let limited = injected("--startup-deadline 2h", &original);
-    assert!(app(&limited).get("startupProbe").is_none());
-    assert_eq!(gates(&limited)["app"]["startup"][0]["tcpSocket"]["port"], 1);
-}
-
-#[test]
 fn annotations_outrank_flags_and_can_name_a_container() {
     let both = pod_with("", &format!("{{name: a, {LIVE}}}, {{name: b, {LIVE}}}"));
     let both = annotated("{readylatch/enforce-after: 1h, readylatch/enforce-after.b: 2h}", both);

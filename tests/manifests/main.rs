@@ -6,7 +6,9 @@ mod support;
 mod choices;
 mod pods;
 mod refusals;
+mod released;
 mod round_trip;
+mod startup;
 mod text;
 
 use serde_json::{Value, json};

@@ -157,13 +157,3 @@ fn a_native_sidecar_goes_last_and_a_classic_one_first() {
         "app"
     );
 }
-
-#[test]
-fn a_manifest_injected_in_format_1_is_still_understood() {
-    let again = ran("inject", include_str!("../fixtures/injected-format-1.yaml"));
-    assert_has(&again.err, "web (readiness by http");
-    let ejected = ran("eject", include_str!("../fixtures/injected-format-1.yaml")).ok();
-    // To kubectl, though not to this test's reader, 010 is octal.
-    let original = include_str!("../fixtures/before-inject.yaml").replace(": 010", ": 8");
-    assert_eq!(yaml(&ejected), yaml(&original));
-}

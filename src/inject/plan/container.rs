@@ -1,23 +1,21 @@
 //! One of the app's containers: which of its probes we front, and its postStart hook.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
 use super::{
     FOLDER, Get, NAME, Problem,
+    image::Image,
     json::{Object, items, object_at, open_list, open_map},
-    probe::{self, Asks, Native, Route},
+    probe::{self, Asks, Native, Route, THRESHOLD, Timing},
     record::{ContainerRecord, Record},
     settings::{Policy, Settings, Style},
+    startup::{self, Fate, Fronted, Startup},
 };
 use crate::api::{
-    duration::{OrNever, exact, rough},
+    duration::exact,
     probe::{PerProbe, Probe},
 };
 
-const DEFAULT_ENFORCE_AFTER: Duration = Duration::from_secs(30 * 60);
-const MAX_ENFORCE_AFTER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How the hook learns the pod's address, for an httpGet hook of the app's own.
 pub const APP_HOST_VARIABLE: &str = "READYLATCH_APP_HOST";
 
@@ -28,8 +26,7 @@ pub struct Gated {
     natives: PerProbe<Option<Native>>,
     /// For the probes that will point at us.
     styles: PerProbe<Option<Style>>,
-    /// The kubelet's startupProbe goes, and lives on as the gate's startup check.
-    absorbs_startup: bool,
+    startup: Option<Startup>,
     was_given_a_limit: bool,
     pub policy: Policy,
 }
@@ -38,6 +35,7 @@ pub struct Gated {
 pub fn choose(
     pod: &Value,
     settings: &Settings,
+    image: &Image,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Gated>, Problem> {
     for sidecar in items(pod.at("spec").at("initContainers")) {
@@ -61,7 +59,7 @@ pub fn choose(
             return Err(Problem::new(at, format!("two containers are named `{name}`")));
         }
         if settings.chooses_container(name) {
-            gated.extend(Gated::read(container, name, at, settings, notes)?);
+            gated.extend(Gated::read(container, name, at, settings, image, notes)?);
         }
     }
     // One app's progress says nothing about another's, which would be killed for standing still.
@@ -82,6 +80,7 @@ impl Gated {
         name: &str,
         at: String,
         settings: &Settings,
+        image: &Image,
         notes: &mut Vec<String>,
     ) -> Result<Option<Self>, Problem> {
         let (mut natives, mut styles) =
@@ -101,31 +100,25 @@ impl Gated {
         }
         let mut policy = settings.policy(name);
         let was_given_a_limit = policy.has_limit();
-        // Our limits act through the liveness probe. And with no readiness probe, only the
-        // startupProbe keeps traffic away from an app that is still booting.
-        let absorbs_startup = was_given_a_limit
-            && matches!(natives.startup, Some(Native { asks: Asks::App { .. }, .. }))
-            && styles.startup.is_some()
-            && styles.liveness.is_some()
-            && natives.readiness.is_some();
-        if !was_given_a_limit {
-            let budget = [&natives.startup, &natives.liveness]
-                .into_iter()
-                .flatten()
-                .map(|native| native.budget)
-                .sum();
-            policy.enforce_after =
-                Some(OrNever(Some(DEFAULT_ENFORCE_AFTER.max(budget).min(MAX_ENFORCE_AFTER))));
-        }
+        let fronted = Fronted {
+            probes: PerProbe::from_fn(|probe| styles[probe].is_some()),
+            knows_startup_timing: !image.is_release_0_1,
+        };
+        let startup = startup::plan(&natives, &fronted, &mut policy);
         Ok(Some(Self {
             name: name.into(),
             at,
             natives,
             styles,
-            absorbs_startup,
+            startup,
             was_given_a_limit,
             policy,
         }))
+    }
+
+    /// The timing of a startupProbe that has moved into the gate.
+    fn moved_startup(&self) -> Option<Timing> {
+        self.startup.filter(|startup| startup.fate == Fate::Moves).map(|startup| startup.timing)
     }
 
     pub fn checks_port(&self, port: u16) -> bool {
@@ -133,22 +126,24 @@ impl Gated {
         natives.any(|native| matches!(native.asks, Asks::App { port: checked, .. } if checked == u64::from(port)))
     }
 
-    /// Its part of the sidecar's config. Probes that we don't front are there too, since they
-    /// still tell when the app has been ready.
-    pub fn config(&self) -> Object {
+    /// Its part of the sidecar's config.
+    pub fn config(&self, image: &Image) -> Object {
         let mut config = Object::new();
-        for probe in Probe::ALL {
-            match self.natives[probe].as_ref().map(|native| &native.asks) {
-                Some(Asks::App { check, .. }) => {
-                    drop(config.insert(probe.as_str().into(), json!([check])))
-                }
-                Some(Asks::Command(_))
-                    if probe == Probe::Readiness && self.styles.readiness.is_some() =>
-                {
-                    config.insert("execReadiness".into(), true.into());
-                }
-                _ => {}
+        for probe in Probe::ALL.into_iter().filter(|probe| self.tells_gate_of(*probe)) {
+            let (key, value) = match (self.natives[probe].as_ref().map(|n| &n.asks), probe) {
+                (Some(Asks::App { check, .. }), _) => (probe.as_str(), json!([check])),
+                _ if self.styles[probe].is_none() => continue,
+                (_, Probe::Readiness) => ("execReadiness", true.into()),
+                (_, Probe::Startup) if !image.is_release_0_1 => ("execStartup", true.into()),
+                _ => continue,
+            };
+            config.insert(key.into(), value);
+        }
+        if let Some(Timing { delay, period, .. }) = self.moved_startup() {
+            if delay > 0 {
+                config.insert("startupDelay".into(), format!("{delay}s").into());
             }
+            config.insert("startupPeriod".into(), format!("{period}s").into());
         }
         let Policy { startup_deadline, stall_timeout, progress, progress_pattern, .. } =
             self.policy.clone();
@@ -165,6 +160,20 @@ impl Gated {
         config
     }
 
+    /// A probe that we don't front is in the config too, since it still tells when the app has
+    /// been ready. There are two exceptions.
+    fn tells_gate_of(&self, probe: Probe) -> bool {
+        let is_fronted = |probe| self.styles[probe].is_some();
+        match probe {
+            _ if is_fronted(probe) => true,
+            // Our readiness would run the startup check again, which may pass only once.
+            Probe::Startup => !is_fronted(Probe::Readiness),
+            // The gate would take it for a probe of ours, and let a pause pass the startupProbe.
+            Probe::Readiness => !is_fronted(Probe::Startup),
+            Probe::Liveness => true,
+        }
+    }
+
     pub fn enforce_after(&self) -> Option<String> {
         self.policy.enforce_after.map(|limit| limit.0.map_or("never".into(), exact))
     }
@@ -172,7 +181,7 @@ impl Gated {
     pub fn summary(&self) -> String {
         let fronted = Probe::ALL
             .into_iter()
-            .filter(|probe| !(*probe == Probe::Startup && self.absorbs_startup));
+            .filter(|probe| !(*probe == Probe::Startup && self.moved_startup().is_some()));
         let mut facts: Vec<_> = fronted
             .filter_map(|probe| {
                 Some(format!("{} by {}", probe.as_str(), self.styles[probe]?.as_str()))
@@ -187,17 +196,11 @@ impl Gated {
         facts.extend(
             self.policy.stall_timeout.map(|limit| format!("--stall-timeout {}", exact(limit))),
         );
-        if self.was_given_a_limit && self.styles.liveness.is_none() {
+        if self.was_given_a_limit && self.styles.liveness.is_none() && self.styles.startup.is_none()
+        {
             facts.push("but no limit can act, since no liveness probe asks the gate".into());
         }
-        facts.extend(self.natives.startup.as_ref().map(|startup| {
-            let budget = rough(startup.budget);
-            match self.natives.readiness {
-                _ if self.absorbs_startup => format!("its startupProbe, with a budget of {budget}, became the gate's startup check"),
-                None if self.was_given_a_limit => format!("its startupProbe keeps its budget of {budget}, as no readinessProbe would hold traffic back"),
-                _ => format!("its startupProbe keeps its budget of {budget}"),
-            }
-        }));
+        facts.extend(self.startup.map(|startup| startup.describe(&self.policy)));
         format!("{} ({})", self.name, facts.join(", "))
     }
 
@@ -216,12 +219,25 @@ impl Gated {
                 continue;
             };
             let field = probe::field(probe);
-            if probe == Probe::Startup && self.absorbs_startup {
+            let fate = self.startup.filter(|_| probe == Probe::Startup).map(|startup| startup.fate);
+            if fate == Some(Fate::Moves) {
                 was.removed_startup_probe = object_at(pod, &self.at)?.shift_remove(field);
-            } else {
-                let spec = object_at(pod, &format!("{}/{field}", self.at))?;
-                was.probes.insert(field.into(), native.redirect(spec, probe, style, &route));
+                continue;
             }
+            // Until the latch is set, readiness begins with the startup check that has moved.
+            let extra = self.moved_startup().filter(|_| probe == Probe::Readiness);
+            let extra = extra.map(|startup| startup.timeout);
+            was.readiness_extra_seconds = was.readiness_extra_seconds.or(extra);
+            let spec = object_at(pod, &format!("{}/{field}", self.at))?;
+            let mut before = native.redirect(spec, probe, style, &route, extra.unwrap_or_default());
+            if let Some(Fate::Stays { failure_threshold, .. }) = fate
+                && failure_threshold != native.timing.threshold
+            {
+                let old = spec.insert(THRESHOLD.into(), failure_threshold.into());
+                before.extend(old.map(|old| (THRESHOLD.into(), old)));
+                was.startup_threshold = Some(failure_threshold);
+            }
+            was.probes.insert(field.into(), before);
         }
         self.add_hook(pod, &route, &mut was)?;
         let mounts =

@@ -6,7 +6,7 @@ use super::{
     CONTAINER_LISTS, Decision, Get, NAME, Problem,
     container::APP_HOST_VARIABLE,
     json::{Object, close, items, object_at, remove_named},
-    probe::{self, HANDLERS, TIMEOUT},
+    probe::{self, HANDLERS, THRESHOLD, TIMEOUT},
     record::{ContainerRecord, Record},
     sidecar::{self, DEFAULT_CONTAINER, EVICTABLE_VOLUMES},
 };
@@ -113,9 +113,14 @@ fn within(parent: &mut Object, key: &str, blanks: &Object, take_out: impl FnOnce
 }
 
 fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
-    for (field, before) in &was.probes {
-        if let Some(Value::Object(spec)) = container.get_mut(field) {
-            restore_probe(spec, before, port);
+    for probe in Probe::ALL {
+        let field = probe::field(probe);
+        if let (Some(Value::Object(spec)), Some(before)) =
+            (container.get_mut(field), was.probes.get(field))
+        {
+            let threshold = was.startup_threshold.filter(|_| probe == Probe::Startup);
+            let extra = was.readiness_extra_seconds.filter(|_| probe == Probe::Readiness);
+            restore_probe(spec, before, port, extra.unwrap_or_default(), threshold);
         }
     }
     if let Some(probe) = &was.removed_startup_probe {
@@ -146,7 +151,14 @@ fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
     }
 }
 
-fn restore_probe(spec: &mut Object, before: &Object, port: u16) {
+/// A number that is no longer the one that we wrote has been changed on purpose, and stays.
+fn restore_probe(
+    spec: &mut Object,
+    before: &Object,
+    port: u16,
+    extra_seconds: u64,
+    threshold: Option<u64>,
+) {
     let is_exec = spec.get("exec").is_some_and(|exec| is_ours(exec, "probe"));
     let asks_us = ["httpGet", "grpc"]
         .iter()
@@ -154,12 +166,16 @@ fn restore_probe(spec: &mut Object, before: &Object, port: u16) {
     if !is_exec && !asks_us {
         return;
     }
-    let written =
-        probe::with_headroom(before.get(TIMEOUT).and_then(Value::as_u64).unwrap_or(1), is_exec);
-    let has_our_timeout = spec.get(TIMEOUT).is_some_and(|timeout| *timeout == written);
+    let timeout = before.get(TIMEOUT).and_then(Value::as_u64).unwrap_or(1);
+    let timeout = probe::with_headroom(timeout, is_exec).saturating_add(extra_seconds);
+    let number = |key| spec.get(key).and_then(Value::as_u64);
+    let has_our_timeout = number(TIMEOUT) == Some(timeout);
+    let has_our_threshold = threshold.is_some() && number(THRESHOLD) == threshold;
     let was_wrapped = is_exec && spec.get_mut("exec").is_some_and(unwrap);
-    let is_restored = |key: &str| {
-        if key == TIMEOUT { has_our_timeout } else { !was_wrapped && HANDLERS.contains(&key) }
+    let is_restored = |key: &str| match key {
+        TIMEOUT => has_our_timeout,
+        THRESHOLD => has_our_threshold,
+        _ => !was_wrapped && HANDLERS.contains(&key),
     };
     spec.retain(|key, _| before.contains_key(key) || !is_restored(key));
     spec.extend(

@@ -2,12 +2,14 @@
 
 mod container;
 mod eject;
+mod image;
 mod json;
 mod probe;
 mod record;
 mod resources;
 pub mod settings;
 mod sidecar;
+mod startup;
 
 pub use eject::eject;
 pub use json::Get;
@@ -15,6 +17,7 @@ use serde_json::Value;
 
 use self::{
     container::Gated,
+    image::Image,
     json::items,
     record::Record,
     settings::{Layout, Settings, Written},
@@ -101,7 +104,8 @@ pub fn inject(
     }
     settings.check_names(&pod)?;
     let mut notes = Vec::new();
-    let gated = container::choose(&pod, &settings, &mut notes)?;
+    let image = Image::choose(settings.image.as_deref(), existing);
+    let gated = container::choose(&pod, &settings, &image, &mut notes)?;
     if gated.is_empty() {
         let why = if notes.is_empty() {
             "none of its probes was chosen".into()
@@ -120,7 +124,10 @@ pub fn inject(
     for container in &gated {
         container.rewire(&mut pod, &settings, gated.len() > 1, &mut record)?;
     }
-    sidecar::add(&mut pod, existing, &gated, &settings, record)?;
+    sidecar::add(&mut pod, existing, &gated, &settings, &image, record)?;
+    if image.is_release_0_1 {
+        notes.push("its image is taken to be of release 0.1, so it gets no --supervise; name a newer one with --image".into());
+    }
     let summary = gated.iter().map(Gated::summary).chain(notes).collect::<Vec<_>>().join("; ");
     Ok(Decision::Change { template: pod, summary })
 }

@@ -13,6 +13,7 @@ use crate::api::probe::Probe;
 
 pub const HANDLERS: [&str; 4] = ["httpGet", "tcpSocket", "grpc", "exec"];
 pub const TIMEOUT: &str = "timeoutSeconds";
+pub const THRESHOLD: &str = "failureThreshold";
 /// The fields of any network handler, all of which move to the sidecar's check.
 const HANDLER_FIELDS: [&str; 8] =
     ["path", "port", "host", "scheme", "protocol", "httpHeaders", "service", "mode"];
@@ -27,9 +28,29 @@ pub fn field(probe: Probe) -> &'static str {
 
 pub struct Native {
     pub asks: Asks,
-    timeout_seconds: u64,
-    /// How long after the container's start the kubelet gives up on it.
-    pub budget: Duration,
+    pub timing: Timing,
+}
+
+/// In seconds, with the API server's defaults filled in.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub delay: u64,
+    pub period: u64,
+    pub timeout: u64,
+    /// Its `failureThreshold`.
+    pub threshold: u64,
+}
+
+impl Timing {
+    /// How long after the container's start the kubelet gives up on a probe that keeps failing.
+    pub fn budget(&self) -> Duration {
+        Duration::from_secs(self.delay + self.period * self.threshold)
+    }
+
+    /// The same, if each attempt runs into its timeout. A probe never overlaps itself.
+    pub fn longest_budget(&self) -> Duration {
+        Self { period: self.period.max(self.timeout), ..*self }.budget()
+    }
 }
 
 pub enum Asks {
@@ -67,9 +88,12 @@ impl Native {
                 )),
             },
         };
-        let budget = number("initialDelaySeconds", 0)?
-            + number("periodSeconds", 10)? * number("failureThreshold", 3)?;
-        let timeout_seconds = number(TIMEOUT, 1)?;
+        let timing = Timing {
+            delay: number("initialDelaySeconds", 0)?,
+            period: number("periodSeconds", 10)?,
+            threshold: number(THRESHOLD, 3)?,
+            timeout: number(TIMEOUT, 1)?,
+        };
         let mut present = HANDLERS.into_iter().filter(|name| !spec.at(name).is_null());
         let (Some(name), None) = (present.next(), present.next()) else {
             return Err(Problem::new(
@@ -89,12 +113,12 @@ impl Native {
             let resolved = resolved(handler, container, &at)?;
             let port = resolved.get("port").and_then(Value::as_u64).unwrap_or_default();
             Asks::App {
-                check: json!({name: resolved, "timeout": format!("{timeout_seconds}s")}),
+                check: json!({name: resolved, "timeout": format!("{}s", timing.timeout)}),
                 port,
                 is_grpc: name == "grpc",
             }
         };
-        Ok(Some(Self { asks, timeout_seconds, budget: Duration::from_secs(budget) }))
+        Ok(Some(Self { asks, timing }))
     }
 
     /// A command can only be run by an exec probe.
@@ -107,7 +131,15 @@ impl Native {
     }
 
     /// Points the probe at the sidecar, and returns the fields that it had before.
-    pub fn redirect(&self, spec: &mut Object, probe: Probe, style: Style, route: &Route) -> Object {
+    /// `extra_seconds` is for a check that the gate may run before this probe's own.
+    pub fn redirect(
+        &self,
+        spec: &mut Object,
+        probe: Probe,
+        style: Style,
+        route: &Route,
+        extra_seconds: u64,
+    ) -> Object {
         let Route { port, container } = *route;
         let (name, fields) = match style {
             Style::Http => {
@@ -120,7 +152,10 @@ impl Native {
             }
             Style::Exec => {
                 let mut command = route.command(&["probe", probe.word()]);
-                command.extend(["--timeout".into(), format!("{}s", self.timeout_seconds).into()]);
+                // A command must get no more time than it had, or it would pass where it failed.
+                let is_command = matches!(self.asks, Asks::Command(_));
+                let timeout = self.timing.timeout + if is_command { 0 } else { extra_seconds };
+                command.extend(["--timeout".into(), format!("{timeout}s").into()]);
                 if let Asks::Command(own) = &self.asks {
                     command.push("--".into());
                     command.extend(own.iter().cloned());
@@ -148,7 +183,7 @@ impl Native {
         spec.insert(name.into(), handler.into());
         spec.insert(
             TIMEOUT.into(),
-            with_headroom(self.timeout_seconds, style == Style::Exec).into(),
+            (with_headroom(self.timing.timeout, style == Style::Exec) + extra_seconds).into(),
         );
         before
     }

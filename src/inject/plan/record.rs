@@ -39,8 +39,14 @@ pub struct Record {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ContainerRecord {
-    /// For each probe that points at us, its handler and its timeout.
+    /// For each probe that points at us, its handler and the numbers that we changed.
     pub probes: BTreeMap<String, Object>,
+    /// The `failureThreshold` that we gave the startupProbe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub startup_threshold: Option<u64>,
+    /// What we added to the readinessProbe's timeout, beyond the usual.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub readiness_extra_seconds: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub removed_startup_probe: Option<Value>,
     /// An httpGet or sleep hook. An exec hook stays in the command that wraps it.

@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use super::{
     CONTAINER_LISTS, FOLDER, Get, NAME, Problem,
     container::Gated,
+    image::{Image, SUPERVISE},
     json::{Object, escape_dollars, items, object_at, open, open_list, open_map},
     record::{self, CONFIG_VARIABLE, Record},
     resources,
     settings::{Layout, Settings},
 };
 use crate::{
-    api::{DEFAULT_PORT, VERSION, routes},
+    api::{DEFAULT_PORT, routes},
     config::{
         check::Patience,
         file::{self, Defaults},
@@ -47,9 +48,10 @@ pub fn add(
     existing: Option<&Value>,
     gated: &[Gated],
     settings: &Settings,
+    image: &Image,
     mut record: Record,
 ) -> Result<(), Problem> {
-    let container = container(pod, gated, settings)?;
+    let container = container(pod, gated, settings, image)?;
     record.checksum = record::checksum(&container);
     let mut container = without_nulls(container);
     let first_app = pod.pointer("/spec/containers/0/name").cloned().unwrap_or_default();
@@ -103,13 +105,19 @@ pub fn add(
     Ok(())
 }
 
-fn container(pod: &Value, gated: &[Gated], settings: &Settings) -> Result<Value, Problem> {
+fn container(
+    pod: &Value,
+    gated: &[Gated],
+    settings: &Settings,
+    image: &Image,
+) -> Result<Value, Problem> {
     let (spec, port) = (pod.at("spec"), settings.port());
     let first_limit = gated.first().and_then(Gated::enforce_after);
     let shared_limit = first_limit
         .filter(|limit| gated.iter().all(|other| other.enforce_after().as_ref() == Some(limit)));
-    let mut args: Vec<String> =
-        ["serve", "--install-to", FOLDER, "--no-loopback-control"].map(String::from).into();
+    let mut args = Vec::from(["serve", "--install-to", FOLDER].map(String::from));
+    args.extend((!image.is_release_0_1).then(|| SUPERVISE.into()));
+    args.push("--no-loopback-control".into());
     args.extend(shared_limit.iter().flat_map(|limit| ["--enforce-after".into(), limit.clone()]));
     if port != DEFAULT_PORT {
         args.extend(["--listen".into(), port.to_string()]);
@@ -129,14 +137,14 @@ fn container(pod: &Value, gated: &[Gated], settings: &Settings) -> Result<Value,
     let user = (*spec.at("securityContext").at("runAsUser") == 0).then_some(65_532);
     Ok(json!({
         "name": NAME,
-        "image": settings.image.clone().unwrap_or_else(|| format!("{NAME}:{VERSION}")),
+        "image": image.reference,
         "restartPolicy": (settings.layout == Layout::Native).then_some("Always"),
         "args": args,
         "env": [
             pod_address("POD_IP"),
             // A variable, so that `kubectl exec … readylatch status` finds the socket too.
             {"name": "READYLATCH_STATE_DIR", "value": FOLDER},
-            {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated, shared_limit.is_none())?)},
+            {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated, image, shared_limit.is_none())?)},
         ],
         "ports": [{"name": NAME, "containerPort": port}],
         "lifecycle": {"postStart": {"exec": {"command": ["/usr/local/bin/readylatch", "wait"]}}},
@@ -165,9 +173,9 @@ fn without_nulls(value: Value) -> Object {
     object
 }
 
-fn config(gated: &[Gated], with_limits: bool) -> Result<String, Problem> {
+fn config(gated: &[Gated], image: &Image, with_limits: bool) -> Result<String, Problem> {
     let containers = gated.iter().map(|container| {
-        let mut config = container.config();
+        let mut config = container.config(image);
         config.extend(
             container
                 .enforce_after()
@@ -221,7 +229,6 @@ fn keep_tuning(container: &mut Object, existing: &Value, settings: &Settings) {
     let has_moved = *existing.at("livenessProbe").at("httpGet").at("port") != settings.port();
     for (key, value) in existing.as_object().into_iter().flatten() {
         let is_kept = match key.as_str() {
-            "image" => settings.image.is_none(),
             "livenessProbe" if has_moved => false,
             "restartPolicy" => false,
             key => TUNABLE.contains(&key) || !container.contains_key(key),

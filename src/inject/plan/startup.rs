@@ -1,0 +1,137 @@
+//! What becomes of a container's startupProbe, and of the limits on its boot.
+//!
+//! The kubelet sends no other probe until the startupProbe has passed. So the probe stays where it
+//! can, with enough attempts to reach our limit. A startup deadline and a stall timeout act through
+//! the liveness probe, so for them it has to move into the gate.
+
+use std::time::Duration;
+
+use super::{
+    probe::{Asks, Native, Timing},
+    settings::Policy,
+};
+use crate::api::{
+    duration::{self, OrNever, rough},
+    probe::PerProbe,
+};
+
+const DEFAULT_ENFORCE_AFTER: Duration = Duration::from_secs(30 * 60);
+/// The most that the API server takes.
+const MAX_THRESHOLD: u64 = i32::MAX as u64;
+
+#[derive(Clone, Copy)]
+pub struct Startup {
+    /// As the user wrote it.
+    pub timing: Timing,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fate {
+    /// It stays with the kubelet. `because` is why it could not move, if a limit asked for that.
+    Stays { failure_threshold: u64, because: Option<&'static str> },
+    /// It is removed, and lives on as the gate's startup check.
+    Moves,
+}
+
+/// The container's probes that will point at us, and whether the sidecar's release can take over
+/// a startupProbe's timing.
+pub struct Fronted {
+    pub probes: PerProbe<bool>,
+    pub knows_startup_timing: bool,
+}
+
+/// Fills in the policy's `enforce_after`. The result is `None` if there is no startupProbe.
+pub fn plan(
+    natives: &PerProbe<Option<Native>>,
+    fronted: &Fronted,
+    policy: &mut Policy,
+) -> Option<Startup> {
+    if !policy.has_limit() {
+        let natives = [&natives.startup, &natives.liveness].into_iter().flatten();
+        let budget = natives.map(|native| native.timing.budget()).sum();
+        policy.enforce_after = limit(DEFAULT_ENFORCE_AFTER.max(budget));
+    }
+    let Native { asks, timing } = natives.startup.as_ref()?;
+    let needs_liveness = policy.startup_deadline.is_some() || policy.stall_timeout.is_some();
+    let fate = match obstacle(asks, fronted) {
+        None if needs_liveness => Fate::Moves,
+        because => Fate::Stays {
+            failure_threshold: if fronted.probes.startup {
+                timing.threshold.max(threshold_to_reach(policy, timing))
+            } else {
+                timing.threshold
+            },
+            because: because.filter(|_| needs_liveness),
+        },
+    };
+    // Once the probe has moved, or a pause has passed it, nothing else keeps liveness away from a
+    // boot that the user allowed this long.
+    if fronted.probes.startup
+        && fronted.probes.readiness
+        && let Some(OrNever(Some(enforce_after))) = policy.enforce_after
+    {
+        policy.enforce_after = limit(enforce_after.max(timing.longest_budget()));
+    }
+    Some(Startup { timing: *timing, fate })
+}
+
+fn limit(span: Duration) -> Option<OrNever> {
+    Some(OrNever(Some(span.min(duration::MAX))))
+}
+
+/// Why the probe can't move into the gate.
+fn obstacle(
+    asks: &Asks,
+    Fronted { probes, knows_startup_timing }: &Fronted,
+) -> Option<&'static str> {
+    Some(match asks {
+        _ if !probes.startup => "it does not ask the gate",
+        Asks::Command(_) => "it is a command",
+        _ if !probes.readiness => "no readiness probe of ours would hold traffic back",
+        _ if !probes.liveness => "no liveness probe asks the gate",
+        _ if !knows_startup_timing => "the image is of release 0.1",
+        _ => return None,
+    })
+}
+
+/// The attempts that last until the first limit that is a plain span of time.
+fn threshold_to_reach(policy: &Policy, timing: &Timing) -> u64 {
+    let end = match (policy.enforce_after, policy.startup_deadline) {
+        (Some(OrNever(Some(after))), Some(deadline)) => after.min(deadline),
+        (Some(OrNever(Some(end))), None) | (_, Some(end)) => end,
+        (Some(OrNever(None)), None) => return MAX_THRESHOLD,
+        (None, None) => DEFAULT_ENFORCE_AFTER,
+    };
+    end.as_secs().saturating_sub(timing.delay).div_ceil(timing.period)
+}
+
+impl Startup {
+    /// What the user is told.
+    pub fn describe(&self, policy: &Policy) -> String {
+        let was = rough(self.timing.budget());
+        let Fate::Stays { failure_threshold, because } = self.fate else {
+            return format!(
+                "its startupProbe, with a budget of {was}, became the gate's startup check"
+            );
+        };
+        let budget = Timing { threshold: failure_threshold, ..self.timing }.budget();
+        let mut fact = match failure_threshold {
+            same if same == self.timing.threshold => {
+                format!("its startupProbe keeps its budget of {was}")
+            }
+            MAX_THRESHOLD => format!("its startupProbe's budget of {was} now has no end"),
+            _ => format!("its startupProbe's budget is raised from {was} to {}", rough(budget)),
+        };
+        if let Some(because) = because {
+            fact += &format!("; it has to stay, since {because}");
+            if policy.startup_deadline.is_some_and(|deadline| deadline < self.timing.budget()) {
+                fact += ", so --startup-deadline can't end a boot before that budget does";
+            }
+            if policy.stall_timeout.is_some() {
+                fact += ", so --stall-timeout can't act until it has passed";
+            }
+        }
+        fact
+    }
+}
