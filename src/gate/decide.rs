@@ -69,8 +69,8 @@ impl Gate {
         let stands_for_startup = match (ticket.work, ticket.request.probe) {
             (Work::Checks(probe), _) => self.source(probe) == startup,
             (Work::Command, Probe::Startup) => true,
-            // This holds beside a startup command too. Once a pause has passed the startup probe,
-            // the kubelet never sends it again, and only readiness is left to set the latch.
+            // The kubelet sends readiness only after its startup probe, which may be a command
+            // that we don't front.
             (Work::Command, Probe::Readiness) => startup != Source::Checks(Probe::Startup),
             (Work::Command, Probe::Liveness) => startup == Source::None,
             (Work::Progress, _) => false,
@@ -197,9 +197,9 @@ impl Gate {
     fn overrule_liveness(&self, now: Moment) -> Option<Ruling> {
         let limits = self.policy.limits;
         let has_passed = |limit: Option<_>| limit.is_some_and(|limit| self.age(now) >= limit);
-        let has_stalled = limits
-            .stall_timeout
-            .is_some_and(|limit| self.generation.progress.seen_still_for() >= limit);
+        // An app that has finished its boot stands still, and can't say so until the delay is over.
+        let still_for = self.generation.progress.seen_still_since(self.policy.startup.delay);
+        let has_stalled = limits.stall_timeout.is_some_and(|limit| still_for >= limit);
         let missed = if has_passed(limits.startup_deadline) {
             Some(Basis::StartupDeadline)
         } else {
@@ -221,10 +221,11 @@ impl Gate {
 
     /// The kubelet calls a started container ready unless a readiness probe says otherwise
     /// (`UpdatePodStatus` in pkg/kubelet/prober/prober_manager.go). Only one of ours knows that
-    /// the startup checks have yet to pass.
+    /// the startup checks have yet to pass, and even that can't run a startup command.
     fn readiness_guards_boot(&self) -> bool {
-        matches!(self.source(Probe::Readiness), Source::Checks(Probe::Readiness) | Source::Command)
-            || self.has(Fault::PausePassesEveryStartup)
+        let source = self.source(Probe::Readiness);
+        let is_ours = matches!(source, Source::Checks(Probe::Readiness) | Source::Command);
+        (is_ours && !self.policy.startup.is_command) || self.has(Fault::PausePassesEveryStartup)
     }
 
     fn has_started(&self) -> bool {

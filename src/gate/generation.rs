@@ -45,8 +45,10 @@ impl Progress {
         }
     }
 
-    pub fn seen_still_for(&self) -> Duration {
-        Duration::from_millis(self.looked_at_ms.saturating_sub(self.changed_at_ms))
+    /// For how long it has been seen to stand still, counting from this age at the earliest.
+    pub fn seen_still_since(&self, age: Duration) -> Duration {
+        let since = Duration::from_millis(self.changed_at_ms).max(age);
+        Duration::from_millis(self.looked_at_ms).saturating_sub(since)
     }
 }
 

@@ -238,3 +238,22 @@ fn no_other_pass_stands_in_for_a_startup_command() {
         [FAILS, (Pass, Basis::Findings), (Pass, Basis::Latched)]
     );
 }
+
+#[test]
+fn a_boot_does_not_stall_while_it_waits_for_the_startup_delay() {
+    let limits = Limits { stall_timeout: Some(secs(10)), ..Limits::default() };
+    let startup = StartupProbe { delay: secs(25), ..StartupProbe::default() };
+    let mut gate = Gate::new(Policy { limits, startup, ..policy() }, at(0));
+    for now in [1, 24, 34] {
+        assert_eq!(look(&mut gate, Some(1), now), (Warn, Basis::Starting));
+    }
+    assert_eq!(look(&mut gate, Some(1), 35), (Fail, Basis::Stalled));
+}
+
+#[test]
+fn a_pause_does_not_pass_a_startup_command_that_readiness_could_not_run() {
+    let startup = StartupProbe { is_command: true, ..StartupProbe::default() };
+    let mut gate = Gate::new(Policy { startup, ..policy() }, at(0));
+    gate.hold(HoldKind::Pause, secs(60), None, at(0));
+    assert_eq!(wrap(&mut gate, Startup, Failed, 1), (Fail, Basis::Findings));
+}
