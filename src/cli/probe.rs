@@ -17,6 +17,10 @@ pub struct Arguments {
     /// longer one, make the kubelet's timeoutSeconds 2 more
     #[arg(long, value_name = "D", default_value = "700ms", value_parser = duration::parse_positive)]
     timeout: Duration,
+    /// Further time for the startup checks that run before a readiness command until the latch is
+    /// set [default: as --timeout]
+    #[arg(long, value_name = "D", value_parser = duration::parse_positive)]
+    startup_timeout: Option<Duration>,
     #[command(flatten)]
     sidecar: SidecarFlags,
     /// The app's own probe command, which stands in for the sidecar's checks
@@ -27,7 +31,9 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let prober = Prober::new(arguments.sidecar.endpoint()?, arguments.probe, arguments.timeout);
     let ruling = match arguments.command.split_first() {
-        Some((program, rest)) => prober.wrap(program, rest),
+        Some((program, rest)) => {
+            prober.wrap(program, rest, arguments.startup_timeout.unwrap_or(arguments.timeout))
+        }
         None => prober.ask(),
     };
     let ruling = ruling.map_err(cannot_start)?;

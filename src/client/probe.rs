@@ -67,14 +67,21 @@ impl Prober {
     }
 
     /// Gives the verdict of the app's own command, unless the gate decides without it.
-    pub fn wrap(&self, program: &OsStr, arguments: &[OsString]) -> io::Result<Ruling> {
-        // Readiness may have to run the startup checks before its command.
-        let within = if self.probe == Probe::Readiness { self.timeout } else { self.grace / 2 };
+    /// `startup_timeout` is for the startup checks, which readiness may have to run first.
+    pub fn wrap(
+        &self,
+        program: &OsStr,
+        arguments: &[OsString],
+        startup_timeout: Duration,
+    ) -> io::Result<Ruling> {
+        let checks = if self.probe == Probe::Readiness { startup_timeout } else { Duration::ZERO };
+        let within = checks + self.grace / 2;
         let begun = self.sidecar.ping(self.grace).and_then(|()| self.begin_exec(within));
         let (step, error) = match begun {
             Ok(step) => (step, None),
             Err(error) => {
-                let cutoff = Cutoff::Timeout(self.deadline().min(Instant::now() + within));
+                let cutoff =
+                    Cutoff::Timeout(Instant::now().min(self.started + self.grace) + within);
                 (self.alone(async |gate| gate.begin_exec(self.probe, cutoff).await)?, Some(error))
             }
         };

@@ -122,7 +122,9 @@ fn a_readiness_command_typed_by_hand_has_no_effect_past_its_generation() {
 fn a_readiness_command_waits_for_the_startup_check_and_gives_its_reason() {
     let app = App::with_routes(&json!({"*": {"status": 503, "body": "loading", "delay_ms": 600}}));
     let (_sidecar, folder) = start(&format!("--exec-readiness --startup {}", app.url("/")));
-    let ran = probe(folder.path(), "ready", Some("touch ran"));
-    assert_eq!((ran.code, folder.path().join("ran").exists()), (1, false));
-    assert_has(&ran.out, "503: loading");
+    for arguments in ["ready", "ready --timeout 100ms --startup-timeout 20s"] {
+        let ran = probe(folder.path(), arguments, Some("touch ran"));
+        assert_eq!((ran.code, folder.path().join("ran").exists()), (1, false));
+        assert_has(&ran.out, "503: loading");
+    }
 }

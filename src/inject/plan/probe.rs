@@ -157,6 +157,12 @@ impl Native {
                 let timeout = self.timing.timeout + if is_command { 0 } else { extra_seconds };
                 command.extend(["--timeout".into(), format!("{timeout}s").into()]);
                 if let Asks::Command(own) = &self.asks {
+                    if extra_seconds > 0 {
+                        command.extend([
+                            "--startup-timeout".into(),
+                            format!("{extra_seconds}s").into(),
+                        ]);
+                    }
                     command.push("--".into());
                     command.extend(own.iter().cloned());
                 }
