@@ -29,6 +29,8 @@ mod gate;
 mod inject;
 mod server;
 mod sidecar;
+#[cfg(test)]
+mod simulation;
 mod state;
 
 pub use cli::main;
