@@ -5,10 +5,12 @@ mod support;
 
 mod manifest;
 mod namespace;
+mod twins;
 
 mod adoption;
 mod latch;
 mod outages;
 mod policies;
+mod promise;
 mod reasons;
 mod whole_node;

@@ -199,6 +199,22 @@ impl Pod<'_> {
             .take()
     }
 
+    /// Both of its processes.
+    pub fn signal_sidecar(&self, signal: &str) {
+        self.shell(&format!("kill -{signal} $(pgrep -f 'readylatch serv[e]')"));
+    }
+
+    /// The first restart is immediate. The kubelet holds the next back for 10 s, and then for 20 s.
+    pub fn kill_sidecar(&self, times: u64) {
+        for earlier in 0..times {
+            self.namespace.until("the sidecar runs", || {
+                let sidecar = self.container("readylatch");
+                sidecar["restartCount"] == earlier && sidecar["started"] == true
+            });
+            self.signal_sidecar("KILL");
+        }
+    }
+
     pub fn log(&self) -> String {
         self.namespace.kubectl(&format!("logs {} -c readylatch", self.name))
     }

@@ -5,22 +5,8 @@ use serde_json::json;
 use crate::{
     manifest::{SLOW_BOOT, container, get, injected, pod, push, with},
     namespace::{Namespace, Pod},
+    support::assert_has,
 };
-
-fn signal_sidecar(pod: &Pod, signal: &str) {
-    pod.shell(&format!("kill -{signal} $(ps -o pid,args | awk '$3 == \"serve\" {{print $1}}')"));
-}
-
-/// The first restart is immediate. The kubelet holds the next back for 10 s, and then for 20 s.
-fn kill_sidecar(namespace: &Namespace, pod: &Pod, times: u64) {
-    for earlier in 0..times {
-        namespace.until("the sidecar runs", || {
-            let sidecar = pod.container("readylatch");
-            sidecar["restartCount"] == earlier && sidecar["started"] == true
-        });
-        signal_sidecar(pod, "KILL");
-    }
-}
 
 fn sidecar_comes_back(namespace: &Namespace, pod: &Pod, restarts: u64) {
     namespace.until("the sidecar is back", || {
@@ -40,7 +26,7 @@ fn a_killed_sidecar_comes_back_latched_and_the_app_is_not_restarted() {
     ours.becomes_ready_after(0);
     // So that only the saved gate can say "latched".
     ours.shell("touch /tmp/busy");
-    kill_sidecar(&namespace, &ours, 1);
+    ours.kill_sidecar(1);
     sidecar_comes_back(&namespace, &ours, 1);
     let gate = ours.gate();
     assert_eq!((&gate["latched"], &gate["generation"]), (&json!(true), &json!(1)));
@@ -54,7 +40,7 @@ fn a_frozen_sidecar_is_replaced_before_an_app_with_the_default_budget_is() {
     let liveness = json!({"livenessProbe": {"httpGet": {"port": 8080}}});
     let ours = namespace.start(injected("", with(pod("ours", 0), liveness)));
     ours.becomes_ready_after(0);
-    signal_sidecar(&ours, "STOP");
+    ours.signal_sidecar("STOP");
     sidecar_comes_back(&namespace, &ours, 1);
     ours.goes_on_passing_liveness(1);
 }
@@ -68,7 +54,7 @@ fn with_the_sidecar_in_back_off_an_exec_probed_app_lives_and_its_reset_is_not_lo
     let ours = namespace.start(injected("--style exec", both));
     ours.becomes_ready_after(0);
     // The 10 s between the second kill and the third are more than the app's liveness allows.
-    kill_sidecar(&namespace, &ours, 3);
+    ours.kill_sidecar(3);
     assert_eq!(ours.restarts(), 0);
 
     ours.exec("other", &["sh", "-c", "kill -KILL $(pidof test-app)"]).ok();
@@ -80,4 +66,16 @@ fn with_the_sidecar_in_back_off_an_exec_probed_app_lives_and_its_reset_is_not_lo
     assert_eq!(ours.gate()["generation"], 2);
     ours.becomes_ready_after(1);
     assert!(!ours.events().contains("FailedPostStartHook"));
+}
+
+/// The exception to the promise that the exec style avoids.
+#[test]
+fn with_the_sidecar_in_back_off_an_http_probed_app_is_restarted_and_status_says_why() {
+    let namespace = Namespace::new();
+    let ours = namespace.start(injected("", pod("ours", 0)));
+    ours.becomes_ready_after(0);
+    ours.kill_sidecar(2);
+    sidecar_comes_back(&namespace, &ours, 2);
+    namespace.until("the app runs again", || ours.gate()["generation"].as_u64() > Some(1));
+    assert_has(&ours.readylatch("status"), "the sidecar was down, and an http or grpc probe fails");
 }

@@ -61,10 +61,7 @@ fn a_frozen_app_lives_through_a_pause_and_is_restarted_after_it() {
 #[test]
 fn a_debug_copy_that_only_sleeps_stays_up_with_its_probes_kept() {
     let namespace = Namespace::new();
-    let original = with_startup_budget(10, pod("ours", 0));
-    let mut original = injected("", original);
-    // The value of --enforce-after. Given as a flag, it would take the startupProbe away.
-    original["spec"]["initContainers"][0]["args"][5] = "10s".into();
+    let original = injected("--enforce-after 10s", with_startup_budget(10, pod("ours", 0)));
     namespace.start(original).becomes_ready_after(0);
     let copy = |name: &str, flags: &str| {
         namespace.kubectl(&format!(

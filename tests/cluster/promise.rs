@@ -1,0 +1,234 @@
+//! Stories in which an injected pod must do as its twin does.
+
+use serde_json::{Value, json};
+
+use crate::{
+    manifest::{app_of, get, injected, pod, probe, push, reporting_pod, with},
+    namespace::{Namespace, Pod},
+    support::{
+        assert_has, in_project,
+        process::{readylatch, run},
+    },
+    twins::{READY, READY_AGAIN, Twins, UNREADY},
+};
+
+fn shell(script: &str) -> Value {
+    json!(["sh", "-c", script])
+}
+
+fn exec(command: Value) -> Value {
+    probe(json!({"exec": {"command": command}}))
+}
+
+/// The latch is ours alone, so a story must wait for it before it breaks the app.
+fn latches(namespace: &Namespace, pod: &Pod) {
+    namespace.until("the latch is set", || pod.gate()["latched"] == true);
+}
+
+#[test]
+fn the_readmes_slow_app_boots_is_restarted_once_broken_and_boots_again() {
+    let namespace = Namespace::new();
+    let mut inject = readylatch("inject");
+    namespace.apply(run(inject.arg(in_project("deploy/kustomize/slow-app.yaml"))).ok());
+    namespace.kubectl("rollout status deployment/slow-app --timeout 240s");
+    let ours = namespace.pod(namespace.items("pods")[0]["metadata"]["name"].as_str().unwrap());
+    ours.becomes_ready_after(0);
+    ours.shell("rm /tmp/healthz");
+    ours.becomes_ready_after(1);
+    assert_has(&ours.readylatch("status"), "answered 404");
+}
+
+#[test]
+fn a_dead_worker_is_not_found_by_pgrep() {
+    let namespace = Namespace::new();
+    let worker = json!({
+        "command": shell("sh -c 'sleep 1d; :' $NAME & echo $! >/tmp/pid; exec sleep 1d"),
+        "env": [{"name": "NAME", "value": "my-worker"}],
+        "readinessProbe": null,
+        "livenessProbe": exec(json!(["pgrep", "-f", "my-worker"])),
+    });
+    let twins = Twins::start(&namespace, "", with(pod("worker", 0), worker));
+    latches(&namespace, &twins.ours);
+    twins.reach(READY);
+    twins.run("kill $(cat /tmp/pid)");
+    twins.reach(READY_AGAIN);
+}
+
+#[test]
+fn postgresql_as_pid_1_sees_nothing_of_a_probe_that_times_out() {
+    let namespace = Namespace::new();
+    let mut database = with(
+        pod("postgres", 0),
+        json!({
+            "image": "readylatch-test-postgres:1",
+            "command": shell("initdb --no-sync && echo 'create table t ()' | postgres --single postgres \
+                              && exec postgres -k /tmp"),
+            "env": [{"name": "PGDATA", "value": "/tmp/data"}, {"name": "PGHOST", "value": "/tmp"}],
+            "readinessProbe": exec(shell("psql -c 'select count(*) from t' || exit 1")),
+            "livenessProbe": null,
+        }),
+    );
+    database["spec"]["shareProcessNamespace"] = false.into();
+    let twins = Twins::start(&namespace, "", database);
+    twins.reach(READY);
+    twins.run(
+        "(echo 'begin; lock t;'; until [ -e /tmp/unlock ]; do sleep 1; done) 2>&- \
+               | psql >/dev/null 2>&1 &",
+    );
+    twins.reach(UNREADY);
+    twins.run("touch /tmp/unlock");
+    twins.reach(READY);
+    twins.each(|pod| {
+        let log = namespace.kubectl(&format!("logs {} -c app", pod.name));
+        assert_eq!(log.matches("ready to accept connections").count(), 1, "{log}");
+    });
+}
+
+#[test]
+fn a_daemon_that_a_probe_started_lives_on() {
+    let namespace = Namespace::new();
+    let script = "if [ -e /tmp/pid ]; then kill -0 `cat /tmp/pid`; \
+                  else sleep 1d >/dev/null 2>&1 & echo $! >/tmp/pid; fi";
+    let probes = json!({"livenessProbe": exec(shell(script)), "readinessProbe": null});
+    let twins = Twins::start(&namespace, "", with(pod("daemon", 0), probes));
+    latches(&namespace, &twins.ours);
+    twins.stay(READY, 15);
+    twins.run("kill -0 $(cat /tmp/pid)");
+}
+
+#[test]
+fn a_hung_app_that_uses_up_its_cpu_limit_is_restarted_in_the_exec_style() {
+    let namespace = Namespace::new();
+    let mut liveness = get("/live");
+    (liveness["periodSeconds"], liveness["initialDelaySeconds"]) = (5.into(), 10.into());
+    let throttled = json!({
+        "command": shell("test-app & until [ -e /tmp/hang ]; do sleep 1; done; kill -STOP $!; \
+                          for i in 1 2 3 4 5 6 7 8; do while :; do :; done & done; wait"),
+        "resources": {"limits": {"cpu": "50m"}},
+        "livenessProbe": liveness,
+    });
+    let twins = Twins::start(&namespace, "--style live=exec", with(pod("hung", 0), throttled));
+    twins.reach(READY);
+    twins.run("touch /tmp/hang");
+    twins.reach(READY_AGAIN);
+}
+
+/// It has a startupProbe and no readinessProbe, and boots until it is told to go on.
+fn held_in_its_boot() -> Value {
+    let mut startup = get("/ready");
+    startup["failureThreshold"] = 300.into();
+    let command = shell("until [ -e /tmp/go ]; do sleep 1; done; exec test-app");
+    with(
+        pod("boot", 0),
+        json!({"command": command, "startupProbe": startup, "readinessProbe": null}),
+    )
+}
+
+#[test]
+fn a_pause_does_not_make_a_booting_app_ready() {
+    let namespace = Namespace::new();
+    let mut paused = held_in_its_boot();
+    push(&mut app_of(&mut paused)["env"], json!({"name": "READYLATCH_PAUSE", "value": "1h"}));
+    let twins = Twins::start(&namespace, "", paused);
+    twins.stay(UNREADY, 10);
+    assert_eq!(twins.ours.gate()["phase"], "paused");
+    twins.run("touch /tmp/go");
+    twins.reach(READY);
+}
+
+#[test]
+fn a_killed_sidecar_does_not_make_a_booting_app_ready_in_the_exec_style() {
+    let namespace = Namespace::new();
+    let twins = Twins::start(&namespace, "--style exec", held_in_its_boot());
+    twins.ours.kill_sidecar(2);
+    twins.stay(UNREADY, 10);
+    assert_has(&twins.ours.events(), "connection refused (the sidecar does not answer");
+    twins.run("touch /tmp/go");
+    twins.reach(READY);
+}
+
+#[test]
+fn a_serving_process_that_is_killed_three_times_costs_no_traffic_and_no_restart() {
+    let namespace = Namespace::new();
+    let twins = Twins::start(&namespace, "", pod("killed", 0));
+    twins.reach(READY);
+    for _ in 0..3 {
+        twins.ours.shell("kill -KILL $(pgrep -n -f 'readylatch serv[e]')");
+        twins.stay(READY, 4);
+    }
+    assert_eq!(twins.ours.log().matches("starting another").count(), 3);
+    assert_eq!(namespace.restarts(), 0);
+}
+
+#[test]
+fn an_app_that_wipes_the_shared_folder_still_restarts() {
+    let namespace = Namespace::new();
+    let twins = Twins::start(&namespace, "", pod("wiped", 0));
+    twins.reach(READY);
+    twins.run("rm -rf /readylatch/*");
+    namespace.until("all is put back", || {
+        twins
+            .ours
+            .exec("app", &["/readylatch/readylatch", "status", "--state-dir", "/readylatch"])
+            .code
+            == 0
+    });
+    twins.run("touch /tmp/break");
+    twins.reach(READY_AGAIN);
+    assert_eq!(twins.ours.gate()["generation"], 2);
+}
+
+/// Here the two are meant to differ.
+#[test]
+fn a_boot_that_outlasts_its_startup_probe_lives_where_the_twin_is_killed() {
+    let namespace = Namespace::new();
+    let mut startup = get("/ready");
+    startup["failureThreshold"] = 5.into();
+    let twins =
+        Twins::start(&namespace, "", with(pod("slow", 20), json!({"startupProbe": startup})));
+    twins.native.crash_loops();
+    twins.ours.becomes_ready_after(0);
+}
+
+#[test]
+fn a_startup_probe_that_moves_into_the_gate_keeps_its_initial_delay() {
+    let namespace = Namespace::new();
+    let port_is_open = probe(json!({"tcpSocket": {"port": 8080}}));
+    let mut startup = port_is_open.clone();
+    startup["initialDelaySeconds"] = 25.into();
+    let probes = json!({"startupProbe": startup, "readinessProbe": port_is_open});
+    let delayed = with(reporting_pod("delayed", 15, 100), probes);
+    let twins = Twins::start(&namespace, "--startup-deadline 10m", delayed);
+    twins.reach(READY);
+    twins.each(|pod| {
+        let time = |text: &Value| humantime::parse_rfc3339(text.as_str().unwrap()).unwrap();
+        let conditions = pod.object()["status"]["conditions"].take();
+        let ready = conditions.as_array().unwrap().iter().find(|c| c["type"] == "Ready").unwrap();
+        let started = time(&pod.app()["state"]["running"]["startedAt"]);
+        let waited = time(&ready["lastTransitionTime"]).duration_since(started).unwrap();
+        assert!(waited.as_secs() >= 25, "{}: {waited:?}", pod.name);
+    });
+}
+
+/// The kubelet drops the output of a probe that it had to cut off, so our words in an event show
+/// that we ended first.
+#[test]
+fn with_its_own_defaults_a_probe_ends_within_the_kubelets_default_second() {
+    let namespace = Namespace::new();
+    let by_hand = |words: &str| {
+        let command = format!("/readylatch/readylatch probe {words}");
+        json!({"exec": {"command": Vec::from_iter(command.split(' '))}, "periodSeconds": 2, "failureThreshold": 1000})
+    };
+    let ours = namespace.start(with(
+        injected("", pod("ours", 0)),
+        json!({
+            "readinessProbe": by_hand("ready --state-dir /readylatch -- sleep 60"),
+            "livenessProbe": by_hand("live --state-dir /readylatch"),
+        }),
+    ));
+    namespace.until("the command is cut off", || ours.events().contains("timed out after 700ms"));
+    // The readiness check of the config sets the latch, and the next check hangs.
+    latches(&namespace, &ours);
+    ours.shell("kill -STOP $(pidof test-app)");
+    namespace.until("the check is cut off", || ours.events().contains("the probe's own deadline"));
+}
