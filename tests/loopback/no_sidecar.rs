@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use rustix::process::Signal;
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::{
@@ -121,4 +122,17 @@ fn with_no_state_folder_only_readiness_fails() {
     let nobody = App::closed();
     let code = |name| run(&mut readylatch(&format!("probe {name} --addr {}", nobody.address))).code;
     assert_eq!(["startup", "ready", "live"].map(code), [0, 1, 0]);
+}
+
+#[test]
+fn a_file_that_only_the_sidecar_could_read_gives_no_result() {
+    let (app, folder) = (App::answering(500, ""), tempfile::tempdir().unwrap());
+    let token = tempfile::NamedTempFile::new().unwrap();
+    let get = json!({"port": app.address.port(), "httpHeaders": [{"name": "A", "valueFile": token.path()}]});
+    let config = json!({"version": 1, "containers": {"app": {"liveness": [{"httpGet": get}]}}});
+    let flags = format!("--enforce-after 1ms --state-dir {}", folder.path().display());
+    is_saved(&Sidecar::with_config(&config.to_string(), &flags));
+    assert_eq!(probe(folder.path(), "live", None).code, 1);
+    drop(token);
+    assert_has(&probe(folder.path(), "live", None).ok(), "could not be checked");
 }

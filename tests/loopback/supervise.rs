@@ -74,3 +74,19 @@ fn the_worker_ends_with_its_parent() {
         eventually("the worker is gone", || !is_running(worker));
     }
 }
+
+/// An exception to the promise.
+#[test]
+fn a_probe_that_the_worker_had_taken_is_lost_with_it() {
+    let app = App::answering(200, "");
+    let sidecar = Sidecar::start(&format!("--supervise --ready {}", app.url("/")));
+    app.hold_answers(true);
+    std::thread::scope(|scope| {
+        let asked = scope.spawn(|| http::request(sidecar.address, "GET /readyz", ""));
+        eventually("the app is asked", || !app.requests().is_empty());
+        kill_process(worker_of(&sidecar), Signal::KILL).unwrap();
+        assert!(asked.join().unwrap().is_err());
+    });
+    app.hold_answers(false);
+    assert_eq!(sidecar.verdict("/readyz"), "200 pass");
+}

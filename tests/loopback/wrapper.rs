@@ -74,3 +74,10 @@ fn on_a_timeout_all_that_the_command_started_is_killed_and_reaped() {
     let states = Vec::from_iter(pids_in(&folder.path().join("pids")).into_iter().map(state_of));
     assert_eq!(states, [None; 4]);
 }
+
+/// An exception to the promise.
+#[test]
+fn the_wrapper_shows_as_a_process_named_readylatch() {
+    let (_sidecar, folder) = start("");
+    assert_eq!(probe(folder.path(), "ready", Some("ps -o args= -p $PPID")).ok(), "readylatch\n");
+}

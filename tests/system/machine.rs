@@ -149,6 +149,8 @@ fn a_seccomp_profile_that_allows_no_event_loop_fails_no_hook_and_no_probe() {
             let get = format!(r#"{{"httpGet": {{"port": {}}}}}"#, app.address.port());
             confined(&["poststart", "--then", &get]).ok();
             assert_eq!(app.requests().len(), 1);
+            let https = get.replace("}}", r#", "scheme": "HTTPS"}}"#);
+            assert_eq!(confined(&["poststart", "--then", &https]).code, 1);
         }
         confined(&["probe", "ready", "--", "true"]).ok();
         eventually("the latch is saved", || sidecar.post("/resume").json()["saved"] == true);
