@@ -43,7 +43,7 @@ pub struct InjectArguments {
     /// http, grpc or exec, or one for each probe: live=exec,ready=grpc
     #[arg(long)]
     style: Option<String>,
-    /// Only these containers, apart by commas
+    /// Only these containers, separated by commas
     #[arg(long, value_name = "NAMES")]
     containers: Option<String>,
     /// Only these probes, of live, ready and startup
