@@ -75,7 +75,10 @@ fn postgresql_as_pid_1_sees_nothing_of_a_probe_that_times_out() {
         "(echo 'begin; lock t;'; until [ -e /tmp/unlock ]; do sleep 1; done) 2>&- \
                | psql >/dev/null 2>&1 &",
     );
-    twins.reach(UNREADY);
+    // An exception to the promise: containerd kills only the shell and then waits for psql to close
+    // the output, so the twin's probe hangs and leaves it ready.
+    namespace.until("ours is unready", || twins.ours.app()["ready"] == false);
+    assert_eq!(twins.native.app()["ready"], true);
     twins.run("touch /tmp/unlock");
     twins.reach(READY);
     twins.each(|pod| {
