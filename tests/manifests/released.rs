@@ -35,6 +35,7 @@ fn an_image_of_release_0_1_is_given_nothing_that_it_would_refuse() {
     for (flags, input, is_old) in [
         ("", with_image("mine/readylatch:0.1.0"), true),
         ("", with_image("mine/readylatch:stable"), true),
+        ("", with_image("mine/readylatch:2025.10.1"), true),
         ("--image mine:5000/readylatch:v0.1.0@sha256:00", yaml(ORIGINAL), true),
         ("", with_image("mine/readylatch:0.2.0"), false),
         ("--image mine/readylatch:stable", with_image("mine/readylatch:0.1.0"), false),

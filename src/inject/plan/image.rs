@@ -23,10 +23,9 @@ impl Image {
         let reference = wanted.or(kept).map_or_else(|| format!("{NAME}:{VERSION}"), String::from);
         let was_supervised =
             existing.is_some_and(|sidecar| items(sidecar.at("args")).any(|word| word == SUPERVISE));
-        let is_release_0_1 = match release(&reference) {
-            Some(release) => release == (0, 1),
-            None => kept.is_some() && !was_supervised,
-        };
+        // People tag their own builds as they like, so a tag says little unless it is our version.
+        let is_release_0_1 = release(&reference) == Some((0, 1))
+            || (kept.is_some() && !was_supervised && !reference.contains(&format!(":{VERSION}")));
         Self { reference, is_release_0_1 }
     }
 }
