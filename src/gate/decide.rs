@@ -101,6 +101,8 @@ impl Gate {
             Some((_, Basis::Draining)) if has_command => {}
             // Nothing else could set the latch, so to wait for it would be to wait for ever.
             Some((_, Basis::Starting)) if self.source(Probe::Startup) == Source::None => {}
+            Some((_, Basis::StartupDeadline | Basis::Stalled))
+                if has_command && self.source(Probe::Startup) == Source::None => {}
             Some(ruling) => return self.answer(request, ruling, now),
             None => {}
         }

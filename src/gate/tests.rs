@@ -257,3 +257,12 @@ fn a_pause_does_not_pass_a_startup_command_that_readiness_could_not_run() {
     gate.hold(HoldKind::Pause, secs(60), None, at(0));
     assert_eq!(wrap(&mut gate, Startup, Failed, 1), (Fail, Basis::Findings));
 }
+
+#[test]
+fn a_lone_liveness_command_runs_even_if_it_first_comes_after_the_deadline() {
+    let limits = Limits { startup_deadline: Some(secs(10)), ..Limits::default() };
+    let sources = PerProbe::from_fn(|_| Source::None);
+    let mut gate = Gate::new(Policy { limits, sources, ..policy() }, at(0));
+    assert_eq!(wrap(&mut gate, Liveness, Failed, 20), (Fail, Basis::StartupDeadline));
+    assert_eq!(wrap(&mut gate, Liveness, Passed, 21), (Pass, Basis::Findings));
+}

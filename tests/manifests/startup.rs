@@ -79,3 +79,13 @@ fn eject_keeps_a_threshold_that_was_changed_after_inject() {
     out["spec"]["containers"][0]["startupProbe"]["failureThreshold"] = 500.into();
     assert_eq!(rewritten("eject", &out), with_startup("failureThreshold: 500", LIVE));
 }
+
+#[test]
+fn a_deadline_that_ends_before_the_first_check_is_pointed_out() {
+    let late = with_startup("initialDelaySeconds: 600", &format!("{LIVE}, {READY}"));
+    assert!(app(&injected("--startup-deadline 5m", &late))["startupProbe"].is_object());
+    assert_has(&ran("inject --startup-deadline 5m", &late).err, "it begins after the deadline");
+    let late = pod("livenessProbe: {tcpSocket: {port: 1}, initialDelaySeconds: 600}");
+    let said = |limit| ran(&format!("inject --startup-deadline {limit}"), &late).err;
+    assert_eq!(["5m", "1h"].map(|limit| said(limit).contains("will fail once")), [true, false]);
+}

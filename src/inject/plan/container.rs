@@ -200,8 +200,25 @@ impl Gated {
         {
             facts.push("but no limit can act, since no liveness probe asks the gate".into());
         }
+        if self.misses_deadline_unasked() {
+            facts.push(
+                "but the deadline ends before the first probe comes, so liveness will fail once"
+                    .into(),
+            );
+        }
         facts.extend(self.startup.map(|startup| startup.describe(&self.policy)));
         format!("{} ({})", self.name, facts.join(", "))
+    }
+
+    /// The gate checks the app only when a probe comes, so until then it can't see it ready.
+    fn misses_deadline_unasked(&self) -> bool {
+        let fronted = Probe::ALL.into_iter().filter(|probe| match probe {
+            Probe::Startup if self.moved_startup().is_some() => false,
+            _ => self.styles[*probe].is_some(),
+        });
+        let first =
+            fronted.filter_map(|probe| Some(self.natives[probe].as_ref()?.timing.delay)).min();
+        self.policy.startup_deadline.is_some_and(|limit| Some(limit.as_secs()) <= first)
     }
 
     pub fn rewire(

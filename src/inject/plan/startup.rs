@@ -54,7 +54,8 @@ pub fn plan(
     }
     let Native { asks, timing } = natives.startup.as_ref()?;
     let needs_liveness = policy.startup_deadline.is_some() || policy.stall_timeout.is_some();
-    let fate = match obstacle(asks, fronted) {
+    let is_late = policy.startup_deadline.is_some_and(|limit| limit.as_secs() <= timing.delay);
+    let fate = match obstacle(asks, fronted).or(is_late.then_some("it begins after the deadline")) {
         None if needs_liveness => Fate::Moves,
         because => Fate::Stays {
             failure_threshold: if fronted.probes.startup {
