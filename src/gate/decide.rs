@@ -120,9 +120,15 @@ impl Gate {
                 _ => (Status::Fail, Basis::AwaitingCommand),
             },
             Source::None => (Status::Warn, Basis::NotConfigured),
-            // Traffic needs a pass from the app, and a restart needs a failure of the app's.
-            Source::Unknown if probe == Probe::Readiness => (Status::Fail, Basis::UnknownChecks),
-            Source::Unknown => (Status::Warn, Basis::UnknownChecks),
+            // Traffic needs a pass from the app, and a restart needs a failure of the app's. A failed
+            // startup probe risks the one, and a passed one the other. Where there is a state
+            // folder it fails, since inject has given it many attempts.
+            source @ (Source::Unknown | Source::Unavailable) => match (probe, source) {
+                (Probe::Liveness, _) | (Probe::Startup, Source::Unknown) => {
+                    (Status::Warn, Basis::UnknownChecks)
+                }
+                _ => (Status::Fail, Basis::UnknownChecks),
+            },
         };
         self.answer(request, ruling, now)
     }
@@ -213,7 +219,9 @@ impl Gate {
             None
         } else if let Some(missed) = missed {
             // Without the startup checks we can't tell whether the app is still booting.
-            (self.source(Probe::Startup) != Source::Unknown).then_some((Status::Fail, missed))
+            let is_blind =
+                matches!(self.source(Probe::Startup), Source::Unknown | Source::Unavailable);
+            (!is_blind).then_some((Status::Fail, missed))
         } else if has_passed(limits.enforce_after) {
             None
         } else {

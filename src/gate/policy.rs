@@ -39,6 +39,8 @@ pub enum Source {
     /// The config is out of reach, as for a `readylatch probe` that has no state folder.
     #[default]
     Unknown,
+    /// There is a state folder, but the checks are missing from it or can't be run from here.
+    Unavailable,
 }
 
 /// What the gate must know of the app's own startupProbe.

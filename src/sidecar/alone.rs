@@ -7,16 +7,19 @@ use std::{sync::Arc, time::Duration};
 
 use super::{History, Watched, metrics::Metrics, saver};
 use crate::{
-    api::{DEFAULT_CONTAINER, probe::Probe},
+    api::{
+        DEFAULT_CONTAINER,
+        probe::{PerProbe, Probe},
+    },
     config::container::Container,
-    gate::{Gate, Generation, Policy},
+    gate::{Gate, Generation, Source},
     state::{self, Folder},
 };
 
 pub struct Alone {
     pub watched: Arc<Watched>,
-    /// Where a change is left, and what it would be a change from. `None` if the gate or the
-    /// checks were missing, so that what we learn is not to be trusted.
+    /// Where a change is left, and what it would be a change from. `None` if the checks can't
+    /// be run, so that what we learn is not to be trusted.
     origin: Option<(Folder, Generation)>,
 }
 
@@ -32,13 +35,16 @@ impl Alone {
         // Messages first: one is removed only after the gate that has taken it in is saved.
         let messages = folder.and_then(|folder| folder.messages().ok()).unwrap_or_default();
         let saved = folder.and_then(|folder| folder.load::<History>(&name).ok()?);
-        let checks = folder.and_then(|folder| folder.load_checks(&name)).filter(|_| can_check);
-        let is_whole = saved.is_some() && checks.is_some();
+        let checks = folder.and_then(|folder| folder.load_checks(&name));
+        let can_check = can_check && checks.is_some();
 
         let limits = saved.as_ref().map(|saved| saved.limits).unwrap_or_default();
-        let policy =
-            checks.as_ref().map_or(Policy { limits, ..Policy::default() }, Container::policy);
         let config = checks.unwrap_or_else(|| Container { name, limits, ..Container::default() });
+        let mut policy = config.policy();
+        if !can_check {
+            let source = if folder.is_some() { Source::Unavailable } else { Source::Unknown };
+            policy.sources = PerProbe::from_fn(|_| source);
+        }
         let (gate, history) = saved
             .map_or_else(|| (Gate::new(policy, state::now()), History::default()), saver::unpack);
         let metrics = Arc::new(Metrics::new()?);
@@ -54,7 +60,7 @@ impl Alone {
                 watched.take_in(message);
             }
         }
-        let origin = folder.filter(|_| is_whole).cloned().zip(Some(*watched.gate().generation()));
+        let origin = folder.filter(|_| can_check).cloned().zip(Some(*watched.gate().generation()));
         Ok(Self { watched, origin })
     }
 

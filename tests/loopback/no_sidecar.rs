@@ -1,6 +1,6 @@
 //! `readylatch probe` reaches the sidecar's verdict when the sidecar is down or frozen.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -135,4 +135,28 @@ fn a_file_that_only_the_sidecar_could_read_gives_no_result() {
     assert_eq!(probe(folder.path(), "live", None).code, 1);
     drop(token);
     assert_has(&probe(folder.path(), "live", None).ok(), "could not be checked");
+}
+
+#[test]
+fn a_booting_app_does_not_count_as_started_because_the_checks_have_been_removed() {
+    let app = App::answering(503, "");
+    let folder = left_by(&format!("--startup {0} --live {0}", app.url("/")));
+    fs::remove_file(folder.path().join("app.checks.json")).unwrap();
+    assert_eq!(codes(folder.path(), None), [1, 1, 0]);
+}
+
+#[test]
+fn the_latch_is_set_again_if_the_saved_gate_has_been_removed() {
+    let app = App::with_routes(&json!({"/ready": {"status": 200}, "/live": {"status": 500}}));
+    let folder = left_by(&format!("--ready {} --live {}", app.url("/ready"), app.url("/live")));
+    fs::remove_file(folder.path().join("app.gate.json")).unwrap();
+    assert_eq!(
+        ["ready", "live"].map(|name| probe(
+            folder.path(),
+            &format!("{name} --container app"),
+            None
+        )
+        .code),
+        [0, 1]
+    );
 }
