@@ -110,11 +110,13 @@ impl Gate {
     }
 
     /// Takes in what a `readylatch probe` learned with its own copy of this gate, while the
-    /// sidecar did not answer. A copy of another generation is of no use.
-    pub fn merge(&mut self, copy: &Self, probe: Probe) {
-        if copy.generation.number == self.generation.number {
+    /// sidecar did not answer. A copy of another generation is of no use, and gives `false`.
+    pub fn merge(&mut self, copy: &Self, probe: Probe) -> bool {
+        let is_current = copy.generation.number == self.generation.number;
+        if is_current {
             self.generation.merge(&copy.generation, probe);
         }
+        is_current
     }
 
     /// How long since progress was last seen to move, less the time paused.

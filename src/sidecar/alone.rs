@@ -66,11 +66,11 @@ impl Alone {
 
     /// If this fails, the next probe learns the same again.
     pub fn leave_changes(&self, probe: Probe) {
-        let gate = self.watched.gate();
+        let (saved, _) = self.watched.snapshot();
         if let Some((folder, loaded)) = &self.origin
-            && gate.generation() != loaded
+            && saved.gate.generation() != loaded
         {
-            folder.leave_gate_copy(self.watched.name(), probe, gate).ok();
+            folder.leave_gate_copy(self.watched.name(), probe, &saved).ok();
         }
     }
 }

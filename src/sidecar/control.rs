@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use serde::Deserialize;
+
 use super::{
-    Watched,
+    History, Watched,
     watched::{Memory, Seen},
 };
 use crate::{
@@ -38,8 +40,12 @@ impl Watched {
                     let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
                     self.reset(memory, Some(&marker.name), marker.pause, at.unwrap_or(now));
                 }
-                Content::GateCopy { probe, gate, .. } => {
-                    memory.gate.merge(gate, *probe);
+                Content::GateCopy { probe, saved, .. } => {
+                    if memory.gate.merge(&saved.gate, *probe)
+                        && let Ok(copy) = History::deserialize(&saved.notes)
+                    {
+                        memory.history.merge(copy, *probe);
+                    }
                     if let (None, Some(at)) =
                         (before.latched_at, memory.gate.generation().latched_at)
                     {

@@ -99,6 +99,15 @@ impl History {
         self.outage_ended_at = Some(ended_at);
     }
 
+    /// Takes in why liveness failed for a `readylatch probe` that answered without us, since that
+    /// may be why the app was restarted.
+    pub fn merge(&mut self, copy: Self, probe: Probe) {
+        let failure = copy.last_failure.filter(|failure| failure.probe == Probe::Liveness);
+        if probe == Probe::Liveness && failure.is_some() {
+            self.last_failure = failure;
+        }
+    }
+
     pub fn track_failure(&mut self, verdict: &Verdict, at: Moment) {
         if verdict.probe != Probe::Readiness {
             self.outage_ended_at = None;

@@ -9,7 +9,8 @@ use std::{
     time::Duration,
 };
 
-use serde::de::IgnoredAny;
+use serde::Serialize;
+use serde_json::Value;
 
 use super::{
     Folder,
@@ -17,7 +18,7 @@ use super::{
 };
 use crate::{
     api::{duration::millis, probe::Probe},
-    gate::{Gate, Moment},
+    gate::Moment,
 };
 
 /// A file in the markers' folder.
@@ -32,7 +33,7 @@ pub enum Content {
     GateCopy {
         container: String,
         probe: Probe,
-        gate: Box<Gate>,
+        saved: Box<Saved<Value>>,
     },
 }
 
@@ -121,20 +122,25 @@ impl Folder {
 
     /// Each probe has a file of its own, because the kubelet runs them side by side. No marker's
     /// name begins with an underscore.
-    pub fn leave_gate_copy(&self, container: &str, probe: Probe, gate: Gate) -> io::Result<()> {
+    pub fn leave_gate_copy(
+        &self,
+        container: &str,
+        probe: Probe,
+        saved: &Saved<impl Serialize>,
+    ) -> io::Result<()> {
         self.create_marker_folder(0o777)?;
-        let json = serde_json::to_vec(&Saved::new(Default::default(), gate, ()))?;
+        let json = serde_json::to_vec(saved)?;
         let path = self.marker_folder().join(format!("_{container}.{}", probe.as_str()));
         super::replace(&path, 0o644, |file| file.write_all(&json))
     }
 
-    /// The resets in the order that they were left, and then the copies.
+    /// The resets in the order that they were left, with each copy after the reset of its generation.
     pub fn messages(&self) -> io::Result<Vec<Message>> {
         let entries = fs::read_dir(self.marker_folder())?.flatten();
         let mut messages = Vec::from_iter(entries.filter_map(|entry| read_message(&entry)));
         messages.sort_by_key(|message| match &message.content {
-            Content::Reset(marker) => (false, marker.left_at()),
-            Content::GateCopy { .. } => (true, None),
+            Content::Reset(marker) => (marker.left_at(), false),
+            Content::GateCopy { saved, .. } => (Some(saved.gate.generation().started_at), true),
         });
         Ok(messages)
     }
@@ -155,8 +161,8 @@ fn read_message(entry: &fs::DirEntry) -> Option<Message> {
         Some(name) => {
             let (container, probe) = name.split_once('.')?;
             let probe = Probe::from_word(probe).ok()?;
-            let saved: Saved<IgnoredAny> = saved::read(&entry.path()).ok()??;
-            Content::GateCopy { container: container.into(), probe, gate: saved.gate.into() }
+            let saved = saved::read(&entry.path()).ok()??;
+            Content::GateCopy { container: container.into(), probe, saved: Box::new(saved) }
         }
     };
     Some(Message { file_name, content })

@@ -160,3 +160,18 @@ fn the_latch_is_set_again_if_the_saved_gate_has_been_removed() {
         [0, 1]
     );
 }
+
+#[test]
+fn a_restart_for_a_failure_that_it_found_is_not_blamed_on_the_sidecar() {
+    let folder = left_by("--exec-readiness");
+    let folder = folder.path();
+    restart_app(folder, "");
+    probe(folder, "ready", Some("true")).ok();
+    assert_eq!(probe(folder, "live", Some("echo deadlock; false")).code, 1);
+    restart_app(folder, "");
+    let screen = Sidecar::with_state(folder, "--exec-readiness").run("status").ok();
+    assert_has(
+        screen.lines().nth(1).unwrap(),
+        "liveness was failing: `sh` exited with code 1: deadlock",
+    );
+}
