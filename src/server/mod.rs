@@ -107,6 +107,12 @@ async fn serve_on(
     let accepting =
         tokio::spawn(listen::accept(port, socket, new_sockets, server.clone(), crowd.clone()));
 
+    // The parent's socket is the first one, which an earlier worker may have had to replace.
+    if start == Start::Replacement {
+        let server = server.clone();
+        tokio::spawn(async move { server.repairer.repair().await });
+    }
+
     let is_orphaned = async {
         match &server.supervisor {
             Some(supervisor) => supervisor.has_gone().await,

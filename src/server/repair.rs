@@ -46,7 +46,7 @@ impl Repairer {
             new_sockets,
             is_failing: false,
         };
-        // A replacement did not write the files, so it checks them at the first `/ping`.
+        // A replacement did not write the files, so it has to check them.
         if start == Start::Container {
             files.take_stamps();
         }
@@ -99,8 +99,13 @@ impl Files {
         self.binary = self.binary_path().and_then(|path| Stamp::of(&path));
     }
 
-    /// The socket comes first, because it needs no space on the disk.
+    /// The socket comes first, because it needs no space on the disk. The binary is put back even
+    /// if that fails.
     fn put_back(&mut self) -> io::Result<()> {
+        self.put_back_socket().and(self.put_back_binary())
+    }
+
+    fn put_back_socket(&mut self) -> io::Result<()> {
         if let Some(folder) = self.folder.as_ref().filter(|_| !self.has_socket()) {
             if let Some(listener) = folder.bind_unless_served()? {
                 tracing::warn!("the control socket was removed, and has been put back");
@@ -108,6 +113,10 @@ impl Files {
             }
             self.socket = Stamp::of(&folder.socket());
         }
+        Ok(())
+    }
+
+    fn put_back_binary(&mut self) -> io::Result<()> {
         if let Some(folder) = self.install_to.as_ref().filter(|_| !self.has_binary()) {
             if install::install_to(folder)? {
                 tracing::warn!(

@@ -61,7 +61,9 @@ impl Folder {
             Some(UnixListener::bind(&socket)?)
         };
         // The app may run as any user. Whoever can reach the folder has control.
-        fs::set_permissions(&socket, Permissions::from_mode(0o666))?;
+        if socket.metadata()?.mode() & 0o666 != 0o666 {
+            fs::set_permissions(&socket, Permissions::from_mode(0o666))?;
+        }
         self.create_marker_folder(0o1777)?;
         Ok(listener)
     }

@@ -48,8 +48,7 @@ fn a_replacement_binds_the_socket_again_if_its_predecessor_had_to() {
     let worker = worker_of(&sidecar);
     kill_process(worker, Signal::KILL).unwrap();
     eventually("the worker is gone", || !is_running(worker));
-    sidecar.get("/ping");
-    sidecar.run(&status).ok();
+    eventually("the socket answers", || sidecar.run(&status).code == 0);
 }
 
 #[test]
