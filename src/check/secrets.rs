@@ -13,6 +13,8 @@ use crate::config::{check::REDACTED, request_target::suggests_a_credential};
 const MAX_FILE_BYTES: u64 = 512 * 1024;
 /// Hiding every `1` or `on` would garble the text and protect nothing.
 const MIN_SECRET_BYTES: usize = 4;
+/// A shorter start of a secret gives little away, and may be a word of the reason.
+const MIN_BEGINNING_BYTES: usize = 12;
 /// A longer run of letters is more likely a key than a word.
 const MAX_WORD_BYTES: usize = 15;
 /// The ways in which JSON, a URL or HTML spells a character that is no letter or digit.
@@ -53,7 +55,8 @@ impl Secrets {
                 && word.chars().all(|c| c.is_ascii_alphabetic() || " -_".contains(c))
                 && !suggests_a_credential(word)
         };
-        if suggests_a_credential(name.as_str()) || !(is_descriptive || is_a_word(value)) {
+        let is_plain = is_descriptive || value.split(',').all(is_a_word);
+        if suggests_a_credential(name.as_str()) || !is_plain {
             self.add(value);
         }
     }
@@ -64,6 +67,7 @@ impl Secrets {
         self.add_part(value);
         if let Some((_scheme, token)) = value.split_once(' ') {
             self.add_part(token);
+            self.add_part(token.trim_end_matches('='));
         }
         for item in value.split([';', ',', '&']) {
             let content = item.split_once('=').map_or(item, |(_name, content)| content);
@@ -92,12 +96,23 @@ impl Secrets {
         let text = String::from_utf8_lossy(bytes).into_owned();
         self.0.iter().fold(text, |text, secret| {
             let text = text.replace(secret, REDACTED);
-            match escaped_forms(secret, &text) {
+            let text = match escaped_forms(secret, &text) {
                 Some(forms) => forms.replace_all(&text, REDACTED).into_owned(),
                 None => text,
-            }
+            };
+            without_beginnings(secret, text)
         })
     }
+}
+
+/// An app may show only the start of a token, and our limit on a body may cut one short.
+fn without_beginnings(secret: &str, text: String) -> String {
+    if !secret.get(..MIN_BEGINNING_BYTES).is_some_and(|beginning| text.contains(beginning)) {
+        return text;
+    }
+    let lengths = (MIN_BEGINNING_BYTES..secret.len().min(text.len() + 1)).rev();
+    let beginnings = lengths.filter_map(|length| secret.get(..length));
+    beginnings.fold(text, |text, beginning| text.replace(beginning, REDACTED))
 }
 
 /// Matches the secret however its marks are escaped. No encoding changes letters and digits, so
@@ -128,6 +143,7 @@ mod tests {
     fn a_header_that_is_no_credential_leaves_the_reason_whole() {
         for (name, value, body) in [
             ("x-probe", "ready", "database not ready"),
+            ("x-probe", "db,cache,queue", "cache is down; queue is full"),
             ("x-forwarded-proto", "https", "https://db is down"),
             ("host", "shop.test", "no site is named shop.test"),
             ("accept", "application/json", "can't produce application/json"),
@@ -149,6 +165,8 @@ mod tests {
             ("authorization", "Bearer ab/c+d==", r"ab\/c\u002Bd\u003d\u003d"),
             ("authorization", "Bearer ab/c+d==", "ab%2Fc%2Bd%3D%3D"),
             ("x-token", r#"a"b\c<é"#, r#"a\"b\\c\u003c\u00e9"#),
+            ("authorization", "Bearer ab/cd+ef==", "ab/cd+ef"),
+            ("authorization", "Bearer sk_live_0123456789abcdefXYZ", "sk_live_0123456789a"),
             ("x-token", "a\"b<c'd", "a&quot;b&lt;c&#39;d"),
         ] {
             assert_eq!(shown(name, value, &format!("got {echo}.")), "got [redacted].", "{value}");
