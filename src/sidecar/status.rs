@@ -15,7 +15,7 @@ use crate::{
         report::{Detail, Status},
         status::{ContainerStatus, HoldStatus, Phase, ProbeStatus, ProgressStatus, SidecarStatus},
     },
-    gate::{Finding, Hold, Moment, Request, Source, Step, Work},
+    gate::{Finding, Findings, Hold, Moment, Request, Source, Step, Work},
 };
 
 /// A paused app is often stopped in a debugger, and `status` must still answer.
@@ -87,6 +87,25 @@ impl Watched {
         }))
     }
 
+    /// What a probe would be told now, unless that needs checks that we have not run.
+    fn verdict_now(
+        &self,
+        memory: &Memory,
+        probe: Probe,
+        fresh: Option<&Results>,
+        now: Moment,
+    ) -> Option<Verdict> {
+        let mut gate = memory.gate.clone();
+        let (step, results) = match gate.begin(Request::by_checks(probe), now) {
+            Step::Run(ticket) if ticket.work == Work::Checks(probe) => {
+                (gate.finish(ticket, Findings::Checked(fresh?.finding()), now), fresh?.clone())
+            }
+            step => (step, Results::default()),
+        };
+        let Step::Answer(decision) = step else { return None };
+        Some(self.word(memory, probe, decision, results, now))
+    }
+
     fn probe_status(
         &self,
         memory: &Memory,
@@ -95,17 +114,16 @@ impl Watched {
         now: Moment,
     ) -> Option<ProbeStatus> {
         let latest = memory.seen.latest[probe].as_ref();
+        let was_held = latest.is_some_and(|latest| is_held(&latest.verdict));
+        // A hold decides from the moment it begins and until it ends, whenever the probes come.
         let (mut verdict, since) = match hold_on(memory, probe, now) {
-            // The hold decides from the moment it begins, whether or not a probe has come since.
             Some(hold) if latest.is_some() || fresh.is_some() => {
-                let Step::Answer(decision) =
-                    memory.gate.clone().begin(Request::by_checks(probe), now)
-                else {
-                    return None;
-                };
                 let results = latest.map(|latest| latest.verdict.results.clone());
-                let verdict = self.word(memory, probe, decision, Results::default(), now);
+                let verdict = self.verdict_now(memory, probe, None, now)?;
                 (Verdict { results: results.unwrap_or_default(), ..verdict }, hold.since)
+            }
+            None if was_held => {
+                (self.verdict_now(memory, probe, fresh, now)?, memory.watched_since)
             }
             _ => latest.map(|latest| (latest.verdict.clone(), latest.since))?,
         };

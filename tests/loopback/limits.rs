@@ -193,6 +193,8 @@ fn status_shows_what_the_checks_say_under_a_hold_and_true_times_after_it() {
     let resumed = Instant::now();
     sidecar.run("resume").ok();
     assert_eq!(sidecar.status()["phase"], "unready");
+    let readiness = sidecar.status()["probes"][0].take();
+    assert_eq!([&readiness["probe"], &readiness["cause"]], ["readiness", "bad_status"]);
     app.answer(200, "");
     let status = sidecar.status();
     assert_eq!(status["phase"], "ready");
