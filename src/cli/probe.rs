@@ -13,8 +13,8 @@ pub struct Arguments {
     /// live, ready or startup
     #[arg(value_parser = Probe::from_word)]
     probe: Probe,
-    /// Time for the command or the checks. With the default, the probe ends within 900ms; for a
-    /// longer one, make the kubelet's timeoutSeconds 2 more
+    /// Time for the command or the checks. With the default, the probe ends within 900ms, plus any
+    /// --startup-timeout; for a longer one, make the kubelet's timeoutSeconds 2 more
     #[arg(long, value_name = "D", default_value = "700ms", value_parser = duration::parse_positive)]
     timeout: Duration,
     /// Further time for the startup checks that run before a readiness command until the latch is
