@@ -93,8 +93,12 @@ impl Kubelet {
     pub fn new(pod: &Value, random: &mut Rng) -> Self {
         let mut order = Probe::ALL;
         random.shuffle(&mut order);
-        let worker = |_| Worker { next_tick: STEP * random.u64(..20), ..Worker::default() };
-        Self { specs: specs(pod), workers: PerProbe::from_fn(worker), order }
+        let specs = specs(pod);
+        let worker = |probe| {
+            let period = specs[probe].map_or(SECOND, |spec| spec.period);
+            Worker { next_tick: STEP * random.u64(..period / STEP), ..Worker::default() }
+        };
+        Self { specs, workers: PerProbe::from_fn(worker), order }
     }
 
     /// A kubelet for another pod, with the same tickers and counters.
@@ -118,7 +122,8 @@ impl Kubelet {
             if let Some(sidecar) = &mut sidecar {
                 sidecar.advance(app, now);
             }
-            for probe in self.order {
+            // Twice, because a worker whose probe has just ended takes a waiting tick at once.
+            for probe in self.order.into_iter().chain(self.order) {
                 self.work(probe, app, sidecar.as_deref_mut(), &mut run, now);
             }
             let outline = &mut run.outline;
@@ -147,7 +152,8 @@ impl Kubelet {
         }
         // The startup probe runs until it has passed, and the others only from then on.
         let is_wanted = (probe == Probe::Startup) == run.outline.started_at.is_none()
-            && now - app.started_at >= spec.delay;
+            && now - app.started_at >= spec.delay
+            && run.outline.killed_by.is_none();
         if worker.call.is_none() && std::mem::take(&mut worker.is_due) && is_wanted {
             let direct = if let Handler::Native { port } = spec.handler {
                 let reply = app.ask(port, spec.timeout, now);

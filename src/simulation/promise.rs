@@ -99,14 +99,7 @@ impl Comparison<'_> {
     fn judge_kill(&self) -> Verdict {
         let (ours, twin) = (&self.ours.outline, &self.twin.outline);
         let Some(probe) = ours.killed_by else { return Ok(None) };
-        // The last attempt of the twin's startupProbe may end a little after its budget does.
-        let twin_ended_at = match (twin.killed_by, self.native.startup) {
-            (Some(Probe::Startup), Some(Spec { delay, period, failure_threshold, .. })) => {
-                twin.ended_at.min(self.app.started_at + delay + period * failure_threshold)
-            }
-            _ => twin.ended_at,
-        };
-        if twin.killed_by.is_some() && twin_ended_at <= ours.ended_at {
+        if twin.killed_by.is_some() && twin.ended_at <= ours.ended_at {
             return Ok(None);
         }
         let attempts = self.ours.attempts.iter().rev().filter(|attempt| {

@@ -47,9 +47,11 @@ impl Timing {
         Duration::from_secs(self.delay + self.period * self.threshold)
     }
 
-    /// The same, if each attempt runs into its timeout. A probe never overlaps itself.
+    /// When the last attempt ends at the latest. The first may come a period late, each may run
+    /// into its timeout, and a probe never overlaps itself.
     pub fn longest_budget(&self) -> Duration {
-        Self { period: self.period.max(self.timeout), ..*self }.budget()
+        let Self { delay, period, timeout, threshold } = *self;
+        Duration::from_secs(delay + period + period.max(timeout) * (threshold - 1) + timeout)
     }
 }
 
