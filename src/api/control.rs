@@ -57,6 +57,11 @@ pub struct ExecResult {
 pub enum Ending {
     Exited(i32),
     Signalled(i32),
-    TimedOut { after_ms: u64 },
+    TimedOut {
+        after_ms: u64,
+    },
+    /// There is no such program, or it may not be run.
     NotStarted(String),
+    /// The program was found, but the kernel can't load it or its interpreter.
+    NotLoaded(String),
 }

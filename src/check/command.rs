@@ -11,6 +11,8 @@ use crate::api::{
 
 pub fn outcome(result: &ExecResult) -> Outcome {
     let failed = |predicate: String| Some(Problem::new(Cause::ExecFailed, predicate));
+    let not_started =
+        |error| failed(format!("could not be started: {}", text::one_line(error, 100)));
     let problem = match &result.ending {
         Ending::Exited(0) => None,
         Ending::Exited(code) => failed(format!("exited with code {code}")),
@@ -21,9 +23,10 @@ pub fn outcome(result: &ExecResult) -> Outcome {
         ))),
         // To the kubelet a missing program is an error, and it discards those.
         Ending::NotStarted(error) => {
-            failed(format!("could not be started: {}", text::one_line(error, 100)))
-                .map(|problem| problem.of_kind(Kind::Inconclusive))
+            not_started(error).map(|problem| problem.of_kind(Kind::Inconclusive))
         }
+        // runc finds this out only in the new process, which then exits as a failed probe.
+        Ending::NotLoaded(error) => not_started(error),
     };
     let attempt = Attempt {
         problem: problem.map(|p| p.quoting(&result.output)),

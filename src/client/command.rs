@@ -1,16 +1,19 @@
 //! Runs the app's own exec probe, so that neither it nor the app can tell that it is wrapped.
 
 use std::{
+    env,
     ffi::{OsStr, OsString},
     fs,
     io::{self, PipeReader, Read},
     os::unix::process::{CommandExt, ExitStatusExt},
+    path::Path,
     process::{Child, Stdio},
     time::{Duration, Instant},
 };
 
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
     process::{
         Pid, Signal, WaitOptions, getpid, kill_process, kill_process_group, set_child_subreaper,
         wait, waitpid,
@@ -44,9 +47,22 @@ pub fn run(
     ExecResult {
         generation,
         program: program.to_string_lossy().into_owned(),
-        ending: ending.unwrap_or_else(|error| Ending::NotStarted(error.to_string())),
+        ending: ending.unwrap_or_else(|error| why_not_started(program, &error)),
         output: String::from_utf8_lossy(&output.kept).into_owned(),
         duration_ms: millis(started.elapsed()),
+    }
+}
+
+fn why_not_started(program: &OsStr, error: &io::Error) -> Ending {
+    let is_found = || match program.as_encoded_bytes().contains(&b'/') {
+        true => Path::new(program).is_file(),
+        false => env::split_paths(&env::var_os("PATH").unwrap_or_default())
+            .any(|folder| folder.join(program).is_file()),
+    };
+    match Errno::from_io_error(error) {
+        Some(Errno::NOEXEC) => Ending::NotLoaded(error.to_string()),
+        Some(Errno::NOENT) if is_found() => Ending::NotLoaded("its interpreter is missing".into()),
+        _ => Ending::NotStarted(error.to_string()),
     }
 }
 

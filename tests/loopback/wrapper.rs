@@ -1,6 +1,6 @@
 //! A wrapped command can't tell that it is wrapped, and neither can the app.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -80,4 +80,21 @@ fn on_a_timeout_all_that_the_command_started_is_killed_and_reaped() {
 fn the_wrapper_shows_as_a_process_named_readylatch() {
     let (_sidecar, folder) = start("");
     assert_eq!(probe(folder.path(), "ready", Some("ps -o args= -p $PPID")).ok(), "readylatch\n");
+}
+
+#[test]
+fn a_program_that_cannot_be_loaded_fails_and_one_that_is_missing_gives_no_result() {
+    let (_sidecar, folder) = start("");
+    probe(folder.path(), "live", Some("true")).ok();
+    for (name, text, mode, code) in [
+        ("no-first-line", "true\n", 0o755, 1),
+        ("saved-on-windows", "#!/bin/sh\r\ntrue\r\n", 0o755, 1),
+        ("not-executable", "#!/bin/sh\n", 0o644, 0),
+    ] {
+        fs::write(folder.path().join(name), text).unwrap();
+        fs::set_permissions(folder.path().join(name), PermissionsExt::from_mode(mode)).unwrap();
+        let ran = probe(folder.path(), &format!("live -- ./{name}"), None);
+        assert!(ran.code == code && ran.out.contains("could not be started"), "{name}: {ran:?}");
+    }
+    assert_eq!(probe(folder.path(), "live -- ./missing", None).code, 0);
 }
