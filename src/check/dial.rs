@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpSocket, TcpStream, lookup_host},
+    net::{TcpStream, lookup_host},
 };
 
 use super::outcome::{Kind, Problem};
@@ -45,10 +45,7 @@ async fn connect(address: &Address) -> io::Result<TcpStream> {
 }
 
 async fn connect_to(ip: SocketAddr) -> io::Result<TcpStream> {
-    let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    // We speak first, so the handshake's last ACK can go with that and the app wakes only once.
-    SockRef::from(&socket).set_tcp_quickack(false).ok();
-    let stream = socket.connect(ip).await?;
+    let stream = TcpStream::connect(ip).await?;
     // We dial an address of our own pod. If nothing listens there, the kernel may pick that very
     // port for our end and connect the socket to itself. Go's dialer guards against the same
     // (`selfConnect` in net/tcpsock_posix.go).

@@ -16,11 +16,7 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use socket2::SockRef;
-use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite},
-    net::{TcpStream, UnixStream},
-};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tower::ServiceExt;
 
 use super::{access::Caller, crowd::Seat};
@@ -36,21 +32,9 @@ const MAX_CONTROL_BODY_BYTES: usize = 128 * 1024;
 /// Ample for a probe. Reading more from each of thousands would keep the kubelet waiting.
 const MAX_BYTES_IN_A_CROWD: u64 = 4 * 1024;
 const HTTP2_PREFACE: &[u8] = b"PRI ";
-/// How the kubelet ends each probe.
-const LAST_REQUEST_ENDING: &[u8] = b"\r\nConnection: close\r\n\r\n";
 
-pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {
-    /// Holds back what is written, to send it in one packet with the close.
-    fn cork(&self) {}
-}
-
-impl Transport for UnixStream {}
-
-impl Transport for TcpStream {
-    fn cork(&self) {
-        SockRef::from(self).set_tcp_cork(true).ok();
-    }
-}
+pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
 pub async fn serve(stream: Box<dyn Transport>, caller: Caller, seat: Seat, router: Router) {
     let seat = Arc::new(seat);
@@ -73,9 +57,6 @@ async fn speak(
         stream.read_buf(&mut opening).await.ok().filter(|count| *count > 0)?;
     }
     let is_http2 = opening.starts_with(HTTP2_PREFACE);
-    if opening.starts_with(b"GET ") && opening.ends_with(LAST_REQUEST_ENDING) {
-        stream.cork();
-    }
     let is_rationed = caller.address.is_some() && seat.is_in_a_crowd();
     let (reader, writer) = tokio::io::split(stream);
     let reader = reader.take(if is_rationed { MAX_BYTES_IN_A_CROWD } else { u64::MAX });
@@ -138,8 +119,6 @@ mod tests {
     use tokio::io::AsyncWriteExt;
 
     use super::{super::crowd::Crowd, *};
-
-    impl Transport for tokio::io::DuplexStream {}
 
     #[tokio::test(start_paused = true)]
     async fn a_panic_costs_one_connection() {
