@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use crate::{
     api::probe::Probe,
-    config::{check::Patience, file, request_target, spec},
-    gate::{Findings, HoldKind, Limits, Moment, Policy, Request, Step},
-    inject::{self, Action, Job, Written},
+    config::{check::RetryPolicy, file, request_target, spec},
+    gate::{Findings, HoldKind, Limits, MonotonicMs, Policy, Request, Step},
+    inject::{self, Action, Job, RawSettings},
     sidecar::History,
     state::saved::Saved,
 };
@@ -21,8 +21,9 @@ pub fn check(text: &str) {
 }
 
 pub fn config(text: &str) {
-    let patience = Patience { timeout: Duration::from_secs(1), retries: 0 };
-    let defaults = file::Defaults { app_host: "::1".into(), patience, limits: Limits::default() };
+    let retry_policy = RetryPolicy { timeout: Duration::from_secs(1), retries: 0 };
+    let defaults =
+        file::Defaults { app_host: "::1".into(), retry_policy, limits: Limits::default() };
     match file::parse(text, &defaults) {
         Ok(containers) => assert!(containers.iter().all(|c| !c.name.contains(['/', '.']))),
         Err(error) => assert!(!error.is_empty()),
@@ -36,7 +37,7 @@ pub fn state(text: &str) {
         return;
     };
     let mut gate = gate.with_policy(Policy { limits, ..Policy::default() });
-    for now in [0, 5000, u64::MAX].map(Moment) {
+    for now in [0, 5000, u64::MAX].map(MonotonicMs) {
         for probe in Probe::ALL {
             if let Step::Run(ticket) = gate.begin(Request::by_command(probe), now) {
                 gate.finish(ticket, Findings::Progress(Some(now.0)), now);
@@ -57,8 +58,8 @@ pub fn inject(text: &str) {
     };
     let eject = |text| run(Action::Eject { without_probes: false }, text);
     let was_ejectable = eject(text).is_ok();
-    let Ok(once) = run(Action::Inject(Written::new()), text) else { return };
-    assert_eq!(run(Action::Inject(Written::new()), &once).as_ref(), Ok(&once));
+    let Ok(once) = run(Action::Inject(RawSettings::new()), text) else { return };
+    assert_eq!(run(Action::Inject(RawSettings::new()), &once).as_ref(), Ok(&once));
     assert_eq!(eject(&once).err().filter(|_| was_ejectable), None);
 }
 

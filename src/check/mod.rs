@@ -31,7 +31,7 @@ pub async fn run(check: &Check) -> Outcome {
 
 pub async fn run_extensible(check: &Check, extension: &Extension) -> Outcome {
     let started = Instant::now();
-    let deadline = Deadline::after(check.patience.timeout, extension);
+    let deadline = Deadline::after(check.retry_policy.timeout, extension);
     let attempt = || async {
         // Boxed, so that a TCP check does not carry an HTTP check's buffers.
         match &check.target {
@@ -41,7 +41,7 @@ pub async fn run_extensible(check: &Check, extension: &Extension) -> Outcome {
         }
     };
     let (mut last, attempts) =
-        retry::until_answered(check.patience.retries, deadline, attempt).await;
+        retry::until_answered(check.retry_policy.retries, deadline, attempt).await;
     if let Target::Grpc(grpc) = &check.target {
         Box::pin(grpc::look_for_tls(grpc, &mut last, deadline)).await;
     }

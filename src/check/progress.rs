@@ -16,28 +16,32 @@ use crate::{
 const MAX_TAIL_BYTES: u64 = 16 * 1024;
 
 #[derive(Clone, Debug)]
-pub struct Sight {
+pub struct Sample {
     pub fingerprint: u64,
     pub quote: String,
 }
 
 /// Why a look saw nothing.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Unseen {
+pub enum SampleError {
     /// No answer, no file or no match, which is no progress.
-    Nothing(String),
+    NoOutput(String),
     /// A fault of ours, which says nothing about the boot.
-    Blind(String),
+    Unreadable(String),
 }
 
-pub async fn look(progress: &Progress) -> Result<Sight, Unseen> {
+pub async fn look(progress: &Progress) -> Result<Sample, SampleError> {
     // Beside its text, an answer has a status and a file has a size.
     let (number, text, summary) = match &progress.source {
         ProgressSource::Check(check) => {
             let outcome = super::run(check).await;
             let text = outcome.text.ok_or_else(|| match outcome.reason {
-                Some(Reason { cause: Cause::SidecarError, fact, .. }) => Unseen::Blind(fact),
-                reason => Unseen::Nothing(reason.map(|reason| reason.fact).unwrap_or_default()),
+                Some(Reason { cause: Cause::SidecarError, fact, .. }) => {
+                    SampleError::Unreadable(fact)
+                }
+                reason => {
+                    SampleError::NoOutput(reason.map(|reason| reason.fact).unwrap_or_default())
+                }
             })?;
             let status = outcome.http_status.map(|status| format!("status {status}"));
             let summary = text::quote(&text).or(status).unwrap_or_else(|| "an answer".into());
@@ -52,23 +56,26 @@ pub async fn look(progress: &Progress) -> Result<Sight, Unseen> {
         }
     };
     let Some(pattern) = &progress.pattern else {
-        return Ok(Sight { fingerprint: fingerprint(number, &text), quote: summary });
+        return Ok(Sample { fingerprint: fingerprint(number, &text), quote: summary });
     };
     let last = pattern.0.find_iter(&text).filter(|found| !found.is_empty()).last();
-    let last = last.ok_or_else(|| Unseen::Nothing("the pattern does not match".into()))?.as_str();
-    Ok(Sight {
+    let last =
+        last.ok_or_else(|| SampleError::NoOutput("the pattern does not match".into()))?.as_str();
+    Ok(Sample {
         fingerprint: fingerprint(0, last),
         quote: text::one_line(last, text::MAX_QUOTE_CHARS),
     })
 }
 
-async fn read(path: &Path, timeout: Duration) -> Result<(u64, String), Unseen> {
+async fn read(path: &Path, timeout: Duration) -> Result<(u64, String), SampleError> {
     let owned = path.to_owned();
     let read = tokio::task::spawn_blocking(move || size_and_tail(&owned));
     let read = async { tokio::time::timeout(timeout, read).await?? };
     read.await.map_err(|error: io::Error| match error.kind() {
-        io::ErrorKind::NotFound => Unseen::Nothing(format!("{} does not exist", path.display())),
-        _ => Unseen::Blind(format!("{} can't be read: {error}", path.display())),
+        io::ErrorKind::NotFound => {
+            SampleError::NoOutput(format!("{} does not exist", path.display()))
+        }
+        _ => SampleError::Unreadable(format!("{} can't be read: {error}", path.display())),
     })
 }
 

@@ -12,7 +12,7 @@ use crate::{
     check,
     config::{
         check::{Check, Target},
-        flags::PatienceFlags,
+        flags::RetryFlags,
         spec,
     },
 };
@@ -42,7 +42,7 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    patience: PatienceFlags,
+    retry_policy: RetryFlags,
 }
 
 #[derive(Serialize)]
@@ -55,7 +55,7 @@ struct Found {
 
 pub async fn run(arguments: Arguments) -> Result<(), Failure> {
     let target = spec::parse(&arguments.check).map_err(Failure::Usage)?;
-    let check = Check { target, patience: arguments.patience.patience() };
+    let check = Check { target, retry_policy: arguments.retry_policy.retry_policy() };
     let outcome = check::run(&check).await;
     let message = match (&outcome.reason, outcome.http_status) {
         (Some(reason), _) => reason.message(Detail::Full),
@@ -79,7 +79,7 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
             hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default()
         ))?;
     }
-    outcome.reason.map_or(Ok(()), |_| Err(Failure::Said))
+    outcome.reason.map_or(Ok(()), |_| Err(Failure::AlreadyReported))
 }
 
 /// A manifest that is newer than its image asks for a path that the app does not have yet.

@@ -7,7 +7,7 @@ use clap::Args;
 use super::{Failure, emit, note};
 use crate::{
     config::input,
-    inject::{self, Action, Job, MAX_INPUT_BYTES, Rewritten, Settings, Written},
+    inject::{self, Action, Job, MAX_INPUT_BYTES, RawSettings, Rewritten, Settings},
 };
 
 #[derive(Args)]
@@ -90,7 +90,7 @@ pub fn inject(arguments: InjectArguments) -> Result<(), Failure> {
         ("progress-pattern", arguments.progress_pattern),
         ("stall-timeout", arguments.stall_timeout),
     ];
-    let flags: Written =
+    let flags: RawSettings =
         flags.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
     Settings::read(&flags).map_err(|error| Failure::Usage(format!("--{error}")))?;
     arguments.manifests.rewrite(Action::Inject(flags), arguments.strict)

@@ -53,7 +53,7 @@ struct Stderr(Format);
 impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let dropped = DROPPED_LINES.swap(0, Relaxed);
-        let apology = || {
+        let dropped_notice = || {
             let message =
                 format!("{dropped} log lines were dropped, because nothing was reading them");
             match self.0 {
@@ -63,7 +63,7 @@ impl Write for Stderr {
                 }
             }
         };
-        if dropped > 0 && !write_if_ready(apology().as_bytes()) {
+        if dropped > 0 && !write_if_ready(dropped_notice().as_bytes()) {
             DROPPED_LINES.fetch_add(dropped + 1, Relaxed);
         } else if !line.chunks(PIPE_BUF).all(write_if_ready) {
             DROPPED_LINES.fetch_add(1, Relaxed);

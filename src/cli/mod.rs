@@ -66,14 +66,14 @@ enum Failure {
     Failed(String),
     Usage(String),
     /// The command has already said why.
-    Said,
+    AlreadyReported,
 }
 
 /// Runs the `readylatch` command with this process's arguments.
 pub fn main() -> ExitCode {
     let (code, message) = match parse().and_then(run) {
         Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::Said) => return ExitCode::FAILURE,
+        Err(Failure::AlreadyReported) => return ExitCode::FAILURE,
         Err(Failure::Failed(message)) => (1, message),
         Err(Failure::Usage(message)) => (2, message),
     };
@@ -96,9 +96,9 @@ fn run(command: Option<Command>) -> Result<(), Failure> {
         Some(Command::Inject(arguments)) => inject::inject(*arguments),
         Some(Command::Eject(arguments)) => inject::eject(&arguments),
         Some(Command::Completions(arguments)) => completions::run(&arguments, definition()),
-        Some(Command::DiscardInput) => {
-            io::copy(&mut io::stdin(), &mut io::sink()).map(drop).map_err(|_| Failure::Said)
-        }
+        Some(Command::DiscardInput) => io::copy(&mut io::stdin(), &mut io::sink())
+            .map(drop)
+            .map_err(|_| Failure::AlreadyReported),
     }
 }
 
@@ -180,7 +180,7 @@ fn say(line: &str) -> Result<(), Failure> {
 fn emit(bytes: &[u8]) -> Result<(), Failure> {
     let mut output = io::stdout().lock();
     output.write_all(bytes).and_then(|()| output.flush()).map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => Failure::Said,
+        io::ErrorKind::BrokenPipe => Failure::AlreadyReported,
         _ => Failure::Failed(format!("can't write the output: {error}")),
     })
 }

@@ -44,7 +44,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         Err(Failure::Usage(why) | Failure::Failed(why)) => {
             note(&format!("the latch was not reset: {why}"))
         }
-        Err(Failure::Said) => {}
+        Err(Failure::AlreadyReported) => {}
     }
     if let Some((program, rest)) = arguments.command.split_first() {
         let error = hidden::app_command(program, rest).exec();

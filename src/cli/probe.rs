@@ -30,14 +30,14 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let prober = Prober::new(arguments.sidecar.endpoint()?, arguments.probe, arguments.timeout);
-    let ruling = match arguments.command.split_first() {
+    let result = match arguments.command.split_first() {
         Some((program, rest)) => {
             prober.wrap(program, rest, arguments.startup_timeout.unwrap_or(arguments.timeout))
         }
         None => prober.ask(),
     };
-    let ruling = ruling.map_err(cannot_start)?;
+    let result = result.map_err(cannot_start)?;
     // The exit code is the verdict, whether or not anyone reads the words.
-    say(&ruling.output).ok();
-    if ruling.passes { Ok(()) } else { Err(Failure::Said) }
+    say(&result.output).ok();
+    if result.passes { Ok(()) } else { Err(Failure::AlreadyReported) }
 }

@@ -134,9 +134,9 @@ struct Output {
 impl Output {
     /// Returns as soon as something has been read. Reading goes on past the limit, so that a
     /// talkative command is not blocked.
-    fn read_for(&mut self, patience: Duration) {
-        let Some(pipe) = &mut self.pipe else { return std::thread::sleep(patience) };
-        let timeout = Timespec::try_from(patience).unwrap_or_default();
+    fn read_for(&mut self, limit: Duration) {
+        let Some(pipe) = &mut self.pipe else { return std::thread::sleep(limit) };
+        let timeout = Timespec::try_from(limit).unwrap_or_default();
         if poll(&mut [PollFd::new(pipe, PollFlags::IN)], Some(&timeout)) != Ok(1) {
             return;
         }

@@ -16,8 +16,8 @@ use crate::{
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// A marker makes the call a formality. Without one, it is the only chance.
-const PATIENCE_WITH_MARKER: Duration = Duration::from_millis(300);
-const PATIENCE_WITHOUT_MARKER: Duration = Duration::from_secs(2);
+const RETRY_FOR_WITH_MARKER: Duration = Duration::from_millis(300);
+const RETRY_FOR_WITHOUT_MARKER: Duration = Duration::from_secs(2);
 
 /// Says what happened, for whoever runs it by hand.
 pub fn reset(sidecar: &Endpoint, token: Option<&str>, pause: Option<&str>) -> String {
@@ -26,7 +26,7 @@ pub fn reset(sidecar: &Endpoint, token: Option<&str>, pause: Option<&str>) -> St
     let marker = Marker::new(sidecar.container.clone(), span);
     let has_marker = sidecar.folder().is_some_and(|folder| folder.leave_marker(&marker).is_ok());
     let give_up_at =
-        Instant::now() + if has_marker { PATIENCE_WITH_MARKER } else { PATIENCE_WITHOUT_MARKER };
+        Instant::now() + if has_marker { RETRY_FOR_WITH_MARKER } else { RETRY_FOR_WITHOUT_MARKER };
     let mut query = vec![("name", marker.name.as_str())];
     query.extend(pause.map(|pause| ("pause", pause)));
     let (route, timeout) = (routes::POSTSTART, CALL_TIMEOUT);

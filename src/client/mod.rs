@@ -49,19 +49,15 @@ impl Client {
     }
 
     /// Returns as soon as the sidecar answers.
-    pub async fn wait(&self, patience: Duration) -> Result<(), String> {
+    pub async fn wait(&self, limit: Duration) -> Result<(), String> {
         let started = Instant::now();
         loop {
-            let left = patience.saturating_sub(started.elapsed()).max(Duration::from_millis(50));
+            let left = limit.saturating_sub(started.elapsed()).max(Duration::from_millis(50));
             let ping = self.request(Method::GET, routes::PING, left).send().await;
             match ping.and_then(reqwest::Response::error_for_status) {
                 Ok(_) => return Ok(()),
-                Err(error) if started.elapsed() >= patience => {
-                    return Err(format!(
-                        "gave up after {}: {}",
-                        rough(patience),
-                        self.down(&error)
-                    ));
+                Err(error) if started.elapsed() >= limit => {
+                    return Err(format!("gave up after {}: {}", rough(limit), self.down(&error)));
                 }
                 // Every millisecond here is added to the pod's start.
                 Err(_) => sleep(Duration::from_millis(10)).await,

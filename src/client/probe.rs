@@ -26,10 +26,10 @@ use crate::{
         routes, text,
     },
     check::runtime,
-    sidecar::{Alone, Cutoff, Watched},
+    sidecar::{ContainerMonitor, Cutoff, Standalone},
 };
 
-pub struct Ruling {
+pub struct ProbeOutput {
     pub passes: bool,
     /// Never empty: the kubelet puts it in the event.
     pub output: String,
@@ -52,18 +52,18 @@ impl Prober {
     }
 
     /// Gives the verdict of the probe's checks.
-    pub fn ask(&self) -> io::Result<Ruling> {
+    pub fn ask(&self) -> io::Result<ProbeOutput> {
         // A frozen sidecar has to be found out while there is still time to run the checks here.
         let pinged = self.sidecar.folder().map_or(Ok(()), |_| self.sidecar.ping(self.grace));
         let (error, cutoff) = match pinged.map(|()| self.ask_sidecar()) {
-            Ok(Ok(report)) => return Ok(ruling(&report, None)),
+            Ok(Ok(report)) => return Ok(probe_output(&report, None)),
             Ok(Err(error)) => (error, Cutoff::Early(self.deadline())),
             Err(error) => (error, self.whole_timeout_from_now()),
         };
-        let report = self.alone(async |watched| {
-            watched.probe(self.probe, cutoff).await.report(watched.name(), Detail::Full)
+        let report = self.standalone(async |monitor| {
+            monitor.probe(self.probe, cutoff).await.report(monitor.name(), Detail::Full)
         })?;
-        Ok(ruling(&report, Some(&error)))
+        Ok(probe_output(&report, Some(&error)))
     }
 
     /// Gives the verdict of the app's own command, unless the gate decides without it.
@@ -73,7 +73,7 @@ impl Prober {
         program: &OsStr,
         arguments: &[OsString],
         startup_timeout: Duration,
-    ) -> io::Result<Ruling> {
+    ) -> io::Result<ProbeOutput> {
         let checks = if self.probe == Probe::Readiness { startup_timeout } else { Duration::ZERO };
         let within = checks + self.grace / 2;
         let begun = self.sidecar.ping(self.grace).and_then(|()| self.begin_exec(within));
@@ -82,26 +82,29 @@ impl Prober {
             Err(error) => {
                 let cutoff =
                     Cutoff::Timeout(Instant::now().min(self.started + self.grace) + within);
-                (self.alone(async |gate| gate.begin_exec(self.probe, cutoff).await)?, Some(error))
+                (
+                    self.standalone(async |gate| gate.begin_exec(self.probe, cutoff).await)?,
+                    Some(error),
+                )
             }
         };
         let result = match step {
-            ExecStep::Decided(report) => return Ok(ruling(&report, error.as_ref())),
+            ExecStep::Decided(report) => return Ok(probe_output(&report, error.as_ref())),
             ExecStep::Run { generation } => {
                 command::run(program, arguments, self.timeout, generation)
             }
         };
-        let ruling = match error.map_or_else(|| self.end_exec(&result), Err) {
-            Ok(report) => ruling(&report, None),
+        let probe_output = match error.map_or_else(|| self.end_exec(&result), Err) {
+            Ok(report) => probe_output(&report, None),
             Err(error) => {
-                let report = self.alone(async |watched| {
-                    let verdict = watched.end_exec(self.probe, &result).await;
-                    verdict.report(watched.name(), Detail::Full)
+                let report = self.standalone(async |monitor| {
+                    let verdict = monitor.end_exec(self.probe, &result).await;
+                    verdict.report(monitor.name(), Detail::Full)
                 })?;
-                ruling(&report, Some(&error))
+                probe_output(&report, Some(&error))
             }
         };
-        Ok(with_output(ruling, &result))
+        Ok(with_output(probe_output, &result))
     }
 
     fn ask_sidecar(&self) -> Result<Report, CallError> {
@@ -136,13 +139,14 @@ impl Prober {
     }
 
     /// Takes one step on the gate in the state folder, and leaves there what it has learned.
-    fn alone<T>(&self, step: impl AsyncFn(&Arc<Watched>) -> T) -> io::Result<T> {
+    fn standalone<T>(&self, step: impl AsyncFn(&Arc<ContainerMonitor>) -> T) -> io::Result<T> {
         let run = async |can_check| {
             let (folder, container) = (self.sidecar.folder(), self.sidecar.container.as_deref());
-            let alone = Alone::load(folder, container, can_check).map_err(io::Error::other)?;
-            let answer = step(&alone.watched).await;
-            timeout_at(self.deadline(), alone.watched.finish_background_work()).await.ok();
-            alone.leave_changes(self.probe);
+            let standalone =
+                Standalone::load(folder, container, can_check).map_err(io::Error::other)?;
+            let answer = step(&standalone.monitor).await;
+            timeout_at(self.deadline(), standalone.monitor.finish_background_work()).await.ok();
+            standalone.leave_changes(self.probe);
             Ok(answer)
         };
         runtime::block_on(run(true)).or_else(|_| runtime::block_on_without_io(run(false)))?
@@ -159,22 +163,22 @@ impl Prober {
 }
 
 /// `error` is why the report is our own and not the sidecar's.
-fn ruling(report: &Report, error: Option<&CallError>) -> Ruling {
+fn probe_output(report: &Report, error: Option<&CallError>) -> ProbeOutput {
     let hint = report.hint.as_ref().map(|hint| format!(" (hint: {hint})")).unwrap_or_default();
     let error = error.map(|error| format!(" ({error})")).unwrap_or_default();
-    Ruling {
+    ProbeOutput {
         passes: report.status != Status::Fail,
         output: text::inert_lines(&format!("{}{hint}{error}", report.message)),
     }
 }
 
 /// Adds the command's output, unless the message has said it all.
-fn with_output(mut ruling: Ruling, result: &ExecResult) -> Ruling {
+fn with_output(mut probe_output: ProbeOutput, result: &ExecResult) -> ProbeOutput {
     let output = text::inert_lines(result.output.trim());
-    if !output.is_empty() && ruling.output == "ok" {
-        ruling.output = output;
-    } else if !ruling.output.contains(&output) {
-        ruling.output = format!("{}\n{output}", ruling.output);
+    if !output.is_empty() && probe_output.output == "ok" {
+        probe_output.output = output;
+    } else if !probe_output.output.contains(&output) {
+        probe_output.output = format!("{}\n{output}", probe_output.output);
     }
-    ruling
+    probe_output
 }

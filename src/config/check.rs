@@ -10,11 +10,11 @@ use super::{as_text, request_target};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Check {
     pub target: Target,
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Patience {
+pub struct RetryPolicy {
     /// Bounds the check with all its retries.
     #[serde(with = "as_text")]
     pub timeout: Duration,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     as_text,
-    check::{Check, Patience, Pattern, Target},
+    check::{Check, Pattern, RetryPolicy, Target},
 };
 use crate::{
     api::probe::{PerProbe, Probe},
@@ -95,16 +95,16 @@ impl Container {
 }
 
 fn connect_to(readiness: &NamedCheck) -> NamedCheck {
-    let Check { target, patience } = &readiness.check;
-    NamedCheck::nth(Probe::Liveness, 0, Target::Tcp(target.address().clone()), *patience)
+    let Check { target, retry_policy } = &readiness.check;
+    NamedCheck::nth(Probe::Liveness, 0, Target::Tcp(target.address().clone()), *retry_policy)
 }
 
 impl NamedCheck {
     /// Named `ready`, `ready-2` and so on.
-    pub fn nth(probe: Probe, index: usize, target: Target, patience: Patience) -> Self {
+    pub fn nth(probe: Probe, index: usize, target: Target, retry_policy: RetryPolicy) -> Self {
         let word = probe.word();
         let name = if index == 0 { word.to_owned() } else { format!("{word}-{}", index + 1) };
-        Self { name, check: Check { target, patience } }
+        Self { name, check: Check { target, retry_policy } }
     }
 }
 

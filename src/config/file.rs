@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_saphyr::{Error, Location, Spanned};
 
 use super::{
-    check::Patience,
+    check::RetryPolicy,
     container::{self, Container, NamedCheck},
     handler::RawCheck,
     input,
@@ -29,7 +29,7 @@ const SHAPE: &str = "a config is plain YAML or JSON with `version: 1` and `conta
 /// What the flags say, for whatever the file leaves out.
 pub struct Defaults {
     pub app_host: String,
-    pub patience: Patience,
+    pub retry_policy: RetryPolicy,
     pub limits: Limits,
 }
 
@@ -167,7 +167,7 @@ fn checks(probe: Probe, raw: RawChecks, defaults: &Defaults) -> Result<Vec<Named
     for Spanned { value: mut raw, referenced: place, .. } in raw.into_iter().flatten() {
         let given_name = raw.name.take().map(|name| text::one_line(&name, 63));
         let check = raw.into_check(defaults).map_err(|error| at(place, &error))?;
-        let mut named = NamedCheck::nth(probe, checks.len(), check.target, check.patience);
+        let mut named = NamedCheck::nth(probe, checks.len(), check.target, check.retry_policy);
         named.name = given_name.unwrap_or(named.name);
         if checks.iter().any(|earlier| earlier.name == named.name) {
             return Err(at(place, &format!("two checks are named `{}`; rename one", named.name)));

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::{
     Access, Config, Listen,
-    check::{Check, Patience, Pattern, Secret},
+    check::{Check, Pattern, RetryPolicy, Secret},
     container::{Container, NamedCheck, Progress, ProgressSource},
     file::{self, Defaults},
     input, spec,
@@ -24,7 +24,7 @@ use crate::{
 pub const MAX_RETRIES: u32 = 100;
 
 #[derive(Args)]
-pub struct PatienceFlags {
+pub struct RetryFlags {
     /// Time for a check with all its retries; keep it under the probe's timeoutSeconds
     #[arg(long, value_name = "D", default_value = "900ms", value_parser = duration::parse_positive)]
     timeout: Duration,
@@ -34,9 +34,9 @@ pub struct PatienceFlags {
     retries: u32,
 }
 
-impl PatienceFlags {
-    pub fn patience(&self) -> Patience {
-        Patience { timeout: self.timeout, retries: self.retries }
+impl RetryFlags {
+    pub fn retry_policy(&self) -> RetryPolicy {
+        RetryPolicy { timeout: self.timeout, retries: self.retries }
     }
 }
 
@@ -86,7 +86,7 @@ pub struct ServeFlags {
     #[arg(long, value_name = "D", default_value = "100ms", value_parser = duration::parse, help_heading = "Checks")]
     reuse_for: Duration,
     #[command(flatten, next_help_heading = "Checks")]
-    patience: PatienceFlags,
+    retry_policy: RetryFlags,
     #[command(flatten)]
     app_host: AppHostFlag,
 
@@ -188,23 +188,26 @@ impl ServeFlags {
                  with a config; move them into {origin}"
             ));
         }
-        let defaults =
-            Defaults { app_host, patience: self.patience.patience(), limits: from_flags.limits };
+        let defaults = Defaults {
+            app_host,
+            retry_policy: self.retry_policy.retry_policy(),
+            limits: from_flags.limits,
+        };
         file::parse(&text, &defaults).map_err(|error| format!("{origin}: {error}"))
     }
 
     fn container_from_flags(&self) -> Result<Container, String> {
-        let patience = self.patience.patience();
+        let retry_policy = self.retry_policy.retry_policy();
         let checks = |probe: Probe, values: &[String]| -> Result<Vec<NamedCheck>, String> {
             let specs = values.iter().flat_map(|value| spec::split_list(value));
             let named = specs.enumerate().map(|(index, text)| {
                 let target = spec::parse(text).map_err(|e| format!("--{}: {e}", probe.word()))?;
-                Ok(NamedCheck::nth(probe, index, target, patience))
+                Ok(NamedCheck::nth(probe, index, target, retry_policy))
             });
             named.collect()
         };
         let flags = &self.limits;
-        let source = flags.progress.as_deref().map(|text| progress_source(text, patience));
+        let source = flags.progress.as_deref().map(|text| progress_source(text, retry_policy));
         let source = source.transpose().map_err(|error| format!("--progress: {error}"))?;
         Ok(Container {
             name: DEFAULT_CONTAINER.into(),
@@ -226,13 +229,14 @@ impl ServeFlags {
     }
 }
 
-fn progress_source(text: &str, patience: Patience) -> Result<ProgressSource, String> {
+fn progress_source(text: &str, retry_policy: RetryPolicy) -> Result<ProgressSource, String> {
     if !text.starts_with("file:") {
-        return spec::parse(text).map(|target| ProgressSource::Check(Check { target, patience }));
+        return spec::parse(text)
+            .map(|target| ProgressSource::Check(Check { target, retry_policy }));
     }
     let path = text.strip_prefix("file://").filter(|path| path.starts_with('/'));
     let path = path.ok_or("write file:///PATH, with three slashes")?;
-    Ok(ProgressSource::File { path: path.into(), timeout: patience.timeout })
+    Ok(ProgressSource::File { path: path.into(), timeout: retry_policy.timeout })
 }
 
 fn parse_listen(text: &str) -> Result<Listen, String> {

@@ -7,7 +7,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     check::{
-        Address, Check, Expect, Grpc, Header, Http, Location, Patience, Pattern, Secret, Target,
+        Address, Check, Expect, Grpc, Header, Http, Location, Pattern, RetryPolicy, Secret, Target,
         Tls,
     },
     container::{Progress, ProgressSource},
@@ -177,7 +177,7 @@ impl RawCheck {
                 return Err("progress takes a file or a handler, not both".into());
             }
             Some(File { path }) => {
-                ProgressSource::File { path, timeout: self.patience(defaults)?.timeout }
+                ProgressSource::File { path, timeout: self.retry_policy(defaults)?.timeout }
             }
             None => ProgressSource::Check(self.into_check(defaults)?),
         };
@@ -195,7 +195,7 @@ impl RawCheck {
                 "`file` and `pattern` belong under `progress`; for a body, use `expect`".into()
             );
         }
-        let patience = self.patience(defaults)?;
+        let retry_policy = self.retry_policy(defaults)?;
         // Each handler takes the options that it can use. Any left over would be silently ignored.
         let mut tls = self.tls.map(RawTls::validate).transpose()?;
         let mut expect = self.expect.map(RawExpect::validate).transpose()?;
@@ -223,20 +223,20 @@ impl RawCheck {
                 Err("`tls` needs httpGet with `scheme: HTTPS`, or grpc with `mode: TLS`".into())
             }
             (_, Some(_)) => Err("`expect` needs httpGet".into()),
-            (None, None) => Ok(Check { target, patience }),
+            (None, None) => Ok(Check { target, retry_policy }),
         }
     }
 
-    fn patience(&self, defaults: &Defaults) -> Result<Patience, String> {
+    fn retry_policy(&self, defaults: &Defaults) -> Result<RetryPolicy, String> {
         let timeout: Option<Duration> = (self.timeout.as_deref().map(duration::parse_positive))
             .transpose()
             .map_err(|error| format!("timeout: {error}"))?;
         if self.retries > Some(MAX_RETRIES) {
             return Err(format!("retries: at most {MAX_RETRIES}"));
         }
-        Ok(Patience {
-            timeout: timeout.unwrap_or(defaults.patience.timeout),
-            retries: self.retries.unwrap_or(defaults.patience.retries),
+        Ok(RetryPolicy {
+            timeout: timeout.unwrap_or(defaults.retry_policy.timeout),
+            retries: self.retries.unwrap_or(defaults.retry_policy.retries),
         })
     }
 }

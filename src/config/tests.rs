@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::{
-    check::{Patience, Target},
+    check::{RetryPolicy, Target},
     container::Container,
     file::{self, Defaults},
     request_target, spec,
@@ -9,9 +9,9 @@ use super::{
 use crate::{api::probe::Probe, gate::Limits};
 
 fn parse(text: &str) -> Result<Vec<Container>, String> {
-    let patience = Patience { timeout: Duration::from_millis(900), retries: 3 };
+    let retry_policy = RetryPolicy { timeout: Duration::from_millis(900), retries: 3 };
     let limits = Limits { enforce_after: Some(Duration::from_secs(7)), ..Limits::default() };
-    file::parse(text, &Defaults { app_host: "fd00::7".into(), patience, limits })
+    file::parse(text, &Defaults { app_host: "fd00::7".into(), retry_policy, limits })
 }
 
 fn with_check(check: &str) -> String {

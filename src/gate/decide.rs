@@ -17,7 +17,8 @@
 //! the work and after it, because a pause or a restart in the meantime outranks its result.
 
 use super::{
-    Basis, Decision, Fault, Finding, Findings, Gate, Moment, Request, Source, Step, Ticket, Work,
+    Basis, Decision, Fault, Finding, Findings, Gate, MonotonicMs, Request, Source, Step, Ticket,
+    Work,
 };
 use crate::api::{probe::Probe, report::Status};
 
@@ -25,7 +26,7 @@ type Ruling = (Status, Basis);
 
 impl Gate {
     /// A probe has come.
-    pub fn begin(&mut self, request: Request, now: Moment) -> Step {
+    pub fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
         if request == Request::by_command(Probe::Readiness) {
             self.generation.readiness_is_command = true;
         }
@@ -37,7 +38,7 @@ impl Gate {
     }
 
     /// A ticket's work has been done.
-    pub fn finish(&mut self, ticket: Ticket, findings: Findings, now: Moment) -> Step {
+    pub fn finish(&mut self, ticket: Ticket, findings: Findings, now: MonotonicMs) -> Step {
         let finding = match findings {
             Findings::Checked(finding) => finding,
             Findings::Progress(fingerprint) if self.is_current(ticket) && !self.is_latched() => {
@@ -79,7 +80,7 @@ impl Gate {
     }
 
     /// Whether a failure of the app's would fail `/livez` now.
-    pub fn enforces_liveness(&self, now: Moment) -> bool {
+    pub fn enforces_liveness(&self, now: MonotonicMs) -> bool {
         let is_spared = matches!(self.overrule_liveness(now), Some((Status::Warn, _)));
         !is_spared && !self.is_within_startup_period(now)
     }
@@ -93,7 +94,7 @@ impl Gate {
         }
     }
 
-    fn next_step(&self, request: Request, now: Moment) -> Step {
+    fn next_step(&self, request: Request, now: MonotonicMs) -> Step {
         let Request { probe, has_command } = request;
         match self.overrule(probe, now) {
             // The app's command runs as often as it would without us, and may set the latch. The
@@ -133,7 +134,7 @@ impl Gate {
         self.answer(request, ruling, now)
     }
 
-    fn judge(&mut self, ticket: Ticket, finding: Finding, now: Moment) -> Ruling {
+    fn judge(&mut self, ticket: Ticket, finding: Finding, now: MonotonicMs) -> Ruling {
         let probe = ticket.request.probe;
         let is_current = self.is_current(ticket);
         match self.overrule(probe, now) {
@@ -185,7 +186,7 @@ impl Gate {
     }
 
     /// The answer that stands whatever the probe's checks say, if there is one.
-    fn overrule(&self, probe: Probe, now: Moment) -> Option<Ruling> {
+    fn overrule(&self, probe: Probe, now: MonotonicMs) -> Option<Ruling> {
         match probe {
             Probe::Liveness => self.overrule_liveness(now),
             Probe::Readiness if self.drain_at(now).is_some() => {
@@ -202,7 +203,7 @@ impl Gate {
     }
 
     /// Rows 1 to 3.
-    fn overrule_liveness(&self, now: Moment) -> Option<Ruling> {
+    fn overrule_liveness(&self, now: MonotonicMs) -> Option<Ruling> {
         let limits = self.policy.limits;
         let has_passed = |limit: Option<_>| limit.is_some_and(|limit| self.age(now) >= limit);
         // An app that has finished its boot stands still, and can't say so until the delay is over.
@@ -219,9 +220,9 @@ impl Gate {
             None
         } else if let Some(missed) = missed {
             // Without the startup checks we can't tell whether the app is still booting.
-            let is_blind =
+            let lacks_checks =
                 matches!(self.source(Probe::Startup), Source::Unknown | Source::Unavailable);
-            (!is_blind).then_some((Status::Fail, missed))
+            (!lacks_checks).then_some((Status::Fail, missed))
         } else if has_passed(limits.enforce_after) {
             None
         } else {
@@ -243,23 +244,23 @@ impl Gate {
             && (self.generation.startup_command_passed || !self.policy.startup.is_command)
     }
 
-    fn is_delayed(&self, now: Moment) -> bool {
+    fn is_delayed(&self, now: MonotonicMs) -> bool {
         !self.is_latched()
             && now.since(self.generation.started_at) < self.policy.startup.delay
             && !self.has(Fault::StartupDelayIgnored)
     }
 
-    fn is_within_startup_period(&self, now: Moment) -> bool {
+    fn is_within_startup_period(&self, now: MonotonicMs) -> bool {
         let Some(latched_at) = self.generation.latched_at else { return false };
         self.generation.last_passed.liveness.is_none()
             && now.since(latched_at) < self.policy.startup.period
     }
 
-    fn is_booting(&self, now: Moment) -> bool {
+    fn is_booting(&self, now: MonotonicMs) -> bool {
         !self.is_latched() && self.pause_at(now).is_none()
     }
 
-    fn suspects_stall(&self, now: Moment) -> bool {
+    fn suspects_stall(&self, now: MonotonicMs) -> bool {
         self.is_booting(now)
             && self.policy.limits.stall_timeout.is_some_and(|limit| self.quiet_for(now) >= limit)
     }
@@ -268,11 +269,11 @@ impl Gate {
         ticket.generation == self.generation.number
     }
 
-    fn ticket(&self, request: Request, work: Work, now: Moment) -> Ticket {
+    fn ticket(&self, request: Request, work: Work, now: MonotonicMs) -> Ticket {
         Ticket { request, work, generation: self.generation.number, issued_at: now }
     }
 
-    fn answer(&self, request: Request, (status, basis): Ruling, now: Moment) -> Step {
+    fn answer(&self, request: Request, (status, basis): Ruling, now: MonotonicMs) -> Step {
         // Liveness may be the only probe that comes, and it does not wait for a booting app.
         let checks_startup = request.probe == Probe::Liveness
             && matches!(self.source(Probe::Startup), Source::Checks(_))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Moment;
+use super::MonotonicMs;
 use crate::api::probe::{PerProbe, Probe};
 
 /// This is part of the saved gate, so a new field needs a default.
@@ -13,8 +13,8 @@ pub struct Generation {
     /// The count of postStart calls; 0 means that none has come.
     #[serde(rename = "generation")]
     pub number: u64,
-    pub started_at: Moment,
-    pub latched_at: Option<Moment>,
+    pub started_at: MonotonicMs,
+    pub latched_at: Option<MonotonicMs>,
     /// The time spent in pauses that have ended.
     pub(super) paused_ms: u64,
     pub(super) progress: Progress,
@@ -53,7 +53,7 @@ impl Progress {
 }
 
 impl Generation {
-    pub(super) fn new(number: u64, started_at: Moment) -> Self {
+    pub(super) fn new(number: u64, started_at: MonotonicMs) -> Self {
         Self {
             number,
             started_at,

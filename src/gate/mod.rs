@@ -11,7 +11,7 @@
 mod decide;
 mod fault;
 mod generation;
-mod moment;
+mod monotonic;
 mod policy;
 #[cfg(test)]
 mod proof;
@@ -23,7 +23,7 @@ use std::{collections::VecDeque, time::Duration};
 
 pub use fault::Fault;
 pub use generation::Generation;
-pub use moment::Moment;
+pub use monotonic::MonotonicMs;
 pub use policy::{Limits, Policy, Source, StartupProbe};
 use serde::{Deserialize, Serialize};
 pub use step::{Basis, Decision, Finding, Findings, Request, Step, Ticket, Work};
@@ -52,8 +52,8 @@ pub struct Gate {
 /// A pause or a drain.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Hold {
-    pub since: Moment,
-    pub until: Moment,
+    pub since: MonotonicMs,
+    pub until: MonotonicMs,
     pub reason: Option<String>,
 }
 
@@ -64,7 +64,7 @@ pub enum HoldKind {
 }
 
 impl Gate {
-    pub fn new(policy: Policy, now: Moment) -> Self {
+    pub fn new(policy: Policy, now: MonotonicMs) -> Self {
         Self {
             generation: Generation::new(0, now),
             pause: None,
@@ -96,7 +96,7 @@ impl Gate {
 
     /// Starts a new generation, unless this name has done so already. A hook delivers its name
     /// twice, by marker and by call. Pause and drain go on.
-    pub fn reset(&mut self, name: Option<&str>, now: Moment) -> bool {
+    pub fn reset(&mut self, name: Option<&str>, now: MonotonicMs) -> bool {
         let is_known = self.reset_names.iter().any(|known| Some(known.as_str()) == name);
         if is_known && !self.has(Fault::DuplicateResetsAgain) {
             return false;
@@ -120,20 +120,26 @@ impl Gate {
     }
 
     /// How long since progress was last seen to move, less the time paused.
-    pub fn quiet_for(&self, now: Moment) -> Duration {
+    pub fn quiet_for(&self, now: MonotonicMs) -> Duration {
         Duration::from_millis(
             self.age_ms(now).saturating_sub(self.generation.progress.changed_at_ms),
         )
     }
 
     /// Begins a pause or a drain, in place of any earlier one.
-    pub fn hold(&mut self, kind: HoldKind, span: Duration, reason: Option<String>, now: Moment) {
+    pub fn hold(
+        &mut self,
+        kind: HoldKind,
+        span: Duration,
+        reason: Option<String>,
+        now: MonotonicMs,
+    ) {
         self.release(kind, now);
         *self.slot(kind) = Some(Hold { since: now, until: now.after(span), reason });
     }
 
     /// Ends a pause or a drain, and says whether there was one.
-    pub fn release(&mut self, kind: HoldKind, now: Moment) -> bool {
+    pub fn release(&mut self, kind: HoldKind, now: MonotonicMs) -> bool {
         if kind == HoldKind::Pause {
             self.generation.paused_ms = self.paused_ms_at(now);
         }
@@ -141,31 +147,31 @@ impl Gate {
     }
 
     /// Clears a hold that has run out, and says when it did. No verdict depends on this call.
-    pub fn clear_expired(&mut self, kind: HoldKind, now: Moment) -> Option<Moment> {
+    pub fn clear_expired(&mut self, kind: HoldKind, now: MonotonicMs) -> Option<MonotonicMs> {
         let until =
             self.slot(kind).as_ref().map(|hold| hold.until).filter(|until| *until <= now)?;
         self.release(kind, now);
         Some(until)
     }
 
-    pub fn pause_at(&self, now: Moment) -> Option<&Hold> {
+    pub fn pause_at(&self, now: MonotonicMs) -> Option<&Hold> {
         self.pause.as_ref().filter(|hold| now < hold.until || self.has(Fault::PauseNeverEnds))
     }
 
-    pub fn drain_at(&self, now: Moment) -> Option<&Hold> {
+    pub fn drain_at(&self, now: MonotonicMs) -> Option<&Hold> {
         self.drain.as_ref().filter(|hold| now < hold.until)
     }
 
     /// The time since the generation began, less the time paused.
-    pub fn age(&self, now: Moment) -> Duration {
+    pub fn age(&self, now: MonotonicMs) -> Duration {
         Duration::from_millis(self.age_ms(now))
     }
 
-    fn age_ms(&self, now: Moment) -> u64 {
+    fn age_ms(&self, now: MonotonicMs) -> u64 {
         now.ms_since(self.generation.started_at).saturating_sub(self.paused_ms_at(now))
     }
 
-    fn paused_ms_at(&self, now: Moment) -> u64 {
+    fn paused_ms_at(&self, now: MonotonicMs) -> u64 {
         let overlap =
             |hold: &Hold| now.min(hold.until).ms_since(hold.since.max(self.generation.started_at));
         self.generation.paused_ms.saturating_add(self.pause.as_ref().map_or(0, overlap))

@@ -89,8 +89,8 @@ struct Search {
 }
 
 impl World {
-    fn now(&self) -> Moment {
-        Moment(self.tick * 1000)
+    fn now(&self) -> MonotonicMs {
+        MonotonicMs(self.tick * 1000)
     }
 
     fn begin_work(&self, ticket: Ticket) -> Flight {
@@ -101,7 +101,7 @@ impl World {
             (_, App::Booting | App::Hung) => Findings::Checked(Finding::Failed),
         };
         // Nothing that is explored here depends on this time, and it would multiply the states.
-        let ticket = Ticket { issued_at: Moment(u64::MAX), ..ticket };
+        let ticket = Ticket { issued_at: MonotonicMs(u64::MAX), ..ticket };
         Flight { ticket, findings, told_of_run: self.truth.told_of_run }
     }
 
@@ -169,7 +169,7 @@ impl Search {
             generation.last_passed.liveness = None;
         }
         if generation.latched_at.is_some() && world.truth.has_started {
-            generation.latched_at = Some(Moment(0));
+            generation.latched_at = Some(MonotonicMs(0));
             (generation.progress, world.truth.progress_seen) = Default::default();
         }
         world.truth.held[HoldKind::Drain as usize] &= u32::MAX << world.tick;
@@ -319,7 +319,7 @@ impl Search {
             app: App::Booting,
             run: 0,
             progress: false,
-            gate: Gate::new(self.policy, Moment(0)).with_fault(self.fault),
+            gate: Gate::new(self.policy, MonotonicMs(0)).with_fault(self.fault),
             truth: Truth::default(),
             has_hook_run: false,
             flight: None,

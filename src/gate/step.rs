@@ -1,6 +1,6 @@
 //! The words of [`Gate::begin`](super::Gate::begin) and [`Gate::finish`](super::Gate::finish).
 
-use super::Moment;
+use super::MonotonicMs;
 use crate::api::{probe::Probe, report::Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,7 +34,7 @@ pub struct Ticket {
     /// The kubelet keeps probing the old process through a restart, so a result counts only for
     /// the generation that it was begun in.
     pub generation: u64,
-    pub issued_at: Moment,
+    pub issued_at: MonotonicMs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,8 +4,8 @@ use crate::api::{
     report::Status::{self, *},
 };
 
-fn at(seconds: u64) -> Moment {
-    Moment(seconds * 1000)
+fn at(seconds: u64) -> MonotonicMs {
+    MonotonicMs(seconds * 1000)
 }
 
 fn secs(seconds: u64) -> Duration {

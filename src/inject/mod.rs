@@ -6,7 +6,7 @@ mod plan;
 mod workload;
 mod yaml;
 
-pub use plan::settings::{Settings, Written};
+pub use plan::settings::{RawSettings, Settings};
 use serde_json::Value;
 
 use self::yaml::{Documents, ParseError};
@@ -20,7 +20,7 @@ pub struct Job {
 }
 
 pub enum Action {
-    Inject(Written),
+    Inject(RawSettings),
     Eject { without_probes: bool },
 }
 

@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::{
     Action, Job, Note, patch,
     plan::{
-        self, Decision, Get, Problem,
-        settings::{ANNOTATION_PREFIX, Settings, Written},
+        self, Decision, Get, PlanError,
+        settings::{ANNOTATION_PREFIX, RawSettings, Settings},
     },
 };
 use crate::api::text;
@@ -40,7 +40,7 @@ pub fn rewrite(
     list: &Type,
     job: &Job,
     notes: &mut Vec<Note>,
-) -> Result<bool, Problem> {
+) -> Result<bool, PlanError> {
     // The API server leaves the type out of a typed list's items.
     let api_version = object.at("apiVersion").as_str().unwrap_or(&list.api_version).to_owned();
     let kind = object.at("kind").as_str().unwrap_or(list.kind.trim_end_matches("List")).to_owned();
@@ -66,8 +66,9 @@ pub fn rewrite(
         note("left alone: it has no pod template".into(), false);
         return Ok(false);
     };
-    let in_template =
-        |problem: Problem| Problem::new(format!("{pointer}{}", problem.pointer), problem.message);
+    let in_template = |problem: PlanError| {
+        PlanError::new(format!("{pointer}{}", problem.pointer), problem.message)
+    };
     let decision = match &job.action {
         Action::Inject(flags) => annotations(object, pointer)
             .and_then(|own| plan::inject(template, flags, &own).map_err(in_template)),
@@ -75,14 +76,15 @@ pub fn rewrite(
             plan::eject(template, *without_probes).map_err(in_template)
         }
     };
-    let (mut changed, summary) =
-        match decision.map_err(|p| Problem::new(p.pointer, format!("{subject}: {}", p.message)))? {
-            Decision::Change { template, summary } => (template, summary),
-            Decision::Leave { why, is_miss } => {
-                note(format!("left alone: {why}"), is_miss);
-                return Ok(false);
-            }
-        };
+    let (mut changed, summary) = match decision
+        .map_err(|p| PlanError::new(p.pointer, format!("{subject}: {}", p.message)))?
+    {
+        Decision::Change { template, summary } => (template, summary),
+        Decision::Leave { why, is_miss } => {
+            note(format!("left alone: {why}"), is_miss);
+            return Ok(false);
+        }
+    };
     if job.as_patch {
         // The live workload may be the original, or this input if that was injected already.
         if let (Action::Inject(_), Ok(Decision::Change { template: original, .. })) =
@@ -113,7 +115,7 @@ fn rewrite_list(
     of: &Type,
     job: &Job,
     notes: &mut Vec<Note>,
-) -> Result<bool, Problem> {
+) -> Result<bool, PlanError> {
     // A KRM function gets its settings as a ConfigMap beside the items.
     let configured;
     let job = match (&job.action, list.at("functionConfig").at("data")) {
@@ -133,14 +135,14 @@ fn rewrite_list(
         list.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten().enumerate()
     {
         is_changed |= rewrite(item, of, job, notes)
-            .map_err(|p| Problem::new(format!("/items/{index}{}", p.pointer), p.message))?;
+            .map_err(|p| PlanError::new(format!("/items/{index}{}", p.pointer), p.message))?;
     }
     Ok(is_changed)
 }
 
 /// The workload's own, overridden by its template's.
-fn annotations(object: &Value, template: &str) -> Result<Written, Problem> {
-    let mut all = Written::new();
+fn annotations(object: &Value, template: &str) -> Result<RawSettings, PlanError> {
+    let mut all = RawSettings::new();
     for holder in ["", template] {
         let at = format!("{holder}/metadata/annotations");
         all.extend(settings(object.pointer(&at).unwrap_or(&Value::Null), ANNOTATION_PREFIX, &at)?);
@@ -148,7 +150,7 @@ fn annotations(object: &Value, template: &str) -> Result<Written, Problem> {
     Ok(all)
 }
 
-fn settings(map: &Value, prefix: &str, at: &str) -> Result<Written, Problem> {
+fn settings(map: &Value, prefix: &str, at: &str) -> Result<RawSettings, PlanError> {
     let ours = map
         .as_object()
         .into_iter()
@@ -157,9 +159,9 @@ fn settings(map: &Value, prefix: &str, at: &str) -> Result<Written, Problem> {
     let checked = ours.map(|(full_key, key, value)| {
         let setting =
             (key.to_owned(), value.as_str().map_or_else(|| value.to_string(), str::to_owned));
-        match Settings::read(&Written::from([setting.clone()])) {
+        match Settings::read(&RawSettings::from([setting.clone()])) {
             Ok(_) => Ok(setting),
-            Err(error) => Err(Problem::new(
+            Err(error) => Err(PlanError::new(
                 format!("{at}/{}", full_key.replace('/', "~1")),
                 format!("{prefix}{error}"),
             )),

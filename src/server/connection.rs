@@ -19,7 +19,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tower::ServiceExt;
 
-use super::{access::Caller, crowd::Seat};
+use super::{access::Caller, limiter::Permit};
 
 /// To send a whole request, or to begin the next one.
 const MAX_IDLE: Duration = Duration::from_secs(5);
@@ -30,25 +30,25 @@ const MAX_BODY_BYTES: usize = 1024;
 /// Enough for a command's output, escaped as JSON.
 const MAX_CONTROL_BODY_BYTES: usize = 128 * 1024;
 /// Ample for a probe. Reading more from each of thousands would keep the kubelet waiting.
-const MAX_BYTES_IN_A_CROWD: u64 = 4 * 1024;
+const MAX_BYTES_WHEN_HALF_FULL: u64 = 4 * 1024;
 const HTTP2_PREFACE: &[u8] = b"PRI ";
 
 pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
-pub async fn serve(stream: Box<dyn Transport>, caller: Caller, seat: Seat, router: Router) {
-    let seat = Arc::new(seat);
+pub async fn serve(stream: Box<dyn Transport>, caller: Caller, permit: Permit, router: Router) {
+    let permit = Arc::new(permit);
     tokio::select! {
         biased;
-        _ = speak(stream, caller, &seat, router) => {}
-        () = seat.idle_for(MAX_IDLE) => {}
+        _ = serve_connection(stream, caller, &permit, router) => {}
+        () = permit.idle_for(MAX_IDLE) => {}
     }
 }
 
-async fn speak(
+async fn serve_connection(
     mut stream: Box<dyn Transport>,
     caller: Caller,
-    seat: &Arc<Seat>,
+    permit: &Arc<Permit>,
     router: Router,
 ) -> Option<()> {
     // Until something is said, a connection costs only this small buffer.
@@ -57,14 +57,14 @@ async fn speak(
         stream.read_buf(&mut opening).await.ok().filter(|count| *count > 0)?;
     }
     let is_http2 = opening.starts_with(HTTP2_PREFACE);
-    let is_rationed = caller.address.is_some() && seat.is_in_a_crowd();
+    let is_limited = caller.address.is_some() && permit.is_table_half_full();
     let (reader, writer) = tokio::io::split(stream);
-    let reader = reader.take(if is_rationed { MAX_BYTES_IN_A_CROWD } else { u64::MAX });
+    let reader = reader.take(if is_limited { MAX_BYTES_WHEN_HALF_FULL } else { u64::MAX });
     let io = TokioIo::new(tokio::io::join(Cursor::new(opening).chain(reader), writer));
     let service =
-        service_fn(|request| Box::pin(call(request, caller, seat.clone(), router.clone())));
+        service_fn(|request| Box::pin(call(request, caller, permit.clone(), router.clone())));
     if is_http2 {
-        seat.make_room_for_http2();
+        permit.count_as_http2();
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .max_concurrent_streams(MAX_STREAMS)
@@ -82,7 +82,7 @@ async fn speak(
 async fn call(
     request: Request<Incoming>,
     caller: Caller,
-    seat: Arc<Seat>,
+    permit: Arc<Permit>,
     router: Router,
 ) -> Result<Response, Infallible> {
     // The body is read first, so that dribbling one counts as being idle.
@@ -96,7 +96,7 @@ async fn call(
         return Ok(StatusCode::PAYLOAD_TOO_LARGE.into_response());
     };
     head.extensions.insert(caller);
-    let _call = seat.begin_call();
+    let _call = permit.begin_call();
     router.oneshot(Request::from_parts(head, body)).await
 }
 
@@ -118,24 +118,24 @@ mod tests {
     use axum::routing::get;
     use tokio::io::AsyncWriteExt;
 
-    use super::{super::crowd::Crowd, *};
+    use super::{super::limiter::ConnectionLimiter, *};
 
     #[tokio::test(start_paused = true)]
     async fn a_panic_costs_one_connection() {
-        let crowd = Arc::new(Crowd::new());
+        let limiter = Arc::new(ConnectionLimiter::new());
         let handler = async |uri: hyper::Uri| assert_eq!(uri, "/fine", "a planted panic");
         let router = Router::new().fallback(get(handler));
         for (path, is_answered) in [("/other", false), ("/fine", true)] {
             let (mut ours, theirs) = tokio::io::duplex(1024);
-            crowd.admit(None, |seat| {
-                serve(Box::new(theirs), Caller::ON_SOCKET, seat, router.clone())
+            limiter.admit(None, |permit| {
+                serve(Box::new(theirs), Caller::ON_SOCKET, permit, router.clone())
             });
             ours.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
             let mut answer = String::new();
             ours.read_to_string(&mut answer).await.unwrap();
             assert_eq!(answer.contains("200 OK"), is_answered);
         }
-        let no_call_is_left = tokio::time::timeout(MAX_IDLE, crowd.finish_calls());
+        let no_call_is_left = tokio::time::timeout(MAX_IDLE, limiter.finish_calls());
         assert!(no_call_is_left.await.is_ok());
     }
 }

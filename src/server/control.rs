@@ -18,7 +18,7 @@ use super::{
     Server,
     access::has_hook_token,
     refusal::Origin,
-    routes::{Asked, Refusal, json},
+    routes::{Refusal, RequestContext, json},
 };
 use crate::{
     api::{
@@ -57,22 +57,22 @@ pub async fn close_connection(mut response: Response) -> Response {
     response
 }
 
-pub async fn poststart(asked: Asked, headers: HeaderMap) -> Result<Response, Refusal> {
-    let Asked { server, origin, parameters } = &asked;
+pub async fn poststart(context: RequestContext, headers: HeaderMap) -> Result<Response, Refusal> {
+    let RequestContext { server, origin, parameters } = &context;
     if !origin.caller.has_control && !has_hook_token(&server.access, &headers) {
         return Err(if headers.contains_key(AUTHORIZATION) {
-            asked.refuse(Refused::BadToken, "the bearer token does not match --hook-token")
+            context.refuse(Refused::BadToken, "the bearer token does not match --hook-token")
         } else {
-            asked.refuse(
+            context.refuse(
                 Refused::Forbidden,
                 format!("{}, or else the --hook-token", ways_in(server)),
             )
         });
     }
-    let watched = asked.watched()?;
+    let monitor = context.monitor()?;
     let name = parameters.name.as_deref();
     if name.is_some_and(|name| !Marker::is_valid_name(name)) {
-        return Err(asked
+        return Err(context
             .refuse(Refused::BadRequest, "a reset's name is 1 to 64 letters, digits and dashes"));
     }
     // A bad pause must not cost the reset.
@@ -89,21 +89,21 @@ pub async fn poststart(asked: Asked, headers: HeaderMap) -> Result<Response, Ref
         );
         None
     });
-    watched.restart(name, pause);
-    Ok(json(StatusCode::OK, &watched.acknowledge("the latch was reset".into()).await))
+    monitor.restart(name, pause);
+    Ok(json(StatusCode::OK, &monitor.acknowledge("the latch was reset".into()).await))
 }
 
-pub async fn pause(asked: Asked) -> Result<Response, Refusal> {
-    hold(HoldKind::Pause, &asked).await
+pub async fn pause(context: RequestContext) -> Result<Response, Refusal> {
+    hold(HoldKind::Pause, &context).await
 }
 
-pub async fn drain(asked: Asked) -> Result<Response, Refusal> {
-    hold(HoldKind::Drain, &asked).await
+pub async fn drain(context: RequestContext) -> Result<Response, Refusal> {
+    hold(HoldKind::Drain, &context).await
 }
 
-async fn hold(kind: HoldKind, asked: &Asked) -> Result<Response, Refusal> {
-    let watched = asked.watched()?;
-    let span = match asked.parameters.span.as_deref().map(duration::parse_positive) {
+async fn hold(kind: HoldKind, context: &RequestContext) -> Result<Response, Refusal> {
+    let monitor = context.monitor()?;
+    let span = match context.parameters.span.as_deref().map(duration::parse_positive) {
         Some(Ok(span)) if span <= MAX_HOLD => Ok(span),
         Some(Ok(_)) => {
             Err(format!("the maximum is {}; call again before it runs out", rough(MAX_HOLD)))
@@ -111,42 +111,42 @@ async fn hold(kind: HoldKind, asked: &Asked) -> Result<Response, Refusal> {
         Some(Err(error)) => Err(format!("for: {error}")),
         None => Err("say how long, as in ?for=10m".into()),
     };
-    let span = span.map_err(|error| asked.refuse(Refused::BadRequest, error))?;
-    let message = watched.hold(kind, span, asked.parameters.reason.as_deref());
-    Ok(json(StatusCode::OK, &watched.acknowledge(message).await))
+    let span = span.map_err(|error| context.refuse(Refused::BadRequest, error))?;
+    let message = monitor.hold(kind, span, context.parameters.reason.as_deref());
+    Ok(json(StatusCode::OK, &monitor.acknowledge(message).await))
 }
 
-pub async fn resume(asked: Asked) -> Result<Response, Refusal> {
-    let watched = asked.watched()?;
-    let message = watched.resume(asked.parameters.reason.as_deref());
-    Ok(json(StatusCode::OK, &watched.acknowledge(message).await))
+pub async fn resume(context: RequestContext) -> Result<Response, Refusal> {
+    let monitor = context.monitor()?;
+    let message = monitor.resume(context.parameters.reason.as_deref());
+    Ok(json(StatusCode::OK, &monitor.acknowledge(message).await))
 }
 
-pub async fn status(asked: Asked) -> Result<Response, Refusal> {
-    let status = asked.server.sidecar.status(asked.parameters.container.as_deref()).await;
+pub async fn status(context: RequestContext) -> Result<Response, Refusal> {
+    let status = context.server.sidecar.status(context.parameters.container.as_deref()).await;
     Ok(json(
         StatusCode::OK,
-        &status.map_err(|error| asked.refuse(Refused::UnknownContainer, error))?,
+        &status.map_err(|error| context.refuse(Refused::UnknownContainer, error))?,
     ))
 }
 
-pub async fn begin_exec(asked: Asked) -> Result<Response, Refusal> {
-    let (watched, probe, cutoff) = (asked.watched()?, probe_of(&asked)?, asked.cutoff()?);
-    Ok(json(StatusCode::OK, &watched.begin_exec(probe, cutoff).await))
+pub async fn begin_exec(context: RequestContext) -> Result<Response, Refusal> {
+    let (monitor, probe, cutoff) = (context.monitor()?, probe_of(&context)?, context.cutoff()?);
+    Ok(json(StatusCode::OK, &monitor.begin_exec(probe, cutoff).await))
 }
 
-pub async fn end_exec(asked: Asked, body: Bytes) -> Result<Response, Refusal> {
-    let (watched, probe) = (asked.watched()?, probe_of(&asked)?);
+pub async fn end_exec(context: RequestContext, body: Bytes) -> Result<Response, Refusal> {
+    let (monitor, probe) = (context.monitor()?, probe_of(&context)?);
     let result = serde_json::from_slice(&body).map_err(|error| {
-        asked.refuse(Refused::BadRequest, text::one_line(&error.to_string(), 200))
+        context.refuse(Refused::BadRequest, text::one_line(&error.to_string(), 200))
     })?;
-    let verdict = watched.end_exec(probe, &result).await;
-    Ok(json(StatusCode::OK, &verdict.report(watched.name(), Detail::Full)))
+    let verdict = monitor.end_exec(probe, &result).await;
+    Ok(json(StatusCode::OK, &verdict.report(monitor.name(), Detail::Full)))
 }
 
-fn probe_of(asked: &Asked) -> Result<Probe, Refusal> {
-    asked
+fn probe_of(context: &RequestContext) -> Result<Probe, Refusal> {
+    context
         .parameters
         .probe
-        .ok_or_else(|| asked.refuse(Refused::BadRequest, "name the probe, as in ?probe=liveness"))
+        .ok_or_else(|| context.refuse(Refused::BadRequest, "name the probe, as in ?probe=liveness"))
 }

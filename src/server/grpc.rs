@@ -68,12 +68,12 @@ impl Health for Service {
                     ),
                 )
             })?;
-        let watched = self
+        let monitor = self
             .server
             .sidecar
             .find(container)
             .map_err(|error| not_found(Refused::UnknownContainer, error))?;
-        let verdict = watched.probe(probe, Cutoff::Never).await;
+        let verdict = monitor.probe(probe, Cutoff::Never).await;
         match verdict.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.
             report::Status::Fail => Err(Status::unavailable(

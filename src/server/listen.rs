@@ -14,7 +14,7 @@ use tokio::{
     sync::mpsc::UnboundedReceiver,
 };
 
-use super::{Server, access::Caller, connection, crowd::Crowd, routes};
+use super::{Server, access::Caller, connection, limiter::ConnectionLimiter, routes};
 use crate::{config::Listen, state::Folder};
 
 const BACKLOG: i32 = 4096;
@@ -80,7 +80,7 @@ pub async fn accept(
     mut socket: Option<UnixListener>,
     mut new_sockets: UnboundedReceiver<unix::net::UnixListener>,
     server: Arc<Server>,
-    crowd: Arc<Crowd>,
+    limiter: Arc<ConnectionLimiter>,
 ) {
     let router = routes::router(server.clone());
     let mut yet_to_report = server.supervisor.as_ref();
@@ -98,23 +98,23 @@ pub async fn accept(
             }
             accepted = port.accept() => accepted.map(|(stream, peer)| {
                 let caller = Caller::on_port(&server.access, peer, || stream.local_addr());
-                crowd.admit(caller.address, |seat| connection::serve(Box::new(stream), caller, seat, router.clone()));
+                limiter.admit(caller.address, |permit| connection::serve(Box::new(stream), caller, permit, router.clone()));
             }),
             accepted = on_socket => accepted.map(|(stream, _)| {
-                crowd.admit(None, |seat| connection::serve(Box::new(stream), Caller::ON_SOCKET, seat, router.clone()));
+                limiter.admit(None, |permit| connection::serve(Box::new(stream), Caller::ON_SOCKET, permit, router.clone()));
             }),
         };
         if let Some(supervisor) = yet_to_report.take() {
             supervisor.report_serving();
         }
         match accepted {
-            // Those already in get their turn before newcomers can push them out.
-            Ok(()) if crowd.is_busy() => tokio::task::yield_now().await,
+            // Open connections get their turn before new ones can evict them.
+            Ok(()) if limiter.is_busy() => tokio::task::yield_now().await,
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             // Out of descriptors or memory. Free some, and do not spin.
             Err(_) => {
-                crowd.evict_one();
+                limiter.evict_one();
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
         }

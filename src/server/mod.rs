@@ -3,8 +3,8 @@
 mod access;
 mod connection;
 mod control;
-mod crowd;
 mod grpc;
+mod limiter;
 mod listen;
 mod probes;
 mod refusal;
@@ -23,15 +23,15 @@ use tokio::{
 };
 
 use self::{
-    crowd::Crowd, listen::Listeners, refusal::Refusals, repair::Repairer, signals::Signals,
-    supervise::Supervisor,
+    limiter::ConnectionLimiter, listen::Listeners, refusal::Refusals, repair::Repairer,
+    signals::Signals, supervise::Supervisor,
 };
 use crate::{
     api::{VERSION, cause::Cause, duration::rough},
     check,
     config::{
         Access, Config,
-        check::{Check, Patience, Target},
+        check::{Check, RetryPolicy, Target},
         container::Container,
     },
     sidecar::{Sidecar, Start},
@@ -103,9 +103,9 @@ async fn serve_on(
         repairer,
         supervisor,
     });
-    let crowd = Arc::new(Crowd::new());
+    let limiter = Arc::new(ConnectionLimiter::new());
     let accepting =
-        tokio::spawn(listen::accept(port, socket, new_sockets, server.clone(), crowd.clone()));
+        tokio::spawn(listen::accept(port, socket, new_sockets, server.clone(), limiter.clone()));
 
     // The parent's socket is the first one, which an earlier worker may have had to replace.
     if start == Start::Replacement {
@@ -127,9 +127,9 @@ async fn serve_on(
         }
     }
     accepting.abort();
-    crowd.finish_calls().await;
+    limiter.finish_calls().await;
     let flushes =
-        server.sidecar.containers.iter().map(|watched| watched.flush(Duration::from_secs(1)));
+        server.sidecar.containers.iter().map(|monitor| monitor.flush(Duration::from_secs(1)));
     futures_util::future::join_all(flushes).await;
     tracing::info!("stopped");
     Ok(())
@@ -137,9 +137,9 @@ async fn serve_on(
 
 /// A classic sidecar is signalled together with the app, whose readiness is still being probed.
 async fn app_has_gone(sidecar: &Sidecar) {
-    let patience = Patience { timeout: Duration::from_secs(1), retries: 0 };
+    let retry_policy = RetryPolicy { timeout: Duration::from_secs(1), retries: 0 };
     for address in sidecar.app_addresses() {
-        let check = Check { target: Target::Tcp(address), patience };
+        let check = Check { target: Target::Tcp(address), retry_policy };
         while check::run(&check).await.reason.is_none_or(|reason| reason.cause == Cause::Timeout) {
             sleep(Duration::from_millis(200)).await;
         }

@@ -8,18 +8,19 @@ use axum::{
     response::{IntoResponse, Response},
 };
 
-use super::routes::{Asked, Refusal, json};
+use super::routes::{Refusal, RequestContext, json};
 use crate::api::{
     probe::Probe,
     report::{Report, Status},
 };
 
-pub async fn answer(probe: Probe, asked: Asked) -> Result<Response, Refusal> {
-    let watched = asked.watched()?;
-    let verdict = watched.probe(probe, asked.cutoff()?).await;
-    let report = verdict.report(watched.name(), asked.origin.caller.detail(&asked.server.access));
+pub async fn answer(probe: Probe, context: RequestContext) -> Result<Response, Refusal> {
+    let monitor = context.monitor()?;
+    let verdict = monitor.probe(probe, context.cutoff()?).await;
+    let report =
+        verdict.report(monitor.name(), context.origin.caller.detail(&context.server.access));
     let code = StatusCode::from_u16(verdict.http_code()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
-    let mut response = match asked.parameters.verbose {
+    let mut response = match context.parameters.verbose {
         Some(_) => (code, [(X_CONTENT_TYPE_OPTIONS, "nosniff")], verbose(&report)).into_response(),
         None => json(code, &report),
     };

@@ -26,11 +26,11 @@ const LINES_A_MINUTE: u32 = 20;
 
 pub struct Refusals {
     metrics: Arc<Metrics>,
-    hook_ration: Mutex<Ration>,
-    other_ration: Mutex<Ration>,
+    hook_ration: Mutex<LogRateLimit>,
+    other_ration: Mutex<LogRateLimit>,
 }
 
-struct Ration {
+struct LogRateLimit {
     since: Instant,
     used: u32,
 }
@@ -69,8 +69,8 @@ impl Origin {
 
 impl Refusals {
     pub fn new(metrics: Arc<Metrics>) -> Self {
-        let ration = || Mutex::new(Ration { since: Instant::now(), used: 0 });
-        Self { metrics, hook_ration: ration(), other_ration: ration() }
+        let rate_limit = || Mutex::new(LogRateLimit { since: Instant::now(), used: 0 });
+        Self { metrics, hook_ration: rate_limit(), other_ration: rate_limit() }
     }
 
     pub fn refuse(&self, origin: &Origin, reason: Refused, message: impl Into<String>) -> Response {
@@ -94,16 +94,16 @@ impl Refusals {
 
     pub fn record(&self, origin: &Origin, reason: Refused, message: &str) {
         self.metrics.count_refusal(origin.call, reason);
-        let mut ration =
+        let mut rate_limit =
             lock(if origin.call == Call::Hook { &self.hook_ration } else { &self.other_ration });
-        if ration.since.elapsed() >= Duration::from_secs(60) {
-            *ration = Ration { since: Instant::now(), used: 0 };
+        if rate_limit.since.elapsed() >= Duration::from_secs(60) {
+            *rate_limit = LogRateLimit { since: Instant::now(), used: 0 };
         }
-        ration.used = ration.used.saturating_add(1);
-        if ration.used > LINES_A_MINUTE {
+        rate_limit.used = rate_limit.used.saturating_add(1);
+        if rate_limit.used > LINES_A_MINUTE {
             return;
         }
-        let more = if ration.used == LINES_A_MINUTE {
+        let more = if rate_limit.used == LINES_A_MINUTE {
             " (further refusals this minute are only counted)"
         } else {
             ""

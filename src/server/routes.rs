@@ -17,7 +17,7 @@ use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 use super::{Server, control, grpc, probes, refusal::Origin};
 use crate::{
     api::{duration, probe::Probe, routes, text},
-    sidecar::{Cutoff, Watched, metrics::Refused},
+    sidecar::{ContainerMonitor, Cutoff, metrics::Refused},
 };
 
 /// A caller that is told to go at once can ask again at once, so strangers are slowed down.
@@ -27,7 +27,7 @@ const MIN_WITHIN_WITHOUT_CONTROL: Duration = Duration::from_millis(500);
 const SAVE_WAIT: Duration = Duration::from_millis(250);
 
 pub fn router(server: Arc<Server>) -> Router {
-    let probe = |probe| get(move |asked| probes::answer(probe, asked));
+    let probe = |probe| get(move |context| probes::answer(probe, context));
     let control = Router::new()
         .route(routes::PAUSE, post(control::pause))
         .route(routes::DRAIN, post(control::drain))
@@ -82,8 +82,8 @@ pub struct Parameters {
     pub probe: Option<Probe>,
 }
 
-/// A request, read.
-pub struct Asked {
+/// What every handler needs: the server, who is calling, and the parsed query.
+pub struct RequestContext {
     pub server: Arc<Server>,
     pub origin: Origin,
     pub parameters: Parameters,
@@ -98,7 +98,7 @@ impl IntoResponse for Refusal {
     }
 }
 
-impl FromRequestParts<Arc<Server>> for Asked {
+impl FromRequestParts<Arc<Server>> for RequestContext {
     type Rejection = Response;
 
     async fn from_request_parts(head: &mut Parts, server: &Arc<Server>) -> Result<Self, Response> {
@@ -114,12 +114,12 @@ impl FromRequestParts<Arc<Server>> for Asked {
     }
 }
 
-impl Asked {
+impl RequestContext {
     pub fn refuse(&self, reason: Refused, message: impl Into<String>) -> Refusal {
         Refusal(Box::new(self.server.refusals.refuse(&self.origin, reason, message)))
     }
 
-    pub fn watched(&self) -> Result<&Arc<Watched>, Refusal> {
+    pub fn monitor(&self) -> Result<&Arc<ContainerMonitor>, Refusal> {
         let found = self.server.sidecar.find(self.parameters.container.as_deref());
         found.map_err(|error| self.refuse(Refused::UnknownContainer, error))
     }

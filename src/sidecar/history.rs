@@ -12,7 +12,7 @@ use crate::{
         report::{Detail, Status},
         status,
     },
-    gate::{Gate, Generation, Moment},
+    gate::{Gate, Generation, MonotonicMs},
 };
 
 const MAX_CHANGES: usize = 32;
@@ -33,7 +33,7 @@ pub struct History {
     last_failure: Option<Failure>,
     /// When the sidecar came back, if it has answered no startup or liveness probe since. The
     /// kubelet sends none to a container that it has decided to restart.
-    outage_ended_at: Option<Moment>,
+    outage_ended_at: Option<MonotonicMs>,
     past_boots: VecDeque<Boot>,
     timeline: VecDeque<Change>,
 }
@@ -43,15 +43,15 @@ struct Failure {
     probe: Probe,
     cause: Cause,
     message: String,
-    at: Moment,
+    at: MonotonicMs,
     recovered: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Boot {
     generation: u64,
-    started_at: Moment,
-    latched_at: Option<Moment>,
+    started_at: MonotonicMs,
+    latched_at: Option<MonotonicMs>,
     last_failure: Option<Failure>,
     #[serde(default)]
     sidecar_was_down: bool,
@@ -60,8 +60,8 @@ struct Boot {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Change {
     message: String,
-    at: Moment,
-    first_at: Moment,
+    at: MonotonicMs,
+    first_at: MonotonicMs,
     count: u64,
 }
 
@@ -72,7 +72,7 @@ pub fn wording(text: &str) -> impl Iterator<Item = &str> {
 }
 
 impl History {
-    pub fn note(&mut self, message: String, at: Moment) {
+    pub fn note(&mut self, message: String, at: MonotonicMs) {
         self.timeline.push_back(Change { message, at, first_at: at, count: 1 });
         if self.timeline.len() > MAX_CHANGES {
             self.timeline.pop_front();
@@ -80,7 +80,7 @@ impl History {
     }
 
     /// Moves a recent entry that says the same to the end, instead of adding another.
-    pub fn note_folding(&mut self, message: String, since: Moment, at: Moment) {
+    pub fn note_folding(&mut self, message: String, since: MonotonicMs, at: MonotonicMs) {
         let recent = self.timeline.iter().enumerate().rev().take(FOLD_DEPTH);
         let mut this_boot = recent.take_while(|(_, change)| change.at >= since);
         let twin = this_boot.find(|(_, change)| wording(&change.message).eq(wording(&message)));
@@ -95,7 +95,7 @@ impl History {
         }
     }
 
-    pub fn note_outage(&mut self, ended_at: Moment) {
+    pub fn note_outage(&mut self, ended_at: MonotonicMs) {
         self.outage_ended_at = Some(ended_at);
     }
 
@@ -108,7 +108,7 @@ impl History {
         }
     }
 
-    pub fn track_failure(&mut self, verdict: &Verdict, at: Moment) {
+    pub fn track_failure(&mut self, verdict: &Verdict, at: MonotonicMs) {
         if verdict.probe != Probe::Readiness {
             self.outage_ended_at = None;
         }
@@ -134,7 +134,7 @@ impl History {
     }
 
     /// Files a generation among the past boots, and says what ended it, if that is known.
-    pub fn close_boot(&mut self, ended: &Generation, now: Moment) -> Option<String> {
+    pub fn close_boot(&mut self, ended: &Generation, now: MonotonicMs) -> Option<String> {
         let mut boot = self.current_boot(ended);
         let standing = boot.last_failure.clone().filter(|failure| !failure.recovered);
         let is_explained =
@@ -167,7 +167,7 @@ impl History {
         Boot { generation: number, started_at, latched_at, last_failure, sidecar_was_down: false }
     }
 
-    pub fn boots(&self, gate: &Gate, now: Moment) -> Vec<status::Boot> {
+    pub fn boots(&self, gate: &Gate, now: MonotonicMs) -> Vec<status::Boot> {
         let boots = self.past_boots.iter().cloned().chain([self.current_boot(gate.generation())]);
         let shown = boots.map(|boot| status::Boot {
             generation: boot.generation,
@@ -187,7 +187,7 @@ impl History {
         shown.collect()
     }
 
-    pub fn timeline(&self, now: Moment) -> Vec<status::Change> {
+    pub fn timeline(&self, now: MonotonicMs) -> Vec<status::Change> {
         let shown = self.timeline.iter().map(|change| status::Change {
             message: change.message.clone(),
             ago_ms: now.ms_since(change.at),

@@ -8,7 +8,7 @@ use super::{Sidecar, Verdict};
 use crate::{
     api::{VERSION, probe::Probe},
     check::Outcome,
-    gate::{Gate, Hold, Moment},
+    gate::{Gate, Hold, MonotonicMs},
 };
 
 const DURATION_BUCKETS: [f64; 9] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
@@ -69,7 +69,7 @@ pub struct Metrics {
     refusals: IntCounterVec,
 }
 
-type Reading = fn(&Gate, Moment) -> Option<f64>;
+type Reading = fn(&Gate, MonotonicMs) -> Option<f64>;
 
 /// Read from each gate when we are scraped.
 const GAUGES: [(&str, &str, Reading); 6] = [
@@ -101,7 +101,7 @@ const GAUGES: [(&str, &str, Reading); 6] = [
     }),
 ];
 
-fn seconds_left(hold: Option<&Hold>, now: Moment) -> f64 {
+fn seconds_left(hold: Option<&Hold>, now: MonotonicMs) -> f64 {
     hold.map_or(0.0, |hold| hold.until.since(now).as_secs_f64())
 }
 
@@ -176,9 +176,9 @@ impl Sidecar {
         registry.register(Box::new(build))?;
         for (name, help, read) in GAUGES {
             let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
-            for watched in &self.containers {
-                if let Some(value) = watched.with_memory(|memory, now| read(&memory.gate, now)) {
-                    gauge.with_label_values(&[watched.name()]).set(value);
+            for monitor in &self.containers {
+                if let Some(value) = monitor.with_state(|state, now| read(&state.gate, now)) {
+                    gauge.with_label_values(&[monitor.name()]).set(value);
                 }
             }
             registry.register(Box::new(gauge))?;

@@ -1,16 +1,16 @@
 //! Does what the gates ask: runs and shares checks, words the answers, and keeps history and
 //! metrics. It decides nothing about a probe.
 
-mod alone;
 mod control;
-mod flight;
 mod history;
 pub mod metrics;
+mod monitor;
 mod probes;
 mod saver;
+mod single_flight;
+mod standalone;
 mod status;
 mod verdict;
-mod watched;
 mod wording;
 mod work;
 
@@ -21,12 +21,12 @@ use std::{
     time::Duration,
 };
 
-pub use alone::Alone;
 pub use history::History;
+pub use monitor::ContainerMonitor;
 pub use probes::Cutoff;
 pub use saver::Start;
+pub use standalone::Standalone;
 pub use verdict::Verdict;
-pub use watched::Watched;
 
 use self::metrics::Metrics;
 use crate::{
@@ -36,7 +36,7 @@ use crate::{
 };
 
 pub struct Sidecar {
-    pub containers: Vec<Arc<Watched>>,
+    pub containers: Vec<Arc<ContainerMonitor>>,
     pub metrics: Arc<Metrics>,
     folder: Option<Folder>,
     /// Files in the markers' folder that fit no gate and can't be removed.
@@ -53,7 +53,13 @@ impl Sidecar {
         let metrics = Arc::new(Metrics::new()?);
         let watch = |container| {
             let restored = saver::restore(folder.as_ref(), &container, start);
-            Watched::start(container, restored, reuse_for, folder.as_ref(), metrics.clone())
+            ContainerMonitor::start(
+                container,
+                restored,
+                reuse_for,
+                folder.as_ref(),
+                metrics.clone(),
+            )
         };
         let containers = containers.into_iter().map(watch).collect();
         let sidecar = Self { containers, metrics, folder, stray_messages: Mutex::default() };
@@ -69,7 +75,7 @@ impl Sidecar {
         let Ok(messages) = folder.messages() else { return false };
         for message in messages {
             match self.find(message.container()) {
-                Ok(watched) => watched.take_in(&message),
+                Ok(monitor) => monitor.take_in(&message),
                 Err(_) if lock(&self.stray_messages).contains(&message.file_name) => {}
                 Err(error) => {
                     tracing::error!("a postStart hook left a marker that fits no gate: {error}");
@@ -85,19 +91,19 @@ impl Sidecar {
     }
 
     /// Puts back any saved gate or checks that have been removed or changed.
-    pub async fn repair_files(&self, patience: Duration) {
-        let repairs = self.containers.iter().map(|watched| watched.repair_files(patience));
+    pub async fn repair_files(&self, limit: Duration) {
+        let repairs = self.containers.iter().map(|monitor| monitor.repair_files(limit));
         futures_util::future::join_all(repairs).await;
     }
 
-    pub fn find(&self, name: Option<&str>) -> Result<&Arc<Watched>, String> {
+    pub fn find(&self, name: Option<&str>) -> Result<&Arc<ContainerMonitor>, String> {
         let found = match (name, self.containers.as_slice()) {
             (None, [only]) => Some(only),
             (None, _) => None,
-            (Some(name), all) => all.iter().find(|watched| watched.name() == name),
+            (Some(name), all) => all.iter().find(|monitor| monitor.name() == name),
         };
         found.ok_or_else(|| {
-            let known = self.containers.iter().map(|watched| watched.name()).collect::<Vec<_>>().join(", ");
+            let known = self.containers.iter().map(|monitor| monitor.name()).collect::<Vec<_>>().join(", ");
             match name {
                 Some(name) => format!("no container is named `{}`; this sidecar watches: {known}", text::one_line(name, 63)),
                 None => format!("name a container with ?container= or --container; this sidecar watches: {known}"),
@@ -108,7 +114,7 @@ impl Sidecar {
     /// Where the apps listen, as far as the checks tell.
     pub fn app_addresses(&self) -> Vec<Address> {
         let mut addresses = Vec::new();
-        for address in self.containers.iter().flat_map(|watched| watched.addresses()) {
+        for address in self.containers.iter().flat_map(|monitor| monitor.addresses()) {
             if !addresses.contains(address) {
                 addresses.push(address.clone());
             }

@@ -5,15 +5,15 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::{BoxFuture, join_all};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Verdict, Watched, verdict::Results, watched::Memory, work::Found};
+use super::{ContainerMonitor, Verdict, monitor::MonitorState, verdict::Results, work::Found};
 use crate::{
     api::{
         control::{ExecResult, ExecStep},
         probe::Probe,
         report::Detail,
     },
-    check::{self, progress::Unseen},
-    gate::{Moment, Request, Step, Ticket, Work},
+    check::{self, progress::SampleError},
+    gate::{MonotonicMs, Request, Step, Ticket, Work},
     state,
 };
 
@@ -39,12 +39,12 @@ enum Next {
 
 /// Work that a caller is waiting for. If the caller leaves, it is finished in the background.
 struct Awaited<'a> {
-    watched: &'a Arc<Watched>,
+    monitor: &'a Arc<ContainerMonitor>,
     ticket: Ticket,
     work: Option<BoxFuture<'static, Found>>,
 }
 
-impl Watched {
+impl ContainerMonitor {
     pub async fn probe(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> Verdict {
         let mut next = self.begin(Request::by_checks(probe));
         loop {
@@ -81,7 +81,7 @@ impl Watched {
             request: Request::by_command(probe),
             work: Work::Command,
             generation: result.generation,
-            issued_at: Moment(state::now().0.saturating_sub(result.duration_ms)),
+            issued_at: MonotonicMs(state::now().0.saturating_sub(result.duration_ms)),
         };
         let mut next = self.finish_and_save(ticket, Found::Results(results)).await;
         loop {
@@ -98,19 +98,19 @@ impl Watched {
     }
 
     fn begin(self: &Arc<Self>, request: Request) -> Next {
-        self.with_memory(|memory, now| {
-            let before = *memory.gate.generation();
-            let step = memory.gate.begin(request, now);
-            if *memory.gate.generation() != before {
+        self.with_state(|state, now| {
+            let before = *state.gate.generation();
+            let step = state.gate.begin(request, now);
+            if *state.gate.generation() != before {
                 self.changed();
             }
-            self.take_step(memory, request.probe, step, Results::default(), now)
+            self.take_step(state, request.probe, step, Results::default(), now)
         })
     }
 
     async fn carry_out(self: &Arc<Self>, ticket: Ticket, cutoff: Cutoff) -> Next {
         let started = Instant::now();
-        let mut awaited = Awaited { watched: self, ticket, work: None };
+        let mut awaited = Awaited { monitor: self, ticket, work: None };
         let work = awaited.work.insert(self.start_work(ticket));
         let found = match cutoff {
             Cutoff::Never => Some(work.await),
@@ -121,25 +121,25 @@ impl Watched {
             return self.finish_and_save(ticket, found).await;
         }
         let found = self.found_in_no_time(ticket.work, cutoff, started.elapsed());
-        self.with_memory(|memory, now| {
-            match memory.gate.clone().finish(ticket, found.findings(), now) {
+        self.with_state(|state, now| {
+            match state.gate.clone().finish(ticket, found.findings(), now) {
                 Step::Run(ticket) => Next::Run(ticket),
                 Step::Answer(_) if ticket.work == Work::Progress => {
-                    self.finish(memory, ticket, found, now)
+                    self.finish(state, ticket, found, now)
                 }
                 Step::Answer(decision) => {
                     let (probe, results) = (ticket.request.probe, found.into_results());
-                    Next::Answer(self.word(memory, probe, decision, results, now).into())
+                    Next::Answer(self.word(state, probe, decision, results, now).into())
                 }
             }
         })
     }
 
     async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, found: Found) -> Next {
-        let (next, has_latched) = self.with_memory(|memory, now| {
-            let was_latched = memory.gate.is_latched();
-            let next = self.finish(memory, ticket, found, now);
-            (next, memory.gate.is_latched() && !was_latched)
+        let (next, has_latched) = self.with_state(|state, now| {
+            let was_latched = state.gate.is_latched();
+            let next = self.finish(state, ticket, found, now);
+            (next, state.gate.is_latched() && !was_latched)
         });
         if has_latched {
             self.flush(LATCH_SAVE_WAIT).await;
@@ -150,41 +150,47 @@ impl Watched {
     /// Decides and records under one lock, so that no reset can come between the two.
     fn finish(
         self: &Arc<Self>,
-        memory: &mut Memory,
+        state: &mut MonitorState,
         ticket: Ticket,
         found: Found,
-        now: Moment,
+        now: MonotonicMs,
     ) -> Next {
-        let step = self.tell_gate(memory, ticket, &found, now);
-        self.take_step(memory, ticket.request.probe, step, found.into_results(), now)
+        let step = self.tell_gate(state, ticket, &found, now);
+        self.take_step(state, ticket.request.probe, step, found.into_results(), now)
     }
 
     /// Gives the findings to the gate, and keeps the words that later answers will need.
-    fn tell_gate(&self, memory: &mut Memory, ticket: Ticket, found: &Found, now: Moment) -> Step {
-        let before = *memory.gate.generation();
-        let follows_boot = memory.gate.can_latch(ticket) && !memory.gate.is_latched();
-        let step = memory.gate.finish(ticket, found.findings(), now);
-        let after = *memory.gate.generation();
+    fn tell_gate(
+        &self,
+        state: &mut MonitorState,
+        ticket: Ticket,
+        found: &Found,
+        now: MonotonicMs,
+    ) -> Step {
+        let before = *state.gate.generation();
+        let follows_boot = state.gate.can_latch(ticket) && !state.gate.is_latched();
+        let step = state.gate.finish(ticket, found.findings(), now);
+        let after = *state.gate.generation();
         match found {
             _ if ticket.generation != after.number => {}
             Found::Results(results) => {
                 if follows_boot {
-                    memory.seen.waiting_for = results.clone();
+                    state.observed.waiting_for = results.clone();
                 }
                 if ticket.work == Work::Command && ticket.request.probe == Probe::Readiness {
-                    memory.seen.readiness_command = Some(results.clone());
+                    state.observed.readiness_command = Some(results.clone());
                 }
             }
-            Found::Progress(Ok(sight)) => {
-                memory.seen.unseen = None;
-                if !before.shows_progress(sight.fingerprint) {
-                    memory.history.progress = Some(sight.quote.clone());
+            Found::Progress(Ok(sample)) => {
+                state.observed.sample_error = None;
+                if !before.shows_progress(sample.fingerprint) {
+                    state.history.progress = Some(sample.quote.clone());
                 }
             }
-            Found::Progress(Err(unseen)) => {
-                let earlier = memory.seen.unseen.replace(unseen.clone());
-                if let Unseen::Blind(why) = unseen
-                    && earlier.as_ref() != Some(unseen)
+            Found::Progress(Err(sample_error)) => {
+                let earlier = state.observed.sample_error.replace(sample_error.clone());
+                if let SampleError::Unreadable(why) = sample_error
+                    && earlier.as_ref() != Some(sample_error)
                 {
                     let container = self.name();
                     tracing::error!(container, "the stall timeout can't act, because {why}");
@@ -193,7 +199,7 @@ impl Watched {
             Found::Nothing => {}
         }
         if after.latched_at != before.latched_at {
-            self.announce_latch(memory, now);
+            self.announce_latch(state, now);
         } else if after != before {
             self.changed();
         }
@@ -202,11 +208,11 @@ impl Watched {
 
     fn take_step(
         self: &Arc<Self>,
-        memory: &mut Memory,
+        state: &mut MonitorState,
         probe: Probe,
         step: Step,
         results: Results,
-        now: Moment,
+        now: MonotonicMs,
     ) -> Next {
         let decision = match step {
             Step::Run(ticket) => return Next::Run(ticket),
@@ -215,8 +221,8 @@ impl Watched {
         for ticket in decision.background.into_iter().flatten() {
             self.in_background(ticket, false, || self.start_work(ticket));
         }
-        let verdict = self.word(memory, probe, decision, results, now);
-        self.record(memory, &verdict, now);
+        let verdict = self.word(state, probe, decision, results, now);
+        self.record(state, &verdict, now);
         Next::Answer(verdict.into())
     }
 
@@ -229,14 +235,14 @@ impl Watched {
         start: impl FnOnce() -> BoxFuture<'static, Found>,
     ) {
         let Ok(slot) = self.workers.slot(ticket.work).clone().try_lock_owned() else { return };
-        let (watched, work) = (self.clone(), start());
+        let (monitor, work) = (self.clone(), start());
         tokio::spawn(async move {
             let found = work.await;
-            watched.with_memory(|memory, now| {
+            monitor.with_state(|state, now| {
                 if records_answer {
-                    watched.finish(memory, ticket, found, now);
+                    monitor.finish(state, ticket, found, now);
                 } else {
-                    watched.tell_gate(memory, ticket, &found, now);
+                    monitor.tell_gate(state, ticket, &found, now);
                 }
             });
             drop(slot);
@@ -249,7 +255,7 @@ impl Drop for Awaited<'_> {
         if let Some(work) = self.work.take() {
             // After a look at progress the probe goes on, and will record an answer of its own.
             let records_answer = self.ticket.work != Work::Progress;
-            self.watched.in_background(self.ticket, records_answer, || work);
+            self.monitor.in_background(self.ticket, records_answer, || work);
         }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::{sync::watch, time::timeout};
 
-use super::{History, Watched, lock};
+use super::{ContainerMonitor, History, lock};
 use crate::{
     config::container::Container,
     gate::Gate,
@@ -49,15 +49,15 @@ impl Saver {
     }
 
     /// Whether every change so far is on disk within that time.
-    pub async fn flush(&self, patience: Duration) -> bool {
+    pub async fn flush(&self, limit: Duration) -> bool {
         let wanted = *self.wanted.borrow();
         let mut written = self.written.subscribe();
-        let caught_up = timeout(patience, written.wait_for(|(change, _)| *change >= wanted)).await;
+        let caught_up = timeout(limit, written.wait_for(|(change, _)| *change >= wanted)).await;
         caught_up.is_ok_and(|written| written.is_ok_and(|written| written.1))
     }
 
     /// One write at a time, each of the newest state, so an old one can't overtake a new one.
-    pub async fn run(self: Arc<Self>, watched: Arc<Watched>) {
+    pub async fn run(self: Arc<Self>, monitor: Arc<ContainerMonitor>) {
         let mut wanted = self.wanted.subscribe();
         loop {
             let (done, was_working) = *self.written.borrow();
@@ -65,14 +65,14 @@ impl Saver {
             else {
                 return;
             };
-            let (saved, messages) = watched.snapshot();
-            let (saver, watched_there) = (self.clone(), watched.clone());
-            let write = move || saver.write(&watched_there.config, &saved, messages);
+            let (saved, messages) = monitor.snapshot();
+            let (saver, monitor_there) = (self.clone(), monitor.clone());
+            let write = move || saver.write(&monitor_there.config, &saved, messages);
             let result = tokio::task::spawn_blocking(write).await.unwrap_or_else(|e| Err(e.into()));
-            let container = watched.name();
+            let container = monitor.name();
             match &result {
                 Ok(removed) => {
-                    watched.forget_messages(removed);
+                    monitor.forget_messages(removed);
                     if !was_working {
                         tracing::info!(container, "the gate is being saved again");
                     }

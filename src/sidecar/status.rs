@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
-use super::{Cutoff, Sidecar, Verdict, Watched, verdict::Results, watched::Memory};
+use super::{ContainerMonitor, Cutoff, Sidecar, Verdict, monitor::MonitorState, verdict::Results};
 use crate::{
     api::{
         VERSION,
@@ -15,7 +15,7 @@ use crate::{
         report::{Detail, Status},
         status::{ContainerStatus, HoldStatus, Phase, ProbeStatus, ProgressStatus, SidecarStatus},
     },
-    gate::{Finding, Findings, Hold, Moment, Request, Source, Step, Work},
+    gate::{Finding, Findings, Hold, MonotonicMs, Request, Source, Step, Work},
 };
 
 /// A paused app is often stopped in a debugger, and `status` must still answer.
@@ -30,27 +30,27 @@ impl Sidecar {
             Some(_) => std::slice::from_ref(self.find(container)?),
             None => &self.containers,
         };
-        let containers = join_all(chosen.iter().map(Watched::status)).await;
+        let containers = join_all(chosen.iter().map(ContainerMonitor::status)).await;
         Ok(SidecarStatus { version: VERSION.into(), containers })
     }
 }
 
-impl Watched {
+impl ContainerMonitor {
     async fn status(self: &Arc<Self>) -> ContainerStatus {
         let (readiness, liveness) =
             tokio::join!(self.check_if_held(Probe::Readiness), self.check_if_held(Probe::Liveness));
         let fresh = Fresh { startup: None, readiness, liveness };
-        self.with_memory(|memory, now| {
-            let gate = &memory.gate;
-            let (phase, since) = phase(memory, &fresh, now);
+        self.with_state(|state, now| {
+            let gate = &state.gate;
+            let (phase, since) = phase(state, &fresh, now);
             let hold = |hold: &Hold| HoldStatus {
                 left_ms: hold.until.ms_since(now),
                 reason: hold.reason.clone(),
             };
-            let progress = memory.history.progress.clone().filter(|_| !gate.is_latched());
+            let progress = state.history.progress.clone().filter(|_| !gate.is_latched());
             let probes = Probe::ALL
                 .into_iter()
-                .filter_map(|probe| self.probe_status(memory, probe, fresh[probe].as_ref(), now));
+                .filter_map(|probe| self.probe_status(state, probe, fresh[probe].as_ref(), now));
             ContainerStatus {
                 name: self.name().to_owned(),
                 phase,
@@ -65,8 +65,8 @@ impl Watched {
                     unchanged_for_ms: millis(gate.quiet_for(now)),
                 }),
                 probes: probes.collect(),
-                boots: memory.history.boots(gate, now),
-                timeline: memory.history.timeline(now),
+                boots: state.history.boots(gate, now),
+                timeline: state.history.timeline(now),
             }
         })
     }
@@ -74,12 +74,12 @@ impl Watched {
     /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
     /// know what the app would say. The gate is not told, so looking changes nothing.
     async fn check_if_held(self: &Arc<Self>, probe: Probe) -> Option<Results> {
-        let generation = self.with_memory(|memory, now| {
-            let latest = memory.seen.latest[probe].as_ref();
+        let generation = self.with_state(|state, now| {
+            let latest = state.observed.latest[probe].as_ref();
             let was_held = latest.is_some_and(|latest| is_held(&latest.verdict));
-            let has_checks = matches!(memory.gate.source(probe), Source::Checks(_));
-            (has_checks && (was_held || hold_on(memory, probe, now).is_some()))
-                .then_some(memory.gate.generation().number)
+            let has_checks = matches!(state.gate.source(probe), Source::Checks(_));
+            (has_checks && (was_held || hold_on(state, probe, now).is_some()))
+                .then_some(state.gate.generation().number)
         })?;
         let results = timeout(CHECK_WAIT, self.start_checks(probe, generation)).await;
         Some(results.unwrap_or_else(|_| {
@@ -90,12 +90,12 @@ impl Watched {
     /// What a probe would be told now, unless that needs checks that we have not run.
     fn verdict_now(
         &self,
-        memory: &Memory,
+        state: &MonitorState,
         probe: Probe,
         fresh: Option<&Results>,
-        now: Moment,
+        now: MonotonicMs,
     ) -> Option<Verdict> {
-        let mut gate = memory.gate.clone();
+        let mut gate = state.gate.clone();
         let (step, results) = match gate.begin(Request::by_checks(probe), now) {
             Step::Run(ticket) if ticket.work == Work::Checks(probe) => {
                 (gate.finish(ticket, Findings::Checked(fresh?.finding()), now), fresh?.clone())
@@ -103,28 +103,26 @@ impl Watched {
             step => (step, Results::default()),
         };
         let Step::Answer(decision) = step else { return None };
-        Some(self.word(memory, probe, decision, results, now))
+        Some(self.word(state, probe, decision, results, now))
     }
 
     fn probe_status(
         &self,
-        memory: &Memory,
+        state: &MonitorState,
         probe: Probe,
         fresh: Option<&Results>,
-        now: Moment,
+        now: MonotonicMs,
     ) -> Option<ProbeStatus> {
-        let latest = memory.seen.latest[probe].as_ref();
+        let latest = state.observed.latest[probe].as_ref();
         let was_held = latest.is_some_and(|latest| is_held(&latest.verdict));
         // A hold decides from the moment it begins and until it ends, whenever the probes come.
-        let (mut verdict, since) = match hold_on(memory, probe, now) {
+        let (mut verdict, since) = match hold_on(state, probe, now) {
             Some(hold) if latest.is_some() || fresh.is_some() => {
                 let results = latest.map(|latest| latest.verdict.results.clone());
-                let verdict = self.verdict_now(memory, probe, None, now)?;
+                let verdict = self.verdict_now(state, probe, None, now)?;
                 (Verdict { results: results.unwrap_or_default(), ..verdict }, hold.since)
             }
-            None if was_held => {
-                (self.verdict_now(memory, probe, fresh, now)?, memory.watched_since)
-            }
+            None if was_held => (self.verdict_now(state, probe, fresh, now)?, state.watched_since),
             _ => latest.map(|latest| (latest.verdict.clone(), latest.since))?,
         };
         let asked_ago_ms = now.ms_since(latest.map_or(now, |latest| latest.asked_at));
@@ -146,11 +144,11 @@ impl Watched {
     }
 }
 
-fn hold_on(memory: &Memory, probe: Probe, now: Moment) -> Option<&Hold> {
+fn hold_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&Hold> {
     match probe {
         Probe::Startup => None,
-        Probe::Readiness => memory.gate.drain_at(now),
-        Probe::Liveness => memory.gate.pause_at(now),
+        Probe::Readiness => state.gate.drain_at(now),
+        Probe::Liveness => state.gate.pause_at(now),
     }
 }
 
@@ -159,8 +157,8 @@ fn is_held(verdict: &Verdict) -> bool {
 }
 
 /// The most pressing thing that is true, and since when.
-fn phase(memory: &Memory, fresh: &Fresh, now: Moment) -> (Phase, Moment) {
-    let (gate, latest) = (&memory.gate, &memory.seen.latest);
+fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, MonotonicMs) {
+    let (gate, latest) = (&state.gate, &state.observed.latest);
     if let Some(pause) = gate.pause_at(now) {
         return (Phase::Paused, pause.since);
     }
@@ -186,5 +184,5 @@ fn phase(memory: &Memory, fresh: &Fresh, now: Moment) -> (Phase, Moment) {
         }
     };
     let since = readiness.map_or(latched_at, |latest| latest.since.max(latched_at));
-    (if is_unready { Phase::Unready } else { Phase::Ready }, since.max(memory.watched_since))
+    (if is_unready { Phase::Unready } else { Phase::Ready }, since.max(state.watched_since))
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Verdict, Watched, verdict::Results, watched::Memory};
+use super::{ContainerMonitor, Verdict, monitor::MonitorState, verdict::Results};
 use crate::{
     api::{
         cause::Cause,
@@ -10,51 +10,51 @@ use crate::{
         probe::Probe,
         report::{Reason, Status},
     },
-    check::progress::Unseen,
-    gate::{Basis, Decision, Hold, Moment},
+    check::progress::SampleError,
+    gate::{Basis, Decision, Hold, MonotonicMs},
 };
 
 const NO_HOOK_HINT: &str =
     "no postStart call has ever arrived, so a restarted app's boot is not protected";
 
-impl Watched {
+impl ContainerMonitor {
     /// `results` are those of the work that led to the decision, if there was any.
     pub(super) fn word(
         &self,
-        memory: &Memory,
+        state: &MonitorState,
         probe: Probe,
         Decision { status, basis, .. }: Decision,
         results: Results,
-        now: Moment,
+        now: MonotonicMs,
     ) -> Verdict {
         let results = match basis {
             Basis::Findings | Basis::StartupPeriod | Basis::Draining => results,
-            Basis::LastCommand => memory.seen.readiness_command.clone().unwrap_or_default(),
+            Basis::LastCommand => state.observed.readiness_command.clone().unwrap_or_default(),
             Basis::Starting | Basis::StartupDeadline | Basis::Stalled => {
-                memory.seen.waiting_for.clone()
+                state.observed.waiting_for.clone()
             }
             _ => Results::default(),
         };
-        let generation = memory.gate.generation().number;
-        let mut reason = self.reason(memory, probe, basis, &results, now);
+        let generation = state.gate.generation().number;
+        let mut reason = self.reason(state, probe, basis, &results, now);
         if let Some(reason) = &mut reason
             && (probe, basis, generation) == (Probe::Liveness, Basis::Findings, 0)
         {
             reason.hint.get_or_insert_with(|| NO_HOOK_HINT.into());
         }
         let reason = reason.filter(|_| status != Status::Pass);
-        Verdict { probe, status, reason, results, latched: memory.gate.is_latched(), generation }
+        Verdict { probe, status, reason, results, latched: state.gate.is_latched(), generation }
     }
 
     fn reason(
         &self,
-        memory: &Memory,
+        state: &MonitorState,
         probe: Probe,
         basis: Basis,
         results: &Results,
-        now: Moment,
+        now: MonotonicMs,
     ) -> Option<Reason> {
-        let (gate, config) = (&memory.gate, &self.config);
+        let (gate, config) = (&state.gate, &self.config);
         let starting = |fact: &str| Reason::new(Cause::Starting, fact);
         // Our own fact comes first, and then what the app said.
         let adding = |cause, fact: String, link: &str| match results.reason() {
@@ -73,7 +73,7 @@ impl Watched {
             Basis::AwaitingCommand => starting("`readylatch probe ready` has not reported yet"),
             Basis::Starting => {
                 let mut fact = format!("starting for {}, not yet ready", rough(gate.age(now)));
-                if let Some(Unseen::Blind(why)) = &memory.seen.unseen {
+                if let Some(SampleError::Unreadable(why)) = &state.observed.sample_error {
                     fact = format!("{fact}; its progress is unknown, because {why}");
                 }
                 adding(Cause::Starting, fact, "last startup check")
@@ -92,7 +92,7 @@ impl Watched {
                 let fact = format!("not ready within the startup deadline of {deadline}");
                 adding(Cause::StartupDeadline, fact, "last startup check")
             }
-            Basis::Stalled => stalled(memory, config.limits.stall_timeout.unwrap_or_default(), now),
+            Basis::Stalled => stalled(state, config.limits.stall_timeout.unwrap_or_default(), now),
             Basis::Paused => held(Cause::Paused, gate.pause_at(now)?, now),
             Basis::Draining => held(Cause::Draining, gate.drain_at(now)?, now),
             Basis::Restarted => starting("the container restarted during the check"),
@@ -108,20 +108,20 @@ impl Watched {
     }
 }
 
-fn stalled(memory: &Memory, timeout: Duration, now: Moment) -> Reason {
+fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason {
     let mut stalled = format!("the boot has stalled for longer than {}", rough(timeout));
-    if let Some(Unseen::Nothing(why)) = &memory.seen.unseen {
+    if let Some(SampleError::NoOutput(why)) = &state.observed.sample_error {
         stalled = format!("{stalled} ({why})");
     }
-    let quiet = rough(memory.gate.quiet_for(now));
-    let fact = match memory.history.progress {
+    let quiet = rough(state.gate.quiet_for(now));
+    let fact = match state.history.progress {
         Some(_) => format!("{stalled}; the last progress was {quiet} ago"),
         None => format!("{stalled}; no progress was seen in its {quiet}"),
     };
-    Reason::new(Cause::StartupStalled, fact).quoting(memory.history.progress.clone())
+    Reason::new(Cause::StartupStalled, fact).quoting(state.history.progress.clone())
 }
 
-fn held(cause: Cause, hold: &Hold, now: Moment) -> Reason {
+fn held(cause: Cause, hold: &Hold, now: MonotonicMs) -> Reason {
     let fact = format!("{} for another {}", cause.as_str(), rough(hold.until.since(now)));
     Reason::new(cause, fact).quoting(hold.reason.clone())
 }

@@ -8,12 +8,12 @@ use futures_util::{
 };
 use tokio::sync::Mutex;
 
-use super::{Cutoff, Watched, flight::Flight, verdict::Results};
+use super::{ContainerMonitor, Cutoff, single_flight::SingleFlight, verdict::Results};
 use crate::{
     api::probe::{PerProbe, Probe},
     check::{
         self, Extension, Outcome,
-        progress::{Sight, Unseen},
+        progress::{Sample, SampleError},
     },
     config::{check::Check, container::Container},
     gate::{Findings, Ticket, Work},
@@ -22,14 +22,14 @@ use crate::{
 /// The gate's [`Findings`], with the words that go with them.
 pub(super) enum Found {
     Results(Results),
-    Progress(Result<Sight, Unseen>),
+    Progress(Result<Sample, SampleError>),
     /// A look at progress that did not come back.
     Nothing,
 }
 
 pub(super) struct Workers {
     groups: PerProbe<Group>,
-    progress: Flight<Result<Sight, Unseen>>,
+    progress: SingleFlight<Result<Sample, SampleError>>,
     progress_slot: Slot,
 }
 
@@ -40,7 +40,7 @@ type Slot = Arc<Mutex<()>>;
 struct Group {
     names: Arc<Vec<String>>,
     checks: Vec<Check>,
-    flight: Arc<Flight<Arc<Vec<Outcome>>>>,
+    flight: Arc<SingleFlight<Arc<Vec<Outcome>>>>,
     slot: Slot,
 }
 
@@ -48,9 +48,11 @@ impl Found {
     pub fn findings(&self) -> Findings {
         match self {
             Self::Results(results) => Findings::Checked(results.finding()),
-            Self::Progress(Ok(sight)) => Findings::Progress(Some(sight.fingerprint)),
-            Self::Progress(Err(Unseen::Nothing(_))) => Findings::Progress(None),
-            Self::Progress(Err(Unseen::Blind(_))) | Self::Nothing => Findings::ProgressUnknown,
+            Self::Progress(Ok(sample)) => Findings::Progress(Some(sample.fingerprint)),
+            Self::Progress(Err(SampleError::NoOutput(_))) => Findings::Progress(None),
+            Self::Progress(Err(SampleError::Unreadable(_))) | Self::Nothing => {
+                Findings::ProgressUnknown
+            }
         }
     }
 
@@ -64,7 +66,7 @@ impl Found {
 
 impl Workers {
     pub fn new(config: &Container, reuse_for: Duration) -> Self {
-        let mut flights: Vec<(Vec<Check>, Arc<Flight<_>>)> = Vec::new();
+        let mut flights: Vec<(Vec<Check>, Arc<SingleFlight<_>>)> = Vec::new();
         let groups = PerProbe::from_fn(|probe| {
             let (names, checks): (Vec<_>, Vec<_>) =
                 config.checks_for(probe).into_iter().map(|named| (named.name, named.check)).unzip();
@@ -72,11 +74,11 @@ impl Workers {
                 .iter()
                 .find(|(known, _)| *known == checks)
                 .map(|(_, flight)| flight.clone());
-            let flight = shared.unwrap_or_else(|| Arc::new(Flight::new(reuse_for)));
+            let flight = shared.unwrap_or_else(|| Arc::new(SingleFlight::new(reuse_for)));
             flights.push((checks.clone(), flight.clone()));
             Group { names: Arc::new(names), checks, flight, slot: Slot::default() }
         });
-        Self { groups, progress: Flight::new(reuse_for), progress_slot: Slot::default() }
+        Self { groups, progress: SingleFlight::new(reuse_for), progress_slot: Slot::default() }
     }
 
     pub fn slot(&self, work: Work) -> &Slot {
@@ -98,7 +100,7 @@ impl Group {
     }
 }
 
-impl Watched {
+impl ContainerMonitor {
     /// The work begins at once, and goes on whether or not its future is polled.
     pub(super) fn start_work(self: &Arc<Self>, ticket: Ticket) -> BoxFuture<'static, Found> {
         match (ticket.work, &self.config.progress) {
@@ -125,9 +127,9 @@ impl Watched {
         let flight = &self.workers.groups[probe].flight;
         let mut run =
             flight.join(generation, |extension| self.clone().run_checks(probe, extension));
-        let watched = self.clone();
+        let monitor = self.clone();
         async move {
-            let group = &watched.workers.groups[probe];
+            let group = &monitor.workers.groups[probe];
             match run.result().await {
                 Some(outcomes) => Results { names: group.names.clone(), outcomes },
                 None => group.results(|check| Outcome::lost(&check.target)),

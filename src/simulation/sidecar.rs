@@ -14,13 +14,13 @@ use crate::{
         report::Status,
     },
     config::{
-        check::Patience,
+        check::RetryPolicy,
         container::Container,
         file::{self, Defaults},
     },
     gate::{
-        Basis, Fault, Finding, Findings, Gate, HoldKind, Limits, Moment, Request, Step, Ticket,
-        Work,
+        Basis, Fault, Finding, Findings, Gate, HoldKind, Limits, MonotonicMs, Request, Step,
+        Ticket, Work,
     },
 };
 
@@ -109,16 +109,16 @@ impl Sidecar {
             .and_then(|limit| duration::parse_or_never(limit).unwrap().0);
         let defaults = Defaults {
             app_host: "127.0.0.1".into(),
-            patience: Patience { timeout: Duration::from_secs(1), retries: 0 },
+            retry_policy: RetryPolicy { timeout: Duration::from_secs(1), retries: 0 },
             limits: Limits { enforce_after, ..Limits::default() },
         };
         let config = file::parse(text.as_str()?, &defaults).unwrap().remove(0);
         let checks = PerProbe::from_fn(|probe| {
             let check = config.checks_for(probe).pop()?.check;
-            Some((check.target.address().port.into(), millis(check.patience.timeout)))
+            Some((check.target.address().port.into(), millis(check.retry_policy.timeout)))
         });
         Some(Self {
-            gate: Gate::new(config.policy(), Moment(0)).with_fault(fault),
+            gate: Gate::new(config.policy(), MonotonicMs(0)).with_fault(fault),
             config,
             checks,
             fault,
@@ -139,7 +139,7 @@ impl Sidecar {
 
     /// Work that was begun for the old container goes on, with nobody waiting for it.
     pub fn post_start(&mut self, now: Time) {
-        self.gate.reset(None, Moment(now));
+        self.gate.reset(None, MonotonicMs(now));
         self.jobs.iter_mut().for_each(|job| job.caller = None);
         self.answers = PerProbe::default();
     }
@@ -150,7 +150,7 @@ impl Sidecar {
             return;
         }
         let has_command = matches!(handler, Handler::Exec { command: Some(_), .. });
-        let step = self.gate.begin(Request { probe, has_command }, Moment(now));
+        let step = self.gate.begin(Request { probe, has_command }, MonotonicMs(now));
         self.take(step, Caller { probe, handler, asked_at: now }, app, now);
         self.finish_jobs(app, now);
     }
@@ -167,9 +167,9 @@ impl Sidecar {
 
     pub fn advance(&mut self, app: &App, now: Time) {
         let Disturbances { pause, outage } = self.disturbances.clone();
-        if pause.contains(&now) && self.gate.pause_at(Moment(now)).is_none() {
+        if pause.contains(&now) && self.gate.pause_at(MonotonicMs(now)).is_none() {
             let left = Duration::from_millis(pause.end - now);
-            self.gate.hold(HoldKind::Pause, left, None, Moment(now));
+            self.gate.hold(HoldKind::Pause, left, None, MonotonicMs(now));
         }
         if outage.contains(&now) && !self.is_down {
             self.go_down();
@@ -195,7 +195,7 @@ impl Sidecar {
     fn finish_jobs(&mut self, app: &App, now: Time) {
         while let Some(index) = self.jobs.iter().position(|job| job.done_at <= now) {
             let job = self.jobs.remove(index);
-            let step = self.gate.finish(job.ticket, job.findings, Moment(now));
+            let step = self.gate.finish(job.ticket, job.findings, MonotonicMs(now));
             if let Some(caller) = job.caller {
                 self.take(step, caller, app, now);
             }
@@ -209,7 +209,7 @@ impl Sidecar {
             };
             if let Some(caller) = caller.take_if(is_cut_off) {
                 let timed_out = Findings::Checked(Finding::Failed);
-                let step = self.gate.clone().finish(*ticket, timed_out, Moment(now));
+                let step = self.gate.clone().finish(*ticket, timed_out, MonotonicMs(now));
                 self.take(step, caller, app, now);
             }
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::{gate::Finding, inject::Written};
+use crate::{gate::Finding, inject::RawSettings};
 
 /// Milliseconds since the pod started.
 pub type Time = u64;
@@ -50,7 +50,7 @@ pub fn pod(random: &mut Rng) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [app]}})
 }
 
-pub fn flags(random: &mut Rng) -> Written {
+pub fn flags(random: &mut Rng) -> RawSettings {
     let choices: [(&str, &[&str]); 5] = [
         ("style", &["exec", "grpc", "live=exec"]),
         ("probes", &["live", "live,startup", "live,ready", "ready,startup", "ready"]),
@@ -58,7 +58,7 @@ pub fn flags(random: &mut Rng) -> Written {
         ("startup-deadline", &["1m", "3m", "10m"]),
         ("stall-timeout", &["10s", "1m"]),
     ];
-    let mut flags = Written::new();
+    let mut flags = RawSettings::new();
     for (key, values) in choices {
         if random.u8(..4) == 0 {
             flags.insert(key.into(), pick(random, values).into());

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     api::{duration::millis, probe::Probe},
-    gate::Moment,
+    gate::MonotonicMs,
 };
 
 /// A file in the markers' folder.
@@ -54,8 +54,8 @@ impl Marker {
     }
 
     /// When the hook ran, if the name is one that [`Marker::new`] made.
-    pub fn left_at(&self) -> Option<Moment> {
-        u64::from_str_radix(self.name.split_once('-')?.0, 16).ok().map(Moment)
+    pub fn left_at(&self) -> Option<MonotonicMs> {
+        u64::from_str_radix(self.name.split_once('-')?.0, 16).ok().map(MonotonicMs)
     }
 
     pub fn is_valid_name(name: &str) -> bool {

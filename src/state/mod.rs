@@ -26,12 +26,12 @@ use std::{
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::gate::Moment;
+use crate::gate::MonotonicMs;
 
 /// The clock of saved timers. Every process on the node shares it, and nobody can set it.
-pub fn now() -> Moment {
+pub fn now() -> MonotonicMs {
     let time = clock_gettime(ClockId::Monotonic);
-    Moment(u64::try_from(time.tv_sec * 1000 + time.tv_nsec / 1_000_000).unwrap_or_default())
+    MonotonicMs(u64::try_from(time.tv_sec * 1000 + time.tv_nsec / 1_000_000).unwrap_or_default())
 }
 
 #[derive(Clone, Debug)]

@@ -50,7 +50,7 @@ pub fn gather(address: SocketAddr, count: usize, opening: &[u8]) -> Vec<TcpStrea
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     let connect = |_| {
         let mut stream = TcpStream::connect(address).unwrap();
-        // It may have been shown out already.
+        // It may have been evicted already.
         stream.write_all(opening).ok();
         stream
     };

@@ -3,13 +3,13 @@
 use serde_json::{Value, json};
 
 use super::{
-    FOLDER, Get, NAME, Problem,
+    FOLDER, Get, NAME, PlanError,
     image::Image,
     json::{Object, items, object_at, open_list, open_map},
-    probe::{self, Asks, Native, Route, THRESHOLD, Timing},
+    probe::{self, Handler, OriginalProbe, Route, THRESHOLD, Timing},
     record::{ContainerRecord, Record},
     settings::{Policy, Settings, Style},
-    startup::{self, Fate, Fronted, Startup},
+    startup::{self, Fronted, Placement, Startup},
 };
 use crate::api::{
     duration::exact,
@@ -19,11 +19,11 @@ use crate::api::{
 /// How the hook learns the pod's address, for an httpGet hook of the app's own.
 pub const APP_HOST_VARIABLE: &str = "READYLATCH_APP_HOST";
 
-pub struct Gated {
+pub struct GatedContainer {
     pub name: String,
     /// A JSON pointer to the container.
     pub at: String,
-    natives: PerProbe<Option<Native>>,
+    natives: PerProbe<Option<OriginalProbe>>,
     /// For the probes that will point at us.
     styles: PerProbe<Option<Style>>,
     startup: Option<Startup>,
@@ -37,7 +37,7 @@ pub fn choose(
     settings: &Settings,
     image: &Image,
     notes: &mut Vec<String>,
-) -> Result<Vec<Gated>, Problem> {
+) -> Result<Vec<GatedContainer>, PlanError> {
     for sidecar in items(pod.at("spec").at("initContainers")) {
         let name = sidecar.at("name").as_str().unwrap_or_default();
         if settings.chooses_container(name)
@@ -54,19 +54,19 @@ pub fn choose(
         let name = container
             .at("name")
             .as_str()
-            .ok_or_else(|| Problem::new(&at, "a container needs a name"))?;
-        if gated.iter().any(|earlier: &Gated| earlier.name == name) {
-            return Err(Problem::new(at, format!("two containers are named `{name}`")));
+            .ok_or_else(|| PlanError::new(&at, "a container needs a name"))?;
+        if gated.iter().any(|earlier: &GatedContainer| earlier.name == name) {
+            return Err(PlanError::new(at, format!("two containers are named `{name}`")));
         }
         if settings.chooses_container(name) {
-            gated.extend(Gated::read(container, name, at, settings, image, notes)?);
+            gated.extend(GatedContainer::read(container, name, at, settings, image, notes)?);
         }
     }
     // One app's progress says nothing about another's, which would be killed for standing still.
     let inheritors = gated.iter().filter(|gated| settings.inherits_progress(&gated.name));
     if inheritors.count() > 1 {
         let advice = "say whose progress it is, with the annotations readylatch/progress.NAME and readylatch/stall-timeout.NAME";
-        return Err(Problem::new(
+        return Err(PlanError::new(
             "/spec/containers",
             format!("several containers have probes; {advice}"),
         ));
@@ -74,7 +74,7 @@ pub fn choose(
     Ok(gated)
 }
 
-impl Gated {
+impl GatedContainer {
     fn read(
         container: &Value,
         name: &str,
@@ -82,13 +82,13 @@ impl Gated {
         settings: &Settings,
         image: &Image,
         notes: &mut Vec<String>,
-    ) -> Result<Option<Self>, Problem> {
+    ) -> Result<Option<Self>, PlanError> {
         let (mut natives, mut styles) =
-            (PerProbe::<Option<Native>>::default(), PerProbe::default());
+            (PerProbe::<Option<OriginalProbe>>::default(), PerProbe::default());
         for probe in Probe::ALL {
-            natives[probe] = Native::read(container, probe, &at)?;
+            natives[probe] = OriginalProbe::read(container, probe, &at)?;
             match natives[probe].as_ref().filter(|_| settings.chooses_probe(probe)) {
-                Some(Native { asks: Asks::OtherHost, .. }) => {
+                Some(OriginalProbe { handler: Handler::OtherHost, .. }) => {
                     notes.push(format!("{name}'s {} has a host, so it stays", probe::field(probe)))
                 }
                 Some(native) => styles[probe] = Some(native.style(settings.styles[probe])),
@@ -118,20 +118,22 @@ impl Gated {
 
     /// The timing of a startupProbe that has moved into the gate.
     fn moved_startup(&self) -> Option<Timing> {
-        self.startup.filter(|startup| startup.fate == Fate::Moves).map(|startup| startup.timing)
+        self.startup
+            .filter(|startup| startup.placement == Placement::Moves)
+            .map(|startup| startup.timing)
     }
 
     pub fn checks_port(&self, port: u16) -> bool {
         let mut natives = Probe::ALL.into_iter().filter_map(|probe| self.natives[probe].as_ref());
-        natives.any(|native| matches!(native.asks, Asks::App { port: checked, .. } if checked == u64::from(port)))
+        natives.any(|native| matches!(native.handler, Handler::App { port: checked, .. } if checked == u64::from(port)))
     }
 
     /// Its part of the sidecar's config.
     pub fn config(&self, image: &Image) -> Object {
         let mut config = Object::new();
         for probe in Probe::ALL.into_iter().filter(|probe| self.tells_gate_of(*probe)) {
-            let (key, value) = match (self.natives[probe].as_ref().map(|n| &n.asks), probe) {
-                (Some(Asks::App { check, .. }), _) => (probe.as_str(), json!([check])),
+            let (key, value) = match (self.natives[probe].as_ref().map(|n| &n.handler), probe) {
+                (Some(Handler::App { check, .. }), _) => (probe.as_str(), json!([check])),
                 _ if self.styles[probe].is_none() => continue,
                 (_, Probe::Readiness) => ("execReadiness", true.into()),
                 (_, Probe::Startup) if !image.is_release_0_1 => ("execStartup", true.into()),
@@ -227,7 +229,7 @@ impl Gated {
         settings: &Settings,
         is_one_of_several: bool,
         record: &mut Record,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), PlanError> {
         let route =
             Route { port: settings.port(), container: is_one_of_several.then_some(&self.name) };
         let mut was = ContainerRecord::default();
@@ -236,8 +238,9 @@ impl Gated {
                 continue;
             };
             let field = probe::field(probe);
-            let fate = self.startup.filter(|_| probe == Probe::Startup).map(|startup| startup.fate);
-            if fate == Some(Fate::Moves) {
+            let placement =
+                self.startup.filter(|_| probe == Probe::Startup).map(|startup| startup.placement);
+            if placement == Some(Placement::Moves) {
                 was.removed_startup_probe = object_at(pod, &self.at)?.shift_remove(field);
                 continue;
             }
@@ -247,7 +250,7 @@ impl Gated {
             was.readiness_extra_seconds = was.readiness_extra_seconds.or(extra);
             let spec = object_at(pod, &format!("{}/{field}", self.at))?;
             let mut before = native.redirect(spec, probe, style, &route, extra.unwrap_or_default());
-            if let Some(Fate::Stays { failure_threshold, .. }) = fate
+            if let Some(Placement::Stays { failure_threshold, .. }) = placement
                 && failure_threshold != native.timing.threshold
             {
                 let old = spec.insert(THRESHOLD.into(), failure_threshold.into());
@@ -270,7 +273,7 @@ impl Gated {
         pod: &mut Value,
         route: &Route,
         was: &mut ContainerRecord,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), PlanError> {
         let original = pod.pointer(&self.at).unwrap_or(&Value::Null);
         let (theirs, at) =
             (original.at("lifecycle").at("postStart"), format!("{}/lifecycle/postStart", self.at));
@@ -292,7 +295,7 @@ impl Gated {
                 json!({"sleep": {"seconds": seconds}}).to_string().into(),
             ]);
         } else if !theirs.is_null() {
-            return Err(Problem::new(
+            return Err(PlanError::new(
                 at,
                 "the kubelet can only run an exec, httpGet or sleep hook; mend or remove this one",
             ));

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    CONTAINER_LISTS, Decision, Get, NAME, Problem,
+    CONTAINER_LISTS, Decision, Get, NAME, PlanError,
     container::APP_HOST_VARIABLE,
     json::{Object, close, items, object_at, remove_named},
     probe::{self, HANDLERS, THRESHOLD, TIMEOUT},
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::api::{probe::Probe, routes};
 
-pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, Problem> {
+pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanError> {
     let leave = |why: &str| Ok(Decision::Leave { why: why.into(), is_miss: false });
     let record = sidecar::find(template).map(Record::read).transpose()?;
     let (mut pod, summary) = match (record, without_probes) {
@@ -65,7 +65,7 @@ fn containers_mut<'a>(
         .filter_map(Value::as_object_mut)
 }
 
-pub fn undo(template: &Value, record: &Record) -> Result<Value, Problem> {
+pub fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
     let mut pod = template.clone();
     let spec = object_at(&mut pod, "/spec")?;
     for (index, container) in containers_mut(spec, "containers").enumerate() {
@@ -78,7 +78,7 @@ pub fn undo(template: &Value, record: &Record) -> Result<Value, Problem> {
             None if has_our_hook => {
                 let advice =
                     "was it renamed or copied after inject? Eject first, and change the original";
-                return Err(Problem::new(
+                return Err(PlanError::new(
                     format!("/spec/containers/{index}"),
                     format!("nothing is known of `{name}`'s first probes; {advice}"),
                 ));

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::Problem;
+use super::PlanError;
 
 pub type Object = Map<String, Value>;
 
@@ -21,10 +21,10 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-pub fn object_at<'a>(root: &'a mut Value, pointer: &str) -> Result<&'a mut Object, Problem> {
+pub fn object_at<'a>(root: &'a mut Value, pointer: &str) -> Result<&'a mut Object, PlanError> {
     root.pointer_mut(pointer)
         .and_then(Value::as_object_mut)
-        .ok_or_else(|| Problem::new(pointer, "expected a map"))
+        .ok_or_else(|| PlanError::new(pointer, "expected a map"))
 }
 
 /// The fields that were there but empty, as `null`, `[]` or `{}`. `eject` must tell them from
@@ -62,9 +62,9 @@ pub fn open_list<'a>(
     at: &str,
     key: &str,
     blanks: &mut Blanks,
-) -> Result<&'a mut Vec<Value>, Problem> {
+) -> Result<&'a mut Vec<Value>, PlanError> {
     let list = open(parent, key, Value::Array(Vec::new()), blanks).as_array_mut();
-    list.ok_or_else(|| Problem::new(format!("{at}/{key}"), format!("`{key}` must be a list")))
+    list.ok_or_else(|| PlanError::new(format!("{at}/{key}"), format!("`{key}` must be a list")))
 }
 
 pub fn open_map<'a>(
@@ -72,9 +72,9 @@ pub fn open_map<'a>(
     at: &str,
     key: &str,
     blanks: &mut Blanks,
-) -> Result<&'a mut Object, Problem> {
+) -> Result<&'a mut Object, PlanError> {
     let map = open(parent, key, Value::Object(Object::new()), blanks).as_object_mut();
-    map.ok_or_else(|| Problem::new(format!("{at}/{key}"), format!("`{key}` must be a map")))
+    map.ok_or_else(|| PlanError::new(format!("{at}/{key}"), format!("`{key}` must be a map")))
 }
 
 /// Undoes [`open`]: takes our part out of a field, and puts it back as it was if nothing is left.

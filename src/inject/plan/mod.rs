@@ -16,11 +16,11 @@ pub use json::Get;
 use serde_json::Value;
 
 use self::{
-    container::Gated,
+    container::GatedContainer,
     image::Image,
     json::items,
     record::Record,
-    settings::{Layout, Settings, Written},
+    settings::{Layout, RawSettings, Settings},
 };
 use crate::api::probe::Probe;
 
@@ -45,12 +45,12 @@ pub enum Decision {
 
 /// Bad input, at a JSON pointer into the template.
 #[derive(Debug)]
-pub struct Problem {
+pub struct PlanError {
     pub pointer: String,
     pub message: String,
 }
 
-impl Problem {
+impl PlanError {
     pub fn new(pointer: impl Into<String>, message: impl Into<String>) -> Self {
         Self { pointer: pointer.into(), message: message.into() }
     }
@@ -67,14 +67,14 @@ pub fn has_probes(template: &Value) -> bool {
 /// Each of `flags` and `annotations` overrides what comes before it.
 pub fn inject(
     template: &Value,
-    flags: &Written,
-    annotations: &Written,
-) -> Result<Decision, Problem> {
+    flags: &RawSettings,
+    annotations: &RawSettings,
+) -> Result<Decision, PlanError> {
     let leave = |why: &str, is_miss| Ok(Decision::Leave { why: why.into(), is_miss });
     // An injected pod is first taken back to its original, so that doing it twice changes nothing.
     let existing = sidecar::find(template);
     let (mut pod, mut remembered) = match existing.map(Record::read).transpose()? {
-        None => (template.clone(), Written::new()),
+        None => (template.clone(), RawSettings::new()),
         Some(None) => {
             return leave("it has a readylatch container that inject did not write", false);
         }
@@ -92,12 +92,12 @@ pub fn inject(
         .map(|(key, value)| (key.clone(), value.clone()))
         .collect();
     let settings =
-        Settings::read(&written).map_err(|error| Problem::new("/metadata/annotations", error))?;
+        Settings::read(&written).map_err(|error| PlanError::new("/metadata/annotations", error))?;
     if !settings.inject {
         return leave("it opts out by annotation", false);
     }
     if !pod.at("spec").at("containers").is_array() {
-        return Err(Problem::new("/spec/containers", "`containers` must be a list"));
+        return Err(PlanError::new("/spec/containers", "`containers` must be a list"));
     }
     if !has_probes(&pod) {
         return leave("it has no probes", false);
@@ -128,11 +128,12 @@ pub fn inject(
     if image.is_release_0_1 {
         notes.push("its image is taken to be of release 0.1, so it gets no --supervise; name a newer one with --image".into());
     }
-    let summary = gated.iter().map(Gated::summary).chain(notes).collect::<Vec<_>>().join("; ");
+    let summary =
+        gated.iter().map(GatedContainer::summary).chain(notes).collect::<Vec<_>>().join("; ");
     Ok(Decision::Change { template: pod, summary })
 }
 
-fn obstacle(pod: &Value, settings: &Settings, gated: &[Gated]) -> Option<String> {
+fn obstacle(pod: &Value, settings: &Settings, gated: &[GatedContainer]) -> Option<String> {
     let spec = pod.at("spec");
     let containers = || CONTAINER_LISTS.iter().flat_map(|list| items(spec.at(list)));
     let port = settings.port();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{
-    BINARY, FOLDER, Get, Problem,
+    BINARY, FOLDER, Get, PlanError,
     json::{Object, items},
     settings::Style,
 };
@@ -26,8 +26,8 @@ pub fn field(probe: Probe) -> &'static str {
     }
 }
 
-pub struct Native {
-    pub asks: Asks,
+pub struct OriginalProbe {
+    pub handler: Handler,
     pub timing: Timing,
 }
 
@@ -55,7 +55,7 @@ impl Timing {
     }
 }
 
-pub enum Asks {
+pub enum Handler {
     /// A check for the sidecar's config.
     App {
         check: Value,
@@ -73,8 +73,8 @@ pub struct Route<'a> {
     pub container: Option<&'a str>,
 }
 
-impl Native {
-    pub fn read(container: &Value, probe: Probe, at: &str) -> Result<Option<Self>, Problem> {
+impl OriginalProbe {
+    pub fn read(container: &Value, probe: Probe, at: &str) -> Result<Option<Self>, PlanError> {
         let (spec, at) = (container.at(field(probe)), format!("{at}/{}", field(probe)));
         if spec.is_null() {
             return Ok(None);
@@ -84,7 +84,7 @@ impl Native {
             Value::Null => Ok(default),
             value => match value.as_u64().filter(|number| i32::try_from(*number).is_ok()) {
                 Some(number) => Ok(if number == 0 { default } else { number }),
-                None => Err(Problem::new(
+                None => Err(PlanError::new(
                     format!("{at}/{key}"),
                     format!("`{key}` must be a whole number, without quotes"),
                 )),
@@ -98,36 +98,36 @@ impl Native {
         };
         let mut present = HANDLERS.into_iter().filter(|name| !spec.at(name).is_null());
         let (Some(name), None) = (present.next(), present.next()) else {
-            return Err(Problem::new(
+            return Err(PlanError::new(
                 at,
                 "a probe takes exactly one of httpGet, tcpSocket, grpc and exec",
             ));
         };
         let (handler, at) = (spec.at(name), format!("{at}/{name}"));
-        let asks = if name == "exec" {
+        let handler = if name == "exec" {
             let command = handler.at("command").as_array().filter(|command| !command.is_empty());
-            Asks::Command(
-                command.ok_or_else(|| Problem::new(at, "`command` must be a list"))?.clone(),
+            Handler::Command(
+                command.ok_or_else(|| PlanError::new(at, "`command` must be a list"))?.clone(),
             )
         } else if has_host(handler) {
-            Asks::OtherHost
+            Handler::OtherHost
         } else {
             let resolved = resolved(handler, container, &at)?;
             let port = resolved.get("port").and_then(Value::as_u64).unwrap_or_default();
-            Asks::App {
+            Handler::App {
                 check: json!({name: resolved, "timeout": format!("{}s", timing.timeout)}),
                 port,
                 is_grpc: name == "grpc",
             }
         };
-        Ok(Some(Self { asks, timing }))
+        Ok(Some(Self { handler, timing }))
     }
 
     /// A command can only be run by an exec probe.
     pub fn style(&self, wanted: Option<Style>) -> Style {
-        match self.asks {
-            Asks::Command(_) => Style::Exec,
-            Asks::App { is_grpc: true, .. } => wanted.unwrap_or(Style::Grpc),
+        match self.handler {
+            Handler::Command(_) => Style::Exec,
+            Handler::App { is_grpc: true, .. } => wanted.unwrap_or(Style::Grpc),
             _ => wanted.unwrap_or(Style::Http),
         }
     }
@@ -155,10 +155,10 @@ impl Native {
             Style::Exec => {
                 let mut command = route.command(&["probe", probe.word()]);
                 // A command must get no more time than it had, or it would pass where it failed.
-                let is_command = matches!(self.asks, Asks::Command(_));
+                let is_command = matches!(self.handler, Handler::Command(_));
                 let timeout = self.timing.timeout + if is_command { 0 } else { extra_seconds };
                 command.extend(["--timeout".into(), format!("{timeout}s").into()]);
-                if let Asks::Command(own) = &self.asks {
+                if let Handler::Command(own) = &self.handler {
                     if extra_seconds > 0 {
                         command.extend([
                             "--startup-timeout".into(),
@@ -173,7 +173,8 @@ impl Native {
         };
         // A wrapped command is not recorded: it stays in plain sight, where it may be edited.
         let is_recorded = |key: &str| {
-            key == TIMEOUT || (HANDLERS.contains(&key) && !matches!(self.asks, Asks::Command(_)))
+            key == TIMEOUT
+                || (HANDLERS.contains(&key) && !matches!(self.handler, Handler::Command(_)))
         };
         let mut before: Object = spec
             .iter()
@@ -223,20 +224,20 @@ pub fn has_host(handler: &Value) -> bool {
 
 /// The handler's known fields, with its port as a number. The kubelet looks a name up in the
 /// probed container alone, and so must we, since two containers may use one name.
-pub fn resolved(handler: &Value, container: &Value, at: &str) -> Result<Object, Problem> {
+pub fn resolved(handler: &Value, container: &Value, at: &str) -> Result<Object, PlanError> {
     let at = format!("{at}/port");
     let port = match handler.at("port") {
         Value::String(name) => {
             let declared = items(container.at("ports")).find(|port| port.at("name") == name);
             declared.and_then(|port| port.at("containerPort").as_u64()).or(name.parse().ok()).ok_or_else(|| {
                 let container = container.at("name").as_str().unwrap_or_default();
-                Problem::new(&at, format!("container `{container}` declares no port named `{name}`; add it to its `ports`, or use the number"))
+                PlanError::new(&at, format!("container `{container}` declares no port named `{name}`; add it to its `ports`, or use the number"))
             })?
         }
         other => other.as_u64().unwrap_or_default(),
     };
     if !(1..=65_535).contains(&port) {
-        return Err(Problem::new(at, "`port` must be a name, or a number from 1 to 65535"));
+        return Err(PlanError::new(at, "`port` must be a name, or a number from 1 to 65535"));
     }
     let known = HANDLER_FIELDS.into_iter().filter(|key| !handler.at(key).is_null());
     Ok(known

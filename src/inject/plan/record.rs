@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Get, Problem,
+    Get, PlanError,
     json::{Blanks, Object, escape_dollars, items},
-    settings::Written,
+    settings::RawSettings,
 };
 
 pub const VARIABLE: &str = "READYLATCH_ORIGINAL";
@@ -23,7 +23,7 @@ pub struct Record {
     pub port: u16,
     /// So that a later `inject` without them does not undo them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub flags: Written,
+    pub flags: RawSettings,
     pub containers: BTreeMap<String, ContainerRecord>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub added_default_container: bool,
@@ -59,19 +59,20 @@ pub struct ContainerRecord {
 }
 
 impl Record {
-    pub fn new(port: u16, flags: Written) -> Self {
+    pub fn new(port: u16, flags: RawSettings) -> Self {
         Self { version: FORMAT_VERSION, port, flags, ..Self::default() }
     }
 
     /// `None` for a sidecar that was written by hand.
-    pub fn read(sidecar: &Value) -> Result<Option<Self>, Problem> {
+    pub fn read(sidecar: &Value) -> Result<Option<Self>, PlanError> {
         let Some(variable) =
             items(sidecar.at("env")).find(|variable| variable.at("name") == VARIABLE)
         else {
             return Ok(None);
         };
         let json = variable.at("value").as_str().unwrap_or_default().replace("$$", "$");
-        let problem = |why: &str| Problem::new("/spec", format!("the sidecar's {VARIABLE} {why}"));
+        let problem =
+            |why: &str| PlanError::new("/spec", format!("the sidecar's {VARIABLE} {why}"));
         match serde_json::from_str::<Self>(&json) {
             Ok(record) if record.version == FORMAT_VERSION => Ok(Some(record)),
             Ok(_) => Err(problem("is from a later release of readylatch; use that one")),

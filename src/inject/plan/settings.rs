@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{Get, Problem, json::items};
+use super::{Get, PlanError, json::items};
 use crate::{
     api::{
         DEFAULT_PORT,
@@ -38,7 +38,7 @@ const KEYS: [&str; 12] = [
 const POD_HOST: &str = "pod.invalid";
 
 /// Settings as text, by key.
-pub type Written = BTreeMap<String, String>;
+pub type RawSettings = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub struct Settings {
@@ -50,7 +50,7 @@ pub struct Settings {
     containers: Option<Vec<String>>,
     probes: Option<Vec<Probe>>,
     /// By container; the empty name is for all of them.
-    policies: BTreeMap<String, WrittenPolicy>,
+    policies: BTreeMap<String, RawPolicy>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -80,7 +80,7 @@ pub struct Policy {
 
 /// A `never` for one container overrides a limit for all of them, which `None` does not.
 #[derive(Clone, Default)]
-struct WrittenPolicy {
+struct RawPolicy {
     enforce_after: Option<OrNever>,
     startup_deadline: Option<OrNever>,
     progress: Option<Value>,
@@ -89,7 +89,7 @@ struct WrittenPolicy {
 }
 
 impl Settings {
-    pub fn read(written: &Written) -> Result<Self, String> {
+    pub fn read(written: &RawSettings) -> Result<Self, String> {
         let mut settings = Self { inject: true, ..Self::default() };
         for (key, value) in written {
             settings
@@ -184,12 +184,12 @@ impl Settings {
             && self.policies.get(container).is_none_or(|own| own.progress.is_none())
     }
 
-    pub fn check_names(&self, pod: &Value) -> Result<(), Problem> {
+    pub fn check_names(&self, pod: &Value) -> Result<(), PlanError> {
         let exists = |name: &str| {
             items(pod.at("spec").at("containers")).any(|container| container.at("name") == name)
         };
         match self.policies.keys().find(|name| !name.is_empty() && !exists(name)) {
-            Some(name) => Err(Problem::new(
+            Some(name) => Err(PlanError::new(
                 "/metadata/annotations",
                 format!("a limit is set for `{name}`, but no container has that name"),
             )),
@@ -208,7 +208,7 @@ impl Style {
     }
 }
 
-impl WrittenPolicy {
+impl RawPolicy {
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         match key {
             "enforce-after" => self.enforce_after = Some(duration::parse_or_never(value)?),

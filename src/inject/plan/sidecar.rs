@@ -5,8 +5,8 @@ use std::{path::Path, time::Duration};
 use serde_json::{Value, json};
 
 use super::{
-    CONTAINER_LISTS, FOLDER, Get, NAME, Problem,
-    container::Gated,
+    CONTAINER_LISTS, FOLDER, Get, NAME, PlanError,
+    container::GatedContainer,
     image::{Image, SUPERVISE},
     json::{Object, escape_dollars, items, object_at, open, open_list, open_map},
     record::{self, CONFIG_VARIABLE, Record},
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     api::{DEFAULT_PORT, routes},
     config::{
-        check::Patience,
+        check::RetryPolicy,
         file::{self, Defaults},
     },
     gate::Limits,
@@ -46,11 +46,11 @@ pub fn pod_address(variable: &str) -> Value {
 pub fn add(
     pod: &mut Value,
     existing: Option<&Value>,
-    gated: &[Gated],
+    gated: &[GatedContainer],
     settings: &Settings,
     image: &Image,
     mut record: Record,
-) -> Result<(), Problem> {
+) -> Result<(), PlanError> {
     let container = container(pod, gated, settings, image)?;
     record.checksum = record::checksum(&container);
     let mut container = without_nulls(container);
@@ -71,7 +71,7 @@ pub fn add(
         }
         Some(others) => format!("{others},{NAME}").into(),
         None => {
-            return Err(Problem::new(
+            return Err(PlanError::new(
                 "/metadata/annotations",
                 "an annotation's value must be text",
             ));
@@ -87,7 +87,7 @@ pub fn add(
     if variables.iter().any(|variable| {
         variable.at("value").as_str().is_some_and(|value| value.len() > MAX_VARIABLE_BYTES)
     }) {
-        return Err(Problem::new(
+        return Err(PlanError::new(
             "/spec/containers",
             "the probes take more than 127 KiB, which no variable can hold",
         ));
@@ -107,12 +107,12 @@ pub fn add(
 
 fn container(
     pod: &Value,
-    gated: &[Gated],
+    gated: &[GatedContainer],
     settings: &Settings,
     image: &Image,
-) -> Result<Value, Problem> {
+) -> Result<Value, PlanError> {
     let (spec, port) = (pod.at("spec"), settings.port());
-    let first_limit = gated.first().and_then(Gated::enforce_after);
+    let first_limit = gated.first().and_then(GatedContainer::enforce_after);
     let shared_limit = first_limit
         .filter(|limit| gated.iter().all(|other| other.enforce_after().as_ref() == Some(limit)));
     let mut args = Vec::from(["serve", "--install-to", FOLDER].map(String::from));
@@ -173,7 +173,7 @@ fn without_nulls(value: Value) -> Object {
     object
 }
 
-fn config(gated: &[Gated], image: &Image, with_limits: bool) -> Result<String, Problem> {
+fn config(gated: &[GatedContainer], image: &Image, with_limits: bool) -> Result<String, PlanError> {
     let containers = gated.iter().map(|container| {
         let mut config = container.config(image);
         config.extend(
@@ -186,17 +186,18 @@ fn config(gated: &[Gated], image: &Image, with_limits: bool) -> Result<String, P
     });
     let text = emit::document(&json!({"version": 1, "containers": containers.collect::<Object>()}));
     // What the sidecar would refuse at start is better refused now.
-    let patience = Patience { timeout: Duration::from_secs(1), retries: 0 };
-    let defaults = Defaults { app_host: "127.0.0.1".into(), patience, limits: Limits::default() };
+    let retry_policy = RetryPolicy { timeout: Duration::from_secs(1), retries: 0 };
+    let defaults =
+        Defaults { app_host: "127.0.0.1".into(), retry_policy, limits: Limits::default() };
     let at = gated.first().map_or("/spec", |container| &container.at);
     file::parse(&text, &defaults).map_err(|error| {
-        Problem::new(at, format!("the sidecar would refuse its config, at {error}"))
+        PlanError::new(at, format!("the sidecar would refuse its config, at {error}"))
     })?;
     Ok(text)
 }
 
 /// A progress file can only be seen on a volume that the app shares with us.
-fn progress_mount(pod: &Value, container: &Gated) -> Result<Option<Value>, Problem> {
+fn progress_mount(pod: &Value, container: &GatedContainer) -> Result<Option<Value>, PlanError> {
     let Some(path) = container
         .policy
         .progress
@@ -218,7 +219,7 @@ fn progress_mount(pod: &Value, container: &Gated) -> Result<Option<Value>, Probl
                 "name": mount.at("name"), "mountPath": mount.at("mountPath"), "subPath": mount.at("subPath"), "readOnly": true,
             })))))
         }
-        _ => Err(Problem::new(
+        _ => Err(PlanError::new(
             &container.at,
             format!("the sidecar can't see {path}; put it on a volume, or in {FOLDER}"),
         )),

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::{
-    probe::{Asks, Native, Timing},
+    probe::{Handler, OriginalProbe, Timing},
     settings::Policy,
 };
 use crate::api::{
@@ -23,11 +23,11 @@ const MAX_THRESHOLD: u64 = i32::MAX as u64;
 pub struct Startup {
     /// As the user wrote it.
     pub timing: Timing,
-    pub fate: Fate,
+    pub placement: Placement,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum Placement {
     /// It stays with the kubelet. `because` is why it could not move, if a limit asked for that.
     Stays { failure_threshold: u64, because: Option<&'static str> },
     /// It is removed, and lives on as the gate's startup check.
@@ -43,7 +43,7 @@ pub struct Fronted {
 
 /// Fills in the policy's `enforce_after`. The result is `None` if there is no startupProbe.
 pub fn plan(
-    natives: &PerProbe<Option<Native>>,
+    natives: &PerProbe<Option<OriginalProbe>>,
     fronted: &Fronted,
     policy: &mut Policy,
 ) -> Option<Startup> {
@@ -52,20 +52,21 @@ pub fn plan(
         let budget = natives.map(|native| native.timing.budget()).sum();
         policy.enforce_after = limit(DEFAULT_ENFORCE_AFTER.max(budget));
     }
-    let Native { asks, timing } = natives.startup.as_ref()?;
+    let OriginalProbe { handler, timing } = natives.startup.as_ref()?;
     let needs_liveness = policy.startup_deadline.is_some() || policy.stall_timeout.is_some();
     let is_late = policy.startup_deadline.is_some_and(|limit| limit.as_secs() <= timing.delay);
-    let fate = match obstacle(asks, fronted).or(is_late.then_some("it begins after the deadline")) {
-        None if needs_liveness => Fate::Moves,
-        because => Fate::Stays {
-            failure_threshold: if fronted.probes.startup {
-                timing.threshold.max(threshold_to_reach(policy, timing))
-            } else {
-                timing.threshold
+    let placement =
+        match obstacle(handler, fronted).or(is_late.then_some("it begins after the deadline")) {
+            None if needs_liveness => Placement::Moves,
+            because => Placement::Stays {
+                failure_threshold: if fronted.probes.startup {
+                    timing.threshold.max(threshold_to_reach(policy, timing))
+                } else {
+                    timing.threshold
+                },
+                because: because.filter(|_| needs_liveness),
             },
-            because: because.filter(|_| needs_liveness),
-        },
-    };
+        };
     // Once the probe has moved, or a pause has passed it, nothing else keeps liveness away from a
     // boot that the user allowed this long.
     if fronted.probes.startup
@@ -74,7 +75,7 @@ pub fn plan(
     {
         policy.enforce_after = limit(enforce_after.max(timing.longest_budget()));
     }
-    Some(Startup { timing: *timing, fate })
+    Some(Startup { timing: *timing, placement })
 }
 
 fn limit(span: Duration) -> Option<OrNever> {
@@ -83,12 +84,12 @@ fn limit(span: Duration) -> Option<OrNever> {
 
 /// Why the probe can't move into the gate.
 fn obstacle(
-    asks: &Asks,
+    handler: &Handler,
     Fronted { probes, knows_startup_timing }: &Fronted,
 ) -> Option<&'static str> {
-    Some(match asks {
+    Some(match handler {
         _ if !probes.startup => "it does not ask the gate",
-        Asks::Command(_) => "it is a command",
+        Handler::Command(_) => "it is a command",
         _ if !probes.readiness => "no readiness probe of ours would hold traffic back",
         _ if !probes.liveness => "no liveness probe asks the gate",
         _ if !knows_startup_timing => "the image is of release 0.1",
@@ -111,7 +112,7 @@ impl Startup {
     /// What the user is told.
     pub fn describe(&self, policy: &Policy) -> String {
         let was = rough(self.timing.budget());
-        let Fate::Stays { failure_threshold, because } = self.fate else {
+        let Placement::Stays { failure_threshold, because } = self.placement else {
             return format!(
                 "its startupProbe, with a budget of {was}, became the gate's startup check"
             );

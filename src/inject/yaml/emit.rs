@@ -10,7 +10,7 @@ use super::scalar;
 const MAX_FLOW_LIST_BYTES: usize = 100;
 
 #[derive(Clone, Copy)]
-pub enum Manner<'a> {
+pub enum EmitStyle<'a> {
     Block {
         indents_lists: bool,
     },
@@ -25,7 +25,7 @@ pub fn document(value: &Value) -> String {
     Block::written(true, |block| block.value(value, 0, false)) + "\n"
 }
 
-impl Manner<'_> {
+impl EmitStyle<'_> {
     /// An entry, or an item if there is no key. Later lines are relative to the first.
     /// A `|` text swallows what follows it, so the last value is one only if that is safe.
     pub fn member(self, key: Option<&str>, value: &Value, may_end_in_literal: bool) -> String {
@@ -142,7 +142,7 @@ fn flow(value: &Value) -> String {
         }
         Value::Object(map) => {
             let entries =
-                map.iter().map(|(key, value)| Manner::Flow.member(Some(key), value, false));
+                map.iter().map(|(key, value)| EmitStyle::Flow.member(Some(key), value, false));
             format!("{{{}}}", entries.collect::<Vec<_>>().join(", "))
         }
         other => other.to_string(),

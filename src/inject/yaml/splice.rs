@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_json::Value;
 
 use super::{
-    emit::{Manner, indented},
+    emit::{EmitStyle, indented},
     tree::{Document, Key, Kind, Member, line_before, line_end, slice},
 };
 
@@ -31,16 +31,16 @@ impl<'a> Splicer<'a> {
         Self { document, source, json_indent: is_json.then_some(indent), edits: Vec::new() }
     }
 
-    fn manner(&self, is_flow: bool) -> Manner<'a> {
+    fn emit_style(&self, is_flow: bool) -> EmitStyle<'a> {
         match self.json_indent {
-            Some(indent) => Manner::Json { indent },
-            None if is_flow => Manner::Flow,
-            None => Manner::Block { indents_lists: self.document.indents_lists },
+            Some(indent) => EmitStyle::Json { indent },
+            None if is_flow => EmitStyle::Flow,
+            None => EmitStyle::Block { indents_lists: self.document.indents_lists },
         }
     }
 
     pub fn replace_root(&mut self, value: &Value) {
-        self.edits.push((self.document.root.span.clone(), self.manner(true).value(value)));
+        self.edits.push((self.document.root.span.clone(), self.emit_style(true).value(value)));
     }
 
     pub fn replace(&mut self, member: &Member, is_flow: bool, value: &Value) {
@@ -48,7 +48,7 @@ impl<'a> Splicer<'a> {
         let was_literal = matches!(member.value.kind, Kind::Scalar { is_block: true, .. });
         self.overwrite(
             member,
-            &self.manner(is_flow).member(key, value, was_literal && value.is_string()),
+            &self.emit_style(is_flow).member(key, value, was_literal && value.is_string()),
         );
     }
 
@@ -77,11 +77,12 @@ impl<'a> Splicer<'a> {
             (true, true) => ",\n",
             (true, false) => ", ",
         };
-        let manner = match self.manner(is_flow) {
-            Manner::Json { .. } if !self.begins_line(model) => Manner::Json { indent: "" },
-            manner => manner,
+        let emit_style = match self.emit_style(is_flow) {
+            EmitStyle::Json { .. } if !self.begins_line(model) => EmitStyle::Json { indent: "" },
+            emit_style => emit_style,
         };
-        let texts = addition.members.iter().map(|(key, value)| manner.member(*key, value, false));
+        let texts =
+            addition.members.iter().map(|(key, value)| emit_style.member(*key, value, false));
         let text = texts.collect::<Vec<_>>().join(separator);
         let takes_a_place = !text.is_empty() && kept.get(addition.at) == Some(&false);
         let mut has_predecessor = false;

@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{History, Watched, metrics::Metrics, saver};
+use super::{ContainerMonitor, History, metrics::Metrics, saver};
 use crate::{
     api::{
         DEFAULT_CONTAINER,
@@ -16,14 +16,14 @@ use crate::{
     state::{self, Folder},
 };
 
-pub struct Alone {
-    pub watched: Arc<Watched>,
+pub struct Standalone {
+    pub monitor: Arc<ContainerMonitor>,
     /// Where a change is left, and what it would be a change from. `None` if the checks can't
     /// be run, so that what we learn is not to be trusted.
     origin: Option<(Folder, Generation)>,
 }
 
-impl Alone {
+impl Standalone {
     /// `can_check` is false where this process may not open the connections that checks need.
     pub fn load(
         folder: Option<&Folder>,
@@ -48,7 +48,7 @@ impl Alone {
         let (gate, history) = saved
             .map_or_else(|| (Gate::new(policy, state::now()), History::default()), saver::unpack);
         let metrics = Arc::new(Metrics::new()?);
-        let watched = Watched::start(
+        let monitor = ContainerMonitor::start(
             config,
             (gate.with_policy(policy), history),
             Duration::ZERO,
@@ -56,21 +56,21 @@ impl Alone {
             metrics,
         );
         for message in &messages {
-            if message.container().is_none_or(|name| name == watched.name()) {
-                watched.take_in(message);
+            if message.container().is_none_or(|name| name == monitor.name()) {
+                monitor.take_in(message);
             }
         }
-        let origin = folder.filter(|_| can_check).cloned().zip(Some(*watched.gate().generation()));
-        Ok(Self { watched, origin })
+        let origin = folder.filter(|_| can_check).cloned().zip(Some(*monitor.gate().generation()));
+        Ok(Self { monitor, origin })
     }
 
     /// If this fails, the next probe learns the same again.
     pub fn leave_changes(&self, probe: Probe) {
-        let (saved, _) = self.watched.snapshot();
+        let (saved, _) = self.monitor.snapshot();
         if let Some((folder, loaded)) = &self.origin
             && saved.gate.generation() != loaded
         {
-            folder.leave_gate_copy(self.watched.name(), probe, &saved).ok();
+            folder.leave_gate_copy(self.monitor.name(), probe, &saved).ok();
         }
     }
 }

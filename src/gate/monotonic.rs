@@ -9,9 +9,9 @@ use crate::api::duration::millis;
 /// Milliseconds since the machine booted. It saturates, because it may come from a saved file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Moment(pub u64);
+pub struct MonotonicMs(pub u64);
 
-impl Moment {
+impl MonotonicMs {
     pub fn after(self, span: Duration) -> Self {
         Self(self.0.saturating_add(millis(span)))
     }

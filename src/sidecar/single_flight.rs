@@ -16,7 +16,7 @@ use crate::check::Extension;
 /// How long after its start a run can be joined, even if its result is never reused.
 const JOIN_WINDOW: Duration = Duration::from_millis(100);
 
-pub struct Flight<T> {
+pub struct SingleFlight<T> {
     reuse_for: Duration,
     latest: Mutex<Option<Run<T>>>,
 }
@@ -32,7 +32,7 @@ struct Run<T> {
 #[derive(Clone)]
 pub struct Pending<T>(watch::Receiver<Option<T>>);
 
-impl<T: Clone + Send + Sync + 'static> Flight<T> {
+impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
     pub fn new(reuse_for: Duration) -> Self {
         Self { reuse_for, latest: Mutex::new(None) }
     }
@@ -90,7 +90,7 @@ mod tests {
     }
 
     /// Work that takes so long to give its answer, with a timeout of one second.
-    fn ask(flight: &Flight<u32>, generation: u64, takes: u64, answer: u32) -> Pending<u32> {
+    fn ask(flight: &SingleFlight<u32>, generation: u64, takes: u64, answer: u32) -> Pending<u32> {
         flight.join(generation, |extension| async move {
             assert_ne!(answer, 0, "a planted panic");
             Deadline::after(ms(1000), &extension)
@@ -102,7 +102,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_run_is_shared_outlives_its_caller_and_is_reused_briefly() {
-        let flight = Flight::new(REUSE);
+        let flight = SingleFlight::new(REUSE);
         drop(ask(&flight, 1, 10, 1));
         assert_eq!(ask(&flight, 1, 10, 2).result().await, Some(1));
         sleep(REUSE / 2).await;
@@ -114,7 +114,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_caller_has_a_whole_timeout_whenever_it_comes() {
         for comes_at in (0..1500).step_by(10) {
-            let flight = Flight::new(REUSE);
+            let flight = SingleFlight::new(REUSE);
             // The app stalls until just before this caller's own second is up.
             drop(ask(&flight, 1, comes_at + 995, 1));
             sleep(ms(comes_at)).await;
@@ -125,7 +125,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_flood_starts_ten_runs_a_second_however_slow_the_app_is() {
         for takes in [0, 50, 5000] {
-            let (flight, mut runs) = (Flight::new(REUSE), 0);
+            let (flight, mut runs) = (SingleFlight::new(REUSE), 0);
             for _ in 0..3000 {
                 flight.join(1, |_| {
                     runs += 1;
@@ -139,7 +139,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn no_caller_joins_an_older_generation() {
-        let flight = Flight::new(REUSE);
+        let flight = SingleFlight::new(REUSE);
         let mut old = ask(&flight, 1, 10, 1);
         assert_eq!(ask(&flight, 2, 10, 2).result().await, Some(2));
         assert_eq!(old.result().await, Some(1));
@@ -147,7 +147,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_panic_costs_one_run() {
-        let flight = Flight::new(REUSE);
+        let flight = SingleFlight::new(REUSE);
         assert_eq!(ask(&flight, 1, 10, 0).result().await, None);
         assert_eq!(ask(&flight, 1, 10, 2).result().await, Some(2));
     }

@@ -17,9 +17,9 @@ use crate::{
         probe::{PerProbe, Probe},
         report::{Detail, Status},
     },
-    check::progress::Unseen,
+    check::progress::SampleError,
     config::{check::Address, container::Container},
-    gate::{Gate, HoldKind, Moment},
+    gate::{Gate, HoldKind, MonotonicMs},
     state::{self, Folder, saved::Saved},
 };
 
@@ -27,48 +27,48 @@ use crate::{
 const FREE_REWORDINGS: u32 = 5;
 const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
 
-pub struct Watched {
+pub struct ContainerMonitor {
     pub(super) config: Container,
     pub(super) workers: Workers,
     pub(super) metrics: Arc<Metrics>,
-    memory: Mutex<Memory>,
+    state: Mutex<MonitorState>,
     saver: Option<Arc<Saver>>,
 }
 
-pub(super) struct Memory {
+pub(super) struct MonitorState {
     pub gate: Gate,
     pub history: History,
-    pub seen: Seen,
+    pub observed: Observations,
     /// The files in the markers' folder that the gate has taken in, and that are still there.
     pub messages: HashSet<OsString>,
     /// When the last pause or drain ended, or else when this process took up the gate. What the
     /// app did before then is not known.
-    pub watched_since: Moment,
+    pub watched_since: MonotonicMs,
 }
 
 /// What this generation's probes have found, in words. A reset replaces it.
 #[derive(Default)]
-pub(super) struct Seen {
+pub(super) struct Observations {
     pub latest: PerProbe<Option<Latest>>,
     /// What the startup checks last found, for `/livez` to say what it is waiting for.
     pub waiting_for: Results,
     /// The last result of the app's own readiness command.
     pub readiness_command: Option<Results>,
     /// Why the last look at the boot's progress saw nothing.
-    pub unseen: Option<Unseen>,
+    pub sample_error: Option<SampleError>,
 }
 
 /// A probe's most recent answer.
 pub(super) struct Latest {
     pub verdict: Verdict,
-    pub since: Moment,
-    pub asked_at: Moment,
+    pub since: MonotonicMs,
+    pub asked_at: MonotonicMs,
     logged: String,
-    logged_at: Moment,
+    logged_at: MonotonicMs,
     rewordings: u32,
 }
 
-impl Watched {
+impl ContainerMonitor {
     /// With a folder, the gate is kept saved there.
     pub(super) fn start(
         config: Container,
@@ -77,26 +77,26 @@ impl Watched {
         folder: Option<&Folder>,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
-        let (seen, messages) = Default::default();
-        let watched = Arc::new(Self {
+        let (observed, messages) = Default::default();
+        let monitor = Arc::new(Self {
             workers: Workers::new(&config, reuse_for),
             metrics,
-            memory: Mutex::new(Memory {
+            state: Mutex::new(MonitorState {
                 gate,
                 history,
-                seen,
+                observed,
                 messages,
                 watched_since: state::now(),
             }),
             saver: folder.map(|folder| Arc::new(Saver::new(folder.clone()))),
             config,
         });
-        if let Some(saver) = &watched.saver {
+        if let Some(saver) = &monitor.saver {
             // Even a new gate is saved: its timers have begun.
             saver.changed();
-            tokio::spawn(saver.clone().run(watched.clone()));
+            tokio::spawn(saver.clone().run(monitor.clone()));
         }
-        watched
+        monitor
     }
 
     pub fn name(&self) -> &str {
@@ -110,46 +110,49 @@ impl Watched {
 
     /// The only way to the gate. No timer runs while we are idle, so this is also where the end of
     /// a pause or drain is noticed.
-    pub(super) fn with_memory<T>(&self, work: impl FnOnce(&mut Memory, Moment) -> T) -> T {
-        let mut memory = super::lock(&self.memory);
+    pub(super) fn with_state<T>(
+        &self,
+        work: impl FnOnce(&mut MonitorState, MonotonicMs) -> T,
+    ) -> T {
+        let mut state = super::lock(&self.state);
         let now = state::now();
         for (kind, message) in
             [(HoldKind::Pause, "the pause ran out"), (HoldKind::Drain, "the drain ran out")]
         {
-            if let Some(at) = memory.gate.clear_expired(kind, now) {
-                memory.watched_since = at;
-                self.announce(&mut memory, message.into(), at);
+            if let Some(at) = state.gate.clear_expired(kind, now) {
+                state.watched_since = at;
+                self.announce(&mut state, message.into(), at);
             }
         }
-        work(&mut memory, now)
+        work(&mut state, now)
     }
 
     /// Logs a change of the gate, and puts it in the timeline and on disk.
-    pub(super) fn announce(&self, memory: &mut Memory, message: String, at: Moment) {
+    pub(super) fn announce(&self, state: &mut MonitorState, message: String, at: MonotonicMs) {
         tracing::info!(
             container = self.name(),
-            generation = memory.gate.generation().number,
+            generation = state.gate.generation().number,
             "{message}"
         );
-        memory.history.note(message, at);
+        state.history.note(message, at);
         self.changed();
     }
 
-    pub(super) fn announce_latch(&self, memory: &mut Memory, at: Moment) {
-        let took = rough(at.since(memory.gate.generation().started_at));
-        self.announce(memory, format!("latched: ready after {took}, so liveness is enforced"), at);
+    pub(super) fn announce_latch(&self, state: &mut MonitorState, at: MonotonicMs) {
+        let took = rough(at.since(state.gate.generation().started_at));
+        self.announce(state, format!("latched: ready after {took}, so liveness is enforced"), at);
     }
 
     /// Counts an answer, and logs it if it differs from the last.
-    pub(super) fn record(&self, memory: &mut Memory, verdict: &Verdict, now: Moment) {
+    pub(super) fn record(&self, state: &mut MonitorState, verdict: &Verdict, now: MonotonicMs) {
         self.metrics.count_verdict(self.name(), verdict);
-        memory.history.track_failure(verdict, now);
-        let slot = &mut memory.seen.latest[verdict.probe];
+        state.history.track_failure(verdict, now);
+        let slot = &mut state.observed.latest[verdict.probe];
         let (latest, is_news) = Latest::after(slot.take(), verdict, now);
         *slot = Some(latest);
         if is_news {
             let line = self.log(verdict);
-            memory.history.note_folding(line, memory.gate.generation().started_at, now);
+            state.history.note_folding(line, state.gate.generation().started_at, now);
             self.changed();
         }
     }
@@ -180,43 +183,43 @@ impl Watched {
     }
 
     /// Whether the gate is on disk within that time.
-    pub async fn flush(&self, patience: Duration) -> bool {
+    pub async fn flush(&self, limit: Duration) -> bool {
         match &self.saver {
-            Some(saver) => saver.flush(patience).await,
+            Some(saver) => saver.flush(limit).await,
             None => false,
         }
     }
 
     /// Saves again if someone has removed or changed our files.
-    pub(super) async fn repair_files(&self, patience: Duration) {
+    pub(super) async fn repair_files(&self, limit: Duration) {
         if let Some(saver) = self.saver.as_ref().filter(|saver| !saver.is_intact(self.name())) {
             saver.changed();
-            saver.flush(patience).await;
+            saver.flush(limit).await;
         }
     }
 
     pub fn gate(&self) -> Gate {
-        self.with_memory(|memory, _| memory.gate.clone())
+        self.with_state(|state, _| state.gate.clone())
     }
 
     /// What is to be saved, and the messages that it makes needless.
     pub(super) fn snapshot(&self) -> (Saved<History>, Vec<OsString>) {
-        let memory = super::lock(&self.memory);
-        let saved = Saved::new(self.config.limits, memory.gate.clone(), memory.history.clone());
-        (saved, memory.messages.iter().cloned().collect())
+        let state = super::lock(&self.state);
+        let saved = Saved::new(self.config.limits, state.gate.clone(), state.history.clone());
+        (saved, state.messages.iter().cloned().collect())
     }
 
     pub(super) fn forget_messages(&self, removed: &[OsString]) {
-        let mut memory = super::lock(&self.memory);
+        let mut state = super::lock(&self.state);
         for file_name in removed {
-            memory.messages.remove(file_name);
+            state.messages.remove(file_name);
         }
     }
 }
 
 impl Latest {
     /// Also says whether the verdict is a change of state, and so worth a line in the log.
-    fn after(previous: Option<Self>, verdict: &Verdict, now: Moment) -> (Self, bool) {
+    fn after(previous: Option<Self>, verdict: &Verdict, now: MonotonicMs) -> (Self, bool) {
         let state = |verdict: &Verdict| (verdict.status, verdict.cause(), verdict.http_code());
         let message = verdict.message(Detail::Full);
         let verdict = verdict.clone();
