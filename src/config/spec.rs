@@ -62,7 +62,7 @@ pub fn parse(text: &str) -> Result<Target, String> {
     }
 }
 
-/// One variable holds several checks, apart by white space or commas. Both occur within a URL
+/// One variable holds several checks, separated by white space or commas. Both occur within a URL
 /// too, so a new check begins only where a scheme does.
 pub fn split_list(text: &str) -> Vec<&str> {
     let is_gap = |c: char| c == ',' || c.is_whitespace();

@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// Anyone can be refused, so the lines are rationed, and hooks have a ration of their own.
+/// Anyone can be refused, so the lines are rate-limited, and hooks have a limit of their own.
 const LINES_A_MINUTE: u32 = 20;
 
 pub struct Refusals {

@@ -161,7 +161,9 @@ impl ContainerMonitor {
         let probe = verdict.probe.as_str();
         let line = match verdict.status {
             Status::Pass => format!("{probe} passes"),
-            Status::Warn => format!("{probe} is let pass: {}", verdict.message(Detail::Full)),
+            Status::Warn => {
+                format!("{probe} passes with a warning: {}", verdict.message(Detail::Full))
+            }
             Status::Fail => format!("{probe} fails: {}", verdict.message(Detail::Full)),
         };
         let (container, generation, status) =
