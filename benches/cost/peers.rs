@@ -10,7 +10,8 @@ use std::{
 use super::{cpu_for_each, median, mib, start_app};
 use crate::support::{
     becomes_true, http,
-    process::{Running, binary, readylatch},
+    process::{Running, binary, readylatch, status_of},
+    sidecar::Sidecar,
     sleep_ms,
 };
 
@@ -119,5 +120,18 @@ pub fn compare() {
     let before = wake_ups();
     sleep_ms(10_000);
     println!("\nwake-ups in 10 idle seconds: {}", wake_ups() - before);
+    supervised_memory(app);
     println!("binary: {:.2} MiB", std::fs::metadata(binary()).unwrap().len() as f64 / 1_048_576.0);
+}
+
+/// The two processes share the binary's pages, so only their anonymous memory adds up.
+fn supervised_memory(app: SocketAddr) {
+    let sidecar = Sidecar::start(&format!("--supervise --ready http://{app}/readyz"));
+    (0..PROBES_BEFORE_MEMORY).for_each(|_| assert_eq!(sidecar.get("/readyz").code, 200));
+    let worker = sidecar.process.child().unwrap().as_raw_nonzero().get().unsigned_abs();
+    let [parent, worker] =
+        [sidecar.process.0.id(), worker].map(|id| status_of(id, "RssAnon") as f64 / 1024.0);
+    println!(
+        "anonymous memory with --supervise: {parent:.2} MiB, and {worker:.2} MiB in its worker"
+    );
 }

@@ -64,6 +64,13 @@ pub fn state_of(pid: Pid) -> Option<char> {
     stat.rsplit_once(") ")?.1.chars().next()
 }
 
+/// A number in /proc/PID/status, such as `VmRSS` (in KiB) or `Threads`.
+pub fn status_of(id: u32, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}
+
 pub fn is_running(pid: Pid) -> bool {
     state_of(pid).is_some_and(|state| state != 'Z')
 }
@@ -89,12 +96,8 @@ impl Running {
         Pid::from_raw(std::fs::read_to_string(children).unwrap().trim().parse().ok()?)
     }
 
-    /// A number in /proc/PID/status, such as `VmRSS` (in KiB) or `Threads`.
     pub fn status(&self, field: &str) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
-        let line =
-            status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
-        line.split_whitespace().next().unwrap().parse().unwrap()
+        status_of(self.0.id(), field)
     }
 
     pub fn descriptors(&self) -> usize {
