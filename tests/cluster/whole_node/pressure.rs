@@ -32,6 +32,8 @@ fn healthy_pods(namespace: &Namespace) -> [Pod<'_>; 3] {
 #[ignore = "needs the throwaway node"]
 fn no_healthy_app_is_restarted_by_a_restart_of_the_kubelet() {
     let namespace = Namespace::with_the_node_to_itself();
+    // Pods of earlier tests that are still stopping could hold up the new kubelet.
+    namespace.until("the node is empty", || namespace.items("pods --all-namespaces").is_empty());
     let pods = healthy_pods(&namespace);
     let pid_file = format!("{}/kubelet.pid", std::env::var("NODE_DIR").unwrap());
     let pid = || std::fs::read_to_string(&pid_file).unwrap();
