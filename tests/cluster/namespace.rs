@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::support::{
     becomes_true, in_project,
     process::{Ran, run, run_with_input},
+    sleep_ms,
 };
 
 /// Tests share the node, except those that would starve the others' probes.
@@ -211,6 +212,9 @@ impl Pod<'_> {
                 let sidecar = self.container("readylatch");
                 sidecar["restartCount"] == earlier && sidecar["started"] == true
             });
+            // Time for a `/ping` to pass. Failures of the sidecar's own liveness probe carry over a
+            // restart, and at their threshold the kubelet replaces it without any back-off.
+            sleep_ms(if earlier > 0 { 7000 } else { 0 });
             self.signal_sidecar("KILL");
         }
     }
