@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     api::probe::Probe,
     config::{check::RetryPolicy, file, request_target, spec},
-    gate::{Findings, HoldKind, Limits, MonotonicMs, Policy, Request, Step},
+    gate::{Findings, Limits, MonotonicMs, OverrideKind, Policy, Request, Step},
     inject::{self, Action, Job, RawSettings},
     sidecar::History,
     state::saved::Saved,
@@ -46,7 +46,7 @@ pub fn state(text: &str) {
         history.boots(&gate, now);
         history.timeline(now);
         history.close_boot(gate.generation(), now);
-        gate.hold(HoldKind::Pause, Duration::from_secs(1), None, now);
+        gate.begin_override(OverrideKind::Pause, Duration::from_secs(1), None, now);
         assert!(gate.reset(None, now) && !gate.is_latched());
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::report::Report;
 
 /// The longest pause or drain. Each must expire, or a forgotten one would shield a hung app.
-pub const MAX_HOLD: Duration = Duration::from_secs(24 * 3600);
+pub const MAX_OVERRIDE: Duration = Duration::from_secs(24 * 3600);
 
 /// The answer to `/poststart`, `/pause`, `/drain` and `/resume`.
 #[derive(Debug, Serialize, Deserialize)]

@@ -22,8 +22,8 @@ pub struct ContainerStatus {
     pub generation: u64,
     pub latched: bool,
     pub liveness_enforced: bool,
-    pub pause: Option<HoldStatus>,
-    pub drain: Option<HoldStatus>,
+    pub pause: Option<OverrideStatus>,
+    pub drain: Option<OverrideStatus>,
     pub progress: Option<ProgressStatus>,
     pub probes: Vec<ProbeStatus>,
     /// Oldest first; the last is the current one.
@@ -45,7 +45,7 @@ pub enum Phase {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct HoldStatus {
+pub struct OverrideStatus {
     pub left_ms: u64,
     pub reason: Option<String>,
 }

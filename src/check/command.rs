@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::outcome::{Attempt, Kind, Outcome, Problem};
+use super::outcome::{Attempt, CheckError, ErrorKind, Outcome};
 use crate::api::{
     cause::Cause,
     control::{Ending, ExecResult},
@@ -10,29 +10,26 @@ use crate::api::{
 };
 
 pub fn outcome(result: &ExecResult) -> Outcome {
-    let failed = |predicate: String| Some(Problem::new(Cause::ExecFailed, predicate));
+    let failed = |predicate: String| Some(CheckError::new(Cause::ExecFailed, predicate));
     let not_started =
         |error| failed(format!("could not be started: {}", text::one_line(error, 100)));
-    let problem = match &result.ending {
+    let error = match &result.ending {
         Ending::Exited(0) => None,
         Ending::Exited(code) => failed(format!("exited with code {code}")),
         Ending::Signalled(signal) => failed(format!("was killed by signal {signal}")),
-        Ending::TimedOut { after_ms } => Some(Problem::timeout(&format!(
+        Ending::TimedOut { after_ms } => Some(CheckError::timeout(&format!(
             "after {}",
             duration::rough(Duration::from_millis(*after_ms))
         ))),
         // To the kubelet a missing program is an error, and it discards those.
         Ending::NotStarted(error) => {
-            not_started(error).map(|problem| problem.of_kind(Kind::Inconclusive))
+            not_started(error).map(|error| error.of_kind(ErrorKind::Inconclusive))
         }
         // runc finds this out only in the new process, which then exits as a failed probe.
         Ending::NotLoaded(error) => not_started(error),
     };
-    let attempt = Attempt {
-        problem: problem.map(|p| p.quoting(&result.output)),
-        http_status: None,
-        text: None,
-    };
+    let attempt =
+        Attempt { error: error.map(|p| p.quoting(&result.output)), http_status: None, text: None };
     let subject = format!("`{}`", text::one_line(&result.program, 100));
     Outcome::new(&subject, attempt, 1, Duration::from_millis(result.duration_ms))
 }

@@ -9,27 +9,27 @@ use tokio::{
     net::{TcpStream, lookup_host},
 };
 
-use super::outcome::{Kind, Problem};
+use super::outcome::{CheckError, ErrorKind};
 use crate::{api::cause::Cause, config::check::Address};
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 /// A new connection each time: a pooled one would hide a dead accept loop.
-pub async fn tcp(address: &Address) -> Result<TcpStream, Problem> {
+pub async fn tcp(address: &Address) -> Result<TcpStream, CheckError> {
     connect(address).await.map_err(|error| match Errno::from_io_error(&error) {
         Some(Errno::CONNREFUSED) => {
-            Problem::new(Cause::ConnectionRefused, "failed: connection refused")
-                .of_kind(Kind::Unanswered)
+            CheckError::new(Cause::ConnectionRefused, "failed: connection refused")
+                .of_kind(ErrorKind::Unanswered)
         }
         Some(Errno::CONNRESET) => reset(),
-        Some(Errno::TIMEDOUT) => Problem::timeout("before it could connect"),
+        Some(Errno::TIMEDOUT) => CheckError::timeout("before it could connect"),
         Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => {
-            Problem::ours(error)
+            CheckError::ours(error)
         }
         // The pod has run out of local ports. The kubelet dials from the node, which has its own.
-        Some(Errno::ADDRNOTAVAIL) => Problem::ours(error),
-        _ => Problem::new(Cause::Unreachable, format!("is unreachable: {error}")),
+        Some(Errno::ADDRNOTAVAIL) => CheckError::ours(error),
+        _ => CheckError::new(Cause::Unreachable, format!("is unreachable: {error}")),
     })
 }
 
@@ -57,19 +57,20 @@ async fn connect_to(ip: SocketAddr) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-pub fn closed() -> Problem {
-    Problem::new(Cause::ConnectionReset, "failed: connection closed without an answer")
-        .of_kind(Kind::Unanswered)
+pub fn closed() -> CheckError {
+    CheckError::new(Cause::ConnectionReset, "failed: connection closed without an answer")
+        .of_kind(ErrorKind::Unanswered)
 }
 
-fn reset() -> Problem {
-    Problem::new(Cause::ConnectionReset, "failed: connection reset").of_kind(Kind::Unanswered)
+fn reset() -> CheckError {
+    CheckError::new(Cause::ConnectionReset, "failed: connection reset")
+        .of_kind(ErrorKind::Unanswered)
 }
 
 /// For a connection that broke before the app had answered.
-pub fn classify(error: &(dyn Error + 'static)) -> Problem {
-    if let Some(problem) = find::<Problem>(error) {
-        return problem.clone();
+pub fn classify(error: &(dyn Error + 'static)) -> CheckError {
+    if let Some(error) = find::<CheckError>(error) {
+        return error.clone();
     }
     if let Some(error) = find::<rustls::Error>(error) {
         return super::tls::classify(error);
@@ -82,7 +83,7 @@ pub fn classify(error: &(dyn Error + 'static)) -> Problem {
         _ if find::<hyper::Error>(error).is_some_and(has_hung_up) => closed(),
         _ => {
             let root = chain(error).last().unwrap_or(error);
-            Problem::new(Cause::BadResponse, "gave a broken answer").quoting(&root.to_string())
+            CheckError::new(Cause::BadResponse, "gave a broken answer").quoting(&root.to_string())
         }
     }
 }

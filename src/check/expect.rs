@@ -1,6 +1,6 @@
 //! Judges a whole HTTP answer.
 
-use super::outcome::Problem;
+use super::outcome::CheckError;
 use crate::{api::cause::Cause, config::check::Expect};
 
 impl Expect {
@@ -8,14 +8,14 @@ impl Expect {
         self.statuses.iter().any(|range| range.contains(&status))
     }
 
-    pub(super) fn problem_with(&self, status: u16, body: &[u8]) -> Option<Problem> {
+    pub(super) fn error_in(&self, status: u16, body: &[u8]) -> Option<CheckError> {
         let mismatch = |what: String| {
-            Problem::new(Cause::BodyMismatch, format!("answered {status}, but {what}"))
+            CheckError::new(Cause::BodyMismatch, format!("answered {status}, but {what}"))
         };
-        self.status_problem(status).or_else(|| self.body_mismatch(body).map(mismatch))
+        self.status_error(status).or_else(|| self.body_mismatch(body).map(mismatch))
     }
 
-    fn status_problem(&self, status: u16) -> Option<Problem> {
+    fn status_error(&self, status: u16) -> Option<CheckError> {
         // To the kubelet a redirect that it does not follow is a pass.
         let is_accepted = if self.statuses.is_empty() {
             (200..400).contains(&status)
@@ -25,14 +25,14 @@ impl Expect {
         let answered = || format!("answered {status}");
         Some(match status {
             _ if is_accepted => return None,
-            429 => Problem::new(Cause::Throttled, answered())
+            429 => CheckError::new(Cause::Throttled, answered())
                 .hinting("is a rate limiter in front of the health route? Exempt it"),
-            404 => Problem::new(Cause::BadStatus, answered()).hinting(
+            404 => CheckError::new(Cause::BadStatus, answered()).hinting(
                 "404: is the image older than the manifest? `readylatch check URL` tries the usual health paths",
             ),
-            400..600 => Problem::new(Cause::BadStatus, answered()),
-            200..400 => Problem::new(Cause::BadStatus, format!("answered {status}, not an expected status")),
-            _ => Problem::new(Cause::BadResponse, format!("answered {status}, which is no final status")),
+            400..600 => CheckError::new(Cause::BadStatus, answered()),
+            200..400 => CheckError::new(Cause::BadStatus, format!("answered {status}, not an expected status")),
+            _ => CheckError::new(Cause::BadResponse, format!("answered {status}, which is no final status")),
         })
     }
 

@@ -14,7 +14,7 @@ use tonic::body::Body;
 
 use super::{
     dial::{self, Stream},
-    outcome::Problem,
+    outcome::CheckError,
 };
 use crate::api::cause::Cause;
 
@@ -22,7 +22,7 @@ use crate::api::cause::Cause;
 pub async fn send(
     stream: Box<dyn Stream>,
     request: Request<Body>,
-) -> Result<Response<Incoming>, Problem> {
+) -> Result<Response<Incoming>, CheckError> {
     let greeting = Arc::new(OnceLock::new());
     let tapped = Tap { stream, greeting: greeting.clone() };
     let exchange = async {
@@ -42,14 +42,14 @@ pub async fn send(
         None | Some([0, _, _, 0x04, ..]) => dial::classify(&error),
         Some(other) => {
             let first_line = other.split(|byte| *byte == b'\n').next().unwrap_or_default();
-            Problem::new(Cause::BadResponse, "does not speak HTTP/2")
+            CheckError::new(Cause::BadResponse, "does not speak HTTP/2")
                 .quoting(&String::from_utf8_lossy(first_line))
         }
     })
 }
 
-pub fn only_tls() -> Problem {
-    Problem::new(Cause::Tls, "speaks only TLS").hinting("use grpcs:// or https://")
+pub fn only_tls() -> CheckError {
+    CheckError::new(Cause::Tls, "speaks only TLS").hinting("use grpcs:// or https://")
 }
 
 /// Keeps the first bytes that arrive, to say what the port speaks if it is not HTTP/2.

@@ -17,7 +17,7 @@ mod tls;
 
 pub use deadline::{Deadline, Extension};
 pub use outcome::Outcome;
-use outcome::{Attempt, Problem};
+use outcome::{Attempt, CheckError};
 use tokio::time::Instant;
 
 use crate::config::check::{Address, Check, Target};
@@ -51,9 +51,9 @@ pub async fn run_extensible(check: &Check, extension: &Extension) -> Outcome {
 async fn connect_and_close(address: &Address, deadline: Deadline<'_>) -> Attempt {
     match deadline.bound(dial::tcp(address)).await {
         Some(Ok(_connection)) => {
-            Attempt { problem: None, http_status: None, text: Some(String::new()) }
+            Attempt { error: None, http_status: None, text: Some(String::new()) }
         }
-        Some(Err(problem)) => problem.into(),
-        None => Problem::timeout("before it could connect").into(),
+        Some(Err(error)) => error.into(),
+        None => CheckError::timeout("before it could connect").into(),
     }
 }

@@ -14,7 +14,7 @@ use crate::{
 
 #[derive(Debug)]
 pub struct Attempt {
-    pub problem: Option<Problem>,
+    pub error: Option<CheckError>,
     pub http_status: Option<u16>,
     /// What the app said, less any secrets. `None` if it gave no whole answer.
     pub text: Option<String>,
@@ -22,14 +22,14 @@ pub struct Attempt {
 
 /// The reason's fact is a predicate, such as "answered 503"; the check's name goes before it.
 #[derive(Clone, Debug)]
-pub struct Problem {
+pub struct CheckError {
     pub reason: Reason,
-    pub kind: Kind,
+    pub kind: ErrorKind,
     pub retry_after: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ErrorKind {
     /// Refused, reset or closed before the first byte: worth another attempt.
     Unanswered,
     /// Cut short by the deadline.
@@ -39,22 +39,22 @@ pub enum Kind {
     Inconclusive,
 }
 
-impl Problem {
+impl CheckError {
     pub fn new(cause: Cause, predicate: impl Into<String>) -> Self {
-        Self { reason: Reason::new(cause, predicate), kind: Kind::Final, retry_after: None }
+        Self { reason: Reason::new(cause, predicate), kind: ErrorKind::Final, retry_after: None }
     }
 
     pub fn timeout(when: &str) -> Self {
-        Self::new(Cause::Timeout, format!("timed out {when}")).of_kind(Kind::Unfinished)
+        Self::new(Cause::Timeout, format!("timed out {when}")).of_kind(ErrorKind::Unfinished)
     }
 
     /// A fault of ours says nothing about the app, so it must not kill it.
     pub fn ours(error: impl fmt::Display) -> Self {
         Self::new(Cause::SidecarError, format!("could not be checked: {error}"))
-            .of_kind(Kind::Inconclusive)
+            .of_kind(ErrorKind::Inconclusive)
     }
 
-    pub fn of_kind(self, kind: Kind) -> Self {
+    pub fn of_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }
     }
 
@@ -69,17 +69,17 @@ impl Problem {
 }
 
 // A problem has to travel through hyper and tonic as an error.
-impl fmt::Display for Problem {
+impl fmt::Display for CheckError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.reason.fact)
     }
 }
 
-impl std::error::Error for Problem {}
+impl std::error::Error for CheckError {}
 
-impl From<Problem> for Attempt {
-    fn from(problem: Problem) -> Self {
-        Self { problem: Some(problem), http_status: None, text: None }
+impl From<CheckError> for Attempt {
+    fn from(error: CheckError) -> Self {
+        Self { error: Some(error), http_status: None, text: None }
     }
 }
 
@@ -101,7 +101,7 @@ impl Outcome {
         attempts: u32,
         took: Duration,
     ) -> Self {
-        let Attempt { problem, http_status, text } = last;
+        let Attempt { error, http_status, text } = last;
         let passed = Self {
             finding: Finding::Passed,
             reason: None,
@@ -111,24 +111,24 @@ impl Outcome {
             attempts,
             took,
         };
-        let Some(Problem { mut reason, kind, retry_after }) = problem else { return passed };
+        let Some(CheckError { mut reason, kind, retry_after }) = error else { return passed };
         let prefix = if reason.cause == Cause::Throttled { "throttled: " } else { "" };
         reason.fact = format!("{prefix}{subject} {}", reason.fact);
         let finding =
-            if kind == Kind::Inconclusive { Finding::Inconclusive } else { Finding::Failed };
+            if kind == ErrorKind::Inconclusive { Finding::Inconclusive } else { Finding::Failed };
         Self { finding, reason: Some(reason), retry_after, ..passed }
     }
 
     /// For a caller who could not wait for the check to end.
     pub fn overdue(subject: &dyn fmt::Display, waited: Duration) -> Self {
-        Self::new(subject, Problem::timeout("before the probe's own deadline").into(), 1, waited)
+        Self::new(subject, CheckError::timeout("before the probe's own deadline").into(), 1, waited)
     }
 
     /// For a check whose task died, or that a fault of ours left too little time.
     pub fn lost(subject: &dyn fmt::Display) -> Self {
         Self::new(
             subject,
-            Problem::ours("the check ended without a result").into(),
+            CheckError::ours("the check ended without a result").into(),
             0,
             Duration::ZERO,
         )

@@ -12,14 +12,14 @@ use rustls::{
 };
 
 #[derive(Debug)]
-pub struct Group;
+pub struct Secp521r1;
 
 struct Exchange {
     secret: EphemeralSecret,
     public: Vec<u8>,
 }
 
-impl SupportedKxGroup for Group {
+impl SupportedKxGroup for Secp521r1 {
     fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
         let secret = EphemeralSecret::try_generate().map_err(|_| Error::FailedToGetRandomBytes)?;
         let public = secret.public_key().to_sec1_point(false).as_bytes().to_vec();

@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     deadline::Deadline,
-    outcome::{Attempt, Kind},
+    outcome::{Attempt, ErrorKind},
 };
 
 const FIRST_WAIT: Duration = Duration::from_millis(25);
@@ -17,11 +17,11 @@ pub async fn until_answered<F: Future<Output = Attempt>>(
     deadline: Deadline<'_>,
     attempt: impl Fn() -> F,
 ) -> (Attempt, u32) {
-    let is = |attempt: &Attempt, kind| attempt.problem.as_ref().is_some_and(|p| p.kind == kind);
+    let is = |attempt: &Attempt, kind| attempt.error.as_ref().is_some_and(|p| p.kind == kind);
     let mut last = attempt().await;
     let mut attempts = 1;
     let mut wait = FIRST_WAIT;
-    while is(&last, Kind::Unanswered) && attempts <= retries {
+    while is(&last, ErrorKind::Unanswered) && attempts <= retries {
         let jittered = wait.mul_f64(0.8 + 0.4 * fastrand::f64());
         if Instant::now() + jittered >= deadline.instant() {
             break;
@@ -31,7 +31,7 @@ pub async fn until_answered<F: Future<Output = Attempt>>(
         attempts += 1;
         let next = attempt().await;
         // "Refused" says more than "timed out" from an attempt that had only the leftover time.
-        if is(&next, Kind::Unfinished) {
+        if is(&next, ErrorKind::Unfinished) {
             break;
         }
         last = next;
@@ -43,22 +43,22 @@ pub async fn until_answered<F: Future<Output = Attempt>>(
 mod tests {
     use std::cell::RefCell;
 
-    use super::{super::outcome::Problem, *};
+    use super::{super::outcome::CheckError, *};
     use crate::api::cause::Cause;
 
-    fn refused() -> Problem {
-        Problem::new(Cause::ConnectionRefused, "refused").of_kind(Kind::Unanswered)
+    fn refused() -> CheckError {
+        CheckError::new(Cause::ConnectionRefused, "refused").of_kind(ErrorKind::Unanswered)
     }
 
     /// Plays the problems in turn, the last for ever.
-    async fn play(retries: u32, script: &[Problem]) -> (Cause, u32, Duration) {
+    async fn play(retries: u32, script: &[CheckError]) -> (Cause, u32, Duration) {
         let started = Instant::now();
         let steps = RefCell::new(script.iter().chain(script.last().into_iter().cycle()));
         let attempt = || std::future::ready(steps.borrow_mut().next().unwrap().clone().into());
         let extension = Default::default();
         let deadline = Deadline::after(Duration::from_millis(900), &extension);
         let (last, attempts) = until_answered(retries, deadline, attempt).await;
-        (last.problem.unwrap().reason.cause, attempts, started.elapsed())
+        (last.error.unwrap().reason.cause, attempts, started.elapsed())
     }
 
     #[tokio::test(start_paused = true)]
@@ -78,13 +78,13 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_answer_ends_the_retries() {
         let (cause, attempts, _) =
-            play(3, &[refused(), Problem::new(Cause::Throttled, "429")]).await;
+            play(3, &[refused(), CheckError::new(Cause::Throttled, "429")]).await;
         assert_eq!((cause, attempts), (Cause::Throttled, 2));
     }
 
     #[tokio::test(start_paused = true)]
     async fn the_cause_is_that_of_the_last_completed_attempt() {
-        let (cause, attempts, _) = play(3, &[refused(), Problem::timeout("")]).await;
+        let (cause, attempts, _) = play(3, &[refused(), CheckError::timeout("")]).await;
         assert_eq!((cause, attempts), (Cause::ConnectionRefused, 2));
     }
 }

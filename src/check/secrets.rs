@@ -7,7 +7,7 @@ use hyper::header::{self, HeaderName};
 use percent_encoding::percent_decode_str;
 use regex_lite::Regex;
 
-use super::outcome::Problem;
+use super::outcome::CheckError;
 use crate::config::{check::REDACTED, request_target::suggests_a_credential};
 
 const MAX_FILE_BYTES: u64 = 512 * 1024;
@@ -21,14 +21,14 @@ const MAX_WORD_BYTES: usize = 15;
 const ESCAPE: &str = r"(?:\\+u[[:xdigit:]]{4}){1,2}|\\+t|(?:%[[:xdigit:]]{2}){1,4}|&#?\w+;|\+";
 
 /// By path and for each check, because the kubelet rotates a mounted Secret by swapping a symlink.
-pub async fn read(path: &Path) -> Result<Vec<u8>, Problem> {
+pub async fn read(path: &Path) -> Result<Vec<u8>, CheckError> {
     let owned = path.to_owned();
     let read = tokio::task::spawn_blocking(move || {
         let mut bytes = Vec::new();
         File::open(owned)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
     });
-    let bytes = read.await.map_err(Problem::ours)?;
-    bytes.map_err(|error| Problem::ours(format!("{}: {error}", path.display())))
+    let bytes = read.await.map_err(CheckError::ours)?;
+    bytes.map_err(|error| CheckError::ours(format!("{}: {error}", path.display())))
 }
 
 /// Longest first, so that a part of a secret never breaks up the whole.

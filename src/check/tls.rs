@@ -13,7 +13,7 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{dial, outcome::Problem, secrets};
+use super::{dial, outcome::CheckError, secrets};
 use crate::{
     api::cause::Cause,
     config::check::{Address, Tls},
@@ -26,7 +26,7 @@ pub async fn connect(
     address: &Address,
     tls: &Tls,
     alpn: &[&[u8]],
-) -> Result<TlsStream<TcpStream>, Problem> {
+) -> Result<TlsStream<TcpStream>, CheckError> {
     let mut config = client_config(tls).await?;
     config.alpn_protocols = alpn.iter().map(|protocol| protocol.to_vec()).collect();
     config.resumption = Resumption::disabled();
@@ -34,7 +34,7 @@ pub async fn connect(
     let name =
         ServerName::try_from(tls.server_name.clone().unwrap_or_else(|| address.host.clone()))
             .map_err(|error| {
-                Problem::new(Cause::Tls, format!("has no usable TLS name: {error}"))
+                CheckError::new(Cause::Tls, format!("has no usable TLS name: {error}"))
             })?;
     let tcp = dial::tcp(address).await?;
     // A request follows the handshake's last write at once, and must not wait for its ACK.
@@ -43,24 +43,25 @@ pub async fn connect(
     handshake.await.map_err(|error| dial::classify(&error))
 }
 
-pub fn classify(error: &Error) -> Problem {
+pub fn classify(error: &Error) -> CheckError {
     match error {
         Error::InvalidMessage(
             InvalidMessage::InvalidContentType | InvalidMessage::UnknownProtocolVersion,
-        ) => Problem::new(Cause::Tls, "answered without TLS").hinting("is this a plain-text port?"),
-        error => Problem::new(Cause::Tls, format!("failed in TLS: {error}")),
+        ) => CheckError::new(Cause::Tls, "answered without TLS")
+            .hinting("is this a plain-text port?"),
+        error => CheckError::new(Cause::Tls, format!("failed in TLS: {error}")),
     }
 }
 
-async fn client_config(tls: &Tls) -> Result<ClientConfig, Problem> {
+async fn client_config(tls: &Tls) -> Result<ClientConfig, CheckError> {
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum key exchange, which a call within the pod can spare"
     )]
     let mut provider = rustls::crypto::ring::default_provider();
-    provider.kx_groups.push(&super::p521::Group);
+    provider.kx_groups.push(&super::p521::Secp521r1);
     let builder = ClientConfig::builder_with_provider(Arc::new(provider));
-    let builder = builder.with_safe_default_protocol_versions().map_err(Problem::ours)?;
+    let builder = builder.with_safe_default_protocol_versions().map_err(CheckError::ours)?;
     let builder = match &tls.ca_file {
         Some(path) => {
             let mut roots = RootCertStore::empty();
@@ -72,15 +73,17 @@ async fn client_config(tls: &Tls) -> Result<ClientConfig, Problem> {
     let Some((certificate, key)) = &tls.identity else { return Ok(builder.with_no_client_auth()) };
     // The parser's own error would quote a line of the key.
     let private = PrivateKeyDer::from_pem_slice(&secrets::read(key).await?)
-        .map_err(|_| Problem::ours(format!("{} holds no PEM private key", key.display())))?;
-    builder.with_client_auth_cert(certificates(certificate).await?, private).map_err(Problem::ours)
+        .map_err(|_| CheckError::ours(format!("{} holds no PEM private key", key.display())))?;
+    builder
+        .with_client_auth_cert(certificates(certificate).await?, private)
+        .map_err(CheckError::ours)
 }
 
-async fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Problem> {
+async fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, CheckError> {
     let found: Vec<_> =
         CertificateDer::pem_slice_iter(&secrets::read(path).await?).map_while(Result::ok).collect();
     if found.is_empty() {
-        return Err(Problem::ours(format!("{} holds no PEM certificate", path.display())));
+        return Err(CheckError::ours(format!("{} holds no PEM certificate", path.display())));
     }
     Ok(found)
 }

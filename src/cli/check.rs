@@ -3,7 +3,7 @@ use futures_util::future::join_all;
 use hyper::http::uri::PathAndQuery;
 use serde::Serialize;
 
-use super::{Failure, say, say_json};
+use super::{CliError, say, say_json};
 use crate::{
     api::{
         duration::rough,
@@ -53,8 +53,8 @@ struct Found {
     hint: Option<String>,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), Failure> {
-    let target = spec::parse(&arguments.check).map_err(Failure::Usage)?;
+pub async fn run(arguments: Arguments) -> Result<(), CliError> {
+    let target = spec::parse(&arguments.check).map_err(CliError::Usage)?;
     let check = Check { target, retry_policy: arguments.retry_policy.retry_policy() };
     let outcome = check::run(&check).await;
     let message = match (&outcome.reason, outcome.http_status) {
@@ -79,7 +79,7 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
             hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default()
         ))?;
     }
-    outcome.reason.map_or(Ok(()), |_| Err(Failure::AlreadyReported))
+    outcome.reason.map_or(Ok(()), |_| Err(CliError::AlreadyReported))
 }
 
 /// A manifest that is newer than its image asks for a path that the app does not have yet.

@@ -4,7 +4,7 @@ use std::{io::IsTerminal, path::PathBuf, time::Duration};
 
 use clap::Args;
 
-use super::{Failure, emit, note};
+use super::{CliError, emit, note};
 use crate::{
     config::input,
     inject::{self, Action, Job, MAX_INPUT_BYTES, RawSettings, Rewritten, Settings},
@@ -76,7 +76,7 @@ pub struct EjectArguments {
     no_probes: bool,
 }
 
-pub fn inject(arguments: InjectArguments) -> Result<(), Failure> {
+pub fn inject(arguments: InjectArguments) -> Result<(), CliError> {
     let flags = [
         ("image", arguments.image),
         ("layout", arguments.layout),
@@ -92,24 +92,24 @@ pub fn inject(arguments: InjectArguments) -> Result<(), Failure> {
     ];
     let flags: RawSettings =
         flags.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
-    Settings::read(&flags).map_err(|error| Failure::Usage(format!("--{error}")))?;
+    Settings::read(&flags).map_err(|error| CliError::Usage(format!("--{error}")))?;
     arguments.manifests.rewrite(Action::Inject(flags), arguments.strict)
 }
 
-pub fn eject(arguments: &EjectArguments) -> Result<(), Failure> {
+pub fn eject(arguments: &EjectArguments) -> Result<(), CliError> {
     arguments.manifests.rewrite(Action::Eject { without_probes: arguments.no_probes }, false)
 }
 
 impl Manifests {
     /// Nothing is written until all is well, because the output is usually piped into a cluster.
-    fn rewrite(&self, action: Action, is_strict: bool) -> Result<(), Failure> {
+    fn rewrite(&self, action: Action, is_strict: bool) -> Result<(), CliError> {
         let job = Job { action, as_patch: self.patch };
         let standard_input = [PathBuf::from("-")];
         let mut results = Vec::new();
         for path in if self.files.is_empty() { &standard_input[..] } else { &self.files } {
             let (name, source) = read(path)?;
             let mut rewritten = inject::rewrite(&source, &job)
-                .map_err(|error| Failure::Usage(format!("{name}: {error}")))?;
+                .map_err(|error| CliError::Usage(format!("{name}: {error}")))?;
             if self.diff {
                 let diff = similar::TextDiff::configure()
                     .timeout(Duration::from_secs(5))
@@ -124,7 +124,7 @@ impl Manifests {
             note("found no workload");
         }
         match notes().filter(|note| note.is_miss).count() {
-            misses @ 1.. if is_strict => Err(Failure::Failed(format!(
+            misses @ 1.. if is_strict => Err(CliError::Failed(format!(
                 "--strict: {misses} with probes left alone, so nothing was written"
             ))),
             _ if self.diff => results.iter().try_for_each(|result| emit(result.text.as_bytes())),
@@ -133,20 +133,20 @@ impl Manifests {
     }
 }
 
-fn read(path: &std::path::Path) -> Result<(String, String), Failure> {
+fn read(path: &std::path::Path) -> Result<(String, String), CliError> {
     let (name, text) = if path.as_os_str() != "-" {
         (path.display().to_string(), input::read_file(path, MAX_INPUT_BYTES))
     } else if std::io::stdin().is_terminal() {
-        return Err(Failure::Usage("name a file, or pipe manifests in".into()));
+        return Err(CliError::Usage("name a file, or pipe manifests in".into()));
     } else {
         ("standard input".into(), input::read_text(std::io::stdin().lock(), MAX_INPUT_BYTES))
     };
-    let text = text.map_err(|error| Failure::Usage(format!("{name}: {error}")))?;
+    let text = text.map_err(|error| CliError::Usage(format!("{name}: {error}")))?;
     Ok((name, text))
 }
 
 /// kubectl takes a stream that begins with a brace to be JSON throughout.
-fn write_joined(files: &[Rewritten]) -> Result<(), Failure> {
+fn write_joined(files: &[Rewritten]) -> Result<(), CliError> {
     if let [only] = files {
         return emit(only.text.as_bytes());
     }

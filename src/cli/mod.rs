@@ -2,9 +2,9 @@
 
 mod check;
 mod completions;
-mod hold;
 mod inject;
 mod logging;
+mod pause;
 mod poststart;
 mod probe;
 mod serve;
@@ -45,11 +45,11 @@ enum Command {
     /// Show what state each container is in, why, and why it was restarted
     Status(status::Arguments),
     /// Let liveness pass for a while, whatever the app does
-    Pause(hold::Arguments),
+    Pause(pause::Arguments),
     /// Fail readiness for a while, to take the pod out of its Services
-    Drain(hold::Arguments),
+    Drain(pause::Arguments),
     /// End a pause or a drain early
-    Resume(hold::ResumeArguments),
+    Resume(pause::ResumeArguments),
     /// Run one check and say what it found
     Check(check::Arguments),
     /// Put the sidecar in front of the probes of the workloads in some manifests
@@ -62,7 +62,7 @@ enum Command {
     DiscardInput,
 }
 
-enum Failure {
+enum CliError {
     Failed(String),
     Usage(String),
     /// The command has already said why.
@@ -73,15 +73,15 @@ enum Failure {
 pub fn main() -> ExitCode {
     let (code, message) = match parse().and_then(run) {
         Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::AlreadyReported) => return ExitCode::FAILURE,
-        Err(Failure::Failed(message)) => (1, message),
-        Err(Failure::Usage(message)) => (2, message),
+        Err(CliError::AlreadyReported) => return ExitCode::FAILURE,
+        Err(CliError::Failed(message)) => (1, message),
+        Err(CliError::Usage(message)) => (2, message),
     };
     note(&message);
     ExitCode::from(code)
 }
 
-fn run(command: Option<Command>) -> Result<(), Failure> {
+fn run(command: Option<Command>) -> Result<(), CliError> {
     match command {
         None => Ok(()),
         Some(Command::Serve(arguments)) => block_on(serve::run(*arguments)),
@@ -89,16 +89,16 @@ fn run(command: Option<Command>) -> Result<(), Failure> {
         Some(Command::Poststart(arguments)) => poststart::run(arguments),
         Some(Command::Probe(arguments)) => probe::run(arguments),
         Some(Command::Status(arguments)) => block_on(status::run(arguments)),
-        Some(Command::Pause(arguments)) => block_on(hold::begin(routes::PAUSE, arguments)),
-        Some(Command::Drain(arguments)) => block_on(hold::begin(routes::DRAIN, arguments)),
-        Some(Command::Resume(arguments)) => block_on(hold::resume(arguments)),
+        Some(Command::Pause(arguments)) => block_on(pause::begin(routes::PAUSE, arguments)),
+        Some(Command::Drain(arguments)) => block_on(pause::begin(routes::DRAIN, arguments)),
+        Some(Command::Resume(arguments)) => block_on(pause::resume(arguments)),
         Some(Command::Check(arguments)) => block_on(check::run(arguments)),
         Some(Command::Inject(arguments)) => inject::inject(*arguments),
         Some(Command::Eject(arguments)) => inject::eject(&arguments),
         Some(Command::Completions(arguments)) => completions::run(&arguments, definition()),
         Some(Command::DiscardInput) => io::copy(&mut io::stdin(), &mut io::sink())
             .map(drop)
-            .map_err(|_| Failure::AlreadyReported),
+            .map_err(|_| CliError::AlreadyReported),
     }
 }
 
@@ -115,7 +115,7 @@ fn arguments() -> Vec<OsString> {
 }
 
 /// `None` if help or the version was asked for, and has been printed.
-fn parse() -> Result<Option<Command>, Failure> {
+fn parse() -> Result<Option<Command>, CliError> {
     let words = ["readylatch".into()].into_iter().chain(arguments());
     let matches = definition().try_get_matches_from(words);
     let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
@@ -124,7 +124,7 @@ fn parse() -> Result<Option<Command>, Failure> {
             say(error.to_string().trim_end()).map(|()| None)
         }
         ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
-            Err(Failure::Usage(format!("name a command\n\n{error}")))
+            Err(CliError::Usage(format!("name a command\n\n{error}")))
         }
         // One line, because it ends up as a container's termination message.
         _ => {
@@ -133,7 +133,7 @@ fn parse() -> Result<Option<Command>, Failure> {
                 .lines()
                 .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
             let words = lines.flat_map(str::split_whitespace).skip(1).map(without_login);
-            Err(Failure::Usage(format!(
+            Err(CliError::Usage(format!(
                 "{} (see --help)",
                 text::one_line(&words.collect::<Vec<_>>().join(" "), 500)
             )))
@@ -165,28 +165,28 @@ fn with_variable(flag: Arg) -> Arg {
     }
 }
 
-fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+fn block_on(command: impl Future<Output = Result<(), CliError>>) -> Result<(), CliError> {
     runtime::block_on(command).map_err(cannot_start)?
 }
 
-fn cannot_start(error: io::Error) -> Failure {
-    Failure::Failed(format!("can't start: {error}"))
+fn cannot_start(error: io::Error) -> CliError {
+    CliError::Failed(format!("can't start: {error}"))
 }
 
-fn say(line: &str) -> Result<(), Failure> {
+fn say(line: &str) -> Result<(), CliError> {
     emit(format!("{line}\n").as_bytes())
 }
 
-fn emit(bytes: &[u8]) -> Result<(), Failure> {
+fn emit(bytes: &[u8]) -> Result<(), CliError> {
     let mut output = io::stdout().lock();
     output.write_all(bytes).and_then(|()| output.flush()).map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => Failure::AlreadyReported,
-        _ => Failure::Failed(format!("can't write the output: {error}")),
+        io::ErrorKind::BrokenPipe => CliError::AlreadyReported,
+        _ => CliError::Failed(format!("can't write the output: {error}")),
     })
 }
 
-fn say_json(value: &impl serde::Serialize) -> Result<(), Failure> {
-    say(&serde_json::to_string(value).map_err(|error| Failure::Failed(error.to_string()))?)
+fn say_json(value: &impl serde::Serialize) -> Result<(), CliError> {
+    say(&serde_json::to_string(value).map_err(|error| CliError::Failed(error.to_string()))?)
 }
 
 fn note(line: &str) {

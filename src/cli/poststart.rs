@@ -3,7 +3,7 @@ use std::{ffi::OsString, os::unix::process::CommandExt, thread::sleep, time::Dur
 use clap::Args;
 use serde::Deserialize;
 
-use super::{Failure, note, sidecar::SidecarFlags};
+use super::{CliError, note, sidecar::SidecarFlags};
 use crate::{
     check,
     client::{hidden, hook},
@@ -32,35 +32,35 @@ pub struct Arguments {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-enum Handler {
+enum Hook {
     HttpGet(HttpGet),
     Sleep { seconds: u32 },
 }
 
-pub fn run(arguments: Arguments) -> Result<(), Failure> {
+pub fn run(arguments: Arguments) -> Result<(), CliError> {
     let pause = arguments.pause.as_deref().filter(|pause| !pause.is_empty());
     match arguments.sidecar.endpoint() {
         Ok(sidecar) => note(&hook::reset(&sidecar, arguments.hook_token.as_deref(), pause)),
-        Err(Failure::Usage(why) | Failure::Failed(why)) => {
+        Err(CliError::Usage(why) | CliError::Failed(why)) => {
             note(&format!("the latch was not reset: {why}"))
         }
-        Err(Failure::AlreadyReported) => {}
+        Err(CliError::AlreadyReported) => {}
     }
     if let Some((program, rest)) = arguments.command.split_first() {
         let error = hidden::app_command(program, rest).exec();
-        return Err(Failure::Failed(format!("can't run {}: {error}", program.display())));
+        return Err(CliError::Failed(format!("can't run {}: {error}", program.display())));
     }
     let Some(json) = arguments.then else { return Ok(()) };
-    let bad = |why: String| Failure::Usage(format!("--then: {why}"));
+    let bad = |why: String| CliError::Usage(format!("--then: {why}"));
     // serde's own words might repeat a header's value.
     match serde_json::from_str(&json)
         .map_err(|e| bad(format!("not an httpGet or sleep handler, at column {}", e.column())))?
     {
-        Handler::Sleep { seconds } => sleep(Duration::from_secs(seconds.into())),
-        Handler::HttpGet(get) => {
+        Hook::Sleep { seconds } => sleep(Duration::from_secs(seconds.into())),
+        Hook::HttpGet(get) => {
             let hook =
                 arguments.app_host.host().and_then(|host| get.validate(&host)).map_err(bad)?;
-            check::http::call_hook(&hook).map_err(Failure::Failed)?;
+            check::http::call_hook(&hook).map_err(CliError::Failed)?;
         }
     }
     Ok(())

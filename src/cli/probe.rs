@@ -2,7 +2,7 @@ use std::{ffi::OsString, time::Duration};
 
 use clap::Args;
 
-use super::{Failure, cannot_start, say, sidecar::SidecarFlags};
+use super::{CliError, cannot_start, say, sidecar::SidecarFlags};
 use crate::{
     api::{duration, probe::Probe},
     client::probe::Prober,
@@ -28,7 +28,7 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn run(arguments: Arguments) -> Result<(), Failure> {
+pub fn run(arguments: Arguments) -> Result<(), CliError> {
     let prober = Prober::new(arguments.sidecar.endpoint()?, arguments.probe, arguments.timeout);
     let result = match arguments.command.split_first() {
         Some((program, rest)) => {
@@ -39,5 +39,5 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let result = result.map_err(cannot_start)?;
     // The exit code is the verdict, whether or not anyone reads the words.
     say(&result.output).ok();
-    if result.passes { Ok(()) } else { Err(Failure::AlreadyReported) }
+    if result.passes { Ok(()) } else { Err(CliError::AlreadyReported) }
 }

@@ -1,6 +1,6 @@
 use clap::Args;
 
-use super::{Failure, logging::LogFlags};
+use super::{CliError, logging::LogFlags};
 use crate::{config::flags::ServeFlags, server};
 
 #[derive(Args)]
@@ -12,8 +12,8 @@ pub struct Arguments {
     log: LogFlags,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), Failure> {
-    let config = arguments.flags.into_config().map_err(Failure::Usage)?;
+pub async fn run(arguments: Arguments) -> Result<(), CliError> {
+    let config = arguments.flags.into_config().map_err(CliError::Usage)?;
     arguments.log.install();
-    server::serve(config).await.map_err(Failure::Failed)
+    server::serve(config).await.map_err(CliError::Failed)
 }

@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
 
-use super::Failure;
+use super::CliError;
 use crate::{
     client::{CallError, Client, Endpoint, Place},
     config::{check::Target, container, spec},
@@ -29,24 +29,24 @@ pub struct SidecarFlags {
 }
 
 impl SidecarFlags {
-    pub fn client(self) -> Result<Client, Failure> {
-        Client::new(self.endpoint()?).map_err(Failure::Failed)
+    pub fn client(self) -> Result<Client, CliError> {
+        Client::new(self.endpoint()?).map_err(CliError::Failed)
     }
 
-    pub fn endpoint(self) -> Result<Endpoint, Failure> {
+    pub fn endpoint(self) -> Result<Endpoint, CliError> {
         let place = match self.state_dir {
             Some(folder) => Place::Folder(Folder(folder)),
             None => Place::Address(
-                parse_address(&self.addr).map_err(|e| Failure::Usage(format!("--addr: {e}")))?,
+                parse_address(&self.addr).map_err(|e| CliError::Usage(format!("--addr: {e}")))?,
             ),
         };
         let container = self.container.as_deref().map(container::parse_name).transpose();
-        let container = container.map_err(|e| Failure::Usage(format!("--container: {e}")))?;
+        let container = container.map_err(|e| CliError::Usage(format!("--container: {e}")))?;
         Ok(Endpoint { place, container })
     }
 }
 
-impl From<CallError> for Failure {
+impl From<CallError> for CliError {
     fn from(error: CallError) -> Self {
         match &error {
             CallError::Refused(refusal) if refusal.error != "forbidden" => {

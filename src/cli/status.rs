@@ -4,7 +4,7 @@ use clap::Args;
 use reqwest::Method;
 
 use super::{
-    Failure, note, say, say_json,
+    CliError, note, say, say_json,
     sidecar::{CALL_TIMEOUT, SidecarFlags},
 };
 use crate::{
@@ -26,7 +26,7 @@ pub struct Arguments {
     sidecar: SidecarFlags,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), Failure> {
+pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     let client = arguments.sidecar.client()?;
     let is_terminal = std::io::stdout().is_terminal();
     let has_colour =

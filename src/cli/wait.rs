@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::{Failure, sidecar::SidecarFlags};
+use super::{CliError, sidecar::SidecarFlags};
 use crate::api::duration;
 
 #[derive(Args)]
@@ -15,6 +15,6 @@ pub struct Arguments {
     sidecar: SidecarFlags,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), Failure> {
-    arguments.sidecar.client()?.wait(arguments.timeout).await.map_err(Failure::Failed)
+pub async fn run(arguments: Arguments) -> Result<(), CliError> {
+    arguments.sidecar.client()?.wait(arguments.timeout).await.map_err(CliError::Failed)
 }

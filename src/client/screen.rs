@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::api::{
     duration::rough,
     report::{CheckReport, Status},
-    status::{Boot, Change, ContainerStatus, HoldStatus, Phase, ProbeStatus, SidecarStatus},
+    status::{Boot, Change, ContainerStatus, OverrideStatus, Phase, ProbeStatus, SidecarStatus},
     text,
 };
 
@@ -73,8 +73,8 @@ impl Screen {
             container.generation,
             if container.liveness_enforced { "enforced" } else { "held" },
         ));
-        self.hold("pause", container.pause.as_ref());
-        self.hold("drain", container.drain.as_ref());
+        self.pause_or_drain("pause", container.pause.as_ref());
+        self.pause_or_drain("drain", container.drain.as_ref());
         if let Some(progress) = &container.progress {
             self.lines.push(format!(
                 "  last progress {} ago: {}",
@@ -107,8 +107,8 @@ impl Screen {
         container.timeline.iter().rev().take(SHOWN_CHANGES).for_each(|change| self.change(change));
     }
 
-    fn hold(&mut self, name: &str, hold: Option<&HoldStatus>) {
-        if let Some(HoldStatus { left_ms, reason }) = hold {
+    fn pause_or_drain(&mut self, name: &str, active: Option<&OverrideStatus>) {
+        if let Some(OverrideStatus { left_ms, reason }) = active {
             let reason =
                 reason.as_deref().map(|reason| format!(": {}", inert(reason))).unwrap_or_default();
             self.lines.push(format!("  the {name} ends in {}{reason}", span(*left_ms)));

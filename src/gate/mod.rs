@@ -39,8 +39,8 @@ const REMEMBERED_RESETS: usize = 1024;
 pub struct Gate {
     #[serde(flatten)]
     generation: Generation,
-    pause: Option<Hold>,
-    drain: Option<Hold>,
+    pause: Option<Override>,
+    drain: Option<Override>,
     reset_names: VecDeque<String>,
     #[serde(skip)]
     policy: Policy,
@@ -51,14 +51,14 @@ pub struct Gate {
 
 /// A pause or a drain.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Hold {
+pub struct Override {
     pub since: MonotonicMs,
     pub until: MonotonicMs,
     pub reason: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HoldKind {
+pub enum OverrideKind {
     Pause,
     Drain,
 }
@@ -127,39 +127,39 @@ impl Gate {
     }
 
     /// Begins a pause or a drain, in place of any earlier one.
-    pub fn hold(
+    pub fn begin_override(
         &mut self,
-        kind: HoldKind,
+        kind: OverrideKind,
         span: Duration,
         reason: Option<String>,
         now: MonotonicMs,
     ) {
-        self.release(kind, now);
-        *self.slot(kind) = Some(Hold { since: now, until: now.after(span), reason });
+        self.end_override(kind, now);
+        *self.slot(kind) = Some(Override { since: now, until: now.after(span), reason });
     }
 
     /// Ends a pause or a drain, and says whether there was one.
-    pub fn release(&mut self, kind: HoldKind, now: MonotonicMs) -> bool {
-        if kind == HoldKind::Pause {
+    pub fn end_override(&mut self, kind: OverrideKind, now: MonotonicMs) -> bool {
+        if kind == OverrideKind::Pause {
             self.generation.paused_ms = self.paused_ms_at(now);
         }
         self.slot(kind).take().is_some()
     }
 
     /// Clears a hold that has run out, and says when it did. No verdict depends on this call.
-    pub fn clear_expired(&mut self, kind: HoldKind, now: MonotonicMs) -> Option<MonotonicMs> {
+    pub fn clear_expired(&mut self, kind: OverrideKind, now: MonotonicMs) -> Option<MonotonicMs> {
         let until =
-            self.slot(kind).as_ref().map(|hold| hold.until).filter(|until| *until <= now)?;
-        self.release(kind, now);
+            self.slot(kind).as_ref().map(|active| active.until).filter(|until| *until <= now)?;
+        self.end_override(kind, now);
         Some(until)
     }
 
-    pub fn pause_at(&self, now: MonotonicMs) -> Option<&Hold> {
-        self.pause.as_ref().filter(|hold| now < hold.until || self.has(Fault::PauseNeverEnds))
+    pub fn pause_at(&self, now: MonotonicMs) -> Option<&Override> {
+        self.pause.as_ref().filter(|active| now < active.until || self.has(Fault::PauseNeverEnds))
     }
 
-    pub fn drain_at(&self, now: MonotonicMs) -> Option<&Hold> {
-        self.drain.as_ref().filter(|hold| now < hold.until)
+    pub fn drain_at(&self, now: MonotonicMs) -> Option<&Override> {
+        self.drain.as_ref().filter(|active| now < active.until)
     }
 
     /// The time since the generation began, less the time paused.
@@ -172,15 +172,16 @@ impl Gate {
     }
 
     fn paused_ms_at(&self, now: MonotonicMs) -> u64 {
-        let overlap =
-            |hold: &Hold| now.min(hold.until).ms_since(hold.since.max(self.generation.started_at));
+        let overlap = |active: &Override| {
+            now.min(active.until).ms_since(active.since.max(self.generation.started_at))
+        };
         self.generation.paused_ms.saturating_add(self.pause.as_ref().map_or(0, overlap))
     }
 
-    fn slot(&mut self, kind: HoldKind) -> &mut Option<Hold> {
+    fn slot(&mut self, kind: OverrideKind) -> &mut Option<Override> {
         match kind {
-            HoldKind::Pause => &mut self.pause,
-            HoldKind::Drain => &mut self.drain,
+            OverrideKind::Pause => &mut self.pause,
+            OverrideKind::Drain => &mut self.drain,
         }
     }
 }

@@ -58,12 +58,12 @@ struct Truth {
 }
 
 impl Truth {
-    fn is_held(&self, kind: HoldKind, tick: u64) -> bool {
+    fn is_held(&self, kind: OverrideKind, tick: u64) -> bool {
         self.held[kind as usize] & (1 << tick) != 0
     }
 
     fn unpaused_ticks(&self, from: u64, to: u64) -> u64 {
-        (from..to).filter(|tick| !self.is_held(HoldKind::Pause, *tick)).count() as u64
+        (from..to).filter(|tick| !self.is_held(OverrideKind::Pause, *tick)).count() as u64
     }
 }
 
@@ -113,10 +113,10 @@ impl World {
         }
     }
 
-    fn set_hold(&mut self, kind: HoldKind, ticks: u64) {
+    fn set_hold(&mut self, kind: OverrideKind, ticks: u64) {
         match ticks {
-            0 => _ = self.gate.release(kind, self.now()),
-            _ => self.gate.hold(kind, Duration::from_secs(ticks), None, self.now()),
+            0 => _ = self.gate.end_override(kind, self.now()),
+            _ => self.gate.begin_override(kind, Duration::from_secs(ticks), None, self.now()),
         }
         let held = &mut self.truth.held[kind as usize];
         *held = *held & ((1 << self.tick) - 1) | ((1 << ticks) - 1) << self.tick;
@@ -172,7 +172,7 @@ impl Search {
             generation.latched_at = Some(MonotonicMs(0));
             (generation.progress, world.truth.progress_seen) = Default::default();
         }
-        world.truth.held[HoldKind::Drain as usize] &= u32::MAX << world.tick;
+        world.truth.held[OverrideKind::Drain as usize] &= u32::MAX << world.tick;
     }
 
     fn successors(&self, world: &World) -> Vec<World> {
@@ -226,8 +226,8 @@ impl Search {
                 };
             });
         }
-        for kind in [HoldKind::Pause, HoldKind::Drain] {
-            step(!world.has_held && (kind == HoldKind::Pause || !has_stall_limit), &|w| {
+        for kind in [OverrideKind::Pause, OverrideKind::Drain] {
+            step(!world.has_held && (kind == OverrideKind::Pause || !has_stall_limit), &|w| {
                 w.has_held = true;
                 w.set_hold(kind, HOLD_TICKS);
             });
@@ -266,7 +266,7 @@ impl Search {
         let World { gate, truth, app, tick, .. } = world;
         let (limits, app) = (self.policy.limits, *app);
         let [is_paused, is_drained] =
-            [HoldKind::Pause, HoldKind::Drain].map(|kind| truth.is_held(kind, *tick));
+            [OverrideKind::Pause, OverrideKind::Drain].map(|kind| truth.is_held(kind, *tick));
         let counted_from = truth
             .progress_seen
             .filter(|_| limits.stall_timeout.is_some())

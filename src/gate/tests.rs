@@ -125,7 +125,7 @@ fn the_first_row_that_applies_wins() {
         [9, 10, 20, 30].map(|now| look(&mut gate, None, now)),
         [STARTING, FAILS, (Fail, Basis::Stalled), (Fail, Basis::StartupDeadline)]
     );
-    gate.hold(HoldKind::Pause, secs(1), None, at(30));
+    gate.begin_override(OverrideKind::Pause, secs(1), None, at(30));
     assert_eq!(look(&mut gate, None, 30), (Warn, Basis::Paused));
     ask(&mut gate, Startup, Passed, 31);
     assert_eq!(ask(&mut gate, Liveness, Passed, 31), (Pass, Basis::Findings));
@@ -152,9 +152,9 @@ fn an_answer_that_comes_and_goes_is_not_progress_and_a_fault_of_ours_is_no_stall
 #[test]
 fn time_paused_does_not_count_towards_a_limit() {
     let mut gate = limited(Limits { startup_deadline: Some(secs(10)), ..Limits::default() });
-    gate.hold(HoldKind::Pause, secs(100), None, at(4));
-    gate.hold(HoldKind::Pause, secs(100), None, at(50));
-    gate.release(HoldKind::Pause, at(54));
+    gate.begin_override(OverrideKind::Pause, secs(100), None, at(4));
+    gate.begin_override(OverrideKind::Pause, secs(100), None, at(50));
+    gate.end_override(OverrideKind::Pause, at(54));
     assert_eq!(ask(&mut gate, Liveness, Failed, 59), STARTING);
     assert_eq!(ask(&mut gate, Liveness, Failed, 60), (Fail, Basis::StartupDeadline));
 }
@@ -162,8 +162,8 @@ fn time_paused_does_not_count_towards_a_limit() {
 #[test]
 fn holds_outlast_a_new_generation_and_still_expire() {
     let mut gate = latched();
-    gate.hold(HoldKind::Pause, secs(10), None, at(10));
-    gate.hold(HoldKind::Drain, secs(20), None, at(10));
+    gate.begin_override(OverrideKind::Pause, secs(10), None, at(10));
+    gate.begin_override(OverrideKind::Drain, secs(20), None, at(10));
     gate.reset(None, at(15));
     assert_eq!(ask(&mut gate, Liveness, Failed, 19), (Warn, Basis::Paused));
     assert_eq!(ask(&mut gate, Liveness, Failed, 20), STARTING);
@@ -196,7 +196,7 @@ fn a_pause_passes_startup_only_beside_a_readiness_probe_of_ours() {
     ] {
         let sources = PerProbe { readiness, ..policy().sources };
         let mut gate = Gate::new(Policy { sources, ..policy() }, at(0));
-        gate.hold(HoldKind::Pause, secs(10), None, at(0));
+        gate.begin_override(OverrideKind::Pause, secs(10), None, at(0));
         assert_eq!(ask(&mut gate, Startup, Failed, 1).0, status, "{readiness:?}");
         assert_eq!(ask(&mut gate, Readiness, Failed, 1).0, Fail);
     }
@@ -254,7 +254,7 @@ fn a_boot_does_not_stall_while_it_waits_for_the_startup_delay() {
 fn a_pause_does_not_pass_a_startup_command_that_readiness_could_not_run() {
     let startup = StartupProbe { is_command: true, ..StartupProbe::default() };
     let mut gate = Gate::new(Policy { startup, ..policy() }, at(0));
-    gate.hold(HoldKind::Pause, secs(60), None, at(0));
+    gate.begin_override(OverrideKind::Pause, secs(60), None, at(0));
     assert_eq!(wrap(&mut gate, Startup, Failed, 1), (Fail, Basis::Findings));
 }
 

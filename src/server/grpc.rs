@@ -17,14 +17,14 @@ use tonic_health::pb::{
 };
 use tower::ServiceExt;
 
-use super::{Server, refusal::Origin};
+use super::{AppState, refusal::Origin};
 use crate::{
     api::{probe::Probe, report, text},
-    sidecar::{Cutoff, metrics::Refused},
+    sidecar::{Cutoff, metrics::RefusalReason},
 };
 
 pub async fn answer(
-    State(server): State<Arc<Server>>,
+    State(server): State<Arc<AppState>>,
     head: Parts,
     request: Request,
 ) -> Result<Response, Infallible> {
@@ -34,7 +34,7 @@ pub async fn answer(
 }
 
 struct Service {
-    server: Arc<Server>,
+    server: Arc<AppState>,
     origin: Origin,
 }
 
@@ -62,7 +62,7 @@ impl Health for Service {
             Probe::ALL.into_iter().find(|probe| probe.service() == name).ok_or_else(|| {
                 let service = text::one_line(&service, 80);
                 not_found(
-                    Refused::UnknownRoute,
+                    RefusalReason::UnknownRoute,
                     format!(
                         "no service is named `{service}`; use [CONTAINER/]livez, readyz or startupz"
                     ),
@@ -72,7 +72,7 @@ impl Health for Service {
             .server
             .sidecar
             .find(container)
-            .map_err(|error| not_found(Refused::UnknownContainer, error))?;
+            .map_err(|error| not_found(RefusalReason::UnknownContainer, error))?;
         let verdict = monitor.probe(probe, Cutoff::Never).await;
         match verdict.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.

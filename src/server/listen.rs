@@ -14,7 +14,7 @@ use tokio::{
     sync::mpsc::UnboundedReceiver,
 };
 
-use super::{Server, access::Caller, connection, limiter::ConnectionLimiter, routes};
+use super::{AppState, access::Caller, connection, limiter::ConnectionLimiter, routes};
 use crate::{config::Listen, state::Folder};
 
 const BACKLOG: i32 = 4096;
@@ -79,7 +79,7 @@ pub async fn accept(
     port: TcpListener,
     mut socket: Option<UnixListener>,
     mut new_sockets: UnboundedReceiver<unix::net::UnixListener>,
-    server: Arc<Server>,
+    server: Arc<AppState>,
     limiter: Arc<ConnectionLimiter>,
 ) {
     let router = routes::router(server.clone());

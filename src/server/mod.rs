@@ -34,7 +34,7 @@ use crate::{
         check::{Check, RetryPolicy, Target},
         container::Container,
     },
-    sidecar::{Sidecar, Start},
+    sidecar::{Sidecar, StartReason},
     state::{Folder, install},
 };
 
@@ -42,7 +42,7 @@ use crate::{
 const MAX_UNREAD_SCRAPES: usize = 16;
 
 /// What every request can reach.
-struct Server {
+struct AppState {
     sidecar: Sidecar,
     access: Access,
     refusals: Refusals,
@@ -71,13 +71,13 @@ pub async fn serve(config: Config) -> Result<(), String> {
     if config.supervise {
         return supervise::supervise(&listeners, signals).await;
     }
-    serve_on(listeners, config, Start::Container, None, signals).await
+    serve_on(listeners, config, StartReason::Container, None, signals).await
 }
 
 async fn serve_on(
     listeners: Listeners,
     config: Config,
-    start: Start,
+    start: StartReason,
     supervisor: Option<Supervisor>,
     mut signals: Signals,
 ) -> Result<(), String> {
@@ -95,7 +95,7 @@ async fn serve_on(
     let (repairer, new_sockets) = Repairer::new(folder.clone(), config.install_to, start);
     let sidecar = Sidecar::start(config.containers, config.reuse_for, folder, start)
         .map_err(|error| error.to_string())?;
-    let server = Arc::new(Server {
+    let server = Arc::new(AppState {
         refusals: Refusals::new(sidecar.metrics.clone()),
         sidecar,
         access: config.access,
@@ -108,7 +108,7 @@ async fn serve_on(
         tokio::spawn(listen::accept(port, socket, new_sockets, server.clone(), limiter.clone()));
 
     // The parent's socket is the first one, which an earlier worker may have had to replace.
-    if start == Start::Replacement {
+    if start == StartReason::Replacement {
         let server = server.clone();
         tokio::spawn(async move { server.repairer.repair().await });
     }

@@ -8,13 +8,13 @@ use axum::{
     response::{IntoResponse, Response},
 };
 
-use super::routes::{Refusal, RequestContext, json};
+use super::routes::{Rejection, RequestContext, json};
 use crate::api::{
     probe::Probe,
     report::{Report, Status},
 };
 
-pub async fn answer(probe: Probe, context: RequestContext) -> Result<Response, Refusal> {
+pub async fn answer(probe: Probe, context: RequestContext) -> Result<Response, Rejection> {
     let monitor = context.monitor()?;
     let verdict = monitor.probe(probe, context.cutoff()?).await;
     let report =

@@ -17,7 +17,7 @@ use crate::{
     api::{VERSION, control::Refusal, routes, text},
     sidecar::{
         lock,
-        metrics::{Call, Metrics, Refused},
+        metrics::{CallKind, Metrics, RefusalReason},
     },
 };
 
@@ -26,8 +26,8 @@ const LINES_A_MINUTE: u32 = 20;
 
 pub struct Refusals {
     metrics: Arc<Metrics>,
-    hook_ration: Mutex<LogRateLimit>,
-    other_ration: Mutex<LogRateLimit>,
+    hook_limit: Mutex<LogRateLimit>,
+    other_limit: Mutex<LogRateLimit>,
 }
 
 struct LogRateLimit {
@@ -39,7 +39,7 @@ struct LogRateLimit {
 #[derive(Clone)]
 pub struct Origin {
     pub caller: Caller,
-    call: Call,
+    call: CallKind,
     method: Method,
     uri: axum::http::Uri,
 }
@@ -51,15 +51,15 @@ impl Origin {
             .get(USER_AGENT)
             .is_some_and(|agent| agent.as_bytes().starts_with(b"kube-lifecycle/"));
         let call = match head.uri.path() {
-            routes::POSTSTART => Call::Hook,
-            _ if is_from_hook => Call::Hook,
+            routes::POSTSTART => CallKind::Hook,
+            _ if is_from_hook => CallKind::Hook,
             routes::PAUSE
             | routes::DRAIN
             | routes::RESUME
             | routes::STATUS
             | routes::EXEC_BEGIN
-            | routes::EXEC_END => Call::Control,
-            _ => Call::Other,
+            | routes::EXEC_END => CallKind::Control,
+            _ => CallKind::Other,
         };
         let caller =
             head.extensions.get().copied().unwrap_or(Caller { address: None, has_control: false });
@@ -70,20 +70,25 @@ impl Origin {
 impl Refusals {
     pub fn new(metrics: Arc<Metrics>) -> Self {
         let rate_limit = || Mutex::new(LogRateLimit { since: Instant::now(), used: 0 });
-        Self { metrics, hook_ration: rate_limit(), other_ration: rate_limit() }
+        Self { metrics, hook_limit: rate_limit(), other_limit: rate_limit() }
     }
 
-    pub fn refuse(&self, origin: &Origin, reason: Refused, message: impl Into<String>) -> Response {
+    pub fn refuse(
+        &self,
+        origin: &Origin,
+        reason: RefusalReason,
+        message: impl Into<String>,
+    ) -> Response {
         let message = message.into();
         self.record(origin, reason, &message);
         let code = match reason {
-            Refused::Forbidden | Refused::BadToken => StatusCode::FORBIDDEN,
-            Refused::UnknownContainer | Refused::UnknownRoute => StatusCode::NOT_FOUND,
-            Refused::BadRequest => StatusCode::BAD_REQUEST,
+            RefusalReason::Forbidden | RefusalReason::BadToken => StatusCode::FORBIDDEN,
+            RefusalReason::UnknownContainer | RefusalReason::UnknownRoute => StatusCode::NOT_FOUND,
+            RefusalReason::BadRequest => StatusCode::BAD_REQUEST,
         };
         let routes = routes::ALL
             .into_iter()
-            .filter(|_| reason == Refused::UnknownRoute)
+            .filter(|_| reason == RefusalReason::UnknownRoute)
             .map(String::from)
             .collect();
         json(
@@ -92,10 +97,10 @@ impl Refusals {
         )
     }
 
-    pub fn record(&self, origin: &Origin, reason: Refused, message: &str) {
+    pub fn record(&self, origin: &Origin, reason: RefusalReason, message: &str) {
         self.metrics.count_refusal(origin.call, reason);
         let mut rate_limit =
-            lock(if origin.call == Call::Hook { &self.hook_ration } else { &self.other_ration });
+            lock(if origin.call == CallKind::Hook { &self.hook_limit } else { &self.other_limit });
         if rate_limit.since.elapsed() >= Duration::from_secs(60) {
             *rate_limit = LogRateLimit { since: Instant::now(), used: 0 };
         }
@@ -110,7 +115,7 @@ impl Refusals {
         };
         let request = text::one_line(&format!("{} {}", origin.method, origin.uri.path()), 80);
         let (from, reason) = (origin.caller, reason.as_str());
-        if origin.call == Call::Hook {
+        if origin.call == CallKind::Hook {
             tracing::error!(%from, reason, "refused a postStart call, {request}: {message}{more}");
         } else {
             tracing::warn!(%from, reason, "refused {request}: {message}{more}");

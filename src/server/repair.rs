@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use crate::{
-    sidecar::Start,
+    sidecar::StartReason,
     state::{Folder, Stamp, install},
 };
 
@@ -35,7 +35,7 @@ impl Repairer {
     pub fn new(
         folder: Option<Folder>,
         install_to: Option<PathBuf>,
-        start: Start,
+        start: StartReason,
     ) -> (Self, mpsc::UnboundedReceiver<UnixListener>) {
         let (new_sockets, receiver) = mpsc::unbounded_channel();
         let mut files = Files {
@@ -47,7 +47,7 @@ impl Repairer {
             is_failing: false,
         };
         // A replacement did not write the files, so it has to check them.
-        if start == Start::Container {
+        if start == StartReason::Container {
             files.take_stamps();
         }
         (Self(Arc::new(Mutex::new(files))), receiver)

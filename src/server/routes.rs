@@ -14,10 +14,10 @@ use axum::{
 use serde::{Deserialize, Serialize};
 use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 
-use super::{Server, control, grpc, probes, refusal::Origin};
+use super::{AppState, control, grpc, probes, refusal::Origin};
 use crate::{
     api::{duration, probe::Probe, routes, text},
-    sidecar::{ContainerMonitor, Cutoff, metrics::Refused},
+    sidecar::{ContainerMonitor, Cutoff, metrics::RefusalReason},
 };
 
 /// A caller that is told to go at once can ask again at once, so strangers are slowed down.
@@ -26,7 +26,7 @@ const MIN_WITHIN_WITHOUT_CONTROL: Duration = Duration::from_millis(500);
 /// A disk that hangs must not make the sidecar look dead.
 const SAVE_WAIT: Duration = Duration::from_millis(250);
 
-pub fn router(server: Arc<Server>) -> Router {
+pub fn router(server: Arc<AppState>) -> Router {
     let probe = |probe| get(move |context| probes::answer(probe, context));
     let control = Router::new()
         .route(routes::PAUSE, post(control::pause))
@@ -54,7 +54,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .with_state(server)
 }
 
-async fn read_messages(State(server): State<Arc<Server>>, request: Request) -> Request {
+async fn read_messages(State(server): State<Arc<AppState>>, request: Request) -> Request {
     // A sidecar that was added by hand may have no probe of its own to ask `/ping`.
     if !server.sidecar.read_messages() && !server.repairer.is_busy() {
         tokio::spawn(ping(State(server)));
@@ -62,7 +62,7 @@ async fn read_messages(State(server): State<Arc<Server>>, request: Request) -> R
     request
 }
 
-async fn ping(State(server): State<Arc<Server>>) -> &'static str {
+async fn ping(State(server): State<Arc<AppState>>) -> &'static str {
     server.repairer.repair().await;
     server.sidecar.repair_files(SAVE_WAIT).await;
     "ok\n"
@@ -84,30 +84,33 @@ pub struct Parameters {
 
 /// What every handler needs: the server, who is calling, and the parsed query.
 pub struct RequestContext {
-    pub server: Arc<Server>,
+    pub server: Arc<AppState>,
     pub origin: Origin,
     pub parameters: Parameters,
 }
 
 /// A response that says why not.
-pub struct Refusal(Box<Response>);
+pub struct Rejection(Box<Response>);
 
-impl IntoResponse for Refusal {
+impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
         *self.0
     }
 }
 
-impl FromRequestParts<Arc<Server>> for RequestContext {
+impl FromRequestParts<Arc<AppState>> for RequestContext {
     type Rejection = Response;
 
-    async fn from_request_parts(head: &mut Parts, server: &Arc<Server>) -> Result<Self, Response> {
+    async fn from_request_parts(
+        head: &mut Parts,
+        server: &Arc<AppState>,
+    ) -> Result<Self, Response> {
         let origin = Origin::of(head);
         match Query::try_from_uri(&head.uri) {
             Ok(Query(parameters)) => Ok(Self { server: server.clone(), origin, parameters }),
             Err(error) => Err(server.refusals.refuse(
                 &origin,
-                Refused::BadRequest,
+                RefusalReason::BadRequest,
                 text::one_line(&error.body_text(), 200),
             )),
         }
@@ -115,21 +118,21 @@ impl FromRequestParts<Arc<Server>> for RequestContext {
 }
 
 impl RequestContext {
-    pub fn refuse(&self, reason: Refused, message: impl Into<String>) -> Refusal {
-        Refusal(Box::new(self.server.refusals.refuse(&self.origin, reason, message)))
+    pub fn refuse(&self, reason: RefusalReason, message: impl Into<String>) -> Rejection {
+        Rejection(Box::new(self.server.refusals.refuse(&self.origin, reason, message)))
     }
 
-    pub fn monitor(&self) -> Result<&Arc<ContainerMonitor>, Refusal> {
+    pub fn monitor(&self) -> Result<&Arc<ContainerMonitor>, Rejection> {
         let found = self.server.sidecar.find(self.parameters.container.as_deref());
-        found.map_err(|error| self.refuse(Refused::UnknownContainer, error))
+        found.map_err(|error| self.refuse(RefusalReason::UnknownContainer, error))
     }
 
     /// `readylatch probe` has to end before the kubelet's timeout, so it says when it needs an
     /// answer by.
-    pub fn cutoff(&self) -> Result<Cutoff, Refusal> {
+    pub fn cutoff(&self) -> Result<Cutoff, Rejection> {
         let Some(within) = &self.parameters.within else { return Ok(Cutoff::Never) };
         let within = duration::parse(within)
-            .map_err(|error| self.refuse(Refused::BadRequest, format!("within: {error}")))?;
+            .map_err(|error| self.refuse(RefusalReason::BadRequest, format!("within: {error}")))?;
         let floor = if self.origin.caller.has_control {
             Duration::ZERO
         } else {
@@ -153,7 +156,7 @@ pub fn json(code: StatusCode, body: &impl Serialize) -> Response {
         .into_response()
 }
 
-async fn metrics(State(server): State<Arc<Server>>) -> Response {
+async fn metrics(State(server): State<Arc<AppState>>) -> Response {
     /// Holds its permit until the last byte has been written.
     struct Scrape {
         text: String,
@@ -177,9 +180,9 @@ async fn metrics(State(server): State<Arc<Server>>) -> Response {
     }
 }
 
-async fn unknown_route(State(server): State<Arc<Server>>, head: Parts) -> Response {
+async fn unknown_route(State(server): State<Arc<AppState>>, head: Parts) -> Response {
     let nearest = text::nearest(head.uri.path(), &routes::ALL).unwrap_or_default();
     let message = format!("no such route; the nearest is {nearest}");
-    let refusal = server.refusals.refuse(&Origin::of(&head), Refused::UnknownRoute, message);
+    let refusal = server.refusals.refuse(&Origin::of(&head), RefusalReason::UnknownRoute, message);
     control::close_connection(refusal).await
 }

@@ -32,7 +32,7 @@ use tokio::{
 };
 
 use super::{listen::Listeners, signals::Signals};
-use crate::sidecar::Start;
+use crate::sidecar::StartReason;
 
 const WORKER_VARIABLE: &str = "READYLATCH_IS_WORKER";
 /// A worker that ends sooner than this, with no connection accepted, has failed to start.
@@ -43,7 +43,7 @@ const PAUSE_AFTER_FAILED_START: Duration = Duration::from_millis(20);
 /// Returns when the worker has been told to stop, and has.
 pub async fn supervise(listeners: &Listeners, mut signals: Signals) -> Result<(), String> {
     let program = std::env::current_exe().map_err(|error| format!("--supervise: {error}"))?;
-    let (mut start, mut failed_starts) = (Start::Container, 0);
+    let (mut start, mut failed_starts) = (StartReason::Container, 0);
     loop {
         let started = Instant::now();
         let (why, has_served) = match run_worker(&program, listeners, start, &mut signals).await {
@@ -63,7 +63,7 @@ pub async fn supervise(listeners: &Listeners, mut signals: Signals) -> Result<()
         if !has_started {
             sleep(PAUSE_AFTER_FAILED_START).await;
         }
-        start = Start::Replacement;
+        start = StartReason::Replacement;
     }
 }
 
@@ -75,7 +75,7 @@ enum Ended {
 async fn run_worker(
     program: &Path,
     listeners: &Listeners,
-    start: Start,
+    start: StartReason,
     signals: &mut Signals,
 ) -> io::Result<Ended> {
     let (mut ours, theirs) = UnixStream::pair()?;
@@ -106,13 +106,17 @@ async fn run_worker(
     Ok(Ended::Unasked { status, has_served: ours.read(&mut [0]).is_ok_and(|count| count == 1) })
 }
 
-fn send_listeners(channel: &UnixStream, listeners: &Listeners, start: Start) -> io::Result<()> {
+fn send_listeners(
+    channel: &UnixStream,
+    listeners: &Listeners,
+    start: StartReason,
+) -> io::Result<()> {
     let socket = listeners.socket.as_ref().map(AsFd::as_fd);
     let descriptors = Vec::from_iter([listeners.port.as_fd()].into_iter().chain(socket));
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    let is_replacement = [u8::from(start == Start::Replacement)];
+    let is_replacement = [u8::from(start == StartReason::Replacement)];
     sendmsg(channel, &[IoSlice::new(&is_replacement)], &mut control, SendFlags::empty())?;
     Ok(())
 }
@@ -122,7 +126,7 @@ pub struct Supervisor(tokio::net::UnixStream);
 
 impl Supervisor {
     /// `None` if this process is not a worker.
-    pub fn attach() -> io::Result<Option<(Self, Listeners, Start)>> {
+    pub fn attach() -> io::Result<Option<(Self, Listeners, StartReason)>> {
         if std::env::var_os(WORKER_VARIABLE).is_none() {
             return Ok(None);
         }
@@ -137,7 +141,8 @@ impl Supervisor {
         };
         let port = descriptors.next().ok_or(io::ErrorKind::UnexpectedEof)?.into();
         let listeners = Listeners { port, socket: descriptors.next().map(Into::into) };
-        let start = if is_replacement == [0] { Start::Container } else { Start::Replacement };
+        let start =
+            if is_replacement == [0] { StartReason::Container } else { StartReason::Replacement };
         channel.set_nonblocking(true)?;
         Ok(Some((Self(tokio::net::UnixStream::from_std(channel)?), listeners, start)))
     }

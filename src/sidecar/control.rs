@@ -10,11 +10,11 @@ use super::{
 };
 use crate::{
     api::{
-        control::{Ack, MAX_HOLD},
+        control::{Ack, MAX_OVERRIDE},
         duration::rough,
         text,
     },
-    gate::{HoldKind, MonotonicMs},
+    gate::{MonotonicMs, OverrideKind},
     state::marker::{Content, Message},
 };
 
@@ -76,51 +76,56 @@ impl ContainerMonitor {
         let message = format!("postStart: generation {generation} began, latch cleared{before}");
         self.announce(state, message, at);
         if let Some(span) = pause {
-            self.begin_hold(
+            self.apply_override(
                 state,
-                HoldKind::Pause,
-                span.min(MAX_HOLD),
+                OverrideKind::Pause,
+                span.min(MAX_OVERRIDE),
                 Some("READYLATCH_PAUSE"),
                 at,
             );
         }
     }
 
-    pub fn hold(&self, kind: HoldKind, span: Duration, reason: Option<&str>) -> String {
-        self.with_state(|state, now| self.begin_hold(state, kind, span, reason, now))
+    pub fn begin_override(
+        &self,
+        kind: OverrideKind,
+        span: Duration,
+        reason: Option<&str>,
+    ) -> String {
+        self.with_state(|state, now| self.apply_override(state, kind, span, reason, now))
     }
 
-    fn begin_hold(
+    fn apply_override(
         &self,
         state: &mut MonitorState,
-        kind: HoldKind,
+        kind: OverrideKind,
         span: Duration,
         reason: Option<&str>,
         now: MonotonicMs,
     ) -> String {
         let reason = reason.and_then(text::quote);
         let what = match kind {
-            HoldKind::Pause => "liveness paused",
-            HoldKind::Drain => "draining",
+            OverrideKind::Pause => "liveness paused",
+            OverrideKind::Drain => "draining",
         };
         let why = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         let message = format!("{what} for {}{why}", rough(span));
-        state.gate.hold(kind, span, reason, now);
+        state.gate.begin_override(kind, span, reason, now);
         self.announce(state, message.clone(), now);
         message
     }
 
     pub fn resume(&self, reason: Option<&str>) -> String {
         self.with_state(|state, now| {
-            let ended = match [HoldKind::Pause, HoldKind::Drain]
-                .map(|kind| state.gate.release(kind, now))
+            let ended = match [OverrideKind::Pause, OverrideKind::Drain]
+                .map(|kind| state.gate.end_override(kind, now))
             {
                 [true, true] => "the pause and the drain",
                 [true, false] => "the pause",
                 [false, true] => "the drain",
                 [false, false] => return "neither paused nor draining".into(),
             };
-            state.watched_since = now;
+            state.observed_since = now;
             let why = reason
                 .and_then(text::quote)
                 .map(|reason| format!(": {reason}"))

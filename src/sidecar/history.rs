@@ -30,16 +30,16 @@ pub struct History {
     #[serde(skip_serializing)]
     pub has_exec_readiness: bool,
     pub progress: Option<String>,
-    last_failure: Option<Failure>,
+    last_failure: Option<SavedFailure>,
     /// When the sidecar came back, if it has answered no startup or liveness probe since. The
     /// kubelet sends none to a container that it has decided to restart.
     outage_ended_at: Option<MonotonicMs>,
-    past_boots: VecDeque<Boot>,
-    timeline: VecDeque<Change>,
+    past_boots: VecDeque<SavedBoot>,
+    timeline: VecDeque<SavedChange>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Failure {
+struct SavedFailure {
     probe: Probe,
     cause: Cause,
     message: String,
@@ -48,17 +48,17 @@ struct Failure {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Boot {
+struct SavedBoot {
     generation: u64,
     started_at: MonotonicMs,
     latched_at: Option<MonotonicMs>,
-    last_failure: Option<Failure>,
+    last_failure: Option<SavedFailure>,
     #[serde(default)]
     sidecar_was_down: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Change {
+struct SavedChange {
     message: String,
     at: MonotonicMs,
     first_at: MonotonicMs,
@@ -73,7 +73,7 @@ pub fn wording(text: &str) -> impl Iterator<Item = &str> {
 
 impl History {
     pub fn note(&mut self, message: String, at: MonotonicMs) {
-        self.timeline.push_back(Change { message, at, first_at: at, count: 1 });
+        self.timeline.push_back(SavedChange { message, at, first_at: at, count: 1 });
         if self.timeline.len() > MAX_CHANGES {
             self.timeline.pop_front();
         }
@@ -85,7 +85,7 @@ impl History {
         let mut this_boot = recent.take_while(|(_, change)| change.at >= since);
         let twin = this_boot.find(|(_, change)| wording(&change.message).eq(wording(&message)));
         match twin.map(|(index, _)| index).and_then(|index| self.timeline.remove(index)) {
-            Some(twin) => self.timeline.push_back(Change {
+            Some(twin) => self.timeline.push_back(SavedChange {
                 message,
                 at,
                 count: twin.count.saturating_add(1),
@@ -121,8 +121,13 @@ impl History {
             (Status::Fail, Some(Cause::Starting | Cause::Draining), _) => {}
             (Status::Fail, Some(cause), _) => {
                 let message = verdict.message(Detail::Full);
-                self.last_failure =
-                    Some(Failure { probe: verdict.probe, cause, message, at, recovered: false });
+                self.last_failure = Some(SavedFailure {
+                    probe: verdict.probe,
+                    cause,
+                    message,
+                    at,
+                    recovered: false,
+                });
             }
             (Status::Pass, _, Some(failure))
                 if failure.probe == verdict.probe || failure.probe == Probe::Startup =>
@@ -161,10 +166,16 @@ impl History {
         fatal
     }
 
-    fn current_boot(&self, generation: &Generation) -> Boot {
+    fn current_boot(&self, generation: &Generation) -> SavedBoot {
         let Generation { number, started_at, latched_at, .. } = *generation;
         let last_failure = self.last_failure.clone();
-        Boot { generation: number, started_at, latched_at, last_failure, sidecar_was_down: false }
+        SavedBoot {
+            generation: number,
+            started_at,
+            latched_at,
+            last_failure,
+            sidecar_was_down: false,
+        }
     }
 
     pub fn boots(&self, gate: &Gate, now: MonotonicMs) -> Vec<status::Boot> {
@@ -175,7 +186,7 @@ impl History {
             ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
             sidecar_was_down: boot.sidecar_was_down,
             last_failure: boot.last_failure.map(
-                |Failure { probe, cause, message, at, recovered }| status::Failure {
+                |SavedFailure { probe, cause, message, at, recovered }| status::Failure {
                     probe,
                     cause,
                     message,

@@ -8,21 +8,21 @@ use super::{Sidecar, Verdict};
 use crate::{
     api::{VERSION, probe::Probe},
     check::Outcome,
-    gate::{Gate, Hold, MonotonicMs},
+    gate::{Gate, MonotonicMs, Override},
 };
 
 const DURATION_BUCKETS: [f64; 9] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 
 /// The kind of call that was refused.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Call {
+pub enum CallKind {
     Hook,
     Control,
     Other,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Refused {
+pub enum RefusalReason {
     Forbidden,
     BadToken,
     UnknownContainer,
@@ -30,7 +30,7 @@ pub enum Refused {
     BadRequest,
 }
 
-impl Call {
+impl CallKind {
     const ALL: [Self; 3] = [Self::Hook, Self::Control, Self::Other];
 
     pub fn as_str(self) -> &'static str {
@@ -42,7 +42,7 @@ impl Call {
     }
 }
 
-impl Refused {
+impl RefusalReason {
     const ALL: [Self; 5] = [
         Self::Forbidden,
         Self::BadToken,
@@ -101,8 +101,8 @@ const GAUGES: [(&str, &str, Reading); 6] = [
     }),
 ];
 
-fn seconds_left(hold: Option<&Hold>, now: MonotonicMs) -> f64 {
-    hold.map_or(0.0, |hold| hold.until.since(now).as_secs_f64())
+fn seconds_left(active: Option<&Override>, now: MonotonicMs) -> f64 {
+    active.map_or(0.0, |active| active.until.since(now).as_secs_f64())
 }
 
 impl Metrics {
@@ -152,7 +152,7 @@ impl Metrics {
         self.retries.with_label_values(&labels).inc_by(outcome.attempts.saturating_sub(1).into());
     }
 
-    pub fn count_refusal(&self, call: Call, reason: Refused) {
+    pub fn count_refusal(&self, call: CallKind, reason: RefusalReason) {
         self.refusals.with_label_values(&[call.as_str(), reason.as_str()]).inc();
     }
 }
@@ -161,8 +161,9 @@ impl Sidecar {
     pub fn render_metrics(&self) -> Result<String> {
         let metrics = &self.metrics;
         // A series must be seen at 0 for `increase` to notice its first step.
-        for (call, reason) in
-            Call::ALL.into_iter().flat_map(|call| Refused::ALL.map(|reason| (call, reason)))
+        for (call, reason) in CallKind::ALL
+            .into_iter()
+            .flat_map(|call| RefusalReason::ALL.map(|reason| (call, reason)))
         {
             metrics.refusals.with_label_values(&[call.as_str(), reason.as_str()]);
         }

@@ -24,7 +24,7 @@ use std::{
 pub use history::History;
 pub use monitor::ContainerMonitor;
 pub use probes::Cutoff;
-pub use saver::Start;
+pub use saver::StartReason;
 pub use standalone::Standalone;
 pub use verdict::Verdict;
 
@@ -48,7 +48,7 @@ impl Sidecar {
         containers: Vec<Container>,
         reuse_for: Duration,
         folder: Option<Folder>,
-        start: Start,
+        start: StartReason,
     ) -> prometheus::Result<Self> {
         let metrics = Arc::new(Metrics::new()?);
         let watch = |container| {
@@ -79,8 +79,10 @@ impl Sidecar {
                 Err(_) if lock(&self.stray_messages).contains(&message.file_name) => {}
                 Err(error) => {
                     tracing::error!("a postStart hook left a marker that fits no gate: {error}");
-                    self.metrics
-                        .count_refusal(metrics::Call::Hook, metrics::Refused::UnknownContainer);
+                    self.metrics.count_refusal(
+                        metrics::CallKind::Hook,
+                        metrics::RefusalReason::UnknownContainer,
+                    );
                     if !folder.remove_message(&message.file_name) {
                         lock(&self.stray_messages).insert(message.file_name);
                     }

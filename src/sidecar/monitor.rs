@@ -19,7 +19,7 @@ use crate::{
     },
     check::progress::SampleError,
     config::{check::Address, container::Container},
-    gate::{Gate, HoldKind, MonotonicMs},
+    gate::{Gate, MonotonicMs, OverrideKind},
     state::{self, Folder, saved::Saved},
 };
 
@@ -43,7 +43,7 @@ pub(super) struct MonitorState {
     pub messages: HashSet<OsString>,
     /// When the last pause or drain ended, or else when this process took up the gate. What the
     /// app did before then is not known.
-    pub watched_since: MonotonicMs,
+    pub observed_since: MonotonicMs,
 }
 
 /// What this generation's probes have found, in words. A reset replaces it.
@@ -86,7 +86,7 @@ impl ContainerMonitor {
                 history,
                 observed,
                 messages,
-                watched_since: state::now(),
+                observed_since: state::now(),
             }),
             saver: folder.map(|folder| Arc::new(Saver::new(folder.clone()))),
             config,
@@ -117,10 +117,10 @@ impl ContainerMonitor {
         let mut state = super::lock(&self.state);
         let now = state::now();
         for (kind, message) in
-            [(HoldKind::Pause, "the pause ran out"), (HoldKind::Drain, "the drain ran out")]
+            [(OverrideKind::Pause, "the pause ran out"), (OverrideKind::Drain, "the drain ran out")]
         {
             if let Some(at) = state.gate.clear_expired(kind, now) {
-                state.watched_since = at;
+                state.observed_since = at;
                 self.announce(&mut state, message.into(), at);
             }
         }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::{BoxFuture, join_all};
 use tokio::time::{Instant, timeout_at};
 
-use super::{ContainerMonitor, Verdict, monitor::MonitorState, verdict::Results, work::Found};
+use super::{ContainerMonitor, Verdict, monitor::MonitorState, verdict::Results, work::WorkOutput};
 use crate::{
     api::{
         control::{ExecResult, ExecStep},
@@ -41,7 +41,7 @@ enum Next {
 struct Awaited<'a> {
     monitor: &'a Arc<ContainerMonitor>,
     ticket: Ticket,
-    work: Option<BoxFuture<'static, Found>>,
+    work: Option<BoxFuture<'static, WorkOutput>>,
 }
 
 impl ContainerMonitor {
@@ -83,7 +83,7 @@ impl ContainerMonitor {
             generation: result.generation,
             issued_at: MonotonicMs(state::now().0.saturating_sub(result.duration_ms)),
         };
-        let mut next = self.finish_and_save(ticket, Found::Results(results)).await;
+        let mut next = self.finish_and_save(ticket, WorkOutput::Results(results)).await;
         loop {
             match next {
                 Next::Answer(verdict) => return *verdict,
@@ -120,7 +120,7 @@ impl ContainerMonitor {
             awaited.work = None;
             return self.finish_and_save(ticket, found).await;
         }
-        let found = self.found_in_no_time(ticket.work, cutoff, started.elapsed());
+        let found = self.cut_short(ticket.work, cutoff, started.elapsed());
         self.with_state(|state, now| {
             match state.gate.clone().finish(ticket, found.findings(), now) {
                 Step::Run(ticket) => Next::Run(ticket),
@@ -135,7 +135,7 @@ impl ContainerMonitor {
         })
     }
 
-    async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, found: Found) -> Next {
+    async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, found: WorkOutput) -> Next {
         let (next, has_latched) = self.with_state(|state, now| {
             let was_latched = state.gate.is_latched();
             let next = self.finish(state, ticket, found, now);
@@ -152,7 +152,7 @@ impl ContainerMonitor {
         self: &Arc<Self>,
         state: &mut MonitorState,
         ticket: Ticket,
-        found: Found,
+        found: WorkOutput,
         now: MonotonicMs,
     ) -> Next {
         let step = self.tell_gate(state, ticket, &found, now);
@@ -164,7 +164,7 @@ impl ContainerMonitor {
         &self,
         state: &mut MonitorState,
         ticket: Ticket,
-        found: &Found,
+        found: &WorkOutput,
         now: MonotonicMs,
     ) -> Step {
         let before = *state.gate.generation();
@@ -173,7 +173,7 @@ impl ContainerMonitor {
         let after = *state.gate.generation();
         match found {
             _ if ticket.generation != after.number => {}
-            Found::Results(results) => {
+            WorkOutput::Results(results) => {
                 if follows_boot {
                     state.observed.waiting_for = results.clone();
                 }
@@ -181,13 +181,13 @@ impl ContainerMonitor {
                     state.observed.readiness_command = Some(results.clone());
                 }
             }
-            Found::Progress(Ok(sample)) => {
+            WorkOutput::Progress(Ok(sample)) => {
                 state.observed.sample_error = None;
                 if !before.shows_progress(sample.fingerprint) {
                     state.history.progress = Some(sample.quote.clone());
                 }
             }
-            Found::Progress(Err(sample_error)) => {
+            WorkOutput::Progress(Err(sample_error)) => {
                 let earlier = state.observed.sample_error.replace(sample_error.clone());
                 if let SampleError::Unreadable(why) = sample_error
                     && earlier.as_ref() != Some(sample_error)
@@ -196,7 +196,7 @@ impl ContainerMonitor {
                     tracing::error!(container, "the stall timeout can't act, because {why}");
                 }
             }
-            Found::Nothing => {}
+            WorkOutput::Nothing => {}
         }
         if after.latched_at != before.latched_at {
             self.announce_latch(state, now);
@@ -232,7 +232,7 @@ impl ContainerMonitor {
         self: &Arc<Self>,
         ticket: Ticket,
         records_answer: bool,
-        start: impl FnOnce() -> BoxFuture<'static, Found>,
+        start: impl FnOnce() -> BoxFuture<'static, WorkOutput>,
     ) {
         let Ok(slot) = self.workers.slot(ticket.work).clone().try_lock_owned() else { return };
         let (monitor, work) = (self.clone(), start());

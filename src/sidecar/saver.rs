@@ -112,7 +112,7 @@ impl Saver {
 
 /// How this process came to be serving.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Start {
+pub enum StartReason {
     /// The sidecar's container has started, so nothing answered for some time before.
     Container,
     /// The supervisor has replaced a process that died, and kept the probes waiting meanwhile.
@@ -120,7 +120,7 @@ pub enum Start {
 }
 
 /// The gate as it was saved, or a new one.
-pub fn restore(folder: Option<&Folder>, config: &Container, start: Start) -> (Gate, History) {
+pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) -> (Gate, History) {
     let container = config.name.as_str();
     let saved = folder.and_then(|folder| {
         folder.load(container).unwrap_or_else(|why| {
@@ -136,11 +136,13 @@ pub fn restore(folder: Option<&Folder>, config: &Container, start: Start) -> (Ga
     let Some(saved) = saved else { return (Gate::new(config.policy(), now), History::default()) };
     let (gate, mut history) = unpack(saved);
     let message = match start {
-        Start::Container => {
+        StartReason::Container => {
             history.note_outage(now);
             "the sidecar was down; it has restarted and taken up the saved gate"
         }
-        Start::Replacement => "the serving process died; its replacement took up the saved gate",
+        StartReason::Replacement => {
+            "the serving process died; its replacement took up the saved gate"
+        }
     };
     let generation = gate.generation();
     tracing::info!(

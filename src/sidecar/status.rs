@@ -13,9 +13,11 @@ use crate::{
         duration::millis,
         probe::{PerProbe, Probe},
         report::{Detail, Status},
-        status::{ContainerStatus, HoldStatus, Phase, ProbeStatus, ProgressStatus, SidecarStatus},
+        status::{
+            ContainerStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus, SidecarStatus,
+        },
     },
-    gate::{Finding, Findings, Hold, MonotonicMs, Request, Source, Step, Work},
+    gate::{Finding, Findings, MonotonicMs, Override, Request, Source, Step, Work},
 };
 
 /// A paused app is often stopped in a debugger, and `status` must still answer.
@@ -37,15 +39,17 @@ impl Sidecar {
 
 impl ContainerMonitor {
     async fn status(self: &Arc<Self>) -> ContainerStatus {
-        let (readiness, liveness) =
-            tokio::join!(self.check_if_held(Probe::Readiness), self.check_if_held(Probe::Liveness));
+        let (readiness, liveness) = tokio::join!(
+            self.check_if_overridden(Probe::Readiness),
+            self.check_if_overridden(Probe::Liveness)
+        );
         let fresh = Fresh { startup: None, readiness, liveness };
         self.with_state(|state, now| {
             let gate = &state.gate;
             let (phase, since) = phase(state, &fresh, now);
-            let hold = |hold: &Hold| HoldStatus {
-                left_ms: hold.until.ms_since(now),
-                reason: hold.reason.clone(),
+            let active = |active: &Override| OverrideStatus {
+                left_ms: active.until.ms_since(now),
+                reason: active.reason.clone(),
             };
             let progress = state.history.progress.clone().filter(|_| !gate.is_latched());
             let probes = Probe::ALL
@@ -58,8 +62,8 @@ impl ContainerMonitor {
                 generation: gate.generation().number,
                 latched: gate.is_latched(),
                 liveness_enforced: gate.enforces_liveness(now),
-                pause: gate.pause_at(now).map(hold),
-                drain: gate.drain_at(now).map(hold),
+                pause: gate.pause_at(now).map(active),
+                drain: gate.drain_at(now).map(active),
                 progress: progress.map(|last_seen| ProgressStatus {
                     last_seen,
                     unchanged_for_ms: millis(gate.quiet_for(now)),
@@ -73,17 +77,17 @@ impl ContainerMonitor {
 
     /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
     /// know what the app would say. The gate is not told, so looking changes nothing.
-    async fn check_if_held(self: &Arc<Self>, probe: Probe) -> Option<Results> {
+    async fn check_if_overridden(self: &Arc<Self>, probe: Probe) -> Option<Results> {
         let generation = self.with_state(|state, now| {
             let latest = state.observed.latest[probe].as_ref();
-            let was_held = latest.is_some_and(|latest| is_held(&latest.verdict));
+            let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
             let has_checks = matches!(state.gate.source(probe), Source::Checks(_));
-            (has_checks && (was_held || hold_on(state, probe, now).is_some()))
+            (has_checks && (was_overridden || override_on(state, probe, now).is_some()))
                 .then_some(state.gate.generation().number)
         })?;
         let results = timeout(CHECK_WAIT, self.start_checks(probe, generation)).await;
         Some(results.unwrap_or_else(|_| {
-            self.found_in_no_time(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
+            self.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
         }))
     }
 
@@ -114,15 +118,17 @@ impl ContainerMonitor {
         now: MonotonicMs,
     ) -> Option<ProbeStatus> {
         let latest = state.observed.latest[probe].as_ref();
-        let was_held = latest.is_some_and(|latest| is_held(&latest.verdict));
+        let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
         // A hold decides from the moment it begins and until it ends, whenever the probes come.
-        let (mut verdict, since) = match hold_on(state, probe, now) {
-            Some(hold) if latest.is_some() || fresh.is_some() => {
+        let (mut verdict, since) = match override_on(state, probe, now) {
+            Some(active) if latest.is_some() || fresh.is_some() => {
                 let results = latest.map(|latest| latest.verdict.results.clone());
                 let verdict = self.verdict_now(state, probe, None, now)?;
-                (Verdict { results: results.unwrap_or_default(), ..verdict }, hold.since)
+                (Verdict { results: results.unwrap_or_default(), ..verdict }, active.since)
             }
-            None if was_held => (self.verdict_now(state, probe, fresh, now)?, state.watched_since),
+            None if was_overridden => {
+                (self.verdict_now(state, probe, fresh, now)?, state.observed_since)
+            }
             _ => latest.map(|latest| (latest.verdict.clone(), latest.since))?,
         };
         let asked_ago_ms = now.ms_since(latest.map_or(now, |latest| latest.asked_at));
@@ -144,7 +150,7 @@ impl ContainerMonitor {
     }
 }
 
-fn hold_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&Hold> {
+fn override_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&Override> {
     match probe {
         Probe::Startup => None,
         Probe::Readiness => state.gate.drain_at(now),
@@ -152,7 +158,7 @@ fn hold_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&Hold
     }
 }
 
-fn is_held(verdict: &Verdict) -> bool {
+fn is_overridden(verdict: &Verdict) -> bool {
     matches!(verdict.cause(), Some(Cause::Paused | Cause::Draining))
 }
 
@@ -184,5 +190,5 @@ fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, Monot
         }
     };
     let since = readiness.map_or(latched_at, |latest| latest.since.max(latched_at));
-    (if is_unready { Phase::Unready } else { Phase::Ready }, since.max(state.watched_since))
+    (if is_unready { Phase::Unready } else { Phase::Ready }, since.max(state.observed_since))
 }

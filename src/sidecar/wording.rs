@@ -11,7 +11,7 @@ use crate::{
         report::{Reason, Status},
     },
     check::progress::SampleError,
-    gate::{Basis, Decision, Hold, MonotonicMs},
+    gate::{Basis, Decision, MonotonicMs, Override},
 };
 
 const NO_HOOK_HINT: &str =
@@ -93,8 +93,8 @@ impl ContainerMonitor {
                 adding(Cause::StartupDeadline, fact, "last startup check")
             }
             Basis::Stalled => stalled(state, config.limits.stall_timeout.unwrap_or_default(), now),
-            Basis::Paused => held(Cause::Paused, gate.pause_at(now)?, now),
-            Basis::Draining => held(Cause::Draining, gate.drain_at(now)?, now),
+            Basis::Paused => overridden(Cause::Paused, gate.pause_at(now)?, now),
+            Basis::Draining => overridden(Cause::Draining, gate.drain_at(now)?, now),
             Basis::Restarted => starting("the container restarted during the check"),
             Basis::NotConfigured => Reason::new(
                 Cause::NotConfigured,
@@ -121,7 +121,7 @@ fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason 
     Reason::new(Cause::StartupStalled, fact).quoting(state.history.progress.clone())
 }
 
-fn held(cause: Cause, hold: &Hold, now: MonotonicMs) -> Reason {
-    let fact = format!("{} for another {}", cause.as_str(), rough(hold.until.since(now)));
-    Reason::new(cause, fact).quoting(hold.reason.clone())
+fn overridden(cause: Cause, active: &Override, now: MonotonicMs) -> Reason {
+    let fact = format!("{} for another {}", cause.as_str(), rough(active.until.since(now)));
+    Reason::new(cause, fact).quoting(active.reason.clone())
 }

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The gate's [`Findings`], with the words that go with them.
-pub(super) enum Found {
+pub(super) enum WorkOutput {
     Results(Results),
     Progress(Result<Sample, SampleError>),
     /// A look at progress that did not come back.
@@ -28,7 +28,7 @@ pub(super) enum Found {
 }
 
 pub(super) struct Workers {
-    groups: PerProbe<Group>,
+    groups: PerProbe<CheckGroup>,
     progress: SingleFlight<Result<Sample, SampleError>>,
     progress_slot: Slot,
 }
@@ -37,14 +37,14 @@ pub(super) struct Workers {
 type Slot = Arc<Mutex<()>>;
 
 /// The checks of one probe. Probes with the same checks share one flight.
-struct Group {
+struct CheckGroup {
     names: Arc<Vec<String>>,
     checks: Vec<Check>,
     flight: Arc<SingleFlight<Arc<Vec<Outcome>>>>,
     slot: Slot,
 }
 
-impl Found {
+impl WorkOutput {
     pub fn findings(&self) -> Findings {
         match self {
             Self::Results(results) => Findings::Checked(results.finding()),
@@ -76,7 +76,7 @@ impl Workers {
                 .map(|(_, flight)| flight.clone());
             let flight = shared.unwrap_or_else(|| Arc::new(SingleFlight::new(reuse_for)));
             flights.push((checks.clone(), flight.clone()));
-            Group { names: Arc::new(names), checks, flight, slot: Slot::default() }
+            CheckGroup { names: Arc::new(names), checks, flight, slot: Slot::default() }
         });
         Self { groups, progress: SingleFlight::new(reuse_for), progress_slot: Slot::default() }
     }
@@ -93,7 +93,7 @@ impl Workers {
     }
 }
 
-impl Group {
+impl CheckGroup {
     fn results(&self, outcome: impl Fn(&Check) -> Outcome) -> Results {
         let outcomes = Arc::new(self.checks.iter().map(outcome).collect());
         Results { names: self.names.clone(), outcomes }
@@ -102,20 +102,21 @@ impl Group {
 
 impl ContainerMonitor {
     /// The work begins at once, and goes on whether or not its future is polled.
-    pub(super) fn start_work(self: &Arc<Self>, ticket: Ticket) -> BoxFuture<'static, Found> {
+    pub(super) fn start_work(self: &Arc<Self>, ticket: Ticket) -> BoxFuture<'static, WorkOutput> {
         match (ticket.work, &self.config.progress) {
             (Work::Checks(probe), _) => {
-                self.start_checks(probe, ticket.generation).map(Found::Results).boxed()
+                self.start_checks(probe, ticket.generation).map(WorkOutput::Results).boxed()
             }
             (Work::Progress, Some(progress)) => {
                 let mut look = self.workers.progress.join(ticket.generation, |_| {
                     let progress = progress.clone();
                     async move { check::progress::look(&progress).await }
                 });
-                async move { look.result().await.map_or(Found::Nothing, Found::Progress) }.boxed()
+                async move { look.result().await.map_or(WorkOutput::Nothing, WorkOutput::Progress) }
+                    .boxed()
             }
             // A command is run by the caller that wraps it.
-            (Work::Progress, None) | (Work::Command, _) => ready(Found::Nothing).boxed(),
+            (Work::Progress, None) | (Work::Command, _) => ready(WorkOutput::Nothing).boxed(),
         }
     }
 
@@ -152,9 +153,9 @@ impl ContainerMonitor {
     }
 
     /// What stands for the findings when a caller's cutoff comes first.
-    pub(super) fn found_in_no_time(&self, work: Work, cutoff: Cutoff, waited: Duration) -> Found {
-        let Work::Checks(probe) = work else { return Found::Nothing };
-        Found::Results(self.workers.groups[probe].results(|check| match cutoff {
+    pub(super) fn cut_short(&self, work: Work, cutoff: Cutoff, waited: Duration) -> WorkOutput {
+        let Work::Checks(probe) = work else { return WorkOutput::Nothing };
+        WorkOutput::Results(self.workers.groups[probe].results(|check| match cutoff {
             Cutoff::Early(_) => Outcome::lost(&check.target),
             _ => Outcome::overdue(&check.target, waited),
         }))

@@ -19,7 +19,7 @@ use crate::{
         file::{self, Defaults},
     },
     gate::{
-        Basis, Fault, Finding, Findings, Gate, HoldKind, Limits, MonotonicMs, Request, Step,
+        Basis, Fault, Finding, Findings, Gate, Limits, MonotonicMs, OverrideKind, Request, Step,
         Ticket, Work,
     },
 };
@@ -169,7 +169,7 @@ impl Sidecar {
         let Disturbances { pause, outage } = self.disturbances.clone();
         if pause.contains(&now) && self.gate.pause_at(MonotonicMs(now)).is_none() {
             let left = Duration::from_millis(pause.end - now);
-            self.gate.hold(HoldKind::Pause, left, None, MonotonicMs(now));
+            self.gate.begin_override(OverrideKind::Pause, left, None, MonotonicMs(now));
         }
         if outage.contains(&now) && !self.is_down {
             self.go_down();

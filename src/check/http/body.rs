@@ -1,6 +1,6 @@
 //! The start of an HTTP/1 body. `None` is a body that Go would call broken.
 
-use std::io::ErrorKind;
+use std::io;
 
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
@@ -25,7 +25,7 @@ pub async fn read(
         Framing::Length(length) => read_exactly(stream, length.min(limit), into).await,
         Framing::UntilClose => match stream.take(limit).read_to_end(into).await {
             // Go takes TLS that ends without close_notify for a plain end.
-            Err(error) if error.kind() != ErrorKind::UnexpectedEof => None,
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => None,
             _ => Some(()),
         },
         Framing::Chunked => loop {

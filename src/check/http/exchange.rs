@@ -11,7 +11,7 @@ use super::{
     super::{
         dial::{self, Stream},
         h2,
-        outcome::Problem,
+        outcome::CheckError,
         tls,
     },
     body::{self, Framing},
@@ -23,7 +23,7 @@ use crate::config::check::Http;
 const READ_BUFFER_BYTES: usize = 1000;
 
 /// A response whose body is still to come. Dropping it closes the connection.
-pub struct Answer {
+pub struct Response {
     pub status: u16,
     pub headers: HeaderMap,
     body: Body,
@@ -34,7 +34,7 @@ enum Body {
     Http2(Incoming),
 }
 
-pub async fn send(check: &Http, request: &Request) -> Result<Answer, Problem> {
+pub async fn send(check: &Http, request: &Request) -> Result<Response, CheckError> {
     let address = &request.location.address;
     let (mut stream, is_http2): (Box<dyn Stream>, bool) = if request.location.https {
         // The kubelet offers HTTP/2, and the app chooses.
@@ -47,7 +47,7 @@ pub async fn send(check: &Http, request: &Request) -> Result<Answer, Problem> {
     if is_http2 {
         let (head, body) = Box::pin(h2::send(stream, request.for_http2()?)).await?.into_parts();
         let status = head.status.as_u16();
-        return Ok(Answer { status, headers: head.headers, body: Body::Http2(body) });
+        return Ok(Response { status, headers: head.headers, body: Body::Http2(body) });
     }
     // Some servers answer and hang up without waiting to be asked, so only the read may fail.
     if stream.write_all(&request.for_http1()).await.is_ok() {
@@ -56,10 +56,10 @@ pub async fn send(check: &Http, request: &Request) -> Result<Answer, Problem> {
     let mut stream = BufReader::with_capacity(READ_BUFFER_BYTES, stream);
     let head = head::read(&mut stream).await?;
     let body = Body::Http1(stream, head.framing()?);
-    Ok(Answer { status: head.status, headers: head.into_headers(), body })
+    Ok(Response { status: head.status, headers: head.into_headers(), body })
 }
 
-impl Answer {
+impl Response {
     pub fn length(&self) -> Option<u64> {
         match &self.body {
             Body::Http1(_, Framing::Length(length)) => Some(*length),

@@ -8,7 +8,7 @@ use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt};
 
 use super::{
-    super::{dial, outcome::Problem},
+    super::{dial, outcome::CheckError},
     body::Framing,
 };
 use crate::api::cause::Cause;
@@ -30,7 +30,7 @@ pub struct Head {
 }
 
 /// The first head that is not merely informational.
-pub async fn read(stream: &mut (impl AsyncBufRead + Unpin)) -> Result<Head, Problem> {
+pub async fn read(stream: &mut (impl AsyncBufRead + Unpin)) -> Result<Head, CheckError> {
     let mut lines = Lines { stream, line: Vec::with_capacity(128), seen: 0 };
     loop {
         let line = lines.next().await?;
@@ -52,7 +52,7 @@ struct Lines<'a, S> {
 
 impl<S: AsyncBufRead + Unpin> Lines<'_, S> {
     /// Without its ending, which may be a bare LF.
-    async fn next(&mut self) -> Result<&[u8], Problem> {
+    async fn next(&mut self) -> Result<&[u8], CheckError> {
         self.line.clear();
         loop {
             let arrived = match self.stream.fill_buf().await {
@@ -68,7 +68,10 @@ impl<S: AsyncBufRead + Unpin> Lines<'_, S> {
             self.stream.consume(length);
             self.seen += length;
             if self.seen > MAX_HEAD_BYTES {
-                return Err(Problem::new(Cause::BadResponse, "sent more than 10 MiB of headers"));
+                return Err(CheckError::new(
+                    Cause::BadResponse,
+                    "sent more than 10 MiB of headers",
+                ));
             }
             if is_whole {
                 let line = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
@@ -77,12 +80,12 @@ impl<S: AsyncBufRead + Unpin> Lines<'_, S> {
         }
     }
 
-    fn broken_off(&self) -> Problem {
+    fn broken_off(&self) -> CheckError {
         let is_first_line = self.seen <= self.line.len();
         match self.seen {
             0 => dial::closed(),
             _ if is_first_line && !self.line.starts_with(b"HTTP/") => not_http(&self.line),
-            _ => Problem::new(Cause::BadResponse, "broke off in the middle of its headers"),
+            _ => CheckError::new(Cause::BadResponse, "broke off in the middle of its headers"),
         }
     }
 }
@@ -103,9 +106,9 @@ impl Head {
         })
     }
 
-    fn add(&mut self, line: &[u8]) -> Result<(), Problem> {
+    fn add(&mut self, line: &[u8]) -> Result<(), CheckError> {
         // A header may hold a session cookie, so no malformed line is quoted.
-        let malformed = || Problem::new(Cause::BadResponse, "sent a malformed header line");
+        let malformed = || CheckError::new(Cause::BadResponse, "sent a malformed header line");
         HeaderValue::from_bytes(line).map_err(|_| malformed())?;
         if let [b' ' | b'\t', ..] = line {
             let continues_kept = self.last_was_kept.ok_or_else(malformed)?;
@@ -139,9 +142,9 @@ impl Head {
         self.kept.iter().filter(move |(kept, _)| *kept == name).map(|(_, value)| value.trim_ascii())
     }
 
-    pub fn framing(&self) -> Result<Framing, Problem> {
+    pub fn framing(&self) -> Result<Framing, CheckError> {
         let broken = |what: &str| {
-            Problem::new(Cause::BadResponse, format!("answered {}{what}", self.status))
+            CheckError::new(Cause::BadResponse, format!("answered {}{what}", self.status))
         };
         if self.status < 200 {
             return Err(broken(", which is no final status"));
@@ -185,10 +188,10 @@ impl Head {
     }
 }
 
-fn not_http(line: &[u8]) -> Problem {
+fn not_http(line: &[u8]) -> CheckError {
     match line {
         [0x15 | 0x16, 0x03, ..] => super::super::h2::only_tls(),
-        _ => Problem::new(Cause::BadResponse, "answered something that is not HTTP")
+        _ => CheckError::new(Cause::BadResponse, "answered something that is not HTTP")
             .quoting(&String::from_utf8_lossy(line)),
     }
 }

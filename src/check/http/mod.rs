@@ -16,10 +16,10 @@ use std::{
 
 use hyper::header::RETRY_AFTER;
 
-use self::{exchange::Answer, request::Request};
+use self::{exchange::Response, request::Request};
 use super::{
     deadline::Deadline,
-    outcome::{Attempt, Kind, Problem},
+    outcome::{Attempt, CheckError, ErrorKind},
     runtime,
     secrets::Secrets,
 };
@@ -36,24 +36,23 @@ const HOOK_USER_AGENT: &str = "kube-lifecycle/1.34";
 pub(super) async fn attempt(check: &Http, deadline: Deadline<'_>) -> Attempt {
     let (request, secrets) = match deadline.bound(Request::first(check, super::USER_AGENT)).await {
         Some(Ok(prepared)) => prepared,
-        Some(Err(problem)) => return problem.into(),
-        None => return Problem::ours("a header's file could not be read in time").into(),
+        Some(Err(error)) => return error.into(),
+        None => return CheckError::ours("a header's file could not be read in time").into(),
     };
     let mut redirects = 0;
     let mut attempt = match deadline.bound(follow(check, request, &mut redirects)).await {
         Some(Ok(answer)) => judge(check, answer, &secrets, deadline).await,
-        Some(Err(mut problem)) => {
-            problem.reason.quote =
-                problem.reason.quote.map(|quote| secrets.scrub(quote.as_bytes()));
-            problem.into()
+        Some(Err(mut error)) => {
+            error.reason.quote = error.reason.quote.map(|quote| secrets.scrub(quote.as_bytes()));
+            error.into()
         }
-        None => Problem::timeout("before it answered").into(),
+        None => CheckError::timeout("before it answered").into(),
     };
-    if let Some(problem) = attempt.problem.as_mut().filter(|_| redirects > 0) {
-        problem.reason.fact = format!("was redirected and then {}", problem.reason.fact);
+    if let Some(error) = attempt.error.as_mut().filter(|_| redirects > 0) {
+        error.reason.fact = format!("was redirected and then {}", error.reason.fact);
         // A redirect is an answer, and an answer is never retried.
-        if problem.kind == Kind::Unanswered {
-            problem.kind = Kind::Final;
+        if error.kind == ErrorKind::Unanswered {
+            error.kind = ErrorKind::Final;
         }
     }
     attempt
@@ -64,15 +63,15 @@ pub(super) async fn attempt(check: &Http, deadline: Deadline<'_>) -> Attempt {
 pub fn call_hook(hook: &Http) -> Result<(), String> {
     let called = runtime::block_on(call_hook_in_full(hook)).unwrap_or_else(|no_event_loop| {
         if hook.location.https {
-            return Err(Problem::ours(no_event_loop));
+            return Err(CheckError::ours(no_event_loop));
         }
-        runtime::block_on_without_io(call_hook_once(hook)).map_err(Problem::ours)?
+        runtime::block_on_without_io(call_hook_once(hook)).map_err(CheckError::ours)?
     });
-    called.map_err(|problem| format!("GET {} {problem}", hook.location))
+    called.map_err(|error| format!("GET {} {error}", hook.location))
 }
 
 /// For a container whose seccomp profile allows no event loop. It follows no redirect.
-async fn call_hook_once(hook: &Http) -> Result<(), Problem> {
+async fn call_hook_once(hook: &Http) -> Result<(), CheckError> {
     let (request, _) = Request::first(hook, HOOK_USER_AGENT).await?;
     let address = &hook.location.address;
     let called =
@@ -80,16 +79,16 @@ async fn call_hook_once(hook: &Http) -> Result<(), Problem> {
             stream.write_all(&request.for_http1())?;
             stream.read_exact(&mut [0])
         });
-    called.map_err(|error| Problem::new(Cause::Unreachable, format!("failed: {error}")))
+    called.map_err(|error| CheckError::new(Cause::Unreachable, format!("failed: {error}")))
 }
 
-async fn call_hook_in_full(hook: &Http) -> Result<(), Problem> {
+async fn call_hook_in_full(hook: &Http) -> Result<(), CheckError> {
     let call = async |hook: &Http| {
         let (request, _) = Request::first(hook, HOOK_USER_AGENT).await?;
         follow(hook, request, &mut 0).await.map(drop)
     };
     match call(hook).await {
-        Err(problem) if problem.reason.cause == Cause::Tls => {
+        Err(error) if error.reason.cause == Cause::Tls => {
             let mut plain = hook.clone();
             plain.location.https = false;
             plain.headers.retain(|header| header.name != hyper::header::AUTHORIZATION);
@@ -103,7 +102,7 @@ async fn follow(
     check: &Http,
     mut request: Request,
     redirects: &mut u32,
-) -> Result<Answer, Problem> {
+) -> Result<Response, CheckError> {
     loop {
         let mut answer = exchange::send(check, &request).await?;
         if check.expect.names_status(answer.status) {
@@ -113,7 +112,7 @@ async fn follow(
             return Ok(answer);
         };
         if *redirects == MAX_REDIRECTS {
-            return Err(Problem::new(Cause::BadResponse, "stopped after 10 redirects"));
+            return Err(CheckError::new(Cause::BadResponse, "stopped after 10 redirects"));
         }
         if answer.length().is_none_or(|length| length <= MAX_REDIRECT_BODY_BYTES as u64) {
             answer.read(MAX_REDIRECT_BODY_BYTES, &mut Vec::new()).await;
@@ -125,7 +124,7 @@ async fn follow(
 
 async fn judge(
     check: &Http,
-    mut answer: Answer,
+    mut answer: Response,
     secrets: &Secrets,
     deadline: Deadline<'_>,
 ) -> Attempt {
@@ -139,17 +138,17 @@ async fn judge(
         None => Some((Cause::Timeout, "stalled")),
     };
     let text = secrets.scrub(&body);
-    let problem = match broken {
+    let error = match broken {
         Some((cause, how)) => {
             let fact = format!("answered {status}, but the body {how} after {} bytes", body.len());
-            Some(Problem::new(cause, fact).of_kind(Kind::Inconclusive))
+            Some(CheckError::new(cause, fact).of_kind(ErrorKind::Inconclusive))
         }
-        None => check.expect.problem_with(status, &body),
+        None => check.expect.error_in(status, &body),
     };
-    let problem = problem.map(|problem| {
+    let error = error.map(|error| {
         let retry_after = answer.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
         let retry_after = retry_after.filter(|value| status == 429 && value.len() <= 64);
-        Problem { retry_after: retry_after.map(str::to_owned), ..problem.quoting(&text) }
+        CheckError { retry_after: retry_after.map(str::to_owned), ..error.quoting(&text) }
     });
-    Attempt { problem, http_status: Some(status), text: broken.is_none().then_some(text) }
+    Attempt { error, http_status: Some(status), text: broken.is_none().then_some(text) }
 }

@@ -9,7 +9,7 @@ use hyper::{
 use url::Url;
 
 use super::{
-    super::outcome::Problem,
+    super::outcome::CheckError,
     request::{Request, find},
 };
 use crate::{
@@ -24,11 +24,15 @@ use crate::{
 struct Unusable;
 
 /// `None` makes this answer the final one.
-pub fn next(sent: &Request, status: u16, headers: &HeaderMap) -> Result<Option<Request>, Problem> {
+pub fn next(
+    sent: &Request,
+    status: u16,
+    headers: &HeaderMap,
+) -> Result<Option<Request>, CheckError> {
     let header = headers.get(LOCATION).filter(|value| !value.is_empty());
     let (301..=303 | 307 | 308, Some(header)) = (status, header) else { return Ok(None) };
     follow(sent, &String::from_utf8_lossy(header.as_bytes())).map_err(|Unusable| {
-        Problem::new(Cause::BadResponse, format!("answered {status} with an unusable Location"))
+        CheckError::new(Cause::BadResponse, format!("answered {status} with an unusable Location"))
     })
 }
 

@@ -10,7 +10,7 @@ use hyper::{
 use tonic::body::Body;
 
 use super::super::{
-    outcome::Problem,
+    outcome::CheckError,
     secrets::{self, Secrets},
 };
 use crate::config::{
@@ -29,7 +29,10 @@ pub struct Request {
 }
 
 impl Request {
-    pub async fn first(check: &Http, user_agent: &'static str) -> Result<(Self, Secrets), Problem> {
+    pub async fn first(
+        check: &Http,
+        user_agent: &'static str,
+    ) -> Result<(Self, Secrets), CheckError> {
         let mut secrets = Secrets::default();
         request_target::secrets(&check.location.target).for_each(|value| secrets.add(value));
         let mut headers = Vec::with_capacity(check.headers.len() + 2);
@@ -77,16 +80,16 @@ impl Request {
         bytes
     }
 
-    pub fn for_http2(&self) -> Result<hyper::Request<Body>, Problem> {
+    pub fn for_http2(&self) -> Result<hyper::Request<Body>, CheckError> {
         let address = self.location.address.to_string();
         let uri = Uri::builder()
             .scheme(self.location.scheme())
             .authority(self.custom_host.as_ref().map_or(address.as_bytes(), HeaderValue::as_bytes))
             .path_and_query(self.location.target.clone());
-        let request = hyper::Request::get(uri.build().map_err(Problem::ours)?);
+        let request = hyper::Request::get(uri.build().map_err(CheckError::ours)?);
         let request =
             self.in_order().fold(request, |request, (name, value)| request.header(name, value));
-        request.body(Body::empty()).map_err(Problem::ours)
+        request.body(Body::empty()).map_err(CheckError::ours)
     }
 
     /// User-Agent first, then the rest by name.
@@ -108,7 +111,7 @@ fn title_case(name: &HeaderName) -> Vec<u8> {
     name
 }
 
-async fn value_of(header: &Header, secrets: &mut Secrets) -> Result<HeaderValue, Problem> {
+async fn value_of(header: &Header, secrets: &mut Secrets) -> Result<HeaderValue, CheckError> {
     let mut value = header.value.0.clone();
     if let Some(path) = &header.file {
         let content = secrets::read(path).await?;
@@ -120,7 +123,10 @@ async fn value_of(header: &Header, secrets: &mut Secrets) -> Result<HeaderValue,
     let value = value.trim_matches([' ', '\t']);
     secrets.add_header(&header.name, value);
     let unfit = |_| {
-        Problem::ours(format!("the file for the header {} holds more than one line", header.name))
+        CheckError::ours(format!(
+            "the file for the header {} holds more than one line",
+            header.name
+        ))
     };
     HeaderValue::from_bytes(value.as_bytes()).map_err(unfit)
 }

@@ -23,7 +23,7 @@ pub struct GatedContainer {
     pub name: String,
     /// A JSON pointer to the container.
     pub at: String,
-    natives: PerProbe<Option<OriginalProbe>>,
+    originals: PerProbe<Option<OriginalProbe>>,
     /// For the probes that will point at us.
     styles: PerProbe<Option<Style>>,
     startup: Option<Startup>,
@@ -83,15 +83,15 @@ impl GatedContainer {
         image: &Image,
         notes: &mut Vec<String>,
     ) -> Result<Option<Self>, PlanError> {
-        let (mut natives, mut styles) =
+        let (mut originals, mut styles) =
             (PerProbe::<Option<OriginalProbe>>::default(), PerProbe::default());
         for probe in Probe::ALL {
-            natives[probe] = OriginalProbe::read(container, probe, &at)?;
-            match natives[probe].as_ref().filter(|_| settings.chooses_probe(probe)) {
+            originals[probe] = OriginalProbe::read(container, probe, &at)?;
+            match originals[probe].as_ref().filter(|_| settings.chooses_probe(probe)) {
                 Some(OriginalProbe { handler: Handler::OtherHost, .. }) => {
                     notes.push(format!("{name}'s {} has a host, so it stays", probe::field(probe)))
                 }
-                Some(native) => styles[probe] = Some(native.style(settings.styles[probe])),
+                Some(original) => styles[probe] = Some(original.style(settings.styles[probe])),
                 None => {}
             }
         }
@@ -104,11 +104,11 @@ impl GatedContainer {
             probes: PerProbe::from_fn(|probe| styles[probe].is_some()),
             knows_startup_timing: !image.is_release_0_1,
         };
-        let startup = startup::plan(&natives, &fronted, &mut policy);
+        let startup = startup::plan(&originals, &fronted, &mut policy);
         Ok(Some(Self {
             name: name.into(),
             at,
-            natives,
+            originals,
             styles,
             startup,
             was_given_a_limit,
@@ -124,15 +124,16 @@ impl GatedContainer {
     }
 
     pub fn checks_port(&self, port: u16) -> bool {
-        let mut natives = Probe::ALL.into_iter().filter_map(|probe| self.natives[probe].as_ref());
-        natives.any(|native| matches!(native.handler, Handler::App { port: checked, .. } if checked == u64::from(port)))
+        let mut originals =
+            Probe::ALL.into_iter().filter_map(|probe| self.originals[probe].as_ref());
+        originals.any(|original| matches!(original.handler, Handler::App { port: checked, .. } if checked == u64::from(port)))
     }
 
     /// Its part of the sidecar's config.
     pub fn config(&self, image: &Image) -> Object {
         let mut config = Object::new();
         for probe in Probe::ALL.into_iter().filter(|probe| self.tells_gate_of(*probe)) {
-            let (key, value) = match (self.natives[probe].as_ref().map(|n| &n.handler), probe) {
+            let (key, value) = match (self.originals[probe].as_ref().map(|n| &n.handler), probe) {
                 (Some(Handler::App { check, .. }), _) => (probe.as_str(), json!([check])),
                 _ if self.styles[probe].is_none() => continue,
                 (_, Probe::Readiness) => ("execReadiness", true.into()),
@@ -219,7 +220,7 @@ impl GatedContainer {
             _ => self.styles[*probe].is_some(),
         });
         let first =
-            fronted.filter_map(|probe| Some(self.natives[probe].as_ref()?.timing.delay)).min();
+            fronted.filter_map(|probe| Some(self.originals[probe].as_ref()?.timing.delay)).min();
         self.policy.startup_deadline.is_some_and(|limit| Some(limit.as_secs()) <= first)
     }
 
@@ -234,7 +235,7 @@ impl GatedContainer {
             Route { port: settings.port(), container: is_one_of_several.then_some(&self.name) };
         let mut was = ContainerRecord::default();
         for probe in Probe::ALL {
-            let (Some(native), Some(style)) = (&self.natives[probe], self.styles[probe]) else {
+            let (Some(original), Some(style)) = (&self.originals[probe], self.styles[probe]) else {
                 continue;
             };
             let field = probe::field(probe);
@@ -249,9 +250,10 @@ impl GatedContainer {
             let extra = extra.map(|startup| startup.timeout);
             was.readiness_extra_seconds = was.readiness_extra_seconds.or(extra);
             let spec = object_at(pod, &format!("{}/{field}", self.at))?;
-            let mut before = native.redirect(spec, probe, style, &route, extra.unwrap_or_default());
+            let mut before =
+                original.redirect(spec, probe, style, &route, extra.unwrap_or_default());
             if let Some(Placement::Stays { failure_threshold, .. }) = placement
-                && failure_threshold != native.timing.threshold
+                && failure_threshold != original.timing.threshold
             {
                 let old = spec.insert(THRESHOLD.into(), failure_threshold.into());
                 before.extend(old.map(|old| (THRESHOLD.into(), old)));

@@ -43,16 +43,16 @@ pub struct Fronted {
 
 /// Fills in the policy's `enforce_after`. The result is `None` if there is no startupProbe.
 pub fn plan(
-    natives: &PerProbe<Option<OriginalProbe>>,
+    originals: &PerProbe<Option<OriginalProbe>>,
     fronted: &Fronted,
     policy: &mut Policy,
 ) -> Option<Startup> {
     if !policy.has_limit() {
-        let natives = [&natives.startup, &natives.liveness].into_iter().flatten();
-        let budget = natives.map(|native| native.timing.budget()).sum();
+        let originals = [&originals.startup, &originals.liveness].into_iter().flatten();
+        let budget = originals.map(|original| original.timing.budget()).sum();
         policy.enforce_after = limit(DEFAULT_ENFORCE_AFTER.max(budget));
     }
-    let OriginalProbe { handler, timing } = natives.startup.as_ref()?;
+    let OriginalProbe { handler, timing } = originals.startup.as_ref()?;
     let needs_liveness = policy.startup_deadline.is_some() || policy.stall_timeout.is_some();
     let is_late = policy.startup_deadline.is_some_and(|limit| limit.as_secs() <= timing.delay);
     let placement =

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::{
     Documents,
     splice::{Addition, Splicer},
-    tree::{Anchors, Document, Key, Kind, Member, Node, merged},
+    tree::{Anchors, Document, Key, Member, Node, NodeKind, merged},
 };
 
 impl Document<'_> {
@@ -40,14 +40,14 @@ impl Editor<'_> {
     /// False if the node can't be made to mean `wanted`, and must be written anew.
     fn edit_within(&mut self, node: &Node, wanted: &Value) -> bool {
         match (&node.kind, wanted) {
-            (Kind::Scalar { value, .. }, _) if value == wanted => {}
-            (Kind::Alias(id), _) if self.live.get(id) == Some(wanted) => {}
-            (Kind::Collection { is_map: true, is_flow, members }, Value::Object(map))
+            (NodeKind::Scalar { value, .. }, _) if value == wanted => {}
+            (NodeKind::Alias(id), _) if self.live.get(id) == Some(wanted) => {}
+            (NodeKind::Collection { is_map: true, is_flow, members }, Value::Object(map))
                 if self.can_edit(node, map.is_empty()) =>
             {
                 self.edit_map(members, *is_flow, map);
             }
-            (Kind::Collection { is_map: false, is_flow, members }, Value::Array(items))
+            (NodeKind::Collection { is_map: false, is_flow, members }, Value::Array(items))
                 if self.can_edit(node, items.is_empty()) =>
             {
                 self.edit_list(members, *is_flow, items);
@@ -62,7 +62,7 @@ impl Editor<'_> {
 
     /// An empty collection has no member to take its layout from, and `[a: b]` has no braces.
     fn can_edit(&self, node: &Node, becomes_empty: bool) -> bool {
-        let Kind::Collection { is_map, is_flow, members } = &node.kind else { return false };
+        let NodeKind::Collection { is_map, is_flow, members } = &node.kind else { return false };
         let is_bare_pair = *is_map
             && *is_flow
             && members.last().is_some_and(|last| last.value.span.end == node.span.end);

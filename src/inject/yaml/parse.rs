@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     scalar,
-    tree::{Document, Key, Kind, Member, Node, line_before, line_end, slice},
+    tree::{Document, Key, Member, Node, NodeKind, line_before, line_end, slice},
 };
 
 const MAX_DEPTH: usize = 100;
@@ -152,7 +152,10 @@ impl<'a> Documents<'a> {
                     (None, ScalarStyle::Plain { .. }) => scalar::plain(&text),
                     (None, _) => text.as_ref().into(),
                 };
-                (Kind::Scalar { value, is_block }, Size { values: 1 + text.len() / 32, depth: 1 })
+                (
+                    NodeKind::Scalar { value, is_block },
+                    Size { values: 1 + text.len() / 32, depth: 1 },
+                )
             }
             Event::Alias { anchor_id, .. } => {
                 self.cursor = range(&span).end;
@@ -163,7 +166,7 @@ impl<'a> Documents<'a> {
                 self.alias_allowance = self.alias_allowance.checked_sub(size.values).ok_or_else(|| {
                     error(&span, format!("aliases expand past the limit of {ALIAS_ALLOWANCE} values beyond the input's own size"))
                 })?;
-                (Kind::Alias(anchor_id), size)
+                (NodeKind::Alias(anchor_id), size)
             }
             Event::MappingStart { style, .. } => self.collection(true, style, &span, depth)?,
             Event::SequenceStart { style, .. } => self.collection(false, style, &span, depth)?,
@@ -184,7 +187,7 @@ impl<'a> Documents<'a> {
         style: StructureStyle,
         opening: &Span,
         depth: usize,
-    ) -> Result<(Kind, Size), ParseError> {
+    ) -> Result<(NodeKind, Size), ParseError> {
         let is_flow = style == StructureStyle::Flow;
         let key_line = self.cursor;
         let (mut members, mut size) = (Vec::new(), Size { values: 1, depth: 1 });
@@ -202,7 +205,7 @@ impl<'a> Documents<'a> {
                     self.cursor = bracket.end;
                 }
                 members.shrink_to_fit();
-                return Ok((Kind::Collection { is_map, is_flow, members }, size));
+                return Ok((NodeKind::Collection { is_map, is_flow, members }, size));
             }
             let (start, key, event) = if is_map {
                 let (start, key) = self.key(event, depth)?;
@@ -227,8 +230,8 @@ impl<'a> Documents<'a> {
             _ if slice(self.source, node.span.clone()).trim_start_matches("!!merge ") == "<<" => {
                 Key::Merge
             }
-            Kind::Scalar { value: Value::String(name), .. } => Key::Name(name),
-            Kind::Scalar { value, .. } => Key::Name(value.to_string()),
+            NodeKind::Scalar { value: Value::String(name), .. } => Key::Name(name),
+            NodeKind::Scalar { value, .. } => Key::Name(value.to_string()),
             _ => {
                 return Err(error(
                     &span,

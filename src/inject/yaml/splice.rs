@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{
     emit::{EmitStyle, indented},
-    tree::{Document, Key, Kind, Member, line_before, line_end, slice},
+    tree::{Document, Key, Member, NodeKind, line_before, line_end, slice},
 };
 
 pub struct Splicer<'a> {
@@ -45,7 +45,7 @@ impl<'a> Splicer<'a> {
 
     pub fn replace(&mut self, member: &Member, is_flow: bool, value: &Value) {
         let key = if let Key::Name(name) = &member.key { Some(name.as_str()) } else { None };
-        let was_literal = matches!(member.value.kind, Kind::Scalar { is_block: true, .. });
+        let was_literal = matches!(member.value.kind, NodeKind::Scalar { is_block: true, .. });
         self.overwrite(
             member,
             &self.emit_style(is_flow).member(key, value, was_literal && value.is_string()),

@@ -15,7 +15,7 @@ pub struct Document<'a> {
 }
 
 pub(super) struct Node {
-    pub kind: Kind,
+    pub kind: NodeKind,
     /// From its anchor or tag, if any, to its last character.
     pub span: Range<usize>,
     pub line: usize,
@@ -23,7 +23,7 @@ pub(super) struct Node {
     pub anchor: usize,
 }
 
-pub(super) enum Kind {
+pub(super) enum NodeKind {
     Scalar { value: Value, is_block: bool },
     Alias(usize),
     Collection { is_map: bool, is_flow: bool, members: Vec<Member> },
@@ -53,15 +53,15 @@ impl Node {
     /// `None` if an alias has lost its anchor, or a merge key is not given maps.
     pub fn value(&self, earlier: &Anchors, defined: &mut Anchors) -> Option<Value> {
         let value = match &self.kind {
-            Kind::Scalar { value, .. } => value.clone(),
-            Kind::Alias(id) => defined.get(id).or(earlier.get(id))?.clone(),
-            Kind::Collection { is_map: false, members, .. } => Value::Array(
+            NodeKind::Scalar { value, .. } => value.clone(),
+            NodeKind::Alias(id) => defined.get(id).or(earlier.get(id))?.clone(),
+            NodeKind::Collection { is_map: false, members, .. } => Value::Array(
                 members
                     .iter()
                     .map(|item| item.value.value(earlier, defined))
                     .collect::<Option<_>>()?,
             ),
-            Kind::Collection { members, .. } => {
+            NodeKind::Collection { members, .. } => {
                 let mut map = Map::with_capacity(members.len());
                 for member in members {
                     let value = member.value.value(earlier, defined)?;
@@ -83,12 +83,12 @@ impl Node {
     /// Compares without building the value. False for whatever has an alias or a merge key.
     fn plainly_means(&self, wanted: &Value) -> bool {
         match (&self.kind, wanted) {
-            (Kind::Scalar { value, .. }, _) => value == wanted,
-            (Kind::Collection { is_map: false, members, .. }, Value::Array(items)) => {
+            (NodeKind::Scalar { value, .. }, _) => value == wanted,
+            (NodeKind::Collection { is_map: false, members, .. }, Value::Array(items)) => {
                 members.len() == items.len()
                     && members.iter().zip(items).all(|(m, item)| m.value.plainly_means(item))
             }
-            (Kind::Collection { is_map: true, members, .. }, Value::Object(map)) => {
+            (NodeKind::Collection { is_map: true, members, .. }, Value::Object(map)) => {
                 let mut members = Vec::from_iter(members.iter().map(|m| (&m.key, &m.value)));
                 let mut entries = Vec::from_iter(map);
                 members.sort_unstable_by_key(|(key, _)| *key);
@@ -128,7 +128,7 @@ impl Document<'_> {
     pub fn line_of(&self, pointer: &str) -> usize {
         let mut node = &self.root;
         for step in pointer.split('/').skip(1).map(|step| step.replace("~1", "/")) {
-            let Kind::Collection { is_map, members, .. } = &node.kind else { break };
+            let NodeKind::Collection { is_map, members, .. } = &node.kind else { break };
             let member = if *is_map {
                 members
                     .iter()

@@ -6,7 +6,7 @@ use clap::Args;
 use reqwest::Method;
 
 use super::{
-    Failure, note, say,
+    CliError, note, say,
     sidecar::{CALL_TIMEOUT, SidecarFlags},
 };
 use crate::api::{control::Ack, duration, routes, text};
@@ -29,11 +29,11 @@ pub struct ResumeArguments {
     sidecar: SidecarFlags,
 }
 
-pub async fn begin(route: &str, arguments: Arguments) -> Result<(), Failure> {
+pub async fn begin(route: &str, arguments: Arguments) -> Result<(), CliError> {
     call(route, Some(arguments.duration), arguments.call).await
 }
 
-pub async fn resume(arguments: ResumeArguments) -> Result<(), Failure> {
+pub async fn resume(arguments: ResumeArguments) -> Result<(), CliError> {
     call(routes::RESUME, None, arguments).await
 }
 
@@ -41,7 +41,7 @@ async fn call(
     route: &str,
     span: Option<Duration>,
     arguments: ResumeArguments,
-) -> Result<(), Failure> {
+) -> Result<(), CliError> {
     let client = arguments.sidecar.client()?;
     let query = [
         ("for", span.map(duration::exact)),
