@@ -1,9 +1,11 @@
 //! Why a probe did not simply pass. One enum feeds the body, the log and the metric label.
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Cause {
     BadStatus,
     Throttled,
@@ -29,32 +31,6 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::BadStatus => "bad_status",
-            Self::Throttled => "throttled",
-            Self::ConnectionRefused => "connection_refused",
-            Self::ConnectionReset => "connection_reset",
-            Self::Unreachable => "unreachable",
-            Self::Tls => "tls",
-            Self::BadResponse => "bad_response",
-            Self::Timeout => "timeout",
-            Self::NotServing => "not_serving",
-            Self::UnknownService => "unknown_service",
-            Self::NoHealthService => "no_health_service",
-            Self::GrpcError => "grpc_error",
-            Self::BodyMismatch => "body_mismatch",
-            Self::ExecFailed => "exec_failed",
-            Self::Draining => "draining",
-            Self::StartupDeadline => "startup_deadline",
-            Self::StartupStalled => "startup_stalled",
-            Self::SidecarError => "sidecar_error",
-            Self::Starting => "starting",
-            Self::Paused => "paused",
-            Self::NotConfigured => "not_configured",
-        }
-    }
-
     /// The kubelet shows only the status code of a failed HTTP probe, so the code carries meaning.
     pub fn failure_code(self, app_status: Option<u16>) -> u16 {
         match self {

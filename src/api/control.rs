@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumIter, IntoStaticStr};
 
 use super::report::Report;
 
@@ -23,11 +24,23 @@ pub struct Ack {
 /// The answer to a call that was not carried out.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Refusal {
-    pub error: String,
+    pub error: RefusalReason,
     pub message: String,
     pub version: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<String>,
+}
+
+/// It is also the `reason` label of `readylatch_refused_calls_total`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumIter, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum RefusalReason {
+    Forbidden,
+    BadToken,
+    UnknownContainer,
+    UnknownRoute,
+    BadRequest,
 }
 
 /// What the gate tells `readylatch probe` before the app's own command is run.

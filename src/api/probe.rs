@@ -3,27 +3,27 @@
 use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
 
 use super::routes;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display, IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", const_into_str)]
 pub enum Probe {
     Startup,
     Readiness,
     Liveness,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("`{0}` is not a probe; use live, ready or startup")]
+pub struct UnknownProbe(String);
+
 impl Probe {
     pub const ALL: [Self; 3] = [Self::Startup, Self::Readiness, Self::Liveness];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Startup => "startup",
-            Self::Readiness => "readiness",
-            Self::Liveness => "liveness",
-        }
-    }
 
     /// The name on the command line.
     pub fn word(self) -> &'static str {
@@ -34,11 +34,11 @@ impl Probe {
         }
     }
 
-    pub fn from_word(word: &str) -> Result<Self, String> {
+    pub fn from_word(word: &str) -> Result<Self, UnknownProbe> {
         Self::ALL
             .into_iter()
-            .find(|probe| probe.word() == word || probe.as_str() == word)
-            .ok_or_else(|| format!("`{word}` is not a probe; use live, ready or startup"))
+            .find(|probe| probe.word() == word || probe.into_str() == word)
+            .ok_or_else(|| UnknownProbe(word.into()))
     }
 
     pub fn route(self) -> &'static str {

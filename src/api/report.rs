@@ -1,26 +1,18 @@
 //! The answer to a probe.
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use super::{cause::Cause, probe::Probe};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", const_into_str)]
 pub enum Status {
     Pass,
     /// Passes, although the app was not found healthy.
     Warn,
     Fail,
-}
-
-impl Status {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Pass => "pass",
-            Self::Warn => "warn",
-            Self::Fail => "fail",
-        }
-    }
 }
 
 /// Our words and the app's are kept apart, so that `--detail cause` can withhold the app's.

@@ -72,8 +72,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     if arguments.json {
         say_json(&Found { report: CheckReport { message: Some(message), ..report }, hint })?;
     } else {
-        let verdict =
-            report.cause.map_or("pass".into(), |cause| format!("fail ({})", cause.as_str()));
+        let verdict = report.cause.map_or("pass".into(), |cause| format!("fail ({cause})"));
         say(&format!(
             "{verdict}: {message}{}",
             hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default()

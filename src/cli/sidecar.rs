@@ -6,6 +6,7 @@ use clap::Args;
 
 use super::CliError;
 use crate::{
+    api::control::RefusalReason,
     client::{CallError, Client, Endpoint, Place},
     config::{check::Target, container, spec},
     state::Folder,
@@ -49,7 +50,7 @@ impl SidecarFlags {
 impl From<CallError> for CliError {
     fn from(error: CallError) -> Self {
         match &error {
-            CallError::Refused(refusal) if refusal.error != "forbidden" => {
+            CallError::Refused(refusal) if refusal.error != RefusalReason::Forbidden => {
                 Self::Usage(error.to_string())
             }
             _ => Self::Failed(error.to_string()),

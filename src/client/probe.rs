@@ -121,7 +121,7 @@ impl Prober {
     fn begin_exec(&self, within: Duration) -> Result<ExecStep, CallError> {
         self.sidecar.call(&Call {
             route: routes::EXEC_BEGIN,
-            query: &[("probe", self.probe.as_str()), ("within", &exact(within))],
+            query: &[("probe", self.probe.into_str()), ("within", &exact(within))],
             body: Some(&[]),
             timeout: within + self.grace,
             ..Call::default()
@@ -131,7 +131,7 @@ impl Prober {
     fn end_exec(&self, result: &ExecResult) -> Result<Report, CallError> {
         self.sidecar.call(&Call {
             route: routes::EXEC_END,
-            query: &[("probe", self.probe.as_str())],
+            query: &[("probe", self.probe.into_str())],
             body: Some(&serde_json::to_vec(result).unwrap_or_default()),
             timeout: self.grace,
             ..Call::default()

@@ -121,17 +121,17 @@ impl Screen {
             Status::Warn => Colour::Yellow,
             Status::Fail => Colour::Red,
         };
-        self.paint(colour, status.as_str())
+        self.paint(colour, status.into_str())
     }
 
     fn probe(&mut self, probe: &ProbeStatus) {
         let why = probe
             .cause
-            .map(|cause| format!("  {}: {}", cause.as_str(), inert(&probe.message)))
+            .map(|cause| format!("  {cause}: {}", inert(&probe.message)))
             .unwrap_or_default();
         self.lines.push(format!(
             "    {:<10} {} for {}{why}",
-            probe.probe.as_str(),
+            probe.probe.into_str(),
             self.status(probe.status),
             span(probe.for_ms)
         ));
@@ -149,7 +149,7 @@ impl Screen {
 
     fn check(&mut self, check: &CheckReport, ago_ms: u64) {
         let facts = [
-            check.cause.map(|cause| cause.as_str().to_owned()),
+            check.cause.map(|cause| cause.to_string()),
             check.http_status.map(|status| format!("HTTP {status}")),
             (check.attempts > 1).then(|| format!("{} attempts", check.attempts)),
             Some(format!("took {}, {} ago", span(check.duration_ms), span(ago_ms))),
@@ -203,7 +203,7 @@ fn why_it_ended(boot: &Boot) -> String {
             )
         }
         Some(failure) => {
-            format!("{} was failing: {}", failure.probe.as_str(), inert(&failure.message))
+            format!("{} was failing: {}", failure.probe.into_str(), inert(&failure.message))
         }
     }
 }

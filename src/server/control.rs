@@ -22,14 +22,13 @@ use super::{
 };
 use crate::{
     api::{
-        control::MAX_OVERRIDE,
+        control::{MAX_OVERRIDE, RefusalReason},
         duration::{self, rough},
         probe::Probe,
         report::Detail,
         text,
     },
     gate::OverrideKind,
-    sidecar::metrics::RefusalReason,
     state::marker::Marker,
 };
 

@@ -19,8 +19,8 @@ use tower::ServiceExt;
 
 use super::{AppState, refusal::Origin};
 use crate::{
-    api::{probe::Probe, report, text},
-    sidecar::{Cutoff, metrics::RefusalReason},
+    api::{control::RefusalReason, probe::Probe, report, text},
+    sidecar::Cutoff,
 };
 
 pub async fn answer(

@@ -45,7 +45,7 @@ fn verbose(report: &Report) -> String {
     if let Some(cause) = report.cause.filter(|_| !is_told_by_a_check) {
         let (mark, word) =
             if report.status == Status::Fail { ('-', "failed") } else { ('+', "ok") };
-        lines.push(format!("[{mark}]gate {word}: {}: {}", cause.as_str(), report.message));
+        lines.push(format!("[{mark}]gate {word}: {cause}: {}", report.message));
     }
     lines.extend(report.hint.iter().map(|hint| format!("hint: {hint}")));
     let ending = if report.status == Status::Fail { "failed" } else { "passed" };

@@ -14,10 +14,14 @@ use tokio::time::Instant;
 
 use super::{access::Caller, routes::json};
 use crate::{
-    api::{VERSION, control::Refusal, routes, text},
+    api::{
+        VERSION,
+        control::{Refusal, RefusalReason},
+        routes, text,
+    },
     sidecar::{
         lock,
-        metrics::{CallKind, Metrics, RefusalReason},
+        metrics::{CallKind, Metrics},
     },
 };
 
@@ -91,10 +95,7 @@ impl Refusals {
             .filter(|_| reason == RefusalReason::UnknownRoute)
             .map(String::from)
             .collect();
-        json(
-            code,
-            &Refusal { error: reason.as_str().into(), message, version: VERSION.into(), routes },
-        )
+        json(code, &Refusal { error: reason, message, version: VERSION.into(), routes })
     }
 
     pub fn record(&self, origin: &Origin, reason: RefusalReason, message: &str) {
@@ -114,7 +115,7 @@ impl Refusals {
             ""
         };
         let request = text::one_line(&format!("{} {}", origin.method, origin.uri.path()), 80);
-        let (from, reason) = (origin.caller, reason.as_str());
+        let (from, reason) = (origin.caller, reason.into_str());
         if origin.call == CallKind::Hook {
             tracing::error!(%from, reason, "refused a postStart call, {request}: {message}{more}");
         } else {

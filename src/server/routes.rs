@@ -16,8 +16,8 @@ use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 
 use super::{AppState, control, grpc, probes, refusal::Origin};
 use crate::{
-    api::{duration, probe::Probe, routes, text},
-    sidecar::{ContainerMonitor, Cutoff, metrics::RefusalReason},
+    api::{control::RefusalReason, duration, probe::Probe, routes, text},
+    sidecar::{ContainerMonitor, Cutoff},
 };
 
 /// A caller that is told to go at once can ask again at once, so strangers are slowed down.

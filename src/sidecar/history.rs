@@ -152,7 +152,8 @@ impl History {
             boot.sidecar_was_down = true;
             Some("the sidecar was down".into())
         } else {
-            standing.map(|fatal| format!("{} was failing: {}", fatal.probe.as_str(), fatal.message))
+            standing
+                .map(|fatal| format!("{} was failing: {}", fatal.probe.into_str(), fatal.message))
         };
         self.last_failure = None;
         self.progress = None;

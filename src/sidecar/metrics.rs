@@ -3,10 +3,11 @@
 use prometheus::{
     GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, Result, TextEncoder,
 };
+use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
 use super::{Sidecar, Verdict};
 use crate::{
-    api::{VERSION, probe::Probe},
+    api::{VERSION, control::RefusalReason, probe::Probe},
     check::Outcome,
     gate::{Gate, MonotonicMs, Override},
 };
@@ -14,52 +15,12 @@ use crate::{
 const DURATION_BUCKETS: [f64; 9] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 
 /// The kind of call that was refused.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase", const_into_str)]
 pub enum CallKind {
     Hook,
     Control,
     Other,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum RefusalReason {
-    Forbidden,
-    BadToken,
-    UnknownContainer,
-    UnknownRoute,
-    BadRequest,
-}
-
-impl CallKind {
-    const ALL: [Self; 3] = [Self::Hook, Self::Control, Self::Other];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Hook => "hook",
-            Self::Control => "control",
-            Self::Other => "other",
-        }
-    }
-}
-
-impl RefusalReason {
-    const ALL: [Self; 5] = [
-        Self::Forbidden,
-        Self::BadToken,
-        Self::UnknownContainer,
-        Self::UnknownRoute,
-        Self::BadRequest,
-    ];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Forbidden => "forbidden",
-            Self::BadToken => "bad_token",
-            Self::UnknownContainer => "unknown_container",
-            Self::UnknownRoute => "unknown_route",
-            Self::BadRequest => "bad_request",
-        }
-    }
 }
 
 pub struct Metrics {
@@ -134,9 +95,14 @@ impl Metrics {
     }
 
     pub(super) fn count_verdict(&self, container: &str, verdict: &Verdict) {
-        let cause = verdict.cause().map_or("none", |cause| cause.as_str());
+        let cause = verdict.cause().map_or("none", |cause| cause.into_str());
         self.verdicts
-            .with_label_values(&[container, verdict.probe.as_str(), verdict.status.as_str(), cause])
+            .with_label_values(&[
+                container,
+                verdict.probe.into_str(),
+                verdict.status.into_str(),
+                cause,
+            ])
             .inc();
     }
 
@@ -147,13 +113,13 @@ impl Metrics {
         check: &str,
         outcome: &Outcome,
     ) {
-        let labels = [container, probe.as_str(), check];
+        let labels = [container, probe.into_str(), check];
         self.durations.with_label_values(&labels).observe(outcome.took.as_secs_f64());
         self.retries.with_label_values(&labels).inc_by(outcome.attempts.saturating_sub(1).into());
     }
 
     pub fn count_refusal(&self, call: CallKind, reason: RefusalReason) {
-        self.refusals.with_label_values(&[call.as_str(), reason.as_str()]).inc();
+        self.refusals.with_label_values(&[call.into_str(), reason.into_str()]).inc();
     }
 }
 
@@ -161,11 +127,10 @@ impl Sidecar {
     pub fn render_metrics(&self) -> Result<String> {
         let metrics = &self.metrics;
         // A series must be seen at 0 for `increase` to notice its first step.
-        for (call, reason) in CallKind::ALL
-            .into_iter()
-            .flat_map(|call| RefusalReason::ALL.map(|reason| (call, reason)))
-        {
-            metrics.refusals.with_label_values(&[call.as_str(), reason.as_str()]);
+        for call in CallKind::iter() {
+            for reason in RefusalReason::iter() {
+                metrics.refusals.with_label_values(&[call.into_str(), reason.into_str()]);
+            }
         }
         let registry = Registry::new();
         for counter in [&metrics.verdicts, &metrics.retries, &metrics.refusals] {

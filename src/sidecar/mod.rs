@@ -30,7 +30,7 @@ pub use verdict::Verdict;
 
 use self::metrics::Metrics;
 use crate::{
-    api::text,
+    api::{control::RefusalReason, text},
     config::{check::Address, container::Container},
     state::Folder,
 };
@@ -79,10 +79,8 @@ impl Sidecar {
                 Err(_) if lock(&self.stray_messages).contains(&message.file_name) => {}
                 Err(error) => {
                     tracing::error!("a postStart hook left a marker that fits no gate: {error}");
-                    self.metrics.count_refusal(
-                        metrics::CallKind::Hook,
-                        metrics::RefusalReason::UnknownContainer,
-                    );
+                    self.metrics
+                        .count_refusal(metrics::CallKind::Hook, RefusalReason::UnknownContainer);
                     if !folder.remove_message(&message.file_name) {
                         lock(&self.stray_messages).insert(message.file_name);
                     }

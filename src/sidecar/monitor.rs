@@ -158,7 +158,7 @@ impl ContainerMonitor {
     }
 
     fn log(&self, verdict: &Verdict) -> String {
-        let probe = verdict.probe.as_str();
+        let probe = verdict.probe.into_str();
         let line = match verdict.status {
             Status::Pass => format!("{probe} passes"),
             Status::Warn => {
@@ -167,8 +167,8 @@ impl ContainerMonitor {
             Status::Fail => format!("{probe} fails: {}", verdict.message(Detail::Full)),
         };
         let (container, generation, status) =
-            (self.name(), verdict.generation, verdict.status.as_str());
-        let cause = verdict.cause().map(|cause| cause.as_str());
+            (self.name(), verdict.generation, verdict.status.into_str());
+        let cause = verdict.cause().map(|cause| cause.into_str());
         let hint = verdict.reason.as_ref().and_then(|reason| reason.hint.as_deref());
         if verdict.status == Status::Fail {
             tracing::warn!(container, generation, probe, status, cause, hint, "{line}");

@@ -96,13 +96,12 @@ impl ContainerMonitor {
             Basis::Paused => overridden(Cause::Paused, gate.pause_at(now)?, now),
             Basis::Draining => overridden(Cause::Draining, gate.drain_at(now)?, now),
             Basis::Restarted => starting("the container restarted during the check"),
-            Basis::NotConfigured => Reason::new(
-                Cause::NotConfigured,
-                format!("no {} check is configured", probe.as_str()),
-            ),
+            Basis::NotConfigured => {
+                Reason::new(Cause::NotConfigured, format!("no {probe} check is configured"))
+            }
             Basis::UnknownChecks => Reason::new(
                 Cause::SidecarError,
-                format!("the {} checks can't be run from here", probe.as_str()),
+                format!("the {probe} checks can't be run from here"),
             ),
         })
     }
@@ -122,6 +121,6 @@ fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason 
 }
 
 fn overridden(cause: Cause, active: &Override, now: MonotonicMs) -> Reason {
-    let fact = format!("{} for another {}", cause.as_str(), rough(active.until.since(now)));
+    let fact = format!("{cause} for another {}", rough(active.until.since(now)));
     Reason::new(cause, fact).quoting(active.reason.clone())
 }

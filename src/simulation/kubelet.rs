@@ -76,7 +76,7 @@ pub struct Attempt {
 
 fn specs(pod: &Value) -> PerProbe<Option<Spec>> {
     PerProbe::from_fn(|probe| {
-        let spec = pod["spec"]["containers"][0].get(format!("{}Probe", probe.as_str()))?;
+        let spec = pod["spec"]["containers"][0].get(format!("{}Probe", probe.into_str()))?;
         let number = |key: &str| spec[key].as_u64().unwrap_or(1);
         Some(Spec {
             handler: Handler::read(spec),

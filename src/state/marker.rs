@@ -130,7 +130,7 @@ impl Folder {
     ) -> io::Result<()> {
         self.create_marker_folder(0o777)?;
         let json = serde_json::to_vec(saved)?;
-        let path = self.marker_folder().join(format!("_{container}.{}", probe.as_str()));
+        let path = self.marker_folder().join(format!("_{container}.{probe}"));
         super::replace(&path, 0o644, |file| file.write_all(&json))
     }
 

@@ -134,7 +134,7 @@ impl GatedContainer {
         let mut config = Object::new();
         for probe in Probe::ALL.into_iter().filter(|probe| self.tells_gate_of(*probe)) {
             let (key, value) = match (self.originals[probe].as_ref().map(|n| &n.handler), probe) {
-                (Some(Handler::App { check, .. }), _) => (probe.as_str(), json!([check])),
+                (Some(Handler::App { check, .. }), _) => (probe.into_str(), json!([check])),
                 _ if self.styles[probe].is_none() => continue,
                 (_, Probe::Readiness) => ("execReadiness", true.into()),
                 (_, Probe::Startup) if !image.is_release_0_1 => ("execStartup", true.into()),
@@ -186,9 +186,7 @@ impl GatedContainer {
             .into_iter()
             .filter(|probe| !(*probe == Probe::Startup && self.moved_startup().is_some()));
         let mut facts: Vec<_> = fronted
-            .filter_map(|probe| {
-                Some(format!("{} by {}", probe.as_str(), self.styles[probe]?.as_str()))
-            })
+            .filter_map(|probe| Some(format!("{probe} by {}", self.styles[probe]?)))
             .collect();
         facts.extend(self.enforce_after().map(|limit| format!("--enforce-after {limit}")));
         facts.extend(

@@ -60,7 +60,8 @@ pub enum Layout {
     Classic,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Style {
     Http,
     Grpc,
@@ -123,7 +124,12 @@ impl Settings {
                     Some(words().map(container::parse_name).collect::<Result<_, _>>()?)
             }
             "probes" => {
-                self.probes = Some(words().map(Probe::from_word).collect::<Result<_, _>>()?)
+                self.probes = Some(
+                    words()
+                        .map(Probe::from_word)
+                        .collect::<Result<_, _>>()
+                        .map_err(|e| e.to_string())?,
+                )
             }
             _ => {
                 let (key, container) = key.split_once('.').unwrap_or((key, ""));
@@ -135,14 +141,14 @@ impl Settings {
 
     fn set_style(&mut self, word: &str) -> Result<(), String> {
         let (probes, name) = match word.split_once('=') {
-            Some((probe, name)) => (vec![Probe::from_word(probe)?], name),
+            Some((probe, name)) => {
+                (vec![Probe::from_word(probe).map_err(|e| e.to_string())?], name)
+            }
             None => (Probe::ALL.to_vec(), word),
         };
-        let style = [Style::Http, Style::Grpc, Style::Exec]
-            .into_iter()
-            .find(|style| style.as_str() == name);
-        let style = style
-            .ok_or("use http, grpc or exec, or one for each probe, as in live=exec,ready=grpc")?;
+        let style = name.parse().map_err(
+            |_| "use http, grpc or exec, or one for each probe, as in live=exec,ready=grpc",
+        )?;
         probes.into_iter().for_each(|probe| self.styles[probe] = Some(style));
         Ok(())
     }
@@ -194,16 +200,6 @@ impl Settings {
                 format!("a limit is set for `{name}`, but no container has that name"),
             )),
             None => Ok(()),
-        }
-    }
-}
-
-impl Style {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Http => "http",
-            Self::Grpc => "grpc",
-            Self::Exec => "exec",
         }
     }
 }
