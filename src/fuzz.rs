@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     api::probe::Probe,
-    config::{check::RetryPolicy, file, request_target, spec},
+    config::{check::RetryPolicy, check_url, file, request_target},
     gate::{Findings, Limits, MonotonicMs, OverrideKind, Policy, Request, Step},
     inject::{self, Action, Job, RawSettings},
     sidecar::History,
@@ -12,7 +12,9 @@ use crate::{
 };
 
 pub fn check(text: &str) {
-    for target in spec::split_list(text).into_iter().filter_map(|text| spec::parse(text).ok()) {
+    for target in
+        check_url::split_list(text).into_iter().filter_map(|text| check_url::parse(text).ok())
+    {
         assert!(!target.address().host.is_empty() && !target.to_string().contains(['\r', '\n']));
     }
     if let Ok(target) = request_target::from_probe_path(text) {

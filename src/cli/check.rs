@@ -12,8 +12,8 @@ use crate::{
     check,
     config::{
         check::{Check, Target},
+        check_url,
         flags::RetryFlags,
-        spec,
     },
 };
 
@@ -54,7 +54,7 @@ struct Found {
 }
 
 pub async fn run(arguments: Arguments) -> Result<(), CliError> {
-    let target = spec::parse(&arguments.check).map_err(CliError::Usage)?;
+    let target = check_url::parse(&arguments.check).map_err(CliError::Usage)?;
     let check = Check { target, retry_policy: arguments.retry_policy.retry_policy() };
     let outcome = check::run(&check).await;
     let message = match (&outcome.reason, outcome.http_status) {

@@ -7,7 +7,7 @@ use super::{CliError, note, sidecar::SidecarFlags};
 use crate::{
     check,
     client::{hidden, hook},
-    config::{flags::AppHostFlag, handler::HttpGet},
+    config::{check_spec::HttpGet, flags::AppHostFlag},
 };
 
 #[derive(Args)]

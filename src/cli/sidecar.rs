@@ -8,7 +8,7 @@ use super::CliError;
 use crate::{
     api::control::RefusalReason,
     client::{CallError, Client, Endpoint, Place},
-    config::{check::Target, container, spec},
+    config::{check::Target, check_url, container},
     state::Folder,
 };
 
@@ -59,7 +59,7 @@ impl From<CallError> for CliError {
 }
 
 fn parse_address(text: &str) -> Result<String, &'static str> {
-    match spec::parse(&format!("tcp://{text}")) {
+    match check_url::parse(&format!("tcp://{text}")) {
         Ok(Target::Tcp(address)) => Ok(address.to_string()),
         _ => Err("write HOST:PORT, such as 127.0.0.1:7311"),
     }

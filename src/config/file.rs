@@ -7,8 +7,8 @@ use serde_saphyr::{Error, Location, Spanned};
 
 use super::{
     check::RetryPolicy,
+    check_spec::CheckSpec,
     container::{self, Container, NamedCheck},
-    handler::RawCheck,
     input,
 };
 use crate::{
@@ -37,29 +37,29 @@ pub struct Defaults {
 #[derive(Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(title = "readylatch config"))]
 #[serde(deny_unknown_fields)]
-pub struct RawFile {
+pub struct ConfigFile {
     /// The format's version.
     #[cfg_attr(test, schemars(with = "u32", extend("const" = 1)))]
     version: Spanned<u32>,
     /// One gate for each container, by its name.
-    #[cfg_attr(test, schemars(with = "BTreeMap<String, RawContainer>"))]
-    containers: BTreeMap<String, Spanned<RawContainer>>,
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, ContainerSpec>"))]
+    containers: BTreeMap<String, Spanned<ContainerSpec>>,
 }
 
-type RawChecks = Option<Vec<Spanned<RawCheck>>>;
+type RawChecks = Option<Vec<Spanned<CheckSpec>>>;
 
 #[derive(Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Container"))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct RawContainer {
+struct ContainerSpec {
     /// Checks that set the latch. Default: the readiness checks.
-    #[cfg_attr(test, schemars(with = "Option<Vec<RawCheck>>"))]
+    #[cfg_attr(test, schemars(with = "Option<Vec<CheckSpec>>"))]
     startup: RawChecks,
     /// Default: the liveness checks.
-    #[cfg_attr(test, schemars(with = "Option<Vec<RawCheck>>"))]
+    #[cfg_attr(test, schemars(with = "Option<Vec<CheckSpec>>"))]
     readiness: RawChecks,
     /// Default: a TCP connect to the first readiness check's port.
-    #[cfg_attr(test, schemars(with = "Option<Vec<RawCheck>>"))]
+    #[cfg_attr(test, schemars(with = "Option<Vec<CheckSpec>>"))]
     liveness: RawChecks,
     /// Readiness is the app's own command, reported by `readylatch probe ready`.
     #[serde(default)]
@@ -81,8 +81,8 @@ struct RawContainer {
     #[cfg_attr(test, schemars(with = "Option<String>"))]
     startup_deadline: Option<Spanned<String>>,
     /// Something whose output changes while the boot makes progress.
-    #[cfg_attr(test, schemars(with = "Option<RawCheck>"))]
-    progress: Option<Spanned<RawCheck>>,
+    #[cfg_attr(test, schemars(with = "Option<CheckSpec>"))]
+    progress: Option<Spanned<CheckSpec>>,
     /// Fail liveness if a boot shows no progress for this long.
     #[cfg_attr(test, schemars(with = "Option<String>"))]
     stall_timeout: Option<Spanned<String>>,
@@ -103,7 +103,7 @@ pub fn parse(text: &str, defaults: &Defaults) -> Result<Vec<Container>, String> 
             enforce_alias_anchor_ratio: false,
         },
     };
-    let file: RawFile = serde_saphyr::from_str_with_options(text, options).map_err(explain)?;
+    let file: ConfigFile = serde_saphyr::from_str_with_options(text, options).map_err(explain)?;
     if file.version.value != 1 {
         return Err(at(file.version.referenced, "this release reads `version: 1` only"));
     }
@@ -115,7 +115,7 @@ pub fn parse(text: &str, defaults: &Defaults) -> Result<Vec<Container>, String> 
 
 fn validate(
     name: &str,
-    raw: Spanned<RawContainer>,
+    raw: Spanned<ContainerSpec>,
     defaults: &Defaults,
 ) -> Result<Container, String> {
     let Spanned { value: raw, referenced: place, .. } = raw;

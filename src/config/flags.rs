@@ -7,9 +7,10 @@ use clap::Args;
 use super::{
     Access, Config, Listen,
     check::{Check, Pattern, RetryPolicy, Secret},
+    check_url,
     container::{Container, NamedCheck, Progress, ProgressSource},
     file::{self, Defaults},
-    input, spec,
+    input,
 };
 use crate::{
     api::{
@@ -52,9 +53,11 @@ impl AppHostFlag {
     pub fn host(&self) -> Result<String, String> {
         match (&self.app_host, std::env::var("POD_IP").ok().filter(|ip| !ip.is_empty())) {
             (Some(host), _) => {
-                spec::parse_host(host).map_err(|error| format!("--app-host: {error}"))
+                check_url::parse_host(host).map_err(|error| format!("--app-host: {error}"))
             }
-            (None, Some(ip)) => spec::parse_host(&ip).map_err(|error| format!("POD_IP: {error}")),
+            (None, Some(ip)) => {
+                check_url::parse_host(&ip).map_err(|error| format!("POD_IP: {error}"))
+            }
             (None, None) => Ok("127.0.0.1".into()),
         }
     }
@@ -199,9 +202,10 @@ impl ServeFlags {
     fn container_from_flags(&self) -> Result<Container, String> {
         let retry_policy = self.retry_policy.retry_policy();
         let checks = |probe: Probe, values: &[String]| -> Result<Vec<NamedCheck>, String> {
-            let specs = values.iter().flat_map(|value| spec::split_list(value));
+            let specs = values.iter().flat_map(|value| check_url::split_list(value));
             let named = specs.enumerate().map(|(index, text)| {
-                let target = spec::parse(text).map_err(|e| format!("--{}: {e}", probe.word()))?;
+                let target =
+                    check_url::parse(text).map_err(|e| format!("--{}: {e}", probe.word()))?;
                 Ok(NamedCheck::nth(probe, index, target, retry_policy))
             });
             named.collect()
@@ -231,7 +235,7 @@ impl ServeFlags {
 
 fn progress_source(text: &str, retry_policy: RetryPolicy) -> Result<ProgressSource, String> {
     if !text.starts_with("file:") {
-        return spec::parse(text)
+        return check_url::parse(text)
             .map(|target| ProgressSource::Check(Check { target, retry_policy }));
     }
     let path = text.strip_prefix("file://").filter(|path| path.starts_with('/'));

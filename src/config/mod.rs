@@ -2,13 +2,13 @@
 
 mod as_text;
 pub mod check;
+pub mod check_spec;
+pub mod check_url;
 pub mod container;
 pub mod file;
 pub mod flags;
-pub mod handler;
 pub mod input;
 pub mod request_target;
-pub mod spec;
 #[cfg(test)]
 mod tests;
 

@@ -2,9 +2,10 @@ use std::time::Duration;
 
 use super::{
     check::{RetryPolicy, Target},
+    check_url,
     container::Container,
     file::{self, Defaults},
-    request_target, spec,
+    request_target,
 };
 use crate::{api::probe::Probe, gate::Limits};
 
@@ -133,7 +134,7 @@ fn a_config_that_expands_without_bound_is_refused() {
 fn the_shipped_schema_is_the_one_that_the_types_give() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/config.schema.json");
     let schema =
-        serde_json::to_string_pretty(&schemars::schema_for!(file::RawFile)).unwrap() + "\n";
+        serde_json::to_string_pretty(&schemars::schema_for!(file::ConfigFile)).unwrap() + "\n";
     if std::env::var_os("UPDATE_SCHEMA").is_some() {
         std::fs::write(path, &schema).unwrap();
     }
@@ -157,7 +158,7 @@ fn a_check_string_keeps_its_path_and_hides_its_secrets() {
         ("grpc://a:1/b%0A", "grpc://a:1/b\\n"),
         ("tcp://a:80", "tcp://a:80"),
     ] {
-        assert_eq!(spec::parse(text).unwrap().to_string(), shown);
+        assert_eq!(check_url::parse(text).unwrap().to_string(), shown);
     }
     for bad in [
         "",
@@ -170,15 +171,15 @@ fn a_check_string_keeps_its_path_and_hides_its_secrets() {
         "http://me:hunter2@a:x",
         "grpc://me:hunter2@a:1",
     ] {
-        assert!(!spec::parse(bad).unwrap_err().contains("hunter2"), "{bad}");
+        assert!(!check_url::parse(bad).unwrap_err().contains("hunter2"), "{bad}");
     }
-    assert!(matches!(spec::parse("h2c://a:1"), Ok(Target::Http(http)) if http.h2c));
+    assert!(matches!(check_url::parse("h2c://a:1"), Ok(Target::Http(http)) if http.h2c));
 }
 
 #[test]
 fn one_variable_holds_several_checks() {
     assert_eq!(
-        spec::split_list("http://a/?x=1,2 tcp://b:1,\ngrpc://c:1"),
+        check_url::split_list("http://a/?x=1,2 tcp://b:1,\ngrpc://c:1"),
         ["http://a/?x=1,2", "tcp://b:1", "grpc://c:1"]
     );
 }

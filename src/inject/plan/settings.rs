@@ -15,7 +15,7 @@ use crate::{
     },
     config::{
         check::{Pattern, Target},
-        container, spec,
+        check_url, container,
     },
 };
 
@@ -243,7 +243,8 @@ fn progress_handler(text: &str) -> Result<Value, String> {
     if let Some(path) = text.strip_prefix("file://").filter(|path| path.starts_with('/')) {
         return Ok(json!({"file": {"path": path}}));
     }
-    let Target::Http(http) = spec::parse(&text.replacen("://:", &format!("://{POD_HOST}:"), 1))?
+    let Target::Http(http) =
+        check_url::parse(&text.replacen("://:", &format!("://{POD_HOST}:"), 1))?
     else {
         return Err("use http://:PORT/PATH or file:///PATH".into());
     };

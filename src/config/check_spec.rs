@@ -10,10 +10,11 @@ use super::{
         Address, Check, Expect, Grpc, Header, Http, Location, Pattern, RetryPolicy, Secret, Target,
         Tls,
     },
+    check_url,
     container::{Progress, ProgressSource},
     file::Defaults,
     flags::MAX_RETRIES,
-    request_target, spec,
+    request_target,
 };
 use crate::api::duration;
 
@@ -21,7 +22,7 @@ use crate::api::duration;
 #[derive(Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Check"))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct RawCheck {
+pub struct CheckSpec {
     /// Shown in reports and metrics.
     pub name: Option<String>,
     http_get: Option<HttpGet>,
@@ -38,8 +39,8 @@ pub struct RawCheck {
     timeout: Option<String>,
     /// Further attempts when one gets no answer. Default: --retries.
     retries: Option<u32>,
-    expect: Option<RawExpect>,
-    tls: Option<RawTls>,
+    expect: Option<ExpectSpec>,
+    tls: Option<TlsSpec>,
 }
 
 /// Kubernetes' httpGet handler.
@@ -124,7 +125,7 @@ struct File {
 #[derive(Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Expect"))]
 #[serde(deny_unknown_fields)]
-struct RawExpect {
+struct ExpectSpec {
     /// Codes, and ranges such as "200-299". Default: 200-399.
     status: Option<Vec<NumberOrText>>,
     /// A regular expression that the first 10 KiB of the body must match.
@@ -137,7 +138,7 @@ struct RawExpect {
 #[derive(Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Tls"))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct RawTls {
+struct TlsSpec {
     /// Verify the app's certificate against this CA. Default: accept any, as the kubelet does.
     ca_file: Option<PathBuf>,
     /// A client certificate; needs keyFile.
@@ -164,7 +165,7 @@ impl NumberOrText {
     }
 }
 
-impl RawCheck {
+impl CheckSpec {
     pub fn into_progress(mut self, defaults: &Defaults) -> Result<Progress, String> {
         let pattern = self
             .pattern
@@ -197,8 +198,8 @@ impl RawCheck {
         }
         let retry_policy = self.retry_policy(defaults)?;
         // Each handler takes the options that it can use. Any left over would be silently ignored.
-        let mut tls = self.tls.map(RawTls::validate).transpose()?;
-        let mut expect = self.expect.map(RawExpect::validate).transpose()?;
+        let mut tls = self.tls.map(TlsSpec::validate).transpose()?;
+        let mut expect = self.expect.map(ExpectSpec::validate).transpose()?;
         let host = &defaults.app_host;
         let target = match (self.http_get, self.tcp_socket, self.grpc) {
             (Some(get), None, None) => {
@@ -273,7 +274,7 @@ impl HttpHeader {
     }
 }
 
-impl RawExpect {
+impl ExpectSpec {
     fn validate(self) -> Result<Expect, String> {
         let json = Vec::from_iter(self.json.unwrap_or_default());
         if let Some((key, _)) =
@@ -295,7 +296,7 @@ impl RawExpect {
     }
 }
 
-impl RawTls {
+impl TlsSpec {
     fn validate(self) -> Result<Tls, String> {
         let identity =
             match (existing("certFile", self.cert_file)?, existing("keyFile", self.key_file)?) {
@@ -303,7 +304,7 @@ impl RawTls {
                 (None, None) => None,
                 _ => return Err("tls: certFile and keyFile go together".into()),
             };
-        let server_name = self.server_name.as_deref().map(spec::parse_host).transpose();
+        let server_name = self.server_name.as_deref().map(check_url::parse_host).transpose();
         Ok(Tls {
             ca_file: existing("caFile", self.ca_file)?,
             identity,
@@ -316,7 +317,7 @@ fn address(host: Option<String>, port: NumberOrText, app_host: &str) -> Result<A
     let host = host.filter(|host| !host.is_empty()).unwrap_or_else(|| app_host.to_owned());
     let port = port.into_text();
     Ok(Address {
-        host: spec::parse_host(&host).map_err(|error| format!("host: {error}"))?,
+        host: check_url::parse_host(&host).map_err(|error| format!("host: {error}"))?,
         port: port.parse().ok().filter(|port| *port != 0).ok_or_else(|| {
             format!("port `{port}` is not a number from 1 to 65535; the sidecar can't look up a port's name")
         })?,
