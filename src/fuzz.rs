@@ -4,17 +4,22 @@ use std::time::Duration;
 
 use crate::{
     api::probe::Probe,
-    config::{check::RetryPolicy, check_url, file, request_target},
-    gate::{Findings, Limits, MonotonicMs, OverrideKind, Policy, Request, Step},
-    inject::{self, Action, Job, RawSettings},
+    config::{
+        check_spec::CheckDefaults,
+        check_url, file,
+        model::{Defaults, RawSettings},
+        request_target,
+    },
+    gate::{Findings, MonotonicMs, OverrideKind, Policy, Request, Step},
+    inject::{self, Action, Job},
     sidecar::History,
     state::saved::Saved,
 };
 
 pub fn check(text: &str) {
-    for target in
-        check_url::split_list(text).into_iter().filter_map(|text| check_url::parse(text).ok())
+    for spec in check_url::split_list(text).into_iter().filter_map(|url| check_url::parse(url).ok())
     {
+        let target = spec.resolve(&CheckDefaults::default()).unwrap().target;
         assert!(!target.address().host.is_empty() && !target.to_string().contains(['\r', '\n']));
     }
     if let Ok(target) = request_target::from_probe_path(text) {
@@ -23,12 +28,9 @@ pub fn check(text: &str) {
 }
 
 pub fn config(text: &str) {
-    let retry_policy = RetryPolicy { timeout: Duration::from_secs(1), retries: 0 };
-    let defaults =
-        file::Defaults { app_host: "::1".into(), retry_policy, limits: Limits::default() };
-    match file::parse(text, &defaults) {
+    match file::parse(text, &Defaults::default()) {
         Ok(containers) => assert!(containers.iter().all(|c| !c.name.contains(['/', '.']))),
-        Err(error) => assert!(!error.is_empty()),
+        Err(error) => assert!(!error.to_string().is_empty()),
     }
 }
 
@@ -56,7 +58,9 @@ pub fn state(text: &str) {
 /// Whatever inject writes, a second inject leaves alone, and eject accepts.
 pub fn inject(text: &str) {
     let run = |action, text: &str| {
-        inject::rewrite(text, &Job { action, as_patch: false }).map(|done| done.text)
+        inject::rewrite(text, &Job { action, as_patch: false })
+            .map(|done| done.text)
+            .map_err(|e| e.to_string())
     };
     let eject = |text| run(Action::Eject { without_probes: false }, text);
     let was_ejectable = eject(text).is_ok();

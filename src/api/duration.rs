@@ -2,36 +2,72 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 /// Keeps every sum of a clock reading and a duration far from overflow.
 pub const MAX: Duration = Duration::from_secs(365 * 24 * 3600);
 
-pub fn parse(text: &str) -> Result<Duration, String> {
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum DurationError {
+    #[error("expected a duration with a unit, such as 900ms, 30s, 5m or 1h30m")]
+    Malformed,
+    #[error("a duration is at most 365d")]
+    TooLong,
+    #[error("the duration must be at least 1ms")]
+    Zero,
+    #[error("{0}, or `never`")]
+    OrNever(Box<Self>),
+}
+
+pub fn parse(text: &str) -> Result<Duration, DurationError> {
     let text = text.trim();
     // To humantime `M` is a month, which nobody who writes `5M` here means.
     let has_unit = text.ends_with(|c: char| c.is_ascii_lowercase()) && !text.contains('M');
     match humantime::parse_duration(text) {
         Ok(duration) if has_unit && duration <= MAX => Ok(duration),
-        Ok(_) if has_unit => Err("a duration is at most 365d".into()),
-        _ => Err("expected a duration with a unit, such as 900ms, 30s, 5m or 1h30m".into()),
+        Ok(_) if has_unit => Err(DurationError::TooLong),
+        _ => Err(DurationError::Malformed),
     }
 }
 
-pub fn parse_positive(text: &str) -> Result<Duration, String> {
-    match parse(text)? {
-        duration if millis(duration) == 0 => Err("the duration must be at least 1ms".into()),
-        duration => Ok(duration),
+pub fn parse_positive(text: &str) -> Result<Duration, DurationError> {
+    Some(parse(text)?).filter(|duration| millis(*duration) > 0).ok_or(DurationError::Zero)
+}
+
+/// A time limit as a user sets it. `never` overrides an inherited limit, which leaving the
+/// setting out does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(with = "String", inline))]
+#[serde(try_from = "String", into = "String")]
+pub enum Limit {
+    Never,
+    After(Duration),
+}
+
+impl Limit {
+    pub fn duration(self) -> Option<Duration> {
+        match self {
+            Self::Never => None,
+            Self::After(duration) => Some(duration),
+        }
     }
 }
 
-/// A limit that may be `never`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OrNever(pub Option<Duration>);
+impl TryFrom<String> for Limit {
+    type Error = DurationError;
 
-pub fn parse_or_never(text: &str) -> Result<OrNever, String> {
-    if text.trim() == "never" {
-        return Ok(OrNever(None));
+    fn try_from(text: String) -> Result<Self, DurationError> {
+        match text.trim() {
+            "never" => Ok(Self::Never),
+            text => parse(text).map(Self::After).map_err(|e| DurationError::OrNever(e.into())),
+        }
     }
-    parse(text).map(|limit| OrNever(Some(limit))).map_err(|error| format!("{error}, or `never`"))
+}
+
+impl From<Limit> for String {
+    fn from(limit: Limit) -> Self {
+        limit.duration().map_or("never".into(), exact)
+    }
 }
 
 pub fn millis(duration: Duration) -> u64 {

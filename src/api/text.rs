@@ -3,6 +3,8 @@
 /// Long enough for a sentence; short enough for an event, a log line and a gRPC trailer.
 pub const MAX_QUOTE_CHARS: usize = 256;
 
+pub const REDACTED: &str = "[redacted]";
+
 /// Characters that a terminal or a log viewer would act on instead of showing.
 fn is_active(c: char) -> bool {
     c.is_control()

@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use regex_lite::Regex;
 
 use super::outcome::CheckError;
-use crate::config::{check::REDACTED, request_target::suggests_a_credential};
+use crate::{api::text::REDACTED, config::request_target::suggests_a_credential};
 
 const MAX_FILE_BYTES: u64 = 512 * 1024;
 /// Hiding every `1` or `on` would garble the text and protect nothing.

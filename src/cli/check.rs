@@ -1,9 +1,15 @@
+//! `check`: runs one check from the command line.
+
 use clap::Args;
 use futures_util::future::join_all;
 use hyper::http::uri::PathAndQuery;
 use serde::Serialize;
 
-use super::{CliError, say, say_json};
+use super::{
+    error::CliError,
+    flags::RetryFlags,
+    output::{say, say_json},
+};
 use crate::{
     api::{
         duration::rough,
@@ -12,8 +18,8 @@ use crate::{
     check,
     config::{
         check::{Check, Target},
+        check_spec::CheckDefaults,
         check_url,
-        flags::RetryFlags,
     },
 };
 
@@ -46,7 +52,7 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Found {
+struct JsonOutput {
     #[serde(flatten)]
     report: CheckReport,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -54,8 +60,10 @@ struct Found {
 }
 
 pub async fn run(arguments: Arguments) -> Result<(), CliError> {
-    let target = check_url::parse(&arguments.check).map_err(CliError::Usage)?;
-    let check = Check { target, retry_policy: arguments.retry_policy.retry_policy() };
+    let retry_policy = arguments.retry_policy.retry_policy();
+    let check = check_url::parse(&arguments.check)
+        .and_then(|spec| spec.resolve(&CheckDefaults { retry_policy, ..CheckDefaults::default() }))
+        .map_err(|error| CliError::Usage(error.to_string()))?;
     let outcome = check::run(&check).await;
     let message = match (&outcome.reason, outcome.http_status) {
         (Some(reason), _) => reason.message(Detail::Full),
@@ -70,7 +78,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     };
     let report = outcome.report("check", Detail::Full);
     if arguments.json {
-        say_json(&Found { report: CheckReport { message: Some(message), ..report }, hint })?;
+        say_json(&JsonOutput { report: CheckReport { message: Some(message), ..report }, hint })?;
     } else {
         let verdict = report.cause.map_or("pass".into(), |cause| format!("fail ({cause})"));
         say(&format!(

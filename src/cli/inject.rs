@@ -4,67 +4,40 @@ use std::{io::IsTerminal, path::PathBuf, time::Duration};
 
 use clap::Args;
 
-use super::{CliError, emit, note};
+use super::{
+    error::CliError,
+    flags::SettingFlags,
+    output::{emit, note},
+};
 use crate::{
-    config::input,
-    inject::{self, Action, Job, MAX_INPUT_BYTES, RawSettings, Rewritten, Settings},
+    config::{input, model::ContainerSpec},
+    inject::{self, Action, InjectSettings, Job, MAX_INPUT_BYTES, Rewritten},
 };
 
 #[derive(Args)]
 pub struct Manifests {
-    /// YAML or JSON files [default: standard input, also named -]
+    /// YAML or JSON files. With none, or with -, standard input is read
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Print what would change instead of the manifests
     #[arg(long)]
     diff: bool,
-    /// Name what is removed, so that it also goes from a live workload
+    /// Write a patch, which names what is removed, for a workload that is already in a cluster
     #[arg(long)]
     patch: bool,
 }
 
-// The values stay text here, because annotations set the same things and are read the same way.
 #[derive(Args)]
 pub struct InjectArguments {
     #[command(flatten)]
     manifests: Manifests,
-    /// Write nothing and exit 1 if a workload with probes was left alone without asking to be
+    /// Write nothing and exit 1 if a workload with probes was left alone and had not opted out
     #[arg(long)]
     strict: bool,
-    /// The sidecar's image [default: readylatch, at this version]
-    #[arg(long, value_name = "REF")]
-    image: Option<String>,
-    /// native, or classic for Kubernetes before 1.29 [default: native]
-    #[arg(long)]
-    layout: Option<String>,
-    /// The sidecar's port [default: 7311]
-    #[arg(long)]
-    port: Option<String>,
-    /// http, grpc or exec, or one for each probe: live=exec,ready=grpc
-    #[arg(long)]
-    style: Option<String>,
-    /// Only these containers, separated by commas
-    #[arg(long, value_name = "NAMES")]
-    containers: Option<String>,
-    /// Only these probes, of live, ready and startup
-    #[arg(long)]
-    probes: Option<String>,
-    /// Enforce liveness after this long even if the app was never ready, or never
-    /// [default: 30m, unless another limit is given]
-    #[arg(long, value_name = "D")]
-    enforce_after: Option<String>,
-    /// Fail liveness if the app has not been ready after this long, or never
-    #[arg(long, value_name = "D")]
-    startup_deadline: Option<String>,
-    /// http://:PORT/PATH, or file:///PATH on one of the app's volumes
-    #[arg(long, value_name = "CHECK")]
-    progress: Option<String>,
-    /// Count only this regular expression's last match as progress
-    #[arg(long, value_name = "REGEX")]
-    progress_pattern: Option<String>,
-    /// Fail liveness if a boot shows no progress for this long
-    #[arg(long, value_name = "D")]
-    stall_timeout: Option<String>,
+    #[command(flatten)]
+    pod: SettingFlags<InjectSettings>,
+    #[command(flatten, next_help_heading = "Limits on a boot")]
+    container: SettingFlags<ContainerSpec>,
 }
 
 #[derive(Args)]
@@ -77,22 +50,8 @@ pub struct EjectArguments {
 }
 
 pub fn inject(arguments: InjectArguments) -> Result<(), CliError> {
-    let flags = [
-        ("image", arguments.image),
-        ("layout", arguments.layout),
-        ("port", arguments.port),
-        ("style", arguments.style),
-        ("containers", arguments.containers),
-        ("probes", arguments.probes),
-        ("enforce-after", arguments.enforce_after),
-        ("startup-deadline", arguments.startup_deadline),
-        ("progress", arguments.progress),
-        ("progress-pattern", arguments.progress_pattern),
-        ("stall-timeout", arguments.stall_timeout),
-    ];
-    let flags: RawSettings =
-        flags.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
-    Settings::read(&flags).map_err(|error| CliError::Usage(format!("--{error}")))?;
+    let flags = arguments.pod.0.into_iter().chain(arguments.container.0).collect();
+    InjectSettings::read(&flags).map_err(|error| CliError::Usage(format!("--{error}")))?;
     arguments.manifests.rewrite(Action::Inject(flags), arguments.strict)
 }
 
@@ -108,8 +67,7 @@ impl Manifests {
         let mut results = Vec::new();
         for path in if self.files.is_empty() { &standard_input[..] } else { &self.files } {
             let (name, source) = read(path)?;
-            let mut rewritten = inject::rewrite(&source, &job)
-                .map_err(|error| CliError::Usage(format!("{name}: {error}")))?;
+            let mut rewritten = inject::rewrite(&source, &job).map_err(CliError::usage(&name))?;
             if self.diff {
                 let diff = similar::TextDiff::configure()
                     .timeout(Duration::from_secs(5))
@@ -141,7 +99,7 @@ fn read(path: &std::path::Path) -> Result<(String, String), CliError> {
     } else {
         ("standard input".into(), input::read_text(std::io::stdin().lock(), MAX_INPUT_BYTES))
     };
-    let text = text.map_err(|error| CliError::Usage(format!("{name}: {error}")))?;
+    let text = text.map_err(CliError::usage(&name))?;
     Ok((name, text))
 }
 

@@ -1,46 +1,49 @@
-//! Arguments in, exit code out: 0 fine, 1 failed, 2 bad usage or configuration.
+//! Arguments in, exit code out: 0 for fine, 1 for failed, and 2 for bad usage or configuration.
+//!
+//! Each command has a file with its flags and a `run`, which turns them into a call on another
+//! folder. Only this folder prints, and only it decides an exit code.
 
 mod check;
-mod completions;
+mod error;
+mod flags;
 mod inject;
 mod logging;
+mod output;
 mod pause;
 mod poststart;
 mod probe;
+mod screen;
 mod serve;
-mod sidecar;
 mod status;
-mod wait;
 
-use std::{
-    ffi::OsString,
-    io::{self, Write},
-    os::unix::process::CommandExt,
-    process::ExitCode,
-};
+use std::{ffi::OsString, io, os::unix::process::CommandExt, process::ExitCode};
 
 use clap::{
     Arg, ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser,
     error::ErrorKind,
 };
 
+use self::{
+    error::CliError,
+    output::{emit, note, say},
+};
 use crate::{
     api::{routes, text},
     check::runtime,
     client::{command::DISCARD_INPUT, hidden},
 };
 
-/// Holds a container's liveness probe until the app has been ready, and says why a probe failed.
+/// Keeps a liveness probe from restarting an app that is still starting, and says why a probe failed.
 #[derive(Parser)]
 #[command(name = "readylatch", version)]
 enum Command {
     /// Run the sidecar
     Serve(Box<serve::Arguments>),
-    /// Wait until the sidecar answers: its own postStart hook
-    Wait(wait::Arguments),
-    /// Start a new generation, then run the app's own hook: the app's postStart hook
+    /// Wait until the sidecar answers. This is the sidecar's own postStart hook
+    Wait(status::WaitArguments),
+    /// Tell the sidecar that the app has started again. This is the app's postStart hook
     Poststart(poststart::Arguments),
-    /// Ask the gate, or wrap the app's own command: an exec probe
+    /// Ask the sidecar for a verdict, or run the app's own probe command. This is an exec probe
     Probe(probe::Arguments),
     /// Show what state each container is in, why, and why it was restarted
     Status(status::Arguments),
@@ -57,16 +60,9 @@ enum Command {
     /// Give back the manifests as they were before inject
     Eject(inject::EjectArguments),
     /// Print a shell's completion script
-    Completions(completions::Arguments),
+    Completions { shell: clap_complete::Shell },
     #[command(name = DISCARD_INPUT, hide = true)]
     DiscardInput,
-}
-
-enum CliError {
-    Failed(String),
-    Usage(String),
-    /// The command has already said why.
-    AlreadyReported,
 }
 
 /// Runs the `readylatch` command with this process's arguments.
@@ -85,7 +81,7 @@ fn run(command: Option<Command>) -> Result<(), CliError> {
     match command {
         None => Ok(()),
         Some(Command::Serve(arguments)) => block_on(serve::run(*arguments)),
-        Some(Command::Wait(arguments)) => block_on(wait::run(arguments)),
+        Some(Command::Wait(arguments)) => block_on(status::wait(arguments)),
         Some(Command::Poststart(arguments)) => poststart::run(arguments),
         Some(Command::Probe(arguments)) => probe::run(arguments),
         Some(Command::Status(arguments)) => block_on(status::run(arguments)),
@@ -95,7 +91,11 @@ fn run(command: Option<Command>) -> Result<(), CliError> {
         Some(Command::Check(arguments)) => block_on(check::run(arguments)),
         Some(Command::Inject(arguments)) => inject::inject(*arguments),
         Some(Command::Eject(arguments)) => inject::eject(&arguments),
-        Some(Command::Completions(arguments)) => completions::run(&arguments, definition()),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut definition(), "readylatch", &mut script);
+            emit(&script)
+        }
         Some(Command::DiscardInput) => io::copy(&mut io::stdin(), &mut io::sink())
             .map(drop)
             .map_err(|_| CliError::AlreadyReported),
@@ -166,30 +166,5 @@ fn with_variable(flag: Arg) -> Arg {
 }
 
 fn block_on(command: impl Future<Output = Result<(), CliError>>) -> Result<(), CliError> {
-    runtime::block_on(command).map_err(cannot_start)?
-}
-
-fn cannot_start(error: io::Error) -> CliError {
-    CliError::Failed(format!("can't start: {error}"))
-}
-
-fn say(line: &str) -> Result<(), CliError> {
-    emit(format!("{line}\n").as_bytes())
-}
-
-fn emit(bytes: &[u8]) -> Result<(), CliError> {
-    let mut output = io::stdout().lock();
-    output.write_all(bytes).and_then(|()| output.flush()).map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => CliError::AlreadyReported,
-        _ => CliError::Failed(format!("can't write the output: {error}")),
-    })
-}
-
-fn say_json(value: &impl serde::Serialize) -> Result<(), CliError> {
-    say(&serde_json::to_string(value).map_err(|error| CliError::Failed(error.to_string()))?)
-}
-
-fn note(line: &str) {
-    let line = format!("readylatch: {}\n", text::inert_lines(line));
-    io::stderr().write_all(line.as_bytes()).ok();
+    runtime::block_on(command).map_err(CliError::cannot_start)?
 }

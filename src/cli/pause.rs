@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use clap::Args;
-use reqwest::Method;
 
 use super::{
-    CliError, note, say,
-    sidecar::{CALL_TIMEOUT, SidecarFlags},
+    error::CliError,
+    flags::SidecarFlags,
+    output::{note, say},
 };
-use crate::api::{control::Ack, duration, routes, text};
+use crate::api::{duration, routes, text};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// For how long, such as 30m; at most 24h
+    /// How long it lasts, such as 30m. The most is 24h
     #[arg(value_name = "D", value_parser = duration::parse_positive)]
     duration: Duration,
     #[command(flatten)]
@@ -22,7 +22,7 @@ pub struct Arguments {
 
 #[derive(Args)]
 pub struct ResumeArguments {
-    /// Why, for the log and for `status`
+    /// A reason to show in the log and in `status`
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
     #[command(flatten)]
@@ -42,13 +42,8 @@ async fn call(
     span: Option<Duration>,
     arguments: ResumeArguments,
 ) -> Result<(), CliError> {
-    let client = arguments.sidecar.client()?;
-    let query = [
-        ("for", span.map(duration::exact)),
-        ("reason", arguments.reason.as_deref().and_then(text::quote)),
-    ];
-    let ack: Ack =
-        client.send(client.request(Method::POST, route, CALL_TIMEOUT).query(&query)).await?;
+    let reason = arguments.reason.as_deref().and_then(text::quote);
+    let ack = arguments.sidecar.client()?.control(route, span, reason).await?;
     if !ack.saved && span.is_some() {
         note("this is not on disk, so a restart of the sidecar would end it");
     }

@@ -1,13 +1,22 @@
+//! `poststart`: the app's postStart hook, which runs in the app's container.
+
 use std::{ffi::OsString, os::unix::process::CommandExt, thread::sleep, time::Duration};
 
 use clap::Args;
 use serde::Deserialize;
 
-use super::{CliError, note, sidecar::SidecarFlags};
+use super::{
+    error::CliError,
+    flags::{AppHostFlag, SidecarFlags},
+    output::note,
+};
 use crate::{
     check,
-    client::{hidden, hook},
-    config::{check_spec::HttpGet, flags::AppHostFlag},
+    client::{
+        hidden,
+        hook::{self, Reset},
+    },
+    config::check_spec::HttpGet,
 };
 
 #[derive(Args)]
@@ -15,7 +24,7 @@ pub struct Arguments {
     /// Also pause liveness for this long
     #[arg(long, value_name = "D")]
     pause: Option<String>,
-    /// The sidecar's token, if this caller has no control
+    /// The sidecar's --hook-token. It is not needed with --state-dir
     #[arg(long, value_name = "TOKEN")]
     hook_token: Option<String>,
     /// The app's own httpGet or sleep hook, as JSON, to run afterwards
@@ -39,28 +48,31 @@ enum Hook {
 
 pub fn run(arguments: Arguments) -> Result<(), CliError> {
     let pause = arguments.pause.as_deref().filter(|pause| !pause.is_empty());
-    match arguments.sidecar.endpoint() {
-        Ok(sidecar) => note(&hook::reset(&sidecar, arguments.hook_token.as_deref(), pause)),
-        Err(CliError::Usage(why) | CliError::Failed(why)) => {
-            note(&format!("the latch was not reset: {why}"))
+    // Our own failure is only reported, because the kubelet kills a container whose hook fails.
+    let token = arguments.hook_token.as_deref();
+    note(&match arguments.sidecar.endpoint().map(|sidecar| hook::reset(&sidecar, token, pause)) {
+        Ok(Ok(Reset::Done(ack))) => {
+            format!("{}: generation {} began", ack.container, ack.generation)
         }
-        Err(CliError::AlreadyReported) => {}
-    }
+        Ok(Ok(Reset::LeftAsMarker(why))) => format!("{why}; it will find the marker"),
+        Ok(Err(why)) => format!("the latch was not reset: {why}"),
+        Err(why) => format!("the latch was not reset: {why}"),
+    });
     if let Some((program, rest)) = arguments.command.split_first() {
         let error = hidden::app_command(program, rest).exec();
         return Err(CliError::Failed(format!("can't run {}: {error}", program.display())));
     }
     let Some(json) = arguments.then else { return Ok(()) };
-    let bad = |why: String| CliError::Usage(format!("--then: {why}"));
     // serde's own words might repeat a header's value.
-    match serde_json::from_str(&json)
-        .map_err(|e| bad(format!("not an httpGet or sleep handler, at column {}", e.column())))?
-    {
+    let hook = serde_json::from_str(&json)
+        .map_err(|error| format!("not an httpGet or sleep handler, at column {}", error.column()));
+    match hook.map_err(CliError::usage("--then"))? {
         Hook::Sleep { seconds } => sleep(Duration::from_secs(seconds.into())),
         Hook::HttpGet(get) => {
             let hook =
-                arguments.app_host.host().and_then(|host| get.validate(&host)).map_err(bad)?;
-            check::http::call_hook(&hook).map_err(CliError::Failed)?;
+                get.resolve(&arguments.app_host.host()?).map_err(CliError::usage("--then"))?;
+            check::http::call_hook(&hook)
+                .map_err(|error| CliError::Failed(format!("GET {} {error}", hook.location)))?;
         }
     }
     Ok(())

@@ -1,8 +1,10 @@
+//! `probe`: an exec probe, which runs in the app's container.
+
 use std::{ffi::OsString, time::Duration};
 
 use clap::Args;
 
-use super::{CliError, cannot_start, say, sidecar::SidecarFlags};
+use super::{error::CliError, flags::SidecarFlags, output::say};
 use crate::{
     api::{duration, probe::Probe},
     client::probe::Prober,
@@ -13,12 +15,12 @@ pub struct Arguments {
     /// live, ready or startup
     #[arg(value_parser = Probe::from_word)]
     probe: Probe,
-    /// Time for the command or the checks. With the default, the probe ends within 900ms, plus any
-    /// --startup-timeout; for a longer one, make the kubelet's timeoutSeconds 2 more
+    /// How long the command or the checks may take. The default fits a probe's default second. For
+    /// a longer one, make the probe's timeoutSeconds 2 more
     #[arg(long, value_name = "D", default_value = "700ms", value_parser = duration::parse_positive)]
     timeout: Duration,
-    /// Further time for the startup checks that run before a readiness command until the latch is
-    /// set [default: as --timeout]
+    /// How long the startup checks may take. They run before a readiness command until they have
+    /// passed once [default: the same as --timeout]
     #[arg(long, value_name = "D", value_parser = duration::parse_positive)]
     startup_timeout: Option<Duration>,
     #[command(flatten)]
@@ -36,7 +38,7 @@ pub fn run(arguments: Arguments) -> Result<(), CliError> {
         }
         None => prober.ask(),
     };
-    let result = result.map_err(cannot_start)?;
+    let result = result.map_err(CliError::cannot_start)?;
     // The exit code is the verdict, whether or not anyone reads the words.
     say(&result.output).ok();
     if result.passes { Ok(()) } else { Err(CliError::AlreadyReported) }

@@ -1,19 +1,177 @@
+//! `serve`: its flags, and their way to a [`Config`].
+
+use std::{path::PathBuf, time::Duration};
+
 use clap::Args;
 
-use super::{CliError, logging::LogFlags};
-use crate::{config::flags::ServeFlags, server};
+use super::{
+    error::CliError,
+    flags::{AppHostFlag, RetryFlags, SettingFlags},
+    logging::LogFlags,
+};
+use crate::{
+    api::{DEFAULT_CONTAINER, duration, report::Detail},
+    config::{
+        Access, Config, Listen,
+        check::Secret,
+        check_spec::CheckDefaults,
+        check_url,
+        container::Container,
+        file, input,
+        model::{CheckSpecs, ContainerSpec, Defaults, Settings, unplaced},
+    },
+    server,
+};
 
+// Checks stay text here, because clap's errors repeat the value, password and all.
 #[derive(Args)]
 #[group(skip)]
+#[command(next_help_heading = "Checks")]
 pub struct Arguments {
+    /// A readiness check: http://…, https://…, h2c://…, tcp://HOST:PORT,
+    /// grpc://HOST:PORT[/SERVICE] or grpcs://…. If you give several, all must pass
+    #[arg(long, value_name = "CHECK")]
+    ready: Vec<String>,
+    /// A liveness check [default: a TCP connect to the first readiness check's port]
+    #[arg(long, value_name = "CHECK")]
+    live: Vec<String>,
+    /// A check that shows that the app has started. Liveness is not enforced until it has passed
+    /// once [default: the readiness checks]
+    #[arg(long, value_name = "CHECK")]
+    startup: Vec<String>,
+    /// Readiness is the app's own command, so wait for `readylatch probe ready -- …` to pass
+    #[arg(long)]
+    exec_readiness: bool,
+    /// A YAML or JSON file of containers and their checks
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The text of such a file
+    #[arg(long, value_name = "TEXT", conflicts_with = "config")]
+    config_inline: Option<String>,
+    /// How long a check's result answers later probes too. 0s turns that off
+    #[arg(long, value_name = "D", default_value = "100ms", value_parser = duration::parse)]
+    reuse_for: Duration,
     #[command(flatten)]
-    flags: ServeFlags,
+    retry_policy: RetryFlags,
+    #[command(flatten)]
+    app_host: AppHostFlag,
+    #[command(flatten, next_help_heading = "Limits on a boot")]
+    settings: SettingFlags<ContainerSpec>,
+    #[command(flatten, next_help_heading = "Sidecar")]
+    process: ProcessFlags,
     #[command(flatten, next_help_heading = "Log")]
     log: LogFlags,
 }
 
+#[derive(Args)]
+struct ProcessFlags {
+    /// Listen on this port of every address, or on IP:PORT
+    #[arg(long, value_name = "ADDR", default_value = "7311", value_parser = parse_listen)]
+    listen: Listen,
+    /// Keep state that outlasts a restart in this folder, and take control calls on a socket there
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Copy this binary there before listening, for the app's hook and exec probes
+    #[arg(long, value_name = "DIR")]
+    install_to: Option<PathBuf>,
+    /// Serve from a child process, and replace it at once if it dies
+    #[arg(long)]
+    supervise: bool,
+    /// After SIGTERM, keep serving until the app has closed its ports, for this long at most
+    #[arg(long, value_name = "D", value_parser = duration::parse)]
+    outlast_app: Option<Duration>,
+    /// A bearer token that opens /poststart, and nothing else, to any address
+    #[arg(long, value_name = "TOKEN")]
+    hook_token: Option<String>,
+    /// Take control calls, such as pause and status, only on the socket in --state-dir
+    #[arg(long)]
+    no_loopback_control: bool,
+    /// How much of a failure's reason is shown to callers from the network
+    #[arg(long, value_enum, default_value = "full")]
+    detail: Detail,
+}
+
 pub async fn run(arguments: Arguments) -> Result<(), CliError> {
-    let config = arguments.flags.into_config().map_err(CliError::Usage)?;
+    let containers = arguments.containers()?;
+    let flags = arguments.process;
+    // A token from a Secret often ends in a newline, which no header can carry.
+    let hook_token = flags.hook_token.map(|token| Secret(token.trim().to_owned()));
+    if hook_token.as_ref().is_some_and(|token| token.0.is_empty()) {
+        return Err(CliError::Usage(
+            "--hook-token is empty; give a token or leave the flag out".into(),
+        ));
+    }
+    let loopback_control = !flags.no_loopback_control;
+    let config = Config {
+        listen: flags.listen,
+        containers,
+        reuse_for: arguments.reuse_for,
+        access: Access { hook_token, loopback_control, detail: flags.detail },
+        state_dir: flags.state_dir,
+        install_to: flags.install_to,
+        outlast_app: flags.outlast_app,
+        supervise: flags.supervise,
+    };
     arguments.log.install();
-    server::serve(config).await.map_err(CliError::Failed)
+    Ok(server::serve(config).await?)
+}
+
+impl Arguments {
+    fn containers(&self) -> Result<Vec<Container>, CliError> {
+        let spec = self.container_spec()?;
+        let retry_policy = self.retry_policy.retry_policy();
+        let check = CheckDefaults { app_host: self.app_host.host()?, retry_policy };
+        let (origin, text) = match (&self.config, &self.config_inline) {
+            (Some(path), _) => {
+                let (name, text) = (path.display(), input::read_file(path, file::MAX_BYTES));
+                (name.to_string(), text.map_err(CliError::usage(format!("--config {name}")))?)
+            }
+            (None, Some(text)) => ("READYLATCH_CONFIG_INLINE".to_owned(), text.clone()),
+            (None, None) => {
+                let container = spec.resolve(DEFAULT_CONTAINER, &check);
+                return Ok(vec![container.map_err(|error| CliError::Usage(error.to_string()))?]);
+            }
+        };
+        let has_checks =
+            [&self.ready, &self.live, &self.startup].iter().any(|urls| !urls.is_empty());
+        if has_checks || self.exec_readiness || spec.progress.is_some() {
+            return Err(CliError::Usage(format!(
+                "--ready, --live, --startup, --exec-readiness and --progress can't be combined \
+                 with a config; move them into {origin}"
+            )));
+        }
+        let defaults = Defaults { check, settings: self.settings.0.clone() };
+        file::parse(&text, &defaults).map_err(CliError::usage(origin))
+    }
+
+    /// The one container that the flags describe.
+    fn container_spec(&self) -> Result<ContainerSpec, CliError> {
+        let checks = |flag: &str, values: &[String]| -> Result<CheckSpecs, CliError> {
+            let urls = values.iter().flat_map(|value| check_url::split_list(value));
+            let specs = urls.map(|url| check_url::parse(url).map(unplaced));
+            specs.collect::<Result<_, _>>().map(Some).map_err(CliError::usage(flag))
+        };
+        let mut spec = ContainerSpec {
+            startup: checks("--startup", &self.startup)?,
+            readiness: checks("--ready", &self.ready)?,
+            liveness: checks("--live", &self.live)?,
+            exec_readiness: Some(self.exec_readiness),
+            ..ContainerSpec::default()
+        };
+        let settings = &self.settings.0;
+        spec.fill(|name| settings.get(name))
+            .map_err(|error| CliError::Usage(format!("--{error}")))?;
+        if settings.contains_key("progress-pattern") && spec.progress.is_none() {
+            return Err(CliError::Usage("--progress-pattern needs --progress".into()));
+        }
+        Ok(spec)
+    }
+}
+
+fn parse_listen(text: &str) -> Result<Listen, &'static str> {
+    if let Ok(port) = text.trim_start_matches(':').parse() {
+        return Ok(Listen::EveryAddress(port));
+    }
+    let address = text.replace("localhost:", "127.0.0.1:").parse();
+    address.map(Listen::On).or(Err("write a port or IP:PORT, such as 7311 or 127.0.0.1:7311"))
 }

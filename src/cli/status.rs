@@ -1,16 +1,16 @@
+//! `status` and `wait`.
+
 use std::{io::IsTerminal, time::Duration};
 
 use clap::Args;
-use reqwest::Method;
 
 use super::{
-    CliError, note, say, say_json,
-    sidecar::{CALL_TIMEOUT, SidecarFlags},
+    error::CliError,
+    flags::SidecarFlags,
+    output::{note, say, say_json},
+    screen,
 };
-use crate::{
-    api::{routes, status::SidecarStatus},
-    client::{CallError, screen},
-};
+use crate::{api::duration, client::CallError};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -37,13 +37,11 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
         (false, _) => ("", ""),
     };
     loop {
-        match client
-            .send::<SidecarStatus>(client.request(Method::GET, routes::STATUS, CALL_TIMEOUT))
-            .await
-        {
+        match client.status().await {
             Ok(status) if arguments.json => say_json(&status)?,
             Ok(status) => say(&format!("{before}{}{after}", screen::render(&status, has_colour)))?,
-            Err(CallError::Down(why)) if arguments.watch => note(&why),
+            Err(error @ CallError::Refused(_)) => return Err(error.into()),
+            Err(error) if arguments.watch => note(&error.to_string()),
             Err(error) => return Err(error.into()),
         }
         if !arguments.watch {
@@ -51,4 +49,19 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
+}
+
+#[derive(Args)]
+pub struct WaitArguments {
+    /// Give up after this long
+    // It runs in the sidecar's container, where READYLATCH_TIMEOUT is meant for checks.
+    #[arg(long, value_name = "D", default_value = "30s", value_parser = duration::parse, env = "READYLATCH_WAIT_TIMEOUT")]
+    timeout: Duration,
+    #[command(flatten)]
+    sidecar: SidecarFlags,
+}
+
+pub async fn wait(WaitArguments { timeout, sidecar }: WaitArguments) -> Result<(), CliError> {
+    let gave_up = |error| format!("gave up after {}: {error}", duration::rough(timeout));
+    sidecar.client()?.wait(timeout).await.map_err(|error| CliError::Failed(gave_up(error)))
 }

@@ -23,10 +23,14 @@ pub enum Place {
     Address(String),
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum CallError {
-    /// No answer: the sidecar is down, frozen or somewhere else.
-    Down(String),
+    /// The sidecar is down, frozen or somewhere else.
+    #[error("the sidecar does not answer at {place}: {why}")]
+    NoAnswer { place: String, why: String },
+    #[error("{place} answered {status}, but not as readylatch does")]
+    NotASidecar { place: String, status: u16 },
+    #[error("the sidecar refused: {}", text::one_line(&.0.message, 4096))]
     Refused(Refusal),
 }
 
@@ -52,15 +56,12 @@ impl Endpoint {
     ) -> Result<T, CallError> {
         serde_json::from_slice(body).map_err(|_| match serde_json::from_slice(body) {
             Ok(refusal) => CallError::Refused(refusal),
-            Err(_) => CallError::Down(format!(
-                "{} answered {status}, but not as readylatch does",
-                self.place
-            )),
+            Err(_) => CallError::NotASidecar { place: self.place.to_string(), status },
         })
     }
 
     pub(super) fn down(&self, why: impl fmt::Display) -> CallError {
-        CallError::Down(format!("the sidecar does not answer at {}: {why}", self.place))
+        CallError::NoAnswer { place: self.place.to_string(), why: why.to_string() }
     }
 }
 
@@ -69,17 +70,6 @@ impl fmt::Display for Place {
         match self {
             Self::Folder(folder) => folder.socket().display().fmt(f),
             Self::Address(address) => f.write_str(address),
-        }
-    }
-}
-
-impl fmt::Display for CallError {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Down(message) => f.write_str(message),
-            Self::Refused(refusal) => {
-                write!(f, "the sidecar refused: {}", text::one_line(&refusal.message, 4096))
-            }
         }
     }
 }

@@ -19,8 +19,17 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_FOR_WITH_MARKER: Duration = Duration::from_millis(300);
 const RETRY_FOR_WITHOUT_MARKER: Duration = Duration::from_secs(2);
 
-/// Says what happened, for whoever runs it by hand.
-pub fn reset(sidecar: &Endpoint, token: Option<&str>, pause: Option<&str>) -> String {
+pub enum Reset {
+    Done(Ack),
+    /// The sidecar did not answer, and will find the marker when it is back.
+    LeftAsMarker(CallError),
+}
+
+pub fn reset(
+    sidecar: &Endpoint,
+    token: Option<&str>,
+    pause: Option<&str>,
+) -> Result<Reset, CallError> {
     // A bad pause is still sent: the sidecar's log is the only place where a complaint is seen.
     let span = pause.and_then(|pause| duration::parse_positive(pause).ok());
     let marker = Marker::new(sidecar.container.clone(), span);
@@ -32,16 +41,12 @@ pub fn reset(sidecar: &Endpoint, token: Option<&str>, pause: Option<&str>) -> St
     let (route, timeout) = (routes::POSTSTART, CALL_TIMEOUT);
     let call = Call { route, query: &query, token, body: Some(&[]), timeout };
     loop {
-        return match sidecar.call::<Ack>(&call) {
-            Ok(ack) => format!("{}: generation {} began", ack.container, ack.generation),
-            Err(CallError::Down(_)) if Instant::now() < give_up_at => {
-                sleep(Duration::from_millis(50));
-                continue;
-            }
-            Err(CallError::Down(why)) if has_marker => {
-                format!("{why}; it will find the marker")
-            }
-            Err(error) => format!("the latch was not reset: {error}"),
-        };
+        match sidecar.call(&call) {
+            Ok(ack) => return Ok(Reset::Done(ack)),
+            Err(error @ CallError::Refused(_)) => return Err(error),
+            Err(_) if Instant::now() < give_up_at => sleep(Duration::from_millis(50)),
+            Err(error) if has_marker => return Ok(Reset::LeftAsMarker(error)),
+            Err(error) => return Err(error),
+        }
     }
 }

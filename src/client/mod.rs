@@ -1,7 +1,11 @@
 //! The commands' side of the routes.
 //!
-//! `probe` and `hook` run in the app's container, and call the sidecar through `blocking`. The
-//! commands that a person runs use the [`Client`] below.
+//! `hook` and `probe` run in the app's container, as its postStart hook and its exec probes. They
+//! must work under the app's seccomp profile and CPU limit, so they call the sidecar through
+//! `blocking`. `command` runs the app's own probe command, and `hidden` keeps its words out of the
+//! process list.
+//!
+//! The commands that a person runs use the [`Client`] below, which is reqwest.
 
 mod blocking;
 pub mod command;
@@ -9,7 +13,6 @@ mod endpoint;
 pub mod hidden;
 pub mod hook;
 pub mod probe;
-pub mod screen;
 
 use std::{error::Error, time::Duration};
 
@@ -18,7 +21,9 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
 pub use self::endpoint::{CallError, Endpoint, Place};
-use crate::api::{duration::rough, routes};
+use crate::api::{control::Ack, duration, routes, status::SidecarStatus};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Client {
     http: reqwest::Client,
@@ -26,22 +31,37 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(endpoint: Endpoint) -> Result<Self, String> {
+    pub fn new(endpoint: Endpoint) -> reqwest::Result<Self> {
         let mut builder =
             reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         if let Some(folder) = endpoint.folder() {
             builder = builder.unix_socket(folder.socket());
         }
-        Ok(Self { http: builder.build().map_err(|error| error.to_string())?, endpoint })
+        Ok(Self { http: builder.build()?, endpoint })
     }
 
-    pub fn request(&self, method: Method, route: &str, timeout: Duration) -> RequestBuilder {
+    pub async fn status(&self) -> Result<SidecarStatus, CallError> {
+        self.send(self.request(Method::GET, routes::STATUS, CALL_TIMEOUT)).await
+    }
+
+    /// Calls `/pause`, `/drain` or `/resume`.
+    pub async fn control(
+        &self,
+        route: &str,
+        span: Option<Duration>,
+        reason: Option<String>,
+    ) -> Result<Ack, CallError> {
+        let query = [("for", span.map(duration::exact)), ("reason", reason)];
+        self.send(self.request(Method::POST, route, CALL_TIMEOUT).query(&query)).await
+    }
+
+    fn request(&self, method: Method, route: &str, timeout: Duration) -> RequestBuilder {
         let url = format!("http://{}{route}", self.endpoint.host());
         let request = self.http.request(method, url).timeout(timeout);
         request.query(&[("container", &self.endpoint.container)])
     }
 
-    pub async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, CallError> {
+    async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, CallError> {
         let response = request.send().await.map_err(|error| self.down(&error))?;
         let status = response.status().as_u16();
         let body = response.bytes().await.map_err(|error| self.down(&error))?;
@@ -49,16 +69,14 @@ impl Client {
     }
 
     /// Returns as soon as the sidecar answers.
-    pub async fn wait(&self, limit: Duration) -> Result<(), String> {
+    pub async fn wait(&self, limit: Duration) -> Result<(), CallError> {
         let started = Instant::now();
         loop {
             let left = limit.saturating_sub(started.elapsed()).max(Duration::from_millis(50));
             let ping = self.request(Method::GET, routes::PING, left).send().await;
             match ping.and_then(reqwest::Response::error_for_status) {
                 Ok(_) => return Ok(()),
-                Err(error) if started.elapsed() >= limit => {
-                    return Err(format!("gave up after {}: {}", rough(limit), self.down(&error)));
-                }
+                Err(error) if started.elapsed() >= limit => return Err(self.down(&error)),
                 // Every millisecond here is added to the pod's start.
                 Err(_) => sleep(Duration::from_millis(10)).await,
             }

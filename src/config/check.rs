@@ -5,7 +5,8 @@ use std::{fmt, ops::RangeInclusive, path::PathBuf, time::Duration};
 use hyper::{header::HeaderName, http::uri::PathAndQuery};
 use serde::{Deserialize, Serialize};
 
-use super::{as_text, request_target};
+use super::{as_text, error::ConfigError, request_target};
+use crate::api::text::REDACTED;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Check {
@@ -19,6 +20,12 @@ pub struct RetryPolicy {
     #[serde(with = "as_text")]
     pub timeout: Duration,
     pub retries: u32,
+}
+
+impl RetryPolicy {
+    pub const MAX_RETRIES: u32 = 100;
+    /// The timeout ends just inside the kubelet's default of one second.
+    pub const DEFAULT: Self = Self { timeout: Duration::from_millis(900), retries: 3 };
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,22 +145,16 @@ pub struct Expect {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(with = "String", inline))]
 #[serde(try_from = "String", into = "String")]
 pub struct Pattern(pub regex_lite::Regex);
 
-impl Pattern {
-    pub fn parse(text: &str) -> Result<Self, String> {
-        // Matching takes time in proportion to the compiled size, on the one thread we have.
-        let compiled = regex_lite::RegexBuilder::new(text).size_limit(32 * 1024).build();
-        compiled.map(Self).map_err(|error| format!("not a usable regular expression: {error}"))
-    }
-}
-
 impl TryFrom<String> for Pattern {
-    type Error = String;
+    type Error = ConfigError;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        Self::parse(&text)
+    fn try_from(text: String) -> Result<Self, ConfigError> {
+        // Matching takes time in proportion to the compiled size, on the one thread we have.
+        Ok(Self(regex_lite::RegexBuilder::new(&text).size_limit(32 * 1024).build()?))
     }
 }
 
@@ -178,5 +179,3 @@ impl fmt::Debug for Secret {
         f.write_str(REDACTED)
     }
 }
-
-pub const REDACTED: &str = "[redacted]";

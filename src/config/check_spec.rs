@@ -1,144 +1,143 @@
-//! One check in the config file: a Kubernetes handler, and what we add to it.
+//! One check as it is written: a Kubernetes handler, and what we add to it.
 
-use std::{collections::BTreeMap, ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use hyper::header::{HeaderName, HeaderValue};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::{
     check::{
         Address, Check, Expect, Grpc, Header, Http, Location, Pattern, RetryPolicy, Secret, Target,
         Tls,
     },
-    check_url,
     container::{Progress, ProgressSource},
-    file::Defaults,
-    flags::MAX_RETRIES,
+    error::ConfigError,
     request_target,
 };
-use crate::api::duration;
+use crate::api::duration::{self, DurationError};
 
 /// A check: exactly one of httpGet, tcpSocket and grpc (or, under `progress`, file).
-#[derive(Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Check"))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct CheckSpec {
     /// Shown in reports and metrics.
     pub name: Option<String>,
-    http_get: Option<HttpGet>,
-    tcp_socket: Option<TcpSocket>,
-    grpc: Option<GrpcAction>,
+    pub http_get: Option<HttpGet>,
+    pub tcp_socket: Option<TcpSocket>,
+    pub grpc: Option<GrpcAction>,
     /// Under `progress` only: a file whose size or content changes.
-    file: Option<File>,
+    pub file: Option<File>,
     /// Under `progress` only: count just this regular expression's last match.
-    pattern: Option<String>,
+    pub pattern: Option<Pattern>,
     /// Read only to explain why it can't work here.
     #[cfg_attr(test, schemars(skip))]
-    exec: Option<IgnoredAny>,
+    #[serde(skip_serializing)]
+    pub exec: Option<IgnoredAny>,
     /// Time for the check with all its retries, such as 2s. Default: --timeout.
-    timeout: Option<String>,
+    pub timeout: Option<DurationSpec>,
     /// Further attempts when one gets no answer. Default: --retries.
-    retries: Option<u32>,
-    expect: Option<ExpectSpec>,
-    tls: Option<TlsSpec>,
+    pub retries: Option<u32>,
+    pub expect: Option<ExpectSpec>,
+    pub tls: Option<TlsSpec>,
 }
 
 /// Kubernetes' httpGet handler.
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct HttpGet {
-    path: Option<String>,
-    port: NumberOrText,
+    pub path: Option<String>,
+    pub port: NumberOrText,
     /// Default: --app-host.
-    host: Option<String>,
-    scheme: Option<Scheme>,
+    pub host: Option<String>,
+    pub scheme: Option<Scheme>,
     /// HTTP2 without TLS is h2c.
-    protocol: Option<Protocol>,
-    http_headers: Option<Vec<HttpHeader>>,
+    pub protocol: Option<Protocol>,
+    pub http_headers: Option<Vec<HttpHeader>>,
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "UPPERCASE")]
-enum Scheme {
+pub enum Scheme {
     Http,
     Https,
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "UPPERCASE")]
-enum Protocol {
+pub enum Protocol {
     Http1,
     Http2,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct HttpHeader {
-    name: String,
-    value: Option<String>,
+pub struct HttpHeader {
+    pub name: String,
+    pub value: Option<String>,
     /// A file, read afresh for each check and appended to `value`.
-    value_file: Option<PathBuf>,
+    pub value_file: Option<PathBuf>,
 }
 
 /// Kubernetes' tcpSocket handler.
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-struct TcpSocket {
-    port: NumberOrText,
+pub struct TcpSocket {
+    pub port: NumberOrText,
     /// Default: --app-host.
-    host: Option<String>,
+    pub host: Option<String>,
 }
 
 /// Kubernetes' grpc handler.
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-struct GrpcAction {
-    port: NumberOrText,
-    service: Option<String>,
-    mode: Option<Mode>,
+pub struct GrpcAction {
+    pub port: NumberOrText,
     /// Default: --app-host.
-    host: Option<String>,
+    pub host: Option<String>,
+    pub service: Option<String>,
+    pub mode: Option<Mode>,
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-enum Mode {
+pub enum Mode {
     Plaintext,
     #[serde(rename = "TLS")]
     Tls,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-struct File {
-    path: PathBuf,
+pub struct File {
+    pub path: PathBuf,
 }
 
 /// What an HTTP answer must look like.
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Expect"))]
 #[serde(deny_unknown_fields)]
-struct ExpectSpec {
+pub struct ExpectSpec {
     /// Codes, and ranges such as "200-299". Default: 200-399.
     status: Option<Vec<NumberOrText>>,
     /// A regular expression that the first 10 KiB of the body must match.
-    body: Option<String>,
+    body: Option<Pattern>,
     /// JSON pointers, such as /status, and the value that each must lead to.
     json: Option<BTreeMap<String, serde_json::Value>>,
 }
 
 /// PEM files, read afresh for each check.
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Tls"))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct TlsSpec {
+pub struct TlsSpec {
     /// Verify the app's certificate against this CA. Default: accept any, as the kubelet does.
     ca_file: Option<PathBuf>,
     /// A client certificate; needs keyFile.
@@ -148,12 +147,45 @@ struct TlsSpec {
     server_name: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(untagged, expecting = "expected a whole number")]
-enum NumberOrText {
+pub enum NumberOrText {
     Number(i64),
     Text(String),
+}
+
+/// A duration with its unit, such as 900ms or 30s.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(with = "String", inline))]
+#[serde(try_from = "String", into = "String")]
+pub struct DurationSpec(pub Duration);
+
+impl TryFrom<String> for DurationSpec {
+    type Error = DurationError;
+
+    fn try_from(text: String) -> Result<Self, DurationError> {
+        duration::parse(&text).map(Self)
+    }
+}
+
+/// It is written in seconds, so that it reads like the probe's field that it came from.
+impl From<DurationSpec> for String {
+    fn from(DurationSpec(duration): DurationSpec) -> Self {
+        format!("{}s", duration.as_secs_f64())
+    }
+}
+
+/// What a check gets where it says nothing itself.
+pub struct CheckDefaults {
+    pub app_host: String,
+    pub retry_policy: RetryPolicy,
+}
+
+impl Default for CheckDefaults {
+    fn default() -> Self {
+        Self { app_host: "127.0.0.1".into(), retry_policy: RetryPolicy::DEFAULT }
+    }
 }
 
 impl NumberOrText {
@@ -166,50 +198,38 @@ impl NumberOrText {
 }
 
 impl CheckSpec {
-    pub fn into_progress(mut self, defaults: &Defaults) -> Result<Progress, String> {
-        let pattern = self
-            .pattern
-            .take()
-            .map(|text| Pattern::parse(&text).map_err(|e| format!("pattern: {e}")));
+    pub fn resolve_progress(mut self, defaults: &CheckDefaults) -> Result<Progress, ConfigError> {
+        let pattern = self.pattern.take();
         let has_handler =
             self.http_get.is_some() || self.tcp_socket.is_some() || self.grpc.is_some();
         let source = match self.file.take() {
-            Some(_) if has_handler => {
-                return Err("progress takes a file or a handler, not both".into());
-            }
+            Some(_) if has_handler => return Err(ConfigError::FileAndHandler),
             Some(File { path }) => {
                 ProgressSource::File { path, timeout: self.retry_policy(defaults)?.timeout }
             }
-            None => ProgressSource::Check(self.into_check(defaults)?),
+            None => ProgressSource::Check(self.resolve(defaults)?),
         };
-        Ok(Progress { source, pattern: pattern.transpose()? })
+        Ok(Progress { source, pattern })
     }
 
-    pub fn into_check(self, defaults: &Defaults) -> Result<Check, String> {
+    pub fn resolve(self, defaults: &CheckDefaults) -> Result<Check, ConfigError> {
         if self.exec.is_some() {
-            return Err("an exec handler can only run in the app's own container; make its probe \
-                        `readylatch probe live|ready|startup -- COMMAND` instead"
-                .into());
+            return Err(ConfigError::ExecHandler);
         }
         if self.file.is_some() || self.pattern.is_some() {
-            return Err(
-                "`file` and `pattern` belong under `progress`; for a body, use `expect`".into()
-            );
+            return Err(ConfigError::OnlyForProgress);
         }
         let retry_policy = self.retry_policy(defaults)?;
         // Each handler takes the options that it can use. Any left over would be silently ignored.
-        let mut tls = self.tls.map(TlsSpec::validate).transpose()?;
-        let mut expect = self.expect.map(ExpectSpec::validate).transpose()?;
+        let mut tls = self.tls.map(TlsSpec::resolve).transpose()?;
+        let mut expect = self.expect.map(ExpectSpec::resolve).transpose()?;
         let host = &defaults.app_host;
         let target = match (self.http_get, self.tcp_socket, self.grpc) {
             (Some(get), None, None) => {
-                let http = get.validate(host)?;
-                let tls = tls.take_if(|_| http.location.https).unwrap_or_default();
-                Target::Http(Box::new(Http {
-                    tls,
-                    expect: expect.take().unwrap_or_default(),
-                    ..http
-                }))
+                let mut http = get.resolve(host)?;
+                http.tls = tls.take_if(|_| http.location.https).unwrap_or_default();
+                http.expect = expect.take().unwrap_or_default();
+                Target::Http(http.into())
             }
             (None, Some(tcp), None) => Target::Tcp(address(tcp.host, tcp.port, host)?),
             (None, None, Some(grpc)) => Target::Grpc(Box::new(Grpc {
@@ -217,34 +237,31 @@ impl CheckSpec {
                 service: grpc.service.unwrap_or_default(),
                 tls: (grpc.mode == Some(Mode::Tls)).then(|| tls.take().unwrap_or_default()),
             })),
-            _ => return Err("a check takes exactly one of httpGet, tcpSocket and grpc".into()),
+            _ => return Err(ConfigError::NotOneHandler),
         };
         match (tls, expect) {
-            (Some(_), _) => {
-                Err("`tls` needs httpGet with `scheme: HTTPS`, or grpc with `mode: TLS`".into())
-            }
-            (_, Some(_)) => Err("`expect` needs httpGet".into()),
+            (Some(_), _) => Err(ConfigError::UnusedTls),
+            (_, Some(_)) => Err(ConfigError::UnusedExpect),
             (None, None) => Ok(Check { target, retry_policy }),
         }
     }
 
-    fn retry_policy(&self, defaults: &Defaults) -> Result<RetryPolicy, String> {
-        let timeout: Option<Duration> = (self.timeout.as_deref().map(duration::parse_positive))
-            .transpose()
-            .map_err(|error| format!("timeout: {error}"))?;
-        if self.retries > Some(MAX_RETRIES) {
-            return Err(format!("retries: at most {MAX_RETRIES}"));
+    fn retry_policy(&self, defaults: &CheckDefaults) -> Result<RetryPolicy, ConfigError> {
+        let timeout = self.timeout.map_or(defaults.retry_policy.timeout, |timeout| timeout.0);
+        let retries = self.retries.unwrap_or(defaults.retry_policy.retries);
+        if timeout.as_millis() == 0 {
+            return Err(ConfigError::from(DurationError::Zero).under("timeout"));
         }
-        Ok(RetryPolicy {
-            timeout: timeout.unwrap_or(defaults.retry_policy.timeout),
-            retries: self.retries.unwrap_or(defaults.retry_policy.retries),
-        })
+        if retries > RetryPolicy::MAX_RETRIES {
+            return Err(ConfigError::Expected("at most 100").under("retries"));
+        }
+        Ok(RetryPolicy { timeout, retries })
     }
 }
 
 impl HttpGet {
-    pub fn validate(self, app_host: &str) -> Result<Http, String> {
-        let headers = self.http_headers.into_iter().flatten().map(HttpHeader::validate);
+    pub fn resolve(self, app_host: &str) -> Result<Http, ConfigError> {
+        let headers = self.http_headers.into_iter().flatten().map(HttpHeader::resolve);
         Ok(Http {
             location: Location {
                 https: self.scheme == Some(Scheme::Https),
@@ -260,87 +277,81 @@ impl HttpGet {
 }
 
 impl HttpHeader {
-    fn validate(self) -> Result<Header, String> {
+    fn resolve(self) -> Result<Header, ConfigError> {
         // A whole `Name: secret` line may have been put in `name`, so a bad one is not repeated.
-        let name = HeaderName::try_from(self.name)
-            .map_err(|_| "httpHeaders: a name holds a space, a colon or the like; give `name` and `value` apart")?;
+        let name = HeaderName::try_from(self.name).map_err(|_| ConfigError::HeaderName)?;
         let value = self.value.unwrap_or_default();
         if HeaderValue::from_bytes(value.as_bytes()).is_err() {
-            return Err(format!(
-                "httpHeaders: the value of {name} holds a line break or control character"
-            ));
+            return Err(ConfigError::HeaderValue(name));
         }
         Ok(Header { name, value: Secret(value), file: existing("valueFile", self.value_file)? })
     }
 }
 
 impl ExpectSpec {
-    fn validate(self) -> Result<Expect, String> {
-        let json = Vec::from_iter(self.json.unwrap_or_default());
-        if let Some((key, _)) =
-            json.iter().find(|(key, _)| !key.is_empty() && !key.starts_with('/'))
-        {
-            return Err(format!(
-                "expect.json: keys are JSON pointers; write `/{}`",
-                key.replace('.', "/")
-            ));
+    fn resolve(self) -> Result<Expect, ConfigError> {
+        let json = self.json.unwrap_or_default();
+        if let Some(key) = json.keys().find(|key| !key.is_empty() && !key.starts_with('/')) {
+            return Err(ConfigError::JsonPointer(key.clone()));
         }
-        let statuses =
-            self.status.into_iter().flatten().map(|status| status_range(&status.into_text()));
-        let body = self.body.as_deref().map(Pattern::parse).transpose();
-        Ok(Expect {
-            statuses: statuses.collect::<Result<_, _>>()?,
-            body: body.map_err(|error| format!("expect.body: {error}"))?,
-            json,
-        })
+        let statuses = self.status.into_iter().flatten().map(status_range);
+        let statuses = statuses.collect::<Result<_, _>>()?;
+        Ok(Expect { statuses, body: self.body, json: Vec::from_iter(json) })
     }
 }
 
 impl TlsSpec {
-    fn validate(self) -> Result<Tls, String> {
-        let identity =
-            match (existing("certFile", self.cert_file)?, existing("keyFile", self.key_file)?) {
-                (Some(certificate), Some(key)) => Some((certificate, key)),
-                (None, None) => None,
-                _ => return Err("tls: certFile and keyFile go together".into()),
-            };
-        let server_name = self.server_name.as_deref().map(check_url::parse_host).transpose();
+    fn resolve(self) -> Result<Tls, ConfigError> {
+        if self.cert_file.is_some() != self.key_file.is_some() {
+            return Err(ConfigError::HalfAnIdentity);
+        }
+        let server_name = self.server_name.as_deref().map(parse_host).transpose();
         Ok(Tls {
             ca_file: existing("caFile", self.ca_file)?,
-            identity,
-            server_name: server_name.map_err(|error| format!("tls.serverName: {error}"))?,
+            identity: existing("certFile", self.cert_file)?
+                .zip(existing("keyFile", self.key_file)?),
+            server_name: server_name.map_err(|error| error.under("tls.serverName"))?,
         })
     }
 }
 
-fn address(host: Option<String>, port: NumberOrText, app_host: &str) -> Result<Address, String> {
-    let host = host.filter(|host| !host.is_empty()).unwrap_or_else(|| app_host.to_owned());
+/// The kubelet dials the pod's IP for a handler with no host (`runProbe` in
+/// pkg/kubelet/prober/prober.go).
+fn address(
+    host: Option<String>,
+    port: NumberOrText,
+    app_host: &str,
+) -> Result<Address, ConfigError> {
+    let host = host.as_deref().filter(|host| !host.is_empty()).unwrap_or(app_host);
     let port = port.into_text();
     Ok(Address {
-        host: check_url::parse_host(&host).map_err(|error| format!("host: {error}"))?,
-        port: port.parse().ok().filter(|port| *port != 0).ok_or_else(|| {
-            format!("port `{port}` is not a number from 1 to 65535; the sidecar can't look up a port's name")
-        })?,
+        host: parse_host(host).map_err(|error| error.under("host"))?,
+        port: port.parse().ok().filter(|port| *port != 0).ok_or(ConfigError::Port(port))?,
     })
 }
 
-fn status_range(text: &str) -> Result<RangeInclusive<u16>, String> {
-    let (low, high) = text.split_once('-').unwrap_or((text, text));
+/// Reads a name or an IP address, in brackets or not.
+pub fn parse_host(text: &str) -> Result<String, ConfigError> {
+    let bare = text.trim().trim_start_matches('[').trim_end_matches(']');
+    let is_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+    let is_valid =
+        bare.parse::<IpAddr>().is_ok() || (!bare.is_empty() && bare.chars().all(is_name));
+    is_valid.then(|| bare.to_owned()).ok_or(ConfigError::Host)
+}
+
+fn status_range(status: NumberOrText) -> Result<RangeInclusive<u16>, ConfigError> {
+    let text = status.into_text();
+    let (low, high) = text.split_once('-').unwrap_or((&text, &text));
     match (low.trim().parse(), high.trim().parse()) {
         (Ok(low @ 200..600), Ok(high @ 200..600)) if low <= high => Ok(low..=high),
-        _ => Err(format!(
-            "expect.status: `{text}` is not a code from 200 to 599, or a range such as 200-299"
-        )),
+        _ => Err(ConfigError::StatusRange(text)),
     }
 }
 
 /// A misspelt path is better found at start than by the first probe.
-fn existing(key: &str, path: Option<PathBuf>) -> Result<Option<PathBuf>, String> {
-    match &path {
-        Some(path) if !path.is_file() => Err(format!(
-            "{key}: {} is not a file; is it mounted in the sidecar too?",
-            path.display()
-        )),
-        _ => Ok(path),
+fn existing(key: &str, path: Option<PathBuf>) -> Result<Option<PathBuf>, ConfigError> {
+    match path {
+        Some(path) if !path.is_file() => Err(ConfigError::MissingFile(path).under(key)),
+        path => Ok(path),
     }
 }

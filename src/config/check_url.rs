@@ -1,65 +1,85 @@
-//! CHECK strings. Errors never repeat the text, which may hold a password.
+//! A check written as a URL, as flags and annotations take it.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::header::AUTHORIZATION;
 use percent_encoding::percent_decode_str;
-use url::{Host, Url};
+use url::{ParseError, Url};
 
 use super::{
-    check::{Address, Expect, Grpc, Header, Http, Location, Secret, Target, Tls},
-    request_target,
+    check_spec::{
+        CheckDefaults, CheckSpec, File, GrpcAction, HttpGet, HttpHeader, Mode, NumberOrText,
+        Protocol, Scheme, TcpSocket,
+    },
+    error::ConfigError,
 };
 
-const FORMS: &str = "write http://HOST:PORT/PATH, https://…, h2c://…, tcp://HOST:PORT, \
-                     grpc://HOST:PORT[/SERVICE] or grpcs://…";
 const SCHEMES: [&str; 6] = ["http", "https", "h2c", "tcp", "grpc", "grpcs"];
 
-pub fn parse(text: &str) -> Result<Target, String> {
-    let (scheme, rest) = text.trim().split_once("://").ok_or(format!("not a check; {FORMS}"))?;
+pub fn parse(text: &str) -> Result<CheckSpec, ConfigError> {
+    parse_url(text, false)
+}
+
+/// Progress may also be a file, and `http://:8080/progress` asks the app's own address.
+pub fn parse_progress(text: &str) -> Result<CheckSpec, ConfigError> {
+    if !text.starts_with("file:") {
+        return parse_url(text, true);
+    }
+    let path = text.strip_prefix("file://").filter(|path| path.starts_with('/'));
+    let path = path.ok_or(ConfigError::Expected("file:///PATH, with three slashes"))?;
+    Ok(CheckSpec { file: Some(File { path: path.into() }), ..CheckSpec::default() })
+}
+
+fn parse_url(text: &str, is_host_optional: bool) -> Result<CheckSpec, ConfigError> {
+    let (scheme, rest) = text.trim().split_once("://").ok_or(ConfigError::NotAUrl)?;
     let scheme = scheme.to_ascii_lowercase();
     if !SCHEMES.contains(&scheme.as_str()) {
-        return Err(format!("unknown kind of check; {FORMS}"));
+        return Err(ConfigError::UnknownScheme);
     }
     // The path is cut off first, because `Url` would rewrite it.
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-    let url = Url::parse(&format!("check://{authority}")).map_err(|e| format!("{e}; {FORMS}"))?;
+    let filler = if is_host_optional && authority.starts_with(':') { "app" } else { "" };
+    let url = Url::parse(&format!("check://{filler}{authority}"))?;
+    let host = url.host_str().ok_or(ParseError::EmptyHost)?.trim_matches(['[', ']']);
+    let host = filler.is_empty().then(|| host.to_owned());
     let default_port = match scheme.as_str() {
         "http" | "h2c" => Some(80),
         "https" => Some(443),
         _ => None,
     };
-    let address = Address {
-        host: host_of(&url).ok_or(format!("the host is missing; {FORMS}"))?,
-        port: (url.port().or(default_port).filter(|port| *port != 0))
-            .ok_or(format!("a port from 1 to 65535 is needed, as in {scheme}://127.0.0.1:8080"))?,
+    let Some(port @ 1..) = url.port().or(default_port) else {
+        return Err(ConfigError::NoPort(scheme));
     };
-    let login = basic_login(&url);
+    let (port, login) = (NumberOrText::Number(port.into()), basic_login(&url));
+    let mut spec = CheckSpec::default();
     match scheme.as_str() {
         _ if default_port.is_none() && login.is_some() => {
-            Err(format!("a {scheme} check takes no user or password"))
+            return Err(ConfigError::UnusedLogin(scheme));
         }
-        "tcp" if matches!(path, "" | "/") => Ok(Target::Tcp(address)),
-        "tcp" => Err("a tcp check takes no path; write tcp://HOST:PORT".into()),
-        "grpc" | "grpcs" => Ok(Target::Grpc(Box::new(Grpc {
-            address,
-            service: percent_decode_str(path.strip_prefix('/').unwrap_or(path))
-                .decode_utf8_lossy()
-                .into(),
-            tls: (scheme == "grpcs").then(Tls::default),
-        }))),
+        "tcp" if matches!(path, "" | "/") => spec.tcp_socket = Some(TcpSocket { port, host }),
+        "tcp" => return Err(ConfigError::UnusedPath),
+        "grpc" | "grpcs" => {
+            let service = percent_decode_str(path.strip_prefix('/').unwrap_or(path));
+            let service = Some(service.decode_utf8_lossy().into());
+            let mode = (scheme == "grpcs").then_some(Mode::Tls);
+            spec.grpc = Some(GrpcAction { port, host, service, mode });
+        }
         _ => {
-            // With a host before it, a leading `//` stays part of the path.
+            // The kubelet takes `//x/y` for a host and a path, unless a host comes before it.
             let guard = if path.starts_with("//") { "//host" } else { "" };
-            let target = request_target::from_probe_path(&format!("{guard}{path}"))?;
-            Ok(Target::Http(Box::new(Http {
-                location: Location { https: scheme == "https", address, target },
-                h2c: scheme == "h2c",
-                headers: login.into_iter().collect(),
-                tls: Tls::default(),
-                expect: Expect::default(),
-            })))
+            let name = "Authorization".into();
+            spec.http_get = Some(HttpGet {
+                path: Some(if path.is_empty() { "/".into() } else { format!("{guard}{path}") }),
+                port,
+                host,
+                scheme: (scheme == "https").then_some(Scheme::Https),
+                protocol: (scheme == "h2c").then_some(Protocol::Http2),
+                http_headers: login
+                    .map(|login| vec![HttpHeader { name, value: Some(login), value_file: None }]),
+            });
         }
     }
+    // A bad host or path is reported here, where the caller knows which flag it came from.
+    spec.clone().resolve(&CheckDefaults::default())?;
+    Ok(spec)
 }
 
 /// One variable holds several checks, separated by white space or commas. Both occur within a URL
@@ -82,29 +102,11 @@ pub fn split_list(text: &str) -> Vec<&str> {
     checks
 }
 
-fn host_of(url: &Url) -> Option<String> {
-    match url.host()? {
-        Host::Ipv6(ip) => Some(ip.to_string()),
-        host => Some(host.to_string()).filter(|host| !host.is_empty()),
-    }
-}
-
-/// A name or an IP address, in brackets or not.
-pub fn parse_host(text: &str) -> Result<String, String> {
-    let bare = text.trim().trim_start_matches('[').trim_end_matches(']');
-    let is_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-    if bare.parse::<std::net::IpAddr>().is_ok() || (!bare.is_empty() && bare.chars().all(is_name)) {
-        Ok(bare.to_owned())
-    } else {
-        Err("expected a host name or an IP address, with no scheme or port".into())
-    }
-}
-
-pub fn basic_login(url: &Url) -> Option<Header> {
+/// The value of the Authorization header for a URL's user and password, if it has any.
+pub fn basic_login(url: &Url) -> Option<String> {
     if url.username().is_empty() && url.password().is_none() {
         return None;
     }
     let login = format!("{}:{}", url.username(), url.password().unwrap_or_default());
-    let encoded = BASE64_STANDARD.encode(percent_decode_str(&login).collect::<Vec<u8>>());
-    Some(Header { name: AUTHORIZATION, value: Secret(format!("Basic {encoded}")), file: None })
+    Some(format!("Basic {}", BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&login)))))
 }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     as_text,
-    check::{Check, Pattern, RetryPolicy, Target},
+    check::{Check, Pattern, Target},
+    error::ConfigError,
 };
 use crate::{
     api::probe::{PerProbe, Probe},
@@ -84,36 +85,16 @@ impl Container {
         let sources = PerProbe::from_fn(|probe| self.source(probe));
         Policy { limits: self.limits, sources, startup: self.startup_probe }
     }
-
-    pub fn validate(&self) -> Result<(), &'static str> {
-        match (&self.progress, self.limits.stall_timeout) {
-            (Some(_), None) => Err("--progress (progress) needs --stall-timeout (stallTimeout)"),
-            (None, Some(_)) => Err("--stall-timeout (stallTimeout) needs --progress (progress)"),
-            _ => Ok(()),
-        }
-    }
 }
 
 fn connect_to(readiness: &NamedCheck) -> NamedCheck {
-    let Check { target, retry_policy } = &readiness.check;
-    NamedCheck::nth(Probe::Liveness, 0, Target::Tcp(target.address().clone()), *retry_policy)
-}
-
-impl NamedCheck {
-    /// Named `ready`, `ready-2` and so on.
-    pub fn nth(probe: Probe, index: usize, target: Target, retry_policy: RetryPolicy) -> Self {
-        let word = probe.word();
-        let name = if index == 0 { word.to_owned() } else { format!("{word}-{}", index + 1) };
-        Self { name, check: Check { target, retry_policy } }
-    }
+    let target = Target::Tcp(readiness.check.target.address().clone());
+    NamedCheck { name: Probe::Liveness.word().into(), check: Check { target, ..readiness.check } }
 }
 
 /// Kubernetes' rule for a container's name, which also makes it safe in a file name.
-pub fn parse_name(name: &str) -> Result<String, String> {
+pub fn parse_name(name: &str) -> Result<String, ConfigError> {
     let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    if (1..=63).contains(&name.len()) && name.chars().all(is_allowed) {
-        Ok(name.to_owned())
-    } else {
-        Err("a container's name is 1 to 63 lower-case letters, digits and dashes".into())
-    }
+    let is_valid = (1..=63).contains(&name.len()) && name.chars().all(is_allowed);
+    is_valid.then(|| name.to_owned()).ok_or(ConfigError::ContainerName)
 }

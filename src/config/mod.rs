@@ -1,13 +1,27 @@
-//! Raw flags and files in, one validated value out, before anything binds.
+//! What the sidecar is told to do.
+//!
+//! There are two layers. A *spec* is what a person or `inject` writes, with gaps where defaults
+//! apply. Resolving a spec fills the gaps and checks every value, and the rest of the program sees
+//! only the result. All of this happens before anything binds.
+//!
+//! | written as | read by | into the spec | which resolves to |
+//! |---|---|---|---|
+//! | YAML or JSON | `file` | `model::ConfigFile` | a list of `container::Container` |
+//! | flags or annotations | `model::Settings` | `model::ContainerSpec` | `container::Container` |
+//! | a URL, such as `tcp://db:5432` | `check_url` | `check_spec::CheckSpec` | `check::Check` |
+//!
+//! `inject` builds the same specs and serializes them, so it can write nothing that `serve` would
+//! not read. `model.rs` says how to add a setting.
 
 mod as_text;
 pub mod check;
 pub mod check_spec;
 pub mod check_url;
 pub mod container;
+pub mod error;
 pub mod file;
-pub mod flags;
 pub mod input;
+pub mod model;
 pub mod request_target;
 #[cfg(test)]
 mod tests;

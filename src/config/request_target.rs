@@ -6,7 +6,8 @@ use std::borrow::Cow;
 use hyper::http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
-use super::check::REDACTED;
+use super::error::ConfigError;
+use crate::api::text::REDACTED;
 
 /// What Go escapes when it has to spell a path itself.
 #[rustfmt::skip]
@@ -14,11 +15,12 @@ const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b'$').remove(b'&').remove(b'+')
     .remove(b',').remove(b'/').remove(b':').remove(b';').remove(b'=').remove(b'@');
 
-pub fn from_probe_path(text: &str) -> Result<PathAndQuery, String> {
+/// Mirrors `formatURL` in pkg/probe/http/request.go.
+pub fn from_probe_path(text: &str) -> Result<PathAndQuery, ConfigError> {
     // Text that is no URL is taken whole as a path, question mark and all.
     let target = as_url(text).unwrap_or_else(|| escape_path(text.as_bytes()));
     let rooted = if target.starts_with('/') { target } else { format!("/{target}") };
-    rooted.parse().map_err(|error| format!("the path can't be sent: {error}"))
+    Ok(rooted.parse()?)
 }
 
 fn as_url(text: &str) -> Option<String> {

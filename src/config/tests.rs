@@ -1,18 +1,23 @@
-use std::time::Duration;
-
 use super::{
-    check::{RetryPolicy, Target},
+    check::Target,
+    check_spec::CheckDefaults,
     check_url,
     container::Container,
-    file::{self, Defaults},
+    file,
+    model::{ConfigFile, Defaults},
     request_target,
 };
-use crate::{api::probe::Probe, gate::Limits};
+use crate::api::probe::Probe;
 
 fn parse(text: &str) -> Result<Vec<Container>, String> {
-    let retry_policy = RetryPolicy { timeout: Duration::from_millis(900), retries: 3 };
-    let limits = Limits { enforce_after: Some(Duration::from_secs(7)), ..Limits::default() };
-    file::parse(text, &Defaults { app_host: "fd00::7".into(), retry_policy, limits })
+    let check = CheckDefaults { app_host: "fd00::7".into(), ..CheckDefaults::default() };
+    let settings = [("enforce-after".into(), "7s".into())].into();
+    file::parse(text, &Defaults { check, settings }).map_err(|error| error.to_string())
+}
+
+fn target(text: &str) -> Result<Target, String> {
+    let spec = check_url::parse(text).map_err(|error| error.to_string())?;
+    Ok(spec.resolve(&CheckDefaults::default()).unwrap().target)
 }
 
 fn with_check(check: &str) -> String {
@@ -83,13 +88,16 @@ fn an_error_names_the_place_and_the_way_out() {
         ("httpGet: {port: 65536}", "port `65536` is not a number from 1 to 65535"),
         ("exec: {command: [a]}", "`readylatch probe live|ready|startup -- COMMAND`"),
         ("{tcpSocket: {port: 1}, grpc: {port: 1}}", "exactly one of"),
-        ("{tcpSocket: {port: 1}, timeout: 5}", "a duration with a unit"),
+        (
+            "{tcpSocket: {port: 1}, timeout: 5}",
+            "line 5, column 41: expected a duration with a unit",
+        ),
         ("{tcpSocket: {port: 1}, expect: {body: a}}", "`expect` needs httpGet"),
         ("{httpGet: {port: 1}, tls: {serverName: a}}", "`scheme: HTTPS`"),
         ("{httpGet: {port: 1}, expect: {json: {a.b: 1}}}", "write `/a/b`"),
         (
             "{httpGet: {port: 1}, expect: {body: '('}}",
-            "expect.body: not a usable regular expression",
+            "line 5, column 45: not a usable regular expression",
         ),
         ("httpGet: {port: 1, httpHeaders: [{name: A, valueFile: /no/such}]}", "is it mounted"),
     ] {
@@ -133,8 +141,7 @@ fn a_config_that_expands_without_bound_is_refused() {
 #[test]
 fn the_shipped_schema_is_the_one_that_the_types_give() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/config.schema.json");
-    let schema =
-        serde_json::to_string_pretty(&schemars::schema_for!(file::ConfigFile)).unwrap() + "\n";
+    let schema = serde_json::to_string_pretty(&schemars::schema_for!(ConfigFile)).unwrap() + "\n";
     if std::env::var_os("UPDATE_SCHEMA").is_some() {
         std::fs::write(path, &schema).unwrap();
     }
@@ -158,7 +165,7 @@ fn a_check_string_keeps_its_path_and_hides_its_secrets() {
         ("grpc://a:1/b%0A", "grpc://a:1/b\\n"),
         ("tcp://a:80", "tcp://a:80"),
     ] {
-        assert_eq!(check_url::parse(text).unwrap().to_string(), shown);
+        assert_eq!(target(text).unwrap().to_string(), shown);
     }
     for bad in [
         "",
@@ -171,9 +178,9 @@ fn a_check_string_keeps_its_path_and_hides_its_secrets() {
         "http://me:hunter2@a:x",
         "grpc://me:hunter2@a:1",
     ] {
-        assert!(!check_url::parse(bad).unwrap_err().contains("hunter2"), "{bad}");
+        assert!(!target(bad).unwrap_err().contains("hunter2"), "{bad}");
     }
-    assert!(matches!(check_url::parse("h2c://a:1"), Ok(Target::Http(http)) if http.h2c));
+    assert!(matches!(target("h2c://a:1"), Ok(Target::Http(http)) if http.h2c));
 }
 
 #[test]

@@ -1,4 +1,9 @@
-//! Rewrites manifests: `plan` decides, and `yaml` carries the decision over to the text.
+//! `inject` and `eject`: manifests in, manifests out.
+//!
+//! The input is cut into runs of documents (`pieces`), and each document is parsed (`yaml`). The
+//! pod templates in it are found (`workload`), and `plan` turns each into the template that it
+//! should be. `yaml` then edits the original text until it means the new object, so that comments
+//! and layout stay. With `--patch`, `patch` first names what has been removed.
 
 mod patch;
 mod pieces;
@@ -6,29 +11,41 @@ mod plan;
 mod workload;
 mod yaml;
 
-pub use plan::settings::{RawSettings, Settings};
+pub use plan::settings::InjectSettings;
 use serde_json::Value;
+pub use workload::{Action, Job, Note};
 
-use self::yaml::{Documents, ParseError};
+use self::{
+    plan::decision::PlanErrorKind,
+    yaml::parse::{Documents, YamlError},
+};
 use crate::config::input::MIB;
 
 pub const MAX_INPUT_BYTES: u64 = 256 * MIB;
 
-pub struct Job {
-    pub action: Action,
-    pub as_patch: bool,
+#[derive(Debug, thiserror::Error)]
+#[error("document {document}, line {line}: {kind}")]
+pub struct InjectError {
+    document: usize,
+    line: usize,
+    kind: InjectErrorKind,
 }
 
-pub enum Action {
-    Inject(RawSettings),
-    Eject { without_probes: bool },
-}
-
-/// What was done to one workload, or why not.
-pub struct Note {
-    pub text: String,
-    /// It has probes that nobody asked us to leave, and none is fronted.
-    pub is_miss: bool,
+#[derive(Debug, thiserror::Error)]
+enum InjectErrorKind {
+    #[error("a merge key (<<) must be given a map, or a list of maps")]
+    BadMerge,
+    #[error("this is not a Kubernetes object, which is a map with a `kind`")]
+    NotAnObject,
+    #[error(
+        "this YAML can't be edited without changing its meaning; write it plainly first, as \
+             `kubectl create --dry-run=client -o yaml` does"
+    )]
+    NotEditable,
+    #[error(transparent)]
+    Yaml(YamlError),
+    #[error(transparent)]
+    Plan(PlanErrorKind),
 }
 
 #[derive(Default)]
@@ -39,8 +56,7 @@ pub struct Rewritten {
     documents: usize,
 }
 
-/// An error names the document and the line.
-pub fn rewrite(source: &str, job: &Job) -> Result<Rewritten, String> {
+pub fn rewrite(source: &str, job: &Job) -> Result<Rewritten, InjectError> {
     let json_values = pieces::of_json(source);
     let is_json = json_values.is_some();
     let pieces = json_values.unwrap_or_else(|| pieces::of_yaml(source));
@@ -53,12 +69,8 @@ pub fn rewrite(source: &str, job: &Job) -> Result<Rewritten, String> {
     let mut lines = 0;
     for (piece, (part, error)) in pieces.iter().zip(parts) {
         whole.documents += part.documents;
-        if let Some(ParseError { line, message }) = error {
-            return Err(format!(
-                "document {}, line {}: {message}",
-                whole.documents + 1,
-                lines + line
-            ));
+        if let Some((line, kind)) = error {
+            return Err(InjectError { document: whole.documents + 1, line: lines + line, kind });
         }
         lines += piece.matches('\n').count();
         whole.text.push_str(&part.text);
@@ -68,33 +80,25 @@ pub fn rewrite(source: &str, job: &Job) -> Result<Rewritten, String> {
 }
 
 impl Rewritten {
-    fn add(&mut self, source: &str, job: &Job) -> Result<(), ParseError> {
+    /// An error comes with its line within `source`.
+    fn add(&mut self, source: &str, job: &Job) -> Result<(), (usize, InjectErrorKind)> {
         let mut documents = Documents::new(source);
         let mut done = 0;
-        while let Some(document) = documents.next_document()? {
-            let error = |pointer: &str, message: &str| ParseError {
-                line: document.line_of(pointer),
-                message: message.into(),
-            };
-            let mut object = document.value().ok_or_else(|| {
-                error("", "a merge key (<<) must be given a map, or a list of maps")
-            })?;
+        while let Some(document) =
+            documents.next_document().map_err(|(line, e)| (line, InjectErrorKind::Yaml(e)))?
+        {
+            let whole = |kind| (document.line_of(""), kind);
+            let mut object = document.value().ok_or_else(|| whole(InjectErrorKind::BadMerge))?;
             if !matches!(object, Value::Object(_) | Value::Null) {
-                return Err(error(
-                    "",
-                    "this is not a Kubernetes object, which is a map with a `kind`",
-                ));
+                return Err(whole(InjectErrorKind::NotAnObject));
             }
             let is_changed =
                 workload::rewrite(&mut object, &Default::default(), job, &mut self.notes)
-                    .map_err(|problem| error(&problem.pointer, &problem.message))?;
+                    .map_err(|e| (document.line_of(&e.pointer), InjectErrorKind::Plan(e.kind)))?;
             if is_changed {
-                let advice = "this YAML can't be edited without changing its meaning; \
-                              write it plainly first, as `kubectl create --dry-run=client -o yaml` does";
+                let text = document.rewrite(&object, self.is_json);
                 self.text.push_str(source.get(done..document.range.start).unwrap_or_default());
-                self.text.push_str(
-                    &document.rewrite(&object, self.is_json).ok_or_else(|| error("", advice))?,
-                );
+                self.text.push_str(&text.ok_or_else(|| whole(InjectErrorKind::NotEditable))?);
                 done = document.range.end;
             }
             self.documents += 1;

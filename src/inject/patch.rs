@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::plan::Get;
+use super::plan::json::Get;
 
 /// Adds to `new` a null for each field of `old` that it lacks, and a directive for each item.
 pub fn name_removals(old: &Value, new: &mut Value) {

@@ -3,13 +3,33 @@
 use serde_json::Value;
 
 use super::{
-    Action, Job, Note, patch,
+    patch,
     plan::{
-        self, Decision, Get, PlanError,
-        settings::{ANNOTATION_PREFIX, RawSettings, Settings},
+        self,
+        decision::{Decision, PlanError, PlanErrorKind},
+        json::Get,
+        pod::has_probes,
+        settings::{ANNOTATION_PREFIX, InjectSettings},
     },
 };
-use crate::api::text;
+use crate::{api::text, config::model::RawSettings};
+
+pub struct Job {
+    pub action: Action,
+    pub as_patch: bool,
+}
+
+pub enum Action {
+    Inject(RawSettings),
+    Eject { without_probes: bool },
+}
+
+/// What was done to one workload, or why not.
+pub struct Note {
+    pub text: String,
+    /// It has probes that nobody asked us to leave, and none is fronted.
+    pub is_miss: bool,
+}
 
 const TEMPLATE: &str = "/spec/template";
 
@@ -34,7 +54,7 @@ pub struct Type {
     kind: String,
 }
 
-/// Changes the object in place, and says whether it did. Pointers in problems start at the object.
+/// Changes the object in place, and says whether it did. An error's pointer starts at the object.
 pub fn rewrite(
     object: &mut Value,
     list: &Type,
@@ -55,7 +75,7 @@ pub fn rewrite(
         |text: String, is_miss| notes.push(Note { text: format!("{subject}: {text}"), is_miss });
     let Some(pointer) = template_pointer(&api_version, &kind) else {
         if matches!(job.action, Action::Inject(_))
-            && object.pointer(TEMPLATE).is_some_and(plan::has_probes)
+            && object.pointer(TEMPLATE).is_some_and(has_probes)
         {
             note("left alone: inject does not know this apiVersion and kind".into(), true);
         }
@@ -66,9 +86,7 @@ pub fn rewrite(
         note("left alone: it has no pod template".into(), false);
         return Ok(false);
     };
-    let in_template = |problem: PlanError| {
-        PlanError::new(format!("{pointer}{}", problem.pointer), problem.message)
-    };
+    let in_template = |error: PlanError| error.below(pointer);
     let decision = match &job.action {
         Action::Inject(flags) => annotations(object, pointer)
             .and_then(|own| plan::inject(template, flags, &own).map_err(in_template)),
@@ -76,9 +94,10 @@ pub fn rewrite(
             plan::eject(template, *without_probes).map_err(in_template)
         }
     };
-    let (mut changed, summary) = match decision
-        .map_err(|p| PlanError::new(p.pointer, format!("{subject}: {}", p.message)))?
-    {
+    let in_workload = |PlanError { pointer, kind }| {
+        PlanErrorKind::In { workload: subject.clone(), source: kind.into() }.at(pointer)
+    };
+    let (mut changed, summary) = match decision.map_err(in_workload)? {
         Decision::Change { template, summary } => (template, summary),
         Decision::Leave { why, is_miss } => {
             note(format!("left alone: {why}"), is_miss);
@@ -135,7 +154,7 @@ fn rewrite_list(
         list.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten().enumerate()
     {
         is_changed |= rewrite(item, of, job, notes)
-            .map_err(|p| PlanError::new(format!("/items/{index}{}", p.pointer), p.message))?;
+            .map_err(|error| error.below(&format!("/items/{index}")))?;
     }
     Ok(is_changed)
 }
@@ -150,7 +169,7 @@ fn annotations(object: &Value, template: &str) -> Result<RawSettings, PlanError>
     Ok(all)
 }
 
-fn settings(map: &Value, prefix: &str, at: &str) -> Result<RawSettings, PlanError> {
+fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, PlanError> {
     let ours = map
         .as_object()
         .into_iter()
@@ -159,12 +178,10 @@ fn settings(map: &Value, prefix: &str, at: &str) -> Result<RawSettings, PlanErro
     let checked = ours.map(|(full_key, key, value)| {
         let setting =
             (key.to_owned(), value.as_str().map_or_else(|| value.to_string(), str::to_owned));
-        match Settings::read(&RawSettings::from([setting.clone()])) {
+        match InjectSettings::read(&RawSettings::from([setting.clone()])) {
             Ok(_) => Ok(setting),
-            Err(error) => Err(PlanError::new(
-                format!("{at}/{}", full_key.replace('/', "~1")),
-                format!("{prefix}{error}"),
-            )),
+            Err(error) => Err(PlanErrorKind::Setting(prefix, error)
+                .at(format!("{at}/{}", full_key.replace('/', "~1")))),
         }
     });
     checked.collect()

@@ -81,7 +81,7 @@ pub async fn poststart(context: RequestContext, headers: HeaderMap) -> Result<Re
         let (reason, why) = match duration::parse_positive(pause) {
             Ok(span) if origin.caller.has_control => return Some(span),
             Ok(_) => (RefusalReason::Forbidden, "the token allows no pause".into()),
-            Err(error) => (RefusalReason::BadRequest, error),
+            Err(error) => (RefusalReason::BadRequest, error.to_string()),
         };
         server.refusals.record(
             origin,

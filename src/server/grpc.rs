@@ -72,7 +72,7 @@ impl Health for Service {
             .server
             .sidecar
             .find(container)
-            .map_err(|error| not_found(RefusalReason::UnknownContainer, error))?;
+            .map_err(|error| not_found(RefusalReason::UnknownContainer, error.to_string()))?;
         let verdict = monitor.probe(probe, Cutoff::Never).await;
         match verdict.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.

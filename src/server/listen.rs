@@ -14,7 +14,9 @@ use tokio::{
     sync::mpsc::UnboundedReceiver,
 };
 
-use super::{AppState, access::Caller, connection, limiter::ConnectionLimiter, routes};
+use super::{
+    AppState, access::Caller, connection, error::ServeError, limiter::ConnectionLimiter, routes,
+};
 use crate::{config::Listen, state::Folder};
 
 const BACKLOG: i32 = 4096;
@@ -25,12 +27,15 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub fn bind(listen: Listen, folder: Option<&Folder>) -> Result<Self, String> {
-        Ok(Self { port: bind_port(listen)?, socket: folder.map(bind_socket).transpose()? })
+    pub fn bind(listen: Listen, folder: Option<&Folder>) -> Result<Self, ServeError> {
+        let claim = |folder: &Folder| {
+            folder.claim().map_err(|e| ServeError::StateFolder(folder.0.clone(), e))
+        };
+        Ok(Self { port: bind_port(listen)?, socket: folder.map(claim).transpose()? })
     }
 }
 
-fn bind_port(listen: Listen) -> Result<net::TcpListener, String> {
+fn bind_port(listen: Listen) -> Result<net::TcpListener, ServeError> {
     let (bound, shown) = match listen {
         Listen::On(address) => (bind_to(address), address.to_string()),
         Listen::EveryAddress(port) => {
@@ -42,7 +47,7 @@ fn bind_port(listen: Listen) -> Result<net::TcpListener, String> {
             (bound, format!("port {port}"))
         }
     };
-    bound.map_err(|error| format!("can't listen on {shown}: {error}; choose another with --listen"))
+    bound.map_err(|error| ServeError::Bind(shown, error))
 }
 
 fn bind_to(address: SocketAddr) -> io::Result<net::TcpListener> {
@@ -58,15 +63,6 @@ fn bind_to(address: SocketAddr) -> io::Result<net::TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())
-}
-
-fn bind_socket(folder: &Folder) -> Result<unix::net::UnixListener, String> {
-    folder.claim().map_err(|error| {
-        format!(
-            "--state-dir {}: {error}; give a writable folder of this sidecar's own",
-            folder.0.display()
-        )
-    })
 }
 
 pub fn register_socket(listener: unix::net::UnixListener) -> io::Result<UnixListener> {

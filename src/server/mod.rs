@@ -3,6 +3,7 @@
 mod access;
 mod connection;
 mod control;
+mod error;
 mod grpc;
 mod limiter;
 mod listen;
@@ -22,6 +23,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+pub use self::error::ServeError;
 use self::{
     limiter::ConnectionLimiter, listen::Listeners, refusal::Refusals, repair::Repairer,
     signals::Signals, supervise::Supervisor,
@@ -51,21 +53,16 @@ struct AppState {
     supervisor: Option<Supervisor>,
 }
 
-pub async fn serve(config: Config) -> Result<(), String> {
+pub async fn serve(config: Config) -> Result<(), ServeError> {
     // First of all: PID 1 has no default action, so an earlier SIGTERM would be lost.
-    let signals =
-        Signals::listen().map_err(|error| format!("can't listen for signals: {error}"))?;
-    let attached =
-        Supervisor::attach().map_err(|error| format!("can't reach the supervisor: {error}"))?;
+    let signals = Signals::listen()?;
+    let attached = Supervisor::attach().map_err(ServeError::Attach)?;
     if let Some((supervisor, listeners, start)) = attached {
         return serve_on(listeners, config, start, Some(supervisor), signals).await;
     }
     // Before listening, because `wait` then lets the app start, and its hook is this binary.
     if let Some(folder) = &config.install_to {
-        let unusable = |error| {
-            format!("--install-to {}: {error}; mount a writable emptyDir there", folder.display())
-        };
-        install::install_to(folder).map_err(unusable)?;
+        install::install_to(folder).map_err(|error| ServeError::Install(folder.clone(), error))?;
     }
     let listeners = Listeners::bind(config.listen, config.state_dir.clone().map(Folder).as_ref())?;
     if config.supervise {
@@ -80,12 +77,10 @@ async fn serve_on(
     start: StartReason,
     supervisor: Option<Supervisor>,
     mut signals: Signals,
-) -> Result<(), String> {
-    let cannot_listen = |error| format!("can't listen: {error}");
-    let port = TcpListener::from_std(listeners.port).map_err(cannot_listen)?;
-    let socket =
-        listeners.socket.map(listen::register_socket).transpose().map_err(cannot_listen)?;
-    let address = port.local_addr().map_err(cannot_listen)?;
+) -> Result<(), ServeError> {
+    let port = TcpListener::from_std(listeners.port)?;
+    let socket = listeners.socket.map(listen::register_socket).transpose()?;
+    let address = port.local_addr()?;
     tracing::info!(%address, version = VERSION, "listening");
     warn_of_missing_limits(&config.containers);
     if socket.is_none() && !config.access.loopback_control && config.access.hook_token.is_none() {
@@ -93,8 +88,7 @@ async fn serve_on(
     }
     let folder = config.state_dir.map(Folder);
     let (repairer, new_sockets) = Repairer::new(folder.clone(), config.install_to, start);
-    let sidecar = Sidecar::start(config.containers, config.reuse_for, folder, start)
-        .map_err(|error| error.to_string())?;
+    let sidecar = Sidecar::start(config.containers, config.reuse_for, folder, start)?;
     let server = Arc::new(AppState {
         refusals: Refusals::new(sidecar.metrics.clone()),
         sidecar,
@@ -120,7 +114,7 @@ async fn serve_on(
         }
     };
     tokio::select! {
-        () = is_orphaned => return Err("the supervising process has gone".into()),
+        () = is_orphaned => return Err(ServeError::Orphaned),
         signal = signals.next() => if let (Signal::TERM, Some(bound)) = (signal, config.outlast_app) {
             tracing::info!("told to stop; serving until the app has closed its ports, for {} at most", rough(bound));
             timeout(bound, app_has_gone(&server.sidecar)).await.ok();

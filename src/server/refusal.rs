@@ -81,9 +81,9 @@ impl Refusals {
         &self,
         origin: &Origin,
         reason: RefusalReason,
-        message: impl Into<String>,
+        message: impl ToString,
     ) -> Response {
-        let message = message.into();
+        let message = message.to_string();
         self.record(origin, reason, &message);
         let code = match reason {
             RefusalReason::Forbidden | RefusalReason::BadToken => StatusCode::FORBIDDEN,

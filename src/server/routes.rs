@@ -118,7 +118,7 @@ impl FromRequestParts<Arc<AppState>> for RequestContext {
 }
 
 impl RequestContext {
-    pub fn refuse(&self, reason: RefusalReason, message: impl Into<String>) -> Rejection {
+    pub fn refuse(&self, reason: RefusalReason, message: impl ToString) -> Rejection {
         Rejection(Box::new(self.server.refusals.refuse(&self.origin, reason, message)))
     }
 

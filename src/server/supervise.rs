@@ -31,7 +31,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{listen::Listeners, signals::Signals};
+use super::{error::ServeError, listen::Listeners, signals::Signals};
 use crate::sidecar::StartReason;
 
 const WORKER_VARIABLE: &str = "READYLATCH_IS_WORKER";
@@ -41,8 +41,8 @@ const MAX_FAILED_STARTS: u32 = 10;
 const PAUSE_AFTER_FAILED_START: Duration = Duration::from_millis(20);
 
 /// Returns when the worker has been told to stop, and has.
-pub async fn supervise(listeners: &Listeners, mut signals: Signals) -> Result<(), String> {
-    let program = std::env::current_exe().map_err(|error| format!("--supervise: {error}"))?;
+pub async fn supervise(listeners: &Listeners, mut signals: Signals) -> Result<(), ServeError> {
+    let program = std::env::current_exe()?;
     let (mut start, mut failed_starts) = (StartReason::Container, 0);
     loop {
         let started = Instant::now();
@@ -54,10 +54,7 @@ pub async fn supervise(listeners: &Listeners, mut signals: Signals) -> Result<()
         let has_started = has_served || started.elapsed() >= START_TIME;
         failed_starts = if has_started { 0 } else { failed_starts + 1 };
         if failed_starts == MAX_FAILED_STARTS {
-            return Err(format!(
-                "giving up: the serving process failed to start {failed_starts} times in a row, \
-                 and the last one {why}"
-            ));
+            return Err(ServeError::WorkerKeepsFailing { times: failed_starts, last: why });
         }
         tracing::error!("the serving process {why}; starting another");
         if !has_started {

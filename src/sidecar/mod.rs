@@ -43,6 +43,14 @@ pub struct Sidecar {
     stray_messages: Mutex<HashSet<OsString>>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum UnknownContainer {
+    #[error("no container is named `{name}`; this sidecar watches: {known}")]
+    NoSuchName { name: String, known: String },
+    #[error("name a container with ?container= or --container; this sidecar watches: {known}")]
+    NotNamed { known: String },
+}
+
 impl Sidecar {
     pub fn start(
         containers: Vec<Container>,
@@ -96,17 +104,20 @@ impl Sidecar {
         futures_util::future::join_all(repairs).await;
     }
 
-    pub fn find(&self, name: Option<&str>) -> Result<&Arc<ContainerMonitor>, String> {
+    pub fn find(&self, name: Option<&str>) -> Result<&Arc<ContainerMonitor>, UnknownContainer> {
         let found = match (name, self.containers.as_slice()) {
             (None, [only]) => Some(only),
             (None, _) => None,
             (Some(name), all) => all.iter().find(|monitor| monitor.name() == name),
         };
         found.ok_or_else(|| {
-            let known = self.containers.iter().map(|monitor| monitor.name()).collect::<Vec<_>>().join(", ");
+            let known =
+                self.containers.iter().map(|monitor| monitor.name()).collect::<Vec<_>>().join(", ");
             match name {
-                Some(name) => format!("no container is named `{}`; this sidecar watches: {known}", text::one_line(name, 63)),
-                None => format!("name a container with ?container= or --container; this sidecar watches: {known}"),
+                Some(name) => {
+                    UnknownContainer::NoSuchName { name: text::one_line(name, 63), known }
+                }
+                None => UnknownContainer::NotNamed { known },
             }
         })
     }

@@ -27,7 +27,10 @@ const CHECK_WAIT: Duration = Duration::from_secs(2);
 type Fresh = PerProbe<Option<Results>>;
 
 impl Sidecar {
-    pub async fn status(&self, container: Option<&str>) -> Result<SidecarStatus, String> {
+    pub async fn status(
+        &self,
+        container: Option<&str>,
+    ) -> Result<SidecarStatus, super::UnknownContainer> {
         let chosen = match container {
             Some(_) => std::slice::from_ref(self.find(container)?),
             None => &self.containers,

@@ -13,11 +13,7 @@ use crate::{
         probe::{PerProbe, Probe},
         report::Status,
     },
-    config::{
-        check::RetryPolicy,
-        container::Container,
-        file::{self, Defaults},
-    },
+    config::{container::Container, file, model::Defaults},
     gate::{
         Basis, Fault, Finding, Findings, Gate, Limits, MonotonicMs, OverrideKind, Request, Step,
         Ticket, Work,
@@ -105,13 +101,10 @@ impl Sidecar {
         let container = &pod["spec"]["initContainers"][0];
         let mut variables = container["env"].as_array()?.iter();
         let text = &variables.find(|env| env["name"] == "READYLATCH_CONFIG_INLINE")?["value"];
-        let enforce_after = after("--enforce-after", &words(&container["args"]))
-            .and_then(|limit| duration::parse_or_never(limit).unwrap().0);
-        let defaults = Defaults {
-            app_host: "127.0.0.1".into(),
-            retry_policy: RetryPolicy { timeout: Duration::from_secs(1), retries: 0 },
-            limits: Limits { enforce_after, ..Limits::default() },
-        };
+        let limit = after("--enforce-after", &words(&container["args"]));
+        let settings =
+            limit.map(|limit| ("enforce-after".into(), limit.into())).into_iter().collect();
+        let defaults = Defaults { settings, ..Defaults::default() };
         let config = file::parse(text.as_str()?, &defaults).unwrap().remove(0);
         let checks = PerProbe::from_fn(|probe| {
             let check = config.checks_for(probe).pop()?.check;

@@ -11,7 +11,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::Folder;
 use crate::{
-    config::{container::Container, input},
+    config::{
+        container::Container,
+        input::{self, InputError},
+    },
     gate::{Gate, Limits},
 };
 
@@ -50,31 +53,43 @@ struct SavedChecks<C> {
     container: C,
 }
 
+/// Why a saved file is of no use.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("it is not a file")]
+    NotAFile,
+    #[error("it is unreadable: {0}")]
+    Malformed(#[from] serde_json::Error),
+    #[error("it has format {0}, and this release reads {FORMAT_VERSION}")]
+    UnknownFormat(u32),
+    #[error("it is from another boot of the node")]
+    OtherBoot,
+    #[error(transparent)]
+    Input(#[from] InputError),
+}
+
 /// `None` if there is no such file.
-pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, String> {
+pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, LoadError> {
     match path.metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         // Opening a pipe would block for good.
-        Ok(metadata) if !metadata.is_file() => Err("it is not a file".into()),
+        Ok(metadata) if !metadata.is_file() => Err(LoadError::NotAFile),
         _ => decode(&input::read_file(path, MAX_BYTES)?).map(Some),
     }
 }
 
-fn decode<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+fn decode<T: DeserializeOwned>(text: &str) -> Result<T, LoadError> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,
         boot_id: String,
     }
-    let unreadable = |error| format!("it is unreadable: {error}");
-    match serde_json::from_str(text).map_err(unreadable)? {
+    match serde_json::from_str(text)? {
         Header { version, .. } if version != FORMAT_VERSION => {
-            Err(format!("it has format {version}, and this release reads {FORMAT_VERSION}"))
+            Err(LoadError::UnknownFormat(version))
         }
-        Header { boot_id, .. } if boot_id != *BOOT_ID => {
-            Err("it is from another boot of the node".into())
-        }
-        _ => serde_json::from_str(text).map_err(unreadable),
+        Header { boot_id, .. } if boot_id != *BOOT_ID => Err(LoadError::OtherBoot),
+        _ => Ok(serde_json::from_str(text)?),
     }
 }
 
@@ -97,7 +112,10 @@ impl Folder {
         self.0.join(format!("{container}{SUFFIX}"))
     }
 
-    pub fn load<N: DeserializeOwned>(&self, container: &str) -> Result<Option<Saved<N>>, String> {
+    pub fn load<N: DeserializeOwned>(
+        &self,
+        container: &str,
+    ) -> Result<Option<Saved<N>>, LoadError> {
         read(&self.gate_file(container))
     }
 

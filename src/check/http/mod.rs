@@ -60,14 +60,13 @@ pub(super) async fn attempt(check: &Http, deadline: Deadline<'_>) -> Attempt {
 
 /// Calls an app's own httpGet postStart hook as the kubelet does: no timeout, any status will do,
 /// and an HTTPS hook that meets plain HTTP is sent again, without its credentials.
-pub fn call_hook(hook: &Http) -> Result<(), String> {
-    let called = runtime::block_on(call_hook_in_full(hook)).unwrap_or_else(|no_event_loop| {
+pub fn call_hook(hook: &Http) -> Result<(), CheckError> {
+    runtime::block_on(call_hook_in_full(hook)).unwrap_or_else(|no_event_loop| {
         if hook.location.https {
             return Err(CheckError::ours(no_event_loop));
         }
         runtime::block_on_without_io(call_hook_once(hook)).map_err(CheckError::ours)?
-    });
-    called.map_err(|error| format!("GET {} {error}", hook.location))
+    })
 }
 
 /// For a container whose seccomp profile allows no event loop. It follows no redirect.

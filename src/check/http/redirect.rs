@@ -82,7 +82,7 @@ fn follow(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable> 
     let leaves_tls = from.https && !location.https;
     let referer = HeaderValue::from_bytes(from.url().as_bytes()).ok().filter(|_| !leaves_tls);
     let login = match authority {
-        Some(_) => check_url::basic_login(&url).and_then(|login| login.value.0.parse().ok()),
+        Some(_) => check_url::basic_login(&url).and_then(|login| login.parse().ok()),
         None => find(&sent.from_redirect, &AUTHORIZATION),
     };
     let added = [(REFERER, referer), (AUTHORIZATION, login)].into_iter();

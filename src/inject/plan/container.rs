@@ -1,19 +1,25 @@
 //! One of the app's containers: which of its probes we front, and its postStart hook.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::{
-    FOLDER, Get, NAME, PlanError,
+    decision::{PlanError, PlanErrorKind},
     image::Image,
-    json::{Object, items, object_at, open_list, open_map},
+    json::{Get, items, object_at, open, open_list, open_map},
+    pod::{FOLDER, NAME, is_probed, pod_ip_variable, probe_field},
     probe::{self, Handler, OriginalProbe, Route, THRESHOLD, Timing},
     record::{ContainerRecord, Record},
-    settings::{Policy, Settings, Style},
+    settings::{InjectSettings, Style},
     startup::{self, Fronted, Placement, Startup},
 };
-use crate::api::{
-    duration::exact,
-    probe::{PerProbe, Probe},
+use crate::{
+    api::probe::{PerProbe, Probe},
+    config::{
+        check_spec::DurationSpec,
+        model::{ContainerSpec, unplaced},
+    },
 };
 
 /// How the hook learns the pod's address, for an httpGet hook of the app's own.
@@ -28,21 +34,20 @@ pub struct GatedContainer {
     styles: PerProbe<Option<Style>>,
     startup: Option<Startup>,
     was_given_a_limit: bool,
-    pub policy: Policy,
+    /// What the settings say. [`GatedContainer::config`] adds what the probes say.
+    pub spec: ContainerSpec,
 }
 
 /// `notes` gets a line for each probe that can't be fronted.
 pub fn choose(
     pod: &Value,
-    settings: &Settings,
+    settings: &InjectSettings,
     image: &Image,
     notes: &mut Vec<String>,
 ) -> Result<Vec<GatedContainer>, PlanError> {
     for sidecar in items(pod.at("spec").at("initContainers")) {
         let name = sidecar.at("name").as_str().unwrap_or_default();
-        if settings.chooses_container(name)
-            && Probe::ALL.iter().any(|probe| sidecar.at(probe::field(*probe)).is_object())
-        {
+        if settings.chooses_container(name) && is_probed(sidecar) {
             notes.push(format!(
                 "init container {name} starts before us, so it keeps its own probes"
             ));
@@ -51,25 +56,21 @@ pub fn choose(
     let mut gated = Vec::new();
     for (index, container) in items(pod.at("spec").at("containers")).enumerate() {
         let at = format!("/spec/containers/{index}");
-        let name = container
-            .at("name")
-            .as_str()
-            .ok_or_else(|| PlanError::new(&at, "a container needs a name"))?;
+        let name =
+            container.at("name").as_str().ok_or_else(|| PlanErrorKind::UnnamedContainer.at(&at))?;
         if gated.iter().any(|earlier: &GatedContainer| earlier.name == name) {
-            return Err(PlanError::new(at, format!("two containers are named `{name}`")));
+            return Err(PlanErrorKind::DuplicateContainer(name.into()).at(at));
         }
         if settings.chooses_container(name) {
             gated.extend(GatedContainer::read(container, name, at, settings, image, notes)?);
         }
     }
     // One app's progress says nothing about another's, which would be killed for standing still.
-    let inheritors = gated.iter().filter(|gated| settings.inherits_progress(&gated.name));
-    if inheritors.count() > 1 {
-        let advice = "say whose progress it is, with the annotations readylatch/progress.NAME and readylatch/stall-timeout.NAME";
-        return Err(PlanError::new(
-            "/spec/containers",
-            format!("several containers have probes; {advice}"),
-        ));
+    let inherits_progress = |gated: &&GatedContainer| {
+        gated.spec.progress.is_some() && settings.own(&gated.name, "progress").is_none()
+    };
+    if gated.iter().filter(inherits_progress).count() > 1 {
+        return Err(PlanErrorKind::AmbiguousProgress.at("/spec/containers"));
     }
     Ok(gated)
 }
@@ -79,7 +80,7 @@ impl GatedContainer {
         container: &Value,
         name: &str,
         at: String,
-        settings: &Settings,
+        settings: &InjectSettings,
         image: &Image,
         notes: &mut Vec<String>,
     ) -> Result<Option<Self>, PlanError> {
@@ -89,7 +90,7 @@ impl GatedContainer {
             originals[probe] = OriginalProbe::read(container, probe, &at)?;
             match originals[probe].as_ref().filter(|_| settings.chooses_probe(probe)) {
                 Some(OriginalProbe { handler: Handler::OtherHost, .. }) => {
-                    notes.push(format!("{name}'s {} has a host, so it stays", probe::field(probe)))
+                    notes.push(format!("{name}'s {} has a host, so it stays", probe_field(probe)))
                 }
                 Some(original) => styles[probe] = Some(original.style(settings.styles[probe])),
                 None => {}
@@ -98,13 +99,14 @@ impl GatedContainer {
         if styles == PerProbe::default() {
             return Ok(None);
         }
-        let mut policy = settings.policy(name);
-        let was_given_a_limit = policy.has_limit();
+        let mut spec =
+            settings.container_spec(name).map_err(|e| PlanErrorKind::Config(e).at(&at))?;
+        let was_given_a_limit = startup::has_limit(&spec);
         let fronted = Fronted {
             probes: PerProbe::from_fn(|probe| styles[probe].is_some()),
             knows_startup_timing: !image.is_release_0_1,
         };
-        let startup = startup::plan(&originals, &fronted, &mut policy);
+        let startup = startup::plan(&originals, &fronted, &mut spec);
         Ok(Some(Self {
             name: name.into(),
             at,
@@ -112,7 +114,7 @@ impl GatedContainer {
             styles,
             startup,
             was_given_a_limit,
-            policy,
+            spec,
         }))
     }
 
@@ -130,37 +132,28 @@ impl GatedContainer {
     }
 
     /// Its part of the sidecar's config.
-    pub fn config(&self, image: &Image) -> Object {
-        let mut config = Object::new();
-        for probe in Probe::ALL.into_iter().filter(|probe| self.tells_gate_of(*probe)) {
-            let (key, value) = match (self.originals[probe].as_ref().map(|n| &n.handler), probe) {
-                (Some(Handler::App { check, .. }), _) => (probe.into_str(), json!([check])),
-                _ if self.styles[probe].is_none() => continue,
-                (_, Probe::Readiness) => ("execReadiness", true.into()),
-                (_, Probe::Startup) if !image.is_release_0_1 => ("execStartup", true.into()),
-                _ => continue,
-            };
-            config.insert(key.into(), value);
-        }
-        if let Some(Timing { delay, period, .. }) = self.moved_startup() {
-            if delay > 0 {
-                config.insert("startupDelay".into(), format!("{delay}s").into());
+    pub fn config(&self, image: &Image) -> ContainerSpec {
+        let handler = |probe| self.originals[probe].as_ref().map(|original| &original.handler);
+        let checks = |probe| match handler(probe) {
+            Some(Handler::App { check, .. }) if self.tells_gate_of(probe) => {
+                Some(vec![unplaced(*check.clone())])
             }
-            config.insert("startupPeriod".into(), format!("{period}s").into());
+            _ => None,
+        };
+        let is_wrapped = |probe| {
+            self.styles[probe].is_some() && matches!(handler(probe), Some(Handler::Command(_)))
+        };
+        let seconds = |count| (count > 0).then_some(DurationSpec(Duration::from_secs(count)));
+        ContainerSpec {
+            startup: checks(Probe::Startup),
+            exec_startup: (is_wrapped(Probe::Startup) && !image.is_release_0_1).then_some(true),
+            readiness: checks(Probe::Readiness),
+            exec_readiness: is_wrapped(Probe::Readiness).then_some(true),
+            liveness: checks(Probe::Liveness),
+            startup_delay: self.moved_startup().and_then(|timing| seconds(timing.delay)),
+            startup_period: self.moved_startup().and_then(|timing| seconds(timing.period)),
+            ..self.spec.clone()
         }
-        let Policy { startup_deadline, stall_timeout, progress, progress_pattern, .. } =
-            self.policy.clone();
-        let mut progress = progress;
-        if let (Some(Value::Object(progress)), Some(pattern)) = (&mut progress, progress_pattern) {
-            progress.insert("pattern".into(), pattern.into());
-        }
-        let limits = [
-            ("startupDeadline", startup_deadline.map(|limit| exact(limit).into())),
-            ("progress", progress),
-            ("stallTimeout", stall_timeout.map(|limit| exact(limit).into())),
-        ];
-        config.extend(limits.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
-        config
     }
 
     /// A probe that we don't front is in the config too, since it still tells when the app has
@@ -177,26 +170,23 @@ impl GatedContainer {
         }
     }
 
-    pub fn enforce_after(&self) -> Option<String> {
-        self.policy.enforce_after.map(|limit| limit.0.map_or("never".into(), exact))
+    /// The fronted probes that the kubelet will still send.
+    fn sent_probes(&self) -> impl Iterator<Item = (Probe, Style)> {
+        let has_moved = |probe| probe == Probe::Startup && self.moved_startup().is_some();
+        let sent = Probe::ALL.into_iter().filter(move |probe| !has_moved(*probe));
+        sent.filter_map(|probe| Some((probe, self.styles[probe]?)))
     }
 
     pub fn summary(&self) -> String {
-        let fronted = Probe::ALL
-            .into_iter()
-            .filter(|probe| !(*probe == Probe::Startup && self.moved_startup().is_some()));
-        let mut facts: Vec<_> = fronted
-            .filter_map(|probe| Some(format!("{probe} by {}", self.styles[probe]?)))
-            .collect();
-        facts.extend(self.enforce_after().map(|limit| format!("--enforce-after {limit}")));
-        facts.extend(
-            self.policy
-                .startup_deadline
-                .map(|limit| format!("--startup-deadline {}", exact(limit))),
-        );
-        facts.extend(
-            self.policy.stall_timeout.map(|limit| format!("--stall-timeout {}", exact(limit))),
-        );
+        let mut facts =
+            Vec::from_iter(self.sent_probes().map(|(probe, style)| format!("{probe} by {style}")));
+        for (flag, limit) in [
+            ("--enforce-after", self.spec.enforce_after),
+            ("--startup-deadline", self.spec.startup_deadline),
+            ("--stall-timeout", self.spec.stall_timeout),
+        ] {
+            facts.extend(limit.map(|limit| format!("{flag} {}", String::from(limit))));
+        }
         if self.was_given_a_limit && self.styles.liveness.is_none() && self.styles.startup.is_none()
         {
             facts.push("but no limit can act, since no liveness probe asks the gate".into());
@@ -207,25 +197,21 @@ impl GatedContainer {
                     .into(),
             );
         }
-        facts.extend(self.startup.map(|startup| startup.describe(&self.policy)));
+        facts.extend(self.startup.map(|startup| startup.describe(self.spec.limits())));
         format!("{} ({})", self.name, facts.join(", "))
     }
 
     /// The gate checks the app only when a probe comes, so until then it can't see it ready.
     fn misses_deadline_unasked(&self) -> bool {
-        let fronted = Probe::ALL.into_iter().filter(|probe| match probe {
-            Probe::Startup if self.moved_startup().is_some() => false,
-            _ => self.styles[*probe].is_some(),
-        });
-        let first =
-            fronted.filter_map(|probe| Some(self.originals[probe].as_ref()?.timing.delay)).min();
-        self.policy.startup_deadline.is_some_and(|limit| Some(limit.as_secs()) <= first)
+        let originals = self.sent_probes().filter_map(|(probe, _)| self.originals[probe].as_ref());
+        let first = originals.map(|original| original.timing.delay).min();
+        self.spec.limits().startup_deadline.is_some_and(|limit| Some(limit.as_secs()) <= first)
     }
 
     pub fn rewire(
         &self,
         pod: &mut Value,
-        settings: &Settings,
+        settings: &InjectSettings,
         is_one_of_several: bool,
         record: &mut Record,
     ) -> Result<(), PlanError> {
@@ -236,7 +222,7 @@ impl GatedContainer {
             let (Some(original), Some(style)) = (&self.originals[probe], self.styles[probe]) else {
                 continue;
             };
-            let field = probe::field(probe);
+            let field = probe_field(probe);
             let placement =
                 self.startup.filter(|_| probe == Probe::Startup).map(|startup| startup.placement);
             if placement == Some(Placement::Moves) {
@@ -280,7 +266,8 @@ impl GatedContainer {
         let mut command = route.command(&["poststart"]);
         let mut hook = json!({"exec": {}});
         let mut needs_pod_address = false;
-        // Unlike a probe's command, a hook's has no `$(NAME)` expanded.
+        // Unlike a probe's command, a hook's has no `$(NAME)` expanded (`Run` in
+        // pkg/kubelet/lifecycle/handlers.go).
         if let Some(own) = theirs.at("exec").at("command").as_array() {
             command.push("--".into());
             command.extend(own.iter().cloned());
@@ -295,10 +282,7 @@ impl GatedContainer {
                 json!({"sleep": {"seconds": seconds}}).to_string().into(),
             ]);
         } else if !theirs.is_null() {
-            return Err(PlanError::new(
-                at,
-                "the kubelet can only run an exec, httpGet or sleep hook; mend or remove this one",
-            ));
+            return Err(PlanErrorKind::UnknownHook.at(at));
         }
         was.post_start = Some(theirs.clone())
             .filter(|theirs| !theirs.is_null() && !theirs.at("exec").at("command").is_array());
@@ -306,10 +290,10 @@ impl GatedContainer {
 
         let container = object_at(pod, &self.at)?;
         let lifecycle = open_map(container, &self.at, "lifecycle", &mut was.blanks)?;
-        *super::json::open(lifecycle, "postStart", Value::Null, &mut was.blanks) = hook;
+        *open(lifecycle, "postStart", Value::Null, &mut was.blanks) = hook;
         if needs_pod_address {
             open_list(container, &self.at, "env", &mut was.blanks)?
-                .push(super::sidecar::pod_address(APP_HOST_VARIABLE));
+                .push(pod_ip_variable(APP_HOST_VARIABLE));
             was.added_app_host = true;
         }
         Ok(())

@@ -3,18 +3,19 @@
 use serde_json::Value;
 
 use super::{
-    CONTAINER_LISTS, Decision, Get, NAME, PlanError,
     container::APP_HOST_VARIABLE,
-    json::{Object, close, items, object_at, remove_named},
+    decision::{Decision, PlanError, PlanErrorKind},
+    json::{Get, Object, close, items, object_at, remove_named},
+    pod::{CONTAINER_LISTS, NAME, find_sidecar, probe_field},
     probe::{self, HANDLERS, THRESHOLD, TIMEOUT},
     record::{ContainerRecord, Record},
-    sidecar::{self, DEFAULT_CONTAINER, EVICTABLE_VOLUMES},
+    sidecar::{DEFAULT_CONTAINER, EVICTABLE_VOLUMES},
 };
 use crate::api::{probe::Probe, routes};
 
 pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanError> {
     let leave = |why: &str| Ok(Decision::Leave { why: why.into(), is_miss: false });
-    let record = sidecar::find(template).map(Record::read).transpose()?;
+    let record = find_sidecar(template).map(Record::read).transpose()?;
     let (mut pod, summary) = match (record, without_probes) {
         (None, false) => return leave("it has no sidecar"),
         (Some(None), false) => {
@@ -25,7 +26,7 @@ pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanErr
         (None, true) => (template.clone(), "removed its probes"),
         (Some(Some(record)), false) => {
             let is_edited =
-                sidecar::find(template).is_some_and(|ours| record.is_edited_by_hand(ours));
+                find_sidecar(template).is_some_and(|ours| record.is_edited_by_hand(ours));
             let lost = "ejected, without the edits that were made to the sidecar's args or config";
             (undo(template, &record)?, if is_edited { lost } else { "ejected" })
         }
@@ -38,7 +39,7 @@ pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanErr
         for list in CONTAINER_LISTS {
             for container in containers_mut(object_at(&mut pod, "/spec")?, list) {
                 container
-                    .retain(|key, _| Probe::ALL.iter().all(|probe| probe::field(*probe) != key));
+                    .retain(|key, _| Probe::ALL.iter().all(|probe| probe_field(*probe) != key));
             }
         }
     }
@@ -76,12 +77,8 @@ pub fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
         match record.containers.get(&name) {
             Some(was) => restore(container, was, record.port),
             None if has_our_hook => {
-                let advice =
-                    "was it renamed or copied after inject? Eject first, and change the original";
-                return Err(PlanError::new(
-                    format!("/spec/containers/{index}"),
-                    format!("nothing is known of `{name}`'s first probes; {advice}"),
-                ));
+                let at = format!("/spec/containers/{index}");
+                return Err(PlanErrorKind::UnrecordedContainer(name).at(at));
             }
             None => {}
         }
@@ -114,7 +111,7 @@ fn within(parent: &mut Object, key: &str, blanks: &Object, take_out: impl FnOnce
 
 fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
     for probe in Probe::ALL {
-        let field = probe::field(probe);
+        let field = probe_field(probe);
         if let (Some(Value::Object(spec)), Some(before)) =
             (container.get_mut(field), was.probes.get(field))
         {
@@ -124,7 +121,7 @@ fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
         }
     }
     if let Some(probe) = &was.removed_startup_probe {
-        let field = container.entry(probe::field(Probe::Startup)).or_insert(Value::Null);
+        let field = container.entry(probe_field(Probe::Startup)).or_insert(Value::Null);
         if field.is_null() {
             *field = probe.clone();
         }

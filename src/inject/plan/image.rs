@@ -2,7 +2,10 @@
 
 use serde_json::Value;
 
-use super::{Get, NAME, json::items};
+use super::{
+    json::{Get, items},
+    pod::NAME,
+};
 use crate::api::VERSION;
 
 pub const SUPERVISE: &str = "--supervise";

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::PlanError;
+use super::decision::PlanError;
 
 pub type Object = Map<String, Value>;
 
@@ -22,9 +22,10 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 pub fn object_at<'a>(root: &'a mut Value, pointer: &str) -> Result<&'a mut Object, PlanError> {
+    let (parent, key) = pointer.rsplit_once('/').unwrap_or_default();
     root.pointer_mut(pointer)
         .and_then(Value::as_object_mut)
-        .ok_or_else(|| PlanError::new(pointer, "expected a map"))
+        .ok_or_else(|| PlanError::wrong_type(parent, key, "a map"))
 }
 
 /// The fields that were there but empty, as `null`, `[]` or `{}`. `eject` must tell them from
@@ -64,7 +65,7 @@ pub fn open_list<'a>(
     blanks: &mut Blanks,
 ) -> Result<&'a mut Vec<Value>, PlanError> {
     let list = open(parent, key, Value::Array(Vec::new()), blanks).as_array_mut();
-    list.ok_or_else(|| PlanError::new(format!("{at}/{key}"), format!("`{key}` must be a list")))
+    list.ok_or_else(|| PlanError::wrong_type(at, key, "a list"))
 }
 
 pub fn open_map<'a>(
@@ -74,7 +75,7 @@ pub fn open_map<'a>(
     blanks: &mut Blanks,
 ) -> Result<&'a mut Object, PlanError> {
     let map = open(parent, key, Value::Object(Object::new()), blanks).as_object_mut();
-    map.ok_or_else(|| PlanError::new(format!("{at}/{key}"), format!("`{key}` must be a map")))
+    map.ok_or_else(|| PlanError::wrong_type(at, key, "a map"))
 }
 
 /// Undoes [`open`]: takes our part out of a field, and puts it back as it was if nothing is left.
@@ -96,7 +97,24 @@ pub fn remove_named(parent: &mut Object, key: &str, name: &str, blanks: &Blanks)
     });
 }
 
-/// The kubelet expands `$(NAME)` in a container's arguments and variables, and turns `$$` into `$`.
+/// Removes every field that is null, at any depth.
+pub fn without_nulls(mut value: Value) -> Value {
+    fn remove_nulls(value: &mut Value) {
+        match value {
+            Value::Object(object) => {
+                object.retain(|_, field| !field.is_null());
+                object.values_mut().for_each(remove_nulls);
+            }
+            Value::Array(items) => items.iter_mut().for_each(remove_nulls),
+            _ => {}
+        }
+    }
+    remove_nulls(&mut value);
+    value
+}
+
+/// The kubelet expands `$(NAME)` in a container's arguments and variables, and turns `$$` into `$`
+/// (`ExpandContainerCommandAndArgs` in pkg/kubelet/container/helpers.go).
 pub fn escape_dollars(text: &str) -> String {
     text.replace('$', "$$")
 }

@@ -1,9 +1,24 @@
-//! The decision: a pod template in, the changed template out. No text, no I/O.
+//! Decides what to do with one pod template: a template in, the changed template out. It does no
+//! I/O, and knows nothing of the text that the template was read from.
+//!
+//! To *front* a probe is to point it at the sidecar and move its handler into the sidecar's
+//! config. [`inject`] reads top to bottom in the order that things happen:
+//!
+//! 1. An injected template is taken back to its original (`eject`), by the `record` that the last
+//!    inject left in it.
+//! 2. Flags and annotations become `settings`.
+//! 3. For each `container`, the probes to front are read (`probe`), and the fate of its
+//!    startupProbe is settled (`startup`).
+//! 4. Those containers are rewired, and the `sidecar` is added, with its `image` and `resources`.
+//!
+//! Pods stay untyped (`json`), so that fields which we don't know pass through.
 
 mod container;
+pub mod decision;
 mod eject;
 mod image;
-mod json;
+pub mod json;
+pub mod pod;
 mod probe;
 mod record;
 mod resources;
@@ -12,57 +27,18 @@ mod sidecar;
 mod startup;
 
 pub use eject::eject;
-pub use json::Get;
 use serde_json::Value;
 
 use self::{
     container::GatedContainer,
+    decision::{Decision, PlanError, PlanErrorKind},
     image::Image,
-    json::items,
+    json::{Get, items},
+    pod::{FOLDER, NAME, containers, find_sidecar, has_probes},
     record::Record,
-    settings::{Layout, RawSettings, Settings},
+    settings::InjectSettings,
 };
-use crate::api::probe::Probe;
-
-/// Of our container, our volume and our port.
-const NAME: &str = "readylatch";
-/// The shared emptyDir: state folder and binary.
-const FOLDER: &str = "/readylatch";
-const BINARY: &str = "/readylatch/readylatch";
-const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
-
-pub enum Decision {
-    Change {
-        template: Value,
-        summary: String,
-    },
-    /// `is_miss`: it has probes that nobody asked us to leave.
-    Leave {
-        why: String,
-        is_miss: bool,
-    },
-}
-
-/// Bad input, at a JSON pointer into the template.
-#[derive(Debug)]
-pub struct PlanError {
-    pub pointer: String,
-    pub message: String,
-}
-
-impl PlanError {
-    pub fn new(pointer: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { pointer: pointer.into(), message: message.into() }
-    }
-}
-
-pub fn has_probes(template: &Value) -> bool {
-    let mut containers =
-        CONTAINER_LISTS.iter().flat_map(|list| items(template.at("spec").at(list)));
-    containers.any(|container| {
-        Probe::ALL.iter().any(|probe| container.at(probe::field(*probe)).is_object())
-    })
-}
+use crate::config::model::RawSettings;
 
 /// Each of `flags` and `annotations` overrides what comes before it.
 pub fn inject(
@@ -72,7 +48,7 @@ pub fn inject(
 ) -> Result<Decision, PlanError> {
     let leave = |why: &str, is_miss| Ok(Decision::Leave { why: why.into(), is_miss });
     // An injected pod is first taken back to its original, so that doing it twice changes nothing.
-    let existing = sidecar::find(template);
+    let existing = find_sidecar(template);
     let (mut pod, mut remembered) = match existing.map(Record::read).transpose()? {
         None => (template.clone(), RawSettings::new()),
         Some(None) => {
@@ -86,18 +62,15 @@ pub fn inject(
         Some(Some(record)) => (eject::undo(template, &record)?, record.flags),
     };
     remembered.extend(flags.clone());
-    let written = remembered
-        .iter()
-        .chain(annotations)
-        .map(|(key, value)| (key.clone(), value.clone()))
-        .collect();
-    let settings =
-        Settings::read(&written).map_err(|error| PlanError::new("/metadata/annotations", error))?;
-    if !settings.inject {
+    let mut written = remembered.clone();
+    written.extend(annotations.clone());
+    let settings = InjectSettings::read(&written)
+        .map_err(|error| PlanErrorKind::Setting("", error).at("/metadata/annotations"))?;
+    if settings.inject == Some(false) {
         return leave("it opts out by annotation", false);
     }
     if !pod.at("spec").at("containers").is_array() {
-        return Err(PlanError::new("/spec/containers", "`containers` must be a list"));
+        return Err(PlanError::wrong_type("/spec", "containers", "a list"));
     }
     if !has_probes(&pod) {
         return leave("it has no probes", false);
@@ -133,12 +106,11 @@ pub fn inject(
     Ok(Decision::Change { template: pod, summary })
 }
 
-fn obstacle(pod: &Value, settings: &Settings, gated: &[GatedContainer]) -> Option<String> {
+fn obstacle(pod: &Value, settings: &InjectSettings, gated: &[GatedContainer]) -> Option<String> {
     let spec = pod.at("spec");
-    let containers = || CONTAINER_LISTS.iter().flat_map(|list| items(spec.at(list)));
     let port = settings.port();
     let declares_port =
-        containers().flat_map(|c| items(c.at("ports"))).any(|p| *p.at("containerPort") == port);
+        containers(pod).flat_map(|c| items(c.at("ports"))).any(|p| *p.at("containerPort") == port);
     let is_job = matches!(spec.at("restartPolicy").as_str(), Some("Never" | "OnFailure"));
     let why = if spec.at("os").at("name") == "windows"
         || spec.at("nodeSelector").at("kubernetes.io/os") == "windows"
@@ -148,10 +120,10 @@ fn obstacle(pod: &Value, settings: &Settings, gated: &[GatedContainer]) -> Optio
         "it uses the host's network, where two sidecars on one port would answer for each other; give it a --port of its own".into()
     } else if declares_port || gated.iter().any(|container| container.checks_port(port)) {
         format!("it uses port {port} itself; choose another with --port")
-    } else if settings.layout == Layout::Classic && is_job {
+    } else if settings.is_classic() && is_job {
         "a classic sidecar would keep it from completing; use --layout native".into()
     } else if items(spec.at("volumes")).any(|volume| volume.at("name") == NAME)
-        || containers()
+        || containers(pod)
             .flat_map(|c| items(c.at("volumeMounts")))
             .any(|mount| mount.at("mountPath") == FOLDER)
     {

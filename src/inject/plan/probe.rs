@@ -5,11 +5,15 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{
-    BINARY, FOLDER, Get, PlanError,
-    json::{Object, items},
+    decision::{PlanError, PlanErrorKind},
+    json::{Get, Object, items},
+    pod::{BINARY, FOLDER, probe_field},
     settings::Style,
 };
-use crate::api::probe::Probe;
+use crate::{
+    api::probe::Probe,
+    config::check_spec::{CheckSpec, DurationSpec},
+};
 
 pub const HANDLERS: [&str; 4] = ["httpGet", "tcpSocket", "grpc", "exec"];
 pub const TIMEOUT: &str = "timeoutSeconds";
@@ -17,14 +21,6 @@ pub const THRESHOLD: &str = "failureThreshold";
 /// The fields of any network handler, all of which move to the sidecar's check.
 const HANDLER_FIELDS: [&str; 8] =
     ["path", "port", "host", "scheme", "protocol", "httpHeaders", "service", "mode"];
-
-pub fn field(probe: Probe) -> &'static str {
-    match probe {
-        Probe::Startup => "startupProbe",
-        Probe::Readiness => "readinessProbe",
-        Probe::Liveness => "livenessProbe",
-    }
-}
 
 pub struct OriginalProbe {
     pub handler: Handler,
@@ -58,9 +54,8 @@ impl Timing {
 pub enum Handler {
     /// A check for the sidecar's config.
     App {
-        check: Value,
+        check: Box<CheckSpec>,
         port: u64,
-        is_grpc: bool,
     },
     Command(Vec<Value>),
     OtherHost,
@@ -75,19 +70,16 @@ pub struct Route<'a> {
 
 impl OriginalProbe {
     pub fn read(container: &Value, probe: Probe, at: &str) -> Result<Option<Self>, PlanError> {
-        let (spec, at) = (container.at(field(probe)), format!("{at}/{}", field(probe)));
+        let (spec, at) = (container.at(probe_field(probe)), format!("{at}/{}", probe_field(probe)));
         if spec.is_null() {
             return Ok(None);
         }
-        // As for the API server, zero means the default.
+        // Zero means the default, as in `SetDefaults_Probe` in pkg/apis/core/v1/defaults.go.
         let number = |key: &str, default: u64| match spec.at(key) {
             Value::Null => Ok(default),
             value => match value.as_u64().filter(|number| i32::try_from(*number).is_ok()) {
                 Some(number) => Ok(if number == 0 { default } else { number }),
-                None => Err(PlanError::new(
-                    format!("{at}/{key}"),
-                    format!("`{key}` must be a whole number, without quotes"),
-                )),
+                None => Err(PlanError::wrong_type(&at, key, "a whole number, without quotes")),
             },
         };
         let timing = Timing {
@@ -98,36 +90,37 @@ impl OriginalProbe {
         };
         let mut present = HANDLERS.into_iter().filter(|name| !spec.at(name).is_null());
         let (Some(name), None) = (present.next(), present.next()) else {
-            return Err(PlanError::new(
-                at,
-                "a probe takes exactly one of httpGet, tcpSocket, grpc and exec",
-            ));
+            return Err(PlanErrorKind::NotOneHandler.at(at));
         };
         let (handler, at) = (spec.at(name), format!("{at}/{name}"));
         let handler = if name == "exec" {
             let command = handler.at("command").as_array().filter(|command| !command.is_empty());
             Handler::Command(
-                command.ok_or_else(|| PlanError::new(at, "`command` must be a list"))?.clone(),
+                command.ok_or_else(|| PlanError::wrong_type(&at, "command", "a list"))?.clone(),
             )
         } else if has_host(handler) {
             Handler::OtherHost
         } else {
             let resolved = resolved(handler, container, &at)?;
             let port = resolved.get("port").and_then(Value::as_u64).unwrap_or_default();
-            Handler::App {
-                check: json!({name: resolved, "timeout": format!("{}s", timing.timeout)}),
-                port,
-                is_grpc: name == "grpc",
-            }
+            // serde's own words might repeat a header's value.
+            let mut check: Box<CheckSpec> = serde_json::from_value(json!({name: resolved}))
+                .map_err(|_| {
+                    let expected =
+                        "a valid handler; `kubectl apply --dry-run=server` shows what is wrong";
+                    PlanErrorKind::WrongType(name.into(), expected).at(at)
+                })?;
+            check.timeout = Some(DurationSpec(Duration::from_secs(timing.timeout)));
+            Handler::App { check, port }
         };
         Ok(Some(Self { handler, timing }))
     }
 
     /// A command can only be run by an exec probe.
     pub fn style(&self, wanted: Option<Style>) -> Style {
-        match self.handler {
+        match &self.handler {
             Handler::Command(_) => Style::Exec,
-            Handler::App { is_grpc: true, .. } => wanted.unwrap_or(Style::Grpc),
+            Handler::App { check, .. } if check.grpc.is_some() => wanted.unwrap_or(Style::Grpc),
             _ => wanted.unwrap_or(Style::Http),
         }
     }
@@ -223,21 +216,23 @@ pub fn has_host(handler: &Value) -> bool {
 }
 
 /// The handler's known fields, with its port as a number. The kubelet looks a name up in the
-/// probed container alone, and so must we, since two containers may use one name.
+/// probed container alone (`ResolveContainerPort` in pkg/probe/util.go), and so must we, since two
+/// containers may use one name.
 pub fn resolved(handler: &Value, container: &Value, at: &str) -> Result<Object, PlanError> {
-    let at = format!("{at}/port");
     let port = match handler.at("port") {
         Value::String(name) => {
             let declared = items(container.at("ports")).find(|port| port.at("name") == name);
-            declared.and_then(|port| port.at("containerPort").as_u64()).or(name.parse().ok()).ok_or_else(|| {
-                let container = container.at("name").as_str().unwrap_or_default();
-                PlanError::new(&at, format!("container `{container}` declares no port named `{name}`; add it to its `ports`, or use the number"))
+            let number = declared.and_then(|port| port.at("containerPort").as_u64());
+            number.or(name.parse().ok()).ok_or_else(|| {
+                let container = container.at("name").as_str().unwrap_or_default().into();
+                PlanErrorKind::UnknownPort { container, port: name.clone() }
+                    .at(format!("{at}/port"))
             })?
         }
         other => other.as_u64().unwrap_or_default(),
     };
     if !(1..=65_535).contains(&port) {
-        return Err(PlanError::new(at, "`port` must be a name, or a number from 1 to 65535"));
+        return Err(PlanError::wrong_type(at, "port", "a name, or a number from 1 to 65535"));
     }
     let known = HANDLER_FIELDS.into_iter().filter(|key| !handler.at(key).is_null());
     Ok(known

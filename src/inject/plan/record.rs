@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Get, PlanError,
-    json::{Blanks, Object, escape_dollars, items},
-    settings::RawSettings,
+    decision::{PlanError, PlanErrorKind},
+    json::{Blanks, Get, Object, escape_dollars, items},
 };
+use crate::config::model::RawSettings;
 
 pub const VARIABLE: &str = "READYLATCH_ORIGINAL";
 pub const CONFIG_VARIABLE: &str = "READYLATCH_CONFIG_INLINE";
@@ -71,12 +71,10 @@ impl Record {
             return Ok(None);
         };
         let json = variable.at("value").as_str().unwrap_or_default().replace("$$", "$");
-        let problem =
-            |why: &str| PlanError::new("/spec", format!("the sidecar's {VARIABLE} {why}"));
         match serde_json::from_str::<Self>(&json) {
             Ok(record) if record.version == FORMAT_VERSION => Ok(Some(record)),
-            Ok(_) => Err(problem("is from a later release of readylatch; use that one")),
-            Err(_) => Err(problem("is damaged; start again from the original manifest")),
+            Ok(_) => Err(PlanErrorKind::LaterRecord.at("/spec")),
+            Err(_) => Err(PlanErrorKind::DamagedRecord.at("/spec")),
         }
     }
 

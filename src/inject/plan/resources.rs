@@ -2,15 +2,16 @@
 
 use serde_json::{Value, json};
 
-use super::{CONTAINER_LISTS, Get, json::items};
+use super::{json::Get, pod};
 
 const MEMORY_LIMIT: &str = "32Mi";
 /// Below this, throttling alone could make a probe late.
 const CPU_LIMIT: &str = "100m";
 const RESOURCES: [&str; 2] = ["cpu", "memory"];
 
-pub fn for_sidecar(spec: &Value) -> Option<Value> {
-    let containers = || CONTAINER_LISTS.iter().flat_map(|list| items(spec.at(list)));
+/// The classes are those of `ComputePodQOS` in pkg/apis/core/v1/helper/qos/qos.go.
+pub fn for_sidecar(template: &Value) -> Option<Value> {
+    let (spec, containers) = (template.at("spec"), || pod::containers(template));
     let amount = |holder: &Value, kind: &str, resource: &str| {
         quantity(holder.at("resources").at(kind).at(resource))
     };

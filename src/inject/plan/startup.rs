@@ -1,18 +1,20 @@
 //! What becomes of a container's startupProbe, and of the limits on its boot.
 //!
-//! The kubelet sends no other probe until the startupProbe has passed. So the probe stays where it
-//! can, with enough attempts to reach our limit. A startup deadline and a stall timeout act through
-//! the liveness probe, so for them it has to move into the gate.
+//! The kubelet sends no other probe until the startupProbe has passed (`doProbe` in
+//! pkg/kubelet/prober/worker.go). So the probe stays where it can, with enough attempts to reach our
+//! limit. A startup deadline and a stall timeout act through the liveness probe, so for them it has
+//! to move into the gate.
 
 use std::time::Duration;
 
-use super::{
-    probe::{Handler, OriginalProbe, Timing},
-    settings::Policy,
-};
-use crate::api::{
-    duration::{self, OrNever, rough},
-    probe::PerProbe,
+use super::probe::{Handler, OriginalProbe, Timing};
+use crate::{
+    api::{
+        duration::{self, Limit, rough},
+        probe::PerProbe,
+    },
+    config::model::ContainerSpec,
+    gate::Limits,
 };
 
 const DEFAULT_ENFORCE_AFTER: Duration = Duration::from_secs(30 * 60);
@@ -41,26 +43,27 @@ pub struct Fronted {
     pub knows_startup_timing: bool,
 }
 
-/// Fills in the policy's `enforce_after`. The result is `None` if there is no startupProbe.
+/// Fills in the spec's `enforce_after`. The result is `None` if there is no startupProbe.
 pub fn plan(
     originals: &PerProbe<Option<OriginalProbe>>,
     fronted: &Fronted,
-    policy: &mut Policy,
+    spec: &mut ContainerSpec,
 ) -> Option<Startup> {
-    if !policy.has_limit() {
+    if !has_limit(spec) {
         let originals = [&originals.startup, &originals.liveness].into_iter().flatten();
         let budget = originals.map(|original| original.timing.budget()).sum();
-        policy.enforce_after = limit(DEFAULT_ENFORCE_AFTER.max(budget));
+        spec.enforce_after = limit(DEFAULT_ENFORCE_AFTER.max(budget));
     }
     let OriginalProbe { handler, timing } = originals.startup.as_ref()?;
-    let needs_liveness = policy.startup_deadline.is_some() || policy.stall_timeout.is_some();
-    let is_late = policy.startup_deadline.is_some_and(|limit| limit.as_secs() <= timing.delay);
+    let limits = spec.limits();
+    let needs_liveness = limits.startup_deadline.is_some() || limits.stall_timeout.is_some();
+    let is_late = limits.startup_deadline.is_some_and(|limit| limit.as_secs() <= timing.delay);
     let placement =
         match obstacle(handler, fronted).or(is_late.then_some("it begins after the deadline")) {
             None if needs_liveness => Placement::Moves,
             because => Placement::Stays {
                 failure_threshold: if fronted.probes.startup {
-                    timing.threshold.max(threshold_to_reach(policy, timing))
+                    timing.threshold.max(threshold_to_reach(spec, timing))
                 } else {
                     timing.threshold
                 },
@@ -71,15 +74,20 @@ pub fn plan(
     // boot that the user allowed this long.
     if fronted.probes.startup
         && fronted.probes.readiness
-        && let Some(OrNever(Some(enforce_after))) = policy.enforce_after
+        && let Some(enforce_after) = limits.enforce_after
     {
-        policy.enforce_after = limit(enforce_after.max(timing.longest_budget()));
+        spec.enforce_after = limit(enforce_after.max(timing.longest_budget()));
     }
     Some(Startup { timing: *timing, placement })
 }
 
-fn limit(span: Duration) -> Option<OrNever> {
-    Some(OrNever(Some(span.min(duration::MAX))))
+/// `--enforce-after never` counts, because it is a choice that the default must not replace.
+pub fn has_limit(spec: &ContainerSpec) -> bool {
+    spec.enforce_after.is_some() || !spec.limits().is_unbounded()
+}
+
+fn limit(span: Duration) -> Option<Limit> {
+    Some(Limit::After(span.min(duration::MAX)))
 }
 
 /// Why the probe can't move into the gate.
@@ -98,11 +106,11 @@ fn obstacle(
 }
 
 /// The attempts that last until the first limit that is a plain span of time.
-fn threshold_to_reach(policy: &Policy, timing: &Timing) -> u64 {
-    let end = match (policy.enforce_after, policy.startup_deadline) {
-        (Some(OrNever(Some(after))), Some(deadline)) => after.min(deadline),
-        (Some(OrNever(Some(end))), None) | (_, Some(end)) => end,
-        (Some(OrNever(None)), None) => return MAX_THRESHOLD,
+fn threshold_to_reach(spec: &ContainerSpec, timing: &Timing) -> u64 {
+    let end = match (spec.enforce_after, spec.limits().startup_deadline) {
+        (Some(Limit::After(after)), Some(deadline)) => after.min(deadline),
+        (Some(Limit::After(end)), None) | (_, Some(end)) => end,
+        (Some(Limit::Never), None) => return MAX_THRESHOLD,
         (None, None) => DEFAULT_ENFORCE_AFTER,
     };
     end.as_secs().saturating_sub(timing.delay).div_ceil(timing.period)
@@ -110,7 +118,7 @@ fn threshold_to_reach(policy: &Policy, timing: &Timing) -> u64 {
 
 impl Startup {
     /// What the user is told.
-    pub fn describe(&self, policy: &Policy) -> String {
+    pub fn describe(&self, limits: Limits) -> String {
         let was = rough(self.timing.budget());
         let Placement::Stays { failure_threshold, because } = self.placement else {
             return format!(
@@ -127,10 +135,10 @@ impl Startup {
         };
         if let Some(because) = because {
             fact += &format!("; it has to stay, since {because}");
-            if policy.startup_deadline.is_some_and(|deadline| deadline < self.timing.budget()) {
+            if limits.startup_deadline.is_some_and(|deadline| deadline < self.timing.budget()) {
                 fact += ", so --startup-deadline can't end a boot before that budget does";
             }
-            if policy.stall_timeout.is_some() {
+            if limits.stall_timeout.is_some() {
                 fact += ", so --stall-timeout can't act until it has passed";
             }
         }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Documents,
+    parse::Documents,
     splice::{Addition, Splicer},
     tree::{Anchors, Document, Key, Member, Node, NodeKind, merged},
 };

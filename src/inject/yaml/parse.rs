@@ -14,11 +14,26 @@ const MAX_DEPTH: usize = 100;
 /// Aliases may add this many values, and one more for every eight bytes of input.
 const ALIAS_ALLOWANCE: usize = 100_000;
 
-#[derive(Debug)]
-pub struct ParseError {
-    pub line: usize,
-    pub message: String,
+#[derive(Debug, thiserror::Error)]
+pub enum YamlError {
+    #[error("{0}")]
+    Syntax(String),
+    #[error("a value is missing")]
+    MissingValue,
+    #[error("a key must be plain text; if this is a template, render it first")]
+    ComplexKey,
+    #[error("nested deeper than the limit of {MAX_DEPTH} levels")]
+    TooDeep,
+    #[error("an alias stands inside its own anchor")]
+    RecursiveAlias,
+    #[error(
+        "aliases expand past the limit of {ALIAS_ALLOWANCE} values beyond the input's own size"
+    )]
+    TooManyAliases,
 }
+
+/// An error comes with its line.
+type Result<T> = std::result::Result<T, (usize, YamlError)>;
 
 pub struct Documents<'a> {
     source: &'a str,
@@ -41,14 +56,6 @@ struct Size {
 
 fn range(span: &Span) -> Range<usize> {
     span.byte_range().unwrap_or_default()
-}
-
-fn error(span: &Span, message: impl Into<String>) -> ParseError {
-    ParseError { line: span.start.line(), message: message.into() }
-}
-
-fn too_deep() -> String {
-    format!("nested deeper than the limit of {MAX_DEPTH} levels")
 }
 
 impl<'a> Documents<'a> {
@@ -79,7 +86,7 @@ impl<'a> Documents<'a> {
         }
     }
 
-    pub fn next_document(&mut self) -> Result<Option<Document<'a>>, ParseError> {
+    pub fn next_document(&mut self) -> Result<Option<Document<'a>>> {
         loop {
             match self.event()? {
                 (Event::StreamEnd { .. }, _) => return Ok(None),
@@ -110,28 +117,27 @@ impl<'a> Documents<'a> {
         }))
     }
 
-    fn event(&mut self) -> Result<(Event<'a>, Span), ParseError> {
+    fn event(&mut self) -> Result<(Event<'a>, Span)> {
         loop {
             match self.parser.next_event() {
                 Some(Ok((Event::Comment { .. }, span))) => self.comments.push(range(&span)),
                 Some(Ok(event)) => return Ok(event),
                 Some(Err(error)) => {
-                    let is_too_deep = matches!(error.kind(), ErrorKind::RecursionLimitExceeded);
-                    let message = if is_too_deep { too_deep() } else { error.info() };
-                    return Err(ParseError { line: error.marker().line(), message });
+                    let kind = match error.kind() {
+                        ErrorKind::RecursionLimitExceeded => YamlError::TooDeep,
+                        _ => YamlError::Syntax(error.info()),
+                    };
+                    return Err((error.marker().line(), kind));
                 }
                 None => return Ok((Event::stream_end(), Span::default())),
             }
         }
     }
 
-    fn node(
-        &mut self,
-        (event, span): (Event<'a>, Span),
-        depth: usize,
-    ) -> Result<(Node, Size), ParseError> {
+    fn node(&mut self, (event, span): (Event<'a>, Span), depth: usize) -> Result<(Node, Size)> {
+        let line = span.start.line();
         if depth > MAX_DEPTH {
-            return Err(error(&span, too_deep()));
+            return Err((line, YamlError::TooDeep));
         }
         let anchor = event.anchor_id().unwrap_or(0);
         let mut start =
@@ -159,26 +165,23 @@ impl<'a> Documents<'a> {
             }
             Event::Alias { anchor_id, .. } => {
                 self.cursor = range(&span).end;
-                let size = *self
-                    .anchors
-                    .get(&anchor_id)
-                    .ok_or_else(|| error(&span, "an alias stands inside its own anchor"))?;
-                self.alias_allowance = self.alias_allowance.checked_sub(size.values).ok_or_else(|| {
-                    error(&span, format!("aliases expand past the limit of {ALIAS_ALLOWANCE} values beyond the input's own size"))
-                })?;
+                let size =
+                    *self.anchors.get(&anchor_id).ok_or((line, YamlError::RecursiveAlias))?;
+                let left = self.alias_allowance.checked_sub(size.values);
+                self.alias_allowance = left.ok_or((line, YamlError::TooManyAliases))?;
                 (NodeKind::Alias(anchor_id), size)
             }
             Event::MappingStart { style, .. } => self.collection(true, style, &span, depth)?,
             Event::SequenceStart { style, .. } => self.collection(false, style, &span, depth)?,
-            _ => return Err(error(&span, "a value is missing")),
+            _ => return Err((line, YamlError::MissingValue)),
         };
         if depth + size.depth > MAX_DEPTH + 1 {
-            return Err(error(&span, too_deep()));
+            return Err((line, YamlError::TooDeep));
         }
         if anchor != 0 {
             self.anchors.insert(anchor, size);
         }
-        Ok((Node { kind, span: start..self.cursor, line: span.start.line(), anchor }, size))
+        Ok((Node { kind, span: start..self.cursor, line, anchor }, size))
     }
 
     fn collection(
@@ -187,7 +190,7 @@ impl<'a> Documents<'a> {
         style: StructureStyle,
         opening: &Span,
         depth: usize,
-    ) -> Result<(NodeKind, Size), ParseError> {
+    ) -> Result<(NodeKind, Size)> {
         let is_flow = style == StructureStyle::Flow;
         let key_line = self.cursor;
         let (mut members, mut size) = (Vec::new(), Size { values: 1, depth: 1 });
@@ -223,8 +226,7 @@ impl<'a> Documents<'a> {
         }
     }
 
-    fn key(&mut self, event: (Event<'a>, Span), depth: usize) -> Result<(usize, Key), ParseError> {
-        let span = event.1;
+    fn key(&mut self, event: (Event<'a>, Span), depth: usize) -> Result<(usize, Key)> {
         let (node, _) = self.node(event, depth + 1)?;
         let key = match node.kind {
             _ if slice(self.source, node.span.clone()).trim_start_matches("!!merge ") == "<<" => {
@@ -232,12 +234,7 @@ impl<'a> Documents<'a> {
             }
             NodeKind::Scalar { value: Value::String(name), .. } => Key::Name(name),
             NodeKind::Scalar { value, .. } => Key::Name(value.to_string()),
-            _ => {
-                return Err(error(
-                    &span,
-                    "a key must be plain text; if this is a template, render it first",
-                ));
-            }
+            _ => return Err((node.line, YamlError::ComplexKey)),
         };
         Ok((node.span.start, key))
     }

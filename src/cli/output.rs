@@ -1,0 +1,28 @@
+//! Standard output and standard error. Unlike `println!`, these never panic on a closed pipe.
+
+use std::io::{self, Write};
+
+use super::error::CliError;
+use crate::api::text;
+
+pub fn say(line: &str) -> Result<(), CliError> {
+    emit(format!("{line}\n").as_bytes())
+}
+
+pub fn emit(bytes: &[u8]) -> Result<(), CliError> {
+    let mut output = io::stdout().lock();
+    output.write_all(bytes).and_then(|()| output.flush()).map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => CliError::AlreadyReported,
+        _ => CliError::Failed(format!("can't write the output: {error}")),
+    })
+}
+
+pub fn say_json(value: &impl serde::Serialize) -> Result<(), CliError> {
+    say(&serde_json::to_string(value).map_err(|error| CliError::Failed(error.to_string()))?)
+}
+
+/// Writes a line for a person to standard error.
+pub fn note(line: &str) {
+    let line = format!("readylatch: {}\n", text::inert_lines(line));
+    io::stderr().write_all(line.as_bytes()).ok();
+}

@@ -1,0 +1,125 @@
+//! What can be wrong with a flag's value, a config or an annotation. No variant holds text that
+//! may be a secret, such as a check's URL or a header's value.
+
+use std::path::PathBuf;
+
+use hyper::{header::HeaderName, http::uri::InvalidUri};
+
+use crate::api::{duration::DurationError, probe::UnknownProbe};
+
+const CHECK_FORMS: &str = "write http://HOST:PORT/PATH, https://…, h2c://…, tcp://HOST:PORT, \
+                           grpc://HOST:PORT[/SERVICE] or grpcs://…";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    // Where another error is.
+    #[error("line {line}, column {column}: {source}")]
+    At { line: u64, column: u64, source: Box<Self> },
+    #[error("{key}: {source}")]
+    Under { key: String, source: Box<Self> },
+
+    // The file as a whole.
+    #[error("{0}")]
+    Syntax(String),
+    #[error("{0}; a config is plain YAML or JSON with `version: 1` and `containers`")]
+    NotAConfig(String),
+    #[error("larger than the limit of 1 MiB")]
+    TooLarge,
+    #[error("too large or too deep once aliases are expanded (the limit is {0} values)")]
+    TooManyValues(usize),
+    #[error("this release reads `version: 1` only")]
+    UnknownVersion,
+    #[error("`containers` is empty; name at least one")]
+    NoContainers,
+    #[error("unknown key `{key}`{note}; the nearest valid key is `{nearest}`")]
+    UnknownKey { key: String, note: &'static str, nearest: &'static str },
+
+    // A container's settings.
+    #[error("unknown setting; the nearest is `{0}`")]
+    UnknownSetting(&'static str),
+    #[error("only a limit can be set for one container")]
+    NotPerContainer,
+    #[error("a container's name is 1 to 63 lower-case letters, digits and dashes")]
+    ContainerName,
+    #[error("--progress (progress) needs --stall-timeout (stallTimeout)")]
+    NoStallTimeout,
+    #[error("--stall-timeout (stallTimeout) needs --progress (progress)")]
+    NoProgress,
+    #[error("progress takes a file or a handler, not both")]
+    FileAndHandler,
+    #[error("two checks are named `{0}`; rename one")]
+    DuplicateCheck(String),
+
+    // A check in the file.
+    #[error("a check takes exactly one of httpGet, tcpSocket and grpc")]
+    NotOneHandler,
+    #[error(
+        "an exec handler can only run in the app's own container; make its probe \
+             `readylatch probe live|ready|startup -- COMMAND` instead"
+    )]
+    ExecHandler,
+    #[error("`file` and `pattern` belong under `progress`; for a body, use `expect`")]
+    OnlyForProgress,
+    #[error("`tls` needs httpGet with `scheme: HTTPS`, or grpc with `mode: TLS`")]
+    UnusedTls,
+    #[error("`expect` needs httpGet")]
+    UnusedExpect,
+    #[error("tls: certFile and keyFile go together")]
+    HalfAnIdentity,
+    #[error(
+        "httpHeaders: a name holds a space, a colon or the like; give `name` and `value` apart"
+    )]
+    HeaderName,
+    #[error("httpHeaders: the value of {0} holds a line break or control character")]
+    HeaderValue(HeaderName),
+    #[error("expect.json: keys are JSON pointers; write `/{}`", .0.replace('.', "/"))]
+    JsonPointer(String),
+    #[error("expect.status: `{0}` is not a code from 200 to 599, or a range such as 200-299")]
+    StatusRange(String),
+    #[error("port `{0}` is not a number from 1 to 65535; the sidecar can't look up a port's name")]
+    Port(String),
+    #[error("{0} is not a file; is it mounted in the sidecar too?")]
+    MissingFile(PathBuf),
+
+    // A check as a URL.
+    #[error("not a check; {CHECK_FORMS}")]
+    NotAUrl,
+    #[error("unknown kind of check; {CHECK_FORMS}")]
+    UnknownScheme,
+    #[error("{0}; {CHECK_FORMS}")]
+    Url(#[from] url::ParseError),
+    #[error("a port from 1 to 65535 is needed, as in {0}://127.0.0.1:8080")]
+    NoPort(String),
+    #[error("a {0} check takes no user or password")]
+    UnusedLogin(String),
+    #[error("a tcp check takes no path; write tcp://HOST:PORT")]
+    UnusedPath,
+
+    // A single value.
+    #[error("use {0}")]
+    Expected(&'static str),
+    #[error("expected a host name or an IP address, with no scheme or port")]
+    Host,
+    #[error("the path can't be sent: {0}")]
+    Path(#[from] InvalidUri),
+    #[error("not a usable regular expression: {0}")]
+    Pattern(#[from] regex_lite::Error),
+    #[error(transparent)]
+    Duration(#[from] DurationError),
+    #[error(transparent)]
+    Probe(#[from] UnknownProbe),
+}
+
+impl ConfigError {
+    pub fn at(self, place: serde_saphyr::Location) -> Self {
+        match place.line() {
+            // A value that came from a flag or from inject has no place in a file.
+            0 => self,
+            line => Self::At { line, column: place.column(), source: self.into() },
+        }
+    }
+
+    pub fn under(self, key: &str) -> Self {
+        Self::Under { key: key.into(), source: self.into() }
+    }
+}

@@ -1,0 +1,90 @@
+//! What planning gives: a decision, or an error at a place in the template.
+
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use crate::config::error::ConfigError;
+
+pub enum Decision {
+    Change {
+        template: Value,
+        summary: String,
+    },
+    Leave {
+        why: String,
+        /// It has probes and has not opted out, which is what `--strict` objects to.
+        is_miss: bool,
+    },
+}
+
+#[derive(Debug)]
+pub struct PlanError {
+    /// A JSON pointer into the template.
+    pub pointer: String,
+    pub kind: PlanErrorKind,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PlanErrorKind {
+    #[error("{workload}: {source}")]
+    In { workload: String, source: Box<Self> },
+    #[error("`{0}` must be {1}")]
+    WrongType(String, &'static str),
+    #[error("a container needs a name")]
+    UnnamedContainer,
+    #[error("two containers are named `{0}`")]
+    DuplicateContainer(String),
+    #[error("a probe takes exactly one of httpGet, tcpSocket, grpc and exec")]
+    NotOneHandler,
+    #[error(
+        "container `{container}` declares no port named `{port}`; add it to its `ports`, or use the number"
+    )]
+    UnknownPort { container: String, port: String },
+    #[error("the kubelet can only run an exec, httpGet or sleep hook; mend or remove this one")]
+    UnknownHook,
+    #[error("{0}{1}")]
+    Setting(&'static str, #[source] ConfigError),
+    #[error("a limit is set for `{0}`, but no container has that name")]
+    UnknownContainer(String),
+    #[error(
+        "several containers have probes; say whose progress it is, with the annotations \
+             readylatch/progress.NAME and readylatch/stall-timeout.NAME"
+    )]
+    AmbiguousProgress,
+    #[error("the sidecar can't see {0}; put it on a volume, or in /readylatch")]
+    UnsharedFile(PathBuf),
+    #[error("the sidecar would refuse its config: {0}")]
+    Config(#[source] ConfigError),
+    #[error("the probes take more than 127 KiB, which no variable can hold")]
+    ConfigTooLarge,
+    #[error(
+        "the sidecar's READYLATCH_ORIGINAL is from a later release of readylatch; use that one"
+    )]
+    LaterRecord,
+    #[error("the sidecar's READYLATCH_ORIGINAL is damaged; start again from the original manifest")]
+    DamagedRecord,
+    #[error(
+        "nothing is known of `{0}`'s first probes; was it renamed or copied after inject? \
+             Eject first, and change the original"
+    )]
+    UnrecordedContainer(String),
+}
+
+impl PlanErrorKind {
+    pub fn at(self, pointer: impl Into<String>) -> PlanError {
+        PlanError { pointer: pointer.into(), kind: self }
+    }
+}
+
+impl PlanError {
+    /// `expected` completes "must be", as in "a list".
+    pub fn wrong_type(parent: &str, key: &str, expected: &'static str) -> Self {
+        PlanErrorKind::WrongType(key.into(), expected).at(format!("{parent}/{key}"))
+    }
+
+    /// The same error, seen from the object that holds the template at `prefix`.
+    pub fn below(self, prefix: &str) -> Self {
+        self.kind.at(format!("{prefix}{}", self.pointer))
+    }
+}

@@ -1,0 +1,42 @@
+//! The names that we use in a pod, and how to find things in a pod template.
+
+use serde_json::{Value, json};
+
+use super::json::{Get, items};
+use crate::api::probe::Probe;
+
+/// The name of our container, our volume and our port.
+pub const NAME: &str = "readylatch";
+/// Where the shared emptyDir is mounted. It holds the state and the binary.
+pub const FOLDER: &str = "/readylatch";
+pub const BINARY: &str = "/readylatch/readylatch";
+pub const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
+
+/// The containers of both lists.
+pub fn containers(template: &Value) -> impl Iterator<Item = &Value> {
+    CONTAINER_LISTS.iter().flat_map(|list| items(template.at("spec").at(list)))
+}
+
+pub fn find_sidecar(template: &Value) -> Option<&Value> {
+    containers(template).find(|container| container.at("name") == NAME)
+}
+
+pub fn probe_field(probe: Probe) -> &'static str {
+    match probe {
+        Probe::Startup => "startupProbe",
+        Probe::Readiness => "readinessProbe",
+        Probe::Liveness => "livenessProbe",
+    }
+}
+
+pub fn is_probed(container: &Value) -> bool {
+    Probe::ALL.iter().any(|probe| container.at(probe_field(*probe)).is_object())
+}
+
+pub fn has_probes(template: &Value) -> bool {
+    containers(template).any(is_probed)
+}
+
+pub fn pod_ip_variable(name: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
+}
