@@ -2,13 +2,17 @@
 
 use std::time::Duration;
 
-use super::outcome::{Attempt, CheckError, ErrorKind, Outcome};
+use super::{
+    error::{CheckError, ErrorKind},
+    outcome::Outcome,
+};
 use crate::api::{
     cause::Cause,
     control::{Ending, ExecResult},
     duration, text,
 };
 
+/// Mirrors `Probe` in pkg/probe/exec/exec.go.
 pub fn outcome(result: &ExecResult) -> Outcome {
     let failed = |predicate: String| Some(CheckError::new(Cause::ExecFailed, predicate));
     let not_started =
@@ -28,8 +32,7 @@ pub fn outcome(result: &ExecResult) -> Outcome {
         // runc finds this out only in the new process, which then exits as a failed probe.
         Ending::NotLoaded(error) => not_started(error),
     };
-    let attempt =
-        Attempt { error: error.map(|p| p.quoting(&result.output)), http_status: None, text: None };
+    let outcome = Outcome { error: error.map(|e| e.quoting(&result.output)), ..Outcome::default() };
     let subject = format!("`{}`", text::one_line(&result.program, 100));
-    Outcome::new(&subject, attempt, 1, Duration::from_millis(result.duration_ms))
+    outcome.concluded(&subject, 1, Duration::from_millis(result.duration_ms))
 }

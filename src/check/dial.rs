@@ -1,6 +1,6 @@
-//! Opens a connection, and names what went wrong with one by its type, never by its text.
+//! Opens a TCP connection to the app.
 
-use std::{error::Error, io, net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use rustix::io::Errno;
 use socket2::SockRef;
@@ -9,20 +9,24 @@ use tokio::{
     net::{TcpStream, lookup_host},
 };
 
-use super::outcome::{CheckError, ErrorKind};
+use super::error::{CheckError, ErrorKind};
 use crate::{api::cause::Cause, config::check::Address};
+
+/// Apps and their access logs tell probes from traffic by this prefix.
+pub const USER_AGENT: &str = "kube-probe/1.34";
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// A new connection each time: a pooled one would hide a dead accept loop.
+/// Each check makes a new connection, as the kubelet does (`NewWithTLSConfig` in
+/// pkg/probe/http/http.go). A pooled one would hide a dead accept loop.
 pub async fn tcp(address: &Address) -> Result<TcpStream, CheckError> {
     connect(address).await.map_err(|error| match Errno::from_io_error(&error) {
         Some(Errno::CONNREFUSED) => {
             CheckError::new(Cause::ConnectionRefused, "failed: connection refused")
                 .of_kind(ErrorKind::Unanswered)
         }
-        Some(Errno::CONNRESET) => reset(),
+        Some(Errno::CONNRESET) => CheckError::reset(),
         Some(Errno::TIMEDOUT) => CheckError::timeout("before it could connect"),
         Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => {
             CheckError::ours(error)
@@ -49,55 +53,13 @@ async fn connect_to(ip: SocketAddr) -> io::Result<TcpStream> {
     // We dial an address of our own pod. If nothing listens there, the kernel may pick that very
     // port for our end and connect the socket to itself. Go's dialer guards against the same
     // (`selfConnect` in net/tcpsock_posix.go).
-    if stream.peer_addr().is_ok_and(|peer| stream.local_addr().is_ok_and(|own| own == peer)) {
+    if stream
+        .local_addr()
+        .is_ok_and(|own| own.port() == ip.port() && stream.peer_addr().ok() == Some(own))
+    {
         // A reset leaves no TIME_WAIT behind, which would keep the app from binding its port.
         SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
         return Err(Errno::CONNREFUSED.into());
     }
     Ok(stream)
-}
-
-pub fn closed() -> CheckError {
-    CheckError::new(Cause::ConnectionReset, "failed: connection closed without an answer")
-        .of_kind(ErrorKind::Unanswered)
-}
-
-fn reset() -> CheckError {
-    CheckError::new(Cause::ConnectionReset, "failed: connection reset")
-        .of_kind(ErrorKind::Unanswered)
-}
-
-/// For a connection that broke before the app had answered.
-pub fn classify(error: &(dyn Error + 'static)) -> CheckError {
-    if let Some(error) = find::<CheckError>(error) {
-        return error.clone();
-    }
-    if let Some(error) = find::<rustls::Error>(error) {
-        return super::tls::classify(error);
-    }
-    let has_hung_up =
-        |e: &hyper::Error| e.is_incomplete_message() || e.is_canceled() || e.is_closed();
-    match find::<io::Error>(error).map(io::Error::kind) {
-        Some(io::ErrorKind::ConnectionReset | io::ErrorKind::ConnectionAborted) => reset(),
-        Some(io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe) => closed(),
-        _ if find::<hyper::Error>(error).is_some_and(has_hung_up) => closed(),
-        _ => {
-            let root = chain(error).last().unwrap_or(error);
-            CheckError::new(Cause::BadResponse, "gave a broken answer").quoting(&root.to_string())
-        }
-    }
-}
-
-pub fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
-    chain(error).find_map(|error| error.downcast_ref())
-}
-
-fn chain<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| {
-        // `io::Error::source` skips the error that it wraps.
-        match error.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
-            Some(wrapped) => Some(wrapped),
-            None => error.source(),
-        }
-    })
 }

@@ -1,5 +1,5 @@
-//! `grpc.health.v1.Health/Check`. As for the kubelet, only SERVING passes, and no problem is
-//! inconclusive.
+//! `grpc.health.v1.Health/Check`. As for the kubelet (`Probe` in pkg/probe/grpc/grpc.go), only
+//! SERVING passes, and whatever else the app does is a failure.
 
 use hyper::{
     Request, Response, Uri,
@@ -14,8 +14,9 @@ use tonic_health::pb::{
 use super::{
     deadline::Deadline,
     dial::{self, Stream},
+    error::{self, CheckError},
     h2,
-    outcome::{Attempt, CheckError},
+    outcome::Outcome,
     tls,
 };
 use crate::{
@@ -25,7 +26,7 @@ use crate::{
 
 const MAX_MESSAGE_BYTES: usize = 64 * 1024;
 
-pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> Attempt {
+pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> Outcome {
     match deadline.bound(call(check)).await {
         Some(Ok(status)) => {
             let name = status.as_str_name();
@@ -33,28 +34,24 @@ pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> Attempt {
                 ServingStatus::ServiceUnknown => unknown_service(),
                 _ => CheckError::new(Cause::NotServing, format!("answered {name}")),
             });
-            Attempt { error, http_status: None, text: Some(name.to_owned()) }
+            Outcome { error, text: Some(name.to_owned()), ..Outcome::default() }
         }
-        Some(Err(status)) => match dial::find::<CheckError>(&status) {
+        Some(Err(status)) => match error::find::<CheckError>(&status) {
             Some(error) => error.clone().into(),
-            None => Attempt {
-                error: Some(refusal(&status)),
-                http_status: None,
-                text: Some(status.message().into()),
-            },
+            None => Outcome { text: Some(status.message().into()), ..from_status(&status).into() },
         },
         None => CheckError::timeout("before it answered").into(),
     }
 }
 
 /// A TLS server hangs up on plain text without a word, so only a handshake can tell.
-pub async fn look_for_tls(check: &Grpc, last: &mut Attempt, deadline: Deadline<'_>) {
+pub async fn look_for_tls(check: &Grpc, last: &mut Outcome, deadline: Deadline<'_>) {
     let has_hung_up = last.error.as_ref().is_some_and(|p| p.reason.cause == Cause::ConnectionReset);
     if has_hung_up && check.tls.is_none() {
         let any_certificate = Tls::default();
         let handshake = tls::connect(&check.address, &any_certificate, &[tls::H2]);
         if let Some(Ok(_)) = deadline.bound(handshake).await {
-            *last = h2::only_tls().into();
+            *last = CheckError::only_tls().into();
         }
     }
 }
@@ -74,7 +71,7 @@ async fn send(
     check: &Grpc,
     mut request: Request<tonic::body::Body>,
 ) -> Result<Response<Incoming>, CheckError> {
-    request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(super::USER_AGENT));
+    request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(dial::USER_AGENT));
     let stream: Box<dyn Stream> = match &check.tls {
         Some(options) => Box::new(tls::connect(&check.address, options, &[tls::H2]).await?),
         None => {
@@ -100,7 +97,7 @@ async fn send(
     Ok(response)
 }
 
-fn refusal(status: &tonic::Status) -> CheckError {
+fn from_status(status: &tonic::Status) -> CheckError {
     let error = match status.code() {
         Code::NotFound => unknown_service(),
         Code::Unimplemented => CheckError::new(

@@ -12,10 +12,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::body::Body;
 
-use super::{
-    dial::{self, Stream},
-    outcome::CheckError,
-};
+use super::{dial::Stream, error::CheckError};
 use crate::api::cause::Cause;
 
 /// The connection closes once the response is dropped.
@@ -37,19 +34,15 @@ pub async fn send(
         sender.send_request(request).await
     };
     exchange.await.map_err(|error| match greeting.get().map(Vec::as_slice) {
-        Some([0x15 | 0x16, 0x03, ..]) => only_tls(),
+        Some([0x15 | 0x16, 0x03, ..]) => CheckError::only_tls(),
         // Any HTTP/2 server begins with a SETTINGS frame.
-        None | Some([0, _, _, 0x04, ..]) => dial::classify(&error),
+        None | Some([0, _, _, 0x04, ..]) => CheckError::classify(&error),
         Some(other) => {
             let first_line = other.split(|byte| *byte == b'\n').next().unwrap_or_default();
             CheckError::new(Cause::BadResponse, "does not speak HTTP/2")
                 .quoting(&String::from_utf8_lossy(first_line))
         }
     })
-}
-
-pub fn only_tls() -> CheckError {
-    CheckError::new(Cause::Tls, "speaks only TLS").hinting("use grpcs:// or https://")
 }
 
 /// Keeps the first bytes that arrive, to say what the port speaks if it is not HTTP/2.

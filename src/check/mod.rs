@@ -1,59 +1,37 @@
-//! Asks the app, as the kubelet would.
+//! Asks the app, as the kubelet would, and says what it found.
+//!
+//! Begin at [`run`]. It hands each attempt to the file for its protocol, which is `http/` or `grpc`;
+//! a TCP check is no more than `dial`. Those build on `h2`, `tls` and `dial`. `progress` samples a
+//! boot's progress, and `command` describes how the app's own exec probe ended.
+//!
+//! A result passes through these types, in this order:
+//!
+//! | type | is |
+//! |---|---|
+//! | [`Outcome`] | what one check found; it holds a `CheckError` unless the check passed |
+//! | `sidecar::Results` | the outcomes of all of one probe's checks |
+//! | `gate::Finding` | those, reduced to passed, failed or inconclusive, which is all the gate sees |
+//! | `gate::Decision` | the gate's answer: a status, and the rule that gave it |
+//! | `sidecar::Verdict` | the decision with its reason in words, and the results again |
+//! | `api::report::Report` | the verdict as JSON, less what its caller may not see |
 
 pub mod command;
 mod deadline;
 mod dial;
-mod expect;
+mod error;
 mod grpc;
 mod h2;
 pub mod http;
 mod outcome;
 mod p521;
 pub mod progress;
-mod retry;
+mod run;
 pub mod runtime;
 mod secrets;
 mod tls;
 
-pub use deadline::{Deadline, Extension};
+#[cfg(test)]
+pub use deadline::Deadline;
+pub use deadline::Extension;
 pub use outcome::Outcome;
-use outcome::{Attempt, CheckError};
-use tokio::time::Instant;
-
-use crate::config::check::{Address, Check, Target};
-
-/// Apps and their access logs tell probes from traffic by this prefix.
-const USER_AGENT: &str = "kube-probe/1.34";
-
-pub async fn run(check: &Check) -> Outcome {
-    run_extensible(check, &Extension::default()).await
-}
-
-pub async fn run_extensible(check: &Check, extension: &Extension) -> Outcome {
-    let started = Instant::now();
-    let deadline = Deadline::after(check.retry_policy.timeout, extension);
-    let attempt = || async {
-        // Boxed, so that a TCP check does not carry an HTTP check's buffers.
-        match &check.target {
-            Target::Http(http) => Box::pin(http::attempt(http, deadline)).await,
-            Target::Grpc(grpc) => Box::pin(grpc::attempt(grpc, deadline)).await,
-            Target::Tcp(address) => connect_and_close(address, deadline).await,
-        }
-    };
-    let (mut last, attempts) =
-        retry::until_answered(check.retry_policy.retries, deadline, attempt).await;
-    if let Target::Grpc(grpc) = &check.target {
-        Box::pin(grpc::look_for_tls(grpc, &mut last, deadline)).await;
-    }
-    Outcome::new(&check.target, last, attempts, started.elapsed())
-}
-
-async fn connect_and_close(address: &Address, deadline: Deadline<'_>) -> Attempt {
-    match deadline.bound(dial::tcp(address)).await {
-        Some(Ok(_connection)) => {
-            Attempt { error: None, http_status: None, text: Some(String::new()) }
-        }
-        Some(Err(error)) => error.into(),
-        None => CheckError::timeout("before it could connect").into(),
-    }
-}
+pub use run::{run, run_extensible};

@@ -1,4 +1,4 @@
-//! Looks at a boot's progress.
+//! Samples a boot's progress.
 
 use std::{
     fs::File,
@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use super::run::run;
 use crate::{
     api::{cause::Cause, report::Reason, text},
     config::container::{Progress, ProgressSource},
@@ -21,7 +22,7 @@ pub struct Sample {
     pub quote: String,
 }
 
-/// Why a look saw nothing.
+/// Why there is no sample.
 #[derive(Clone, Debug, PartialEq)]
 pub enum SampleError {
     /// No answer, no file or no match, which is no progress.
@@ -30,19 +31,20 @@ pub enum SampleError {
     Unreadable(String),
 }
 
-pub async fn look(progress: &Progress) -> Result<Sample, SampleError> {
+pub async fn sample(progress: &Progress) -> Result<Sample, SampleError> {
     // Beside its text, an answer has a status and a file has a size.
     let (number, text, summary) = match &progress.source {
         ProgressSource::Check(check) => {
-            let outcome = super::run(check).await;
-            let text = outcome.text.ok_or_else(|| match outcome.reason {
-                Some(Reason { cause: Cause::SidecarError, fact, .. }) => {
-                    SampleError::Unreadable(fact)
-                }
-                reason => {
-                    SampleError::NoOutput(reason.map(|reason| reason.fact).unwrap_or_default())
-                }
-            })?;
+            let outcome = run(check).await;
+            let text =
+                outcome.text.ok_or_else(|| match outcome.error.map(|error| error.reason) {
+                    Some(Reason { cause: Cause::SidecarError, fact, .. }) => {
+                        SampleError::Unreadable(fact)
+                    }
+                    reason => {
+                        SampleError::NoOutput(reason.map(|reason| reason.fact).unwrap_or_default())
+                    }
+                })?;
             let status = outcome.http_status.map(|status| format!("status {status}"));
             let summary = text::quote(&text).or(status).unwrap_or_else(|| "an answer".into());
             (outcome.http_status.unwrap_or_default().into(), text, summary)

@@ -7,7 +7,7 @@ use hyper::header::{self, HeaderName};
 use percent_encoding::percent_decode_str;
 use regex_lite::Regex;
 
-use super::outcome::CheckError;
+use super::error::CheckError;
 use crate::{api::text::REDACTED, config::request_target::suggests_a_credential};
 
 const MAX_FILE_BYTES: u64 = 512 * 1024;

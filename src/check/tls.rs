@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use rustls::{
-    ClientConfig, DigitallySignedStruct, Error, InvalidMessage, RootCertStore, SignatureScheme,
+    ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -13,7 +13,7 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{dial, outcome::CheckError, secrets};
+use super::{dial, error::CheckError, secrets};
 use crate::{
     api::cause::Cause,
     config::check::{Address, Tls},
@@ -40,17 +40,7 @@ pub async fn connect(
     // A request follows the handshake's last write at once, and must not wait for its ACK.
     tcp.set_nodelay(true).ok();
     let handshake = TlsConnector::from(Arc::new(config)).connect(name, tcp);
-    handshake.await.map_err(|error| dial::classify(&error))
-}
-
-pub fn classify(error: &Error) -> CheckError {
-    match error {
-        Error::InvalidMessage(
-            InvalidMessage::InvalidContentType | InvalidMessage::UnknownProtocolVersion,
-        ) => CheckError::new(Cause::Tls, "answered without TLS")
-            .hinting("is this a plain-text port?"),
-        error => CheckError::new(Cause::Tls, format!("failed in TLS: {error}")),
-    }
+    handshake.await.map_err(|error| CheckError::classify(&error))
 }
 
 async fn client_config(tls: &Tls) -> Result<ClientConfig, CheckError> {
@@ -88,9 +78,9 @@ async fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Check
     Ok(found)
 }
 
-/// The kubelet verifies no certificate. The handshake's signature is skipped too: with the
-/// certificate unchecked it proves nothing, and checking it would turn away what Go accepts,
-/// such as X.509 v1, RSA-1024 and P-521.
+/// The kubelet verifies no certificate (`New` in pkg/probe/http/http.go). The handshake's signature
+/// is skipped too: with the certificate unchecked it proves nothing, and checking it would turn
+/// away what Go accepts, such as X.509 v1, RSA-1024 and P-521.
 #[derive(Debug)]
 struct AnyCertificate;
 

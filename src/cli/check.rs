@@ -65,7 +65,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
         .and_then(|spec| spec.resolve(&CheckDefaults { retry_policy, ..CheckDefaults::default() }))
         .map_err(|error| CliError::Usage(error.to_string()))?;
     let outcome = check::run(&check).await;
-    let message = match (&outcome.reason, outcome.http_status) {
+    let message = match (outcome.reason(), outcome.http_status) {
         (Some(reason), _) => reason.message(Detail::Full),
         (None, Some(status)) => {
             format!("{} answered {status} in {}", check.target, rough(outcome.took))
@@ -74,7 +74,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     };
     let hint = match outcome.http_status {
         Some(404) => Some(other_paths(&check).await),
-        _ => outcome.reason.as_ref().and_then(|reason| reason.hint.clone()),
+        _ => outcome.reason().and_then(|reason| reason.hint.clone()),
     };
     let report = outcome.report("check", Detail::Full);
     if arguments.json {
@@ -86,7 +86,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
             hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default()
         ))?;
     }
-    outcome.reason.map_or(Ok(()), |_| Err(CliError::AlreadyReported))
+    outcome.error.map_or(Ok(()), |_| Err(CliError::AlreadyReported))
 }
 
 /// A manifest that is newer than its image asks for a path that the app does not have yet.

@@ -134,7 +134,8 @@ async fn app_has_gone(sidecar: &Sidecar) {
     let retry_policy = RetryPolicy { timeout: Duration::from_secs(1), retries: 0 };
     for address in sidecar.app_addresses() {
         let check = Check { target: Target::Tcp(address), retry_policy };
-        while check::run(&check).await.reason.is_none_or(|reason| reason.cause == Cause::Timeout) {
+        while check::run(&check).await.reason().is_none_or(|reason| reason.cause == Cause::Timeout)
+        {
             sleep(Duration::from_millis(200)).await;
         }
     }

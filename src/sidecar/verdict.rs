@@ -22,16 +22,16 @@ pub struct Results {
 impl Results {
     /// The first check that failed, or else the first that was inconclusive.
     pub fn decisive(&self) -> Option<&Outcome> {
-        let first = |finding| self.outcomes.iter().find(|outcome| outcome.finding == finding);
+        let first = |finding| self.outcomes.iter().find(|outcome| outcome.finding() == finding);
         first(Finding::Failed).or_else(|| first(Finding::Inconclusive))
     }
 
     pub fn finding(&self) -> Finding {
-        self.decisive().map_or(Finding::Passed, |outcome| outcome.finding)
+        self.decisive().map_or(Finding::Passed, Outcome::finding)
     }
 
     pub fn reason(&self) -> Option<&Reason> {
-        self.decisive()?.reason.as_ref()
+        self.decisive()?.reason()
     }
 }
 
@@ -60,11 +60,8 @@ impl Verdict {
     }
 
     pub fn retry_after(&self) -> Option<&str> {
-        self.results
-            .decisive()?
-            .retry_after
-            .as_deref()
-            .filter(|_| self.cause() == Some(Cause::Throttled))
+        let error = self.results.decisive()?.error.as_ref()?;
+        error.retry_after.as_deref().filter(|_| self.cause() == Some(Cause::Throttled))
     }
 
     pub fn message(&self, detail: Detail) -> String {

@@ -110,7 +110,7 @@ impl ContainerMonitor {
             (Work::Progress, Some(progress)) => {
                 let mut look = self.workers.progress.join(ticket.generation, |_| {
                     let progress = progress.clone();
-                    async move { check::progress::look(&progress).await }
+                    async move { check::progress::sample(&progress).await }
                 });
                 async move { look.result().await.map_or(WorkOutput::Nothing, WorkOutput::Progress) }
                     .boxed()

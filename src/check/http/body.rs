@@ -1,4 +1,5 @@
-//! The start of an HTTP/1 body. `None` is a body that Go would call broken.
+//! Reads the start of an HTTP/1 body. Each function gives `None` for a body that Go would call
+//! broken (`body.Read` in net/http, and `chunkedReader` in net/http/internal).
 
 use std::io;
 

@@ -8,17 +8,18 @@ use hyper::{
 use tokio::io::{AsyncWriteExt, BufReader};
 
 use super::{
-    super::{
-        dial::{self, Stream},
-        h2,
-        outcome::CheckError,
-        tls,
-    },
     body::{self, Framing},
     head,
     request::Request,
 };
-use crate::config::check::Http;
+use crate::{
+    check::{
+        dial::{self, Stream},
+        error::CheckError,
+        h2, tls,
+    },
+    config::check::Http,
+};
 
 const READ_BUFFER_BYTES: usize = 1000;
 

@@ -1,4 +1,5 @@
-//! Accepts exactly the response heads that Go's client does.
+//! Accepts exactly the response heads that Go's client does (`ReadResponse` and `readTransfer` in
+//! net/http).
 //!
 //! The options of hyper and httparse come close but differ in both directions: in versions, names
 //! with spaces, repeated lengths, transfer codings and the number of headers. Only the few fields
@@ -7,11 +8,8 @@
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt};
 
-use super::{
-    super::{dial, outcome::CheckError},
-    body::Framing,
-};
-use crate::api::cause::Cause;
+use super::body::Framing;
+use crate::{api::cause::Cause, check::error::CheckError};
 
 /// Go's limit, which informational answers count towards.
 const MAX_HEAD_BYTES: usize = 10 << 20;
@@ -56,7 +54,7 @@ impl<S: AsyncBufRead + Unpin> Lines<'_, S> {
         self.line.clear();
         loop {
             let arrived = match self.stream.fill_buf().await {
-                Err(error) if self.seen == 0 => return Err(dial::classify(&error)),
+                Err(error) if self.seen == 0 => return Err(CheckError::classify(&error)),
                 arrived => arrived.unwrap_or_default(),
             };
             let Some(piece) = arrived.split_inclusive(|byte| *byte == b'\n').next() else {
@@ -83,7 +81,7 @@ impl<S: AsyncBufRead + Unpin> Lines<'_, S> {
     fn broken_off(&self) -> CheckError {
         let is_first_line = self.seen <= self.line.len();
         match self.seen {
-            0 => dial::closed(),
+            0 => CheckError::closed(),
             _ if is_first_line && !self.line.starts_with(b"HTTP/") => not_http(&self.line),
             _ => CheckError::new(Cause::BadResponse, "broke off in the middle of its headers"),
         }
@@ -190,7 +188,7 @@ impl Head {
 
 fn not_http(line: &[u8]) -> CheckError {
     match line {
-        [0x15 | 0x16, 0x03, ..] => super::super::h2::only_tls(),
+        [0x15 | 0x16, 0x03, ..] => CheckError::only_tls(),
         _ => CheckError::new(Cause::BadResponse, "answered something that is not HTTP")
             .quoting(&String::from_utf8_lossy(line)),
     }

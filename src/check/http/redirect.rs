@@ -9,21 +9,53 @@ use hyper::{
 use url::Url;
 
 use super::{
-    super::outcome::CheckError,
+    exchange::{self, Response},
     request::{Request, find},
 };
 use crate::{
     api::cause::Cause,
+    check::error::CheckError,
     config::{
-        check::{Address, Location},
+        check::{Address, Http, Location},
         check_url, request_target,
     },
 };
 
+/// Go reads this much of a redirect's body, so one that stalls costs the whole timeout.
+const MAX_REDIRECT_BODY_BYTES: usize = 2 * 1024;
+/// The tenth redirect fails the probe.
+const MAX_REDIRECTS: u32 = 9;
+
 /// The Location is not quoted: a redirect to a login page often carries a token.
 struct Unusable;
 
-/// `None` makes this answer the final one.
+/// Sends the request and follows its redirects, counting them. Mirrors `RedirectChecker` in
+/// pkg/probe/http/http.go, and `Client.do` in Go's net/http.
+pub(super) async fn follow(
+    check: &Http,
+    mut request: Request,
+    redirects: &mut u32,
+) -> Result<Response, CheckError> {
+    loop {
+        let mut answer = exchange::send(check, &request).await?;
+        if check.expect.names_status(answer.status) {
+            return Ok(answer);
+        }
+        let Some(next) = next(&request, answer.status, &answer.headers)? else {
+            return Ok(answer);
+        };
+        if *redirects == MAX_REDIRECTS {
+            return Err(CheckError::new(Cause::BadResponse, "stopped after 10 redirects"));
+        }
+        if answer.length().is_none_or(|length| length <= MAX_REDIRECT_BODY_BYTES as u64) {
+            answer.read(MAX_REDIRECT_BODY_BYTES, &mut Vec::new()).await;
+        }
+        *redirects += 1;
+        request = next;
+    }
+}
+
+/// The request that an answer leads to. `None` makes this answer the final one.
 pub fn next(
     sent: &Request,
     status: u16,
@@ -31,13 +63,13 @@ pub fn next(
 ) -> Result<Option<Request>, CheckError> {
     let header = headers.get(LOCATION).filter(|value| !value.is_empty());
     let (301..=303 | 307 | 308, Some(header)) = (status, header) else { return Ok(None) };
-    follow(sent, &String::from_utf8_lossy(header.as_bytes())).map_err(|Unusable| {
+    resolve(sent, &String::from_utf8_lossy(header.as_bytes())).map_err(|Unusable| {
         CheckError::new(Cause::BadResponse, format!("answered {status} with an unusable Location"))
     })
 }
 
 /// `Url` follows browsers' rules, so it is kept from the host and the query, where Go's differ.
-fn follow(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable> {
+fn resolve(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable> {
     let from = &sent.location;
     let (reference, fragment) = reference.split_once('#').unwrap_or((reference, ""));
     if reference.contains(|c: char| c.is_ascii_control())

@@ -1,4 +1,5 @@
-//! The request, header for header as the kubelet sends it.
+//! The request, header for header as the kubelet sends it (`newProbeRequest` in
+//! pkg/probe/http/request.go, and `Request.write` in Go's net/http).
 
 use hyper::{
     Uri,
@@ -9,13 +10,15 @@ use hyper::{
 };
 use tonic::body::Body;
 
-use super::super::{
-    outcome::CheckError,
-    secrets::{self, Secrets},
-};
-use crate::config::{
-    check::{Header, Http, Location},
-    request_target,
+use crate::{
+    check::{
+        error::CheckError,
+        secrets::{self, Secrets},
+    },
+    config::{
+        check::{Header, Http, Location},
+        request_target,
+    },
 };
 
 #[derive(Clone)]

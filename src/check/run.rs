@@ -1,23 +1,59 @@
-//! Repeats attempts that got no answer, inside one deadline.
+//! Runs one check: picks its protocol, and repeats attempts that got no answer within one deadline.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
 use super::{
-    deadline::Deadline,
-    outcome::{Attempt, ErrorKind},
+    deadline::{Deadline, Extension},
+    dial,
+    error::{CheckError, ErrorKind},
+    grpc, http,
+    outcome::Outcome,
 };
+use crate::config::check::{Address, Check, Target};
 
 const FIRST_WAIT: Duration = Duration::from_millis(25);
 
+pub async fn run(check: &Check) -> Outcome {
+    run_extensible(check, &Extension::default()).await
+}
+
+/// Runs a check whose deadline a later caller may put off.
+pub async fn run_extensible(check: &Check, extension: &Extension) -> Outcome {
+    let started = Instant::now();
+    let deadline = Deadline::after(check.retry_policy.timeout, extension);
+    let attempt = || async {
+        // Boxed, so that a TCP check does not carry an HTTP check's buffers.
+        match &check.target {
+            Target::Http(http) => Box::pin(http::attempt(http, deadline)).await,
+            Target::Grpc(grpc) => Box::pin(grpc::attempt(grpc, deadline)).await,
+            Target::Tcp(address) => connect_and_close(address, deadline).await,
+        }
+    };
+    let (mut last, attempts) = until_answered(check.retry_policy.retries, deadline, attempt).await;
+    if let Target::Grpc(grpc) = &check.target {
+        Box::pin(grpc::look_for_tls(grpc, &mut last, deadline)).await;
+    }
+    last.concluded(&check.target, attempts, started.elapsed())
+}
+
+/// Mirrors `DoTCPProbe` in pkg/probe/tcp/tcp.go.
+async fn connect_and_close(address: &Address, deadline: Deadline<'_>) -> Outcome {
+    match deadline.bound(dial::tcp(address)).await {
+        Some(Ok(_connection)) => Outcome { text: Some(String::new()), ..Outcome::default() },
+        Some(Err(error)) => error.into(),
+        None => CheckError::timeout("before it could connect").into(),
+    }
+}
+
 /// The last attempt that ran to its end, and how many were begun.
-pub async fn until_answered<F: Future<Output = Attempt>>(
+async fn until_answered<F: Future<Output = Outcome>>(
     retries: u32,
     deadline: Deadline<'_>,
     attempt: impl Fn() -> F,
-) -> (Attempt, u32) {
-    let is = |attempt: &Attempt, kind| attempt.error.as_ref().is_some_and(|p| p.kind == kind);
+) -> (Outcome, u32) {
+    let is = |attempt: &Outcome, kind| attempt.error.as_ref().is_some_and(|p| p.kind == kind);
     let mut last = attempt().await;
     let mut attempts = 1;
     let mut wait = FIRST_WAIT;
@@ -26,6 +62,7 @@ pub async fn until_answered<F: Future<Output = Attempt>>(
         if Instant::now() + jittered >= deadline.instant() {
             break;
         }
+        tracing::debug!(attempts, "the app did not answer; trying again");
         sleep(jittered).await;
         wait *= 2;
         attempts += 1;
@@ -43,7 +80,7 @@ pub async fn until_answered<F: Future<Output = Attempt>>(
 mod tests {
     use std::cell::RefCell;
 
-    use super::{super::outcome::CheckError, *};
+    use super::*;
     use crate::api::cause::Cause;
 
     fn refused() -> CheckError {

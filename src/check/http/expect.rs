@@ -1,7 +1,6 @@
 //! Judges a whole HTTP answer.
 
-use super::outcome::CheckError;
-use crate::{api::cause::Cause, config::check::Expect};
+use crate::{api::cause::Cause, check::error::CheckError, config::check::Expect};
 
 impl Expect {
     pub(super) fn names_status(&self, status: u16) -> bool {
@@ -16,7 +15,7 @@ impl Expect {
     }
 
     fn status_error(&self, status: u16) -> Option<CheckError> {
-        // To the kubelet a redirect that it does not follow is a pass.
+        // To the kubelet (`DoHTTPProbe`), a redirect that it does not follow is a pass.
         let is_accepted = if self.statuses.is_empty() {
             (200..400).contains(&status)
         } else {
