@@ -1,4 +1,8 @@
-//! The words that the sidecar and its callers share.
+//! The types that the sidecar and its callers share: routes, JSON bodies, and the ways in which
+//! durations and other people's text are written.
+//!
+//! Route names, JSON fields and causes are a public interface, so they can be added to but never
+//! renamed. Nothing here does I/O or imports from another folder.
 
 pub mod cause;
 pub mod control;

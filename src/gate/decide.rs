@@ -17,11 +17,15 @@
 //! the work and after it, because a pause or a restart in the meantime outranks its result.
 
 use super::{
-    Basis, Decision, Fault, Finding, Findings, Gate, MonotonicMs, Request, Source, Step, Ticket,
-    Work,
+    fault::Fault,
+    monotonic::MonotonicMs,
+    policy::Source,
+    state::Gate,
+    step::{Basis, Decision, Finding, Findings, Request, Step, Ticket, Work},
 };
 use crate::api::{probe::Probe, report::Status};
 
+/// An answer, before any background work is added to make it a [`Decision`].
 type Ruling = (Status, Basis);
 
 impl Gate {
@@ -195,7 +199,8 @@ impl Gate {
             Probe::Startup if self.pause_at(now).is_some() && self.readiness_guards_boot() => {
                 Some((Status::Warn, Basis::Paused))
             }
-            // A restarted kubelet asks again, and must not kill an app that is merely busy.
+            // A restarted kubelet runs the startup probe again, and must not kill an app that is
+            // merely busy.
             Probe::Startup if self.has_started() => Some((Status::Pass, Basis::Latched)),
             _ if self.is_delayed(now) => Some((Status::Fail, Basis::StartupDelay)),
             _ => None,

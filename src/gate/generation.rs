@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::MonotonicMs;
+use super::monotonic::MonotonicMs;
 use crate::api::probe::{PerProbe, Probe};
 
 /// This is part of the saved gate, so a new field needs a default.

@@ -1,12 +1,16 @@
-//! The latch and every decision about a probe, as a plain state machine: no I/O, no async, and
-//! time is passed in.
+//! Every decision about a probe, as a plain state machine: no I/O, no async, and time is passed in.
+//!
+//! Each watched container has a [`Gate`]. A [`Generation`] is one run of that container, and its
+//! *latch* is set when the app first passes its startup checks. Until then liveness is not
+//! enforced. A *reset*, which the postStart hook causes, begins a new generation with no latch.
 //!
 //! A caller gives each probe to [`Gate::begin`]. The gate answers, or hands out a [`Ticket`] that
 //! says which work to do. The caller does it and gives the findings to [`Gate::finish`], which
 //! again answers or hands out a ticket. HTTP, gRPC, wrapped commands and a `readylatch probe` with
-//! no sidecar all go through these two calls, which are in `decide.rs`.
+//! no sidecar all go through these two calls.
 //!
-//! This file has what changes a gate between probes: a reset, a pause and a drain.
+//! Read `step.rs` for those types, and then `decide.rs` for the rules. `state.rs` has what changes
+//! a gate between probes, and `policy.rs` what the config tells it.
 
 mod decide;
 mod fault;
@@ -15,173 +19,15 @@ mod monotonic;
 mod policy;
 #[cfg(test)]
 mod proof;
+mod state;
 mod step;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::VecDeque, time::Duration};
-
+#[cfg(test)]
 pub use fault::Fault;
 pub use generation::Generation;
 pub use monotonic::MonotonicMs;
 pub use policy::{Limits, Policy, Source, StartupProbe};
-use serde::{Deserialize, Serialize};
+pub use state::{Gate, Override, OverrideKind};
 pub use step::{Basis, Decision, Finding, Findings, Request, Step, Ticket, Work};
-
-use crate::api::probe::Probe;
-
-/// A name comes back only while its marker exists. A container in back-off restarts 288 times a
-/// day, so this covers markers that can't be removed for several days.
-const REMEMBERED_RESETS: usize = 1024;
-
-/// One watched container. It is saved as it stands, less its policy.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Gate {
-    #[serde(flatten)]
-    generation: Generation,
-    pause: Option<Override>,
-    drain: Option<Override>,
-    reset_names: VecDeque<String>,
-    #[serde(skip)]
-    policy: Policy,
-    #[cfg(test)]
-    #[serde(skip)]
-    fault: Option<Fault>,
-}
-
-/// A pause or a drain.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Override {
-    pub since: MonotonicMs,
-    pub until: MonotonicMs,
-    pub reason: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OverrideKind {
-    Pause,
-    Drain,
-}
-
-impl Gate {
-    pub fn new(policy: Policy, now: MonotonicMs) -> Self {
-        Self {
-            generation: Generation::new(0, now),
-            pause: None,
-            drain: None,
-            reset_names: VecDeque::new(),
-            policy,
-            #[cfg(test)]
-            fault: None,
-        }
-    }
-
-    /// For a gate that was read from disk.
-    pub fn with_policy(self, policy: Policy) -> Self {
-        Self { policy, ..self }
-    }
-
-    /// Release 0.1.0 saved this fact beside the gate.
-    pub fn recall_readiness_command(&mut self) {
-        self.generation.readiness_is_command = true;
-    }
-
-    pub fn generation(&self) -> &Generation {
-        &self.generation
-    }
-
-    pub fn is_latched(&self) -> bool {
-        self.generation.latched_at.is_some()
-    }
-
-    /// Starts a new generation, unless this name has done so already. A hook delivers its name
-    /// twice, by marker and by call. Pause and drain go on.
-    pub fn reset(&mut self, name: Option<&str>, now: MonotonicMs) -> bool {
-        let is_known = self.reset_names.iter().any(|known| Some(known.as_str()) == name);
-        if is_known && !self.has(Fault::DuplicateResetsAgain) {
-            return false;
-        }
-        self.reset_names.extend(name.filter(|_| !is_known).map(str::to_owned));
-        if self.reset_names.len() > REMEMBERED_RESETS {
-            self.reset_names.pop_front();
-        }
-        self.generation = Generation::new(self.generation.number.wrapping_add(1), now);
-        true
-    }
-
-    /// Takes in what a `readylatch probe` learned with its own copy of this gate, while the
-    /// sidecar did not answer. A copy of another generation is of no use, and gives `false`.
-    pub fn merge(&mut self, copy: &Self, probe: Probe) -> bool {
-        let is_current = copy.generation.number == self.generation.number;
-        if is_current {
-            self.generation.merge(&copy.generation, probe);
-        }
-        is_current
-    }
-
-    /// How long since progress was last seen to move, less the time paused.
-    pub fn quiet_for(&self, now: MonotonicMs) -> Duration {
-        Duration::from_millis(
-            self.age_ms(now).saturating_sub(self.generation.progress.changed_at_ms),
-        )
-    }
-
-    /// Begins a pause or a drain, in place of any earlier one.
-    pub fn begin_override(
-        &mut self,
-        kind: OverrideKind,
-        span: Duration,
-        reason: Option<String>,
-        now: MonotonicMs,
-    ) {
-        self.end_override(kind, now);
-        *self.slot(kind) = Some(Override { since: now, until: now.after(span), reason });
-    }
-
-    /// Ends a pause or a drain, and says whether there was one.
-    pub fn end_override(&mut self, kind: OverrideKind, now: MonotonicMs) -> bool {
-        if kind == OverrideKind::Pause {
-            self.generation.paused_ms = self.paused_ms_at(now);
-        }
-        self.slot(kind).take().is_some()
-    }
-
-    /// Clears a hold that has run out, and says when it did. No verdict depends on this call.
-    pub fn clear_expired(&mut self, kind: OverrideKind, now: MonotonicMs) -> Option<MonotonicMs> {
-        let until =
-            self.slot(kind).as_ref().map(|active| active.until).filter(|until| *until <= now)?;
-        self.end_override(kind, now);
-        Some(until)
-    }
-
-    pub fn pause_at(&self, now: MonotonicMs) -> Option<&Override> {
-        self.pause.as_ref().filter(|active| now < active.until || self.has(Fault::PauseNeverEnds))
-    }
-
-    pub fn drain_at(&self, now: MonotonicMs) -> Option<&Override> {
-        self.drain.as_ref().filter(|active| now < active.until)
-    }
-
-    /// The time since the generation began, less the time paused.
-    pub fn age(&self, now: MonotonicMs) -> Duration {
-        Duration::from_millis(self.age_ms(now))
-    }
-
-    fn age_ms(&self, now: MonotonicMs) -> u64 {
-        now.ms_since(self.generation.started_at).saturating_sub(self.paused_ms_at(now))
-    }
-
-    fn paused_ms_at(&self, now: MonotonicMs) -> u64 {
-        let overlap = |active: &Override| {
-            now.min(active.until).ms_since(active.since.max(self.generation.started_at))
-        };
-        self.generation.paused_ms.saturating_add(self.pause.as_ref().map_or(0, overlap))
-    }
-
-    fn slot(&mut self, kind: OverrideKind) -> &mut Option<Override> {
-        match kind {
-            OverrideKind::Pause => &mut self.pause,
-            OverrideKind::Drain => &mut self.drain,
-        }
-    }
-}

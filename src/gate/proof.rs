@@ -8,8 +8,13 @@ use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
 };
 
+use std::{collections::VecDeque, time::Duration};
+
 use super::*;
-use crate::api::{probe::PerProbe, report::Status};
+use crate::api::{
+    probe::{PerProbe, Probe},
+    report::Status,
+};
 
 const TICKS: u64 = 3;
 const LIMIT_TICKS: u64 = 2;

@@ -1,6 +1,6 @@
-//! The words of [`Gate::begin`](super::Gate::begin) and [`Gate::finish`](super::Gate::finish).
+//! What goes into `Gate::begin` and `Gate::finish`, and what comes out.
 
-use super::MonotonicMs;
+use super::monotonic::MonotonicMs;
 use crate::api::{probe::Probe, report::Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,4 +1,7 @@
-use super::{Finding::*, *};
+use std::time::Duration;
+
+use super::{Finding::*, state::REMEMBERED_RESETS, *};
+use crate::api::probe::Probe;
 use crate::api::{
     probe::{PerProbe, Probe::*},
     report::Status::{self, *},

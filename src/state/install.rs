@@ -7,19 +7,21 @@ use std::{
     path::Path,
 };
 
+use super::files;
+
 pub const BINARY_NAME: &str = "readylatch";
 const MODE: u32 = 0o755;
 
 /// Says whether the binary had to be copied.
 pub fn install_to(folder: &Path) -> io::Result<bool> {
-    super::create_folder(folder, MODE)?;
+    files::create_folder(folder, MODE)?;
     let own = std::env::current_exe()?;
     let installed = folder.join(BINARY_NAME);
     // After a restart there may be no room for a second copy.
     if is_installed(&own, &installed).unwrap_or(false) {
         return Ok(false);
     }
-    super::replace(&installed, MODE, |file| io::copy(&mut File::open(&own)?, file).map(drop))?;
+    files::replace(&installed, MODE, |file| io::copy(&mut File::open(&own)?, file).map(drop))?;
     Ok(true)
 }
 

@@ -2,10 +2,8 @@
 
 use std::{
     ffi::OsString,
-    fs::{self, Permissions},
+    fs,
     io::{self, Write},
-    os::unix::fs::PermissionsExt,
-    path::PathBuf,
     time::Duration,
 };
 
@@ -13,7 +11,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{
-    Folder,
+    clock, files,
+    folder::Folder,
     saved::{self, Saved},
 };
 use crate::{
@@ -49,7 +48,7 @@ pub struct Marker {
 impl Marker {
     pub fn new(container: Option<String>, pause: Option<Duration>) -> Self {
         // The clock tells this run from earlier ones, even where each gets the same PID and seed.
-        let name = format!("{:x}-{:08x}", super::now().0, fastrand::u32(..));
+        let name = format!("{:x}-{:08x}", clock::now().0, fastrand::u32(..));
         Self { name, container, pause }
     }
 
@@ -91,30 +90,6 @@ impl Message {
 }
 
 impl Folder {
-    fn marker_folder(&self) -> PathBuf {
-        self.0.join("markers")
-    }
-
-    pub fn has_marker_folder(&self) -> bool {
-        let found = self.marker_folder().symlink_metadata();
-        found.is_ok_and(|found| found.is_dir() && found.permissions().mode() & 0o777 == 0o777)
-    }
-
-    /// The folder is open to every user. The sidecar makes it sticky, like /tmp. A hook does not,
-    /// because the sidecar could then remove no marker.
-    pub(super) fn create_marker_folder(&self, mode: u32) -> io::Result<()> {
-        let folder = self.marker_folder();
-        if self.has_marker_folder() {
-            return Ok(());
-        }
-        let is_folder = folder.symlink_metadata().is_ok_and(|found| found.is_dir());
-        if is_folder && fs::set_permissions(&folder, Permissions::from_mode(mode)).is_ok() {
-            return Ok(());
-        }
-        super::clear_way(&folder)?;
-        super::create_folder(&folder, mode)
-    }
-
     pub fn leave_marker(&self, marker: &Marker) -> io::Result<()> {
         self.create_marker_folder(0o777)?;
         fs::File::create_new(self.marker_folder().join(marker.file_name())).map(drop)
@@ -131,7 +106,7 @@ impl Folder {
         self.create_marker_folder(0o777)?;
         let json = serde_json::to_vec(saved)?;
         let path = self.marker_folder().join(format!("_{container}.{probe}"));
-        super::replace(&path, 0o644, |file| file.write_all(&json))
+        files::replace(&path, 0o644, |file| file.write_all(&json))
     }
 
     /// The resets in the order that they were left, with each copy after the reset of its generation.
@@ -147,7 +122,7 @@ impl Folder {
 
     /// Whether the file is gone.
     pub fn remove_message(&self, file_name: &OsString) -> bool {
-        super::clear_way(&self.marker_folder().join(file_name)).is_ok()
+        files::clear_way(&self.marker_folder().join(file_name)).is_ok()
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::Folder;
+use super::{files, folder::Folder};
 use crate::{
     config::{
         container::Container,
@@ -105,7 +105,7 @@ impl Folder {
     pub fn save_checks(&self, container: &Container) -> io::Result<()> {
         let saved = SavedChecks { version: FORMAT_VERSION, boot_id: BOOT_ID.clone(), container };
         let (path, json) = (self.checks_file(&container.name), serde_json::to_vec(&saved)?);
-        super::replace(&path, 0o644, |file| file.write_all(&json))
+        files::replace(&path, 0o644, |file| file.write_all(&json))
     }
 
     pub fn gate_file(&self, container: &str) -> PathBuf {
@@ -130,7 +130,7 @@ impl Folder {
         let path = self.gate_file(container);
         let json = serde_json::to_vec(saved)?;
         // The old file may say "latched" of a process that has been replaced since.
-        super::replace(&path, 0o644, |file| file.write_all(&json))
+        files::replace(&path, 0o644, |file| file.write_all(&json))
             .inspect_err(|_| drop(fs::remove_file(&path)))
     }
 
