@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::{
     blocking::Call,
@@ -83,7 +83,7 @@ impl Prober {
                 let cutoff =
                     Cutoff::Timeout(Instant::now().min(self.started + self.grace) + within);
                 (
-                    self.standalone(async |gate| gate.begin_exec(self.probe, cutoff).await)?,
+                    self.standalone(async |monitor| monitor.begin_exec(self.probe, cutoff).await)?,
                     Some(error),
                 )
             }
@@ -145,8 +145,7 @@ impl Prober {
             let standalone =
                 Standalone::load(folder, container, can_check).map_err(io::Error::other)?;
             let answer = step(&standalone.monitor).await;
-            timeout_at(self.deadline(), standalone.monitor.finish_background_work()).await.ok();
-            standalone.leave_changes(self.probe);
+            standalone.finish(self.probe, self.deadline()).await;
             Ok(answer)
         };
         runtime::block_on(run(true)).or_else(|_| runtime::block_on_without_io(run(false)))?

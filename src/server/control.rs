@@ -90,8 +90,7 @@ pub async fn poststart(context: RequestContext, headers: HeaderMap) -> Result<Re
         );
         None
     });
-    monitor.restart(name, pause);
-    Ok(json(StatusCode::OK, &monitor.acknowledge("the latch was reset".into()).await))
+    Ok(json(StatusCode::OK, &monitor.reset(name, pause).await))
 }
 
 pub async fn pause(context: RequestContext) -> Result<Response, Rejection> {
@@ -116,14 +115,14 @@ async fn begin_override(
         None => Err("say how long, as in ?for=10m".into()),
     };
     let span = span.map_err(|error| context.refuse(RefusalReason::BadRequest, error))?;
-    let message = monitor.begin_override(kind, span, context.parameters.reason.as_deref());
-    Ok(json(StatusCode::OK, &monitor.acknowledge(message).await))
+    let ack = monitor.begin_override(kind, span, context.parameters.reason.as_deref()).await;
+    Ok(json(StatusCode::OK, &ack))
 }
 
 pub async fn resume(context: RequestContext) -> Result<Response, Rejection> {
     let monitor = context.monitor()?;
-    let message = monitor.resume(context.parameters.reason.as_deref());
-    Ok(json(StatusCode::OK, &monitor.acknowledge(message).await))
+    let ack = monitor.resume(context.parameters.reason.as_deref()).await;
+    Ok(json(StatusCode::OK, &ack))
 }
 
 pub async fn status(context: RequestContext) -> Result<Response, Rejection> {

@@ -5,8 +5,9 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::{
-    ContainerMonitor, History,
-    monitor::{MonitorState, Observations},
+    history::History,
+    monitor::ContainerMonitor,
+    state::{MonitorState, Observations},
 };
 use crate::{
     api::{
@@ -23,129 +24,109 @@ const SAVE_WAIT: Duration = Duration::from_millis(500);
 
 impl ContainerMonitor {
     /// The container has started. `pause` is the app's `READYLATCH_PAUSE`.
-    pub fn restart(&self, name: Option<&str>, pause: Option<Duration>) {
-        self.with_state(|state, now| self.reset(state, name, pause, now));
+    pub async fn reset(&self, name: Option<&str>, pause: Option<Duration>) -> Ack {
+        self.with_state(|state, now| state.reset(name, pause, now));
+        self.acknowledge("the latch was reset".into()).await
     }
 
-    /// Does nothing for a file that has been taken in already.
-    pub(super) fn take_in(&self, message: &Message) {
-        self.with_state(|state, now| {
-            if !state.messages.insert(message.file_name.clone()) {
-                return;
-            }
-            let before = *state.gate.generation();
-            match &message.content {
-                Content::Reset(marker) => {
-                    // The boot began when the hook ran, however late we hear of it.
-                    let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
-                    self.reset(state, Some(&marker.name), marker.pause, at.unwrap_or(now));
-                }
-                Content::GateCopy { probe, saved, .. } => {
-                    if state.gate.merge(&saved.gate, *probe)
-                        && let Ok(copy) = History::deserialize(&saved.notes)
-                    {
-                        state.history.merge(copy, *probe);
-                    }
-                    if let (None, Some(at)) =
-                        (before.latched_at, state.gate.generation().latched_at)
-                    {
-                        self.announce_latch(state, at);
-                    }
-                }
-            }
-            // The next save removes the file.
-            self.changed();
-        });
-    }
-
-    fn reset(
-        &self,
-        state: &mut MonitorState,
-        name: Option<&str>,
-        pause: Option<Duration>,
-        at: MonotonicMs,
-    ) {
-        let ended = *state.gate.generation();
-        if !state.gate.reset(name, at) {
-            return;
-        }
-        let before =
-            state.history.close_boot(&ended, at).map(|why| format!("; before that, {why}"));
-        state.observed = Observations::default();
-        let (generation, before) = (state.gate.generation().number, before.unwrap_or_default());
-        let message = format!("postStart: generation {generation} began, latch cleared{before}");
-        self.announce(state, message, at);
-        if let Some(span) = pause {
-            self.apply_override(
-                state,
-                OverrideKind::Pause,
-                span.min(MAX_OVERRIDE),
-                Some("READYLATCH_PAUSE"),
-                at,
-            );
-        }
-    }
-
-    pub fn begin_override(
+    pub async fn begin_override(
         &self,
         kind: OverrideKind,
         span: Duration,
         reason: Option<&str>,
-    ) -> String {
-        self.with_state(|state, now| self.apply_override(state, kind, span, reason, now))
+    ) -> Ack {
+        let message = self.with_state(|state, now| state.begin_override(kind, span, reason, now));
+        self.acknowledge(message).await
     }
 
-    fn apply_override(
-        &self,
-        state: &mut MonitorState,
+    pub async fn resume(&self, reason: Option<&str>) -> Ack {
+        self.acknowledge(self.with_state(|state, now| state.resume(reason, now))).await
+    }
+
+    /// Answers a control call once its change is on disk.
+    async fn acknowledge(&self, message: String) -> Ack {
+        let (generation, latched) =
+            self.with_state(|state, _| (state.gate.generation().number, state.gate.is_latched()));
+        let saved = self.flush(SAVE_WAIT).await;
+        Ack { container: self.name().to_owned(), generation, latched, message, saved }
+    }
+}
+
+impl MonitorState {
+    /// Applies a file from the markers' folder, unless that has been done already.
+    pub fn apply_message(&mut self, message: &Message, now: MonotonicMs) {
+        if !self.messages.insert(message.file_name.clone()) {
+            return;
+        }
+        let before = *self.gate.generation();
+        match &message.content {
+            Content::Reset(marker) => {
+                // The boot began when the hook ran, however late we hear of it.
+                let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
+                self.reset(Some(&marker.name), marker.pause, at.unwrap_or(now));
+            }
+            Content::GateCopy { probe, saved, .. } => {
+                if self.gate.merge(&saved.gate, *probe)
+                    && let Ok(copy) = History::deserialize(&saved.notes)
+                {
+                    self.history.merge(copy, *probe);
+                }
+                if let (None, Some(at)) = (before.latched_at, self.gate.generation().latched_at) {
+                    self.announce_latch(at);
+                }
+            }
+        }
+        // The next save removes the file.
+        self.is_unsaved = true;
+    }
+
+    fn reset(&mut self, name: Option<&str>, pause: Option<Duration>, at: MonotonicMs) {
+        let ended = *self.gate.generation();
+        if !self.gate.reset(name, at) {
+            return;
+        }
+        let before = self.history.close_boot(&ended, at).map(|why| format!("; before that, {why}"));
+        self.observed = Observations::default();
+        let (generation, before) = (self.gate.generation().number, before.unwrap_or_default());
+        self.announce(
+            format!("postStart: generation {generation} began, latch cleared{before}"),
+            at,
+        );
+        if let Some(span) = pause.map(|span| span.min(MAX_OVERRIDE)) {
+            self.begin_override(OverrideKind::Pause, span, Some("READYLATCH_PAUSE"), at);
+        }
+    }
+
+    fn begin_override(
+        &mut self,
         kind: OverrideKind,
         span: Duration,
         reason: Option<&str>,
         now: MonotonicMs,
     ) -> String {
-        let reason = reason.and_then(text::quote);
         let what = match kind {
             OverrideKind::Pause => "liveness paused",
             OverrideKind::Drain => "draining",
         };
-        let why = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        let message = format!("{what} for {}{why}", rough(span));
-        state.gate.begin_override(kind, span, reason, now);
-        self.announce(state, message.clone(), now);
+        self.gate.begin_override(kind, span, reason.and_then(text::quote), now);
+        self.announce_with_reason(format!("{what} for {}", rough(span)), reason, now)
+    }
+
+    fn resume(&mut self, reason: Option<&str>, now: MonotonicMs) -> String {
+        let kinds = [OverrideKind::Pause, OverrideKind::Drain];
+        let ended = match kinds.map(|kind| self.gate.end_override(kind, now)) {
+            [true, true] => "the pause and the drain",
+            [true, false] => "the pause",
+            [false, true] => "the drain",
+            [false, false] => return "neither paused nor draining".into(),
+        };
+        self.observed_since = now;
+        self.announce_with_reason(format!("resumed, which ended {ended}"), reason, now)
+    }
+
+    fn announce_with_reason(&mut self, what: String, why: Option<&str>, at: MonotonicMs) -> String {
+        let message = why.and_then(text::quote).map(|why| format!("{what}: {why}")).unwrap_or(what);
+        self.announce(message.clone(), at);
         message
-    }
-
-    pub fn resume(&self, reason: Option<&str>) -> String {
-        self.with_state(|state, now| {
-            let ended = match [OverrideKind::Pause, OverrideKind::Drain]
-                .map(|kind| state.gate.end_override(kind, now))
-            {
-                [true, true] => "the pause and the drain",
-                [true, false] => "the pause",
-                [false, true] => "the drain",
-                [false, false] => return "neither paused nor draining".into(),
-            };
-            state.observed_since = now;
-            let why = reason
-                .and_then(text::quote)
-                .map(|reason| format!(": {reason}"))
-                .unwrap_or_default();
-            let message = format!("resumed, which ended {ended}{why}");
-            self.announce(state, message.clone(), now);
-            message
-        })
-    }
-
-    /// Answers a control call once its change is on disk.
-    pub async fn acknowledge(&self, message: String) -> Ack {
-        let (generation, latched) =
-            self.with_state(|state, _| (state.gate.generation().number, state.gate.is_latched()));
-        Ack {
-            container: self.name().to_owned(),
-            generation,
-            latched,
-            message,
-            saved: self.flush(SAVE_WAIT).await,
-        }
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::Verdict;
+use super::verdict::Verdict;
 use crate::{
     api::{
         cause::Cause,
@@ -17,8 +17,9 @@ use crate::{
 
 const MAX_CHANGES: usize = 32;
 const MAX_PAST_BOOTS: usize = 8;
-/// Two probes that each flap between two answers take turns among four entries.
-const FOLD_DEPTH: usize = 4;
+/// How far back a repeated entry is looked for. If two probes each flap between two answers, the
+/// same entry comes back after three others.
+const REPEAT_DEPTH: usize = 4;
 /// The kubelet restarts a container within its grace period and its back-off, which is five minutes
 /// at most. A later restart has nothing to do with an outage.
 const OUTAGE_AFTERMATH: Duration = Duration::from_secs(600);
@@ -80,16 +81,16 @@ impl History {
     }
 
     /// Moves a recent entry that says the same to the end, instead of adding another.
-    pub fn note_folding(&mut self, message: String, since: MonotonicMs, at: MonotonicMs) {
-        let recent = self.timeline.iter().enumerate().rev().take(FOLD_DEPTH);
+    pub fn note_or_count(&mut self, message: String, since: MonotonicMs, at: MonotonicMs) {
+        let recent = self.timeline.iter().enumerate().rev().take(REPEAT_DEPTH);
         let mut this_boot = recent.take_while(|(_, change)| change.at >= since);
-        let twin = this_boot.find(|(_, change)| wording(&change.message).eq(wording(&message)));
-        match twin.map(|(index, _)| index).and_then(|index| self.timeline.remove(index)) {
-            Some(twin) => self.timeline.push_back(SavedChange {
+        let same = this_boot.find(|(_, change)| wording(&change.message).eq(wording(&message)));
+        match same.map(|(index, _)| index).and_then(|index| self.timeline.remove(index)) {
+            Some(same) => self.timeline.push_back(SavedChange {
                 message,
                 at,
-                count: twin.count.saturating_add(1),
-                ..twin
+                count: same.count.saturating_add(1),
+                ..same
             }),
             None => self.note(message, at),
         }

@@ -5,7 +5,7 @@ use prometheus::{
 };
 use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
-use super::{Sidecar, Verdict};
+use super::verdict::Verdict;
 use crate::{
     api::{VERSION, control::RefusalReason, probe::Probe},
     check::Outcome,
@@ -121,30 +121,28 @@ impl Metrics {
     pub fn count_refusal(&self, call: CallKind, reason: RefusalReason) {
         self.refusals.with_label_values(&[call.into_str(), reason.into_str()]).inc();
     }
-}
 
-impl Sidecar {
-    pub fn render_metrics(&self) -> Result<String> {
-        let metrics = &self.metrics;
+    /// `gates` has each container's name and its gate.
+    pub fn render(&self, gates: &[(&str, Gate)], now: MonotonicMs) -> Result<String> {
         // A series must be seen at 0 for `increase` to notice its first step.
         for call in CallKind::iter() {
             for reason in RefusalReason::iter() {
-                metrics.refusals.with_label_values(&[call.into_str(), reason.into_str()]);
+                self.refusals.with_label_values(&[call.into_str(), reason.into_str()]);
             }
         }
         let registry = Registry::new();
-        for counter in [&metrics.verdicts, &metrics.retries, &metrics.refusals] {
+        for counter in [&self.verdicts, &self.retries, &self.refusals] {
             registry.register(Box::new(counter.clone()))?;
         }
-        registry.register(Box::new(metrics.durations.clone()))?;
+        registry.register(Box::new(self.durations.clone()))?;
         let build = GaugeVec::new(Opts::new("readylatch_build_info", "Always 1."), &["version"])?;
         build.with_label_values(&[VERSION]).set(1.0);
         registry.register(Box::new(build))?;
         for (name, help, read) in GAUGES {
             let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
-            for monitor in &self.containers {
-                if let Some(value) = monitor.with_state(|state, now| read(&state.gate, now)) {
-                    gauge.with_label_values(&[monitor.name()]).set(value);
+            for (container, gate) in gates {
+                if let Some(value) = read(gate, now) {
+                    gauge.with_label_values(&[container]).set(value);
                 }
             }
             registry.register(Box::new(gauge))?;

@@ -1,14 +1,28 @@
 //! Does what the gates ask: runs and shares checks, words the answers, and keeps history and
 //! metrics. It decides nothing about a probe.
+//!
+//! A [`Sidecar`] has one [`ContainerMonitor`] for each container. Begin at `monitor.rs`, which
+//! takes a probe through the gate and uses the others in this order:
+//!
+//! | file | job |
+//! |---|---|
+//! | `state` | holds the gate, and logs and remembers what happens to it, in a `history` |
+//! | `work` | runs the checks that the gate asks for, shared between callers by `single_flight` |
+//! | `wording` | puts the gate's decision into words, which makes it a `verdict` |
+//! | `saver` | keeps the state on disk, off the probe's path |
+//!
+//! `control` and `status` serve the routes of those names. `standalone` builds a monitor inside
+//! `readylatch probe`, for when the sidecar is down.
 
 mod control;
 mod history;
+mod lock;
 pub mod metrics;
 mod monitor;
-mod probes;
 mod saver;
 mod single_flight;
 mod standalone;
+mod state;
 mod status;
 mod verdict;
 mod wording;
@@ -17,22 +31,27 @@ mod work;
 use std::{
     collections::HashSet,
     ffi::OsString,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
+use futures_util::future::join_all;
+#[cfg(any(test, fuzzing))]
 pub use history::History;
+pub use lock::lock;
 pub use monitor::ContainerMonitor;
-pub use probes::Cutoff;
 pub use saver::StartReason;
 pub use standalone::Standalone;
-pub use verdict::Verdict;
+pub use work::Cutoff;
 
-use self::metrics::Metrics;
+use self::{
+    metrics::{CallKind, Metrics},
+    state::MonitorState,
+};
 use crate::{
-    api::{control::RefusalReason, text},
+    api::{VERSION, control::RefusalReason, probe::Probe, status::SidecarStatus, text},
     config::{check::Address, container::Container},
-    state::Folder,
+    state::{Folder, now},
 };
 
 pub struct Sidecar {
@@ -60,14 +79,9 @@ impl Sidecar {
     ) -> prometheus::Result<Self> {
         let metrics = Arc::new(Metrics::new()?);
         let watch = |container| {
-            let restored = saver::restore(folder.as_ref(), &container, start);
-            ContainerMonitor::start(
-                container,
-                restored,
-                reuse_for,
-                folder.as_ref(),
-                metrics.clone(),
-            )
+            let (gate, history) = saver::restore(folder.as_ref(), &container, start);
+            let state = MonitorState::new(container, gate, history);
+            ContainerMonitor::start(state, reuse_for, folder.as_ref(), metrics.clone())
         };
         let containers = containers.into_iter().map(watch).collect();
         let sidecar = Self { containers, metrics, folder, stray_messages: Mutex::default() };
@@ -83,12 +97,11 @@ impl Sidecar {
         let Ok(messages) = folder.messages() else { return false };
         for message in messages {
             match self.find(message.container()) {
-                Ok(monitor) => monitor.take_in(&message),
+                Ok(monitor) => monitor.with_state(|state, now| state.apply_message(&message, now)),
                 Err(_) if lock(&self.stray_messages).contains(&message.file_name) => {}
                 Err(error) => {
                     tracing::error!("a postStart hook left a marker that fits no gate: {error}");
-                    self.metrics
-                        .count_refusal(metrics::CallKind::Hook, RefusalReason::UnknownContainer);
+                    self.metrics.count_refusal(CallKind::Hook, RefusalReason::UnknownContainer);
                     if !folder.remove_message(&message.file_name) {
                         lock(&self.stray_messages).insert(message.file_name);
                     }
@@ -100,8 +113,26 @@ impl Sidecar {
 
     /// Puts back any saved gate or checks that have been removed or changed.
     pub async fn repair_files(&self, limit: Duration) {
-        let repairs = self.containers.iter().map(|monitor| monitor.repair_files(limit));
-        futures_util::future::join_all(repairs).await;
+        let repairs = self
+            .containers
+            .iter()
+            .filter_map(|monitor| Some(monitor.saver.as_ref()?.repair(monitor.name(), limit)));
+        join_all(repairs).await;
+    }
+
+    pub async fn status(&self, container: Option<&str>) -> Result<SidecarStatus, UnknownContainer> {
+        let chosen = match container {
+            Some(_) => std::slice::from_ref(self.find(container)?),
+            None => &self.containers,
+        };
+        let containers = join_all(chosen.iter().map(|monitor| monitor.status())).await;
+        Ok(SidecarStatus { version: VERSION.into(), containers })
+    }
+
+    pub fn render_metrics(&self) -> prometheus::Result<String> {
+        let gate = |monitor: &ContainerMonitor| monitor.with_state(|state, _| state.gate.clone());
+        let gates = self.containers.iter().map(|monitor| (monitor.name(), gate(monitor)));
+        self.metrics.render(&Vec::from_iter(gates), now())
     }
 
     pub fn find(&self, name: Option<&str>) -> Result<&Arc<ContainerMonitor>, UnknownContainer> {
@@ -123,18 +154,9 @@ impl Sidecar {
     }
 
     /// Where the apps listen, as far as the checks tell.
-    pub fn app_addresses(&self) -> Vec<Address> {
-        let mut addresses = Vec::new();
-        for address in self.containers.iter().flat_map(|monitor| monitor.addresses()) {
-            if !addresses.contains(address) {
-                addresses.push(address.clone());
-            }
-        }
-        addresses
+    pub fn app_addresses(&self) -> HashSet<Address> {
+        let configs = self.containers.iter().map(|monitor| &monitor.config);
+        let checks = configs.flat_map(|config| Probe::ALL.map(|probe| &config.checks[probe]));
+        checks.flatten().map(|named| named.check.target.address().clone()).collect()
     }
-}
-
-/// A panic in one request must not take every later one with it.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,187 +1,243 @@
-//! One watched container: its gate, and the record kept of what happens to it.
+//! One watched container, and the way of a probe through its gate.
+//!
+//! [`ContainerMonitor::probe`] asks the gate, does the work of each ticket that it gets, and records
+//! the answer. The gate is behind one lock, which is never held while work is awaited.
 
 use std::{
-    collections::HashSet,
-    ffi::OsString,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
+use tokio::time::{Instant, timeout_at};
+
 use super::{
-    History, Verdict, history::wording, metrics::Metrics, saver::Saver, verdict::Results,
-    work::Workers,
+    lock::lock,
+    metrics::Metrics,
+    saver::Saver,
+    state::MonitorState,
+    verdict::{Results, Verdict},
+    wording,
+    work::{Cutoff, WorkOutput, Workers},
 };
 use crate::{
     api::{
-        duration::rough,
-        probe::{PerProbe, Probe},
-        report::{Detail, Status},
+        control::{ExecResult, ExecStep},
+        probe::Probe,
+        report::Detail,
     },
-    check::progress::SampleError,
-    config::{check::Address, container::Container},
-    gate::{Gate, MonotonicMs, OverrideKind},
-    state::{self, Folder, saved::Saved},
+    config::container::Container,
+    gate::{MonotonicMs, Request, Step, Ticket, Work},
+    state::{self, Folder},
 };
 
-/// An app may reword its answer for every probe. After this many times we log it once a minute.
-const FREE_REWORDINGS: u32 = 5;
-const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
+/// A latch that was reported should be on disk, but a slow disk must not fail the probe.
+const LATCH_SAVE_WAIT: Duration = Duration::from_millis(50);
 
 pub struct ContainerMonitor {
-    pub(super) config: Container,
+    pub(super) config: Arc<Container>,
     pub(super) workers: Workers,
-    pub(super) metrics: Arc<Metrics>,
-    state: Mutex<MonitorState>,
-    saver: Option<Arc<Saver>>,
+    pub(super) saver: Option<Arc<Saver>>,
+    metrics: Arc<Metrics>,
+    state: Arc<Mutex<MonitorState>>,
 }
 
-pub(super) struct MonitorState {
-    pub gate: Gate,
-    pub history: History,
-    pub observed: Observations,
-    /// The files in the markers' folder that the gate has taken in, and that are still there.
-    pub messages: HashSet<OsString>,
-    /// When the last pause or drain ended, or else when this process took up the gate. What the
-    /// app did before then is not known.
-    pub observed_since: MonotonicMs,
-}
-
-/// What this generation's probes have found, in words. A reset replaces it.
-#[derive(Default)]
-pub(super) struct Observations {
-    pub latest: PerProbe<Option<Latest>>,
-    /// What the startup checks last found, for `/livez` to say what it is waiting for.
-    pub waiting_for: Results,
-    /// The last result of the app's own readiness command.
-    pub readiness_command: Option<Results>,
-    /// Why the last look at the boot's progress saw nothing.
-    pub sample_error: Option<SampleError>,
-}
-
-/// A probe's most recent answer.
-pub(super) struct Latest {
-    pub verdict: Verdict,
-    pub since: MonotonicMs,
-    pub asked_at: MonotonicMs,
-    logged: String,
-    logged_at: MonotonicMs,
-    rewordings: u32,
+/// The gate's [`Step`], with an answer put into words.
+enum Next {
+    Answer(Box<Verdict>),
+    Run(Ticket),
 }
 
 impl ContainerMonitor {
     /// With a folder, the gate is kept saved there.
     pub(super) fn start(
-        config: Container,
-        (gate, history): (Gate, History),
+        state: MonitorState,
         reuse_for: Duration,
         folder: Option<&Folder>,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
-        let (observed, messages) = Default::default();
-        let monitor = Arc::new(Self {
-            workers: Workers::new(&config, reuse_for),
-            metrics,
-            state: Mutex::new(MonitorState {
-                gate,
-                history,
-                observed,
-                messages,
-                observed_since: state::now(),
-            }),
-            saver: folder.map(|folder| Arc::new(Saver::new(folder.clone()))),
-            config,
-        });
-        if let Some(saver) = &monitor.saver {
-            // Even a new gate is saved: its timers have begun.
-            saver.changed();
-            tokio::spawn(saver.clone().run(monitor.clone()));
-        }
-        monitor
+        let (config, state) = (state.config.clone(), Arc::new(Mutex::new(state)));
+        let workers = Workers::new(config.clone(), reuse_for, metrics.clone());
+        let saver = folder.map(|folder| Saver::start(folder.clone(), state.clone()));
+        Arc::new(Self { config, workers, saver, metrics, state })
     }
 
     pub fn name(&self) -> &str {
         &self.config.name
     }
 
-    pub(super) fn addresses(&self) -> impl Iterator<Item = &Address> {
-        let checks = Probe::ALL.into_iter().flat_map(|probe| &self.config.checks[probe]);
-        checks.map(|named| named.check.target.address())
+    pub async fn probe(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> Verdict {
+        self.run_to_answer(self.begin(Request::by_checks(probe)), cutoff).await
     }
 
-    /// The only way to the gate. No timer runs while we are idle, so this is also where the end of
-    /// a pause or drain is noticed.
+    /// The first half of `readylatch probe … -- COMMAND`: all that comes before the command.
+    pub async fn begin_exec(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> ExecStep {
+        let mut next = self.begin(Request::by_command(probe));
+        loop {
+            match next {
+                Next::Answer(verdict) => {
+                    return ExecStep::Decided(verdict.report(self.name(), Detail::Full));
+                }
+                Next::Run(Ticket { work: Work::Command, generation, .. }) => {
+                    return ExecStep::Run { generation };
+                }
+                Next::Run(ticket) => next = self.run(ticket, cutoff).await,
+            }
+        }
+    }
+
+    /// The second half, which brings the command's result.
+    pub async fn end_exec(self: &Arc<Self>, probe: Probe, result: &ExecResult) -> Verdict {
+        let ticket = Ticket {
+            request: Request::by_command(probe),
+            work: Work::Command,
+            generation: result.generation,
+            issued_at: MonotonicMs(state::now().0.saturating_sub(result.duration_ms)),
+        };
+        let next = self.finish_and_save(ticket, self.workers.command_output(probe, result)).await;
+        self.run_to_answer(next, Cutoff::Never).await
+    }
+
+    fn begin(self: &Arc<Self>, request: Request) -> Next {
+        self.with_state(|state, now| {
+            let step = state.begin(request, now);
+            self.take_step(state, request.probe, step, Results::default(), now)
+        })
+    }
+
+    async fn run_to_answer(self: &Arc<Self>, mut next: Next, cutoff: Cutoff) -> Verdict {
+        loop {
+            match next {
+                Next::Answer(verdict) => return *verdict,
+                Next::Run(ticket) => next = self.run(ticket, cutoff).await,
+            }
+        }
+    }
+
+    /// Does a ticket's work, and gives the gate what it found.
+    async fn run(self: &Arc<Self>, ticket: Ticket, cutoff: Cutoff) -> Next {
+        let started = Instant::now();
+        let mut awaited = AwaitedWork { monitor: self, ticket, work: None };
+        let work = awaited.work.insert(self.workers.start(ticket));
+        let output = match cutoff {
+            Cutoff::Never => Some(work.await),
+            Cutoff::Timeout(at) | Cutoff::Early(at) => timeout_at(at, work).await.ok(),
+        };
+        let Some(output) = output else {
+            return self.finish_early(
+                ticket,
+                self.workers.cut_short(ticket.work, cutoff, started.elapsed()),
+            );
+        };
+        awaited.work = None;
+        self.finish_and_save(ticket, output).await
+    }
+
+    async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
+        let (next, has_latched) = self.with_state(|state, now| {
+            let was_latched = state.gate.is_latched();
+            let next = self.finish(state, ticket, output, now);
+            (next, state.gate.is_latched() && !was_latched)
+        });
+        if has_latched {
+            self.flush(LATCH_SAVE_WAIT).await;
+        }
+        next
+    }
+
+    /// Decides and records under one lock, so that no reset can come between the two.
+    fn finish(
+        self: &Arc<Self>,
+        state: &mut MonitorState,
+        ticket: Ticket,
+        output: WorkOutput,
+        now: MonotonicMs,
+    ) -> Next {
+        let step = state.finish(ticket, &output, now);
+        self.take_step(state, ticket.request.probe, step, output.into_results(), now)
+    }
+
+    /// Answers a caller who can wait no longer. Any caller can ask for that, so the answer comes
+    /// from a copy of the gate and is not recorded.
+    fn finish_early(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
+        self.with_state(|state, now| {
+            match state.gate.clone().finish(ticket, output.findings(), now) {
+                Step::Run(ticket) => Next::Run(ticket),
+                Step::Answer(_) if ticket.work == Work::Progress => {
+                    self.finish(state, ticket, output, now)
+                }
+                Step::Answer(decision) => {
+                    let (probe, results) = (ticket.request.probe, output.into_results());
+                    Next::Answer(wording::verdict(state, probe, decision, results, now).into())
+                }
+            }
+        })
+    }
+
+    fn take_step(
+        self: &Arc<Self>,
+        state: &mut MonitorState,
+        probe: Probe,
+        step: Step,
+        results: Results,
+        now: MonotonicMs,
+    ) -> Next {
+        let container = self.name();
+        let decision = match step {
+            Step::Answer(decision) => decision,
+            Step::Run(ticket) => {
+                tracing::debug!(container, %probe, work = ?ticket.work, "the gate asks for work");
+                return Next::Run(ticket);
+            }
+        };
+        let (status, basis) = (decision.status.into_str(), decision.basis);
+        tracing::debug!(container, %probe, status, ?basis, "the gate has decided");
+        for ticket in decision.background.into_iter().flatten() {
+            self.in_background(ticket, false, || self.workers.start(ticket));
+        }
+        let verdict = wording::verdict(state, probe, decision, results, now);
+        self.metrics.count_verdict(container, &verdict);
+        state.record(&verdict, now);
+        Next::Answer(verdict.into())
+    }
+
+    /// Does nothing if work of this kind is in the background already, so callers who hang up
+    /// can't pile up tasks.
+    fn in_background(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        records_answer: bool,
+        start: impl FnOnce() -> BoxFuture<'static, WorkOutput>,
+    ) {
+        let Ok(slot) = self.workers.slot(ticket.work).clone().try_lock_owned() else { return };
+        let (monitor, work) = (self.clone(), start());
+        tokio::spawn(async move {
+            let output = work.await;
+            monitor.with_state(|state, now| {
+                if records_answer {
+                    monitor.finish(state, ticket, output, now);
+                } else {
+                    state.finish(ticket, &output, now);
+                }
+            });
+            drop(slot);
+        });
+    }
+
+    /// The only way to the gate.
     pub(super) fn with_state<T>(
         &self,
         work: impl FnOnce(&mut MonitorState, MonotonicMs) -> T,
     ) -> T {
-        let mut state = super::lock(&self.state);
-        let now = state::now();
-        for (kind, message) in
-            [(OverrideKind::Pause, "the pause ran out"), (OverrideKind::Drain, "the drain ran out")]
+        let (mut state, now) = (lock(&self.state), state::now());
+        state.clear_expired(now);
+        let result = work(&mut state, now);
+        if std::mem::take(&mut state.is_unsaved)
+            && let Some(saver) = &self.saver
         {
-            if let Some(at) = state.gate.clear_expired(kind, now) {
-                state.observed_since = at;
-                self.announce(&mut state, message.into(), at);
-            }
-        }
-        work(&mut state, now)
-    }
-
-    /// Logs a change of the gate, and puts it in the timeline and on disk.
-    pub(super) fn announce(&self, state: &mut MonitorState, message: String, at: MonotonicMs) {
-        tracing::info!(
-            container = self.name(),
-            generation = state.gate.generation().number,
-            "{message}"
-        );
-        state.history.note(message, at);
-        self.changed();
-    }
-
-    pub(super) fn announce_latch(&self, state: &mut MonitorState, at: MonotonicMs) {
-        let took = rough(at.since(state.gate.generation().started_at));
-        self.announce(state, format!("latched: ready after {took}, so liveness is enforced"), at);
-    }
-
-    /// Counts an answer, and logs it if it differs from the last.
-    pub(super) fn record(&self, state: &mut MonitorState, verdict: &Verdict, now: MonotonicMs) {
-        self.metrics.count_verdict(self.name(), verdict);
-        state.history.track_failure(verdict, now);
-        let slot = &mut state.observed.latest[verdict.probe];
-        let (latest, is_news) = Latest::after(slot.take(), verdict, now);
-        *slot = Some(latest);
-        if is_news {
-            let line = self.log(verdict);
-            state.history.note_folding(line, state.gate.generation().started_at, now);
-            self.changed();
-        }
-    }
-
-    fn log(&self, verdict: &Verdict) -> String {
-        let probe = verdict.probe.into_str();
-        let line = match verdict.status {
-            Status::Pass => format!("{probe} passes"),
-            Status::Warn => {
-                format!("{probe} passes with a warning: {}", verdict.message(Detail::Full))
-            }
-            Status::Fail => format!("{probe} fails: {}", verdict.message(Detail::Full)),
-        };
-        let (container, generation, status) =
-            (self.name(), verdict.generation, verdict.status.into_str());
-        let cause = verdict.cause().map(|cause| cause.into_str());
-        let hint = verdict.reason.as_ref().and_then(|reason| reason.hint.as_deref());
-        if verdict.status == Status::Fail {
-            tracing::warn!(container, generation, probe, status, cause, hint, "{line}");
-        } else {
-            tracing::info!(container, generation, probe, status, cause, hint, "{line}");
-        }
-        line
-    }
-
-    pub(super) fn changed(&self) {
-        if let Some(saver) = &self.saver {
             saver.changed();
         }
+        result
     }
 
     /// Whether the gate is on disk within that time.
@@ -191,69 +247,21 @@ impl ContainerMonitor {
             None => false,
         }
     }
-
-    /// Saves again if someone has removed or changed our files.
-    pub(super) async fn repair_files(&self, limit: Duration) {
-        if let Some(saver) = self.saver.as_ref().filter(|saver| !saver.is_intact(self.name())) {
-            saver.changed();
-            saver.flush(limit).await;
-        }
-    }
-
-    pub fn gate(&self) -> Gate {
-        self.with_state(|state, _| state.gate.clone())
-    }
-
-    /// What is to be saved, and the messages that it makes needless.
-    pub(super) fn snapshot(&self) -> (Saved<History>, Vec<OsString>) {
-        let state = super::lock(&self.state);
-        let saved = Saved::new(self.config.limits, state.gate.clone(), state.history.clone());
-        (saved, state.messages.iter().cloned().collect())
-    }
-
-    pub(super) fn forget_messages(&self, removed: &[OsString]) {
-        let mut state = super::lock(&self.state);
-        for file_name in removed {
-            state.messages.remove(file_name);
-        }
-    }
 }
 
-impl Latest {
-    /// Also says whether the verdict is a change of state, and so worth a line in the log.
-    fn after(previous: Option<Self>, verdict: &Verdict, now: MonotonicMs) -> (Self, bool) {
-        let state = |verdict: &Verdict| (verdict.status, verdict.cause(), verdict.http_code());
-        let message = verdict.message(Detail::Full);
-        let verdict = verdict.clone();
-        let Some(same) = previous.filter(|previous| state(&previous.verdict) == state(&verdict))
-        else {
-            return (
-                Self {
-                    verdict,
-                    since: now,
-                    asked_at: now,
-                    logged: message,
-                    logged_at: now,
-                    rewordings: 0,
-                },
-                true,
-            );
-        };
-        let same = Self { verdict, asked_at: now, ..same };
-        let may_log =
-            same.rewordings < FREE_REWORDINGS || now.since(same.logged_at) >= REWORDING_INTERVAL;
-        if may_log && !wording(&message).eq(wording(&same.logged)) {
-            (
-                Self {
-                    logged: message,
-                    logged_at: now,
-                    rewordings: same.rewordings.saturating_add(1),
-                    ..same
-                },
-                true,
-            )
-        } else {
-            (same, false)
+/// Work that a caller is waiting for. If the caller leaves, it is finished in the background.
+struct AwaitedWork<'a> {
+    monitor: &'a Arc<ContainerMonitor>,
+    ticket: Ticket,
+    work: Option<BoxFuture<'static, WorkOutput>>,
+}
+
+impl Drop for AwaitedWork<'_> {
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take() {
+            // After a sample of progress the probe goes on, and will record an answer of its own.
+            let records_answer = self.ticket.work != Work::Progress;
+            self.monitor.in_background(self.ticket, records_answer, || work);
         }
     }
 }

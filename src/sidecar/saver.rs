@@ -9,7 +9,7 @@ use std::{
 
 use tokio::{sync::watch, time::timeout};
 
-use super::{ContainerMonitor, History, lock};
+use super::{history::History, lock::lock, state::MonitorState};
 use crate::{
     config::container::Container,
     gate::Gate,
@@ -32,20 +32,27 @@ struct Stamps {
 }
 
 impl Saver {
-    pub fn new(folder: Folder) -> Self {
-        let (wanted, written) = (watch::Sender::new(0), watch::Sender::new((0, true)));
-        Self { folder, wanted, written, stamps: Mutex::default() }
+    pub(super) fn start(folder: Folder, state: Arc<Mutex<MonitorState>>) -> Arc<Self> {
+        // Even a new gate is saved, because its timers have begun.
+        let (wanted, written) = (watch::Sender::new(1), watch::Sender::new((0, true)));
+        let saver = Arc::new(Self { folder, wanted, written, stamps: Mutex::default() });
+        tokio::spawn(saver.clone().run(state));
+        saver
     }
 
     pub fn changed(&self) {
         self.wanted.send_modify(|change| *change += 1);
     }
 
-    /// Whether both files are as we last wrote them.
-    pub fn is_intact(&self, container: &str) -> bool {
-        let stamps = *lock(&self.stamps);
-        Stamp::matches(stamps.gate, &self.folder.gate_file(container))
-            && Stamp::matches(stamps.checks, &self.folder.checks_file(container))
+    /// Saves again if someone has removed or changed our files.
+    pub async fn repair(&self, container: &str, limit: Duration) {
+        let Stamps { gate, checks } = *lock(&self.stamps);
+        let is_intact = Stamp::matches(gate, &self.folder.gate_file(container))
+            && Stamp::matches(checks, &self.folder.checks_file(container));
+        if !is_intact {
+            self.changed();
+            self.flush(limit).await;
+        }
     }
 
     /// Whether every change so far is on disk within that time.
@@ -57,22 +64,23 @@ impl Saver {
     }
 
     /// One write at a time, each of the newest state, so an old one can't overtake a new one.
-    pub async fn run(self: Arc<Self>, monitor: Arc<ContainerMonitor>) {
-        let mut wanted = self.wanted.subscribe();
+    async fn run(self: Arc<Self>, state: Arc<Mutex<MonitorState>>) {
+        let (mut wanted, config) = (self.wanted.subscribe(), lock(&state).config.clone());
         loop {
             let (done, was_working) = *self.written.borrow();
             let Ok(change) = wanted.wait_for(|change| *change > done).await.map(|change| *change)
             else {
                 return;
             };
-            let (saved, messages) = monitor.snapshot();
-            let (saver, monitor_there) = (self.clone(), monitor.clone());
-            let write = move || saver.write(&monitor_there.config, &saved, messages);
+            // The messages are listed first, so that the saved gate has taken in each of them.
+            let messages = Vec::from_iter(lock(&state).messages.iter().cloned());
+            let (saver, copy, saved) = (self.clone(), config.clone(), lock(&state).snapshot());
+            let write = move || saver.write(&copy, &saved, messages);
             let result = tokio::task::spawn_blocking(write).await.unwrap_or_else(|e| Err(e.into()));
-            let container = monitor.name();
+            let container = config.name.as_str();
             match &result {
                 Ok(removed) => {
-                    monitor.forget_messages(removed);
+                    lock(&state).messages.retain(|file_name| !removed.contains(file_name));
                     if !was_working {
                         tracing::info!(container, "the gate is being saved again");
                     }
@@ -151,7 +159,7 @@ pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) 
         latched = gate.is_latched(),
         "{message}"
     );
-    history.note_folding(message.into(), generation.started_at, now);
+    history.note_or_count(message.into(), generation.started_at, now);
     (gate.with_policy(config.policy()), history)
 }
 

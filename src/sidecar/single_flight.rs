@@ -11,6 +11,7 @@ use std::{
 
 use tokio::{sync::watch, time::Instant};
 
+use super::lock::lock;
 use crate::check::Extension;
 
 /// How long after its start a run can be joined, even if its result is never reused.
@@ -42,7 +43,7 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
     where
         F: Future<Output = T> + Send + 'static,
     {
-        let mut latest = super::lock(&self.latest);
+        let mut latest = lock(&self.latest);
         if let Some(run) = &*latest
             && run.generation == generation
             && self.can_share(run)
@@ -71,7 +72,7 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
 
 impl<T: Clone> Pending<T> {
     /// `None` if the work panicked.
-    pub async fn result(&mut self) -> Option<T> {
+    pub async fn result(mut self) -> Option<T> {
         self.0.wait_for(Option::is_some).await.ok()?.clone()
     }
 }
@@ -140,7 +141,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn no_caller_joins_an_older_generation() {
         let flight = SingleFlight::new(REUSE);
-        let mut old = ask(&flight, 1, 10, 1);
+        let old = ask(&flight, 1, 10, 1);
         assert_eq!(ask(&flight, 2, 10, 2).result().await, Some(2));
         assert_eq!(old.result().await, Some(1));
     }

@@ -5,7 +5,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{ContainerMonitor, History, metrics::Metrics, saver};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    history::History, metrics::Metrics, monitor::ContainerMonitor, saver, state::MonitorState,
+};
 use crate::{
     api::{
         DEFAULT_CONTAINER,
@@ -47,26 +51,22 @@ impl Standalone {
         }
         let (gate, history) = saved
             .map_or_else(|| (Gate::new(policy, state::now()), History::default()), saver::unpack);
-        let metrics = Arc::new(Metrics::new()?);
-        let monitor = ContainerMonitor::start(
-            config,
-            (gate.with_policy(policy), history),
-            Duration::ZERO,
-            None,
-            metrics,
-        );
+        let mut state = MonitorState::new(config, gate.with_policy(policy), history);
         for message in &messages {
-            if message.container().is_none_or(|name| name == monitor.name()) {
-                monitor.take_in(message);
+            if message.container().is_none_or(|name| name == state.config.name) {
+                state.apply_message(message, state::now());
             }
         }
-        let origin = folder.filter(|_| can_check).cloned().zip(Some(*monitor.gate().generation()));
+        let origin = folder.filter(|_| can_check).cloned().zip(Some(*state.gate.generation()));
+        let monitor = ContainerMonitor::start(state, Duration::ZERO, None, Metrics::new()?.into());
         Ok(Self { monitor, origin })
     }
 
-    /// If this fails, the next probe learns the same again.
-    pub fn leave_changes(&self, probe: Probe) {
-        let (saved, _) = self.monitor.snapshot();
+    /// Waits for background work until the deadline, and leaves what has been learned in the
+    /// folder. If that fails, the next probe learns the same again.
+    pub async fn finish(&self, probe: Probe, deadline: Instant) {
+        timeout_at(deadline, self.monitor.workers.finish_background_work()).await.ok();
+        let saved = self.monitor.with_state(|state, _| state.snapshot());
         if let Some((folder, loaded)) = &self.origin
             && saved.gate.generation() != loaded
         {

@@ -1,21 +1,23 @@
-//! Builds `/status`.
+//! Builds a container's part of `/status`.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use futures_util::future::join_all;
 use tokio::time::timeout;
 
-use super::{ContainerMonitor, Cutoff, Sidecar, Verdict, monitor::MonitorState, verdict::Results};
+use super::{
+    monitor::ContainerMonitor,
+    state::MonitorState,
+    verdict::{Results, Verdict},
+    wording,
+    work::Cutoff,
+};
 use crate::{
     api::{
-        VERSION,
         cause::Cause,
         duration::millis,
         probe::{PerProbe, Probe},
         report::{Detail, Status},
-        status::{
-            ContainerStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus, SidecarStatus,
-        },
+        status::{ContainerStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
     },
     gate::{Finding, Findings, MonotonicMs, Override, Request, Source, Step, Work},
 };
@@ -26,22 +28,8 @@ const CHECK_WAIT: Duration = Duration::from_secs(2);
 /// What a probe's checks say now, where its last answer did not ask them.
 type Fresh = PerProbe<Option<Results>>;
 
-impl Sidecar {
-    pub async fn status(
-        &self,
-        container: Option<&str>,
-    ) -> Result<SidecarStatus, super::UnknownContainer> {
-        let chosen = match container {
-            Some(_) => std::slice::from_ref(self.find(container)?),
-            None => &self.containers,
-        };
-        let containers = join_all(chosen.iter().map(ContainerMonitor::status)).await;
-        Ok(SidecarStatus { version: VERSION.into(), containers })
-    }
-}
-
 impl ContainerMonitor {
-    async fn status(self: &Arc<Self>) -> ContainerStatus {
+    pub async fn status(&self) -> ContainerStatus {
         let (readiness, liveness) = tokio::join!(
             self.check_if_overridden(Probe::Readiness),
             self.check_if_overridden(Probe::Liveness)
@@ -80,7 +68,7 @@ impl ContainerMonitor {
 
     /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
     /// know what the app would say. The gate is not told, so looking changes nothing.
-    async fn check_if_overridden(self: &Arc<Self>, probe: Probe) -> Option<Results> {
+    async fn check_if_overridden(&self, probe: Probe) -> Option<Results> {
         let generation = self.with_state(|state, now| {
             let latest = state.observed.latest[probe].as_ref();
             let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
@@ -88,9 +76,9 @@ impl ContainerMonitor {
             (has_checks && (was_overridden || override_on(state, probe, now).is_some()))
                 .then_some(state.gate.generation().number)
         })?;
-        let results = timeout(CHECK_WAIT, self.start_checks(probe, generation)).await;
+        let results = timeout(CHECK_WAIT, self.workers.start_checks(probe, generation)).await;
         Some(results.unwrap_or_else(|_| {
-            self.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
+            self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
         }))
     }
 
@@ -110,7 +98,7 @@ impl ContainerMonitor {
             step => (step, Results::default()),
         };
         let Step::Answer(decision) = step else { return None };
-        Some(self.word(state, probe, decision, results, now))
+        Some(wording::verdict(state, probe, decision, results, now))
     }
 
     fn probe_status(
@@ -122,7 +110,7 @@ impl ContainerMonitor {
     ) -> Option<ProbeStatus> {
         let latest = state.observed.latest[probe].as_ref();
         let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
-        // A hold decides from the moment it begins and until it ends, whenever the probes come.
+        // An override decides from the moment it begins and until it ends, whenever the probes come.
         let (mut verdict, since) = match override_on(state, probe, now) {
             Some(active) if latest.is_some() || fresh.is_some() => {
                 let results = latest.map(|latest| latest.verdict.results.clone());

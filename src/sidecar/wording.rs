@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::{ContainerMonitor, Verdict, monitor::MonitorState, verdict::Results};
+use super::{
+    state::MonitorState,
+    verdict::{Results, Verdict},
+};
 use crate::{
     api::{
         cause::Cause,
@@ -17,94 +20,89 @@ use crate::{
 const NO_HOOK_HINT: &str =
     "no postStart call has ever arrived, so a restarted app's boot is not protected";
 
-impl ContainerMonitor {
-    /// `results` are those of the work that led to the decision, if there was any.
-    pub(super) fn word(
-        &self,
-        state: &MonitorState,
-        probe: Probe,
-        Decision { status, basis, .. }: Decision,
-        results: Results,
-        now: MonotonicMs,
-    ) -> Verdict {
-        let results = match basis {
-            Basis::Findings | Basis::StartupPeriod | Basis::Draining => results,
-            Basis::LastCommand => state.observed.readiness_command.clone().unwrap_or_default(),
-            Basis::Starting | Basis::StartupDeadline | Basis::Stalled => {
-                state.observed.waiting_for.clone()
-            }
-            _ => Results::default(),
-        };
-        let generation = state.gate.generation().number;
-        let mut reason = self.reason(state, probe, basis, &results, now);
-        if let Some(reason) = &mut reason
-            && (probe, basis, generation) == (Probe::Liveness, Basis::Findings, 0)
-        {
-            reason.hint.get_or_insert_with(|| NO_HOOK_HINT.into());
+/// `results` are those of the work that led to the decision, if there was any.
+pub(super) fn verdict(
+    state: &MonitorState,
+    probe: Probe,
+    Decision { status, basis, .. }: Decision,
+    results: Results,
+    now: MonotonicMs,
+) -> Verdict {
+    let results = match basis {
+        Basis::Findings | Basis::StartupPeriod | Basis::Draining => results,
+        Basis::LastCommand => state.observed.readiness_command.clone().unwrap_or_default(),
+        Basis::Starting | Basis::StartupDeadline | Basis::Stalled => {
+            state.observed.waiting_for.clone()
         }
-        let reason = reason.filter(|_| status != Status::Pass);
-        Verdict { probe, status, reason, results, latched: state.gate.is_latched(), generation }
+        _ => Results::default(),
+    };
+    let generation = state.gate.generation().number;
+    let mut reason = reason(state, probe, basis, &results, now);
+    if let Some(reason) = &mut reason
+        && (probe, basis, generation) == (Probe::Liveness, Basis::Findings, 0)
+    {
+        reason.hint.get_or_insert_with(|| NO_HOOK_HINT.into());
     }
+    let reason = reason.filter(|_| status != Status::Pass);
+    Verdict { probe, status, reason, results, latched: state.gate.is_latched(), generation }
+}
 
-    fn reason(
-        &self,
-        state: &MonitorState,
-        probe: Probe,
-        basis: Basis,
-        results: &Results,
-        now: MonotonicMs,
-    ) -> Option<Reason> {
-        let (gate, config) = (&state.gate, &self.config);
-        let starting = |fact: &str| Reason::new(Cause::Starting, fact);
-        // Our own fact comes first, and then what the app said.
-        let adding = |cause, fact: String, link: &str| match results.reason() {
-            Some(last) => {
-                Reason { cause, fact: format!("{fact}; {link}: {}", last.fact), ..last.clone() }
+fn reason(
+    state: &MonitorState,
+    probe: Probe,
+    basis: Basis,
+    results: &Results,
+    now: MonotonicMs,
+) -> Option<Reason> {
+    let (gate, config) = (&state.gate, &state.config);
+    let starting = |fact: &str| Reason::new(Cause::Starting, fact);
+    // Our own fact comes first, and then what the app said.
+    let adding = |cause, fact: String, link: &str| match results.reason() {
+        Some(last) => {
+            Reason { cause, fact: format!("{fact}; {link}: {}", last.fact), ..last.clone() }
+        }
+        None => Reason::new(cause, fact),
+    };
+    Some(match basis {
+        Basis::Latched => return None,
+        Basis::Findings => results.reason()?.clone(),
+        // The command's words do not outlast a restart of the sidecar.
+        Basis::LastCommand => results.reason().cloned().unwrap_or_else(|| {
+            Reason::new(Cause::ExecFailed, "the readiness command failed when it last ran")
+        }),
+        Basis::AwaitingCommand => starting("`readylatch probe ready` has not reported yet"),
+        Basis::Starting => {
+            let mut fact = format!("starting for {}, not yet ready", rough(gate.age(now)));
+            if let Some(SampleError::Unreadable(why)) = &state.observed.sample_error {
+                fact = format!("{fact}; its progress is unknown, because {why}");
             }
-            None => Reason::new(cause, fact),
-        };
-        Some(match basis {
-            Basis::Latched => return None,
-            Basis::Findings => results.reason()?.clone(),
-            // The command's words do not outlast a restart of the sidecar.
-            Basis::LastCommand => results.reason().cloned().unwrap_or_else(|| {
-                Reason::new(Cause::ExecFailed, "the readiness command failed when it last ran")
-            }),
-            Basis::AwaitingCommand => starting("`readylatch probe ready` has not reported yet"),
-            Basis::Starting => {
-                let mut fact = format!("starting for {}, not yet ready", rough(gate.age(now)));
-                if let Some(SampleError::Unreadable(why)) = &state.observed.sample_error {
-                    fact = format!("{fact}; its progress is unknown, because {why}");
-                }
-                adding(Cause::Starting, fact, "last startup check")
-            }
-            Basis::StartupDelay => {
-                let delay = rough(config.startup_probe.delay);
-                starting(&format!("starting; the first startup check comes after {delay}"))
-            }
-            Basis::StartupPeriod => {
-                let period = rough(config.startup_probe.period);
-                let fact = format!("started less than the startup period of {period} ago");
-                adding(Cause::Starting, fact, "liveness check")
-            }
-            Basis::StartupDeadline => {
-                let deadline = rough(config.limits.startup_deadline.unwrap_or_default());
-                let fact = format!("not ready within the startup deadline of {deadline}");
-                adding(Cause::StartupDeadline, fact, "last startup check")
-            }
-            Basis::Stalled => stalled(state, config.limits.stall_timeout.unwrap_or_default(), now),
-            Basis::Paused => overridden(Cause::Paused, gate.pause_at(now)?, now),
-            Basis::Draining => overridden(Cause::Draining, gate.drain_at(now)?, now),
-            Basis::Restarted => starting("the container restarted during the check"),
-            Basis::NotConfigured => {
-                Reason::new(Cause::NotConfigured, format!("no {probe} check is configured"))
-            }
-            Basis::UnknownChecks => Reason::new(
-                Cause::SidecarError,
-                format!("the {probe} checks can't be run from here"),
-            ),
-        })
-    }
+            adding(Cause::Starting, fact, "last startup check")
+        }
+        Basis::StartupDelay => {
+            let delay = rough(config.startup_probe.delay);
+            starting(&format!("starting; the first startup check comes after {delay}"))
+        }
+        Basis::StartupPeriod => {
+            let period = rough(config.startup_probe.period);
+            let fact = format!("started less than the startup period of {period} ago");
+            adding(Cause::Starting, fact, "liveness check")
+        }
+        Basis::StartupDeadline => {
+            let deadline = rough(config.limits.startup_deadline.unwrap_or_default());
+            let fact = format!("not ready within the startup deadline of {deadline}");
+            adding(Cause::StartupDeadline, fact, "last startup check")
+        }
+        Basis::Stalled => stalled(state, config.limits.stall_timeout.unwrap_or_default(), now),
+        Basis::Paused => overridden(Cause::Paused, gate.pause_at(now)?, now),
+        Basis::Draining => overridden(Cause::Draining, gate.drain_at(now)?, now),
+        Basis::Restarted => starting("the container restarted during the check"),
+        Basis::NotConfigured => {
+            Reason::new(Cause::NotConfigured, format!("no {probe} check is configured"))
+        }
+        Basis::UnknownChecks => {
+            Reason::new(Cause::SidecarError, format!("the {probe} checks can't be run from here"))
+        }
+    })
 }
 
 fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason {

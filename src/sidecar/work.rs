@@ -6,42 +6,59 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, join_all, ready},
 };
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, time::Instant};
 
-use super::{ContainerMonitor, Cutoff, single_flight::SingleFlight, verdict::Results};
+use super::{metrics::Metrics, single_flight::SingleFlight, verdict::Results};
 use crate::{
-    api::probe::{PerProbe, Probe},
+    api::{
+        control::ExecResult,
+        duration::millis,
+        probe::{PerProbe, Probe},
+    },
     check::{
-        self, Extension, Outcome,
+        self, Outcome,
         progress::{Sample, SampleError},
     },
     config::{check::Check, container::Container},
     gate::{Findings, Ticket, Work},
 };
 
+/// When a caller must have some answer. What it is told then is for that caller alone: the check
+/// goes on, and its real result is the one that is recorded.
+#[derive(Clone, Copy)]
+pub enum Cutoff {
+    Never,
+    /// A check that takes longer has timed out.
+    Timeout(Instant),
+    /// The caller has lost part of its time to us, so a check that takes longer gives no result.
+    Early(Instant),
+}
+
 /// The gate's [`Findings`], with the words that go with them.
 pub(super) enum WorkOutput {
     Results(Results),
     Progress(Result<Sample, SampleError>),
-    /// A look at progress that did not come back.
+    /// Progress could not be sampled in time.
     Nothing,
 }
 
 pub(super) struct Workers {
-    groups: PerProbe<CheckGroup>,
+    config: Arc<Container>,
+    metrics: Arc<Metrics>,
+    groups: PerProbe<Arc<CheckGroup>>,
     progress: SingleFlight<Result<Sample, SampleError>>,
-    progress_slot: Slot,
+    /// One for each probe's checks, and one for progress.
+    slots: (PerProbe<Slot>, Slot),
 }
 
 /// Held while work of one kind is in the background.
 type Slot = Arc<Mutex<()>>;
 
-/// The checks of one probe. Probes with the same checks share one flight.
+/// The checks of one probe. Probes with the same checks share their runs.
 struct CheckGroup {
     names: Arc<Vec<String>>,
     checks: Vec<Check>,
-    flight: Arc<SingleFlight<Arc<Vec<Outcome>>>>,
-    slot: Slot,
+    runs: Arc<SingleFlight<Arc<Vec<Outcome>>>>,
 }
 
 impl WorkOutput {
@@ -65,31 +82,96 @@ impl WorkOutput {
 }
 
 impl Workers {
-    pub fn new(config: &Container, reuse_for: Duration) -> Self {
-        let mut flights: Vec<(Vec<Check>, Arc<SingleFlight<_>>)> = Vec::new();
+    pub fn new(config: Arc<Container>, reuse_for: Duration, metrics: Arc<Metrics>) -> Self {
+        let mut earlier: Vec<Arc<CheckGroup>> = Vec::new();
         let groups = PerProbe::from_fn(|probe| {
             let (names, checks): (Vec<_>, Vec<_>) =
                 config.checks_for(probe).into_iter().map(|named| (named.name, named.check)).unzip();
-            let shared = flights
-                .iter()
-                .find(|(known, _)| *known == checks)
-                .map(|(_, flight)| flight.clone());
-            let flight = shared.unwrap_or_else(|| Arc::new(SingleFlight::new(reuse_for)));
-            flights.push((checks.clone(), flight.clone()));
-            CheckGroup { names: Arc::new(names), checks, flight, slot: Slot::default() }
+            let same = earlier.iter().find(|group| group.checks == checks);
+            let runs =
+                same.map_or_else(|| SingleFlight::new(reuse_for).into(), |it| it.runs.clone());
+            let group = Arc::new(CheckGroup { names: names.into(), checks, runs });
+            earlier.push(group.clone());
+            group
         });
-        Self { groups, progress: SingleFlight::new(reuse_for), progress_slot: Slot::default() }
+        let progress = SingleFlight::new(reuse_for);
+        Self { config, metrics, groups, progress, slots: Default::default() }
+    }
+
+    /// The work begins at once, and goes on whether or not its future is polled.
+    pub fn start(&self, ticket: Ticket) -> BoxFuture<'static, WorkOutput> {
+        match (ticket.work, &self.config.progress) {
+            (Work::Checks(probe), _) => {
+                self.start_checks(probe, ticket.generation).map(WorkOutput::Results).boxed()
+            }
+            (Work::Progress, Some(progress)) => {
+                let sample = self.progress.join(ticket.generation, |_| {
+                    let progress = progress.clone();
+                    async move { check::progress::sample(&progress).await }
+                });
+                sample
+                    .result()
+                    .map(|it| it.map_or(WorkOutput::Nothing, WorkOutput::Progress))
+                    .boxed()
+            }
+            // A command is run by the caller that wraps it.
+            (Work::Progress, None) | (Work::Command, _) => ready(WorkOutput::Nothing).boxed(),
+        }
+    }
+
+    pub fn start_checks(
+        &self,
+        probe: Probe,
+        generation: u64,
+    ) -> impl Future<Output = Results> + use<> {
+        let group = self.groups[probe].clone();
+        let run = group.runs.join(generation, |extension| {
+            let (group, config, metrics) =
+                (group.clone(), self.config.clone(), self.metrics.clone());
+            async move {
+                let runs =
+                    group.checks.iter().map(|check| check::run_extensible(check, &extension));
+                let outcomes = join_all(runs).await;
+                for (check, outcome) in group.names.iter().zip(&outcomes) {
+                    observe(&metrics, &config.name, probe, check, outcome);
+                }
+                Arc::new(outcomes)
+            }
+        });
+        run.result().map(move |outcomes| match outcomes {
+            Some(outcomes) => Results { names: group.names.clone(), outcomes },
+            None => group.results(|check| Outcome::lost(&check.target)),
+        })
+    }
+
+    /// Takes the result of a command that the caller has run.
+    pub fn command_output(&self, probe: Probe, result: &ExecResult) -> WorkOutput {
+        let outcome = check::command::outcome(result);
+        observe(&self.metrics, &self.config.name, probe, "exec", &outcome);
+        let names = vec!["exec".into()].into();
+        WorkOutput::Results(Results { names, outcomes: vec![outcome].into() })
+    }
+
+    /// What stands for the work's output when a caller's cutoff comes first.
+    pub fn cut_short(&self, work: Work, cutoff: Cutoff, waited: Duration) -> WorkOutput {
+        let Work::Checks(probe) = work else { return WorkOutput::Nothing };
+        WorkOutput::Results(self.groups[probe].results(|check| match cutoff {
+            Cutoff::Early(_) => Outcome::lost(&check.target),
+            _ => Outcome::overdue(&check.target, waited),
+        }))
     }
 
     pub fn slot(&self, work: Work) -> &Slot {
         match work {
-            Work::Checks(probe) => &self.groups[probe].slot,
-            Work::Progress | Work::Command => &self.progress_slot,
+            Work::Checks(probe) => &self.slots.0[probe],
+            Work::Progress | Work::Command => &self.slots.1,
         }
     }
 
-    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
-        Probe::ALL.into_iter().map(|probe| &self.groups[probe].slot).chain([&self.progress_slot])
+    /// Waits for the work that no caller is waiting for.
+    pub async fn finish_background_work(&self) {
+        let kinds = Probe::ALL.map(Work::Checks).into_iter().chain([Work::Progress]);
+        join_all(kinds.map(|work| self.slot(work).lock())).await;
     }
 }
 
@@ -100,64 +182,9 @@ impl CheckGroup {
     }
 }
 
-impl ContainerMonitor {
-    /// The work begins at once, and goes on whether or not its future is polled.
-    pub(super) fn start_work(self: &Arc<Self>, ticket: Ticket) -> BoxFuture<'static, WorkOutput> {
-        match (ticket.work, &self.config.progress) {
-            (Work::Checks(probe), _) => {
-                self.start_checks(probe, ticket.generation).map(WorkOutput::Results).boxed()
-            }
-            (Work::Progress, Some(progress)) => {
-                let mut look = self.workers.progress.join(ticket.generation, |_| {
-                    let progress = progress.clone();
-                    async move { check::progress::sample(&progress).await }
-                });
-                async move { look.result().await.map_or(WorkOutput::Nothing, WorkOutput::Progress) }
-                    .boxed()
-            }
-            // A command is run by the caller that wraps it.
-            (Work::Progress, None) | (Work::Command, _) => ready(WorkOutput::Nothing).boxed(),
-        }
-    }
-
-    pub(super) fn start_checks(
-        self: &Arc<Self>,
-        probe: Probe,
-        generation: u64,
-    ) -> impl Future<Output = Results> + use<> {
-        let flight = &self.workers.groups[probe].flight;
-        let mut run =
-            flight.join(generation, |extension| self.clone().run_checks(probe, extension));
-        let monitor = self.clone();
-        async move {
-            let group = &monitor.workers.groups[probe];
-            match run.result().await {
-                Some(outcomes) => Results { names: group.names.clone(), outcomes },
-                None => group.results(|check| Outcome::lost(&check.target)),
-            }
-        }
-    }
-
-    async fn run_checks(
-        self: Arc<Self>,
-        probe: Probe,
-        extension: Arc<Extension>,
-    ) -> Arc<Vec<Outcome>> {
-        let group = &self.workers.groups[probe];
-        let runs = group.checks.iter().map(|check| check::run_extensible(check, &extension));
-        let outcomes = join_all(runs).await;
-        for (name, outcome) in group.names.iter().zip(&outcomes) {
-            self.metrics.observe_check(self.name(), probe, name, outcome);
-        }
-        Arc::new(outcomes)
-    }
-
-    /// What stands for the findings when a caller's cutoff comes first.
-    pub(super) fn cut_short(&self, work: Work, cutoff: Cutoff, waited: Duration) -> WorkOutput {
-        let Work::Checks(probe) = work else { return WorkOutput::Nothing };
-        WorkOutput::Results(self.workers.groups[probe].results(|check| match cutoff {
-            Cutoff::Early(_) => Outcome::lost(&check.target),
-            _ => Outcome::overdue(&check.target, waited),
-        }))
-    }
+fn observe(metrics: &Metrics, container: &str, probe: Probe, check: &str, outcome: &Outcome) {
+    metrics.observe_check(container, probe, check, outcome);
+    let (attempts, took_ms) = (outcome.attempts, millis(outcome.took));
+    let result = outcome.reason().map_or("passed", |reason| &reason.fact);
+    tracing::debug!(container, %probe, check, attempts, took_ms, "checked: {result}");
 }

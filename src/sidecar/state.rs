@@ -1,0 +1,204 @@
+//! All that the sidecar knows about one container: its gate, and the record of what has happened.
+//! Each change of state is logged here, and put in the timeline.
+
+use std::{collections::HashSet, ffi::OsString, sync::Arc, time::Duration};
+
+use super::{
+    history::{History, wording},
+    verdict::{Results, Verdict},
+    work::WorkOutput,
+};
+use crate::{
+    api::{
+        duration::rough,
+        probe::{PerProbe, Probe},
+        report::{Detail, Status},
+    },
+    check::progress::SampleError,
+    config::container::Container,
+    gate::{Gate, MonotonicMs, OverrideKind, Request, Step, Ticket, Work},
+    state::{self, saved::Saved},
+};
+
+/// An app may reword its answer for every probe. After this many times we log it once a minute.
+const FREE_REWORDINGS: u32 = 5;
+const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(super) struct MonitorState {
+    pub config: Arc<Container>,
+    pub gate: Gate,
+    pub history: History,
+    pub observed: Observations,
+    /// The files in the markers' folder that the gate has taken in, and that are still there.
+    pub messages: HashSet<OsString>,
+    /// When the last pause or drain ended, or else when this process took up the gate. What the
+    /// app did before then is not known.
+    pub observed_since: MonotonicMs,
+    /// Something has changed that the saver has not been told of.
+    pub is_unsaved: bool,
+}
+
+/// What this generation's probes have found, in words. A reset replaces it.
+#[derive(Default)]
+pub(super) struct Observations {
+    pub latest: PerProbe<Option<Latest>>,
+    /// What the startup checks last found, for `/livez` to say what it is waiting for.
+    pub waiting_for: Results,
+    /// The last result of the app's own readiness command.
+    pub readiness_command: Option<Results>,
+    /// Why the last attempt to sample the boot's progress gave nothing.
+    pub sample_error: Option<SampleError>,
+}
+
+/// A probe's most recent answer.
+pub(super) struct Latest {
+    pub verdict: Verdict,
+    pub since: MonotonicMs,
+    pub asked_at: MonotonicMs,
+    logged: String,
+    logged_at: MonotonicMs,
+    rewordings: u32,
+}
+
+impl MonitorState {
+    pub fn new(config: Container, gate: Gate, history: History) -> Self {
+        let (config, (observed, messages)) = (Arc::new(config), Default::default());
+        let observed_since = state::now();
+        Self { config, gate, history, observed, messages, observed_since, is_unsaved: false }
+    }
+
+    /// Gives a probe to the gate.
+    pub fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
+        let before = *self.gate.generation();
+        let step = self.gate.begin(request, now);
+        self.is_unsaved |= *self.gate.generation() != before;
+        step
+    }
+
+    /// Gives the findings to the gate, and keeps the words that later answers will need.
+    pub fn finish(&mut self, ticket: Ticket, found: &WorkOutput, now: MonotonicMs) -> Step {
+        let before = *self.gate.generation();
+        let follows_boot = self.gate.can_latch(ticket) && !self.gate.is_latched();
+        let step = self.gate.finish(ticket, found.findings(), now);
+        let after = *self.gate.generation();
+        match found {
+            _ if ticket.generation != after.number => {}
+            WorkOutput::Results(results) => {
+                if follows_boot {
+                    self.observed.waiting_for = results.clone();
+                }
+                if ticket.work == Work::Command && ticket.request.probe == Probe::Readiness {
+                    self.observed.readiness_command = Some(results.clone());
+                }
+            }
+            WorkOutput::Progress(Ok(sample)) => {
+                self.observed.sample_error = None;
+                if !before.shows_progress(sample.fingerprint) {
+                    self.history.progress = Some(sample.quote.clone());
+                }
+            }
+            WorkOutput::Progress(Err(sample_error)) => {
+                let earlier = self.observed.sample_error.replace(sample_error.clone());
+                if let SampleError::Unreadable(why) = sample_error
+                    && earlier.as_ref() != Some(sample_error)
+                {
+                    let container = self.config.name.as_str();
+                    tracing::error!(container, "the stall timeout can't act, because {why}");
+                }
+            }
+            WorkOutput::Nothing => {}
+        }
+        if after.latched_at != before.latched_at {
+            self.announce_latch(now);
+        } else if after != before {
+            self.is_unsaved = true;
+        }
+        step
+    }
+
+    /// Keeps an answer, and logs it if it differs from the last.
+    pub fn record(&mut self, verdict: &Verdict, now: MonotonicMs) {
+        self.history.track_failure(verdict, now);
+        let slot = &mut self.observed.latest[verdict.probe];
+        let (latest, is_news) = Latest::after(slot.take(), verdict.clone(), now);
+        *slot = Some(latest);
+        if is_news {
+            let line = self.log(verdict);
+            self.history.note_or_count(line, self.gate.generation().started_at, now);
+            self.is_unsaved = true;
+        }
+    }
+
+    fn log(&self, verdict: &Verdict) -> String {
+        let probe = verdict.probe.into_str();
+        let line = match verdict.status {
+            Status::Pass => format!("{probe} passes"),
+            Status::Warn => {
+                format!("{probe} passes with a warning: {}", verdict.message(Detail::Full))
+            }
+            Status::Fail => format!("{probe} fails: {}", verdict.message(Detail::Full)),
+        };
+        let (container, generation, status) =
+            (self.config.name.as_str(), verdict.generation, verdict.status.into_str());
+        let cause = verdict.cause().map(|cause| cause.into_str());
+        let hint = verdict.reason.as_ref().and_then(|reason| reason.hint.as_deref());
+        if verdict.status == Status::Fail {
+            tracing::warn!(container, generation, probe, status, cause, hint, "{line}");
+        } else {
+            tracing::info!(container, generation, probe, status, cause, hint, "{line}");
+        }
+        line
+    }
+
+    /// Logs a change of the gate, and puts it in the timeline and on disk.
+    pub fn announce(&mut self, message: String, at: MonotonicMs) {
+        tracing::info!(
+            container = self.config.name.as_str(),
+            generation = self.gate.generation().number,
+            "{message}"
+        );
+        self.history.note(message, at);
+        self.is_unsaved = true;
+    }
+
+    pub fn announce_latch(&mut self, at: MonotonicMs) {
+        let took = rough(at.since(self.gate.generation().started_at));
+        self.announce(format!("latched: ready after {took}, so liveness is enforced"), at);
+    }
+
+    /// No timer runs while we are idle, so the end of a pause or a drain is noticed afterwards.
+    pub fn clear_expired(&mut self, now: MonotonicMs) {
+        for (kind, message) in
+            [(OverrideKind::Pause, "the pause ran out"), (OverrideKind::Drain, "the drain ran out")]
+        {
+            if let Some(at) = self.gate.clear_expired(kind, now) {
+                self.observed_since = at;
+                self.announce(message.into(), at);
+            }
+        }
+    }
+
+    pub fn snapshot(&self) -> Saved<History> {
+        Saved::new(self.config.limits, self.gate.clone(), self.history.clone())
+    }
+}
+
+impl Latest {
+    /// Also says whether the verdict is a change of state, and so worth a line in the log.
+    fn after(previous: Option<Self>, verdict: Verdict, now: MonotonicMs) -> (Self, bool) {
+        let state = |verdict: &Verdict| (verdict.status, verdict.cause(), verdict.http_code());
+        let logged = verdict.message(Detail::Full);
+        let same = previous.filter(|previous| state(&previous.verdict) == state(&verdict));
+        let news =
+            Self { verdict, since: now, asked_at: now, logged, logged_at: now, rewordings: 0 };
+        let Some(Self { since, logged, logged_at, rewordings, .. }) = same else {
+            return (news, true);
+        };
+        let may_log = rewordings < FREE_REWORDINGS || now.since(logged_at) >= REWORDING_INTERVAL;
+        if may_log && !wording(&news.logged).eq(wording(&logged)) {
+            (Self { since, rewordings: rewordings.saturating_add(1), ..news }, true)
+        } else {
+            (Self { since, logged, logged_at, rewordings, ..news }, false)
+        }
+    }
+}
