@@ -8,6 +8,7 @@ use std::{
 use clap::{Args, ValueEnum};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, prelude::*};
 
 /// A pipe that is writable at all takes this much in one piece.
 const PIPE_BUF: usize = 4096;
@@ -16,10 +17,10 @@ static DROPPED_LINES: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Args)]
 pub struct LogFlags {
-    /// One line for each change of state, in this form
+    /// The form of the log, which has a line for each change of state
     #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
     log_format: Format,
-    /// The least level that is logged: info, warn, error or off
+    /// debug, info, warn, error or off. debug adds a line for each check and each decision
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
 }
@@ -34,14 +35,15 @@ impl LogFlags {
     pub fn install(&self) {
         let format = self.log_format;
         // Below info, our libraries would log headers.
-        let level = self.log_level.min(LevelFilter::INFO);
-        let log = tracing_subscriber::fmt()
-            .with_writer(move || Stderr(format))
-            .with_max_level(level)
-            .with_target(false);
+        let filter = Targets::new()
+            .with_default(self.log_level.min(LevelFilter::INFO))
+            .with_target(env!("CARGO_CRATE_NAME"), self.log_level);
+        let lines =
+            tracing_subscriber::fmt::layer().with_writer(move || Stderr(format)).with_target(false);
+        let log = tracing_subscriber::registry().with(filter);
         match format {
-            Format::Text => log.try_init(),
-            Format::Json => log.json().flatten_event(true).try_init(),
+            Format::Text => log.with(lines).try_init(),
+            Format::Json => log.with(lines.json().flatten_event(true)).try_init(),
         }
         .ok();
     }
