@@ -1,14 +1,15 @@
-//! The control rule: who may change a gate, and who sees the app's text.
+//! Who is calling. A caller with *control* may change a gate, and always sees the app's text.
+//! That is a caller on the control socket or, unless it is switched off, on loopback.
 
 use std::{
     fmt, io,
     net::{IpAddr, SocketAddr},
 };
 
-use axum::http::{HeaderMap, header::AUTHORIZATION};
+use axum::http::{HeaderMap, header::AUTHORIZATION, request::Parts};
 use subtle::ConstantTimeEq;
 
-use crate::{api::report::Detail, config::Access};
+use crate::config::Access;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
@@ -22,7 +23,7 @@ impl Caller {
 
     /// Both ends must be loopback, because a mesh delivers outside traffic *from* loopback.
     pub fn on_port(
-        access: &Access,
+        allows_loopback_control: bool,
         peer: SocketAddr,
         local: impl FnOnce() -> io::Result<SocketAddr>,
     ) -> Self {
@@ -30,14 +31,15 @@ impl Caller {
         let is_loopback = |end: SocketAddr| end.ip().to_canonical().is_loopback();
         Self {
             address: Some(peer.ip().to_canonical()),
-            has_control: access.loopback_control
+            has_control: allows_loopback_control
                 && is_loopback(peer)
                 && local().is_ok_and(is_loopback),
         }
     }
 
-    pub fn detail(self, access: &Access) -> Detail {
-        if self.has_control { Detail::Full } else { access.detail }
+    /// The connection has put this among the request's extensions.
+    pub fn of(head: &Parts) -> Self {
+        head.extensions.get().copied().unwrap_or(Self { address: None, has_control: false })
     }
 }
 
@@ -68,9 +70,8 @@ mod tests {
     use super::*;
 
     fn has_control(loopback_control: bool, peer: &str, local: &str) -> bool {
-        let access = Access { hook_token: None, loopback_control, detail: Detail::Full };
         let end = |ip: &str| SocketAddr::new(ip.parse().unwrap(), 7311);
-        Caller::on_port(&access, end(peer), || Ok(end(local))).has_control
+        Caller::on_port(loopback_control, end(peer), || Ok(end(local))).has_control
     }
 
     #[test]

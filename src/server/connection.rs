@@ -1,28 +1,37 @@
-//! Serves one connection, HTTP/1 or HTTP/2, within bounds of size and time.
+//! Accepts connections, and serves each with hyper, through tower's layers to the router.
 
-use std::{convert::Infallible, io::Cursor, sync::Arc, time::Duration};
+use std::{io, os::unix, time::Duration};
 
 use axum::{
     Router,
     body::Body,
-    http::StatusCode,
+    extract::{Request, State},
+    http::{StatusCode, Version},
+    middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
 };
-use http_body_util::BodyExt;
-use hyper::{
-    Request,
-    body::{Body as _, Incoming},
-    server::conn::{http1, http2},
-    service::service_fn,
+use futures_util::{TryStreamExt, future::OptionFuture};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::{conn::auto, graceful::GracefulShutdown},
+    service::TowerToHyperService,
 };
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
-use tower::ServiceExt;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite},
+    net::{TcpListener, UnixListener},
+    sync::mpsc::UnboundedReceiver,
+};
+use tower::ServiceBuilder;
+use tower_http::{
+    add_extension::AddExtensionLayer, catch_panic::CatchPanicLayer, limit::RequestBodyLimitLayer,
+};
 
-use super::{access::Caller, limiter::Permit};
+use super::{
+    access::Caller,
+    limiter::{ConnectionLimiter, Permit},
+    listen::register_socket,
+};
 
-/// To send a whole request, or to begin the next one.
-const MAX_IDLE: Duration = Duration::from_secs(5);
 const MAX_HEAD_BYTES: u32 = 8 * 1024;
 const MAX_STREAMS: u32 = 8;
 /// Enough for a gRPC health request.
@@ -31,111 +40,145 @@ const MAX_BODY_BYTES: usize = 1024;
 const MAX_CONTROL_BODY_BYTES: usize = 128 * 1024;
 /// Ample for a probe. Reading more from each of thousands would keep the kubelet waiting.
 const MAX_BYTES_WHEN_HALF_FULL: u64 = 4 * 1024;
-const HTTP2_PREFACE: &[u8] = b"PRI ";
 
-pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+pub struct Incoming {
+    pub port: TcpListener,
+    pub socket: Option<UnixListener>,
+    /// Brings a control socket that has been bound again, in place of a removed one.
+    pub new_sockets: UnboundedReceiver<unix::net::UnixListener>,
+    pub allows_loopback_control: bool,
+}
+
+pub struct HttpServer {
+    router: Router,
+    http: auto::Builder<TokioExecutor>,
+    limiter: ConnectionLimiter,
+    graceful: GracefulShutdown,
+}
+
+trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
-pub async fn serve(stream: Box<dyn Transport>, caller: Caller, permit: Permit, router: Router) {
-    let permit = Arc::new(permit);
-    tokio::select! {
-        biased;
-        _ = serve_connection(stream, caller, &permit, router) => {}
-        () = permit.idle_for(MAX_IDLE) => {}
-    }
-}
-
-async fn serve_connection(
-    mut stream: Box<dyn Transport>,
-    caller: Caller,
-    permit: &Arc<Permit>,
-    router: Router,
-) -> Option<()> {
-    // Until something is said, a connection costs only this small buffer.
-    let mut opening = Vec::with_capacity(256);
-    while opening.len() < HTTP2_PREFACE.len() {
-        stream.read_buf(&mut opening).await.ok().filter(|count| *count > 0)?;
-    }
-    let is_http2 = opening.starts_with(HTTP2_PREFACE);
-    let is_limited = caller.address.is_some() && permit.is_table_half_full();
-    let (reader, writer) = tokio::io::split(stream);
-    let reader = reader.take(if is_limited { MAX_BYTES_WHEN_HALF_FULL } else { u64::MAX });
-    let io = TokioIo::new(tokio::io::join(Cursor::new(opening).chain(reader), writer));
-    let service =
-        service_fn(|request| Box::pin(call(request, caller, permit.clone(), router.clone())));
-    if is_http2 {
-        permit.count_as_http2();
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder
-            .max_concurrent_streams(MAX_STREAMS)
-            .max_header_list_size(MAX_HEAD_BYTES)
-            .initial_connection_window_size(65_535);
-        Box::pin(builder.serve_connection(io, service)).await.ok()
-    } else {
-        let mut builder = http1::Builder::new();
-        // With `half_close`, a reset is carried out even if its caller has given up waiting.
-        builder.max_buf_size(MAX_HEAD_BYTES as usize).half_close(true).title_case_headers(true);
-        Box::pin(builder.serve_connection(io, service).without_shutdown()).await.ok().map(drop)
-    }
-}
-
-async fn call(
-    request: Request<Incoming>,
-    caller: Caller,
-    permit: Arc<Permit>,
-    router: Router,
-) -> Result<Response, Infallible> {
-    // The body is read first, so that dribbling one counts as being idle.
-    let (mut head, body) = request.into_parts();
-    let limit = if caller.has_control { MAX_CONTROL_BODY_BYTES } else { MAX_BODY_BYTES };
-    let body = if body.is_end_stream() {
-        Body::empty()
-    } else if let Some(bytes) = read_body(body, limit).await {
-        Body::from(bytes)
-    } else {
-        return Ok(StatusCode::PAYLOAD_TOO_LARGE.into_response());
-    };
-    head.extensions.insert(caller);
-    let _call = permit.begin_call();
-    router.oneshot(Request::from_parts(head, body)).await
-}
-
-/// Each piece is copied out, because to keep one would keep hyper's whole buffer with it.
-async fn read_body(mut body: Incoming, limit: usize) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    while let Some(frame) = body.frame().await {
-        let piece = frame.ok()?.into_data().unwrap_or_default();
-        if bytes.len() + piece.len() > limit {
-            return None;
+impl Incoming {
+    async fn accept(&mut self) -> io::Result<(Box<dyn Transport>, Caller)> {
+        loop {
+            let on_socket = OptionFuture::from(self.socket.as_ref().map(UnixListener::accept));
+            tokio::select! {
+                accepted = self.port.accept() => {
+                    let (stream, peer) = accepted?;
+                    let local = || stream.local_addr();
+                    let caller = Caller::on_port(self.allows_loopback_control, peer, local);
+                    return Ok((Box::new(stream), caller));
+                }
+                Some(accepted) = on_socket => return Ok((Box::new(accepted?.0), Caller::ON_SOCKET)),
+                Some(socket) = self.new_sockets.recv() => self.socket = register_socket(socket).ok(),
+            }
         }
-        bytes.extend_from_slice(&piece);
     }
-    Some(bytes)
+}
+
+impl HttpServer {
+    pub fn new(router: Router) -> Self {
+        let mut http = auto::Builder::new(TokioExecutor::new());
+        // With `half_close`, a reset is carried out even if its caller has given up waiting.
+        http.http1()
+            .max_buf_size(MAX_HEAD_BYTES as usize)
+            .half_close(true)
+            .title_case_headers(true);
+        http.http2().max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES);
+        http.http2().initial_connection_window_size(65_535);
+        Self { router, http, limiter: ConnectionLimiter::new(), graceful: GracefulShutdown::new() }
+    }
+
+    /// Serves until this future is dropped. Connections that are open then go on.
+    pub async fn accept(&self, mut incoming: Incoming, on_first: impl FnOnce()) -> ! {
+        let mut on_first = Some(on_first);
+        loop {
+            match incoming.accept().await {
+                Ok((stream, caller)) => self.spawn(stream, caller),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                // We are out of descriptors or memory. Free some, and do not spin.
+                Err(_) => {
+                    self.limiter.evict_one();
+                    tokio::time::sleep(Duration::from_millis(5)).await;
+                }
+            }
+            on_first.take().into_iter().for_each(|report| report());
+            // Open connections get their turn before new ones can evict them.
+            if self.limiter.is_busy() {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    /// Waits for the requests in flight. Each has a deadline, and so has an unfinished one.
+    pub async fn shutdown(self) {
+        self.graceful.shutdown().await;
+    }
+
+    fn spawn(&self, mut stream: Box<dyn Transport>, caller: Caller) {
+        let (permit, mut expiry) = self.limiter.admit(caller.address);
+        if caller.address.is_some() && self.limiter.is_half_full() {
+            let (reader, writer) = tokio::io::split(stream);
+            stream = Box::new(tokio::io::join(reader.take(MAX_BYTES_WHEN_HALF_FULL), writer));
+        }
+        let max_body = if caller.has_control { MAX_CONTROL_BODY_BYTES } else { MAX_BODY_BYTES };
+        let service = ServiceBuilder::new()
+            .layer(CatchPanicLayer::new())
+            .layer(AddExtensionLayer::new(caller))
+            .layer(RequestBodyLimitLayer::new(max_body))
+            .map_request(|request: Request<_>| request.map(Body::new))
+            .layer(from_fn_with_state(permit, track_request))
+            .service(self.router.clone());
+        let connection =
+            self.http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
+        let connection = Box::pin(self.graceful.watch(connection.into_owned()));
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = connection => {}
+                why = expiry.reached() => tracing::debug!(%caller, "closed a connection: {why}"),
+            }
+        });
+    }
+}
+
+/// Counts a request as in flight, but only once its body has come, so that a caller who sends a
+/// body slowly counts as idle.
+async fn track_request(State(permit): State<Permit>, request: Request, next: Next) -> Response {
+    if request.version() == Version::HTTP_2 {
+        permit.count_as_http2();
+    }
+    let (head, body) = request.into_parts();
+    // Each piece is copied out, because to keep one would keep hyper's whole buffer with it.
+    let read = body.into_data_stream().try_fold(Vec::new(), async |mut body, piece| {
+        body.extend_from_slice(&piece);
+        Ok(body)
+    });
+    let Ok(body) = read.await else { return StatusCode::PAYLOAD_TOO_LARGE.into_response() };
+    let _in_flight = permit.begin_request();
+    next.run(Request::from_parts(head, body.into())).await
 }
 
 #[cfg(test)]
 mod tests {
-    use axum::routing::get;
+    use axum::{http::Uri, routing::get};
     use tokio::io::AsyncWriteExt;
 
-    use super::{super::limiter::ConnectionLimiter, *};
+    use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_panic_costs_one_connection() {
-        let limiter = Arc::new(ConnectionLimiter::new());
-        let handler = async |uri: hyper::Uri| assert_eq!(uri, "/fine", "a planted panic");
-        let router = Router::new().fallback(get(handler));
-        for (path, is_answered) in [("/other", false), ("/fine", true)] {
+    async fn a_panic_costs_one_request() {
+        let handler = async |uri: Uri| assert_eq!(uri, "/fine", "a planted panic");
+        let server = HttpServer::new(Router::new().fallback(get(handler)));
+        for (path, status) in [("/other", " 500 "), ("/fine", " 200 ")] {
             let (mut ours, theirs) = tokio::io::duplex(1024);
-            limiter.admit(None, |permit| {
-                serve(Box::new(theirs), Caller::ON_SOCKET, permit, router.clone())
-            });
+            server.spawn(Box::new(theirs), Caller::ON_SOCKET);
             ours.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
             let mut answer = String::new();
             ours.read_to_string(&mut answer).await.unwrap();
-            assert_eq!(answer.contains("200 OK"), is_answered);
+            assert!(answer.contains(status), "{answer}");
         }
-        let no_call_is_left = tokio::time::timeout(MAX_IDLE, limiter.finish_calls());
-        assert!(no_call_is_left.await.is_ok());
+        assert_eq!(server.graceful.count(), 0);
     }
 }

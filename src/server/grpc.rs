@@ -1,13 +1,7 @@
 //! The gRPC health service. A failure is an error status and not NOT_SERVING, because only an
-//! error's message gets into the kubelet's event.
+//! error's message gets into the kubelet's event (`Probe` in pkg/probe/grpc/grpc.go).
 
-use std::{convert::Infallible, sync::Arc};
-
-use axum::{
-    extract::{Request, State},
-    http::request::Parts,
-    response::{IntoResponse, Response},
-};
+use axum::{body::Body, extract::Request, response::IntoResponse};
 use futures_util::stream::Empty;
 use tonic::Status;
 use tonic_health::pb::{
@@ -17,26 +11,19 @@ use tonic_health::pb::{
 };
 use tower::ServiceExt;
 
-use super::{AppState, refusal::Origin};
+use super::context::RequestContext;
 use crate::{
     api::{control::RefusalReason, probe::Probe, report, text},
     sidecar::Cutoff,
 };
 
-pub async fn answer(
-    State(server): State<Arc<AppState>>,
-    head: Parts,
-    request: Request,
-) -> Result<Response, Infallible> {
-    let service = HealthServer::new(Service { server, origin: Origin::of(&head) });
-    // Or else the length in a message's prefix, which the caller chooses, would be allocated.
-    service.max_decoding_message_size(1024).oneshot(request).await.map(IntoResponse::into_response)
+pub async fn answer(context: RequestContext) -> impl IntoResponse {
+    let request = Request::from_parts(context.head.clone(), Body::from(context.body.clone()));
+    // Without a limit, the length in a message's prefix, which the caller chooses, is allocated.
+    HealthServer::new(Service(context)).max_decoding_message_size(1024).oneshot(request).await
 }
 
-struct Service {
-    server: Arc<AppState>,
-    origin: Origin,
-}
+struct Service(RequestContext);
 
 #[tonic::async_trait]
 impl Health for Service {
@@ -51,34 +38,23 @@ impl Health for Service {
         if service.is_empty() {
             return Ok(serving);
         }
-        let not_found = |reason, message: String| {
-            self.server.refusals.record(&self.origin, reason, &message);
-            Status::not_found(message)
+        let not_found = |reason, why: String| Status::not_found(self.0.refuse(reason, why).message);
+        let (container, name) = match service.split_once('/') {
+            Some((container, name)) => (Some(container), name),
+            None => (None, service.as_str()),
         };
-        let (container, name) = service
-            .split_once('/')
-            .map_or((None, &*service), |(container, name)| (Some(container), name));
-        let probe =
-            Probe::ALL.into_iter().find(|probe| probe.service() == name).ok_or_else(|| {
-                let service = text::one_line(&service, 80);
-                not_found(
-                    RefusalReason::UnknownRoute,
-                    format!(
-                        "no service is named `{service}`; use [CONTAINER/]livez, readyz or startupz"
-                    ),
-                )
-            })?;
-        let monitor = self
-            .server
-            .sidecar
-            .find(container)
-            .map_err(|error| not_found(RefusalReason::UnknownContainer, error.to_string()))?;
+        let Some(probe) = Probe::ALL.into_iter().find(|probe| probe.service() == name) else {
+            let (service, known) = (text::one_line(&service, 80), "livez, readyz or startupz");
+            let why = format!("no service is named `{service}`; use [CONTAINER/]{known}");
+            return Err(not_found(RefusalReason::UnknownRoute, why));
+        };
+        let monitor = self.0.state.sidecar.find(container);
+        let monitor =
+            monitor.map_err(|e| not_found(RefusalReason::UnknownContainer, e.to_string()))?;
         let verdict = monitor.probe(probe, Cutoff::Never).await;
         match verdict.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.
-            report::Status::Fail => Err(Status::unavailable(
-                verdict.message(self.origin.caller.detail(&self.server.access)),
-            )),
+            report::Status::Fail => Err(Status::unavailable(verdict.message(self.0.detail()))),
             _ => Ok(serving),
         }
     }

@@ -1,22 +1,15 @@
-//! Binds the port and the control socket, and accepts connections.
+//! Binds the port and the control socket.
 
 use std::{
     io,
     net::{self, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix,
-    sync::Arc,
-    time::Duration,
 };
 
 use socket2::{Domain, Socket, Type};
-use tokio::{
-    net::{TcpListener, UnixListener},
-    sync::mpsc::UnboundedReceiver,
-};
+use tokio::net::UnixListener;
 
-use super::{
-    AppState, access::Caller, connection, error::ServeError, limiter::ConnectionLimiter, routes,
-};
+use super::error::ServeError;
 use crate::{config::Listen, state::Folder};
 
 const BACKLOG: i32 = 4096;
@@ -68,51 +61,4 @@ fn bind_to(address: SocketAddr) -> io::Result<net::TcpListener> {
 pub fn register_socket(listener: unix::net::UnixListener) -> io::Result<UnixListener> {
     listener.set_nonblocking(true)?;
     UnixListener::from_std(listener)
-}
-
-/// `new_sockets` brings a control socket that has been bound again, in place of a removed one.
-pub async fn accept(
-    port: TcpListener,
-    mut socket: Option<UnixListener>,
-    mut new_sockets: UnboundedReceiver<unix::net::UnixListener>,
-    server: Arc<AppState>,
-    limiter: Arc<ConnectionLimiter>,
-) {
-    let router = routes::router(server.clone());
-    let mut yet_to_report = server.supervisor.as_ref();
-    loop {
-        let on_socket = async {
-            match &socket {
-                Some(socket) => socket.accept().await,
-                None => std::future::pending().await,
-            }
-        };
-        let accepted = tokio::select! {
-            Some(listener) = new_sockets.recv() => {
-                socket = register_socket(listener).ok();
-                continue;
-            }
-            accepted = port.accept() => accepted.map(|(stream, peer)| {
-                let caller = Caller::on_port(&server.access, peer, || stream.local_addr());
-                limiter.admit(caller.address, |permit| connection::serve(Box::new(stream), caller, permit, router.clone()));
-            }),
-            accepted = on_socket => accepted.map(|(stream, _)| {
-                limiter.admit(None, |permit| connection::serve(Box::new(stream), Caller::ON_SOCKET, permit, router.clone()));
-            }),
-        };
-        if let Some(supervisor) = yet_to_report.take() {
-            supervisor.report_serving();
-        }
-        match accepted {
-            // Open connections get their turn before new ones can evict them.
-            Ok(()) if limiter.is_busy() => tokio::task::yield_now().await,
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            // Out of descriptors or memory. Free some, and do not spin.
-            Err(_) => {
-                limiter.evict_one();
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
-        }
-    }
 }

@@ -1,7 +1,22 @@
 //! `readylatch serve`: from a validated config to a clean exit.
+//!
+//! A probe goes through these files in order, and then on to `sidecar/monitor.rs`:
+//!
+//! | file | job |
+//! |---|---|
+//! | `connection` | accepts it, and serves it with hyper under tower's layers for limits and panics |
+//! | `routes` | picks the handler |
+//! | `context` | parses the query and finds the container |
+//! | `probes`, or `grpc` | asks that container's monitor, and makes the response |
+//!
+//! `control` has the other handlers, `access` says who may call them, and `refusal` records who may
+//! not. `limiter` and `table` bound the number of connections. The rest is about the process: it
+//! binds its sockets (`listen`), may run under a parent (`supervise`), mends the shared folder
+//! (`repair`), and stops on `signals`.
 
 mod access;
 mod connection;
+mod context;
 mod control;
 mod error;
 mod grpc;
@@ -13,9 +28,11 @@ mod repair;
 mod routes;
 mod signals;
 mod supervise;
+mod table;
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::{OptionFuture, join_all};
 use rustix::process::Signal;
 use tokio::{
     net::TcpListener,
@@ -25,14 +42,19 @@ use tokio::{
 
 pub use self::error::ServeError;
 use self::{
-    limiter::ConnectionLimiter, listen::Listeners, refusal::Refusals, repair::Repairer,
-    signals::Signals, supervise::Supervisor,
+    connection::{HttpServer, Incoming},
+    context::AppState,
+    listen::Listeners,
+    refusal::Refusals,
+    repair::Repairer,
+    signals::Signals,
+    supervise::Supervisor,
 };
 use crate::{
     api::{VERSION, cause::Cause, duration::rough},
     check,
     config::{
-        Access, Config,
+        Config,
         check::{Check, RetryPolicy, Target},
         container::Container,
     },
@@ -42,16 +64,6 @@ use crate::{
 
 /// A scrape is our one large answer, and a caller need not read it.
 const MAX_UNREAD_SCRAPES: usize = 16;
-
-/// What every request can reach.
-struct AppState {
-    sidecar: Sidecar,
-    access: Access,
-    refusals: Refusals,
-    scrapes: Arc<Semaphore>,
-    repairer: Repairer,
-    supervisor: Option<Supervisor>,
-}
 
 pub async fn serve(config: Config) -> Result<(), ServeError> {
     // First of all: PID 1 has no default action, so an earlier SIGTERM would be lost.
@@ -76,7 +88,7 @@ async fn serve_on(
     config: Config,
     start: StartReason,
     supervisor: Option<Supervisor>,
-    mut signals: Signals,
+    signals: Signals,
 ) -> Result<(), ServeError> {
     let port = TcpListener::from_std(listeners.port)?;
     let socket = listeners.socket.map(listen::register_socket).transpose()?;
@@ -89,44 +101,43 @@ async fn serve_on(
     let folder = config.state_dir.map(Folder);
     let (repairer, new_sockets) = Repairer::new(folder.clone(), config.install_to, start);
     let sidecar = Sidecar::start(config.containers, config.reuse_for, folder, start)?;
-    let server = Arc::new(AppState {
+    let allows_loopback_control = config.access.loopback_control;
+    let state = Arc::new(AppState {
         refusals: Refusals::new(sidecar.metrics.clone()),
         sidecar,
         access: config.access,
         scrapes: Arc::new(Semaphore::new(MAX_UNREAD_SCRAPES)),
         repairer,
-        supervisor,
     });
-    let limiter = Arc::new(ConnectionLimiter::new());
-    let accepting =
-        tokio::spawn(listen::accept(port, socket, new_sockets, server.clone(), limiter.clone()));
-
     // The parent's socket is the first one, which an earlier worker may have had to replace.
     if start == StartReason::Replacement {
-        let server = server.clone();
-        tokio::spawn(async move { server.repairer.repair().await });
+        let state = state.clone();
+        tokio::spawn(async move { state.repairer.repair().await });
     }
 
-    let is_orphaned = async {
-        match &server.supervisor {
-            Some(supervisor) => supervisor.has_gone().await,
-            None => std::future::pending().await,
-        }
-    };
+    let server = HttpServer::new(routes::router(state.clone()));
+    let incoming = Incoming { port, socket, new_sockets, allows_loopback_control };
+    let report_serving = || supervisor.iter().for_each(Supervisor::report_serving);
+    let is_orphaned = OptionFuture::from(supervisor.as_ref().map(Supervisor::has_gone));
     tokio::select! {
-        () = is_orphaned => return Err(ServeError::Orphaned),
-        signal = signals.next() => if let (Signal::TERM, Some(bound)) = (signal, config.outlast_app) {
-            tracing::info!("told to stop; serving until the app has closed its ports, for {} at most", rough(bound));
-            timeout(bound, app_has_gone(&server.sidecar)).await.ok();
-        }
+        never = server.accept(incoming, report_serving) => match never {},
+        Some(()) = is_orphaned => return Err(ServeError::Orphaned),
+        () = time_to_stop(signals, config.outlast_app, &state.sidecar) => {}
     }
-    accepting.abort();
-    limiter.finish_calls().await;
-    let flushes =
-        server.sidecar.containers.iter().map(|monitor| monitor.flush(Duration::from_secs(1)));
-    futures_util::future::join_all(flushes).await;
+    server.shutdown().await;
+    join_all(state.sidecar.containers.iter().map(|it| it.flush(Duration::from_secs(1)))).await;
     tracing::info!("stopped");
     Ok(())
+}
+
+async fn time_to_stop(mut signals: Signals, outlast_app: Option<Duration>, sidecar: &Sidecar) {
+    if let (Signal::TERM, Some(limit)) = (signals.next().await, outlast_app) {
+        let most = rough(limit);
+        tracing::info!(
+            "told to stop; serving until the app has closed its ports, for {most} at most"
+        );
+        timeout(limit, app_has_gone(sidecar)).await.ok();
+    }
 }
 
 /// A classic sidecar is signalled together with the app, whose readiness is still being probed.

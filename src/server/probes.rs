@@ -8,21 +8,21 @@ use axum::{
     response::{IntoResponse, Response},
 };
 
-use super::routes::{Rejection, RequestContext, json};
+use super::context::{JsonLine, RequestContext};
 use crate::api::{
+    control::Refusal,
     probe::Probe,
     report::{Report, Status},
 };
 
-pub async fn answer(probe: Probe, context: RequestContext) -> Result<Response, Rejection> {
+pub async fn answer(probe: Probe, context: RequestContext) -> Result<Response, Refusal> {
     let monitor = context.monitor()?;
     let verdict = monitor.probe(probe, context.cutoff()?).await;
-    let report =
-        verdict.report(monitor.name(), context.origin.caller.detail(&context.server.access));
+    let report = verdict.report(monitor.name(), context.detail());
     let code = StatusCode::from_u16(verdict.http_code()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
     let mut response = match context.parameters.verbose {
         Some(_) => (code, [(X_CONTENT_TYPE_OPTIONS, "nosniff")], verbose(&report)).into_response(),
-        None => json(code, &report),
+        None => (code, JsonLine(report)).into_response(),
     };
     if let Some(Ok(value)) = verdict.retry_after().map(HeaderValue::from_str) {
         response.headers_mut().insert(RETRY_AFTER, value);
@@ -30,7 +30,7 @@ pub async fn answer(probe: Probe, context: RequestContext) -> Result<Response, R
     Ok(response)
 }
 
-/// Lines like kube-apiserver's, but with the reason given.
+/// Lines like kube-apiserver's (`handleRootHealth`), but with the reason given.
 fn verbose(report: &Report) -> String {
     let mut lines = Vec::new();
     for check in &report.checks {

@@ -1,44 +1,43 @@
-//! The table of routes, and what their handlers share.
+//! The table of routes, and those about the sidecar itself.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{
     Router,
     body::Bytes,
-    extract::{FromRequestParts, Query, Request, State},
-    http::{HeaderValue, StatusCode, header::CONTENT_TYPE, request::Parts},
+    extract::{Request, State},
+    http::{
+        StatusCode,
+        header::{CONNECTION, CONTENT_TYPE},
+        request::Parts,
+    },
     middleware::{from_fn_with_state, map_request_with_state, map_response},
     response::{IntoResponse, Response},
     routing::{any, get, post},
 };
-use serde::{Deserialize, Serialize};
-use tokio::{sync::OwnedSemaphorePermit, time::Instant};
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::{AppState, control, grpc, probes, refusal::Origin};
+use super::{context::AppState, control, grpc, probes};
 use crate::{
-    api::{control::RefusalReason, duration, probe::Probe, routes, text},
-    sidecar::{ContainerMonitor, Cutoff},
+    api::{control::RefusalReason, probe::Probe, routes, text},
+    gate::OverrideKind,
 };
-
-/// A caller that is told to go at once can ask again at once, so strangers are slowed down.
-const MIN_WITHIN_WITHOUT_CONTROL: Duration = Duration::from_millis(500);
 
 /// A disk that hangs must not make the sidecar look dead.
 const SAVE_WAIT: Duration = Duration::from_millis(250);
 
-pub fn router(server: Arc<AppState>) -> Router {
+pub fn router(state: Arc<AppState>) -> Router {
     let probe = |probe| get(move |context| probes::answer(probe, context));
     let control = Router::new()
-        .route(routes::PAUSE, post(control::pause))
-        .route(routes::DRAIN, post(control::drain))
+        .route(routes::PAUSE, post(|context| control::begin_override(OverrideKind::Pause, context)))
+        .route(routes::DRAIN, post(|context| control::begin_override(OverrideKind::Drain, context)))
         .route(routes::RESUME, post(control::resume))
         .route(routes::STATUS, get(control::status))
         .route(routes::EXEC_BEGIN, post(control::begin_exec))
         .route(routes::EXEC_END, post(control::end_exec))
-        .route_layer(from_fn_with_state(server.clone(), control::require_control));
-    let poststart = get(control::poststart)
-        .post(control::poststart)
-        .layer(map_response(control::close_connection));
+        .route_layer(from_fn_with_state(state.clone(), control::require_control));
+    let poststart =
+        get(control::poststart).post(control::poststart).layer(map_response(close_connection));
     Router::new()
         .route(routes::LIVEZ, probe(Probe::Liveness))
         .route(routes::HEALTHZ, probe(Probe::Liveness))
@@ -50,113 +49,26 @@ pub fn router(server: Arc<AppState>) -> Router {
         .route("/grpc.health.v1.Health/{method}", any(grpc::answer))
         .merge(control)
         .fallback(unknown_route)
-        .layer(map_request_with_state(server.clone(), read_messages))
-        .with_state(server)
+        .layer(map_request_with_state(state.clone(), read_messages))
+        .with_state(state)
 }
 
-async fn read_messages(State(server): State<Arc<AppState>>, request: Request) -> Request {
+/// A hook may have left a reset in the state folder, which has to count before any answer.
+async fn read_messages(State(state): State<Arc<AppState>>, request: Request) -> Request {
     // A sidecar that was added by hand may have no probe of its own to ask `/ping`.
-    if !server.sidecar.read_messages() && !server.repairer.is_busy() {
-        tokio::spawn(ping(State(server)));
+    if !state.sidecar.read_messages() && !state.repairer.is_busy() {
+        tokio::spawn(ping(State(state)));
     }
     request
 }
 
-async fn ping(State(server): State<Arc<AppState>>) -> &'static str {
-    server.repairer.repair().await;
-    server.sidecar.repair_files(SAVE_WAIT).await;
+async fn ping(State(state): State<Arc<AppState>>) -> &'static str {
+    state.repairer.repair().await;
+    state.sidecar.repair_files(SAVE_WAIT).await;
     "ok\n"
 }
 
-/// Every parameter that any route takes.
-#[derive(Default, Deserialize)]
-pub struct Parameters {
-    pub container: Option<String>,
-    pub verbose: Option<String>,
-    pub within: Option<String>,
-    #[serde(rename = "for")]
-    pub span: Option<String>,
-    pub reason: Option<String>,
-    pub name: Option<String>,
-    pub pause: Option<String>,
-    pub probe: Option<Probe>,
-}
-
-/// What every handler needs: the server, who is calling, and the parsed query.
-pub struct RequestContext {
-    pub server: Arc<AppState>,
-    pub origin: Origin,
-    pub parameters: Parameters,
-}
-
-/// A response that says why not.
-pub struct Rejection(Box<Response>);
-
-impl IntoResponse for Rejection {
-    fn into_response(self) -> Response {
-        *self.0
-    }
-}
-
-impl FromRequestParts<Arc<AppState>> for RequestContext {
-    type Rejection = Response;
-
-    async fn from_request_parts(
-        head: &mut Parts,
-        server: &Arc<AppState>,
-    ) -> Result<Self, Response> {
-        let origin = Origin::of(head);
-        match Query::try_from_uri(&head.uri) {
-            Ok(Query(parameters)) => Ok(Self { server: server.clone(), origin, parameters }),
-            Err(error) => Err(server.refusals.refuse(
-                &origin,
-                RefusalReason::BadRequest,
-                text::one_line(&error.body_text(), 200),
-            )),
-        }
-    }
-}
-
-impl RequestContext {
-    pub fn refuse(&self, reason: RefusalReason, message: impl ToString) -> Rejection {
-        Rejection(Box::new(self.server.refusals.refuse(&self.origin, reason, message)))
-    }
-
-    pub fn monitor(&self) -> Result<&Arc<ContainerMonitor>, Rejection> {
-        let found = self.server.sidecar.find(self.parameters.container.as_deref());
-        found.map_err(|error| self.refuse(RefusalReason::UnknownContainer, error))
-    }
-
-    /// `readylatch probe` has to end before the kubelet's timeout, so it says when it needs an
-    /// answer by.
-    pub fn cutoff(&self) -> Result<Cutoff, Rejection> {
-        let Some(within) = &self.parameters.within else { return Ok(Cutoff::Never) };
-        let within = duration::parse(within)
-            .map_err(|error| self.refuse(RefusalReason::BadRequest, format!("within: {error}")))?;
-        let floor = if self.origin.caller.has_control {
-            Duration::ZERO
-        } else {
-            MIN_WITHIN_WITHOUT_CONTROL
-        };
-        Ok(Cutoff::Timeout(Instant::now() + within.max(floor)))
-    }
-}
-
-pub fn json(code: StatusCode, body: &impl Serialize) -> Response {
-    let mut bytes = Vec::with_capacity(512);
-    if serde_json::to_writer(&mut bytes, body).is_err() {
-        return StatusCode::INTERNAL_SERVER_ERROR.into_response();
-    }
-    bytes.push(b'\n');
-    (
-        code,
-        [(CONTENT_TYPE, HeaderValue::from_static("application/json"))],
-        axum::body::Body::from(bytes),
-    )
-        .into_response()
-}
-
-async fn metrics(State(server): State<Arc<AppState>>) -> Response {
+async fn metrics(State(state): State<Arc<AppState>>) -> Response {
     /// Holds its permit until the last byte has been written.
     struct Scrape {
         text: String,
@@ -167,10 +79,10 @@ async fn metrics(State(server): State<Arc<AppState>>) -> Response {
             self.text.as_bytes()
         }
     }
-    let Ok(permit) = server.scrapes.clone().try_acquire_owned() else {
+    let Ok(permit) = state.scrapes.clone().try_acquire_owned() else {
         return (StatusCode::SERVICE_UNAVAILABLE, "too many scrapes at once\n").into_response();
     };
-    match server.sidecar.render_metrics() {
+    match state.sidecar.render_metrics() {
         Ok(text) => (
             [(CONTENT_TYPE, prometheus::TEXT_FORMAT)],
             Bytes::from_owner(Scrape { text, _permit: permit }),
@@ -180,9 +92,14 @@ async fn metrics(State(server): State<Arc<AppState>>) -> Response {
     }
 }
 
-async fn unknown_route(State(server): State<Arc<AppState>>, head: Parts) -> Response {
+async fn unknown_route(State(state): State<Arc<AppState>>, head: Parts) -> impl IntoResponse {
     let nearest = text::nearest(head.uri.path(), &routes::ALL).unwrap_or_default();
     let message = format!("no such route; the nearest is {nearest}");
-    let refusal = server.refusals.refuse(&Origin::of(&head), RefusalReason::UnknownRoute, message);
-    control::close_connection(refusal).await
+    close_connection(state.refuse(&head, RefusalReason::UnknownRoute, message).into_response())
+        .await
+}
+
+/// The kubelet's client for hooks would keep the connection for ever.
+async fn close_connection(response: Response) -> impl IntoResponse {
+    ([(CONNECTION, "close")], response)
 }

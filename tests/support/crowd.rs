@@ -10,7 +10,7 @@ use socket2::{Domain, Socket, Type};
 
 type Opening = fn() -> Vec<u8>;
 
-pub const OPENINGS: [(&str, Opening); 5] = [
+pub const OPENINGS: [(&str, Opening); 6] = [
     ("idle", Vec::new),
     ("unfinished headers", || format!("GET /readyz HTTP/1.1\r\nX: {}", "a".repeat(4000)).into()),
     ("unfinished body", || {
@@ -22,6 +22,7 @@ pub const OPENINGS: [(&str, Opening); 5] = [
     }),
     ("unfinished HTTP/2 streams", || http2_streams(2)),
     ("HTTP/2 streams with large headers", || http2_streams(54)),
+    ("an unfinished HTTP/2 head", || http2_streams(120)[..15_000].into()),
 ];
 
 /// More streams than are allowed, each with a body that never comes.
