@@ -3,16 +3,20 @@
 use std::{
     io::{BufRead, BufReader, Read, Write},
     net::{SocketAddr, TcpStream},
-    process::{Command, Stdio},
+    process::Stdio,
     time::{Duration, Instant},
 };
 
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+
 use crate::support::{
     app::App,
+    assert_has,
     crowd::{self, OPENINGS},
     eventually, http,
-    process::{Running, binary},
-    sidecar::{Sidecar, serve, with_test_defaults},
+    process::Running,
+    sidecar::{Sidecar, serve},
+    sleep_ms,
 };
 
 #[test]
@@ -119,25 +123,43 @@ fn a_request_is_bounded_in_size_and_time() {
     }
 }
 
+/// A sidecar that holds one silent connection, and can open no further descriptor.
+fn out_of_descriptors(app: &App) -> (Sidecar, TcpStream) {
+    let sidecar = Sidecar::start(&format!("--live {} --log-level debug", app.url("/")));
+    assert_eq!(sidecar.verdict("/readyz"), "200 pass");
+    let is_open = |number: &u64| {
+        std::fs::read_link(format!("/proc/{}/fd/{number}", sidecar.process.0.id())).is_ok()
+    };
+    let first_free = || (0..).find(|number| !is_open(number));
+    // The sidecar closes an answered connection a moment after its caller has read it.
+    sleep_ms(500);
+    let (before, silent) = (first_free(), TcpStream::connect(sidecar.address).unwrap());
+    eventually("it is accepted", || first_free() > before);
+    limit_descriptors(&sidecar, first_free());
+    (sidecar, silent)
+}
+
+fn limit_descriptors(sidecar: &Sidecar, current: Option<u64>) {
+    let limit = Rlimit { current, ..getrlimit(Resource::Nofile) };
+    prlimit(Some(Pid::from_child(&sidecar.process.0)), Resource::Nofile, limit).unwrap();
+}
+
 #[test]
-fn running_out_of_descriptors_neither_ends_the_process_nor_fails_the_app() {
+fn with_no_descriptor_for_a_check_liveness_passes_with_a_warning() {
     let app = App::answering(200, "");
-    let mut limited = with_test_defaults(Command::new("sh"));
-    let sidecar = Sidecar::spawn(limited.args([
-        "-c",
-        "ulimit -n 14; exec \"$@\"",
-        "sh",
-        &binary(),
-        "serve",
-        "--live",
-        &app.url("/"),
-    ]));
-    sidecar.get("/readyz");
-    let crowd = crowd::gather(sidecar.address, 100, b"");
-    let verdict = sidecar.verdict("/livez");
-    assert!(["200 pass", "200 warn sidecar_error"].contains(&verdict.as_str()), "{verdict}");
-    drop(crowd);
-    eventually("it recovers", || sidecar.verdict("/livez") == "200 pass");
+    let (sidecar, kubelet) = out_of_descriptors(&app);
+    let answer = http::request_on(kubelet, "GET /livez", "").unwrap();
+    assert_eq!(answer.verdict(), "200 warn sidecar_error");
+    limit_descriptors(&sidecar, Some(100));
+    assert_eq!(sidecar.verdict("/livez"), "200 pass");
+}
+
+#[test]
+fn with_no_descriptor_for_a_new_connection_a_silent_one_is_evicted() {
+    let app = App::answering(200, "");
+    let (sidecar, _silent) = out_of_descriptors(&app);
+    assert_eq!(sidecar.get("/ping").code, 200);
+    assert_has(&sidecar.log(), "closed a connection: it was evicted");
 }
 
 #[test]

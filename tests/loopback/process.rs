@@ -122,6 +122,24 @@ fn an_idle_sidecar_is_one_thread_that_never_wakes() {
 }
 
 #[test]
+fn debug_lines_show_each_check_and_decision_but_no_secret() {
+    let app = App::answering(503, "");
+    let url = app.url("/?token=hunter2").replace("://", "://me:hunter2@");
+    let [quiet, debug] = ["info", "debug"]
+        .map(|level| Sidecar::start(&format!("--ready {url} --log-level {level}")));
+    for sidecar in [&quiet, &debug] {
+        sidecar.run(&format!("check grpc://{}/readyz", sidecar.address));
+    }
+    for line in ["the gate asks for work", "checked: GET http://", "the gate has decided"] {
+        assert_has(&debug.log(), line);
+        assert!(!quiet.log().contains(line));
+    }
+    // Our libraries' own debug lines stay off.
+    assert_eq!(debug.log().matches("DEBUG").count(), 3, "{}", debug.log());
+    assert!(!debug.log().contains("hunter2"));
+}
+
+#[test]
 fn completions_know_the_commands() {
     for shell in ["bash", "zsh", "fish"] {
         assert_has(&run(&mut readylatch(&format!("completions {shell}"))).ok(), "enforce-after");
