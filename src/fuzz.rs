@@ -2,15 +2,22 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use tokio::io::BufReader;
+
 use crate::{
-    api::probe::Probe,
+    api::{probe::Probe, report::Reason},
+    check::http::{self, body, head, redirect},
     config::{
         check_spec::CheckDefaults,
-        check_url, file,
+        check_url,
+        container::Container,
+        error::ConfigError,
+        file,
         model::{Defaults, RawSettings},
         request_target,
     },
-    gate::{Findings, MonotonicMs, OverrideKind, Policy, Request, Step},
+    gate::{Findings, MonotonicMs, OverrideKind, Policy, Request, Source, Step},
     inject::{self, Action, Job},
     sidecar::History,
     state::saved::Saved,
@@ -27,11 +34,56 @@ pub fn check(text: &str) {
     }
 }
 
+/// An error says where it is. A config that is accepted gives the gate the checks that it will ask
+/// for, and reads the same from the state folder.
 pub fn config(text: &str) {
-    match file::parse(text, &Defaults::default()) {
-        Ok(containers) => assert!(containers.iter().all(|c| !c.name.contains(['/', '.']))),
-        Err(error) => assert!(!error.to_string().is_empty()),
+    use ConfigError::{At, NoContainers, NotAConfig, Syntax, TooLarge, TooManyValues};
+    let containers = match file::parse(text, &Defaults::default()) {
+        Ok(containers) => containers,
+        Err(At { .. } | NoContainers | NotAConfig(_) | TooLarge | TooManyValues(_)) => return,
+        Err(Syntax(message)) if message.contains("line ") => return,
+        Err(error) => panic!("no place is named: {error}"),
+    };
+    for container in containers {
+        assert!(!container.name.contains(['/', '.']));
+        assert_eq!(container.progress.is_some(), container.limits.stall_timeout.is_some());
+        let saved: Container = serde_json::from_value(serde_json::json!(container)).unwrap();
+        assert_eq!((saved.policy(), &saved.checks), (container.policy(), &container.checks));
+        for probe in Probe::ALL {
+            let asks_for_checks = matches!(container.policy().sources[probe], Source::Checks(_));
+            assert_eq!(asks_for_checks, !container.checks_for(probe).is_empty());
+        }
     }
+}
+
+/// An HTTP/1 answer reads the same however its bytes arrive, and its body stays within the limit.
+/// A redirect never leaves the host, and can add no line to the next request but our own.
+pub fn http(answer: &[u8]) {
+    const LIMIT: usize = 64;
+    let read = async |piece_size| {
+        let mut stream = BufReader::with_capacity(piece_size, answer);
+        let head = head::read(&mut stream).await.map_err(|error| error.reason)?;
+        let (framing, mut text) = (head.framing().map_err(|error| error.reason)?, Vec::new());
+        let is_whole = body::read(&mut stream, framing, LIMIT, &mut text).await.is_some();
+        Ok::<_, Reason>((head.status, head.into_headers(), text, is_whole))
+    };
+    let [whole, pieces @ ..] =
+        [answer.len() + 1, 1, 7].map(|size| read(size).now_or_never().unwrap());
+    assert!(pieces.iter().all(|read| *read == whole));
+    let Ok((status, headers, text, _)) = whole else { return };
+    assert!((200..1000).contains(&status) && text.len() <= LIMIT);
+
+    let get = check_url::parse("http://app:8080/a/b?c").unwrap().http_get.unwrap();
+    let check = get.resolve("").unwrap();
+    let (first, _) = http::request::Request::first(&check, "test").now_or_never().unwrap().unwrap();
+    let Ok(Some(next)) = redirect::next(&first, status, &headers) else { return };
+    assert_eq!(next.location.address.host, "app");
+    let bytes = next.for_http1();
+    let mut fields = [httparse::EMPTY_HEADER; 8];
+    let mut request = httparse::Request::new(&mut fields);
+    assert_eq!(request.parse(&bytes), Ok(httparse::Status::Complete(bytes.len())));
+    let ours = ["Host", "User-Agent", "Accept", "Authorization", "Referer", "Connection"];
+    assert!(request.headers.iter().all(|field| ours.contains(&field.name)));
 }
 
 /// Whatever the file said, a reset clears the latch.
@@ -75,6 +127,7 @@ fn seeded_damage_to_good_inputs_breaks_no_rule() {
     let targets = [
         (check as fn(&str), "http://me:pw@[::1]:80/a%20b?key=1#f grpcs://a:1/b"),
         (config, include_str!("../tests/fixtures/config.yaml")),
+        (|text| http(text.as_bytes()), include_str!("../tests/fixtures/redirect.http")),
         (state, include_str!("../tests/fixtures/gate-format-1.json")),
         (inject, include_str!("../tests/fixtures/before-inject.yaml")),
     ];
