@@ -88,11 +88,8 @@ async fn send(
     })?;
     let content_type = response.headers().get(CONTENT_TYPE).map(HeaderValue::as_bytes);
     if !content_type.is_some_and(|name| name.starts_with(b"application/grpc")) {
-        let status = response.status().as_u16();
-        return Err(CheckError::new(
-            Cause::BadResponse,
-            format!("is not gRPC: it answered HTTP {status}"),
-        ));
+        let fact = format!("is not gRPC: it answered HTTP {}", response.status().as_u16());
+        return Err(CheckError::new(Cause::BadResponse, fact));
     }
     Ok(response)
 }

@@ -1,7 +1,10 @@
 //! One request over HTTP/2, for HTTPS, h2c and gRPC.
 
 use std::{
-    io,
+    io::{
+        self,
+        ErrorKind::{BrokenPipe, ConnectionReset},
+    },
     pin::Pin,
     sync::{Arc, OnceLock},
     task::{Context, Poll, ready},
@@ -73,12 +76,7 @@ impl AsyncWrite for Tap {
     ) -> Poll<io::Result<usize>> {
         match ready!(Pin::new(&mut self.stream).poll_write(cx, buf)) {
             // A server that objects hangs up at once, and its reason is still there to be read.
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
-                ) =>
-            {
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
                 Poll::Ready(Ok(buf.len()))
             }
             written => Poll::Ready(written),

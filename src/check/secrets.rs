@@ -3,7 +3,7 @@
 use std::{fs::File, io::Read, path::Path};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::header::{self, HeaderName};
+use hyper::header::HeaderName;
 use percent_encoding::percent_decode_str;
 use regex_lite::Regex;
 
@@ -17,6 +17,9 @@ const MIN_SECRET_BYTES: usize = 4;
 const MIN_BEGINNING_BYTES: usize = 12;
 /// A longer run of letters is more likely a key than a word.
 const MAX_WORD_BYTES: usize = 15;
+/// Headers whose values describe the request, and are no secret however they look.
+const DESCRIPTIVE_HEADERS: &str = "host user-agent accept accept-encoding accept-language \
+    cache-control content-type origin x-forwarded-for x-forwarded-host";
 /// The ways in which JSON, a URL or HTML spells a character that is no letter or digit.
 const ESCAPE: &str = r"(?:\\+u[[:xdigit:]]{4}){1,2}|\\+t|(?:%[[:xdigit:]]{2}){1,4}|&#?\w+;|\+";
 
@@ -39,17 +42,7 @@ impl Secrets {
     /// Adds a header's value, unless it is plainly no credential: to hide the `ready` of
     /// `X-Probe: ready` would garble the reason `database not ready`.
     pub fn add_header(&mut self, name: &HeaderName, value: &str) {
-        let is_descriptive = matches!(
-            *name,
-            header::HOST
-                | header::USER_AGENT
-                | header::ACCEPT
-                | header::ACCEPT_ENCODING
-                | header::ACCEPT_LANGUAGE
-                | header::CACHE_CONTROL
-                | header::CONTENT_TYPE
-                | header::ORIGIN
-        ) || matches!(name.as_str(), "x-forwarded-for" | "x-forwarded-host");
+        let is_descriptive = DESCRIPTIVE_HEADERS.split(' ').any(|known| name == known);
         let is_a_word = |word: &str| {
             word.len() <= MAX_WORD_BYTES
                 && word.chars().all(|c| c.is_ascii_alphabetic() || " -_".contains(c))

@@ -31,11 +31,8 @@ pub async fn connect(
     config.alpn_protocols = alpn.iter().map(|protocol| protocol.to_vec()).collect();
     config.resumption = Resumption::disabled();
     // As in Go, the name follows the URL's host and not a Host header; an IP address sends none.
-    let name =
-        ServerName::try_from(tls.server_name.clone().unwrap_or_else(|| address.host.clone()))
-            .map_err(|error| {
-                CheckError::new(Cause::Tls, format!("has no usable TLS name: {error}"))
-            })?;
+    let name = ServerName::try_from(tls.server_name.as_ref().unwrap_or(&address.host).clone())
+        .map_err(|error| CheckError::new(Cause::Tls, format!("has no usable TLS name: {error}")))?;
     let tcp = dial::tcp(address).await?;
     // A request follows the handshake's last write at once, and must not wait for its ACK.
     tcp.set_nodelay(true).ok();

@@ -1,7 +1,7 @@
 //! `check`: runs one check from the command line.
 
 use clap::Args;
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::ready, stream};
 use hyper::http::uri::PathAndQuery;
 use serde::Serialize;
 
@@ -23,22 +23,8 @@ use crate::{
     },
 };
 
-const USUAL_PATHS: [&str; 14] = [
-    "/healthz",
-    "/readyz",
-    "/livez",
-    "/health",
-    "/ready",
-    "/live",
-    "/ping",
-    "/status",
-    "/health/ready",
-    "/health/live",
-    "/-/ready",
-    "/-/healthy",
-    "/actuator/health",
-    "/api/health",
-];
+const USUAL_PATHS: &str = "/healthz /readyz /livez /health /ready /live /ping /status \
+    /health/ready /health/live /-/ready /-/healthy /actuator/health /api/health";
 
 #[derive(Args)]
 pub struct Arguments {
@@ -81,17 +67,15 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
         say_json(&JsonOutput { report: CheckReport { message: Some(message), ..report }, hint })?;
     } else {
         let verdict = report.cause.map_or("pass".into(), |cause| format!("fail ({cause})"));
-        say(&format!(
-            "{verdict}: {message}{}",
-            hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default()
-        ))?;
+        let hint = hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
+        say(&format!("{verdict}: {message}{hint}"))?;
     }
     outcome.error.map_or(Ok(()), |_| Err(CliError::AlreadyReported))
 }
 
 /// A manifest that is newer than its image asks for a path that the app does not have yet.
 async fn other_paths(check: &Check) -> String {
-    let attempts = USUAL_PATHS.map(async |path| {
+    let attempts = USUAL_PATHS.split(' ').map(async |path| {
         let mut other = check.clone();
         let Target::Http(http) = &mut other.target else { return None };
         if http.location.target.path() == path {
@@ -102,10 +86,7 @@ async fn other_paths(check: &Check) -> String {
         Some(format!("{path} ({status})"))
     });
     // A few at a time, because a small server's backlog may be as short as five.
-    let (mut attempts, mut answers) = (attempts.into_iter(), Vec::new());
-    while attempts.len() > 0 {
-        answers.extend(join_all(attempts.by_ref().take(4)).await.into_iter().flatten());
-    }
+    let answers: Vec<_> = stream::iter(attempts).buffered(4).filter_map(ready).collect().await;
     if answers.is_empty() {
         return "none of the usual health paths answers on this port either; is it the right port?"
             .into();

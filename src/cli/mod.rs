@@ -129,14 +129,11 @@ fn parse() -> Result<Option<Command>, CliError> {
         // One line, because it ends up as a container's termination message.
         _ => {
             let rendered = error.to_string();
-            let lines = rendered
-                .lines()
-                .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+            let is_footer = |line: &str| line.starts_with("Usage:") || line.starts_with("For more");
+            let lines = rendered.lines().take_while(|line| !is_footer(line));
             let words = lines.flat_map(str::split_whitespace).skip(1).map(without_login);
-            Err(CliError::Usage(format!(
-                "{} (see --help)",
-                text::one_line(&words.collect::<Vec<_>>().join(" "), 500)
-            )))
+            let line = text::one_line(&Vec::from_iter(words).join(" "), 500);
+            Err(CliError::Usage(format!("{line} (see --help)")))
         }
     })
 }

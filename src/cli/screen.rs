@@ -45,11 +45,7 @@ fn inert(text: &str) -> String {
 
 impl Screen {
     fn paint(&self, colour: Colour, text: &str) -> String {
-        if self.has_colour {
-            format!("\x1b[{}m{text}\x1b[0m", colour as u8)
-        } else {
-            text.to_owned()
-        }
+        if self.has_colour { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.into() }
     }
 
     fn heading(&mut self, title: &str) {
@@ -76,18 +72,12 @@ impl Screen {
         self.pause_or_drain("pause", container.pause.as_ref());
         self.pause_or_drain("drain", container.drain.as_ref());
         if let Some(progress) = &container.progress {
-            self.lines.push(format!(
-                "  last progress {} ago: {}",
-                span(progress.unchanged_for_ms),
-                inert(&progress.last_seen)
-            ));
+            let (ago, seen) = (span(progress.unchanged_for_ms), inert(&progress.last_seen));
+            self.lines.push(format!("  last progress {ago} ago: {seen}"));
         }
         if let [.., before, current] = container.boots.as_slice() {
-            self.lines.push(format!(
-                "  restarted {} ago: {}",
-                span(current.started_ago_ms),
-                why_it_ended(before)
-            ));
+            let (ago, why) = (span(current.started_ago_ms), why_it_ended(before));
+            self.lines.push(format!("  restarted {ago} ago: {why}"));
         }
 
         self.heading("Probes");
@@ -125,16 +115,10 @@ impl Screen {
     }
 
     fn probe(&mut self, probe: &ProbeStatus) {
-        let why = probe
-            .cause
-            .map(|cause| format!("  {cause}: {}", inert(&probe.message)))
-            .unwrap_or_default();
-        self.lines.push(format!(
-            "    {:<10} {} for {}{why}",
-            probe.probe.into_str(),
-            self.status(probe.status),
-            span(probe.for_ms)
-        ));
+        let why = probe.cause.map(|cause| format!("  {cause}: {}", inert(&probe.message)));
+        let (status, time, why) =
+            (self.status(probe.status), span(probe.for_ms), why.unwrap_or_default());
+        self.lines.push(format!("    {:<10} {status} for {time}{why}", probe.probe));
         self.lines.extend(probe.hint.iter().map(|hint| format!("      hint: {}", inert(hint))));
         for check in &probe.checks {
             self.check(check, probe.checked_ago_ms.unwrap_or(probe.asked_ago_ms));
@@ -155,11 +139,8 @@ impl Screen {
             Some(format!("took {}, {} ago", span(check.duration_ms), span(ago_ms))),
         ];
         let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
-        self.lines.push(format!(
-            "      {:<8} {} ({facts})",
-            inert(&check.name),
-            self.status(check.status)
-        ));
+        let (name, status) = (inert(&check.name), self.status(check.status));
+        self.lines.push(format!("      {name:<8} {status} ({facts})"));
     }
 
     fn boot(&mut self, boot: &Boot, is_current: bool) {
@@ -169,22 +150,15 @@ impl Screen {
             None => "never ready".into(),
         };
         let ending = if is_current { String::new() } else { format!("; {}", why_it_ended(boot)) };
-        self.lines.push(format!(
-            "    #{:<3} began {} ago, {ready}{ending}",
-            boot.generation,
-            span(boot.started_ago_ms)
-        ));
+        let (number, ago) = (boot.generation, span(boot.started_ago_ms));
+        self.lines.push(format!("    #{number:<3} began {ago} ago, {ready}{ending}"));
     }
 
     fn change(&mut self, change: &Change) {
         let repeats = (change.count > 1)
             .then(|| format!(" ({} times in {})", change.count, span(change.first_ago_ms)));
-        self.lines.push(format!(
-            "    {:>7} ago  {}{}",
-            span(change.ago_ms),
-            inert(&change.message),
-            repeats.unwrap_or_default()
-        ));
+        let (ago, message) = (span(change.ago_ms), inert(&change.message));
+        self.lines.push(format!("    {ago:>7} ago  {message}{}", repeats.unwrap_or_default()));
     }
 }
 
@@ -196,14 +170,9 @@ fn why_it_ended(boot: &Boot) -> String {
         }
         None => UNKNOWN.into(),
         Some(failure) if failure.recovered => {
-            format!(
-                "{UNKNOWN}; last failure, {} ago: {}",
-                span(failure.ago_ms),
-                inert(&failure.message)
-            )
+            let (ago, message) = (span(failure.ago_ms), inert(&failure.message));
+            format!("{UNKNOWN}; last failure, {ago} ago: {message}")
         }
-        Some(failure) => {
-            format!("{} was failing: {}", failure.probe.into_str(), inert(&failure.message))
-        }
+        Some(failure) => format!("{} was failing: {}", failure.probe, inert(&failure.message)),
     }
 }

@@ -81,12 +81,10 @@ impl Endpoint {
         let (method, body) = call.body.map_or(("GET", &[][..]), |body| ("POST", body));
         let token = call.token.and_then(|token| token.trim().lines().next());
         let authorization = token.map(|token| format!("Authorization: Bearer {token}\r\n"));
+        let (route, host, length) = (call.route, self.host(), body.len());
+        let headers = format!("Host: {host}\r\n{}", authorization.unwrap_or_default());
         let head = format!(
-            "{method} {}?{query} HTTP/1.0\r\nHost: {}\r\n{}Content-Length: {}\r\n\r\n",
-            call.route,
-            self.host(),
-            authorization.unwrap_or_default(),
-            body.len(),
+            "{method} {route}?{query} HTTP/1.0\r\n{headers}Content-Length: {length}\r\n\r\n"
         );
         [head.as_bytes(), body].concat()
     }

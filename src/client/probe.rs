@@ -82,10 +82,8 @@ impl Prober {
             Err(error) => {
                 let cutoff =
                     Cutoff::Timeout(Instant::now().min(self.started + self.grace) + within);
-                (
-                    self.standalone(async |monitor| monitor.begin_exec(self.probe, cutoff).await)?,
-                    Some(error),
-                )
+                let step = self.standalone(async |it| it.begin_exec(self.probe, cutoff).await)?;
+                (step, Some(error))
             }
         };
         let result = match step {

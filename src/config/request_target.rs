@@ -98,19 +98,6 @@ fn secret_value(pair: &str) -> Option<&str> {
 /// For the name of a header or of a query parameter.
 pub fn suggests_a_credential(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    [
-        "token",
-        "key",
-        "secret",
-        "pass",
-        "pwd",
-        "auth",
-        "sig",
-        "credential",
-        "cookie",
-        "session",
-        "jwt",
-    ]
-    .iter()
-    .any(|word| name.contains(word))
+    let words = "token key secret pass pwd auth sig credential cookie session jwt";
+    words.split(' ').any(|word| name.contains(word))
 }

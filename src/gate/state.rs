@@ -98,9 +98,7 @@ impl Gate {
 
     /// How long since progress was last seen to move, less the time paused.
     pub fn quiet_for(&self, now: MonotonicMs) -> Duration {
-        Duration::from_millis(
-            self.age_ms(now).saturating_sub(self.generation.progress.changed_at_ms),
-        )
+        self.age(now).saturating_sub(Duration::from_millis(self.generation.progress.changed_at_ms))
     }
 
     /// Begins a pause or a drain, in place of any earlier one.

@@ -114,15 +114,13 @@ pub fn rewrite(
         patch::name_removals(template, &mut changed);
     }
     let is_changed = changed != *template;
-    note(
-        match job.action {
-            Action::Inject(_) if is_changed => format!("injected {summary}"),
-            Action::Inject(_) => format!("already injected: {summary}"),
-            Action::Eject { .. } if is_changed => summary,
-            Action::Eject { .. } => "left alone: it has neither sidecar nor probes".into(),
-        },
-        false,
-    );
+    let text = match job.action {
+        Action::Inject(_) if is_changed => format!("injected {summary}"),
+        Action::Inject(_) => format!("already injected: {summary}"),
+        Action::Eject { .. } if is_changed => summary,
+        Action::Eject { .. } => "left alone: it has neither sidecar nor probes".into(),
+    };
+    note(text, false);
     if let Some(template) = object.pointer_mut(pointer) {
         *template = changed;
     }
@@ -139,11 +137,8 @@ fn rewrite_list(
     let configured;
     let job = match (&job.action, list.at("functionConfig").at("data")) {
         (Action::Inject(flags), data @ Value::Object(_)) if of.kind == "ResourceList" => {
-            let flags = flags
-                .clone()
-                .into_iter()
-                .chain(settings(data, "", "/functionConfig/data")?)
-                .collect();
+            let mut flags = flags.clone();
+            flags.extend(settings(data, "", "/functionConfig/data")?);
             configured = Job { action: Action::Inject(flags), ..*job };
             &configured
         }
@@ -170,11 +165,8 @@ fn annotations(object: &Value, template: &str) -> Result<RawSettings, PlanError>
 }
 
 fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, PlanError> {
-    let ours = map
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter_map(|(key, value)| Some((key, key.strip_prefix(prefix)?, value)));
+    let entries = map.as_object().into_iter().flatten();
+    let ours = entries.filter_map(|(key, value)| Some((key, key.strip_prefix(prefix)?, value)));
     let checked = ours.map(|(full_key, key, value)| {
         let setting =
             (key.to_owned(), value.as_str().map_or_else(|| value.to_string(), str::to_owned));

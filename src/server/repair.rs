@@ -38,14 +38,9 @@ impl Repairer {
         start: StartReason,
     ) -> (Self, mpsc::UnboundedReceiver<UnixListener>) {
         let (new_sockets, receiver) = mpsc::unbounded_channel();
-        let mut files = Files {
-            folder,
-            install_to,
-            socket: None,
-            binary: None,
-            new_sockets,
-            is_failing: false,
-        };
+        let (socket, binary) = (None, None);
+        let mut files =
+            Files { folder, install_to, socket, binary, new_sockets, is_failing: false };
         // A replacement did not write the files, so it has to check them.
         if start == StartReason::Container {
             files.take_stamps();

@@ -86,12 +86,10 @@ impl History {
         let mut this_boot = recent.take_while(|(_, change)| change.at >= since);
         let same = this_boot.find(|(_, change)| wording(&change.message).eq(wording(&message)));
         match same.map(|(index, _)| index).and_then(|index| self.timeline.remove(index)) {
-            Some(same) => self.timeline.push_back(SavedChange {
-                message,
-                at,
-                count: same.count.saturating_add(1),
-                ..same
-            }),
+            Some(same) => {
+                let count = same.count.saturating_add(1);
+                self.timeline.push_back(SavedChange { message, at, count, ..same });
+            }
             None => self.note(message, at),
         }
     }
@@ -182,20 +180,16 @@ impl History {
 
     pub fn boots(&self, gate: &Gate, now: MonotonicMs) -> Vec<status::Boot> {
         let boots = self.past_boots.iter().cloned().chain([self.current_boot(gate.generation())]);
+        let failure = |SavedFailure { probe, cause, message, at, recovered }| {
+            let ago_ms = now.ms_since(at);
+            status::Failure { probe, cause, message, ago_ms, recovered }
+        };
         let shown = boots.map(|boot| status::Boot {
             generation: boot.generation,
             started_ago_ms: now.ms_since(boot.started_at),
             ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
             sidecar_was_down: boot.sidecar_was_down,
-            last_failure: boot.last_failure.map(
-                |SavedFailure { probe, cause, message, at, recovered }| status::Failure {
-                    probe,
-                    cause,
-                    message,
-                    ago_ms: now.ms_since(at),
-                    recovered,
-                },
-            ),
+            last_failure: boot.last_failure.map(failure),
         });
         shown.collect()
     }

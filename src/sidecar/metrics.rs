@@ -1,4 +1,6 @@
-//! Prometheus metrics. Every label comes from the config or from an enum, never from a caller.
+//! Prometheus metrics, whose names all get the prefix `readylatch_`.
+//!
+//! Every label comes from the config or from an enum, never from a caller.
 
 use prometheus::{
     GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, Result, TextEncoder,
@@ -34,30 +36,24 @@ type Reading = fn(&Gate, MonotonicMs) -> Option<f64>;
 
 /// Read from each gate when we are scraped.
 const GAUGES: [(&str, &str, Reading); 6] = [
-    ("readylatch_latched", "1 once the app has been ready in this generation.", |gate, _| {
+    ("latched", "1 once the app has been ready in this generation.", |gate, _| {
         Some(u8::from(gate.is_latched()).into())
     }),
-    ("readylatch_generation", "The number of postStart calls.", |gate, _| {
+    ("generation", "The number of postStart calls.", |gate, _| {
         Some(gate.generation().number as f64)
     }),
     (
-        "readylatch_starting_seconds",
+        "starting_seconds",
         "How long the app has been starting, less time paused; 0 once latched.",
         |gate, now| Some(if gate.is_latched() { 0.0 } else { gate.age(now).as_secs_f64() }),
     ),
-    (
-        "readylatch_time_to_ready_seconds",
-        "How long this generation took to be ready.",
-        |gate, _| {
-            Some(gate.generation().latched_at?.since(gate.generation().started_at).as_secs_f64())
-        },
-    ),
-    (
-        "readylatch_pause_remaining_seconds",
-        "Time until liveness is no longer paused.",
-        |gate, now| Some(seconds_left(gate.pause_at(now), now)),
-    ),
-    ("readylatch_drain_remaining_seconds", "Time until a drain ends.", |gate, now| {
+    ("time_to_ready_seconds", "How long this generation took to be ready.", |gate, _| {
+        Some(gate.generation().latched_at?.since(gate.generation().started_at).as_secs_f64())
+    }),
+    ("pause_remaining_seconds", "Time until liveness is no longer paused.", |gate, now| {
+        Some(seconds_left(gate.pause_at(now), now))
+    }),
+    ("drain_remaining_seconds", "Time until a drain ends.", |gate, now| {
         Some(seconds_left(gate.drain_at(now), now))
     }),
 ];
@@ -68,28 +64,21 @@ fn seconds_left(active: Option<&Override>, now: MonotonicMs) -> f64 {
 
 impl Metrics {
     pub fn new() -> Result<Self> {
-        let counter = |name, help, labels| IntCounterVec::new(Opts::new(name, help), labels);
-        let per_check = &["container", "probe", "check"];
-        let durations = HistogramOpts::new(
-            "readylatch_check_duration_seconds",
-            "Time for a check with its retries.",
-        );
+        let counter =
+            |name, help, labels: &[&str]| IntCounterVec::new(Opts::new(name, help), labels);
+        let (per_check, per_verdict) =
+            (&["container", "probe", "check"], &["container", "probe", "status", "cause"]);
+        let per_refusal = &["call", "reason"];
+        let durations =
+            HistogramOpts::new("check_duration_seconds", "Time for a check with its retries.");
         Ok(Self {
-            verdicts: counter(
-                "readylatch_verdicts_total",
-                "Answers to probes.",
-                &["container", "probe", "status", "cause"],
-            )?,
+            verdicts: counter("verdicts_total", "Answers to probes.", per_verdict)?,
             durations: HistogramVec::new(durations.buckets(DURATION_BUCKETS.into()), per_check)?,
-            retries: counter(
-                "readylatch_check_retries_total",
-                "Attempts beyond a check's first.",
-                per_check,
-            )?,
+            retries: counter("check_retries_total", "Attempts beyond a check's first.", per_check)?,
             refusals: counter(
-                "readylatch_refused_calls_total",
+                "refused_calls_total",
                 "Calls that were not carried out.",
-                &["call", "reason"],
+                per_refusal,
             )?,
         })
     }
@@ -130,12 +119,12 @@ impl Metrics {
                 self.refusals.with_label_values(&[call.into_str(), reason.into_str()]);
             }
         }
-        let registry = Registry::new();
+        let registry = Registry::new_custom(Some("readylatch".into()), None)?;
         for counter in [&self.verdicts, &self.retries, &self.refusals] {
             registry.register(Box::new(counter.clone()))?;
         }
         registry.register(Box::new(self.durations.clone()))?;
-        let build = GaugeVec::new(Opts::new("readylatch_build_info", "Always 1."), &["version"])?;
+        let build = GaugeVec::new(Opts::new("build_info", "Always 1."), &["version"])?;
         build.with_label_values(&[VERSION]).set(1.0);
         registry.register(Box::new(build))?;
         for (name, help, read) in GAUGES {

@@ -152,13 +152,8 @@ pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) 
             "the serving process died; its replacement took up the saved gate"
         }
     };
-    let generation = gate.generation();
-    tracing::info!(
-        container,
-        generation = generation.number,
-        latched = gate.is_latched(),
-        "{message}"
-    );
+    let (generation, latched) = (gate.generation(), gate.is_latched());
+    tracing::info!(container, generation = generation.number, latched, "{message}");
     history.note_or_count(message.into(), generation.started_at, now);
     (gate.with_policy(config.policy()), history)
 }

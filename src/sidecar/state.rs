@@ -152,11 +152,8 @@ impl MonitorState {
 
     /// Logs a change of the gate, and puts it in the timeline and on disk.
     pub fn announce(&mut self, message: String, at: MonotonicMs) {
-        tracing::info!(
-            container = self.config.name.as_str(),
-            generation = self.gate.generation().number,
-            "{message}"
-        );
+        let (container, generation) = (&self.config.name, self.gate.generation().number);
+        tracing::info!(container, generation, "{message}");
         self.history.note(message, at);
         self.is_unsaved = true;
     }

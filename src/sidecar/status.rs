@@ -45,7 +45,7 @@ impl ContainerMonitor {
             let progress = state.history.progress.clone().filter(|_| !gate.is_latched());
             let probes = Probe::ALL
                 .into_iter()
-                .filter_map(|probe| self.probe_status(state, probe, fresh[probe].as_ref(), now));
+                .filter_map(|probe| probe_status(state, probe, fresh[probe].as_ref(), now));
             ContainerStatus {
                 name: self.name().to_owned(),
                 phase,
@@ -81,64 +81,60 @@ impl ContainerMonitor {
             self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
         }))
     }
+}
 
-    /// What a probe would be told now, unless that needs checks that we have not run.
-    fn verdict_now(
-        &self,
-        state: &MonitorState,
-        probe: Probe,
-        fresh: Option<&Results>,
-        now: MonotonicMs,
-    ) -> Option<Verdict> {
-        let mut gate = state.gate.clone();
-        let (step, results) = match gate.begin(Request::by_checks(probe), now) {
-            Step::Run(ticket) if ticket.work == Work::Checks(probe) => {
-                (gate.finish(ticket, Findings::Checked(fresh?.finding()), now), fresh?.clone())
-            }
-            step => (step, Results::default()),
-        };
-        let Step::Answer(decision) = step else { return None };
-        Some(wording::verdict(state, probe, decision, results, now))
-    }
-
-    fn probe_status(
-        &self,
-        state: &MonitorState,
-        probe: Probe,
-        fresh: Option<&Results>,
-        now: MonotonicMs,
-    ) -> Option<ProbeStatus> {
-        let latest = state.observed.latest[probe].as_ref();
-        let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
-        // An override decides from the moment it begins and until it ends, whenever the probes come.
-        let (mut verdict, since) = match override_on(state, probe, now) {
-            Some(active) if latest.is_some() || fresh.is_some() => {
-                let results = latest.map(|latest| latest.verdict.results.clone());
-                let verdict = self.verdict_now(state, probe, None, now)?;
-                (Verdict { results: results.unwrap_or_default(), ..verdict }, active.since)
-            }
-            None if was_overridden => {
-                (self.verdict_now(state, probe, fresh, now)?, state.observed_since)
-            }
-            _ => latest.map(|latest| (latest.verdict.clone(), latest.since))?,
-        };
-        let asked_ago_ms = now.ms_since(latest.map_or(now, |latest| latest.asked_at));
-        if let Some(fresh) = fresh {
-            verdict.results = fresh.clone();
+/// What a probe would be told now, unless that needs checks that we have not run.
+fn verdict_now(
+    state: &MonitorState,
+    probe: Probe,
+    fresh: Option<&Results>,
+    now: MonotonicMs,
+) -> Option<Verdict> {
+    let mut gate = state.gate.clone();
+    let (step, results) = match gate.begin(Request::by_checks(probe), now) {
+        Step::Run(ticket) if ticket.work == Work::Checks(probe) => {
+            (gate.finish(ticket, Findings::Checked(fresh?.finding()), now), fresh?.clone())
         }
-        let report = verdict.report(self.name(), Detail::Full);
-        Some(ProbeStatus {
-            probe,
-            status: report.status,
-            cause: report.cause,
-            message: report.message,
-            hint: report.hint,
-            for_ms: now.ms_since(since),
-            asked_ago_ms,
-            checked_ago_ms: Some(if fresh.is_some() { 0 } else { asked_ago_ms }),
-            checks: report.checks,
-        })
+        step => (step, Results::default()),
+    };
+    let Step::Answer(decision) = step else { return None };
+    Some(wording::verdict(state, probe, decision, results, now))
+}
+
+fn probe_status(
+    state: &MonitorState,
+    probe: Probe,
+    fresh: Option<&Results>,
+    now: MonotonicMs,
+) -> Option<ProbeStatus> {
+    let latest = state.observed.latest[probe].as_ref();
+    let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
+    // An override decides from the moment it begins and until it ends, whenever the probes come.
+    let (mut verdict, since) = match override_on(state, probe, now) {
+        Some(active) if latest.is_some() || fresh.is_some() => {
+            let results = latest.map(|latest| latest.verdict.results.clone());
+            let verdict = verdict_now(state, probe, None, now)?;
+            (Verdict { results: results.unwrap_or_default(), ..verdict }, active.since)
+        }
+        None if was_overridden => (verdict_now(state, probe, fresh, now)?, state.observed_since),
+        _ => latest.map(|latest| (latest.verdict.clone(), latest.since))?,
+    };
+    let asked_ago_ms = now.ms_since(latest.map_or(now, |latest| latest.asked_at));
+    if let Some(fresh) = fresh {
+        verdict.results = fresh.clone();
     }
+    let report = verdict.report(&state.config.name, Detail::Full);
+    Some(ProbeStatus {
+        probe,
+        status: report.status,
+        cause: report.cause,
+        message: report.message,
+        hint: report.hint,
+        for_ms: now.ms_since(since),
+        asked_ago_ms,
+        checked_ago_ms: Some(if fresh.is_some() { 0 } else { asked_ago_ms }),
+        checks: report.checks,
+    })
 }
 
 fn override_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&Override> {

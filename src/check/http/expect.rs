@@ -1,6 +1,10 @@
 //! Judges a whole HTTP answer.
 
-use crate::{api::cause::Cause, check::error::CheckError, config::check::Expect};
+use crate::{
+    api::cause::Cause,
+    check::error::CheckError,
+    config::check::{Expect, Pattern},
+};
 
 impl Expect {
     pub(super) fn names_status(&self, status: u16) -> bool {
@@ -36,13 +40,10 @@ impl Expect {
     }
 
     fn body_mismatch(&self, body: &[u8]) -> Option<String> {
-        if let Some(pattern) =
-            self.body.as_ref().filter(|p| !p.0.is_match(&String::from_utf8_lossy(body)))
+        if let Some(Pattern(regex)) = &self.body
+            && !regex.is_match(&String::from_utf8_lossy(body))
         {
-            return Some(format!(
-                "the body does not match `{}`",
-                pattern.0.as_str().escape_debug()
-            ));
+            return Some(format!("the body does not match `{}`", regex.as_str().escape_debug()));
         }
         if self.json.is_empty() {
             return None;

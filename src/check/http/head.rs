@@ -110,10 +110,9 @@ impl Head {
         HeaderValue::from_bytes(line).map_err(|_| malformed())?;
         if let [b' ' | b'\t', ..] = line {
             let continues_kept = self.last_was_kept.ok_or_else(malformed)?;
-            if let Some((_, value)) = self
-                .kept
-                .last_mut()
-                .filter(|(_, v)| continues_kept && v.len() < MAX_KEPT_LINE_BYTES)
+            if continues_kept
+                && let Some((_, value)) = self.kept.last_mut()
+                && value.len() < MAX_KEPT_LINE_BYTES
             {
                 value.push(b' ');
                 value.extend(line.trim_ascii());

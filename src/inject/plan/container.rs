@@ -107,15 +107,8 @@ impl GatedContainer {
             knows_startup_timing: !image.is_release_0_1,
         };
         let startup = startup::plan(&originals, &fronted, &mut spec);
-        Ok(Some(Self {
-            name: name.into(),
-            at,
-            originals,
-            styles,
-            startup,
-            was_given_a_limit,
-            spec,
-        }))
+        let name = name.into();
+        Ok(Some(Self { name, at, originals, styles, startup, was_given_a_limit, spec }))
     }
 
     /// The timing of a startupProbe that has moved into the gate.
@@ -277,10 +270,8 @@ impl GatedContainer {
             command.extend(["--then".into(), json!({"httpGet": get}).to_string().into()]);
             needs_pod_address = !probe::has_host(theirs.at("httpGet"));
         } else if let Some(seconds) = theirs.at("sleep").at("seconds").as_u64() {
-            command.extend([
-                "--then".into(),
-                json!({"sleep": {"seconds": seconds}}).to_string().into(),
-            ]);
+            let sleep = json!({"sleep": {"seconds": seconds}});
+            command.extend(["--then".into(), sleep.to_string().into()]);
         } else if !theirs.is_null() {
             return Err(PlanErrorKind::UnknownHook.at(at));
         }

@@ -59,11 +59,8 @@ fn containers_mut<'a>(
     spec: &'a mut Object,
     list: &str,
 ) -> impl Iterator<Item = &'a mut Object> + use<'a> {
-    spec.get_mut(list)
-        .and_then(Value::as_array_mut)
-        .into_iter()
-        .flatten()
-        .filter_map(Value::as_object_mut)
+    let containers = spec.get_mut(list).and_then(Value::as_array_mut);
+    containers.into_iter().flatten().filter_map(Value::as_object_mut)
 }
 
 pub fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
@@ -93,11 +90,8 @@ pub fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
                 annotations.shift_remove(DEFAULT_CONTAINER);
             }
             close(annotations, EVICTABLE_VOLUMES, blanks, |volumes| {
-                let others = volumes
-                    .as_str()
-                    .unwrap_or_default()
-                    .split(',')
-                    .filter(|volume| *volume != NAME || record.was_evictable);
+                let all = volumes.as_str().unwrap_or_default().split(',');
+                let others = all.filter(|volume| *volume != NAME || record.was_evictable);
                 *volumes = others.collect::<Vec<_>>().join(",").into();
             });
         });
@@ -128,11 +122,8 @@ fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
     }
     within(container, "lifecycle", &was.blanks, |lifecycle| {
         close(lifecycle, "postStart", &was.blanks, |hook| {
-            let calls_us = hook
-                .at("httpGet")
-                .at("path")
-                .as_str()
-                .is_some_and(|path| path.starts_with(routes::POSTSTART));
+            let path = hook.at("httpGet").at("path").as_str().unwrap_or_default();
+            let calls_us = path.starts_with(routes::POSTSTART);
             // Only a sidecar that was written by hand has no port on record, or an httpGet hook.
             if (port == 0 && calls_us)
                 || (is_ours(hook.at("exec"), "poststart")
@@ -175,12 +166,7 @@ fn restore_probe(
         _ => !was_wrapped && HANDLERS.contains(&key),
     };
     spec.retain(|key, _| before.contains_key(key) || !is_restored(key));
-    spec.extend(
-        before
-            .iter()
-            .filter(|(key, _)| is_restored(key))
-            .map(|(key, value)| (key.clone(), value.clone())),
-    );
+    spec.extend(before.clone().into_iter().filter(|(key, _)| is_restored(key)));
 }
 
 fn is_ours(exec: &Value, command: &str) -> bool {
@@ -192,9 +178,6 @@ fn is_ours(exec: &Value, command: &str) -> bool {
 /// Leaves only the app's own command, if ours wraps one.
 fn unwrap(exec: &mut Value) -> bool {
     let Some(Value::Array(command)) = exec.get_mut("command") else { return false };
-    command
-        .iter()
-        .position(|word| word == "--")
-        .map(|dashes| drop(command.drain(..=dashes)))
-        .is_some()
+    let dashes = command.iter().position(|word| word == "--");
+    dashes.map(|dashes| command.drain(..=dashes)).is_some()
 }

@@ -153,10 +153,8 @@ impl OriginalProbe {
                 command.extend(["--timeout".into(), format!("{timeout}s").into()]);
                 if let Handler::Command(own) = &self.handler {
                     if extra_seconds > 0 {
-                        command.extend([
-                            "--startup-timeout".into(),
-                            format!("{extra_seconds}s").into(),
-                        ]);
+                        let timeout = format!("{extra_seconds}s");
+                        command.extend(["--startup-timeout".into(), timeout.into()]);
                     }
                     command.push("--".into());
                     command.extend(own.iter().cloned());
@@ -169,11 +167,8 @@ impl OriginalProbe {
             key == TIMEOUT
                 || (HANDLERS.contains(&key) && !matches!(self.handler, Handler::Command(_)))
         };
-        let mut before: Object = spec
-            .iter()
-            .filter(|(key, _)| is_recorded(key))
-            .map(|(key, value)| (key.clone(), value.clone()))
-            .collect();
+        let mut before = spec.clone();
+        before.retain(|key, _| is_recorded(key));
         // Their order differs after an eject, and a second inject must write the same record.
         before.sort_keys();
         let mut handler = spec.get(name).and_then(Value::as_object).cloned().unwrap_or_default();
@@ -183,10 +178,8 @@ impl OriginalProbe {
             key == name || value.is_null() || !HANDLERS.contains(&key.as_str())
         });
         spec.insert(name.into(), handler.into());
-        spec.insert(
-            TIMEOUT.into(),
-            (with_headroom(self.timing.timeout, style == Style::Exec) + extra_seconds).into(),
-        );
+        let timeout = with_headroom(self.timing.timeout, style == Style::Exec) + extra_seconds;
+        spec.insert(TIMEOUT.into(), timeout.into());
         before
     }
 }
@@ -200,14 +193,8 @@ pub fn with_headroom(seconds: u64, is_exec: bool) -> u64 {
 impl Route<'_> {
     pub fn command(&self, words: &[&str]) -> Vec<Value> {
         let container = self.container.into_iter().flat_map(|name| ["--container", name]);
-        [BINARY]
-            .iter()
-            .chain(words)
-            .copied()
-            .chain(["--state-dir", FOLDER])
-            .chain(container)
-            .map(Value::from)
-            .collect()
+        let words = [&[BINARY], words, &["--state-dir", FOLDER]].concat();
+        words.into_iter().chain(container).map(Value::from).collect()
     }
 }
 

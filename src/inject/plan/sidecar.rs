@@ -107,10 +107,8 @@ fn container(
     }
     if settings.is_classic() {
         let grace = spec.at("terminationGracePeriodSeconds").as_u64().unwrap_or(30);
-        args.extend([
-            "--outlast-app".into(),
-            format!("{}s", grace.saturating_sub(1).min(24 * 3600)),
-        ]);
+        let limit = format!("{}s", grace.saturating_sub(1).min(24 * 3600));
+        args.extend(["--outlast-app".into(), limit]);
     }
     let mut mounts = vec![json!({"name": NAME, "mountPath": FOLDER})];
     for container in gated {

@@ -154,11 +154,7 @@ impl Editor<'_> {
             );
         }
         let added = wanted.iter().skip(head).take(wanted.len() - shorter);
-        self.splicer.regroup(
-            members,
-            is_flow,
-            &kept,
-            &Addition { at: head, members: added.map(|value| (None, value)).collect() },
-        );
+        let addition = Addition { at: head, members: added.map(|value| (None, value)).collect() };
+        self.splicer.regroup(members, is_flow, &kept, &addition);
     }
 }

@@ -184,15 +184,11 @@ fn quoted(text: &str) -> String {
 
 /// JSON lets these stand in a string; YAML 1.1 takes them for line breaks or rejects them.
 fn escape_unprintable(json: &str) -> String {
+    const UNPRINTABLE: &str = "\u{2028}\u{2029}\u{feff}\u{fffe}\u{ffff}";
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {
         match c {
-            '\u{7f}'..='\u{9f}'
-            | '\u{2028}'
-            | '\u{2029}'
-            | '\u{feff}'
-            | '\u{fffe}'
-            | '\u{ffff}' => {
+            c if ('\u{7f}'..='\u{9f}').contains(&c) || UNPRINTABLE.contains(c) => {
                 escaped.push_str(&format!("\\u{:04x}", u32::from(c)));
             }
             c => escaped.push(c),

@@ -29,8 +29,7 @@ pub fn plain(text: &str) -> Value {
 
 /// In any spelling of upper and lower case, since readers differ there.
 pub fn could_be_other_than_text(text: &str) -> bool {
-    let words = ["null", "y", "yes", "on", "true", "n", "no", "off", "false"];
-    words.iter().any(|word| word.eq_ignore_ascii_case(text)) || number(text).is_some()
+    !plain(&text.to_ascii_lowercase()).is_string()
 }
 
 fn number(text: &str) -> Option<Number> {

@@ -46,10 +46,8 @@ impl<'a> Splicer<'a> {
     pub fn replace(&mut self, member: &Member, is_flow: bool, value: &Value) {
         let key = if let Key::Name(name) = &member.key { Some(name.as_str()) } else { None };
         let was_literal = matches!(member.value.kind, NodeKind::Scalar { is_block: true, .. });
-        self.overwrite(
-            member,
-            &self.emit_style(is_flow).member(key, value, was_literal && value.is_string()),
-        );
+        let is_literal = was_literal && value.is_string();
+        self.overwrite(member, &self.emit_style(is_flow).member(key, value, is_literal));
     }
 
     fn overwrite(&mut self, member: &Member, text: &str) {
@@ -91,20 +89,16 @@ impl<'a> Splicer<'a> {
                 self.overwrite(member, &text);
             } else if !is_kept && is_flow {
                 // Each member takes one comma with it.
-                let previous = index
-                    .checked_sub(1)
-                    .and_then(|index| members.get(index))
-                    .filter(|_| has_predecessor);
+                let previous = index.checked_sub(1).filter(|_| has_predecessor);
+                let previous = previous.and_then(|index| members.get(index));
                 let range = match (previous, members.get(index + 1)) {
                     (Some(previous), _) => previous.value.span.end..member.value.span.end,
                     (None, next) => {
                         member.start..next.map_or(member.value.span.end, |next| next.start)
                     }
                 };
-                let comments = self
-                    .comments_in(&range)
-                    .map(|comment| format!(" {comment}\n"))
-                    .collect::<String>();
+                let comments: String =
+                    self.comments_in(&range).map(|comment| format!(" {comment}\n")).collect();
                 self.edits.push((range, indented(&comments, &self.indent_of(member))));
                 continue;
             } else if !is_kept {
@@ -171,11 +165,8 @@ impl<'a> Splicer<'a> {
     fn comments_in(&self, range: &Range<usize>) -> impl Iterator<Item = &'a str> + use<'a> {
         let (comments, source, end) = (&self.document.comments, self.source, range.end);
         let first = comments.partition_point(|comment| comment.start < range.start);
-        let within = comments
-            .get(first..)
-            .unwrap_or_default()
-            .iter()
-            .take_while(move |comment| comment.start < end);
+        let later = comments.get(first..).unwrap_or_default();
+        let within = later.iter().take_while(move |comment| comment.start < end);
         within.map(move |comment| slice(source, comment.clone()))
     }
 

@@ -55,12 +55,10 @@ impl Node {
         let value = match &self.kind {
             NodeKind::Scalar { value, .. } => value.clone(),
             NodeKind::Alias(id) => defined.get(id).or(earlier.get(id))?.clone(),
-            NodeKind::Collection { is_map: false, members, .. } => Value::Array(
-                members
-                    .iter()
-                    .map(|item| item.value.value(earlier, defined))
-                    .collect::<Option<_>>()?,
-            ),
+            NodeKind::Collection { is_map: false, members, .. } => {
+                let items = members.iter().map(|item| item.value.value(earlier, defined));
+                Value::Array(items.collect::<Option<_>>()?)
+            }
             NodeKind::Collection { members, .. } => {
                 let mut map = Map::with_capacity(members.len());
                 for member in members {
