@@ -28,6 +28,9 @@ use crate::{
 /// A caller that is answered at once can ask again at once, so those without control wait this long.
 const MIN_WITHIN_WITHOUT_CONTROL: Duration = Duration::from_millis(500);
 
+/// A disk that hangs must not make the sidecar look dead.
+const SAVE_WAIT: Duration = Duration::from_millis(250);
+
 pub struct AppState {
     pub sidecar: Sidecar,
     pub access: Access,
@@ -59,6 +62,20 @@ pub struct Parameters {
 }
 
 impl AppState {
+    /// A hook may have left a reset in the state folder, which has to count before any answer.
+    pub fn read_messages(self: &Arc<Self>) {
+        // A sidecar that was added by hand may have no probe of its own to ask `/ping`.
+        if !self.sidecar.read_messages() && !self.repairer.is_busy() {
+            tokio::spawn(self.clone().repair());
+        }
+    }
+
+    /// Puts back whatever is missing from the state folder.
+    pub async fn repair(self: Arc<Self>) {
+        self.repairer.repair().await;
+        self.sidecar.repair_files(SAVE_WAIT).await;
+    }
+
     pub fn refuse(&self, head: &Parts, reason: RefusalReason, message: impl ToString) -> Refusal {
         let message = message.to_string();
         self.refusals.record(head, reason, &message);
@@ -72,6 +89,7 @@ impl FromRequest<Arc<AppState>> for RequestContext {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, state: &Arc<AppState>) -> Result<Self, Refusal> {
+        state.read_messages();
         let (head, body) = request.into_parts();
         let bad =
             |why: String| state.refuse(&head, RefusalReason::BadRequest, text::one_line(&why, 200));

@@ -6,7 +6,7 @@
 //! |---|---|
 //! | `connection` | accepts it, and serves it with hyper under tower's layers for limits and panics |
 //! | `routes` | picks the handler |
-//! | `context` | parses the query and finds the container |
+//! | `context` | takes in any reset from the state folder, parses the query and finds the container |
 //! | `probes`, or `grpc` | asks that container's monitor, and makes the response |
 //!
 //! `control` has the other handlers, `access` says who may call them, and `refusal` records who may

@@ -1,17 +1,17 @@
 //! The table of routes, and those about the sidecar itself.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{
     Router,
     body::Bytes,
-    extract::{Request, State},
+    extract::State,
     http::{
         StatusCode,
         header::{CONNECTION, CONTENT_TYPE},
         request::Parts,
     },
-    middleware::{from_fn_with_state, map_request_with_state, map_response},
+    middleware::{from_fn_with_state, map_response},
     response::{IntoResponse, Response},
     routing::{any, get, post},
 };
@@ -22,9 +22,6 @@ use crate::{
     api::{control::RefusalReason, probe::Probe, routes, text},
     gate::OverrideKind,
 };
-
-/// A disk that hangs must not make the sidecar look dead.
-const SAVE_WAIT: Duration = Duration::from_millis(250);
 
 pub fn router(state: Arc<AppState>) -> Router {
     let probe = |probe| get(move |context| probes::answer(probe, context));
@@ -49,22 +46,12 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route("/grpc.health.v1.Health/{method}", any(grpc::answer))
         .merge(control)
         .fallback(unknown_route)
-        .layer(map_request_with_state(state.clone(), read_messages))
         .with_state(state)
 }
 
-/// A hook may have left a reset in the state folder, which has to count before any answer.
-async fn read_messages(State(state): State<Arc<AppState>>, request: Request) -> Request {
-    // A sidecar that was added by hand may have no probe of its own to ask `/ping`.
-    if !state.sidecar.read_messages() && !state.repairer.is_busy() {
-        tokio::spawn(ping(State(state)));
-    }
-    request
-}
-
 async fn ping(State(state): State<Arc<AppState>>) -> &'static str {
-    state.repairer.repair().await;
-    state.sidecar.repair_files(SAVE_WAIT).await;
+    state.sidecar.read_messages();
+    state.repair().await;
     "ok\n"
 }
 
@@ -82,6 +69,7 @@ async fn metrics(State(state): State<Arc<AppState>>) -> Response {
     let Ok(permit) = state.scrapes.clone().try_acquire_owned() else {
         return (StatusCode::SERVICE_UNAVAILABLE, "too many scrapes at once\n").into_response();
     };
+    state.read_messages();
     match state.sidecar.render_metrics() {
         Ok(text) => (
             [(CONTENT_TYPE, prometheus::TEXT_FORMAT)],
