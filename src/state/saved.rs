@@ -1,6 +1,7 @@
 //! A container's gate and checks on disk.
 
 use std::{
+    collections::BTreeSet,
     fs,
     io::{self, Write},
     path::{Path, PathBuf},
@@ -21,7 +22,8 @@ use crate::{
 const FORMAT_VERSION: u32 = 1;
 /// Room for the checks of the largest config.
 const MAX_BYTES: u64 = 8 * input::MIB;
-const SUFFIX: &str = ".gate.json";
+const GATE_SUFFIX: &str = ".gate.json";
+const CHECKS_SUFFIX: &str = ".checks.json";
 
 /// A disk emptyDir outlasts a reboot, but the app and our monotonic timers do not.
 static BOOT_ID: LazyLock<String> = LazyLock::new(|| {
@@ -95,7 +97,7 @@ fn decode<T: DeserializeOwned>(text: &str) -> Result<T, LoadError> {
 
 impl Folder {
     pub fn checks_file(&self, container: &str) -> PathBuf {
-        self.0.join(format!("{container}.checks.json"))
+        self.0.join(format!("{container}{CHECKS_SUFFIX}"))
     }
 
     pub fn load_checks(&self, container: &str) -> Option<Container> {
@@ -109,7 +111,7 @@ impl Folder {
     }
 
     pub fn gate_file(&self, container: &str) -> PathBuf {
-        self.0.join(format!("{container}{SUFFIX}"))
+        self.0.join(format!("{container}{GATE_SUFFIX}"))
     }
 
     pub fn load<N: DeserializeOwned>(
@@ -134,11 +136,32 @@ impl Folder {
             .inspect_err(|_| drop(fs::remove_file(&path)))
     }
 
-    /// The container meant when none is named, if there is just one.
+    /// The container meant when none is named, if there is just one. Either of its files will do.
     pub fn only_container(&self) -> Option<String> {
         let files = fs::read_dir(&self.0).ok()?.flatten();
-        let mut names = files
-            .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(SUFFIX)?.to_owned()));
-        names.next().filter(|_| names.next().is_none())
+        let mut names = BTreeSet::from_iter(files.filter_map(|file| {
+            let name = file.file_name().into_string().ok()?;
+            name.strip_suffix(GATE_SUFFIX).or(name.strip_suffix(CHECKS_SUFFIX)).map(String::from)
+        }));
+        names.pop_first().filter(|_| names.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_only_container_is_known_by_either_of_its_files() {
+        let temporary = tempfile::tempdir().unwrap();
+        let folder = Folder(temporary.path().into());
+        for (file, only) in [
+            ("db.checks.json", Some("db")),
+            ("db.gate.json", Some("db")),
+            ("web.checks.json", None),
+        ] {
+            fs::write(folder.0.join(file), "").unwrap();
+            assert_eq!(folder.only_container().as_deref(), only);
+        }
     }
 }
