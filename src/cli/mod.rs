@@ -34,6 +34,10 @@ use crate::{
 };
 
 /// Keeps a liveness probe from restarting an app that is still starting, and says why a probe failed.
+///
+/// The sidecar answers the kubelet's probes by making checks of the app. It enforces liveness only
+/// once the app has been ready, which sets the latch. The app's postStart hook clears the latch at
+/// each start. Begin with `readylatch inject`, which sets all of this up in a manifest.
 #[derive(Parser)]
 #[command(name = "readylatch", version)]
 enum Command {

@@ -79,6 +79,11 @@ impl Screen {
             let (ago, why) = (span(current.started_ago_ms), why_it_ended(before));
             self.lines.push(format!("  restarted {ago} ago: {why}"));
         }
+        if !container.liveness_enforced {
+            let end =
+                if container.pause.is_some() { "the pause ends" } else { "the app has started" };
+            self.lines.push(format!("  a failing liveness check does not count until {end}"));
+        }
 
         self.heading("Probes");
         if container.probes.is_empty() {
@@ -86,7 +91,7 @@ impl Screen {
         }
         container.probes.iter().for_each(|probe| self.probe(probe));
 
-        self.heading("Boots");
+        self.heading("Boots (one for each generation, which is one run of the container)");
         for (index, boot) in container.boots.iter().rev().enumerate() {
             self.boot(boot, index == 0);
         }

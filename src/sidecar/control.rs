@@ -89,7 +89,7 @@ impl MonitorState {
         self.observed = Observations::default();
         let (generation, before) = (self.gate.generation().number, before.unwrap_or_default());
         self.announce(
-            format!("postStart: generation {generation} began, latch cleared{before}"),
+            format!("postStart: generation {generation} began, latch cleared, so liveness waits until the app is ready{before}"),
             at,
         );
         if let Some(span) = pause.map(|span| span.min(MAX_OVERRIDE)) {

@@ -100,7 +100,9 @@ impl Sidecar {
                 Ok(monitor) => monitor.with_state(|state, now| state.apply_message(&message, now)),
                 Err(_) if lock(&self.stray_messages).contains(&message.file_name) => {}
                 Err(error) => {
-                    tracing::error!("a postStart hook left a marker that fits no gate: {error}");
+                    tracing::error!(
+                        "a postStart hook left a marker for a container that we do not watch: {error}"
+                    );
                     self.metrics.count_refusal(CallKind::Hook, RefusalReason::UnknownContainer);
                     if !folder.remove_message(&message.file_name) {
                         lock(&self.stray_messages).insert(message.file_name);

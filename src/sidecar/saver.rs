@@ -82,12 +82,12 @@ impl Saver {
                 Ok(removed) => {
                     lock(&state).messages.retain(|file_name| !removed.contains(file_name));
                     if !was_working {
-                        tracing::info!(container, "the gate is being saved again");
+                        tracing::info!(container, "the state is being saved again");
                     }
                 }
                 Err(error) if was_working => tracing::warn!(
                     container,
-                    "can't save the gate, so it would not survive a restart of the sidecar: {error}"
+                    "can't save the state, so it would not survive a restart of the sidecar: {error}"
                 ),
                 Err(_) => {}
             }
@@ -136,7 +136,7 @@ pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) 
                 Ok(path) => format!("set aside as {}", path.display()),
                 Err(error) => format!("ignored ({error})"),
             };
-            tracing::warn!(container, "the saved gate was {kept}: {why}");
+            tracing::warn!(container, "the saved state was {kept}: {why}");
             None
         })
     });
@@ -146,10 +146,10 @@ pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) 
     let message = match start {
         StartReason::Container => {
             history.note_outage(now);
-            "the sidecar was down; it has restarted and taken up the saved gate"
+            "the sidecar was down; it has restarted and loaded its saved state"
         }
         StartReason::Replacement => {
-            "the serving process died; its replacement took up the saved gate"
+            "the serving process died; its replacement loaded the saved state"
         }
     };
     let (generation, latched) = (gate.generation(), gate.is_latched());

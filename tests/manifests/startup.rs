@@ -56,7 +56,7 @@ fn where_it_has_to_stay_beside_a_limit_inject_says_what_that_limit_cannot_do() {
     for (flags, original, why) in [
         ("--probes live,startup", &both, "no readiness probe of ours"),
         ("", &with_startup("failureThreshold: 30", LIVE), "no readiness probe of ours"),
-        ("--probes ready,startup", &both, "no liveness probe asks the gate"),
+        ("--probes ready,startup", &both, "no liveness probe points at the sidecar"),
         ("", &command, "it is a command"),
     ] {
         for (limit, threshold, cannot) in [

@@ -182,7 +182,8 @@ impl GatedContainer {
         }
         if self.was_given_a_limit && self.styles.liveness.is_none() && self.styles.startup.is_none()
         {
-            facts.push("but no limit can act, since no liveness probe asks the gate".into());
+            facts
+                .push("but no limit can act, since no liveness probe points at the sidecar".into());
         }
         if self.misses_deadline_unasked() {
             facts.push(

@@ -96,10 +96,10 @@ fn obstacle(
     Fronted { probes, knows_startup_timing }: &Fronted,
 ) -> Option<&'static str> {
     Some(match handler {
-        _ if !probes.startup => "it does not ask the gate",
+        _ if !probes.startup => "it does not point at the sidecar",
         Handler::Command(_) => "it is a command",
         _ if !probes.readiness => "no readiness probe of ours would hold traffic back",
-        _ if !probes.liveness => "no liveness probe asks the gate",
+        _ if !probes.liveness => "no liveness probe points at the sidecar",
         _ if !knows_startup_timing => "the image is of release 0.1",
         _ => return None,
     })
@@ -122,7 +122,7 @@ impl Startup {
         let was = rough(self.timing.budget());
         let Placement::Stays { failure_threshold, because } = self.placement else {
             return format!(
-                "its startupProbe, with a budget of {was}, became the gate's startup check"
+                "its startupProbe, with a budget of {was}, became the sidecar's startup check"
             );
         };
         let budget = Timing { threshold: failure_threshold, ..self.timing }.budget();
