@@ -8,6 +8,7 @@ mod namespace;
 mod twins;
 
 mod adoption;
+mod guide;
 mod latch;
 mod outages;
 mod policies;

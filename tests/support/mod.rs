@@ -69,3 +69,9 @@ pub fn median(figures: impl Iterator<Item = f64>) -> f64 {
 pub fn this_boot() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim().into()
 }
+
+/// The YAML blocks of a page of the manual.
+pub fn yaml_blocks(page: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(in_project(page)).unwrap();
+    text.split("```yaml\n").skip(1).map(|rest| rest.split("```").next().unwrap().into()).collect()
+}
