@@ -38,11 +38,20 @@ fn inert(c: char) -> char {
     if is_active(c) { char::REPLACEMENT_CHARACTER } else { c }
 }
 
-/// The candidate that `word` is most likely a misspelling of.
+/// The candidate that `word` is most likely a misspelling of, if any is near enough.
 pub fn nearest<'a>(word: &str, candidates: &[&'a str]) -> Option<&'a str> {
     let word = one_line(word, 64).to_lowercase();
     let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
-    candidates.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    let best = candidates.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    best.filter(|best| likeness(best) >= 0.8)
+}
+
+/// Ends a message about an unknown name with the nearest valid one, or else with all of them.
+pub fn suggestion(word: &str, candidates: &[&str], nearest_is: &str) -> String {
+    match nearest(word, candidates) {
+        Some(nearest) => format!("{nearest_is} `{nearest}`"),
+        None => format!("use one of {}", candidates.join(", ")),
+    }
 }
 
 #[cfg(test)]

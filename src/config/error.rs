@@ -31,12 +31,12 @@ pub enum ConfigError {
     UnknownVersion,
     #[error("`containers` is empty; name at least one")]
     NoContainers,
-    #[error("unknown key `{key}`{note}; the nearest valid key is `{nearest}`")]
-    UnknownKey { key: String, note: &'static str, nearest: &'static str },
+    #[error("unknown key `{key}`{note}; {suggestion}")]
+    UnknownKey { key: String, note: &'static str, suggestion: String },
 
     // A container's settings.
-    #[error("unknown setting; the nearest is `{0}`")]
-    UnknownSetting(&'static str),
+    #[error("unknown setting; {0}")]
+    UnknownSetting(String),
     #[error("only a limit can be set for one container")]
     NotPerContainer,
     #[error("a container's name is 1 to 63 lower-case letters, digits and dashes")]

@@ -40,8 +40,9 @@ fn classify(error: Error) -> ConfigError {
             let note =
                 if is_timing { " (timing and thresholds stay on the kubelet's probe)" } else { "" };
             let expected: Vec<_> = expected.into_iter().filter(|key| *key != "exec").collect();
-            let nearest = text::nearest(&field, &expected).unwrap_or_default();
-            ConfigError::UnknownKey { key: text::one_line(&field, 40), note, nearest }.at(location)
+            let suggestion = text::suggestion(&field, &expected, "the nearest valid key is");
+            ConfigError::UnknownKey { key: text::one_line(&field, 40), note, suggestion }
+                .at(location)
         }
         // One of our own types has refused its value.
         Error::Message { msg, location } => ConfigError::Syntax(msg).at(location),

@@ -81,8 +81,9 @@ async fn metrics(State(state): State<Arc<AppState>>) -> Response {
 }
 
 async fn unknown_route(State(state): State<Arc<AppState>>, head: Parts) -> impl IntoResponse {
-    let nearest = text::nearest(head.uri.path(), &routes::ALL).unwrap_or_default();
-    let message = format!("no such route; the nearest is {nearest}");
+    let nearest = text::nearest(head.uri.path(), &routes::ALL);
+    let nearest = nearest.map(|route| format!("; the nearest is {route}")).unwrap_or_default();
+    let message = format!("no such route{nearest}");
     close_connection(state.refuse(&head, RefusalReason::UnknownRoute, message).into_response())
         .await
 }

@@ -31,6 +31,10 @@ fn an_error_names_the_file_the_document_the_line_and_the_way_out() {
             "      tcpSocket: {port: 1}\nmetadata:\n  annotations: {readylatch/stile: grpc}",
             "line 17: Pod/: readylatch/stile: unknown setting; the nearest is `style`",
         ),
+        (
+            "      tcpSocket: {port: 1}\nmetadata:\n  annotations: {readylatch/colour: red}",
+            "line 17: Pod/: readylatch/colour: unknown setting; use one of image, layout, ",
+        ),
         ("      tcpSocket: *nowhere", "line 15: "),
         ("\ttcpSocket: {port: 1}", "line 15: "),
     ] {

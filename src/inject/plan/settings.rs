@@ -144,8 +144,11 @@ impl InjectSettings {
                 let of_pods = Self::SETTINGS.iter().map(|setting| setting.name).chain([INJECT]);
                 let names =
                     of_pods.chain(ContainerSpec::SETTINGS.iter().map(|setting| setting.name));
-                let nearest = text::nearest(name, &Vec::from_iter(names));
-                Err(ConfigError::UnknownSetting(nearest.unwrap_or_default()))
+                Err(ConfigError::UnknownSetting(text::suggestion(
+                    name,
+                    &Vec::from_iter(names),
+                    "the nearest is",
+                )))
             }
             _ => Err(ConfigError::NotPerContainer),
         }
