@@ -16,7 +16,7 @@ mod screen;
 mod serve;
 mod status;
 
-use std::{ffi::OsString, io, os::unix::process::CommandExt, process::ExitCode};
+use std::{env, ffi::OsString, io, os::unix::process::CommandExt, process::ExitCode};
 
 use clap::{
     Arg, ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser,
@@ -71,6 +71,7 @@ enum Command {
 
 /// Runs the `readylatch` command with this process's arguments.
 pub fn main() -> ExitCode {
+    output::get_past_helm();
     let (code, message) = match parse().and_then(run) {
         Ok(()) => return ExitCode::SUCCESS,
         Err(CliError::AlreadyReported) => return ExitCode::FAILURE,
@@ -110,7 +111,7 @@ fn run(command: Option<Command>) -> Result<(), CliError> {
 /// start again with theirs hidden, and go on in plain sight only if that fails.
 fn arguments() -> Vec<OsString> {
     hidden::arguments().unwrap_or_else(|| {
-        let arguments = Vec::from_iter(std::env::args_os().skip(1));
+        let arguments = Vec::from_iter(env::args_os().skip(1));
         if arguments.first().is_some_and(|command| command == "probe" || command == "poststart") {
             hidden::this_program(&arguments).map(|mut again| again.exec()).ok();
         }
@@ -158,6 +159,11 @@ fn definition() -> clap::Command {
 fn with_variable(flag: Arg) -> Arg {
     let Some(name) = flag.get_long() else { return flag };
     let variable = format!("READYLATCH_{}", name.to_uppercase().replace('-', "_"));
+    // For a Service named readylatch, the kubelet gives every pod READYLATCH_PORT=tcp://IP:PORT
+    // (`FromServices` in pkg/kubelet/envvars/envvars.go).
+    if variable.ends_with("_PORT") && env::var(&variable).is_ok_and(|value| value.contains("://")) {
+        return flag;
+    }
     let flag =
         if flag.get_env().is_some() { flag } else { flag.env(variable) }.hide_env_values(true);
     match flag.get_action() {

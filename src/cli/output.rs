@@ -1,6 +1,10 @@
 //! Standard output and standard error. Unlike `println!`, these never panic on a closed pipe.
 
-use std::io::{self, Write};
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::unix::process::parent_id,
+};
 
 use super::error::CliError;
 use crate::api::text;
@@ -25,4 +29,14 @@ pub fn say_json(value: &impl serde::Serialize) -> Result<(), CliError> {
 pub fn note(line: &str) {
     let line = format!("readylatch: {}\n", text::inert_lines(line));
     io::stderr().write_all(line.as_bytes()).ok();
+}
+
+/// Helm 4 throws away a post-renderer's standard error, even if it fails. So as its plugin we
+/// write to Helm's own standard error, or to the terminal where there is no /proc.
+pub fn get_past_helm() {
+    if std::env::var_os("HELM_PLUGIN_NAME").is_some() {
+        let open = |path: &str| File::options().append(true).open(path);
+        let helms = open(&format!("/proc/{}/fd/2", parent_id())).or_else(|_| open("/dev/tty"));
+        helms.map(rustix::stdio::dup2_stderr).ok();
+    }
 }

@@ -43,6 +43,14 @@ fn inject_is_a_post_renderer_for_helm_3_and_4() {
     )));
     helm("helm plugin install deploy/helm");
     assert_is_injected_with_45m(&helm(&format!("helm {render} {limit}")));
+
+    // Helm 4 drops what a plugin writes to standard error.
+    let said = |flag: &str| {
+        let line = format!("helm {render} --post-renderer-args {flag}");
+        run(tool(&line).env("HELM_DATA_HOME", home.path())).err
+    };
+    assert_has(&said("--port=8080"), "Deployment/slow-app: left alone: it uses port 8080");
+    assert_has(&said("--style=fancy"), "--style: use http, grpc or exec");
 }
 
 #[test]
