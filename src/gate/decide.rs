@@ -15,6 +15,9 @@
 //! `/startupz` passes once the latch is set. `/readyz` fails under a drain, and until the latch is
 //! set it begins with the startup checks. The rows that need no check are consulted twice, before
 //! the work and after it, because a pause or a restart in the meantime outranks its result.
+//!
+//! A *hold* is a reason not to count a failure of liveness. `self.has(Fault::…)` is always false
+//! outside tests: it plants a bug, to show that the proof would find it.
 
 use super::{
     fault::Fault,

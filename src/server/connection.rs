@@ -91,8 +91,8 @@ impl HttpServer {
     }
 
     /// Serves until this future is dropped. Connections that are open then go on.
-    pub async fn accept(&self, mut incoming: Incoming, on_first: impl FnOnce()) -> ! {
-        let mut on_first = Some(on_first);
+    pub async fn accept(&self, mut incoming: Incoming, on_first_connection: impl FnOnce()) -> ! {
+        let mut on_first_connection = Some(on_first_connection);
         loop {
             match incoming.accept().await {
                 Ok((stream, caller)) => self.spawn(stream, caller),
@@ -103,7 +103,7 @@ impl HttpServer {
                     tokio::time::sleep(Duration::from_millis(5)).await;
                 }
             }
-            on_first.take().into_iter().for_each(|report| report());
+            on_first_connection.take().into_iter().for_each(|report| report());
             // Open connections get their turn before new ones can evict them.
             if self.limiter.is_busy() {
                 tokio::task::yield_now().await;

@@ -63,9 +63,9 @@ pub struct Parameters {
 
 impl AppState {
     /// A hook may have left a reset in the state folder, which has to count before any answer.
-    pub fn read_messages(self: &Arc<Self>) {
+    pub fn read_markers(self: &Arc<Self>) {
         // A sidecar that was added by hand may have no probe of its own to ask `/ping`.
-        if !self.sidecar.read_messages() && !self.repairer.is_busy() {
+        if !self.sidecar.read_markers() && !self.repairer.is_busy() {
             tokio::spawn(self.clone().repair());
         }
     }
@@ -89,7 +89,7 @@ impl FromRequest<Arc<AppState>> for RequestContext {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, state: &Arc<AppState>) -> Result<Self, Refusal> {
-        state.read_messages();
+        state.read_markers();
         let (head, body) = request.into_parts();
         let bad =
             |why: String| state.refuse(&head, RefusalReason::BadRequest, text::one_line(&why, 200));

@@ -58,11 +58,11 @@ impl ConnectionLimiter {
 
     /// There are more connections than a kubelet and a scraper would make.
     pub fn is_busy(&self) -> bool {
-        lock(&self.0).is_fuller_than(8)
+        lock(&self.0).percent_full() > 12
     }
 
     pub fn is_half_full(&self) -> bool {
-        lock(&self.0).is_fuller_than(2)
+        lock(&self.0).percent_full() > 50
     }
 
     pub fn evict_one(&self) {

@@ -50,7 +50,7 @@ pub fn router(state: Arc<AppState>) -> Router {
 }
 
 async fn ping(State(state): State<Arc<AppState>>) -> &'static str {
-    state.sidecar.read_messages();
+    state.sidecar.read_markers();
     state.repair().await;
     "ok\n"
 }
@@ -69,7 +69,7 @@ async fn metrics(State(state): State<Arc<AppState>>) -> Response {
     let Ok(permit) = state.scrapes.clone().try_acquire_owned() else {
         return (StatusCode::SERVICE_UNAVAILABLE, "too many scrapes at once\n").into_response();
     };
-    state.read_messages();
+    state.read_markers();
     match state.sidecar.render_metrics() {
         Ok(text) => (
             [(CONTENT_TYPE, prometheus::TEXT_FORMAT)],

@@ -45,9 +45,8 @@ impl<T> Table<T> {
         Self { capacity, entries: BTreeMap::new(), last_id: 0, weight: 0 }
     }
 
-    /// Whether more than `1 / divisor` of the capacity is in use.
-    pub fn is_fuller_than(&self, divisor: usize) -> bool {
-        self.weight > self.capacity / divisor
+    pub fn percent_full(&self) -> usize {
+        self.weight * 100 / self.capacity
     }
 
     pub fn insert(&mut self, address: Option<IpAddr>, _handle: T, now: Instant) -> u64 {

@@ -1,4 +1,4 @@
-//! What changes a gate between probes: resets, pauses, drains, and messages in the state folder.
+//! What changes a gate between probes: resets, pauses, drains, and markers in the state folder.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::{
         text,
     },
     gate::{MonotonicMs, OverrideKind},
-    state::marker::{Content, Message},
+    state::marker::{Content, MarkerFile},
 };
 
 /// The kubelet waits on a hook without limit, so a stuck disk must not hold up its answer.
@@ -54,12 +54,12 @@ impl ContainerMonitor {
 
 impl MonitorState {
     /// Applies a file from the markers' folder, unless that has been done already.
-    pub fn apply_message(&mut self, message: &Message, now: MonotonicMs) {
-        if !self.messages.insert(message.file_name.clone()) {
+    pub fn apply_marker_file(&mut self, file: &MarkerFile, now: MonotonicMs) {
+        if !self.marker_files.insert(file.file_name.clone()) {
             return;
         }
         let before = *self.gate.generation();
-        match &message.content {
+        match &file.content {
             Content::Reset(marker) => {
                 // The boot began when the hook ran, however late we hear of it.
                 let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));

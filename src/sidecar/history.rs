@@ -68,7 +68,7 @@ struct SavedChange {
 
 /// The words that hold no digit. Texts that differ only in a counter, a time or an ID say the
 /// same thing.
-pub fn wording(text: &str) -> impl Iterator<Item = &str> {
+pub fn words_without_digits(text: &str) -> impl Iterator<Item = &str> {
     text.split([' ', '"', ',']).filter(|word| !word.contains(|c: char| c.is_ascii_digit()))
 }
 
@@ -84,7 +84,9 @@ impl History {
     pub fn note_or_count(&mut self, message: String, since: MonotonicMs, at: MonotonicMs) {
         let recent = self.timeline.iter().enumerate().rev().take(REPEAT_DEPTH);
         let mut this_boot = recent.take_while(|(_, change)| change.at >= since);
-        let same = this_boot.find(|(_, change)| wording(&change.message).eq(wording(&message)));
+        let same = this_boot.find(|(_, change)| {
+            words_without_digits(&change.message).eq(words_without_digits(&message))
+        });
         match same.map(|(index, _)| index).and_then(|index| self.timeline.remove(index)) {
             Some(same) => {
                 let count = same.count.saturating_add(1);

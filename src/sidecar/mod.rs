@@ -59,7 +59,7 @@ pub struct Sidecar {
     pub metrics: Arc<Metrics>,
     folder: Option<Folder>,
     /// Files in the markers' folder that fit no gate and can't be removed.
-    stray_messages: Mutex<HashSet<OsString>>,
+    stray_markers: Mutex<HashSet<OsString>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -84,28 +84,28 @@ impl Sidecar {
             ContainerMonitor::start(state, reuse_for, folder.as_ref(), metrics.clone())
         };
         let containers = containers.into_iter().map(watch).collect();
-        let sidecar = Self { containers, metrics, folder, stray_messages: Mutex::default() };
-        sidecar.read_messages();
+        let sidecar = Self { containers, metrics, folder, stray_markers: Mutex::default() };
+        sidecar.read_markers();
         Ok(sidecar)
     }
 
     /// Takes in what hooks and probes have left in the state folder, and says whether it could be
     /// read. This comes before every request, because a hook's call may never have reached us.
     /// The folder is nearly always empty and in the kernel's cache, so the read does not wait.
-    pub fn read_messages(&self) -> bool {
+    pub fn read_markers(&self) -> bool {
         let Some(folder) = &self.folder else { return true };
-        let Ok(messages) = folder.messages() else { return false };
-        for message in messages {
-            match self.find(message.container()) {
-                Ok(monitor) => monitor.with_state(|state, now| state.apply_message(&message, now)),
-                Err(_) if lock(&self.stray_messages).contains(&message.file_name) => {}
+        let Ok(marker_files) = folder.marker_files() else { return false };
+        for file in marker_files {
+            match self.find(file.container()) {
+                Ok(monitor) => monitor.with_state(|state, now| state.apply_marker_file(&file, now)),
+                Err(_) if lock(&self.stray_markers).contains(&file.file_name) => {}
                 Err(error) => {
                     tracing::error!(
                         "a postStart hook left a marker for a container that we do not watch: {error}"
                     );
                     self.metrics.count_refusal(CallKind::Hook, RefusalReason::UnknownContainer);
-                    if !folder.remove_message(&message.file_name) {
-                        lock(&self.stray_messages).insert(message.file_name);
+                    if !folder.remove_marker_file(&file.file_name) {
+                        lock(&self.stray_markers).insert(file.file_name);
                     }
                 }
             }

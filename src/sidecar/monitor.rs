@@ -193,7 +193,8 @@ impl ContainerMonitor {
         let (status, basis) = (decision.status.into_str(), decision.basis);
         tracing::debug!(container, %probe, status, ?basis, "the gate has decided");
         for ticket in decision.background.into_iter().flatten() {
-            self.in_background(ticket, false, || self.workers.start(ticket));
+            let records_answer = false;
+            self.in_background(ticket, records_answer, || self.workers.start(ticket));
         }
         let verdict = wording::verdict(state, probe, decision, results, now);
         self.metrics.count_verdict(container, &verdict);

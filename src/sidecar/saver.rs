@@ -72,15 +72,15 @@ impl Saver {
             else {
                 return;
             };
-            // The messages are listed first, so that the saved gate has taken in each of them.
-            let messages = Vec::from_iter(lock(&state).messages.iter().cloned());
+            // The markers are listed first, so that the saved gate has taken in each of them.
+            let marker_files = Vec::from_iter(lock(&state).marker_files.iter().cloned());
             let (saver, copy, saved) = (self.clone(), config.clone(), lock(&state).snapshot());
-            let write = move || saver.write(&copy, &saved, messages);
+            let write = move || saver.write(&copy, &saved, marker_files);
             let result = tokio::task::spawn_blocking(write).await.unwrap_or_else(|e| Err(e.into()));
             let container = config.name.as_str();
             match &result {
                 Ok(removed) => {
-                    lock(&state).messages.retain(|file_name| !removed.contains(file_name));
+                    lock(&state).marker_files.retain(|file_name| !removed.contains(file_name));
                     if !was_working {
                         tracing::info!(container, "the state is being saved again");
                     }
@@ -95,13 +95,13 @@ impl Saver {
         }
     }
 
-    /// Returns the messages that it has removed. Until the gate is on disk, they are the only
+    /// Returns the markers that it has removed. Until the gate is on disk, they are the only
     /// record of what they say.
     fn write(
         &self,
         config: &Container,
         saved: &Saved<History>,
-        mut messages: Vec<OsString>,
+        mut marker_files: Vec<OsString>,
     ) -> io::Result<Vec<OsString>> {
         let folder = &self.folder;
         folder.save(&config.name, saved)?;
@@ -113,8 +113,8 @@ impl Saver {
         }
         let checks = Stamp::of(&checks_file);
         *lock(&self.stamps) = Stamps { gate, checks };
-        messages.retain(|file_name| folder.remove_message(file_name));
-        Ok(messages)
+        marker_files.retain(|file_name| folder.remove_marker_file(file_name));
+        Ok(marker_files)
     }
 }
 

@@ -36,8 +36,8 @@ impl Standalone {
     ) -> prometheus::Result<Self> {
         let name = container.map(String::from).or_else(|| folder?.only_container());
         let name = name.unwrap_or_else(|| DEFAULT_CONTAINER.into());
-        // Messages first: one is removed only after the gate that has taken it in is saved.
-        let messages = folder.and_then(|folder| folder.messages().ok()).unwrap_or_default();
+        // Markers first: one is removed only after the gate that has taken it in is saved.
+        let marker_files = folder.and_then(|folder| folder.marker_files().ok()).unwrap_or_default();
         let saved = folder.and_then(|folder| folder.load::<History>(&name).ok()?);
         let checks = folder.and_then(|folder| folder.load_checks(&name));
         let can_check = can_check && checks.is_some();
@@ -52,9 +52,9 @@ impl Standalone {
         let (gate, history) = saved
             .map_or_else(|| (Gate::new(policy, state::now()), History::default()), saver::unpack);
         let mut state = MonitorState::new(config, gate.with_policy(policy), history);
-        for message in &messages {
-            if message.container().is_none_or(|name| name == state.config.name) {
-                state.apply_message(message, state::now());
+        for file in &marker_files {
+            if file.container().is_none_or(|name| name == state.config.name) {
+                state.apply_marker_file(file, state::now());
             }
         }
         let origin = folder.filter(|_| can_check).cloned().zip(Some(*state.gate.generation()));

@@ -4,7 +4,7 @@
 use std::{collections::HashSet, ffi::OsString, sync::Arc, time::Duration};
 
 use super::{
-    history::{History, wording},
+    history::{History, words_without_digits},
     verdict::{Results, Verdict},
     work::WorkOutput,
 };
@@ -30,7 +30,7 @@ pub(super) struct MonitorState {
     pub history: History,
     pub observed: Observations,
     /// The files in the markers' folder that the gate has taken in, and that are still there.
-    pub messages: HashSet<OsString>,
+    pub marker_files: HashSet<OsString>,
     /// When the last pause or drain ended, or else when this process took up the gate. What the
     /// app did before then is not known.
     pub observed_since: MonotonicMs,
@@ -62,9 +62,9 @@ pub(super) struct Latest {
 
 impl MonitorState {
     pub fn new(config: Container, gate: Gate, history: History) -> Self {
-        let (config, (observed, messages)) = (Arc::new(config), Default::default());
+        let (config, (observed, marker_files)) = (Arc::new(config), Default::default());
         let observed_since = state::now();
-        Self { config, gate, history, observed, messages, observed_since, is_unsaved: false }
+        Self { config, gate, history, observed, marker_files, observed_since, is_unsaved: false }
     }
 
     /// Gives a probe to the gate.
@@ -78,13 +78,13 @@ impl MonitorState {
     /// Gives the findings to the gate, and keeps the words that later answers will need.
     pub fn finish(&mut self, ticket: Ticket, found: &WorkOutput, now: MonotonicMs) -> Step {
         let before = *self.gate.generation();
-        let follows_boot = self.gate.can_latch(ticket) && !self.gate.is_latched();
+        let is_startup_result = self.gate.can_latch(ticket) && !self.gate.is_latched();
         let step = self.gate.finish(ticket, found.findings(), now);
         let after = *self.gate.generation();
         match found {
             _ if ticket.generation != after.number => {}
             WorkOutput::Results(results) => {
-                if follows_boot {
+                if is_startup_result {
                     self.observed.waiting_for = results.clone();
                 }
                 if ticket.work == Work::Command && ticket.request.probe == Probe::Readiness {
@@ -192,7 +192,7 @@ impl Latest {
             return (news, true);
         };
         let may_log = rewordings < FREE_REWORDINGS || now.since(logged_at) >= REWORDING_INTERVAL;
-        if may_log && !wording(&news.logged).eq(wording(&logged)) {
+        if may_log && !words_without_digits(&news.logged).eq(words_without_digits(&logged)) {
             (Self { since, rewordings: rewordings.saturating_add(1), ..news }, true)
         } else {
             (Self { since, logged, logged_at, rewordings, ..news }, false)

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A file in the markers' folder.
-pub struct Message {
+pub struct MarkerFile {
     pub file_name: OsString,
     pub content: Content,
 }
@@ -80,7 +80,7 @@ impl Marker {
     }
 }
 
-impl Message {
+impl MarkerFile {
     pub fn container(&self) -> Option<&str> {
         match &self.content {
             Content::Reset(marker) => marker.container.as_deref(),
@@ -110,23 +110,23 @@ impl Folder {
     }
 
     /// The resets in the order that they were left, with each copy after the reset of its generation.
-    pub fn messages(&self) -> io::Result<Vec<Message>> {
+    pub fn marker_files(&self) -> io::Result<Vec<MarkerFile>> {
         let entries = fs::read_dir(self.marker_folder())?.flatten();
-        let mut messages = Vec::from_iter(entries.filter_map(|entry| read_message(&entry)));
-        messages.sort_by_key(|message| match &message.content {
+        let mut marker_files = Vec::from_iter(entries.filter_map(|entry| read_marker_file(&entry)));
+        marker_files.sort_by_key(|file| match &file.content {
             Content::Reset(marker) => (marker.left_at(), false),
             Content::GateCopy { saved, .. } => (Some(saved.gate.generation().started_at), true),
         });
-        Ok(messages)
+        Ok(marker_files)
     }
 
     /// Whether the file is gone.
-    pub fn remove_message(&self, file_name: &OsString) -> bool {
+    pub fn remove_marker_file(&self, file_name: &OsString) -> bool {
         files::clear_way(&self.marker_folder().join(file_name)).is_ok()
     }
 }
 
-fn read_message(entry: &fs::DirEntry) -> Option<Message> {
+fn read_marker_file(entry: &fs::DirEntry) -> Option<MarkerFile> {
     if entry.file_type().ok()?.is_dir() {
         return None;
     }
@@ -140,5 +140,5 @@ fn read_message(entry: &fs::DirEntry) -> Option<Message> {
             Content::GateCopy { container: container.into(), probe, saved: Box::new(saved) }
         }
     };
-    Some(Message { file_name, content })
+    Some(MarkerFile { file_name, content })
 }

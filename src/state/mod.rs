@@ -6,7 +6,7 @@
 //! | `control.sock` | the sidecar | the socket for control calls |
 //! | `CONTAINER.gate.json` | the sidecar | the gate and its history |
 //! | `CONTAINER.checks.json` | the sidecar | the checks, for a `probe` that has to run them itself |
-//! | `markers/` | the app's container | messages for a sidecar that may be down |
+//! | `markers/` | the app's container | resets and results for a sidecar that may be down |
 //!
 //! The app can write here too, so nothing is assumed to be as we left it.
 
