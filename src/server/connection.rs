@@ -20,6 +20,7 @@ use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite},
     net::{TcpListener, UnixListener},
     sync::mpsc::UnboundedReceiver,
+    time::{sleep, timeout},
 };
 use tower::ServiceBuilder;
 use tower_http::{
@@ -40,6 +41,11 @@ const MAX_BODY_BYTES: usize = 1024;
 const MAX_CONTROL_BODY_BYTES: usize = 128 * 1024;
 /// Ample for a probe. Reading more from each of thousands would keep the kubelet waiting.
 const MAX_BYTES_WHEN_HALF_FULL: u64 = 4 * 1024;
+
+/// Ample time for hyper to write an answer that is ready.
+const FLUSH_TIME: Duration = Duration::from_millis(50);
+/// Under the kubelet's default grace period, so that our state is still saved.
+const MAX_SHUTDOWN: Duration = Duration::from_secs(25);
 
 pub struct Incoming {
     pub port: TcpListener,
@@ -100,7 +106,7 @@ impl HttpServer {
                 // We are out of descriptors or memory. Free some, and do not spin.
                 Err(_) => {
                     self.limiter.evict_one();
-                    tokio::time::sleep(Duration::from_millis(5)).await;
+                    sleep(Duration::from_millis(5)).await;
                 }
             }
             on_first_connection.take().into_iter().for_each(|report| report());
@@ -111,9 +117,19 @@ impl HttpServer {
         }
     }
 
-    /// Waits for the requests in flight. Each has a deadline, and so has an unfinished one.
+    /// Lets the requests in flight finish. hyper would also wait for a caller who has sent half a
+    /// request, or who ignores HTTP/2's goodbye, and anyone could hold up our exit that way.
     pub async fn shutdown(self) {
-        self.graceful.shutdown().await;
+        let all_are_answered = async {
+            while self.limiter.has_requests() {
+                sleep(FLUSH_TIME).await;
+            }
+            sleep(FLUSH_TIME).await;
+        };
+        tokio::select! {
+            () = self.graceful.shutdown() => {}
+            _ = timeout(MAX_SHUTDOWN, all_are_answered) => {}
+        }
     }
 
     fn spawn(&self, mut stream: Box<dyn Transport>, caller: Caller) {

@@ -65,6 +65,10 @@ impl ConnectionLimiter {
         lock(&self.0).percent_full() > 50
     }
 
+    pub fn has_requests(&self) -> bool {
+        lock(&self.0).has_requests()
+    }
+
     pub fn evict_one(&self) {
         lock(&self.0).evict(None, Instant::now());
     }

@@ -79,6 +79,10 @@ impl<T> Table<T> {
         }
     }
 
+    pub fn has_requests(&self) -> bool {
+        self.entries.values().any(|entry| entry.requests > 0)
+    }
+
     /// Since when the connection has had no whole request to answer.
     pub fn idle_since(&self, id: u64, now: Instant) -> Instant {
         self.entries.get(&id).filter(|entry| entry.requests == 0).map_or(now, |it| it.active_at)

@@ -1,12 +1,12 @@
 //! How the process starts and stops.
 
-use std::{fs, thread};
+use std::{fs, io::Write, thread};
 
 use rustix::process::Signal;
 
 use crate::support::{
     app::App,
-    assert_has, eventually,
+    assert_has, crowd, eventually,
     process::{readylatch, run},
     sidecar::{Sidecar, serve},
     sleep_ms,
@@ -91,6 +91,25 @@ fn sigterm_finishes_calls_in_flight_and_exits_0() {
         assert_eq!(asked.join().unwrap(), "200 pass");
     });
     assert!(sidecar.process.0.wait().unwrap().success());
+}
+
+#[test]
+fn a_caller_who_ignores_our_goodbye_does_not_hold_up_the_exit() {
+    let mut sidecar = Sidecar::start("");
+    let mut stream =
+        crowd::gather(sidecar.address, 1, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0")
+            .remove(0);
+    sidecar.get("/ping");
+    sidecar.process.signal(Signal::TERM);
+    // Each round asks for `/` on a new stream, so the connection is never idle.
+    let mut streams = (1_u32..).step_by(2);
+    eventually("it exits", || {
+        let id = streams.next().unwrap().to_be_bytes();
+        stream.write_all(&[&[0, 0, 3, 1, 5][..], &id, &[0x82, 0x86, 0x84]].concat()).ok();
+        sleep_ms(200);
+        sidecar.process.0.try_wait().unwrap().is_some()
+    });
+    assert_has(&sidecar.log(), "stopped");
 }
 
 #[test]
