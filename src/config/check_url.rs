@@ -36,7 +36,8 @@ fn parse_url(text: &str, is_host_optional: bool) -> Result<CheckSpec, ConfigErro
     }
     // The path is cut off first, because `Url` would rewrite it.
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-    let filler = if is_host_optional && authority.starts_with(':') { "app" } else { "" };
+    let has_only_port = authority.starts_with(':') && !authority.contains('@');
+    let filler = if is_host_optional && has_only_port { "app" } else { "" };
     let url = Url::parse(&format!("check://{filler}{authority}"))?;
     let host = url.host_str().ok_or(ParseError::EmptyHost)?.trim_matches(['[', ']']);
     let host = filler.is_empty().then(|| host.to_owned());

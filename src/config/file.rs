@@ -46,7 +46,12 @@ fn classify(error: Error) -> ConfigError {
         }
         // One of our own types has refused its value.
         Error::Message { msg, location } => ConfigError::Syntax(msg).at(location),
-        Error::AliasError { error, .. } => classify(*error),
+        Error::AliasError { error, locations, .. } => match classify(*error) {
+            ConfigError::Syntax(message) => {
+                ConfigError::Syntax(message).at(locations.reference_location)
+            }
+            placed => placed,
+        },
         Error::Budget { .. } => ConfigError::TooManyValues(MAX_NODES),
         error => {
             let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);

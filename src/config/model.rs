@@ -139,9 +139,14 @@ impl Settings for ContainerSpec {
             name: "stall-timeout",
             value_name: "D",
             help: "Fail liveness if the boot shows no progress for this long",
-            fill: |spec, text| set(&mut spec.stall_timeout, text.to_owned().try_into()?),
+            fill: |spec, text| set(&mut spec.stall_timeout, positive(text.to_owned().try_into()?)?),
         },
     ];
+}
+
+fn positive(limit: Limit) -> Result<Limit, ConfigError> {
+    let is_zero = limit.duration().is_some_and(|duration| duration.as_millis() == 0);
+    if is_zero { Err(DurationError::Zero.into()) } else { Ok(limit) }
 }
 
 /// For a value that does not come from a file.
@@ -191,17 +196,17 @@ impl ContainerSpec {
 
     pub fn resolve(self, name: &str, defaults: &CheckDefaults) -> Result<Container, ConfigError> {
         let limits = self.limits();
-        let progress = match (self.progress, self.stall_timeout) {
-            (None, None) | (_, Some(Limit::Never)) => None,
-            (Some(_), None) => return Err(ConfigError::NoStallTimeout),
-            (None, Some(_)) => return Err(ConfigError::NoProgress),
-            (_, Some(Limit::After(timeout))) if timeout.as_millis() == 0 => {
-                return Err(ConfigError::from(DurationError::Zero).under("stallTimeout"));
-            }
-            (Some(Spanned { value, referenced, .. }), Some(_)) => {
-                Some(value.resolve_progress(defaults).map_err(|error| error.at(referenced))?)
-            }
-        };
+        let stall_timeout = self.stall_timeout.map(positive).transpose();
+        let progress = self.progress.map(|Spanned { value, referenced, .. }| {
+            value.resolve_progress(defaults).map_err(|error| error.at(referenced))
+        });
+        let progress =
+            match (progress.transpose()?, stall_timeout.map_err(|e| e.under("stallTimeout"))?) {
+                (None, None) | (_, Some(Limit::Never)) => None,
+                (Some(_), None) => return Err(ConfigError::NoStallTimeout),
+                (None, Some(_)) => return Err(ConfigError::NoProgress),
+                (progress, Some(_)) => progress,
+            };
         Ok(Container {
             name: container::parse_name(name)?,
             checks: PerProbe {

@@ -107,6 +107,15 @@ fn an_error_names_the_place_and_the_way_out() {
     for shapeless in ["", "```yaml", "version: one"] {
         assert!(parse(shapeless).unwrap_err().contains("with `version: 1` and"), "{shapeless}");
     }
+    for (settings, expected) in [
+        ("startupDeadline: &a never, startupDelay: *a", "line 1, column 72: expected a duration"),
+        ("stallTimeout: 0s", "stallTimeout: the duration must be at least 1ms"),
+        ("stallTimeout: never, progress: {tcpSocket: {port: 0}}", "port `0` is not"),
+    ] {
+        let error =
+            parse(&format!("{{version: 1, containers: {{a: {{{settings}}}}}}}")).unwrap_err();
+        assert!(error.contains(expected), "{error}");
+    }
     assert!(parse("version: 2\ncontainers: {a: {}}").unwrap_err().contains("line 1, column 10"));
 }
 
@@ -181,6 +190,13 @@ fn a_check_string_keeps_its_path_and_hides_its_secrets() {
         assert!(!target(bad).unwrap_err().contains("hunter2"), "{bad}");
     }
     assert!(matches!(target("h2c://a:1"), Ok(Target::Http(http)) if http.h2c));
+}
+
+#[test]
+fn progress_asks_the_apps_address_only_if_it_names_no_host() {
+    let host = |url| check_url::parse_progress(url).unwrap().http_get.unwrap().host;
+    assert_eq!(host("http://:8080/p"), None);
+    assert_eq!(host("http://:token@other:8080/p").as_deref(), Some("other"));
 }
 
 #[test]

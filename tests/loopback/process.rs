@@ -24,6 +24,7 @@ fn a_bad_start_gives_one_clear_line_and_a_telling_exit_code() {
         ("--ready ftp://me:hunter2@a".into(), 2, "--ready: unknown kind of check"),
         ("http://me:hunter2@a".into(), 2, "unexpected argument"),
         ("--stall-timeout 1m".into(), 2, "needs --progress"),
+        ("--stall-timeout 0s".into(), 2, "--stall-timeout: the duration must be"),
         ("--hook-token=".into(), 2, "--hook-token is empty"),
         ("--config /no/such.yaml".into(), 2, "/no/such.yaml"),
         ("--config-inline {} --ready tcp://a:1".into(), 2, "can't be combined"),

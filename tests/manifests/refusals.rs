@@ -35,6 +35,7 @@ fn an_error_names_the_file_the_document_the_line_and_the_way_out() {
             "      tcpSocket: {port: 1}\nmetadata:\n  annotations: {readylatch/colour: red}",
             "line 17: Pod/: readylatch/colour: unknown setting; use one of image, layout, ",
         ),
+        ("      httpGet: {port: 1, scheme: https}", "line 15: Pod/: `scheme` must be as the API"),
         ("      tcpSocket: *nowhere", "line 15: "),
         ("\ttcpSocket: {port: 1}", "line 15: "),
     ] {

@@ -103,13 +103,15 @@ impl OriginalProbe {
         } else {
             let resolved = resolved(handler, container, &at)?;
             let port = resolved.get("port").and_then(Value::as_u64).unwrap_or_default();
-            // serde's own words might repeat a header's value.
-            let mut check: Box<CheckSpec> = serde_json::from_value(json!({name: resolved}))
-                .map_err(|_| {
-                    let expected =
-                        "a valid handler; `kubectl apply --dry-run=server` shows what is wrong";
-                    PlanErrorKind::WrongType(name.into(), expected).at(at)
-                })?;
+            let read = |handler| serde_json::from_value::<Box<CheckSpec>>(json!({name: handler}));
+            // serde's own words might repeat a header's value, so the field is found by trying each.
+            let mut check = read(json!(resolved)).map_err(|_| {
+                let bad = resolved
+                    .iter()
+                    .find(|(key, value)| read(json!({"port": 1, *key: value})).is_err());
+                let expected = "as the API server takes it; see `kubectl explain`";
+                PlanError::wrong_type(&at, bad.map_or(name, |(key, _)| key), expected)
+            })?;
             check.timeout = Some(DurationSpec(Duration::from_secs(timing.timeout)));
             Handler::App { check, port }
         };
