@@ -157,3 +157,11 @@ fn a_native_sidecar_goes_last_and_a_classic_one_first() {
         "app"
     );
 }
+
+#[test]
+fn an_address_that_the_app_sets_for_our_hook_is_neither_doubled_nor_ejected() {
+    let hook = "lifecycle: {postStart: {httpGet: {port: 8080}}}";
+    let original =
+        pod(&format!("{LIVE}, {hook}, env: [{{name: READYLATCH_APP_HOST, value: '::1'}}]"));
+    assert_eq!(app(&injected("", &original))["env"], app(&original)["env"]);
+}

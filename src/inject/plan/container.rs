@@ -269,7 +269,8 @@ impl GatedContainer {
         } else if theirs.at("httpGet").is_object() {
             let get = probe::resolved(theirs.at("httpGet"), original, &format!("{at}/httpGet"))?;
             command.extend(["--then".into(), json!({"httpGet": get}).to_string().into()]);
-            needs_pod_address = !probe::has_host(theirs.at("httpGet"));
+            let is_set = items(original.at("env")).any(|it| it.at("name") == APP_HOST_VARIABLE);
+            needs_pod_address = !is_set && !probe::has_host(theirs.at("httpGet"));
         } else if let Some(seconds) = theirs.at("sleep").at("seconds").as_u64() {
             let sleep = json!({"sleep": {"seconds": seconds}});
             command.extend(["--then".into(), sleep.to_string().into()]);
