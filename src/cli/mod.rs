@@ -56,7 +56,7 @@ enum Command {
     /// Fail readiness for a while, to take the pod out of its Services
     Drain(pause::Arguments),
     /// End a pause or a drain early
-    Resume(pause::ResumeArguments),
+    Resume(pause::Common),
     /// Run one check and say what it found
     Check(check::Arguments),
     /// Put the sidecar in front of the probes of the workloads in some manifests
@@ -72,7 +72,7 @@ enum Command {
 /// Runs the `readylatch` command with this process's arguments.
 pub fn main() -> ExitCode {
     output::get_past_helm();
-    let (code, message) = match parse().and_then(run) {
+    let (code, message) = match parse().and_then(|command| command.map_or(Ok(()), run)) {
         Ok(()) => return ExitCode::SUCCESS,
         Err(CliError::AlreadyReported) => return ExitCode::FAILURE,
         Err(CliError::Failed(message)) => (1, message),
@@ -82,26 +82,25 @@ pub fn main() -> ExitCode {
     ExitCode::from(code)
 }
 
-fn run(command: Option<Command>) -> Result<(), CliError> {
+fn run(command: Command) -> Result<(), CliError> {
     match command {
-        None => Ok(()),
-        Some(Command::Serve(arguments)) => block_on(serve::run(*arguments)),
-        Some(Command::Wait(arguments)) => block_on(status::wait(arguments)),
-        Some(Command::Poststart(arguments)) => poststart::run(arguments),
-        Some(Command::Probe(arguments)) => probe::run(arguments),
-        Some(Command::Status(arguments)) => block_on(status::run(arguments)),
-        Some(Command::Pause(arguments)) => block_on(pause::begin(routes::PAUSE, arguments)),
-        Some(Command::Drain(arguments)) => block_on(pause::begin(routes::DRAIN, arguments)),
-        Some(Command::Resume(arguments)) => block_on(pause::resume(arguments)),
-        Some(Command::Check(arguments)) => block_on(check::run(arguments)),
-        Some(Command::Inject(arguments)) => inject::inject(*arguments),
-        Some(Command::Eject(arguments)) => inject::eject(&arguments),
-        Some(Command::Completions { shell }) => {
+        Command::Serve(arguments) => block_on(serve::run(*arguments)),
+        Command::Wait(arguments) => block_on(status::wait(arguments)),
+        Command::Poststart(arguments) => poststart::run(arguments),
+        Command::Probe(arguments) => probe::run(arguments),
+        Command::Status(arguments) => block_on(status::run(arguments)),
+        Command::Pause(it) => block_on(pause::run(routes::PAUSE, Some(it.duration), it.common)),
+        Command::Drain(it) => block_on(pause::run(routes::DRAIN, Some(it.duration), it.common)),
+        Command::Resume(arguments) => block_on(pause::run(routes::RESUME, None, arguments)),
+        Command::Check(arguments) => block_on(check::run(arguments)),
+        Command::Inject(arguments) => inject::inject(*arguments),
+        Command::Eject(arguments) => inject::eject(&arguments),
+        Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut definition(), "readylatch", &mut script);
             emit(&script)
         }
-        Some(Command::DiscardInput) => io::copy(&mut io::stdin(), &mut io::sink())
+        Command::DiscardInput => io::copy(&mut io::stdin(), &mut io::sink())
             .map(drop)
             .map_err(|_| CliError::AlreadyReported),
     }

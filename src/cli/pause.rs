@@ -9,19 +9,19 @@ use super::{
     flags::SidecarFlags,
     output::{note, say},
 };
-use crate::api::{duration, routes, text};
+use crate::api::{duration, text};
 
 #[derive(Args)]
 pub struct Arguments {
     /// How long it lasts, such as 30m. The most is 24h
     #[arg(value_name = "D", value_parser = duration::parse_positive)]
-    duration: Duration,
+    pub duration: Duration,
     #[command(flatten)]
-    call: ResumeArguments,
+    pub common: Common,
 }
 
 #[derive(Args)]
-pub struct ResumeArguments {
+pub struct Common {
     /// A reason to show in the log and in `status`
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
@@ -29,19 +29,8 @@ pub struct ResumeArguments {
     sidecar: SidecarFlags,
 }
 
-pub async fn begin(route: &str, arguments: Arguments) -> Result<(), CliError> {
-    call(route, Some(arguments.duration), arguments.call).await
-}
-
-pub async fn resume(arguments: ResumeArguments) -> Result<(), CliError> {
-    call(routes::RESUME, None, arguments).await
-}
-
-async fn call(
-    route: &str,
-    span: Option<Duration>,
-    arguments: ResumeArguments,
-) -> Result<(), CliError> {
+/// `span` is `None` for `resume`.
+pub async fn run(route: &str, span: Option<Duration>, arguments: Common) -> Result<(), CliError> {
     let reason = arguments.reason.as_deref().and_then(text::quote);
     let ack = arguments.sidecar.client()?.control(route, span, reason).await?;
     if !ack.saved && span.is_some() {

@@ -56,7 +56,6 @@ use crate::{
     config::{
         Config,
         check::{Check, RetryPolicy, Target},
-        container::Container,
     },
     sidecar::{Sidecar, StartReason},
     state::{Folder, install},
@@ -94,7 +93,13 @@ async fn serve_on(
     let socket = listeners.socket.map(listen::register_socket).transpose()?;
     let address = port.local_addr()?;
     tracing::info!(%address, version = VERSION, "listening");
-    warn_of_missing_limits(&config.containers);
+    for container in config.containers.iter().filter(|container| container.limits.is_unbounded()) {
+        tracing::warn!(
+            container = container.name,
+            "no limit is set, so an app that never gets ready is never restarted; \
+             see --enforce-after, --startup-deadline and --stall-timeout"
+        );
+    }
     if socket.is_none() && !config.access.loopback_control && config.access.hook_token.is_none() {
         tracing::warn!("nothing can call /poststart; add --state-dir or --hook-token");
     }
@@ -149,15 +154,5 @@ async fn app_has_gone(sidecar: &Sidecar) {
         {
             sleep(Duration::from_millis(200)).await;
         }
-    }
-}
-
-fn warn_of_missing_limits(containers: &[Container]) {
-    for container in containers.iter().filter(|container| container.limits.is_unbounded()) {
-        tracing::warn!(
-            container = container.name,
-            "no limit is set, so an app that never gets ready is never restarted; \
-             see --enforce-after, --startup-deadline and --stall-timeout"
-        );
     }
 }
