@@ -11,7 +11,10 @@ use super::{
     grpc, http,
     outcome::Outcome,
 };
-use crate::config::check::{Address, Check, Target};
+use crate::{
+    api::{cause::Cause, duration},
+    config::check::{Address, Check, Target},
+};
 
 const FIRST_WAIT: Duration = Duration::from_millis(25);
 
@@ -34,6 +37,12 @@ pub async fn run_extensible(check: &Check, extension: &Extension) -> Outcome {
     let (mut last, attempts) = until_answered(check.retry_policy.retries, deadline, attempt).await;
     if let Target::Grpc(grpc) = &check.target {
         Box::pin(grpc::look_for_tls(grpc, &mut last, deadline)).await;
+    }
+    if let Some(CheckError { reason, .. }) = &mut last.error
+        && reason.cause == Cause::Timeout
+    {
+        let limit = duration::exact(check.retry_policy.timeout);
+        reason.hint.get_or_insert(format!("the check may take {limit}, which is its `timeout` in the sidecar's config or else --timeout; to change it, set the probe's timeoutSeconds and inject again"));
     }
     last.concluded(&check.target, attempts, started.elapsed())
 }
@@ -81,7 +90,6 @@ mod tests {
     use std::cell::RefCell;
 
     use super::*;
-    use crate::api::cause::Cause;
 
     fn refused() -> CheckError {
         CheckError::new(Cause::ConnectionRefused, "refused").of_kind(ErrorKind::Unanswered)

@@ -194,3 +194,12 @@ fn metrics_count_what_happened_under_labels_that_no_caller_chooses() {
     }
     assert!(!metrics.contains("stranger"));
 }
+
+#[test]
+fn a_timeouts_hint_says_where_its_limit_is_set() {
+    let app = App::answering(200, "");
+    app.hold_answers(true);
+    let sidecar = Sidecar::start(&format!("--ready {} --timeout 50ms", app.url("/")));
+    let hint = sidecar.get("/readyz").json()["hint"].to_string();
+    assert!(hint.contains("may take 50ms") && hint.contains("timeoutSeconds"), "{hint}");
+}
