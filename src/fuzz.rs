@@ -110,7 +110,7 @@ pub fn state(text: &str) {
 /// Whatever inject writes, a second inject leaves alone, and eject accepts.
 pub fn inject(text: &str) {
     let run = |action, text: &str| {
-        inject::rewrite(text, &Job { action, as_patch: false })
+        inject::rewrite(text, &Job { action, as_patch: false }, &Default::default())
             .map(|done| done.text)
             .map_err(|e| e.to_string())
     };

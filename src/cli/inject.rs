@@ -3,6 +3,7 @@
 use std::{io::IsTerminal, path::PathBuf, time::Duration};
 
 use clap::Args;
+use indexmap::IndexMap;
 
 use super::{
     error::CliError,
@@ -11,8 +12,12 @@ use super::{
 };
 use crate::{
     config::{input, model::ContainerSpec},
-    inject::{self, Action, InjectSettings, Job, MAX_INPUT_BYTES, Rewritten},
+    inject::{
+        self, Action, Cluster, InjectSettings, Job, MAX_INPUT_BYTES, Note, NoteKind, Rewritten,
+    },
 };
+
+const MAX_NAMED_WORKLOADS: usize = 5;
 
 #[derive(Args)]
 pub struct Manifests {
@@ -64,10 +69,13 @@ impl Manifests {
     fn rewrite(&self, action: Action, is_strict: bool) -> Result<(), CliError> {
         let job = Job { action, as_patch: self.patch };
         let standard_input = [PathBuf::from("-")];
-        let mut results = Vec::new();
-        for path in if self.files.is_empty() { &standard_input[..] } else { &self.files } {
-            let (name, source) = read(path)?;
-            let mut rewritten = inject::rewrite(&source, &job).map_err(CliError::usage(&name))?;
+        let paths = if self.files.is_empty() { &standard_input[..] } else { &self.files };
+        let sources = paths.iter().map(|path| read(path)).collect::<Result<Vec<_>, _>>()?;
+        let (mut cluster, mut results) = (Cluster::default(), Vec::new());
+        sources.iter().for_each(|(_, source)| inject::survey(source, &mut cluster));
+        for (name, source) in sources {
+            let mut rewritten =
+                inject::rewrite(&source, &job, &cluster).map_err(CliError::usage(&name))?;
             if self.diff {
                 let diff = similar::TextDiff::configure()
                     .timeout(Duration::from_secs(5))
@@ -76,18 +84,38 @@ impl Manifests {
             }
             results.push(rewritten);
         }
-        let notes = || results.iter().flat_map(|result| &result.notes);
-        notes().for_each(|line| note(&line.text));
-        if notes().next().is_none() {
-            note("found no workload");
-        }
-        match notes().filter(|note| note.is_miss).count() {
+        let mut notes = Vec::from_iter(results.iter().flat_map(|result| &result.notes));
+        notes.sort_by_key(|note| note.kind);
+        print_notes(&notes);
+        match notes.iter().filter(|note| note.kind == NoteKind::Miss).count() {
             misses @ 1.. if is_strict => Err(CliError::Failed(format!(
                 "--strict: {misses} with probes left alone, so nothing was written"
             ))),
             _ if self.diff => results.iter().try_for_each(|result| emit(result.text.as_bytes())),
             _ => write_joined(&results),
         }
+    }
+}
+
+/// Each workload gets a line, and each cause of a warning gets one for all its workloads.
+fn print_notes(notes: &[&Note]) {
+    let mut warnings = IndexMap::<&str, Vec<&str>>::new();
+    for Note { kind, workload, text } in notes {
+        match kind {
+            NoteKind::Warning => warnings.entry(text).or_default().push(workload),
+            _ => note(&format!("{workload}: {text}")),
+        }
+    }
+    // The rarest come last, where they are seen.
+    warnings.sort_by_key(|_, workloads| std::cmp::Reverse(workloads.len()));
+    for (text, workloads) in warnings {
+        let (named, others) = workloads.split_at(workloads.len().min(MAX_NAMED_WORKLOADS));
+        let more =
+            if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        note(&format!("warning: {text} ({}{more})", named.join(", ")));
+    }
+    if notes.is_empty() {
+        note("found no workload");
     }
 }
 

@@ -1,6 +1,7 @@
 //! `inject` and `eject`: manifests in, manifests out.
 //!
-//! The input is cut into runs of documents (`pieces`), and each document is parsed (`yaml`). The
+//! A first pass, [`survey`], collects what the input says about the cluster. For the second,
+//! [`rewrite`], the input is cut into runs of documents (`pieces`), and each document is parsed (`yaml`). The
 //! pod templates in it are found (`workload`), and `plan` turns each into the template that it
 //! should be. `yaml` then edits the original text until it means the new object, so that comments
 //! and layout stay. With `--patch`, `patch` first names what has been removed.
@@ -11,12 +12,13 @@ mod plan;
 mod workload;
 mod yaml;
 
-pub use plan::settings::InjectSettings;
+pub use plan::{cluster::Cluster, settings::InjectSettings};
 use serde_json::Value;
-pub use workload::{Action, Job, Note};
+pub use workload::{Action, Job, Note, NoteKind};
 
 use self::{
-    plan::decision::PlanErrorKind,
+    pieces::{Content, PIECE_BYTES, Piece},
+    plan::{cluster::KINDS, decision::PlanErrorKind},
     yaml::parse::{Documents, YamlError},
 };
 use crate::config::input::MIB;
@@ -56,13 +58,55 @@ pub struct Rewritten {
     documents: usize,
 }
 
-pub fn rewrite(source: &str, job: &Job) -> Result<Rewritten, InjectError> {
-    let json_values = pieces::of_json(source);
-    let is_json = json_values.is_some();
-    let pieces = json_values.unwrap_or_else(|| pieces::of_yaml(source));
+/// Collects the objects that bear on the sidecar. Only what names one of their kinds is parsed,
+/// and input that is broken is left for [`rewrite`] to report.
+pub fn survey(source: &str, cluster: &mut Cluster) {
+    let is_wanted = |kind: &str| KINDS.iter().any(|wanted| kind.starts_with(wanted));
+    let names_a_kind = |text: &str| {
+        text.split("kind")
+            .skip(1)
+            .any(|rest| is_wanted(rest.trim_start_matches([' ', ':', '"', '\''])))
+    };
+    let objects = |cuts_lists| {
+        let ((pieces, is_json), mut objects) = (pieces::cut(source, 1, cuts_lists), Vec::new());
+        for Piece { text, content } in pieces {
+            let list = content.list_type();
+            let mut documents = Documents::without_comments(text);
+            let is_worth_parsing =
+                !matches!(content, Content::Frame) && (is_wanted(&list.kind) || names_a_kind(text));
+            while is_worth_parsing && let Some(document) = documents.next_document().ok()? {
+                let mut value = document.value()?;
+                objects.extend(
+                    content
+                        .objects(&mut value, is_json)
+                        .iter_mut()
+                        .map(|it| (it.take(), list.clone())),
+                );
+            }
+        }
+        Some(objects)
+    };
+    for (object, list) in objects(true).or_else(|| objects(false)).unwrap_or_default() {
+        workload::survey(&object, &list, cluster);
+    }
+}
+
+pub fn rewrite(source: &str, job: &Job, cluster: &Cluster) -> Result<Rewritten, InjectError> {
+    // Only whole Lists give an error its true place.
+    rewrite_in_pieces(source, job, cluster, true)
+        .or_else(|_| rewrite_in_pieces(source, job, cluster, false))
+}
+
+fn rewrite_in_pieces(
+    source: &str,
+    job: &Job,
+    cluster: &Cluster,
+    cuts_lists: bool,
+) -> Result<Rewritten, InjectError> {
+    let (pieces, is_json) = pieces::cut(source, PIECE_BYTES, cuts_lists);
     let parts = pieces::on_every_core(&pieces, |piece| {
         let mut part = Rewritten { is_json, ..Rewritten::default() };
-        let error = part.add(piece, job).err();
+        let error = part.add(piece, job, cluster).err();
         (part, error)
     });
     let mut whole = Rewritten { is_json, ..Rewritten::default() };
@@ -72,7 +116,7 @@ pub fn rewrite(source: &str, job: &Job) -> Result<Rewritten, InjectError> {
         if let Some((line, kind)) = error {
             return Err(InjectError { document: whole.documents + 1, line: lines + line, kind });
         }
-        lines += piece.matches('\n').count();
+        lines += piece.text.matches('\n').count();
         whole.text.push_str(&part.text);
         whole.notes.extend(part.notes);
     }
@@ -80,23 +124,39 @@ pub fn rewrite(source: &str, job: &Job) -> Result<Rewritten, InjectError> {
 }
 
 impl Rewritten {
-    /// An error comes with its line within `source`.
-    fn add(&mut self, source: &str, job: &Job) -> Result<(), (usize, InjectErrorKind)> {
-        let mut documents = Documents::new(source);
-        let mut done = 0;
+    /// An error comes with its line within the piece.
+    fn add(
+        &mut self,
+        piece: &Piece,
+        job: &Job,
+        cluster: &Cluster,
+    ) -> Result<(), (usize, InjectErrorKind)> {
+        let Piece { text: source, content } = piece;
+        let job = match content {
+            Content::Documents => job,
+            Content::Items(list) => &workload::job_for_items(list, job)
+                .map_err(|e| (1, InjectErrorKind::Plan(e.kind)))?,
+            Content::Frame => {
+                self.text.push_str(source);
+                return Ok(());
+            }
+        };
+        let (mut documents, list, mut done) = (Documents::new(source), content.list_type(), 0);
         while let Some(document) =
             documents.next_document().map_err(|(line, e)| (line, InjectErrorKind::Yaml(e)))?
         {
             let whole = |kind| (document.line_of(""), kind);
-            let mut object = document.value().ok_or_else(|| whole(InjectErrorKind::BadMerge))?;
-            if !matches!(object, Value::Object(_) | Value::Null) {
-                return Err(whole(InjectErrorKind::NotAnObject));
-            }
-            let is_changed =
-                workload::rewrite(&mut object, &Default::default(), job, &mut self.notes)
+            let mut value = document.value().ok_or_else(|| whole(InjectErrorKind::BadMerge))?;
+            let mut is_changed = false;
+            for object in content.objects(&mut value, self.is_json) {
+                if !matches!(object, Value::Object(_) | Value::Null) {
+                    return Err(whole(InjectErrorKind::NotAnObject));
+                }
+                is_changed |= workload::rewrite(object, &list, job, cluster, &mut self.notes)
                     .map_err(|e| (document.line_of(&e.pointer), InjectErrorKind::Plan(e.kind)))?;
+            }
             if is_changed {
-                let text = document.rewrite(&object, self.is_json);
+                let text = document.rewrite(&value, self.is_json);
                 self.text.push_str(source.get(done..document.range.start).unwrap_or_default());
                 self.text.push_str(&text.ok_or_else(|| whole(InjectErrorKind::NotEditable))?);
                 done = document.range.end;

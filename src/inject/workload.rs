@@ -6,29 +6,42 @@ use super::{
     patch,
     plan::{
         self,
+        cluster::{Cluster, Surroundings},
         decision::{Decision, PlanError, PlanErrorKind},
-        json::Get,
-        pod::has_probes,
+        json::{Get, items},
+        pod::is_probed,
         settings::{ANNOTATION_PREFIX, InjectSettings},
     },
 };
 use crate::{api::text, config::model::RawSettings};
 
+#[derive(Clone)]
 pub struct Job {
     pub action: Action,
     pub as_patch: bool,
 }
 
+#[derive(Clone)]
 pub enum Action {
     Inject(RawSettings),
     Eject { without_probes: bool },
 }
 
-/// What was done to one workload, or why not.
+/// What was done to one workload, or why not, or what will follow from it.
 pub struct Note {
+    pub kind: NoteKind,
+    /// Such as `Deployment/shop`.
+    pub workload: String,
     pub text: String,
+}
+
+/// In the order that they are shown, so that what matters most comes last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NoteKind {
+    Done,
     /// It has probes that nobody asked us to leave, and none is fronted.
-    pub is_miss: bool,
+    Miss,
+    Warning,
 }
 
 const TEMPLATE: &str = "/spec/template";
@@ -51,7 +64,27 @@ fn template_pointer(api_version: &str, kind: &str) -> Option<&'static str> {
 #[derive(Clone, Default)]
 pub struct Type {
     api_version: String,
-    kind: String,
+    pub kind: String,
+}
+
+impl Type {
+    /// The API server leaves the type out of a typed list's items.
+    pub fn of(object: &Value, list: &Self) -> Self {
+        let api_version = object.at("apiVersion").as_str().unwrap_or(&list.api_version).into();
+        let kind = object.at("kind").as_str().unwrap_or(list.kind.trim_end_matches("List")).into();
+        Self { api_version, kind }
+    }
+
+    pub fn is_list(&self) -> bool {
+        self.kind.ends_with("List")
+    }
+}
+
+/// Adds the object to the cluster if it bears on the sidecar, and does the same for a list's items.
+pub fn survey(object: &Value, list: &Type, cluster: &mut Cluster) {
+    let of = Type::of(object, list);
+    cluster.add(&of.api_version, &of.kind, object);
+    items(object.at("items")).filter(|_| of.is_list()).for_each(|item| survey(item, &of, cluster));
 }
 
 /// Changes the object in place, and says whether it did. An error's pointer starts at the object.
@@ -59,37 +92,44 @@ pub fn rewrite(
     object: &mut Value,
     list: &Type,
     job: &Job,
+    cluster: &Cluster,
     notes: &mut Vec<Note>,
 ) -> Result<bool, PlanError> {
-    // The API server leaves the type out of a typed list's items.
-    let api_version = object.at("apiVersion").as_str().unwrap_or(&list.api_version).to_owned();
-    let kind = object.at("kind").as_str().unwrap_or(list.kind.trim_end_matches("List")).to_owned();
-    if kind.ends_with("List") && object.at("items").is_array() {
-        return rewrite_list(object, &Type { api_version, kind }, job, notes);
+    let of = Type::of(object, list);
+    if of.is_list() && object.at("items").is_array() {
+        let job = job_for_items(object, job)?;
+        let items = object.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten();
+        return items.enumerate().try_fold(false, |is_changed, (index, item)| {
+            let rewritten = rewrite(item, &of, &job, cluster, notes);
+            Ok(is_changed | rewritten.map_err(|error| error.below(&format!("/items/{index}")))?)
+        });
     }
-    let metadata = object.at("metadata");
+    let (metadata, kind) = (object.at("metadata"), of.kind.as_str());
     let name =
         metadata.at("name").as_str().or(metadata.at("generateName").as_str()).unwrap_or_default();
+    let around = Surroundings { cluster, kind, name, namespace: metadata.at("namespace").as_str() };
     let subject = text::one_line(&format!("{kind}/{name}"), 300);
-    let mut note =
-        |text: String, is_miss| notes.push(Note { text: format!("{subject}: {text}"), is_miss });
-    let Some(pointer) = template_pointer(&api_version, &kind) else {
-        if matches!(job.action, Action::Inject(_))
-            && object.pointer(TEMPLATE).is_some_and(has_probes)
-        {
-            note("left alone: inject does not know this apiVersion and kind".into(), true);
+    let mut note = |text: String, kind| notes.push(Note { kind, workload: subject.clone(), text });
+    let Some(pointer) = template_pointer(&of.api_version, kind) else {
+        let has_opted_out = metadata.at("annotations").at("readylatch/inject") == "false";
+        // The schema in a definition has the fields of probes too.
+        let may_have_probes = kind != "CustomResourceDefinition" && !has_opted_out;
+        if matches!(job.action, Action::Inject(_)) && may_have_probes && mentions_probe(object) {
+            let text =
+                "left alone: it has probes, but inject does not know this apiVersion and kind";
+            note(text.into(), NoteKind::Miss);
         }
         return Ok(false);
     };
     let Some(template) = object.pointer(pointer).filter(|template| template.at("spec").is_object())
     else {
-        note("left alone: it has no pod template".into(), false);
+        note("left alone: it has no pod template".into(), NoteKind::Done);
         return Ok(false);
     };
     let in_template = |error: PlanError| error.below(pointer);
     let decision = match &job.action {
         Action::Inject(flags) => annotations(object, pointer)
-            .and_then(|own| plan::inject(template, flags, &own).map_err(in_template)),
+            .and_then(|own| plan::inject(template, flags, &own, around).map_err(in_template)),
         Action::Eject { without_probes } => {
             plan::eject(template, *without_probes).map_err(in_template)
         }
@@ -97,10 +137,13 @@ pub fn rewrite(
     let in_workload = |PlanError { pointer, kind }| {
         PlanErrorKind::In { workload: subject.clone(), source: kind.into() }.at(pointer)
     };
-    let (mut changed, summary) = match decision.map_err(in_workload)? {
-        Decision::Change { template, summary } => (template, summary),
+    let (mut changed, summary, warnings) = match decision.map_err(in_workload)? {
+        Decision::Change { template, summary, warnings } => (template, summary, warnings),
         Decision::Leave { why, is_miss } => {
-            note(format!("left alone: {why}"), is_miss);
+            note(
+                format!("left alone: {why}"),
+                if is_miss { NoteKind::Miss } else { NoteKind::Done },
+            );
             return Ok(false);
         }
     };
@@ -120,38 +163,31 @@ pub fn rewrite(
         Action::Eject { .. } if is_changed => summary,
         Action::Eject { .. } => "left alone: it has neither sidecar nor probes".into(),
     };
-    note(text, false);
+    note(text, NoteKind::Done);
+    warnings.into_iter().for_each(|text| note(text, NoteKind::Warning));
     if let Some(template) = object.pointer_mut(pointer) {
         *template = changed;
     }
     Ok(is_changed)
 }
 
-fn rewrite_list(
-    list: &mut Value,
-    of: &Type,
-    job: &Job,
-    notes: &mut Vec<Note>,
-) -> Result<bool, PlanError> {
-    // A KRM function gets its settings as a ConfigMap beside the items.
-    let configured;
-    let job = match (&job.action, list.at("functionConfig").at("data")) {
-        (Action::Inject(flags), data @ Value::Object(_)) if of.kind == "ResourceList" => {
-            let mut flags = flags.clone();
-            flags.extend(settings(data, "", "/functionConfig/data")?);
-            configured = Job { action: Action::Inject(flags), ..*job };
-            &configured
-        }
-        _ => job,
-    };
-    let mut is_changed = false;
-    for (index, item) in
-        list.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten().enumerate()
-    {
-        is_changed |= rewrite(item, of, job, notes)
-            .map_err(|error| error.below(&format!("/items/{index}")))?;
+/// Operators put probes anywhere in their own kinds.
+fn mentions_probe(value: &Value) -> bool {
+    match value {
+        Value::Object(map) => is_probed(value) || map.values().any(mentions_probe),
+        _ => items(value).any(mentions_probe),
     }
-    Ok(is_changed)
+}
+
+/// A KRM function gets its settings as a ConfigMap beside the items.
+pub fn job_for_items(list: &Value, job: &Job) -> Result<Job, PlanError> {
+    let mut job = job.clone();
+    if let Action::Inject(flags) = &mut job.action
+        && list.at("kind") == "ResourceList"
+    {
+        flags.extend(settings(list.at("functionConfig").at("data"), "", "/functionConfig/data")?);
+    }
+    Ok(job)
 }
 
 /// The workload's own, overridden by its template's.

@@ -52,7 +52,8 @@ fn simulate(lives: u64, fault: Option<Fault>) -> Result<Tally, (Breach, String)>
         let mut random = Rng::with_seed(seed);
         let (native, flags) = (story::pod(&mut random), story::flags(&mut random));
         let job = Job { action: Action::Inject(flags.clone()), as_patch: false };
-        let injected = inject::rewrite(&native.to_string(), &job).unwrap().text;
+        let injected =
+            inject::rewrite(&native.to_string(), &job, &Default::default()).unwrap().text;
         let injected = serde_json::from_str(&injected).unwrap();
         for _ in 0..LIVES_PER_POD {
             live(&native, &injected, fault, &mut random, &mut tally).map_err(

@@ -4,11 +4,14 @@
 mod support;
 
 mod choices;
+mod lists;
+mod meshes;
 mod pods;
 mod refusals;
 mod released;
 mod round_trip;
 mod startup;
+mod surroundings;
 mod text;
 
 use serde_json::{Value, json};
@@ -70,4 +73,20 @@ fn gates(pod: &Value) -> Value {
 
 fn words(list: &Value) -> String {
     Vec::from_iter(list.as_array().unwrap().iter().map(|word| word.as_str().unwrap())).join(" ")
+}
+
+/// Injects a List of the pod and some other objects, and returns the pod and the warnings. Also
+/// checks that a second inject changes nothing even without the others, and that eject undoes it.
+#[track_caller]
+fn injected_among(flags: &str, pod: &Value, others: &[Value]) -> (Value, Vec<String>) {
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": ([std::slice::from_ref(pod), others].concat())});
+    let first = injected(flags, &list)["items"][0].take();
+    assert_eq!(rewritten("inject", &first), first);
+    let said = ran(&format!("inject {flags}"), &list).err;
+    let warnings = said.lines().filter_map(|line| line.strip_prefix("readylatch: warning: "));
+    (first, warnings.filter(|line| !line.contains("kubectl drain")).map(String::from).collect())
+}
+
+fn object(api_version: &str, kind: &str, spec: &str) -> Value {
+    json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": "a"}, "spec": yaml(spec)})
 }

@@ -22,7 +22,7 @@ fn every_kind_of_workload_is_injected() {
     }
     let list = injected("--strict", &json!({"apiVersion": "v1", "kind": "List", "items": items}));
     for item in list["items"].as_array().unwrap() {
-        assert_has(&item.to_string(), r#"{"path":"/livez","port":7311}"#);
+        assert_has(&item.to_string(), r#"{"path":"/livez","port":7311,"scheme":"HTTP"}"#);
     }
 }
 
@@ -30,8 +30,9 @@ fn every_kind_of_workload_is_injected() {
 fn a_probe_keeps_its_timing_and_no_kind_of_probe_is_added() {
     let timing = "initialDelaySeconds: 7, periodSeconds: 9, failureThreshold: 5";
     let out = injected("", &pod(&format!("livenessProbe: {{tcpSocket: {{port: 1}}, {timing}}}")));
-    let expected =
-        format!("{{httpGet: {{path: /livez, port: 7311}}, timeoutSeconds: 2, {timing}}}");
+    let expected = format!(
+        "{{httpGet: {{path: /livez, port: 7311, scheme: HTTP}}, timeoutSeconds: 2, {timing}}}"
+    );
     assert_eq!(app(&out)["livenessProbe"], yaml(&expected));
     assert!(app(&out).get("readinessProbe").is_none() && app(&out).get("startupProbe").is_none());
     assert_eq!(gates(&out), yaml("app: {liveness: [{tcpSocket: {port: 1}, timeout: 1s}]}"));
@@ -93,7 +94,7 @@ fn a_container_added_after_inject_is_gated_by_the_next_which_keeps_flags_and_tun
     let again = rewritten("inject", &out);
     assert_eq!(
         again["spec"]["containers"][1]["readinessProbe"]["httpGet"],
-        yaml("{path: '/readyz?container=new', port: 9000}")
+        yaml("{path: '/readyz?container=new', port: 9000, scheme: HTTP}")
     );
     assert_eq!(gates(&again)["app"], gates(&out)["app"]);
     assert_eq!(sidecar(&again)["image"], "mine:1");
@@ -122,7 +123,7 @@ fn unknown_fields_are_kept() {
 
 #[test]
 fn the_pod_keeps_its_qos_class() {
-    let guaranteed = "{requests: {cpu: 100m, memory: 32Mi}, limits: {cpu: 100m, memory: 32Mi}}";
+    let guaranteed = "{requests: {cpu: 50m, memory: 32Mi}, limits: {cpu: 50m, memory: 32Mi}}";
     let burstable = "{requests: {cpu: 10m, memory: 16Mi}, limits: {memory: 32Mi}}";
     for (theirs, ours) in [
         ("{}", "null"),

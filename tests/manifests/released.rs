@@ -1,4 +1,4 @@
-//! What release 0.1.0 injected can be ejected and upgraded.
+//! What earlier releases injected can be ejected and upgraded.
 
 use super::*;
 use crate::support::{assert_has, sidecar::Sidecar};
@@ -49,4 +49,14 @@ fn an_image_of_release_0_1_is_given_nothing_that_it_would_refuse() {
         assert_eq!(rewritten("inject", &out), out);
         assert_eq!(rewritten("eject", &out), yaml(ORIGINAL));
     }
+}
+
+#[test]
+fn the_defaults_of_release_0_2_are_upgraded_and_what_was_tuned_is_kept() {
+    let original = yaml(include_str!("../fixtures/release-0.2.0/original.yaml"));
+    let old = include_str!("../fixtures/release-0.2.0/injected.yaml");
+    assert_eq!(rewritten("eject", &yaml(old)), original);
+    assert_eq!(rewritten("inject", &yaml(old)), injected("", &original));
+    let tuned = yaml(&old.replace("32Mi", "48Mi"));
+    assert_eq!(sidecar(&rewritten("inject", &tuned))["resources"], sidecar(&tuned)["resources"]);
 }

@@ -118,6 +118,20 @@ impl GatedContainer {
             .map(|startup| startup.timing)
     }
 
+    /// Changes the grpc style to http, and says whether a probe had it.
+    pub fn avoid_grpc(&mut self) -> bool {
+        let had_grpc = self.has_grpc();
+        for probe in Probe::ALL {
+            self.styles[probe] =
+                self.styles[probe].map(|it| if it == Style::Grpc { Style::Http } else { it });
+        }
+        had_grpc
+    }
+
+    pub fn has_grpc(&self) -> bool {
+        self.sent_probes().any(|(_, style)| style == Style::Grpc)
+    }
+
     pub fn checks_port(&self, port: u16) -> bool {
         let mut originals =
             Probe::ALL.into_iter().filter_map(|probe| self.originals[probe].as_ref());

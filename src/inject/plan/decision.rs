@@ -10,6 +10,8 @@ pub enum Decision {
     Change {
         template: Value,
         summary: String,
+        /// What the change will do to things around the pod.
+        warnings: Vec<String>,
     },
     Leave {
         why: String,

@@ -3,13 +3,13 @@
 use serde_json::Value;
 
 use super::{
+    annotations,
     container::APP_HOST_VARIABLE,
     decision::{Decision, PlanError, PlanErrorKind},
     json::{Get, Object, close, items, object_at, remove_named},
     pod::{CONTAINER_LISTS, NAME, find_sidecar, probe_field},
     probe::{self, HANDLERS, THRESHOLD, TIMEOUT},
     record::{ContainerRecord, Record},
-    sidecar::{DEFAULT_CONTAINER, EVICTABLE_VOLUMES},
 };
 use crate::api::{probe::Probe, routes};
 
@@ -43,7 +43,7 @@ pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanErr
             }
         }
     }
-    Ok(Decision::Change { template: pod, summary: summary.into() })
+    Ok(Decision::Change { template: pod, summary: summary.into(), warnings: Vec::new() })
 }
 
 /// For a sidecar that was written by hand: enough to take out its hooks and mounts.
@@ -85,16 +85,7 @@ pub fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
     }
     let blanks = &record.blanks;
     within(object_at(&mut pod, "")?, "metadata", blanks, |metadata| {
-        within(metadata, "annotations", blanks, |annotations| {
-            if record.added_default_container {
-                annotations.shift_remove(DEFAULT_CONTAINER);
-            }
-            close(annotations, EVICTABLE_VOLUMES, blanks, |volumes| {
-                let all = volumes.as_str().unwrap_or_default().split(',');
-                let others = all.filter(|volume| *volume != NAME || record.was_evictable);
-                *volumes = others.collect::<Vec<_>>().join(",").into();
-            });
-        });
+        within(metadata, "annotations", blanks, |all| annotations::remove(all, record));
     });
     Ok(pod)
 }

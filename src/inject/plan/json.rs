@@ -17,7 +17,7 @@ impl Get for Value {
     }
 }
 
-pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
     list.as_array().into_iter().flatten()
 }
 
@@ -95,6 +95,14 @@ pub fn remove_named(parent: &mut Object, key: &str, name: &str, blanks: &Blanks)
             list.retain(|item| item.at("name") != name);
         }
     });
+}
+
+/// Whether `whole` is the same, except that its maps may have more fields.
+pub fn is_part_of(part: &Value, whole: &Value) -> bool {
+    match part {
+        Value::Object(map) => map.iter().all(|(key, value)| is_part_of(value, whole.at(key))),
+        _ => part == whole,
+    }
 }
 
 /// Removes every field that is null, at any depth.

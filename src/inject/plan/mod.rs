@@ -9,34 +9,47 @@
 //! 2. Flags and annotations become `settings`.
 //! 3. For each `container`, the probes to front are read (`probe`), and the fate of its
 //!    startupProbe is settled (`startup`).
-//! 4. Those containers are rewired, and the `sidecar` is added, with its `image` and `resources`.
+//! 4. Unless there is an `obstacle`, those containers are rewired. The pod gets its `annotations`,
+//!    some of them for its `mesh`, and the `sidecar`, with its `image`, its `resources` and any
+//!    `tuning` that it had.
+//! 5. Other objects in the input (`cluster`) shape those resources, and may give `warnings`.
 //!
 //! Pods stay untyped (`json`), so that fields which we don't know pass through.
 
+mod annotations;
+pub mod cluster;
 mod container;
 pub mod decision;
 mod eject;
 mod image;
 pub mod json;
+mod mesh;
+mod obstacle;
 pub mod pod;
 mod probe;
+mod quantity;
 mod record;
 mod resources;
 pub mod settings;
 mod sidecar;
 mod startup;
+mod tuning;
+mod warnings;
 
 pub use eject::eject;
 use serde_json::Value;
 
 use self::{
+    cluster::Surroundings,
     container::GatedContainer,
     decision::{Decision, PlanError, PlanErrorKind},
     image::Image,
-    json::{Get, items},
-    pod::{FOLDER, NAME, containers, find_sidecar, has_probes},
+    json::Get,
+    mesh::Mesh,
+    pod::{find_sidecar, has_probes},
     record::Record,
     settings::InjectSettings,
+    sidecar::Sidecar,
 };
 use crate::config::model::RawSettings;
 
@@ -45,12 +58,13 @@ pub fn inject(
     template: &Value,
     flags: &RawSettings,
     annotations: &RawSettings,
+    around: Surroundings,
 ) -> Result<Decision, PlanError> {
     let leave = |why: &str, is_miss| Ok(Decision::Leave { why: why.into(), is_miss });
     // An injected pod is first taken back to its original, so that doing it twice changes nothing.
     let existing = find_sidecar(template);
-    let (mut pod, mut remembered) = match existing.map(Record::read).transpose()? {
-        None => (template.clone(), RawSettings::new()),
+    let (mut pod, earlier) = match existing.map(Record::read).transpose()? {
+        None => (template.clone(), Record::default()),
         Some(None) => {
             return leave("it has a readylatch container that inject did not write", false);
         }
@@ -59,8 +73,9 @@ pub fn inject(
                        to change them, eject, edit the original and inject again";
             return leave(why, false);
         }
-        Some(Some(record)) => (eject::undo(template, &record)?, record.flags),
+        Some(Some(record)) => (eject::undo(template, &record)?, record),
     };
+    let mut remembered = earlier.flags.clone();
     remembered.extend(flags.clone());
     let mut written = remembered.clone();
     written.extend(annotations.clone());
@@ -75,10 +90,15 @@ pub fn inject(
     if !has_probes(&pod) {
         return leave("it has no probes", false);
     }
+    if mesh::is_injected_by_istio(template) {
+        let why =
+            "Istio has already injected it, and would capture our port; inject before Istio does";
+        return leave(why, existing.is_none());
+    }
     settings.check_names(&pod)?;
     let mut notes = Vec::new();
     let image = Image::choose(settings.image.as_deref(), existing);
-    let gated = container::choose(&pod, &settings, &image, &mut notes)?;
+    let mut gated = container::choose(&pod, &settings, &image, &mut notes)?;
     if gated.is_empty() {
         let why = if notes.is_empty() {
             "none of its probes was chosen".into()
@@ -87,49 +107,42 @@ pub fn inject(
         };
         return leave(&why, !notes.is_empty());
     }
-    if let Some(why) = obstacle(&pod, &settings, &gated) {
+    if let Some(why) = obstacle::find(&pod, &settings, &gated) {
         return leave(&why, existing.is_none());
+    }
+
+    let mesh = settings.mesh.or(mesh::detect(&pod, around.namespace_object())).or(earlier.mesh);
+    let found = existing.map(|sidecar| tuning::found(sidecar, &earlier));
+    let (kept, mut warnings) = (found.as_ref().and_then(|it| it.get("resources")), Vec::new());
+    let resources = resources::for_sidecar(&pod, kept, &settings, around, &mut warnings);
+    warnings.extend(warnings::about(&pod, &resources, settings.port(), around));
+    if mesh == Some(Mesh::Linkerd) && gated.iter_mut().fold(false, |any, it| it.avoid_grpc() | any)
+    {
+        warnings.push("Linkerd does not authorise gRPC probes, so they became http; use --style exec to have the reason in events".into());
     }
 
     // The image is kept on the container itself, where other tools change it.
     remembered.remove("image");
     let mut record = Record::new(settings.port(), remembered);
+    record.mesh = mesh.filter(|mesh| *mesh != Mesh::None);
     for container in &gated {
         container.rewire(&mut pod, &settings, gated.len() > 1, &mut record)?;
     }
-    sidecar::add(&mut pod, existing, &gated, &settings, &image, record)?;
+    let istio_rewrites_probes =
+        annotations::add(&mut pod, &settings, mesh.unwrap_or(Mesh::None), &mut record)?;
+    if istio_rewrites_probes && gated.iter().any(GatedContainer::has_grpc) {
+        warnings.push("Istio still rewrites the pod's probes, which drops the reason from a gRPC probe's event; use --style exec to keep it".into());
+    }
+    let (gated, settings, image, found) = (&gated[..], &settings, &image, found.as_ref());
+    sidecar::add(
+        &mut pod,
+        &Sidecar { gated, settings, image, resources, istio_rewrites_probes, found },
+        record,
+    )?;
     if image.is_release_0_1 {
         notes.push("its image is taken to be of release 0.1, so it gets no --supervise; name a newer one with --image".into());
     }
     let summary =
         gated.iter().map(GatedContainer::summary).chain(notes).collect::<Vec<_>>().join("; ");
-    Ok(Decision::Change { template: pod, summary })
-}
-
-fn obstacle(pod: &Value, settings: &InjectSettings, gated: &[GatedContainer]) -> Option<String> {
-    let spec = pod.at("spec");
-    let port = settings.port();
-    let declares_port =
-        containers(pod).flat_map(|c| items(c.at("ports"))).any(|p| *p.at("containerPort") == port);
-    let is_job = matches!(spec.at("restartPolicy").as_str(), Some("Never" | "OnFailure"));
-    let why = if spec.at("os").at("name") == "windows"
-        || spec.at("nodeSelector").at("kubernetes.io/os") == "windows"
-    {
-        "it runs on Windows".into()
-    } else if spec.at("hostNetwork") == true && settings.port.is_none() {
-        "it uses the host's network, where two sidecars on one port would answer for each other; give it a --port of its own".into()
-    } else if declares_port || gated.iter().any(|container| container.checks_port(port)) {
-        format!("it uses port {port} itself; choose another with --port")
-    } else if settings.is_classic() && is_job {
-        "a classic sidecar would keep it from completing; use --layout native".into()
-    } else if items(spec.at("volumes")).any(|volume| volume.at("name") == NAME)
-        || containers(pod)
-            .flat_map(|c| items(c.at("volumeMounts")))
-            .any(|mount| mount.at("mountPath") == FOLDER)
-    {
-        format!("it already has a volume named {NAME}, or one mounted at {FOLDER}")
-    } else {
-        return None;
-    };
-    Some(why)
+    Ok(Decision::Change { template: pod, summary, warnings })
 }

@@ -40,3 +40,14 @@ pub fn has_probes(template: &Value) -> bool {
 pub fn pod_ip_variable(name: &str) -> Value {
     json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
 }
+
+/// Whether a label's value, or null if there is no such label, meets a selector's expression.
+pub fn matches_expression(expression: &Value, label: &Value) -> bool {
+    let is_listed = items(expression.at("values")).any(|value| value == label);
+    match expression.at("operator").as_str() {
+        Some("In") => is_listed,
+        Some("NotIn") => !is_listed,
+        Some("DoesNotExist") => label.is_null(),
+        _ => !label.is_null(),
+    }
+}

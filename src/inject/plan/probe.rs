@@ -141,7 +141,9 @@ impl OriginalProbe {
         let (name, fields) = match style {
             Style::Http => {
                 let query = container.map(|name| format!("?container={name}")).unwrap_or_default();
-                ("httpGet", json!({"path": format!("{}{query}", probe.route()), "port": port}))
+                let path = format!("{}{query}", probe.route());
+                // A merge over a live probe would otherwise keep its HTTPS, which we don't speak.
+                ("httpGet", json!({"path": path, "port": port, "scheme": "HTTP"}))
             }
             Style::Grpc => {
                 let prefix = container.map(|name| format!("{name}/")).unwrap_or_default();
@@ -174,8 +176,10 @@ impl OriginalProbe {
         // Their order differs after an eject, and a second inject must write the same record.
         before.sort_keys();
         let mut handler = spec.get(name).and_then(Value::as_object).cloned().unwrap_or_default();
+        let had_tls = handler.get("mode").is_some_and(|mode| mode == "TLS");
         handler.retain(|key, _| !HANDLER_FIELDS.contains(&key.as_str()));
         handler.extend(fields.as_object().cloned().unwrap_or_default());
+        handler.extend(had_tls.then(|| ("mode".into(), "Plaintext".into())));
         spec.retain(|key, value| {
             key == name || value.is_null() || !HANDLERS.contains(&key.as_str())
         });
@@ -223,7 +227,11 @@ pub fn resolved(handler: &Value, container: &Value, at: &str) -> Result<Object, 
     if !(1..=65_535).contains(&port) {
         return Err(PlanError::wrong_type(at, "port", "a name, or a number from 1 to 65535"));
     }
-    let known = HANDLER_FIELDS.into_iter().filter(|key| !handler.at(key).is_null());
+    // The API server takes an empty word for the default.
+    let is_defaulted =
+        |key: &str| ["scheme", "protocol", "mode"].contains(&key) && handler.at(key) == "";
+    let known =
+        HANDLER_FIELDS.into_iter().filter(|key| !handler.at(key).is_null() && !is_defaulted(key));
     Ok(known
         .map(|key| (key.into(), if key == "port" { port.into() } else { handler.at(key).clone() }))
         .collect())

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{
     decision::{PlanError, PlanErrorKind},
     json::{Blanks, Get, Object, escape_dollars, items},
+    mesh::Mesh,
 };
 use crate::config::model::RawSettings;
 
@@ -30,6 +31,17 @@ pub struct Record {
     /// The autoscaler's annotation already named our volume.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub was_evictable: bool,
+    /// Our port was added to Istio's excluded ports.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub excluded_port: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stopped_probe_rewrite: bool,
+    /// So that a later `inject` without the Namespace in its input still knows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mesh: Option<Mesh>,
+    /// Releases 0.1 and 0.2 wrote a larger CPU limit and always a seccomp profile. Where this is
+    /// false, those are our old defaults and not someone's choice.
+    pub fitted: bool,
     /// Of the sidecar's arguments and config as we wrote them.
     pub checksum: u32,
     #[serde(skip_serializing_if = "Object::is_empty")]
@@ -60,7 +72,7 @@ pub struct ContainerRecord {
 
 impl Record {
     pub fn new(port: u16, flags: RawSettings) -> Self {
-        Self { version: FORMAT_VERSION, port, flags, ..Self::default() }
+        Self { version: FORMAT_VERSION, port, flags, fitted: true, ..Self::default() }
     }
 
     /// `None` for a sidecar that was written by hand.

@@ -1,63 +1,294 @@
-//! The sidecar's requests and limits, chosen so that the pod keeps its QoS class.
+//! The sidecar's requests and limits.
+//!
+//! They begin as the least that keeps the pod's QoS class, or as an earlier inject left them. They
+//! are then fitted to the namespace's LimitRanges and ResourceQuotas, and the user's settings come
+//! last. Whatever still does not fit becomes a warning.
 
 use serde_json::{Value, json};
 
-use super::{json::Get, pod};
+use super::{
+    cluster::Surroundings,
+    json::{Get, Object},
+    pod,
+    quantity::Quantity,
+    settings::{InjectSettings, ResourceSettings},
+};
 
-const MEMORY_LIMIT: &str = "32Mi";
-/// Below this, throttling alone could make a probe late.
-const CPU_LIMIT: &str = "100m";
-const RESOURCES: [&str; 2] = ["cpu", "memory"];
+struct Resource {
+    name: &'static str,
+    request: &'static str,
+    /// For when the sidecar has to have one.
+    limit: &'static str,
+}
 
-/// The classes are those of `ComputePodQOS` in pkg/apis/core/v1/helper/qos/qos.go.
-pub fn for_sidecar(template: &Value) -> Option<Value> {
-    let (spec, containers) = (template.at("spec"), || pod::containers(template));
-    let amount = |holder: &Value, kind: &str, resource: &str| {
-        quantity(holder.at("resources").at(kind).at(resource))
-    };
-    let states_any = |holder: &Value| {
-        ["requests", "limits"]
-            .iter()
-            .any(|kind| RESOURCES.iter().any(|name| amount(holder, kind, name).is_some()))
-    };
-    // A missing request defaults to the limit.
-    let is_guaranteed = |container: &Value| {
-        RESOURCES.iter().all(|name| {
-            let is_unstated = container.at("resources").at("requests").at(name).is_null();
-            let limit = amount(container, "limits", name);
-            limit.is_some() && (is_unstated || amount(container, "requests", name) == limit)
-        })
-    };
-    let limits = json!({"cpu": CPU_LIMIT, "memory": MEMORY_LIMIT});
-    let requests = json!({"cpu": "10m", "memory": "16Mi"});
-    if states_any(spec) || !containers().any(states_any) {
-        // Pod-level resources set the class and bound the sum. In BestEffort, any amount ends it.
-        None
-    } else if containers().all(is_guaranteed) {
-        Some(json!({"requests": limits, "limits": limits}))
-    } else if containers().all(|container| amount(container, "limits", "cpu").is_some()) {
-        // A ResourceQuota may well demand one.
-        Some(json!({"requests": requests, "limits": limits}))
+/// The limit is the least at which no probe is late and the pod starts promptly; see
+/// docs/performance.md.
+const CPU: Resource = Resource { name: "cpu", request: "10m", limit: "50m" };
+const MEMORY: Resource = Resource { name: "memory", request: "16Mi", limit: "32Mi" };
+/// Room for our binary, a second copy while it is repaired, the saved state and the log.
+const STORAGE: Resource = Resource { name: "ephemeral-storage", request: "16Mi", limit: "48Mi" };
+
+/// A container's request and limit for one resource.
+#[derive(Clone, Default, PartialEq)]
+pub struct Amounts {
+    pub request: Option<Quantity>,
+    pub limit: Option<Quantity>,
+}
+
+/// Mirrors `ComputePodQOS` in pkg/apis/core/v1/helper/qos/qos.go.
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+enum QosClass {
+    BestEffort,
+    Burstable,
+    Guaranteed,
+}
+
+/// What the LimitRanges ask of each container, for one resource.
+struct Bounds {
+    min: Option<Quantity>,
+    max: Option<Quantity>,
+    ratio: Option<Quantity>,
+    defaults: Amounts,
+}
+
+/// `kept` is what the sidecar has now, if it has been injected before.
+pub fn for_sidecar(
+    template: &Value,
+    kept: Option<&Value>,
+    settings: &InjectSettings,
+    around: Surroundings,
+    warnings: &mut Vec<String>,
+) -> Value {
+    let kept = kept.filter(|kept| **kept != json!({}));
+    let apps = Vec::from_iter(pod::containers(template).map(|container| container.at("resources")));
+    let class = qos_class(&apps, around);
+    // Pod-level resources set the class and bound the sum, so the sidecar needs none of its own.
+    let has_pod_level = [CPU, MEMORY].iter().any(|it| {
+        Amounts::read(template.at("spec").at("resources"), it.name) != Amounts::default()
+    });
+    let keeps_class = |wanted| class == wanted && !has_pod_level;
+    let mut resources = kept.and_then(Value::as_object).cloned().unwrap_or_default();
+    let unset = ResourceSettings::default();
+    for (resource, given) in [(CPU, &settings.cpu), (MEMORY, &settings.memory), (STORAGE, &unset)] {
+        let (name, bounds) = (resource.name, Bounds::read(around, resource.name));
+        let mut limited = apps.iter().map(|app| bounds.admitted(app, name).limit.is_some());
+        let is_guaranteed = keeps_class(QosClass::Guaranteed) && name != STORAGE.name;
+        let (needs_request, needs_limit) = match name {
+            // The kubelet evicts a pod that uses more than the sum of these limits, and counts our
+            // binary in that (`podEphemeralStorageLimitEviction` in pkg/kubelet/eviction).
+            "ephemeral-storage" => (false, limited.any(|is| is)),
+            _ if kept.is_some() || has_pod_level || class == QosClass::BestEffort => (false, false),
+            // If all the others have a CPU limit, a quota that we can't see may well demand it.
+            _ => (true, name == MEMORY.name || limited.all(|is| is)),
+        };
+        let has_quota = |key: String| {
+            name != STORAGE.name
+                && !has_pod_level
+                && class != QosClass::BestEffort
+                && around.has_quota_on(&key)
+        };
+        let needs_limit =
+            needs_limit || bounds.needs_limit() || has_quota(format!("limits.{name}"));
+        let needs_request = needs_request
+            || needs_limit
+            || bounds.needs_request()
+            || has_quota(format!("requests.{name}"))
+            || has_quota(name.into());
+
+        let mut amounts = kept.map(|kept| Amounts::read(kept, name)).unwrap_or_default();
+        let usual =
+            |text: &str, is_needed: bool| Quantity::read(&text.into()).filter(|_| is_needed);
+        // A missing request defaults to the limit, so one that was left out stays out.
+        amounts.request =
+            amounts.request.or(usual(resource.request, needs_request && amounts.limit.is_none()));
+        amounts.limit = amounts.limit.or(usual(resource.limit, needs_limit));
+        if is_guaranteed && kept.is_none() {
+            amounts.request = amounts.limit.clone();
+        }
+        amounts.set(given, is_guaranteed);
+        bounds.fit(&mut amounts, name);
+        amounts.set(given, is_guaranteed);
+        amounts.clone().write(&mut resources, name);
+        warnings.extend(misfit(&resource, &amounts, &bounds, &apps, around));
+    }
+    let resources = Value::Object(resources);
+    let class_now = qos_class(&[&apps[..], &[&resources]].concat(), around);
+    if !keeps_class(class_now) && !has_pod_level {
+        warnings.push(format!(
+            "the sidecar's resources change the pod's QoS class from {class} to {class_now}; see \
+             --cpu-request, --cpu-limit, --memory-request and --memory-limit"
+        ));
+    }
+    Some(resources).filter(|resources| *resources != json!({})).into()
+}
+
+/// Whether these are what release 0.1 or 0.2 wrote, and so were never tuned by anyone.
+pub fn is_earlier_default(resources: &Value) -> bool {
+    let (small, large) =
+        (json!({"cpu": "10m", "memory": "16Mi"}), json!({"cpu": "100m", "memory": "32Mi"}));
+    [(&large, &large), (&small, &large), (&small, &json!({"memory": "32Mi"}))]
+        .iter()
+        .any(|(requests, limits)| *resources == json!({"requests": requests, "limits": limits}))
+}
+
+fn qos_class(containers: &[&Value], around: Surroundings) -> QosClass {
+    let all = Vec::from_iter([CPU.name, MEMORY.name].into_iter().flat_map(|name| {
+        let bounds = Bounds::read(around, name);
+        containers.iter().map(move |resources| bounds.admitted(resources, name))
+    }));
+    if all.iter().all(|amounts| *amounts == Amounts::default()) {
+        QosClass::BestEffort
+    } else if all.iter().all(|it| it.limit.is_some() && it.request == it.limit) {
+        QosClass::Guaranteed
     } else {
-        Some(json!({"requests": requests, "limits": {"memory": MEMORY_LIMIT}}))
+        QosClass::Burstable
     }
 }
 
-/// In thousandths. To Kubernetes, zero is the same as no amount at all.
-fn quantity(value: &Value) -> Option<u128> {
-    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let power = |units: [&str; 6], suffix| {
-        units.iter().zip(1..).find(|(unit, _)| **unit == suffix).map(|(_, power)| power)
+/// What will go wrong with these amounts, and which setting avoids it.
+fn misfit(
+    resource: &Resource,
+    ours: &Amounts,
+    bounds: &Bounds,
+    apps: &[&Value],
+    around: Surroundings,
+) -> Option<String> {
+    let name = resource.name;
+    let advice = match name {
+        "ephemeral-storage" => "change the LimitRange".into(),
+        _ => format!("see --{name}-request and --{name}-limit"),
     };
-    let scale = match text.strip_prefix(number)? {
-        "" => 1.0,
-        "m" => 0.001,
-        suffix => match power(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"], suffix) {
-            Some(power) => 1024_f64.powi(power),
-            None => 1000_f64.powi(power(["k", "M", "G", "T", "P", "E"], suffix)?),
-        },
+    let amount = |amounts: Amounts| amounts.limit.map_or(0, |limit| limit.thousandths);
+    let of_apps =
+        apps.iter().map(|app| amount(bounds.admitted(app, name))).fold(0, u128::saturating_add);
+    let admitted = bounds.with_defaults(ours.clone());
+    let of_pod = of_apps.saturating_add(amount(admitted.clone()));
+    let mut pod_maxima =
+        around.limit_ranges("Pod").filter_map(|it| Quantity::read(it.at("max").at(name)));
+    let has_quota = |kind, amount: &Option<Quantity>| {
+        amount.is_none() && around.has_quota_on(&format!("{kind}.{name}")) && of_apps > 0
     };
-    Some((number.parse::<f64>().ok()? * scale * 1000.0).round() as u128)
-        .filter(|amount| *amount > 0)
+    Some(if !bounds.allows(&admitted) {
+        format!("a LimitRange will refuse the sidecar's {name}; {advice}")
+    } else if pod_maxima.any(|max| (of_apps..of_pod).contains(&max.thousandths)) {
+        format!(
+            "with the sidecar, the pod passes a LimitRange's maximum of {name} for a pod, and will be refused; raise it, or lower the app's limit"
+        )
+    } else if has_quota("limits", &admitted.limit) || has_quota("requests", &admitted.request) {
+        format!("a ResourceQuota will refuse the sidecar for not stating its {name}; {advice}")
+    } else if ours.limit.is_some() && ours.limit < Quantity::read(&resource.limit.into()) {
+        format!(
+            "with a {name} limit under {}, the sidecar may be slow or be killed; {advice}",
+            resource.limit
+        )
+    } else {
+        return None;
+    })
+}
+
+impl Amounts {
+    pub fn read(resources: &Value, name: &str) -> Self {
+        let amount = |kind| Quantity::read(resources.at(kind).at(name));
+        Self { request: amount("requests"), limit: amount("limits") }
+    }
+
+    /// Applies the user's settings. An amount that was not given follows the one that was, as far
+    /// as it must to keep the two valid, or equal in a Guaranteed pod.
+    fn set(&mut self, given: &ResourceSettings, is_guaranteed: bool) {
+        self.request = given.request.clone().unwrap_or(self.request.take());
+        self.limit = given.limit.clone().unwrap_or(self.limit.take());
+        let (Some(request), Some(limit)) = (&mut self.request, &mut self.limit) else { return };
+        match (&given.request, &given.limit) {
+            (Some(_), None) if is_guaranteed || request > limit => *limit = request.clone(),
+            (None, Some(_)) if is_guaranteed || request > limit => *request = limit.clone(),
+            _ => {}
+        }
+    }
+
+    fn write(self, resources: &mut Object, name: &str) {
+        for (kind, amount) in [("requests", self.request), ("limits", self.limit)] {
+            let mut amounts =
+                resources.get(kind).and_then(Value::as_object).cloned().unwrap_or_default();
+            match amount {
+                Some(amount) => amounts.insert(name.into(), amount.written),
+                None => amounts.shift_remove(name),
+            };
+            match amounts.is_empty() {
+                true => resources.shift_remove(kind),
+                false => resources.insert(kind.into(), amounts.into()),
+            };
+        }
+    }
+}
+
+/// These mirror plugin/pkg/admission/limitranger/admission.go.
+impl Bounds {
+    fn read(around: Surroundings, name: &str) -> Self {
+        let ranges = around.limit_ranges("Container");
+        let all = |key| {
+            ranges.clone().filter_map(move |range: &Value| Quantity::read(range.at(key).at(name)))
+        };
+        let (min, max) = (all("min").max(), all("max").min());
+        // As in `SetDefaults_LimitRangeItem` in pkg/apis/core/v1/defaults.go.
+        let limit = all("default").next().or(max.clone());
+        let request = all("defaultRequest").next().or(limit.clone()).or(min.clone());
+        Self {
+            min,
+            max,
+            ratio: all("maxLimitRequestRatio").min(),
+            defaults: Amounts { request, limit },
+        }
+    }
+
+    /// A default that was meant for an app would be far too much for the sidecar.
+    fn needs_limit(&self) -> bool {
+        self.defaults.limit.is_some() || self.ratio.is_some()
+    }
+
+    fn needs_request(&self) -> bool {
+        self.defaults.request.is_some()
+    }
+
+    /// A container's amounts as the API server will store them.
+    fn admitted(&self, resources: &Value, name: &str) -> Amounts {
+        let mut amounts = self.with_defaults(Amounts::read(resources, name));
+        // A request of zero is not a missing one.
+        if !resources.at("requests").at(name).is_null() {
+            amounts.request = Amounts::read(resources, name).request;
+        }
+        amounts
+    }
+
+    fn with_defaults(&self, Amounts { request, limit }: Amounts) -> Amounts {
+        let request = request.or(limit.clone()).or(self.defaults.request.clone());
+        Amounts { request, limit: limit.or(self.defaults.limit.clone()) }
+    }
+
+    fn fit(&self, amounts: &mut Amounts, name: &str) {
+        for amount in [&mut amounts.request, &mut amounts.limit].into_iter().flatten() {
+            *amount = self.min.clone().filter(|min| min > amount).unwrap_or(amount.clone());
+            *amount = self.max.clone().filter(|max| max < amount).unwrap_or(amount.clone());
+        }
+        if let (Some(request), Some(limit)) = (&mut amounts.request, &mut amounts.limit) {
+            *limit = request.clone().max(limit.clone());
+            if let Some(least) = self.least_request(limit).filter(|it| *it > request.thousandths) {
+                *request = Quantity::at_least(least, name).min(limit.clone());
+            }
+        }
+    }
+
+    fn least_request(&self, limit: &Quantity) -> Option<u128> {
+        Some(limit.thousandths.saturating_mul(1000).div_ceil(self.ratio.as_ref()?.thousandths))
+    }
+
+    fn allows(&self, Amounts { request, limit }: &Amounts) -> bool {
+        let keeps_ratio = || match (request, limit) {
+            (Some(request), Some(limit)) => Some(request.thousandths) >= self.least_request(limit),
+            _ => false,
+        };
+        *request >= self.min
+            && (limit.is_none() || request <= limit)
+            && (self.max.is_none() || *limit <= self.max)
+            && (self.ratio.is_none() || keeps_ratio())
+    }
 }

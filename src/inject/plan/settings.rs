@@ -7,6 +7,8 @@ use serde_json::Value;
 use super::{
     decision::{PlanError, PlanErrorKind},
     json::{Get, items},
+    mesh::{self, Mesh},
+    quantity::Quantity,
 };
 use crate::{
     api::{
@@ -33,11 +35,24 @@ pub struct InjectSettings {
     pub image: Option<String>,
     pub port: Option<u16>,
     pub styles: PerProbe<Option<Style>>,
+    pub cpu: ResourceSettings,
+    pub memory: ResourceSettings,
+    pub log_format: Option<String>,
+    pub detail: Option<String>,
+    /// `None` is `auto`.
+    pub mesh: Option<Mesh>,
     layout: Option<Layout>,
     containers: Option<Vec<String>>,
     probes: Option<Vec<Probe>>,
     /// The settings of containers, as `NAME` for all of them or `NAME.CONTAINER` for one.
     of_containers: RawSettings,
+}
+
+/// The inner `None` is the setting `none`, which leaves the amount out.
+#[derive(Default)]
+pub struct ResourceSettings {
+    pub request: Option<Option<Quantity>>,
+    pub limit: Option<Option<Quantity>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::EnumString)]
@@ -111,7 +126,78 @@ impl Settings for InjectSettings {
                 set(&mut it.probes, words(text).map(Probe::from_word).collect::<Result<_, _>>()?)
             },
         },
+        Setting {
+            name: "cpu-request",
+            value_name: "AMOUNT",
+            help: "The sidecar's CPU request, or none [default: what keeps the pod's QoS class]",
+            fill: |it, text| set(&mut it.cpu.request, cpu(text)?),
+        },
+        Setting {
+            name: "cpu-limit",
+            value_name: "AMOUNT",
+            help: "The sidecar's CPU limit, or none [default: what keeps the pod's QoS class]",
+            fill: |it, text| set(&mut it.cpu.limit, cpu(text)?),
+        },
+        Setting {
+            name: "memory-request",
+            value_name: "AMOUNT",
+            help: "The sidecar's memory request, or none [default: what keeps the pod's QoS class]",
+            fill: |it, text| set(&mut it.memory.request, memory(text)?),
+        },
+        Setting {
+            name: "memory-limit",
+            value_name: "AMOUNT",
+            help: "The sidecar's memory limit, or none [default: what keeps the pod's QoS class]",
+            fill: |it, text| set(&mut it.memory.limit, memory(text)?),
+        },
+        Setting {
+            name: "log-format",
+            value_name: "FORMAT",
+            help: "The form of the sidecar's log: text or json [default: text]",
+            fill: |it, text| match text {
+                "text" | "json" => set(&mut it.log_format, text.into()),
+                _ => Err(Expected("text or json")),
+            },
+        },
+        Setting {
+            name: "detail",
+            value_name: "DETAIL",
+            help: "With cause, callers from the network are not shown the app's own text \
+                   [default: full]",
+            fill: |it, text| match text {
+                "full" | "cause" => set(&mut it.detail, text.into()),
+                _ => Err(Expected("full or cause")),
+            },
+        },
+        Setting {
+            name: "mesh",
+            value_name: "MESH",
+            help: "The pod's service mesh: istio, linkerd or none. auto goes by the labels and \
+                   annotations of the pod and of its Namespace in the input [default: auto]",
+            fill: |it, text| match text {
+                "auto" => Ok(()),
+                _ => set(
+                    &mut it.mesh,
+                    text.parse().or(Err(Expected("auto, istio, linkerd or none")))?,
+                ),
+            },
+        },
     ];
+}
+
+fn cpu(text: &str) -> Result<Option<Quantity>, ConfigError> {
+    amount(text, 1).ok_or(Expected("an amount of CPU, such as 50m, or none"))
+}
+
+/// `32m` is a third of a byte, which nobody means.
+fn memory(text: &str) -> Result<Option<Quantity>, ConfigError> {
+    amount(text, 1_000_000_000).ok_or(Expected("an amount of memory, such as 64Mi, or none"))
+}
+
+fn amount(text: &str, least_thousandths: u128) -> Option<Option<Quantity>> {
+    let quantity =
+        Quantity::read(&text.trim().into()).filter(|it| it.thousandths >= least_thousandths);
+    (quantity.is_some() || text.trim() == "none").then_some(quantity)
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
@@ -123,6 +209,13 @@ impl InjectSettings {
         let mut settings = Self::default();
         for (key, text) in written {
             settings.set(key, text).map_err(|error| error.under(&text::one_line(key, 100)))?;
+        }
+        for (key, given) in [("cpu-request", &settings.cpu), ("memory-request", &settings.memory)] {
+            if let (Some(Some(request)), Some(Some(limit))) = (&given.request, &given.limit)
+                && request > limit
+            {
+                return Err(Expected("an amount that is no more than the limit").under(key));
+            }
         }
         Ok(settings)
     }
@@ -174,7 +267,8 @@ impl InjectSettings {
     }
 
     pub fn chooses_container(&self, name: &str) -> bool {
-        self.containers.as_ref().is_none_or(|chosen| chosen.iter().any(|chosen| chosen == name))
+        let is_chosen = |chosen: &Vec<String>| chosen.iter().any(|chosen| chosen == name);
+        !mesh::is_proxy(name) && self.containers.as_ref().is_none_or(is_chosen)
     }
 
     pub fn chooses_probe(&self, probe: Probe) -> bool {

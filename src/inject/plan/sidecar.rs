@@ -6,13 +6,12 @@ use super::{
     container::GatedContainer,
     decision::{PlanError, PlanErrorKind},
     image::{Image, SUPERVISE},
-    json::{
-        Get, Object, escape_dollars, items, object_at, open, open_list, open_map, without_nulls,
-    },
-    pod::{FOLDER, NAME, pod_ip_variable},
+    json::{Get, Object, escape_dollars, items, object_at, open_list, without_nulls},
+    mesh::ISTIO_PROXY_ID,
+    pod::{FOLDER, NAME, containers, pod_ip_variable},
     record::{self, CONFIG_VARIABLE, Record},
-    resources,
     settings::InjectSettings,
+    tuning,
 };
 use crate::{
     api::{DEFAULT_PORT, routes},
@@ -23,75 +22,51 @@ use crate::{
     inject::yaml::emit,
 };
 
-/// Without it, the cluster autoscaler won't remove a node while the pod has an emptyDir on disk.
-pub const EVICTABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
-/// Without it, `kubectl logs` and `kubectl exec` would pick a classic sidecar, which comes first.
-pub const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 /// Linux won't start a process with a longer variable.
 const MAX_VARIABLE_BYTES: usize = 127 * 1024;
-/// What people and other tools tune, and a second `inject` leaves as it finds it.
-const TUNABLE: [&str; 3] = ["resources", "securityContext", "livenessProbe"];
+const IMAGE_BINARY: &str = "/usr/local/bin/readylatch";
+/// The user that our image names.
+const OUR_ID: u64 = 65_532;
 
-pub fn add(
-    pod: &mut Value,
-    existing: Option<&Value>,
-    gated: &[GatedContainer],
-    settings: &InjectSettings,
-    image: &Image,
-    mut record: Record,
-) -> Result<(), PlanError> {
-    let mut container = container(pod, gated, settings, image)?;
+/// All that the sidecar's container is made from.
+pub struct Sidecar<'a> {
+    pub gated: &'a [GatedContainer],
+    pub settings: &'a InjectSettings,
+    pub image: &'a Image,
+    pub resources: Value,
+    pub istio_rewrites_probes: bool,
+    /// What an earlier inject left, to keep what has been tuned since.
+    pub found: Option<&'a Value>,
+}
+
+pub fn add(pod: &mut Value, sidecar: &Sidecar, mut record: Record) -> Result<(), PlanError> {
+    let mut container = container(pod, sidecar)?;
     record.checksum = record::checksum(&container);
     let container = object_at(&mut container, "")?;
-    let first_app = pod.pointer("/spec/containers/0/name").cloned().unwrap_or_default();
-    let blanks = &mut record.blanks;
-    let metadata = open_map(object_at(pod, "")?, "", "metadata", blanks)?;
-    let annotations = open_map(metadata, "/metadata", "annotations", blanks)?;
-    if settings.is_classic() && !annotations.contains_key(DEFAULT_CONTAINER) {
-        annotations.insert(DEFAULT_CONTAINER.into(), first_app);
-        record.added_default_container = true;
-    }
-    let volumes = open(annotations, EVICTABLE_VOLUMES, "".into(), blanks);
-    *volumes = match volumes.as_str() {
-        Some("") => NAME.into(),
-        Some(all) if all.split(',').any(|volume| volume == NAME) => {
-            record.was_evictable = true;
-            all.into()
-        }
-        Some(others) => format!("{others},{NAME}").into(),
-        None => {
-            return Err(PlanError::wrong_type("/metadata/annotations", EVICTABLE_VOLUMES, "text"));
-        }
-    };
-    let spec = object_at(pod, "/spec")?;
-    let list = if settings.is_classic() { "containers" } else { "initContainers" };
-    open_list(spec, "/spec", list, blanks)?;
-    open_list(spec, "/spec", "volumes", blanks)?.push(json!({"name": NAME, "emptyDir": {}}));
+    let (spec, is_classic) = (object_at(pod, "/spec")?, sidecar.settings.is_classic());
+    let list = if is_classic { "containers" } else { "initContainers" };
+    open_list(spec, "/spec", list, &mut record.blanks)?;
+    open_list(spec, "/spec", "volumes", &mut record.blanks)?
+        .push(json!({"name": NAME, "emptyDir": {}}));
 
     let variables = open_list(container, "", "env", &mut Object::new())?;
     variables.push(json!({"name": record::VARIABLE, "value": record.to_variable()}));
-    if variables.iter().any(|variable| {
-        variable.at("value").as_str().is_some_and(|value| value.len() > MAX_VARIABLE_BYTES)
-    }) {
+    if variables.iter().any(|it| it.at("value").as_str().map(str::len) > Some(MAX_VARIABLE_BYTES)) {
         return Err(PlanErrorKind::ConfigTooLarge.at("/spec/containers"));
     }
-    if let Some(existing) = existing {
-        keep_tuning(container, existing, settings);
+    if let (Some(found), Some(volumes)) = (sidecar.found, spec.get("volumes")) {
+        tuning::keep(container, found, volumes);
     }
     // Last among init containers, a restarting app waits for it. First among the others, its hook
     // holds them back.
     let containers = open_list(spec, "/spec", list, &mut Object::new())?;
-    let place = if settings.is_classic() { 0 } else { containers.len() };
-    containers.insert(place, std::mem::take(container).into());
+    containers
+        .insert(if is_classic { 0 } else { containers.len() }, std::mem::take(container).into());
     Ok(())
 }
 
-fn container(
-    pod: &Value,
-    gated: &[GatedContainer],
-    settings: &InjectSettings,
-    image: &Image,
-) -> Result<Value, PlanError> {
+fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
+    let Sidecar { gated, settings, image, .. } = *sidecar;
     let (spec, port) = (pod.at("spec"), settings.port());
     let first_limit = gated.first().and_then(|first| first.spec.enforce_after);
     let shared_limit =
@@ -105,6 +80,9 @@ fn container(
     if port != DEFAULT_PORT {
         args.extend(["--listen".into(), port.to_string()]);
     }
+    for (flag, value) in [("--log-format", &settings.log_format), ("--detail", &settings.detail)] {
+        args.extend(value.iter().flat_map(|value| [flag.into(), value.clone()]));
+    }
     if settings.is_classic() {
         let grace = spec.at("terminationGracePeriodSeconds").as_u64().unwrap_or(30);
         let limit = format!("{}s", grace.saturating_sub(1).min(24 * 3600));
@@ -114,8 +92,6 @@ fn container(
     for container in gated {
         mounts.extend(progress_mount(pod, container)?.filter(|mount| !mounts.contains(mount)));
     }
-    // The image names its user, which leaves room for platforms that assign one.
-    let user = (*spec.at("securityContext").at("runAsUser") == 0).then_some(65_532);
     Ok(without_nulls(json!({
         "name": NAME,
         "image": image.reference,
@@ -128,24 +104,51 @@ fn container(
             {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated, image, shared_limit.is_some())?)},
         ],
         "ports": [{"name": NAME, "containerPort": port}],
-        "lifecycle": {"postStart": {"exec": {"command": ["/usr/local/bin/readylatch", "wait"]}}},
-        // Quick, so that a frozen sidecar is replaced before an app's usual 30 s have run out.
-        "livenessProbe": {
-            "httpGet": {"path": routes::PING, "port": port},
-            "periodSeconds": 5, "timeoutSeconds": 3, "failureThreshold": 2, "terminationGracePeriodSeconds": 2,
-        },
-        "resources": resources::for_sidecar(pod),
-        "securityContext": {
-            "runAsNonRoot": true,
-            "runAsUser": user,
-            "allowPrivilegeEscalation": false,
-            "readOnlyRootFilesystem": true,
-            "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "lifecycle": {"postStart": {"exec": {"command": [IMAGE_BINARY, "wait"]}}},
+        "livenessProbe": own_probe(port, sidecar.istio_rewrites_probes),
+        "resources": sidecar.resources,
+        "securityContext": security_context(pod),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
     })))
+}
+
+/// It is quick, so that a frozen sidecar is replaced before an app's usual 30 s have run out.
+fn own_probe(port: u16, istio_rewrites_probes: bool) -> Value {
+    // Istio's agent may start long after us, and a probe that goes through it fails until then.
+    let (kind, handler) = match istio_rewrites_probes {
+        true => ("exec", json!({"command": [IMAGE_BINARY, "wait", "--timeout", "2s"]})),
+        false => ("httpGet", json!({"path": routes::PING, "port": port})),
+    };
+    json!({
+        kind: handler,
+        "periodSeconds": 5, "timeoutSeconds": 3, "failureThreshold": 2, "terminationGracePeriodSeconds": 2,
+    })
+}
+
+fn security_context(pod: &Value) -> Value {
+    let of_pod = pod.at("spec").at("securityContext");
+    // The image names its user, which leaves room for platforms that assign one.
+    let (user, group) = (of_pod.at("runAsUser"), of_pod.at("runAsGroup"));
+    // Pod Security `restricted` wants a profile on the pod or on every container. Elsewhere we name
+    // none, because OpenShift's `anyuid` refuses a pod that does.
+    let has_profile = |context: &Value| {
+        matches!(
+            context.at("seccompProfile").at("type").as_str(),
+            Some("RuntimeDefault" | "Localhost")
+        )
+    };
+    let needs_profile =
+        !has_profile(of_pod) && containers(pod).all(|it| has_profile(it.at("securityContext")));
+    json!({
+        "runAsNonRoot": true,
+        "runAsUser": (*user == 0 || *user == ISTIO_PROXY_ID).then_some(OUR_ID),
+        "runAsGroup": (*group == ISTIO_PROXY_ID).then_some(OUR_ID),
+        "allowPrivilegeEscalation": false,
+        "readOnlyRootFilesystem": true,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": needs_profile.then(|| json!({"type": "RuntimeDefault"})),
+    })
 }
 
 /// `has_shared_limit` says that `--enforce-after` is among the arguments, where it is easier to see.
@@ -184,25 +187,5 @@ fn progress_mount(pod: &Value, container: &GatedContainer) -> Result<Option<Valu
             "subPath": mount.at("subPath"), "readOnly": true,
         }))),
         _ => Err(PlanErrorKind::UnsharedFile(path.clone()).at(&container.at)),
-    }
-}
-
-fn keep_tuning(container: &mut Object, existing: &Value, settings: &InjectSettings) {
-    let has_moved = *existing.at("livenessProbe").at("httpGet").at("port") != settings.port();
-    for (key, value) in existing.as_object().into_iter().flatten() {
-        let is_kept = match key.as_str() {
-            "livenessProbe" if has_moved => false,
-            "restartPolicy" => false,
-            key => TUNABLE.contains(&key) || !container.contains_key(key),
-        };
-        if is_kept {
-            container.insert(key.clone(), value.clone());
-        }
-    }
-    if let Some(Value::Array(ours)) = container.get_mut("env") {
-        let is_theirs =
-            |variable: &&Value| !ours.iter().any(|own| own.at("name") == variable.at("name"));
-        let theirs: Vec<_> = items(existing.at("env")).filter(is_theirs).cloned().collect();
-        ours.extend(theirs);
     }
 }

@@ -28,6 +28,9 @@ impl<'a> Splicer<'a> {
         let second_line =
             slice(source, document.root.span.clone()).lines().nth(1).unwrap_or_default();
         let indent = slice(second_line, ..second_line.len() - second_line.trim_start().len());
+        // An item of a List is indented as a whole.
+        let margin = line_before(source, document.root.span.start).unwrap_or_default();
+        let indent = indent.strip_prefix(margin).unwrap_or(indent);
         Self { document, source, json_indent: is_json.then_some(indent), edits: Vec::new() }
     }
 

@@ -1,0 +1,83 @@
+//! What inject writes for a pod in a service mesh.
+
+use super::*;
+use crate::support::assert_has;
+
+const EXCLUDED: &str = "traffic.sidecar.istio.io/excludeInboundPorts";
+const REWRITES: &str = "sidecar.istio.io/rewriteAppHTTPProbers";
+
+fn with_metadata(metadata: &str, mut object: Value) -> Value {
+    object["metadata"] = yaml(&format!("{{name: shop, {metadata}}}"));
+    object
+}
+
+#[test]
+fn a_mesh_is_known_by_the_pod_or_by_its_namespace() {
+    let (istio, linkerd) =
+        ("labels: {istio-injection: enabled}", "annotations: {linkerd.io/inject: enabled}");
+    for (flags, of_pod, of_namespace, mesh) in [
+        ("", "", "", "none"),
+        ("", "", istio, "istio"),
+        ("", "", "labels: {istio.io/rev: canary}", "istio"),
+        ("", "labels: {sidecar.istio.io/inject: 'true'}", "", "istio"),
+        ("", "labels: {sidecar.istio.io/inject: 'false'}", istio, "none"),
+        ("", "", "labels: {istio.io/dataplane-mode: ambient}", "none"),
+        ("", "", linkerd, "linkerd"),
+        ("", linkerd, "", "linkerd"),
+        ("", "annotations: {linkerd.io/inject: disabled}", linkerd, "none"),
+        ("--mesh none", "", istio, "none"),
+        ("--mesh istio", "", "", "istio"),
+    ] {
+        let namespace = with_metadata(of_namespace, object("v1", "Namespace", "{}"));
+        let original = with_metadata(of_pod, pod("livenessProbe: {grpc: {port: 9090}}"));
+        let (pod, warnings) = injected_among(flags, &original, &[namespace]);
+        let annotations = &pod["metadata"]["annotations"];
+        let found = [
+            annotations[EXCLUDED] == "7311" && annotations[REWRITES] == "false",
+            app(&pod)["livenessProbe"]["grpc"].is_null(),
+        ];
+        assert_eq!(found, [mesh == "istio", mesh == "linkerd"], "{of_pod} {of_namespace}");
+        assert_eq!(warnings.len(), usize::from(mesh == "linkerd"));
+    }
+}
+
+#[test]
+fn our_port_joins_those_that_are_already_excluded() {
+    for (before, after) in [("9090", "9090,7311"), ("7311, 9090", "7311, 9090"), ("", "7311")] {
+        let pod = with_metadata(&format!("annotations: {{{EXCLUDED}: '{before}'}}"), pod(LIVE));
+        assert_eq!(injected("--mesh istio", &pod)["metadata"]["annotations"][EXCLUDED], after);
+    }
+}
+
+#[test]
+fn where_istio_has_to_rewrite_a_probe_our_own_probe_does_not_depend_on_it() {
+    let with_hook = pod(&format!("{LIVE}, lifecycle: {{preStop: {{httpGet: {{port: 8080}}}}}}"));
+    for (flags, original) in [("--probes live", pod(&format!("{LIVE}, {READY}"))), ("", with_hook)]
+    {
+        let (pod, warnings) =
+            injected_among(&format!("--mesh istio --style grpc {flags}"), &original, &[]);
+        assert_eq!(pod["metadata"]["annotations"][REWRITES], Value::Null);
+        assert_has(&words(&sidecar(&pod)["livenessProbe"]["exec"]["command"]), "readylatch wait");
+        assert_has(&warnings[0], "drops the reason");
+    }
+}
+
+#[test]
+fn a_pod_that_istio_has_injected_is_left_alone_also_by_a_second_inject() {
+    let rewritten_probe = json!({"path": "/app-health/app/livez", "port": 15020});
+    for mut pod in [pod(LIVE), injected("", &pod(LIVE))] {
+        pod["spec"]["containers"][0]["livenessProbe"]["httpGet"] = rewritten_probe.clone();
+        assert_has(&ran("inject", &pod).err, "left alone: Istio has already injected it");
+        assert_eq!(rewritten("inject", &pod), pod);
+    }
+}
+
+#[test]
+fn we_neither_gate_the_proxy_nor_run_as_it() {
+    let containers = format!("{{name: app, {LIVE}}}, {{name: istio-proxy, {READY}}}");
+    let original = pod_with("securityContext: {runAsUser: 1337, runAsGroup: 1337}", &containers);
+    let pod = injected("", &original);
+    assert_eq!(pod["spec"]["containers"][1], original["spec"]["containers"][1]);
+    let context = &sidecar(&pod)["securityContext"];
+    assert_eq!([&context["runAsUser"], &context["runAsGroup"]], [65532, 65532]);
+}
