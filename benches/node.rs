@@ -1,5 +1,5 @@
 //! What we add to a pod's start, and what each style of probe costs the node. Start this with
-//! `tests/cluster/run --bench`.
+//! `tests/cluster/run --bench [start] [cost] [limits]`.
 
 // The cluster tests use the rest of these.
 #![allow(dead_code)]
@@ -11,10 +11,12 @@ mod namespace;
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+use std::time::Instant;
+
 use manifest::{injected, pod, with};
 use namespace::Namespace;
 use serde_json::{Value, json};
-use support::{median, sleep_ms};
+use support::{http, median, sleep_ms};
 
 const STARTS: usize = 9;
 const PODS: usize = 10;
@@ -22,8 +24,14 @@ const WINDOWS: usize = 3;
 const WINDOW_SECONDS: u32 = 10;
 
 fn main() {
-    pod_start();
-    probe_cost();
+    let sections: [(&str, fn()); 3] =
+        [("start", pod_start), ("cost", probe_cost), ("limits", cpu_limits)];
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    for (name, run) in sections {
+        if chosen.is_empty() || chosen.iter().any(|word| word == name) {
+            run();
+        }
+    }
 }
 
 fn first_number(text: &str) -> f64 {
@@ -91,4 +99,43 @@ fn probe_cost() {
     }
     let a_second = (with_sidecar - bare) * 1e3 / PODS as f64 / f64::from(WINDOW_SECONDS);
     println!("\nan idle sidecar with its own /ping probe: {a_second:.1} ms of node CPU a second");
+}
+
+/// A Guaranteed pod whose sidecar has each CPU limit, with two probes a second and the default timeout.
+fn cpu_limits() {
+    let namespace = Namespace::new();
+    println!(
+        "\n| CPU limit | pod start, s | failed probes | slowest probe, ms |\n|---|---|---|---|"
+    );
+    for limit in ["10m", "25m", "50m", "100m"] {
+        let probe = |path| json!({"httpGet": {"path": path, "port": 8080}, "periodSeconds": 1});
+        let fields = json!({
+            "command": ["sh", "-c", "cat /proc/uptime; exec test-app"],
+            "readinessProbe": probe("/ready"), "livenessProbe": probe("/live"),
+            "resources": {"limits": {"cpu": "500m", "memory": "64Mi"}},
+        });
+        let manifest = injected(&format!("--cpu-limit {limit}"), with(pod("timed", 0), fields));
+        let timed = namespace.pod("timed");
+        let start = median((0..3).map(|_| {
+            namespace.kubectl("delete pod timed --now --ignore-not-found");
+            let created = read_number("/proc/uptime");
+            namespace.start(manifest.clone());
+            sleep_ms(3000);
+            timed.becomes_ready_after(0);
+            first_number(&namespace.kubectl("logs timed -c app")) - created
+        }));
+        let failures = || timed.events().matches("Unhealthy").count();
+        let (before, address) =
+            (failures(), format!("{}:7311", timed.object()["status"]["podIP"].as_str().unwrap()));
+        // Beside the kubelet's, 5 probes and a scrape a second, as for a pod with three containers.
+        let times = (0..180).map(|n| {
+            sleep_ms(160);
+            let (started, target) =
+                (Instant::now(), if n % 6 == 0 { "GET /metrics" } else { "GET /livez" });
+            assert_eq!(http::request(address.parse().unwrap(), target, "").unwrap().code, 200);
+            started.elapsed()
+        });
+        let slowest = times.max().unwrap().as_millis();
+        println!("| {limit} | {start:.1} | {} | {slowest} |", failures() - before);
+    }
 }

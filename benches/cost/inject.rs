@@ -17,15 +17,21 @@ pub fn sizes() {
     println!("| input | seconds | peak memory, MiB |\n|---|---|---|");
     let workload = format!("---\n{WORKLOAD}");
     let item = format!("- {}\n", WORKLOAD.trim_end().replace('\n', "\n  "));
-    for (kind, head, unit) in [
-        ("a usual mix of objects", "", workload.clone() + &other_objects()),
-        ("small workloads only", "", workload),
-        ("small workloads in one List", "apiVersion: v1\nkind: List\nitems:\n", item),
-    ] {
-        for megabytes in [10, 100] {
-            let input = format!("{head}{}", unit.repeat(megabytes * 1_000_000 / unit.len()));
-            measure(&format!("{megabytes} MB, {kind}"), &input, true);
-        }
+    let mix = workload.clone() + &other_objects();
+    for megabytes in [10, 100] {
+        let input = mix.repeat(megabytes * 1_000_000 / mix.len());
+        measure(&format!("{megabytes} MB, a usual mix of objects"), &input, true);
+    }
+    let json = serde_saphyr::from_str::<serde_json::Value>(WORKLOAD).unwrap();
+    for count in [500, 5000] {
+        let as_json = serde_json::json!({"kind": "List", "items": vec![&json; count]});
+        measure(&format!("{count} workloads in a stream"), &workload.repeat(count), true);
+        measure(
+            &format!("{count} in a List"),
+            &format!("kind: List\nitems:\n{}", item.repeat(count)),
+            true,
+        );
+        measure(&format!("{count} in a List, as JSON"), &format!("{as_json:#}"), true);
     }
     let levels = (1..40).map(|n| format!("k{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9)));
     measure("an alias bomb, refused", &format!("k0: &a0 x\n{}", String::from_iter(levels)), false);

@@ -13,8 +13,7 @@ use crate::{
 fn the_guides_pods_boot_are_restarted_with_a_reason_and_can_be_paused() {
     let namespace = Namespace::new();
     // The examples leave out the security contexts that `restricted` asks for.
-    let level = "pod-security.kubernetes.io/enforce=baseline";
-    namespace.kubectl(&format!("label --overwrite namespace {} {level}", namespace.name));
+    namespace.enforce_only_baseline();
     let [by_hand, with_progress] = yaml_blocks("docs/guide.md").try_into().unwrap();
     let stuck =
         with_progress.replace("name: migrate", "name: stuck").replace("sleep 2", "sleep 1d");

@@ -7,9 +7,12 @@ mod manifest;
 mod namespace;
 mod twins;
 
+mod admission;
 mod adoption;
 mod guide;
 mod latch;
+mod live;
+mod meshes;
 mod outages;
 mod policies;
 mod promise;

@@ -53,6 +53,12 @@ impl Namespace {
         namespace
     }
 
+    /// For pods that `restricted` would refuse.
+    pub fn enforce_only_baseline(&self) {
+        let level = "pod-security.kubernetes.io/enforce=baseline";
+        self.kubectl(&format!("label --overwrite namespace {} {level}", self.name));
+    }
+
     /// kubectl, with arguments that are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let context = std::env::var("TEST_CONTEXT").expect("start these with tests/cluster/run");

@@ -1,0 +1,117 @@
+//! An imitation of two meshes: their real iptables rules in the pod, and a stand-in for the proxy.
+//!
+//! Istio's agent and its rewriting of probes are not imitated, since inject turns that off.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::{
+    manifest::{SLOW_BOOT, container, injected, pod},
+    namespace::{Namespace, Pod},
+    support::{assert_has, process::run},
+};
+
+const EXCLUDED_PORTS: &str = "traffic.sidecar.istio.io/excludeInboundPorts";
+
+/// Like a mesh's webhook, this reads the pod after inject, and puts its proxy first. The proxy's
+/// hook holds the other containers back until the rules are in place.
+fn start_in_mesh<'a>(
+    namespace: &'a Namespace,
+    mut pod: Value,
+    (port, user, on_connection): (u16, u32, &str),
+    rules: &[String],
+) -> Pod<'a> {
+    let mark = format!("{}-{}", namespace.name, pod["metadata"]["name"].as_str().unwrap());
+    let mut proxy = container(
+        "proxy",
+        &["nc", "-ll", "-p", &port.to_string(), "-e", "sh", "-c", on_connection, &mark],
+    );
+    proxy["restartPolicy"] = "Always".into();
+    proxy["securityContext"]["runAsUser"] = user.into();
+    let wait = ["sh", "-c", "until [ -e /tmp/rules ]; do sleep 0.2; done"];
+    proxy["lifecycle"] = json!({"postStart": {"exec": {"command": wait}}});
+    pod["spec"]["initContainers"].as_array_mut().unwrap().insert(0, proxy);
+    let pod = namespace.start(pod);
+    let find = || run(Command::new("pgrep").args(["-of", &format!("^nc .* {mark}$")])).out;
+    namespace.until("the proxy runs", || !find().is_empty());
+    let pid = find().trim().to_owned();
+    for rule in rules {
+        let iptables = ["--target", &pid, "--net", "iptables", "-t", "nat", "-A"];
+        run(Command::new("nsenter").args(iptables).args(rule.split(' '))).ok();
+    }
+    std::fs::write(format!("/proc/{pid}/root/tmp/rules"), "").unwrap();
+    pod
+}
+
+/// Under STRICT the proxy closes every plain connection.
+fn start_in_istio(namespace: &Namespace, pod: Value) -> Pod<'_> {
+    let excluded = pod["metadata"]["annotations"][EXCLUDED_PORTS].as_str().unwrap_or("15020");
+    let rules = [
+        &format!("PREROUTING -p tcp -m multiport --dports 15020,{excluded} -j RETURN"),
+        "PREROUTING -p tcp -j REDIRECT --to-ports 15006",
+        "OUTPUT -o lo -s 127.0.0.6 -j RETURN",
+        "OUTPUT -o lo -p tcp ! -d 127.0.0.1 -m owner --uid-owner 1337 -j REDIRECT --to-ports 15006",
+        "OUTPUT -o lo -j RETURN",
+        "OUTPUT -m owner --uid-owner 1337 -j RETURN",
+        "OUTPUT -p tcp -j REDIRECT --to-ports 15001",
+    ];
+    let rules = rules.map(String::from);
+    start_in_mesh(namespace, pod, (15006, 1337, "exit"), &rules)
+}
+
+/// Under default-deny the proxy passes on only a GET of the path of an httpGet probe.
+fn start_in_linkerd(namespace: &Namespace, pod: Value) -> Pod<'_> {
+    let containers = ["containers", "initContainers"].map(|list| &pod["spec"][list][0]);
+    let probes = containers.iter().flat_map(|it| [&it["livenessProbe"], &it["readinessProbe"]]);
+    let paths = Vec::from_iter(probes.filter_map(|probe| probe["httpGet"]["path"].as_str()));
+    let on_connection = format!(
+        r#"read -r method path _; case $path in {}) printf '%s %s HTTP/1.0\r\n\r\n' $method $path | nc 127.0.0.1 7311;; *) printf 'HTTP/1.0 403 Forbidden\r\n\r\n';; esac; timeout 1 cat >/dev/null"#,
+        paths.join("|")
+    );
+    let rules = [
+        "PREROUTING -p tcp -m multiport --dports 4190,4191,4567,4568 -j RETURN",
+        "PREROUTING -p tcp -j REDIRECT --to-ports 4143",
+        "OUTPUT -m owner --uid-owner 2102 -j RETURN",
+        "OUTPUT -o lo -j RETURN",
+        "OUTPUT -p tcp -j REDIRECT --to-ports 4140",
+    ];
+    start_in_mesh(namespace, pod, (4143, 2102, &on_connection), &rules.map(String::from))
+}
+
+#[track_caller]
+fn is_ready_and_protected(pod: &Pod) {
+    pod.becomes_ready_after(0);
+    pod.shell("touch /tmp/break");
+    pod.becomes_ready_after(1);
+    assert_eq!(pod.container("readylatch")["restartCount"], 0);
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn under_istios_rules_a_pod_needs_our_annotation_even_if_it_runs_as_the_proxys_user() {
+    let namespace = Namespace::new();
+    let [ours, without] = [("ours", "istio"), ("without", "none")].map(|(name, mesh)| {
+        let mut pod = pod(name, SLOW_BOOT);
+        pod["spec"]["securityContext"]["runAsUser"] = 1337.into();
+        start_in_istio(&namespace, injected(&format!("--style grpc --mesh {mesh}"), pod))
+    });
+    is_ready_and_protected(&ours);
+    assert_has(&ours.events(), "/live failed: connection refused");
+    namespace.until("the other is killed", || without.restarts() > 0);
+    assert_eq!(without.app()["ready"], false);
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn under_linkerds_rules_a_pod_needs_the_http_style() {
+    let namespace = Namespace::new();
+    let [ours, without] = [("ours", "linkerd"), ("without", "none")].map(|(name, mesh)| {
+        start_in_linkerd(
+            &namespace,
+            injected(&format!("--style grpc --mesh {mesh}"), pod(name, SLOW_BOOT)),
+        )
+    });
+    is_ready_and_protected(&ours);
+    without.crash_loops();
+}
