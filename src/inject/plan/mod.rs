@@ -16,6 +16,7 @@
 //!
 //! Pods stay untyped (`json`), so that fields which we don't know pass through.
 
+mod amounts;
 mod annotations;
 pub mod cluster;
 mod container;
@@ -23,6 +24,7 @@ pub mod decision;
 mod eject;
 mod image;
 pub mod json;
+mod limit_range;
 mod mesh;
 mod obstacle;
 pub mod pod;

@@ -7,8 +7,10 @@
 use serde_json::{Value, json};
 
 use super::{
+    amounts::Amounts,
     cluster::Surroundings,
-    json::{Get, Object},
+    json::Get,
+    limit_range::Bounds,
     pod,
     quantity::Quantity,
     settings::{InjectSettings, ResourceSettings},
@@ -28,27 +30,12 @@ const MEMORY: Resource = Resource { name: "memory", request: "16Mi", limit: "32M
 /// Room for our binary, a second copy while it is repaired, the saved state and the log.
 const STORAGE: Resource = Resource { name: "ephemeral-storage", request: "16Mi", limit: "48Mi" };
 
-/// A container's request and limit for one resource.
-#[derive(Clone, Default, PartialEq)]
-pub struct Amounts {
-    pub request: Option<Quantity>,
-    pub limit: Option<Quantity>,
-}
-
 /// Mirrors `ComputePodQOS` in pkg/apis/core/v1/helper/qos/qos.go.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 enum QosClass {
     BestEffort,
     Burstable,
     Guaranteed,
-}
-
-/// What the LimitRanges ask of each container, for one resource.
-struct Bounds {
-    min: Option<Quantity>,
-    max: Option<Quantity>,
-    ratio: Option<Quantity>,
-    defaults: Amounts,
 }
 
 /// `kept` is what the sidecar has now, if it has been injected before.
@@ -184,111 +171,4 @@ fn misfit(
     } else {
         return None;
     })
-}
-
-impl Amounts {
-    pub fn read(resources: &Value, name: &str) -> Self {
-        let amount = |kind| Quantity::read(resources.at(kind).at(name));
-        Self { request: amount("requests"), limit: amount("limits") }
-    }
-
-    /// Applies the user's settings. An amount that was not given follows the one that was, as far
-    /// as it must to keep the two valid, or equal in a Guaranteed pod.
-    fn set(&mut self, given: &ResourceSettings, is_guaranteed: bool) {
-        self.request = given.request.clone().unwrap_or(self.request.take());
-        self.limit = given.limit.clone().unwrap_or(self.limit.take());
-        let (Some(request), Some(limit)) = (&mut self.request, &mut self.limit) else { return };
-        match (&given.request, &given.limit) {
-            (Some(_), None) if is_guaranteed || request > limit => *limit = request.clone(),
-            (None, Some(_)) if is_guaranteed || request > limit => *request = limit.clone(),
-            _ => {}
-        }
-    }
-
-    fn write(self, resources: &mut Object, name: &str) {
-        for (kind, amount) in [("requests", self.request), ("limits", self.limit)] {
-            let mut amounts =
-                resources.get(kind).and_then(Value::as_object).cloned().unwrap_or_default();
-            match amount {
-                Some(amount) => amounts.insert(name.into(), amount.written),
-                None => amounts.shift_remove(name),
-            };
-            match amounts.is_empty() {
-                true => resources.shift_remove(kind),
-                false => resources.insert(kind.into(), amounts.into()),
-            };
-        }
-    }
-}
-
-/// These mirror plugin/pkg/admission/limitranger/admission.go.
-impl Bounds {
-    fn read(around: Surroundings, name: &str) -> Self {
-        let ranges = around.limit_ranges("Container");
-        let all = |key| {
-            ranges.clone().filter_map(move |range: &Value| Quantity::read(range.at(key).at(name)))
-        };
-        let (min, max) = (all("min").max(), all("max").min());
-        // As in `SetDefaults_LimitRangeItem` in pkg/apis/core/v1/defaults.go.
-        let limit = all("default").next().or(max.clone());
-        let request = all("defaultRequest").next().or(limit.clone()).or(min.clone());
-        Self {
-            min,
-            max,
-            ratio: all("maxLimitRequestRatio").min(),
-            defaults: Amounts { request, limit },
-        }
-    }
-
-    /// A default that was meant for an app would be far too much for the sidecar.
-    fn needs_limit(&self) -> bool {
-        self.defaults.limit.is_some() || self.ratio.is_some()
-    }
-
-    fn needs_request(&self) -> bool {
-        self.defaults.request.is_some()
-    }
-
-    /// A container's amounts as the API server will store them.
-    fn admitted(&self, resources: &Value, name: &str) -> Amounts {
-        let mut amounts = self.with_defaults(Amounts::read(resources, name));
-        // A request of zero is not a missing one.
-        if !resources.at("requests").at(name).is_null() {
-            amounts.request = Amounts::read(resources, name).request;
-        }
-        amounts
-    }
-
-    fn with_defaults(&self, Amounts { request, limit }: Amounts) -> Amounts {
-        let request = request.or(limit.clone()).or(self.defaults.request.clone());
-        Amounts { request, limit: limit.or(self.defaults.limit.clone()) }
-    }
-
-    fn fit(&self, amounts: &mut Amounts, name: &str) {
-        for amount in [&mut amounts.request, &mut amounts.limit].into_iter().flatten() {
-            *amount = self.min.clone().filter(|min| min > amount).unwrap_or(amount.clone());
-            *amount = self.max.clone().filter(|max| max < amount).unwrap_or(amount.clone());
-        }
-        if let (Some(request), Some(limit)) = (&mut amounts.request, &mut amounts.limit) {
-            *limit = request.clone().max(limit.clone());
-            if let Some(least) = self.least_request(limit).filter(|it| *it > request.thousandths) {
-                *request = Quantity::at_least(least, name).min(limit.clone());
-            }
-        }
-    }
-
-    fn least_request(&self, limit: &Quantity) -> Option<u128> {
-        Some(limit.thousandths.saturating_mul(1000).div_ceil(self.ratio.as_ref()?.thousandths))
-    }
-
-    fn allows(&self, Amounts { request, limit }: &Amounts) -> bool {
-        let keeps_ratio = || match (request, limit) {
-            (Some(request), Some(limit)) => Some(request.thousandths) >= self.least_request(limit),
-            _ => false,
-        };
-        *request >= self.min
-            && (limit.is_none() || request <= limit)
-            && (self.max.is_none() || *limit <= self.max)
-            && (self.ratio.is_none() || keeps_ratio())
-    }
 }

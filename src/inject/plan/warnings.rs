@@ -5,10 +5,10 @@
 use serde_json::Value;
 
 use super::{
+    amounts::Amounts,
     cluster::Surroundings,
     json::{Get, items},
     pod::{NAME, matches_expression},
-    resources::Amounts,
 };
 
 /// `original` is the template without us, and `resources` are the sidecar's.
