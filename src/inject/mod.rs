@@ -61,11 +61,10 @@ pub struct Rewritten {
 /// Collects the objects that bear on the sidecar. Only what names one of their kinds is parsed,
 /// and input that is broken is left for [`rewrite`] to report.
 pub fn survey(source: &str, cluster: &mut Cluster) {
-    let is_wanted = |kind: &str| KINDS.iter().any(|wanted| kind.starts_with(wanted));
+    let is_wanted = |kind: &str| KINDS.iter().any(|wanted| kind.contains(wanted));
+    // Quotes, white space or an anchor may stand between the key and its value.
     let names_a_kind = |text: &str| {
-        text.split("kind")
-            .skip(1)
-            .any(|rest| is_wanted(rest.trim_start_matches([' ', ':', '"', '\''])))
+        text.split("kind").skip(1).any(|rest| rest.split_whitespace().take(4).any(is_wanted))
     };
     let objects = |cuts_lists| {
         let ((pieces, is_json), mut objects) = (pieces::cut(source, 1, cuts_lists), Vec::new());

@@ -81,3 +81,19 @@ fn we_neither_gate_the_proxy_nor_run_as_it() {
     let context = &sidecar(&pod)["securityContext"];
     assert_eq!([&context["runAsUser"], &context["runAsGroup"]], [65532, 65532]);
 }
+
+#[test]
+fn other_namespaces_in_the_input_neither_hide_a_mesh_nor_undo_it() {
+    let plain = object("v1", "Namespace", "{}");
+    let meshed = with_metadata("labels: {istio-injection: enabled}", plain.clone());
+    let (pod, _) = injected_among("", &pod(LIVE), &[plain.clone(), meshed.clone(), meshed]);
+    assert_eq!(pod["metadata"]["annotations"][EXCLUDED], "7311");
+    let list = json!({"kind": "List", "items": [pod, plain]});
+    assert_eq!(rewritten("inject", &list), list);
+}
+
+#[test]
+fn an_apps_own_path_is_not_taken_for_istios() {
+    let original = pod("livenessProbe: {httpGet: {path: /app-health/live, port: 8080}}");
+    assert_eq!(app(&injected("", &original))["livenessProbe"]["httpGet"]["port"], 7311);
+}

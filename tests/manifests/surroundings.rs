@@ -56,7 +56,7 @@ fn only_objects_of_the_workloads_namespace_count() {
 #[test]
 fn a_limit_range_in_another_file_counts() {
     let range = tempfile::NamedTempFile::new().unwrap();
-    let text = "apiVersion: v1\r\nkind: \"LimitRange\"\r\nspec: {limits: [{type: Container, min: {memory: 77Mi}}]}\r\n";
+    let text = "apiVersion: v1\r\nkind: &k\r\n  \"LimitRange\"\r\nspec: {limits: [{type: Container, min: {memory: 77Mi}}]}\r\n";
     std::fs::write(&range, text).unwrap();
     let out = ran(&format!("inject - {}", range.path().display()), &with_resources(BURSTABLE)).ok();
     assert_eq!(out.matches("77Mi").count(), 3);
@@ -113,7 +113,7 @@ fn what_can_not_be_fitted_is_a_warning_that_names_the_way_out() {
             Some("refuse the sidecar's memory; see --memory-request"),
         ),
         ("", vec![of_pod], Some("maximum of memory for a pod")),
-        ("--cpu-limit 10m", vec![], Some("with a cpu limit under 50m")),
+        ("--cpu-limit 10m", vec![], Some("with its cpu limit under 50m")),
         ("--cpu-limit none", vec![], Some("QoS class from Guaranteed to Burstable")),
         ("", vec![quota], Some("a ResourceQuota counts the sidecar's")),
         ("", vec![autoscaler("shop", "")], Some("on cpu utilization now counts")),
@@ -242,4 +242,47 @@ fn a_mount_and_a_timeout_that_were_added_later_are_carried_over() {
     assert_eq!(sidecar(&again)["volumeMounts"][1], mount);
     assert_eq!(gates(&again)["app"]["liveness"][0]["timeout"], "10s");
     assert_eq!(rewritten("inject", &again), again);
+}
+
+#[test]
+fn a_rule_for_the_whole_pod_counts_containers_as_the_api_server_does() {
+    let of_pod =
+        |rule: &str| vec![object("v1", "LimitRange", &format!("limits: [{{type: Pod, {rule}}}]"))];
+    let with_init = |app: &str, init: &str| {
+        let init = format!("initContainers: [{{name: init, resources: {init}}}]");
+        pod_with(&init, &format!("{{name: app, {LIVE}, resources: {app}}}"))
+    };
+    let [small, half, whole] =
+        ["64Mi", "512Mi", "1Gi"].map(|it| format!("{{limits: {{memory: {it}}}}}"));
+    let own = pod_with(
+        "resources: {requests: {cpu: 1}}",
+        &format!("{{name: app, {LIVE}, resources: {{requests: {{cpu: 1}}}}}}"),
+    );
+    let quota = vec![object("v1", "ResourceQuota", "hard: {cpu: 4}")];
+    for (flags, pod, others, is_refused) in [
+        ("", with_init(&whole, &small), of_pod("max: {memory: 1Gi}"), true),
+        ("", with_init(&half, &half), of_pod("max: {memory: 1Gi}"), false),
+        ("", with_init("{limits: {cpu: 1}}", "{}"), of_pod("max: {cpu: 1}"), true),
+        ("--cpu-request 10m", own, vec![], true),
+        ("--cpu-request none", with_resources(BURSTABLE), quota, true),
+    ] {
+        let (_, warnings) = injected_among(flags, &pod, &others);
+        assert_eq!(
+            warnings.iter().any(|it| it.contains("refuse")),
+            is_refused,
+            "{pod}: {warnings:?}"
+        );
+    }
+    let app = with_resources("{requests: {cpu: 100m}, limits: {cpu: 200m}}");
+    let (fitted, _) = injected_among("", &app, &of_pod("maxLimitRequestRatio: {cpu: 2}"));
+    assert_eq!(amounts(&fitted), "25m 16Mi 50m 32Mi");
+}
+
+#[test]
+fn a_second_inject_keeps_a_request_of_zero_and_does_not_doubt_an_earlier_fit() {
+    let range = limit_range("default: {cpu: 500m, memory: 512Mi}");
+    let (mut pod, _) = injected_among("", &with_resources("{}"), &[range]);
+    assert!(!ran("inject", &pod).err.contains("QoS"));
+    pod["spec"]["initContainers"][0]["resources"]["requests"]["cpu"] = "0".into();
+    assert_eq!(rewritten("inject", &pod), pod);
 }

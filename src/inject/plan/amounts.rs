@@ -39,6 +39,8 @@ impl Amounts {
                 resources.get(kind).and_then(Value::as_object).cloned().unwrap_or_default();
             match amount {
                 Some(amount) => amounts.insert(name.into(), amount.written),
+                // An amount of zero has been read as none, and stays as it was written.
+                None if amounts.get(name).and_then(Quantity::read).is_none() => None,
                 None => amounts.shift_remove(name),
             };
             match amounts.is_empty() {

@@ -52,12 +52,6 @@ impl<'a> Surroundings<'a> {
         self.cluster.0.iter().filter(is_here).map(|entry| &entry.object)
     }
 
-    /// The workload's Namespace, if the input leaves no doubt which it is.
-    pub fn namespace_object(self) -> Option<&'a Value> {
-        let mut namespaces = self.all("Namespace");
-        namespaces.next().filter(|_| namespaces.next().is_none())
-    }
-
     /// The items of the LimitRanges for `Container` or for `Pod`.
     pub fn limit_ranges(self, of: &'a str) -> impl Iterator<Item = &'a Value> + Clone {
         let limits = self.all("LimitRange").flat_map(|range| items(range.at("spec").at("limits")));

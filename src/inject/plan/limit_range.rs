@@ -20,15 +20,15 @@ impl Bounds {
             ranges.clone().filter_map(move |range: &Value| Quantity::read(range.at(key).at(name)))
         };
         let (min, max) = (all("min").max(), all("max").min());
+        // If the apps and the sidecar each keep the ratio for a pod, so does their sum.
+        let ratios = ranges.clone().chain(around.limit_ranges("Pod"));
+        let ratio = ratios
+            .filter_map(|range| Quantity::read(range.at("maxLimitRequestRatio").at(name)))
+            .min();
         // As in `SetDefaults_LimitRangeItem` in pkg/apis/core/v1/defaults.go.
         let limit = all("default").next().or(max.clone());
         let request = all("defaultRequest").next().or(limit.clone()).or(min.clone());
-        Self {
-            min,
-            max,
-            ratio: all("maxLimitRequestRatio").min(),
-            defaults: Amounts { request, limit },
-        }
+        Self { min, max, ratio, defaults: Amounts { request, limit } }
     }
 
     /// A default that was meant for an app would be far too much for the sidecar.

@@ -16,6 +16,7 @@ use crate::api::probe::Probe;
 
 /// Istio takes traffic from this user or group for its proxy's own, and captures it differently.
 pub const ISTIO_PROXY_ID: u64 = 1337;
+const AGENT_PORT: u16 = 15020;
 pub const EXCLUDED_PORTS: &str = "traffic.sidecar.istio.io/excludeInboundPorts";
 pub const REWRITES_PROBES: &str = "sidecar.istio.io/rewriteAppHTTPProbers";
 
@@ -32,10 +33,16 @@ pub fn is_proxy(container: &str) -> bool {
     matches!(container, "istio-proxy" | "linkerd-proxy")
 }
 
-/// The mesh that will inject this pod, or `None` if neither it nor its Namespace says.
-pub fn detect(template: &Value, namespace: Option<&Value>) -> Option<Mesh> {
-    let [pod, of_namespace] =
-        [template, namespace.unwrap_or(&Value::Null)].map(|it| it.at("metadata"));
+/// The mesh that will inject this pod, or `None` if nothing says. If the input has several
+/// Namespaces that may be the pod's, any mesh among them counts: to prepare for a mesh that never
+/// comes does no harm.
+pub fn detect<'a>(template: &Value, namespaces: impl Iterator<Item = &'a Value>) -> Option<Mesh> {
+    let found = namespaces.filter_map(|namespace| detect_in(template, namespace));
+    found.min_by_key(|mesh| *mesh as u8).or_else(|| detect_in(template, &Value::Null))
+}
+
+fn detect_in(template: &Value, namespace: &Value) -> Option<Mesh> {
+    let [pod, of_namespace] = [template, namespace].map(|it| it.at("metadata"));
     let has = |name: &str| containers(template).any(|container| container.at("name") == name);
     let has_revision = |metadata: &Value| metadata.at("labels").at("istio.io/rev").is_string();
     let opt_in = ["labels", "annotations"]
@@ -57,7 +64,7 @@ pub fn detect(template: &Value, namespace: Option<&Value>) -> Option<Mesh> {
         (Some(true), _) => Some(Mesh::Istio),
         (_, Some("enabled" | "ingress")) => Some(Mesh::Linkerd),
         _ if has("linkerd-proxy") => Some(Mesh::Linkerd),
-        (None, None) => namespace.map(|_| Mesh::None),
+        (None, None) => None,
         _ => Some(Mesh::None),
     }
 }
@@ -66,7 +73,11 @@ pub fn detect(template: &Value, namespace: Option<&Value>) -> Option<Mesh> {
 /// Its probes point at Istio's agent, so to take them for the app's would build a loop.
 pub fn is_injected_by_istio(template: &Value) -> bool {
     let is_rewritten = |handler: &Value| {
-        handler.at("httpGet").at("path").as_str().is_some_and(|it| it.starts_with("/app-health/"))
+        let get = handler.at("httpGet");
+        let path = get.at("path").as_str().and_then(|path| path.strip_prefix("/app-health/"));
+        let names_a_probe =
+            |path: &str| Probe::ALL.iter().any(|probe| path.ends_with(probe.route()));
+        path.is_some_and(|path| *get.at("port") == AGENT_PORT || names_a_probe(path))
     };
     !template.at("metadata").at("annotations").at("sidecar.istio.io/status").is_null()
         || containers(template).any(|container| container.at("name") == "istio-init")

@@ -113,7 +113,7 @@ pub fn inject(
         return leave(&why, existing.is_none());
     }
 
-    let mesh = settings.mesh.or(mesh::detect(&pod, around.namespace_object())).or(earlier.mesh);
+    let mesh = settings.mesh.or(mesh::detect(&pod, around.all("Namespace"))).or(earlier.mesh);
     let found = existing.map(|sidecar| tuning::found(sidecar, &earlier));
     let (kept, mut warnings) = (found.as_ref().and_then(|it| it.get("resources")), Vec::new());
     let resources = resources::for_sidecar(&pod, kept, &settings, around, &mut warnings);

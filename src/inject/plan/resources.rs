@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{
     amounts::Amounts,
     cluster::Surroundings,
-    json::Get,
+    json::{Get, items},
     limit_range::Bounds,
     pod,
     quantity::Quantity,
@@ -96,11 +96,13 @@ pub fn for_sidecar(
         bounds.fit(&mut amounts, name);
         amounts.set(given, is_guaranteed);
         amounts.clone().write(&mut resources, name);
-        warnings.extend(misfit(&resource, &amounts, &bounds, &apps, around));
+        warnings.extend(misfit(&resource, &amounts, &bounds, template, around));
     }
     let resources = Value::Object(resources);
     let class_now = qos_class(&[&apps[..], &[&resources]].concat(), around);
-    if !keeps_class(class_now) && !has_pod_level {
+    // What an earlier inject fitted to a LimitRange's defaults can't be judged without them.
+    let was_fitted = class == QosClass::BestEffort && kept == Some(&resources);
+    if class_now != class && !has_pod_level && !was_fitted {
         warnings.push(format!(
             "the sidecar's resources change the pod's QoS class from {class} to {class_now}; see \
              --cpu-request, --cpu-limit, --memory-request and --memory-limit"
@@ -137,7 +139,7 @@ fn misfit(
     resource: &Resource,
     ours: &Amounts,
     bounds: &Bounds,
-    apps: &[&Value],
+    template: &Value,
     around: Surroundings,
 ) -> Option<String> {
     let name = resource.name;
@@ -145,30 +147,63 @@ fn misfit(
         "ephemeral-storage" => "change the LimitRange".into(),
         _ => format!("see --{name}-request and --{name}-limit"),
     };
-    let amount = |amounts: Amounts| amounts.limit.map_or(0, |limit| limit.thousandths);
-    let of_apps =
-        apps.iter().map(|app| amount(bounds.admitted(app, name))).fold(0, u128::saturating_add);
-    let admitted = bounds.with_defaults(ours.clone());
-    let of_pod = of_apps.saturating_add(amount(admitted.clone()));
-    let mut pod_maxima =
-        around.limit_ranges("Pod").filter_map(|it| Quantity::read(it.at("max").at(name)));
-    let has_quota = |kind, amount: &Option<Quantity>| {
-        amount.is_none() && around.has_quota_on(&format!("{kind}.{name}")) && of_apps > 0
+    let (before, admitted) =
+        (pod_total(template, name, bounds, None), bounds.with_defaults(ours.clone()));
+    let after = pod_total(template, name, bounds, Some(&admitted));
+    // Which of the pod's totals the sidecar takes past this amount.
+    let passes = |most: Option<Quantity>| {
+        let ([requests, limits], [requests_now, limits_now]) = (before, after);
+        [requests..requests_now, limits..limits_now]
+            .map(|added| most.as_ref().is_some_and(|most| added.contains(&most.thousandths)))
     };
+    let mut pod_maxima = around.limit_ranges("Pod").map(|it| Quantity::read(it.at("max").at(name)));
+    let [passes_own_request, _] =
+        passes(Amounts::read(template.at("spec").at("resources"), name).request);
+    let ([app_requests, app_limits], has_quota) =
+        (before, |prefix| around.has_quota_on(&format!("{prefix}{name}")));
+    let lacks_for_quota = (admitted.limit.is_none() && app_limits > 0 && has_quota("limits."))
+        || (admitted.request.is_none()
+            && app_requests > 0
+            && (has_quota("requests.") || has_quota("")));
     Some(if !bounds.allows(&admitted) {
         format!("a LimitRange will refuse the sidecar's {name}; {advice}")
-    } else if pod_maxima.any(|max| (of_apps..of_pod).contains(&max.thousandths)) {
+    } else if pod_maxima.any(|max| passes(max).contains(&true)) {
         format!(
             "with the sidecar, the pod passes a LimitRange's maximum of {name} for a pod, and will be refused; raise it, or lower the app's limit"
         )
-    } else if has_quota("limits", &admitted.limit) || has_quota("requests", &admitted.request) {
+    } else if passes_own_request {
+        format!(
+            "with the sidecar, the containers request more {name} than the pod's own `resources`, and it will be refused; raise that request"
+        )
+    } else if lacks_for_quota && name != STORAGE.name {
         format!("a ResourceQuota will refuse the sidecar for not stating its {name}; {advice}")
     } else if ours.limit.is_some() && ours.limit < Quantity::read(&resource.limit.into()) {
         format!(
-            "with a {name} limit under {}, the sidecar may be slow or be killed; {advice}",
+            "with its {name} limit under {}, the sidecar may be slow or be killed; {advice}",
             resource.limit
         )
     } else {
         return None;
+    })
+}
+
+/// The pod's requests and its limits, in thousandths. Ordinary init containers run before the
+/// others and one at a time (`PodRequests` in k8s.io/component-helpers/resource).
+fn pod_total(
+    template: &Value,
+    name: &str,
+    bounds: &Bounds,
+    sidecar: Option<&Amounts>,
+) -> [u128; 2] {
+    let of = |container: &Value| bounds.admitted(container.at("resources"), name);
+    let (lasting, passing): (Vec<_>, Vec<_>) = items(template.at("spec").at("initContainers"))
+        .partition(|it| it.at("restartPolicy") == "Always");
+    let running =
+        items(template.at("spec").at("containers")).chain(lasting).map(of).chain(sidecar.cloned());
+    let fields: [fn(Amounts) -> Option<Quantity>; 2] = [|it| it.request, |it| it.limit];
+    fields.map(|field| {
+        let amount = |amounts| field(amounts).map_or(0, |quantity| quantity.thousandths);
+        let sum = running.clone().map(amount).fold(0, u128::saturating_add);
+        passing.iter().map(|container| amount(of(container))).fold(sum, u128::max)
     })
 }

@@ -13,7 +13,9 @@ use super::{
 
 /// `original` is the template without us, and `resources` are the sidecar's.
 pub fn about(original: &Value, resources: &Value, port: u16, around: Surroundings) -> Vec<String> {
-    let mut warnings = Vec::from_iter(autoscalers(resources, around));
+    // With pod-level requests, an autoscaler divides by those, and the sidecar changes nothing.
+    let sums_requests = original.at("spec").at("resources").at("requests").is_null();
+    let mut warnings = Vec::from_iter(autoscalers(resources, around).filter(|_| sums_requests));
     let is_counted = |name: &str| {
         let Amounts { request, limit } = Amounts::read(resources, name);
         let counts = |prefix| around.has_quota_on(&format!("{prefix}{name}"));
