@@ -52,9 +52,9 @@ fn an_image_of_release_0_1_is_given_nothing_that_it_would_refuse() {
 }
 
 #[test]
-fn the_defaults_of_release_0_2_are_upgraded_and_what_was_tuned_is_kept() {
-    let original = yaml(include_str!("../fixtures/release-0.2.0/original.yaml"));
-    let old = include_str!("../fixtures/release-0.2.0/injected.yaml");
+fn earlier_defaults_are_upgraded_and_what_was_tuned_is_kept() {
+    let original = yaml(include_str!("../fixtures/guaranteed.yaml"));
+    let old = include_str!("../fixtures/guaranteed-format-1.yaml");
     assert_eq!(rewritten("eject", &yaml(old)), original);
     assert_eq!(rewritten("inject", &yaml(old)), injected("", &original));
     let tuned = yaml(&old.replace("32Mi", "48Mi"));

@@ -39,7 +39,7 @@ pub struct Record {
     /// So that a later `inject` without the Namespace in its input still knows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mesh: Option<Mesh>,
-    /// Releases 0.1 and 0.2 wrote a larger CPU limit and always a seccomp profile. Where this is
+    /// Release 0.1 wrote a larger CPU limit and always a seccomp profile. Where this is
     /// false, those are our old defaults and not someone's choice.
     pub fitted: bool,
     /// Of the sidecar's arguments and config as we wrote them.

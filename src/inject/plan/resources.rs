@@ -111,7 +111,7 @@ pub fn for_sidecar(
     Some(resources).filter(|resources| *resources != json!({})).into()
 }
 
-/// Whether these are what release 0.1 or 0.2 wrote, and so were never tuned by anyone.
+/// Whether these are what release 0.1 wrote, and so were never tuned by anyone.
 pub fn is_earlier_default(resources: &Value) -> bool {
     let (small, large) =
         (json!({"cpu": "10m", "memory": "16Mi"}), json!({"cpu": "100m", "memory": "32Mi"}));
