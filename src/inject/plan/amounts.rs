@@ -37,12 +37,13 @@ impl Amounts {
         for (kind, amount) in [("requests", self.request), ("limits", self.limit)] {
             let mut amounts =
                 resources.get(kind).and_then(Value::as_object).cloned().unwrap_or_default();
-            match amount {
-                Some(amount) => amounts.insert(name.into(), amount.written),
-                // An amount of zero has been read as none, and stays as it was written.
-                None if amounts.get(name).and_then(Quantity::read).is_none() => None,
-                None => amounts.shift_remove(name),
-            };
+            // An equal amount keeps its spelling, which may be the API server's. So does a zero.
+            if amounts.get(name).and_then(Quantity::read) != amount {
+                match amount {
+                    Some(amount) => amounts.insert(name.into(), amount.written),
+                    None => amounts.shift_remove(name),
+                };
+            }
             match amounts.is_empty() {
                 true => resources.shift_remove(kind),
                 false => resources.insert(kind.into(), amounts.into()),
