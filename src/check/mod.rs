@@ -3,6 +3,7 @@
 //! Begin at [`run`]. It hands each attempt to the file for its protocol, which is `http/` or `grpc`;
 //! a TCP check is no more than `dial`. Those build on `h2`, `tls` and `dial`. `progress` samples a
 //! boot's progress, and `command` describes how the app's own exec probe ended.
+//! `components` finds the part of a long answer that is worth quoting.
 //!
 //! A result passes through these types, in this order:
 //!
@@ -16,6 +17,7 @@
 //! | `api::report::Report` | the verdict as JSON, less what its caller may not see |
 
 pub mod command;
+mod components;
 mod deadline;
 mod dial;
 mod error;

@@ -203,3 +203,17 @@ fn a_timeouts_hint_says_where_its_limit_is_set() {
     let hint = sidecar.get("/readyz").json()["hint"].to_string();
     assert!(hint.contains("may take 50ms") && hint.contains("timeoutSeconds"), "{hint}");
 }
+
+#[test]
+fn the_failing_component_of_a_long_report_is_quoted_without_its_secret() {
+    let mut components = json!({});
+    for n in 0..9 {
+        components[format!("cache{n}")] = json!({"status": "UP", "details": {"version": "7.0.15"}});
+    }
+    components["db"] = json!({"status": "DOWN", "details": {"error": "pool exhausted for SECRET"}});
+    let body = json!({"status": "DOWN", "components": components}).to_string();
+    let app = App::answering(503, &body.replace("SECRET", r"\u0068unter2"));
+    let sidecar = Sidecar::start(&format!("--ready http://me:hunter2@{}/", app.address));
+    let message = sidecar.get("/readyz").message();
+    assert!(message.ends_with("503: db is DOWN: pool exhausted for [redacted]"), "{message}");
+}

@@ -19,6 +19,7 @@ use hyper::header::RETRY_AFTER;
 
 use self::{exchange::Response, request::Request};
 use super::{
+    components,
     deadline::Deadline,
     dial::USER_AGENT,
     error::{CheckError, ErrorKind},
@@ -84,7 +85,10 @@ async fn judge(
     let error = error.map(|error| {
         let retry_after = answer.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
         let retry_after = retry_after.filter(|value| status == 429 && value.len() <= 64);
-        CheckError { retry_after: retry_after.map(str::to_owned), ..error.quoting(&text) }
+        // Reading the JSON undoes its escapes, behind which a secret may have been.
+        let failing = components::failing(&text).map(|it| secrets.scrub(it.as_bytes()));
+        let error = error.quoting(failing.as_ref().unwrap_or(&text));
+        CheckError { retry_after: retry_after.map(str::to_owned), ..error }
     });
     let text = broken.is_none().then_some(text);
     Outcome { error, http_status: Some(status), text, ..Outcome::default() }
