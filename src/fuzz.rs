@@ -27,7 +27,8 @@ pub fn check(text: &str) {
     for spec in check_url::split_list(text).into_iter().filter_map(|url| check_url::parse(url).ok())
     {
         let target = spec.resolve(&CheckDefaults::default()).unwrap().target;
-        assert!(!target.address().host.is_empty() && !target.to_string().contains(['\r', '\n']));
+        assert!(target.address().is_none_or(|address| !address.host.is_empty()));
+        assert!(!target.to_string().contains(['\r', '\n']));
     }
     if let Ok(target) = request_target::from_probe_path(text) {
         assert!(target.as_str().starts_with('/') && !target.as_str().contains([' ', '\r', '\n']));

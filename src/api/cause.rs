@@ -21,6 +21,7 @@ pub enum Cause {
     GrpcError,
     BodyMismatch,
     ExecFailed,
+    Stale,
     Draining,
     StartupDeadline,
     StartupStalled,

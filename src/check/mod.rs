@@ -1,9 +1,9 @@
 //! Asks the app, as the kubelet would, and says what it found.
 //!
-//! Begin at [`run`]. It hands each attempt to the file for its protocol, which is `http/` or `grpc`;
-//! a TCP check is no more than `dial`. Those build on `h2`, `tls` and `dial`. `progress` samples a
-//! boot's progress, and `command` describes how the app's own exec probe ended.
-//! `components` finds the part of a long answer that is worth quoting.
+//! Begin at [`run`]. It hands each attempt to the file for its protocol, which is `http/`, `grpc`
+//! or `heartbeat`; a TCP check is no more than `dial`. Those build on `h2`, `tls` and `dial`.
+//! `progress` samples a boot's progress, `command` describes how the app's own exec probe ended,
+//! and `components` finds the part of a long answer that is worth quoting.
 //!
 //! A result passes through these types, in this order:
 //!
@@ -23,6 +23,7 @@ mod dial;
 mod error;
 mod grpc;
 mod h2;
+mod heartbeat;
 pub mod http;
 mod outcome;
 mod p521;
@@ -36,4 +37,4 @@ mod tls;
 pub use deadline::Deadline;
 pub use deadline::Extension;
 pub use outcome::Outcome;
-pub use run::{run, run_extensible};
+pub use run::{run, run_shared};

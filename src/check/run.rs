@@ -1,6 +1,6 @@
 //! Runs one check: picks its protocol, and repeats attempts that got no answer within one deadline.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep};
 
@@ -8,7 +8,7 @@ use super::{
     deadline::{Deadline, Extension},
     dial,
     error::{CheckError, ErrorKind},
-    grpc, http,
+    grpc, heartbeat, http,
     outcome::Outcome,
 };
 use crate::{
@@ -19,11 +19,16 @@ use crate::{
 const FIRST_WAIT: Duration = Duration::from_millis(25);
 
 pub async fn run(check: &Check) -> Outcome {
-    run_extensible(check, &Extension::default()).await
+    run_shared(check, None, &Extension::default()).await
 }
 
-/// Runs a check whose deadline a later caller may put off.
-pub async fn run_extensible(check: &Check, extension: &Extension) -> Outcome {
+/// Runs a check whose deadline a later caller may put off. `app_started` is when the app's
+/// container started, if that is known.
+pub async fn run_shared(
+    check: &Check,
+    app_started: Option<SystemTime>,
+    extension: &Extension,
+) -> Outcome {
     let started = Instant::now();
     let deadline = Deadline::after(check.retry_policy.timeout, extension);
     let attempt = || async {
@@ -32,6 +37,7 @@ pub async fn run_extensible(check: &Check, extension: &Extension) -> Outcome {
             Target::Http(http) => Box::pin(http::attempt(http, deadline)).await,
             Target::Grpc(grpc) => Box::pin(grpc::attempt(grpc, deadline)).await,
             Target::Tcp(address) => connect_and_close(address, deadline).await,
+            Target::File(file) => heartbeat::attempt(file, app_started, deadline).await,
         }
     };
     let (mut last, attempts) = until_answered(check.retry_policy.retries, deadline, attempt).await;

@@ -28,7 +28,8 @@ const USUAL_PATHS: &str = "/healthz /readyz /livez /health /ready /live /ping /s
 
 #[derive(Args)]
 pub struct Arguments {
-    /// http://…, https://…, h2c://…, tcp://HOST:PORT, grpc://HOST:PORT[/SERVICE] or grpcs://…
+    /// http://…, https://…, h2c://…, tcp://HOST:PORT, grpc://HOST:PORT[/SERVICE], grpcs://… or
+    /// file:///PATH?max-age=D
     check: String,
     /// Print the result as JSON
     #[arg(long)]
@@ -56,6 +57,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
         (None, Some(status)) => {
             format!("{} answered {status} in {}", check.target, rough(outcome.took))
         }
+        (None, None) if check.target.address().is_none() => format!("{} is fresh", check.target),
         (None, None) => format!("{} answered in {}", check.target, rough(outcome.took)),
     };
     let hint = match outcome.http_status {

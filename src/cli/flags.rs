@@ -107,8 +107,9 @@ impl SidecarFlags {
             Some(folder) => Place::Folder(Folder(folder)),
             None => check_url::parse(&format!("tcp://{}", self.addr))
                 .and_then(|spec| spec.resolve(&CheckDefaults::default()))
-                .map(|check| Place::Address(check.target.address().to_string()))
-                .or(Err("write HOST:PORT, such as 127.0.0.1:7311"))
+                .ok()
+                .and_then(|check| Some(Place::Address(check.target.address()?.to_string())))
+                .ok_or("write HOST:PORT, such as 127.0.0.1:7311")
                 .map_err(CliError::usage("--addr"))?,
         };
         let container = self.container.as_deref().map(container::parse_name).transpose();

@@ -29,7 +29,8 @@ use crate::{
 #[command(next_help_heading = "Checks")]
 pub struct Arguments {
     /// A readiness check: http://…, https://…, h2c://…, tcp://HOST:PORT,
-    /// grpc://HOST:PORT[/SERVICE] or grpcs://…. If you give several, all must pass
+    /// grpc://HOST:PORT[/SERVICE], grpcs://… or file:///PATH?max-age=D. If you give several, all
+    /// must pass
     #[arg(long, value_name = "CHECK")]
     ready: Vec<String>,
     /// A liveness check [default: a TCP connect to the first readiness check's port]

@@ -33,14 +33,17 @@ pub enum Target {
     Http(Box<Http>),
     Tcp(Address),
     Grpc(Box<Grpc>),
+    File(Heartbeat),
 }
 
 impl Target {
-    pub fn address(&self) -> &Address {
+    /// `None` for a file.
+    pub fn address(&self) -> Option<&Address> {
         match self {
-            Self::Http(http) => &http.location.address,
-            Self::Tcp(address) => address,
-            Self::Grpc(grpc) => &grpc.address,
+            Self::Http(http) => Some(&http.location.address),
+            Self::Tcp(address) => Some(address),
+            Self::Grpc(grpc) => Some(&grpc.address),
+            Self::File(_) => None,
         }
     }
 }
@@ -56,6 +59,7 @@ impl fmt::Display for Target {
                 let slash = if grpc.service.is_empty() { "" } else { "/" };
                 write!(f, "{scheme}://{}{slash}{}", grpc.address, grpc.service.escape_debug())
             }
+            Self::File(file) => write!(f, "file://{}", file.path.to_string_lossy().escape_debug()),
         }
     }
 }
@@ -124,6 +128,14 @@ pub struct Grpc {
     pub address: Address,
     pub service: String,
     pub tls: Option<Tls>,
+}
+
+/// A file that the app writes again and again while it is well.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    pub path: PathBuf,
+    #[serde(with = "as_text")]
+    pub max_age: Duration,
 }
 
 /// By default any certificate is accepted and none is sent, as the kubelet does.

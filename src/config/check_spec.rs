@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::{
     check::{
-        Address, Check, Expect, Grpc, Header, Http, Location, Pattern, RetryPolicy, Secret, Target,
-        Tls,
+        Address, Check, Expect, Grpc, Header, Heartbeat, Http, Location, Pattern, RetryPolicy,
+        Secret, Target, Tls,
     },
     container::{Progress, ProgressSource},
     error::ConfigError,
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::api::duration::{self, DurationError};
 
-/// A check: exactly one of httpGet, tcpSocket and grpc (or, under `progress`, file).
+/// A check: exactly one of httpGet, tcpSocket, grpc and file.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Check"))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -26,7 +26,6 @@ pub struct CheckSpec {
     pub http_get: Option<HttpGet>,
     pub tcp_socket: Option<TcpSocket>,
     pub grpc: Option<GrpcAction>,
-    /// Under `progress` only: a file whose size or content changes.
     pub file: Option<File>,
     /// Under `progress` only: count just this regular expression's last match.
     pub pattern: Option<Pattern>,
@@ -113,11 +112,14 @@ pub enum Mode {
     Tls,
 }
 
+/// A file that the app keeps writing.
 #[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct File {
     pub path: PathBuf,
+    /// The check passes if the file was written within this time. Leave it out under `progress`.
+    pub max_age: Option<DurationSpec>,
 }
 
 /// What an HTTP answer must look like.
@@ -204,7 +206,8 @@ impl CheckSpec {
             self.http_get.is_some() || self.tcp_socket.is_some() || self.grpc.is_some();
         let source = match self.file.take() {
             Some(_) if has_handler => return Err(ConfigError::FileAndHandler),
-            Some(File { path }) => {
+            Some(File { max_age: Some(_), .. }) => return Err(ConfigError::UnusedMaxAge),
+            Some(File { path, .. }) => {
                 ProgressSource::File { path, timeout: self.retry_policy(defaults)?.timeout }
             }
             None => ProgressSource::Check(self.resolve(defaults)?),
@@ -216,7 +219,7 @@ impl CheckSpec {
         if self.exec.is_some() {
             return Err(ConfigError::ExecHandler);
         }
-        if self.file.is_some() || self.pattern.is_some() {
+        if self.pattern.is_some() {
             return Err(ConfigError::OnlyForProgress);
         }
         let retry_policy = self.retry_policy(defaults)?;
@@ -224,19 +227,23 @@ impl CheckSpec {
         let mut tls = self.tls.map(TlsSpec::resolve).transpose()?;
         let mut expect = self.expect.map(ExpectSpec::resolve).transpose()?;
         let host = &defaults.app_host;
-        let target = match (self.http_get, self.tcp_socket, self.grpc) {
-            (Some(get), None, None) => {
+        let target = match (self.http_get, self.tcp_socket, self.grpc, self.file) {
+            (Some(get), None, None, None) => {
                 let mut http = get.resolve(host)?;
                 http.tls = tls.take_if(|_| http.location.https).unwrap_or_default();
                 http.expect = expect.take().unwrap_or_default();
                 Target::Http(http.into())
             }
-            (None, Some(tcp), None) => Target::Tcp(address(tcp.host, tcp.port, host)?),
-            (None, None, Some(grpc)) => Target::Grpc(Box::new(Grpc {
+            (None, Some(tcp), None, None) => Target::Tcp(address(tcp.host, tcp.port, host)?),
+            (None, None, Some(grpc), None) => Target::Grpc(Box::new(Grpc {
                 address: address(grpc.host, grpc.port, host)?,
                 service: grpc.service.unwrap_or_default(),
                 tls: (grpc.mode == Some(Mode::Tls)).then(|| tls.take().unwrap_or_default()),
             })),
+            (None, None, None, Some(File { path, max_age })) => {
+                let max_age = max_age.map(|age| age.0).filter(|age| age.as_millis() > 0);
+                Target::File(Heartbeat { path, max_age: max_age.ok_or(ConfigError::NoMaxAge)? })
+            }
             _ => return Err(ConfigError::NotOneHandler),
         };
         match (tls, expect) {

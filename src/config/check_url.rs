@@ -6,32 +6,60 @@ use url::{ParseError, Url};
 
 use super::{
     check_spec::{
-        CheckDefaults, CheckSpec, File, GrpcAction, HttpGet, HttpHeader, Mode, NumberOrText,
-        Protocol, Scheme, TcpSocket,
+        CheckDefaults, CheckSpec, DurationSpec, File, GrpcAction, HttpGet, HttpHeader, Mode,
+        NumberOrText, Protocol, Scheme, TcpSocket,
     },
     error::ConfigError,
 };
+use crate::api::duration;
 
-const SCHEMES: [&str; 6] = ["http", "https", "h2c", "tcp", "grpc", "grpcs"];
+const SCHEMES: [&str; 7] = ["http", "https", "h2c", "tcp", "grpc", "grpcs", "file"];
 
 pub fn parse(text: &str) -> Result<CheckSpec, ConfigError> {
     parse_url(text, false)
 }
 
-/// Progress may also be a file, and `http://:8080/progress` asks the app's own address.
+/// As [`parse`], but a URL with only a port, such as `http://:8080/live`, asks the app's address.
+pub fn parse_with_optional_host(text: &str) -> Result<CheckSpec, ConfigError> {
+    parse_url(text, true)
+}
+
+/// A progress file has no age, and a `?` may be part of its name.
 pub fn parse_progress(text: &str) -> Result<CheckSpec, ConfigError> {
-    if !text.starts_with("file:") {
-        return parse_url(text, true);
-    }
-    let path = text.strip_prefix("file://").filter(|path| path.starts_with('/'));
-    let path = path.ok_or(ConfigError::Expected("file:///PATH, with three slashes"))?;
-    Ok(CheckSpec { file: Some(File { path: path.into() }), ..CheckSpec::default() })
+    let spec = if is_file(text) { parse_file(text)? } else { parse_with_optional_host(text)? };
+    spec.clone().resolve_progress(&CheckDefaults::default())?;
+    Ok(spec)
+}
+
+fn is_file(text: &str) -> bool {
+    text.trim_start().starts_with("file:")
+}
+
+fn parse_file(text: &str) -> Result<CheckSpec, ConfigError> {
+    let rest = text.trim().strip_prefix("file://").filter(|path| path.starts_with('/'));
+    let rest = rest.ok_or(ConfigError::Expected("file:///PATH, with three slashes"))?;
+    let (path, max_age) = match rest.rsplit_once("?max-age=") {
+        Some((path, age)) => {
+            let age = duration::parse(age).map_err(|e| ConfigError::from(e).under("max-age"))?;
+            (path, Some(DurationSpec(age)))
+        }
+        None => (rest, None),
+    };
+    Ok(CheckSpec { file: Some(File { path: path.into(), max_age }), ..CheckSpec::default() })
 }
 
 fn parse_url(text: &str, is_host_optional: bool) -> Result<CheckSpec, ConfigError> {
+    let spec =
+        if is_file(text) { parse_file(text)? } else { parse_handler(text, is_host_optional)? };
+    // A bad host or path is reported here, where the caller knows which flag it came from.
+    spec.clone().resolve(&CheckDefaults::default())?;
+    Ok(spec)
+}
+
+fn parse_handler(text: &str, is_host_optional: bool) -> Result<CheckSpec, ConfigError> {
     let (scheme, rest) = text.trim().split_once("://").ok_or(ConfigError::NotAUrl)?;
     let scheme = scheme.to_ascii_lowercase();
-    if !SCHEMES.contains(&scheme.as_str()) {
+    if !SCHEMES.contains(&scheme.as_str()) || scheme == "file" {
         return Err(ConfigError::UnknownScheme);
     }
     // The path is cut off first, because `Url` would rewrite it.
@@ -78,8 +106,6 @@ fn parse_url(text: &str, is_host_optional: bool) -> Result<CheckSpec, ConfigErro
             });
         }
     }
-    // A bad host or path is reported here, where the caller knows which flag it came from.
-    spec.clone().resolve(&CheckDefaults::default())?;
     Ok(spec)
 }
 

@@ -65,7 +65,9 @@ impl Container {
             _ if !self.checks[probe].is_empty() => Source::Checks(probe),
             Probe::Readiness if self.exec_readiness => Source::Command,
             Probe::Readiness if !liveness.is_empty() => Source::Checks(Probe::Liveness),
-            Probe::Liveness if !readiness.is_empty() => Source::Checks(Probe::Liveness),
+            Probe::Liveness if readiness.iter().find_map(connect_to).is_some() => {
+                Source::Checks(Probe::Liveness)
+            }
             _ => Source::None,
         }
     }
@@ -74,7 +76,7 @@ impl Container {
         match self.source(probe) {
             _ if !self.checks[probe].is_empty() => self.checks[probe].clone(),
             _ if probe == Probe::Liveness => {
-                self.checks.readiness.iter().take(1).map(connect_to).collect()
+                Vec::from_iter(self.checks.readiness.iter().find_map(connect_to))
             }
             Source::Checks(origin) => self.checks[origin].clone(),
             _ => Vec::new(),
@@ -87,9 +89,10 @@ impl Container {
     }
 }
 
-fn connect_to(readiness: &NamedCheck) -> NamedCheck {
-    let target = Target::Tcp(readiness.check.target.address().clone());
-    NamedCheck { name: Probe::Liveness.word().into(), check: Check { target, ..readiness.check } }
+fn connect_to(readiness: &NamedCheck) -> Option<NamedCheck> {
+    let target = Target::Tcp(readiness.check.target.address()?.clone());
+    let check = Check { target, ..readiness.check };
+    Some(NamedCheck { name: Probe::Liveness.word().into(), check })
 }
 
 /// Kubernetes' rule for a container's name, which also makes it safe in a file name.

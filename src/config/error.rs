@@ -8,7 +8,7 @@ use hyper::{header::HeaderName, http::uri::InvalidUri};
 use crate::api::{duration::DurationError, probe::UnknownProbe};
 
 const CHECK_FORMS: &str = "write http://HOST:PORT/PATH, https://…, h2c://…, tcp://HOST:PORT, \
-                           grpc://HOST:PORT[/SERVICE] or grpcs://…";
+                           grpc://HOST:PORT[/SERVICE], grpcs://… or file:///PATH?max-age=D";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -51,15 +51,19 @@ pub enum ConfigError {
     DuplicateCheck(String),
 
     // A check in the file.
-    #[error("a check takes exactly one of httpGet, tcpSocket and grpc")]
+    #[error("a check takes exactly one of httpGet, tcpSocket, grpc and file")]
     NotOneHandler,
     #[error(
         "an exec handler can only run in the app's own container; make its probe \
              `readylatch probe live|ready|startup -- COMMAND` instead"
     )]
     ExecHandler,
-    #[error("`file` and `pattern` belong under `progress`; for a body, use `expect`")]
+    #[error("`pattern` belongs under `progress`; for a body, use `expect`")]
     OnlyForProgress,
+    #[error("say how old the file may be, as in file:///PATH?max-age=30s (`maxAge: 30s`)")]
+    NoMaxAge,
+    #[error("a progress file takes no max-age; --stall-timeout says how long it may stand still")]
+    UnusedMaxAge,
     #[error("`tls` needs httpGet with `scheme: HTTPS`, or grpc with `mode: TLS`")]
     UnusedTls,
     #[error("`expect` needs httpGet")]

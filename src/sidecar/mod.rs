@@ -159,6 +159,6 @@ impl Sidecar {
     pub fn app_addresses(&self) -> HashSet<Address> {
         let configs = self.containers.iter().map(|monitor| &monitor.config);
         let checks = configs.flat_map(|config| Probe::ALL.map(|probe| &config.checks[probe]));
-        checks.flatten().map(|named| named.check.target.address().clone()).collect()
+        checks.flatten().filter_map(|named| named.check.target.address().cloned()).collect()
     }
 }

@@ -118,7 +118,7 @@ impl ContainerMonitor {
     async fn run(self: &Arc<Self>, ticket: Ticket, cutoff: Cutoff) -> Next {
         let started = Instant::now();
         let mut awaited = AwaitedWork { monitor: self, ticket, work: None };
-        let work = awaited.work.insert(self.workers.start(ticket));
+        let work = awaited.work.insert(self.with_state(|state, _| self.start_work(state, ticket)));
         let output = match cutoff {
             Cutoff::Never => Some(work.await),
             Cutoff::Timeout(at) | Cutoff::Early(at) => timeout_at(at, work).await.ok(),
@@ -131,6 +131,10 @@ impl ContainerMonitor {
         };
         awaited.work = None;
         self.finish_and_save(ticket, output).await
+    }
+
+    fn start_work(&self, state: &MonitorState, ticket: Ticket) -> BoxFuture<'static, WorkOutput> {
+        self.workers.start(ticket.work, state.gate.generation())
     }
 
     async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
@@ -194,7 +198,7 @@ impl ContainerMonitor {
         tracing::debug!(container, %probe, status, ?basis, "the gate has decided");
         for ticket in decision.background.into_iter().flatten() {
             let records_answer = false;
-            self.in_background(ticket, records_answer, || self.workers.start(ticket));
+            self.in_background(ticket, records_answer, || self.start_work(state, ticket));
         }
         let verdict = wording::verdict(state, probe, decision, results, now);
         self.metrics.count_verdict(container, &verdict);

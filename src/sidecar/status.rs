@@ -74,9 +74,9 @@ impl ContainerMonitor {
             let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
             let has_checks = matches!(state.gate.source(probe), Source::Checks(_));
             (has_checks && (was_overridden || override_on(state, probe, now).is_some()))
-                .then_some(state.gate.generation().number)
+                .then_some(*state.gate.generation())
         })?;
-        let results = timeout(CHECK_WAIT, self.workers.start_checks(probe, generation)).await;
+        let results = timeout(CHECK_WAIT, self.workers.start_checks(probe, &generation)).await;
         Some(results.unwrap_or_else(|_| {
             self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
         }))

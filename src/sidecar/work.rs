@@ -20,7 +20,8 @@ use crate::{
         progress::{Sample, SampleError},
     },
     config::{check::Check, container::Container},
-    gate::{Findings, Ticket, Work},
+    gate::{Findings, Generation, Work},
+    state,
 };
 
 /// When a caller must have some answer. What it is told then is for that caller alone: the check
@@ -99,13 +100,13 @@ impl Workers {
     }
 
     /// The work begins at once, and goes on whether or not its future is polled.
-    pub fn start(&self, ticket: Ticket) -> BoxFuture<'static, WorkOutput> {
-        match (ticket.work, &self.config.progress) {
+    pub fn start(&self, work: Work, generation: &Generation) -> BoxFuture<'static, WorkOutput> {
+        match (work, &self.config.progress) {
             (Work::Checks(probe), _) => {
-                self.start_checks(probe, ticket.generation).map(WorkOutput::Results).boxed()
+                self.start_checks(probe, generation).map(WorkOutput::Results).boxed()
             }
             (Work::Progress, Some(progress)) => {
-                let sample = self.progress.join(ticket.generation, |_| {
+                let sample = self.progress.join(generation.number, |_| {
                     let progress = progress.clone();
                     async move { check::progress::sample(&progress).await }
                 });
@@ -122,15 +123,17 @@ impl Workers {
     pub fn start_checks(
         &self,
         probe: Probe,
-        generation: u64,
+        generation: &Generation,
     ) -> impl Future<Output = Results> + use<> {
         let group = self.groups[probe].clone();
-        let run = group.runs.join(generation, |extension| {
+        let run = group.runs.join(generation.number, |extension| {
+            // Before the first hook, the generation's start is only our own.
+            let started = (generation.number > 0).then(|| state::wall_time(generation.started_at));
             let (group, config, metrics) =
                 (group.clone(), self.config.clone(), self.metrics.clone());
             async move {
                 let runs =
-                    group.checks.iter().map(|check| check::run_extensible(check, &extension));
+                    group.checks.iter().map(|check| check::run_shared(check, started, &extension));
                 let outcomes = join_all(runs).await;
                 for (check, outcome) in group.names.iter().zip(&outcomes) {
                     observe(&metrics, &config.name, probe, check, outcome);

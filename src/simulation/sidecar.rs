@@ -108,7 +108,7 @@ impl Sidecar {
         let config = file::parse(text.as_str()?, &defaults).unwrap().remove(0);
         let checks = PerProbe::from_fn(|probe| {
             let check = config.checks_for(probe).pop()?.check;
-            Some((check.target.address().port.into(), millis(check.retry_policy.timeout)))
+            Some((check.target.address()?.port.into(), millis(check.retry_policy.timeout)))
         });
         Some(Self {
             gate: Gate::new(config.policy(), MonotonicMs(0)).with_fault(fault),

@@ -17,6 +17,6 @@ pub mod install;
 pub mod marker;
 pub mod saved;
 
-pub use clock::now;
+pub use clock::{now, wall_time};
 pub use files::Stamp;
 pub use folder::Folder;

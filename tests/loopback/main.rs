@@ -8,6 +8,7 @@ mod control;
 mod crowds;
 mod endurance;
 mod exec;
+mod heartbeat;
 mod hooks;
 mod latch;
 mod limits;
