@@ -29,9 +29,17 @@ pub enum Cause {
     Starting,
     Paused,
     NotConfigured,
+    DependencyDown,
+    Recovering,
+    Busy,
+    Observing,
 }
 
 impl Cause {
+    /// Those of a liveness probe that passes although the app's checks have failed.
+    pub const SPARED: [Self; 4] =
+        [Self::DependencyDown, Self::Recovering, Self::Busy, Self::Observing];
+
     /// The kubelet shows only the status code of a failed HTTP probe, so the code carries meaning.
     pub fn failure_code(self, app_status: Option<u16>) -> u16 {
         match self {

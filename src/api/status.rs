@@ -22,6 +22,10 @@ pub struct ContainerStatus {
     pub generation: u64,
     pub latched: bool,
     pub liveness_enforced: bool,
+    pub hold: Option<HoldStatus>,
+    /// With `latch-on live`, the times that are named `ready` are those of the first liveness pass.
+    #[serde(default)]
+    pub latches_on_live: bool,
     pub pause: Option<OverrideStatus>,
     pub drain: Option<OverrideStatus>,
     pub progress: Option<ProgressStatus>,
@@ -42,6 +46,16 @@ pub enum Phase {
     Failing,
     Paused,
     Draining,
+}
+
+/// What keeps liveness from failing now.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HoldStatus {
+    /// `starting`, `paused`, `dependency_down`, `recovering`, `busy` or `observing`.
+    pub name: Cause,
+    pub reason: String,
+    /// `None` if it has no end.
+    pub left_ms: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -56,6 +56,10 @@ pub async fn sample(progress: &Progress) -> Result<Sample, SampleError> {
             let summary = last_line.unwrap_or_else(|| format!("{size} bytes"));
             (size, text, summary)
         }
+        // The sidecar samples this itself when it has the app's vitals.
+        ProgressSource::Activity => {
+            return Err(SampleError::Unreadable("the app's vitals are not available".into()));
+        }
     };
     let Some(pattern) = &progress.pattern else {
         return Ok(Sample { fingerprint: fingerprint(number, &text), quote: summary });

@@ -2,7 +2,10 @@
 
 use std::{marker::PhantomData, path::PathBuf, time::Duration};
 
-use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+use clap::{
+    Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches,
+    builder::{BoolishValueParser, TypedValueParser},
+};
 
 use super::error::CliError;
 use crate::{
@@ -12,7 +15,7 @@ use crate::{
         check::RetryPolicy,
         check_spec::{CheckDefaults, parse_host},
         check_url, container,
-        model::{RawSettings, Setting, Settings},
+        setting::{RawSettings, Setting, Settings, Takes},
     },
     state::Folder,
 };
@@ -23,8 +26,17 @@ pub struct SettingFlags<T>(pub RawSettings, PhantomData<T>);
 
 impl<T: Settings> Args for SettingFlags<T> {
     fn augment_args(command: Command) -> Command {
-        command.args(T::SETTINGS.iter().map(|Setting { name, value_name, help, .. }| {
-            Arg::new(name).long(name).value_name(value_name).help(help)
+        command.args(T::SETTINGS.iter().map(|Setting { name, takes, help, .. }| {
+            let flag = Arg::new(name).long(name).help(help);
+            match takes {
+                Takes::One(value_name) => flag.value_name(value_name),
+                Takes::Many(value_name) => flag.value_name(value_name).action(ArgAction::Append),
+                // `--NAME=false` undoes what an earlier inject was told.
+                Takes::Nothing => (flag.value_name("BOOL").num_args(0..=1).require_equals(true))
+                    .default_missing_value("true")
+                    .hide_possible_values(true)
+                    .value_parser(BoolishValueParser::new().map(|is_on| is_on.to_string())),
+            }
         }))
     }
 
@@ -35,7 +47,10 @@ impl<T: Settings> Args for SettingFlags<T> {
 
 impl<T: Settings> FromArgMatches for SettingFlags<T> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = |name: &str| Some((name.into(), matches.get_one::<String>(name)?.clone()));
+        let given = |name: &str| {
+            let values = Vec::from_iter(matches.get_many::<String>(name)?.map(String::as_str));
+            Some((name.into(), values.join(",")))
+        };
         Ok(Self(
             T::SETTINGS.iter().filter_map(|setting| given(setting.name)).collect(),
             PhantomData,

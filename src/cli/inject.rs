@@ -41,7 +41,7 @@ pub struct InjectArguments {
     strict: bool,
     #[command(flatten)]
     pod: SettingFlags<InjectSettings>,
-    #[command(flatten, next_help_heading = "Limits on a boot")]
+    #[command(flatten, next_help_heading = "Limits and holds")]
     container: SettingFlags<ContainerSpec>,
 }
 

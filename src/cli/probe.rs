@@ -23,6 +23,9 @@ pub struct Arguments {
     /// passed once [default: the same as --timeout]
     #[arg(long, value_name = "D", value_parser = duration::parse_positive)]
     startup_timeout: Option<Duration>,
+    /// More time for the checks of the sidecar's holds, after a liveness command has failed
+    #[arg(long, value_name = "D", default_value = "0s", value_parser = duration::parse)]
+    hold_timeout: Duration,
     #[command(flatten)]
     sidecar: SidecarFlags,
     /// The app's own probe command, which stands in for the sidecar's checks
@@ -34,7 +37,8 @@ pub fn run(arguments: Arguments) -> Result<(), CliError> {
     let prober = Prober::new(arguments.sidecar.endpoint()?, arguments.probe, arguments.timeout);
     let result = match arguments.command.split_first() {
         Some((program, rest)) => {
-            prober.wrap(program, rest, arguments.startup_timeout.unwrap_or(arguments.timeout))
+            let startup_timeout = arguments.startup_timeout.unwrap_or(arguments.timeout);
+            prober.wrap(program, rest, startup_timeout, arguments.hold_timeout)
         }
         None => prober.ask(),
     };

@@ -3,9 +3,13 @@
 use std::time::Duration;
 
 use crate::api::{
+    cause::Cause,
     duration::rough,
     report::{CheckReport, Status},
-    status::{Boot, Change, ContainerStatus, OverrideStatus, Phase, ProbeStatus, SidecarStatus},
+    status::{
+        Boot, Change, ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus,
+        SidecarStatus,
+    },
     text,
 };
 
@@ -79,10 +83,8 @@ impl Screen {
             let (ago, why) = (span(current.started_ago_ms), why_it_ended(before));
             self.lines.push(format!("  restarted {ago} ago: {why}"));
         }
-        if !container.liveness_enforced {
-            let end =
-                if container.pause.is_some() { "the pause ends" } else { "the app has started" };
-            self.lines.push(format!("  a failing liveness check does not count until {end}"));
+        if let Some(hold) = &container.hold {
+            self.hold(hold);
         }
 
         self.heading("Probes");
@@ -93,13 +95,23 @@ impl Screen {
 
         self.heading("Boots (one for each generation, which is one run of the container)");
         for (index, boot) in container.boots.iter().rev().enumerate() {
-            self.boot(boot, index == 0);
+            self.boot(boot, index == 0, if container.latches_on_live { "live" } else { "ready" });
         }
 
         if !container.timeline.is_empty() {
             self.heading("Timeline");
         }
         container.timeline.iter().rev().take(SHOWN_CHANGES).for_each(|change| self.change(change));
+    }
+
+    fn hold(&mut self, HoldStatus { name, reason, left_ms }: &HoldStatus) {
+        let left = left_ms.map_or("no time limit".into(), |ms| format!("{} left", span(ms)));
+        let why = match name {
+            Cause::Starting => "a failing liveness check does not count until the app has started",
+            Cause::Paused => "a failing liveness check does not count until the pause ends",
+            _ => reason,
+        };
+        self.lines.push(format!("  hold {name}, {left}: {}", inert(why)));
     }
 
     fn pause_or_drain(&mut self, name: &str, active: Option<&OverrideStatus>) {
@@ -148,11 +160,12 @@ impl Screen {
         self.lines.push(format!("      {name:<8} {status} ({facts})"));
     }
 
-    fn boot(&mut self, boot: &Boot, is_current: bool) {
+    /// `latching` is what the app has to be for the latch to be set.
+    fn boot(&mut self, boot: &Boot, is_current: bool, latching: &str) {
         let ready = match boot.ready_after_ms {
-            Some(ms) => format!("ready after {}", span(ms)),
-            None if is_current => "not ready yet".into(),
-            None => "never ready".into(),
+            Some(ms) => format!("{latching} after {}", span(ms)),
+            None if is_current => format!("not {latching} yet"),
+            None => format!("never {latching}"),
         };
         let ending = if is_current { String::new() } else { format!("; {}", why_it_ended(boot)) };
         let (number, ago) = (boot.generation, span(boot.started_ago_ms));

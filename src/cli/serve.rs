@@ -18,7 +18,8 @@ use crate::{
         check_url,
         container::Container,
         file, input,
-        model::{CheckSpecs, ContainerSpec, Defaults, Settings, unplaced},
+        model::{CheckSpecs, ContainerSpec, Defaults, unplaced},
+        setting::Settings,
     },
     server,
 };
@@ -56,7 +57,7 @@ pub struct Arguments {
     retry_policy: RetryFlags,
     #[command(flatten)]
     app_host: AppHostFlag,
-    #[command(flatten, next_help_heading = "Limits on a boot")]
+    #[command(flatten, next_help_heading = "Limits and holds")]
     settings: SettingFlags<ContainerSpec>,
     #[command(flatten, next_help_heading = "Sidecar")]
     process: ProcessFlags,
@@ -162,8 +163,10 @@ impl Arguments {
         let settings = &self.settings.0;
         spec.fill(|name| settings.get(name))
             .map_err(|error| CliError::Usage(format!("--{error}")))?;
-        if settings.contains_key("progress-pattern") && spec.progress.is_none() {
-            return Err(CliError::Usage("--progress-pattern needs --progress".into()));
+        let has_text = spec.progress.as_ref().is_some_and(|it| it.value.check().is_some());
+        if settings.contains_key("progress-pattern") && !has_text {
+            let message = "--progress-pattern needs --progress, with a check or a file";
+            return Err(CliError::Usage(message.into()));
         }
         Ok(spec)
     }

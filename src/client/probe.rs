@@ -67,12 +67,14 @@ impl Prober {
     }
 
     /// Gives the verdict of the app's own command, unless the gate decides without it.
-    /// `startup_timeout` is for the startup checks, which readiness may have to run first.
+    /// `startup_timeout` is for the startup checks, which readiness may have to run first, and
+    /// `hold_timeout` is for the checks that tell whether a failure of liveness is held.
     pub fn wrap(
         &self,
         program: &OsStr,
         arguments: &[OsString],
         startup_timeout: Duration,
+        hold_timeout: Duration,
     ) -> io::Result<ProbeOutput> {
         let checks = if self.probe == Probe::Readiness { startup_timeout } else { Duration::ZERO };
         let within = checks + self.grace / 2;
@@ -92,11 +94,16 @@ impl Prober {
                 command::run(program, arguments, self.timeout, generation)
             }
         };
-        let probe_output = match error.map_or_else(|| self.end_exec(&result), Err) {
+        // They also get whatever time the command has left.
+        let left = self.timeout.saturating_sub(Duration::from_millis(result.duration_ms));
+        let for_holds =
+            if self.probe == Probe::Liveness { left + hold_timeout } else { Duration::ZERO };
+        let cutoff = Cutoff::Timeout(Instant::now() + for_holds);
+        let probe_output = match error.map_or_else(|| self.end_exec(&result, for_holds), Err) {
             Ok(report) => probe_output(&report, None),
             Err(error) => {
                 let report = self.standalone(async |monitor| {
-                    let verdict = monitor.end_exec(self.probe, &result).await;
+                    let verdict = monitor.end_exec(self.probe, &result, cutoff).await;
                     verdict.report(monitor.name(), Detail::Full)
                 })?;
                 probe_output(&report, Some(&error))
@@ -126,12 +133,12 @@ impl Prober {
         })
     }
 
-    fn end_exec(&self, result: &ExecResult) -> Result<Report, CallError> {
+    fn end_exec(&self, result: &ExecResult, within: Duration) -> Result<Report, CallError> {
         self.sidecar.call(&Call {
             route: routes::EXEC_END,
-            query: &[("probe", self.probe.into_str())],
+            query: &[("probe", self.probe.into_str()), ("within", &exact(within))],
             body: Some(&serde_json::to_vec(result).unwrap_or_default()),
-            timeout: self.grace,
+            timeout: within + self.grace,
             ..Call::default()
         })
     }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::probe::{PerProbe, Probe},
-    gate::{Limits, Policy, Source, StartupProbe},
+    gate::{Holds, LatchOn, Limits, Policy, Source, StartupProbe},
 };
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -24,6 +24,13 @@ pub struct Container {
     pub startup_probe: StartupProbe,
     pub limits: Limits,
     pub progress: Option<Progress>,
+    #[serde(default)]
+    pub dependencies: Vec<NamedCheck>,
+    #[serde(default)]
+    pub holds: Holds,
+    /// It is `Live` only if there is no startup check and no startup command.
+    #[serde(default)]
+    pub latch_on: LatchOn,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,6 +53,8 @@ pub enum ProgressSource {
         #[serde(with = "as_text")]
         timeout: Duration,
     },
+    /// The CPU time and the disk I/O of the app's cgroup.
+    Activity,
 }
 
 impl Container {
@@ -58,6 +67,11 @@ impl Container {
             a.iter().map(|named| &named.check).eq(b.iter().map(|named| &named.check))
         };
         match probe {
+            // With no checks written for it, liveness may be a command, which only it can run.
+            Probe::Startup if self.latch_on == LatchOn::Live => match liveness.is_empty() {
+                true => Source::None,
+                false => Source::Checks(Probe::Liveness),
+            },
             // One run then serves both, and readiness need not ask twice.
             Probe::Startup if startup.is_empty() || are_the_same(startup, readiness) => {
                 self.source(Probe::Readiness)
@@ -85,7 +99,8 @@ impl Container {
 
     pub fn policy(&self) -> Policy {
         let sources = PerProbe::from_fn(|probe| self.source(probe));
-        Policy { limits: self.limits, sources, startup: self.startup_probe }
+        let Self { limits, startup_probe: startup, holds, latch_on, .. } = *self;
+        Policy { limits, sources, startup, holds, latch_on }
     }
 }
 

@@ -37,7 +37,7 @@ pub enum ConfigError {
     // A container's settings.
     #[error("unknown setting; {0}")]
     UnknownSetting(String),
-    #[error("only a limit can be set for one container")]
+    #[error("this is a setting of the whole pod, and can't be set for one container")]
     NotPerContainer,
     #[error("a container's name is 1 to 63 lower-case letters, digits and dashes")]
     ContainerName,
@@ -45,6 +45,8 @@ pub enum ConfigError {
     NoStallTimeout,
     #[error("--stall-timeout (stallTimeout) needs --progress (progress)")]
     NoProgress,
+    #[error("--hold-when progress (holdWhen) needs --progress and --stall-timeout")]
+    NoProgressToHoldOn,
     #[error("progress takes a file or a handler, not both")]
     FileAndHandler,
     #[error("two checks are named `{0}`; rename one")]

@@ -7,7 +7,7 @@
 //! | written as | read by | into the spec | which resolves to |
 //! |---|---|---|---|
 //! | YAML or JSON | `file` | `model::ConfigFile` | a list of `container::Container` |
-//! | flags or annotations | `model::Settings` | `model::ContainerSpec` | `container::Container` |
+//! | flags or annotations | `setting` | `model::ContainerSpec` | `container::Container` |
 //! | a URL, such as `tcp://db:5432` | `check_url` | `check_spec::CheckSpec` | `check::Check` |
 //!
 //! `inject` builds the same specs and serializes them, so it can write nothing that `serve` would
@@ -20,9 +20,13 @@ pub mod check_url;
 pub mod container;
 pub mod error;
 pub mod file;
+pub mod hold_spec;
 pub mod input;
+
 pub mod model;
+pub mod progress_spec;
 pub mod request_target;
+pub mod setting;
 #[cfg(test)]
 mod tests;
 

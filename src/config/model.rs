@@ -4,7 +4,7 @@
 //! and pass the value on in [`ContainerSpec::resolve`]. The row makes it a flag of `serve`, a flag
 //! of `inject` and an annotation. What is left is to act on it, which is usually done in `gate/`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,9 @@ use super::{
     check_url,
     container::{self, Container, NamedCheck},
     error::ConfigError,
+    hold_spec::{Condition, Conditions},
+    progress_spec::ProgressSpec,
+    setting::{RawSettings, Setting, Settings, Takes, set},
 };
 use crate::{
     api::{
@@ -23,8 +26,10 @@ use crate::{
         probe::{PerProbe, Probe},
         text,
     },
-    gate::{Limits, StartupProbe},
+    gate::{Holds, LatchOn, Limits, StartupProbe},
 };
+
+const DEFAULT_MAX_HOLD: Limit = Limit::After(Duration::from_secs(600));
 
 /// The containers that one readylatch sidecar watches.
 #[derive(Serialize, Deserialize)]
@@ -66,80 +71,110 @@ pub struct ContainerSpec {
     pub startup_period: Option<DurationSpec>,
     /// Fail liveness if the app has not been ready after this long: 1h, or never.
     pub startup_deadline: Option<Limit>,
-    /// Something whose output changes while the boot makes progress.
-    #[cfg_attr(test, schemars(with = "Option<CheckSpec>"))]
-    pub progress: Option<Spanned<CheckSpec>>,
+    /// Something whose output changes while the boot makes progress, or `activity`.
+    #[cfg_attr(test, schemars(with = "Option<ProgressSpec>"))]
+    pub progress: Option<Spanned<ProgressSpec>>,
     /// Fail liveness if a boot shows no progress for this long: 5m, or never.
     pub stall_timeout: Option<Limit>,
     /// Run the liveness checks after this long even if the app was never ready: 30m, or never.
     pub enforce_after: Option<Limit>,
-}
-
-/// Settings as text, by name.
-pub type RawSettings = BTreeMap<String, String>;
-
-/// A value that can be given as the flag `--NAME`, and to inject as the annotation
-/// `readylatch/NAME`.
-pub struct Setting<T> {
-    pub name: &'static str,
-    pub value_name: &'static str,
-    pub help: &'static str,
-    /// Reads the text, and stores the value unless `T` has one of its own.
-    pub fill: fn(&mut T, &str) -> Result<(), ConfigError>,
-}
-
-pub trait Settings: Sized + 'static {
-    const SETTINGS: &[Setting<Self>];
-
-    /// Fills each gap for which `lookup` has a text.
-    fn fill<'a>(&mut self, lookup: impl Fn(&str) -> Option<&'a String>) -> Result<(), ConfigError> {
-        Self::SETTINGS.iter().try_for_each(|Setting { name, fill, .. }| {
-            lookup(name).map_or(Ok(()), |text| fill(self, text).map_err(|e| e.under(name)))
-        })
-    }
-}
-
-pub fn set<T>(field: &mut Option<T>, value: T) -> Result<(), ConfigError> {
-    field.get_or_insert(value);
-    Ok(())
+    /// Checks that are made after liveness has failed. If one fails too, liveness is held.
+    #[cfg_attr(test, schemars(with = "Option<Vec<CheckSpec>>"))]
+    pub depends_on: CheckSpecs,
+    /// Hold a failing liveness while the app is busy, or while it shows progress.
+    pub hold_when: Option<Conditions>,
+    /// How long failures in a row can be held: 10m, which is the default, or never.
+    pub max_hold: Option<Limit>,
+    /// Never fail liveness, but log and count each time that it would have failed.
+    pub observe: Option<bool>,
+    /// Whose first pass sets the latch, if there are no startup checks. Default: ready.
+    pub latch_on: Option<LatchOn>,
 }
 
 impl Settings for ContainerSpec {
     const SETTINGS: &[Setting<Self>] = &[
         Setting {
             name: "enforce-after",
-            value_name: "D",
+            takes: Takes::One("D"),
             help: "Run the liveness checks after this long, even if the app has never been ready \
                    [default: never; inject writes 30m unless it is given a limit]",
             fill: |spec, text| set(&mut spec.enforce_after, text.to_owned().try_into()?),
         },
         Setting {
             name: "startup-deadline",
-            value_name: "D",
+            takes: Takes::One("D"),
             help: "Fail liveness if the app has not been ready after this long [default: never]",
             fill: |spec, text| set(&mut spec.startup_deadline, text.to_owned().try_into()?),
         },
         Setting {
             name: "progress",
-            value_name: "CHECK",
+            takes: Takes::One("CHECK"),
             help: "Watch an answer or a file that changes while the boot makes progress, such as \
-                   http://:8080/progress or file:///data/boot.log",
-            fill: |spec, text| set(&mut spec.progress, unplaced(check_url::parse_progress(text)?)),
+                   http://:8080/progress or file:///data/boot.log. With `activity`, watch the \
+                   app's CPU time and disk I/O",
+            fill: |spec, text| set(&mut spec.progress, unplaced(text.parse()?)),
         },
         Setting {
             name: "progress-pattern",
-            value_name: "REGEX",
+            takes: Takes::One("REGEX"),
             help: "Count only the last match of this regular expression as progress",
             fill: |spec, text| {
                 let pattern = Pattern::try_from(text.to_owned())?;
-                spec.progress.as_mut().map_or(Ok(()), |it| set(&mut it.value.pattern, pattern))
+                match spec.progress.as_mut().map(|progress| &mut progress.value) {
+                    Some(ProgressSpec::Check(check)) => set(&mut check.pattern, pattern),
+                    _ => Ok(()),
+                }
             },
         },
         Setting {
             name: "stall-timeout",
-            value_name: "D",
+            takes: Takes::One("D"),
             help: "Fail liveness if the boot shows no progress for this long",
             fill: |spec, text| set(&mut spec.stall_timeout, positive(text.to_owned().try_into()?)?),
+        },
+        Setting {
+            name: "latch-on",
+            takes: Takes::One("PROBE"),
+            help: "Whose first pass ends the boot, if there is no startup check: ready, or live \
+                   for a standby that may never be ready [default: ready]",
+            fill: |spec, text| match Probe::from_word(text.trim()) {
+                Ok(Probe::Readiness) => set(&mut spec.latch_on, LatchOn::Ready),
+                Ok(Probe::Liveness) => set(&mut spec.latch_on, LatchOn::Live),
+                _ => Err(ConfigError::Expected("ready or live")),
+            },
+        },
+        Setting {
+            name: "depends-on",
+            takes: Takes::Many("CHECK"),
+            help: "Do not fail liveness while this check fails too, such as tcp://db:5432. You \
+                   can give several",
+            fill: |spec, text| {
+                let urls = check_url::split_list(text).into_iter().filter(|_| text != "none");
+                let checks = urls.map(|url| check_url::parse_with_optional_host(url).map(unplaced));
+                set(&mut spec.depends_on, checks.collect::<Result<_, _>>()?)
+            },
+        },
+        Setting {
+            name: "hold-when",
+            takes: Takes::Many("WHEN"),
+            help: "With busy, do not fail liveness for a timeout while the app uses its CPU. With \
+                   progress, do not fail it while --progress changes. Give both as busy,progress",
+            fill: |spec, text| set(&mut spec.hold_when, text.parse()?),
+        },
+        Setting {
+            name: "max-hold",
+            takes: Takes::One("D"),
+            help: "End those holds once liveness has failed for this long [default: 10m]",
+            fill: |spec, text| set(&mut spec.max_hold, text.to_owned().try_into()?),
+        },
+        Setting {
+            name: "observe",
+            takes: Takes::Nothing,
+            help: "Never fail liveness, but log and count each time that it would have failed",
+            fill: |spec, text| {
+                let is_on = text.parse().or(Err(ConfigError::Expected("\"true\" or \"false\"")));
+                set(&mut spec.observe, is_on?)
+            },
         },
     ];
 }
@@ -171,11 +206,9 @@ impl ConfigFile {
         }
         let by_name = BTreeMap::from_iter(self.containers).into_iter();
         let containers = by_name.map(|(name, Spanned { value: mut spec, referenced, .. })| {
-            // The flags' stall timeout is meant for the containers that show their progress.
-            if spec.progress.is_none() {
-                spec.stall_timeout.get_or_insert(Limit::Never);
-            }
+            let own = spec.clone();
             spec.fill(|name| defaults.settings.get(name))?;
+            spec.drop_inherited_use_of_progress(&own);
             spec.resolve(&name, &defaults.check).map_err(|error| match error {
                 ConfigError::At { .. } => error,
                 _ => error.at(referenced),
@@ -194,11 +227,38 @@ impl ContainerSpec {
         }
     }
 
+    /// A stall timeout or a hold on progress that was given for all containers is meant for those
+    /// that show their progress. `own` is what was given for this one alone.
+    pub fn drop_inherited_use_of_progress(&mut self, own: &Self) {
+        if self.progress.is_none() {
+            self.stall_timeout = own.stall_timeout;
+        }
+        if (self.progress.is_none() || self.stall_timeout == Some(Limit::Never))
+            && own.hold_when.is_none()
+            && let Some(Conditions(conditions)) = &mut self.hold_when
+        {
+            conditions.remove(&Condition::Progress);
+        }
+    }
+
+    pub fn holds(&self) -> Holds {
+        let has = |wanted| self.hold_when.as_ref().is_some_and(|given| given.0.contains(&wanted));
+        Holds {
+            dependency: self.depends_on.as_ref().is_some_and(|checks| !checks.is_empty()),
+            progress: has(Condition::Progress),
+            busy: has(Condition::Busy),
+            max: self.max_hold.unwrap_or(DEFAULT_MAX_HOLD).duration(),
+            observe: self.observe.unwrap_or_default(),
+        }
+    }
+
     pub fn resolve(self, name: &str, defaults: &CheckDefaults) -> Result<Container, ConfigError> {
-        let limits = self.limits();
+        let (limits, holds) = (self.limits(), self.holds());
+        let has_startup = self.exec_startup == Some(true)
+            || self.startup.as_ref().is_some_and(|checks| !checks.is_empty());
         let stall_timeout = self.stall_timeout.map(positive).transpose();
         let progress = self.progress.map(|Spanned { value, referenced, .. }| {
-            value.resolve_progress(defaults).map_err(|error| error.at(referenced))
+            value.resolve(defaults).map_err(|error| error.at(referenced))
         });
         let progress =
             match (progress.transpose()?, stall_timeout.map_err(|e| e.under("stallTimeout"))?) {
@@ -207,12 +267,15 @@ impl ContainerSpec {
                 (None, Some(_)) => return Err(ConfigError::NoProgress),
                 (progress, Some(_)) => progress,
             };
+        if holds.progress && progress.is_none() {
+            return Err(ConfigError::NoProgressToHoldOn);
+        }
         Ok(Container {
             name: container::parse_name(name)?,
             checks: PerProbe {
-                startup: resolve_checks(Probe::Startup, self.startup, defaults)?,
-                readiness: resolve_checks(Probe::Readiness, self.readiness, defaults)?,
-                liveness: resolve_checks(Probe::Liveness, self.liveness, defaults)?,
+                startup: resolve_checks(Probe::Startup.word(), self.startup, defaults)?,
+                readiness: resolve_checks(Probe::Readiness.word(), self.readiness, defaults)?,
+                liveness: resolve_checks(Probe::Liveness.word(), self.liveness, defaults)?,
             },
             exec_readiness: self.exec_readiness.unwrap_or_default(),
             startup_probe: StartupProbe {
@@ -222,13 +285,16 @@ impl ContainerSpec {
             },
             limits,
             progress,
+            dependencies: resolve_checks("dependency", self.depends_on, defaults)?,
+            holds,
+            latch_on: self.latch_on.filter(|_| !has_startup).unwrap_or_default(),
         })
     }
 }
 
-/// Checks with no name of their own are named `ready`, `ready-2` and so on.
+/// Checks with no name of their own are named after their `kind`: `ready`, `ready-2` and so on.
 fn resolve_checks(
-    probe: Probe,
+    kind: &str,
     specs: CheckSpecs,
     defaults: &CheckDefaults,
 ) -> Result<Vec<NamedCheck>, ConfigError> {
@@ -236,8 +302,8 @@ fn resolve_checks(
     for Spanned { value: spec, referenced: place, .. } in specs.into_iter().flatten() {
         let name = match &spec.name {
             Some(name) => text::one_line(name, 63),
-            None if checks.is_empty() => probe.word().into(),
-            None => format!("{}-{}", probe.word(), checks.len() + 1),
+            None if checks.is_empty() => kind.into(),
+            None => format!("{kind}-{}", checks.len() + 1),
         };
         if checks.iter().any(|earlier| earlier.name == name) {
             return Err(ConfigError::DuplicateCheck(name).at(place));

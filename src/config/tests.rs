@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use super::{
     check::Target,
     check_spec::CheckDefaults,
@@ -7,7 +9,10 @@ use super::{
     model::{ConfigFile, Defaults},
     request_target,
 };
-use crate::api::probe::Probe;
+use crate::{
+    api::probe::Probe,
+    gate::{Holds, LatchOn},
+};
 
 fn parse(text: &str) -> Result<Vec<Container>, String> {
     let check = CheckDefaults { app_host: "fd00::7".into(), ..CheckDefaults::default() };
@@ -56,6 +61,28 @@ fn a_container_inherits_the_flags_limits_unless_it_has_its_own() {
         .map(|container| container.limits.enforce_after.map(|limit| limit.as_secs()))
         .collect();
     assert_eq!(limits, [Some(7), Some(60), None]);
+}
+
+#[test]
+fn holds_are_keys_of_a_container_and_one_on_progress_is_inherited_only_with_progress() {
+    let text = "{version: 1, containers: {
+        a: {dependsOn: [{tcpSocket: {host: db, port: 1}}], maxHold: never, observe: true},
+        b: {progress: activity, stallTimeout: 1m, latchOn: live},
+        c: {holdWhen: [], latchOn: live, startup: [{file: {path: /a, maxAge: 1s}}]}}}";
+    let settings = [("hold-when".into(), "busy,progress".into())].into();
+    let all = file::parse(text, &Defaults { settings, ..Defaults::default() }).unwrap();
+    let usual = Holds { max: Some(Duration::from_secs(600)), ..Holds::default() };
+    assert_eq!(
+        Vec::from_iter(all.iter().map(|container| (container.holds, container.latch_on))),
+        [
+            (
+                Holds { dependency: true, progress: false, busy: true, max: None, observe: true },
+                LatchOn::Ready
+            ),
+            (Holds { progress: true, busy: true, ..usual }, LatchOn::Live),
+            (usual, LatchOn::Ready),
+        ]
+    );
 }
 
 #[test]
@@ -109,6 +136,9 @@ fn an_error_names_the_place_and_the_way_out() {
     }
     for (settings, expected) in [
         ("startupDeadline: &a never, startupDelay: *a", "line 1, column 72: expected a duration"),
+        ("holdWhen: [bsy]", "column 41: use busy, progress"),
+        ("progress: active", "column 41: expected `activity`, or a check"),
+        ("progress: {httpget: {}}", "column 42: unknown key `httpget`; the nearest"),
         ("stallTimeout: 0s", "stallTimeout: the duration must be at least 1ms"),
         ("stallTimeout: never, progress: {tcpSocket: {port: 0}}", "port `0` is not"),
     ] {

@@ -9,8 +9,10 @@
 //! | 3 | not latched, and `enforce_after` has not passed | warn |
 //! | 4 | the liveness checks pass | pass |
 //! | 5 | they give no result | warn |
-//! | 6 | they fail, and a hold applies | warn |
+//! | 6 | they have failed for less than `max_hold`, and a hold applies | warn |
 //! | 7 | otherwise | fail |
+//!
+//! With `observe`, each failure in this table becomes a warning.
 //!
 //! `/startupz` passes once the latch is set. `/readyz` fails under a drain, and until the latch is
 //! set it begins with the startup checks. The rows that need no check are consulted twice, before
@@ -19,10 +21,13 @@
 //! A *hold* is a reason not to count a failure of liveness. `self.has(Fault::…)` is always false
 //! outside tests: it plants a bug, to show that the proof would find it.
 
+use std::time::Duration;
+
 use super::{
     fault::Fault,
+    hold::HoldStep,
     monotonic::MonotonicMs,
-    policy::Source,
+    policy::{LatchOn, Limits, Source},
     state::Gate,
     step::{Basis, Decision, Finding, Findings, Request, Step, Ticket, Work},
 };
@@ -46,14 +51,14 @@ impl Gate {
 
     /// A ticket's work has been done.
     pub fn finish(&mut self, ticket: Ticket, findings: Findings, now: MonotonicMs) -> Step {
+        if let (Findings::Progress(fingerprint), true) = (findings, self.is_current(ticket)) {
+            self.record_progress(fingerprint, now);
+        }
         let finding = match findings {
+            _ if ticket.work.is_for_a_hold() => Finding::Failed,
             Findings::Checked(finding) => finding,
-            Findings::Progress(fingerprint) if self.is_current(ticket) && !self.is_latched() => {
-                let age_ms = self.age_ms(now);
-                self.generation.progress.record(fingerprint, age_ms);
-                return self.next_step(ticket.request, now);
-            }
-            Findings::Progress(_) | Findings::ProgressUnknown => {
+            Findings::TimedOutWhileBusy => Finding::Failed,
+            Findings::Progress(_) | Findings::Unknown => {
                 return self.next_step(ticket.request, now);
             }
         };
@@ -67,34 +72,87 @@ impl Gate {
         if is_readiness_after_startup && self.is_current(ticket) && self.is_latched() {
             return self.next_step(ticket.request, now);
         }
-        let ruling = self.judge(ticket, finding, now);
+        let ruling = match self.judge(ticket, finding, now) {
+            (Status::Fail, Basis::Findings) if ticket.request.probe == Probe::Liveness => {
+                let was_busy = match ticket.work {
+                    work if work.is_for_a_hold() => ticket.was_busy,
+                    _ => findings == Findings::TimedOutWhileBusy,
+                };
+                let ticket = Ticket { was_busy, ..ticket };
+                match self.try_holds(ticket, findings, now) {
+                    HoldStep::Ask(work) => return Step::Run(Ticket { work, ..ticket }),
+                    HoldStep::Applies(hold) => (Status::Warn, Basis::Held(hold)),
+                    HoldStep::RanOut => (Status::Fail, Basis::HoldRanOut),
+                    HoldStep::NoneApplies => (Status::Fail, Basis::Findings),
+                }
+            }
+            ruling => ruling,
+        };
         self.answer(ticket.request, ruling, now)
+    }
+
+    /// As [`Gate::finish`], for a caller who has no time for the work of a hold. The holds then go
+    /// by what was last known.
+    pub fn finish_now(&mut self, ticket: Ticket, findings: Findings, now: MonotonicMs) -> Step {
+        match self.finish(ticket, findings, now) {
+            Step::Run(next) if next.work.is_for_a_hold() => {
+                self.finish_now(next, Findings::Unknown, now)
+            }
+            step => step,
+        }
     }
 
     /// Whether a pass of this ticket's work shows that the app has started.
     pub fn can_latch(&self, ticket: Ticket) -> bool {
         let startup = self.source(Probe::Startup);
+        let is_on_live = self.policy.latch_on == LatchOn::Live;
         let stands_for_startup = match (ticket.work, ticket.request.probe) {
+            (Work::Checks(probe), _) if is_on_live => {
+                self.source(probe) == Source::Checks(Probe::Liveness)
+            }
+            (Work::Command, probe) if is_on_live => probe != Probe::Readiness,
             (Work::Checks(probe), _) => self.source(probe) == startup,
             (Work::Command, Probe::Startup) => true,
             // The kubelet sends readiness only after its startup probe, which may be a command
             // that we don't front.
             (Work::Command, Probe::Readiness) => startup != Source::Checks(Probe::Startup),
             (Work::Command, Probe::Liveness) => startup == Source::None,
-            (Work::Progress, _) => false,
+            (Work::Progress | Work::Dependencies | Work::Recovery, _) => false,
         };
         stands_for_startup && (self.is_current(ticket) || self.has(Fault::LatePassLatches))
     }
 
-    /// Whether a failure of the app's would fail `/livez` now.
-    pub fn enforces_liveness(&self, now: MonotonicMs) -> bool {
-        let is_spared = matches!(self.overrule_liveness(now), Some((Status::Warn, _)));
-        !is_spared && !self.is_within_startup_period(now)
+    /// What keeps liveness from failing now, `observe` aside, and the longest that it may still
+    /// last unless the app makes progress. That is `None` if nothing but the app would end it.
+    pub fn hold_at(&self, now: MonotonicMs) -> Option<(Basis, Option<Duration>)> {
+        let Limits { enforce_after, startup_deadline, stall_timeout } = self.policy.limits;
+        let less = |limit: Option<Duration>, used| limit.map(|limit| limit.saturating_sub(used));
+        if let Some(pause) = self.pause_at(now) {
+            return Some((Basis::Paused, Some(pause.until.since(now))));
+        }
+        if let Some((status, basis)) = self.overrule_liveness(now) {
+            let (age, quiet) = (self.age(now), self.quiet_for(now));
+            let left =
+                [less(enforce_after, age), less(startup_deadline, age), less(stall_timeout, quiet)];
+            return (status == Status::Warn).then(|| (basis, left.into_iter().flatten().min()));
+        }
+        if self.is_within_startup_period(now) {
+            let period = Some(self.policy.startup.period);
+            let used = now.since(self.generation.latched_at?);
+            return Some((Basis::StartupPeriod, less(period, used)));
+        }
+        let (hold, left) = (self.generation.failing?.hold?, self.hold_left(now));
+        (left != Some(Duration::ZERO)).then_some((Basis::Held(hold), left))
     }
 
     /// What answers this probe when it brings no command.
     pub fn source(&self, probe: Probe) -> Source {
-        let is_replaced = probe != Probe::Liveness && self.generation.readiness_is_command;
+        let follows_readiness = match probe {
+            Probe::Startup => self.policy.latch_on == LatchOn::Ready,
+            Probe::Readiness => true,
+            Probe::Liveness => false,
+        };
+        let is_replaced = follows_readiness && self.generation.readiness_is_command;
         match self.policy.sources[probe] {
             Source::Checks(Probe::Liveness) | Source::None if is_replaced => Source::Command,
             source => source,
@@ -160,9 +218,14 @@ impl Gate {
         }
         if probe == Probe::Liveness
             && finding == Finding::Failed
-            && let Some(hold) = self.hold_on_failure(ticket)
+            && self.is_within_startup_period(ticket.issued_at)
         {
-            return (Status::Warn, hold);
+            return (Status::Warn, Basis::StartupPeriod);
+        }
+        if (probe, finding) == (Probe::Liveness, Finding::Passed)
+            && !self.has(Fault::PassKeepsHoldTimer)
+        {
+            self.generation.failing = None;
         }
         (self.settle(probe, finding), Basis::Findings)
     }
@@ -187,9 +250,13 @@ impl Gate {
         }
     }
 
-    /// Row 6: why a liveness check that has failed should not count.
-    fn hold_on_failure(&self, ticket: Ticket) -> Option<Basis> {
-        self.is_within_startup_period(ticket.issued_at).then_some(Basis::StartupPeriod)
+    /// Once the latch is set only a change matters, so a look that finds none leaves nothing to save.
+    fn record_progress(&mut self, fingerprint: Option<u64>, now: MonotonicMs) {
+        let is_change = fingerprint.is_some_and(|seen| !self.generation.shows_progress(seen));
+        if !self.is_latched() || (is_change && self.policy.holds.progress) {
+            let age_ms = self.age_ms(now);
+            self.generation.progress.record(fingerprint, age_ms);
+        }
     }
 
     /// The answer that stands whatever the probe's checks say, if there is one.
@@ -278,7 +345,13 @@ impl Gate {
     }
 
     fn ticket(&self, request: Request, work: Work, now: MonotonicMs) -> Ticket {
-        Ticket { request, work, generation: self.generation.number, issued_at: now }
+        Ticket {
+            request,
+            work,
+            generation: self.generation.number,
+            issued_at: now,
+            was_busy: false,
+        }
     }
 
     fn answer(&self, request: Request, (status, basis): Ruling, now: MonotonicMs) -> Step {
@@ -286,15 +359,18 @@ impl Gate {
         let checks_startup = request.probe == Probe::Liveness
             && matches!(self.source(Probe::Startup), Source::Checks(_))
             && !self.is_delayed(now);
-        let looks_at_progress = self.policy.limits.stall_timeout.is_some();
-        let follow = |is_wanted: bool, work| {
-            (is_wanted && self.is_booting(now))
-                .then(|| self.ticket(Request::by_checks(Probe::Startup), work, now))
-        };
+        let is_booting = self.is_booting(now);
+        // A hold must know when progress last changed, and not only that it differs from the boot's.
+        let looks_at_progress = (is_booting && self.policy.limits.stall_timeout.is_some())
+            || self.policy.holds.progress;
+        let follow = |work| self.ticket(Request::by_checks(Probe::Startup), work, now);
         let background = [
-            follow(checks_startup, Work::Checks(Probe::Startup)),
-            follow(looks_at_progress, Work::Progress),
+            (checks_startup && is_booting).then(|| follow(Work::Checks(Probe::Startup))),
+            looks_at_progress.then(|| follow(Work::Progress)),
         ];
-        Step::Answer(Decision { status, basis, background })
+        let is_observed =
+            self.policy.holds.observe && request.probe == Probe::Liveness && status == Status::Fail;
+        let status = if is_observed { Status::Warn } else { status };
+        Step::Answer(Decision { status, basis, is_observed, background })
     }
 }

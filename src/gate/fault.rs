@@ -11,4 +11,7 @@ pub enum Fault {
     NoResultRepeatsFailure,
     PausePassesEveryStartup,
     StartupDelayIgnored,
+    HoldNeverEnds,
+    HoldNeedsNoCause,
+    PassKeepsHoldTimer,
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::monotonic::MonotonicMs;
+use super::{monotonic::MonotonicMs, step::Hold};
 use crate::api::probe::{PerProbe, Probe};
 
 /// This is part of the saved gate, so a new field needs a default.
@@ -25,6 +25,18 @@ pub struct Generation {
     pub(super) readiness_is_command: bool,
     #[serde(default)]
     pub(super) startup_command_passed: bool,
+    /// `None` unless holds are asked for, and liveness has failed since it last passed.
+    #[serde(default)]
+    pub(super) failing: Option<Failing>,
+}
+
+/// Failures of liveness in a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Failing {
+    /// The generation's age at the first, so that a pause does not use up a hold.
+    pub since_ms: u64,
+    /// What applied when the holds were last tried.
+    pub hold: Option<Hold>,
 }
 
 /// Times here are ages of the generation, so that a pause does not count as a stall.
@@ -63,6 +75,7 @@ impl Generation {
             last_passed: PerProbe::default(),
             readiness_is_command: false,
             startup_command_passed: false,
+            failing: None,
         }
     }
 
@@ -78,6 +91,9 @@ impl Generation {
             self.progress = copy.progress;
         }
         self.last_passed[probe] = copy.last_passed[probe].or(self.last_passed[probe]);
+        if probe == Probe::Liveness {
+            self.failing = copy.failing;
+        }
         self.readiness_is_command |= copy.readiness_is_command;
         self.startup_command_passed |= copy.startup_command_passed;
     }

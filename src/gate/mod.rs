@@ -9,12 +9,13 @@
 //! again answers or hands out a ticket. HTTP, gRPC, wrapped commands and a `readylatch probe` with
 //! no sidecar all go through these two calls.
 //!
-//! Read `step.rs` for those types, and then `decide.rs` for the rules. `state.rs` has what changes
-//! a gate between probes, and `policy.rs` what the config tells it.
+//! Read `step.rs` for those types, and then `decide.rs` for the rules, of which `hold.rs` has
+//! one. `state.rs` has what changes a gate between probes, and `policy.rs` what the config tells it.
 
 mod decide;
 mod fault;
 mod generation;
+mod hold;
 mod monotonic;
 mod policy;
 #[cfg(test)]
@@ -28,6 +29,6 @@ mod tests;
 pub use fault::Fault;
 pub use generation::Generation;
 pub use monotonic::MonotonicMs;
-pub use policy::{Limits, Policy, Source, StartupProbe};
+pub use policy::{Holds, LatchOn, Limits, Policy, Source, StartupProbe};
 pub use state::{Gate, Override, OverrideKind};
-pub use step::{Basis, Decision, Finding, Findings, Request, Step, Ticket, Work};
+pub use step::{Basis, Decision, Finding, Findings, Hold, Request, Step, Ticket, Work};

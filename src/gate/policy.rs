@@ -11,6 +11,42 @@ pub struct Policy {
     pub limits: Limits,
     pub sources: PerProbe<Source>,
     pub startup: StartupProbe,
+    pub holds: Holds,
+    pub latch_on: LatchOn,
+}
+
+/// The reasons for which a failure of liveness is not to count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Holds {
+    /// A check of something that the app depends on fails too.
+    pub dependency: bool,
+    /// The app's progress has changed within the stall timeout.
+    pub progress: bool,
+    /// The checks timed out while the app was working.
+    pub busy: bool,
+    /// How long those three may last, from the first of the failures in a row. `None` is for ever.
+    pub max: Option<Duration>,
+    /// No failure ever counts.
+    pub observe: bool,
+}
+
+/// Which probe's first pass sets the latch, where there are no startup checks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(inline))]
+#[serde(rename_all = "lowercase")]
+pub enum LatchOn {
+    #[default]
+    Ready,
+    Live,
+}
+
+impl LatchOn {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Ready => Probe::Readiness.word(),
+            Self::Live => Probe::Liveness.word(),
+        }
+    }
 }
 
 /// Bounds on a boot, timed from the generation's start, less the time paused.

@@ -1,5 +1,7 @@
 //! What goes into `Gate::begin` and `Gate::finish`, and what comes out.
 
+use serde::{Deserialize, Serialize};
+
 use super::monotonic::MonotonicMs;
 use crate::api::{probe::Probe, report::Status};
 
@@ -35,6 +37,8 @@ pub struct Ticket {
     /// the generation that it was begun in.
     pub generation: u64,
     pub issued_at: MonotonicMs,
+    /// The checks that came before this work timed out while the app was working.
+    pub was_busy: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,16 +49,29 @@ pub enum Work {
     Command,
     /// Look at the boot's progress.
     Progress,
+    /// Liveness has failed, so run the checks of what the app depends on.
+    Dependencies,
+    /// Liveness has failed, so look at the app's progress.
+    Recovery,
+}
+
+impl Work {
+    /// Whether this work only tells if a failure of liveness is held.
+    pub fn is_for_a_hold(self) -> bool {
+        matches!(self, Self::Dependencies | Self::Recovery)
+    }
 }
 
 /// What a ticket's work found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Findings {
     Checked(Finding),
+    /// The checks failed, but only by timing out, and the app was working meanwhile.
+    TimedOutWhileBusy,
     /// A fingerprint of the progress that was seen, or `None` if there was nothing to see.
     Progress(Option<u64>),
-    /// A fault of ours kept us from looking, which says nothing about the boot.
-    ProgressUnknown,
+    /// A fault of ours or a lack of time kept us from looking, which says nothing about the app.
+    Unknown,
 }
 
 /// What a probe's checks, or its command, found.
@@ -70,6 +87,8 @@ pub enum Finding {
 pub struct Decision {
     pub status: Status,
     pub basis: Basis,
+    /// The status would be a failure, but for `observe`.
+    pub is_observed: bool,
     /// Nothing polls, so a boot is followed whenever a probe comes. The caller starts this work
     /// without waiting for it, gives the findings to `finish`, and drops the step that follows.
     pub background: [Option<Ticket>; 2],
@@ -90,6 +109,10 @@ pub enum Basis {
     StartupDelay,
     /// Liveness failed so soon after the latch that the kubelet might not yet have asked.
     StartupPeriod,
+    /// Liveness failed, and this hold applies.
+    Held(Hold),
+    /// Liveness failed, and has been held for as long as it may be.
+    HoldRanOut,
     StartupDeadline,
     Stalled,
     Paused,
@@ -98,4 +121,13 @@ pub enum Basis {
     Restarted,
     NotConfigured,
     UnknownChecks,
+}
+
+/// Why a failure of liveness did not count. This is part of the saved gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hold {
+    DependencyDown,
+    Recovering,
+    Busy,
 }

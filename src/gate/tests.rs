@@ -147,7 +147,7 @@ fn an_answer_that_comes_and_goes_is_not_progress_and_a_fault_of_ours_is_no_stall
     let mut gate = limited(Limits { stall_timeout: Some(secs(5)), ..Limits::default() });
     assert_eq!(look(&mut gate, Some(7), 10), STARTING);
     let Step::Run(ticket) = gate.begin(Request::by_checks(Liveness), at(15)) else { panic!() };
-    let blind = gate.finish(ticket, Findings::ProgressUnknown, at(15));
+    let blind = gate.finish(ticket, Findings::Unknown, at(15));
     assert_eq!(drive(&mut gate, blind, Failed, None, 15), STARTING);
     assert_eq!([None, Some(7)].map(|seen| look(&mut gate, seen, 16).1), [Basis::Stalled; 2]);
 }
@@ -268,4 +268,105 @@ fn a_lone_liveness_command_runs_even_if_it_first_comes_after_the_deadline() {
     let mut gate = Gate::new(Policy { limits, sources, ..policy() }, at(0));
     assert_eq!(wrap(&mut gate, Liveness, Failed, 20), (Fail, Basis::StartupDeadline));
     assert_eq!(wrap(&mut gate, Liveness, Passed, 21), (Pass, Basis::Findings));
+}
+
+/// Latched at 1 s, with every hold, a `max_hold` of 60 s and a stall timeout of 10 s.
+fn holding() -> Gate {
+    let holds =
+        Holds { dependency: true, progress: true, busy: true, max: Some(secs(60)), observe: false };
+    let limits = Limits { stall_timeout: Some(secs(10)), ..Limits::default() };
+    latched().with_policy(Policy { holds, limits, ..policy() })
+}
+
+/// A liveness probe whose checks, dependencies and progress give these, in that order.
+fn fail(gate: &mut Gate, found: (Findings, Finding, u64), now: u64) -> (Status, Basis) {
+    let mut step = gate.begin(Request::by_checks(Liveness), at(now));
+    while let Step::Run(ticket) = step {
+        let findings = match ticket.work {
+            Work::Dependencies => Findings::Checked(found.1),
+            Work::Recovery => Findings::Progress(Some(found.2).filter(|seen| *seen > 0)),
+            _ => found.0,
+        };
+        step = gate.finish(ticket, findings, at(now));
+    }
+    drive(gate, step, Failed, None, now)
+}
+
+const FAILED: Findings = Findings::Checked(Failed);
+const BUSY: Findings = Findings::TimedOutWhileBusy;
+
+fn held(hold: Hold) -> (Status, Basis) {
+    (Warn, Basis::Held(hold))
+}
+
+#[test]
+fn the_first_hold_that_applies_is_named_and_a_fault_of_ours_grants_none() {
+    for (found, answer) in [
+        ((BUSY, Failed, 1), held(Hold::DependencyDown)),
+        ((BUSY, Passed, 1), held(Hold::Recovering)),
+        ((BUSY, Passed, 0), held(Hold::Busy)),
+        ((FAILED, Passed, 0), FAILS),
+        ((FAILED, Inconclusive, 0), FAILS),
+    ] {
+        assert_eq!(fail(&mut holding(), found, 2), answer);
+    }
+    assert_eq!(fail(&mut latched(), (BUSY, Failed, 1), 2), FAILS);
+}
+
+#[test]
+fn max_hold_runs_from_the_first_failure_in_a_row_less_pauses_whichever_holds_apply() {
+    let mut gate = holding();
+    assert_eq!(fail(&mut gate, (FAILED, Passed, 0), 100), FAILS);
+    assert_eq!(fail(&mut gate, (BUSY, Passed, 0), 110), held(Hold::Busy));
+    ask(&mut gate, Liveness, Inconclusive, 120);
+    gate.begin_override(OverrideKind::Pause, secs(30), None, at(130));
+    assert_eq!(fail(&mut gate, (FAILED, Failed, 0), 189), held(Hold::DependencyDown));
+    assert_eq!(gate.hold_at(at(189)), Some((Basis::Held(Hold::DependencyDown), Some(secs(1)))));
+    assert_eq!(gate.hold_at(at(190)), None);
+    assert_eq!(fail(&mut gate, (BUSY, Failed, 1), 190), (Fail, Basis::HoldRanOut));
+    ask(&mut gate, Liveness, Passed, 191);
+    assert_eq!(fail(&mut gate, (BUSY, Passed, 0), 192), held(Hold::Busy));
+}
+
+#[test]
+fn progress_that_changed_long_before_the_failure_is_no_recovery() {
+    let mut gate = holding();
+    let passing = gate.begin(Request::by_checks(Liveness), at(5));
+    let Step::Run(ticket) = passing else { panic!() };
+    let Step::Answer(decision) = gate.finish(ticket, Findings::Checked(Passed), at(5)) else {
+        panic!()
+    };
+    gate.finish(decision.background[1].unwrap(), Findings::Progress(Some(7)), at(5));
+    assert_eq!(fail(&mut gate.clone(), (FAILED, Passed, 7), 14), held(Hold::Recovering));
+    assert_eq!(fail(&mut gate.clone(), (FAILED, Passed, 7), 15), FAILS);
+    assert_eq!(fail(&mut gate, (FAILED, Passed, 8), 15), held(Hold::Recovering));
+}
+
+#[test]
+fn a_caller_with_no_time_for_the_dependency_gets_its_last_answer() {
+    for (last, answer) in [(Failed, held(Hold::DependencyDown)), (Passed, FAILS)] {
+        let mut gate = holding();
+        fail(&mut gate, (FAILED, last, 0), 2);
+        let Step::Run(ticket) = gate.begin(Request::by_checks(Liveness), at(3)) else { panic!() };
+        let Step::Answer(decision) = gate.finish_now(ticket, FAILED, at(3)) else { panic!() };
+        assert_eq!((decision.status, decision.basis), answer);
+    }
+}
+
+#[test]
+fn with_latch_on_live_only_liveness_sets_the_latch() {
+    for (startup, has_command) in [(Source::Checks(Liveness), false), (Source::None, true)] {
+        let sources = PerProbe { startup, ..policy().sources };
+        let mut gate = Gate::new(Policy { sources, latch_on: LatchOn::Live, ..policy() }, at(0));
+        assert_eq!(wrap(&mut gate, Readiness, Passed, 1).0, Pass);
+        assert_eq!(ask(&mut gate, Readiness, Passed, 1).0, Pass);
+        assert!(!gate.is_latched());
+        let request = Request { probe: Liveness, has_command };
+        let ticket = match gate.begin(request, at(2)) {
+            Step::Run(ticket) => ticket,
+            Step::Answer(decision) => decision.background[0].unwrap(),
+        };
+        gate.finish(ticket, Findings::Checked(Passed), at(2));
+        assert_eq!(ask(&mut gate, Liveness, Failed, 3), FAILS);
+    }
 }

@@ -13,7 +13,7 @@ use super::{
         settings::{ANNOTATION_PREFIX, InjectSettings},
     },
 };
-use crate::{api::text, config::model::RawSettings};
+use crate::{api::text, config::setting::RawSettings};
 
 #[derive(Clone)]
 pub struct Job {

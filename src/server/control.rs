@@ -106,7 +106,12 @@ pub async fn end_exec(context: RequestContext) -> Reply<Report> {
     let (monitor, probe) = (context.monitor()?, probe_of(&context)?);
     let result = serde_json::from_slice(&context.body)
         .map_err(|error| context.bad_request(text::one_line(&error.to_string(), 200)))?;
-    Ok(JsonLine(monitor.end_exec(probe, &result).await.report(monitor.name(), Detail::Full)))
+    Ok(JsonLine(
+        monitor
+            .end_exec(probe, &result, context.cutoff()?)
+            .await
+            .report(monitor.name(), Detail::Full),
+    ))
 }
 
 fn probe_of(context: &RequestContext) -> Result<Probe, Refusal> {

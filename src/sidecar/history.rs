@@ -135,6 +135,12 @@ impl History {
             {
                 failure.recovered = true;
             }
+            // To the kubelet this is a pass, so it begins its count of failures again.
+            (Status::Warn, Some(cause), Some(failure))
+                if failure.probe == verdict.probe && Cause::SPARED.contains(&cause) =>
+            {
+                failure.recovered = true;
+            }
             _ => {}
         }
     }

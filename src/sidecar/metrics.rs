@@ -9,7 +9,7 @@ use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
 use super::verdict::Verdict;
 use crate::{
-    api::{VERSION, control::RefusalReason, probe::Probe},
+    api::{VERSION, cause::Cause, control::RefusalReason, probe::Probe, status::HoldStatus},
     check::Outcome,
     gate::{Gate, MonotonicMs, Override},
 };
@@ -27,9 +27,17 @@ pub enum CallKind {
 
 pub struct Metrics {
     verdicts: IntCounterVec,
+    spared: IntCounterVec,
     durations: HistogramVec,
     retries: IntCounterVec,
     refusals: IntCounterVec,
+}
+
+/// What a scrape shows of one container.
+pub(super) struct Snapshot<'a> {
+    pub name: &'a str,
+    pub gate: Gate,
+    pub hold: Option<HoldStatus>,
 }
 
 type Reading = fn(&Gate, MonotonicMs) -> Option<f64>;
@@ -73,6 +81,11 @@ impl Metrics {
             HistogramOpts::new("check_duration_seconds", "Time for a check with its retries.");
         Ok(Self {
             verdicts: counter("verdicts_total", "Answers to probes.", per_verdict)?,
+            spared: counter(
+                "spared_total",
+                "Liveness probes that passed under a hold although the app's checks failed.",
+                &["container", "hold"],
+            )?,
             durations: HistogramVec::new(durations.buckets(DURATION_BUCKETS.into()), per_check)?,
             retries: counter("check_retries_total", "Attempts beyond a check's first.", per_check)?,
             refusals: counter(
@@ -93,6 +106,9 @@ impl Metrics {
                 cause,
             ])
             .inc();
+        if verdict.cause().is_some_and(|cause| Cause::SPARED.contains(&cause)) {
+            self.spared.with_label_values(&[container, cause]).inc();
+        }
     }
 
     pub(super) fn observe_check(
@@ -111,25 +127,39 @@ impl Metrics {
         self.refusals.with_label_values(&[call.into_str(), reason.into_str()]).inc();
     }
 
-    /// `gates` has each container's name and its gate.
-    pub fn render(&self, gates: &[(&str, Gate)], now: MonotonicMs) -> Result<String> {
+    pub(super) fn render(&self, containers: &[Snapshot], now: MonotonicMs) -> Result<String> {
         // A series must be seen at 0 for `increase` to notice its first step.
         for call in CallKind::iter() {
             for reason in RefusalReason::iter() {
                 self.refusals.with_label_values(&[call.into_str(), reason.into_str()]);
             }
         }
+        for container in containers {
+            for hold in Cause::SPARED {
+                self.spared.with_label_values(&[container.name, hold.into_str()]);
+            }
+        }
         let registry = Registry::new_custom(Some("readylatch".into()), None)?;
-        for counter in [&self.verdicts, &self.retries, &self.refusals] {
+        for counter in [&self.verdicts, &self.spared, &self.retries, &self.refusals] {
             registry.register(Box::new(counter.clone()))?;
         }
         registry.register(Box::new(self.durations.clone()))?;
         let build = GaugeVec::new(Opts::new("build_info", "Always 1."), &["version"])?;
         build.with_label_values(&[VERSION]).set(1.0);
         registry.register(Box::new(build))?;
+        let help = "The most time that a hold has left. It is absent while there is none.";
+        let holds =
+            GaugeVec::new(Opts::new("hold_remaining_seconds", help), &["container", "hold"])?;
+        for Snapshot { name, hold, .. } in containers {
+            if let Some(hold) = hold {
+                let left = hold.left_ms.map_or(f64::INFINITY, |ms| ms as f64 / 1000.0);
+                holds.with_label_values(&[name, hold.name.into_str()]).set(left);
+            }
+        }
+        registry.register(Box::new(holds))?;
         for (name, help, read) in GAUGES {
             let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
-            for (container, gate) in gates {
+            for Snapshot { name: container, gate, .. } in containers {
                 if let Some(value) = read(gate, now) {
                     gauge.with_label_values(&[container]).set(value);
                 }

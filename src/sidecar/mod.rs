@@ -45,7 +45,7 @@ pub use standalone::Standalone;
 pub use work::Cutoff;
 
 use self::{
-    metrics::{CallKind, Metrics},
+    metrics::{CallKind, Metrics, Snapshot},
     state::MonitorState,
 };
 use crate::{
@@ -132,9 +132,14 @@ impl Sidecar {
     }
 
     pub fn render_metrics(&self) -> prometheus::Result<String> {
-        let gate = |monitor: &ContainerMonitor| monitor.with_state(|state, _| state.gate.clone());
-        let gates = self.containers.iter().map(|monitor| (monitor.name(), gate(monitor)));
-        self.metrics.render(&Vec::from_iter(gates), now())
+        let snapshots = self.containers.iter().map(|monitor| {
+            monitor.with_state(|state, now| Snapshot {
+                name: monitor.name(),
+                gate: state.gate.clone(),
+                hold: status::hold(state, now),
+            })
+        });
+        self.metrics.render(&Vec::from_iter(snapshots), now())
     }
 
     pub fn find(&self, name: Option<&str>) -> Result<&Arc<ContainerMonitor>, UnknownContainer> {

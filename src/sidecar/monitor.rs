@@ -86,16 +86,22 @@ impl ContainerMonitor {
         }
     }
 
-    /// The second half, which brings the command's result.
-    pub async fn end_exec(self: &Arc<Self>, probe: Probe, result: &ExecResult) -> Verdict {
+    /// The second half, which brings the command's result. `cutoff` is for the work of a hold.
+    pub async fn end_exec(
+        self: &Arc<Self>,
+        probe: Probe,
+        result: &ExecResult,
+        cutoff: Cutoff,
+    ) -> Verdict {
         let ticket = Ticket {
             request: Request::by_command(probe),
             work: Work::Command,
             generation: result.generation,
             issued_at: MonotonicMs(state::now().0.saturating_sub(result.duration_ms)),
+            was_busy: false,
         };
         let next = self.finish_and_save(ticket, self.workers.command_output(probe, result)).await;
-        self.run_to_answer(next, Cutoff::Never).await
+        self.run_to_answer(next, cutoff).await
     }
 
     fn begin(self: &Arc<Self>, request: Request) -> Next {
@@ -158,20 +164,22 @@ impl ContainerMonitor {
         now: MonotonicMs,
     ) -> Next {
         let step = state.finish(ticket, &output, now);
-        self.take_step(state, ticket.request.probe, step, output.into_results(), now)
+        let results = state.results_of(ticket, output);
+        self.take_step(state, ticket.request.probe, step, results, now)
     }
 
     /// Answers a caller who can wait no longer. Any caller can ask for that, so the answer comes
     /// from a copy of the gate and is not recorded.
     fn finish_early(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
         self.with_state(|state, now| {
-            match state.gate.clone().finish(ticket, output.findings(), now) {
+            let mut gate = state.gate.clone();
+            match gate.finish_now(ticket, output.findings(), now) {
                 Step::Run(ticket) => Next::Run(ticket),
                 Step::Answer(_) if ticket.work == Work::Progress => {
                     self.finish(state, ticket, output, now)
                 }
                 Step::Answer(decision) => {
-                    let (probe, results) = (ticket.request.probe, output.into_results());
+                    let (probe, results) = (ticket.request.probe, state.results_of(ticket, output));
                     Next::Answer(wording::verdict(state, probe, decision, results, now).into())
                 }
             }
@@ -218,13 +226,14 @@ impl ContainerMonitor {
         let (monitor, work) = (self.clone(), start());
         tokio::spawn(async move {
             let output = work.await;
-            monitor.with_state(|state, now| {
-                if records_answer {
-                    monitor.finish(state, ticket, output, now);
-                } else {
-                    state.finish(ticket, &output, now);
-                }
-            });
+            if !records_answer {
+                monitor.with_state(|state, now| state.finish(ticket, &output, now));
+            } else if let Next::Run(ticket) =
+                monitor.with_state(|state, now| monitor.finish(state, ticket, output, now))
+                && ticket.work.is_for_a_hold()
+            {
+                monitor.run_to_answer(Next::Run(ticket), Cutoff::Never).await;
+            }
             drop(slot);
         });
     }

@@ -46,6 +46,10 @@ pub(super) struct Observations {
     pub waiting_for: Results,
     /// The last result of the app's own readiness command.
     pub readiness_command: Option<Results>,
+    /// What the liveness checks last found, for the answer that comes after a hold's own work.
+    pub liveness: Results,
+    /// What the checks of the app's dependencies last found.
+    pub dependencies: Results,
     /// Why the last attempt to sample the boot's progress gave nothing.
     pub sample_error: Option<SampleError>,
 }
@@ -83,7 +87,13 @@ impl MonitorState {
         let after = *self.gate.generation();
         match found {
             _ if ticket.generation != after.number => {}
+            WorkOutput::Results(results) if ticket.work == Work::Dependencies => {
+                self.observed.dependencies = results.clone();
+            }
             WorkOutput::Results(results) => {
+                if ticket.request.probe == Probe::Liveness {
+                    self.observed.liveness = results.clone();
+                }
                 if is_startup_result {
                     self.observed.waiting_for = results.clone();
                 }
@@ -114,6 +124,15 @@ impl MonitorState {
             self.is_unsaved = true;
         }
         step
+    }
+
+    /// The results that an answer after this ticket is about.
+    pub fn results_of(&self, ticket: Ticket, output: WorkOutput) -> Results {
+        if ticket.work.is_for_a_hold() {
+            self.observed.liveness.clone()
+        } else {
+            output.into_results()
+        }
     }
 
     /// Keeps an answer, and logs it if it differs from the last.
@@ -160,7 +179,9 @@ impl MonitorState {
 
     pub fn announce_latch(&mut self, at: MonotonicMs) {
         let took = rough(at.since(self.gate.generation().started_at));
-        self.announce(format!("latched: ready after {took}, so liveness is enforced"), at);
+        let passed = self.config.latch_on.word();
+        let effect = if self.config.holds.observe { "observed" } else { "enforced" };
+        self.announce(format!("latched: {passed} after {took}, so liveness is {effect}"), at);
     }
 
     /// No timer runs while we are idle, so the end of a pause or a drain is noticed afterwards.

@@ -17,9 +17,9 @@ use crate::{
         duration::millis,
         probe::{PerProbe, Probe},
         report::{Detail, Status},
-        status::{ContainerStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
+        status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
     },
-    gate::{Finding, Findings, MonotonicMs, Override, Request, Source, Step, Work},
+    gate::{Basis, Finding, Findings, LatchOn, MonotonicMs, Override, Request, Source, Step, Work},
 };
 
 /// A paused app is often stopped in a debugger, and `status` must still answer.
@@ -42,7 +42,9 @@ impl ContainerMonitor {
                 left_ms: active.until.ms_since(now),
                 reason: active.reason.clone(),
             };
-            let progress = state.history.progress.clone().filter(|_| !gate.is_latched());
+            let is_followed = !gate.is_latched() || state.config.holds.progress;
+            let progress = state.history.progress.clone().filter(|_| is_followed);
+            let hold = hold(state, now);
             let probes = Probe::ALL
                 .into_iter()
                 .filter_map(|probe| probe_status(state, probe, fresh[probe].as_ref(), now));
@@ -52,7 +54,9 @@ impl ContainerMonitor {
                 phase_for_ms: now.ms_since(since),
                 generation: gate.generation().number,
                 latched: gate.is_latched(),
-                liveness_enforced: gate.enforces_liveness(now),
+                liveness_enforced: hold.is_none(),
+                hold,
+                latches_on_live: state.config.latch_on == LatchOn::Live,
                 pause: gate.pause_at(now).map(active),
                 drain: gate.drain_at(now).map(active),
                 progress: progress.map(|last_seen| ProgressStatus {
@@ -83,6 +87,25 @@ impl ContainerMonitor {
     }
 }
 
+pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus> {
+    let Some((basis, left)) = state.gate.hold_at(now) else {
+        let latest = state.observed.latest.liveness.as_ref().map(|latest| &latest.verdict);
+        let reason = match latest.filter(|verdict| verdict.cause() == Some(Cause::Observing)) {
+            Some(verdict) => format!("liveness would fail: {}", verdict.message(Detail::Full)),
+            None => "liveness is only observed, and is not failing".into(),
+        };
+        let observing = HoldStatus { name: Cause::Observing, reason, left_ms: None };
+        return state.config.holds.observe.then_some(observing);
+    };
+    let results = match basis {
+        Basis::Starting => &state.observed.waiting_for,
+        _ => &state.observed.liveness,
+    };
+    let reason = wording::reason(state, Probe::Liveness, basis, results, now)?;
+    let left_ms = left.map(millis);
+    Some(HoldStatus { name: reason.cause, reason: reason.message(Detail::Full), left_ms })
+}
+
 /// What a probe would be told now, unless that needs checks that we have not run.
 fn verdict_now(
     state: &MonitorState,
@@ -93,7 +116,7 @@ fn verdict_now(
     let mut gate = state.gate.clone();
     let (step, results) = match gate.begin(Request::by_checks(probe), now) {
         Step::Run(ticket) if ticket.work == Work::Checks(probe) => {
-            (gate.finish(ticket, Findings::Checked(fresh?.finding()), now), fresh?.clone())
+            (gate.finish_now(ticket, Findings::Checked(fresh?.finding()), now), fresh?.clone())
         }
         step => (step, Results::default()),
     };
@@ -171,6 +194,10 @@ fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, Monot
     let readiness = latest.readiness.as_ref();
     let is_unready = match &fresh.readiness {
         Some(results) => results.finding() == Finding::Failed,
+        // This latch says nothing of readiness.
+        None if state.config.latch_on == LatchOn::Live => {
+            generation.last_passed.readiness == Some(false)
+        }
         None => {
             generation.last_passed.readiness == Some(false)
                 && readiness.is_none_or(|latest| latest.verdict.latched)

@@ -14,7 +14,7 @@ use crate::{
         report::{Reason, Status},
     },
     check::progress::SampleError,
-    gate::{Basis, Decision, MonotonicMs, Override},
+    gate::{Basis, Decision, Hold, MonotonicMs, Override},
 };
 
 const NO_HOOK_HINT: &str =
@@ -24,12 +24,13 @@ const NO_HOOK_HINT: &str =
 pub(super) fn verdict(
     state: &MonitorState,
     probe: Probe,
-    Decision { status, basis, .. }: Decision,
+    Decision { status, basis, is_observed, .. }: Decision,
     results: Results,
     now: MonotonicMs,
 ) -> Verdict {
     let results = match basis {
         Basis::Findings | Basis::StartupPeriod | Basis::Draining => results,
+        Basis::Held(_) | Basis::HoldRanOut => results,
         Basis::LastCommand => state.observed.readiness_command.clone().unwrap_or_default(),
         Basis::Starting | Basis::StartupDeadline | Basis::Stalled => {
             state.observed.waiting_for.clone()
@@ -43,11 +44,14 @@ pub(super) fn verdict(
     {
         reason.hint.get_or_insert_with(|| NO_HOOK_HINT.into());
     }
+    if let Some(reason) = reason.as_mut().filter(|_| is_observed) {
+        reason.cause = Cause::Observing;
+    }
     let reason = reason.filter(|_| status != Status::Pass);
     Verdict { probe, status, reason, results, latched: state.gate.is_latched(), generation }
 }
 
-fn reason(
+pub(super) fn reason(
     state: &MonitorState,
     probe: Probe,
     basis: Basis,
@@ -55,6 +59,7 @@ fn reason(
     now: MonotonicMs,
 ) -> Option<Reason> {
     let (gate, config) = (&state.gate, &state.config);
+    let latching = config.latch_on.word();
     let starting = |fact: &str| Reason::new(Cause::Starting, fact);
     // Our own fact comes first, and then what the app said.
     let adding = |cause, fact: String, link: &str| match results.reason() {
@@ -72,7 +77,7 @@ fn reason(
         }),
         Basis::AwaitingCommand => starting("`readylatch probe ready` has not reported yet"),
         Basis::Starting => {
-            let mut fact = format!("starting for {}, not yet ready", rough(gate.age(now)));
+            let mut fact = format!("starting for {}, not yet {latching}", rough(gate.age(now)));
             if let Some(SampleError::Unreadable(why)) = &state.observed.sample_error {
                 fact = format!("{fact}; its progress is unknown, because {why}");
             }
@@ -87,9 +92,22 @@ fn reason(
             let fact = format!("started less than the startup period of {period} ago");
             adding(Cause::Starting, fact, "liveness check")
         }
+        Basis::Held(hold) => {
+            let (cause, why) = why_held(state, hold, now);
+            let left = gate.hold_left(now).map(|left| format!(" for up to {}", rough(left)));
+            adding(
+                cause,
+                format!("held{}, because {why}", left.unwrap_or_default()),
+                "liveness check",
+            )
+        }
+        Basis::HoldRanOut => {
+            let fact = format!("the hold ran out after {}", rough(config.holds.max?));
+            adding(results.reason()?.cause, fact, "liveness check")
+        }
         Basis::StartupDeadline => {
             let deadline = rough(config.limits.startup_deadline.unwrap_or_default());
-            let fact = format!("not ready within the startup deadline of {deadline}");
+            let fact = format!("not {latching} within the startup deadline of {deadline}");
             adding(Cause::StartupDeadline, fact, "last startup check")
         }
         Basis::Stalled => stalled(state, config.limits.stall_timeout.unwrap_or_default(), now),
@@ -103,6 +121,21 @@ fn reason(
             Reason::new(Cause::SidecarError, format!("the {probe} checks can't be run from here"))
         }
     })
+}
+
+fn why_held(state: &MonitorState, hold: Hold, now: MonotonicMs) -> (Cause, String) {
+    match hold {
+        Hold::DependencyDown => {
+            // The check's words do not outlast a restart of the sidecar.
+            let fact = state.observed.dependencies.reason().map(|it| format!(" ({})", it.fact));
+            (Cause::DependencyDown, format!("a dependency is down{}", fact.unwrap_or_default()))
+        }
+        Hold::Recovering => {
+            let quiet = rough(state.gate.quiet_for(now));
+            (Cause::Recovering, format!("the app made progress {quiet} ago"))
+        }
+        Hold::Busy => (Cause::Busy, "the app is busy".into()),
+    }
 }
 
 fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason {

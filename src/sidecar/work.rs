@@ -19,7 +19,10 @@ use crate::{
         self, Outcome,
         progress::{Sample, SampleError},
     },
-    config::{check::Check, container::Container},
+    config::{
+        check::Check,
+        container::{Container, NamedCheck},
+    },
     gate::{Findings, Generation, Work},
     state,
 };
@@ -39,7 +42,7 @@ pub enum Cutoff {
 pub(super) enum WorkOutput {
     Results(Results),
     Progress(Result<Sample, SampleError>),
-    /// Progress could not be sampled in time.
+    /// The work could not be done in time.
     Nothing,
 }
 
@@ -47,9 +50,16 @@ pub(super) struct Workers {
     config: Arc<Container>,
     metrics: Arc<Metrics>,
     groups: PerProbe<Arc<CheckGroup>>,
+    dependencies: Arc<CheckGroup>,
     progress: SingleFlight<Result<Sample, SampleError>>,
-    /// One for each probe's checks, and one for progress.
-    slots: (PerProbe<Slot>, Slot),
+    slots: Slots,
+}
+
+#[derive(Default)]
+struct Slots {
+    checks: PerProbe<Slot>,
+    progress: Slot,
+    holds: Slot,
 }
 
 /// Held while work of one kind is in the background.
@@ -68,9 +78,7 @@ impl WorkOutput {
             Self::Results(results) => Findings::Checked(results.finding()),
             Self::Progress(Ok(sample)) => Findings::Progress(Some(sample.fingerprint)),
             Self::Progress(Err(SampleError::NoOutput(_))) => Findings::Progress(None),
-            Self::Progress(Err(SampleError::Unreadable(_))) | Self::Nothing => {
-                Findings::ProgressUnknown
-            }
+            Self::Progress(Err(SampleError::Unreadable(_))) | Self::Nothing => Findings::Unknown,
         }
     }
 
@@ -85,18 +93,20 @@ impl WorkOutput {
 impl Workers {
     pub fn new(config: Arc<Container>, reuse_for: Duration, metrics: Arc<Metrics>) -> Self {
         let mut earlier: Vec<Arc<CheckGroup>> = Vec::new();
-        let groups = PerProbe::from_fn(|probe| {
+        let mut group = |checks: Vec<NamedCheck>| {
             let (names, checks): (Vec<_>, Vec<_>) =
-                config.checks_for(probe).into_iter().map(|named| (named.name, named.check)).unzip();
+                checks.into_iter().map(|named| (named.name, named.check)).unzip();
             let same = earlier.iter().find(|group| group.checks == checks);
             let runs =
                 same.map_or_else(|| SingleFlight::new(reuse_for).into(), |it| it.runs.clone());
             let group = Arc::new(CheckGroup { names: names.into(), checks, runs });
             earlier.push(group.clone());
             group
-        });
+        };
+        let groups = PerProbe::from_fn(|probe| group(config.checks_for(probe)));
+        let dependencies = group(config.dependencies.clone());
         let progress = SingleFlight::new(reuse_for);
-        Self { config, metrics, groups, progress, slots: Default::default() }
+        Self { config, metrics, groups, dependencies, progress, slots: Slots::default() }
     }
 
     /// The work begins at once, and goes on whether or not its future is polled.
@@ -105,7 +115,13 @@ impl Workers {
             (Work::Checks(probe), _) => {
                 self.start_checks(probe, generation).map(WorkOutput::Results).boxed()
             }
-            (Work::Progress, Some(progress)) => {
+            (Work::Dependencies, _) => {
+                let group = self.dependencies.clone();
+                self.start_group(group, Probe::Liveness, generation)
+                    .map(WorkOutput::Results)
+                    .boxed()
+            }
+            (Work::Progress | Work::Recovery, Some(progress)) => {
                 let sample = self.progress.join(generation.number, |_| {
                     let progress = progress.clone();
                     async move { check::progress::sample(&progress).await }
@@ -116,7 +132,9 @@ impl Workers {
                     .boxed()
             }
             // A command is run by the caller that wraps it.
-            (Work::Progress, None) | (Work::Command, _) => ready(WorkOutput::Nothing).boxed(),
+            (Work::Progress | Work::Recovery, None) | (Work::Command, _) => {
+                ready(WorkOutput::Nothing).boxed()
+            }
         }
     }
 
@@ -125,7 +143,15 @@ impl Workers {
         probe: Probe,
         generation: &Generation,
     ) -> impl Future<Output = Results> + use<> {
-        let group = self.groups[probe].clone();
+        self.start_group(self.groups[probe].clone(), probe, generation)
+    }
+
+    fn start_group(
+        &self,
+        group: Arc<CheckGroup>,
+        probe: Probe,
+        generation: &Generation,
+    ) -> impl Future<Output = Results> + use<> {
         let run = group.runs.join(generation.number, |extension| {
             // Before the first hook, the generation's start is only our own.
             let started = (generation.number > 0).then(|| state::wall_time(generation.started_at));
@@ -166,14 +192,16 @@ impl Workers {
 
     pub fn slot(&self, work: Work) -> &Slot {
         match work {
-            Work::Checks(probe) => &self.slots.0[probe],
-            Work::Progress | Work::Command => &self.slots.1,
+            Work::Checks(probe) => &self.slots.checks[probe],
+            Work::Progress | Work::Command => &self.slots.progress,
+            Work::Dependencies | Work::Recovery => &self.slots.holds,
         }
     }
 
     /// Waits for the work that no caller is waiting for.
     pub async fn finish_background_work(&self) {
-        let kinds = Probe::ALL.map(Work::Checks).into_iter().chain([Work::Progress]);
+        let kinds =
+            Probe::ALL.map(Work::Checks).into_iter().chain([Work::Progress, Work::Recovery]);
         join_all(kinds.map(|work| self.slot(work).lock())).await;
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::{config::model::RawSettings, gate::Finding};
+use crate::{config::setting::RawSettings, gate::Finding};
 
 /// Milliseconds since the pod started.
 pub type Time = u64;

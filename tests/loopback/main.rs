@@ -9,6 +9,7 @@ mod crowds;
 mod endurance;
 mod exec;
 mod heartbeat;
+mod holds;
 mod hooks;
 mod latch;
 mod limits;

@@ -43,7 +43,8 @@ fn a_bad_start_gives_one_clear_line_and_a_telling_exit_code() {
 #[test]
 fn every_flag_has_a_variable_whose_value_help_does_not_show() {
     let help = run(readylatch("serve --help").env("READYLATCH_HOOK_TOKEN", "hunter2")).ok();
-    let flags = help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next());
+    let flags =
+        help.lines().filter_map(|line| line.strip_prefix("      --")?.split([' ', '[']).next());
     assert!(flags.clone().count() > 20 && !help.contains("hunter2"));
     flags.for_each(|flag| {
         assert_has(&help, &format!("READYLATCH_{}]", flag.to_uppercase().replace('-', "_")))

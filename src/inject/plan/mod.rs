@@ -53,7 +53,7 @@ use self::{
     settings::InjectSettings,
     sidecar::Sidecar,
 };
-use crate::config::model::RawSettings;
+use crate::config::setting::RawSettings;
 
 /// Each of `flags` and `annotations` overrides what comes before it.
 pub fn inject(

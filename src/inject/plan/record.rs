@@ -11,7 +11,7 @@ use super::{
     json::{Blanks, Get, Object, escape_dollars, items},
     mesh::Mesh,
 };
-use crate::config::model::RawSettings;
+use crate::config::setting::RawSettings;
 
 pub const VARIABLE: &str = "READYLATCH_ORIGINAL";
 pub const CONFIG_VARIABLE: &str = "READYLATCH_CONFIG_INLINE";

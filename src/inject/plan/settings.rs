@@ -21,7 +21,8 @@ use crate::{
         check_spec::CheckSpec,
         container,
         error::ConfigError::{self, Expected},
-        model::{ContainerSpec, RawSettings, Setting, Settings, set},
+        model::ContainerSpec,
+        setting::{RawSettings, Setting, Settings, Takes, set},
     },
 };
 
@@ -75,7 +76,7 @@ impl Settings for InjectSettings {
     const SETTINGS: &[Setting<Self>] = &[
         Setting {
             name: "image",
-            value_name: "REF",
+            takes: Takes::One("REF"),
             help: "The sidecar's image [default: readylatch, at this version]",
             fill: |it, text| match text.is_empty() || text.contains(char::is_whitespace) {
                 true => Err(Expected("an image's name")),
@@ -84,7 +85,7 @@ impl Settings for InjectSettings {
         },
         Setting {
             name: "layout",
-            value_name: "LAYOUT",
+            takes: Takes::One("LAYOUT"),
             help: "native adds a restartable init container. Before Kubernetes 1.29, use classic, \
                    which adds an ordinary one [default: native]",
             fill: |it, text| {
@@ -93,7 +94,7 @@ impl Settings for InjectSettings {
         },
         Setting {
             name: "port",
-            value_name: "PORT",
+            takes: Takes::One("PORT"),
             help: "The sidecar's port [default: 7311]",
             fill: |it, text| match text.parse() {
                 Ok(port @ 1024..) => set(&mut it.port, port),
@@ -102,14 +103,14 @@ impl Settings for InjectSettings {
         },
         Setting {
             name: "style",
-            value_name: "STYLE",
+            takes: Takes::One("STYLE"),
             help: "The kind of probe that asks the sidecar: http, grpc or exec, or one for each \
                    probe, as in live=exec,ready=grpc",
             fill: |it, text| words(text).try_for_each(|word| it.set_style(word)),
         },
         Setting {
             name: "containers",
-            value_name: "NAMES",
+            takes: Takes::One("NAMES"),
             help: "Change only these containers, separated by commas",
             fill: |it, text| {
                 set(
@@ -120,7 +121,7 @@ impl Settings for InjectSettings {
         },
         Setting {
             name: "probes",
-            value_name: "PROBES",
+            takes: Takes::One("PROBES"),
             help: "Change only these of live, ready and startup, separated by commas",
             fill: |it, text| {
                 set(&mut it.probes, words(text).map(Probe::from_word).collect::<Result<_, _>>()?)
@@ -128,31 +129,31 @@ impl Settings for InjectSettings {
         },
         Setting {
             name: "cpu-request",
-            value_name: "AMOUNT",
+            takes: Takes::One("AMOUNT"),
             help: "The sidecar's CPU request, or none [default: what keeps the pod's QoS class]",
             fill: |it, text| set(&mut it.cpu.request, cpu(text)?),
         },
         Setting {
             name: "cpu-limit",
-            value_name: "AMOUNT",
+            takes: Takes::One("AMOUNT"),
             help: "The sidecar's CPU limit, or none [default: what keeps the pod's QoS class]",
             fill: |it, text| set(&mut it.cpu.limit, cpu(text)?),
         },
         Setting {
             name: "memory-request",
-            value_name: "AMOUNT",
+            takes: Takes::One("AMOUNT"),
             help: "The sidecar's memory request, or none [default: what keeps the pod's QoS class]",
             fill: |it, text| set(&mut it.memory.request, memory(text)?),
         },
         Setting {
             name: "memory-limit",
-            value_name: "AMOUNT",
+            takes: Takes::One("AMOUNT"),
             help: "The sidecar's memory limit, or none [default: what keeps the pod's QoS class]",
             fill: |it, text| set(&mut it.memory.limit, memory(text)?),
         },
         Setting {
             name: "log-format",
-            value_name: "FORMAT",
+            takes: Takes::One("FORMAT"),
             help: "The form of the sidecar's log: text or json [default: text]",
             fill: |it, text| match text {
                 "text" | "json" => set(&mut it.log_format, text.into()),
@@ -161,7 +162,7 @@ impl Settings for InjectSettings {
         },
         Setting {
             name: "detail",
-            value_name: "DETAIL",
+            takes: Takes::One("DETAIL"),
             help: "With cause, callers from the network are not shown the app's own text \
                    [default: full]",
             fill: |it, text| match text {
@@ -171,7 +172,7 @@ impl Settings for InjectSettings {
         },
         Setting {
             name: "mesh",
-            value_name: "MESH",
+            takes: Takes::One("MESH"),
             help: "The pod's service mesh: istio, linkerd or none. auto goes by the labels and \
                    annotations of the pod and of its Namespace in the input [default: auto]",
             fill: |it, text| match text {
@@ -226,7 +227,11 @@ impl InjectSettings {
             let mut trial = ContainerSpec::default();
             (setting.fill)(&mut trial, text)?;
             self.of_containers.insert(key.into(), text.into());
-            return trial.progress.map_or(Ok(()), |progress| stays_in_pod(&progress.value));
+            return trial
+                .progress
+                .as_ref()
+                .and_then(|it| it.value.check())
+                .map_or(Ok(()), stays_in_pod);
         }
         match Self::SETTINGS.iter().find(|setting| setting.name == name) {
             Some(setting) if name == key => (setting.fill)(self, text),

@@ -172,7 +172,9 @@ fn config(
 /// A progress file can only be seen on a volume that the app shares with us.
 fn progress_mount(pod: &Value, container: &GatedContainer) -> Result<Option<Value>, PlanError> {
     let progress = container.spec.progress.as_ref();
-    let Some(File { path, .. }) = progress.and_then(|progress| progress.value.file.as_ref()) else {
+    let Some(File { path, .. }) =
+        progress.and_then(|progress| progress.value.check()?.file.as_ref())
+    else {
         return Ok(None);
     };
     let mounts = pod.pointer(&container.at).unwrap_or(&Value::Null).at("volumeMounts");

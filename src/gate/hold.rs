@@ -1,0 +1,74 @@
+//! Row 6 of `/livez`: the liveness checks have failed, but a restart may not help.
+//!
+//! The holds are tried in the order dependency, progress, busy. The first two need work, which is
+//! asked for only once those before them have been ruled out.
+
+use std::time::Duration;
+
+use super::{
+    fault::Fault,
+    generation::Failing,
+    monotonic::MonotonicMs,
+    state::Gate,
+    step::{Finding, Findings, Hold, Ticket, Work},
+};
+
+pub(super) enum HoldStep {
+    /// This work will tell whether the next hold applies.
+    Ask(Work),
+    Applies(Hold),
+    /// One applied until `max_hold` ended it.
+    RanOut,
+    NoneApplies,
+}
+
+impl Gate {
+    /// `ticket` is the failed checks, or the work that the last call asked for.
+    pub(super) fn try_holds(
+        &mut self,
+        ticket: Ticket,
+        findings: Findings,
+        now: MonotonicMs,
+    ) -> HoldStep {
+        let holds = self.policy.holds;
+        if !(holds.dependency || holds.progress || holds.busy) {
+            return HoldStep::NoneApplies;
+        }
+        let first = Failing { since_ms: self.age_ms(now), hold: None };
+        let failing = *self.generation.failing.get_or_insert(first);
+        if self.hold_left(now) == Some(Duration::ZERO) && !self.has(Fault::HoldNeverEnds) {
+            return failing.hold.map_or(HoldStep::NoneApplies, |_| HoldStep::RanOut);
+        }
+        let is_dependency_down = match findings {
+            // The caller could not wait for the dependency, so its last answer stands.
+            Findings::Unknown => failing.hold == Some(Hold::DependencyDown),
+            _ => {
+                findings == Findings::Checked(Finding::Failed) || self.has(Fault::HoldNeedsNoCause)
+            }
+        };
+        let hold = match ticket.work {
+            Work::Checks(_) | Work::Command if holds.dependency => {
+                return HoldStep::Ask(Work::Dependencies);
+            }
+            Work::Dependencies if is_dependency_down => Some(Hold::DependencyDown),
+            Work::Recovery if self.is_recovering(now) => Some(Hold::Recovering),
+            work if holds.progress && work != Work::Recovery => {
+                return HoldStep::Ask(Work::Recovery);
+            }
+            _ => (holds.busy && ticket.was_busy).then_some(Hold::Busy),
+        };
+        self.generation.failing = Some(Failing { hold, ..failing });
+        hold.map_or(HoldStep::NoneApplies, HoldStep::Applies)
+    }
+
+    /// The time until `max_hold` ends any hold of these failures. `None` if it never does.
+    pub fn hold_left(&self, now: MonotonicMs) -> Option<Duration> {
+        let since = Duration::from_millis(self.generation.failing?.since_ms);
+        Some(self.policy.holds.max?.saturating_sub(self.age(now).saturating_sub(since)))
+    }
+
+    fn is_recovering(&self, now: MonotonicMs) -> bool {
+        self.generation.progress.fingerprint.is_some()
+            && self.policy.limits.stall_timeout.is_some_and(|limit| self.quiet_for(now) < limit)
+    }
+}
