@@ -24,5 +24,6 @@ mod sidecar;
 #[cfg(test)]
 mod simulation;
 mod state;
+mod vitals;
 
 pub use cli::main;

@@ -9,7 +9,7 @@ const LAYERS: [&[&str]; 7] = [
     &["cli"],
     &["server", "client", "inject"],
     &["sidecar"],
-    &["check", "state"],
+    &["check", "state", "vitals"],
     &["config"],
     &["gate"],
     &["api"],

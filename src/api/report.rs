@@ -22,13 +22,15 @@ pub struct Reason {
     pub fact: String,
     /// The app's own text, already bounded and made safe by [`super::text::quote`].
     pub quote: Option<String>,
+    /// What the app's vitals showed meanwhile.
+    pub vitals: Option<Box<str>>,
     /// A guess at what to do; never part of the message.
     pub hint: Option<String>,
 }
 
 impl Reason {
     pub fn new(cause: Cause, fact: impl Into<String>) -> Self {
-        Self { cause, fact: fact.into(), quote: None, hint: None }
+        Self { cause, fact: fact.into(), quote: None, vitals: None, hint: None }
     }
 
     pub fn quoting(self, quote: Option<String>) -> Self {
@@ -40,10 +42,9 @@ impl Reason {
     }
 
     pub fn message(&self, detail: Detail) -> String {
-        match (&self.quote, detail) {
-            (Some(quote), Detail::Full) => format!("{}: {quote}", self.fact),
-            _ => self.fact.clone(),
-        }
+        let quote = self.quote.iter().filter(|_| detail == Detail::Full).flat_map(|it| [": ", it]);
+        let vitals = self.vitals.iter().flat_map(|vitals| ["; ", vitals]);
+        [self.fact.as_str()].into_iter().chain(quote).chain(vitals).collect()
     }
 }
 

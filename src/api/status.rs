@@ -29,6 +29,8 @@ pub struct ContainerStatus {
     pub pause: Option<OverrideStatus>,
     pub drain: Option<OverrideStatus>,
     pub progress: Option<ProgressStatus>,
+    /// `None` unless this generation's hook has passed its cgroup to this very sidecar process.
+    pub vitals: Option<Vitals>,
     pub probes: Vec<ProbeStatus>,
     /// Oldest first; the last is the current one.
     pub boots: Vec<Boot>,
@@ -68,6 +70,25 @@ pub struct OverrideStatus {
 pub struct ProgressStatus {
     pub last_seen: String,
     pub unchanged_for_ms: u64,
+}
+
+/// What the app's cgroup shows. A figure is `None` if it can't be read, and so is a limit if
+/// there is none.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Vitals {
+    /// This and the next three are about the last `window_ms`, and are `None` just after the hook.
+    pub summary: Option<String>,
+    pub window_ms: Option<u64>,
+    pub cpu_cores: Option<f64>,
+    /// From 0 to 1.
+    pub throttled_share: Option<f64>,
+    pub cpu_limit_cores: Option<f64>,
+    pub cpu_seconds_total: f64,
+    pub throttled_periods_total: Option<u64>,
+    pub io_bytes_total: Option<u64>,
+    /// The working set.
+    pub memory_bytes: Option<u64>,
+    pub memory_limit_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ pub struct CheckError {
     /// Its fact is a predicate, such as "answered 503", until the check's name is put before it.
     pub reason: Reason,
     pub kind: ErrorKind,
-    pub retry_after: Option<String>,
+    pub retry_after: Option<Box<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -31,6 +31,12 @@ pub enum SampleError {
     Unreadable(String),
 }
 
+impl SampleError {
+    pub fn no_vitals() -> Self {
+        Self::Unreadable("the app's vitals are not available".into())
+    }
+}
+
 pub async fn sample(progress: &Progress) -> Result<Sample, SampleError> {
     // Beside its text, an answer has a status and a file has a size.
     let (number, text, summary) = match &progress.source {
@@ -56,10 +62,8 @@ pub async fn sample(progress: &Progress) -> Result<Sample, SampleError> {
             let summary = last_line.unwrap_or_else(|| format!("{size} bytes"));
             (size, text, summary)
         }
-        // The sidecar samples this itself when it has the app's vitals.
-        ProgressSource::Activity => {
-            return Err(SampleError::Unreadable("the app's vitals are not available".into()));
-        }
+        // Only the holder of the app's vitals can sample this.
+        ProgressSource::Activity => return Err(SampleError::no_vitals()),
     };
     let Some(pattern) = &progress.pattern else {
         return Ok(Sample { fingerprint: fingerprint(number, &text), quote: summary });

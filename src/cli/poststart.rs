@@ -1,6 +1,8 @@
 //! `poststart`: the app's postStart hook, which runs in the app's container.
 
-use std::{ffi::OsString, os::unix::process::CommandExt, thread::sleep, time::Duration};
+use std::{
+    ffi::OsString, os::unix::process::CommandExt, path::Path, thread::sleep, time::Duration,
+};
 
 use clap::Args;
 use serde::Deserialize;
@@ -27,6 +29,10 @@ pub struct Arguments {
     /// The sidecar's --hook-token. It is not needed with --state-dir
     #[arg(long, value_name = "TOKEN")]
     hook_token: Option<String>,
+    /// The container's terminationMessagePath, where the sidecar is to say why liveness fails. With
+    /// `none` it says nothing there, as FallbackToLogsOnError needs
+    #[arg(long, value_name = "PATH", default_value = "/dev/termination-log")]
+    termination_log: OsString,
     /// The app's own httpGet or sleep hook, as JSON, to run afterwards
     #[arg(long, value_name = "JSON", conflicts_with = "command")]
     then: Option<String>,
@@ -50,14 +56,18 @@ pub fn run(arguments: Arguments) -> Result<(), CliError> {
     let pause = arguments.pause.as_deref().filter(|pause| !pause.is_empty());
     // Our own failure is only reported, because the kubelet kills a container whose hook fails.
     let token = arguments.hook_token.as_deref();
-    note(&match arguments.sidecar.endpoint().map(|sidecar| hook::reset(&sidecar, token, pause)) {
-        Ok(Ok(Reset::Done(ack))) => {
-            format!("{}: generation {} began", ack.container, ack.generation)
-        }
-        Ok(Ok(Reset::LeftAsMarker(why))) => format!("{why}; it will find the marker"),
-        Ok(Err(why)) => format!("the latch was not reset: {why}"),
-        Err(why) => format!("the latch was not reset: {why}"),
-    });
+    let log = Some(Path::new(&arguments.termination_log)).filter(|path| *path != "none");
+    note(
+        &match arguments.sidecar.endpoint().map(|sidecar| hook::reset(&sidecar, token, pause, log))
+        {
+            Ok(Ok(Reset::Done(ack))) => {
+                format!("{}: generation {} began", ack.container, ack.generation)
+            }
+            Ok(Ok(Reset::LeftAsMarker(why))) => format!("{why}; it will find the marker"),
+            Ok(Err(why)) => format!("the latch was not reset: {why}"),
+            Err(why) => format!("the latch was not reset: {why}"),
+        },
+    );
     if let Some((program, rest)) = arguments.command.split_first() {
         let error = hidden::app_command(program, rest).exec();
         return Err(CliError::Failed(format!("can't run {}: {error}", program.display())));

@@ -8,7 +8,7 @@ use crate::api::{
     report::{CheckReport, Status},
     status::{
         Boot, Change, ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus,
-        SidecarStatus,
+        SidecarStatus, Vitals,
     },
     text,
 };
@@ -86,6 +86,7 @@ impl Screen {
         if let Some(hold) = &container.hold {
             self.hold(hold);
         }
+        self.lines.push(format!("  vitals: {}", vitals(container.vitals.as_ref())));
 
         self.heading("Probes");
         if container.probes.is_empty() {
@@ -178,6 +179,20 @@ impl Screen {
         let (ago, message) = (span(change.ago_ms), inert(&change.message));
         self.lines.push(format!("    {ago:>7} ago  {message}{}", repeats.unwrap_or_default()));
     }
+}
+
+fn vitals(vitals: Option<&Vitals>) -> String {
+    let Some(vitals) = vitals else {
+        return "not available; only an exec postStart hook passes them, and they are lost if the \
+                sidecar restarts"
+            .into();
+    };
+    let mib = |bytes: u64| format!("{} MiB", bytes.div_ceil(1 << 20));
+    let limit = vitals.memory_limit_bytes.map(|limit| format!(" of {}", mib(limit)));
+    let memory =
+        vitals.memory_bytes.map(|it| format!("; memory {}{}", mib(it), limit.unwrap_or_default()));
+    let summary = vitals.summary.as_deref().unwrap_or("too soon to tell the app's CPU");
+    format!("{}{}", inert(summary), memory.unwrap_or_default())
 }
 
 fn why_it_ended(boot: &Boot) -> String {

@@ -5,17 +5,20 @@
 //! would fire although the answer has come. A blocking read takes whatever has arrived first.
 
 use std::{
-    io::{self, Read, Write},
+    io::{self, IoSlice, Read, Write},
+    mem::MaybeUninit,
     net::ToSocketAddrs,
+    os::fd::BorrowedFd,
     time::{Duration, Instant},
 };
 
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::de::DeserializeOwned;
 use socket2::{SockAddr, Socket, Type};
 use url::form_urlencoded;
 
 use super::endpoint::{CallError, Endpoint, Place};
-use crate::api::routes;
+use crate::api::{control::MAX_PASSED_FILES, routes};
 
 const MAX_ANSWER_BYTES: usize = 1024 * 1024;
 /// To the kernel, a timeout of zero means none at all.
@@ -28,6 +31,8 @@ pub struct Call<'a> {
     pub token: Option<&'a str>,
     /// With a body, even an empty one, the call is a POST.
     pub body: Option<&'a [u8]>,
+    /// Open files to pass, which only the control socket can carry.
+    pub files: &'a [BorrowedFd<'a>],
     /// How long the sidecar has to answer, from when it has been asked.
     pub timeout: Duration,
 }
@@ -46,7 +51,10 @@ impl Endpoint {
     /// In HTTP/1.0 a body ends with the connection, so there is no framing to read.
     fn exchange(&self, call: &Call) -> io::Result<(u16, Vec<u8>)> {
         let mut socket = self.connect(call.timeout)?;
-        socket.write_all(&self.request(call))?;
+        let request = self.request(call);
+        // Where seccomp denies passing files, the call still goes without them.
+        let sent = send_with_files(&socket, &request, call.files).unwrap_or_default();
+        socket.write_all(request.get(sent..).unwrap_or_default())?;
         let mut answer = read_to_end(&mut socket, Instant::now() + call.timeout)?;
         let mut headers = [httparse::EMPTY_HEADER; 32];
         let mut head = httparse::Response::new(&mut headers);
@@ -88,6 +96,16 @@ impl Endpoint {
         );
         [head.as_bytes(), body].concat()
     }
+}
+
+/// Returns how many of the bytes have gone with them.
+fn send_with_files(socket: &Socket, bytes: &[u8], files: &[BorrowedFd]) -> Option<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED_FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if files.is_empty() || !control.push(SendAncillaryMessage::ScmRights(files)) {
+        return None;
+    }
+    sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).ok()
 }
 
 fn read_to_end(socket: &mut Socket, deadline: Instant) -> io::Result<Vec<u8>> {

@@ -1,6 +1,9 @@
 //! The app's postStart hook. A failed hook kills the app, so nothing of ours may fail it.
 
 use std::{
+    fs::File,
+    os::fd::AsFd,
+    path::Path,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -10,8 +13,12 @@ use super::{
     endpoint::{CallError, Endpoint},
 };
 use crate::{
-    api::{control::Ack, duration, routes},
-    state::marker::Marker,
+    api::{
+        control::{Ack, TERMINATION_LOG},
+        duration, routes,
+    },
+    state::{marker::Marker, termination_log},
+    vitals,
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,6 +36,7 @@ pub fn reset(
     sidecar: &Endpoint,
     token: Option<&str>,
     pause: Option<&str>,
+    termination_log: Option<&Path>,
 ) -> Result<Reset, CallError> {
     // A bad pause is still sent: the sidecar's log is the only place where a complaint is seen.
     let span = pause.and_then(|pause| duration::parse_positive(pause).ok());
@@ -38,8 +46,13 @@ pub fn reset(
         Instant::now() + if has_marker { RETRY_FOR_WITH_MARKER } else { RETRY_FOR_WITHOUT_MARKER };
     let mut query = vec![("name", marker.name.as_str())];
     query.extend(pause.map(|pause| ("pause", pause)));
+    let evidence = sidecar.folder().map(|_| open_evidence(termination_log)).unwrap_or_default();
+    let (names, files): (Vec<_>, Vec<_>) =
+        evidence.iter().map(|(name, it)| (*name, it.as_fd())).unzip();
+    let names = names.join(",");
+    query.extend((!files.is_empty()).then_some(("files", names.as_str())));
     let (route, timeout) = (routes::POSTSTART, CALL_TIMEOUT);
-    let call = Call { route, query: &query, token, body: Some(&[]), timeout };
+    let call = Call { route, query: &query, token, body: Some(&[]), files: &files, timeout };
     loop {
         match sidecar.call(&call) {
             Ok(ack) => return Ok(Reset::Done(ack)),
@@ -49,4 +62,10 @@ pub fn reset(
             Err(error) => return Err(error),
         }
     }
+}
+
+/// The files of this container that the sidecar could not open itself.
+fn open_evidence(termination_log: Option<&Path>) -> Vec<(&'static str, File)> {
+    let log = termination_log.and_then(|path| termination_log::open(path).ok());
+    vitals::open_own_cgroup().into_iter().chain(log.map(|log| (TERMINATION_LOG, log))).collect()
 }

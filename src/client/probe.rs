@@ -4,12 +4,17 @@
 //! call is retried, because a probe that outlasts the kubelet's timeout kills a healthy app.
 
 use std::{
+    cell::Cell,
     ffi::{OsStr, OsString},
     io,
     sync::Arc,
     time::Duration,
 };
 
+use nix::sys::{
+    resource::{UsageWho, getrusage},
+    time::TimeValLike,
+};
 use tokio::time::Instant;
 
 use super::{
@@ -43,12 +48,14 @@ pub struct Prober {
     /// For a call that needs no check. A probe takes at most its timeout and two of these.
     grace: Duration,
     started: Instant,
+    /// The CPU time that the sidecar has been told of, in microseconds.
+    reported_cpu: Cell<i64>,
 }
 
 impl Prober {
     pub fn new(sidecar: Endpoint, probe: Probe, timeout: Duration) -> Self {
         let grace = (timeout / 7).clamp(Duration::from_millis(100), Duration::from_millis(400));
-        Self { sidecar, probe, timeout, grace, started: Instant::now() }
+        Self { sidecar, probe, timeout, grace, started: Instant::now(), reported_cpu: Cell::new(0) }
     }
 
     /// Gives the verdict of the probe's checks.
@@ -117,7 +124,7 @@ impl Prober {
         let within = self.timeout + self.grace.saturating_sub(self.started.elapsed());
         self.sidecar.call(&Call {
             route: self.probe.route(),
-            query: &[("within", &exact(within))],
+            query: &[("within", &exact(within)), ("cpu_us", &self.cpu_since_last_call())],
             timeout: within + self.grace,
             ..Call::default()
         })
@@ -126,7 +133,11 @@ impl Prober {
     fn begin_exec(&self, within: Duration) -> Result<ExecStep, CallError> {
         self.sidecar.call(&Call {
             route: routes::EXEC_BEGIN,
-            query: &[("probe", self.probe.into_str()), ("within", &exact(within))],
+            query: &[
+                ("probe", self.probe.into_str()),
+                ("within", &exact(within)),
+                ("cpu_us", &self.cpu_since_last_call()),
+            ],
             body: Some(&[]),
             timeout: within + self.grace,
             ..Call::default()
@@ -136,11 +147,24 @@ impl Prober {
     fn end_exec(&self, result: &ExecResult, within: Duration) -> Result<Report, CallError> {
         self.sidecar.call(&Call {
             route: routes::EXEC_END,
-            query: &[("probe", self.probe.into_str()), ("within", &exact(within))],
+            query: &[
+                ("probe", self.probe.into_str()),
+                ("within", &exact(within)),
+                ("cpu_us", &self.cpu_since_last_call()),
+            ],
             body: Some(&serde_json::to_vec(result).unwrap_or_default()),
             timeout: within + self.grace,
             ..Call::default()
         })
+    }
+
+    /// We run in the app's cgroup, so the sidecar must know what we and our command have used. The
+    /// runtime's work in setting up this process is counted as ours too.
+    fn cpu_since_last_call(&self) -> String {
+        let usages = [UsageWho::RUSAGE_SELF, UsageWho::RUSAGE_CHILDREN].map(getrusage);
+        let times = usages.into_iter().flatten().flat_map(|it| [it.user_time(), it.system_time()]);
+        let total = times.map(|time| time.num_microseconds()).sum();
+        (total - self.reported_cpu.replace(total)).max(0).to_string()
     }
 
     /// Takes one step on the gate in the state folder, and leaves there what it has learned.

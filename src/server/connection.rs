@@ -29,6 +29,7 @@ use tower_http::{
 
 use super::{
     access::Caller,
+    descriptors::Descriptors,
     limiter::{ConnectionLimiter, Permit},
     listen::register_socket,
 };
@@ -65,8 +66,15 @@ pub struct HttpServer {
 trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
+struct Accepted {
+    stream: Box<dyn Transport>,
+    caller: Caller,
+    /// Only the control socket can carry any.
+    descriptors: Option<Descriptors>,
+}
+
 impl Incoming {
-    async fn accept(&mut self) -> io::Result<(Box<dyn Transport>, Caller)> {
+    async fn accept(&mut self) -> io::Result<Accepted> {
         loop {
             let on_socket = OptionFuture::from(self.socket.as_ref().map(UnixListener::accept));
             tokio::select! {
@@ -74,9 +82,13 @@ impl Incoming {
                     let (stream, peer) = accepted?;
                     let local = || stream.local_addr();
                     let caller = Caller::on_port(self.allows_loopback_control, peer, local);
-                    return Ok((Box::new(stream), caller));
+                    return Ok(Accepted { stream: Box::new(stream), caller, descriptors: None });
                 }
-                Some(accepted) = on_socket => return Ok((Box::new(accepted?.0), Caller::ON_SOCKET)),
+                Some(accepted) = on_socket => {
+                    let (caller, descriptors) = (Caller::ON_SOCKET, Descriptors::default());
+                    let stream = Box::new(descriptors.receive_from(accepted?.0));
+                    return Ok(Accepted { stream, caller, descriptors: Some(descriptors) });
+                }
                 Some(socket) = self.new_sockets.recv() => self.socket = register_socket(socket).ok(),
             }
         }
@@ -101,7 +113,7 @@ impl HttpServer {
         let mut on_first_connection = Some(on_first_connection);
         loop {
             match incoming.accept().await {
-                Ok((stream, caller)) => self.spawn(stream, caller),
+                Ok(accepted) => self.spawn(accepted),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 // We are out of descriptors or memory. Free some, and do not spin.
                 Err(_) => {
@@ -132,7 +144,7 @@ impl HttpServer {
         }
     }
 
-    fn spawn(&self, mut stream: Box<dyn Transport>, caller: Caller) {
+    fn spawn(&self, Accepted { mut stream, caller, descriptors }: Accepted) {
         let (permit, mut expiry) = self.limiter.admit(caller.address);
         if caller.address.is_some() && self.limiter.is_half_full() {
             let (reader, writer) = tokio::io::split(stream);
@@ -142,6 +154,7 @@ impl HttpServer {
         let service = ServiceBuilder::new()
             .layer(CatchPanicLayer::new())
             .layer(AddExtensionLayer::new(caller))
+            .layer(AddExtensionLayer::new(descriptors))
             .layer(RequestBodyLimitLayer::new(max_body))
             .map_request(|request: Request<_>| request.map(Body::new))
             .layer(from_fn_with_state(permit, track_request))
@@ -189,7 +202,11 @@ mod tests {
         let server = HttpServer::new(Router::new().fallback(get(handler)));
         for (path, status) in [("/other", " 500 "), ("/fine", " 200 ")] {
             let (mut ours, theirs) = tokio::io::duplex(1024);
-            server.spawn(Box::new(theirs), Caller::ON_SOCKET);
+            server.spawn(Accepted {
+                stream: Box::new(theirs),
+                caller: Caller::ON_SOCKET,
+                descriptors: None,
+            });
             ours.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
             let mut answer = String::new();
             ours.read_to_string(&mut answer).await.unwrap();

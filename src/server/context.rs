@@ -59,6 +59,9 @@ pub struct Parameters {
     pub name: Option<String>,
     pub pause: Option<String>,
     pub probe: Option<Probe>,
+    pub files: Option<String>,
+    /// The CPU time that `readylatch probe` has used since its last call.
+    pub cpu_us: Option<u64>,
 }
 
 impl AppState {
@@ -112,6 +115,15 @@ impl RequestContext {
     pub fn monitor(&self) -> Result<&Arc<ContainerMonitor>, Refusal> {
         let found = self.state.sidecar.find(self.parameters.container.as_deref());
         found.map_err(|error| self.refuse(RefusalReason::UnknownContainer, error))
+    }
+
+    /// The monitor, once it knows what this probe has cost the app's container.
+    pub fn monitor_for_probe(&self) -> Result<&Arc<ContainerMonitor>, Refusal> {
+        let monitor = self.monitor()?;
+        if let Some(micros) = self.parameters.cpu_us.filter(|_| self.caller.has_control) {
+            monitor.discount(Duration::from_micros(micros));
+        }
+        Ok(monitor)
     }
 
     pub fn detail(&self) -> Detail {

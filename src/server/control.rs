@@ -12,6 +12,7 @@ use axum::{
 use super::{
     access::{Caller, has_hook_token},
     context::{AppState, JsonLine, RequestContext},
+    descriptors::Descriptors,
 };
 use crate::{
     api::{
@@ -70,7 +71,13 @@ pub async fn poststart(context: RequestContext) -> Reply<Ack> {
         state.refusals.record(head, reason, &message);
         None
     });
-    Ok(JsonLine(monitor.reset(name, pause).await))
+    let ack = monitor.reset(name, pause).await;
+    if let (Some(names), Some(Some(passed))) =
+        (&parameters.files, head.extensions.get::<Option<Descriptors>>())
+    {
+        monitor.attach(names.clone(), passed.take()).await;
+    }
+    Ok(JsonLine(ack))
 }
 
 /// `/pause` and `/drain`.
@@ -99,11 +106,13 @@ pub async fn status(context: RequestContext) -> Reply<SidecarStatus> {
 }
 
 pub async fn begin_exec(context: RequestContext) -> Reply<ExecStep> {
-    Ok(JsonLine(context.monitor()?.begin_exec(probe_of(&context)?, context.cutoff()?).await))
+    Ok(JsonLine(
+        context.monitor_for_probe()?.begin_exec(probe_of(&context)?, context.cutoff()?).await,
+    ))
 }
 
 pub async fn end_exec(context: RequestContext) -> Reply<Report> {
-    let (monitor, probe) = (context.monitor()?, probe_of(&context)?);
+    let (monitor, probe) = (context.monitor_for_probe()?, probe_of(&context)?);
     let result = serde_json::from_slice(&context.body)
         .map_err(|error| context.bad_request(text::one_line(&error.to_string(), 200)))?;
     Ok(JsonLine(

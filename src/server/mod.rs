@@ -10,14 +10,15 @@
 //! | `probes`, or `grpc` | asks that container's monitor, and makes the response |
 //!
 //! `control` has the other handlers, `access` says who may call them, and `refusal` records who may
-//! not. `limiter` and `table` bound the number of connections. The rest is about the process: it
-//! binds its sockets (`listen`), may run under a parent (`supervise`), mends the shared folder
-//! (`repair`), and stops on `signals`.
+//! not. `descriptors` receives a hook's open files. `limiter` and `table` bound the number of
+//! connections. The rest is about the process: it binds its sockets (`listen`), may run under a
+//! parent (`supervise`), mends the shared folder (`repair`), and stops on `signals`.
 
 mod access;
 mod connection;
 mod context;
 mod control;
+mod descriptors;
 mod error;
 mod grpc;
 mod limiter;

@@ -16,7 +16,7 @@ use crate::api::{
 };
 
 pub async fn answer(probe: Probe, context: RequestContext) -> Result<Response, Refusal> {
-    let monitor = context.monitor()?;
+    let monitor = context.monitor_for_probe()?;
     let verdict = monitor.probe(probe, context.cutoff()?).await;
     let report = verdict.report(monitor.name(), context.detail());
     let code = StatusCode::from_u16(verdict.http_code()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);

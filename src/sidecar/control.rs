@@ -1,10 +1,11 @@
 //! What changes a gate between probes: resets, pauses, drains, and markers in the state folder.
 
-use std::time::Duration;
+use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 
 use super::{
+    evidence::{self, Evidence},
     history::History,
     monitor::ContainerMonitor,
     state::{MonitorState, Observations},
@@ -21,12 +22,33 @@ use crate::{
 
 /// The kubelet waits on a hook without limit, so a stuck disk must not hold up its answer.
 const SAVE_WAIT: Duration = Duration::from_millis(500);
+const ATTACH_WAIT: Duration = Duration::from_millis(200);
 
 impl ContainerMonitor {
     /// The container has started. `pause` is the app's `READYLATCH_PAUSE`.
     pub async fn reset(&self, name: Option<&str>, pause: Option<Duration>) -> Ack {
         self.with_state(|state, now| state.reset(name, pause, now));
         self.acknowledge("the latch was reset".into()).await
+    }
+
+    /// Takes the files that this generation's hook has passed, with a name for each. If we have to
+    /// wait for the look at them, they come into use later.
+    pub async fn attach(self: &Arc<Self>, names: String, descriptors: Vec<OwnedFd>) {
+        // Only one look at a time, so that files which block can't use up our threads.
+        let Ok(turn) = self.attaching.clone().try_lock_owned() else { return };
+        let (monitor, generation) =
+            (self.clone(), self.with_state(|state, _| state.gate.generation().number));
+        let attach = tokio::spawn(async move {
+            let files = tokio::task::spawn_blocking(move || evidence::accept(&names, descriptors));
+            let Ok(files) = files.await else { return };
+            monitor.with_state(|state, now| {
+                if state.gate.generation().number == generation {
+                    state.evidence = Evidence::new(files, now);
+                }
+            });
+            drop(turn);
+        });
+        tokio::time::timeout(ATTACH_WAIT, attach).await.ok();
     }
 
     pub async fn begin_override(
@@ -86,7 +108,7 @@ impl MonitorState {
             return;
         }
         let before = self.history.close_boot(&ended, at).map(|why| format!("; before that, {why}"));
-        self.observed = Observations::default();
+        (self.observed, self.evidence) = (Observations::default(), Evidence::default());
         let (generation, before) = (self.gate.generation().number, before.unwrap_or_default());
         self.announce(
             format!("postStart: generation {generation} began, latch cleared, so liveness waits until the app is ready{before}"),

@@ -3,13 +3,20 @@
 //! Every label comes from the config or from an enum, never from a caller.
 
 use prometheus::{
-    GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, Result, TextEncoder,
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, Result,
+    TextEncoder,
 };
 use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
 use super::verdict::Verdict;
 use crate::{
-    api::{VERSION, cause::Cause, control::RefusalReason, probe::Probe, status::HoldStatus},
+    api::{
+        VERSION,
+        cause::Cause,
+        control::RefusalReason,
+        probe::Probe,
+        status::{HoldStatus, Vitals},
+    },
     check::Outcome,
     gate::{Gate, MonotonicMs, Override},
 };
@@ -38,6 +45,7 @@ pub(super) struct Snapshot<'a> {
     pub name: &'a str,
     pub gate: Gate,
     pub hold: Option<HoldStatus>,
+    pub vitals: Option<Vitals>,
 }
 
 type Reading = fn(&Gate, MonotonicMs) -> Option<f64>;
@@ -64,6 +72,20 @@ const GAUGES: [(&str, &str, Reading); 6] = [
     ("drain_remaining_seconds", "Time until a drain ends.", |gate, now| {
         Some(seconds_left(gate.drain_at(now), now))
     }),
+];
+
+type Vital = fn(&Vitals) -> Option<f64>;
+
+/// Read from each app's cgroup when we are scraped. The totals begin again with each generation.
+const VITALS: [(&str, &str, Vital); 6] = [
+    ("app_cpu_seconds_total", "CPU time that the app has used.", |it| Some(it.cpu_seconds_total)),
+    ("app_cpu_throttled_periods_total", "Periods in which it used up its CPU limit.", |it| {
+        Some(it.throttled_periods_total? as f64)
+    }),
+    ("app_io_bytes_total", "Its disk reads and writes.", |it| Some(it.io_bytes_total? as f64)),
+    ("app_cpu_limit_cores", "Its CPU limit.", |it| it.cpu_limit_cores),
+    ("app_memory_bytes", "Its working set.", |it| Some(it.memory_bytes? as f64)),
+    ("app_memory_limit_bytes", "Its memory limit.", |it| Some(it.memory_limit_bytes? as f64)),
 ];
 
 fn seconds_left(active: Option<&Override>, now: MonotonicMs) -> f64 {
@@ -147,25 +169,49 @@ impl Metrics {
         let build = GaugeVec::new(Opts::new("build_info", "Always 1."), &["version"])?;
         build.with_label_values(&[VERSION]).set(1.0);
         registry.register(Box::new(build))?;
-        let help = "The most time that a hold has left. It is absent while there is none.";
-        let holds =
-            GaugeVec::new(Opts::new("hold_remaining_seconds", help), &["container", "hold"])?;
-        for Snapshot { name, hold, .. } in containers {
-            if let Some(hold) = hold {
-                let left = hold.left_ms.map_or(f64::INFINITY, |ms| ms as f64 / 1000.0);
-                holds.with_label_values(&[name, hold.name.into_str()]).set(left);
-            }
-        }
-        registry.register(Box::new(holds))?;
-        for (name, help, read) in GAUGES {
-            let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
-            for Snapshot { name: container, gate, .. } in containers {
-                if let Some(value) = read(gate, now) {
-                    gauge.with_label_values(&[container]).set(value);
-                }
-            }
-            registry.register(Box::new(gauge))?;
-        }
+        register_gates(&registry, containers, now)?;
+        register_vitals(&registry, containers)?;
         TextEncoder::new().encode_to_string(&registry.gather())
     }
+}
+
+fn register_gates(registry: &Registry, containers: &[Snapshot], now: MonotonicMs) -> Result<()> {
+    for (name, help, read) in GAUGES {
+        let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
+        for Snapshot { name, gate, .. } in containers {
+            read(gate, now).into_iter().for_each(|it| gauge.with_label_values(&[name]).set(it));
+        }
+        registry.register(Box::new(gauge))?;
+    }
+    let help = "The most time that a hold has left. It is absent while there is none.";
+    let holds = GaugeVec::new(Opts::new("hold_remaining_seconds", help), &["container", "hold"])?;
+    for Snapshot { name, hold, .. } in containers {
+        if let Some(hold) = hold {
+            let left = hold.left_ms.map_or(f64::INFINITY, |ms| ms as f64 / 1000.0);
+            holds.with_label_values(&[name, hold.name.into_str()]).set(left);
+        }
+    }
+    registry.register(Box::new(holds))
+}
+
+fn register_vitals(registry: &Registry, containers: &[Snapshot]) -> Result<()> {
+    let help = "1 if the app's vitals can be read.";
+    let available = GaugeVec::new(Opts::new("vitals_available", help), &["container"])?;
+    for Snapshot { name, vitals, .. } in containers {
+        available.with_label_values(&[name]).set(u8::from(vitals.is_some()).into());
+    }
+    registry.register(Box::new(available))?;
+    for (name, help, read) in VITALS {
+        let values = containers.iter().filter_map(|it| Some((it.name, read(it.vitals.as_ref()?)?)));
+        if name.ends_with("_total") {
+            let counter = CounterVec::new(Opts::new(name, help), &["container"])?;
+            values.for_each(|(name, value)| counter.with_label_values(&[name]).inc_by(value));
+            registry.register(Box::new(counter))?;
+        } else {
+            let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
+            values.for_each(|(name, value)| gauge.with_label_values(&[name]).set(value));
+            registry.register(Box::new(gauge))?;
+        }
+    }
+    Ok(())
 }

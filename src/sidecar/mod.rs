@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `state` | holds the gate, and logs and remembers what happens to it, in a `history` |
 //! | `work` | runs the checks that the gate asks for, shared between callers by `single_flight` |
+//! | `evidence` | adds the app's vitals to a timeout, and keeps a failure in its termination log |
 //! | `wording` | puts the gate's decision into words, which makes it a `verdict` |
 //! | `saver` | keeps the state on disk, off the probe's path |
 //!
@@ -15,6 +16,7 @@
 //! `readylatch probe`, for when the sidecar is down.
 
 mod control;
+mod evidence;
 mod history;
 mod lock;
 pub mod metrics;
@@ -137,6 +139,7 @@ impl Sidecar {
                 name: monitor.name(),
                 gate: state.gate.clone(),
                 hold: status::hold(state, now),
+                vitals: state.evidence.vitals(now),
             })
         });
         self.metrics.render(&Vec::from_iter(snapshots), now())

@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, ready},
+};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -26,7 +29,7 @@ use crate::{
         probe::Probe,
         report::Detail,
     },
-    config::container::Container,
+    config::container::{Container, ProgressSource},
     gate::{MonotonicMs, Request, Step, Ticket, Work},
     state::{self, Folder},
 };
@@ -38,6 +41,8 @@ pub struct ContainerMonitor {
     pub(super) config: Arc<Container>,
     pub(super) workers: Workers,
     pub(super) saver: Option<Arc<Saver>>,
+    /// Held while the files that a hook has passed are looked at.
+    pub(super) attaching: Arc<tokio::sync::Mutex<()>>,
     metrics: Arc<Metrics>,
     state: Arc<Mutex<MonitorState>>,
 }
@@ -59,11 +64,16 @@ impl ContainerMonitor {
         let (config, state) = (state.config.clone(), Arc::new(Mutex::new(state)));
         let workers = Workers::new(config.clone(), reuse_for, metrics.clone());
         let saver = folder.map(|folder| Saver::start(folder.clone(), state.clone()));
-        Arc::new(Self { config, workers, saver, metrics, state })
+        Arc::new(Self { config, workers, saver, attaching: Arc::default(), metrics, state })
     }
 
     pub fn name(&self) -> &str {
         &self.config.name
+    }
+
+    /// Takes note of CPU time that an exec probe has used in the app's container.
+    pub fn discount(&self, cpu: Duration) {
+        self.with_state(|state, _| state.evidence.discount(cpu));
     }
 
     pub async fn probe(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> Verdict {
@@ -79,6 +89,7 @@ impl ContainerMonitor {
                     return ExecStep::Decided(verdict.report(self.name(), Detail::Full));
                 }
                 Next::Run(Ticket { work: Work::Command, generation, .. }) => {
+                    self.with_state(|state, _| state.evidence.runs_command[probe] = true);
                     return ExecStep::Run { generation };
                 }
                 Next::Run(ticket) => next = self.run(ticket, cutoff).await,
@@ -100,6 +111,7 @@ impl ContainerMonitor {
             issued_at: MonotonicMs(state::now().0.saturating_sub(result.duration_ms)),
             was_busy: false,
         };
+        self.with_state(|state, _| state.evidence.runs_command[probe] = false);
         let next = self.finish_and_save(ticket, self.workers.command_output(probe, result)).await;
         self.run_to_answer(next, cutoff).await
     }
@@ -124,7 +136,8 @@ impl ContainerMonitor {
     async fn run(self: &Arc<Self>, ticket: Ticket, cutoff: Cutoff) -> Next {
         let started = Instant::now();
         let mut awaited = AwaitedWork { monitor: self, ticket, work: None };
-        let work = awaited.work.insert(self.with_state(|state, _| self.start_work(state, ticket)));
+        let work =
+            awaited.work.insert(self.with_state(|state, now| self.start_work(state, ticket, now)));
         let output = match cutoff {
             Cutoff::Never => Some(work.await),
             Cutoff::Timeout(at) | Cutoff::Early(at) => timeout_at(at, work).await.ok(),
@@ -139,8 +152,20 @@ impl ContainerMonitor {
         self.finish_and_save(ticket, output).await
     }
 
-    fn start_work(&self, state: &MonitorState, ticket: Ticket) -> BoxFuture<'static, WorkOutput> {
-        self.workers.start(ticket.work, state.gate.generation())
+    fn start_work(
+        &self,
+        state: &mut MonitorState,
+        ticket: Ticket,
+        now: MonotonicMs,
+    ) -> BoxFuture<'static, WorkOutput> {
+        let source = self.config.progress.as_ref().map(|progress| &progress.source);
+        match (ticket.work, source) {
+            (Work::Progress | Work::Recovery, Some(ProgressSource::Activity)) => {
+                let sample = state.evidence.activity(now);
+                ready(sample.map_or(WorkOutput::Nothing, WorkOutput::Progress)).boxed()
+            }
+            _ => self.workers.start(ticket.work, state.gate.generation()),
+        }
     }
 
     async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
@@ -163,6 +188,7 @@ impl ContainerMonitor {
         output: WorkOutput,
         now: MonotonicMs,
     ) -> Next {
+        let output = state.explain(ticket, output, now);
         let step = state.finish(ticket, &output, now);
         let results = state.results_of(ticket, output);
         self.take_step(state, ticket.request.probe, step, results, now)
@@ -172,7 +198,7 @@ impl ContainerMonitor {
     /// from a copy of the gate and is not recorded.
     fn finish_early(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
         self.with_state(|state, now| {
-            let mut gate = state.gate.clone();
+            let (mut gate, output) = (state.gate.clone(), state.explain(ticket, output, now));
             match gate.finish_now(ticket, output.findings(), now) {
                 Step::Run(ticket) => Next::Run(ticket),
                 Step::Answer(_) if ticket.work == Work::Progress => {
@@ -206,7 +232,7 @@ impl ContainerMonitor {
         tracing::debug!(container, %probe, status, ?basis, "the gate has decided");
         for ticket in decision.background.into_iter().flatten() {
             let records_answer = false;
-            self.in_background(ticket, records_answer, || self.start_work(state, ticket));
+            self.in_background(ticket, records_answer, || self.start_work(state, ticket, now));
         }
         let verdict = wording::verdict(state, probe, decision, results, now);
         self.metrics.count_verdict(container, &verdict);

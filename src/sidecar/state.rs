@@ -4,6 +4,7 @@
 use std::{collections::HashSet, ffi::OsString, sync::Arc, time::Duration};
 
 use super::{
+    evidence::Evidence,
     history::{History, words_without_digits},
     verdict::{Results, Verdict},
     work::WorkOutput,
@@ -29,6 +30,7 @@ pub(super) struct MonitorState {
     pub gate: Gate,
     pub history: History,
     pub observed: Observations,
+    pub evidence: Evidence,
     /// The files in the markers' folder that the gate has taken in, and that are still there.
     pub marker_files: HashSet<OsString>,
     /// When the last pause or drain ended, or else when this process took up the gate. What the
@@ -66,14 +68,26 @@ pub(super) struct Latest {
 
 impl MonitorState {
     pub fn new(config: Container, gate: Gate, history: History) -> Self {
-        let (config, (observed, marker_files)) = (Arc::new(config), Default::default());
+        let (config, (observed, evidence, marker_files)) = (Arc::new(config), Default::default());
         let observed_since = state::now();
-        Self { config, gate, history, observed, marker_files, observed_since, is_unsaved: false }
+        Self {
+            config,
+            gate,
+            history,
+            observed,
+            evidence,
+            marker_files,
+            observed_since,
+            is_unsaved: false,
+        }
     }
 
     /// Gives a probe to the gate.
     pub fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
         let before = *self.gate.generation();
+        self.evidence.sample(now);
+        // A probe never overlaps itself, so its last command has ended even if we were not told.
+        self.evidence.runs_command[request.probe] &= !request.has_command;
         let step = self.gate.begin(request, now);
         self.is_unsaved |= *self.gate.generation() != before;
         step
@@ -126,6 +140,14 @@ impl MonitorState {
         step
     }
 
+    /// Adds the app's vitals to the results of its own checks.
+    pub fn explain(&self, ticket: Ticket, mut output: WorkOutput, now: MonotonicMs) -> WorkOutput {
+        if let (WorkOutput::Results(results), false) = (&mut output, ticket.work.is_for_a_hold()) {
+            self.evidence.explain(results, now);
+        }
+        output
+    }
+
     /// The results that an answer after this ticket is about.
     pub fn results_of(&self, ticket: Ticket, output: WorkOutput) -> Results {
         if ticket.work.is_for_a_hold() {
@@ -138,6 +160,9 @@ impl MonitorState {
     /// Keeps an answer, and logs it if it differs from the last.
     pub fn record(&mut self, verdict: &Verdict, now: MonotonicMs) {
         self.history.track_failure(verdict, now);
+        if verdict.probe == Probe::Liveness {
+            self.evidence.note_liveness(verdict, now);
+        }
         let slot = &mut self.observed.latest[verdict.probe];
         let (latest, is_news) = Latest::after(slot.take(), verdict.clone(), now);
         *slot = Some(latest);

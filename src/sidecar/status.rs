@@ -63,6 +63,7 @@ impl ContainerMonitor {
                     last_seen,
                     unchanged_for_ms: millis(gate.quiet_for(now)),
                 }),
+                vitals: state.evidence.vitals(now),
                 probes: probes.collect(),
                 boots: state.history.boots(gate, now),
                 timeline: state.history.timeline(now),

@@ -1,6 +1,6 @@
 //! The answer to one probe, before it is worded for a caller.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use crate::{
     api::{
@@ -9,7 +9,8 @@ use crate::{
         report::{Detail, Reason, Report, Status},
     },
     check::Outcome,
-    gate::Finding,
+    gate::{Finding, Findings},
+    vitals::Usage,
 };
 
 /// One run of a probe's checks.
@@ -17,9 +18,15 @@ use crate::{
 pub struct Results {
     pub names: Arc<Vec<String>>,
     pub outcomes: Arc<Vec<Outcome>>,
+    /// What the app used meanwhile, if they timed out and we have its vitals.
+    pub usage: Option<Usage>,
 }
 
 impl Results {
+    pub fn new(names: Arc<Vec<String>>, outcomes: Arc<Vec<Outcome>>) -> Self {
+        Self { names, outcomes, usage: None }
+    }
+
     /// The first check that failed, or else the first that was inconclusive.
     pub fn decisive(&self) -> Option<&Outcome> {
         let first = |finding| self.outcomes.iter().find(|outcome| outcome.finding() == finding);
@@ -30,9 +37,31 @@ impl Results {
         self.decisive().map_or(Finding::Passed, Outcome::finding)
     }
 
-    pub fn reason(&self) -> Option<&Reason> {
-        self.decisive()?.reason()
+    pub fn findings(&self) -> Findings {
+        let mut failures = self.outcomes.iter().filter(|it| it.finding() == Finding::Failed);
+        match self.finding() {
+            Finding::Failed
+                if self.usage.is_some_and(|it| it.is_working()) && failures.all(is_timeout) =>
+            {
+                Findings::TimedOutWhileBusy
+            }
+            finding => Findings::Checked(finding),
+        }
     }
+
+    /// How long the decisive check took, if it timed out.
+    pub fn timed_out_after(&self) -> Option<Duration> {
+        self.decisive().filter(|outcome| is_timeout(outcome)).map(|outcome| outcome.took)
+    }
+
+    pub fn reason(&self) -> Option<Reason> {
+        let vitals = self.usage.map(|usage| usage.to_string().into());
+        Some(Reason { vitals, ..self.decisive()?.reason()?.clone() })
+    }
+}
+
+fn is_timeout(outcome: &Outcome) -> bool {
+    outcome.reason().is_some_and(|reason| reason.cause == Cause::Timeout)
 }
 
 #[derive(Clone, Debug)]

@@ -63,16 +63,14 @@ pub(super) fn reason(
     let starting = |fact: &str| Reason::new(Cause::Starting, fact);
     // Our own fact comes first, and then what the app said.
     let adding = |cause, fact: String, link: &str| match results.reason() {
-        Some(last) => {
-            Reason { cause, fact: format!("{fact}; {link}: {}", last.fact), ..last.clone() }
-        }
+        Some(last) => Reason { cause, fact: format!("{fact}; {link}: {}", last.fact), ..last },
         None => Reason::new(cause, fact),
     };
     Some(match basis {
         Basis::Latched => return None,
-        Basis::Findings => results.reason()?.clone(),
+        Basis::Findings => results.reason()?,
         // The command's words do not outlast a restart of the sidecar.
-        Basis::LastCommand => results.reason().cloned().unwrap_or_else(|| {
+        Basis::LastCommand => results.reason().unwrap_or_else(|| {
             Reason::new(Cause::ExecFailed, "the readiness command failed when it last ran")
         }),
         Basis::AwaitingCommand => starting("`readylatch probe ready` has not reported yet"),

@@ -75,7 +75,7 @@ struct CheckGroup {
 impl WorkOutput {
     pub fn findings(&self) -> Findings {
         match self {
-            Self::Results(results) => Findings::Checked(results.finding()),
+            Self::Results(results) => results.findings(),
             Self::Progress(Ok(sample)) => Findings::Progress(Some(sample.fingerprint)),
             Self::Progress(Err(SampleError::NoOutput(_))) => Findings::Progress(None),
             Self::Progress(Err(SampleError::Unreadable(_))) | Self::Nothing => Findings::Unknown,
@@ -168,7 +168,7 @@ impl Workers {
             }
         });
         run.result().map(move |outcomes| match outcomes {
-            Some(outcomes) => Results { names: group.names.clone(), outcomes },
+            Some(outcomes) => Results::new(group.names.clone(), outcomes),
             None => group.results(|check| Outcome::lost(&check.target)),
         })
     }
@@ -178,7 +178,7 @@ impl Workers {
         let outcome = check::command::outcome(result);
         observe(&self.metrics, &self.config.name, probe, "exec", &outcome);
         let names = vec!["exec".into()].into();
-        WorkOutput::Results(Results { names, outcomes: vec![outcome].into() })
+        WorkOutput::Results(Results::new(names, vec![outcome].into()))
     }
 
     /// What stands for the work's output when a caller's cutoff comes first.
@@ -209,7 +209,7 @@ impl Workers {
 impl CheckGroup {
     fn results(&self, outcome: impl Fn(&Check) -> Outcome) -> Results {
         let outcomes = Arc::new(self.checks.iter().map(outcome).collect());
-        Results { names: self.names.clone(), outcomes }
+        Results::new(self.names.clone(), outcomes)
     }
 }
 

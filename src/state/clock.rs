@@ -1,6 +1,6 @@
 //! The clock of saved timers, and what its readings are on the wall clock.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -19,4 +19,10 @@ pub fn wall_time(at: MonotonicMs) -> SystemTime {
     let moved =
         if at > now { wall.checked_add(at.since(now)) } else { wall.checked_sub(now.since(at)) };
     moved.unwrap_or(wall)
+}
+
+/// The same in RFC 3339, which can hold only the years from 1970 to 9999.
+pub fn timestamp(at: MonotonicMs) -> String {
+    let latest = UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_millis(wall_time(at).clamp(UNIX_EPOCH, latest)).to_string()
 }

@@ -8,7 +8,8 @@
 //! | `CONTAINER.checks.json` | the sidecar | the checks, for a `probe` that has to run them itself |
 //! | `markers/` | the app's container | resets and results for a sidecar that may be down |
 //!
-//! The app can write here too, so nothing is assumed to be as we left it.
+//! The app can write here too, so nothing is assumed to be as we left it. `termination_log` is
+//! about the one file that we share with the app outside this folder.
 
 mod clock;
 mod files;
@@ -16,7 +17,8 @@ mod folder;
 pub mod install;
 pub mod marker;
 pub mod saved;
+pub mod termination_log;
 
-pub use clock::{now, wall_time};
+pub use clock::{now, timestamp, wall_time};
 pub use files::Stamp;
 pub use folder::Folder;

@@ -7,6 +7,7 @@ mod checks;
 mod control;
 mod crowds;
 mod endurance;
+mod evidence;
 mod exec;
 mod heartbeat;
 mod holds;

@@ -7,3 +7,4 @@ mod support;
 mod machine;
 mod peers;
 mod tools;
+mod vitals;

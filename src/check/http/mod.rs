@@ -88,7 +88,7 @@ async fn judge(
         // Reading the JSON undoes its escapes, behind which a secret may have been.
         let failing = components::failing(&text).map(|it| secrets.scrub(it.as_bytes()));
         let error = error.quoting(failing.as_ref().unwrap_or(&text));
-        CheckError { retry_after: retry_after.map(str::to_owned), ..error }
+        CheckError { retry_after: retry_after.map(Box::from), ..error }
     });
     let text = broken.is_none().then_some(text);
     Outcome { error, http_status: Some(status), text, ..Outcome::default() }

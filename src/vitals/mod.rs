@@ -1,0 +1,20 @@
+//! The app's CPU, throttling, memory and disk I/O, as its cgroup counts them.
+//!
+//! The sidecar has no privilege, and can't see another container's cgroup. So the postStart hook,
+//! which runs in that container, opens the files (`open`) and passes them over the control socket.
+//! `cgroup` reads them, `meter` keeps a few samples, and `usage` is what happened between two.
+//! Nothing polls: a sample is taken only when a request comes.
+//!
+//! Whatever is missing or malformed is `None`, and no caller may take that for a fault of the app.
+
+mod cgroup;
+mod meter;
+mod open;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+pub use cgroup::Cgroup;
+pub use meter::Meter;
+pub use open::{FILE_NAMES, is_cgroup_file, open_own_cgroup};
+pub use usage::Usage;

@@ -1,0 +1,64 @@
+//! Finds the files of this process's own cgroup.
+
+use std::{
+    fs::{self, File},
+    path::Path,
+};
+
+/// Each name begins with its controller. Those of cgroup v2 come first, and v1 shares the two
+/// that end in `.stat`, in another form.
+pub const FILE_NAMES: [&str; 12] = [
+    "cpu.stat",
+    "cpu.max",
+    "io.stat",
+    "memory.stat",
+    "memory.current",
+    "memory.max",
+    "cpuacct.usage",
+    "cpu.cfs_quota_us",
+    "cpu.cfs_period_us",
+    "blkio.throttle.io_service_bytes",
+    "memory.usage_in_bytes",
+    "memory.limit_in_bytes",
+];
+
+/// `CGROUP_SUPER_MAGIC` and `CGROUP2_SUPER_MAGIC` in linux/magic.h.
+const FILE_SYSTEM_TYPES: [rustix::fs::FsWord; 2] = [0x0027_e0eb, 0x6367_7270];
+
+/// Those that exist and can be read. They are single files, because a folder's descriptor would
+/// open a way into the rest of the container.
+pub fn open_own_cgroup() -> Vec<(&'static str, File)> {
+    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    open_below(Path::new("/sys/fs/cgroup"), &memberships, std::process::id())
+}
+
+/// `memberships` has lines of `ID:CONTROLLERS:PATH`, and the one for v2 names no controller.
+pub(super) fn open_below(root: &Path, memberships: &str, pid: u32) -> Vec<(&'static str, File)> {
+    let path_for = |controller: &str| {
+        let mut lines = memberships.lines().filter_map(|it| it.split_once(':')?.1.split_once(':'));
+        let line = lines.find(|(controllers, _)| controllers.split(',').any(|it| it == controller));
+        line.map(|(_, path)| path.trim_start_matches('/'))
+    };
+    let has_us = |folder: &Path| {
+        let members = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+        members.lines().any(|member| member.parse() == Ok(pid))
+    };
+    let open = |name: &'static str| {
+        let (controller, _) = name.split_once('.')?;
+        let (mount, path) = match path_for(controller) {
+            Some(path) => (root.join(controller), path),
+            None => (root.to_owned(), path_for("")?),
+        };
+        // A runtime mounts either the whole hierarchy or only the container's part of it. The path
+        // does not say which, and the wrong one would show the whole node.
+        let folder = [mount.join(path), mount].into_iter().find(|folder| has_us(folder))?;
+        Some((name, File::open(folder.join(name)).ok()?))
+    };
+    FILE_NAMES.into_iter().filter_map(open).collect()
+}
+
+/// The kernel answers a read of such a file from memory. This call itself may wait for a disk.
+pub fn is_cgroup_file(file: &File) -> bool {
+    rustix::fs::fstatfs(file).is_ok_and(|found| FILE_SYSTEM_TYPES.contains(&found.f_type))
+        && file.metadata().is_ok_and(|found| found.is_file())
+}

@@ -1,0 +1,171 @@
+use std::{fs, path::Path, time::Duration};
+
+use tempfile::TempDir;
+
+use super::{
+    cgroup::{Counters, CpuLimit, Memory},
+    open::open_below,
+    *,
+};
+use crate::gate::MonotonicMs;
+
+/// The files in a folder, whatever they hold.
+fn cgroup(folder: &Path) -> Cgroup {
+    let open = |name| Some((name, fs::File::open(folder.join(name)).ok()?));
+    Cgroup(FILE_NAMES.into_iter().filter_map(open).collect())
+}
+
+fn samples(version: &str) -> std::path::PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/cgroup").join(version)
+}
+
+#[test]
+fn both_versions_give_the_same_figures() {
+    for version in ["v1", "v2"] {
+        let (cgroup, ms) = (cgroup(&samples(version)), Duration::from_millis);
+        let counters =
+            Counters { cpu: ms(8250), throttled_periods: Some(300), io_bytes: Some(73_000) };
+        assert_eq!(cgroup.counters(), Some(counters));
+        assert_eq!(cgroup.cpu_limit(), Some(CpuLimit { quota: ms(50), period: ms(100) }));
+        assert_eq!(
+            cgroup.memory(),
+            Some(Memory { working_set: 150 << 20, limit: Some(256 << 20) })
+        );
+    }
+}
+
+#[test]
+fn no_limit_and_any_damage_read_as_nothing() {
+    for version in ["v1", "v2"] {
+        let folder = tempfile::tempdir().unwrap();
+        let huge = "9".repeat(30);
+        for text in ["", "max 100000\n", "-1\n", "0\n", "0 0\n", "usage_usec x\n", "\u{0}é", &huge]
+        {
+            for file in fs::read_dir(samples(version)).unwrap() {
+                fs::write(folder.path().join(file.unwrap().file_name()), text).unwrap();
+            }
+            let cgroup = cgroup(folder.path());
+            assert_eq!(
+                (cgroup.counters(), cgroup.cpu_limit(), cgroup.memory()),
+                (None, None, None)
+            );
+        }
+    }
+}
+
+#[test]
+fn the_hook_opens_its_own_cgroup_wherever_that_is_mounted_and_never_the_nodes() {
+    for (memberships, own, is_found) in [
+        ("0::/\n", "", true),
+        ("0::/kubepods/a\n", "kubepods/a", true),
+        ("4:cpu,cpuacct:/kubepods/a\n0::/\n", "cpu", true),
+        ("4:cpu,cpuacct:/kubepods/a\n", "cpu/kubepods/a", true),
+        ("0::/../b\n", "c", false),
+    ] {
+        let root = tempfile::tempdir().unwrap();
+        for (folder, pid) in [("", "1"), ("cpu", "1"), (own, "42")] {
+            fs::create_dir_all(root.path().join(folder)).unwrap();
+            for file in ["cgroup.procs", "cpu.stat"] {
+                fs::write(root.path().join(folder).join(file), pid).unwrap();
+            }
+        }
+        let opened = open_below(root.path(), memberships, 42).into_iter();
+        let texts = Vec::from_iter(opened.map(|(_, file)| std::io::read_to_string(file).unwrap()));
+        assert_eq!(texts, Vec::from_iter(is_found.then_some("42")), "{memberships}");
+    }
+}
+
+/// A cgroup v2 whose use a test plays, second by second.
+struct App {
+    folder: TempDir,
+    meter: Meter,
+    now: MonotonicMs,
+    totals: [u64; 3],
+}
+
+impl App {
+    fn new(cpu_max: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in
+            [("cpu.max", cpu_max), ("cpu.stat", "usage_usec 1\nnr_throttled 0"), ("io.stat", "")]
+        {
+            fs::write(folder.path().join(name), text).unwrap();
+        }
+        let meter = Meter::new(cgroup(folder.path()), MonotonicMs(0)).unwrap();
+        Self { folder, meter, now: MonotonicMs(0), totals: [1, 0, 0] }
+    }
+
+    /// `each_second` is CPU in ms, throttled periods and KiB of I/O. Counts the looks that found it
+    /// active.
+    fn run(&mut self, seconds: u64, each_second: [u64; 3], by_our_probes_ms: u64) -> usize {
+        let step = |_: &u64| {
+            self.totals = [0, 1, 2].map(|n| self.totals[n] + each_second[n] * [1000, 1, 1024][n]);
+            let [cpu, throttled, io] = self.totals;
+            let write = |name, text| fs::write(self.folder.path().join(name), text).unwrap();
+            write("cpu.stat", format!("usage_usec {cpu}\nnr_throttled {throttled}\n"));
+            write("io.stat", format!("8:0 rbytes={io} wbytes=0\n"));
+            self.now.0 += 1000;
+            self.meter.sample(self.now);
+            self.meter.discount(Duration::from_millis(by_our_probes_ms));
+            self.meter.activity(self.now).unwrap().is_some()
+        };
+        (0..seconds).filter(step).count()
+    }
+
+    fn during_a_check_of(&self, seconds: u64) -> (bool, String) {
+        let usage = self.meter.usage(Duration::from_secs(seconds), self.now).unwrap();
+        (usage.is_working(), usage.to_string())
+    }
+}
+
+#[test]
+fn a_timeout_tells_a_deadlock_from_overload_and_throttling() {
+    for (cpu_max, each_second, is_working, words) in [
+        ("max 100000", [2, 0, 0], false, "no CPU in the last 10s"),
+        ("max 100000", [490, 0, 0], false, "0.49 CPU in the last 2s"),
+        (
+            "max 100000",
+            [500, 0, 2048],
+            true,
+            "0.50 CPU in the last 2s, with 2.00 MiB/s of disk I/O",
+        ),
+        ("200000 100000", [900, 0, 0], false, "0.90 of 2.00 CPU in the last 2s"),
+        ("10000 100000", [50, 0, 0], true, "0.05 of 0.10 CPU in the last 2s"),
+        ("10000 100000", [101, 10, 0], true, "0.10 of 0.10 CPU and was throttled 100% of the time"),
+        ("10000 100000", [40, 5, 0], true, "0.04 of 0.10 CPU and was throttled 50% of the time"),
+    ] {
+        let mut app = App::new(cpu_max);
+        app.run(5, [1000, 0, 0], 0);
+        app.run(10, each_second, 0);
+        assert_eq!(app.during_a_check_of(2), (is_working, format!("the app used {words}")));
+    }
+}
+
+#[test]
+fn memory_is_mentioned_only_near_its_limit() {
+    let usage = App::new("").meter.usage(Duration::ZERO, MonotonicMs(1000)).unwrap();
+    let with =
+        |working_set| Usage { memory: Some(Memory { working_set, limit: Some(100) }), ..usage };
+    assert_eq!(with(89).to_string(), "the app used no CPU in the last 1s");
+    assert!(with(97).to_string().ends_with("1s, and its memory is at 97% of its limit"));
+}
+
+#[test]
+fn activity_is_what_an_idle_runtime_and_our_own_probes_do_not_explain() {
+    for (cpu_max, each_second, by_our_probes_ms, is_active) in [
+        ("max 100000", [15, 0, 8], 0, false),
+        ("max 100000", [160, 0, 0], 150, false),
+        ("max 100000", [25, 0, 0], 0, true),
+        ("max 100000", [0, 0, 64], 0, true),
+        ("1000 100000", [9, 0, 0], 0, true),
+        ("5000 100000", [50, 10, 0], 50, true),
+    ] {
+        let looks = App::new(cpu_max).run(30, each_second, by_our_probes_ms);
+        assert!(if is_active { looks >= 6 } else { looks == 0 }, "{each_second:?}: {looks}");
+    }
+    let mut app = App::new("max 100000");
+    assert_eq!(
+        [(3, 900), (10, 0), (1, 60), (10, 0)].map(|(s, ms)| app.run(s, [ms, 0, 0], 0)),
+        [3, 0, 0, 0]
+    );
+}

@@ -1,0 +1,89 @@
+//! What the app used between two samples, and how that is put into words.
+
+use std::{fmt, time::Duration};
+
+use super::cgroup::{Counters, CpuLimit, Memory};
+use crate::api::duration::rough;
+
+/// A runtime's timers, and the accepting of our checks, stay under this many cores.
+const NO_CPU: f64 = 0.01;
+/// An idle app's log stays under this many bytes a second.
+pub(super) const NO_IO: f64 = 32.0 * 1024.0;
+/// Beyond this share of its limit, memory is worth a mention.
+const NEARLY_FULL: f64 = 0.9;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Usage {
+    pub window: Duration,
+    pub cores: f64,
+    pub limit_cores: Option<f64>,
+    /// The share of the window, from 0 to 1, that fell in periods in which it used up its limit.
+    pub throttled: f64,
+    pub io_bytes_per_second: f64,
+    /// At the window's end.
+    pub memory: Option<Memory>,
+}
+
+impl Usage {
+    /// `None` if the counters have gone backwards. `window` is not zero.
+    pub(super) fn between(
+        before: Counters,
+        after: Counters,
+        window: Duration,
+        limit: Option<CpuLimit>,
+    ) -> Option<Self> {
+        let per_second = |count: fn(Counters) -> Option<u64>| {
+            let counts = count(before).zip(count(after)).unwrap_or_default();
+            counts.1.saturating_sub(counts.0) as f64 / window.as_secs_f64()
+        };
+        // The kernel's own count of periods leaves out those in which the app slept, so an idle
+        // app would seem to be throttled most of the time.
+        let period = limit.map_or(0.0, |limit| limit.period.as_secs_f64());
+        Some(Self {
+            window,
+            cores: after.cpu.checked_sub(before.cpu)?.div_duration_f64(window),
+            limit_cores: limit.map(CpuLimit::cores),
+            throttled: (per_second(|it| it.throttled_periods) * period).min(1.0),
+            io_bytes_per_second: per_second(|it| it.io_bytes),
+            memory: None,
+        })
+    }
+
+    /// It used half of its CPU limit, or half a core if it has none, or was throttled half the time.
+    pub fn is_working(&self) -> bool {
+        self.cores >= self.limit_cores.unwrap_or(1.0) / 2.0 || self.throttled >= 0.5
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.cores < NO_CPU && !self.is_working()
+    }
+}
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (Self { cores, .. }, window) = (self, rough(self.window));
+        let percent = (self.throttled * 100.0).round();
+        match self.limit_cores {
+            _ if self.is_idle() => write!(f, "the app used no CPU in the last {window}"),
+            None => write!(f, "the app used {cores:.2} CPU in the last {window}"),
+            // A window that is no whole number of periods can catch a little more than the limit.
+            Some(limit) if percent > 0.0 => write!(
+                f,
+                "the app used {:.2} of {limit:.2} CPU and was throttled {percent}% of the time",
+                cores.min(limit)
+            ),
+            Some(limit) => {
+                write!(f, "the app used {cores:.2} of {limit:.2} CPU in the last {window}")
+            }
+        }?;
+        if self.io_bytes_per_second >= NO_IO {
+            write!(f, ", with {:.2} MiB/s of disk I/O", self.io_bytes_per_second / 1_048_576.0)?;
+        }
+        match self.memory.and_then(|it| Some(it.working_set as f64 / it.limit? as f64)) {
+            Some(share @ NEARLY_FULL..) => {
+                write!(f, ", and its memory is at {:.0}% of its limit", share * 100.0)
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! A real cgroup v1, with the hook and some work in it.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use tempfile::TempDir;
+
+use crate::support::{
+    app::App,
+    assert_has, eventually,
+    process::{Running, binary, run},
+    sidecar::Sidecar,
+};
+
+/// A cgroup below our own, with a limit of 0.1 CPU, and a sidecar that has been passed its files.
+struct Container {
+    sidecar: Sidecar,
+    folder: TempDir,
+    cgroups: [PathBuf; 2],
+}
+
+impl Container {
+    fn start(flags: &str) -> Self {
+        let (memberships, name) =
+            (fs::read_to_string("/proc/self/cgroup").unwrap(), fastrand::u64(..));
+        let cgroups = ["cpu", "cpuacct"].map(|controller| {
+            let mut lines = memberships.lines().map(|line| Vec::from_iter(line.split(':')));
+            let own = lines.find(|it| it[1].split(',').any(|it| it == controller)).unwrap()[2];
+            PathBuf::from(format!("/sys/fs/cgroup/{controller}{own}/readylatch-test-{name}"))
+        });
+        cgroups.iter().for_each(|cgroup| fs::create_dir_all(cgroup).unwrap());
+        fs::write(cgroups[0].join("cpu.cfs_quota_us"), "10000").unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let container =
+            Self { sidecar: Sidecar::with_state(folder.path(), flags), folder, cgroups };
+        run(&mut container.shell("$0 poststart --termination-log none")).ok();
+        container
+    }
+
+    /// `$0` is our binary.
+    fn shell(&self, script: &str) -> Command {
+        let enter =
+            self.cgroups.iter().map(|it| format!("echo $$ >{}/cgroup.procs;", it.display()));
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("{} {script}", String::from_iter(enter)), &binary()]);
+        shell.env("READYLATCH_STATE_DIR", self.folder.path());
+        shell
+    }
+
+    fn spin(&self) -> Running {
+        Running::start(&mut self.shell("while :; do :; done"))
+    }
+
+    #[track_caller]
+    fn liveness_becomes(&self, verdict: &str, words: &str) {
+        eventually(&format!("{verdict}: {words}"), || {
+            let answer = self.sidecar.get("/livez");
+            answer.verdict() == verdict && answer.message().contains(words)
+        });
+    }
+}
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        self.cgroups.iter().for_each(|cgroup| drop(fs::remove_dir(cgroup)));
+    }
+}
+
+#[test]
+fn a_timeout_is_held_only_while_the_app_works_and_says_what_it_used() {
+    let app = App::answering(200, "");
+    let container =
+        Container::start(&format!("--live {} --timeout 1s --hold-when busy", app.url("/")));
+    eventually("it is ready", || container.sidecar.verdict("/readyz") == "200 pass");
+    app.hold_answers(true);
+    container.liveness_becomes("504 fail timeout", "answered; the app used no CPU in the last");
+
+    let work = container.spin();
+    container.liveness_becomes("200 warn busy", " of 0.10 CPU and was throttled ");
+    assert_has(&container.sidecar.run("status").ok(), "vitals: the app used 0.");
+    let metrics = container.sidecar.get("/metrics").body;
+    assert_has(&metrics, r#"readylatch_app_cpu_limit_cores{container="app"} 0.1"#);
+    assert_has(&metrics, "# TYPE readylatch_app_cpu_seconds_total counter");
+    app.answer(500, "");
+    app.hold_answers(false);
+    container.liveness_becomes("500 fail bad_status", "");
+
+    drop(work);
+    app.hold_answers(true);
+    container.liveness_becomes("504 fail timeout", "no CPU");
+}
+
+#[test]
+fn a_boot_stalls_when_its_work_ends_however_much_its_probes_use() {
+    let container = Container::start("--exec-readiness --progress activity --stall-timeout 6s");
+    let work = container.spin();
+    eventually("it outlives the stall timeout", || {
+        assert_eq!(container.sidecar.verdict("/livez"), "200 warn starting");
+        container.sidecar.status()["phase_for_ms"].as_u64() > Some(8000)
+    });
+    drop(work);
+    let costly =
+        "exec $0 probe ready --timeout 20s -- sh -c 'for i in $(seq 20000); do :; done; exit 1'";
+    eventually("it stalls", || {
+        assert_eq!(run(&mut container.shell(costly)).code, 1);
+        crate::support::sleep_ms(1000);
+        container.sidecar.verdict("/livez") == "503 fail startup_stalled"
+    });
+    container.liveness_becomes("503 fail startup_stalled", "(next to no CPU or disk I/O)");
+}
