@@ -1,4 +1,5 @@
-//! The body of `/status`. Times are relative, so a jump of the wall clock can't bend them.
+//! The body of `/status`. Each time is given relative to now, which a jump of the wall clock can't
+//! bend, and again as a [`Timestamp`].
 
 use serde::{Deserialize, Serialize};
 
@@ -8,9 +9,13 @@ use super::{
     report::{CheckReport, Status},
 };
 
+/// RFC 3339, by the wall clock as it is set now. Release 0.1 gives none.
+pub type Timestamp = Option<String>;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SidecarStatus {
     pub version: String,
+    pub now: Timestamp,
     pub containers: Vec<ContainerStatus>,
 }
 
@@ -19,6 +24,7 @@ pub struct ContainerStatus {
     pub name: String,
     pub phase: Phase,
     pub phase_for_ms: u64,
+    pub phase_since: Timestamp,
     pub generation: u64,
     pub latched: bool,
     pub liveness_enforced: bool,
@@ -58,11 +64,13 @@ pub struct HoldStatus {
     pub reason: String,
     /// `None` if it has no end.
     pub left_ms: Option<u64>,
+    pub until: Timestamp,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OverrideStatus {
     pub left_ms: u64,
+    pub until: Timestamp,
     pub reason: Option<String>,
 }
 
@@ -100,6 +108,7 @@ pub struct ProbeStatus {
     pub hint: Option<String>,
     /// How long it has given this answer.
     pub for_ms: u64,
+    pub since: Timestamp,
     pub asked_ago_ms: u64,
     /// The age of `checks`. Those of a paused or drained probe are run for this very answer.
     pub checked_ago_ms: Option<u64>,
@@ -110,7 +119,9 @@ pub struct ProbeStatus {
 pub struct Boot {
     pub generation: u64,
     pub started_ago_ms: u64,
+    pub started_at: Timestamp,
     pub ready_after_ms: Option<u64>,
+    pub ready_at: Timestamp,
     /// For a past boot, the answer to "why was it restarted?".
     pub last_failure: Option<Failure>,
     /// The boot ended during an outage of the sidecar or just after one, which may be why.
@@ -124,6 +135,7 @@ pub struct Failure {
     pub cause: Cause,
     pub message: String,
     pub ago_ms: u64,
+    pub at: Timestamp,
     /// The probe passed again afterwards, so this is not what ended the boot.
     pub recovered: bool,
 }
@@ -132,7 +144,9 @@ pub struct Failure {
 pub struct Change {
     pub message: String,
     pub ago_ms: u64,
+    pub at: Timestamp,
     /// A change that keeps coming back is listed once.
     pub count: u64,
     pub first_ago_ms: u64,
+    pub first_at: Timestamp,
 }

@@ -105,7 +105,7 @@ impl Screen {
         container.timeline.iter().rev().take(SHOWN_CHANGES).for_each(|change| self.change(change));
     }
 
-    fn hold(&mut self, HoldStatus { name, reason, left_ms }: &HoldStatus) {
+    fn hold(&mut self, HoldStatus { name, reason, left_ms, .. }: &HoldStatus) {
         let left = left_ms.map_or("no time limit".into(), |ms| format!("{} left", span(ms)));
         let why = match name {
             Cause::Starting => "a failing liveness check does not count until the app has started",
@@ -116,7 +116,7 @@ impl Screen {
     }
 
     fn pause_or_drain(&mut self, name: &str, active: Option<&OverrideStatus>) {
-        if let Some(OverrideStatus { left_ms, reason }) = active {
+        if let Some(OverrideStatus { left_ms, reason, .. }) = active {
             let reason =
                 reason.as_deref().map(|reason| format!(": {}", inert(reason))).unwrap_or_default();
             self.lines.push(format!("  the {name} ends in {}{reason}", span(*left_ms)));

@@ -13,6 +13,7 @@ use crate::{
         status,
     },
     gate::{Gate, Generation, MonotonicMs},
+    state::timestamp,
 };
 
 const MAX_CHANGES: usize = 32;
@@ -190,11 +191,13 @@ impl History {
         let boots = self.past_boots.iter().cloned().chain([self.current_boot(gate.generation())]);
         let failure = |SavedFailure { probe, cause, message, at, recovered }| {
             let ago_ms = now.ms_since(at);
-            status::Failure { probe, cause, message, ago_ms, recovered }
+            status::Failure { probe, cause, message, ago_ms, at: Some(timestamp(at)), recovered }
         };
         let shown = boots.map(|boot| status::Boot {
             generation: boot.generation,
             started_ago_ms: now.ms_since(boot.started_at),
+            started_at: Some(timestamp(boot.started_at)),
+            ready_at: boot.latched_at.map(timestamp),
             ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
             sidecar_was_down: boot.sidecar_was_down,
             last_failure: boot.last_failure.map(failure),
@@ -206,8 +209,10 @@ impl History {
         let shown = self.timeline.iter().map(|change| status::Change {
             message: change.message.clone(),
             ago_ms: now.ms_since(change.at),
+            at: Some(timestamp(change.at)),
             count: change.count,
             first_ago_ms: now.ms_since(change.first_at),
+            first_at: Some(timestamp(change.first_at)),
         });
         shown.collect()
     }

@@ -53,7 +53,7 @@ use self::{
 use crate::{
     api::{VERSION, control::RefusalReason, probe::Probe, status::SidecarStatus, text},
     config::{check::Address, container::Container},
-    state::{Folder, now},
+    state::{Folder, now, timestamp},
 };
 
 pub struct Sidecar {
@@ -130,7 +130,7 @@ impl Sidecar {
             None => &self.containers,
         };
         let containers = join_all(chosen.iter().map(|monitor| monitor.status())).await;
-        Ok(SidecarStatus { version: VERSION.into(), containers })
+        Ok(SidecarStatus { version: VERSION.into(), now: Some(timestamp(now())), containers })
     }
 
     pub fn render_metrics(&self) -> prometheus::Result<String> {

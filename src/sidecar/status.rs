@@ -20,6 +20,7 @@ use crate::{
         status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
     },
     gate::{Basis, Finding, Findings, LatchOn, MonotonicMs, Override, Request, Source, Step, Work},
+    state::timestamp,
 };
 
 /// A paused app is often stopped in a debugger, and `status` must still answer.
@@ -40,6 +41,7 @@ impl ContainerMonitor {
             let (phase, since) = phase(state, &fresh, now);
             let active = |active: &Override| OverrideStatus {
                 left_ms: active.until.ms_since(now),
+                until: Some(timestamp(active.until)),
                 reason: active.reason.clone(),
             };
             let is_followed = !gate.is_latched() || state.config.holds.progress;
@@ -52,6 +54,7 @@ impl ContainerMonitor {
                 name: self.name().to_owned(),
                 phase,
                 phase_for_ms: now.ms_since(since),
+                phase_since: Some(timestamp(since)),
                 generation: gate.generation().number,
                 latched: gate.is_latched(),
                 liveness_enforced: hold.is_none(),
@@ -95,7 +98,7 @@ pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus>
             Some(verdict) => format!("liveness would fail: {}", verdict.message(Detail::Full)),
             None => "liveness is only observed, and is not failing".into(),
         };
-        let observing = HoldStatus { name: Cause::Observing, reason, left_ms: None };
+        let observing = HoldStatus { name: Cause::Observing, reason, left_ms: None, until: None };
         return state.config.holds.observe.then_some(observing);
     };
     let results = match basis {
@@ -103,8 +106,8 @@ pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus>
         _ => &state.observed.liveness,
     };
     let reason = wording::reason(state, Probe::Liveness, basis, results, now)?;
-    let left_ms = left.map(millis);
-    Some(HoldStatus { name: reason.cause, reason: reason.message(Detail::Full), left_ms })
+    let (left_ms, until) = (left.map(millis), left.map(|left| timestamp(now.after(left))));
+    Some(HoldStatus { name: reason.cause, reason: reason.message(Detail::Full), left_ms, until })
 }
 
 /// What a probe would be told now, unless that needs checks that we have not run.
@@ -155,6 +158,7 @@ fn probe_status(
         message: report.message,
         hint: report.hint,
         for_ms: now.ms_since(since),
+        since: Some(timestamp(since)),
         asked_ago_ms,
         checked_ago_ms: Some(if fresh.is_some() { 0 } else { asked_ago_ms }),
         checks: report.checks,

@@ -5,6 +5,7 @@ use std::{
     io::{IoSlice, Read},
     mem::MaybeUninit,
     os::{fd::AsFd, unix::net::UnixStream},
+    time::{Duration, SystemTime},
 };
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
@@ -84,4 +85,31 @@ fn files_of_another_kind_are_closed_and_give_no_vitals_no_hold_and_no_stall() {
     eventually("it is ready", || sidecar.verdict("/readyz") == "200 pass");
     app.hold_answers(true);
     assert_eq!(sidecar.verdict("/livez"), "504 fail timeout");
+}
+
+#[test]
+#[expect(clippy::disallowed_methods, reason = "the wall clock is what is tested")]
+fn status_gives_each_time_by_the_wall_clock_too() {
+    let app = App::answering(200, "");
+    let before = SystemTime::now() - Duration::from_secs(1);
+    let sidecar = Sidecar::start(&format!("--live {}", app.url("/")));
+    sidecar.get("/readyz");
+    app.answer(500, "");
+    sidecar.get("/livez");
+    sidecar.post("/pause?for=1h");
+    let status = sidecar.status();
+    let time =
+        |at| humantime::parse_rfc3339(status.pointer(at).unwrap().as_str().unwrap()).unwrap();
+    let past = "/phase_since /probes/0/since /boots/0/started_at /boots/0/ready_at \
+                /boots/0/last_failure/at /timeline/0/at /timeline/0/first_at";
+    for pointer in past.split(' ') {
+        assert!(
+            (before..SystemTime::now() + Duration::from_secs(1)).contains(&time(pointer)),
+            "{pointer}"
+        );
+    }
+    for pointer in ["/pause/until", "/hold/until"] {
+        let left = time(pointer).duration_since(time("/phase_since")).unwrap();
+        assert_eq!(left.as_secs_f64().round(), 3600.0);
+    }
 }
