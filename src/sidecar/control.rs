@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{
     evidence::{self, Evidence},
-    history::History,
+    history::{Ending, History},
     monitor::ContainerMonitor,
     state::{MonitorState, Observations},
 };
@@ -107,13 +107,23 @@ impl MonitorState {
         if !self.gate.reset(name, at) {
             return;
         }
-        let before = self.history.close_boot(&ended, at).map(|why| format!("; before that, {why}"));
+        let ending = self.history.close_boot(&ended, at);
         (self.observed, self.evidence) = (Observations::default(), Evidence::default());
-        let (generation, before) = (self.gate.generation().number, before.unwrap_or_default());
-        self.announce(
-            format!("postStart: generation {generation} began, latch cleared, so liveness waits until the app is ready{before}"),
-            at,
+        let (container, generation) = (&self.config.name, self.gate.generation().number);
+        let mut began = format!(
+            "postStart: generation {generation} began, latch cleared, so liveness waits until the app is {}",
+            self.config.latch_on.word()
         );
+        match ending {
+            Some(Ending { why, cause, story }) => {
+                let cause = cause.map(|cause| cause.into_str());
+                tracing::info!(container, generation, restart = true, cause, "{began}; {story}");
+                began.extend(why.map(|why| format!("; before that, {why}")));
+                self.history.note(began, at);
+                self.is_unsaved = true;
+            }
+            None => self.announce(began, at),
+        }
         if let Some(span) = pause.map(|span| span.min(MAX_OVERRIDE)) {
             self.begin_override(OverrideKind::Pause, span, Some("READYLATCH_PAUSE"), at);
         }

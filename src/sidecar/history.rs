@@ -8,6 +8,7 @@ use super::verdict::Verdict;
 use crate::{
     api::{
         cause::Cause,
+        duration::rough,
         probe::Probe,
         report::{Detail, Status},
         status,
@@ -36,6 +37,7 @@ pub struct History {
     /// When the sidecar came back, if it has answered no startup or liveness probe since. The
     /// kubelet sends none to a container that it has decided to restart.
     outage_ended_at: Option<MonotonicMs>,
+    trouble: Option<Trouble>,
     past_boots: VecDeque<SavedBoot>,
     timeline: VecDeque<SavedChange>,
 }
@@ -47,6 +49,24 @@ struct SavedFailure {
     message: String,
     at: MonotonicMs,
     recovered: bool,
+}
+
+/// What has happened since the liveness checks last passed.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Trouble {
+    since: MonotonicMs,
+    last_hold: Option<Cause>,
+    /// The probes that have failed in a row, as the kubelet counts them.
+    failures: u32,
+}
+
+/// How a generation ended.
+pub struct Ending {
+    /// What was failing then, if anything was.
+    pub why: Option<String>,
+    pub cause: Option<Cause>,
+    /// The whole generation in one sentence.
+    pub story: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,13 +126,16 @@ impl History {
     pub fn merge(&mut self, copy: Self, probe: Probe) {
         let failure = copy.last_failure.filter(|failure| failure.probe == Probe::Liveness);
         if probe == Probe::Liveness && failure.is_some() {
-            self.last_failure = failure;
+            (self.last_failure, self.trouble) = (failure, copy.trouble);
         }
     }
 
     pub fn track_failure(&mut self, verdict: &Verdict, at: MonotonicMs) {
         if verdict.probe != Probe::Readiness {
             self.outage_ended_at = None;
+        }
+        if verdict.probe == Probe::Liveness {
+            self.track_trouble(verdict, at);
         }
         let standing = self.last_failure.as_mut().filter(|failure| !failure.recovered);
         match (verdict.status, verdict.cause(), standing) {
@@ -146,33 +169,51 @@ impl History {
         }
     }
 
-    /// Files a generation among the past boots, and says what ended it, if that is known.
-    pub fn close_boot(&mut self, ended: &Generation, now: MonotonicMs) -> Option<String> {
+    fn track_trouble(&mut self, verdict: &Verdict, at: MonotonicMs) {
+        let earlier = self.trouble.unwrap_or(Trouble { since: at, last_hold: None, failures: 0 });
+        self.trouble = match (verdict.status, verdict.cause()) {
+            (Status::Pass, _) => None,
+            (Status::Fail, _) => {
+                Some(Trouble { failures: earlier.failures.saturating_add(1), ..earlier })
+            }
+            (Status::Warn, last_hold @ Some(cause)) if Cause::SPARED.contains(&cause) => {
+                Some(Trouble { last_hold, failures: 0, ..earlier })
+            }
+            (Status::Warn, _) => self.trouble.map(|trouble| Trouble { failures: 0, ..trouble }),
+        };
+    }
+
+    /// Files a generation among the past boots. The result is `None` if no app ran in it.
+    pub fn close_boot(&mut self, ended: &Generation, now: MonotonicMs) -> Option<Ending> {
         let mut boot = self.current_boot(ended);
         let standing = boot.last_failure.clone().filter(|failure| !failure.recovered);
         let is_explained =
             standing.as_ref().is_some_and(|failure| failure.probe == Probe::Liveness);
         let outage = self.outage_ended_at.take().filter(|at| now.since(*at) < OUTAGE_AFTERMATH);
         // Generation 0 is the time before the first hook, and its end is no restart.
-        let fatal = if outage.is_some() && !is_explained && ended.number > 0 {
+        let (why, cause) = if outage.is_some() && !is_explained && ended.number > 0 {
             // What readiness found since is the kubelet's kill, and no fault of the app's.
             boot.last_failure.take_if(|failure| Some(failure.at) >= outage);
             boot.sidecar_was_down = true;
-            Some("the sidecar was down".into())
+            (Some("the sidecar was down".into()), None)
         } else {
             standing
-                .map(|fatal| format!("{} was failing: {}", fatal.probe.into_str(), fatal.message))
+                .map(|it| (format!("{} was failing: {}", it.probe, it.message), it.cause))
+                .unzip()
         };
+        let trouble = self.trouble.take().filter(|_| is_explained);
+        let story = story(ended, trouble, why.as_deref(), now);
         self.last_failure = None;
         self.progress = None;
         // Before the first hook there was usually no app at all.
-        if boot.generation > 0 || boot.latched_at.is_some() || boot.last_failure.is_some() {
-            self.past_boots.push_back(boot);
+        if boot.generation == 0 && boot.latched_at.is_none() && boot.last_failure.is_none() {
+            return None;
         }
+        self.past_boots.push_back(boot);
         if self.past_boots.len() > MAX_PAST_BOOTS {
             self.past_boots.pop_front();
         }
-        fatal
+        Some(Ending { why, cause, story })
     }
 
     fn current_boot(&self, generation: &Generation) -> SavedBoot {
@@ -216,4 +257,25 @@ impl History {
         });
         shown.collect()
     }
+}
+
+/// The log outlives the pod, so this has to be understood without `status`.
+fn story(
+    ended: &Generation,
+    trouble: Option<Trouble>,
+    why: Option<&str>,
+    now: MonotonicMs,
+) -> String {
+    let Generation { number, started_at, latched_at, .. } = *ended;
+    let mut parts = vec![format!("generation {number} began at {}", timestamp(started_at))];
+    parts.push(latched_at.map_or("never latched".into(), |at| {
+        format!("latched after {}", rough(at.since(started_at)))
+    }));
+    if let Some(Trouble { since, last_hold, failures }) = trouble {
+        parts.push(format!("failed its liveness checks from {}", timestamp(since)));
+        parts.extend(last_hold.map(|hold| format!("was held as {hold}")));
+        parts.push(format!("failed {failures} probes in a row"));
+    }
+    let (lasted, why) = (rough(now.since(started_at)), why.unwrap_or("no probe was failing"));
+    format!("{}, and was replaced after {lasted}; {why}", parts.join(", "))
 }
