@@ -26,6 +26,16 @@ pub struct Ack {
     pub saved: bool,
 }
 
+/// The answer to `/prestop`, from which the hook tells whether liveness is what ends the app.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LivenessFailures {
+    pub container: String,
+    pub generation: u64,
+    pub in_a_row: u32,
+    /// What the last of them was told.
+    pub message: String,
+}
+
 /// The answer to a call that was not carried out.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Refusal {

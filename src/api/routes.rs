@@ -8,6 +8,7 @@ pub const GRPC_CHECK: &str = "/grpc.health.v1.Health/Check";
 pub const PING: &str = "/ping";
 pub const METRICS: &str = "/metrics";
 pub const POSTSTART: &str = "/poststart";
+pub const PRESTOP: &str = "/prestop";
 pub const PAUSE: &str = "/pause";
 pub const DRAIN: &str = "/drain";
 pub const RESUME: &str = "/resume";
@@ -15,7 +16,7 @@ pub const STATUS: &str = "/status";
 pub const EXEC_BEGIN: &str = "/exec/begin";
 pub const EXEC_END: &str = "/exec/end";
 
-pub const ALL: [&str; 14] = [
-    LIVEZ, READYZ, STARTUPZ, HEALTHZ, GRPC_CHECK, PING, METRICS, POSTSTART, PAUSE, DRAIN, RESUME,
-    STATUS, EXEC_BEGIN, EXEC_END,
+pub const ALL: [&str; 15] = [
+    LIVEZ, READYZ, STARTUPZ, HEALTHZ, GRPC_CHECK, PING, METRICS, POSTSTART, PRESTOP, PAUSE, DRAIN,
+    RESUME, STATUS, EXEC_BEGIN, EXEC_END,
 ];

@@ -4,13 +4,16 @@
 //! folder. Only this folder prints, and only it decides an exit code.
 
 mod check;
+mod dump;
 mod error;
 mod flags;
 mod inject;
 mod logging;
 mod output;
+mod own_hook;
 mod pause;
 mod poststart;
+mod prestop;
 mod probe;
 mod screen;
 mod serve;
@@ -33,6 +36,9 @@ use crate::{
     client::{command::DISCARD_INPUT, hidden},
 };
 
+/// The commands that run in the app's container.
+const IN_THE_APP: [&str; 3] = ["probe", "poststart", "prestop"];
+
 /// Keeps a liveness probe from restarting an app that is still starting, and says why a probe failed.
 ///
 /// The sidecar answers the kubelet's probes by making checks of the app. It enforces liveness only
@@ -47,10 +53,14 @@ enum Command {
     Wait(status::WaitArguments),
     /// Tell the sidecar that the app has started again. This is the app's postStart hook
     Poststart(poststart::Arguments),
+    /// Run a command for evidence if liveness is ending the app. This is the app's preStop hook
+    Prestop(prestop::Arguments),
     /// Ask the sidecar for a verdict, or run the app's own probe command. This is an exec probe
     Probe(probe::Arguments),
     /// Show what state each container is in, why, and why it was restarted
     Status(status::Arguments),
+    /// Print what the --on-kill command found before each of the last restarts
+    Dump(dump::Arguments),
     /// Let liveness pass for a while, whatever the app does
     Pause(pause::Arguments),
     /// Fail readiness for a while, to take the pod out of its Services
@@ -87,6 +97,8 @@ fn run(command: Command) -> Result<(), CliError> {
         Command::Serve(arguments) => block_on(serve::run(*arguments)),
         Command::Wait(arguments) => block_on(status::wait(arguments)),
         Command::Poststart(arguments) => poststart::run(arguments),
+        Command::Prestop(arguments) => prestop::run(arguments),
+        Command::Dump(arguments) => dump::run(arguments),
         Command::Probe(arguments) => probe::run(arguments),
         Command::Status(arguments) => block_on(status::run(arguments)),
         Command::Pause(it) => block_on(pause::run(routes::PAUSE, Some(it.duration), it.common)),
@@ -111,7 +123,7 @@ fn run(command: Command) -> Result<(), CliError> {
 fn arguments() -> Vec<OsString> {
     hidden::arguments().unwrap_or_else(|| {
         let arguments = Vec::from_iter(env::args_os().skip(1));
-        if arguments.first().is_some_and(|command| command == "probe" || command == "poststart") {
+        if arguments.first().is_some_and(|command| IN_THE_APP.iter().any(|it| command == it)) {
             hidden::this_program(&arguments).map(|mut again| again.exec()).ok();
         }
         arguments

@@ -1,4 +1,4 @@
-//! Runs the app's own exec probe, so that neither it nor the app can tell that it is wrapped.
+//! Runs a command of the app's, such as its exec probe, so that neither it nor the app can tell that it is wrapped.
 
 use std::{
     env,
@@ -28,21 +28,32 @@ use crate::api::{
 
 /// The hidden command that reads its input to the end.
 pub const DISCARD_INPUT: &str = "discard-input";
-/// As much as the kubelet would keep.
 const MAX_OUTPUT_BYTES: usize = 10 * 1024;
+const GAP: &[u8] = b"\n[readylatch left out the middle of this output]\n";
 /// For output that is on its way when the command ends. A helper may never close the pipe.
 const LAST_OUTPUT_WAIT: Duration = Duration::from_millis(20);
 /// The bounds on how often we look whether the command has ended. Its output also wakes us.
 const MIN_POLL_INTERVAL: Duration = Duration::from_micros(200);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
+/// Which part of a long output is kept.
+#[derive(Clone, Copy)]
+pub enum Keep {
+    /// As much of its start as the kubelet would keep.
+    Start,
+    /// This many bytes, with the middle left out. A thread dump ends with its deadlocks.
+    BothEnds(usize),
+}
+
+/// `generation` is only passed on.
 pub fn run(
     program: &OsStr,
     arguments: &[OsString],
     limit: Duration,
+    keep: Keep,
     generation: u64,
 ) -> ExecResult {
-    let (started, mut output) = (Instant::now(), Output::default());
+    let (started, mut output) = (Instant::now(), Output { pipe: None, keep, kept: Vec::new() });
     let ending = run_to_end(program, arguments, limit, &mut output);
     ExecResult {
         generation,
@@ -90,6 +101,8 @@ fn run_to_end(
     }
     output.finish();
     while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+    // The app's own hook may take over this process, and would inherit the role.
+    set_child_subreaper(None).ok();
     Ok(ending)
 }
 
@@ -124,10 +137,10 @@ fn kill_and_reap_children() -> usize {
     pids.filter(reap).count()
 }
 
-#[derive(Default)]
 struct Output {
     /// `None` once every writer has closed it.
     pipe: Option<PipeReader>,
+    keep: Keep,
     kept: Vec<u8>,
 }
 
@@ -143,9 +156,15 @@ impl Output {
         let mut chunk = [0; 16 * 1024];
         match pipe.read(&mut chunk) {
             Ok(0) | Err(_) => self.pipe = None,
-            Ok(count) => {
-                self.kept.extend(chunk.iter().take(count.min(MAX_OUTPUT_BYTES - self.kept.len())));
+            Ok(count) => self.kept.extend(chunk.iter().take(count)),
+        }
+        match self.keep {
+            Keep::Start => self.kept.truncate(MAX_OUTPUT_BYTES),
+            Keep::BothEnds(most) if self.kept.len() > most => {
+                let middle = most / 2 - GAP.len()..self.kept.len() - most / 2;
+                self.kept.splice(middle, GAP.iter().copied());
             }
+            Keep::BothEnds(_) => {}
         }
     }
 

@@ -1,6 +1,6 @@
 //! The commands' side of the routes.
 //!
-//! `hook` and `probe` run in the app's container, as its postStart hook and its exec probes. They
+//! `hook`, `on_kill` and `probe` run in the app's container, as its hooks and its exec probes. They
 //! must work under the app's seccomp profile and CPU limit, so they call the sidecar through
 //! `blocking`. `command` runs the app's own probe command, and `hidden` keeps its words out of the
 //! process list.
@@ -12,6 +12,7 @@ pub mod command;
 mod endpoint;
 pub mod hidden;
 pub mod hook;
+pub mod on_kill;
 pub mod probe;
 
 use std::{error::Error, time::Duration};

@@ -19,7 +19,7 @@ use tokio::time::Instant;
 
 use super::{
     blocking::Call,
-    command,
+    command::{self, Keep},
     endpoint::{CallError, Endpoint},
 };
 use crate::{
@@ -98,7 +98,7 @@ impl Prober {
         let result = match step {
             ExecStep::Decided(report) => return Ok(probe_output(&report, error.as_ref())),
             ExecStep::Run { generation } => {
-                command::run(program, arguments, self.timeout, generation)
+                command::run(program, arguments, self.timeout, Keep::Start, generation)
             }
         };
         // They also get whatever time the command has left.

@@ -17,12 +17,12 @@ mod as_text;
 pub mod check;
 pub mod check_spec;
 pub mod check_url;
+pub mod command;
 pub mod container;
 pub mod error;
 pub mod file;
 pub mod hold_spec;
 pub mod input;
-
 pub mod model;
 pub mod progress_spec;
 pub mod request_target;

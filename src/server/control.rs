@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::{
-        control::{Ack, ExecStep, MAX_OVERRIDE, Refusal, RefusalReason},
+        control::{Ack, ExecStep, LivenessFailures, MAX_OVERRIDE, Refusal, RefusalReason},
         duration::{self, rough},
         probe::Probe,
         report::{Detail, Report},
@@ -78,6 +78,10 @@ pub async fn poststart(context: RequestContext) -> Reply<Ack> {
         monitor.attach(names.clone(), passed.take()).await;
     }
     Ok(JsonLine(ack))
+}
+
+pub async fn prestop(context: RequestContext) -> Reply<LivenessFailures> {
+    Ok(JsonLine(context.monitor()?.liveness_failures()))
 }
 
 /// `/pause` and `/drain`.

@@ -68,14 +68,14 @@ impl Refusals {
 }
 
 fn call_kind(head: &Parts) -> CallKind {
-    use routes::{DRAIN, EXEC_BEGIN, EXEC_END, PAUSE, POSTSTART, RESUME, STATUS};
+    use routes::{DRAIN, EXEC_BEGIN, EXEC_END, PAUSE, POSTSTART, PRESTOP, RESUME, STATUS};
     let agent = head.headers.get(USER_AGENT);
     match head.uri.path() {
         POSTSTART => CallKind::Hook,
         _ if agent.is_some_and(|agent| agent.as_bytes().starts_with(b"kube-lifecycle/")) => {
             CallKind::Hook
         }
-        PAUSE | DRAIN | RESUME | STATUS | EXEC_BEGIN | EXEC_END => CallKind::Control,
+        PAUSE | DRAIN | RESUME | PRESTOP | STATUS | EXEC_BEGIN | EXEC_END => CallKind::Control,
         _ => CallKind::Other,
     }
 }

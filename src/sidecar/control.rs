@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     api::{
-        control::{Ack, MAX_OVERRIDE},
+        control::{Ack, LivenessFailures, MAX_OVERRIDE},
         duration::rough,
         text,
     },
@@ -63,6 +63,14 @@ impl ContainerMonitor {
 
     pub async fn resume(&self, reason: Option<&str>) -> Ack {
         self.acknowledge(self.with_state(|state, now| state.resume(reason, now))).await
+    }
+
+    pub fn liveness_failures(&self) -> LivenessFailures {
+        self.with_state(|state, _| {
+            let (in_a_row, message) = state.history.liveness_failures().unwrap_or_default();
+            let (container, generation) = (self.name().into(), state.gate.generation().number);
+            LivenessFailures { container, generation, in_a_row, message: message.into() }
+        })
     }
 
     /// Answers a control call once its change is on disk.

@@ -183,6 +183,12 @@ impl History {
         };
     }
 
+    /// How many liveness probes have failed in a row, and what the last of them was told.
+    pub fn liveness_failures(&self) -> Option<(u32, &str)> {
+        let failure = self.last_failure.as_ref().filter(|it| it.probe == Probe::Liveness)?;
+        Some((self.trouble?.failures, &failure.message))
+    }
+
     /// Files a generation among the past boots. The result is `None` if no app ran in it.
     pub fn close_boot(&mut self, ended: &Generation, now: MonotonicMs) -> Option<Ending> {
         let mut boot = self.current_boot(ended);

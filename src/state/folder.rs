@@ -43,6 +43,8 @@ impl Folder {
             fs::set_permissions(&socket, Permissions::from_mode(0o666))?;
         }
         self.create_marker_folder(0o1777)?;
+        // A hook that finds none makes its own if it can, and probes need none.
+        self.create_dump_folder().ok();
         Ok(listener)
     }
 
@@ -53,6 +55,15 @@ impl Folder {
     pub fn has_marker_folder(&self) -> bool {
         let found = self.marker_folder().symlink_metadata();
         found.is_ok_and(|found| found.is_dir() && found.permissions().mode() & 0o777 == 0o777)
+    }
+
+    pub(super) fn dump_folder(&self) -> PathBuf {
+        self.0.join("dumps")
+    }
+
+    /// It is open to every user, since each container may run as another.
+    pub(super) fn create_dump_folder(&self) -> io::Result<()> {
+        create_folder(&self.dump_folder(), 0o777)
     }
 
     /// The folder is open to every user. The sidecar makes it sticky, like /tmp. A hook does not,

@@ -7,11 +7,13 @@
 //! | `CONTAINER.gate.json` | the sidecar | the gate and its history |
 //! | `CONTAINER.checks.json` | the sidecar | the checks, for a `probe` that has to run them itself |
 //! | `markers/` | the app's container | resets and results for a sidecar that may be down |
+//! | `dumps/` | the app's container | the output of `on-kill` commands |
 //!
 //! The app can write here too, so nothing is assumed to be as we left it. `termination_log` is
 //! about the one file that we share with the app outside this folder.
 
 mod clock;
+pub mod dumps;
 mod files;
 mod folder;
 pub mod install;

@@ -15,6 +15,7 @@ mod hooks;
 mod latch;
 mod limits;
 mod no_sidecar;
+mod on_kill;
 mod parity;
 mod process;
 mod reasons;
