@@ -1,4 +1,4 @@
-//! One of the app's containers: which of its probes we front, and its postStart hook.
+//! One of the app's containers: which of its probes we front, and how it is rewired.
 
 use std::time::Duration;
 
@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 
 use super::{
     decision::{PlanError, PlanErrorKind},
+    hook,
     image::Image,
-    json::{Get, items, object_at, open, open_list, open_map},
-    pod::{FOLDER, NAME, is_probed, pod_ip_variable, probe_field},
-    probe::{self, Handler, OriginalProbe, Route, THRESHOLD, Timing},
+    json::{Get, items, object_at, open_list},
+    pod::{FOLDER, NAME, is_probed, probe_field},
+    probe::{Handler, OriginalProbe, Route, THRESHOLD, Timing},
     record::{ContainerRecord, Record},
     settings::{InjectSettings, Style},
     startup::{self, Fronted, Placement, Startup},
@@ -21,9 +22,6 @@ use crate::{
         model::{ContainerSpec, unplaced},
     },
 };
-
-/// How the hook learns the pod's address, for an httpGet hook of the app's own.
-pub const APP_HOST_VARIABLE: &str = "READYLATCH_APP_HOST";
 
 pub struct GatedContainer {
     pub name: String,
@@ -253,56 +251,12 @@ impl GatedContainer {
             }
             was.probes.insert(field.into(), before);
         }
-        self.add_hook(pod, &route, &mut was)?;
+        was.post_start =
+            hook::wrap(pod, &self.at, "postStart", route.command(&["poststart"]), &mut was)?;
         let mounts =
             open_list(object_at(pod, &self.at)?, &self.at, "volumeMounts", &mut was.blanks)?;
         mounts.push(json!({"name": NAME, "mountPath": FOLDER}));
         record.containers.insert(self.name.clone(), was);
-        Ok(())
-    }
-
-    /// A container has one postStart hook, so ours runs the app's.
-    fn add_hook(
-        &self,
-        pod: &mut Value,
-        route: &Route,
-        was: &mut ContainerRecord,
-    ) -> Result<(), PlanError> {
-        let original = pod.pointer(&self.at).unwrap_or(&Value::Null);
-        let (theirs, at) =
-            (original.at("lifecycle").at("postStart"), format!("{}/lifecycle/postStart", self.at));
-        let mut command = route.command(&["poststart"]);
-        let mut hook = json!({"exec": {}});
-        let mut needs_pod_address = false;
-        // Unlike a probe's command, a hook's has no `$(NAME)` expanded (`Run` in
-        // pkg/kubelet/lifecycle/handlers.go).
-        if let Some(own) = theirs.at("exec").at("command").as_array() {
-            command.push("--".into());
-            command.extend(own.iter().cloned());
-            hook = theirs.clone();
-        } else if theirs.at("httpGet").is_object() {
-            let get = probe::resolved(theirs.at("httpGet"), original, &format!("{at}/httpGet"))?;
-            command.extend(["--then".into(), json!({"httpGet": get}).to_string().into()]);
-            let is_set = items(original.at("env")).any(|it| it.at("name") == APP_HOST_VARIABLE);
-            needs_pod_address = !is_set && !probe::has_host(theirs.at("httpGet"));
-        } else if let Some(seconds) = theirs.at("sleep").at("seconds").as_u64() {
-            let sleep = json!({"sleep": {"seconds": seconds}});
-            command.extend(["--then".into(), sleep.to_string().into()]);
-        } else if !theirs.is_null() {
-            return Err(PlanErrorKind::UnknownHook.at(at));
-        }
-        was.post_start = Some(theirs.clone())
-            .filter(|theirs| !theirs.is_null() && !theirs.at("exec").at("command").is_array());
-        object_at(&mut hook, "/exec")?.insert("command".into(), command.into());
-
-        let container = object_at(pod, &self.at)?;
-        let lifecycle = open_map(container, &self.at, "lifecycle", &mut was.blanks)?;
-        *open(lifecycle, "postStart", Value::Null, &mut was.blanks) = hook;
-        if needs_pod_address {
-            open_list(container, &self.at, "env", &mut was.blanks)?
-                .push(pod_ip_variable(APP_HOST_VARIABLE));
-            was.added_app_host = true;
-        }
         Ok(())
     }
 }

@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::{
     annotations,
-    container::APP_HOST_VARIABLE,
     decision::{Decision, PlanError, PlanErrorKind},
+    hook::APP_HOST_VARIABLE,
     json::{Get, Object, close, items, object_at, remove_named},
     pod::{CONTAINER_LISTS, NAME, find_sidecar, probe_field},
     probe::{self, HANDLERS, THRESHOLD, TIMEOUT},

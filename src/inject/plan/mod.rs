@@ -9,9 +9,9 @@
 //! 2. Flags and annotations become `settings`.
 //! 3. For each `container`, the probes to front are read (`probe`), and the fate of its
 //!    startupProbe is settled (`startup`).
-//! 4. Unless there is an `obstacle`, those containers are rewired. The pod gets its `annotations`,
-//!    some of them for its `mesh`, and the `sidecar`, with its `image`, its `resources` and any
-//!    `tuning` that it had.
+//! 4. Unless there is an `obstacle`, those containers are rewired, and get our `hook`. The pod gets
+//!    its `annotations`, some of them for its `mesh`, and the `sidecar`, with its `image`, its
+//!    `resources` and any `tuning` that it had.
 //! 5. Other objects in the input (`cluster`) shape those resources, and may give `warnings`.
 //!
 //! Pods stay untyped (`json`), so that fields which we don't know pass through.
@@ -22,6 +22,7 @@ pub mod cluster;
 mod container;
 pub mod decision;
 mod eject;
+mod hook;
 mod image;
 pub mod json;
 mod limit_range;
