@@ -13,7 +13,8 @@ use super::{
 use crate::{
     config::{input, model::ContainerSpec},
     inject::{
-        self, Action, Cluster, InjectSettings, Job, MAX_INPUT_BYTES, Note, NoteKind, Rewritten,
+        self, Action, Cluster, ContainerSettings, InjectSettings, Job, MAX_INPUT_BYTES, Note,
+        NoteKind, Rewritten,
     },
 };
 
@@ -43,6 +44,8 @@ pub struct InjectArguments {
     pod: SettingFlags<InjectSettings>,
     #[command(flatten, next_help_heading = "Limits and holds")]
     container: SettingFlags<ContainerSpec>,
+    #[command(flatten, next_help_heading = "Checks and evidence")]
+    checks: SettingFlags<ContainerSettings>,
 }
 
 #[derive(Args)]
@@ -55,7 +58,10 @@ pub struct EjectArguments {
 }
 
 pub fn inject(arguments: InjectArguments) -> Result<(), CliError> {
-    let flags = arguments.pod.0.into_iter().chain(arguments.container.0).collect();
+    let flags = [arguments.pod.0, arguments.container.0, arguments.checks.0]
+        .into_iter()
+        .flatten()
+        .collect();
     InjectSettings::read(&flags).map_err(|error| CliError::Usage(format!("--{error}")))?;
     arguments.manifests.rewrite(Action::Inject(flags), arguments.strict)
 }

@@ -200,6 +200,15 @@ impl NumberOrText {
 }
 
 impl CheckSpec {
+    pub fn has_port(&self, port: u16) -> bool {
+        let ports = [
+            self.http_get.as_ref().map(|get| &get.port),
+            self.tcp_socket.as_ref().map(|tcp| &tcp.port),
+            self.grpc.as_ref().map(|grpc| &grpc.port),
+        ];
+        ports.into_iter().flatten().any(|own| own.clone().into_text() == port.to_string())
+    }
+
     pub fn resolve_progress(mut self, defaults: &CheckDefaults) -> Result<Progress, ConfigError> {
         let pattern = self.pattern.take();
         let has_handler =

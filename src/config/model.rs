@@ -241,6 +241,13 @@ impl ContainerSpec {
         }
     }
 
+    /// Every check, whatever it is for.
+    pub fn checks(&self) -> impl Iterator<Item = &CheckSpec> {
+        let lists = [&self.startup, &self.readiness, &self.liveness, &self.depends_on];
+        let listed = lists.into_iter().flatten().flatten().map(|check| &check.value);
+        listed.chain(self.progress.iter().filter_map(|progress| progress.value.check()))
+    }
+
     pub fn holds(&self) -> Holds {
         let has = |wanted| self.hold_when.as_ref().is_some_and(|given| given.0.contains(&wanted));
         Holds {

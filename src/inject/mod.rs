@@ -12,7 +12,7 @@ mod plan;
 mod workload;
 mod yaml;
 
-pub use plan::{cluster::Cluster, settings::InjectSettings};
+pub use plan::{cluster::Cluster, container_settings::ContainerSettings, settings::InjectSettings};
 use serde_json::Value;
 pub use workload::{Action, Job, Note, NoteKind};
 

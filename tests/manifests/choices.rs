@@ -5,11 +5,6 @@ use serde_json::json;
 use super::*;
 use crate::support::assert_has;
 
-fn annotated(annotations: &str, mut pod: Value) -> Value {
-    pod["metadata"]["annotations"] = yaml(annotations);
-    pod
-}
-
 #[test]
 fn liveness_alone_can_be_fronted_and_readiness_still_sets_the_latch() {
     let original = pod(&format!("{LIVE}, {READY}"));

@@ -4,6 +4,7 @@
 mod support;
 
 mod choices;
+mod holds;
 mod lists;
 mod meshes;
 mod pods;
@@ -47,6 +48,11 @@ fn pod(fields: &str) -> Value {
 fn pod_with(spec_fields: &str, containers: &str) -> Value {
     let spec = yaml(&format!("{{containers: [{containers}], {spec_fields}}}"));
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "shop"}, "spec": spec})
+}
+
+fn annotated(annotations: &str, mut pod: Value) -> Value {
+    pod["metadata"]["annotations"] = yaml(annotations);
+    pod
 }
 
 const LIVE: &str = "livenessProbe: {httpGet: {path: /live, port: 8080}}";

@@ -6,7 +6,9 @@ use serde_json::{Map, json};
 use super::*;
 use crate::support::scale;
 
-const FLAGS: [&str; 6] = [
+const FLAGS: [&str; 8] = [
+    "--on-kill [\"a\",\"--\"] --depends-on tcp://db:1 --observe",
+    "--containers c0 --live file:///readylatch/a?max-age=1s --startup tcp://:1 --ready grpc://:1",
     "",
     "--layout classic",
     "--style exec",
@@ -17,7 +19,7 @@ const FLAGS: [&str; 6] = [
 
 #[test]
 fn any_pod_in_any_style_is_injected_alike_keeps_its_comments_and_comes_back() {
-    for seed in 0..scale("ROUND_TRIP_SEEDS", 6) {
+    for seed in 0..scale("ROUND_TRIP_SEEDS", FLAGS.len()) {
         let mut random = Rng::with_seed(seed as u64);
         let inject = format!("inject {}", FLAGS[seed % FLAGS.len()]);
         let pods: Vec<Value> = (0..50).map(|_| random_pod(&mut random)).collect();
@@ -63,6 +65,8 @@ fn random_pod(random: &mut Rng) -> Value {
         "{}",
         "postStart: null",
         "preStop: {sleep: {seconds: 1}}",
+        "{preStop: {httpGet: {port: web}}, postStart: {httpGet: {port: 1}}}",
+        "preStop: {exec: {command: [a, --]}}",
         "postStart: {sleep: {seconds: 1}}",
         "postStart: {httpGet: {port: web}}",
         "postStart: {exec: {command: [a, --]}}",

@@ -5,12 +5,13 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{
+    container_settings::ContainerSettings,
     decision::{PlanError, PlanErrorKind},
-    hook,
+    holds, hook,
     image::Image,
-    json::{Get, items, object_at, open_list},
+    json::{Get, items, object_at, open, open_list},
     pod::{FOLDER, NAME, is_probed, probe_field},
-    probe::{Handler, OriginalProbe, Route, THRESHOLD, Timing},
+    probe::{self, Handler, OriginalProbe, Route, THRESHOLD, Timing},
     record::{ContainerRecord, Record},
     settings::{InjectSettings, Style},
     startup::{self, Fronted, Placement, Startup},
@@ -28,6 +29,11 @@ pub struct GatedContainer {
     /// A JSON pointer to the container.
     pub at: String,
     originals: PerProbe<Option<OriginalProbe>>,
+    /// The probes that the settings add, with no handler yet.
+    added: PerProbe<Option<Value>>,
+    own_settings: ContainerSettings,
+    /// What the holds add to the liveness probe's timeout.
+    hold_seconds: u64,
     /// For the probes that will point at us.
     styles: PerProbe<Option<Style>>,
     startup: Option<Startup>,
@@ -36,9 +42,11 @@ pub struct GatedContainer {
     pub spec: ContainerSpec,
 }
 
-/// `notes` gets a line for each probe that can't be fronted.
+/// `found` is the template as it came, before any earlier inject was undone. `notes` gets a line
+/// for each probe that can't be fronted.
 pub fn choose(
     pod: &Value,
+    found: &Value,
     settings: &InjectSettings,
     image: &Image,
     notes: &mut Vec<String>,
@@ -51,7 +59,7 @@ pub fn choose(
             ));
         }
     }
-    let mut gated = Vec::new();
+    let (mut gated, mut chosen) = (Vec::new(), 0);
     for (index, container) in items(pod.at("spec").at("containers")).enumerate() {
         let at = format!("/spec/containers/{index}");
         let name =
@@ -60,7 +68,10 @@ pub fn choose(
             return Err(PlanErrorKind::DuplicateContainer(name.into()).at(at));
         }
         if settings.chooses_container(name) {
-            gated.extend(GatedContainer::read(container, name, at, settings, image, notes)?);
+            let found = items(found.at("spec").at("containers")).find(|it| it.at("name") == name);
+            let containers = [container, found.unwrap_or(container)];
+            gated.extend(GatedContainer::read(containers, name, at, settings, image, notes)?);
+            chosen += 1;
         }
     }
     // One app's progress says nothing about another's, which would be killed for standing still.
@@ -70,23 +81,47 @@ pub fn choose(
     if gated.iter().filter(inherits_progress).count() > 1 {
         return Err(PlanErrorKind::AmbiguousProgress.at("/spec/containers"));
     }
-    Ok(gated)
+    let is_for_all = |probe: &Probe| {
+        gated.iter().any(|it| {
+            it.own_settings.check(*probe).is_some()
+                && settings.own(&it.name, probe.word()).is_none()
+        })
+    };
+    match Probe::ALL.into_iter().find(is_for_all) {
+        Some(probe) if chosen > 1 => {
+            Err(PlanErrorKind::AmbiguousCheck(probe.word()).at("/spec/containers"))
+        }
+        _ => Ok(gated),
+    }
 }
 
 impl GatedContainer {
     fn read(
-        container: &Value,
+        [container, found]: [&Value; 2],
         name: &str,
         at: String,
         settings: &InjectSettings,
         image: &Image,
         notes: &mut Vec<String>,
     ) -> Result<Option<Self>, PlanError> {
-        let (mut originals, mut styles) =
-            (PerProbe::<Option<OriginalProbe>>::default(), PerProbe::default());
+        let bad_setting = |error| PlanErrorKind::Config(error).at(&at);
+        let own_settings = settings.of_container(name).map_err(bad_setting)?;
+        let (mut originals, mut styles, mut added) = (
+            PerProbe::<Option<OriginalProbe>>::default(),
+            PerProbe::default(),
+            PerProbe::default(),
+        );
         for probe in Probe::ALL {
-            originals[probe] = OriginalProbe::read(container, probe, &at)?;
-            match originals[probe].as_ref().filter(|_| settings.chooses_probe(probe)) {
+            let (field, check) = (probe_field(probe), own_settings.check(probe));
+            let is_added = check.is_some() && container.at(field).is_null();
+            added[probe] = is_added.then(|| probe::added(found.at(field), probe));
+            let spec = added[probe].as_ref().unwrap_or(container.at(field));
+            originals[probe] =
+                OriginalProbe::read(spec, check, container, &format!("{at}/{field}"))?;
+            match originals[probe]
+                .as_ref()
+                .filter(|_| check.is_some() || settings.chooses_probe(probe))
+            {
                 Some(OriginalProbe { handler: Handler::OtherHost, .. }) => {
                     notes.push(format!("{name}'s {} has a host, so it stays", probe_field(probe)))
                 }
@@ -97,8 +132,8 @@ impl GatedContainer {
         if styles == PerProbe::default() {
             return Ok(None);
         }
-        let mut spec =
-            settings.container_spec(name).map_err(|e| PlanErrorKind::Config(e).at(&at))?;
+        let mut spec = settings.container_spec(name).map_err(bad_setting)?;
+        let hold_seconds = holds::allow_time(&mut spec);
         let was_given_a_limit = startup::has_limit(&spec);
         let fronted = Fronted {
             probes: PerProbe::from_fn(|probe| styles[probe].is_some()),
@@ -106,7 +141,40 @@ impl GatedContainer {
         };
         let startup = startup::plan(&originals, &fronted, &mut spec);
         let name = name.into();
-        Ok(Some(Self { name, at, originals, styles, startup, was_given_a_limit, spec }))
+        let gated = Self {
+            name,
+            at,
+            originals,
+            added,
+            own_settings,
+            hold_seconds,
+            styles,
+            startup,
+            was_given_a_limit,
+            spec,
+        };
+        match gated.newer_than_release_0_1(image).filter(|_| image.is_release_0_1) {
+            Some(feature) => Err(PlanErrorKind::OldImage(feature).at(gated.at)),
+            None => Ok(Some(gated)),
+        }
+    }
+
+    /// Something that was asked for, and that a sidecar of that release would refuse at its start.
+    fn newer_than_release_0_1(&self, image: &Image) -> Option<&'static str> {
+        let config = self.config(image);
+        let has_heartbeat =
+            config.checks().any(|it| it.file.as_ref().is_some_and(|it| it.max_age.is_some()));
+        let others = [
+            ("heartbeat files", has_heartbeat),
+            ("--max-hold", config.max_hold.is_some()),
+            (
+                "--progress activity",
+                config.progress.as_ref().is_some_and(|it| it.value.check().is_none()),
+            ),
+            ("--on-kill", self.own_settings.on_kill().is_some()),
+        ];
+        let others = others.into_iter().filter_map(|(feature, is_used)| is_used.then_some(feature));
+        holds::flags(&config).into_iter().chain(others).next()
     }
 
     /// The timing of a startupProbe that has moved into the gate.
@@ -133,14 +201,16 @@ impl GatedContainer {
     pub fn checks_port(&self, port: u16) -> bool {
         let mut originals =
             Probe::ALL.into_iter().filter_map(|probe| self.originals[probe].as_ref());
-        originals.any(|original| matches!(original.handler, Handler::App { port: checked, .. } if checked == u64::from(port)))
+        originals.any(
+            |original| matches!(&original.handler, Handler::App(check) if check.has_port(port)),
+        )
     }
 
     /// Its part of the sidecar's config.
     pub fn config(&self, image: &Image) -> ContainerSpec {
         let handler = |probe| self.originals[probe].as_ref().map(|original| &original.handler);
         let checks = |probe| match handler(probe) {
-            Some(Handler::App { check, .. }) if self.tells_gate_of(probe) => {
+            Some(Handler::App(check)) if self.tells_gate_of(probe) => {
                 Some(vec![unplaced(*check.clone())])
             }
             _ => None,
@@ -197,6 +267,14 @@ impl GatedContainer {
             facts
                 .push("but no limit can act, since no liveness probe points at the sidecar".into());
         }
+        let on_kill = self.own_settings.on_kill().map(|_| "--on-kill");
+        let flags = Vec::from_iter(holds::flags(&self.spec).into_iter().chain(on_kill));
+        facts.extend(flags.iter().copied().map(String::from));
+        if !flags.is_empty() && self.styles.liveness.is_none() {
+            facts.push("to no effect, since no liveness probe points at the sidecar".into());
+        } else if self.spec.latch_on.is_some() && self.startup.is_some() {
+            facts.push("but its startupProbe still sets the latch".into());
+        }
         if self.misses_deadline_unasked() {
             facts.push(
                 "but the deadline ends before the first probe comes, so liveness will fail once"
@@ -218,6 +296,7 @@ impl GatedContainer {
         &self,
         pod: &mut Value,
         settings: &InjectSettings,
+        image: &Image,
         is_one_of_several: bool,
         record: &mut Record,
     ) -> Result<(), PlanError> {
@@ -231,14 +310,32 @@ impl GatedContainer {
             let field = probe_field(probe);
             let placement =
                 self.startup.filter(|_| probe == Probe::Startup).map(|startup| startup.placement);
-            if placement == Some(Placement::Moves) {
-                was.removed_startup_probe = object_at(pod, &self.at)?.shift_remove(field);
-                continue;
+            let container = object_at(pod, &self.at)?;
+            match (placement, &self.added[probe]) {
+                (Some(Placement::Moves), added) => {
+                    if added.is_none() {
+                        was.removed_startup_probe = container.shift_remove(field);
+                    }
+                    continue;
+                }
+                (_, Some(added)) => {
+                    open(container, field, added.clone(), &mut was.blanks);
+                    was.added_probes.push(field.into());
+                }
+                _ => {}
             }
-            // Until the latch is set, readiness begins with the startup check that has moved.
-            let extra = self.moved_startup().filter(|_| probe == Probe::Readiness);
-            let extra = extra.map(|startup| startup.timeout);
-            was.readiness_extra_seconds = was.readiness_extra_seconds.or(extra);
+            let extra = match probe {
+                Probe::Startup => None,
+                // Until the latch is set, readiness begins with the startup check that has moved.
+                Probe::Readiness => {
+                    was.readiness_extra_seconds = self.moved_startup().map(|it| it.timeout);
+                    was.readiness_extra_seconds
+                }
+                Probe::Liveness => {
+                    was.liveness_extra_seconds = Some(self.hold_seconds).filter(|it| *it > 0);
+                    was.liveness_extra_seconds
+                }
+            };
             let spec = object_at(pod, &format!("{}/{field}", self.at))?;
             let mut before =
                 original.redirect(spec, probe, style, &route, extra.unwrap_or_default());
@@ -251,12 +348,35 @@ impl GatedContainer {
             }
             was.probes.insert(field.into(), before);
         }
-        was.post_start =
-            hook::wrap(pod, &self.at, "postStart", route.command(&["poststart"]), &mut was)?;
+        self.add_hooks(pod, image, &route, &mut was)?;
         let mounts =
             open_list(object_at(pod, &self.at)?, &self.at, "volumeMounts", &mut was.blanks)?;
         mounts.push(json!({"name": NAME, "mountPath": FOLDER}));
         record.containers.insert(self.name.clone(), was);
+        Ok(())
+    }
+
+    fn add_hooks(
+        &self,
+        pod: &mut Value,
+        image: &Image,
+        route: &Route,
+        was: &mut ContainerRecord,
+    ) -> Result<(), PlanError> {
+        let container = pod.pointer(&self.at).unwrap_or(&Value::Null);
+        let mut poststart = route.command(&["poststart"]);
+        if !image.is_release_0_1 {
+            poststart.extend(hook::termination_log_flags(container));
+        }
+        let liveness = self.originals.liveness.as_ref().filter(|_| self.styles.liveness.is_some());
+        let prestop = self.own_settings.on_kill().zip(liveness).map(|(on_kill, liveness)| {
+            let probe = container.at(probe_field(Probe::Liveness));
+            hook::prestop(on_kill, liveness.timing.threshold, probe, pod, route)
+        });
+        was.post_start = hook::wrap(pod, &self.at, "postStart", poststart, was)?;
+        if let Some(prestop) = prestop {
+            was.pre_stop = hook::wrap(pod, &self.at, "preStop", prestop, was)?;
+        }
         Ok(())
     }
 }

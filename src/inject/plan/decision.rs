@@ -47,13 +47,23 @@ pub enum PlanErrorKind {
     UnknownHook,
     #[error("{0}{1}")]
     Setting(&'static str, #[source] ConfigError),
-    #[error("a limit is set for `{0}`, but no container has that name")]
+    #[error("a setting is for the container `{0}`, but no container has that name")]
     UnknownContainer(String),
     #[error(
         "several containers have probes; say whose progress it is, with the annotations \
              readylatch/progress.NAME and readylatch/stall-timeout.NAME"
     )]
     AmbiguousProgress,
+    #[error(
+        "the pod has several containers; say whose check it is, with the annotation readylatch/{0}.NAME or with --containers"
+    )]
+    AmbiguousCheck(&'static str),
+    #[error(
+        "the image is taken to be of release 0.1, which lacks {0}; name a newer one with --image"
+    )]
+    OldImage(&'static str),
+    #[error("the sidecar would need two volumes at {0}; mount one of them elsewhere")]
+    MountClash(String),
     #[error("the sidecar can't see {0}; put it on a volume, or in /readylatch")]
     UnsharedFile(PathBuf),
     #[error("the sidecar would refuse its config: {0}")]

@@ -97,12 +97,22 @@ fn within(parent: &mut Object, key: &str, blanks: &Object, take_out: impl FnOnce
 fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
     for probe in Probe::ALL {
         let field = probe_field(probe);
-        if let (Some(Value::Object(spec)), Some(before)) =
-            (container.get_mut(field), was.probes.get(field))
+        if was.added_probes.iter().any(|added| added == field) {
+            close(container, field, &was.blanks, |spec| {
+                if points_at_us(spec, port) {
+                    spec.take();
+                }
+            });
+        } else if let (Some(spec), Some(before)) = (container.get_mut(field), was.probes.get(field))
+            && points_at_us(spec, port)
+            && let Value::Object(spec) = spec
         {
-            let threshold = was.startup_threshold.filter(|_| probe == Probe::Startup);
-            let extra = was.readiness_extra_seconds.filter(|_| probe == Probe::Readiness);
-            restore_probe(spec, before, port, extra.unwrap_or_default(), threshold);
+            let (threshold, extra) = match probe {
+                Probe::Startup => (was.startup_threshold, None),
+                Probe::Readiness => (None, was.readiness_extra_seconds),
+                Probe::Liveness => (None, was.liveness_extra_seconds),
+            };
+            restore_probe(spec, before, extra.unwrap_or_default(), threshold);
         }
     }
     if let Some(probe) = &was.removed_startup_probe {
@@ -112,17 +122,19 @@ fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
         }
     }
     within(container, "lifecycle", &was.blanks, |lifecycle| {
-        close(lifecycle, "postStart", &was.blanks, |hook| {
-            let path = hook.at("httpGet").at("path").as_str().unwrap_or_default();
-            let calls_us = path.starts_with(routes::POSTSTART);
-            // Only a sidecar that was written by hand has no port on record, or an httpGet hook.
-            if (port == 0 && calls_us)
-                || (is_ours(hook.at("exec"), "poststart")
-                    && !hook.get_mut("exec").is_some_and(unwrap))
-            {
-                *hook = was.post_start.clone().unwrap_or_default();
-            }
-        });
+        for (kind, recorded) in [("postStart", &was.post_start), ("preStop", &was.pre_stop)] {
+            close(lifecycle, kind, &was.blanks, |hook| {
+                let path = hook.at("httpGet").at("path").as_str().unwrap_or_default();
+                let calls_us = path.starts_with(routes::POSTSTART);
+                // Only a sidecar that was written by hand has no port on record, or an httpGet hook.
+                if (port == 0 && calls_us)
+                    || (is_ours(hook.at("exec"), &kind.to_lowercase())
+                        && !hook.get_mut("exec").is_some_and(unwrap))
+                {
+                    *hook = recorded.clone().unwrap_or_default();
+                }
+            });
+        }
     });
     remove_named(container, "volumeMounts", NAME, &was.blanks);
     if was.added_app_host {
@@ -130,21 +142,14 @@ fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
     }
 }
 
+fn points_at_us(probe: &Value, port: u16) -> bool {
+    is_ours(probe.at("exec"), "probe")
+        || ["httpGet", "grpc"].iter().any(|name| *probe.at(name).at("port") == port)
+}
+
 /// A number that is no longer the one that we wrote has been changed on purpose, and stays.
-fn restore_probe(
-    spec: &mut Object,
-    before: &Object,
-    port: u16,
-    extra_seconds: u64,
-    threshold: Option<u64>,
-) {
+fn restore_probe(spec: &mut Object, before: &Object, extra_seconds: u64, threshold: Option<u64>) {
     let is_exec = spec.get("exec").is_some_and(|exec| is_ours(exec, "probe"));
-    let asks_us = ["httpGet", "grpc"]
-        .iter()
-        .any(|name| spec.get(*name).is_some_and(|handler| *handler.at("port") == port));
-    if !is_exec && !asks_us {
-        return;
-    }
     let timeout = before.get(TIMEOUT).and_then(Value::as_u64).unwrap_or(1);
     let timeout = probe::with_headroom(timeout, is_exec).saturating_add(extra_seconds);
     let number = |key| spec.get(key).and_then(Value::as_u64);

@@ -1,17 +1,50 @@
 //! Our lifecycle hooks in the app's container. It has one of each kind, so ours runs the app's.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::{
     decision::{PlanError, PlanErrorKind},
     json::{Get, items, object_at, open, open_list, open_map},
-    pod::pod_ip_variable,
-    probe,
+    pod::{grace_seconds, pod_ip_variable},
+    probe::{self, Route},
     record::ContainerRecord,
 };
+use crate::api::duration;
 
 /// How the hook learns the pod's address, for an httpGet hook of the app's own.
 pub const APP_HOST_VARIABLE: &str = "READYLATCH_APP_HOST";
+
+/// The flags that tell `poststart` where the container's termination log is.
+pub fn termination_log_flags(container: &Value) -> Vec<Value> {
+    let path = match container.at("terminationMessagePath").as_str() {
+        // The kubelet falls back to the app's log only while this file is empty.
+        _ if container.at("terminationMessagePolicy") == "FallbackToLogsOnError" => "none",
+        None | Some("" | "/dev/termination-log") => return Vec::new(),
+        Some(path) => path,
+    };
+    vec!["--termination-log".into(), path.into()]
+}
+
+/// The kubelet gives the liveness probe's own grace period to a container that fails it, if it has
+/// one (`setTerminationGracePeriod` in pkg/kubelet/kuberuntime/kuberuntime_container.go).
+pub fn prestop(
+    on_kill: &[String],
+    threshold: u64,
+    liveness: &Value,
+    pod: &Value,
+    route: &Route,
+) -> Vec<Value> {
+    let half = Duration::from_secs(grace_seconds(&[liveness, pod.at("spec")])) / 2;
+    let flags = [
+        ("--on-kill", json!(on_kill).to_string()),
+        ("--failure-threshold", threshold.to_string()),
+        ("--timeout", duration::exact(half)),
+    ];
+    let flags = flags.into_iter().flat_map(|(flag, value)| [flag.into(), value.into()]);
+    route.command(&["prestop"]).into_iter().chain(flags).collect()
+}
 
 /// Makes `command` the hook of that kind, in the container at `at`. Returns the app's own hook if
 /// eject can't read it from the result.

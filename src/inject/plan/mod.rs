@@ -6,9 +6,9 @@
 //!
 //! 1. An injected template is taken back to its original (`eject`), by the `record` that the last
 //!    inject left in it.
-//! 2. Flags and annotations become `settings`.
-//! 3. For each `container`, the probes to front are read (`probe`), and the fate of its
-//!    startupProbe is settled (`startup`).
+//! 2. Flags and annotations become `settings` and `container_settings`.
+//! 3. For each `container`, the probes to front are read (`probe`), the fate of its startupProbe
+//!    is settled (`startup`), and its `holds` get their time.
 //! 4. Unless there is an `obstacle`, those containers are rewired, and get our `hook`. The pod gets
 //!    its `annotations`, some of them for its `mesh`, and the `sidecar`, with its `image`, its
 //!    `resources` and any `tuning` that it had.
@@ -20,8 +20,10 @@ mod amounts;
 mod annotations;
 pub mod cluster;
 mod container;
+pub mod container_settings;
 pub mod decision;
 mod eject;
+mod holds;
 mod hook;
 mod image;
 pub mod json;
@@ -90,7 +92,7 @@ pub fn inject(
     if !pod.at("spec").at("containers").is_array() {
         return Err(PlanError::wrong_type("/spec", "containers", "a list"));
     }
-    if !has_probes(&pod) {
+    if !has_probes(&pod) && !settings.adds_probes() {
         return leave("it has no probes", false);
     }
     if mesh::is_injected_by_istio(template) {
@@ -101,7 +103,7 @@ pub fn inject(
     settings.check_names(&pod)?;
     let mut notes = Vec::new();
     let image = Image::choose(settings.image.as_deref(), existing);
-    let mut gated = container::choose(&pod, &settings, &image, &mut notes)?;
+    let mut gated = container::choose(&pod, template, &settings, &image, &mut notes)?;
     if gated.is_empty() {
         let why = if notes.is_empty() {
             "none of its probes was chosen".into()
@@ -123,13 +125,18 @@ pub fn inject(
     {
         warnings.push("Linkerd does not authorise gRPC probes, so they became http; use --style exec to have the reason in events".into());
     }
+    if mesh.is_some_and(|mesh| mesh != Mesh::None)
+        && gated.iter().any(|it| holds::has_tcp_dependency(&it.spec))
+    {
+        warnings.push("the mesh's proxy accepts every connection, so a tcp:// dependency never looks down; use an http:// or grpc:// check, or exclude its port from the mesh".into());
+    }
 
     // The image is kept on the container itself, where other tools change it.
     remembered.remove("image");
     let mut record = Record::new(settings.port(), remembered);
     record.mesh = mesh.filter(|mesh| *mesh != Mesh::None);
     for container in &gated {
-        container.rewire(&mut pod, &settings, gated.len() > 1, &mut record)?;
+        container.rewire(&mut pod, &settings, &image, gated.len() > 1, &mut record)?;
     }
     let istio_rewrites_probes =
         annotations::add(&mut pod, &settings, mesh.unwrap_or(Mesh::None), &mut record)?;

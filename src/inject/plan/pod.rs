@@ -37,6 +37,13 @@ pub fn has_probes(template: &Value) -> bool {
     containers(template).any(is_probed)
 }
 
+/// The `terminationGracePeriodSeconds` of the first of these that has one, up to a day.
+pub fn grace_seconds(holders: &[&Value]) -> u64 {
+    let given =
+        holders.iter().find_map(|holder| holder.at("terminationGracePeriodSeconds").as_u64());
+    given.unwrap_or(30).min(24 * 3600)
+}
+
 pub fn pod_ip_variable(name: &str) -> Value {
     json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{
     decision::{PlanError, PlanErrorKind},
     json::{Get, Object, items},
-    pod::{BINARY, FOLDER, probe_field},
+    pod::{BINARY, FOLDER},
     settings::Style,
 };
 use crate::{
@@ -53,10 +53,7 @@ impl Timing {
 
 pub enum Handler {
     /// A check for the sidecar's config.
-    App {
-        check: Box<CheckSpec>,
-        port: u64,
-    },
+    App(Box<CheckSpec>),
     Command(Vec<Value>),
     OtherHost,
 }
@@ -69,8 +66,13 @@ pub struct Route<'a> {
 }
 
 impl OriginalProbe {
-    pub fn read(container: &Value, probe: Probe, at: &str) -> Result<Option<Self>, PlanError> {
-        let (spec, at) = (container.at(probe_field(probe)), format!("{at}/{}", probe_field(probe)));
+    /// `spec` is the probe at `at`. A `replacement` takes the place of any handler that it has.
+    pub fn read(
+        spec: &Value,
+        replacement: Option<&CheckSpec>,
+        container: &Value,
+        at: &str,
+    ) -> Result<Option<Self>, PlanError> {
         if spec.is_null() {
             return Ok(None);
         }
@@ -79,7 +81,7 @@ impl OriginalProbe {
             Value::Null => Ok(default),
             value => match value.as_u64().filter(|number| i32::try_from(*number).is_ok()) {
                 Some(number) => Ok(if number == 0 { default } else { number }),
-                None => Err(PlanError::wrong_type(&at, key, "a whole number, without quotes")),
+                None => Err(PlanError::wrong_type(at, key, "a whole number, without quotes")),
             },
         };
         let timing = Timing {
@@ -88,6 +90,11 @@ impl OriginalProbe {
             threshold: number(THRESHOLD, 3)?,
             timeout: number(TIMEOUT, 1)?,
         };
+        let timeout = Some(DurationSpec(Duration::from_secs(timing.timeout)));
+        if let Some(check) = replacement {
+            let check = CheckSpec { timeout, ..check.clone() };
+            return Ok(Some(Self { handler: Handler::App(check.into()), timing }));
+        }
         let mut present = HANDLERS.into_iter().filter(|name| !spec.at(name).is_null());
         let (Some(name), None) = (present.next(), present.next()) else {
             return Err(PlanErrorKind::NotOneHandler.at(at));
@@ -102,7 +109,6 @@ impl OriginalProbe {
             Handler::OtherHost
         } else {
             let resolved = resolved(handler, container, &at)?;
-            let port = resolved.get("port").and_then(Value::as_u64).unwrap_or_default();
             let read = |handler| serde_json::from_value::<Box<CheckSpec>>(json!({name: handler}));
             // serde's own words might repeat a header's value, so the field is found by trying each.
             let mut check = read(json!(resolved)).map_err(|_| {
@@ -112,8 +118,8 @@ impl OriginalProbe {
                 let expected = "as the API server takes it; see `kubectl explain`";
                 PlanError::wrong_type(&at, bad.map_or(name, |(key, _)| key), expected)
             })?;
-            check.timeout = Some(DurationSpec(Duration::from_secs(timing.timeout)));
-            Handler::App { check, port }
+            check.timeout = timeout;
+            Handler::App(check)
         };
         Ok(Some(Self { handler, timing }))
     }
@@ -122,13 +128,13 @@ impl OriginalProbe {
     pub fn style(&self, wanted: Option<Style>) -> Style {
         match &self.handler {
             Handler::Command(_) => Style::Exec,
-            Handler::App { check, .. } if check.grpc.is_some() => wanted.unwrap_or(Style::Grpc),
+            Handler::App(check) if check.grpc.is_some() => wanted.unwrap_or(Style::Grpc),
             _ => wanted.unwrap_or(Style::Http),
         }
     }
 
     /// Points the probe at the sidecar, and returns the fields that it had before.
-    /// `extra_seconds` is for a check that the gate may run before this probe's own.
+    /// `extra_seconds` is for the checks that the gate may run before or after this probe's own.
     pub fn redirect(
         &self,
         spec: &mut Object,
@@ -157,8 +163,12 @@ impl OriginalProbe {
                 command.extend(["--timeout".into(), format!("{timeout}s").into()]);
                 if let Handler::Command(own) = &self.handler {
                     if extra_seconds > 0 {
-                        let timeout = format!("{extra_seconds}s");
-                        command.extend(["--startup-timeout".into(), timeout.into()]);
+                        let flag = if probe == Probe::Liveness {
+                            "--hold-timeout"
+                        } else {
+                            "--startup-timeout"
+                        };
+                        command.extend([flag.into(), format!("{extra_seconds}s").into()]);
                     }
                     command.push("--".into());
                     command.extend(own.iter().cloned());
@@ -188,6 +198,15 @@ impl OriginalProbe {
         spec.insert(TIMEOUT.into(), timeout.into());
         before
     }
+}
+
+/// A probe that the settings add. It has Kubernetes' default timing, but keeps any that has been
+/// changed since an earlier inject added it as `found`. Its other fields are ours.
+pub fn added(found: &Value, probe: Probe) -> Value {
+    let mut spec = found.as_object().cloned().unwrap_or_default();
+    let is_raised = |key: &str| key == TIMEOUT || (key == THRESHOLD && probe == Probe::Startup);
+    spec.retain(|key, _| !HANDLERS.contains(&key.as_str()) && !is_raised(key));
+    spec.into()
 }
 
 /// The check must run out first, or the kubelet would report a bare timeout in place of our reason.

@@ -59,11 +59,19 @@ pub struct ContainerRecord {
     /// What we added to the readinessProbe's timeout, beyond the usual.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub readiness_extra_seconds: Option<u64>,
+    /// The same for the livenessProbe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub liveness_extra_seconds: Option<u64>,
+    /// The probes that the container did not have.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub added_probes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub removed_startup_probe: Option<Value>,
     /// An httpGet or sleep hook. An exec hook stays in the command that wraps it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub post_start: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pre_stop: Option<Value>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub added_app_host: bool,
     #[serde(skip_serializing_if = "Object::is_empty")]

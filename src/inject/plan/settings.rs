@@ -1,10 +1,11 @@
 //! What to do with a workload. Flags, annotations and a KRM function's config all say it in the
 //! same words. The settings of a whole pod are declared here, and those of a container in
-//! `config/model.rs`.
+//! `config/model.rs` and `container_settings.rs`.
 
 use serde_json::Value;
 
 use super::{
+    container_settings::{ContainerSettings, stays_in_pod},
     decision::{PlanError, PlanErrorKind},
     json::{Get, items},
     mesh::{self, Mesh},
@@ -18,12 +19,12 @@ use crate::{
         text,
     },
     config::{
-        check_spec::CheckSpec,
         container,
         error::ConfigError::{self, Expected},
         model::ContainerSpec,
         setting::{RawSettings, Setting, Settings, Takes, set},
     },
+    gate::LatchOn,
 };
 
 pub const ANNOTATION_PREFIX: &str = "readylatch/";
@@ -233,6 +234,10 @@ impl InjectSettings {
                 .and_then(|it| it.value.check())
                 .map_or(Ok(()), stays_in_pod);
         }
+        if let Some(setting) = ContainerSettings::SETTINGS.iter().find(|it| it.name == name) {
+            self.of_containers.insert(key.into(), text.into());
+            return (setting.fill)(&mut ContainerSettings::default(), text);
+        }
         match Self::SETTINGS.iter().find(|setting| setting.name == name) {
             Some(setting) if name == key => (setting.fill)(self, text),
             None if key == INJECT => {
@@ -240,8 +245,9 @@ impl InjectSettings {
             }
             None if name != INJECT => {
                 let of_pods = Self::SETTINGS.iter().map(|setting| setting.name).chain([INJECT]);
-                let names =
-                    of_pods.chain(ContainerSpec::SETTINGS.iter().map(|setting| setting.name));
+                let names = of_pods
+                    .chain(ContainerSpec::SETTINGS.iter().map(|setting| setting.name))
+                    .chain(ContainerSettings::SETTINGS.iter().map(|setting| setting.name));
                 Err(ConfigError::UnknownSetting(text::suggestion(
                     name,
                     &Vec::from_iter(names),
@@ -285,19 +291,43 @@ impl InjectSettings {
         self.of_containers.get(&format!("{name}.{container}"))
     }
 
+    fn text_for(&self, container: &str, name: &str) -> Option<&String> {
+        self.own(container, name).or(self.of_containers.get(name))
+    }
+
+    /// Whether a container may get a probe that it does not have.
+    pub fn adds_probes(&self) -> bool {
+        self.of_containers.iter().any(|(key, text)| {
+            let name = key.split('.').next();
+            text.trim() != "none" && Probe::ALL.iter().any(|probe| Some(probe.word()) == name)
+        })
+    }
+
+    pub fn of_container(&self, container: &str) -> Result<ContainerSettings, ConfigError> {
+        let mut settings = ContainerSettings::default();
+        settings.fill(|name| self.text_for(container, name)).map(|()| settings)
+    }
+
     /// A container's part of the sidecar's config, as far as the settings give it.
     pub fn container_spec(&self, container: &str) -> Result<ContainerSpec, ConfigError> {
-        let mut spec = ContainerSpec::default();
-        spec.fill(|name| self.own(container, name).or(self.of_containers.get(name)))?;
-        // A stall timeout for all containers is meant for those that show their progress.
-        let is_for_others = spec.progress.is_none()
-            && self.own(container, "stall-timeout").is_none()
-            && self.of_containers.keys().any(|key| key.starts_with("progress."));
-        // These two are off by default, so a `never` need not be written.
-        if is_for_others || spec.stall_timeout == Some(Limit::Never) {
+        let (mut spec, mut own) = (ContainerSpec::default(), ContainerSpec::default());
+        spec.fill(|name| self.text_for(container, name))?;
+        own.fill(|name| self.own(container, name))?;
+        // Where no container shows its progress, a stall timeout is a mistake, and stays to be refused.
+        if spec.progress.is_some()
+            || self.of_containers.keys().any(|key| key.starts_with("progress."))
+        {
+            spec.drop_inherited_use_of_progress(&own);
+        }
+        // What is off by default need not be written.
+        if spec.stall_timeout == Some(Limit::Never) {
             (spec.progress, spec.stall_timeout) = (None, None);
         }
         spec.startup_deadline.take_if(|deadline| *deadline == Limit::Never);
+        spec.depends_on.take_if(|checks| checks.is_empty());
+        spec.hold_when.take_if(|conditions| conditions.0.is_empty());
+        spec.observe.take_if(|observes| !*observes);
+        spec.latch_on.take_if(|latch_on| *latch_on == LatchOn::Ready);
         Ok(spec)
     }
 
@@ -313,15 +343,4 @@ impl InjectSettings {
             None => Ok(()),
         }
     }
-}
-
-/// The sidecar must not become a way round Pod Security's ban on probing other hosts.
-fn stays_in_pod(progress: &CheckSpec) -> Result<(), ConfigError> {
-    let is_local = progress.http_get.as_ref().is_some_and(|get| {
-        matches!(get.host.as_deref(), None | Some("127.0.0.1" | "::1" | "localhost"))
-            && get.http_headers.is_none()
-    });
-    let forms =
-        "file:///PATH, or http://:PORT/PATH with no host or login to ask the pod's own address";
-    (is_local || progress.file.is_some()).then_some(()).ok_or(Expected(forms))
 }

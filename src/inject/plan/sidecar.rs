@@ -1,5 +1,7 @@
 //! Our container and our volume.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use super::{
@@ -8,7 +10,7 @@ use super::{
     image::{Image, SUPERVISE},
     json::{Get, Object, escape_dollars, items, object_at, open_list, without_nulls},
     mesh::ISTIO_PROXY_ID,
-    pod::{FOLDER, NAME, containers, pod_ip_variable},
+    pod::{FOLDER, NAME, containers, grace_seconds, pod_ip_variable},
     record::{self, CONFIG_VARIABLE, Record},
     settings::InjectSettings,
     tuning,
@@ -16,7 +18,7 @@ use super::{
 use crate::{
     api::{DEFAULT_PORT, routes},
     config::{
-        check_spec::{CheckDefaults, File},
+        check_spec::CheckDefaults,
         model::{ConfigFile, unplaced},
     },
     inject::yaml::emit,
@@ -84,13 +86,14 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
         args.extend(value.iter().flat_map(|value| [flag.into(), value.clone()]));
     }
     if settings.is_classic() {
-        let grace = spec.at("terminationGracePeriodSeconds").as_u64().unwrap_or(30);
-        let limit = format!("{}s", grace.saturating_sub(1).min(24 * 3600));
+        let limit = format!("{}s", grace_seconds(&[spec]).saturating_sub(1));
         args.extend(["--outlast-app".into(), limit]);
     }
     let mut mounts = vec![json!({"name": NAME, "mountPath": FOLDER})];
     for container in gated {
-        mounts.extend(progress_mount(pod, container)?.filter(|mount| !mounts.contains(mount)));
+        for file in container.config(image).checks().filter_map(|check| check.file.as_ref()) {
+            add_mount(&mut mounts, &file.path, pod, &container.at)?;
+        }
     }
     Ok(without_nulls(json!({
         "name": NAME,
@@ -169,25 +172,25 @@ fn config(
     Ok(emit::document(&without_nulls(json!(file))))
 }
 
-/// A progress file can only be seen on a volume that the app shares with us.
-fn progress_mount(pod: &Value, container: &GatedContainer) -> Result<Option<Value>, PlanError> {
-    let progress = container.spec.progress.as_ref();
-    let Some(File { path, .. }) =
-        progress.and_then(|progress| progress.value.check()?.file.as_ref())
-    else {
-        return Ok(None);
-    };
-    let mounts = pod.pointer(&container.at).unwrap_or(&Value::Null).at("volumeMounts");
-    let holders = items(mounts).filter_map(|mount| {
-        let folder = mount.at("mountPath").as_str().filter(|folder| path.starts_with(folder))?;
-        Some((folder.len(), mount))
+/// We can see a file of the container at `at` only on a volume that it shares with us.
+fn add_mount(ours: &mut Vec<Value>, file: &Path, pod: &Value, at: &str) -> Result<(), PlanError> {
+    let theirs = pod.pointer(at).unwrap_or(&Value::Null).at("volumeMounts");
+    let holders = items(theirs).filter_map(|mount| {
+        let folder = mount.at("mountPath").as_str().filter(|folder| file.starts_with(folder))?;
+        Some((folder, mount))
     });
-    match holders.max_by_key(|(length, _)| *length) {
-        Some((_, mount)) if mount.at("name") == NAME => Ok(None),
-        Some((_, mount)) if mount.at("subPathExpr").is_null() => Ok(Some(json!({
-            "name": mount.at("name"), "mountPath": mount.at("mountPath"),
-            "subPath": mount.at("subPath"), "readOnly": true,
-        }))),
-        _ => Err(PlanErrorKind::UnsharedFile(path.clone()).at(&container.at)),
+    let (folder, mount) = match holders.max_by_key(|(folder, _)| folder.len()) {
+        Some((_, mount)) if mount.at("name") == NAME => return Ok(()),
+        Some((folder, mount)) if mount.at("subPathExpr").is_null() => (folder, mount),
+        _ => return Err(PlanErrorKind::UnsharedFile(file.into()).at(at)),
+    };
+    let mount = json!({
+        "name": mount.at("name"), "mountPath": folder, "subPath": mount.at("subPath"), "readOnly": true,
+    });
+    match ours.iter().find(|own| own.at("mountPath") == folder) {
+        None => ours.push(mount),
+        Some(own) if *own == mount => {}
+        Some(_) => return Err(PlanErrorKind::MountClash(folder.into()).at(at)),
     }
+    Ok(())
 }
