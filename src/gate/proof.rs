@@ -18,7 +18,8 @@ use crate::api::{
 
 const TICKS: u64 = 3;
 const LIMIT_TICKS: u64 = 2;
-const HOLD_TICKS: u64 = 2;
+const OVERRIDE_TICKS: u64 = 2;
+const MAX_HOLD_TICKS: u64 = 2;
 const DELAY_TICKS: u64 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +32,9 @@ enum Invariant {
     NoTrafficBeforeTheStart,
     NoTrafficUnderADrain,
     AHealthyAppPasses,
+    NoTrafficToAHungApp,
+    NoHoldPastMaxHold,
+    NoFailureUnderAHold,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -58,17 +62,19 @@ struct Truth {
     /// A startup check of this run has been seen to pass, after the delay.
     has_started: bool,
     progress_seen: Option<(bool, u64)>,
+    /// The first of the liveness failures in a row, where holds are asked for.
+    failing_since: Option<u64>,
     /// A bit for each tick that is paused, and the same for a drain.
-    held: [u32; 2],
+    overrides: [u32; 2],
 }
 
 impl Truth {
-    fn is_held(&self, kind: OverrideKind, tick: u64) -> bool {
-        self.held[kind as usize] & (1 << tick) != 0
+    fn is_overridden(&self, kind: OverrideKind, tick: u64) -> bool {
+        self.overrides[kind as usize] & (1 << tick) != 0
     }
 
     fn unpaused_ticks(&self, from: u64, to: u64) -> u64 {
-        (from..to).filter(|tick| !self.is_held(OverrideKind::Pause, *tick)).count() as u64
+        (from..to).filter(|tick| !self.is_overridden(OverrideKind::Pause, *tick)).count() as u64
     }
 }
 
@@ -78,11 +84,13 @@ struct World {
     app: App,
     run: u8,
     progress: bool,
+    /// The dependency is down, or the app is busy: whichever the policy holds for.
+    has_excuse: bool,
     gate: Gate,
     truth: Truth,
     has_hook_run: bool,
     flight: Option<Flight>,
-    has_held: bool,
+    has_overridden: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -100,7 +108,16 @@ impl World {
 
     fn begin_work(&self, ticket: Ticket) -> Flight {
         let findings = match (ticket.work, self.app) {
-            (Work::Progress, _) => Findings::Progress(Some(self.progress.into())),
+            (Work::Progress | Work::Recovery, _) => Findings::Progress(Some(self.progress.into())),
+            (Work::Dependencies, _) if self.has_excuse => Findings::Checked(Finding::Failed),
+            (Work::Dependencies, _) => Findings::Checked(Finding::Passed),
+            (_, App::Hung) if self.has_excuse => Findings::TimedOutWhileBusy,
+            // A standby is live, but never ready.
+            _ if self.gate.policy.latch_on == LatchOn::Live
+                && ticket.request.probe == Probe::Readiness =>
+            {
+                Findings::Checked(Finding::Failed)
+            }
             (_, App::Ready) => Findings::Checked(Finding::Passed),
             (_, App::Garbled) => Findings::Checked(Finding::Inconclusive),
             (_, App::Booting | App::Hung) => Findings::Checked(Finding::Failed),
@@ -113,24 +130,29 @@ impl World {
     fn deliver_reset(&mut self) {
         self.gate.reset(Some(&self.run.to_string()), self.now());
         if self.truth.told_of_run != self.run {
-            let (told_of_run, began_at, held) = (self.run, self.tick, self.truth.held);
-            self.truth = Truth { told_of_run, began_at, held, ..Truth::default() };
+            let (told_of_run, began_at, overrides) = (self.run, self.tick, self.truth.overrides);
+            self.truth = Truth { told_of_run, began_at, overrides, ..Truth::default() };
         }
     }
 
-    fn set_hold(&mut self, kind: OverrideKind, ticks: u64) {
+    fn set_override(&mut self, kind: OverrideKind, ticks: u64) {
         match ticks {
             0 => _ = self.gate.end_override(kind, self.now()),
             _ => self.gate.begin_override(kind, Duration::from_secs(ticks), None, self.now()),
         }
-        let held = &mut self.truth.held[kind as usize];
-        *held = *held & ((1 << self.tick) - 1) | ((1 << ticks) - 1) << self.tick;
+        let overrides = &mut self.truth.overrides[kind as usize];
+        *overrides = *overrides & ((1 << self.tick) - 1) | ((1 << ticks) - 1) << self.tick;
     }
 }
 
 impl Search {
     fn begin(&self, world: &mut World, probe: Probe) -> Step {
         world.gate.begin(Request { probe, has_command: self.has_commands }, world.now())
+    }
+
+    fn has_holds(&self) -> bool {
+        let Holds { dependency, progress, busy, .. } = self.policy.holds;
+        dependency || progress || busy
     }
 
     fn is_past_delay(&self, world: &World) -> bool {
@@ -140,15 +162,29 @@ impl Search {
     fn land(&self, world: &mut World, Flight { ticket, findings, told_of_run }: Flight) -> Step {
         let is_past_delay = self.is_past_delay(world);
         let (truth, tick) = (&mut world.truth, world.tick);
-        if told_of_run == truth.told_of_run && !truth.has_started {
+        let (probe, holds) = (ticket.request.probe, self.policy.holds);
+        let is_enforced = truth.has_started && !truth.is_overridden(OverrideKind::Pause, tick);
+        if told_of_run == truth.told_of_run {
             match findings {
                 Findings::Progress(Some(seen))
-                    if truth.progress_seen.is_none_or(|(last, _)| u64::from(last) != seen) =>
+                    if (!truth.has_started || holds.progress)
+                        && truth.progress_seen.is_none_or(|(last, _)| u64::from(last) != seen) =>
                 {
                     truth.progress_seen = Some((seen == 1, tick));
                 }
-                Findings::Checked(Finding::Passed) => {
-                    truth.has_started = is_past_delay && ticket.request.probe != Probe::Liveness;
+                Findings::Checked(Finding::Passed) if !ticket.work.is_for_a_hold() => {
+                    let shows_start =
+                        probe != Probe::Liveness || self.policy.latch_on == LatchOn::Live;
+                    truth.has_started |= is_past_delay && shows_start;
+                }
+                _ => {}
+            }
+            match findings {
+                _ if !self.has_holds() || !is_enforced || probe != Probe::Liveness => {}
+                _ if ticket.work.is_for_a_hold() => _ = truth.failing_since.get_or_insert(tick),
+                Findings::Checked(Finding::Passed) => truth.failing_since = None,
+                Findings::Checked(Finding::Failed) | Findings::TimedOutWhileBusy => {
+                    truth.failing_since.get_or_insert(tick);
                 }
                 _ => {}
             }
@@ -175,9 +211,11 @@ impl Search {
         }
         if generation.latched_at.is_some() && world.truth.has_started {
             generation.latched_at = Some(MonotonicMs(0));
-            (generation.progress, world.truth.progress_seen) = Default::default();
+            if !self.policy.holds.progress {
+                (generation.progress, world.truth.progress_seen) = Default::default();
+            }
         }
-        world.truth.held[OverrideKind::Drain as usize] &= u32::MAX << world.tick;
+        world.truth.overrides[OverrideKind::Drain as usize] &= u32::MAX << world.tick;
     }
 
     fn successors(&self, world: &World) -> Vec<World> {
@@ -194,12 +232,17 @@ impl Search {
         step(world.tick < TICKS, &|w| w.tick += 1);
         step(world.app == App::Booting, &|w| w.app = App::Ready);
         step(world.app == App::Ready, &|w| w.app = App::Hung);
-        step(world.app == App::Hung && !has_stall_limit, &|w| w.app = App::Garbled);
-        step(has_stall_limit && world.app == App::Booting, &|w| w.progress = !w.progress);
+        // Holds multiply the states, so their searches leave out drains and garbled answers.
+        let (holds, is_plain) = (self.policy.holds, !has_stall_limit && !self.has_holds());
+        step(world.app == App::Hung && is_plain, &|w| w.app = App::Garbled);
+        step(world.app == App::Hung && self.has_holds(), &|w| w.app = App::Ready);
+        step(holds.dependency || holds.busy, &|w| w.has_excuse = !w.has_excuse);
+        let may_progress = if holds.progress { App::Hung } else { App::Booting };
+        step(has_stall_limit && world.app == may_progress, &|w| w.progress = !w.progress);
         // A restart whose hook leaves its marker, and one whose hook the kubelet loses. Progress
         // multiplies the states, so the search with a stall timeout leaves out some other events.
         for has_hook_run in [true, false] {
-            step(world.run == 0 && (has_hook_run || !has_stall_limit), &|w| {
+            step(world.run == 0 && (has_hook_run || is_plain) && !holds.progress, &|w| {
                 (w.run, w.app, w.has_hook_run) = (1, App::Booting, has_hook_run)
             });
         }
@@ -217,8 +260,10 @@ impl Search {
                         Step::Run(ticket) => Some(ticket),
                         Step::Answer(decision) => decision.background[index],
                     };
-                    let is_explored =
-                        |ticket: &Ticket| ticket.work == Work::Progress || !has_stall_limit;
+                    let is_explored = |ticket: &Ticket| match has_stall_limit {
+                        true => ticket.work == Work::Progress,
+                        false => is_plain || ticket.request.probe == Probe::Liveness,
+                    };
                     w.flight = ticket.filter(is_explored).map(|ticket| w.begin_work(ticket));
                 });
             }
@@ -232,12 +277,12 @@ impl Search {
             });
         }
         for kind in [OverrideKind::Pause, OverrideKind::Drain] {
-            step(!world.has_held && (kind == OverrideKind::Pause || !has_stall_limit), &|w| {
-                w.has_held = true;
-                w.set_hold(kind, HOLD_TICKS);
+            step(!world.has_overridden && (kind == OverrideKind::Pause || is_plain), &|w| {
+                w.has_overridden = true;
+                w.set_override(kind, OVERRIDE_TICKS);
             });
-            step(world.truth.is_held(kind, world.tick), &|w| w.set_hold(kind, 0));
-            step(world.has_held, &|w| _ = w.gate.clear_expired(kind, w.now()));
+            step(world.truth.is_overridden(kind, world.tick), &|w| w.set_override(kind, 0));
+            step(world.has_overridden, &|w| _ = w.gate.clear_expired(kind, w.now()));
         }
         next
     }
@@ -271,7 +316,7 @@ impl Search {
         let World { gate, truth, app, tick, .. } = world;
         let (limits, app) = (self.policy.limits, *app);
         let [is_paused, is_drained] =
-            [OverrideKind::Pause, OverrideKind::Drain].map(|kind| truth.is_held(kind, *tick));
+            [OverrideKind::Pause, OverrideKind::Drain].map(|kind| truth.is_overridden(kind, *tick));
         let counted_from = truth
             .progress_seen
             .filter(|_| limits.stall_timeout.is_some())
@@ -282,6 +327,13 @@ impl Search {
         let is_starting = !truth.has_started && !is_past_limit;
         let has_readiness_probe = self.policy.sources.readiness != Source::None;
         let is_healthy = is_new && app == App::Ready && self.is_past_delay(world);
+        let is_within = |ticks, since| truth.unpaused_ticks(since, *tick) < ticks;
+        let is_recovering = truth.progress_seen.is_some_and(|(_, at)| is_within(LIMIT_TICKS, at));
+        let has_reason = world.has_excuse || (self.policy.holds.progress && is_recovering);
+        let has_time = truth.failing_since.is_some_and(|since| is_within(MAX_HOLD_TICKS, since));
+        let observes = self.policy.holds.observe;
+        let is_hung = is_new && app == App::Hung;
+        let is_judged_hung = is_hung && truth.has_started && !is_paused && !observes;
         let mut rules = vec![(NoLatchWithoutAPass, gate.is_latched() && !truth.has_started)];
         rules.extend(match probe {
             Probe::Liveness => vec![
@@ -291,19 +343,30 @@ impl Search {
                     is_new && app == App::Garbled && !is_past_limit && !passes,
                 ),
                 (AHealthyAppPasses, is_healthy && !is_past_limit && !passes),
+                (AHungLatchedAppFails, is_judged_hung && !has_reason && passes),
+                (NoHoldPastMaxHold, is_judged_hung && has_reason && !has_time && passes),
                 (
-                    AHungLatchedAppFails,
-                    is_new && app == App::Hung && truth.has_started && !is_paused && passes,
+                    NoFailureUnderAHold,
+                    (observes || is_judged_hung && has_reason && has_time) && !passes,
                 ),
                 (
                     NoShieldPastALimit,
-                    is_new && app == App::Booting && is_past_limit && !is_paused && passes,
+                    is_new
+                        && app == App::Booting
+                        && is_past_limit
+                        && !is_paused
+                        && !observes
+                        && passes,
                 ),
             ],
             Probe::Readiness => vec![
                 (NoTrafficBeforeTheStart, !truth.has_started && passes),
                 (NoTrafficUnderADrain, is_drained && passes),
-                (AHealthyAppPasses, is_healthy && !is_drained && !passes),
+                (NoTrafficToAHungApp, is_hung && has_readiness_probe && passes),
+                (
+                    AHealthyAppPasses,
+                    is_healthy && !is_drained && self.policy.latch_on == LatchOn::Ready && !passes,
+                ),
             ],
             // With no readiness probe, a container that has started is ready.
             Probe::Startup => vec![
@@ -324,11 +387,12 @@ impl Search {
             app: App::Booting,
             run: 0,
             progress: false,
+            has_excuse: false,
             gate: Gate::new(self.policy, MonotonicMs(0)).with_fault(self.fault),
             truth: Truth::default(),
             has_hook_run: false,
             flight: None,
-            has_held: false,
+            has_overridden: false,
         }]);
         let (mut seen, mut saved) = (HashSet::new(), HashSet::new());
         while let Some(world) = pending.pop_front() {
@@ -379,6 +443,19 @@ fn with_no_readiness_probe() -> Search {
     search
 }
 
+fn with_holds(holds: Holds) -> Search {
+    let mut search = with_limits(Limits {
+        stall_timeout: LIMIT.filter(|_| holds.progress),
+        ..Limits::default()
+    });
+    search.policy.holds = Holds { max: Some(Duration::from_secs(MAX_HOLD_TICKS)), ..holds };
+    search
+}
+
+fn with_a_dependency() -> Search {
+    with_holds(Holds { dependency: true, ..Holds::default() })
+}
+
 fn prove(search: Search) {
     let states = search.explore(|_| true).unwrap();
     println!("{states} states");
@@ -414,6 +491,23 @@ fn the_invariants_hold_for_wrapped_commands() {
 }
 
 #[test]
+fn the_invariants_hold_with_each_hold() {
+    prove(with_a_dependency());
+    prove(with_holds(Holds { busy: true, ..Holds::default() }));
+    prove(with_holds(Holds { progress: true, ..Holds::default() }));
+}
+
+#[test]
+fn the_invariants_hold_for_an_observed_app_and_for_a_standby() {
+    let (mut observed, mut standby) = (with_enforce_after(), with_enforce_after());
+    observed.policy.holds.observe = true;
+    standby.policy.latch_on = LatchOn::Live;
+    standby.policy.sources.startup = Source::Checks(Probe::Liveness);
+    prove(observed);
+    prove(standby);
+}
+
+#[test]
 fn the_search_finds_each_fault_that_is_planted_in_the_gate() {
     use {Fault::*, Invariant::*};
     for (search, fault, invariant) in [
@@ -427,6 +521,9 @@ fn the_search_finds_each_fault_that_is_planted_in_the_gate() {
         (with_no_readiness_probe(), PausePassesEveryStartup, NoTrafficBeforeTheStart),
         (with_a_deadline_and_a_delay(), StartupDelayIgnored, NoTrafficBeforeTheStart),
         (with_a_deadline_and_a_delay(), DuplicateResetsAgain, AHealthyAppPasses),
+        (with_a_dependency(), HoldNeedsNoCause, AHungLatchedAppFails),
+        (with_a_dependency(), HoldNeverEnds, NoHoldPastMaxHold),
+        (with_a_dependency(), PassKeepsHoldTimer, NoFailureUnderAHold),
     ] {
         let search = Search { fault: Some(fault), ..search };
         assert_eq!(search.explore(|broken| broken == invariant), Err(invariant), "{fault:?}");

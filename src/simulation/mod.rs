@@ -24,7 +24,7 @@ use self::{
     story::{App, Disturbances, STEP},
 };
 use crate::{
-    gate::Fault,
+    gate::{Basis, Fault},
     inject::{self, Action, Job},
 };
 
@@ -37,6 +37,8 @@ struct Tally {
     runs: u64,
     /// Runs in which the twin was killed and the injected container was not.
     spared: u64,
+    /// The liveness probes that passed under each hold.
+    held: BTreeMap<String, u64>,
     /// The runs that each exception was needed for.
     exceptions: BTreeMap<Exception, u64>,
 }
@@ -86,7 +88,7 @@ fn live(
             disturbances: &disturbances,
             native: &twin_kubelet.specs,
             injected: &kubelet.specs,
-            limits: sidecar.as_ref().map(Sidecar::limits).unwrap_or_default(),
+            policy: sidecar.as_ref().map(Sidecar::policy).unwrap_or_default(),
             twin: &twin,
             ours: &ours,
         };
@@ -97,6 +99,11 @@ fn live(
         })?;
         for exception in exceptions {
             *tally.exceptions.entry(exception).or_default() += 1;
+        }
+        for attempt in &ours.attempts {
+            if let Some((_, Basis::Held(hold))) = attempt.answer.decision {
+                *tally.held.entry(format!("{hold:?}")).or_default() += 1;
+            }
         }
         tally.runs += 1;
         tally.spared +=
@@ -115,6 +122,7 @@ fn the_promise_holds_beside_a_twin_and_each_exception_occurs() {
         .unwrap_or_else(|(breach, story)| panic!("{breach:?}: {story}"));
     println!("{tally:#?}");
     assert!(tally.spared > 0);
+    assert_eq!(Vec::from_iter(tally.held.keys()), ["Busy", "DependencyDown", "Recovering"]);
     assert_eq!(Vec::from_iter(tally.exceptions.into_keys()), Exception::ALL);
 }
 
@@ -125,6 +133,9 @@ fn it_finds_each_fault_that_is_put_back() {
         (Fault::PausePassesEveryStartup, Breach::ReadyTooSoon),
         (Fault::StartupDelayIgnored, Breach::ReadyTooSoon),
         (Fault::PauseNeverEnds, Breach::SparedWithoutAHold),
+        (Fault::HoldNeedsNoCause, Breach::SparedWithoutAHold),
+        (Fault::HoldNeverEnds, Breach::SparedWithoutAHold),
+        (Fault::PassKeepsHoldTimer, Breach::FailedUnderAHold),
     ] {
         let found = simulate(20_000, Some(fault)).unwrap_err();
         assert_eq!(found.0, breach, "{fault:?}: {}", found.1);

@@ -14,7 +14,7 @@ use crate::{
         probe::{PerProbe, Probe},
         report::Status,
     },
-    gate::{Basis, Finding, Limits},
+    gate::{Basis, Finding, Hold, Policy},
 };
 
 /// Longer than any probe in a story needs to reach its threshold.
@@ -31,6 +31,7 @@ pub enum Breach {
     SettledOnAnotherReadiness,
     // Promise 3.
     SparedWithoutAHold,
+    FailedUnderAHold,
 }
 
 /// The rows of the table in docs/promise.md that this model can reach.
@@ -60,7 +61,7 @@ pub struct Comparison<'a> {
     pub disturbances: &'a Disturbances,
     pub native: &'a PerProbe<Option<Spec>>,
     pub injected: &'a PerProbe<Option<Spec>>,
-    pub limits: Limits,
+    pub policy: Policy,
     pub twin: &'a Run,
     pub ours: &'a Run,
 }
@@ -88,6 +89,9 @@ impl Comparison<'_> {
     }
 
     fn judge_failure(&self, attempt: &Attempt) -> Verdict {
+        if attempt.probe == Probe::Liveness && self.must_be_held(attempt) {
+            return Err(Breach::FailedUnderAHold);
+        }
         let passes_natively = self.natively(attempt).all(|finding| finding == Finding::Passed);
         if !passes_natively || !self.twin_would_send(attempt) {
             return Ok(None);
@@ -185,7 +189,7 @@ impl Comparison<'_> {
     /// When nothing has changed for a long time, both pods are ready or neither is.
     fn judge_settled_readiness(&self) -> Verdict {
         let (ours, twin) = (&self.ours.outline, &self.twin.outline);
-        let Disturbances { pause, outage } = self.disturbances;
+        let Disturbances { pause, outage, .. } = self.disturbances;
         let last_change = self.app.last_change().max(pause.end).max(outage.end);
         if ours.killed_by.or(twin.killed_by).is_some()
             || ours.ended_at < last_change + SETTLING_TIME
@@ -212,6 +216,8 @@ impl Comparison<'_> {
         }
         let is_held = match attempt.answer.decision {
             _ if self.natively(attempt).any(|finding| finding == Finding::Passed) => true,
+            _ if attempt.answer.is_observed => self.policy.holds.observe,
+            Some((Status::Warn, Basis::Held(hold))) => self.may_be_held(hold, attempt),
             Some((Status::Warn, Basis::Paused)) => {
                 self.disturbances.pause.contains(&attempt.ended_at)
             }
@@ -223,12 +229,63 @@ impl Comparison<'_> {
         is_held.then_some(None).ok_or(Breach::SparedWithoutAHold)
     }
 
+    /// The hold was asked for, its reason is real, and `max-hold` has not passed.
+    fn may_be_held(&self, hold: Hold, attempt: &Attempt) -> bool {
+        let holds = self.policy.holds;
+        let has_reason = match hold {
+            Hold::DependencyDown => {
+                holds.dependency
+                    && overlap(&self.disturbances.dependency_outage, &span(attempt)) > 0
+            }
+            Hold::Busy => holds.busy && self.app.spins,
+            // A change is seen at the next look, and the first look always finds one.
+            Hold::Recovering => {
+                holds.progress && {
+                    let stall = millis(self.policy.limits.stall_timeout.unwrap());
+                    let lately = attempt.ended_at.saturating_sub(stall + SETTLING_TIME)
+                        ..attempt.ended_at + STEP;
+                    lately.contains(&self.app.started_at)
+                        || self.app.works.iter().any(|work| overlap(work, &lately) > 0)
+                }
+            }
+        };
+        let first_held = self
+            .since_liveness_passed(attempt)
+            .filter(|it| matches!(it.answer.decision, Some((_, Basis::Held(_)))))
+            .last();
+        let held = first_held.map_or(0..0, |first| first.ended_at..attempt.began_at);
+        let lasted = held.end.saturating_sub(held.start) - overlap(&self.disturbances.pause, &held);
+        has_reason && Some(lasted) < holds.max.map(millis)
+    }
+
+    /// This also shows that inject has given the probe the time to ask the dependency.
+    fn must_be_held(&self, attempt: &Attempt) -> bool {
+        let (holds, span) = (self.policy.holds, span(attempt));
+        let is_down = overlap(&self.disturbances.dependency_outage, &span) == span.end - span.start;
+        let since = self.since_liveness_passed(attempt).last().unwrap_or(attempt).began_at;
+        let is_a_limit =
+            matches!(attempt.answer.decision, Some((_, Basis::StartupDeadline | Basis::Stalled)));
+        let has_time = Some(attempt.ended_at - since) < holds.max.map(millis);
+        let is_ours = !matches!(self.injected.liveness.unwrap().handler, Handler::Native { .. });
+        is_ours
+            && overlap(&self.disturbances.outage, &span) == 0
+            && (holds.observe || holds.dependency && is_down && has_time && !is_a_limit)
+    }
+
+    /// The liveness probes before this one that did not simply pass, newest first.
+    fn since_liveness_passed(&self, attempt: &Attempt) -> impl Iterator<Item = &Attempt> {
+        let attempts = self.ours.attempts.iter().rev();
+        let earlier =
+            attempts.filter(|it| it.probe == Probe::Liveness && it.began_at < attempt.began_at);
+        earlier.take_while(|it| !matches!(it.answer.decision, Some((Status::Pass, _))))
+    }
+
     /// The hold on a boot ends at its limits, and once the app has been healthy for a while.
     fn may_be_starting(&self, attempt: &Attempt) -> bool {
-        let Disturbances { pause, outage } = self.disturbances;
+        let Disturbances { pause, outage, .. } = self.disturbances;
         let life = self.app.started_at..attempt.ended_at;
         let age = life.end - life.start - overlap(pause, &life);
-        let limits = [self.limits.enforce_after, self.limits.startup_deadline];
+        let limits = [self.policy.limits.enforce_after, self.policy.limits.startup_deadline];
         let boot = life.start.max(pause.end).max(outage.end);
         let boot = boot..life.end.min(boot + SETTLING_TIME);
         let was_healthy = boot.end == boot.start + SETTLING_TIME

@@ -15,7 +15,7 @@ use crate::{
     },
     config::{container::Container, file, model::Defaults},
     gate::{
-        Basis, Fault, Finding, Findings, Gate, Limits, MonotonicMs, OverrideKind, Request, Step,
+        Basis, Fault, Finding, Findings, Gate, MonotonicMs, OverrideKind, Policy, Request, Step,
         Ticket, Work,
     },
 };
@@ -36,6 +36,7 @@ pub struct Answer {
     pub finding: Finding,
     /// `None` if the gate gave no answer, or was not asked.
     pub decision: Option<(Status, Basis)>,
+    pub is_observed: bool,
 }
 
 pub struct Sidecar {
@@ -80,7 +81,8 @@ impl Handler {
         match (time("--timeout"), checked.or(spec["httpGet"]["port"].as_u64())) {
             (Some(timeout), command) => Self::Exec {
                 timeout,
-                time_for_checks: time("--startup-timeout").unwrap_or(timeout),
+                time_for_checks: time("--startup-timeout")
+                    .unwrap_or(timeout + time("--hold-timeout").unwrap_or(0)),
                 command,
             },
             (None, Some(port)) if port != u64::from(DEFAULT_PORT) => Self::Native { port },
@@ -91,7 +93,7 @@ impl Handler {
 
 impl Answer {
     pub fn bare(finding: Finding) -> Self {
-        Self { finding, decision: None }
+        Self { finding, decision: None, is_observed: false }
     }
 }
 
@@ -122,8 +124,8 @@ impl Sidecar {
         })
     }
 
-    pub fn limits(&self) -> Limits {
-        self.config.limits
+    pub fn policy(&self) -> Policy {
+        self.config.policy()
     }
 
     pub fn latched_at(&self) -> Option<Time> {
@@ -159,7 +161,7 @@ impl Sidecar {
     }
 
     pub fn advance(&mut self, app: &App, now: Time) {
-        let Disturbances { pause, outage } = self.disturbances.clone();
+        let Disturbances { pause, outage, .. } = self.disturbances.clone();
         if pause.contains(&now) && self.gate.pause_at(MonotonicMs(now)).is_none() {
             let left = Duration::from_millis(pause.end - now);
             self.gate.begin_override(OverrideKind::Pause, left, None, MonotonicMs(now));
@@ -201,8 +203,11 @@ impl Sidecar {
                     && ticket.work != Work::Command
             };
             if let Some(caller) = caller.take_if(is_cut_off) {
-                let timed_out = Findings::Checked(Finding::Failed);
-                let step = self.gate.clone().finish(*ticket, timed_out, MonotonicMs(now));
+                let found = match ticket.work {
+                    Work::Checks(_) => Findings::Checked(Finding::Failed),
+                    _ => Findings::Unknown,
+                };
+                let step = self.gate.clone().finish_now(*ticket, found, MonotonicMs(now));
                 self.take(step, caller, app, now);
             }
         }
@@ -215,8 +220,11 @@ impl Sidecar {
         };
         let finding =
             if decision.status == Status::Fail { Finding::Failed } else { Finding::Passed };
-        self.answers[caller.probe] =
-            Some(Answer { finding, decision: Some((decision.status, decision.basis)) });
+        self.answers[caller.probe] = Some(Answer {
+            finding,
+            decision: Some((decision.status, decision.basis)),
+            is_observed: decision.is_observed,
+        });
         for ticket in decision.background.into_iter().flatten() {
             if !self.jobs.iter().any(|job| job.caller.is_none() && job.ticket.work == ticket.work) {
                 self.start(ticket, None, app, now);
@@ -232,10 +240,21 @@ impl Sidecar {
             }
             _ => None,
         };
-        let (findings, takes) = match check.map(|(port, timeout)| app.ask(port, timeout, now)) {
-            Some(reply) => (Findings::Checked(reply.finding), reply.takes),
-            None => (Findings::Progress(Some(app.progress(now))), 0),
-        };
+        let (findings, takes) =
+            match check.map(|(port, timeout)| (app.ask(port, timeout, now), timeout)) {
+                Some((reply, timeout)) if reply.takes == timeout && app.spins => {
+                    (Findings::TimedOutWhileBusy, timeout)
+                }
+                Some((reply, _)) => (Findings::Checked(reply.finding), reply.takes),
+                None if ticket.work != Work::Dependencies => {
+                    (Findings::Progress(Some(app.progress(now))), 0)
+                }
+                None if self.disturbances.dependency_outage.contains(&now) => {
+                    let timeout = self.config.dependencies[0].check.retry_policy.timeout;
+                    (Findings::Checked(Finding::Failed), millis(timeout))
+                }
+                None => (Findings::Checked(Finding::Passed), 0),
+            };
         self.jobs.push(Job { ticket, findings, done_at: now + takes, caller });
     }
 }

@@ -51,12 +51,17 @@ pub fn pod(random: &mut Rng) -> Value {
 }
 
 pub fn flags(random: &mut Rng) -> RawSettings {
-    let choices: [(&str, &[&str]); 5] = [
+    let choices: [(&str, &[&str]); 10] = [
         ("style", &["exec", "grpc", "live=exec"]),
         ("probes", &["live", "live,startup", "live,ready", "ready,startup", "ready"]),
         ("enforce-after", &["20s", "2m", "never"]),
         ("startup-deadline", &["1m", "3m", "10m"]),
         ("stall-timeout", &["10s", "1m"]),
+        ("depends-on", &["tcp://db:5432"]),
+        ("hold-when", &["busy"]),
+        ("max-hold", &["10s", "1m"]),
+        ("observe", &["true", "false", "false"]),
+        ("latch-on", &["live"]),
     ];
     let mut flags = RawSettings::new();
     for (key, values) in choices {
@@ -66,6 +71,9 @@ pub fn flags(random: &mut Rng) -> RawSettings {
     }
     if flags.contains_key("stall-timeout") {
         flags.insert("progress".into(), "http://:9000/progress".into());
+        if random.bool() {
+            flags.insert("hold-when".into(), pick(random, &["progress", "busy,progress"]).into());
+        }
     }
     flags
 }
@@ -82,7 +90,10 @@ pub struct App {
     pub crashes_at: Option<Time>,
     /// For each port, how it replies from each moment on.
     replies: [Vec<(Time, Reply)>; 3],
-    progress_ends_at: Time,
+    /// It makes progress in a part of its boot, and again in a later recovery.
+    pub works: [Range<Time>; 2],
+    /// When it times out, it is using its CPU.
+    pub spins: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -126,7 +137,8 @@ impl App {
         replies.iter_mut().for_each(|changes| changes.sort_by_key(|(at, _)| *at));
         let crashes_at = (random.u8(..4) == 0).then(|| started_at + time_in(random, STEP..length));
         let progress_ends_at = booted_at.min(started_at + time_in(random, 0..length));
-        Self { started_at, crashes_at, replies, progress_ends_at }
+        let works = [0..progress_ends_at, at..at + time_in(random, 0..60 * SECOND)];
+        Self { started_at, crashes_at, replies, works, spins: random.bool() }
     }
 
     /// What a caller with this timeout gets.
@@ -137,7 +149,7 @@ impl App {
     }
 
     pub fn progress(&self, now: Time) -> u64 {
-        now.min(self.progress_ends_at)
+        self.works.iter().map(|work| now.clamp(work.start, work.end)).sum()
     }
 
     pub fn last_change(&self) -> Time {
@@ -150,6 +162,8 @@ pub struct Disturbances {
     pub pause: Range<Time>,
     /// The sidecar's whole container is down.
     pub outage: Range<Time>,
+    /// What the app depends on does not answer.
+    pub dependency_outage: Range<Time>,
 }
 
 impl Disturbances {
@@ -160,6 +174,7 @@ impl Disturbances {
             let lasts = if random.u8(..3) == 0 { time_in(random, STEP..60 * SECOND) } else { 0 };
             from..from + lasts
         };
-        Self { pause: span(), outage: span() }
+        let (pause, outage, from) = (span(), span(), time_in(random, 0..length / 2));
+        Self { pause, outage, dependency_outage: from..from + time_in(random, 0..length / 2) }
     }
 }
