@@ -86,6 +86,11 @@ impl Evidence {
         })
     }
 
+    /// This is false if we can't tell.
+    pub fn has_app_exited(&self) -> bool {
+        self.meter.as_ref().is_some_and(|meter| meter.cgroup.is_vacant())
+    }
+
     /// The kubelet gives no notice of a kill, so the reason is there for as long as liveness fails.
     pub fn note_liveness(&self, verdict: &Verdict, now: MonotonicMs) {
         let Some(last_words) = &self.last_words else { return };

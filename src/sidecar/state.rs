@@ -159,9 +159,13 @@ impl MonitorState {
 
     /// Keeps an answer, and logs it if it differs from the last.
     pub fn record(&mut self, verdict: &Verdict, now: MonotonicMs) {
-        self.history.track_failure(verdict, now);
-        if verdict.probe == Probe::Liveness {
-            self.evidence.note_liveness(verdict, now);
+        // The kubelet probes a container that has crashed until it notices, and such a failure is
+        // not the reason for the restart.
+        if verdict.status != Status::Fail || !self.evidence.has_app_exited() {
+            self.history.track_failure(verdict, now);
+            if verdict.probe == Probe::Liveness {
+                self.evidence.note_liveness(verdict, now);
+            }
         }
         let slot = &mut self.observed.latest[verdict.probe];
         let (latest, is_news) = Latest::after(slot.take(), verdict.clone(), now);

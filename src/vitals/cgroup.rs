@@ -3,6 +3,8 @@
 
 use std::{fs::File, os::unix::fs::FileExt, time::Duration};
 
+use rustix::io::Errno;
+
 /// `memory.stat` is the longest, and what we need is in its first 2 KiB.
 const MAX_FILE_BYTES: usize = 8 * 1024;
 /// For no limit, v1 gives the largest multiple of the page size.
@@ -82,6 +84,18 @@ impl Cgroup {
         let limit = self.number("memory.max").or_else(|| self.number("memory.limit_in_bytes"));
         let limit = limit.filter(|limit| (1..NO_MEMORY_LIMIT).contains(limit));
         Some(Memory { working_set: used.saturating_sub(cache), limit })
+    }
+
+    /// Whether the container's processes have all gone. The runtime then removes its cgroup.
+    pub fn is_vacant(&self) -> bool {
+        let Some((_, file)) = self.0.iter().find(|(name, _)| *name == "pids.current") else {
+            return false;
+        };
+        let mut count = [0; 2];
+        match file.read_at(&mut count, 0) {
+            Ok(_) => count == *b"0\n",
+            Err(error) => Errno::from_io_error(&error) == Some(Errno::NODEV),
+        }
     }
 
     fn number(&self, name: &str) -> Option<u64> {

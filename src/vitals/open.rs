@@ -5,15 +5,16 @@ use std::{
     path::Path,
 };
 
-/// Each name begins with its controller. Those of cgroup v2 come first, and v1 shares the two
-/// that end in `.stat`, in another form.
-pub const FILE_NAMES: [&str; 12] = [
+/// Each name begins with its controller. Those of cgroup v2 come first, and v1 has
+/// `pids.current` too, and two of the `.stat` files in another form.
+pub const FILE_NAMES: [&str; 13] = [
     "cpu.stat",
     "cpu.max",
     "io.stat",
     "memory.stat",
     "memory.current",
     "memory.max",
+    "pids.current",
     "cpuacct.usage",
     "cpu.cfs_quota_us",
     "cpu.cfs_period_us",

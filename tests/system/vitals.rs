@@ -15,14 +15,14 @@ use crate::support::{
 struct Container {
     sidecar: Sidecar,
     folder: TempDir,
-    cgroups: [PathBuf; 2],
+    cgroups: [PathBuf; 3],
 }
 
 impl Container {
     fn start(flags: &str) -> Self {
         let (memberships, name) =
             (fs::read_to_string("/proc/self/cgroup").unwrap(), fastrand::u64(..));
-        let cgroups = ["cpu", "cpuacct"].map(|controller| {
+        let cgroups = ["cpu", "cpuacct", "pids"].map(|controller| {
             let mut lines = memberships.lines().map(|line| Vec::from_iter(line.split(':')));
             let own = lines.find(|it| it[1].split(',').any(|it| it == controller)).unwrap()[2];
             PathBuf::from(format!("/sys/fs/cgroup/{controller}{own}/readylatch-test-{name}"))
@@ -32,8 +32,14 @@ impl Container {
         let folder = tempfile::tempdir().unwrap();
         let container =
             Self { sidecar: Sidecar::with_state(folder.path(), flags), folder, cgroups };
-        run(&mut container.shell("$0 poststart --termination-log none")).ok();
+        fs::write(container.log(), "").unwrap();
+        run(container.shell("$0 poststart").env("READYLATCH_TERMINATION_LOG", container.log()))
+            .ok();
         container
+    }
+
+    fn log(&self) -> PathBuf {
+        self.folder.path().join("termination-log")
     }
 
     /// `$0` is our binary.
@@ -106,4 +112,26 @@ fn a_boot_stalls_when_its_work_ends_however_much_its_probes_use() {
         container.sidecar.verdict("/livez") == "503 fail startup_stalled"
     });
     container.liveness_becomes("503 fail startup_stalled", "(next to no CPU or disk I/O)");
+}
+
+#[test]
+fn a_probe_that_comes_after_a_crash_is_not_blamed_for_it() {
+    let app = App::answering(500, "alive");
+    let container = Container::start(&format!("--live {} --enforce-after 0s", app.url("/")));
+    let blamed = || container.sidecar.status()["boots"][0]["last_failure"]["message"].to_string();
+    let process = container.spin();
+    eventually("a failure of the running app is kept", || {
+        container.sidecar.get("/livez");
+        fs::read_to_string(container.log()).unwrap().contains("alive")
+    });
+    drop(process);
+    app.answer(500, "dead");
+    for is_removed in [false, true] {
+        if is_removed {
+            fs::remove_dir(&container.cgroups[2]).unwrap();
+        }
+        assert_eq!(container.sidecar.verdict("/livez"), "500 fail bad_status");
+        assert_has(&blamed(), "alive");
+        assert_has(&fs::read_to_string(container.log()).unwrap(), "alive");
+    }
 }
