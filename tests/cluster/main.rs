@@ -9,7 +9,9 @@ mod twins;
 
 mod admission;
 mod adoption;
+mod evidence;
 mod guide;
+mod holds;
 mod latch;
 mod live;
 mod meshes;

@@ -18,6 +18,14 @@ pub fn get(path: &str) -> Value {
     probe(json!({"httpGet": {"path": path, "port": 8080}}))
 }
 
+pub fn exec(command: Value) -> Value {
+    probe(json!({"exec": {"command": command}}))
+}
+
+pub fn shell(script: &str) -> Value {
+    json!(["sh", "-c", script])
+}
+
 pub fn container(name: &str, command: &[&str]) -> Value {
     json!({
         "name": name, "image": "readylatch-test-app:1", "command": command,
@@ -52,6 +60,36 @@ pub fn pod(name: &str, boot_seconds: u32) -> Value {
 pub fn reporting_pod(name: &str, boot_seconds: u32, up_to: u32) -> Value {
     let mut pod = pod(name, boot_seconds);
     push(&mut app_of(&mut pod)["env"], json!({"name": "REPORT_UP_TO", "value": up_to.to_string()}));
+    pod
+}
+
+/// Debian's PostgreSQL with a table `t` and no probes. The script runs as PID 1, and starts it.
+pub fn postgres(name: &str, script: &str) -> Value {
+    let prepare = "initdb --no-sync && echo 'create table t ()' | postgres --single postgres \
+        && echo 'host all all all trust' >>$PGDATA/pg_hba.conf \
+        && printf '%s\\n' \"listen_addresses='*'\" \"unix_socket_directories='/tmp'\" >>$PGDATA/postgresql.conf";
+    let fields = json!({
+        "image": "readylatch-test-postgres:1",
+        "command": shell(&format!("{prepare} && {script}")),
+        "env": [{"name": "PGDATA", "value": "/tmp/data"}, {"name": "PGHOST", "value": "/tmp"}],
+        "readinessProbe": null, "livenessProbe": null,
+    });
+    let mut pod = with(pod(name, 0), fields);
+    pod["spec"]["shareProcessNamespace"] = false.into();
+    pod
+}
+
+/// `Shop.java` on Debian's JVM, as PID 1.
+pub fn jvm(name: &str) -> Value {
+    let mut startup = get("/ready");
+    startup["failureThreshold"] = 100.into();
+    let fields = json!({
+        "image": "readylatch-test-jvm:1",
+        "command": ["java", "-XX:TieredStopAtLevel=1", "-cp", "/shop", "Shop"],
+        "startupProbe": startup,
+    });
+    let mut pod = with(pod(name, 0), fields);
+    pod["spec"]["shareProcessNamespace"] = false.into();
     pod
 }
 

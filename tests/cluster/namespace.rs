@@ -162,6 +162,17 @@ impl Pod<'_> {
         });
     }
 
+    /// The latch is ours alone, so a story must wait for it before it breaks the app.
+    #[track_caller]
+    pub fn latches(&self) {
+        self.namespace.until("the latch is set", || self.gate()["latched"] == true);
+    }
+
+    #[track_caller]
+    pub fn is_restarted(&self) {
+        self.namespace.until(&format!("{} is restarted", self.name), || self.restarts() > 0);
+    }
+
     #[track_caller]
     pub fn crash_loops(&self) {
         self.namespace.until(&format!("{} crash-loops", self.name), || {
@@ -229,9 +240,11 @@ impl Pod<'_> {
         self.namespace.kubectl(&format!("logs {} -c readylatch", self.name))
     }
 
-    /// The events that `kubectl describe pod` shows.
+    pub fn describe(&self) -> String {
+        self.namespace.kubectl(&format!("describe pod {}", self.name))
+    }
+
     pub fn events(&self) -> String {
-        let described = self.namespace.kubectl(&format!("describe pod {}", self.name));
-        described.rsplit("\nEvents:").next().unwrap().into()
+        self.describe().rsplit("\nEvents:").next().unwrap().into()
     }
 }

@@ -3,27 +3,16 @@
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{app_of, get, injected, pod, probe, push, reporting_pod, with},
-    namespace::{Namespace, Pod},
+    manifest::{
+        app_of, exec, get, injected, pod, postgres, probe, push, reporting_pod, shell, with,
+    },
+    namespace::Namespace,
     support::{
         assert_has, in_project,
         process::{readylatch, run},
     },
     twins::{READY, READY_AGAIN, Twins, UNREADY},
 };
-
-fn shell(script: &str) -> Value {
-    json!(["sh", "-c", script])
-}
-
-fn exec(command: Value) -> Value {
-    probe(json!({"exec": {"command": command}}))
-}
-
-/// The latch is ours alone, so a story must wait for it before it breaks the app.
-fn latches(namespace: &Namespace, pod: &Pod) {
-    namespace.until("the latch is set", || pod.gate()["latched"] == true);
-}
 
 #[test]
 fn the_readmes_slow_app_boots_is_restarted_once_broken_and_boots_again() {
@@ -48,7 +37,7 @@ fn a_dead_worker_is_not_found_by_pgrep() {
         "livenessProbe": exec(json!(["pgrep", "-f", "my-worker"])),
     });
     let twins = Twins::start(&namespace, "", with(pod("worker", 0), worker));
-    latches(&namespace, &twins.ours);
+    twins.ours.latches();
     twins.reach(READY);
     twins.run("kill $(cat /tmp/pid)");
     twins.reach(READY_AGAIN);
@@ -57,19 +46,9 @@ fn a_dead_worker_is_not_found_by_pgrep() {
 #[test]
 fn postgresql_as_pid_1_sees_nothing_of_a_probe_that_times_out() {
     let namespace = Namespace::new();
-    let mut database = with(
-        pod("postgres", 0),
-        json!({
-            "image": "readylatch-test-postgres:1",
-            "command": shell("initdb --no-sync && echo 'create table t ()' | postgres --single postgres \
-                              && exec postgres -k /tmp"),
-            "env": [{"name": "PGDATA", "value": "/tmp/data"}, {"name": "PGHOST", "value": "/tmp"}],
-            "readinessProbe": exec(shell("psql -c 'select count(*) from t' || exit 1")),
-            "livenessProbe": null,
-        }),
-    );
-    database["spec"]["shareProcessNamespace"] = false.into();
-    let twins = Twins::start(&namespace, "", database);
+    let probes =
+        json!({"readinessProbe": exec(shell("psql -c 'select count(*) from t' || exit 1"))});
+    let twins = Twins::start(&namespace, "", with(postgres("postgres", "exec postgres"), probes));
     twins.reach(READY);
     twins.run(
         "(echo 'begin; lock t;'; until [ -e /tmp/unlock ]; do sleep 1; done) 2>&- \
@@ -94,7 +73,7 @@ fn a_daemon_that_a_probe_started_lives_on() {
                   else sleep 1d >/dev/null 2>&1 & echo $! >/tmp/pid; fi";
     let probes = json!({"livenessProbe": exec(shell(script)), "readinessProbe": null});
     let twins = Twins::start(&namespace, "", with(pod("daemon", 0), probes));
-    latches(&namespace, &twins.ours);
+    twins.ours.latches();
     twins.stay(READY, 15);
     twins.run("kill -0 $(cat /tmp/pid)");
 }
@@ -231,7 +210,7 @@ fn with_its_own_defaults_a_probe_ends_within_the_kubelets_default_second() {
     ));
     namespace.until("the command is cut off", || ours.events().contains("timed out after 700ms"));
     // The readiness check of the config sets the latch, and the next check hangs.
-    latches(&namespace, &ours);
+    ours.latches();
     ours.shell("kill -STOP $(pidof test-app)");
     namespace.until("the check is cut off", || ours.events().contains("the probe's own deadline"));
 }

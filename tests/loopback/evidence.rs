@@ -53,6 +53,24 @@ fn the_termination_log_has_the_reason_while_liveness_fails_and_keeps_it_after_a_
     assert!(text("first").starts_with("the app's own\nreadylatch: liveness failed at 2"));
 }
 
+/// An exception to the promise.
+#[test]
+fn a_restarted_sidecar_leaves_its_line_in_the_termination_log() {
+    let (app, folder) = (App::answering(500, ""), tempfile::tempdir().unwrap());
+    let start = || {
+        Sidecar::with_state(folder.path(), &format!("--live {} --enforce-after 0s", app.url("/")))
+    };
+    let (sidecar, log) = (start(), folder.path().join("log"));
+    let has_our_line = || fs::read_to_string(&log).unwrap().contains("liveness failed at");
+    fs::write(&log, "").unwrap();
+    run(readylatch("poststart --state-dir . --termination-log log").current_dir(&folder)).ok();
+    eventually("the reason is written", || sidecar.get("/livez").code == 500 && has_our_line());
+    drop(sidecar);
+    app.answer(200, "");
+    assert_eq!(start().verdict("/livez"), "200 pass");
+    assert!(has_our_line());
+}
+
 #[test]
 fn files_of_another_kind_are_closed_and_give_no_vitals_no_hold_and_no_stall() {
     let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());

@@ -133,7 +133,7 @@ fn a_connection_that_the_kernel_loops_back_to_itself_counts_as_refused() {
 
 #[test]
 fn a_seccomp_profile_that_allows_no_event_loop_fails_no_hook_and_no_probe() {
-    for denied in ["socketpair", "eventfd2", "epoll_create1", "socket"] {
+    for denied in ["socketpair", "eventfd2", "epoll_create1", "sendmsg", "socket"] {
         let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
         let sidecar = Sidecar::with_state(folder.path(), "--exec-readiness");
         let confined = |arguments: &[&str]| {
@@ -145,7 +145,7 @@ fn a_seccomp_profile_that_allows_no_event_loop_fails_no_hook_and_no_probe() {
         assert_eq!(confined(&["poststart", "--", "echo", "theirs"]).ok(), "theirs\n");
         confined(&["poststart", "--then", r#"{"sleep": {"seconds": 0}}"#]).ok();
         assert_eq!(sidecar.status()["generation"], 2);
-        if denied != "socket" {
+        if !["socket", "sendmsg"].contains(&denied) {
             let get = format!(r#"{{"httpGet": {{"port": {}}}}}"#, app.address.port());
             confined(&["poststart", "--then", &get]).ok();
             assert_eq!(app.requests().len(), 1);

@@ -1,0 +1,150 @@
+//! Failures that a restart would not mend, beside twins that are restarted for them.
+
+use serde_json::{Value, json};
+
+use crate::{
+    manifest::{exec, get, injected, jvm, pod, postgres, shell, with, workload},
+    namespace::{Namespace, Pod},
+    support::{assert_has, sleep_ms},
+    twins::{READY, Twins},
+};
+
+/// Debian's httpd, whose health page asks the database, and fails for good after /tmp/break.
+fn web_replicas(name: &str, database: &str) -> Value {
+    let script = "mkdir -p /tmp/cgi-bin && cd /tmp && cat >cgi-bin/health <<END\n#!/bin/sh\n\
+        [ ! -e /tmp/break ] && psql -h $DB -U postgres -c 'select 1' >&2 || echo HTTP/1.0 500 Down\n\
+        printf '\\r\\n'\nEND\nchmod +x cgi-bin/health && exec httpd -f -p 8080";
+    let health = get("/cgi-bin/health");
+    let fields = json!({
+        "image": "readylatch-test-postgres:1", "command": shell(script),
+        "env": [{"name": "DB", "value": database}],
+        "readinessProbe": health, "livenessProbe": health,
+    });
+    let mut deployment = workload("apps/v1", "Deployment", with(pod(name, 0), fields));
+    deployment["spec"]["replicas"] = 3.into();
+    deployment
+}
+
+#[test]
+fn three_replicas_ride_out_a_postgresql_outage_and_one_that_stays_broken_is_restarted() {
+    let namespace = Namespace::new();
+    let script = "while :; do [ -e /tmp/down ] || postgres; sleep 1; done";
+    let database = namespace.start(postgres("db", script));
+    database.becomes_ready_after(0);
+    namespace.until("it serves", || database.exec("app", &["pg_isready"]).code == 0);
+    let address = database.object()["status"]["podIP"].as_str().unwrap().to_owned();
+    namespace.apply(web_replicas("native", &address));
+    let flags = format!("--depends-on tcp://{address}:5432");
+    namespace.apply(injected(&flags, web_replicas("ours", &address)));
+    let [native, ours] = ["native", "ours"].map(|name| {
+        namespace.kubectl(&format!("rollout status deployment/{name} --timeout 240s"));
+        let pods = namespace.items(&format!("pods -l app={name}"));
+        Vec::from_iter(
+            pods.iter().map(|it| namespace.pod(it["metadata"]["name"].as_str().unwrap())),
+        )
+    });
+    let all_are_unready = || {
+        let apps = Vec::from_iter(ours.iter().map(Pod::app));
+        assert!(apps.iter().all(|app| app["restartCount"] == 0), "{apps:#?}");
+        apps.iter().all(|app| app["ready"] == false)
+    };
+
+    database.shell("touch /tmp/down; kill -INT $(head -n1 $PGDATA/postmaster.pid)");
+    namespace.until("ours are unready", all_are_unready);
+    ours[0].shell("touch /tmp/break");
+    namespace.until("each twin is restarted twice", || {
+        assert!(all_are_unready());
+        native.iter().all(|pod| pod.restarts() >= 2)
+    });
+    assert_has(&ours[1].readylatch("status"), "hold dependency_down, ");
+
+    database.shell("rm /tmp/down");
+    ours[0].becomes_ready_after(1);
+    ours[1..].iter().for_each(|pod| pod.becomes_ready_after(0));
+    assert_has(&ours[0].log(), "was held as dependency_down, failed 3 probes in a row");
+}
+
+fn throttled_jvms<'a>(namespace: &'a Namespace, flags: &str, seconds_of_work: u32) -> Twins<'a> {
+    let limited = with(jvm("shop"), json!({"resources": {"limits": {"cpu": "150m"}}}));
+    let twins = Twins::start(namespace, flags, limited);
+    twins.reach(READY);
+    twins.run(&format!("wget -qO- http://127.0.0.1:8080/work/{seconds_of_work}"));
+    twins
+}
+
+#[test]
+fn an_overloaded_and_throttled_jvm_is_held_and_recovers() {
+    let namespace = Namespace::new();
+    let twins = throttled_jvms(&namespace, "--hold-when busy", 30);
+    twins.native.is_restarted();
+    namespace.until("ours is unready", || twins.ours.app()["ready"] == false);
+    twins.ours.becomes_ready_after(0);
+    for part in ["because the app is busy", " of 0.15 CPU and was throttled "] {
+        assert_has(&twins.ours.log(), part);
+    }
+}
+
+#[test]
+fn a_spin_loop_is_restarted_at_max_hold() {
+    let namespace = Namespace::new();
+    let twins = throttled_jvms(&namespace, "--hold-when busy --max-hold 20s", 86_400);
+    twins.each(|pod| pod.is_restarted());
+    assert_has(&twins.ours.describe(), "the hold ran out after 20s; liveness check: GET");
+    assert_has(&twins.ours.log(), "was held as busy");
+}
+
+#[test]
+fn a_silent_boot_lives_past_its_budget_while_it_works_and_is_restarted_if_it_sleeps() {
+    let namespace = Namespace::new();
+    let silent = |name, boot: &str| {
+        let command = shell(&format!("until [ -e /tmp/go ]; do {boot}; done; exec test-app"));
+        with(pod(name, 0), json!({"command": command, "startupProbe": get("/ready")}))
+    };
+    let flags = "--progress activity --stall-timeout 10s";
+    let limited = with(silent("works", ":"), json!({"resources": {"limits": {"cpu": "100m"}}}));
+    let works = Twins::start(&namespace, flags, limited);
+    // An exec probe uses the app's CPU, which must not pass for work.
+    let sleepers = ["http", "exec"].map(|style| {
+        namespace.start(injected(&format!("{flags} --style {style}"), silent(style, "sleep 1d")))
+    });
+    for sleeper in &sleepers {
+        sleeper.is_restarted();
+        assert_has(&sleeper.describe(), "stalled for longer than 10s (next to no CPU or disk I/O)");
+    }
+    works.native.crash_loops();
+    namespace.until("it has booted for four times the stall timeout", || {
+        assert_eq!(works.ours.restarts(), 0);
+        works.ours.gate()["phase_for_ms"].as_u64() > Some(40_000)
+    });
+    works.ours.shell("touch /tmp/go");
+    works.ours.becomes_ready_after(0);
+}
+
+#[test]
+fn a_workers_heartbeat_from_before_a_restart_does_not_set_the_latch() {
+    let namespace = Namespace::new();
+    let script = "until [ -e /data/go ]; do sleep 1; done; rm /data/go; \
+                  until [ -e /tmp/crash ]; do touch /data/beat; sleep 1; done";
+    let is_fresh = exec(shell("find /data/beat -mmin -60 | grep ."));
+    let fields = json!({
+        "command": shell(script), "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+        "readinessProbe": is_fresh, "livenessProbe": null,
+    });
+    let mut worker = with(pod("worker", 0), fields);
+    worker["spec"]["volumes"] = json!([{"name": "data", "emptyDir": {}}]);
+    let beat = "file:///data/beat?max-age=1h";
+    let twins = Twins::start(&namespace, &format!("--ready {beat} --live {beat}"), worker);
+    twins.run("touch /data/go");
+    twins.reach(READY);
+
+    twins.run("touch /tmp/crash");
+    twins.native.becomes_ready_after(1);
+    namespace
+        .until("it is found stale", || twins.ours.log().contains("before the container started"));
+    sleep_ms(6000);
+    let gate = twins.ours.gate();
+    assert_eq!([&gate["generation"], &gate["latched"]], [&json!(2), &json!(false)]);
+    assert_eq!(twins.ours.app()["ready"], false);
+    twins.ours.shell("touch /data/go");
+    twins.ours.becomes_ready_after(1);
+}
