@@ -33,12 +33,13 @@ pub enum Cause {
     Recovering,
     Busy,
     Observing,
+    ResidentLost,
 }
 
 impl Cause {
-    /// Those of a liveness probe that passes although the app's checks have failed.
-    pub const SPARED: [Self; 4] =
-        [Self::DependencyDown, Self::Recovering, Self::Busy, Self::Observing];
+    /// Those of a liveness probe that passes although the app's checks have failed, or can't be run.
+    pub const SPARED: [Self; 5] =
+        [Self::DependencyDown, Self::Recovering, Self::Busy, Self::Observing, Self::ResidentLost];
 
     /// The kubelet shows only the status code of a failed HTTP probe, so the code carries meaning.
     pub fn failure_code(self, app_status: Option<u16>) -> u16 {

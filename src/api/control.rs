@@ -24,6 +24,9 @@ pub struct Ack {
     pub message: String,
     /// Whether the change would survive a restart of the sidecar.
     pub saved: bool,
+    /// Some of the container's checks are commands, so the hook is to leave a resident.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_resident: bool,
 }
 
 /// The answer to `/prestop`, from which the hook tells whether liveness is what ends the app.
@@ -69,8 +72,25 @@ pub enum ExecStep {
     },
 }
 
-/// How the app's own command ended.
+/// The answer to `/resident`.
 #[derive(Debug, Serialize, Deserialize)]
+pub struct Joined {
+    /// If not, a newer resident has joined, and this one is to exit.
+    pub accepted: bool,
+}
+
+/// A line that the sidecar writes to the resident's pipe.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RunCommand {
+    pub id: u64,
+    pub command: Vec<String>,
+    pub timeout_ms: u64,
+    /// By the monotonic clock. After this nobody waits for the result.
+    pub expires_at_ms: u64,
+}
+
+/// How the app's own command ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ExecResult {
     pub generation: u64,
     /// The program's name alone: its arguments may hold a password.

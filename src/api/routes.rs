@@ -15,8 +15,25 @@ pub const RESUME: &str = "/resume";
 pub const STATUS: &str = "/status";
 pub const EXEC_BEGIN: &str = "/exec/begin";
 pub const EXEC_END: &str = "/exec/end";
+pub const RESIDENT: &str = "/resident";
+pub const RESIDENT_RESULT: &str = "/resident/result";
 
-pub const ALL: [&str; 15] = [
-    LIVEZ, READYZ, STARTUPZ, HEALTHZ, GRPC_CHECK, PING, METRICS, POSTSTART, PRESTOP, PAUSE, DRAIN,
-    RESUME, STATUS, EXEC_BEGIN, EXEC_END,
+pub const ALL: [&str; 17] = [
+    LIVEZ,
+    READYZ,
+    STARTUPZ,
+    HEALTHZ,
+    GRPC_CHECK,
+    PING,
+    METRICS,
+    POSTSTART,
+    PRESTOP,
+    PAUSE,
+    DRAIN,
+    RESUME,
+    STATUS,
+    EXEC_BEGIN,
+    EXEC_END,
+    RESIDENT,
+    RESIDENT_RESULT,
 ];

@@ -37,6 +37,8 @@ pub struct ContainerStatus {
     pub progress: Option<ProgressStatus>,
     /// `None` unless this generation's hook has passed its cgroup to this very sidecar process.
     pub vitals: Option<Vitals>,
+    /// `None` if none of its checks is a command.
+    pub resident_connected: Option<bool>,
     pub probes: Vec<ProbeStatus>,
     /// Oldest first; the last is the current one.
     pub boots: Vec<Boot>,
@@ -59,7 +61,7 @@ pub enum Phase {
 /// What keeps liveness from failing now.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct HoldStatus {
-    /// `starting`, `paused`, `dependency_down`, `recovering`, `busy` or `observing`.
+    /// `starting`, `paused`, `dependency_down`, `recovering`, `busy`, `resident_lost` or `observing`.
     pub name: Cause,
     pub reason: String,
     /// `None` if it has no end.

@@ -12,8 +12,13 @@ use crate::api::{
     duration, text,
 };
 
-/// Mirrors `Probe` in pkg/probe/exec/exec.go.
 pub fn outcome(result: &ExecResult) -> Outcome {
+    let subject = format!("`{}`", text::one_line(&result.program, 100));
+    attempt(result).concluded(&subject, 1, Duration::from_millis(result.duration_ms))
+}
+
+/// Mirrors `Probe` in pkg/probe/exec/exec.go.
+pub(super) fn attempt(result: &ExecResult) -> Outcome {
     let failed = |predicate: String| Some(CheckError::new(Cause::ExecFailed, predicate));
     let not_started =
         |error| failed(format!("could not be started: {}", text::one_line(error, 100)));
@@ -32,7 +37,6 @@ pub fn outcome(result: &ExecResult) -> Outcome {
         // runc finds this out only in the new process, which then exits as a failed probe.
         Ending::NotLoaded(error) => not_started(error),
     };
-    let outcome = Outcome { error: error.map(|e| e.quoting(&result.output)), ..Outcome::default() };
-    let subject = format!("`{}`", text::one_line(&result.program, 100));
-    outcome.concluded(&subject, 1, Duration::from_millis(result.duration_ms))
+    let text = matches!(result.ending, Ending::Exited(_)).then(|| result.output.clone());
+    Outcome { error: error.map(|e| e.quoting(&result.output)), text, ..Outcome::default() }
 }

@@ -23,6 +23,8 @@ pub enum ErrorKind {
     Unanswered,
     /// The deadline cut the attempt short.
     Unfinished,
+    /// The resident did not even read the request in time. It is stopped, or starved of CPU.
+    Unread,
     /// The app answered, or can't be expected to.
     Final,
     /// It says nothing about the app: the kubelet would discard this result, or the fault is ours.

@@ -1,7 +1,7 @@
 //! Asks the app, as the kubelet would, and says what it found.
 //!
-//! Begin at [`run`]. It hands each attempt to the file for its protocol, which is `http/`, `grpc`
-//! or `heartbeat`; a TCP check is no more than `dial`. Those build on `h2`, `tls` and `dial`.
+//! Begin at [`run`]. It hands each attempt to the file for its protocol, which is `http/`, `grpc`,
+//! `heartbeat` or `resident`; a TCP check is no more than `dial`. Those build on `h2`, `tls` and `dial`.
 //! `progress` samples a boot's progress, `command` describes how the app's own exec probe ended,
 //! and `components` finds the part of a long answer that is worth quoting.
 //!
@@ -28,6 +28,7 @@ pub mod http;
 mod outcome;
 mod p521;
 pub mod progress;
+mod resident;
 mod run;
 pub mod runtime;
 mod secrets;
@@ -37,4 +38,5 @@ mod tls;
 pub use deadline::Deadline;
 pub use deadline::Extension;
 pub use outcome::Outcome;
-pub use run::{run, run_shared};
+pub use resident::Resident;
+pub use run::{App, run, run_shared};

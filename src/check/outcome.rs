@@ -60,6 +60,10 @@ impl Outcome {
         self.error.as_ref().map(|error| &error.reason)
     }
 
+    pub fn is_unread(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.kind == ErrorKind::Unread)
+    }
+
     pub fn finding(&self) -> Finding {
         match &self.error {
             None => Finding::Passed,

@@ -7,10 +7,14 @@ use std::{
     time::Duration,
 };
 
-use super::run::run;
+use super::{
+    deadline::Extension,
+    run::{App, run_shared},
+};
 use crate::{
-    api::{cause::Cause, report::Reason, text},
+    api::{cause::Cause, text},
     config::container::{Progress, ProgressSource},
+    gate::Finding,
 };
 
 /// A log grows at its end, so that is the part of a large file that we read.
@@ -37,20 +41,23 @@ impl SampleError {
     }
 }
 
-pub async fn sample(progress: &Progress) -> Result<Sample, SampleError> {
+pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleError> {
     // Beside its text, an answer has a status and a file has a size.
     let (number, text, summary) = match &progress.source {
         ProgressSource::Check(check) => {
-            let outcome = run(check).await;
-            let text =
-                outcome.text.ok_or_else(|| match outcome.error.map(|error| error.reason) {
-                    Some(Reason { cause: Cause::SidecarError, fact, .. }) => {
-                        SampleError::Unreadable(fact)
-                    }
-                    reason => {
-                        SampleError::NoOutput(reason.map(|reason| reason.fact).unwrap_or_default())
-                    }
-                })?;
+            let outcome = run_shared(check, app, &Extension::default()).await;
+            let is_our_fault = outcome.finding() == Finding::Inconclusive
+                && outcome.reason().is_some_and(|it| {
+                    matches!(
+                        it.cause,
+                        Cause::SidecarError | Cause::ResidentLost | Cause::ExecFailed
+                    )
+                });
+            let why = outcome.reason().map(|reason| reason.fact.clone()).unwrap_or_default();
+            let text = outcome.text.ok_or(match is_our_fault {
+                true => SampleError::Unreadable(why),
+                false => SampleError::NoOutput(why),
+            })?;
             let status = outcome.http_status.map(|status| format!("status {status}"));
             let summary = text::quote(&text).or(status).unwrap_or_else(|| "an answer".into());
             (outcome.http_status.unwrap_or_default().into(), text, summary)

@@ -10,6 +10,7 @@ use super::{
     error::{CheckError, ErrorKind},
     grpc, heartbeat, http,
     outcome::Outcome,
+    resident::Resident,
 };
 use crate::{
     api::{cause::Cause, duration},
@@ -18,17 +19,20 @@ use crate::{
 
 const FIRST_WAIT: Duration = Duration::from_millis(25);
 
-pub async fn run(check: &Check) -> Outcome {
-    run_shared(check, None, &Extension::default()).await
+/// What some checks need of the app's container.
+#[derive(Clone, Copy, Default)]
+pub struct App<'a> {
+    /// When the container started, if that is known.
+    pub started: Option<SystemTime>,
+    pub resident: Option<&'a Resident>,
 }
 
-/// Runs a check whose deadline a later caller may put off. `app_started` is when the app's
-/// container started, if that is known.
-pub async fn run_shared(
-    check: &Check,
-    app_started: Option<SystemTime>,
-    extension: &Extension,
-) -> Outcome {
+pub async fn run(check: &Check) -> Outcome {
+    run_shared(check, App::default(), &Extension::default()).await
+}
+
+/// Runs a check whose deadline a later caller may put off.
+pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> Outcome {
     let started = Instant::now();
     let deadline = Deadline::after(check.retry_policy.timeout, extension);
     let attempt = || async {
@@ -37,7 +41,11 @@ pub async fn run_shared(
             Target::Http(http) => Box::pin(http::attempt(http, deadline)).await,
             Target::Grpc(grpc) => Box::pin(grpc::attempt(grpc, deadline)).await,
             Target::Tcp(address) => connect_and_close(address, deadline).await,
-            Target::File(file) => heartbeat::attempt(file, app_started, deadline).await,
+            Target::File(file) => heartbeat::attempt(file, app.started, deadline).await,
+            Target::Exec(words) => match app.resident {
+                Some(resident) => Box::pin(resident.run(words, check.retry_policy.timeout)).await,
+                None => CheckError::ours("only a sidecar's resident runs commands").into(),
+            },
         }
     };
     let (mut last, attempts) = until_answered(check.retry_policy.retries, deadline, attempt).await;

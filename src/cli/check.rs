@@ -51,6 +51,11 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     let check = check_url::parse(&arguments.check)
         .and_then(|spec| spec.resolve(&CheckDefaults { retry_policy, ..CheckDefaults::default() }))
         .map_err(|error| CliError::Usage(error.to_string()))?;
+    if matches!(check.target, Target::Exec(_)) {
+        return Err(CliError::Usage(
+            "a command runs in the app's container; try it with `kubectl exec`".into(),
+        ));
+    }
     let outcome = check::run(&check).await;
     let message = match (outcome.reason(), outcome.http_status) {
         (Some(reason), _) => reason.message(Detail::Full),

@@ -8,6 +8,7 @@ mod dump;
 mod error;
 mod flags;
 mod inject;
+mod internal;
 mod logging;
 mod output;
 mod own_hook;
@@ -19,7 +20,7 @@ mod screen;
 mod serve;
 mod status;
 
-use std::{env, ffi::OsString, io, os::unix::process::CommandExt, process::ExitCode};
+use std::{env, ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
 
 use clap::{
     Arg, ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser,
@@ -33,7 +34,7 @@ use self::{
 use crate::{
     api::{routes, text},
     check::runtime,
-    client::{command::DISCARD_INPUT, hidden},
+    client::hidden,
 };
 
 /// The commands that run in the app's container.
@@ -53,6 +54,8 @@ enum Command {
     Wait(status::WaitArguments),
     /// Tell the sidecar that the app has started again. This is the app's postStart hook
     Poststart(poststart::Arguments),
+    /// Replace a lost resident, which runs commands for the sidecar. Run this in the app's container
+    Resident(poststart::InTheApp),
     /// Run a command for evidence if liveness is ending the app. This is the app's preStop hook
     Prestop(prestop::Arguments),
     /// Ask the sidecar for a verdict, or run the app's own probe command. This is an exec probe
@@ -75,12 +78,13 @@ enum Command {
     Eject(inject::EjectArguments),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
-    #[command(name = DISCARD_INPUT, hide = true)]
-    DiscardInput,
 }
 
 /// Runs the `readylatch` command with this process's arguments.
 pub fn main() -> ExitCode {
+    if let Some(code) = hidden::arguments().and_then(|arguments| internal::run(&arguments)) {
+        return code;
+    }
     output::get_past_helm();
     let (code, message) = match parse().and_then(|command| command.map_or(Ok(()), run)) {
         Ok(()) => return ExitCode::SUCCESS,
@@ -97,6 +101,7 @@ fn run(command: Command) -> Result<(), CliError> {
         Command::Serve(arguments) => block_on(serve::run(*arguments)),
         Command::Wait(arguments) => block_on(status::wait(arguments)),
         Command::Poststart(arguments) => poststart::run(arguments),
+        Command::Resident(arguments) => poststart::resident(arguments),
         Command::Prestop(arguments) => prestop::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Probe(arguments) => probe::run(arguments),
@@ -112,9 +117,6 @@ fn run(command: Command) -> Result<(), CliError> {
             clap_complete::generate(shell, &mut definition(), "readylatch", &mut script);
             emit(&script)
         }
-        Command::DiscardInput => io::copy(&mut io::stdin(), &mut io::sink())
-            .map(drop)
-            .map_err(|_| CliError::AlreadyReported),
     }
 }
 
@@ -124,7 +126,7 @@ fn arguments() -> Vec<OsString> {
     hidden::arguments().unwrap_or_else(|| {
         let arguments = Vec::from_iter(env::args_os().skip(1));
         if arguments.first().is_some_and(|command| IN_THE_APP.iter().any(|it| command == it)) {
-            hidden::this_program(&arguments).map(|mut again| again.exec()).ok();
+            drop(hidden::this_program(&arguments).exec());
         }
         arguments
     })

@@ -1,11 +1,21 @@
-//! `poststart`: the app's postStart hook, which runs in the app's container.
+//! `poststart`: the app's postStart hook, which runs in the app's container. `resident` is
+//! one part of it, for a person to run there.
 
 use std::{ffi::OsString, path::Path};
 
 use clap::Args;
 
-use super::{error::CliError, flags::SidecarFlags, output::note, own_hook::OwnHook};
-use crate::client::hook::{self, Reset};
+use super::{
+    error::CliError,
+    flags::SidecarFlags,
+    output::{note, say},
+    own_hook::OwnHook,
+};
+use crate::client::{
+    Endpoint, Place,
+    hook::{self, Reset},
+    resident::Resident,
+};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -15,31 +25,61 @@ pub struct Arguments {
     /// The sidecar's --hook-token. It is not needed with --state-dir
     #[arg(long, value_name = "TOKEN")]
     hook_token: Option<String>,
+    #[command(flatten)]
+    in_the_app: InTheApp,
+    #[command(flatten)]
+    own_hook: OwnHook,
+}
+
+#[derive(Args)]
+pub struct InTheApp {
     /// The container's terminationMessagePath, where the sidecar is to say why liveness fails. With
     /// `none` it says nothing there, as FallbackToLogsOnError needs
     #[arg(long, value_name = "PATH", default_value = "/dev/termination-log")]
     termination_log: OsString,
     #[command(flatten)]
     sidecar: SidecarFlags,
-    #[command(flatten)]
-    own_hook: OwnHook,
 }
 
 pub fn run(arguments: Arguments) -> Result<(), CliError> {
     let pause = arguments.pause.as_deref().filter(|pause| !pause.is_empty());
+    let InTheApp { termination_log, sidecar } = arguments.in_the_app;
+    let (token, log) = (arguments.hook_token.as_deref(), unless_none(&termination_log));
     // Our own failure is only reported, because the kubelet kills a container whose hook fails.
-    let token = arguments.hook_token.as_deref();
-    let log = Some(Path::new(&arguments.termination_log)).filter(|path| *path != "none");
-    note(
-        &match arguments.sidecar.endpoint().map(|sidecar| hook::reset(&sidecar, token, pause, log))
-        {
-            Ok(Ok(Reset::Done(ack))) => {
-                format!("{}: generation {} began", ack.container, ack.generation)
+    match sidecar.endpoint() {
+        Ok(sidecar) => {
+            let reset = hook::reset(&sidecar, token, pause, log);
+            note(&match &reset {
+                Ok(Reset::Done(ack)) => {
+                    format!("{}: generation {} began", ack.container, ack.generation)
+                }
+                Ok(Reset::LeftAsMarker(why)) => format!("{why}; it will find the marker"),
+                Err(why) => format!("the latch was not reset: {why}"),
+            });
+            if hook::needs_resident(&sidecar, &reset)
+                && let Err(why) = start_resident(sidecar, log)
+            {
+                note(&why.to_string());
             }
-            Ok(Ok(Reset::LeftAsMarker(why))) => format!("{why}; it will find the marker"),
-            Ok(Err(why)) => format!("the latch was not reset: {why}"),
-            Err(why) => format!("the latch was not reset: {why}"),
-        },
-    );
+        }
+        Err(why) => note(&format!("the latch was not reset: {why}")),
+    }
     arguments.own_hook.run()
+}
+
+pub fn resident(InTheApp { termination_log, sidecar }: InTheApp) -> Result<(), CliError> {
+    start_resident(sidecar.endpoint()?, unless_none(&termination_log))?;
+    say("a resident has been started; `readylatch status` shows whether it has joined")
+}
+
+fn start_resident(sidecar: Endpoint, termination_log: Option<&Path>) -> Result<(), CliError> {
+    let Endpoint { place: Place::Folder(folder), container } = sidecar else {
+        return Err(CliError::Usage("a resident needs --state-dir, such as /readylatch".into()));
+    };
+    let started = Resident { folder, container }.start(termination_log);
+    started.map_err(|error| CliError::Failed(format!("can't start a resident: {error}")))
+}
+
+fn unless_none(path: &OsString) -> Option<&Path> {
+    (path != "none").then_some(Path::new(path))
 }

@@ -87,6 +87,9 @@ impl Screen {
             self.hold(hold);
         }
         self.lines.push(format!("  vitals: {}", vitals(container.vitals.as_ref())));
+        if container.resident_connected == Some(false) {
+            self.lines.push("  resident: not connected, so no command can be run; in the app's container, run `/readylatch/readylatch resident --state-dir /readylatch`".into());
+        }
 
         self.heading("Probes");
         if container.probes.is_empty() {

@@ -30,8 +30,8 @@ use crate::{
 #[command(next_help_heading = "Checks")]
 pub struct Arguments {
     /// A readiness check: http://…, https://…, h2c://…, tcp://HOST:PORT,
-    /// grpc://HOST:PORT[/SERVICE], grpcs://… or file:///PATH?max-age=D. If you give several, all
-    /// must pass
+    /// grpc://HOST:PORT[/SERVICE], grpcs://…, file:///PATH?max-age=D or exec:["PROGRAM", …]. If
+    /// you give several, all must pass
     #[arg(long, value_name = "CHECK")]
     ready: Vec<String>,
     /// A liveness check [default: a TCP connect to the first readiness check's port]
@@ -96,6 +96,15 @@ struct ProcessFlags {
 pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     let containers = arguments.containers()?;
     let flags = arguments.process;
+    if let Some(container) =
+        containers.iter().find(|it| it.needs_resident() && flags.state_dir.is_none())
+    {
+        return Err(CliError::Usage(format!(
+            "`{}` has an exec check, which needs --state-dir, and `readylatch poststart` with the same \
+             folder as the app's postStart hook",
+            container.name
+        )));
+    }
     // A token from a Secret often ends in a newline, which no header can carry.
     let hook_token = flags.hook_token.map(|token| Secret(token.trim().to_owned()));
     if hook_token.as_ref().is_some_and(|token| token.0.is_empty()) {

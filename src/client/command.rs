@@ -11,6 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::sys::{
+    resource::{UsageWho, getrusage},
+    time::TimeValLike,
+};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
@@ -62,6 +66,14 @@ pub fn run(
         output: String::from_utf8_lossy(&output.kept).into_owned(),
         duration_ms: millis(started.elapsed()),
     }
+}
+
+/// The CPU time of this process and of the commands that it has run, in microseconds. It is spent
+/// in the app's cgroup, so the sidecar has to be told that it is not the app's.
+pub fn cpu_micros() -> i64 {
+    let usages = [UsageWho::RUSAGE_SELF, UsageWho::RUSAGE_CHILDREN].map(getrusage);
+    let times = usages.into_iter().flatten().flat_map(|it| [it.user_time(), it.system_time()]);
+    times.map(|time| time.num_microseconds()).sum()
 }
 
 fn why_not_started(program: &OsStr, error: &io::Error) -> Ending {
@@ -177,9 +189,8 @@ impl Output {
         }
         // The command has left a helper that holds the pipe. With no reader, its next write would
         // kill it with SIGPIPE. This reader ends when the helper does.
-        if let Some(pipe) = self.pipe.take()
-            && let Ok(mut reader) = hidden::this_program(&[DISCARD_INPUT])
-        {
+        if let Some(pipe) = self.pipe.take() {
+            let mut reader = hidden::this_program(&[DISCARD_INPUT]);
             reader.stdin(pipe).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
             reader.spawn().ok();
         }

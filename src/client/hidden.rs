@@ -7,12 +7,13 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
-    io,
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
         process::CommandExt,
     },
+    path::PathBuf,
     process::Command,
+    sync::LazyLock,
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -20,12 +21,15 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 /// Encoded, because `ps e` shows variables too.
 const VARIABLE: &str = "READYLATCH_HIDDEN_ARGUMENTS";
 
+/// Asked once, because the answer is of no use after the file has been replaced.
+pub static OWN_PATH: LazyLock<PathBuf> = LazyLock::new(|| env::current_exe().unwrap_or_default());
+
 /// This binary, with arguments that only [`arguments`] can see.
-pub fn this_program(arguments: &[impl AsRef<OsStr>]) -> io::Result<Command> {
+pub fn this_program(arguments: &[impl AsRef<OsStr>]) -> Command {
     let words = Vec::from_iter(arguments.iter().map(|word| word.as_ref().as_bytes()));
-    let mut command = Command::new(env::current_exe()?);
+    let mut command = Command::new(&*OWN_PATH);
     command.arg0("readylatch").env(VARIABLE, BASE64_STANDARD.encode(words.join(&0)));
-    Ok(command)
+    command
 }
 
 /// `None` unless this process was started by [`this_program`].

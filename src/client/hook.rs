@@ -64,8 +64,19 @@ pub fn reset(
     }
 }
 
+/// A sidecar that is down has left the container's checks in the state folder.
+pub fn needs_resident(sidecar: &Endpoint, reset: &Result<Reset, CallError>) -> bool {
+    if let Ok(Reset::Done(ack)) = reset {
+        return ack.needs_resident;
+    }
+    let checks = sidecar.folder().and_then(|folder| {
+        folder.load_checks(&sidecar.container.clone().or_else(|| folder.only_container())?)
+    });
+    checks.is_some_and(|checks| checks.needs_resident())
+}
+
 /// The files of this container that the sidecar could not open itself.
-fn open_evidence(termination_log: Option<&Path>) -> Vec<(&'static str, File)> {
+pub(super) fn open_evidence(termination_log: Option<&Path>) -> Vec<(&'static str, File)> {
     let log = termination_log.and_then(|path| termination_log::open(path).ok());
     vitals::open_own_cgroup().into_iter().chain(log.map(|log| (TERMINATION_LOG, log))).collect()
 }

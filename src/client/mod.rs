@@ -1,9 +1,9 @@
 //! The commands' side of the routes.
 //!
-//! `hook`, `on_kill` and `probe` run in the app's container, as its hooks and its exec probes. They
-//! must work under the app's seccomp profile and CPU limit, so they call the sidecar through
-//! `blocking`. `command` runs the app's own probe command, and `hidden` keeps its words out of the
-//! process list.
+//! `hook`, `on_kill` and `probe` run in the app's container, as its hooks and its exec probes, and
+//! the hook may leave a `resident` there. They must work under the app's seccomp profile and CPU
+//! limit, so they call the sidecar through `blocking`. `command` runs the app's own commands, and
+//! `hidden` keeps their words out of the process list.
 //!
 //! The commands that a person runs use the [`Client`] below, which is reqwest.
 
@@ -14,6 +14,7 @@ pub mod hidden;
 pub mod hook;
 pub mod on_kill;
 pub mod probe;
+pub mod resident;
 
 use std::{error::Error, time::Duration};
 

@@ -11,10 +11,6 @@ use std::{
     time::Duration,
 };
 
-use nix::sys::{
-    resource::{UsageWho, getrusage},
-    time::TimeValLike,
-};
 use tokio::time::Instant;
 
 use super::{
@@ -158,12 +154,9 @@ impl Prober {
         })
     }
 
-    /// We run in the app's cgroup, so the sidecar must know what we and our command have used. The
-    /// runtime's work in setting up this process is counted as ours too.
+    /// The runtime's work in setting up this process is counted as ours too.
     fn cpu_since_last_call(&self) -> String {
-        let usages = [UsageWho::RUSAGE_SELF, UsageWho::RUSAGE_CHILDREN].map(getrusage);
-        let times = usages.into_iter().flatten().flat_map(|it| [it.user_time(), it.system_time()]);
-        let total = times.map(|time| time.num_microseconds()).sum();
+        let total = command::cpu_micros();
         (total - self.reported_cpu.replace(total)).max(0).to_string()
     }
 

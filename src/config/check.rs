@@ -6,7 +6,7 @@ use hyper::{header::HeaderName, http::uri::PathAndQuery};
 use serde::{Deserialize, Serialize};
 
 use super::{as_text, error::ConfigError, request_target};
-use crate::api::text::REDACTED;
+use crate::api::text::{REDACTED, one_line};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Check {
@@ -34,16 +34,18 @@ pub enum Target {
     Tcp(Address),
     Grpc(Box<Grpc>),
     File(Heartbeat),
+    /// A program and its arguments, which the resident runs in the app's container.
+    Exec(Vec<Secret>),
 }
 
 impl Target {
-    /// `None` for a file.
+    /// `None` for a file or a command.
     pub fn address(&self) -> Option<&Address> {
         match self {
             Self::Http(http) => Some(&http.location.address),
             Self::Tcp(address) => Some(address),
             Self::Grpc(grpc) => Some(&grpc.address),
-            Self::File(_) => None,
+            Self::File(_) | Self::Exec(_) => None,
         }
     }
 }
@@ -60,6 +62,9 @@ impl fmt::Display for Target {
                 write!(f, "{scheme}://{}{slash}{}", grpc.address, grpc.service.escape_debug())
             }
             Self::File(file) => write!(f, "file://{}", file.path.to_string_lossy().escape_debug()),
+            Self::Exec(words) => {
+                write!(f, "`{}`", one_line(words.first().map_or("", |it| &it.0), 100))
+            }
         }
     }
 }

@@ -3,20 +3,21 @@
 use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use hyper::header::{HeaderName, HeaderValue};
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize};
 
 use super::{
     check::{
         Address, Check, Expect, Grpc, Header, Heartbeat, Http, Location, Pattern, RetryPolicy,
         Secret, Target, Tls,
     },
+    command,
     container::{Progress, ProgressSource},
     error::ConfigError,
     request_target,
 };
 use crate::api::duration::{self, DurationError};
 
-/// A check: exactly one of httpGet, tcpSocket, grpc and file.
+/// A check: exactly one of httpGet, tcpSocket, grpc, exec and file.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Check"))]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -29,10 +30,7 @@ pub struct CheckSpec {
     pub file: Option<File>,
     /// Under `progress` only: count just this regular expression's last match.
     pub pattern: Option<Pattern>,
-    /// Read only to explain why it can't work here.
-    #[cfg_attr(test, schemars(skip))]
-    #[serde(skip_serializing)]
-    pub exec: Option<IgnoredAny>,
+    pub exec: Option<ExecAction>,
     /// Time for the check with all its retries, such as 2s. Default: --timeout.
     pub timeout: Option<DurationSpec>,
     /// Further attempts when one gets no answer. Default: --retries.
@@ -110,6 +108,15 @@ pub enum Mode {
     Plaintext,
     #[serde(rename = "TLS")]
     Tls,
+}
+
+/// Kubernetes' exec handler. The postStart hook leaves a process in the app's container to run it.
+#[derive(Clone, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct ExecAction {
+    /// $(NAME) is that variable of the app's container, and $$ is $.
+    pub command: Vec<String>,
 }
 
 /// A file that the app keeps writing.
@@ -211,8 +218,10 @@ impl CheckSpec {
 
     pub fn resolve_progress(mut self, defaults: &CheckDefaults) -> Result<Progress, ConfigError> {
         let pattern = self.pattern.take();
-        let has_handler =
-            self.http_get.is_some() || self.tcp_socket.is_some() || self.grpc.is_some();
+        let has_handler = self.http_get.is_some()
+            || self.tcp_socket.is_some()
+            || self.grpc.is_some()
+            || self.exec.is_some();
         let source = match self.file.take() {
             Some(_) if has_handler => return Err(ConfigError::FileAndHandler),
             Some(File { max_age: Some(_), .. }) => return Err(ConfigError::UnusedMaxAge),
@@ -225,9 +234,6 @@ impl CheckSpec {
     }
 
     pub fn resolve(self, defaults: &CheckDefaults) -> Result<Check, ConfigError> {
-        if self.exec.is_some() {
-            return Err(ConfigError::ExecHandler);
-        }
         if self.pattern.is_some() {
             return Err(ConfigError::OnlyForProgress);
         }
@@ -237,6 +243,12 @@ impl CheckSpec {
         let mut expect = self.expect.map(ExpectSpec::resolve).transpose()?;
         let host = &defaults.app_host;
         let target = match (self.http_get, self.tcp_socket, self.grpc, self.file) {
+            (None, None, None, None) => {
+                let ExecAction { command } = self.exec.ok_or(ConfigError::NotOneHandler)?;
+                command::validate(&command).map_err(|error| error.under("exec.command"))?;
+                Target::Exec(command.into_iter().map(Secret).collect())
+            }
+            _ if self.exec.is_some() => return Err(ConfigError::NotOneHandler),
             (Some(get), None, None, None) => {
                 let mut http = get.resolve(host)?;
                 http.tls = tls.take_if(|_| http.location.https).unwrap_or_default();

@@ -2,18 +2,22 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::percent_decode_str;
+use serde::de::IgnoredAny;
 use url::{ParseError, Url};
 
 use super::{
     check_spec::{
-        CheckDefaults, CheckSpec, DurationSpec, File, GrpcAction, HttpGet, HttpHeader, Mode,
-        NumberOrText, Protocol, Scheme, TcpSocket,
+        CheckDefaults, CheckSpec, DurationSpec, ExecAction, File, GrpcAction, HttpGet, HttpHeader,
+        Mode, NumberOrText, Protocol, Scheme, TcpSocket,
     },
+    command,
     error::ConfigError,
 };
 use crate::api::duration;
 
 const SCHEMES: [&str; 7] = ["http", "https", "h2c", "tcp", "grpc", "grpcs", "file"];
+/// Followed by a JSON array.
+const EXEC: &str = "exec:";
 
 pub fn parse(text: &str) -> Result<CheckSpec, ConfigError> {
     parse_url(text, false)
@@ -49,8 +53,14 @@ fn parse_file(text: &str) -> Result<CheckSpec, ConfigError> {
 }
 
 fn parse_url(text: &str, is_host_optional: bool) -> Result<CheckSpec, ConfigError> {
-    let spec =
-        if is_file(text) { parse_file(text)? } else { parse_handler(text, is_host_optional)? };
+    let spec = match text.trim_start().strip_prefix(EXEC) {
+        Some(json) => CheckSpec {
+            exec: Some(ExecAction { command: command::parse(json)? }),
+            ..CheckSpec::default()
+        },
+        None if is_file(text) => parse_file(text)?,
+        None => parse_handler(text, is_host_optional)?,
+    };
     // A bad host or path is reported here, where the caller knows which flag it came from.
     spec.clone().resolve(&CheckDefaults::default())?;
     Ok(spec)
@@ -114,11 +124,24 @@ fn parse_handler(text: &str, is_host_optional: bool) -> Result<CheckSpec, Config
 pub fn split_list(text: &str) -> Vec<&str> {
     let is_gap = |c: char| c == ',' || c.is_whitespace();
     let begins_check = |rest: &str| {
-        SCHEMES.iter().any(|scheme| rest.strip_prefix(scheme).is_some_and(|r| r.starts_with("://")))
+        rest.starts_with(EXEC)
+            || SCHEMES
+                .iter()
+                .any(|scheme| rest.strip_prefix(scheme).is_some_and(|r| r.starts_with("://")))
+    };
+    // A command's words may well be URLs.
+    let command_length = |rest: &str| {
+        let mut values =
+            serde_json::Deserializer::from_str(rest.strip_prefix(EXEC)?).into_iter::<IgnoredAny>();
+        values.next()?.ok().map(|_| EXEC.len() + values.byte_offset())
     };
     let mut checks = Vec::new();
     let mut rest = text;
     while let Some((check, next)) = (rest.match_indices(is_gap))
+        .skip_while({
+            let end = command_length(rest).unwrap_or_default();
+            move |(at, _)| *at < end
+        })
         .map(|(at, gap)| rest.split_at(at + gap.len()))
         .find(|(_, next)| begins_check(next))
     {

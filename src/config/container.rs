@@ -97,6 +97,18 @@ impl Container {
         }
     }
 
+    /// Whether any of its checks is a command.
+    pub fn needs_resident(&self) -> bool {
+        let lists =
+            Probe::ALL.into_iter().map(|probe| &self.checks[probe]).chain([&self.dependencies]);
+        let progress = self.progress.iter().filter_map(|progress| match &progress.source {
+            ProgressSource::Check(check) => Some(check),
+            _ => None,
+        });
+        let mut checks = lists.flatten().map(|named| &named.check).chain(progress);
+        checks.any(|check| matches!(check.target, Target::Exec(_)))
+    }
+
     pub fn policy(&self) -> Policy {
         let sources = PerProbe::from_fn(|probe| self.source(probe));
         let Self { limits, startup_probe: startup, holds, latch_on, .. } = *self;

@@ -8,7 +8,8 @@ use hyper::{header::HeaderName, http::uri::InvalidUri};
 use crate::api::{duration::DurationError, probe::UnknownProbe};
 
 const CHECK_FORMS: &str = "write http://HOST:PORT/PATH, https://…, h2c://…, tcp://HOST:PORT, \
-                           grpc://HOST:PORT[/SERVICE], grpcs://… or file:///PATH?max-age=D";
+                           grpc://HOST:PORT[/SERVICE], grpcs://…, file:///PATH?max-age=D or \
+                           exec:[\"PROGRAM\", …]";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -53,13 +54,8 @@ pub enum ConfigError {
     DuplicateCheck(String),
 
     // A check in the file.
-    #[error("a check takes exactly one of httpGet, tcpSocket, grpc and file")]
+    #[error("a check takes exactly one of httpGet, tcpSocket, grpc, exec and file")]
     NotOneHandler,
-    #[error(
-        "an exec handler can only run in the app's own container; make its probe \
-             `readylatch probe live|ready|startup -- COMMAND` instead"
-    )]
-    ExecHandler,
     #[error("`pattern` belongs under `progress`; for a body, use `expect`")]
     OnlyForProgress,
     #[error("say how old the file may be, as in file:///PATH?max-age=30s (`maxAge: 30s`)")]

@@ -39,7 +39,6 @@ fn classify(error: Error) -> ConfigError {
             let is_timing = field.ends_with("Seconds") || field.ends_with("Threshold");
             let note =
                 if is_timing { " (timing and thresholds stay on the kubelet's probe)" } else { "" };
-            let expected: Vec<_> = expected.into_iter().filter(|key| *key != "exec").collect();
             let suggestion = text::suggestion(&field, &expected, "the nearest valid key is");
             ConfigError::UnknownKey { key: text::one_line(&field, 40), note, suggestion }
                 .at(location)

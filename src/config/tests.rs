@@ -113,7 +113,8 @@ fn an_error_names_the_place_and_the_way_out() {
         ("timeoutSeconds: 2", "stay on the kubelet's probe); the nearest valid key is `timeout`"),
         ("httpGet: {port: http}", "line 5, column 9: port `http` is not a number"),
         ("httpGet: {port: 65536}", "port `65536` is not a number from 1 to 65535"),
-        ("exec: {command: [a]}", "`readylatch probe live|ready|startup -- COMMAND`"),
+        ("exec: {command: []}", "exec.command: use a JSON array of strings"),
+        ("{exec: {command: [a]}, grpc: {port: 1}}", "exactly one of"),
         ("{tcpSocket: {port: 1}, grpc: {port: 1}}", "exactly one of"),
         (
             "{tcpSocket: {port: 1}, timeout: 5}",

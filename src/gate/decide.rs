@@ -58,6 +58,10 @@ impl Gate {
             _ if ticket.work.is_for_a_hold() => Finding::Failed,
             Findings::Checked(finding) => finding,
             Findings::TimedOutWhileBusy => Finding::Failed,
+            // This would give no result for ever, and only a restart brings a new resident. So it
+            // counts as a failure, under a hold of its own.
+            Findings::ResidentLost if ticket.request.probe == Probe::Liveness => Finding::Failed,
+            Findings::ResidentLost => Finding::Inconclusive,
             Findings::Progress(_) | Findings::Unknown => {
                 return self.next_step(ticket.request, now);
             }

@@ -25,7 +25,7 @@ pub struct Generation {
     pub(super) readiness_is_command: bool,
     #[serde(default)]
     pub(super) startup_command_passed: bool,
-    /// `None` unless holds are asked for, and liveness has failed since it last passed.
+    /// `None` unless liveness has failed since it last passed, and a hold could apply.
     #[serde(default)]
     pub(super) failing: Option<Failing>,
 }

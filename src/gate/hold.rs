@@ -1,7 +1,8 @@
 //! Row 6 of `/livez`: the liveness checks have failed, but a restart may not help.
 //!
 //! The holds are tried in the order dependency, progress, busy. The first two need work, which is
-//! asked for only once those before them have been ruled out.
+//! asked for only once those before them have been ruled out. The hold for a lost resident
+//! comes before them all, and needs no setting.
 
 use std::time::Duration;
 
@@ -31,7 +32,9 @@ impl Gate {
         now: MonotonicMs,
     ) -> HoldStep {
         let holds = self.policy.holds;
-        if !(holds.dependency || holds.progress || holds.busy) {
+        let is_lost = findings == Findings::ResidentLost && !ticket.work.is_for_a_hold();
+        if !(holds.dependency || holds.progress || holds.busy || is_lost) {
+            self.generation.failing = None;
             return HoldStep::NoneApplies;
         }
         let first = Failing { since_ms: self.age_ms(now), hold: None };
@@ -47,6 +50,7 @@ impl Gate {
             }
         };
         let hold = match ticket.work {
+            _ if is_lost => Some(Hold::ResidentLost),
             Work::Checks(_) | Work::Command if holds.dependency => {
                 return HoldStep::Ask(Work::Dependencies);
             }

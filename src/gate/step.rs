@@ -68,6 +68,8 @@ pub enum Findings {
     Checked(Finding),
     /// The checks failed, but only by timing out, and the app was working meanwhile.
     TimedOutWhileBusy,
+    /// The checks are commands, and the process that runs them in the app's container is not there.
+    ResidentLost,
     /// A fingerprint of the progress that was seen, or `None` if there was nothing to see.
     Progress(Option<u64>),
     /// A fault of ours or a lack of time kept us from looking, which says nothing about the app.
@@ -130,4 +132,5 @@ pub enum Hold {
     DependencyDown,
     Recovering,
     Busy,
+    ResidentLost,
 }

@@ -1,6 +1,6 @@
 //! What every handler is given, and what it gives back.
 
-use std::{sync::Arc, time::Duration};
+use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use axum::{
     body::{Body, Bytes},
@@ -8,10 +8,10 @@ use axum::{
     http::{HeaderValue, StatusCode, header::CONTENT_TYPE, request::Parts},
     response::{IntoResponse, Response},
 };
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::{access::Caller, refusal::Refusals, repair::Repairer};
+use super::{access::Caller, descriptors::Descriptors, refusal::Refusals, repair::Repairer};
 use crate::{
     api::{
         VERSION,
@@ -60,6 +60,8 @@ pub struct Parameters {
     pub pause: Option<String>,
     pub probe: Option<Probe>,
     pub files: Option<String>,
+    /// Of a resident, or of a command that it has run.
+    pub id: Option<u64>,
     /// The CPU time that `readylatch probe` has used since its last call.
     pub cpu_us: Option<u64>,
 }
@@ -124,6 +126,17 @@ impl RequestContext {
             monitor.discount(Duration::from_micros(micros));
         }
         Ok(monitor)
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
+        serde_json::from_slice(&self.body)
+            .map_err(|error| self.bad_request(text::one_line(&error.to_string(), 200)))
+    }
+
+    /// The open files that came with the request.
+    pub fn passed_files(&self) -> Vec<OwnedFd> {
+        let passed = self.head.extensions.get::<Option<Descriptors>>().and_then(Option::as_ref);
+        passed.map(Descriptors::take).unwrap_or_default()
     }
 
     pub fn detail(&self) -> Detail {

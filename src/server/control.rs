@@ -12,7 +12,6 @@ use axum::{
 use super::{
     access::{Caller, has_hook_token},
     context::{AppState, JsonLine, RequestContext},
-    descriptors::Descriptors,
 };
 use crate::{
     api::{
@@ -21,7 +20,6 @@ use crate::{
         probe::Probe,
         report::{Detail, Report},
         status::SidecarStatus,
-        text,
     },
     gate::OverrideKind,
     state::marker::Marker,
@@ -72,10 +70,8 @@ pub async fn poststart(context: RequestContext) -> Reply<Ack> {
         None
     });
     let ack = monitor.reset(name, pause).await;
-    if let (Some(names), Some(Some(passed))) =
-        (&parameters.files, head.extensions.get::<Option<Descriptors>>())
-    {
-        monitor.attach(names.clone(), passed.take()).await;
+    if let (Some(names), None) = (&parameters.files, caller.address) {
+        monitor.attach(names.clone(), context.passed_files()).await;
     }
     Ok(JsonLine(ack))
 }
@@ -117,11 +113,9 @@ pub async fn begin_exec(context: RequestContext) -> Reply<ExecStep> {
 
 pub async fn end_exec(context: RequestContext) -> Reply<Report> {
     let (monitor, probe) = (context.monitor_for_probe()?, probe_of(&context)?);
-    let result = serde_json::from_slice(&context.body)
-        .map_err(|error| context.bad_request(text::one_line(&error.to_string(), 200)))?;
     Ok(JsonLine(
         monitor
-            .end_exec(probe, &result, context.cutoff()?)
+            .end_exec(probe, &context.json()?, context.cutoff()?)
             .await
             .report(monitor.name(), Detail::Full),
     ))

@@ -9,8 +9,8 @@
 //! | `context` | takes in any reset from the state folder, parses the query and finds the container |
 //! | `probes`, or `grpc` | asks that container's monitor, and makes the response |
 //!
-//! `control` has the other handlers, `access` says who may call them, and `refusal` records who may
-//! not. `descriptors` receives a hook's open files. `limiter` and `table` bound the number of
+//! `control` and `resident` have the other handlers, `access` says who may call them, and `refusal`
+//! records who may not. `descriptors` receives a hook's open files. `limiter` and `table` bound the number of
 //! connections. The rest is about the process: it binds its sockets (`listen`), may run under a
 //! parent (`supervise`), mends the shared folder (`repair`), and stops on `signals`.
 
@@ -26,6 +26,7 @@ mod listen;
 mod probes;
 mod refusal;
 mod repair;
+mod resident;
 mod routes;
 mod signals;
 mod supervise;

@@ -17,7 +17,7 @@ use axum::{
 };
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{context::AppState, control, grpc, probes};
+use super::{context::AppState, control, grpc, probes, resident};
 use crate::{
     api::{control::RefusalReason, probe::Probe, routes, text},
     gate::OverrideKind,
@@ -33,6 +33,8 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route(routes::STATUS, get(control::status))
         .route(routes::EXEC_BEGIN, post(control::begin_exec))
         .route(routes::EXEC_END, post(control::end_exec))
+        .route(routes::RESIDENT, post(resident::join))
+        .route(routes::RESIDENT_RESULT, post(resident::report))
         .route_layer(from_fn_with_state(state.clone(), control::require_control));
     let poststart =
         get(control::poststart).post(control::poststart).layer(map_response(close_connection));

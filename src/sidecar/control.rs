@@ -78,7 +78,14 @@ impl ContainerMonitor {
         let (generation, latched) =
             self.with_state(|state, _| (state.gate.generation().number, state.gate.is_latched()));
         let saved = self.flush(SAVE_WAIT).await;
-        Ack { container: self.name().to_owned(), generation, latched, message, saved }
+        Ack {
+            container: self.name().to_owned(),
+            generation,
+            latched,
+            message,
+            saved,
+            needs_resident: self.config.needs_resident(),
+        }
     }
 }
 

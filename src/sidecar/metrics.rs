@@ -46,6 +46,7 @@ pub(super) struct Snapshot<'a> {
     pub gate: Gate,
     pub hold: Option<HoldStatus>,
     pub vitals: Option<Vitals>,
+    pub resident_connected: Option<bool>,
 }
 
 type Reading = fn(&Gate, MonotonicMs) -> Option<f64>;
@@ -191,7 +192,15 @@ fn register_gates(registry: &Registry, containers: &[Snapshot], now: MonotonicMs
             holds.with_label_values(&[name, hold.name.into_str()]).set(left);
         }
     }
-    registry.register(Box::new(holds))
+    registry.register(Box::new(holds))?;
+    let help = "1 if the process that runs the container's commands is there. It is absent if none is needed.";
+    let residents = GaugeVec::new(Opts::new("resident_connected", help), &["container"])?;
+    for Snapshot { name, resident_connected, .. } in containers {
+        if let Some(is_connected) = *resident_connected {
+            residents.with_label_values(&[name]).set(u8::from(is_connected).into());
+        }
+    }
+    registry.register(Box::new(residents))
 }
 
 fn register_vitals(registry: &Registry, containers: &[Snapshot]) -> Result<()> {

@@ -140,6 +140,7 @@ impl Sidecar {
                 gate: state.gate.clone(),
                 hold: status::hold(state, now),
                 vitals: state.evidence.vitals(now),
+                resident_connected: monitor.is_resident_connected(),
             })
         });
         self.metrics.render(&Vec::from_iter(snapshots), now())

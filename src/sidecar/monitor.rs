@@ -29,6 +29,7 @@ use crate::{
         probe::Probe,
         report::Detail,
     },
+    check::Resident,
     config::container::{Container, ProgressSource},
     gate::{MonotonicMs, Request, Step, Ticket, Work},
     state::{self, Folder},
@@ -69,6 +70,15 @@ impl ContainerMonitor {
 
     pub fn name(&self) -> &str {
         &self.config.name
+    }
+
+    pub fn resident(&self) -> &Resident {
+        &self.workers.resident
+    }
+
+    /// `None` if the container needs no resident.
+    pub(super) fn is_resident_connected(&self) -> Option<bool> {
+        self.config.needs_resident().then(|| self.resident().is_connected())
     }
 
     /// Takes note of CPU time that an exec probe has used in the app's container.
@@ -161,7 +171,9 @@ impl ContainerMonitor {
         let source = self.config.progress.as_ref().map(|progress| &progress.source);
         match (ticket.work, source) {
             (Work::Progress | Work::Recovery, Some(ProgressSource::Activity)) => {
-                let sample = state.evidence.activity(now);
+                // A command's CPU would be taken for the app's, until it has said what it used.
+                let is_quiet = !self.resident().is_running_a_command();
+                let sample = is_quiet.then(|| state.evidence.activity(now)).flatten();
                 ready(sample.map_or(WorkOutput::Nothing, WorkOutput::Progress)).boxed()
             }
             _ => self.workers.start(ticket.work, state.gate.generation()),

@@ -67,6 +67,7 @@ impl ContainerMonitor {
                     unchanged_for_ms: millis(gate.quiet_for(now)),
                 }),
                 vitals: state.evidence.vitals(now),
+                resident_connected: self.is_resident_connected(),
                 probes: probes.collect(),
                 boots: state.history.boots(gate, now),
                 timeline: state.history.timeline(now),

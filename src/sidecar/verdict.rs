@@ -39,11 +39,17 @@ impl Results {
 
     pub fn findings(&self) -> Findings {
         let mut failures = self.outcomes.iter().filter(|it| it.finding() == Finding::Failed);
+        let is_working = self.usage.is_some_and(|it| it.is_working());
+        let has_no_resident =
+            |it: &Outcome| it.reason().is_some_and(|it| it.cause == Cause::ResidentLost);
         match self.finding() {
-            Finding::Failed
-                if self.usage.is_some_and(|it| it.is_working()) && failures.all(is_timeout) =>
-            {
+            Finding::Failed if is_working && failures.clone().all(is_timeout) => {
                 Findings::TimedOutWhileBusy
+            }
+            // The app left it CPU, so the resident itself must be stopped.
+            Finding::Failed if failures.all(Outcome::is_unread) => Findings::ResidentLost,
+            Finding::Inconclusive if self.outcomes.iter().any(has_no_resident) => {
+                Findings::ResidentLost
             }
             finding => Findings::Checked(finding),
         }

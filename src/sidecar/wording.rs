@@ -133,6 +133,7 @@ fn why_held(state: &MonitorState, hold: Hold, now: MonotonicMs) -> (Cause, Strin
             (Cause::Recovering, format!("the app made progress {quiet} ago"))
         }
         Hold::Busy => (Cause::Busy, "the app is busy".into()),
+        Hold::ResidentLost => (Cause::ResidentLost, "the resident is lost".into()),
     }
 }
 

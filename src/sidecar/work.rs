@@ -16,7 +16,7 @@ use crate::{
         probe::{PerProbe, Probe},
     },
     check::{
-        self, Outcome,
+        self, App, Outcome, Resident,
         progress::{Sample, SampleError},
     },
     config::{
@@ -47,6 +47,7 @@ pub(super) enum WorkOutput {
 }
 
 pub(super) struct Workers {
+    pub resident: Arc<Resident>,
     config: Arc<Container>,
     metrics: Arc<Metrics>,
     groups: PerProbe<Arc<CheckGroup>>,
@@ -106,7 +107,8 @@ impl Workers {
         let groups = PerProbe::from_fn(|probe| group(config.checks_for(probe)));
         let dependencies = group(config.dependencies.clone());
         let progress = SingleFlight::new(reuse_for);
-        Self { config, metrics, groups, dependencies, progress, slots: Slots::default() }
+        let resident = Arc::new(Resident::new(state::now));
+        Self { resident, config, metrics, groups, dependencies, progress, slots: Slots::default() }
     }
 
     /// The work begins at once, and goes on whether or not its future is polled.
@@ -123,8 +125,14 @@ impl Workers {
             }
             (Work::Progress | Work::Recovery, Some(progress)) => {
                 let sample = self.progress.join(generation.number, |_| {
-                    let progress = progress.clone();
-                    async move { check::progress::sample(&progress).await }
+                    let (progress, resident) = (progress.clone(), self.resident.clone());
+                    async move {
+                        check::progress::sample(
+                            &progress,
+                            App { started: None, resident: Some(&resident) },
+                        )
+                        .await
+                    }
                 });
                 sample
                     .result()
@@ -155,11 +163,12 @@ impl Workers {
         let run = group.runs.join(generation.number, |extension| {
             // Before the first hook, the generation's start is only our own.
             let started = (generation.number > 0).then(|| state::wall_time(generation.started_at));
-            let (group, config, metrics) =
-                (group.clone(), self.config.clone(), self.metrics.clone());
+            let (group, config, metrics, resident) =
+                (group.clone(), self.config.clone(), self.metrics.clone(), self.resident.clone());
             async move {
+                let app = App { started, resident: Some(&resident) };
                 let runs =
-                    group.checks.iter().map(|check| check::run_shared(check, started, &extension));
+                    group.checks.iter().map(|check| check::run_shared(check, app, &extension));
                 let outcomes = join_all(runs).await;
                 for (check, outcome) in group.names.iter().zip(&outcomes) {
                     observe(&metrics, &config.name, probe, check, outcome);

@@ -237,6 +237,7 @@ impl Comparison<'_> {
                 holds.dependency
                     && overlap(&self.disturbances.dependency_outage, &span(attempt)) > 0
             }
+            Hold::ResidentLost => false,
             Hold::Busy => holds.busy && self.app.spins,
             // A change is seen at the next look, and the first look always finds one.
             Hold::Recovering => {

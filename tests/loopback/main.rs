@@ -20,6 +20,7 @@ mod parity;
 mod process;
 mod reasons;
 mod released;
+mod resident;
 mod state;
 mod supervise;
 mod wrapper;
