@@ -10,6 +10,7 @@ mod meshes;
 mod pods;
 mod refusals;
 mod released;
+mod resident;
 mod round_trip;
 mod startup;
 mod surroundings;

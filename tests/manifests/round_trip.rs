@@ -6,7 +6,8 @@ use serde_json::{Map, json};
 use super::*;
 use crate::support::scale;
 
-const FLAGS: [&str; 8] = [
+const FLAGS: [&str; 9] = [
+    "--exec-probes resident --startup-deadline 1h",
     "--on-kill [\"a\",\"--\"] --depends-on tcp://db:1 --observe",
     "--containers c0 --live file:///readylatch/a?max-age=1s --startup tcp://:1 --ready grpc://:1",
     "",

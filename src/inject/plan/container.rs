@@ -13,6 +13,7 @@ use super::{
     pod::{FOLDER, NAME, is_probed, probe_field},
     probe::{self, Handler, OriginalProbe, Route, THRESHOLD, Timing},
     record::{ContainerRecord, Record},
+    resident,
     settings::{InjectSettings, Style},
     startup::{self, Fronted, Placement, Startup},
 };
@@ -119,13 +120,19 @@ impl GatedContainer {
             originals[probe] =
                 OriginalProbe::read(spec, check, container, &format!("{at}/{field}"))?;
             match originals[probe]
-                .as_ref()
+                .as_mut()
                 .filter(|_| check.is_some() || settings.chooses_probe(probe))
             {
                 Some(OriginalProbe { handler: Handler::OtherHost, .. }) => {
                     notes.push(format!("{name}'s {} has a host, so it stays", probe_field(probe)))
                 }
-                Some(original) => styles[probe] = Some(original.style(settings.styles[probe])),
+                Some(original) => {
+                    // The exec style is chosen to do without the sidecar, which a resident can't.
+                    if own_settings.is_resident() && settings.styles[probe] != Some(Style::Exec) {
+                        original.give_to_resident(container);
+                    }
+                    styles[probe] = Some(original.style(settings.styles[probe]));
+                }
                 None => {}
             }
         }
@@ -166,6 +173,7 @@ impl GatedContainer {
             config.checks().any(|it| it.file.as_ref().is_some_and(|it| it.max_age.is_some()));
         let others = [
             ("heartbeat files", has_heartbeat),
+            ("the resident", config.checks().any(|check| check.exec.is_some())),
             ("--max-hold", config.max_hold.is_some()),
             (
                 "--progress activity",
@@ -255,6 +263,12 @@ impl GatedContainer {
     pub fn summary(&self) -> String {
         let mut facts =
             Vec::from_iter(self.sent_probes().map(|(probe, style)| format!("{probe} by {style}")));
+        let originals = Probe::ALL.into_iter().filter_map(|probe| self.originals[probe].as_ref());
+        if originals.into_iter().any(OriginalProbe::is_for_resident)
+            || self.spec.checks().any(|it| it.exec.is_some())
+        {
+            facts.push("its PID 1 gains a child that runs the commands".into());
+        }
         for (flag, limit) in [
             ("--enforce-after", self.spec.enforce_after),
             ("--startup-deadline", self.spec.startup_deadline),
@@ -324,21 +338,10 @@ impl GatedContainer {
                 }
                 _ => {}
             }
-            let extra = match probe {
-                Probe::Startup => None,
-                // Until the latch is set, readiness begins with the startup check that has moved.
-                Probe::Readiness => {
-                    was.readiness_extra_seconds = self.moved_startup().map(|it| it.timeout);
-                    was.readiness_extra_seconds
-                }
-                Probe::Liveness => {
-                    was.liveness_extra_seconds = Some(self.hold_seconds).filter(|it| *it > 0);
-                    was.liveness_extra_seconds
-                }
-            };
+            let extra = self.extra_seconds(probe, original);
+            was.set_extra_seconds(probe, extra);
             let spec = object_at(pod, &format!("{}/{field}", self.at))?;
-            let mut before =
-                original.redirect(spec, probe, style, &route, extra.unwrap_or_default());
+            let mut before = original.redirect(spec, probe, style, &route, extra);
             if let Some(Placement::Stays { failure_threshold, .. }) = placement
                 && failure_threshold != original.timing.threshold
             {
@@ -354,6 +357,17 @@ impl GatedContainer {
         mounts.push(json!({"name": NAME, "mountPath": FOLDER}));
         record.containers.insert(self.name.clone(), was);
         Ok(())
+    }
+
+    /// The time that the probe needs beyond its own check's, and beyond the usual headroom.
+    fn extra_seconds(&self, probe: Probe, original: &OriginalProbe) -> u64 {
+        let for_other_checks = match probe {
+            Probe::Startup => 0,
+            // Until the latch is set, readiness begins with the startup check that has moved.
+            Probe::Readiness => self.moved_startup().map_or(0, |startup| startup.timeout),
+            Probe::Liveness => self.hold_seconds,
+        };
+        for_other_checks + if original.is_for_resident() { resident::EXTRA_SECONDS } else { 0 }
     }
 
     fn add_hooks(

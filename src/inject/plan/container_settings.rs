@@ -16,6 +16,7 @@ use crate::{
 pub struct ContainerSettings {
     checks: PerProbe<Option<Option<CheckSpec>>>,
     on_kill: Option<Option<Vec<String>>>,
+    is_resident: Option<bool>,
 }
 
 impl Settings for ContainerSettings {
@@ -46,12 +47,28 @@ impl Settings for ContainerSettings {
                    '[\"jcmd\", \"1\", \"Thread.print\"]'. `readylatch dump` prints its output",
             fill: |it, text| set(&mut it.on_kill, unless_none(text, command::parse)?),
         },
+        Setting {
+            name: "exec-probes",
+            takes: Takes::One("HOW"),
+            help: "With wrap, an exec probe stays one. With resident, it becomes an http or grpc \
+                   probe, and an idle process of ours in the app's container runs its command, \
+                   which costs the node far less [default: wrap]",
+            fill: |it, text| match text.trim() {
+                "wrap" => set(&mut it.is_resident, false),
+                "resident" => set(&mut it.is_resident, true),
+                _ => Err(Expected("wrap or resident")),
+            },
+        },
     ];
 }
 
 impl ContainerSettings {
     pub fn check(&self, probe: Probe) -> Option<&CheckSpec> {
         self.checks[probe].as_ref()?.as_ref()
+    }
+
+    pub fn is_resident(&self) -> bool {
+        self.is_resident == Some(true)
     }
 
     pub fn on_kill(&self) -> Option<&[String]> {
@@ -80,7 +97,7 @@ pub fn stays_in_pod(check: &CheckSpec) -> Result<(), ConfigError> {
     ];
     let is_local = |host: &String| matches!(host.as_str(), "127.0.0.1" | "::1" | "localhost");
     let has_login = check.http_get.as_ref().is_some_and(|get| get.http_headers.is_some());
-    let forms = "a file, or a URL with no host or login, such as http://:PORT/PATH, to ask the pod's own address";
+    let forms = "a file, a command, or a URL with no host or login, such as http://:PORT/PATH, to ask the pod's own address";
     (hosts.into_iter().flatten().flatten().all(is_local) && !has_login)
         .then_some(())
         .ok_or(Expected(forms))

@@ -107,12 +107,8 @@ fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
             && points_at_us(spec, port)
             && let Value::Object(spec) = spec
         {
-            let (threshold, extra) = match probe {
-                Probe::Startup => (was.startup_threshold, None),
-                Probe::Readiness => (None, was.readiness_extra_seconds),
-                Probe::Liveness => (None, was.liveness_extra_seconds),
-            };
-            restore_probe(spec, before, extra.unwrap_or_default(), threshold);
+            let threshold = was.startup_threshold.filter(|_| probe == Probe::Startup);
+            restore_probe(spec, before, was.extra_seconds()[probe], threshold);
         }
     }
     if let Some(probe) = &was.removed_startup_probe {

@@ -8,7 +8,7 @@
 //!    inject left in it.
 //! 2. Flags and annotations become `settings` and `container_settings`.
 //! 3. For each `container`, the probes to front are read (`probe`), the fate of its startupProbe
-//!    is settled (`startup`), and its `holds` get their time.
+//!    is settled (`startup`), and its `holds` get their time. A command may go to the `resident`.
 //! 4. Unless there is an `obstacle`, those containers are rewired, and get our `hook`. The pod gets
 //!    its `annotations`, some of them for its `mesh`, and the `sidecar`, with its `image`, its
 //!    `resources` and any `tuning` that it had.
@@ -34,6 +34,7 @@ pub mod pod;
 mod probe;
 mod quantity;
 mod record;
+mod resident;
 mod resources;
 pub mod settings;
 mod sidecar;

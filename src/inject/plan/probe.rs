@@ -8,6 +8,7 @@ use super::{
     decision::{PlanError, PlanErrorKind},
     json::{Get, Object, items},
     pod::{BINARY, FOLDER},
+    resident,
     settings::Style,
 };
 use crate::{
@@ -124,7 +125,21 @@ impl OriginalProbe {
         Ok(Some(Self { handler, timing }))
     }
 
-    /// A command can only be run by an exec probe.
+    /// Makes a check of the probe's command, if it has one.
+    pub fn give_to_resident(&mut self, container: &Value) {
+        if let Handler::Command(words) = &self.handler
+            && let Some(check) = resident::check(words, container)
+        {
+            let timeout = Some(DurationSpec(Duration::from_secs(self.timing.timeout)));
+            self.handler = Handler::App(CheckSpec { timeout, ..check }.into());
+        }
+    }
+
+    pub fn is_for_resident(&self) -> bool {
+        matches!(&self.handler, Handler::App(check) if check.exec.is_some())
+    }
+
+    /// A command that is no check can only be run by an exec probe.
     pub fn style(&self, wanted: Option<Style>) -> Style {
         match &self.handler {
             Handler::Command(_) => Style::Exec,

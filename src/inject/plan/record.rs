@@ -11,7 +11,10 @@ use super::{
     json::{Blanks, Get, Object, escape_dollars, items},
     mesh::Mesh,
 };
-use crate::config::setting::RawSettings;
+use crate::{
+    api::probe::{PerProbe, Probe},
+    config::setting::RawSettings,
+};
 
 pub const VARIABLE: &str = "READYLATCH_ORIGINAL";
 pub const CONFIG_VARIABLE: &str = "READYLATCH_CONFIG_INLINE";
@@ -56,12 +59,13 @@ pub struct ContainerRecord {
     /// The `failureThreshold` that we gave the startupProbe.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub startup_threshold: Option<u64>,
-    /// What we added to the readinessProbe's timeout, beyond the usual.
+    /// What we added to each probe's timeout, beyond the usual.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub readiness_extra_seconds: Option<u64>,
-    /// The same for the livenessProbe.
+    startup_extra_seconds: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub liveness_extra_seconds: Option<u64>,
+    readiness_extra_seconds: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    liveness_extra_seconds: Option<u64>,
     /// The probes that the container did not have.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub added_probes: Vec<String>,
@@ -76,6 +80,23 @@ pub struct ContainerRecord {
     pub added_app_host: bool,
     #[serde(skip_serializing_if = "Object::is_empty")]
     pub blanks: Blanks,
+}
+
+impl ContainerRecord {
+    pub fn extra_seconds(&self) -> PerProbe<u64> {
+        let [startup, readiness, liveness] =
+            [self.startup_extra_seconds, self.readiness_extra_seconds, self.liveness_extra_seconds]
+                .map(Option::unwrap_or_default);
+        PerProbe { startup, readiness, liveness }
+    }
+
+    pub fn set_extra_seconds(&mut self, probe: Probe, seconds: u64) {
+        *match probe {
+            Probe::Startup => &mut self.startup_extra_seconds,
+            Probe::Readiness => &mut self.readiness_extra_seconds,
+            Probe::Liveness => &mut self.liveness_extra_seconds,
+        } = Some(seconds).filter(|seconds| *seconds > 0);
+    }
 }
 
 impl Record {
