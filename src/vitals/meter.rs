@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::{
-    cgroup::{Cgroup, Counters},
-    usage::{NO_IO, Usage},
+    cgroup::Cgroup,
+    usage::{NO_IO, Sample, Usage},
 };
 use crate::gate::MonotonicMs;
 
@@ -25,37 +25,38 @@ pub struct Meter {
     samples: VecDeque<Sample>,
     /// Where the window for [`Meter::activity`] begins.
     activity_since: Sample,
-    /// What our own probes have used in the app's container since then.
+    /// What our own probes have used in the app's container, in all.
     discounted: Duration,
 }
-
-type Sample = (MonotonicMs, Counters);
 
 impl Meter {
     /// `None` if the cgroup does not even give its CPU time.
     pub fn new(cgroup: Cgroup, now: MonotonicMs) -> Option<Self> {
-        let first = (now, cgroup.counters()?);
+        let first = Sample { at: now, counters: cgroup.counters()?, discounted: Duration::ZERO };
         let samples = VecDeque::from([first]);
         Some(Self { cgroup, samples, activity_since: first, discounted: Duration::ZERO })
     }
 
+    fn read(&self, at: MonotonicMs) -> Option<Sample> {
+        Some(Sample { at, counters: self.cgroup.counters()?, discounted: self.discounted })
+    }
+
     /// Takes a sample, unless there is a recent one.
     pub fn sample(&mut self, now: MonotonicMs) {
-        if self.samples.back().is_none_or(|(at, _)| now.since(*at) >= MIN_SAMPLE_INTERVAL) {
+        if self.samples.back().is_none_or(|last| now.since(last.at) >= MIN_SAMPLE_INTERVAL) {
             if self.samples.len() == MAX_SAMPLES {
                 self.samples.pop_front();
             }
-            self.samples.extend(self.cgroup.counters().map(|counters| (now, counters)));
+            self.samples.extend(self.read(now));
         }
     }
 
     /// The usage over about the last `span`, so that the work before a deadlock does not hide it.
     /// Unless the app was working then, the window reaches back for as long as it shows no CPU.
     pub fn usage(&self, span: Duration, now: MonotonicMs) -> Option<Usage> {
-        let (latest, limit) = (self.cgroup.counters()?, self.cgroup.cpu_limit());
-        let windows = self.samples.iter().filter(|(at, _)| now.since(*at) >= MIN_WINDOW);
-        let windows =
-            windows.filter_map(|(at, it)| Usage::between(*it, latest, now.since(*at), limit));
+        let (latest, limit) = (self.read(now)?, self.cgroup.cpu_limit());
+        let windows = self.samples.iter().filter(|sample| now.since(sample.at) >= MIN_WINDOW);
+        let windows = windows.filter_map(|sample| Usage::between(*sample, latest, limit));
         // The sample that was taken as a check began is about as old as the check, give or take.
         let recent = windows.clone().rfind(|usage| usage.window >= span.mul_f64(0.8));
         let recent = recent.or_else(|| windows.clone().next())?;
@@ -64,7 +65,7 @@ impl Meter {
         Some(Usage { memory: self.cgroup.memory(), ..usage.unwrap_or(recent) })
     }
 
-    /// An exec probe runs in the app's cgroup, and what it uses is no activity of the app's.
+    /// An exec probe runs in the app's cgroup, and what it uses is no work of the app's.
     pub fn discount(&mut self, cpu: Duration) {
         self.discounted = self.discounted.saturating_add(cpu);
     }
@@ -72,20 +73,18 @@ impl Meter {
     /// What the app has used since it was last found active, if that is more than an idle one would.
     /// The outer `None` is for files that can't be read.
     pub fn activity(&mut self, now: MonotonicMs) -> Option<Option<Usage>> {
-        let (latest, (at, before)) = (self.cgroup.counters()?, self.activity_since);
-        let window = now.since(at);
+        let (latest, window) = (self.read(now)?, now.since(self.activity_since.at));
         if window < MIN_WINDOW {
             return Some(None);
         }
-        let usage = Usage::between(before, latest, window, self.cgroup.cpu_limit())?;
-        let own_cores = usage.cores - self.discounted.div_duration_f64(window);
+        let usage = Usage::between(self.activity_since, latest, self.cgroup.cpu_limit())?;
         let floor = usage.limit_cores.map_or(ACTIVITY_FLOOR, |it| ACTIVITY_FLOOR.min(it / 2.0));
         let share = window.div_duration_f64(ACTIVITY_WINDOW).min(1.0);
-        let is_active = own_cores * share >= floor
+        let is_active = usage.cores * share >= floor
             || usage.io_bytes_per_second * share >= NO_IO
             || usage.throttled * share >= SATURATED;
         if is_active || window >= ACTIVITY_WINDOW {
-            (self.activity_since, self.discounted) = ((now, latest), Duration::ZERO);
+            self.activity_since = latest;
         }
         Some(is_active.then_some(usage))
     }

@@ -105,8 +105,8 @@ impl App {
             write("cpu.stat", format!("usage_usec {cpu}\nnr_throttled {throttled}\n"));
             write("io.stat", format!("8:0 rbytes={io} wbytes=0\n"));
             self.now.0 += 1000;
-            self.meter.sample(self.now);
             self.meter.discount(Duration::from_millis(by_our_probes_ms));
+            self.meter.sample(self.now);
             self.meter.activity(self.now).unwrap().is_some()
         };
         (0..seconds).filter(step).count()
@@ -138,6 +138,19 @@ fn a_timeout_tells_a_deadlock_from_overload_and_throttling() {
         app.run(5, [1000, 0, 0], 0);
         app.run(10, each_second, 0);
         assert_eq!(app.during_a_check_of(2), (is_working, format!("the app used {words}")));
+    }
+}
+
+#[test]
+fn a_costly_probe_does_not_make_an_idle_app_busy() {
+    for (cpu_max, each_second, by_our_probes_ms, is_working) in [
+        ("max 100000", [1000, 0, 0], 999, false),
+        ("10000 100000", [100, 10, 0], 99, false),
+        ("10000 100000", [100, 10, 0], 55, true),
+    ] {
+        let mut app = App::new(cpu_max);
+        app.run(10, each_second, by_our_probes_ms);
+        assert_eq!(app.during_a_check_of(2).0, is_working, "{each_second:?}");
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use super::cgroup::{Counters, CpuLimit, Memory};
-use crate::api::duration::rough;
+use crate::{api::duration::rough, gate::MonotonicMs};
 
 /// A runtime's timers, and the accepting of our checks, stay under this many cores.
 const NO_CPU: f64 = 0.01;
@@ -12,10 +12,20 @@ pub(super) const NO_IO: f64 = 32.0 * 1024.0;
 /// Beyond this share of its limit, memory is worth a mention.
 const NEARLY_FULL: f64 = 0.9;
 
+#[derive(Clone, Copy)]
+pub(super) struct Sample {
+    pub at: MonotonicMs,
+    pub counters: Counters,
+    /// The part of the CPU time that our exec probes are known to have used.
+    pub discounted: Duration,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Usage {
     pub window: Duration,
+    /// Without those of our exec probes.
     pub cores: f64,
+    pub probe_cores: f64,
     pub limit_cores: Option<f64>,
     /// The share of the window, from 0 to 1, that fell in periods in which it used up its limit.
     pub throttled: f64,
@@ -25,13 +35,10 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// `None` if the counters have gone backwards. `window` is not zero.
-    pub(super) fn between(
-        before: Counters,
-        after: Counters,
-        window: Duration,
-        limit: Option<CpuLimit>,
-    ) -> Option<Self> {
+    /// `None` if the counters have gone backwards. The samples are of different times.
+    pub(super) fn between(first: Sample, last: Sample, limit: Option<CpuLimit>) -> Option<Self> {
+        let (window, before, after) = (last.at.since(first.at), first.counters, last.counters);
+        let probes = last.discounted.saturating_sub(first.discounted);
         let per_second = |count: fn(Counters) -> Option<u64>| {
             let counts = count(before).zip(count(after)).unwrap_or_default();
             counts.1.saturating_sub(counts.0) as f64 / window.as_secs_f64()
@@ -41,7 +48,12 @@ impl Usage {
         let period = limit.map_or(0.0, |limit| limit.period.as_secs_f64());
         Some(Self {
             window,
-            cores: after.cpu.checked_sub(before.cpu)?.div_duration_f64(window),
+            cores: after
+                .cpu
+                .checked_sub(before.cpu)?
+                .saturating_sub(probes)
+                .div_duration_f64(window),
+            probe_cores: probes.div_duration_f64(window),
             limit_cores: limit.map(CpuLimit::cores),
             throttled: (per_second(|it| it.throttled_periods) * period).min(1.0),
             io_bytes_per_second: per_second(|it| it.io_bytes),
@@ -51,7 +63,9 @@ impl Usage {
 
     /// It used half of its CPU limit, or half a core if it has none, or was throttled half the time.
     pub fn is_working(&self) -> bool {
-        self.cores >= self.limit_cores.unwrap_or(1.0) / 2.0 || self.throttled >= 0.5
+        // A costly probe can use up the limit of an idle app all by itself.
+        let is_throttled = self.throttled >= 0.5 && self.cores >= self.probe_cores / 2.0;
+        self.cores >= self.limit_cores.unwrap_or(1.0) / 2.0 || is_throttled
     }
 
     pub(super) fn is_idle(&self) -> bool {
