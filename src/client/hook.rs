@@ -40,7 +40,7 @@ pub fn reset(
 ) -> Result<Reset, CallError> {
     // A bad pause is still sent: the sidecar's log is the only place where a complaint is seen.
     let span = pause.and_then(|pause| duration::parse_positive(pause).ok());
-    let marker = Marker::new(sidecar.container.clone(), span);
+    let marker = Marker::new(sidecar.container.clone(), span, vitals::container_age());
     let has_marker = sidecar.folder().is_some_and(|folder| folder.leave_marker(&marker).is_ok());
     let give_up_at =
         Instant::now() + if has_marker { RETRY_FOR_WITH_MARKER } else { RETRY_FOR_WITHOUT_MARKER };

@@ -101,6 +101,11 @@ impl MonitorState {
                 // The boot began when the hook ran, however late we hear of it.
                 let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
                 self.reset(Some(&marker.name), marker.pause, at.unwrap_or(now));
+                if self.gate.generation().number != before.number {
+                    // An earlier time is not that of a new container, but of a hook outside any.
+                    self.history.container_started_at =
+                        marker.container_started_at().filter(|at| *at > before.started_at);
+                }
             }
             Content::GateCopy { probe, saved, .. } => {
                 if self.gate.merge(&saved.gate, *probe)

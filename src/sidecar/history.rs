@@ -33,6 +33,8 @@ pub struct History {
     #[serde(skip_serializing)]
     pub has_exec_readiness: bool,
     pub progress: Option<String>,
+    /// The app runs for a moment before its hook does, which begins the generation.
+    pub container_started_at: Option<MonotonicMs>,
     last_failure: Option<SavedFailure>,
     /// When the sidecar came back, if it has answered no startup or liveness probe since. The
     /// kubelet sends none to a container that it has decided to restart.
@@ -209,8 +211,7 @@ impl History {
         };
         let trouble = self.trouble.take().filter(|_| is_explained);
         let story = story(ended, trouble, why.as_deref(), now);
-        self.last_failure = None;
-        self.progress = None;
+        (self.last_failure, self.progress, self.container_started_at) = (None, None, None);
         // Before the first hook there was usually no app at all.
         if boot.generation == 0 && boot.latched_at.is_none() && boot.last_failure.is_none() {
             return None;

@@ -176,7 +176,7 @@ impl ContainerMonitor {
                 let sample = is_quiet.then(|| state.evidence.activity(now)).flatten();
                 ready(sample.map_or(WorkOutput::Nothing, WorkOutput::Progress)).boxed()
             }
-            _ => self.workers.start(ticket.work, state.gate.generation()),
+            _ => self.workers.start(ticket.work, state.app_run()),
         }
     }
 

@@ -7,7 +7,7 @@ use super::{
     evidence::Evidence,
     history::{History, words_without_digits},
     verdict::{Results, Verdict},
-    work::WorkOutput,
+    work::{AppRun, WorkOutput},
 };
 use crate::{
     api::{
@@ -17,7 +17,7 @@ use crate::{
     },
     check::progress::SampleError,
     config::container::Container,
-    gate::{Gate, MonotonicMs, OverrideKind, Request, Step, Ticket, Work},
+    gate::{Gate, Generation, MonotonicMs, OverrideKind, Request, Step, Ticket, Work},
     state::{self, saved::Saved},
 };
 
@@ -80,6 +80,14 @@ impl MonitorState {
             observed_since,
             is_unsaved: false,
         }
+    }
+
+    pub fn app_run(&self) -> AppRun {
+        let Generation { number, started_at, .. } = *self.gate.generation();
+        let started_at =
+            self.history.container_started_at.map_or(started_at, |at| at.min(started_at));
+        // Before the first hook, the generation's start is only our own.
+        AppRun { generation: number, started_at: (number > 0).then_some(started_at) }
     }
 
     /// Gives a probe to the gate.

@@ -78,14 +78,14 @@ impl ContainerMonitor {
     /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
     /// know what the app would say. The gate is not told, so looking changes nothing.
     async fn check_if_overridden(&self, probe: Probe) -> Option<Results> {
-        let generation = self.with_state(|state, now| {
+        let run = self.with_state(|state, now| {
             let latest = state.observed.latest[probe].as_ref();
             let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
             let has_checks = matches!(state.gate.source(probe), Source::Checks(_));
             (has_checks && (was_overridden || override_on(state, probe, now).is_some()))
-                .then_some(*state.gate.generation())
+                .then(|| state.app_run())
         })?;
-        let results = timeout(CHECK_WAIT, self.workers.start_checks(probe, &generation)).await;
+        let results = timeout(CHECK_WAIT, self.workers.start_checks(probe, run)).await;
         Some(results.unwrap_or_else(|_| {
             self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
         }))

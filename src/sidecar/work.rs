@@ -23,7 +23,7 @@ use crate::{
         check::Check,
         container::{Container, NamedCheck},
     },
-    gate::{Findings, Generation, Work},
+    gate::{Findings, MonotonicMs, Work},
     state,
 };
 
@@ -36,6 +36,13 @@ pub enum Cutoff {
     Timeout(Instant),
     /// The caller has lost part of its time to us, so a check that takes longer gives no result.
     Early(Instant),
+}
+
+/// The run of the app's container that some work is about.
+#[derive(Clone, Copy)]
+pub(super) struct AppRun {
+    pub generation: u64,
+    pub started_at: Option<MonotonicMs>,
 }
 
 /// The gate's [`Findings`], with the words that go with them.
@@ -112,19 +119,17 @@ impl Workers {
     }
 
     /// The work begins at once, and goes on whether or not its future is polled.
-    pub fn start(&self, work: Work, generation: &Generation) -> BoxFuture<'static, WorkOutput> {
+    pub fn start(&self, work: Work, run: AppRun) -> BoxFuture<'static, WorkOutput> {
         match (work, &self.config.progress) {
             (Work::Checks(probe), _) => {
-                self.start_checks(probe, generation).map(WorkOutput::Results).boxed()
+                self.start_checks(probe, run).map(WorkOutput::Results).boxed()
             }
             (Work::Dependencies, _) => {
                 let group = self.dependencies.clone();
-                self.start_group(group, Probe::Liveness, generation)
-                    .map(WorkOutput::Results)
-                    .boxed()
+                self.start_group(group, Probe::Liveness, run).map(WorkOutput::Results).boxed()
             }
             (Work::Progress | Work::Recovery, Some(progress)) => {
-                let sample = self.progress.join(generation.number, |_| {
+                let sample = self.progress.join(run.generation, |_| {
                     let (progress, resident) = (progress.clone(), self.resident.clone());
                     async move {
                         check::progress::sample(
@@ -146,23 +151,18 @@ impl Workers {
         }
     }
 
-    pub fn start_checks(
-        &self,
-        probe: Probe,
-        generation: &Generation,
-    ) -> impl Future<Output = Results> + use<> {
-        self.start_group(self.groups[probe].clone(), probe, generation)
+    pub fn start_checks(&self, probe: Probe, run: AppRun) -> impl Future<Output = Results> + use<> {
+        self.start_group(self.groups[probe].clone(), probe, run)
     }
 
     fn start_group(
         &self,
         group: Arc<CheckGroup>,
         probe: Probe,
-        generation: &Generation,
+        run: AppRun,
     ) -> impl Future<Output = Results> + use<> {
-        let run = group.runs.join(generation.number, |extension| {
-            // Before the first hook, the generation's start is only our own.
-            let started = (generation.number > 0).then(|| state::wall_time(generation.started_at));
+        let pending = group.runs.join(run.generation, |extension| {
+            let started = run.started_at.map(state::wall_time);
             let (group, config, metrics, resident) =
                 (group.clone(), self.config.clone(), self.metrics.clone(), self.resident.clone());
             async move {
@@ -176,7 +176,7 @@ impl Workers {
                 Arc::new(outcomes)
             }
         });
-        run.result().map(move |outcomes| match outcomes {
+        pending.result().map(move |outcomes| match outcomes {
             Some(outcomes) => Results::new(group.names.clone(), outcomes),
             None => group.results(|check| Outcome::lost(&check.target)),
         })

@@ -46,15 +46,22 @@ pub struct Marker {
 }
 
 impl Marker {
-    pub fn new(container: Option<String>, pause: Option<Duration>) -> Self {
+    /// The name is `NOW-RANDOM[-STARTED]`, with the time of the container's start if that is known.
+    pub fn new(container: Option<String>, pause: Option<Duration>, age: Option<Duration>) -> Self {
         // The clock tells this run from earlier ones, even where each gets the same PID and seed.
-        let name = format!("{:x}-{:08x}", clock::now().0, fastrand::u32(..));
+        let now = clock::now().0;
+        let started = age.map(|age| format!("-{:x}", now.saturating_sub(millis(age))));
+        let name = format!("{now:x}-{:08x}{}", fastrand::u32(..), started.unwrap_or_default());
         Self { name, container, pause }
     }
 
     /// When the hook ran, if the name is one that [`Marker::new`] made.
     pub fn left_at(&self) -> Option<MonotonicMs> {
         u64::from_str_radix(self.name.split_once('-')?.0, 16).ok().map(MonotonicMs)
+    }
+
+    pub fn container_started_at(&self) -> Option<MonotonicMs> {
+        u64::from_str_radix(self.name.split('-').nth(2)?, 16).ok().map(MonotonicMs)
     }
 
     pub fn is_valid_name(name: &str) -> bool {

@@ -16,5 +16,5 @@ mod usage;
 
 pub use cgroup::Cgroup;
 pub use meter::Meter;
-pub use open::{FILE_NAMES, is_cgroup_file, open_own_cgroup};
+pub use open::{FILE_NAMES, container_age, is_cgroup_file, open_own_cgroup};
 pub use usage::Usage;

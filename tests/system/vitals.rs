@@ -33,9 +33,14 @@ impl Container {
         let container =
             Self { sidecar: Sidecar::with_state(folder.path(), flags), folder, cgroups };
         fs::write(container.log(), "").unwrap();
-        run(container.shell("$0 poststart").env("READYLATCH_TERMINATION_LOG", container.log()))
-            .ok();
+        container.start_again("");
         container
+    }
+
+    /// The script is the app's first act, and the hook comes after it.
+    fn start_again(&self, script: &str) {
+        let mut hook = self.shell(&format!("{script} $0 poststart"));
+        run(hook.env("READYLATCH_TERMINATION_LOG", self.log())).ok();
     }
 
     fn log(&self) -> PathBuf {
@@ -133,5 +138,20 @@ fn a_probe_that_comes_after_a_crash_is_not_blamed_for_it() {
         assert_eq!(container.sidecar.verdict("/livez"), "500 fail bad_status");
         assert_has(&blamed(), "alive");
         assert_has(&fs::read_to_string(container.log()).unwrap(), "alive");
+    }
+}
+
+#[test]
+fn a_heartbeat_from_before_the_hook_counts_and_one_from_before_the_container_does_not() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let path = file.path().display();
+    let container = Container::start(&format!("--ready file://{path}?max-age=1h"));
+    for (script, verdict) in [
+        (format!("sleep 0.1; touch {path}; sleep 0.2;"), "200 pass"),
+        (String::new(), "503 fail stale"),
+    ] {
+        crate::support::sleep_ms(200);
+        container.start_again(&script);
+        assert_eq!(container.sidecar.verdict("/readyz"), verdict);
     }
 }
