@@ -9,7 +9,7 @@ use super::{
         cluster::{Cluster, Surroundings},
         decision::{Decision, PlanError, PlanErrorKind},
         json::{Get, items},
-        pod::is_probed,
+        pod::{find_sidecar, is_probed},
         settings::{ANNOTATION_PREFIX, InjectSettings},
     },
 };
@@ -147,6 +147,7 @@ pub fn rewrite(
             return Ok(false);
         }
     };
+    let is_ejected = find_sidecar(&changed).is_none();
     if job.as_patch {
         // The live workload may be the original, or this input if that was injected already.
         if let (Action::Inject(_), Ok(Decision::Change { template: original, .. })) =
@@ -158,6 +159,7 @@ pub fn rewrite(
     }
     let is_changed = changed != *template;
     let text = match job.action {
+        Action::Inject(_) if is_ejected => summary,
         Action::Inject(_) if is_changed => format!("injected {summary}"),
         Action::Inject(_) => format!("already injected: {summary}"),
         Action::Eject { .. } if is_changed => summary,

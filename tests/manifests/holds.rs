@@ -76,6 +76,11 @@ fn a_worker_with_no_probes_gets_a_heartbeat_and_keeps_timing_that_is_changed_lat
     out["spec"]["containers"][0]["livenessProbe"]["periodSeconds"] = 2.into();
     assert_eq!(rewritten("inject", &out), out);
     assert_eq!(rewritten("eject", &out), original);
+    assert_eq!(rewritten("inject --live none --ready none", &out), original);
+    out["spec"]["containers"][0]["livenessProbe"]["timeoutSeconds"] = 9.into();
+    let again = rewritten("inject", &out);
+    assert_eq!(gates(&again)["app"]["liveness"][0]["timeout"], "9s");
+    assert_eq!(rewritten("inject", &again), again);
 }
 
 #[test]

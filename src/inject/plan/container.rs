@@ -11,7 +11,7 @@ use super::{
     image::Image,
     json::{Get, items, object_at, open, open_list},
     pod::{FOLDER, NAME, is_probed, probe_field},
-    probe::{self, Handler, OriginalProbe, Route, THRESHOLD, Timing},
+    probe::{Handler, OriginalProbe, Route, THRESHOLD, Timing},
     record::{ContainerRecord, Record},
     resident,
     settings::{InjectSettings, Style},
@@ -43,8 +43,8 @@ pub struct GatedContainer {
     pub spec: ContainerSpec,
 }
 
-/// `found` is the template as it came, before any earlier inject was undone. `notes` gets a line
-/// for each probe that can't be fronted.
+/// `found` has the probes that an earlier inject added, since their timing may have been changed.
+/// `notes` gets a line for each probe that can't be fronted.
 pub fn choose(
     pod: &Value,
     found: &Value,
@@ -115,7 +115,8 @@ impl GatedContainer {
         for probe in Probe::ALL {
             let (field, check) = (probe_field(probe), own_settings.check(probe));
             let is_added = check.is_some() && container.at(field).is_null();
-            added[probe] = is_added.then(|| probe::added(found.at(field), probe));
+            added[probe] =
+                is_added.then(|| found.at(field).as_object().cloned().unwrap_or_default().into());
             let spec = added[probe].as_ref().unwrap_or(container.at(field));
             originals[probe] =
                 OriginalProbe::read(spec, check, container, &format!("{at}/{field}"))?;

@@ -64,6 +64,17 @@ fn containers_mut<'a>(
 }
 
 pub fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
+    take_out(template, record, false)
+}
+
+/// As [`undo`], but each probe that we added stays, with its timing and no handler. The result
+/// is null if we added none.
+pub fn undo_but_for_added_probes(template: &Value, record: &Record) -> Result<Value, PlanError> {
+    let has_any = record.containers.values().any(|was| !was.added_probes.is_empty());
+    if has_any { take_out(template, record, true) } else { Ok(Value::Null) }
+}
+
+fn take_out(template: &Value, record: &Record, keeps_added: bool) -> Result<Value, PlanError> {
     let mut pod = template.clone();
     let spec = object_at(&mut pod, "/spec")?;
     for (index, container) in containers_mut(spec, "containers").enumerate() {
@@ -72,7 +83,7 @@ pub fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
             .get("lifecycle")
             .is_some_and(|hooks| is_ours(hooks.at("postStart").at("exec"), "poststart"));
         match record.containers.get(&name) {
-            Some(was) => restore(container, was, record.port),
+            Some(was) => restore(container, was, record.port, keeps_added),
             None if has_our_hook => {
                 let at = format!("/spec/containers/{index}");
                 return Err(PlanErrorKind::UnrecordedContainer(name).at(at));
@@ -94,10 +105,10 @@ fn within(parent: &mut Object, key: &str, blanks: &Object, take_out: impl FnOnce
     close(parent, key, blanks, |field| field.as_object_mut().map_or((), take_out));
 }
 
-fn restore(container: &mut Object, was: &ContainerRecord, port: u16) {
+fn restore(container: &mut Object, was: &ContainerRecord, port: u16, keeps_added: bool) {
     for probe in Probe::ALL {
         let field = probe_field(probe);
-        if was.added_probes.iter().any(|added| added == field) {
+        if !keeps_added && was.added_probes.iter().any(|added| added == field) {
             close(container, field, &was.blanks, |spec| {
                 if points_at_us(spec, port) {
                     spec.take();

@@ -93,8 +93,17 @@ pub fn inject(
     if !pod.at("spec").at("containers").is_array() {
         return Err(PlanError::wrong_type("/spec", "containers", "a list"));
     }
+    // An earlier inject's work must not stay in force once the settings have taken it back.
+    let leave_or_eject = |why: &str, is_miss: bool, original| match existing {
+        Some(_) if !is_miss => Ok(Decision::Change {
+            template: original,
+            summary: format!("ejected, because {why}"),
+            warnings: Vec::new(),
+        }),
+        _ => leave(why, is_miss),
+    };
     if !has_probes(&pod) && !settings.adds_probes() {
-        return leave("it has no probes", false);
+        return leave_or_eject("it has no probes", false, pod);
     }
     if mesh::is_injected_by_istio(template) {
         let why =
@@ -104,14 +113,15 @@ pub fn inject(
     settings.check_names(&pod)?;
     let mut notes = Vec::new();
     let image = Image::choose(settings.image.as_deref(), existing);
-    let mut gated = container::choose(&pod, template, &settings, &image, &mut notes)?;
+    let found = eject::undo_but_for_added_probes(template, &earlier)?;
+    let mut gated = container::choose(&pod, &found, &settings, &image, &mut notes)?;
     if gated.is_empty() {
         let why = if notes.is_empty() {
             "none of its probes was chosen".into()
         } else {
             notes.join("; ")
         };
-        return leave(&why, !notes.is_empty());
+        return leave_or_eject(&why, !notes.is_empty(), pod);
     }
     if let Some(why) = obstacle::find(&pod, &settings, &gated) {
         return leave(&why, existing.is_none());

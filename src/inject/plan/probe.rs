@@ -215,15 +215,6 @@ impl OriginalProbe {
     }
 }
 
-/// A probe that the settings add. It has Kubernetes' default timing, but keeps any that has been
-/// changed since an earlier inject added it as `found`. Its other fields are ours.
-pub fn added(found: &Value, probe: Probe) -> Value {
-    let mut spec = found.as_object().cloned().unwrap_or_default();
-    let is_raised = |key: &str| key == TIMEOUT || (key == THRESHOLD && probe == Probe::Startup);
-    spec.retain(|key, _| !HANDLERS.contains(&key.as_str()) && !is_raised(key));
-    spec.into()
-}
-
 /// The check must run out first, or the kubelet would report a bare timeout in place of our reason.
 /// An exec probe also has to start, and to call the sidecar twice.
 pub fn with_headroom(seconds: u64, is_exec: bool) -> u64 {
