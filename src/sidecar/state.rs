@@ -25,6 +25,9 @@ use crate::{
 const FREE_REWORDINGS: u32 = 5;
 const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
 
+/// The preStop hook needs the count of failures, up to any likely `failureThreshold`.
+const SAVED_FAILURES: u32 = 30;
+
 pub(super) struct MonitorState {
     pub config: Arc<Container>,
     pub gate: Gate,
@@ -173,6 +176,8 @@ impl MonitorState {
             self.history.track_failure(verdict, now);
             if verdict.probe == Probe::Liveness {
                 self.evidence.note_liveness(verdict, now);
+                let failures = self.history.liveness_failures().map_or(0, |(count, _)| count);
+                self.is_unsaved |= (1..=SAVED_FAILURES).contains(&failures);
             }
         }
         let slot = &mut self.observed.latest[verdict.probe];

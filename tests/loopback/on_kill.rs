@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::{
     app::App,
-    assert_has,
+    assert_has, eventually,
     process::{Ran, readylatch, run},
     sidecar::Sidecar,
 };
@@ -61,6 +61,18 @@ fn the_command_runs_only_once_liveness_has_reached_its_threshold() {
     assert!(!runs(), "the app has recovered");
     drop(sidecar);
     assert_has(&prestop(folder.path(), "", "true").err, "the sidecar does not answer");
+}
+
+#[test]
+fn failures_before_a_restart_of_the_sidecar_count() {
+    let folder = tempfile::tempdir().unwrap();
+    for _ in 0..2 {
+        let (_app, sidecar) = failing(folder.path());
+        sidecar.get("/livez");
+        eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+    }
+    let _both = failing(folder.path());
+    assert_has(&prestop(folder.path(), "--failure-threshold 5", "true").err, "has run");
 }
 
 #[test]
