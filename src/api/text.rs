@@ -38,6 +38,15 @@ fn inert(c: char) -> char {
     if is_active(c) { char::REPLACEMENT_CHARACTER } else { c }
 }
 
+/// The word, less its user and password if it is a URL.
+pub fn without_login(word: &str) -> String {
+    match word.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1)))
+    {
+        Some((scheme, rest)) => format!("{scheme}://{rest}"),
+        None => word.to_owned(),
+    }
+}
+
 /// The candidate that `word` is most likely a misspelling of, if any is near enough.
 pub fn nearest<'a>(word: &str, candidates: &[&'a str]) -> Option<&'a str> {
     let word = one_line(word, 64).to_lowercase();

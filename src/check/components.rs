@@ -7,7 +7,10 @@
 use indexmap::IndexSet;
 use serde_json::{Map, Value};
 
-use crate::api::text::{MAX_QUOTE_CHARS, one_line};
+use crate::{
+    api::text::{MAX_QUOTE_CHARS, REDACTED, one_line, without_login},
+    config::request_target::suggests_a_credential,
+};
 
 const STATUS_KEYS: [&str; 5] = ["status", "state", "healthy", "ok", "success"];
 const NAME_KEYS: [&str; 3] = ["name", "component", "id"];
@@ -108,9 +111,12 @@ fn describe(key: &str, status: &Value, fields: &Map<String, Value>) -> String {
 fn flatten<'a>(name: &'a str, value: &'a Value, into: &mut Vec<(&'a str, String)>) {
     match value {
         Value::Null => {}
+        Value::String(_) if suggests_a_credential(name) => into.push((name, REDACTED.into())),
         Value::Object(fields) => fields.iter().for_each(|(name, it)| flatten(name, it, into)),
         Value::Array(items) => items.iter().for_each(|item| flatten(name, item, into)),
-        Value::String(text) => into.push((name, text.clone())),
+        Value::String(text) => {
+            into.push((name, Vec::from_iter(text.split(' ').map(without_login)).join(" ")))
+        }
         other => into.push((name, other.to_string())),
     }
 }
@@ -141,6 +147,10 @@ mod tests {
     #[test]
     fn each_frameworks_report_gives_its_failing_components() {
         for (body, quoted) in [
+            (
+                r#"{"db":{"status":"DOWN","details":{"url":"postgres://u:hunter2@db/x","password":"hunter2"}}}"#,
+                "db is DOWN: url=postgres://db/x, password=[redacted]",
+            ),
             (
                 r#"{"status":"DOWN","components":{"ping":{"status":"UP","details":{"last":"failed"}},"db":{"status":"DOWN",
                     "components":{"main":{"status":"UP"},"replica":{"status":"DOWN","details":{"error":"pool exhausted"}}}}}}"#,

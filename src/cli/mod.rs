@@ -149,19 +149,12 @@ fn parse() -> Result<Option<Command>, CliError> {
             let rendered = error.to_string();
             let is_footer = |line: &str| line.starts_with("Usage:") || line.starts_with("For more");
             let lines = rendered.lines().take_while(|line| !is_footer(line));
-            let words = lines.flat_map(str::split_whitespace).skip(1).map(without_login);
+            // clap repeats a stray argument, which may be a URL with a password.
+            let words = lines.flat_map(str::split_whitespace).skip(1).map(text::without_login);
             let line = text::one_line(&Vec::from_iter(words).join(" "), 500);
             Err(CliError::Usage(format!("{line} (see --help)")))
         }
     })
-}
-
-/// clap repeats a stray argument, which may be a URL with a password.
-fn without_login(word: &str) -> String {
-    match (word.split_once("://"), word.rsplit_once('@')) {
-        (Some((scheme, _)), Some((_, rest))) => format!("{scheme}://{rest}"),
-        _ => word.to_owned(),
-    }
 }
 
 fn definition() -> clap::Command {
