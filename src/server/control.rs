@@ -71,7 +71,7 @@ pub async fn poststart(context: RequestContext) -> Reply<Ack> {
     });
     let ack = monitor.reset(name, pause).await;
     if let (Some(names), None) = (&parameters.files, caller.address) {
-        monitor.attach(names.clone(), context.passed_files()).await;
+        monitor.attach(names.clone(), context.passed_files(), state.access.detail).await;
     }
     Ok(JsonLine(ack))
 }

@@ -12,7 +12,13 @@ pub async fn join(context: RequestContext) -> Result<JsonLine<Joined>, Refusal> 
     let accepted = monitor.resident().join(id, pipe).map_err(|error| context.bad_request(error))?;
     if accepted {
         tracing::info!(container = monitor.name(), "the resident has joined");
-        monitor.attach(context.parameters.files.clone().unwrap_or_default(), files.collect()).await;
+        monitor
+            .attach(
+                context.parameters.files.clone().unwrap_or_default(),
+                files.collect(),
+                context.state.access.detail,
+            )
+            .await;
     }
     Ok(JsonLine(Joined { accepted }))
 }

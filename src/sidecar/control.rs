@@ -14,6 +14,7 @@ use crate::{
     api::{
         control::{Ack, LivenessFailures, MAX_OVERRIDE},
         duration::rough,
+        report::Detail,
         text,
     },
     gate::{MonotonicMs, OverrideKind},
@@ -33,7 +34,12 @@ impl ContainerMonitor {
 
     /// Takes the files that this generation's hook has passed, with a name for each. If we have to
     /// wait for the look at them, they come into use later.
-    pub async fn attach(self: &Arc<Self>, names: String, descriptors: Vec<OwnedFd>) {
+    pub async fn attach(
+        self: &Arc<Self>,
+        names: String,
+        descriptors: Vec<OwnedFd>,
+        detail: Detail,
+    ) {
         // Only one look at a time, so that files which block can't use up our threads.
         let Ok(turn) = self.attaching.clone().try_lock_owned() else { return };
         let (monitor, generation) =
@@ -43,7 +49,7 @@ impl ContainerMonitor {
             let Ok(files) = files.await else { return };
             monitor.with_state(|state, now| {
                 if state.gate.generation().number == generation {
-                    state.evidence = Evidence::new(files, now);
+                    state.evidence = Evidence::new(files, detail, now);
                 }
             });
             drop(turn);

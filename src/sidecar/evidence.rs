@@ -28,7 +28,7 @@ const STATUS_SPAN: Duration = Duration::from_secs(10);
 pub(super) struct Evidence {
     meter: Option<Meter>,
     /// To the task that writes the termination log.
-    last_words: Option<watch::Sender<Option<String>>>,
+    last_words: Option<(watch::Sender<Option<String>>, Detail)>,
     /// The probes whose wrapped command is running, and has not yet said what CPU it used.
     pub runs_command: PerProbe<bool>,
 }
@@ -50,11 +50,17 @@ pub(super) fn accept(names: &str, descriptors: Vec<OwnedFd>) -> AcceptedFiles {
 }
 
 impl Evidence {
-    pub fn new(AcceptedFiles(cgroup, log): AcceptedFiles, now: MonotonicMs) -> Self {
+    /// `detail` is for the termination log, which anyone who can read pods sees.
+    pub fn new(
+        AcceptedFiles(cgroup, log): AcceptedFiles,
+        detail: Detail,
+        now: MonotonicMs,
+    ) -> Self {
         let last_words = log.map(|log| {
-            let (sender, receiver) = watch::channel(None);
+            // An earlier sidecar may have left a line, which the first pass has to take out.
+            let (sender, receiver) = watch::channel(Some(String::new()));
             tokio::spawn(keep_written(log, receiver));
-            sender
+            (sender, detail)
         });
         Self { meter: Meter::new(cgroup, now), last_words, runs_command: PerProbe::default() }
     }
@@ -93,11 +99,10 @@ impl Evidence {
 
     /// The kubelet gives no notice of a kill, so the reason is there for as long as liveness fails.
     pub fn note_liveness(&self, verdict: &Verdict, now: MonotonicMs) {
-        let Some(last_words) = &self.last_words else { return };
+        let Some((last_words, detail)) = &self.last_words else { return };
         if verdict.status == Status::Fail {
-            let (at, message) = (state::timestamp(now), verdict.message(Detail::Full));
-            last_words
-                .send_replace(Some(format!("readylatch: liveness failed at {at}: {message}")));
+            let (at, message) = (state::timestamp(now), verdict.message(*detail));
+            last_words.send_replace(Some(format!("{at}: {message}")));
         } else {
             last_words.send_if_modified(|line| line.take().is_some());
         }

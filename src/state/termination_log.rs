@@ -13,6 +13,8 @@ use rustix::fs::{Mode, OFlags};
 /// The kubelet keeps only this much of the end, so more of ours would cut off the app's words.
 const MAX_BYTES: usize = 4096;
 
+const PREFIX: &str = "readylatch: liveness failed at ";
+
 pub struct TerminationLog {
     file: File,
     /// What we last added.
@@ -32,7 +34,7 @@ impl TerminationLog {
         file.metadata().ok()?.is_file().then_some(Self { file, ours: Vec::new() })
     }
 
-    /// Puts this line in place of our last one, or takes that out. The app's own text stays.
+    /// Puts this line, after our [`PREFIX`], in place of our last one, or takes that out. The app's own text stays.
     pub fn set(&mut self, line: Option<&str>) -> io::Result<()> {
         let mut text = vec![0; 2 * MAX_BYTES];
         let count = self.file.read_at(&mut text, 0)?;
@@ -40,7 +42,13 @@ impl TerminationLog {
             return Ok(());
         }
         text.truncate(count);
-        let ours = std::mem::take(&mut self.ours);
+        let mut ours = std::mem::take(&mut self.ours);
+        if ours.is_empty() {
+            let mut lines = text.split_inclusive(|byte| *byte == b'\n');
+            ours.extend(
+                lines.rfind(|line| line.starts_with(PREFIX.as_bytes())).unwrap_or_default(),
+            );
+        }
         if !ours.is_empty()
             && let Some(at) = text.windows(ours.len()).rposition(|window| window == ours)
         {
@@ -50,7 +58,7 @@ impl TerminationLog {
         }
         let Some(line) = line else { return Ok(()) };
         let gap = if text.last().is_none_or(|byte| *byte == b'\n') { "" } else { "\n" };
-        let line = format!("{gap}{line}\n").into_bytes();
+        let line = format!("{gap}{PREFIX}{line}\n").into_bytes();
         if text.len() + line.len() <= MAX_BYTES {
             self.ours = line;
             self.file.write_all(&self.ours)?;
@@ -71,7 +79,7 @@ mod tests {
         let mut log = TerminationLog::new(open(file.path()).unwrap()).unwrap();
         let mut after = |line| {
             log.set(line).unwrap();
-            fs::read_to_string(&file).unwrap()
+            fs::read_to_string(&file).unwrap().replace(PREFIX, "")
         };
         fs::write(&file, "before").unwrap();
         assert_eq!(after(Some("first")), "before\nfirst\n");
@@ -83,6 +91,8 @@ mod tests {
         after(Some("fourth"));
         fs::write(&file, "instead").unwrap();
         assert_eq!(after(None), "instead");
+        fs::write(&file, format!("own\n{PREFIX}by an earlier sidecar\n")).unwrap();
+        assert_eq!(after(None), "own\n");
         for length in [MAX_BYTES - 3, 3 * MAX_BYTES] {
             fs::write(&file, "x".repeat(length)).unwrap();
             assert_eq!(after(Some("no room")).len(), length);

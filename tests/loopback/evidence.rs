@@ -53,15 +53,18 @@ fn the_termination_log_has_the_reason_while_liveness_fails_and_keeps_it_after_a_
     assert!(text("first").starts_with("the app's own\nreadylatch: liveness failed at 2"));
 }
 
-/// An exception to the promise.
+/// The first half is an exception to the promise.
 #[test]
-fn a_restarted_sidecar_leaves_its_line_in_the_termination_log() {
-    let (app, folder) = (App::answering(500, ""), tempfile::tempdir().unwrap());
+fn a_restarted_sidecar_leaves_its_line_and_detail_cause_keeps_the_apps_text_out() {
+    let (app, folder) = (App::answering(500, "private"), tempfile::tempdir().unwrap());
     let start = || {
-        Sidecar::with_state(folder.path(), &format!("--live {} --enforce-after 0s", app.url("/")))
+        Sidecar::with_state(
+            folder.path(),
+            &format!("--live {} --enforce-after 0s --detail cause", app.url("/")),
+        )
     };
     let (sidecar, log) = (start(), folder.path().join("log"));
-    let has_our_line = || fs::read_to_string(&log).unwrap().contains("liveness failed at");
+    let has_our_line = || fs::read_to_string(&log).unwrap().ends_with("answered 500\n");
     fs::write(&log, "").unwrap();
     run(readylatch("poststart --state-dir . --termination-log log").current_dir(&folder)).ok();
     eventually("the reason is written", || sidecar.get("/livez").code == 500 && has_our_line());
