@@ -26,8 +26,11 @@ pub fn run(Arguments { state_dir, container }: Arguments) -> Result<(), CliError
     };
     let paths = Folder(state_dir.clone()).dumps(container.as_deref()).map_err(unreadable)?;
     if paths.is_empty() {
-        let why = "there is no dump; one is left when liveness ends an app that was injected with --on-kill";
-        return Err(CliError::Failed(why.into()));
+        let of =
+            container.map(|name| format!(" of a container named `{name}`")).unwrap_or_default();
+        return Err(CliError::Failed(format!(
+            "there is no dump{of}; one is left when liveness ends an app that was injected with --on-kill"
+        )));
     }
     paths
         .iter()

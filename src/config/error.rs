@@ -58,7 +58,7 @@ pub enum ConfigError {
     NotOneHandler,
     #[error("`pattern` belongs under `progress`; for a body, use `expect`")]
     OnlyForProgress,
-    #[error("say how old the file may be, as in file:///PATH?max-age=30s (`maxAge: 30s`)")]
+    #[error("give the file a max-age above zero, as in file:///PATH?max-age=30s (`maxAge: 30s`)")]
     NoMaxAge,
     #[error("a progress file takes no max-age; --stall-timeout says how long it may stand still")]
     UnusedMaxAge,

@@ -85,7 +85,7 @@ pub struct ContainerSpec {
     pub hold_when: Option<Conditions>,
     /// How long failures in a row can be held: 10m, which is the default, or never.
     pub max_hold: Option<Limit>,
-    /// Never fail liveness, but log and count each time that it would have failed.
+    /// Never fail liveness, but count each time that it would have failed, and log why.
     pub observe: Option<bool>,
     /// Whose first pass sets the latch, if there are no startup checks. Default: ready.
     pub latch_on: Option<LatchOn>,
@@ -170,7 +170,7 @@ impl Settings for ContainerSpec {
         Setting {
             name: "observe",
             takes: Takes::Nothing,
-            help: "Never fail liveness, but log and count each time that it would have failed",
+            help: "Never fail liveness, but count each time that it would have failed, and log why",
             fill: |spec, text| {
                 let is_on = text.parse().or(Err(ConfigError::Expected("\"true\" or \"false\"")));
                 set(&mut spec.observe, is_on?)
