@@ -4,11 +4,11 @@
 // The cluster tests use the rest of these.
 #![allow(dead_code)]
 
-#[path = "../tests/cluster/manifest.rs"]
+#[path = "../../tests/cluster/manifest.rs"]
 mod manifest;
-#[path = "../tests/cluster/namespace.rs"]
+#[path = "../../tests/cluster/namespace.rs"]
 mod namespace;
-#[path = "../tests/support/mod.rs"]
+#[path = "../../tests/support/mod.rs"]
 mod support;
 
 use std::time::Instant;
