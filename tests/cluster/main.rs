@@ -19,4 +19,5 @@ mod outages;
 mod policies;
 mod promise;
 mod reasons;
+mod resident;
 mod whole_node;

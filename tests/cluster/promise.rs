@@ -50,20 +50,7 @@ fn postgresql_as_pid_1_sees_nothing_of_a_probe_that_times_out() {
         json!({"readinessProbe": exec(shell("psql -c 'select count(*) from t' || exit 1"))});
     let twins = Twins::start(&namespace, "", with(postgres("postgres", "exec postgres"), probes));
     twins.reach(READY);
-    twins.run(
-        "(echo 'begin; lock t;'; until [ -e /tmp/unlock ]; do sleep 1; done) 2>&- \
-               | psql >/dev/null 2>&1 &",
-    );
-    // An exception to the promise: containerd kills only the shell and then waits for psql to close
-    // the output, so the twin's probe hangs and leaves it ready.
-    namespace.until("ours is unready", || twins.ours.app()["ready"] == false);
-    assert_eq!(twins.native.app()["ready"], true);
-    twins.run("touch /tmp/unlock");
-    twins.reach(READY);
-    twins.each(|pod| {
-        let log = namespace.kubectl(&format!("logs {} -c app", pod.name));
-        assert_eq!(log.matches("ready to accept connections").count(), 1, "{log}");
-    });
+    twins.lock_a_table_until_ours_is_unready();
 }
 
 #[test]

@@ -72,6 +72,25 @@ impl<'a> Twins<'a> {
         }
     }
 
+    /// For PostgreSQL, whose readiness probe reads the table `t`. It must not take the end of a probe
+    /// for a crash of its own.
+    pub fn lock_a_table_until_ours_is_unready(&self) {
+        self.run(
+            "(echo 'begin; lock t;'; until [ -e /tmp/unlock ]; do sleep 1; done) 2>&- \
+               | psql >/dev/null 2>&1 &",
+        );
+        // An exception to the promise: containerd kills only the shell and then waits for psql to close
+        // the output, so the twin's probe hangs and leaves it ready.
+        self.namespace.until("ours is unready", || self.ours.app()["ready"] == false);
+        assert_eq!(self.native.app()["ready"], true);
+        self.run("touch /tmp/unlock");
+        self.reach(READY);
+        self.each(|pod| {
+            let log = self.namespace.kubectl(&format!("logs {} -c app", pod.name));
+            assert_eq!(log.matches("ready to accept connections").count(), 1, "{log}");
+        });
+    }
+
     fn states(&self) -> [State; 2] {
         [&self.native, &self.ours].map(Pod::app).map(|app| State {
             is_ready: app["ready"] == true,
