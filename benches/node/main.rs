@@ -11,21 +11,20 @@ mod namespace;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-use std::time::Instant;
+mod cpu;
+
+use std::time::{Instant, SystemTime};
 
 use manifest::{injected, pod, with};
 use namespace::Namespace;
 use serde_json::{Value, json};
 use support::{http, median, sleep_ms};
 
-const STARTS: usize = 9;
-const PODS: usize = 10;
-const WINDOWS: usize = 3;
-const WINDOW_SECONDS: u32 = 10;
+const STARTS: usize = 15;
 
 fn main() {
     let sections: [(&str, fn()); 3] =
-        [("start", pod_start), ("cost", probe_cost), ("limits", cpu_limits)];
+        [("start", pod_start), ("cost", cpu::probe_cost), ("limits", cpu_limits)];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     for (name, run) in sections {
         if chosen.is_empty() || chosen.iter().any(|word| word == name) {
@@ -51,54 +50,35 @@ fn pod_start() {
     let namespace = Namespace::new();
     let layouts =
         [("no sidecar", None), ("native", Some("")), ("classic", Some("--layout classic"))];
-    let start = |(_, flags)| {
-        let command = json!({"command": ["sh", "-c", "cat /proc/uptime; exec test-app"]});
-        let manifest = variant(flags, with(pod("timed", 0), command));
-        let created = read_number("/proc/uptime");
+    let start = |(_, flags): (&str, Option<&str>)| {
+        let command = json!({"command": ["sh", "-c", "echo started; exec test-app"]});
+        let mut manifest = variant(flags, with(pod("timed", 0), command));
+        // Nearly every pod has this volume, and the kubelet waits 0.3 s for a pod that has any.
+        manifest["spec"]["automountServiceAccountToken"] = true.into();
+        #[expect(clippy::disallowed_methods, reason = "the runtime stamps a log by the wall clock")]
+        let created = SystemTime::now();
         namespace.start(manifest);
-        // Asking sooner would take CPU from the start that is being timed.
-        sleep_ms(3000);
+        // Asking sooner would take CPU from the start that is being timed. The random part keeps the
+        // starts out of step with the kubelet's look at its containers, which comes once a second.
+        sleep_ms(3000 + fastrand::u64(..1000));
         namespace.pod("timed").becomes_ready_after(0);
-        let began = first_number(&namespace.kubectl("logs timed -c app"));
+        let first_line = |container| {
+            let log = namespace.kubectl(&format!("logs timed -c {container} --timestamps"));
+            let time = humantime::parse_rfc3339(log.split(' ').next().unwrap()).unwrap();
+            time.duration_since(created).unwrap().as_secs_f64()
+        };
+        let times = [flags.map_or(f64::NAN, |_| first_line("readylatch")), first_line("app")];
         namespace.kubectl("delete pod timed --now");
-        began - created
+        times
     };
     let runs: Vec<_> = (0..STARTS).map(|_| layouts.map(start)).collect();
-    println!("| layout | from `kubectl create` to the app's first instruction, s |\n|---|---|");
+    println!(
+        "| s from `kubectl create` | until the sidecar listens | until the app's first instruction |\n|---|---|---|"
+    );
     for (n, (name, _)) in layouts.iter().enumerate() {
-        println!("| {name} | {:.2} |", median(runs.iter().map(|run| run[n])));
+        let [sidecar, app] = [0, 1].map(|step| median(runs.iter().map(|run| run[n][step])));
+        println!("| {name} | {sidecar:.2} | {app:.2} |");
     }
-}
-
-/// The node's CPU seconds in a window, with each pod's two probes at that period.
-fn node_cpu(flags: Option<&str>, period: u32) -> f64 {
-    let namespace = Namespace::new();
-    let probe = |path| json!({"httpGet": {"path": path, "port": 8080}, "periodSeconds": period});
-    let fields = json!({"readinessProbe": probe("/ready"), "livenessProbe": probe("/live")});
-    for n in 0..PODS {
-        namespace.start(variant(flags, with(pod(&format!("p{n}"), 0), fields.clone())));
-    }
-    namespace.kubectl("wait pods --all --for jsonpath={.status.phase}=Running --timeout 120s");
-    sleep_ms(10_000);
-    let used = || read_number("/sys/fs/cgroup/cpuacct/cpuacct.usage") / 1e9;
-    median((0..WINDOWS).map(|_| {
-        let before = used();
-        sleep_ms(u64::from(WINDOW_SECONDS) * 1000);
-        used() - before
-    }))
-}
-
-fn probe_cost() {
-    let probes = 2.0 * PODS as f64 * f64::from(WINDOW_SECONDS);
-    let [bare, with_sidecar] = [None, Some("")].map(|flags| node_cpu(flags, 3600));
-    println!("\n| style | node CPU for one probe, ms |\n|---|---|");
-    println!("| httpGet with no sidecar | {:.1} |", (node_cpu(None, 1) - bare) * 1e3 / probes);
-    for style in ["http", "grpc", "exec"] {
-        let probed = node_cpu(Some(&format!("--style {style}")), 1);
-        println!("| {style} | {:.1} |", (probed - with_sidecar) * 1e3 / probes);
-    }
-    let a_second = (with_sidecar - bare) * 1e3 / PODS as f64 / f64::from(WINDOW_SECONDS);
-    println!("\nan idle sidecar with its own /ping probe: {a_second:.1} ms of node CPU a second");
 }
 
 /// A Guaranteed pod whose sidecar has each CPU limit, with two probes a second and the default timeout.

@@ -4,6 +4,8 @@
 //! With `REPORT_UP_TO` it listens while it boots and gives its progress, which stops at that per
 //! cent. The file /tmp/busy makes it unready, and /tmp/break closes its ports for good.
 //!
+//! With `quiet` it answers 200 on both ports and does nothing else, for the benchmark.
+//!
 //! With `cases` it plays every recorded kind of answer twice over, for the kubelet and for the
 //! sidecar, and keeps the requests that it got in /tmp/requests.json.
 
@@ -24,6 +26,7 @@ use support::{app::App, cases, h2_app, sleep_ms};
 fn main() {
     match std::env::args().nth(1).as_deref() {
         Some("cases") => play_cases(),
+        Some("quiet") => serve_quietly(),
         _ => boot_and_serve(),
     }
 }
@@ -61,6 +64,14 @@ fn boot_and_serve() {
         sleep_ms(100);
     }
     panic!("{}", Command::new("sleep").arg("1d").exec());
+}
+
+fn serve_quietly() {
+    let healthy = json!({"*": {"status": 200}});
+    let _apps = [8080, 9090].map(|port| App::closed_on(on_port(port)).serving(&healthy, None));
+    loop {
+        std::thread::park();
+    }
 }
 
 fn play_cases() {
