@@ -138,7 +138,9 @@ pub fn rewrite(
         PlanErrorKind::In { workload: subject.clone(), source: kind.into() }.at(pointer)
     };
     let (mut changed, summary, warnings) = match decision.map_err(in_workload)? {
-        Decision::Change { template, summary, warnings } => (template, summary, warnings),
+        Decision::Change { template, summary, warnings, refusals } => {
+            (template, summary, [refusals, warnings].concat())
+        }
         Decision::Leave { why, is_miss } => {
             note(
                 format!("left alone: {why}"),

@@ -286,3 +286,20 @@ fn a_second_inject_keeps_a_request_of_zero_and_does_not_doubt_an_earlier_fit() {
     pod["spec"]["initContainers"][0]["resources"]["requests"]["cpu"] = "0".into();
     assert_eq!(rewritten("inject", &pod), pod);
 }
+
+#[test]
+fn a_live_quota_with_room_for_the_pod_but_not_for_the_sidecar_is_pointed_out() {
+    let original = pod(&format!("{LIVE}, resources: {{requests: {{cpu: 100m}}}}"));
+    let is_pointed_out = |used: &str| {
+        let mut quota = object("v1", "ResourceQuota", "hard: {requests.cpu: '1'}");
+        quota["status"] = json!({"hard": {"requests.cpu": "1"}, "used": {"requests.cpu": used}});
+        injected_among("", &original, &[quota])
+            .1
+            .iter()
+            .any(|it| it.contains("has room for the pod's cpu"))
+    };
+    assert_eq!(
+        ["0", "890m", "891m", "900m", "901m"].map(is_pointed_out),
+        [false, false, true, true, false]
+    );
+}

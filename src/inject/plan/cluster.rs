@@ -2,7 +2,10 @@
 
 use serde_json::Value;
 
-use super::json::{Get, items};
+use super::{
+    json::{Get, items},
+    quantity::Quantity,
+};
 
 /// The kinds that bear on the sidecar.
 pub const KINDS: [&str; 5] =
@@ -56,6 +59,16 @@ impl<'a> Surroundings<'a> {
     pub fn limit_ranges(self, of: &'a str) -> impl Iterator<Item = &'a Value> + Clone {
         let limits = self.all("LimitRange").flat_map(|range| items(range.at("spec").at("limits")));
         limits.filter(move |item| item.at("type") == of)
+    }
+
+    /// The least that a ResourceQuota has left of this, in thousandths. Only a live one tells.
+    pub fn room_in_quotas(self, key: &str) -> Option<u128> {
+        let rooms = self.all("ResourceQuota").filter_map(|quota| {
+            let [hard, used] = ["hard", "used"].map(|it| quota.at("status").at(it).get(key));
+            let amount = |value| Quantity::read(value).map_or(0, |it| it.thousandths);
+            Some(amount(hard?).saturating_sub(amount(used?)))
+        });
+        rooms.min()
     }
 
     /// Whether a ResourceQuota counts this, such as `limits.cpu`.

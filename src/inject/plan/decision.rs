@@ -12,6 +12,8 @@ pub enum Decision {
         summary: String,
         /// What the change will do to things around the pod.
         warnings: Vec<String>,
+        /// Why the cluster will refuse the changed pod.
+        refusals: Vec<String>,
     },
     Leave {
         why: String,

@@ -43,7 +43,12 @@ pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanErr
             }
         }
     }
-    Ok(Decision::Change { template: pod, summary: summary.into(), warnings: Vec::new() })
+    Ok(Decision::Change {
+        template: pod,
+        summary: summary.into(),
+        warnings: Vec::new(),
+        refusals: Vec::new(),
+    })
 }
 
 /// For a sidecar that was written by hand: enough to take out its hooks and mounts.

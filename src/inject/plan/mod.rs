@@ -54,6 +54,7 @@ use self::{
     mesh::Mesh,
     pod::{find_sidecar, has_probes},
     record::Record,
+    resources::Fitted,
     settings::InjectSettings,
     sidecar::Sidecar,
 };
@@ -99,6 +100,7 @@ pub fn inject(
             template: original,
             summary: format!("ejected, because {why}"),
             warnings: Vec::new(),
+            refusals: Vec::new(),
         }),
         _ => leave(why, is_miss),
     };
@@ -130,7 +132,8 @@ pub fn inject(
     let mesh = settings.mesh.or(mesh::detect(&pod, around.all("Namespace"))).or(earlier.mesh);
     let found = existing.map(|sidecar| tuning::found(sidecar, &earlier));
     let (kept, mut warnings) = (found.as_ref().and_then(|it| it.get("resources")), Vec::new());
-    let resources = resources::for_sidecar(&pod, kept, &settings, around, &mut warnings);
+    let Fitted { resources, refusals } =
+        resources::for_sidecar(&pod, kept, &settings, around, &mut warnings);
     warnings.extend(warnings::about(&pod, &resources, settings.port(), around));
     if mesh == Some(Mesh::Linkerd) && gated.iter_mut().fold(false, |any, it| it.avoid_grpc() | any)
     {
@@ -165,5 +168,5 @@ pub fn inject(
     }
     let summary =
         gated.iter().map(GatedContainer::summary).chain(notes).collect::<Vec<_>>().join("; ");
-    Ok(Decision::Change { template: pod, summary, warnings })
+    Ok(Decision::Change { template: pod, summary, warnings, refusals })
 }

@@ -38,6 +38,12 @@ enum QosClass {
     Guaranteed,
 }
 
+pub struct Fitted {
+    pub resources: Value,
+    /// Why the API server will refuse the pod with them, as far as we know its rules.
+    pub refusals: Vec<String>,
+}
+
 /// `kept` is what the sidecar has now, if it has been injected before.
 pub fn for_sidecar(
     template: &Value,
@@ -45,7 +51,8 @@ pub fn for_sidecar(
     settings: &InjectSettings,
     around: Surroundings,
     warnings: &mut Vec<String>,
-) -> Value {
+) -> Fitted {
+    let mut refusals = Vec::new();
     let kept = kept.filter(|kept| **kept != json!({}));
     let apps = Vec::from_iter(pod::containers(template).map(|container| container.at("resources")));
     let class = qos_class(&apps, around);
@@ -96,7 +103,10 @@ pub fn for_sidecar(
         bounds.fit(&mut amounts, name);
         amounts.set(given, is_guaranteed);
         amounts.clone().write(&mut resources, name);
-        warnings.extend(misfit(&resource, &amounts, &bounds, template, around));
+        match refusal(name, &amounts, &bounds, template, around) {
+            Some(why) => refusals.push(why),
+            None => warnings.extend(too_small(&resource, &amounts)),
+        }
     }
     let resources = Value::Object(resources);
     let class_now = qos_class(&[&apps[..], &[&resources]].concat(), around);
@@ -108,7 +118,10 @@ pub fn for_sidecar(
              --cpu-request, --cpu-limit, --memory-request and --memory-limit"
         ));
     }
-    Some(resources).filter(|resources| *resources != json!({})).into()
+    Fitted {
+        resources: Some(resources).filter(|resources| *resources != json!({})).into(),
+        refusals,
+    }
 }
 
 /// Whether these are what release 0.1 wrote, and so were never tuned by anyone.
@@ -134,19 +147,31 @@ fn qos_class(containers: &[&Value], around: Surroundings) -> QosClass {
     }
 }
 
-/// What will go wrong with these amounts, and which setting avoids it.
-fn misfit(
-    resource: &Resource,
+fn advice(name: &str) -> String {
+    match name {
+        "ephemeral-storage" => "change the LimitRange".into(),
+        _ => format!("see --{name}-request and --{name}-limit"),
+    }
+}
+
+fn too_small(Resource { name, limit, .. }: &Resource, ours: &Amounts) -> Option<String> {
+    (ours.limit.is_some() && ours.limit < Quantity::read(&(*limit).into())).then(|| {
+        format!(
+            "with its {name} limit under {limit}, the sidecar may be slow or be killed; {}",
+            advice(name)
+        )
+    })
+}
+
+/// What will refuse the pod for these amounts, and which setting avoids it.
+fn refusal(
+    name: &str,
     ours: &Amounts,
     bounds: &Bounds,
     template: &Value,
     around: Surroundings,
 ) -> Option<String> {
-    let name = resource.name;
-    let advice = match name {
-        "ephemeral-storage" => "change the LimitRange".into(),
-        _ => format!("see --{name}-request and --{name}-limit"),
-    };
+    let advice = advice(name);
     let (before, admitted) =
         (pod_total(template, name, bounds, None), bounds.with_defaults(ours.clone()));
     let after = pod_total(template, name, bounds, Some(&admitted));
@@ -165,6 +190,13 @@ fn misfit(
         || (admitted.request.is_none()
             && app_requests > 0
             && (has_quota("requests.") || has_quota("")));
+    let overdraws_quota =
+        [("", 0), ("requests.", 0), ("limits.", 1)].into_iter().any(|(prefix, total)| {
+            let added = before.into_iter().zip(after).nth(total).map(|(from, to)| from..to);
+            around
+                .room_in_quotas(&format!("{prefix}{name}"))
+                .is_some_and(|room| added.is_some_and(|it| it.contains(&room)))
+        });
     Some(if !bounds.allows(&admitted) {
         format!("a LimitRange will refuse the sidecar's {name}; {advice}")
     } else if pod_maxima.any(|max| passes(max).contains(&true)) {
@@ -177,10 +209,9 @@ fn misfit(
         )
     } else if lacks_for_quota && name != STORAGE.name {
         format!("a ResourceQuota will refuse the sidecar for not stating its {name}; {advice}")
-    } else if ours.limit.is_some() && ours.limit < Quantity::read(&resource.limit.into()) {
+    } else if overdraws_quota {
         format!(
-            "with its {name} limit under {}, the sidecar may be slow or be killed; {advice}",
-            resource.limit
+            "a ResourceQuota has room for the pod's {name}, but not for the sidecar's too; raise it"
         )
     } else {
         return None;
