@@ -25,5 +25,6 @@ mod sidecar;
 mod simulation;
 mod state;
 mod vitals;
+mod webhook;
 
 pub use cli::main;

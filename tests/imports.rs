@@ -5,8 +5,9 @@ use std::{collections::BTreeSet, fs, path::Path};
 use regex_lite::Regex;
 
 /// A folder may import from the lines below its own.
-const LAYERS: [&[&str]; 7] = [
+const LAYERS: [&[&str]; 8] = [
     &["cli"],
+    &["webhook"],
     &["server", "client", "inject"],
     &["sidecar"],
     &["check", "state", "vitals"],

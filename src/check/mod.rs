@@ -32,7 +32,7 @@ mod resident;
 mod run;
 pub mod runtime;
 mod secrets;
-mod tls;
+pub mod tls;
 
 #[cfg(test)]
 pub use deadline::Deadline;

@@ -1,4 +1,5 @@
-//! TLS towards the app. Nothing here runs, or is set up, until a check needs it.
+//! TLS towards the app, and what our other clients share with it. Nothing here runs, or is set up,
+//! until it is needed.
 
 use std::{path::Path, sync::Arc};
 
@@ -8,6 +9,7 @@ use rustls::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
 use tokio::net::TcpStream;
@@ -40,14 +42,32 @@ pub async fn connect(
     handshake.await.map_err(|error| CheckError::classify(&error))
 }
 
-async fn client_config(tls: &Tls) -> Result<ClientConfig, CheckError> {
+pub fn provider() -> Arc<CryptoProvider> {
     #[expect(
         deprecated,
-        reason = "ring lacks post-quantum key exchange, which a call within the pod can spare"
+        reason = "ring lacks post-quantum key exchange, which a call within the cluster can spare"
     )]
     let mut provider = rustls::crypto::ring::default_provider();
     provider.kx_groups.push(&super::p521::Secp521r1);
-    let builder = ClientConfig::builder_with_provider(Arc::new(provider));
+    Arc::new(provider)
+}
+
+/// A client that trusts the certificates in this PEM text and no others. reqwest's own set-up would
+/// look for the system's, which our image does not have.
+pub fn reqwest_trusting(pem: &[u8]) -> Result<reqwest::ClientBuilder, Error> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
+    let builder =
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let config = builder.with_root_certificates(roots).with_no_client_auth();
+    Ok(reqwest::Client::builder()
+        .tls_backend_preconfigured(config)
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none()))
+}
+
+async fn client_config(tls: &Tls) -> Result<ClientConfig, CheckError> {
+    let builder = ClientConfig::builder_with_provider(provider());
     let builder = builder.with_safe_default_protocol_versions().map_err(CheckError::ours)?;
     let builder = match &tls.ca_file {
         Some(path) => {

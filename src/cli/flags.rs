@@ -12,6 +12,7 @@ use crate::{
     api::duration,
     client::{Client, Endpoint, Place},
     config::{
+        Listen,
         check::RetryPolicy,
         check_spec::{CheckDefaults, parse_host},
         check_url, container,
@@ -130,4 +131,12 @@ impl SidecarFlags {
         let container = self.container.as_deref().map(container::parse_name).transpose();
         Ok(Endpoint { place, container: container.map_err(CliError::usage("--container"))? })
     }
+}
+
+pub fn parse_listen(text: &str) -> Result<Listen, &'static str> {
+    if let Ok(port) = text.trim_start_matches(':').parse() {
+        return Ok(Listen::EveryAddress(port));
+    }
+    let address = text.replace("localhost:", "127.0.0.1:").parse();
+    address.map(Listen::On).or(Err("write a port or IP:PORT, such as 7311 or 127.0.0.1:7311"))
 }

@@ -11,7 +11,7 @@ use super::{
     output::{emit, note},
 };
 use crate::{
-    config::{input, model::ContainerSpec},
+    config::{input, model::ContainerSpec, setting::RawSettings},
     inject::{
         self, Action, Cluster, ContainerSettings, InjectSettings, Job, MAX_INPUT_BYTES, Note,
         NoteKind, Rewritten,
@@ -41,6 +41,12 @@ pub struct InjectArguments {
     #[arg(long)]
     strict: bool,
     #[command(flatten)]
+    settings: InjectFlags,
+}
+
+#[derive(Args)]
+pub struct InjectFlags {
+    #[command(flatten)]
     pod: SettingFlags<InjectSettings>,
     #[command(flatten, next_help_heading = "Limits and holds")]
     container: SettingFlags<ContainerSpec>,
@@ -57,13 +63,16 @@ pub struct EjectArguments {
     no_probes: bool,
 }
 
+impl InjectFlags {
+    pub fn settings(self) -> Result<RawSettings, CliError> {
+        let flags = [self.pod.0, self.container.0, self.checks.0].into_iter().flatten().collect();
+        InjectSettings::read(&flags).map_err(|error| CliError::Usage(format!("--{error}")))?;
+        Ok(flags)
+    }
+}
+
 pub fn inject(arguments: InjectArguments) -> Result<(), CliError> {
-    let flags = [arguments.pod.0, arguments.container.0, arguments.checks.0]
-        .into_iter()
-        .flatten()
-        .collect();
-    InjectSettings::read(&flags).map_err(|error| CliError::Usage(format!("--{error}")))?;
-    arguments.manifests.rewrite(Action::Inject(flags), arguments.strict)
+    arguments.manifests.rewrite(Action::Inject(arguments.settings.settings()?), arguments.strict)
 }
 
 pub fn eject(arguments: &EjectArguments) -> Result<(), CliError> {

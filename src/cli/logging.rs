@@ -1,4 +1,4 @@
-//! The sidecar's log, on standard error.
+//! The log of the sidecar or of the webhook, on standard error.
 
 use std::{
     io::{self, Write},
@@ -20,20 +20,31 @@ pub struct LogFlags {
     /// The form of the log, which has a line for each change of state
     #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
     log_format: Format,
+    #[command(flatten)]
+    level: LevelFlag,
+}
+
+#[derive(Args)]
+pub struct LevelFlag {
     /// debug, info, warn, error or off. debug adds a line for each check and each decision
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
+pub enum Format {
     Text,
     Json,
 }
 
 impl LogFlags {
     pub fn install(&self) {
-        let format = self.log_format;
+        self.level.install(self.log_format);
+    }
+}
+
+impl LevelFlag {
+    pub fn install(&self, format: Format) {
         // Below info, our libraries would log headers.
         let filter = Targets::new()
             .with_default(self.log_level.min(LevelFilter::INFO))

@@ -19,6 +19,7 @@ mod probe;
 mod screen;
 mod serve;
 mod status;
+mod webhook;
 
 use std::{env, ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
 
@@ -76,6 +77,8 @@ enum Command {
     Inject(Box<inject::InjectArguments>),
     /// Give back the manifests as they were before inject
     Eject(inject::EjectArguments),
+    /// Run the admission webhook, which injects pods as they are created. deploy/chart installs it
+    Webhook(Box<webhook::Arguments>),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -112,6 +115,7 @@ fn run(command: Command) -> Result<(), CliError> {
         Command::Check(arguments) => block_on(check::run(arguments)),
         Command::Inject(arguments) => inject::inject(*arguments),
         Command::Eject(arguments) => inject::eject(&arguments),
+        Command::Webhook(arguments) => block_on(webhook::run(*arguments)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut definition(), "readylatch", &mut script);

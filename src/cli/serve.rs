@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::{
     error::CliError,
-    flags::{AppHostFlag, RetryFlags, SettingFlags},
+    flags::{AppHostFlag, RetryFlags, SettingFlags, parse_listen},
     logging::LogFlags,
 };
 use crate::{
@@ -179,12 +179,4 @@ impl Arguments {
         }
         Ok(spec)
     }
-}
-
-fn parse_listen(text: &str) -> Result<Listen, &'static str> {
-    if let Ok(port) = text.trim_start_matches(':').parse() {
-        return Ok(Listen::EveryAddress(port));
-    }
-    let address = text.replace("localhost:", "127.0.0.1:").parse();
-    address.map(Listen::On).or(Err("write a port or IP:PORT, such as 7311 or 127.0.0.1:7311"))
 }

@@ -23,7 +23,10 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
 pub use self::endpoint::{CallError, Endpoint, Place};
-use crate::api::{control::Ack, duration, routes, status::SidecarStatus};
+use crate::{
+    api::{control::Ack, duration, routes, status::SidecarStatus},
+    check::tls,
+};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -33,9 +36,9 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(endpoint: Endpoint) -> reqwest::Result<Self> {
-        let mut builder =
-            reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    pub fn new(endpoint: Endpoint) -> Result<Self, Box<dyn Error>> {
+        // The sidecar speaks no TLS.
+        let mut builder = tls::reqwest_trusting(&[])?;
         if let Some(folder) = endpoint.folder() {
             builder = builder.unix_socket(folder.socket());
         }

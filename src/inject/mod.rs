@@ -5,6 +5,8 @@
 //! pod templates in it are found (`workload`), and `plan` turns each into the template that it
 //! should be. `yaml` then edits the original text until it means the new object, so that comments
 //! and layout stay. With `--patch`, `patch` first names what has been removed.
+//!
+//! The webhook has no text to keep, and calls [`plan_pod`].
 
 mod patch;
 mod pieces;
@@ -12,9 +14,16 @@ mod plan;
 mod workload;
 mod yaml;
 
-pub use plan::{cluster::Cluster, container_settings::ContainerSettings, settings::InjectSettings};
+pub use plan::{
+    cluster::Cluster,
+    container_settings::ContainerSettings,
+    decision::Decision,
+    json::{Get, items},
+    pod::find_sidecar,
+    settings::InjectSettings,
+};
 use serde_json::Value;
-pub use workload::{Action, Job, Note, NoteKind};
+pub use workload::{Action, Job, Note, NoteKind, SKIPPED_ANNOTATION, plan_pod};
 
 use self::{
     pieces::{Content, PIECE_BYTES, Piece},

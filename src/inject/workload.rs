@@ -44,6 +44,8 @@ pub enum NoteKind {
     Warning,
 }
 
+/// The webhook says here why it has left a pod alone. It is no setting.
+pub const SKIPPED_ANNOTATION: &str = "readylatch/skipped";
 const TEMPLATE: &str = "/spec/template";
 
 /// Other projects have kinds of the same names, so the API group counts too.
@@ -175,6 +177,19 @@ pub fn rewrite(
     Ok(is_changed)
 }
 
+/// Plans a pod that is about to be created, with its annotations over `flags`.
+pub fn plan_pod(
+    pod: &Value,
+    namespace: &str,
+    flags: &RawSettings,
+    cluster: &Cluster,
+) -> Result<Decision, PlanErrorKind> {
+    let around = Surroundings { cluster, kind: "Pod", name: "", namespace: Some(namespace) };
+    annotations(pod, "")
+        .and_then(|own| plan::inject(pod, flags, &own, around))
+        .map_err(|error| error.kind)
+}
+
 /// Operators put probes anywhere in their own kinds.
 fn mentions_probe(value: &Value) -> bool {
     match value {
@@ -205,7 +220,8 @@ fn annotations(object: &Value, template: &str) -> Result<RawSettings, PlanError>
 }
 
 fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, PlanError> {
-    let entries = map.as_object().into_iter().flatten();
+    let entries =
+        map.as_object().into_iter().flatten().filter(|(key, _)| *key != SKIPPED_ANNOTATION);
     let ours = entries.filter_map(|(key, value)| Some((key, key.strip_prefix(prefix)?, value)));
     let checked = ours.map(|(full_key, key, value)| {
         let setting =

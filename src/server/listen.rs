@@ -28,7 +28,7 @@ impl Listeners {
     }
 }
 
-fn bind_port(listen: Listen) -> Result<net::TcpListener, ServeError> {
+pub fn bind_port(listen: Listen) -> Result<net::TcpListener, ServeError> {
     let (bound, shown) = match listen {
         Listen::On(address) => (bind_to(address), address.to_string()),
         Listen::EveryAddress(port) => {

@@ -42,15 +42,16 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub use self::error::ServeError;
 use self::{
     connection::{HttpServer, Incoming},
     context::AppState,
     listen::Listeners,
     refusal::Refusals,
     repair::Repairer,
-    signals::Signals,
     supervise::Supervisor,
+};
+pub use self::{
+    error::ServeError, limiter::ConnectionLimiter, listen::bind_port, signals::Signals,
 };
 use crate::{
     api::{VERSION, cause::Cause, duration::rough},

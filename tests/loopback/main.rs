@@ -23,4 +23,5 @@ mod released;
 mod resident;
 mod state;
 mod supervise;
+mod webhook;
 mod wrapper;

@@ -31,6 +31,10 @@ pub fn request_on(
         format!("{method_and_target} HTTP/1.1\r\nHost: test\r\n{headers}Connection: close\r\n\r\n")
             .as_bytes(),
     )?;
+    read_answer(stream)
+}
+
+pub fn read_answer(mut stream: impl Read) -> io::Result<Answer> {
     let mut text = String::new();
     stream.read_to_string(&mut text)?;
     let (head, body) = text.split_once("\r\n\r\n").ok_or(io::ErrorKind::UnexpectedEof)?;

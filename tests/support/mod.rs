@@ -10,6 +10,7 @@ pub mod h2_app;
 pub mod http;
 pub mod process;
 pub mod sidecar;
+pub mod webhook;
 
 use std::time::{Duration, Instant};
 
