@@ -1,0 +1,117 @@
+//! `deploy/chart`, as Helm 3 and 4 render it.
+
+use std::{collections::BTreeSet, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_has, in_project,
+    process::{Ran, readylatch, run, run_with_input},
+    webhook::Webhook,
+};
+
+fn render(helm: &str, flags: &str, values: &Value) -> Ran {
+    let mut command = Command::new(helm);
+    command.args([
+        "template",
+        "readylatch",
+        &in_project("deploy/chart"),
+        "-n",
+        "ours",
+        "--set",
+        "image=ours:1",
+        "-f",
+        "-",
+    ]);
+    run_with_input(command.args(flags.split_whitespace()), values.to_string().as_bytes())
+}
+
+fn objects(flags: &str, values: &Value) -> Vec<Value> {
+    serde_saphyr::from_multiple(&render("helm", flags, values).ok()).unwrap()
+}
+
+fn arguments(objects: &[Value]) -> Vec<String> {
+    let deployment = objects.iter().find(|it| it["kind"] == "Deployment").unwrap();
+    serde_json::from_value(deployment["spec"]["template"]["spec"]["containers"][0]["args"].clone())
+        .unwrap()
+}
+
+#[test]
+fn every_render_is_the_same_and_has_neither_a_key_nor_a_ca_bundle() {
+    let renders = ["helm", "helm", "helm3"].map(|helm| {
+        run(Command::new(helm).args([
+            "lint",
+            "--strict",
+            "--set",
+            "image=a",
+            &in_project("deploy/chart"),
+        ]))
+        .ok();
+        render(helm, "--kube-version 1.34.0", &json!({})).ok()
+    });
+    assert_eq!(renders[0], renders[1]);
+    let [by_4, _, by_3] =
+        renders.each_ref().map(|text| serde_saphyr::from_multiple::<Value>(text).unwrap());
+    assert_eq!(by_3, by_4);
+    assert!(!renders[0].contains("caBundle") && !renders[0].contains("\ndata:"));
+}
+
+#[test]
+fn each_setting_of_inject_has_a_default_that_reaches_the_webhook() {
+    let flags = regex_lite::Regex::new(r"(?m)^ +--([a-z-]+)").unwrap();
+    let help = run(&mut readylatch("inject --help")).ok();
+    let names = flags.captures_iter(&help).map(|found| found[1].to_owned());
+    let settings = BTreeSet::from_iter(
+        names.filter(|name| !["diff", "patch", "strict"].contains(&name.as_str())),
+    );
+    let values: Value =
+        serde_saphyr::from_str(include_str!("../../deploy/chart/values.yaml")).unwrap();
+    let schema: Value =
+        serde_json::from_str(include_str!("../../deploy/chart/values.schema.json")).unwrap();
+    for listed in [&values["defaults"], &schema["properties"]["defaults"]["properties"]] {
+        assert_eq!(BTreeSet::from_iter(listed.as_object().unwrap().keys().cloned()), settings);
+    }
+
+    let defaults = json!({"port": 7400, "observe": true, "cpu-limit": 0.5, "depends-on": ["tcp://a:1", "tcp://b:1"], "on-kill": ["a", "$(B)"], "hold-when": []});
+    let values = json!({"defaults": defaults, "sidecarPullSecrets": ["s"], "excludeNamespaces": ["n"], "allowImageAnnotation": true});
+    let flags = arguments(&objects("--kube-version 1.28.0", &values))[6..].join(" ");
+    assert_eq!(
+        flags,
+        "--allow-image-annotation --exclude-namespace=n --pull-secret=s --cpu-limit=0.5 --depends-on=tcp://a:1,tcp://b:1 \
+         --image=ours:1 --layout=classic --observe=true --on-kill=[\"a\",\"$$(B)\"] --port=7400"
+    );
+    assert_eq!(Webhook::start(&flags).get("/readyz").code, 200);
+}
+
+#[test]
+fn with_cert_manager_the_webhook_has_no_rights_and_no_token() {
+    let objects = objects("", &json!({"tls": {"mode": "cert-manager"}}));
+    let kinds = BTreeSet::from_iter(objects.iter().map(|it| it["kind"].as_str().unwrap()));
+    let expected = "Certificate Deployment Issuer MutatingWebhookConfiguration PodDisruptionBudget Service ServiceAccount";
+    assert_eq!(Vec::from_iter(kinds).join(" "), expected);
+    for part in [
+        r#""automountServiceAccountToken":false"#,
+        r#""cert-manager.io/inject-ca-from":"ours/readylatch-tls""#,
+        r#""dnsNames":["readylatch.ours.svc"],"secretName":"readylatch-tls""#,
+        r#""secret":{"secretName":"readylatch-tls"}"#,
+    ] {
+        assert_has(&json!(objects).to_string(), part);
+    }
+}
+
+#[test]
+fn values_that_cannot_work_are_refused() {
+    for (flags, words) in [
+        ("--set image=", "set image to"),
+        ("--set defaults.styl=grpc", "styl"),
+        ("--set defaults.layout=modern", "layout"),
+        ("--set hostNetwork=true", "the kubelet has 10250"),
+        ("--set tls.mode=secret", "needs tls."),
+    ] {
+        for helm in ["helm", "helm3"] {
+            let ran = render(helm, flags, &json!({}));
+            assert_has(&ran.err, words);
+            assert_ne!(ran.code, 0);
+        }
+    }
+}
