@@ -20,4 +20,5 @@ mod policies;
 mod promise;
 mod reasons;
 mod resident;
+mod webhook;
 mod whole_node;

@@ -37,6 +37,11 @@ impl Namespace {
         Self::create(None, Some(NODE.write().unwrap_or_else(PoisonError::into_inner)))
     }
 
+    /// A second one for the same test, which already has its share of the node.
+    pub fn another(&self) -> Self {
+        Self::create(None, None)
+    }
+
     /// It enforces Pod Security `restricted`, so every test proves that too.
     fn create(
         _shared: Option<RwLockReadGuard<'static, ()>>,

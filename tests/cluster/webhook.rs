@@ -1,0 +1,279 @@
+//! The chart and its webhook, under a real API server.
+
+use std::{
+    process::Command,
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::{
+    manifest::{app_of, injected, pod, with},
+    namespace::Namespace,
+    support::{
+        assert_has, in_project,
+        process::{Ran, run, run_with_input},
+    },
+};
+
+const CONFIGURATION: &str = "mutatingwebhookconfiguration/00-readylatch";
+/// A cluster has room for one.
+static INSTALLED: Mutex<()> = Mutex::new(());
+
+struct Release {
+    helm: &'static str,
+    own: Namespace,
+    /// It has the label.
+    shop: Namespace,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Release {
+    fn prepare(helm: &'static str) -> Self {
+        let (_turn, own) =
+            (INSTALLED.lock().unwrap_or_else(PoisonError::into_inner), Namespace::new());
+        let shop = own.another();
+        shop.kubectl(&format!("label namespace {} readylatch/inject=true", shop.name));
+        Self { helm, own, shop, _turn }
+    }
+
+    fn helm(&self, arguments: &str) -> Ran {
+        run(Command::new(self.helm).args(arguments.split_whitespace()).args(["-n", &self.own.name]))
+    }
+
+    fn install(&self, values: &str) {
+        let (chart, version) = (in_project("deploy/chart"), env!("CARGO_PKG_VERSION"));
+        self.helm(&format!(
+            "upgrade --install readylatch {chart} --set image=readylatch:{version} {values}"
+        ))
+        .ok();
+        self.own.kubectl("rollout status deployment/readylatch --timeout 240s");
+    }
+
+    fn injects(&self) {
+        self.shop.until("pods are injected", || has_sidecar(&admitted(&self.shop, &pod("a", 0))));
+    }
+
+    /// Each entry's, in PEM.
+    fn bundles(&self) -> [String; 2] {
+        let configuration = self.own.get(CONFIGURATION);
+        [0, 1].map(|n| decoded(&configuration["webhooks"][n]["clientConfig"]["caBundle"]))
+    }
+
+    fn ca(&self) -> String {
+        decoded(&self.own.get("secret/readylatch-ca")["data"]["ca.crt"])
+    }
+
+    fn may(&self, what: &str) -> bool {
+        let account = format!("system:serviceaccount:{}:readylatch", self.own.name);
+        run(&mut self.own.command(&format!("auth can-i {what} --as {account}"))).code == 0
+    }
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            println!(
+                "{}",
+                run(&mut self.own.command("logs -l app.kubernetes.io/name=readylatch --prefix"))
+                    .out
+            );
+        }
+        self.helm("uninstall readylatch");
+    }
+}
+
+fn decoded(field: &Value) -> String {
+    String::from_utf8(BASE64_STANDARD.decode(field.as_str().unwrap_or_default()).unwrap()).unwrap()
+}
+
+fn try_to_create(namespace: &Namespace, flags: &str, object: &Value) -> Ran {
+    let mut create =
+        namespace.command(&format!("create --dry-run=server --validate=false {flags} -f -"));
+    run_with_input(&mut create, object.to_string().as_bytes())
+}
+
+fn admitted(namespace: &Namespace, pod: &Value) -> Value {
+    serde_json::from_str(&try_to_create(namespace, "-o json", pod).ok()).unwrap()
+}
+
+fn has_sidecar(pod: &Value) -> bool {
+    pod["spec"]["initContainers"][0]["name"] == "readylatch"
+}
+
+fn labelled(value: &str) -> Value {
+    let mut pod = pod("a", 0);
+    pod["metadata"]["labels"]["readylatch/inject"] = value.into();
+    pod
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstall() {
+    let release = Release::prepare("helm3");
+    let (own, shop) = (&release.own, &release.shop);
+    release.install("");
+    release.injects();
+    shop.apply_example("kustomize/slow-app");
+
+    // Two replicas have started together.
+    let ca = release.ca();
+    assert_eq!(release.bundles(), [ca.clone(), ca]);
+    let logs = own.kubectl("logs -l app.kubernetes.io/name=readylatch");
+    assert_eq!(
+        ["made a new CA", "serving a certificate"].map(|it| logs.matches(it).count()),
+        [1, 2],
+        "{logs}"
+    );
+    let rights = [
+        "patch secret/readylatch-ca",
+        "get secret/other",
+        "create secrets",
+        "get pods",
+        "list limitranges",
+        "create mutatingwebhookconfigurations",
+    ];
+    assert_eq!(rights.map(|what| release.may(what)), [true, false, false, false, false, false]);
+
+    let unlabelled = own.another();
+    let by_inject = admitted(&unlabelled, &injected("", admitted(&unlabelled, &pod("a", 0))));
+    let by_webhook = admitted(shop, &pod("a", 0));
+    for part in ["/spec", "/metadata/annotations"] {
+        assert_eq!(by_webhook.pointer(part), by_inject.pointer(part));
+    }
+    assert_eq!(
+        admitted(shop, &by_webhook)["spec"],
+        by_webhook["spec"],
+        "a debug copy, or a restore"
+    );
+    assert!(has_sidecar(&admitted(&unlabelled, &labelled("true"))));
+    assert!(
+        !has_sidecar(&admitted(shop, &labelled("false")))
+            && !has_sidecar(&admitted(own, &labelled("true")))
+    );
+    let in_kube_system = try_to_create(own, "-n kube-system -o json", &labelled("true")).ok();
+    assert!(!in_kube_system.contains("/readylatch/readylatch"));
+    let mut bad = pod("a", 0);
+    bad["metadata"]["annotations"] = json!({"readylatch/max-hold": "soon"});
+    assert_has(
+        &admitted(shop, &bad)["metadata"]["annotations"]["readylatch/skipped"].to_string(),
+        "bad_settings: ",
+    );
+    let mut huge = pod("a", 0);
+    app_of(&mut huge)["args"] = json!(["x".repeat(1_100_000)]);
+    assert!(!has_sidecar(&admitted(shop, &huge)));
+    let notes = release.helm("get notes readylatch").ok();
+    let self_test = &notes[notes.find("kubectl -n default run").unwrap()..];
+    assert_has(&run(Command::new("sh").args(["-c", self_test])).ok(), "no_probes: ");
+
+    let wipe = [0, 1]
+        .map(|n| json!({"op": "remove", "path": format!("/webhooks/{n}/clientConfig/caBundle")}));
+    own.kubectl(&format!("patch {CONFIGURATION} --type json -p {}", json!(wipe)));
+    own.until("the caBundle is back", || release.bundles() == [release.ca(), release.ca()]);
+    release.injects();
+
+    shop.kubectl("rollout status deployment/slow-app --timeout 240s");
+    let slow = shop.pod(shop.items("pods")[0]["metadata"]["name"].as_str().unwrap());
+    slow.becomes_ready_after(0);
+    own.kubectl("scale deployment/readylatch --replicas 0");
+    own.until("the webhook is down", || own.items("pods").is_empty());
+    assert_eq!(admitted(shop, &pod("a", 0))["spec"], admitted(&unlabelled, &pod("a", 0))["spec"]);
+
+    release.helm("uninstall readylatch").ok();
+    let kinds = "all,secrets,serviceaccounts,pdb,roles,rolebindings,clusterroles,clusterrolebindings,mutatingwebhookconfigurations";
+    own.until("nothing is left", || {
+        !own.kubectl(&format!("get {kinds} -o name")).contains("readylatch")
+    });
+    slow.goes_on_passing_liveness(2);
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn a_rolling_upgrade_and_a_renewal_of_the_ca_miss_no_pod() {
+    let release = Release::prepare("helm");
+    release.install("--set tls.caLifetime=90s");
+    release.injects();
+    let (first, is_over) = (release.ca(), AtomicBool::new(false));
+    let shop = &release.shop;
+    let batch = json!({"apiVersion": "v1", "kind": "List", "items": vec![pod("a", 0); 10]});
+    thread::scope(|scope| {
+        let stream = scope.spawn(|| {
+            // The bound only ends the stream if the story fails.
+            for batches in 0..1000 {
+                if is_over.load(Relaxed) {
+                    return batches;
+                }
+                let names =
+                    try_to_create(shop, "-o jsonpath={.spec.initContainers[*].name}", &batch).ok();
+                assert_eq!(names, "readylatch".repeat(10));
+                crate::support::sleep_ms(200);
+            }
+            unreachable!()
+        });
+        release.install("--set tls.caLifetime=90s --set podAnnotations.second=yes");
+        let names = || {
+            Vec::from_iter(
+                release.own.items("pods").iter().map(|it| it["metadata"]["name"].clone()),
+            )
+        };
+        release.own.until("the old replicas have gone", || names().len() == 2);
+        let (upgraded, before) = (names(), release.ca());
+        release.own.until("the CA has been renewed, and the old one has expired", || {
+            stream.is_finished() || !release.bundles().concat().contains(&before)
+        });
+        is_over.store(true, Relaxed);
+        assert!(stream.join().unwrap() > 20);
+        assert_ne!(release.ca(), first);
+        assert_eq!((names(), release.own.restarts()), (upgraded, 0));
+    });
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn a_limit_range_or_a_full_quota_refuses_the_sidecar_unless_the_webhook_may_read_them() {
+    let release = Release::prepare("helm");
+    let (own, shop, folder) = (&release.own, &release.shop, tempfile::tempdir().unwrap());
+    let made =
+        rcgen::generate_simple_self_signed([format!("readylatch.{}.svc", own.name)]).unwrap();
+    let pem = json!({"tls.crt": made.cert.pem(), "tls.key": made.signing_key.serialize_pem()});
+    own.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "mine"}, "stringData": pem}));
+    let ca = folder.path().join("ca.pem");
+    std::fs::write(&ca, made.cert.pem()).unwrap();
+    let from_files = format!(
+        "--set tls.mode=secret,tls.secretName=mine --set-file tls.caBundle={}",
+        ca.display()
+    );
+    release.install(&from_files);
+    release.injects();
+    assert!(!release.may("get secret/readylatch-ca"));
+
+    let rule = |kind, spec| {
+        shop.apply(
+            json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": "a"}, "spec": spec}),
+        )
+    };
+    rule("LimitRange", json!({"limits": [{"type": "Container", "min": {"memory": "64Mi"}}]}));
+    rule("ResourceQuota", json!({"hard": {"requests.memory": "256Mi"}}));
+    let asking = |memory| with(pod("a", 0), json!({"resources": {"requests": {"memory": memory}}}));
+    shop.until("the pod is refused", || {
+        try_to_create(shop, "", &asking("128Mi")).err.contains("minimum memory usage")
+    });
+
+    release.install(&format!("{from_files} --set readNamespaceRules=true"));
+    own.until("the old replicas have gone", || own.items("pods").len() == 2);
+    assert_eq!(
+        admitted(shop, &asking("128Mi"))["spec"]["initContainers"][0]["resources"]["requests"]["memory"],
+        "64Mi"
+    );
+    let without = admitted(shop, &asking("200Mi"));
+    assert_has(
+        &without["metadata"]["annotations"]["readylatch/skipped"].to_string(),
+        "would_be_refused: a ResourceQuota",
+    );
+    assert!(!has_sidecar(&without));
+}
