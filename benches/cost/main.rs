@@ -6,6 +6,7 @@ mod support;
 mod inject;
 mod load;
 mod peers;
+mod webhook;
 
 use std::{
     io::{Read, Write},
@@ -16,11 +17,12 @@ use std::{
 use support::{median, process::Running};
 
 fn main() {
-    let sections: [(&str, fn()); 4] = [
+    let sections: [(&str, fn()); 5] = [
         ("peers", peers::compare),
         ("containers", load::containers),
         ("crowds", load::crowds),
         ("inject", inject::sizes),
+        ("webhook", webhook::admissions),
     ];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     for (name, run) in sections {
