@@ -1,19 +1,17 @@
-//! One of the app's containers: which of its probes we front, and how it is rewired.
+//! One of the app's containers: which of its probes we front, and its part of the sidecar's config.
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     container_settings::ContainerSettings,
     decision::{PlanError, PlanErrorKind},
-    holds, hook,
+    holds,
     image::Image,
-    json::{Get, items, object_at, open, open_list},
-    pod::{FOLDER, NAME, is_probed, probe_field},
-    probe::{Handler, OriginalProbe, Route, THRESHOLD, Timing},
-    record::{ContainerRecord, Record},
-    resident,
+    json::{Get, items},
+    pod::{is_probed, probe_field},
+    probe::{Handler, OriginalProbe, Timing},
     settings::{InjectSettings, Style},
     startup::{self, Fronted, Placement, Startup},
 };
@@ -29,16 +27,16 @@ pub struct GatedContainer {
     pub name: String,
     /// A JSON pointer to the container.
     pub at: String,
-    originals: PerProbe<Option<OriginalProbe>>,
+    pub originals: PerProbe<Option<OriginalProbe>>,
     /// The probes that the settings add, with no handler yet.
-    added: PerProbe<Option<Value>>,
-    own_settings: ContainerSettings,
+    pub added: PerProbe<Option<Value>>,
+    pub own_settings: ContainerSettings,
     /// What the holds add to the liveness probe's timeout.
-    hold_seconds: u64,
+    pub hold_seconds: u64,
     /// For the probes that will point at us.
-    styles: PerProbe<Option<Style>>,
-    startup: Option<Startup>,
-    was_given_a_limit: bool,
+    pub styles: PerProbe<Option<Style>>,
+    pub startup: Option<Startup>,
+    pub was_given_a_limit: bool,
     /// What the settings say. [`GatedContainer::config`] adds what the probes say.
     pub spec: ContainerSpec,
 }
@@ -161,7 +159,7 @@ impl GatedContainer {
             was_given_a_limit,
             spec,
         };
-        match gated.newer_than_release_0_1(image).filter(|_| image.is_release_0_1) {
+        match image.is_release_0_1.then(|| gated.newer_than_release_0_1(image)).flatten() {
             Some(feature) => Err(PlanErrorKind::OldImage(feature).at(gated.at)),
             None => Ok(Some(gated)),
         }
@@ -187,7 +185,7 @@ impl GatedContainer {
     }
 
     /// The timing of a startupProbe that has moved into the gate.
-    fn moved_startup(&self) -> Option<Timing> {
+    pub fn moved_startup(&self) -> Option<Timing> {
         self.startup
             .filter(|startup| startup.placement == Placement::Moves)
             .map(|startup| startup.timing)
@@ -255,143 +253,9 @@ impl GatedContainer {
     }
 
     /// The fronted probes that the kubelet will still send.
-    fn sent_probes(&self) -> impl Iterator<Item = (Probe, Style)> {
+    pub fn sent_probes(&self) -> impl Iterator<Item = (Probe, Style)> {
         let has_moved = |probe| probe == Probe::Startup && self.moved_startup().is_some();
         let sent = Probe::ALL.into_iter().filter(move |probe| !has_moved(*probe));
         sent.filter_map(|probe| Some((probe, self.styles[probe]?)))
-    }
-
-    pub fn summary(&self) -> String {
-        let mut facts =
-            Vec::from_iter(self.sent_probes().map(|(probe, style)| format!("{probe} by {style}")));
-        let originals = Probe::ALL.into_iter().filter_map(|probe| self.originals[probe].as_ref());
-        if originals.into_iter().any(OriginalProbe::is_for_resident)
-            || self.spec.checks().any(|it| it.exec.is_some())
-        {
-            facts.push("its PID 1 gains a child that runs the commands".into());
-        }
-        for (flag, limit) in [
-            ("--enforce-after", self.spec.enforce_after),
-            ("--startup-deadline", self.spec.startup_deadline),
-            ("--stall-timeout", self.spec.stall_timeout),
-        ] {
-            facts.extend(limit.map(|limit| format!("{flag} {}", String::from(limit))));
-        }
-        if self.was_given_a_limit && self.styles.liveness.is_none() && self.styles.startup.is_none()
-        {
-            facts
-                .push("but no limit can act, since no liveness probe points at the sidecar".into());
-        }
-        let on_kill = self.own_settings.on_kill().map(|_| "--on-kill");
-        let flags = Vec::from_iter(holds::flags(&self.spec).into_iter().chain(on_kill));
-        facts.extend(flags.iter().copied().map(String::from));
-        if !flags.is_empty() && self.styles.liveness.is_none() {
-            facts.push("to no effect, since no liveness probe points at the sidecar".into());
-        } else if self.spec.latch_on.is_some() && self.startup.is_some() {
-            facts.push("but its startupProbe still sets the latch".into());
-        }
-        if self.misses_deadline_unasked() {
-            facts.push(
-                "but the deadline ends before the first probe comes, so liveness will fail once"
-                    .into(),
-            );
-        }
-        facts.extend(self.startup.map(|startup| startup.describe(self.spec.limits())));
-        format!("{} ({})", self.name, facts.join(", "))
-    }
-
-    /// The gate checks the app only when a probe comes, so until then it can't see it ready.
-    fn misses_deadline_unasked(&self) -> bool {
-        let originals = self.sent_probes().filter_map(|(probe, _)| self.originals[probe].as_ref());
-        let first = originals.map(|original| original.timing.delay).min();
-        self.spec.limits().startup_deadline.is_some_and(|limit| Some(limit.as_secs()) <= first)
-    }
-
-    pub fn rewire(
-        &self,
-        pod: &mut Value,
-        settings: &InjectSettings,
-        image: &Image,
-        is_one_of_several: bool,
-        record: &mut Record,
-    ) -> Result<(), PlanError> {
-        let route =
-            Route { port: settings.port(), container: is_one_of_several.then_some(&self.name) };
-        let mut was = ContainerRecord::default();
-        for probe in Probe::ALL {
-            let (Some(original), Some(style)) = (&self.originals[probe], self.styles[probe]) else {
-                continue;
-            };
-            let field = probe_field(probe);
-            let placement =
-                self.startup.filter(|_| probe == Probe::Startup).map(|startup| startup.placement);
-            let container = object_at(pod, &self.at)?;
-            match (placement, &self.added[probe]) {
-                (Some(Placement::Moves), added) => {
-                    if added.is_none() {
-                        was.removed_startup_probe = container.shift_remove(field);
-                    }
-                    continue;
-                }
-                (_, Some(added)) => {
-                    open(container, field, added.clone(), &mut was.blanks);
-                    was.added_probes.push(field.into());
-                }
-                _ => {}
-            }
-            let extra = self.extra_seconds(probe, original);
-            was.set_extra_seconds(probe, extra);
-            let spec = object_at(pod, &format!("{}/{field}", self.at))?;
-            let mut before = original.redirect(spec, probe, style, &route, extra);
-            if let Some(Placement::Stays { failure_threshold, .. }) = placement
-                && failure_threshold != original.timing.threshold
-            {
-                let old = spec.insert(THRESHOLD.into(), failure_threshold.into());
-                before.extend(old.map(|old| (THRESHOLD.into(), old)));
-                was.startup_threshold = Some(failure_threshold);
-            }
-            was.probes.insert(field.into(), before);
-        }
-        self.add_hooks(pod, image, &route, &mut was)?;
-        let mounts =
-            open_list(object_at(pod, &self.at)?, &self.at, "volumeMounts", &mut was.blanks)?;
-        mounts.push(json!({"name": NAME, "mountPath": FOLDER}));
-        record.containers.insert(self.name.clone(), was);
-        Ok(())
-    }
-
-    /// The time that the probe needs beyond its own check's, and beyond the usual headroom.
-    fn extra_seconds(&self, probe: Probe, original: &OriginalProbe) -> u64 {
-        let for_other_checks = match probe {
-            Probe::Startup => 0,
-            // Until the latch is set, readiness begins with the startup check that has moved.
-            Probe::Readiness => self.moved_startup().map_or(0, |startup| startup.timeout),
-            Probe::Liveness => self.hold_seconds,
-        };
-        for_other_checks + if original.is_for_resident() { resident::EXTRA_SECONDS } else { 0 }
-    }
-
-    fn add_hooks(
-        &self,
-        pod: &mut Value,
-        image: &Image,
-        route: &Route,
-        was: &mut ContainerRecord,
-    ) -> Result<(), PlanError> {
-        let container = pod.pointer(&self.at).unwrap_or(&Value::Null);
-        let mut poststart = route.command(&["poststart"]);
-        if !image.is_release_0_1 {
-            poststart.extend(hook::termination_log_flags(container));
-        }
-        let liveness = self.originals.liveness.as_ref().filter(|_| self.styles.liveness.is_some());
-        let prestop = self.own_settings.on_kill().zip(liveness).map(|(on_kill, liveness)| {
-            let probe = container.at(probe_field(Probe::Liveness));
-            hook::prestop(on_kill, liveness.timing.threshold, probe, pod, route)
-        });
-        was.post_start = hook::wrap(pod, &self.at, "postStart", poststart, was)?;
-        if let Some(prestop) = prestop {
-            was.pre_stop = hook::wrap(pod, &self.at, "preStop", prestop, was)?;
-        }
-        Ok(())
     }
 }

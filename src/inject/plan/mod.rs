@@ -7,12 +7,13 @@
 //! 1. An injected template is taken back to its original (`eject`), by the `record` that the last
 //!    inject left in it.
 //! 2. Flags and annotations become `settings` and `container_settings`.
-//! 3. For each `container`, the probes to front are read (`probe`), the fate of its startupProbe
-//!    is settled (`startup`), and its `holds` get their time. A command may go to the `resident`.
-//! 4. Unless there is an `obstacle`, those containers are rewired, and get our `hook`. The pod gets
-//!    its `annotations`, some of them for its `mesh`, and the `sidecar`, with its `image`, its
+//! 3. For each `container`, the probes to front are read (`probe`), and a command may go to the
+//!    `resident`. The fate of its startupProbe is settled (`startup`), and its `holds` get their time.
+//! 4. Unless there is an `obstacle`, we `rewire` those containers and give them our `hook`. The pod
+//!    gets its `annotations`, some of them for its `mesh`, and the `sidecar`, with its `image`, its
 //!    `resources` and any `tuning` that it had.
-//! 5. Other objects in the input (`cluster`) shape those resources, and may give `warnings`.
+//! 5. Other objects in the input (`cluster`) shape those resources, and may give `warnings`. The
+//!    user gets those and a `summary`.
 //!
 //! Pods stay untyped (`json`), so that fields which we don't know pass through.
 
@@ -36,9 +37,11 @@ mod quantity;
 mod record;
 mod resident;
 mod resources;
+mod rewire;
 pub mod settings;
 mod sidecar;
 mod startup;
+mod summary;
 mod tuning;
 mod warnings;
 
