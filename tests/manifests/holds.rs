@@ -61,6 +61,13 @@ fn a_hold_on_progress_for_all_containers_is_for_those_that_show_it() {
 }
 
 #[test]
+fn activity_can_be_given_for_all_containers() {
+    let both = pod_with("", &format!("{{name: web, {LIVE}}}, {{name: db, {LIVE}}}"));
+    let gates = gates(&injected("--progress activity --stall-timeout 1m", &both));
+    assert_eq!([&gates["web"]["progress"], &gates["db"]["progress"]], ["activity"; 2]);
+}
+
+#[test]
 fn a_worker_with_no_probes_gets_a_heartbeat_and_keeps_timing_that_is_changed_later() {
     let original = pod(MOUNT);
     let mut out = injected(&format!("--live {BEAT} --ready {BEAT}"), &original);

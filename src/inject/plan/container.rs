@@ -75,7 +75,9 @@ pub fn choose(
     }
     // One app's progress says nothing about another's, which would be killed for standing still.
     let inherits_progress = |gated: &&GatedContainer| {
-        gated.spec.progress.is_some() && settings.own(&gated.name, "progress").is_none()
+        // With `activity`, each has its own.
+        gated.spec.progress.as_ref().is_some_and(|progress| progress.value.check().is_some())
+            && settings.own(&gated.name, "progress").is_none()
     };
     if gated.iter().filter(inherits_progress).count() > 1 {
         return Err(PlanErrorKind::AmbiguousProgress.at("/spec/containers"));
