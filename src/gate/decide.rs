@@ -54,6 +54,9 @@ impl Gate {
         if let (Findings::Progress(fingerprint), true) = (findings, self.is_current(ticket)) {
             self.record_progress(fingerprint, now);
         }
+        if !self.is_latched() && self.can_latch(ticket) {
+            self.follow_resident_in_boot(findings, now);
+        }
         let finding = match findings {
             _ if ticket.work.is_for_a_hold() => Finding::Failed,
             Findings::Checked(finding) => finding,
@@ -302,7 +305,7 @@ impl Gate {
             let lacks_checks =
                 matches!(self.source(Probe::Startup), Source::Unknown | Source::Unavailable);
             (!lacks_checks).then_some((Status::Fail, missed))
-        } else if has_passed(limits.enforce_after) {
+        } else if has_passed(limits.enforce_after) || self.has_given_up_on_resident(now) {
             None
         } else {
             Some((Status::Warn, Basis::Starting))

@@ -65,6 +65,20 @@ impl Gate {
         hold.map_or(HoldStep::NoneApplies, HoldStep::Applies)
     }
 
+    /// A boot whose checks can't be run will never end, so `max_hold` bounds its protection too.
+    pub(super) fn follow_resident_in_boot(&mut self, findings: Findings, now: MonotonicMs) {
+        let lost = Failing { since_ms: self.age_ms(now), hold: Some(Hold::ResidentLost) };
+        match findings {
+            Findings::ResidentLost => _ = self.generation.failing.get_or_insert(lost),
+            _ => _ = self.generation.failing.take_if(|failing| failing.hold == lost.hold),
+        }
+    }
+
+    pub(super) fn has_given_up_on_resident(&self, now: MonotonicMs) -> bool {
+        self.generation.failing.is_some_and(|failing| failing.hold == Some(Hold::ResidentLost))
+            && self.hold_left(now) == Some(Duration::ZERO)
+    }
+
     /// The time until `max_hold` ends any hold of these failures. `None` if it never does.
     pub fn hold_left(&self, now: MonotonicMs) -> Option<Duration> {
         let since = Duration::from_millis(self.generation.failing?.since_ms);

@@ -198,6 +198,20 @@ fn a_lost_resident_holds_liveness_until_max_hold_and_can_be_replaced() {
 }
 
 #[test]
+fn a_boot_that_has_lost_its_resident_is_protected_only_until_max_hold() {
+    let mut check = script("false");
+    check["timeout"] = "500ms".into();
+    let app = Container::start(json!({"liveness": [check], "maxHold": "1s"}));
+    assert_eq!(app.sidecar.verdict("/livez"), "200 warn starting");
+    kill_process(app.resident(), Signal::KILL).unwrap();
+    eventually("it fails", || app.sidecar.verdict("/livez") == "503 fail resident_lost");
+    run(readylatch("resident --state-dir").arg(app.folder.path())).ok();
+    eventually("the boot is protected again", || {
+        app.sidecar.verdict("/livez") == "200 warn starting"
+    });
+}
+
+#[test]
 fn a_stopped_resident_is_lost_too_and_skips_what_it_has_missed() {
     let mut check = script("echo >>runs");
     check["timeout"] = "1s".into();
