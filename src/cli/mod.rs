@@ -104,7 +104,7 @@ fn run(command: Command) -> Result<(), CliError> {
         Command::Serve(arguments) => block_on(serve::run(*arguments)),
         Command::Wait(arguments) => block_on(status::wait(arguments)),
         Command::Poststart(arguments) => poststart::run(arguments),
-        Command::Resident(arguments) => poststart::resident(arguments),
+        Command::Resident(arguments) => block_on(poststart::resident(arguments)),
         Command::Prestop(arguments) => prestop::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Probe(arguments) => probe::run(arguments),

@@ -1,9 +1,10 @@
 //! `poststart`: the app's postStart hook, which runs in the app's container. `resident` is
 //! one part of it, for a person to run there.
 
-use std::{ffi::OsString, path::Path};
+use std::{ffi::OsString, path::Path, time::Duration};
 
 use clap::Args;
+use tokio::time::sleep;
 
 use super::{
     error::CliError,
@@ -12,7 +13,7 @@ use super::{
     own_hook::OwnHook,
 };
 use crate::client::{
-    Endpoint, Place,
+    Client, Endpoint, Place,
     hook::{self, Reset},
     resident::Resident,
 };
@@ -67,9 +68,26 @@ pub fn run(arguments: Arguments) -> Result<(), CliError> {
     arguments.own_hook.run()
 }
 
-pub fn resident(InTheApp { termination_log, sidecar }: InTheApp) -> Result<(), CliError> {
-    start_resident(sidecar.endpoint()?, unless_none(&termination_log))?;
-    say("a resident has been started; `readylatch status` shows whether it has joined")
+pub async fn resident(InTheApp { termination_log, sidecar }: InTheApp) -> Result<(), CliError> {
+    let sidecar = sidecar.endpoint()?;
+    let client = Client::new(sidecar.clone()).map_err(CliError::cannot_start)?;
+    let is_connected = async || match client.status().await?.containers.as_slice() {
+        [only] => only.resident_connected.ok_or_else(|| {
+            CliError::Usage("no check is a command, so no resident is needed".into())
+        }),
+        _ => Err(CliError::Usage(
+            "the sidecar watches several containers; name this one with --container".into(),
+        )),
+    };
+    is_connected().await?;
+    start_resident(sidecar, unless_none(&termination_log))?;
+    for _ in 0..100 {
+        sleep(Duration::from_millis(100)).await;
+        if is_connected().await? {
+            return say("a resident has joined the sidecar");
+        }
+    }
+    Err(CliError::Failed("the resident has not joined; the sidecar's log may say why".into()))
 }
 
 fn start_resident(sidecar: Endpoint, termination_log: Option<&Path>) -> Result<(), CliError> {

@@ -88,7 +88,11 @@ impl Screen {
         }
         self.lines.push(format!("  vitals: {}", vitals(container.vitals.as_ref())));
         if container.resident_connected == Some(false) {
-            self.lines.push("  resident: not connected, so no command can be run; in the app's container, run `/readylatch/readylatch resident --state-dir /readylatch`".into());
+            let name = inert(&container.name);
+            self.lines.push(format!(
+                "  resident: not connected, so no command can be run; in the app's container, run \
+                 `/readylatch/readylatch resident --state-dir /readylatch --container {name}`"
+            ));
         }
 
         self.heading("Probes");

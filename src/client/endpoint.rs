@@ -10,12 +10,14 @@ use crate::{
 };
 
 /// One container's gate in one sidecar.
+#[derive(Clone)]
 pub struct Endpoint {
     pub place: Place,
     /// May be left out when the sidecar has one gate.
     pub container: Option<String>,
 }
 
+#[derive(Clone)]
 pub enum Place {
     /// The socket in this state folder.
     Folder(Folder),

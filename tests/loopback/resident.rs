@@ -195,6 +195,8 @@ fn a_lost_resident_holds_liveness_until_max_hold_and_can_be_replaced() {
     run(readylatch("resident --state-dir").arg(app.folder.path())).ok();
     eventually("it passes again", || app.sidecar.verdict("/livez") == "200 pass");
     assert_eq!(app.sidecar.status()["generation"], 1);
+    let misnamed = run(readylatch("resident --container other --state-dir").arg(app.folder.path()));
+    assert_eq!((misnamed.code, misnamed.err.contains("this sidecar watches: app")), (2, true));
 }
 
 #[test]
