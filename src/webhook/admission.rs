@@ -61,7 +61,9 @@ impl Outcome {
 
     /// The pod gets only an annotation, which says why.
     pub fn skipped(pod: &Value, reason: SkipReason, why: &str) -> Self {
-        let (why, mut noted) = (text::one_line(why, 1000), pod.clone());
+        // The plan names its settings as flags, which a pod gives as annotations.
+        let (why, mut noted) =
+            (text::one_line(why, 1000).replace(" --", " readylatch/"), pod.clone());
         if let Some(annotations) = annotations_of(&mut noted) {
             annotations
                 .insert(SKIPPED_ANNOTATION.into(), format!("{}: {why}", reason.into_str()).into());

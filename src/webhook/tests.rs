@@ -58,7 +58,22 @@ fn a_pod_that_is_left_alone_gains_only_the_annotation_that_says_why() {
             "readylatch/max-hold: expected",
         ),
         ("metadata: {annotations: {readylatch/styl: grpc}}", BadSettings, "the nearest is `style`"),
-        ("spec: {hostNetwork: true}", Unsupported, "a --port of its own"),
+        ("spec: {hostNetwork: true}", Unsupported, "a readylatch/port of its own"),
+        (
+            "{metadata: {annotations: {readylatch/memory-limit: 1Gi, readylatch/memory-request: 16Mi}}, spec: {resources: {limits: {memory: 128Mi}}}}",
+            WouldBeRefused,
+            "see readylatch/memory-request",
+        ),
+        (
+            "spec: {initContainers: [{name: a, volumeDevices: [{devicePath: /readylatch}]}]}",
+            Unsupported,
+            "at /readylatch",
+        ),
+        (
+            "spec: {containers: [{name: a, livenessProbe: {grpc: {port: 1}, timeoutSeconds: 2147483647}}]}",
+            BadSettings,
+            "at most a year",
+        ),
         ("spec: {os: {name: windows}}", Unsupported, "Windows"),
         ("metadata: {annotations: {sidecar.istio.io/status: a}}", Unsupported, "Istio has already"),
         (

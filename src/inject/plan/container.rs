@@ -16,7 +16,10 @@ use super::{
     startup::{self, Fronted, Placement, Startup},
 };
 use crate::{
-    api::probe::{PerProbe, Probe},
+    api::{
+        duration,
+        probe::{PerProbe, Probe},
+    },
     config::{
         check_spec::DurationSpec,
         model::{ContainerSpec, unplaced},
@@ -227,7 +230,9 @@ impl GatedContainer {
         let is_wrapped = |probe| {
             self.styles[probe].is_some() && matches!(handler(probe), Some(Handler::Command(_)))
         };
-        let seconds = |count| (count > 0).then_some(DurationSpec(Duration::from_secs(count)));
+        let seconds = |count| {
+            (count > 0).then_some(DurationSpec(Duration::from_secs(count).min(duration::MAX)))
+        };
         ContainerSpec {
             startup: checks(Probe::Startup),
             exec_startup: (is_wrapped(Probe::Startup) && !image.is_release_0_1).then_some(true),

@@ -21,7 +21,9 @@ pub fn find(pod: &Value, settings: &InjectSettings, gated: &[GatedContainer]) ->
     let is_job = matches!(spec.at("restartPolicy").as_str(), Some("Never" | "OnFailure"));
     let is_in_our_place = |mount: &Value| {
         mount.at("name") == NAME
-            || mount.at("mountPath").as_str().map(Path::new) == Some(Path::new(FOLDER))
+            || ["mountPath", "devicePath"]
+                .iter()
+                .any(|key| mount.at(key).as_str().map(Path::new) == Some(Path::new(FOLDER)))
     };
     let why = if runs_on_windows(spec) {
         "it runs on Windows".into()
@@ -32,7 +34,9 @@ pub fn find(pod: &Value, settings: &InjectSettings, gated: &[GatedContainer]) ->
     } else if settings.is_classic() && is_job {
         "a classic sidecar would keep it from completing; use --layout native".into()
     } else if items(spec.at("volumes")).any(|volume| volume.at("name") == NAME)
-        || containers(pod).flat_map(|c| items(c.at("volumeMounts"))).any(is_in_our_place)
+        || containers(pod)
+            .flat_map(|c| items(c.at("volumeMounts")).chain(items(c.at("volumeDevices"))))
+            .any(is_in_our_place)
     {
         format!("it already has a volume named {NAME}, or one mounted at {FOLDER}")
     } else {

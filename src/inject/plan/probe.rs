@@ -12,7 +12,7 @@ use super::{
     settings::Style,
 };
 use crate::{
-    api::probe::Probe,
+    api::{duration, probe::Probe},
     config::check_spec::{CheckSpec, DurationSpec},
 };
 
@@ -91,6 +91,9 @@ impl OriginalProbe {
             threshold: number(THRESHOLD, 3)?,
             timeout: number(TIMEOUT, 1)?,
         };
+        if Duration::from_secs(timing.timeout) > duration::MAX {
+            return Err(PlanError::wrong_type(at, TIMEOUT, "at most a year"));
+        }
         let timeout = Some(DurationSpec(Duration::from_secs(timing.timeout)));
         if let Some(check) = replacement {
             let check = CheckSpec { timeout, ..check.clone() };

@@ -182,8 +182,8 @@ fn refusal(
             .map(|added| most.as_ref().is_some_and(|most| added.contains(&most.thousandths)))
     };
     let mut pod_maxima = around.limit_ranges("Pod").map(|it| Quantity::read(it.at("max").at(name)));
-    let [passes_own_request, _] =
-        passes(Amounts::read(template.at("spec").at("resources"), name).request);
+    let of_pod = Amounts::read(template.at("spec").at("resources"), name);
+    let [passes_own_request, _] = passes(of_pod.request);
     let ([app_requests, app_limits], has_quota) =
         (before, |prefix| around.has_quota_on(&format!("{prefix}{name}")));
     let lacks_for_quota = (admitted.limit.is_none() && app_limits > 0 && has_quota("limits."))
@@ -206,6 +206,10 @@ fn refusal(
     } else if passes_own_request {
         format!(
             "with the sidecar, the containers request more {name} than the pod's own `resources`, and it will be refused; raise that request"
+        )
+    } else if of_pod.limit.is_some() && ours.limit > of_pod.limit {
+        format!(
+            "the sidecar's {name} limit is above the pod's own, and it will be refused; {advice}"
         )
     } else if lacks_for_quota && name != STORAGE.name {
         format!("a ResourceQuota will refuse the sidecar for not stating its {name}; {advice}")
