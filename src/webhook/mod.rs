@@ -63,9 +63,9 @@ pub async fn serve(config: Config) -> Result<(), WebhookError> {
         }
     };
     let rules = config.reads_namespace_rules.then(ApiServer::in_cluster).transpose()?;
-    let router = Webhook::new(config.policy, rules, identity.clone())?.router();
-    let admissions = Listener::bind(config.listen, Some(identity.acceptor()?), router.clone())?;
-    let health = Listener::bind(config.health_listen, None, router)?;
+    let [with_tls, without] = Webhook::new(config.policy, rules, identity.clone())?.routers();
+    let admissions = Listener::bind(config.listen, Some(identity.acceptor()?), with_tls)?;
+    let health = Listener::bind(config.health_listen, None, without)?;
     tracing::info!(address = %admissions.address, health = %health.address, version = VERSION, "listening");
     let time_to_stop = async {
         signals.next().await;

@@ -53,13 +53,15 @@ impl Webhook {
         Ok(Self { policy, api_server, identity, metrics: Metrics::new()?, large_bodies })
     }
 
-    pub fn router(self) -> Router {
-        Router::new()
-            .route("/mutate", post(mutate))
+    /// The routes for the port with TLS, and those for the port without.
+    pub fn routers(self) -> [Router; 2] {
+        let health = Router::new()
             .route(routes::LIVEZ, get(async || "ok\n"))
             .route(routes::READYZ, get(readyz))
-            .route(routes::METRICS, get(metrics))
-            .with_state(Arc::new(self))
+            .route(routes::METRICS, get(metrics));
+        let webhook = Arc::new(self);
+        [health.clone().route("/mutate", post(mutate)), health]
+            .map(|routes| routes.with_state(webhook.clone()))
     }
 
     async fn answer(&self, body: Body) -> Result<Response, (StatusCode, &'static str)> {

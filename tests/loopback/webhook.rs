@@ -63,6 +63,7 @@ fn a_bad_call_is_refused_at_once_and_a_bad_pod_is_allowed() {
     for body in ["", "{", "{}", &"[".repeat(100_000)] {
         assert_eq!(webhook.mutate(body).unwrap().code, 400);
     }
+    assert_eq!(webhook.get("/mutate").code, 404, "the port without TLS");
     // The answer comes although the body never does.
     let mut stream = webhook.connect().unwrap();
     stream.write_all(head(2 << 20).as_bytes()).unwrap();
