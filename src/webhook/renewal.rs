@@ -82,8 +82,17 @@ impl SelfManaged {
         identity: &Identity,
         replica: &mut Replica,
     ) -> Result<bool, WebhookError> {
-        let authority = self.current_authority(api).await?;
-        self.publish(api, &authority, replica.serves_under.as_ref()).await?;
+        let (authority, served) =
+            (self.current_authority(api).await, replica.serves_under.as_ref());
+        let bundle = |found: &[Certificate]| match &authority {
+            Ok(authority) => authority.bundle(found, served, wall_clock()),
+            // Someone may have deleted the Secret. What we serve still has to be trusted.
+            Err(_) => {
+                found.iter().chain(served.filter(|it| !found.contains(it))).cloned().collect()
+            }
+        };
+        self.publish(api, bundle).await?;
+        let authority = authority?;
         if replica.serves_under.as_ref() == Some(&authority.certificate) {
             return Ok(true);
         }
@@ -117,8 +126,7 @@ impl SelfManaged {
     async fn publish(
         &self,
         api: &ApiServer,
-        authority: &Authority,
-        served: Option<&Certificate>,
+        bundle: impl Fn(&[Certificate]) -> Vec<Certificate>,
     ) -> Result<(), WebhookError> {
         let path = format!(
             "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/{}",
@@ -127,7 +135,7 @@ impl SelfManaged {
         let (configuration, mut changes) = (api.get(&path).await?, Vec::new());
         for webhook in items(configuration.at("webhooks")) {
             let found = certificates(&decoded(webhook.at("clientConfig").at("caBundle")));
-            let wanted = authority.bundle(&found, served, wall_clock());
+            let wanted = bundle(&found);
             if wanted != found {
                 let pem = wanted
                     .iter()

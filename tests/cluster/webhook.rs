@@ -173,8 +173,14 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
 
     let wipe = [0, 1]
         .map(|n| json!({"op": "remove", "path": format!("/webhooks/{n}/clientConfig/caBundle")}));
-    own.kubectl(&format!("patch {CONFIGURATION} --type json -p {}", json!(wipe)));
-    own.until("the caBundle is back", || release.bundles() == [release.ca(), release.ca()]);
+    let ca = release.ca();
+    for first in ["get secret/readylatch-ca", "delete secret/readylatch-ca"] {
+        own.kubectl(first);
+        own.kubectl(&format!("patch {CONFIGURATION} --type json -p {}", json!(wipe)));
+        own.until("the caBundle is back", || release.bundles() == [ca.clone(), ca.clone()]);
+    }
+    release.install("");
+    own.until("there is a new CA", || !["", &ca].contains(&release.ca().as_str()));
     release.injects();
 
     shop.kubectl("rollout status deployment/slow-app --timeout 240s");
