@@ -169,7 +169,7 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
     assert!(!has_sidecar(&admitted(shop, &huge)));
     let notes = release.helm("get notes readylatch").ok();
     let self_test = &notes[notes.find("kubectl -n default run").unwrap()..];
-    assert_has(&run(Command::new("sh").args(["-c", self_test])).ok(), "no_probes: ");
+    assert_has(&run(Command::new("sh").args(["-c", self_test])).ok(), "opted_out: ");
 
     let wipe = [0, 1]
         .map(|n| json!({"op": "remove", "path": format!("/webhooks/{n}/clientConfig/caBundle")}));

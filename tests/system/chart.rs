@@ -105,6 +105,8 @@ fn values_that_cannot_work_are_refused() {
         ("--set image=", "set image to"),
         ("--set defaults.styl=grpc", "styl"),
         ("--set defaults.layout=modern", "layout"),
+        ("--set excludeNamespaces=null", "excludeNamespaces"),
+        ("--set healthPort=10250", "have to differ"),
         ("--set hostNetwork=true", "the kubelet has 10250"),
         ("--set tls.mode=secret", "needs tls."),
     ] {

@@ -2,6 +2,9 @@
 {{- if and .Values.hostNetwork (eq (int .Values.port) 10250) }}
 {{- fail "with hostNetwork, set another port: the kubelet has 10250" }}
 {{- end }}
+{{- if eq (int .Values.port) (int .Values.healthPort) }}
+{{- fail "port and healthPort have to differ" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
