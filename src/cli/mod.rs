@@ -47,7 +47,7 @@ const IN_THE_APP: [&str; 3] = ["probe", "poststart", "prestop"];
 /// once the app has been ready, which sets the latch. The app's postStart hook clears the latch at
 /// each start. Begin with `readylatch inject`, which sets all of this up in a manifest.
 #[derive(Parser)]
-#[command(name = "readylatch", version)]
+#[command(name = "readylatch", version, defer = true)]
 enum Command {
     /// Run the sidecar
     Serve(Box<serve::Arguments>),
@@ -118,7 +118,7 @@ fn run(command: Command) -> Result<(), CliError> {
         Command::Webhook(arguments) => block_on(webhook::run(*arguments)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut definition(), "readylatch", &mut script);
+            clap_complete::generate(shell, &mut Command::command(), "readylatch", &mut script);
             emit(&script)
         }
     }
@@ -138,8 +138,8 @@ fn arguments() -> Vec<OsString> {
 
 /// `None` if help or the version was asked for, and has been printed.
 fn parse() -> Result<Option<Command>, CliError> {
-    let words = ["readylatch".into()].into_iter().chain(arguments());
-    let matches = definition().try_get_matches_from(words);
+    let words = Vec::from_iter(["readylatch".into()].into_iter().chain(arguments()));
+    let matches = definition(&words).try_get_matches_from(&words);
     let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
     parsed.map(Some).or_else(|error| match error.kind() {
         ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
@@ -161,13 +161,20 @@ fn parse() -> Result<Option<Command>, CliError> {
     })
 }
 
-fn definition() -> clap::Command {
-    Command::command().mut_subcommands(|command| command.mut_args(with_variable))
+/// Only the command that is named, perhaps after `help`, gets its flags. The others' would cost
+/// each probe time and each sidecar memory.
+fn definition(words: &[OsString]) -> clap::Command {
+    Command::command().mut_subcommands(|mut command| {
+        if words.iter().take(3).any(|word| word == command.get_name()) {
+            command.build();
+        }
+        command.mut_args(with_variable)
+    })
 }
 
 /// Every flag has a `READYLATCH_*` variable.
 fn with_variable(flag: Arg) -> Arg {
-    let Some(name) = flag.get_long() else { return flag };
+    let Some(name) = flag.get_long().filter(|name| *name != "help") else { return flag };
     let variable = format!("READYLATCH_{}", name.to_uppercase().replace('-', "_"));
     // For a Service named readylatch, the kubelet gives every pod READYLATCH_PORT=tcp://IP:PORT
     // (`FromServices` in pkg/kubelet/envvars/envvars.go).
