@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     cpu_time, mib,
@@ -19,9 +19,12 @@ const CALLERS: u32 = 8;
 pub fn admissions() {
     let webhook = Webhook::start("");
     let mut workload: Value =
-        serde_saphyr::from_str(include_str!("../../tests/fixtures/before-inject.yaml")).unwrap();
+        serde_saphyr::from_str(include_str!("../../deploy/kustomize/slow-app.yaml")).unwrap();
     let mut pod = workload["spec"]["template"].take();
     pod["kind"] = "Pod".into();
+    let variables =
+        (0..40).map(|n| json!({"name": format!("SETTING_{n}"), "value": "x".repeat(60)}));
+    pod["spec"]["containers"][0]["env"] = variables.collect();
     let (body, started, calls) = (review(&pod), Instant::now(), CALLS_A_SECOND * SECONDS);
     // A call is timed from when it was due, so that a slow one can't hide those behind it.
     let call = |number| {
