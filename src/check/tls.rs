@@ -9,7 +9,10 @@ use rustls::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::CryptoProvider,
+    crypto::{
+        CryptoProvider,
+        ring::kx_group::{SECP256R1, SECP384R1, X25519},
+    },
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
 use tokio::net::TcpStream;
@@ -48,7 +51,8 @@ pub fn provider() -> Arc<CryptoProvider> {
         reason = "ring lacks post-quantum key exchange, which a call within the cluster can spare"
     )]
     let mut provider = rustls::crypto::ring::default_provider();
-    provider.kx_groups.push(&super::p521::Secp521r1);
+    // This is Go's order. A client computes a key for its first, and P-384 takes a millisecond.
+    provider.kx_groups = vec![X25519, SECP256R1, SECP384R1, &super::p521::Secp521r1];
     Arc::new(provider)
 }
 
