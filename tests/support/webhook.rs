@@ -37,7 +37,12 @@ pub fn write_certificate(folder: &Path) -> Arc<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(made.cert.pem().as_bytes()).unwrap()).unwrap();
     #[expect(deprecated, reason = "ring is the provider that we ship")]
-    ClientConfig::builder().with_root_certificates(roots).with_no_client_auth().into()
+    let mut provider = rustls::crypto::ring::default_provider();
+    // Of those that the webhook has, the API server offers this one first.
+    provider.kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
+    let builder =
+        ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
+    builder.unwrap().with_root_certificates(roots).with_no_client_auth().into()
 }
 
 pub fn review(pod: &Value) -> String {
