@@ -60,7 +60,10 @@ async fn demo() -> Result {
     let first_line: Value = serde_json::from_str(&log.next_line().await?.unwrap_or_default())?;
     let address = first_line["address"].as_str().ok_or("the sidecar did not start")?;
 
-    let http = reqwest::Client::builder().no_proxy().build()?;
+    // reqwest wants a TLS set-up even for plain HTTP.
+    #[expect(deprecated, reason = "ring is the provider that we ship")]
+    rustls::crypto::ring::default_provider().install_default().ok();
+    let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
     Pod { app, sidecar: address.into(), http }.live_its_life().await?;
 
     println!("\nWhat the person on call sees afterwards:\n\n$ readylatch status");
