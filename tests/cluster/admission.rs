@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{app_of, injected, pod, with},
+    manifest::{app_of, injected, pod, sidecar_of, with},
     namespace::Namespace,
     support::{
         assert_has,
@@ -48,11 +48,11 @@ fn a_sidecar_that_was_fitted_to_a_limit_range_is_admitted_and_keeps_the_qos_clas
                 ran.out.matches("512Mi").count() == 4
             }
         });
-        let [twin, ours] = [&original, &injected_beside(&rules, &original)].map(|pod| {
+        let [twin, mut ours] = [&original, &injected_beside(&rules, &original)].map(|pod| {
             serde_json::from_str::<Value>(&try_to_create(&namespace, pod).ok()).unwrap()
         });
         assert_eq!(ours["status"]["qosClass"], twin["status"]["qosClass"]);
-        assert!(!ours["spec"]["initContainers"].to_string().contains("512Mi"));
+        assert!(!sidecar_of(&mut ours).to_string().contains("512Mi"));
     }
 }
 
@@ -81,7 +81,7 @@ fn a_pod_with_a_seccomp_profile_on_each_container_stays_restricted() {
     app_of(&mut original)["securityContext"]["seccompProfile"] = profile;
     let mut ours = injected("", original);
     try_to_create(&namespace, &ours).ok();
-    ours["spec"]["initContainers"][0]["securityContext"]["seccompProfile"].take();
+    sidecar_of(&mut ours)["securityContext"]["seccompProfile"].take();
     assert_has(&try_to_create(&namespace, &ours).err, "seccompProfile");
 }
 
@@ -115,7 +115,7 @@ fn our_binary_does_not_count_against_the_apps_storage() {
         let mut pod =
             injected("", with(pod(name, 0), json!({"command": command, "resources": resources})));
         if name == "without" {
-            pod["spec"]["initContainers"][0]["resources"].take();
+            sidecar_of(&mut pod)["resources"].take();
         }
         namespace.start(pod)
     });

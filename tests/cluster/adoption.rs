@@ -3,7 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{SLOW_BOOT, container, get, injected, pod, probe, push, rewritten, with, workload},
+    manifest::{
+        SLOW_BOOT, container, get, has_sidecar, injected, pod, probe, push, rewritten, with,
+        workload,
+    },
     namespace::Namespace,
     support::assert_has,
 };
@@ -40,8 +43,6 @@ fn inject_and_eject_roll_out_over_a_live_deployment_by_apply_and_by_patch() {
         namespace.kubectl("rollout status deployment/shop --timeout 240s");
         namespace.get("deployment/shop")["spec"]["template"].take()
     };
-    let has_sidecar =
-        |template: Value| template["spec"]["initContainers"][0]["name"] == "readylatch";
     // Created, not applied, so kubectl has no record of what to remove.
     namespace.pipe("create -f -", &original);
     let before = rolled_out();
@@ -51,18 +52,18 @@ fn inject_and_eject_roll_out_over_a_live_deployment_by_apply_and_by_patch() {
         namespace.pipe("patch deployment/shop --patch-file /dev/stdin", json!({"spec": patch}));
     };
     patch("inject --patch");
-    assert!(has_sidecar(rolled_out()));
+    assert!(has_sidecar(&rolled_out()));
     patch("eject --patch");
     assert_eq!(rolled_out(), before);
 
     let with_sidecar = rewritten("inject --patch", &original);
     namespace.apply(&with_sidecar);
-    assert!(has_sidecar(rolled_out()));
+    assert!(has_sidecar(&rolled_out()));
     namespace.apply(rewritten("eject", &with_sidecar));
     assert_eq!(rolled_out(), before);
 
     namespace.apply(injected("", original.clone()));
-    assert!(has_sidecar(rolled_out()));
+    assert!(has_sidecar(&rolled_out()));
     namespace.apply(rewritten("eject", &injected("", original)));
     assert_eq!(rolled_out(), before);
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    manifest::{SLOW_BOOT, injected, pod},
+    manifest::{SLOW_BOOT, injected, pod, sidecar_of},
     namespace::Namespace,
     support::{assert_has, sleep_ms},
 };
@@ -46,7 +46,7 @@ fn another_pod_cannot_reset_or_pause_the_gate() {
     let namespace = Namespace::new();
     let mut guarded = injected("", pod("ours", 0));
     // Without the flag, so that the control rule itself has to turn the caller away.
-    let arguments = guarded["spec"]["initContainers"][0]["args"].as_array_mut().unwrap();
+    let arguments = sidecar_of(&mut guarded)["args"].as_array_mut().unwrap();
     arguments.retain(|argument| argument != "--no-loopback-control");
     let (ours, other) = (namespace.start(guarded), namespace.start(pod("other", 0)));
     ours.becomes_ready_after(0);

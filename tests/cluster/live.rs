@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{injected, pod, probe, rewritten, with, workload},
+    manifest::{app_of, injected, pod, probe, rewritten, with, workload},
     namespace::Namespace,
     support::process::{readylatch, run_with_input},
 };
@@ -19,7 +19,7 @@ fn deployment(name: &str) -> Value {
 
 #[track_caller]
 fn assert_asks_us_plainly(workload: &Value) {
-    let app = &workload["spec"]["template"]["spec"]["containers"][0];
+    let app = app_of(&mut workload["spec"]["template"].clone()).take();
     for (probe, path) in [(&app["livenessProbe"], "/livez"), (&app["readinessProbe"], "/readyz")] {
         assert_eq!(probe["httpGet"], json!({"path": path, "port": 7311, "scheme": "HTTP"}));
         assert_eq!(probe["tcpSocket"], Value::Null);

@@ -93,8 +93,26 @@ pub fn jvm(name: &str) -> Value {
     pod
 }
 
+/// The list that inject puts the sidecar in. `READYLATCH_LAYOUT` reaches every inject that we run.
+pub fn sidecar_list() -> &'static str {
+    let is_classic = std::env::var("READYLATCH_LAYOUT").is_ok_and(|layout| layout == "classic");
+    if is_classic { "containers" } else { "initContainers" }
+}
+
+pub fn has_sidecar(pod: &Value) -> bool {
+    pod["spec"][sidecar_list()][0]["name"] == "readylatch"
+}
+
+pub fn sidecar_of(pod: &mut Value) -> &mut Value {
+    named("readylatch", &mut pod["spec"][sidecar_list()])
+}
+
 pub fn app_of(pod: &mut Value) -> &mut Value {
-    &mut pod["spec"]["containers"][0]
+    named("app", &mut pod["spec"]["containers"])
+}
+
+fn named<'a>(name: &str, containers: &'a mut Value) -> &'a mut Value {
+    containers.as_array_mut().unwrap().iter_mut().find(|it| it["name"] == name).unwrap()
 }
 
 /// With these fields of the app's container replaced.

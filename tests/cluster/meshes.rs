@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{SLOW_BOOT, container, injected, pod},
+    manifest::{SLOW_BOOT, app_of, container, injected, pod, sidecar_list, sidecar_of},
     namespace::{Namespace, Pod},
     support::{assert_has, process::run},
 };
@@ -27,11 +27,13 @@ fn start_in_mesh<'a>(
         "proxy",
         &["nc", "-ll", "-p", &port.to_string(), "-e", "sh", "-c", on_connection, &mark],
     );
-    proxy["restartPolicy"] = "Always".into();
+    if sidecar_list() == "initContainers" {
+        proxy["restartPolicy"] = "Always".into();
+    }
     proxy["securityContext"]["runAsUser"] = user.into();
     let wait = ["sh", "-c", "until [ -e /tmp/rules ]; do sleep 0.2; done"];
     proxy["lifecycle"] = json!({"postStart": {"exec": {"command": wait}}});
-    pod["spec"]["initContainers"].as_array_mut().unwrap().insert(0, proxy);
+    pod["spec"][sidecar_list()].as_array_mut().unwrap().insert(0, proxy);
     let pod = namespace.start(pod);
     let find = || run(Command::new("pgrep").args(["-of", &format!("^nc .* {mark}$")])).out;
     namespace.until("the proxy runs", || !find().is_empty());
@@ -61,8 +63,8 @@ fn start_in_istio(namespace: &Namespace, pod: Value) -> Pod<'_> {
 }
 
 /// Under default-deny the proxy passes on only a GET of the path of an httpGet probe.
-fn start_in_linkerd(namespace: &Namespace, pod: Value) -> Pod<'_> {
-    let containers = ["containers", "initContainers"].map(|list| &pod["spec"][list][0]);
+fn start_in_linkerd(namespace: &Namespace, mut pod: Value) -> Pod<'_> {
+    let containers = [app_of(&mut pod).clone(), sidecar_of(&mut pod).clone()];
     let probes = containers.iter().flat_map(|it| [&it["livenessProbe"], &it["readinessProbe"]]);
     let paths = Vec::from_iter(probes.filter_map(|probe| probe["httpGet"]["path"].as_str()));
     let on_connection = format!(

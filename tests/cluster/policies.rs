@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{get, injected, pod, reporting_pod, with},
+    manifest::{app_of, get, injected, pod, reporting_pod, with},
     namespace::Namespace,
     support::{assert_has, in_project},
 };
@@ -72,7 +72,7 @@ fn a_debug_copy_that_only_sleeps_stays_up_with_its_probes_kept() {
     };
     let paused = copy("paused", &format!("--custom {}", in_project("deploy/debug-profile.json")));
     copy("plain", "").crash_loops();
-    let app = paused.object()["spec"]["containers"][0].take();
+    let app = app_of(&mut paused.object()).take();
     assert!(app["livenessProbe"].is_object() && app["startupProbe"].is_object());
     assert_eq!((&paused.gate()["phase"], paused.restarts()), (&json!("paused"), 0));
 }

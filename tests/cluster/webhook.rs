@@ -13,7 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{app_of, injected, pod, with},
+    manifest::{app_of, has_sidecar, injected, pod, sidecar_list, sidecar_of, with},
     namespace::Namespace,
     support::{
         assert_has, in_project,
@@ -100,10 +100,6 @@ fn try_to_create(namespace: &Namespace, flags: &str, object: &Value) -> Ran {
 
 fn admitted(namespace: &Namespace, pod: &Value) -> Value {
     serde_json::from_str(&try_to_create(namespace, "-o json", pod).ok()).unwrap()
-}
-
-fn has_sidecar(pod: &Value) -> bool {
-    pod["spec"]["initContainers"][0]["name"] == "readylatch"
 }
 
 fn labelled(value: &str) -> Value {
@@ -214,8 +210,8 @@ fn a_rolling_upgrade_and_a_renewal_of_the_ca_miss_no_pod() {
                 if is_over.load(Relaxed) {
                     return batches;
                 }
-                let names =
-                    try_to_create(shop, "-o jsonpath={.spec.initContainers[*].name}", &batch).ok();
+                let first_names = format!("-o jsonpath={{.spec.{}[0].name}}", sidecar_list());
+                let names = try_to_create(shop, &first_names, &batch).ok();
                 assert_eq!(names, "readylatch".repeat(10));
                 crate::support::sleep_ms(200);
             }
@@ -273,7 +269,7 @@ fn a_limit_range_or_a_full_quota_refuses_the_sidecar_unless_the_webhook_may_read
     release.install(&format!("{from_files} --set readNamespaceRules=true"));
     own.until("the old replicas have gone", || own.items("pods").len() == 2);
     assert_eq!(
-        admitted(shop, &asking("128Mi"))["spec"]["initContainers"][0]["resources"]["requests"]["memory"],
+        sidecar_of(&mut admitted(shop, &asking("128Mi")))["resources"]["requests"]["memory"],
         "64Mi"
     );
     let without = admitted(shop, &asking("200Mi"));

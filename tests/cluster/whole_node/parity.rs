@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{container, injected, pod, push, with},
+    manifest::{app_of, container, injected, pod, push, sidecar_of, with},
     namespace::Namespace,
     support::cases::{self, Case, KUBELET_PORTS, SIDECAR_PORTS},
 };
@@ -16,11 +16,11 @@ fn pod_with(cases: &[Case]) -> Value {
     let fields =
         json!({"command": ["test-app", "cases"], "readinessProbe": null, "livenessProbe": started});
     let mut pod = injected("--probes live", with(pod("cases", 0), fields));
-    pod["spec"]["containers"][0]["livenessProbe"].take();
-    pod["spec"]["containers"][0]["lifecycle"].take();
+    app_of(&mut pod)["livenessProbe"].take();
+    app_of(&mut pod)["lifecycle"].take();
     // Or else containerd takes minutes to stop so many containers.
     pod["spec"]["shareProcessNamespace"] = false.into();
-    let sidecar = &mut pod["spec"]["initContainers"][0];
+    let sidecar = sidecar_of(&mut pod);
     let config = cases::config(cases, |n| SIDECAR_PORTS + n as u16);
     sidecar["env"][2]["value"] = config.replace('$', "$$").into();
     push(&mut sidecar["args"], "--timeout=1s".into());
