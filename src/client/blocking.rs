@@ -105,7 +105,7 @@ fn send_with_files(socket: &Socket, bytes: &[u8], files: &[BorrowedFd]) -> Optio
     if files.is_empty() || !control.push(SendAncillaryMessage::ScmRights(files)) {
         return None;
     }
-    sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).ok()
+    sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::empty()).ok()
 }
 
 fn read_to_end(socket: &mut Socket, deadline: Instant) -> io::Result<Vec<u8>> {

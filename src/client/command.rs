@@ -18,10 +18,7 @@ use nix::sys::{
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
-    process::{
-        Pid, Signal, WaitOptions, getpid, kill_process, kill_process_group, set_child_subreaper,
-        wait, waitpid,
-    },
+    process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, wait, waitpid},
 };
 
 use super::hidden;
@@ -95,9 +92,7 @@ fn run_to_end(
     limit: Duration,
     output: &mut Output,
 ) -> io::Result<Ending> {
-    // An orphan would go to the container's PID 1. PostgreSQL, for one, takes a killed child for
-    // a crash of its own, and drops every connection. This makes orphans ours to reap instead.
-    set_child_subreaper(Some(getpid())).ok();
+    adopt_orphans(true);
     let (reader, writer) = io::pipe()?;
     let mut child = hidden::app_command(program, arguments)
         .stdout(writer.try_clone()?)
@@ -114,9 +109,20 @@ fn run_to_end(
     output.finish();
     while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
     // The app's own hook may take over this process, and would inherit the role.
-    set_child_subreaper(None).ok();
+    adopt_orphans(false);
     Ok(ending)
 }
+
+/// An orphan would go to the container's PID 1. PostgreSQL, for one, takes a killed child for a
+/// crash of its own, and drops every connection. This makes orphans ours to reap instead.
+#[cfg(target_os = "linux")]
+pub(super) fn adopt_orphans(is_on: bool) {
+    rustix::process::set_child_subreaper(is_on.then(rustix::process::getpid)).ok();
+}
+
+/// Other systems can't, and there we run in no container.
+#[cfg(not(target_os = "linux"))]
+pub(super) fn adopt_orphans(_: bool) {}
 
 fn wait_for(child: &mut Child, limit: Duration, output: &mut Output) -> io::Result<Ending> {
     let started = Instant::now();

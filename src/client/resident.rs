@@ -20,7 +20,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{WaitOptions, getpid, set_child_subreaper, setsid, wait};
+use rustix::process::{WaitOptions, setsid, wait};
 
 use super::{
     blocking::Call,
@@ -163,7 +163,7 @@ impl Resident {
 /// Reaps the runners, and any helper that a command has left, so that the container's PID 1 never
 /// sees them. The thread sleeps while there is no child, until it is told of a new one.
 fn start_reaper() -> io::Result<mpsc::Sender<()>> {
-    set_child_subreaper(Some(getpid())).ok();
+    command::adopt_orphans(true);
     let (sender, new_children) = mpsc::channel();
     thread::Builder::new().spawn(move || {
         for () in &new_children {

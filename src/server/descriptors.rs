@@ -18,6 +18,12 @@ use tokio::{
 
 use crate::{api::control::MAX_PASSED_FILES, sidecar::lock};
 
+/// macOS lacks this flag. A sidecar starts no program, so there it can do without.
+pub const CLOSE_ON_EXEC: RecvFlags = cfg_select! {
+    target_os = "linux" => RecvFlags::CMSG_CLOEXEC,
+    _ => RecvFlags::empty(),
+};
+
 /// What has come on one connection, and has not been taken yet. Any beyond the limit are closed.
 #[derive(Clone, Default)]
 pub struct Descriptors(Arc<Mutex<Vec<OwnedFd>>>);
@@ -44,7 +50,7 @@ impl Reader {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED_FILES))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let data = &mut [IoSliceMut::new(into)];
-        let received = recvmsg(self.socket.as_ref(), data, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        let received = recvmsg(self.socket.as_ref(), data, &mut control, CLOSE_ON_EXEC)?;
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(descriptors) = message {
                 let mut kept = lock(&self.descriptors.0);

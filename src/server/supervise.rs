@@ -21,8 +21,8 @@ use std::{
 
 use rustix::{
     net::{
-        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-        SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+        RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
+        SendFlags, recvmsg, sendmsg,
     },
     process::{Pid, kill_process},
 };
@@ -31,7 +31,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{error::ServeError, listen::Listeners, signals::Signals};
+use super::{descriptors::CLOSE_ON_EXEC, error::ServeError, listen::Listeners, signals::Signals};
 use crate::sidecar::StartReason;
 
 const WORKER_VARIABLE: &str = "READYLATCH_IS_WORKER";
@@ -132,7 +132,7 @@ impl Supervisor {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut is_replacement = [0];
         let data = &mut [IoSliceMut::new(&mut is_replacement)];
-        recvmsg(&channel, data, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        recvmsg(&channel, data, &mut control, CLOSE_ON_EXEC)?;
         let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next() else {
             return Err(io::Error::other("it sent no sockets"));
         };

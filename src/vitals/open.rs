@@ -28,9 +28,6 @@ pub const FILE_NAMES: [&str; 13] = [
     "memory.limit_in_bytes",
 ];
 
-/// `CGROUP_SUPER_MAGIC` and `CGROUP2_SUPER_MAGIC` in linux/magic.h.
-const FILE_SYSTEM_TYPES: [rustix::fs::FsWord; 2] = [0x0027_e0eb, 0x6367_7270];
-
 /// Those that exist and can be read. They are single files, because a folder's descriptor would
 /// open a way into the rest of the container.
 pub fn open_own_cgroup() -> Vec<(&'static str, File)> {
@@ -85,6 +82,7 @@ fn own_folder(controller: &str, root: &Path, memberships: &str, pid: u32) -> Opt
 
 /// The kernel answers a read of such a file from memory. This call itself may wait for a disk.
 pub fn is_cgroup_file(file: &File) -> bool {
-    rustix::fs::fstatfs(file).is_ok_and(|found| FILE_SYSTEM_TYPES.contains(&found.f_type))
+    // These are `CGROUP_SUPER_MAGIC` and `CGROUP2_SUPER_MAGIC` in linux/magic.h.
+    rustix::fs::fstatfs(file).is_ok_and(|found| matches!(found.f_type, 0x0027_e0eb | 0x6367_7270))
         && file.metadata().is_ok_and(|found| found.is_file())
 }
