@@ -14,6 +14,7 @@ mod check;
 mod cli;
 mod client;
 mod config;
+mod fleet;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

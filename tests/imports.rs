@@ -7,7 +7,7 @@ use regex_lite::Regex;
 /// A folder may import from the lines below its own.
 const LAYERS: [&[&str]; 8] = [
     &["cli"],
-    &["webhook"],
+    &["webhook", "fleet"],
     &["server", "client", "inject"],
     &["sidecar"],
     &["check", "state", "vitals"],

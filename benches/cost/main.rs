@@ -3,6 +3,7 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod fleet;
 mod inject;
 mod load;
 mod peers;
@@ -17,12 +18,13 @@ use std::{
 use support::{median, process::Running};
 
 fn main() {
-    let sections: [(&str, fn()); 5] = [
+    let sections: [(&str, fn()); 6] = [
         ("peers", peers::compare),
         ("containers", load::containers),
         ("crowds", load::crowds),
         ("inject", inject::sizes),
         ("webhook", webhook::admissions),
+        ("fleet", fleet::against_a_loop),
     ];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     for (name, run) in sections {

@@ -1,19 +1,17 @@
 //! The bodies of control calls.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 use strum::{EnumIter, IntoStaticStr};
 
 use super::report::Report;
 
-/// The longest pause or drain. Each must expire, or a forgotten one would shield a hung app.
-pub const MAX_OVERRIDE: Duration = Duration::from_secs(24 * 3600);
-
 /// The hook passes open files with its call, and names them in the parameter `files`. All but this
 /// one are named as in its cgroup.
 pub const TERMINATION_LOG: &str = "termination-log";
 pub const MAX_PASSED_FILES: usize = 16;
+
+/// How the error of `dump` begins if there is nothing to print, which is no failure among many pods.
+pub const NO_DUMP: &str = "there is no dump";
 
 /// The answer to `/poststart`, `/pause`, `/drain` and `/resume`.
 #[derive(Debug, Serialize, Deserialize)]

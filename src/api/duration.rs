@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 /// Keeps every sum of a clock reading and a duration far from overflow.
 pub const MAX: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// The longest pause or drain. Each must expire, or a forgotten one would shield a hung app.
+pub const MAX_OVERRIDE: Duration = Duration::from_secs(24 * 3600);
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum DurationError {
     #[error("expected a duration with a unit, such as 900ms, 30s, 5m or 1h30m")]
@@ -15,6 +18,8 @@ pub enum DurationError {
     TooLong,
     #[error("the duration must be at least 1ms")]
     Zero,
+    #[error("the maximum is {}; call again before it runs out", rough(MAX_OVERRIDE))]
+    OverrideTooLong,
     #[error("{0}, or `never`")]
     OrNever(Box<Self>),
 }
@@ -32,6 +37,13 @@ pub fn parse(text: &str) -> Result<Duration, DurationError> {
 
 pub fn parse_positive(text: &str) -> Result<Duration, DurationError> {
     Some(parse(text)?).filter(|duration| millis(*duration) > 0).ok_or(DurationError::Zero)
+}
+
+/// The length of a pause or a drain.
+pub fn parse_override(text: &str) -> Result<Duration, DurationError> {
+    Some(parse_positive(text)?)
+        .filter(|it| *it <= MAX_OVERRIDE)
+        .ok_or(DurationError::OverrideTooLong)
 }
 
 /// A time limit as a user sets it. `never` overrides an inherited limit, which leaving the

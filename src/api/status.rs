@@ -2,6 +2,7 @@
 //! bend, and again as a [`Timestamp`].
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use super::{
     cause::Cause,
@@ -46,8 +47,9 @@ pub struct ContainerStatus {
     pub timeline: Vec<Change>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Phase {
     Starting,
     Ready,

@@ -4,9 +4,14 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{error::CliError, output::say};
+use super::{
+    error::{CliError, Failures},
+    output::{note, say},
+    target::{Cluster, TargetFlags, for_each_pod},
+};
 use crate::{
-    api::text,
+    api::{control::NO_DUMP, text},
+    fleet::remote,
     state::{Folder, dumps},
 };
 
@@ -16,23 +21,59 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR", default_value = "/readylatch")]
     state_dir: PathBuf,
     /// Print only this container's dumps
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     container: Option<String>,
+    #[command(flatten)]
+    target: TargetFlags,
 }
 
-pub fn run(Arguments { state_dir, container }: Arguments) -> Result<(), CliError> {
-    let unreadable = |error| {
-        CliError::Failed(format!("can't read the dumps in {}: {error}", state_dir.display()))
+pub async fn run(Arguments { state_dir, container, target }: Arguments) -> Result<(), CliError> {
+    let count = match target.cluster() {
+        Some(cluster) => in_cluster(&cluster, container.as_deref()).await?,
+        None => in_folder(&Folder(state_dir), container.as_deref())?,
     };
-    let paths = Folder(state_dir.clone()).dumps(container.as_deref()).map_err(unreadable)?;
-    if paths.is_empty() {
+    if count == 0 {
         let of =
             container.map(|name| format!(" of a container named `{name}`")).unwrap_or_default();
         return Err(CliError::Failed(format!(
-            "there is no dump{of}; one is left when liveness ends an app that was injected with --on-kill"
+            "{NO_DUMP}{of}; one is left when liveness ends an app that was injected with --on-kill"
         )));
     }
-    paths
-        .iter()
-        .try_for_each(|path| say(&text::inert_lines(&dumps::read(path).map_err(unreadable)?)))
+    Ok(())
+}
+
+/// Returns how many dumps there were.
+fn in_folder(folder: &Folder, container: Option<&str>) -> Result<usize, CliError> {
+    let unreadable = |error| {
+        CliError::Failed(format!("can't read the dumps in {}: {error}", folder.0.display()))
+    };
+    let paths = folder.dumps(container).map_err(unreadable)?;
+    for path in &paths {
+        say(&text::inert_lines(&dumps::read(path).map_err(unreadable)?))?;
+    }
+    Ok(paths.len())
+}
+
+/// Returns how many pods had dumps.
+async fn in_cluster(cluster: &Cluster, container: Option<&str>) -> Result<usize, CliError> {
+    let pods = cluster.pods().await?;
+    let (mut failures, mut count) = (Failures::among(&pods), 0);
+    let call = |pod| remote::dump(&cluster.kubectl, pod, container);
+    for_each_pod(&pods, call, |pod, result| {
+        let name = cluster.name_of(pod);
+        match result {
+            Ok(None) => {}
+            Ok(Some(dumps)) => {
+                count += 1;
+                say(&text::inert_lines(&format!("==> pod {name} <==\n{}\n", dumps.trim_end())))?;
+            }
+            Err(error) => {
+                note(&format!("pod {name}: {}", text::one_line(&error.to_string(), 1000)));
+                failures.add(pod, &error);
+            }
+        }
+        Ok(())
+    })
+    .await?;
+    failures.into_result().map(|()| count)
 }

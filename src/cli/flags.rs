@@ -109,7 +109,7 @@ pub struct SidecarFlags {
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7311")]
     addr: String,
     /// The app's container. Leave it out when the sidecar watches only one
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     container: Option<String>,
 }
 
@@ -119,6 +119,7 @@ impl SidecarFlags {
     }
 
     pub fn endpoint(self) -> Result<Endpoint, CliError> {
+        let container = self.container();
         let place = match self.state_dir {
             Some(folder) => Place::Folder(Folder(folder)),
             None => check_url::parse(&format!("tcp://{}", self.addr))
@@ -128,8 +129,12 @@ impl SidecarFlags {
                 .ok_or("write HOST:PORT, such as 127.0.0.1:7311")
                 .map_err(CliError::usage("--addr"))?,
         };
-        let container = self.container.as_deref().map(container::parse_name).transpose();
-        Ok(Endpoint { place, container: container.map_err(CliError::usage("--container"))? })
+        Ok(Endpoint { place, container: container? })
+    }
+
+    pub fn container(&self) -> Result<Option<String>, CliError> {
+        let name = self.container.as_deref().map(container::parse_name).transpose();
+        name.map_err(CliError::usage("--container"))
     }
 }
 

@@ -19,6 +19,8 @@ mod probe;
 mod screen;
 mod serve;
 mod status;
+mod table;
+mod target;
 mod webhook;
 
 use std::{env, ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
@@ -32,11 +34,7 @@ use self::{
     error::CliError,
     output::{emit, note, say},
 };
-use crate::{
-    api::{routes, text},
-    check::runtime,
-    client::hidden,
-};
+use crate::{api::text, check::runtime, client::hidden};
 
 /// The commands that run in the app's container.
 const IN_THE_APP: [&str; 3] = ["probe", "poststart", "prestop"];
@@ -68,7 +66,7 @@ enum Command {
     /// Let liveness pass for a while, whatever the app does
     Pause(pause::Arguments),
     /// Fail readiness for a while, to take the pod out of its Services
-    Drain(pause::Arguments),
+    Drain(pause::DrainArguments),
     /// End a pause or a drain early
     Resume(pause::Common),
     /// Run one check and say what it found
@@ -106,12 +104,12 @@ fn run(command: Command) -> Result<(), CliError> {
         Command::Poststart(arguments) => poststart::run(arguments),
         Command::Resident(arguments) => block_on(poststart::resident(arguments)),
         Command::Prestop(arguments) => prestop::run(arguments),
-        Command::Dump(arguments) => dump::run(arguments),
+        Command::Dump(arguments) => block_on(dump::run(arguments)),
         Command::Probe(arguments) => probe::run(arguments),
         Command::Status(arguments) => block_on(status::run(arguments)),
-        Command::Pause(it) => block_on(pause::run(routes::PAUSE, Some(it.duration), it.common)),
-        Command::Drain(it) => block_on(pause::run(routes::DRAIN, Some(it.duration), it.common)),
-        Command::Resume(arguments) => block_on(pause::run(routes::RESUME, None, arguments)),
+        Command::Pause(arguments) => block_on(pause::pause(arguments)),
+        Command::Drain(arguments) => block_on(pause::drain(arguments)),
+        Command::Resume(arguments) => block_on(pause::resume(arguments)),
         Command::Check(arguments) => block_on(check::run(arguments)),
         Command::Inject(arguments) => inject::inject(*arguments),
         Command::Eject(arguments) => inject::eject(&arguments),
@@ -138,7 +136,8 @@ fn arguments() -> Vec<OsString> {
 
 /// `None` if help or the version was asked for, and has been printed.
 fn parse() -> Result<Option<Command>, CliError> {
-    let words = Vec::from_iter(["readylatch".into()].into_iter().chain(arguments()));
+    let program = if target::is_plugin() { "kubectl readylatch" } else { "readylatch" };
+    let words = Vec::from_iter([program.into()].into_iter().chain(arguments()));
     let matches = definition(&words).try_get_matches_from(&words);
     let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
     parsed.map(Some).or_else(|error| match error.kind() {

@@ -5,19 +5,32 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{
-    error::CliError,
+    error::{CliError, Failures},
     flags::SidecarFlags,
     output::{note, say},
+    target::{Cluster, TargetFlags, for_each_pod},
 };
-use crate::api::{duration, text};
+use crate::{
+    api::{duration, routes, text},
+    fleet::{Pod, PodError, drain, remote},
+};
 
 #[derive(Args)]
 pub struct Arguments {
     /// How long it lasts, such as 30m. The most is 24h
-    #[arg(value_name = "D", value_parser = duration::parse_positive)]
-    pub duration: Duration,
+    #[arg(value_name = "D")]
+    duration: String,
     #[command(flatten)]
-    pub common: Common,
+    common: Common,
+}
+
+#[derive(Args)]
+pub struct DrainArguments {
+    /// With a target, drain even if a workload is left with no ready pod
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    rest: Arguments,
 }
 
 #[derive(Args)]
@@ -27,14 +40,155 @@ pub struct Common {
     reason: Option<String>,
     #[command(flatten)]
     sidecar: SidecarFlags,
+    #[command(flatten)]
+    target: TargetFlags,
 }
 
-/// `span` is `None` for `resume`.
-pub async fn run(route: &str, span: Option<Duration>, arguments: Common) -> Result<(), CliError> {
-    let reason = arguments.reason.as_deref().and_then(text::quote);
-    let ack = arguments.sidecar.client()?.control(route, span, reason).await?;
+#[derive(Clone, Copy, PartialEq)]
+enum Change {
+    Pause(Duration),
+    Drain { span: Duration, is_forced: bool },
+    Resume,
+}
+
+pub async fn pause(arguments: Arguments) -> Result<(), CliError> {
+    let (span, common) = arguments.split()?;
+    run(Change::Pause(span), common).await
+}
+
+pub async fn drain(DrainArguments { force, rest }: DrainArguments) -> Result<(), CliError> {
+    let (span, common) = rest.split()?;
+    run(Change::Drain { span, is_forced: force }, common).await
+}
+
+pub async fn resume(common: Common) -> Result<(), CliError> {
+    run(Change::Resume, common).await
+}
+
+impl Arguments {
+    /// kubectl puts the target first, so `pause deploy/shop 30m` is understood too.
+    fn split(self) -> Result<(Duration, Common), CliError> {
+        let Self { mut duration, mut common } = self;
+        if let Some(last) = common.target.names.last_mut()
+            && duration::parse(&duration).is_err()
+            && (duration.contains('/') || duration::parse(last).is_ok())
+        {
+            std::mem::swap(&mut duration, last);
+        }
+        let place = format!("`{}`", text::one_line(&duration, 100));
+        Ok((duration::parse_override(&duration).map_err(CliError::usage(place))?, common))
+    }
+}
+
+impl Change {
+    /// The command, its route, and its duration.
+    fn parts(self) -> (&'static str, &'static str, Option<Duration>) {
+        match self {
+            Self::Pause(span) => ("pause", routes::PAUSE, Some(span)),
+            Self::Drain { span, .. } => ("drain", routes::DRAIN, Some(span)),
+            Self::Resume => ("resume", routes::RESUME, None),
+        }
+    }
+}
+
+async fn run(change: Change, Common { reason, sidecar, target }: Common) -> Result<(), CliError> {
+    let (reason, names_pods) = (reason.as_deref().and_then(text::quote), target.names_pods());
+    match target.cluster() {
+        Some(cluster) if names_pods => {
+            in_cluster(change, reason, sidecar.container()?, &cluster).await
+        }
+        Some(_) => Err(CliError::Usage(
+            "say which pods, with a target such as deploy/shop, or with -l, -n or -A".into(),
+        )),
+        None => in_this_pod(change, reason, sidecar).await,
+    }
+}
+
+async fn in_this_pod(
+    change: Change,
+    reason: Option<String>,
+    sidecar: SidecarFlags,
+) -> Result<(), CliError> {
+    let (_, route, span) = change.parts();
+    let ack = sidecar.client()?.control(route, span, reason).await?;
     if !ack.saved && span.is_some() {
         note("this is not on disk, so a restart of the sidecar would end it");
     }
     say(&text::inert_lines(&format!("{}: {}", ack.container, ack.message)))
+}
+
+async fn in_cluster(
+    change: Change,
+    reason: Option<String>,
+    container: Option<String>,
+    cluster: &Cluster,
+) -> Result<(), CliError> {
+    let (kubectl, (name, _, span)) = (&cluster.kubectl, change.parts());
+    let (pods, user) = tokio::join!(cluster.pods(), kubectl.user());
+    let pods = pods?;
+    if let Change::Drain { is_forced: false, .. } = change {
+        refuse_to_cut_off(cluster, &pods).await?;
+    }
+    let reason = format!("--reason={}", remote::signed_reason(reason.as_deref(), user.as_deref()));
+    let span = span.map(duration::exact);
+    let command =
+        Vec::from_iter([Some(name), span.as_deref(), Some(&reason)].into_iter().flatten());
+
+    let (mut failures, mut has_changed) = (Failures::among(&pods), false);
+    let call = |pod| remote::change(kubectl, pod, &command, container.as_deref());
+    for_each_pod(&pods, call, |pod, results| {
+        let name = cluster.name_of(pod);
+        for result in results {
+            match result {
+                Ok(output) => {
+                    has_changed = true;
+                    // A closed pipe must not leave the other pods unchanged.
+                    say(&format!("pod {name}, container {}", text::one_line(&output.stdout, 1000)))
+                        .ok();
+                    let said = output.stderr.lines().find_map(|it| it.strip_prefix("readylatch: "));
+                    said.into_iter()
+                        .for_each(|it| note(&format!("pod {name}: {}", text::one_line(it, 1000))));
+                }
+                // It has nothing to resume.
+                Err(PodError::NoSidecar(_)) if change == Change::Resume => {}
+                Err(error) => {
+                    note(&format!(
+                        "pod {name} {}: {}",
+                        outcome(&error),
+                        text::one_line(&error.to_string(), 1000)
+                    ));
+                    failures.add(pod, &error);
+                }
+            }
+        }
+        Ok(())
+    })
+    .await?;
+    if has_changed && change != Change::Resume {
+        note(&format!("the {name} does not cover pods that are created later"));
+    }
+    failures.into_result()
+}
+
+async fn refuse_to_cut_off(cluster: &Cluster, pods: &[Pod]) -> Result<(), CliError> {
+    let workloads = drain::cut_off(&cluster.kubectl, &cluster.target, pods).await?;
+    let names = Vec::from_iter(workloads.iter().map(ToString::to_string)).join(", ");
+    match workloads.is_empty() {
+        true => Ok(()),
+        false => Err(CliError::Failed(format!(
+            "nothing was drained, because no ready pod would be left of {names}; add --force to do it anyway"
+        ))),
+    }
+}
+
+/// A call that was cut off may have reached the sidecar.
+fn outcome(error: &PodError) -> &'static str {
+    use crate::fleet::KubectlError::{Exited, Forbidden};
+    match error {
+        PodError::NoSidecar(_) => "has no sidecar, and was not changed",
+        PodError::SidecarDown(_) | PodError::Kubectl(Forbidden(_) | Exited { code: 2, .. }) => {
+            "was not changed"
+        }
+        PodError::Kubectl(_) => "may not have been changed",
+    }
 }

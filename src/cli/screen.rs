@@ -38,12 +38,12 @@ pub fn render(status: &SidecarStatus, has_colour: bool) -> String {
     containers.collect::<Vec<_>>().join("\n\n")
 }
 
-fn span(ms: u64) -> String {
+pub fn span(ms: u64) -> String {
     rough(Duration::from_millis(ms))
 }
 
-/// The sidecar has done this already, but `--addr` may name something else.
-fn inert(text: &str) -> String {
+/// The sidecar has done this already, but `--addr` or a pod may be something else.
+pub fn inert(text: &str) -> String {
     text::one_line(text, 1024)
 }
 
@@ -202,7 +202,7 @@ fn vitals(vitals: Option<&Vitals>) -> String {
     format!("{}{}", inert(summary), memory.unwrap_or_default())
 }
 
-fn why_it_ended(boot: &Boot) -> String {
+pub fn why_it_ended(boot: &Boot) -> String {
     const UNKNOWN: &str = "no probe was failing (it exited, or was killed for something else)";
     match &boot.last_failure {
         _ if boot.sidecar_was_down => {

@@ -4,50 +4,118 @@ use std::{io::IsTerminal, time::Duration};
 
 use clap::Args;
 
+use serde_json::json;
+use tokio::time::sleep;
+
 use super::{
-    error::CliError,
+    error::{CliError, Failures},
     flags::SidecarFlags,
     output::{note, say, say_json},
-    screen,
+    screen, table,
+    target::{Cluster, TargetFlags, for_each_pod},
 };
-use crate::{api::duration, client::CallError};
+use crate::{
+    api::duration,
+    client::{CallError, Client},
+    fleet::{Pod, remote, status::PodStatus},
+};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Print JSON, as /status gives it
-    #[arg(long)]
-    json: bool,
-    /// Print again every second
-    #[arg(long)]
-    watch: bool,
+    #[command(flatten)]
+    output: OutputFlags,
     #[command(flatten)]
     sidecar: SidecarFlags,
+    #[command(flatten)]
+    target: TargetFlags,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), CliError> {
-    let client = arguments.sidecar.client()?;
-    let is_terminal = std::io::stdout().is_terminal();
-    let has_colour =
-        is_terminal && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let (before, after) = match (arguments.watch, is_terminal) {
-        (true, true) => (CLEAR_SCREEN, ""),
-        (true, false) => ("", "\n"),
-        (false, _) => ("", ""),
-    };
+#[derive(Args)]
+struct OutputFlags {
+    /// Print JSON, as /status gives it. With a target, it is {"pods": [...]}
+    #[arg(long)]
+    json: bool,
+    /// Print again every second, or every two with a target
+    #[arg(short, long)]
+    watch: bool,
+}
+
+pub async fn run(Arguments { output, sidecar, target }: Arguments) -> Result<(), CliError> {
+    match target.cluster() {
+        Some(cluster) => in_cluster(&cluster, sidecar.container()?.as_deref(), &output).await,
+        None => in_this_pod(&sidecar.client()?, &output).await,
+    }
+}
+
+async fn in_this_pod(client: &Client, output: &OutputFlags) -> Result<(), CliError> {
+    let has_colour = std::io::stdout().is_terminal()
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     loop {
         match client.status().await {
-            Ok(status) if arguments.json => say_json(&status)?,
-            Ok(status) => say(&format!("{before}{}{after}", screen::render(&status, has_colour)))?,
+            Ok(status) if output.json => say_json(&status)?,
+            Ok(status) => output.draw(&screen::render(&status, has_colour))?,
             Err(error @ CallError::Refused(_)) => return Err(error.into()),
-            Err(error) if arguments.watch => note(&error.to_string()),
+            Err(error) if output.watch => note(&error.to_string()),
             Err(error) => return Err(error.into()),
         }
-        if !arguments.watch {
+        if !output.watch {
             return Ok(());
         }
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// A watch needs a target that works at first. After that it goes on through any failure.
+async fn in_cluster(
+    cluster: &Cluster,
+    container: Option<&str>,
+    output: &OutputFlags,
+) -> Result<(), CliError> {
+    let mut found = Ok(cluster.pods().await?);
+    loop {
+        match async { show_pods(cluster, &found?, container, output).await }.await {
+            Ok(()) if output.watch => {}
+            Err(CliError::Failed(message)) if output.watch => note(&message),
+            result => return result,
+        }
+        sleep(Duration::from_secs(2)).await;
+        found = cluster.pods().await;
+    }
+}
+
+async fn show_pods(
+    cluster: &Cluster,
+    pods: &[Pod],
+    container: Option<&str>,
+    output: &OutputFlags,
+) -> Result<(), CliError> {
+    let (mut statuses, mut failures) = (Vec::new(), Failures::among(pods));
+    let call = |pod| remote::status(&cluster.kubectl, pod, container);
+    for_each_pod(pods, call, |pod, answer| {
+        if let (Err(error), true) = (&answer, pod.has_sidecar()) {
+            failures.add(pod, error);
+        }
+        statuses.push(PodStatus { pod, answer });
+        Ok(())
+    })
+    .await?;
+    statuses.sort_by_key(|it| (it.severity(), &it.pod.metadata.namespace, &it.pod.metadata.name));
+    match output.json {
+        true => say_json(&json!({"pods": statuses}))?,
+        false => output.draw(&table::render(&statuses, cluster.spans_namespaces()))?,
+    }
+    failures.into_result()
+}
+
+impl OutputFlags {
+    fn draw(&self, screen: &str) -> Result<(), CliError> {
+        match (self.watch, std::io::stdout().is_terminal()) {
+            (true, true) => say(&format!("{CLEAR_SCREEN}{screen}")),
+            (true, false) => say(&format!("{screen}\n")),
+            (false, _) => say(screen),
+        }
     }
 }
 

@@ -19,11 +19,11 @@ pub use plan::{
     container_settings::ContainerSettings,
     decision::Decision,
     json::{Get, items},
-    pod::find_sidecar,
+    pod::{NAME as SIDECAR_NAME, find_sidecar},
     settings::InjectSettings,
 };
 use serde_json::Value;
-pub use workload::{Action, Job, Note, NoteKind, SKIPPED_ANNOTATION, plan_pod};
+pub use workload::{Action, Job, Note, NoteKind, OPT_IN, SKIPPED_ANNOTATION, plan_pod};
 
 use self::{
     pieces::{Content, PIECE_BYTES, Piece},

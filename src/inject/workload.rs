@@ -44,6 +44,8 @@ pub enum NoteKind {
     Warning,
 }
 
+/// Both a label, which the webhook goes by, and an annotation.
+pub const OPT_IN: &str = "readylatch/inject";
 /// The webhook says here why it has left a pod alone. It is no setting.
 pub const SKIPPED_ANNOTATION: &str = "readylatch/skipped";
 const TEMPLATE: &str = "/spec/template";

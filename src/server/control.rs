@@ -15,8 +15,8 @@ use super::{
 };
 use crate::{
     api::{
-        control::{Ack, ExecStep, LivenessFailures, MAX_OVERRIDE, Refusal, RefusalReason},
-        duration::{self, rough},
+        control::{Ack, ExecStep, LivenessFailures, Refusal, RefusalReason},
+        duration,
         probe::Probe,
         report::{Detail, Report},
         status::SidecarStatus,
@@ -83,17 +83,11 @@ pub async fn prestop(context: RequestContext) -> Reply<LivenessFailures> {
 /// `/pause` and `/drain`.
 pub async fn begin_override(kind: OverrideKind, context: RequestContext) -> Reply<Ack> {
     let (monitor, reason) = (context.monitor()?, context.parameters.reason.as_deref());
-    let message = match context.parameters.span.as_deref().map(duration::parse_positive) {
-        Some(Ok(span)) if span <= MAX_OVERRIDE => {
-            return Ok(JsonLine(monitor.begin_override(kind, span, reason).await));
-        }
-        Some(Ok(_)) => {
-            format!("the maximum is {}; call again before it runs out", rough(MAX_OVERRIDE))
-        }
-        Some(Err(error)) => format!("for: {error}"),
-        None => "say how long, as in ?for=10m".into(),
-    };
-    Err(context.bad_request(message))
+    match context.parameters.span.as_deref().map(duration::parse_override) {
+        Some(Ok(span)) => Ok(JsonLine(monitor.begin_override(kind, span, reason).await)),
+        Some(Err(error)) => Err(context.bad_request(format!("for: {error}"))),
+        None => Err(context.bad_request("say how long, as in ?for=10m")),
+    }
 }
 
 pub async fn resume(context: RequestContext) -> Reply<Ack> {

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     api::{
-        control::{Ack, LivenessFailures, MAX_OVERRIDE},
-        duration::rough,
+        control::{Ack, LivenessFailures},
+        duration::{MAX_OVERRIDE, rough},
         report::Detail,
         text,
     },

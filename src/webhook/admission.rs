@@ -7,11 +7,9 @@ use strum::{EnumIter, IntoStaticStr};
 use crate::{
     api::text,
     config::setting::RawSettings,
-    inject::{self, Cluster, Decision, Get, SKIPPED_ANNOTATION, items},
+    inject::{self, Cluster, Decision, Get, OPT_IN, SKIPPED_ANNOTATION, items},
 };
 
-/// Both a label and an annotation.
-const OPT_IN: &str = "readylatch/inject";
 const IMAGE_ANNOTATION: &str = "readylatch/image";
 /// The API server refuses a pod with more (`TotalAnnotationSizeLimitB` in apimachinery).
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;

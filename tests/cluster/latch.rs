@@ -66,7 +66,7 @@ fn an_http_hook_with_a_token_protects_the_second_boot() {
     let namespace = Namespace::new();
     namespace.apply_example("http-hook");
     namespace.kubectl("rollout status deployment/http-hook --timeout 300s");
-    let pod = namespace.pod(namespace.items("pods")[0]["metadata"]["name"].as_str().unwrap());
+    let pod = namespace.pod(&namespace.pod_names()[0]);
     pod.becomes_ready_after(0);
     // As PID 1, httpd takes no signal from within. But a new image restarts a container too.
     namespace.kubectl(&format!("set image pod/{} app=readylatch-test-app:1", pod.name));

@@ -10,6 +10,7 @@ mod twins;
 mod admission;
 mod adoption;
 mod evidence;
+mod fleet;
 mod guide;
 mod holds;
 mod latch;

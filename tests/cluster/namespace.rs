@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     becomes_true, in_project,
-    process::{Ran, run, run_with_input},
+    process::{Ran, readylatch, run, run_with_input},
     sleep_ms,
 };
 
@@ -66,11 +66,19 @@ impl Namespace {
 
     /// kubectl, with arguments that are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
-        let context = std::env::var("TEST_CONTEXT").expect("start these with tests/cluster/run");
         let mut kubectl = Command::new("kubectl");
-        kubectl.args(["--context", &context, "--namespace", &self.name]);
-        kubectl.args(arguments.split_whitespace());
+        kubectl.args(self.flags()).args(arguments.split_whitespace());
         kubectl
+    }
+
+    /// One of our commands across pods, run outside the cluster.
+    pub fn readylatch(&self, arguments: &str) -> Ran {
+        run(readylatch(arguments).args(self.flags()))
+    }
+
+    fn flags(&self) -> [String; 2] {
+        let context = std::env::var("TEST_CONTEXT").expect("start these with tests/cluster/run");
+        [format!("--context={context}"), format!("--namespace={}", self.name)]
     }
 
     #[track_caller]
@@ -109,6 +117,13 @@ impl Namespace {
 
     pub fn pod(&self, name: &str) -> Pod<'_> {
         Pod { namespace: self, name: name.into() }
+    }
+
+    pub fn pod_names(&self) -> Vec<String> {
+        self.items("pods")
+            .iter()
+            .map(|it| it["metadata"]["name"].as_str().unwrap().into())
+            .collect()
     }
 
     /// The restarts of every container of every pod.

@@ -20,7 +20,7 @@ fn the_readmes_slow_app_boots_is_restarted_once_broken_and_boots_again() {
     let mut inject = readylatch("inject");
     namespace.apply(run(inject.arg(in_project("deploy/kustomize/slow-app.yaml"))).ok());
     namespace.kubectl("rollout status deployment/slow-app --timeout 240s");
-    let ours = namespace.pod(namespace.items("pods")[0]["metadata"]["name"].as_str().unwrap());
+    let ours = namespace.pod(&namespace.pod_names()[0]);
     ours.becomes_ready_after(0);
     ours.shell("rm /tmp/healthz");
     ours.becomes_ready_after(1);

@@ -16,7 +16,9 @@ use crate::{
     manifest::{app_of, has_sidecar, injected, pod, sidecar_list, sidecar_of, with},
     namespace::Namespace,
     support::{
-        assert_has, in_project,
+        assert_has,
+        fleet::column,
+        in_project,
         process::{Ran, run, run_with_input},
     },
 };
@@ -180,7 +182,7 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
     release.injects();
 
     shop.kubectl("rollout status deployment/slow-app --timeout 240s");
-    let slow = shop.pod(shop.items("pods")[0]["metadata"]["name"].as_str().unwrap());
+    let slow = shop.pod(&shop.pod_names()[0]);
     slow.becomes_ready_after(0);
     own.kubectl("scale deployment/readylatch --replicas 0");
     own.until("the webhook is down", || own.items("pods").is_empty());
@@ -218,11 +220,7 @@ fn a_rolling_upgrade_and_a_renewal_of_the_ca_miss_no_pod() {
             unreachable!()
         });
         release.install("--set tls.caLifetime=90s --set podAnnotations.second=yes");
-        let names = || {
-            Vec::from_iter(
-                release.own.items("pods").iter().map(|it| it["metadata"]["name"].clone()),
-            )
-        };
+        let names = || release.own.pod_names();
         release.own.until("the old replicas have gone", || names().len() == 2);
         let (upgraded, before) = (names(), release.ca());
         release.own.until("the CA has been renewed, and the old one has expired", || {
@@ -278,4 +276,30 @@ fn a_limit_range_or_a_full_quota_refuses_the_sidecar_unless_the_webhook_may_read
         "would_be_refused: a ResourceQuota",
     );
     assert!(!has_sidecar(&without));
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn status_names_a_pod_that_was_missed_and_a_bad_tag_of_the_chart_reaches_no_pod() {
+    let release = Release::prepare("helm");
+    let (own, shop) = (&release.own, &release.shop);
+    shop.start(pod("early", 0));
+    release.install("");
+    release.injects();
+    let mut bad = pod("bad", 0);
+    bad["metadata"]["annotations"] = json!({"readylatch/max-hold": "soon"});
+    shop.start(bad);
+    shop.start(pod("good", 0)).becomes_ready_after(0);
+    let table = shop.readylatch("status").ok();
+    assert_eq!(column(&table, "POD"), ["bad", "early", "good"]);
+    assert_has(column(&table, "REASON")[0], "bad_settings: ");
+    assert_has(column(&table, "REASON")[1], "created before the label");
+
+    let image = || sidecar_of(&mut admitted(shop, &pod("a", 0)))["image"].take();
+    let (good, typo, chart) = (image(), "localhost:1/readylatch:typo", in_project("deploy/chart"));
+    release.helm(&format!("upgrade readylatch {chart} --set image={typo}")).ok();
+    own.until("the pull has failed", || own.kubectl("get pods").contains("ImagePullBackOff"));
+    assert_eq!(image(), good);
+    release.install(&format!("--set defaults.image={typo}"));
+    shop.until("pods get the bad tag", || image() == typo);
 }

@@ -9,6 +9,7 @@ mod crowds;
 mod endurance;
 mod evidence;
 mod exec;
+mod fleet;
 mod heartbeat;
 mod holds;
 mod hooks;

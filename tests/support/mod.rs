@@ -6,6 +6,7 @@
 pub mod app;
 pub mod cases;
 pub mod crowd;
+pub mod fleet;
 pub mod h2_app;
 pub mod http;
 pub mod process;

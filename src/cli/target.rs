@@ -1,0 +1,135 @@
+//! The flags that aim a command at pods in a cluster, and what those commands share.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    path::Path,
+    pin::pin,
+    time::Duration,
+};
+
+use clap::Args;
+use futures_util::StreamExt;
+
+use super::{error::CliError, output::note};
+use crate::{
+    api::duration,
+    fleet::{self, Kubectl, Namespaces, Pod, Target},
+};
+
+/// Under this name kubectl finds us, and runs us as `kubectl readylatch`.
+const PLUGIN: &str = "kubectl-readylatch";
+const CLEAR_LINE: &str = "\r\x1b[K";
+
+#[derive(Args)]
+#[command(next_help_heading = "Pods in a cluster, through kubectl")]
+#[group(id = "target", conflicts_with = "state_dir")]
+pub struct TargetFlags {
+    /// A workload or a pod, such as deploy/shop or pod/shop-0. Without one, or one of the flags
+    /// below, the command goes to the sidecar of the pod that it runs in
+    #[arg(value_name = "TARGET", conflicts_with_all = ["selector", "all_namespaces"])]
+    pub names: Vec<String>,
+    /// The pods that have these labels, such as app=shop
+    #[arg(short = 'l', long, value_name = "LABELS", value_parser = not_empty)]
+    selector: Option<String>,
+    /// The namespace to look in. By itself it means all of its pods
+    #[arg(short, long, value_name = "NAME", value_parser = not_empty)]
+    namespace: Option<String>,
+    /// Look in every namespace
+    #[arg(short = 'A', long, conflicts_with = "namespace")]
+    all_namespaces: bool,
+    /// The kubeconfig context to use
+    #[arg(long, value_name = "NAME", value_parser = not_empty)]
+    context: Option<String>,
+    /// The kubeconfig file to use
+    #[arg(long, value_name = "FILE", value_parser = not_empty)]
+    kubeconfig: Option<String>,
+    /// How long each call of kubectl may take [default: 15s]
+    #[arg(long, value_name = "D", value_parser = duration::parse_positive)]
+    request_timeout: Option<Duration>,
+}
+
+/// kubectl takes an empty value for none, so an unset shell variable would widen the target.
+fn not_empty(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() { Err("it must not be empty") } else { Ok(text.into()) }
+}
+
+pub struct Cluster {
+    pub kubectl: Kubectl,
+    pub target: Target,
+}
+
+pub fn is_plugin() -> bool {
+    std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(PLUGIN))
+}
+
+impl TargetFlags {
+    /// Whether the user has said which pods, and not only which cluster.
+    pub fn names_pods(&self) -> bool {
+        !self.names.is_empty()
+            || self.selector.is_some()
+            || self.namespace.is_some()
+            || self.all_namespaces
+    }
+
+    /// `None` if the command is for the sidecar beside us.
+    pub fn cluster(self) -> Option<Cluster> {
+        let has_pods = self.names_pods();
+        let given = [("--context", self.context), ("--kubeconfig", self.kubeconfig)];
+        let flags = Vec::from_iter(
+            given.into_iter().filter_map(|(flag, value)| Some(format!("{flag}={}", value?))),
+        );
+        let namespaces = match self.namespace {
+            Some(name) => Namespaces::One(name),
+            None if self.all_namespaces => Namespaces::All,
+            None => Namespaces::Current,
+        };
+        (has_pods || !flags.is_empty() || is_plugin()).then(|| Cluster {
+            kubectl: Kubectl {
+                flags,
+                timeout: self.request_timeout.unwrap_or(Duration::from_secs(15)),
+            },
+            target: Target { names: self.names, selector: self.selector, namespaces },
+        })
+    }
+}
+
+impl Cluster {
+    pub async fn pods(&self) -> Result<Vec<Pod>, CliError> {
+        let found = self.target.find(&self.kubectl).await?;
+        if let Some(error) = found.unread_namespaces {
+            note(&format!("can't tell whether a namespace has opted in: {error}"));
+        }
+        Ok(found.pods)
+    }
+
+    pub fn spans_namespaces(&self) -> bool {
+        matches!(self.target.namespaces, Namespaces::All)
+    }
+
+    pub fn name_of(&self, pod: &Pod) -> String {
+        let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
+        if self.spans_namespaces() { format!("{namespace}/{name}") } else { name.clone() }
+    }
+}
+
+/// Makes the call for each pod, and passes on each result as it comes. On a terminal, a line on
+/// standard error counts them meanwhile.
+pub async fn for_each_pod<'a, T, F: Future<Output = T>>(
+    pods: &'a [Pod],
+    call: impl Fn(&'a Pod) -> F,
+    mut on_result: impl FnMut(&'a Pod, T) -> Result<(), CliError>,
+) -> Result<(), CliError> {
+    let show = |line: &str| {
+        if io::stderr().is_terminal() {
+            write!(io::stderr(), "{CLEAR_LINE}{line}").ok();
+        }
+    };
+    let mut results = pin!(fleet::side_by_side(pods, call));
+    for done in 0..pods.len() {
+        show(&format!("{done} of {} pods done", pods.len()));
+        let next = results.next().await;
+        show("");
+        next.map_or(Ok(()), |(pod, result)| on_result(pod, result))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! What `status` has found in one pod, and how much that needs a person's attention.
+
+use serde::{Serialize, Serializer};
+
+use super::{pod::Pod, remote::PodError};
+use crate::api::{
+    cause::Cause,
+    probe::Probe,
+    status::{ContainerStatus, Phase, SidecarStatus},
+};
+
+pub struct PodStatus<'a> {
+    pub pod: &'a Pod,
+    pub answer: Result<SidecarStatus, PodError>,
+}
+
+/// The worst comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    Failing,
+    /// The sidecar could not be asked.
+    Unknown,
+    /// Liveness would fail but for a hold. The one that runs out first is the worst.
+    Held {
+        left_ms: u64,
+    },
+    Unready,
+    Starting,
+    Draining,
+    Paused,
+    NoSidecar,
+    Ready,
+}
+
+impl Severity {
+    pub fn of(container: &ContainerStatus) -> Self {
+        // `observing` is shown as a hold all the time, but spares only a probe that says so.
+        let is_observed = (container.probes.iter())
+            .any(|it| it.probe == Probe::Liveness && it.cause == Some(Cause::Observing));
+        let hold = container.hold.as_ref().filter(|hold| match hold.name {
+            Cause::Observing => is_observed,
+            name => Cause::SPARED.contains(&name),
+        });
+        match (container.phase, hold) {
+            (Phase::Failing, _) => Self::Failing,
+            (_, Some(hold)) => Self::Held { left_ms: hold.left_ms.unwrap_or(u64::MAX) },
+            (Phase::Unready, _) => Self::Unready,
+            (Phase::Starting, _) => Self::Starting,
+            (Phase::Draining, _) => Self::Draining,
+            (Phase::Paused, _) => Self::Paused,
+            (Phase::Ready, _) => Self::Ready,
+        }
+    }
+}
+
+impl PodStatus<'_> {
+    /// That of its worst container.
+    pub fn severity(&self) -> Severity {
+        match &self.answer {
+            Ok(status) => {
+                status.containers.iter().map(Severity::of).min().unwrap_or(Severity::Ready)
+            }
+            Err(PodError::NoSidecar(_)) => Severity::NoSidecar,
+            Err(_) => Severity::Unknown,
+        }
+    }
+}
+
+/// An item of `pods` in `status --json`: the pod's own `/status`, or else why there is none.
+impl Serialize for PodStatus<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Item<'a> {
+            namespace: &'a str,
+            name: &'a str,
+            has_sidecar: bool,
+            error: Option<String>,
+            #[serde(flatten)]
+            status: Option<&'a SidecarStatus>,
+        }
+        let item = Item {
+            namespace: &self.pod.metadata.namespace,
+            name: &self.pod.metadata.name,
+            has_sidecar: self.pod.has_sidecar(),
+            error: self.answer.as_ref().err().map(ToString::to_string),
+            status: self.answer.as_ref().ok(),
+        };
+        item.serialize(serializer)
+    }
+}
