@@ -1,5 +1,4 @@
-# Prometheus alert rules. They assume that each pod's port 7311 is scraped with honor_labels, or
-# else our `container` label arrives as `exported_container`.
+# Prometheus alert rules. They expect the jobs and labels that podmonitor.yaml gives.
 groups:
   - name: readylatch
     rules:
@@ -9,16 +8,16 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.container }} has not been ready in the 15 minutes since it started"
-          description: "`readylatch status` in the sidecar says what it is waiting for."
+          summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} has not been ready in the 15 minutes since it started"
+          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says what it is waiting for."
 
       - alert: ReadylatchRestartLoop
         expr: changes(readylatch_generation[15m]) >= 3
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.container }} has restarted 3 times or more in 15 minutes"
-          description: "`readylatch status` in the sidecar says why each run ended."
+          summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} has restarted 3 times or more in 15 minutes"
+          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says why it was last restarted."
 
       # The second part catches the usual case: a hook refused before the pod's first scrape.
       - alert: ReadylatchHookRefused
@@ -29,5 +28,102 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "A postStart call was refused ({{ $labels.reason }})"
+          summary: "A postStart call to {{ $labels.namespace }}/{{ $labels.pod }} was refused ({{ $labels.reason }})"
           description: "The app's next boot may not be protected. The sidecar's log names the caller."
+
+      - alert: ReadylatchPauseForgotten
+        expr: readylatch_pause_remaining_seconds > 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} has been paused for an hour, and is not restarted if it hangs"
+          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says who asked, and `readylatch resume -n {{ $labels.namespace }} {{ $labels.pod }}` ends it."
+
+      - alert: ReadylatchDrainForgotten
+        expr: readylatch_drain_remaining_seconds > 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} has been drained for an hour, and gets no traffic"
+          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says who asked, and `readylatch resume -n {{ $labels.namespace }} {{ $labels.pod }}` ends it."
+
+      # A pause is meant to end, and a boot with a short stall timeout is always near its end.
+      - alert: ReadylatchHoldEnding
+        expr: readylatch_hold_remaining_seconds{hold!~"starting|paused"} < 3 * 60
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} is held as {{ $labels.hold }}, and will be restarted within 3 minutes"
+          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says why. If a restart would not help, pause it."
+
+      # An app that is starting is expected to fail readiness, and so is one that is drained.
+      - alert: ReadylatchProbeFailing
+        expr: |
+          sum without (status, cause) (rate(readylatch_verdicts_total{status="fail", cause!="draining"}[5m]))
+          / sum without (status, cause) (rate(readylatch_verdicts_total[5m])) > 0.5
+          and ignoring (probe) readylatch_latched == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} fails most of its {{ $labels.probe }} probes"
+          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` has the app's own words."
+
+      # Of the causes of a warning, those that are left out here were asked for.
+      - alert: ReadylatchCheckHasNoResult
+        expr: |
+          rate(readylatch_verdicts_total{
+            status="warn", cause!~"starting|paused|not_configured|dependency_down|recovering|busy|observing"
+          }[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The {{ $labels.probe }} check of {{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} gives no result ({{ $labels.cause }})"
+          description: "The probe passes although the app has not been found healthy. `readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says why."
+
+      - alert: ReadylatchSidecarDown
+        expr: up{job="readylatch"} == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The sidecar of {{ $labels.namespace }}/{{ $labels.pod }} does not answer"
+          description: "The pod is unready, and its app may be restarted. `readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says whether the sidecar runs. If it does, look for a NetworkPolicy that keeps Prometheus out."
+
+  - name: readylatch-webhook
+    rules:
+      # A pod that has gone leaves no `up` of 0, so this looks back a day. It stays silent in a
+      # cluster that has no webhook.
+      - alert: ReadylatchWebhookDown
+        expr: |
+          count(last_over_time(up{job="readylatch-webhook"}[1d]))
+          unless count(up{job="readylatch-webhook"} == 1)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No replica of the readylatch webhook answers"
+          description: "New pods get no sidecar. Once it is back, `readylatch status -A` names those that were missed."
+
+      - alert: ReadylatchWebhookCertificateExpiring
+        expr: readylatch_webhook_certificate_expiry_timestamp_seconds - time() < 7 * 24 * 3600
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The certificate of {{ $labels.namespace }}/{{ $labels.pod }} is missing, or expires within a week"
+          description: "Without one, new pods get no sidecar. The webhook's log says why it has not been renewed."
+
+      - alert: ReadylatchWebhookSkipsPods
+        expr: |
+          sum by (reason) (increase(readylatch_webhook_skipped_total{
+            reason=~"bad_settings|would_be_refused|bad_request|error"
+          }[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The readylatch webhook has left pods without the sidecar ({{ $labels.reason }})"
+          description: "`readylatch status -A` names them, with the reason."

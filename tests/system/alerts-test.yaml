@@ -1,6 +1,7 @@
+# Each test has the series that must fire an alert beside those that must not.
 rule_files: [../../deploy/alerts.yaml]
 tests:
-  - interval: 1m
+  - name: boots, restarts and hooks
     input_series:
       - {series: 'readylatch_starting_seconds{container="stuck"}', values: 0+60x40}
       - {series: 'readylatch_starting_seconds{container="slow"}', values: 0+60x10 0x30}
@@ -9,14 +10,118 @@ tests:
       - {series: 'readylatch_refused_calls_total{call="hook",reason="bad_token"}', values: _x10 1x30}
       - {series: 'readylatch_refused_calls_total{call="hook",reason="forbidden"}', values: 0x18 1x30}
       - {series: 'readylatch_refused_calls_total{call="other",reason="unknown_route"}', values: 0+1x40}
+    interval: 1m
     promql_expr_test:
-      - expr: ALERTS{alertstate="firing"}
+      - expr: &firing count without (alertstate, severity) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples:
-          - {value: 1, labels: 'ALERTS{alertname="ReadylatchStuckStarting",alertstate="firing",severity="warning",container="stuck"}'}
-          - {value: 1, labels: 'ALERTS{alertname="ReadylatchRestartLoop",alertstate="firing",severity="warning",container="looping"}'}
-          - {value: 1, labels: 'ALERTS{alertname="ReadylatchHookRefused",alertstate="firing",severity="warning",call="hook",reason="bad_token"}'}
-          - {value: 1, labels: 'ALERTS{alertname="ReadylatchHookRefused",alertstate="firing",severity="warning",call="hook",reason="forbidden"}'}
-      - expr: ALERTS{alertname!="ReadylatchStuckStarting"}
-        eval_time: 40m
-        exp_samples: []
+          - {value: 1, labels: '{alertname="ReadylatchStuckStarting",container="stuck"}'}
+          - {value: 1, labels: '{alertname="ReadylatchRestartLoop",container="looping"}'}
+          - {value: 1, labels: '{alertname="ReadylatchHookRefused",call="hook",reason="bad_token"}'}
+          - {value: 1, labels: '{alertname="ReadylatchHookRefused",call="hook",reason="forbidden"}'}
+      - {expr: 'ALERTS{alertname!="ReadylatchStuckStarting"}', eval_time: 40m, exp_samples: []}
+
+  - name: a forgotten pause or drain
+    interval: 1m
+    input_series:
+      - {series: 'readylatch_pause_remaining_seconds{namespace="prod",pod="shop-1",container="app"}', values: 86400-60x70}
+      - {series: 'readylatch_pause_remaining_seconds{pod="resumed"}', values: 86400-60x50 0x20}
+      - {series: 'readylatch_drain_remaining_seconds{pod="forgotten"}', values: 86400-60x70}
+      - {series: 'readylatch_drain_remaining_seconds{pod="recent"}', values: 0x30 86400-60x40}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 45m, exp_samples: []}
+      - expr: *firing
+        eval_time: 65m
+        exp_samples:
+          - {value: 1, labels: '{alertname="ReadylatchPauseForgotten",namespace="prod",pod="shop-1",container="app"}'}
+          - {value: 1, labels: '{alertname="ReadylatchDrainForgotten",pod="forgotten"}'}
+    alert_rule_test:
+      - alertname: ReadylatchPauseForgotten
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: prod, pod: shop-1, container: app}
+            exp_annotations:
+              summary: app in prod/shop-1 has been paused for an hour, and is not restarted if it hangs
+              description: "`readylatch status -n prod shop-1` says who asked, and `readylatch resume -n prod shop-1` ends it."
+
+  - name: a hold near its end
+    interval: 1m
+    input_series:
+      - {series: 'readylatch_hold_remaining_seconds{hold="dependency_down"}', values: 600-60x10}
+      - {series: 'readylatch_hold_remaining_seconds{hold="starting"}', values: 10x10}
+      - {series: 'readylatch_hold_remaining_seconds{hold="paused"}', values: 600-60x10}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 6m, exp_samples: []}
+      - expr: *firing
+        eval_time: 8m
+        exp_samples: [{value: 1, labels: '{alertname="ReadylatchHoldEnding",hold="dependency_down"}'}]
+
+  - name: failing probes
+    interval: 1m
+    input_series:
+      - {series: 'readylatch_latched{pod="failing"}', values: 1x20}
+      - {series: 'readylatch_verdicts_total{pod="failing",probe="readiness",status="fail",cause="timeout"}', values: 0+3x20}
+      - {series: 'readylatch_verdicts_total{pod="failing",probe="readiness",status="fail",cause="bad_status"}', values: 0+3x20}
+      - {series: 'readylatch_latched{pod="rarely"}', values: 1x20}
+      - {series: 'readylatch_verdicts_total{pod="rarely",probe="readiness",status="fail",cause="timeout"}', values: 0+1x20}
+      - {series: 'readylatch_verdicts_total{pod="rarely",probe="readiness",status="pass",cause="none"}', values: 0+5x20}
+      - {series: 'readylatch_latched{pod="starting"}', values: 0x20}
+      - {series: 'readylatch_verdicts_total{pod="starting",probe="readiness",status="fail",cause="timeout"}', values: 0+6x20}
+      - {series: 'readylatch_latched{pod="drained"}', values: 1x20}
+      - {series: 'readylatch_verdicts_total{pod="drained",probe="readiness",status="fail",cause="draining"}', values: 0+6x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: [{value: 1, labels: '{alertname="ReadylatchProbeFailing",pod="failing",probe="readiness"}'}]
+
+  - name: checks with no result
+    interval: 1m
+    input_series:
+      - {series: 'readylatch_verdicts_total{status="warn",cause="sidecar_error"}', values: 0+6x20}
+      - {series: 'readylatch_verdicts_total{status="warn",cause="resident_lost"}', values: 0+6x20}
+      - {series: 'readylatch_verdicts_total{status="warn",cause="bad_response"}', values: 0x5 1x15}
+      - {series: 'readylatch_verdicts_total{status="warn",cause="starting"}', values: 0+6x20}
+      - {series: 'readylatch_verdicts_total{status="warn",cause="busy"}', values: 0+6x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 18m
+        exp_samples:
+          - {value: 1, labels: '{alertname="ReadylatchCheckHasNoResult",status="warn",cause="sidecar_error"}'}
+          - {value: 1, labels: '{alertname="ReadylatchCheckHasNoResult",status="warn",cause="resident_lost"}'}
+
+  - name: a dead sidecar, in a cluster with no webhook
+    interval: 1m
+    input_series:
+      - {series: 'up{job="readylatch",pod="dead"}', values: 1x5 0x10}
+      - {series: 'up{job="readylatch",pod="restarting"}', values: 1x9 0 1x5}
+      - {series: 'up{job="other"}', values: 0x15}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: [{value: 1, labels: '{alertname="ReadylatchSidecarDown",job="readylatch",pod="dead"}'}]
+
+  - name: the webhook's replicas fail, and then go
+    interval: 1m
+    input_series:
+      - {series: 'up{job="readylatch-webhook",pod="a"}', values: 0x30 stale}
+      - {series: 'up{job="readylatch-webhook",pod="b"}', values: 1x20 0x9 stale}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: []}
+      - {expr: *firing, eval_time: 28m, exp_samples: [{value: 1, labels: '{alertname="ReadylatchWebhookDown"}'}]}
+      - {expr: *firing, eval_time: 3h, exp_samples: [{value: 1, labels: '{alertname="ReadylatchWebhookDown"}'}]}
+
+  - name: the webhook's certificate, and pods that it skips
+    interval: 1m
+    input_series:
+      - {series: 'readylatch_webhook_certificate_expiry_timestamp_seconds{pod="soon"}', values: 500000x20}
+      - {series: 'readylatch_webhook_certificate_expiry_timestamp_seconds{pod="none"}', values: 0x20}
+      - {series: 'readylatch_webhook_certificate_expiry_timestamp_seconds{pod="good"}', values: 0 9000000x20}
+      - {series: 'readylatch_webhook_skipped_total{reason="bad_settings"}', values: 0x10 1x10}
+      - {series: 'readylatch_webhook_skipped_total{reason="no_probes"}', values: 0+1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 18m
+        exp_samples:
+          - {value: 1, labels: '{alertname="ReadylatchWebhookCertificateExpiring",pod="soon"}'}
+          - {value: 1, labels: '{alertname="ReadylatchWebhookCertificateExpiring",pod="none"}'}
+          - {value: 1, labels: '{alertname="ReadylatchWebhookSkipsPods",reason="bad_settings"}'}

@@ -6,6 +6,7 @@ mod support;
 
 mod chart;
 mod machine;
+mod monitoring;
 mod peers;
 mod tools;
 mod vitals;

@@ -1,12 +1,13 @@
-//! Helm, kustomize, kubectl, promtool and a terminal.
+//! Helm, kustomize, kubectl and a terminal.
 
 use std::{fs, path::Path, process::Command};
 
 use serde_json::Value;
 
 use crate::support::{
-    app::App,
-    assert_has, in_project,
+    assert_has,
+    fleet::Fleet,
+    in_project,
     process::{binary, readylatch, run, run_with_input},
     sidecar::Sidecar,
 };
@@ -75,23 +76,6 @@ fn every_scalar_keeps_the_meaning_that_kubectl_gives_it() {
 }
 
 #[test]
-fn promtool_accepts_the_metrics_and_the_alerts_fire_on_them() {
-    let app = App::answering(503, "");
-    let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
-    sidecar.get("/readyz");
-    app.answer(200, "");
-    sidecar.get("/readyz");
-    let metrics = sidecar.get("/metrics").body;
-    run_with_input(&mut tool("promtool check metrics"), metrics.as_bytes()).ok();
-    run(&mut tool("promtool check rules deploy/alerts.yaml")).ok();
-    run(&mut tool("promtool test rules tests/system/alerts-test.yaml")).ok();
-    let names = regex_lite::Regex::new(r"readylatch_\w+").unwrap();
-    for name in names.find_iter(include_str!("../../deploy/alerts.yaml")) {
-        assert_has(&metrics, &format!("\n{}{{", name.as_str()));
-    }
-}
-
-#[test]
 fn status_has_colour_on_a_terminal_unless_no_color_is_set() {
     let sidecar = Sidecar::start("");
     let on_terminal = |no_color| {
@@ -100,4 +84,13 @@ fn status_has_colour_on_a_terminal_unless_no_color_is_set() {
     };
     assert_has(&on_terminal(""), "\x1b[33mstarting\x1b[0m");
     assert_has(&on_terminal("1"), "app: starting for");
+}
+
+#[test]
+fn a_command_across_pods_counts_them_on_a_terminal_only() {
+    let mut fleet = Fleet::new();
+    let _sidecars = ["shop-1", "shop-2"].map(|name| fleet.start(name, ""));
+    let script = ["-qe", "/dev/null", "-c", "$READYLATCH status deploy/shop"];
+    assert_has(&run(fleet.program("script").args(script)).ok(), "1 of 2 pods done\r\x1b[KPOD ");
+    assert_eq!(fleet.run("status deploy/shop").err, "");
 }

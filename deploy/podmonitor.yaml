@@ -1,0 +1,32 @@
+# For the Prometheus Operator. Add whatever label your Prometheus selects PodMonitors by.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: readylatch
+spec:
+  # Every pod, of which only those with a port of this name are scraped.
+  namespaceSelector: {any: true}
+  selector: {}
+  podMetricsEndpoints:
+    - port: readylatch
+      interval: 30s
+      # Our `container` label names the app's container, and would be replaced by the sidecar's name.
+      honorLabels: true
+      relabelings:
+        - {targetLabel: job, replacement: readylatch}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: readylatch-webhook
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: readylatch
+      app.kubernetes.io/component: webhook
+  podMetricsEndpoints:
+    - port: health
+      interval: 30s
+      relabelings:
+        - {targetLabel: job, replacement: readylatch-webhook}

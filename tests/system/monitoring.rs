@@ -1,0 +1,169 @@
+//! The alerts, the dashboard and the PodMonitors in deploy/, under promtool and a real Prometheus.
+
+use std::{
+    fs,
+    net::{SocketAddr, TcpListener},
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use regex_lite::Regex;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{
+    app::App,
+    assert_has, becomes_true, http, in_project,
+    process::{Running, readylatch, run, run_with_input},
+    sidecar::Sidecar,
+    webhook::Webhook,
+};
+
+const ALERTS: &str = include_str!("../../deploy/alerts.yaml");
+
+fn promtool(arguments: &str) -> Command {
+    let mut command = Command::new("promtool");
+    command.args(arguments.split(' ')).current_dir(in_project(""));
+    command
+}
+
+/// Those of the sidecars and of the webhook.
+fn pod_monitors() -> [Value; 2] {
+    let documents = include_str!("../../deploy/podmonitor.yaml").split("\n---\n");
+    let specs = documents.map(|text| serde_saphyr::from_str::<Value>(text).unwrap()["spec"].take());
+    Vec::from_iter(specs).try_into().unwrap()
+}
+
+/// What the Prometheus Operator makes of a PodMonitor, for pods that we name.
+fn scrape_config(monitor: &Value, pods: &[(&str, SocketAddr)]) -> Value {
+    let endpoint = &monitor["podMetricsEndpoints"][0];
+    let (relabel, pods) = (&endpoint["relabelings"][0], pods.iter());
+    json!({
+        "job_name": endpoint["port"],
+        "honor_labels": endpoint["honorLabels"] == true,
+        "relabel_configs": [{"target_label": relabel["targetLabel"], "replacement": relabel["replacement"]}],
+        "static_configs": Vec::from_iter(pods.map(|(pod, address)| json!({
+            "targets": [address], "labels": {"namespace": "prod", "pod": pod, "container": "readylatch"},
+        }))),
+    })
+}
+
+struct Prometheus {
+    address: SocketAddr,
+    _process: Running,
+    _folder: TempDir,
+}
+
+impl Prometheus {
+    fn start(scrape_configs: &[Value]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let config = json!({
+            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+            "rule_files": [in_project("deploy/alerts.yaml")],
+            "scrape_configs": scrape_configs,
+        });
+        fs::write(folder.path().join("config"), config.to_string()).unwrap();
+        // No other test binds this address, so the port stays free.
+        let address = TcpListener::bind("127.0.0.90:0").unwrap().local_addr().unwrap();
+        let mut command = Command::new("prometheus");
+        command.args(["--config.file=config", "--storage.tsdb.path=data"]).current_dir(&folder);
+        command.arg(format!("--web.listen-address={address}")).stderr(Stdio::null());
+        Self { address, _process: Running::start(&mut command), _folder: folder }
+    }
+
+    /// Waits until the query gives a number, doing `meanwhile` before each attempt.
+    #[track_caller]
+    fn has_data(&self, query: &str, meanwhile: impl Fn()) {
+        let encoded = String::from_iter(url::form_urlencoded::byte_serialize(query.as_bytes()));
+        let mut body = String::new();
+        let has_data = becomes_true(Duration::from_secs(60), Duration::from_millis(200), || {
+            meanwhile();
+            let answer =
+                http::request(self.address, &format!("GET /api/v1/query?query={encoded}"), "");
+            body = answer.map(|answer| answer.body).unwrap_or_default();
+            body.contains(r#""value":["#) && !body.contains("NaN")
+        });
+        assert!(has_data, "{query} gave {body}");
+    }
+}
+
+#[test]
+fn promtool_accepts_the_metrics_and_each_alert_fires_only_when_it_should() {
+    let app = App::answering(503, "");
+    let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
+    sidecar.get("/readyz");
+    app.answer(200, "");
+    sidecar.get("/readyz");
+    for metrics in [sidecar.get("/metrics"), Webhook::start("").get("/metrics")] {
+        run_with_input(&mut promtool("check metrics"), metrics.body.as_bytes()).ok();
+    }
+    run(&mut promtool("check rules deploy/alerts.yaml")).ok();
+    run(&mut promtool("test rules tests/system/alerts-test.yaml")).ok();
+    for alert in Regex::new(r"alert: (\w+)").unwrap().captures_iter(ALERTS) {
+        assert_has(include_str!("alerts-test.yaml"), &format!("alertname=\"{}\"", &alert[1]));
+    }
+}
+
+#[test]
+fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_series() {
+    let (app, webhook) = (App::answering(200, ""), Webhook::start(""));
+    let held = Sidecar::start(&format!(
+        "--live {0} --ready {0} --depends-on {0} --max-hold 2m",
+        app.url("/")
+    ));
+    let (restarting, no_result) = (Sidecar::start(""), Sidecar::start(""));
+    held.get("/readyz");
+    app.answer(503, "");
+    no_result.run("probe live -- true").ok();
+    no_result.run("probe live -- no-such-program").ok();
+    let [of_sidecars, of_webhook] = pod_monitors();
+    let pods = [("held", &held), ("restarting", &restarting), ("no-result", &no_result)];
+    let prometheus = Prometheus::start(&[
+        scrape_config(&of_sidecars, &pods.map(|(name, sidecar)| (name, sidecar.address))),
+        scrape_config(&of_webhook, &[("webhook", webhook.health)]),
+    ]);
+    let traffic = || {
+        ["/readyz", "/livez"].into_iter().for_each(|route| drop(held.get(route)));
+        restarting.post("/poststart");
+        webhook.mutate("no review").unwrap();
+    };
+
+    let dashboard: Value =
+        serde_json::from_str(include_str!("../../deploy/dashboard.json")).unwrap();
+    let list = |value: &Value| value.as_array().unwrap().clone();
+    let panels = list(&dashboard["panels"]).into_iter().flat_map(|panel| list(&panel["targets"]));
+    let variables = list(&dashboard["templating"]["list"]).into_iter().skip(1);
+    let in_label_values = Regex::new(r"^label_values\((.*), \w+\)$").unwrap();
+    let queries = (panels
+        .map(|target| target["expr"].as_str().unwrap().replace(" or vector(0)", "")))
+    .chain(variables.map(|it| in_label_values.replace(it["query"].as_str().unwrap(), "$1").into()));
+    for query in queries {
+        let query = query.replace("$namespace", "prod").replace("$pod", ".*");
+        prometheus.has_data(&query.replace("$__rate_interval", "1m"), traffic);
+    }
+    for selector in Regex::new(r"readylatch_\w+(\{[^}]*\})?|up\{[^}]*\}").unwrap().find_iter(ALERTS)
+    {
+        prometheus.has_data(selector.as_str(), traffic);
+    }
+    let firing = r#"ALERTS{alertname="ReadylatchHoldEnding", pod="held", container="app", alertstate="firing"}"#;
+    prometheus.has_data(firing, traffic);
+}
+
+#[test]
+fn the_pod_monitors_name_the_ports_and_labels_that_pods_really_have() {
+    let [of_sidecars, of_webhook] = pod_monitors();
+    let port =
+        |monitor: &Value| monitor["podMetricsEndpoints"][0]["port"].as_str().unwrap().to_owned();
+    let injected = run(readylatch("inject").arg(in_project("deploy/kustomize/slow-app.yaml"))).ok();
+    let injected: Value = serde_saphyr::from_str(&injected).unwrap();
+    let ports = &injected["spec"]["template"]["spec"]["initContainers"][0]["ports"];
+    assert_eq!(ports[0]["name"], port(&of_sidecars));
+
+    let template =
+        ["template", &in_project("deploy/chart"), "--set=image=a", "-s=templates/deployment.yaml"];
+    let chart = run(Command::new("helm").args(template)).ok();
+    assert_has(&chart, &format!("{{name: {}, containerPort: 8080", port(&of_webhook)));
+    for (key, value) in of_webhook["selector"]["matchLabels"].as_object().unwrap() {
+        assert_has(&chart, &format!("        {key}: {}\n", value.as_str().unwrap()));
+    }
+}
