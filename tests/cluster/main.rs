@@ -16,6 +16,7 @@ mod holds;
 mod latch;
 mod live;
 mod meshes;
+mod operations;
 mod outages;
 mod policies;
 mod promise;
