@@ -20,8 +20,10 @@ const MAX_WORD_BYTES: usize = 15;
 /// Headers whose values describe the request, and are no secret however they look.
 const DESCRIPTIVE_HEADERS: &str = "host user-agent accept accept-encoding accept-language \
     cache-control content-type origin x-forwarded-for x-forwarded-host";
-/// The ways in which JSON, a URL or HTML spells a character that is no letter or digit.
-const ESCAPE: &str = r"(?:\\+u[[:xdigit:]]{4}){1,2}|\\+t|(?:%[[:xdigit:]]{2}){1,4}|&#?\w+;|\+";
+/// The ways in which JSON, a URL or HTML spells a character that is no letter or digit. A URL
+/// inside another is encoded twice.
+const ESCAPE: &str =
+    r"(?:\\+u[[:xdigit:]]{4}){1,2}|\\+t|(?:%(?:25)*[[:xdigit:]]{2}){1,4}|&#?\w+;|\+";
 
 /// By path and for each check, because the kubelet rotates a mounted Secret by swapping a symlink.
 pub async fn read(path: &Path) -> Result<Vec<u8>, CheckError> {
@@ -157,6 +159,7 @@ mod tests {
             ("authorization", "basic bWU6aHVudGVyMg==", "hunter2"),
             ("authorization", "Bearer ab/c+d==", r"ab\/c\u002Bd\u003d\u003d"),
             ("authorization", "Bearer ab/c+d==", "ab%2Fc%2Bd%3D%3D"),
+            ("authorization", "Bearer ab/c+d==", "ab%252Fc%252Bd%253D%253D"),
             ("x-token", r#"a"b\c<é"#, r#"a\"b\\c\u003c\u00e9"#),
             ("authorization", "Bearer ab/cd+ef==", "ab/cd+ef"),
             ("authorization", "Bearer sk_live_0123456789abcdefXYZ", "sk_live_0123456789a"),
