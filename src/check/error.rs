@@ -96,7 +96,7 @@ impl CheckError {
             Some(io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe) => Self::closed(),
             _ if find::<hyper::Error>(error).is_some_and(has_hung_up) => Self::closed(),
             _ => {
-                let root = chain(error).last().unwrap_or(error);
+                let root = root_cause(error);
                 Self::new(Cause::BadResponse, "gave a broken answer").quoting(&root.to_string())
             }
         }
@@ -105,6 +105,11 @@ impl CheckError {
 
 pub fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
     chain(error).find_map(|error| error.downcast_ref())
+}
+
+/// The innermost error, which says what went wrong and not which layer noticed.
+pub fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    chain(error).last().unwrap_or(error)
 }
 
 fn chain<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {

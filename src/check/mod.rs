@@ -37,6 +37,7 @@ pub mod tls;
 #[cfg(test)]
 pub use deadline::Deadline;
 pub use deadline::Extension;
+pub use error::root_cause;
 pub use outcome::Outcome;
 pub use resident::Resident;
 pub use run::{App, run, run_shared};

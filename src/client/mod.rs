@@ -25,7 +25,7 @@ use tokio::time::{Instant, sleep};
 pub use self::endpoint::{CallError, Endpoint, Place};
 use crate::{
     api::{control::Ack, duration, routes, status::SidecarStatus},
-    check::tls,
+    check::{root_cause, tls},
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -89,7 +89,6 @@ impl Client {
     }
 
     fn down(&self, error: &reqwest::Error) -> CallError {
-        let root = std::iter::successors(Some(error as &dyn Error), |&error| error.source()).last();
-        self.endpoint.down(root.unwrap_or(error))
+        self.endpoint.down(root_cause(error))
     }
 }

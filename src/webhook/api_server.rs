@@ -1,6 +1,6 @@
 //! Calls to the API server, with the pod's service account.
 
-use std::{env, error::Error, fs, path::Path, time::Duration};
+use std::{env, fs, path::Path, time::Duration};
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{RequestBuilder, header::CONTENT_TYPE};
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::error::WebhookError;
 use crate::{
     api::text,
-    check::tls,
+    check::{root_cause, tls},
     config::check::Address,
     inject::{Cluster, Get, items},
 };
@@ -28,8 +28,7 @@ fn of_account(name: &str) -> Result<String, WebhookError> {
 }
 
 fn no_answer(error: reqwest::Error) -> WebhookError {
-    let root = std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-    WebhookError::NoAnswer(root.unwrap_or(&error).to_string())
+    WebhookError::NoAnswer(root_cause(&error).to_string())
 }
 
 impl ApiServer {
