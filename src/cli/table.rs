@@ -5,10 +5,9 @@ use crate::{
     api::{
         VERSION,
         probe::Probe,
-        report::Status,
         status::{ContainerStatus, OverrideStatus, Phase},
     },
-    fleet::status::{PodStatus, Severity},
+    fleet::status::{PodStatus, Severity, failed_liveness_check, failure},
 };
 
 const HEADINGS: [&str; 10] = [
@@ -91,18 +90,23 @@ fn hold(container: &ContainerStatus) -> (&'static str, Option<u64>) {
 }
 
 fn reason(container: &ContainerStatus, severity: Severity) -> String {
-    let failure = |probes: &[Probe]| {
-        let mut answers = container.probes.iter().filter(|it| probes.contains(&it.probe));
-        answers.find(|it| it.status == Status::Fail).map(|it| it.message.clone())
-    };
+    let failure = |probe| failure(container, probe).map(String::from);
     let of_hold = || container.hold.as_ref().map(|hold| hold.reason.clone());
     let now = match severity {
-        Severity::Failing => failure(&[Probe::Liveness]),
+        Severity::Failing => failure(Probe::Liveness),
+        Severity::Held { .. } if container.phase == Phase::Paused => {
+            failed_liveness_check(container).map(|it| {
+                format!("liveness would fail: {}", it.message.as_deref().unwrap_or(&it.name))
+            })
+        }
         Severity::Held { .. } => of_hold(),
-        Severity::Unready => failure(&[Probe::Readiness]),
-        Severity::Starting => failure(&[Probe::Startup, Probe::Readiness]).or_else(of_hold),
-        _ => container.pause.as_ref().and_then(|pause| pause.reason.clone()),
+        Severity::Unready => failure(Probe::Readiness),
+        Severity::Starting => {
+            failure(Probe::Startup).or(failure(Probe::Readiness)).or_else(of_hold)
+        }
+        _ => None,
     };
+    let pause = container.pause.as_ref().and_then(|pause| pause.reason.clone());
     let drain = container.drain.as_ref().map(|OverrideStatus { left_ms, reason, .. }| {
         let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         format!("the drain ends in {}{reason}", span(*left_ms))
@@ -115,5 +119,5 @@ fn reason(container: &ContainerStatus, severity: Severity) -> String {
         )),
         _ => None,
     };
-    Vec::from_iter([now, drain, restart].into_iter().flatten()).join("; ")
+    Vec::from_iter([pause, now, drain, restart].into_iter().flatten()).join("; ")
 }

@@ -6,6 +6,7 @@ use super::{pod::Pod, remote::PodError};
 use crate::api::{
     cause::Cause,
     probe::Probe,
+    report::{CheckReport, Status},
     status::{ContainerStatus, Phase, SidecarStatus},
 };
 
@@ -20,7 +21,7 @@ pub enum Severity {
     Failing,
     /// The sidecar could not be asked.
     Unknown,
-    /// Liveness would fail but for a hold. The one that runs out first is the worst.
+    /// Liveness would fail but for a hold or a pause. The one that runs out first is the worst.
     Held {
         left_ms: u64,
     },
@@ -41,16 +42,40 @@ impl Severity {
             Cause::Observing => is_observed,
             name => Cause::SPARED.contains(&name),
         });
-        match (container.phase, hold) {
+        let hidden_failure =
+            container.pause.as_ref().filter(|_| failed_liveness_check(container).is_some());
+        let left_ms = hidden_failure
+            .map(|pause| pause.left_ms)
+            .or(hold.map(|it| it.left_ms.unwrap_or(u64::MAX)));
+        match (container.phase, left_ms) {
             (Phase::Failing, _) => Self::Failing,
-            (_, Some(hold)) => Self::Held { left_ms: hold.left_ms.unwrap_or(u64::MAX) },
+            (_, Some(left_ms)) => Self::Held { left_ms },
             (Phase::Unready, _) => Self::Unready,
+            (Phase::Paused, _)
+                if container.drain.is_none() && failure(container, Probe::Readiness).is_some() =>
+            {
+                Self::Unready
+            }
             (Phase::Starting, _) => Self::Starting,
             (Phase::Draining, _) => Self::Draining,
             (Phase::Paused, _) => Self::Paused,
             (Phase::Ready, _) => Self::Ready,
         }
     }
+}
+
+/// What that probe was last told, if it failed.
+pub fn failure(container: &ContainerStatus, probe: Probe) -> Option<&str> {
+    let answer = container.probes.iter().find(|it| it.probe == probe && it.status == Status::Fail);
+    Some(&answer?.message)
+}
+
+/// Under a pause the probe passes, and only its checks tell what `resume` would bring. Before the
+/// latch they would not count.
+pub fn failed_liveness_check(container: &ContainerStatus) -> Option<&CheckReport> {
+    let liveness =
+        container.probes.iter().find(|it| it.probe == Probe::Liveness && container.latched);
+    liveness?.checks.iter().find(|check| check.status == Status::Fail)
 }
 
 impl PodStatus<'_> {

@@ -30,6 +30,8 @@ fn status_has_the_worst_first_with_each_hold_and_reason() {
         ("shop-observed", format!("--live {bad} --observe")),
         ("shop-held", format!("--live {bad} --depends-on {bad} --max-hold 2h")),
         ("shop-failing", format!("--live {bad}")),
+        ("shop-stopped", format!("--live {bad}")),
+        ("shop-warming", format!("--ready {bad} --live {good}")),
         ("shop-fine", format!("--live {good} --observe")),
     ]
     .map(|(name, flags)| fleet.start(name, &flags));
@@ -39,7 +41,9 @@ fn status_has_the_worst_first_with_each_hold_and_reason() {
     sidecars.iter().for_each(|sidecar| drop(probe(sidecar)));
     let starting = fleet.start("shop-starting", &format!("--ready {bad} --enforce-after 1h"));
     probe(&starting);
-    sidecars[1].run("pause 3h --reason breakpoint").ok();
+    for index in [1, 7, 8] {
+        sidecars[index].run("pause 3h --reason breakpoint").ok();
+    }
     sidecars[2].run("drain 3h --reason upgrade").ok();
 
     let table = fleet.run("status deploy/shop").ok();
@@ -48,8 +52,10 @@ fn status_has_the_worst_first_with_each_hold_and_reason() {
     let rows = [
         ("failing", "failing", "-", "-", "answered 503: rebuilding index"),
         ("held", "unready", "dependency_down", "h", "rebuilding index"),
+        ("stopped", "paused", "paused", "h", "breakpoint; liveness would fail: GET"),
         ("observed", "unready", "observing", "-", "liveness would fail: "),
         ("unready", "unready", "-", "-", "answered 503: rebuilding index"),
+        ("warming", "paused", "paused", "h", "answered 503: rebuilding index"),
         ("starting", "starting", "starting", "", "answered 503: rebuilding index"),
         ("draining", "draining", "-", "-", ": upgrade"),
         ("paused", "paused", "paused", "h", "breakpoint"),
@@ -68,7 +74,7 @@ fn status_has_the_worst_first_with_each_hold_and_reason() {
     let worst = &json["pods"][0];
     assert_eq!([&worst["namespace"], &worst["name"]], ["prod", "shop-failing"]);
     assert_eq!(worst["containers"][0]["phase"], "failing");
-    assert_eq!(column(&fleet.run("status -A").ok(), "NAMESPACE"), ["prod"; 9]);
+    assert_eq!(column(&fleet.run("status -A").ok(), "NAMESPACE"), ["prod"; 11]);
 }
 
 #[test]
