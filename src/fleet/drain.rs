@@ -8,8 +8,10 @@ use super::{
     kubectl::{Kubectl, KubectlError},
     pod::{Pod, Workload},
     remote::{self, PodError, side_by_side},
+    status::failure,
     target::Target,
 };
+use crate::api::probe::Probe;
 
 /// The workloads that would have no ready pod left once `pods` are drained.
 pub async fn cut_off<'a>(
@@ -35,11 +37,14 @@ pub async fn cut_off<'a>(
     Ok(cut_off)
 }
 
-/// A pod that was drained a moment ago is Ready until its probe has failed often enough, so we ask
-/// its sidecar. One that does not answer can't be counted on.
+/// A pod that was drained or has broken a moment ago is Ready until its probe has failed often
+/// enough, so we ask its sidecar. One that does not answer can't be counted on.
 async fn stays_ready(kubectl: &Kubectl, pod: &Pod) -> bool {
     match remote::status(kubectl, pod, None).await {
-        Ok(status) => status.containers.iter().all(|container| container.drain.is_none()),
+        Ok(status) => status.containers.iter().all(|container| {
+            let fails = |probe| failure(container, probe).is_some();
+            container.drain.is_none() && !fails(Probe::Readiness) && !fails(Probe::Liveness)
+        }),
         Err(error) => matches!(error, PodError::NoSidecar(_)),
     }
 }

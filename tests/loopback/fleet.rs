@@ -210,6 +210,9 @@ fn a_drain_that_leaves_a_workload_no_ready_pod_needs_force() {
     unready["status"]["conditions"][0]["status"] = "False".into();
     leaving["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
     [unready, leaving, pod("shop-unreachable")].into_iter().for_each(|pod| fleet.add(pod));
+    let app = App::answering(503, "");
+    let broken = fleet.start("shop-broken", &format!("--ready {}", app.url("/")));
+    broken.get("/readyz");
     let is_refused = |target: &str, workloads: &str| {
         let ran = fleet.run(&format!("drain 1h {target}"));
         assert_has(&ran.err, &format!("no ready pod would be left of {workloads}; add --force"));
