@@ -60,7 +60,7 @@ impl Kubectl {
         self.run(&[&["exec"], arguments].concat(), MAX_POD_OUTPUT).await
     }
 
-    /// The user's name, as the API server knows it. Before Kubernetes 1.27 it can't be asked, and
+    /// The user's name, as the API server knows it. Before Kubernetes 1.28 it can't be asked, and
     /// the name of the kubeconfig's entry has to do.
     pub async fn user(&self) -> Option<String> {
         let ask = async |arguments: &[&str], pointer: &str| {
@@ -104,20 +104,28 @@ async fn read(pipe: Option<impl AsyncRead + Unpin>, max: u64) -> Result<String, 
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// kubectl's last line is the error. Those before it are warnings and its own log.
+/// kubectl's error comes after its warnings and its log, and may go on for several lines. What a
+/// command in the pod has said is the one line before kubectl's notice.
 fn failure(stderr: &str) -> KubectlError {
-    let mut lines = stderr.lines().filter(|line| !line.trim().is_empty()).rev();
-    let last = lines.next().unwrap_or("kubectl failed, and did not say why");
-    let message = |line: &str| {
+    let lines = Vec::from_iter(stderr.lines().filter(|line| !line.trim().is_empty()));
+    let message = |text: &str| {
         let prefixes = ["readylatch: ", "error: ", "Error from server (Forbidden): "];
-        let rest = prefixes.iter().find_map(|prefix| line.strip_prefix(prefix));
-        text::one_line(rest.unwrap_or(line), 1000)
+        let rest = prefixes.iter().find_map(|prefix| text.strip_prefix(prefix));
+        text::one_line(rest.unwrap_or(text), 1000)
     };
-    match last.strip_prefix(EXIT_NOTICE).and_then(|code| code.trim().parse().ok()) {
-        Some(code) => KubectlError::Exited { code, message: message(lines.next().unwrap_or(last)) },
-        None if last.contains("(Forbidden)") || last.contains(" is forbidden: ") => {
-            KubectlError::Forbidden(message(last))
+    if let [.., said, notice] = lines.as_slice()
+        && let Some(code) = notice.strip_prefix(EXIT_NOTICE).and_then(|code| code.parse().ok())
+    {
+        return KubectlError::Exited { code, message: message(said) };
+    }
+    let begins_error =
+        |line: &&str| ["error", "Error", "Unable to"].iter().any(|it| line.starts_with(it));
+    let first = lines.iter().rposition(begins_error).unwrap_or(lines.len().saturating_sub(1));
+    match lines.get(first..).unwrap_or_default().join(" ").as_str() {
+        "" => KubectlError::Failed("kubectl failed, and did not say why".into()),
+        error if error.contains("(Forbidden)") || error.contains(" is forbidden: ") => {
+            KubectlError::Forbidden(message(error))
         }
-        None => KubectlError::Failed(message(last)),
+        error => KubectlError::Failed(message(error)),
     }
 }

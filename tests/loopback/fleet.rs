@@ -251,6 +251,15 @@ fn what_stands_in_the_way_is_said_plainly() {
         fails(&fleet, arguments, 2, words);
     }
     assert_eq!(fleet.calls(), "");
+    let no_login =
+        "E0101 a log\nUnable to connect to the server: no login-helper\n\nSee the manual.";
+    fleet.write("get-sts-db.error", no_login);
+    fails(
+        &fleet,
+        "status sts/db",
+        1,
+        "readylatch: Unable to connect to the server: no login-helper See",
+    );
     fleet.write("get-cm-a.json", json!({"kind": "ConfigMap"}));
     for (arguments, words) in [
         ("status -l app=shop", "no pod matches"),
