@@ -28,8 +28,8 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { state_dir, container, target }: Arguments) -> Result<(), CliError> {
-    let count = match target.cluster() {
-        Some(cluster) => in_cluster(&cluster, container.as_deref()).await?,
+    let count = match target.cluster(container.clone()) {
+        Some(cluster) => in_cluster(&cluster).await?,
         None => in_folder(&Folder(state_dir), container.as_deref())?,
     };
     if count == 0 {
@@ -55,10 +55,10 @@ fn in_folder(folder: &Folder, container: Option<&str>) -> Result<usize, CliError
 }
 
 /// Returns how many pods had dumps.
-async fn in_cluster(cluster: &Cluster, container: Option<&str>) -> Result<usize, CliError> {
+async fn in_cluster(cluster: &Cluster) -> Result<usize, CliError> {
     let pods = cluster.pods().await?;
     let (mut failures, mut count) = (Failures::among(&pods), 0);
-    let call = |pod| remote::dump(&cluster.kubectl, pod, container);
+    let call = |pod| remote::dump(&cluster.kubectl, pod, cluster.container());
     for_each_pod(&pods, call, |pod, result| {
         let name = cluster.name_of(pod);
         match result {

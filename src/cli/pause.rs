@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     api::{duration, routes, text},
-    fleet::{Pod, PodError, drain, remote},
+    fleet::{
+        KubectlError::{Exited, Forbidden},
+        Pod, PodError, drain, remote,
+    },
 };
 
 #[derive(Args)]
@@ -93,10 +96,8 @@ impl Change {
 
 async fn run(change: Change, Common { reason, sidecar, target }: Common) -> Result<(), CliError> {
     let (reason, names_pods) = (reason.as_deref().and_then(text::quote), target.names_pods());
-    match target.cluster() {
-        Some(cluster) if names_pods => {
-            in_cluster(change, reason, sidecar.container()?, &cluster).await
-        }
+    match target.cluster(sidecar.container()?) {
+        Some(cluster) if names_pods => in_cluster(change, reason, &cluster).await,
         Some(_) => Err(CliError::Usage(
             "say which pods, with a target such as deploy/shop, or with -l, -n or -A".into(),
         )),
@@ -120,7 +121,6 @@ async fn in_this_pod(
 async fn in_cluster(
     change: Change,
     reason: Option<String>,
-    container: Option<String>,
     cluster: &Cluster,
 ) -> Result<(), CliError> {
     let (kubectl, (name, _, span)) = (&cluster.kubectl, change.parts());
@@ -135,7 +135,7 @@ async fn in_cluster(
         Vec::from_iter([Some(name), span.as_deref(), Some(&reason)].into_iter().flatten());
 
     let (mut failures, mut has_changed) = (Failures::among(&pods), false);
-    let call = |pod| remote::change(kubectl, pod, &command, container.as_deref());
+    let call = |pod| remote::change(kubectl, pod, &command, cluster.container());
     for_each_pod(&pods, call, |pod, results| {
         let name = cluster.name_of(pod);
         for result in results {
@@ -183,7 +183,6 @@ async fn refuse_to_cut_off(cluster: &Cluster, pods: &[Pod]) -> Result<(), CliErr
 
 /// A call that was cut off may have reached the sidecar.
 fn outcome(error: &PodError) -> &'static str {
-    use crate::fleet::KubectlError::{Exited, Forbidden};
     match error {
         PodError::NoSidecar(_) => "has no sidecar, and was not changed",
         PodError::SidecarDown(_) | PodError::Kubectl(Forbidden(_) | Exited { code: 2, .. }) => {

@@ -43,8 +43,8 @@ struct OutputFlags {
 }
 
 pub async fn run(Arguments { output, sidecar, target }: Arguments) -> Result<(), CliError> {
-    match target.cluster() {
-        Some(cluster) => in_cluster(&cluster, sidecar.container()?.as_deref(), &output).await,
+    match target.cluster(sidecar.container()?) {
+        Some(cluster) => in_cluster(&cluster, &output).await,
         None => in_this_pod(&sidecar.client()?, &output).await,
     }
 }
@@ -68,14 +68,10 @@ async fn in_this_pod(client: &Client, output: &OutputFlags) -> Result<(), CliErr
 }
 
 /// A watch needs a target that works at first. After that it goes on through any failure.
-async fn in_cluster(
-    cluster: &Cluster,
-    container: Option<&str>,
-    output: &OutputFlags,
-) -> Result<(), CliError> {
+async fn in_cluster(cluster: &Cluster, output: &OutputFlags) -> Result<(), CliError> {
     let mut found = Ok(cluster.pods().await?);
     loop {
-        match async { show_pods(cluster, &found?, container, output).await }.await {
+        match async { show_pods(cluster, &found?, output).await }.await {
             Ok(()) if output.watch => {}
             Err(CliError::Failed(message)) if output.watch => note(&message),
             result => return result,
@@ -85,14 +81,9 @@ async fn in_cluster(
     }
 }
 
-async fn show_pods(
-    cluster: &Cluster,
-    pods: &[Pod],
-    container: Option<&str>,
-    output: &OutputFlags,
-) -> Result<(), CliError> {
+async fn show_pods(cluster: &Cluster, pods: &[Pod], output: &OutputFlags) -> Result<(), CliError> {
     let (mut statuses, mut failures) = (Vec::new(), Failures::among(pods));
-    let call = |pod| remote::status(&cluster.kubectl, pod, container);
+    let call = |pod| remote::status(&cluster.kubectl, pod, cluster.container());
     for_each_pod(pods, call, |pod, answer| {
         if let (Err(error), true) = (&answer, pod.has_sidecar()) {
             failures.add(pod, error);

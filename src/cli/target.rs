@@ -24,9 +24,9 @@ const CLEAR_LINE: &str = "\r\x1b[K";
 #[command(next_help_heading = "Pods in a cluster, through kubectl")]
 #[group(id = "target", conflicts_with = "state_dir")]
 pub struct TargetFlags {
-    /// A workload or a pod, such as deploy/shop or pod/shop-0. Without one, or one of the flags
-    /// below, the command goes to the sidecar of the pod that it runs in
-    #[arg(value_name = "TARGET", conflicts_with_all = ["selector", "all_namespaces"])]
+    /// A workload or a pod, such as deploy/shop or pod/shop-0. With no target, and none of -l, -n
+    /// and -A, the command is for the pod that it runs in
+    #[arg(value_name = "TARGET", help_heading = None, conflicts_with_all = ["selector", "all_namespaces"])]
     pub names: Vec<String>,
     /// The pods that have these labels, such as app=shop
     #[arg(short = 'l', long, value_name = "LABELS", value_parser = not_empty)]
@@ -72,7 +72,7 @@ impl TargetFlags {
     }
 
     /// `None` if the command is for the sidecar beside us.
-    pub fn cluster(self) -> Option<Cluster> {
+    pub fn cluster(self, container: Option<String>) -> Option<Cluster> {
         let has_pods = self.names_pods();
         let given = [("--context", self.context), ("--kubeconfig", self.kubeconfig)];
         let flags = Vec::from_iter(
@@ -88,7 +88,7 @@ impl TargetFlags {
                 flags,
                 timeout: self.request_timeout.unwrap_or(Duration::from_secs(15)),
             },
-            target: Target { names: self.names, selector: self.selector, namespaces },
+            target: Target { names: self.names, selector: self.selector, namespaces, container },
         })
     }
 }
@@ -100,6 +100,10 @@ impl Cluster {
             note(&format!("can't tell whether a namespace has opted in: {error}"));
         }
         Ok(found.pods)
+    }
+
+    pub fn container(&self) -> Option<&str> {
+        self.target.container.as_deref()
     }
 
     pub fn spans_namespaces(&self) -> bool {

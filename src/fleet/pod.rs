@@ -129,8 +129,12 @@ impl Pod {
     }
 
     pub fn has_sidecar(&self) -> bool {
+        self.has_container(SIDECAR_NAME)
+    }
+
+    pub(super) fn has_container(&self, name: &str) -> bool {
         let Spec { init_containers, containers } = &self.spec;
-        init_containers.iter().chain(containers).any(|it| it.name == SIDECAR_NAME)
+        init_containers.iter().chain(containers).any(|it| it.name == name)
     }
 
     /// Whether someone has asked for the sidecar, even if in a way that does not work.
@@ -150,7 +154,7 @@ impl Pod {
             }
             None => {
                 "it was created before the label, or while the webhook could not be reached; \
-                 delete it to have it made again"
+                 a new pod would get the sidecar"
             }
         }
     }

@@ -20,6 +20,8 @@ pub struct Target {
     pub names: Vec<String>,
     pub selector: Option<String>,
     pub namespaces: Namespaces,
+    /// `None` for every container that has a gate.
+    pub container: Option<String>,
 }
 
 pub enum Namespaces {
@@ -77,6 +79,12 @@ impl Target {
         let unread_namespaces = self.read_namespaces(kubectl, &mut pods).await.err();
         let is_whole_namespace = self.names.is_empty() && self.selector.is_none();
         pods.retain(|pod| !is_whole_namespace || pod.has_sidecar() || pod.opts_in());
+        // In a sidecar that was written by hand, a gate need not have its container's name.
+        if let Some(name) = &self.container
+            && pods.iter().any(|pod| pod.has_container(name))
+        {
+            pods.retain(|pod| pod.has_container(name));
+        }
         match (pods.is_empty(), is_whole_namespace) {
             (false, _) => Ok(Found { pods, unread_namespaces }),
             (true, false) => Err(TargetError::NoMatch),

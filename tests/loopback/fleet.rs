@@ -196,6 +196,11 @@ fn a_change_names_each_pod_and_container_and_records_who_asked() {
     fleet.run(&format!("pause pod/shop-1 1h --reason {}", "é".repeat(999))).ok();
     assert!(reason_of(&one, "pause").as_str().unwrap().ends_with("é… (asked by admin)"));
 
+    let mut other = pod("other-1");
+    other["spec"]["containers"][0]["name"] = "worker".into();
+    fleet.add(other);
+    assert!(!fleet.run("status -n prod -c app").out.contains("other-1"));
+
     fleet.add(pod_without_sidecar("shop-3"));
     let ran = fleet.run("pause 1h deploy/shop");
     assert_has(&ran.err, "pod shop-3 has no sidecar, and was not changed");
