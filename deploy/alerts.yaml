@@ -38,7 +38,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} has been paused for an hour, and is not restarted if it hangs"
-          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says who asked, and `readylatch resume -n {{ $labels.namespace }} {{ $labels.pod }}` ends it."
+          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says who asked, and `readylatch resume -n {{ $labels.namespace }} {{ $labels.pod }}` ends any pause and any drain."
 
       - alert: ReadylatchDrainForgotten
         expr: readylatch_drain_remaining_seconds > 0
@@ -47,7 +47,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} has been drained for an hour, and gets no traffic"
-          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says who asked, and `readylatch resume -n {{ $labels.namespace }} {{ $labels.pod }}` ends it."
+          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says who asked, and `readylatch resume -n {{ $labels.namespace }} {{ $labels.pod }}` ends any pause and any drain."
 
       # A pause is meant to end, and a boot with a short stall timeout is always near its end.
       - alert: ReadylatchHoldEnding
@@ -55,8 +55,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} is held as {{ $labels.hold }}, and will be restarted within 3 minutes"
-          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says why. If a restart would not help, pause it."
+          summary: "{{ $labels.container }} in {{ $labels.namespace }}/{{ $labels.pod }} is held as {{ $labels.hold }} for less than 3 more minutes"
+          description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says why. The app is then restarted, unless liveness is only observed. If that would not help, pause it."
 
       # An app that is starting is expected to fail readiness, and so is one that is drained.
       - alert: ReadylatchProbeFailing

@@ -14,6 +14,8 @@ spec:
       honorLabels: true
       relabelings:
         - {targetLabel: job, replacement: readylatch}
+        # The sidecar starts after the other init containers, and is not down before that.
+        - {action: drop, sourceLabels: [__meta_kubernetes_pod_phase], regex: Pending}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

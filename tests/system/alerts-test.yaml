@@ -42,7 +42,7 @@ tests:
           - exp_labels: {severity: warning, namespace: prod, pod: shop-1, container: app}
             exp_annotations:
               summary: app in prod/shop-1 has been paused for an hour, and is not restarted if it hangs
-              description: "`readylatch status -n prod shop-1` says who asked, and `readylatch resume -n prod shop-1` ends it."
+              description: "`readylatch status -n prod shop-1` says who asked, and `readylatch resume -n prod shop-1` ends any pause and any drain."
 
   - name: a hold near its end
     interval: 1m
