@@ -10,6 +10,20 @@ use crate::{
 
 type Requests = Vec<Vec<String>>;
 
+/// We mirror 1.34. Each of these cases gets another verdict or request from the kubelet of that
+/// minor release, and from older ones. docs/checks.md lists them.
+const OLDER_KUBELETS: [(u32, &str); 9] = [
+    (25, "header-repeated"),
+    (25, "request-agent-twice"),
+    (25, "request-order"),
+    (29, "informational-many"),
+    (29, "header-without-name"),
+    (29, "length-empty"),
+    (29, "chunked-bare-newlines"),
+    (29, "redirect-name-in-brackets"),
+    (29, "redirect-ipv4-in-brackets"),
+];
+
 /// One pod: the apps, a sidecar with a gate for each case, and a container for each native probe.
 fn pod_with(cases: &[Case]) -> Value {
     let started = json!({"exec": {"command": ["true"]}, "periodSeconds": 60});
@@ -41,6 +55,10 @@ fn every_case_gets_the_same_verdict_and_the_same_requests_from_the_kubelet_and_f
     namespace.until("every container runs", || {
         pod.container(&format!("case-{}", cases.len() - 1))["started"] == true
     });
+    let node =
+        namespace.get(&format!("node/{}", pod.object()["spec"]["nodeName"].as_str().unwrap()));
+    let release = node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap();
+    let minor: u32 = release.split('.').nth(1).unwrap().parse().unwrap();
     let ask_each = format!(
         "for n in $(seq 0 {}); do /readylatch/readylatch probe ready --timeout 9s \
          --state-dir /readylatch --container case-$n >/dev/null; echo $?; done",
@@ -63,7 +81,11 @@ fn every_case_gets_the_same_verdict_and_the_same_requests_from_the_kubelet_and_f
             let [theirs, ours] = [(0, KUBELET_PORTS), (1, SIDECAR_PORTS)]
                 .map(|(side, first)| one_probe(&requests[side][n], first + n as u16));
             let is_same = passed[n][0] == passed[n][1] && theirs == ours;
-            if passed[n][0] != case.kubelet.ready || is_same == case.differs.is_some() {
+            let is_older = OLDER_KUBELETS.iter().any(|it| minor <= it.0 && it.1 == case.name);
+            // Either way, one side has to give the verdict that was recorded.
+            if passed[n][usize::from(is_older)] != case.kubelet.ready
+                || is_same == (is_older || case.differs.is_some())
+            {
                 let [kubelet, us] = passed[n];
                 differences.push(format!(
                     "{}: recorded {}\n  kubelet {kubelet} {theirs:?}\n  us      {us} {ours:?}",
