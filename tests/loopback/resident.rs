@@ -67,7 +67,8 @@ impl Container {
             all = self.processes();
             all.len() == 1
         });
-        assert_eq!(all[0].1, "readylatch\0");
+        // An emulator puts its own words first.
+        assert_eq!(all[0].1.rsplit_terminator('\0').next(), Some("readylatch"));
         all[0].0
     }
 
@@ -141,6 +142,7 @@ fn there_is_one_resident_however_often_the_hook_runs_and_it_sleeps_while_idle() 
     (0..5).for_each(|_| app.run_hook());
     let last = app.resident();
     assert_ne!(first, last);
+    assert_eq!(app.processes(), [(last, "readylatch\0".into())]);
     assert_eq!(app.sidecar.verdict("/readyz"), "200 pass");
     let switches = || {
         let threads = fs::read_dir(format!("/proc/{}/task", last.as_raw_pid())).unwrap().flatten();
