@@ -29,6 +29,17 @@ fn an_exec_probe_becomes_a_network_probe_and_its_command_a_check() {
 }
 
 #[test]
+fn readiness_has_time_for_the_resident_to_run_a_startup_command_that_has_moved() {
+    let original = pod("startupProbe: {exec: {command: [pg_isready]}, timeoutSeconds: 5}, \
+                        readinessProbe: {tcpSocket: {port: 80}}, livenessProbe: {tcpSocket: {port: 80}}");
+    let out = injected(&format!("{RESIDENT} --startup-deadline 10m"), &original);
+    // Its own second and the usual one more, and then the command's five and one to start it.
+    assert_eq!(app(&out)["readinessProbe"]["timeoutSeconds"], 1 + 1 + 5 + 1);
+    assert_eq!(rewritten("inject", &out), out);
+    assert_eq!(rewritten("eject", &out), original);
+}
+
+#[test]
 fn a_variable_is_left_to_the_resident_only_where_the_kubelet_would_agree() {
     let variables = "env: [{name: PLAIN, value: a}, {name: NESTED, value: $(PLAIN)b}, \
                      {name: FROM, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]";

@@ -73,13 +73,17 @@ impl GatedContainer {
 
     /// The time that the probe needs beyond its own check's, and beyond the usual headroom.
     fn extra_seconds(&self, probe: Probe, original: &OriginalProbe) -> u64 {
+        let for_resident =
+            |it: &OriginalProbe| if it.is_for_resident() { resident::EXTRA_SECONDS } else { 0 };
         let for_other_checks = match probe {
             Probe::Startup => 0,
             // Until the latch is set, readiness begins with the startup check that has moved.
-            Probe::Readiness => self.moved_startup().map_or(0, |startup| startup.timeout),
+            Probe::Readiness => self.moved_startup().map_or(0, |startup| {
+                startup.timeout + self.originals.startup.as_ref().map_or(0, for_resident)
+            }),
             Probe::Liveness => self.hold_seconds,
         };
-        for_other_checks + if original.is_for_resident() { resident::EXTRA_SECONDS } else { 0 }
+        for_other_checks + for_resident(original)
     }
 
     fn add_hooks(
