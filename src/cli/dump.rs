@@ -7,6 +7,7 @@ use clap::Args;
 use super::{
     error::{CliError, Failures},
     output::{note, say},
+    screen::inert,
     target::{Cluster, TargetFlags, for_each_pod},
 };
 use crate::{
@@ -68,7 +69,7 @@ async fn in_cluster(cluster: &Cluster) -> Result<usize, CliError> {
                 say(&text::inert_lines(&format!("==> pod {name} <==\n{}\n", dumps.trim_end())))?;
             }
             Err(error) => {
-                note(&format!("pod {name}: {}", text::one_line(&error.to_string(), 1000)));
+                note(&format!("pod {name}: {}", inert(&error.to_string())));
                 failures.add(pod, &error);
             }
         }

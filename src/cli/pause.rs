@@ -8,13 +8,14 @@ use super::{
     error::{CliError, Failures},
     flags::SidecarFlags,
     output::{note, say},
+    screen::inert,
     target::{Cluster, TargetFlags, for_each_pod},
 };
 use crate::{
     api::{duration, routes, text},
     fleet::{
         KubectlError::{Exited, Forbidden},
-        Pod, PodError, drain, remote,
+        Output, Pod, PodError, drain, remote,
     },
 };
 
@@ -137,29 +138,14 @@ async fn in_cluster(
     let (mut failures, mut has_changed) = (Failures::among(&pods), false);
     let call = |pod| remote::change(kubectl, pod, &command, cluster.container());
     for_each_pod(&pods, call, |pod, results| {
-        let name = cluster.name_of(pod);
         for result in results {
-            match result {
-                Ok(output) => {
-                    has_changed = true;
-                    // A closed pipe must not leave the other pods unchanged.
-                    say(&format!("pod {name}, container {}", text::one_line(&output.stdout, 1000)))
-                        .ok();
-                    let said = output.stderr.lines().find_map(|it| it.strip_prefix("readylatch: "));
-                    said.into_iter()
-                        .for_each(|it| note(&format!("pod {name}: {}", text::one_line(it, 1000))));
-                }
+            match &result {
+                Ok(_) => has_changed = true,
                 // It has nothing to resume.
-                Err(PodError::NoSidecar(_)) if change == Change::Resume => {}
-                Err(error) => {
-                    note(&format!(
-                        "pod {name} {}: {}",
-                        outcome(&error),
-                        text::one_line(&error.to_string(), 1000)
-                    ));
-                    failures.add(pod, &error);
-                }
+                Err(PodError::NoSidecar(_)) if change == Change::Resume => continue,
+                Err(error) => failures.add(pod, error),
             }
+            report(&cluster.name_of(pod), &result);
         }
         Ok(())
     })
@@ -178,6 +164,20 @@ async fn refuse_to_cut_off(cluster: &Cluster, pods: &[Pod]) -> Result<(), CliErr
         false => Err(CliError::Failed(format!(
             "nothing was drained, because no ready pod would be left of {names}; add --force to do it anyway"
         ))),
+    }
+}
+
+fn report(pod: &str, result: &Result<Output, PodError>) {
+    let Output { stdout, stderr } = match result {
+        Ok(output) => output,
+        Err(error) => {
+            return note(&format!("pod {pod} {}: {}", outcome(error), inert(&error.to_string())));
+        }
+    };
+    // A closed pipe must not leave the other pods unchanged.
+    say(&format!("pod {pod}, container {}", inert(stdout))).ok();
+    if let Some(said) = stderr.lines().find_map(|line| line.strip_prefix("readylatch: ")) {
+        note(&format!("pod {pod}: {}", inert(said)));
     }
 }
 

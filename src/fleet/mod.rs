@@ -16,7 +16,7 @@ pub mod status;
 mod target;
 
 pub use self::{
-    kubectl::{Kubectl, KubectlError},
+    kubectl::{Kubectl, KubectlError, Output},
     pod::Pod,
     remote::{PodError, side_by_side},
     target::{Namespaces, Target, TargetError},

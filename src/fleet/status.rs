@@ -35,19 +35,7 @@ pub enum Severity {
 
 impl Severity {
     pub fn of(container: &ContainerStatus) -> Self {
-        // `observing` is shown as a hold all the time, but spares only a probe that says so.
-        let is_observed = (container.probes.iter())
-            .any(|it| it.probe == Probe::Liveness && it.cause == Some(Cause::Observing));
-        let hold = container.hold.as_ref().filter(|hold| match hold.name {
-            Cause::Observing => is_observed,
-            name => Cause::SPARED.contains(&name),
-        });
-        let hidden_failure =
-            container.pause.as_ref().filter(|_| failed_liveness_check(container).is_some());
-        let left_ms = hidden_failure
-            .map(|pause| pause.left_ms)
-            .or(hold.map(|it| it.left_ms.unwrap_or(u64::MAX)));
-        match (container.phase, left_ms) {
+        match (container.phase, spared_for_ms(container)) {
             (Phase::Failing, _) => Self::Failing,
             (_, Some(left_ms)) => Self::Held { left_ms },
             (Phase::Unready, _) => Self::Unready,
@@ -62,6 +50,20 @@ impl Severity {
             (Phase::Ready, _) => Self::Ready,
         }
     }
+}
+
+/// How much longer a liveness failure is spared, if there is one.
+fn spared_for_ms(container: &ContainerStatus) -> Option<u64> {
+    if let Some(pause) = &container.pause {
+        return failed_liveness_check(container).map(|_| pause.left_ms);
+    }
+    let hold = container.hold.as_ref()?;
+    let is_sparing = match hold.name {
+        // This one is shown all the time, but spares only a probe that says so.
+        Cause::Observing => container.probes.iter().any(|it| it.cause == Some(Cause::Observing)),
+        name => Cause::SPARED.contains(&name),
+    };
+    is_sparing.then_some(hold.left_ms.unwrap_or(u64::MAX))
 }
 
 /// What that probe was last told, if it failed.
