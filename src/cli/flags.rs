@@ -108,7 +108,7 @@ pub struct SidecarFlags {
     /// The sidecar's address
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7311")]
     addr: String,
-    /// The app's container. It is needed in a pod where the sidecar watches several
+    /// The app's container. Inside a pod it is needed if the sidecar watches several
     #[arg(short, long, value_name = "NAME")]
     container: Option<String>,
 }
