@@ -64,6 +64,8 @@ struct Truth {
     progress_seen: Option<(bool, u64)>,
     /// The first of the liveness failures in a row, where holds are asked for.
     failing_since: Option<u64>,
+    /// The first of the checks in a row that found no resident.
+    lost_since: Option<u64>,
     /// A bit for each tick that is paused, and the same for a drain.
     overrides: [u32; 2],
 }
@@ -76,6 +78,10 @@ impl Truth {
     fn unpaused_ticks(&self, from: u64, to: u64) -> u64 {
         (from..to).filter(|tick| !self.is_overridden(OverrideKind::Pause, *tick)).count() as u64
     }
+
+    fn has_given_up_on_resident(&self, tick: u64) -> bool {
+        self.lost_since.is_some_and(|since| self.unpaused_ticks(since, tick) >= MAX_HOLD_TICKS)
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -86,6 +92,7 @@ struct World {
     progress: bool,
     /// The dependency is down, or the app is busy: whichever the policy holds for.
     has_excuse: bool,
+    is_resident_lost: bool,
     gate: Gate,
     truth: Truth,
     has_hook_run: bool,
@@ -98,7 +105,19 @@ struct Search {
     policy: Policy,
     /// The probes wrap commands, in place of the sidecar's checks.
     has_commands: bool,
+    /// The checks are commands that a resident runs, and it can be lost and come back.
+    has_resident: bool,
     fault: Option<Fault>,
+}
+
+/// What a probe was told.
+struct Answer {
+    probe: Probe,
+    passes: bool,
+    /// Its checks were run just now, and were not in flight.
+    is_new: bool,
+    /// The resident had been lost for `max_hold` when the probe came.
+    had_given_up: bool,
 }
 
 impl World {
@@ -111,6 +130,7 @@ impl World {
             (Work::Progress | Work::Recovery, _) => Findings::Progress(Some(self.progress.into())),
             (Work::Dependencies, _) if self.has_excuse => Findings::Checked(Finding::Failed),
             (Work::Dependencies, _) => Findings::Checked(Finding::Passed),
+            _ if self.is_resident_lost => Findings::ResidentLost,
             (_, App::Hung) if self.has_excuse => Findings::TimedOutWhileBusy,
             // A standby is live, but never ready.
             _ if self.gate.policy.latch_on == LatchOn::Live
@@ -163,8 +183,14 @@ impl Search {
         let is_past_delay = self.is_past_delay(world);
         let (truth, tick) = (&mut world.truth, world.tick);
         let (probe, holds) = (ticket.request.probe, self.policy.holds);
-        let is_enforced = truth.has_started && !truth.is_overridden(OverrideKind::Pause, tick);
+        let is_enforced = (truth.has_started || truth.has_given_up_on_resident(tick))
+            && !truth.is_overridden(OverrideKind::Pause, tick);
         if told_of_run == truth.told_of_run {
+            let follows_boot = !truth.has_started && ticket.work == Work::Checks(Probe::Startup);
+            if follows_boot || (is_enforced && probe == Probe::Liveness) {
+                let is_lost = findings == Findings::ResidentLost;
+                truth.lost_since = is_lost.then(|| truth.lost_since.unwrap_or(tick));
+            }
             match findings {
                 Findings::Progress(Some(seen))
                     if (!truth.has_started || holds.progress)
@@ -233,10 +259,12 @@ impl Search {
         step(world.app == App::Booting, &|w| w.app = App::Ready);
         step(world.app == App::Ready, &|w| w.app = App::Hung);
         // Holds multiply the states, so their searches leave out drains and garbled answers.
-        let (holds, is_plain) = (self.policy.holds, !has_stall_limit && !self.has_holds());
+        let holds = self.policy.holds;
+        let is_plain = !has_stall_limit && !self.has_holds() && !self.has_resident;
         step(world.app == App::Hung && is_plain, &|w| w.app = App::Garbled);
         step(world.app == App::Hung && self.has_holds(), &|w| w.app = App::Ready);
         step(holds.dependency || holds.busy, &|w| w.has_excuse = !w.has_excuse);
+        step(self.has_resident, &|w| w.is_resident_lost = !w.is_resident_lost);
         let may_progress = if holds.progress { App::Hung } else { App::Booting };
         step(has_stall_limit && world.app == may_progress, &|w| w.progress = !w.progress);
         // A restart whose hook leaves its marker, and one whose hook the kubelet loses. Progress
@@ -262,7 +290,7 @@ impl Search {
                     };
                     let is_explored = |ticket: &Ticket| match has_stall_limit {
                         true => ticket.work == Work::Progress,
-                        false => is_plain || ticket.request.probe == Probe::Liveness,
+                        false => !self.has_holds() || ticket.request.probe == Probe::Liveness,
                     };
                     w.flight = ticket.filter(is_explored).map(|ticket| w.begin_work(ticket));
                 });
@@ -290,29 +318,30 @@ impl Search {
     /// Judges what each probe would be told now: a new one, and one whose work is in flight.
     fn broken_invariants(&self, world: &World) -> Vec<Invariant> {
         let mut broken = Vec::new();
+        let had_given_up = world.truth.has_given_up_on_resident(world.tick);
         for probe in Probe::ALL {
             let mut world = world.clone();
             let first = self.begin(&mut world, probe);
-            let status = self.complete(&mut world, first).status;
-            broken.extend(self.judge(&world, probe, status != Status::Fail, true));
+            let passes = self.complete(&mut world, first).status != Status::Fail;
+            broken.extend(self.judge(&world, Answer { probe, passes, is_new: true, had_given_up }));
         }
         if let Some(flight) = world.flight {
             let mut world = world.clone();
             let next = self.land(&mut world, flight);
-            let status = self.complete(&mut world, next).status;
-            broken.extend(self.judge(
-                &world,
-                flight.ticket.request.probe,
-                status != Status::Fail,
-                false,
-            ));
+            let passes = self.complete(&mut world, next).status != Status::Fail;
+            let probe = flight.ticket.request.probe;
+            broken
+                .extend(self.judge(&world, Answer { probe, passes, is_new: false, had_given_up }));
         }
         broken
     }
 
-    /// `is_new`: the probe's checks saw the app as it is now.
-    fn judge(&self, world: &World, probe: Probe, passes: bool, is_new: bool) -> Vec<Invariant> {
+    fn judge(&self, world: &World, answer: Answer) -> Vec<Invariant> {
         use Invariant::*;
+        let Answer { probe, passes, is_new, had_given_up } = answer;
+        // Without the resident, no check sees the app.
+        let (is_lost, is_new) =
+            (is_new && world.is_resident_lost, is_new && !world.is_resident_lost);
         let World { gate, truth, app, tick, .. } = world;
         let (limits, app) = (self.policy.limits, *app);
         let [is_paused, is_drained] =
@@ -324,7 +353,7 @@ impl Search {
         let is_past_limit = !truth.has_started
             && !limits.is_unbounded()
             && truth.unpaused_ticks(counted_from, *tick) >= LIMIT_TICKS;
-        let is_starting = !truth.has_started && !is_past_limit;
+        let is_starting = !truth.has_started && !is_past_limit && !had_given_up;
         let has_readiness_probe = self.policy.sources.readiness != Source::None;
         let is_healthy = is_new && app == App::Ready && self.is_past_delay(world);
         let is_within = |ticks, since| truth.unpaused_ticks(since, *tick) < ticks;
@@ -344,6 +373,8 @@ impl Search {
                 ),
                 (AHealthyAppPasses, is_healthy && !is_past_limit && !passes),
                 (AHungLatchedAppFails, is_judged_hung && !has_reason && passes),
+                (NoFailureUnderAHold, is_lost && !had_given_up && !passes),
+                (NoHoldPastMaxHold, is_lost && had_given_up && !is_paused && passes),
                 (NoHoldPastMaxHold, is_judged_hung && has_reason && !has_time && passes),
                 (
                     NoFailureUnderAHold,
@@ -388,6 +419,7 @@ impl Search {
             run: 0,
             progress: false,
             has_excuse: false,
+            is_resident_lost: false,
             gate: Gate::new(self.policy, MonotonicMs(0)).with_fault(self.fault),
             truth: Truth::default(),
             has_hook_run: false,
@@ -424,7 +456,7 @@ const LIMIT: Option<Duration> = Some(Duration::from_secs(LIMIT_TICKS));
 /// Three probes, each with checks of its own.
 fn with_limits(limits: Limits) -> Search {
     let policy = Policy { limits, sources: PerProbe::from_fn(Source::Checks), ..Policy::default() };
-    Search { policy, has_commands: false, fault: None }
+    Search { policy, has_commands: false, has_resident: false, fault: None }
 }
 
 fn with_enforce_after() -> Search {
@@ -454,6 +486,10 @@ fn with_holds(holds: Holds) -> Search {
 
 fn with_a_dependency() -> Search {
     with_holds(Holds { dependency: true, ..Holds::default() })
+}
+
+fn with_a_resident() -> Search {
+    Search { has_resident: true, ..with_holds(Holds::default()) }
 }
 
 fn prove(search: Search) {
@@ -498,6 +534,11 @@ fn the_invariants_hold_with_each_hold() {
 }
 
 #[test]
+fn the_invariants_hold_with_a_resident_that_can_be_lost() {
+    prove(with_a_resident());
+}
+
+#[test]
 fn the_invariants_hold_for_an_observed_app_and_for_a_standby() {
     let (mut observed, mut standby) = (with_enforce_after(), with_enforce_after());
     observed.policy.holds.observe = true;
@@ -524,6 +565,8 @@ fn the_search_finds_each_fault_that_is_planted_in_the_gate() {
         (with_a_dependency(), HoldNeedsNoCause, AHungLatchedAppFails),
         (with_a_dependency(), HoldNeverEnds, NoHoldPastMaxHold),
         (with_a_dependency(), PassKeepsHoldTimer, NoFailureUnderAHold),
+        (with_a_resident(), HoldNeverEnds, NoHoldPastMaxHold),
+        (with_a_resident(), PassKeepsHoldTimer, NoFailureUnderAHold),
     ] {
         let search = Search { fault: Some(fault), ..search };
         assert_eq!(search.explore(|broken| broken == invariant), Err(invariant), "{fault:?}");
