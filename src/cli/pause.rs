@@ -1,6 +1,6 @@
 //! `pause`, `drain` and `resume`.
 
-use std::time::Duration;
+use std::{env, time::Duration};
 
 use clap::Args;
 
@@ -18,6 +18,9 @@ use crate::{
         Output, Pod, PodError, drain, remote,
     },
 };
+
+/// The start of a note that only someone who ran `kubectl exec` by hand needs.
+const ONLY_THIS_POD: &str = "this covers only the pod";
 
 #[derive(Args)]
 pub struct Arguments {
@@ -111,10 +114,18 @@ async fn in_this_pod(
     reason: Option<String>,
     sidecar: SidecarFlags,
 ) -> Result<(), CliError> {
-    let (_, route, span) = change.parts();
+    let (name, route, span) = change.parts();
     let ack = sidecar.client()?.control(route, span, reason).await?;
     if !ack.saved && span.is_some() {
         note("this is not on disk, so a restart of the sidecar would end it");
+    }
+    // `kubectl exec deploy/shop` picks one pod, and does not say which.
+    if let (Ok(host), Ok(_)) = (env::var("HOSTNAME"), env::var("KUBERNETES_SERVICE_HOST")) {
+        note(&format!(
+            "{ONLY_THIS_POD} whose host name is {}; for a whole workload, give `readylatch {name}` \
+             a target such as deploy/shop on your own machine",
+            inert(&host)
+        ));
     }
     say(&text::inert_lines(&format!("{}: {}", ack.container, ack.message)))
 }
@@ -176,7 +187,8 @@ fn report(pod: &str, result: &Result<Output, PodError>) {
     };
     // A closed pipe must not leave the other pods unchanged.
     say(&format!("pod {pod}, container {}", inert(stdout))).ok();
-    if let Some(said) = stderr.lines().find_map(|line| line.strip_prefix("readylatch: ")) {
+    let mut notes = stderr.lines().filter_map(|line| line.strip_prefix("readylatch: "));
+    if let Some(said) = notes.find(|said| !said.starts_with(ONLY_THIS_POD)) {
         note(&format!("pod {pod}: {}", inert(said)));
     }
 }

@@ -29,6 +29,8 @@ fn a_deployment_is_shown_paused_drained_and_resumed_pod_by_pod() {
     let status = || namespace.readylatch("status deploy/shop").ok();
     assert_eq!(column(&status(), "PHASE"), ["ready"; 2]);
 
+    let by_hand = namespace.pod(first).exec("readylatch", &["readylatch", "pause", "1m"]);
+    assert_has(&by_hand.err, &format!("this covers only the pod whose host name is {first};"));
     let paused = namespace.readylatch("pause 30m deploy/shop --reason breakpoint").ok();
     for name in [first, second] {
         assert_has(&paused, &format!("pod {name}, container app: liveness paused for 30m"));

@@ -366,3 +366,15 @@ fn as_a_kubectl_plugin_it_needs_no_target_to_look_but_one_to_change() {
     assert_has(&plugin("pause --help").ok(), "Usage: kubectl readylatch pause");
     assert_eq!((plugin("pause 1h").code, reason_of(&sidecar, "pause")), (2, Value::Null));
 }
+
+#[test]
+fn a_pause_by_kubectl_exec_says_which_one_pod_it_has_changed() {
+    let mut fleet = Fleet::new();
+    let sidecar = fleet.start("shop-1", "");
+    let exec = "exec -n prod shop-1 -c readylatch -- readylatch pause 1h";
+    let ran = run(fleet.program("kubectl").args(exec.split(' ')));
+    assert_has(&ran.err, "this covers only the pod whose host name is shop-1; ");
+    assert_eq!(ran.ok(), "app: liveness paused for 1h\n");
+    assert_eq!(fleet.run("resume deploy/shop").err, "");
+    assert_eq!(sidecar.run("pause 1h").err, "");
+}

@@ -32,7 +32,8 @@ pub fn binary() -> String {
 /// The binary, with arguments that are split at spaces.
 pub fn readylatch(arguments: &str) -> Command {
     let mut command = Command::new(binary());
-    command.args(arguments.split_whitespace()).env_remove("POD_IP");
+    command.args(arguments.split_whitespace());
+    command.env_remove("POD_IP").env_remove("KUBERNETES_SERVICE_HOST");
     command
 }
 
