@@ -237,9 +237,9 @@ impl Pod<'_> {
             .take()
     }
 
-    /// Both of its processes.
+    /// Both of its processes. The second may have ended with the first, which `pkill` allows.
     pub fn signal_sidecar(&self, signal: &str) {
-        self.shell(&format!("kill -{signal} $(pgrep -f 'readylatch serv[e]')"));
+        self.shell(&format!("pkill -{signal} -f 'readylatch serv[e]'"));
     }
 
     /// The first restart is immediate. The kubelet holds the next back for 10 s, and then for 20 s.
