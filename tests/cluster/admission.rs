@@ -119,9 +119,7 @@ fn our_binary_does_not_count_against_the_apps_storage() {
         }
         namespace.start(pod)
     });
-    namespace.until("the pod without an allowance is evicted", || {
-        without_allowance.events().contains("Evicted")
-    });
+    without_allowance.gets_event("Evicted");
     // The kubelet looks every 10 s.
     sleep_ms(12_000);
     ours.becomes_ready_after(0);

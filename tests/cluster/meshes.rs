@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::{
     manifest::{SLOW_BOOT, app_of, container, injected, pod, sidecar_list, sidecar_of},
     namespace::{Namespace, Pod},
-    support::{assert_has, process::run},
+    support::process::run,
 };
 
 const EXCLUDED_PORTS: &str = "traffic.sidecar.istio.io/excludeInboundPorts";
@@ -99,7 +99,7 @@ fn under_istios_rules_a_pod_needs_our_annotation_even_if_it_runs_as_the_proxys_u
         start_in_istio(&namespace, injected(&format!("--style grpc --mesh {mesh}"), pod))
     });
     is_ready_and_protected(&ours);
-    assert_has(&ours.events(), "/live failed: connection refused");
+    ours.gets_event("/live failed: connection refused");
     namespace.until("the other is killed", || without.restarts() > 0);
     assert_eq!(without.app()["ready"], false);
 }

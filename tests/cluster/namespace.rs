@@ -267,4 +267,11 @@ impl Pod<'_> {
     pub fn events(&self) -> String {
         self.describe().rsplit("\nEvents:").next().unwrap().into()
     }
+
+    /// The kubelet sends events through a queue, so one may arrive after the change that it reports.
+    #[track_caller]
+    pub fn gets_event(&self, words: &str) {
+        let what = format!("an event of {} says {words:?}", self.name);
+        self.namespace.until(&what, || self.events().contains(words));
+    }
 }

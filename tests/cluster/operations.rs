@@ -103,7 +103,7 @@ fn a_bad_tag_stops_a_rollout_beside_the_old_pods_and_the_sidecar_can_be_removed(
     assert_eq!(column(&table, "PHASE"), ["unknown", "ready", "ready"]);
     let stuck = namespace.pod(column(&table, "POD")[0]);
     if sidecar_list() == "containers" {
-        namespace.until("the app is killed", || stuck.events().contains("FailedPostStartHook"));
+        stuck.gets_event("FailedPostStartHook");
     } else {
         assert_eq!(stuck.app()["state"]["waiting"]["reason"], "PodInitializing");
     }

@@ -111,7 +111,7 @@ fn a_killed_sidecar_does_not_make_a_booting_app_ready_in_the_exec_style() {
     let twins = Twins::start(&namespace, "--style exec", held_in_its_boot());
     twins.ours.kill_sidecar(2);
     twins.stay(UNREADY, 10);
-    assert_has(&twins.ours.events(), "connection refused (the sidecar does not answer");
+    twins.ours.gets_event("connection refused (the sidecar does not answer");
     twins.run("touch /tmp/go");
     twins.reach(READY);
 }
@@ -188,16 +188,17 @@ fn with_its_own_defaults_a_probe_ends_within_the_kubelets_default_second() {
         let command = format!("/readylatch/readylatch probe {words}");
         json!({"exec": {"command": Vec::from_iter(command.split(' '))}, "periodSeconds": 2, "failureThreshold": 1000})
     };
-    let ours = namespace.start(with(
-        injected("", pod("ours", 0)),
-        json!({
-            "readinessProbe": by_hand("ready --state-dir /readylatch -- sleep 60"),
-            "livenessProbe": by_hand("live --state-dir /readylatch"),
-        }),
-    ));
-    namespace.until("the command is cut off", || ours.events().contains("timed out after 700ms"));
-    // The readiness check of the config sets the latch, and the next check hangs.
-    ours.latches();
-    ours.shell("kill -STOP $(pidof test-app)");
-    namespace.until("the check is cut off", || ours.events().contains("the probe's own deadline"));
+    // A pod for each probe, because the kubelet drops a pod's events after the first 25.
+    let start = |name, probes| namespace.start(with(injected("", pod(name, 0)), probes));
+    let hung_command = start(
+        "command",
+        json!({"readinessProbe": by_hand("ready --state-dir /readylatch -- sleep 60")}),
+    );
+    let hung_app = start("app", json!({"livenessProbe": by_hand("live --state-dir /readylatch")}));
+    hung_app.becomes_ready_after(0);
+    hung_app.shell("kill -STOP $(pidof test-app)");
+    hung_command.gets_event("timed out after 700ms");
+    hung_app.gets_event("the probe's own deadline");
+    // The readiness check of the config sets the latch, whatever the command does.
+    hung_command.latches();
 }

@@ -16,9 +16,9 @@ fn the_apps_words_reach_events_log_and_status() {
         |style| namespace.start(injected(&format!("--style {style}"), reporting_pod(style, 0, 42)));
     let [http, grpc, exec] = ["http", "grpc", "exec"].map(start);
     for pod in [&grpc, &exec] {
-        namespace.until("the words are in an event", || pod.events().contains(WORDS));
+        pod.gets_event(WORDS);
     }
-    namespace.until("the code is in an event", || http.events().contains("statuscode: 503"));
+    http.gets_event("statuscode: 503");
     for pod in [&http, &grpc, &exec] {
         assert_has(&pod.log(), WORDS);
         assert_has(&pod.readylatch("status"), WORDS);
@@ -40,7 +40,7 @@ fn redis_is_not_killed_while_it_loads_and_is_restarted_once_frozen() {
     let native = namespace.start(with(pod("native", 0), fields.clone()));
     let ours = namespace.start(injected("", with(pod("ours", 0), fields)));
     ours.becomes_ready_after(0);
-    assert_has(&ours.events(), "LOADING");
+    ours.gets_event("LOADING");
     assert!(native.restarts() > 0);
     ours.shell("kill -STOP $(pidof redis-server)");
     namespace.until("it is restarted", || ours.gate()["generation"] == 2);
