@@ -42,8 +42,9 @@ allowImageAnnotation: false
 # Pods in these are never touched, nor are those in kube-system or in the webhook's own namespace.
 excludeNamespaces: []
 # Lets the webhook read Namespaces, LimitRanges and ResourceQuotas. It then fits the sidecar to them,
-# and leaves it out where they would refuse the pod. Turn this on if your cluster has any of the last two.
-readNamespaceRules: false
+# and leaves it out where they would refuse the pod. Turn this off only if your cluster has no
+# LimitRange and no ResourceQuota.
+readNamespaceRules: true
 
 tls:
   # With self-managed, the webhook keeps a CA of its own. With cert-manager, that issues the

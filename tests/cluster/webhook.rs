@@ -248,7 +248,7 @@ fn a_limit_range_or_a_full_quota_refuses_the_sidecar_unless_the_webhook_may_read
         "--set tls.mode=secret,tls.secretName=mine --set-file tls.caBundle={}",
         ca.display()
     );
-    release.install(&from_files);
+    release.install(&format!("{from_files} --set readNamespaceRules=false"));
     release.injects();
     assert!(!release.may("get secret/readylatch-ca"));
 
@@ -264,7 +264,7 @@ fn a_limit_range_or_a_full_quota_refuses_the_sidecar_unless_the_webhook_may_read
         try_to_create(shop, "", &asking("128Mi")).err.contains("minimum memory usage")
     });
 
-    release.install(&format!("{from_files} --set readNamespaceRules=true"));
+    release.install(&from_files);
     own.until("the old replicas have gone", || own.items("pods").len() == 2);
     assert_eq!(
         sidecar_of(&mut admitted(shop, &asking("128Mi")))["resources"]["requests"]["memory"],

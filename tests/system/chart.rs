@@ -73,7 +73,7 @@ fn each_setting_of_inject_has_a_default_that_reaches_the_webhook() {
     }
 
     let defaults = json!({"port": 7400, "observe": true, "cpu-limit": 0.5, "depends-on": ["tcp://a:1", "tcp://b:1"], "on-kill": ["a", "$(B)"], "hold-when": []});
-    let values = json!({"defaults": defaults, "sidecarPullSecrets": ["s"], "excludeNamespaces": ["n"], "allowImageAnnotation": true});
+    let values = json!({"defaults": defaults, "sidecarPullSecrets": ["s"], "excludeNamespaces": ["n"], "allowImageAnnotation": true, "readNamespaceRules": false});
     let flags = arguments(&objects("--kube-version 1.28.0", &values))[6..].join(" ");
     assert_eq!(
         flags,
@@ -84,8 +84,16 @@ fn each_setting_of_inject_has_a_default_that_reaches_the_webhook() {
 }
 
 #[test]
-fn with_cert_manager_the_webhook_has_no_rights_and_no_token() {
-    let objects = objects("", &json!({"tls": {"mode": "cert-manager"}}));
+fn the_webhook_reads_the_rules_of_a_namespace_by_default() {
+    let objects = objects("", &json!({}));
+    assert!(arguments(&objects).contains(&"--read-namespace-rules".into()));
+    assert_has(&json!(objects).to_string(), "limitranges");
+}
+
+#[test]
+fn with_cert_manager_the_webhook_can_do_without_rights_and_a_token() {
+    let objects =
+        objects("", &json!({"tls": {"mode": "cert-manager"}, "readNamespaceRules": false}));
     let kinds = BTreeSet::from_iter(objects.iter().map(|it| it["kind"].as_str().unwrap()));
     let expected = "Certificate Deployment Issuer MutatingWebhookConfiguration PodDisruptionBudget Service ServiceAccount";
     assert_eq!(Vec::from_iter(kinds).join(" "), expected);
