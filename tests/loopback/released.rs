@@ -1,54 +1,96 @@
-//! What 0.1.0 offered and stored still works. The fixtures were written by that release's binary.
+//! What earlier releases offered and stored still works. Their own binaries wrote the fixtures.
 
 use std::fs;
 
 use serde_json::Value;
+use tempfile::TempDir;
 
 use crate::support::{
-    assert_has,
+    assert_has, in_project,
     process::{readylatch, run},
     sidecar::Sidecar,
     this_boot,
 };
 
+const RELEASES: [&str; 2] = ["0.1.0", "0.2.0"];
+
+fn fixture(release: &str, name: &str) -> String {
+    fs::read_to_string(in_project(&format!("tests/fixtures/release-{release}/{name}"))).unwrap()
+}
+
+/// A state folder with the gate that the release saved, and that gate.
+fn folder_of(release: &str) -> (TempDir, Value) {
+    let folder = tempfile::tempdir().unwrap();
+    let saved = fixture(release, "gate.json").replace("BOOT_ID", &this_boot());
+    fs::write(folder.path().join("app.gate.json"), &saved).unwrap();
+    (folder, serde_json::from_str(&saved).unwrap())
+}
+
 #[test]
 fn every_command_flag_and_variable_is_still_there() {
-    for line in include_str!("../fixtures/release-0.1.0/commands.txt").lines() {
+    for line in RELEASES.map(|release| fixture(release, "commands.txt")).concat().lines() {
         let mut names = line.split(' ');
         let help = run(&mut readylatch(&format!("{} --help", names.next().unwrap()))).ok();
-        let offered: Vec<_> = help.split([' ', '\n', ']']).collect();
+        let offered: Vec<_> = help.split([' ', '\n', ']', '[']).collect();
         names.for_each(|name| assert!(offered.contains(&name), "{name} is not in:\n{help}"));
     }
 }
 
 #[test]
-fn its_saved_gate_opens_whole_and_every_route_metric_and_field_is_still_there() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut saved: Value =
-        serde_json::from_str(include_str!("../fixtures/release-0.1.0/gate.json")).unwrap();
-    saved["boot_id"] = this_boot().into();
-    fs::write(folder.path().join("app.gate.json"), saved.to_string()).unwrap();
-    let sidecar = Sidecar::with_state(folder.path(), "");
-    let status = sidecar.status();
-    assert_eq!((status["generation"].as_u64(), status["latched"].as_bool()), (Some(2), Some(true)));
-    assert_has(&status["boots"][0]["last_failure"].to_string(), "exited with code 1: deadlock");
-    for change in saved["notes"]["timeline"].as_array().unwrap() {
-        assert_has(&status["timeline"].to_string(), change["message"].as_str().unwrap());
-    }
+fn a_saved_gate_opens_whole_and_every_route_metric_and_field_is_still_there() {
+    for release in RELEASES {
+        let (folder, saved) = folder_of(release);
+        let sidecar = Sidecar::with_state(folder.path(), "");
+        let status = sidecar.status();
+        assert_eq!((&status["generation"], &status["latched"]), (&2.into(), &true.into()));
+        assert_eq!(
+            status["boots"][0]["last_failure"]["message"],
+            saved["notes"]["past_boots"][0]["last_failure"]["message"]
+        );
+        for change in saved["notes"]["timeline"].as_array().unwrap() {
+            assert_has(&status["timeline"].to_string(), change["message"].as_str().unwrap());
+        }
 
-    for command in ["probe ready -- true", "probe live -- true", "pause 1h", "drain 1h"] {
-        sidecar.run(command).ok();
+        for command in ["probe ready -- true", "probe live -- true", "pause 1h", "drain 1h"] {
+            sidecar.run("resume").ok();
+            sidecar.run(command).ok();
+        }
+        sidecar.run("pause 1h").ok();
+        let status = sidecar.get("/status").json();
+        for field in fixture(release, "status-fields.txt").lines() {
+            assert!(has_field(&status, &Vec::from_iter(field.split('.'))), "{field}: {status:#}");
+        }
+        let metrics = sidecar.get("/metrics").body;
+        for name in fixture(release, "metrics.txt").lines() {
+            assert_has(&metrics, &format!("# TYPE {name} "));
+        }
+        for route in fixture(release, "routes.txt").lines() {
+            assert_ne!(sidecar.get(route).code, 404, "{route}");
+        }
     }
-    let status = sidecar.get("/status").json();
-    for field in include_str!("../fixtures/release-0.1.0/status-fields.txt").lines() {
-        assert!(has_field(&status, &Vec::from_iter(field.split('.'))), "{field}: {status:#}");
+}
+
+#[test]
+fn all_that_0_2_saved_is_saved_again() {
+    let (folder, old) = folder_of("0.2.0");
+    Sidecar::with_state(folder.path(), "").run("pause 1h").ok();
+    let new = fs::read_to_string(folder.path().join("app.gate.json")).unwrap();
+    let new: Value = serde_json::from_str(&new).unwrap();
+    // The others change with this start, with the pause, or with the time since the node booted.
+    let changes = ["pause", "drain", "timeline", "outage_ended_at"];
+    for part in ["gate", "notes"] {
+        for (key, value) in old[part].as_object().unwrap() {
+            assert!(changes.contains(&key.as_str()) || is_within(value, &new[part][key]), "{key}");
+        }
     }
-    let metrics = sidecar.get("/metrics").body;
-    for name in include_str!("../fixtures/release-0.1.0/metrics.txt").lines() {
-        assert_has(&metrics, &format!("# TYPE {name} "));
-    }
-    for route in include_str!("../fixtures/release-0.1.0/routes.txt").lines() {
-        assert_ne!(sidecar.get(route).code, 404, "{route}");
+}
+
+/// Whether `new` is the same, except that its maps may have more fields.
+fn is_within(old: &Value, new: &Value) -> bool {
+    match old {
+        Value::Object(map) => map.iter().all(|(key, value)| is_within(value, &new[key])),
+        Value::Array(items) => items.iter().enumerate().all(|(n, item)| is_within(item, &new[n])),
+        _ => old == new,
     }
 }
 

@@ -153,7 +153,6 @@ fn what_cannot_work_is_refused_or_warned_of_with_the_way_out() {
         ("--on-kill jcmd", &one, 2, "a JSON array"),
         ("--on-kill []", &one, 2, "a JSON array"),
         ("--hold-when progress", &one, 2, "needs --progress"),
-        ("--observe --image readylatch:0.1.0", &one, 2, "lacks --observe"),
         ("--depends-on tcp://db:1 --mesh istio", &one, 0, "never looks down"),
     ] {
         let ran = ran(&format!("inject {flags}"), pod);

@@ -3,8 +3,19 @@
 use super::*;
 use crate::support::{assert_has, sidecar::Sidecar};
 
-const ORIGINAL: &str = include_str!("../fixtures/release-0.1.0/original.yaml");
-const INJECTED: &str = include_str!("../fixtures/release-0.1.0/injected.yaml");
+/// Each release's original and injected manifests, and the flags that it was given.
+const RELEASES: [(&str, &str, &str); 2] = [
+    (
+        include_str!("../fixtures/release-0.1.0/original.yaml"),
+        include_str!("../fixtures/release-0.1.0/injected.yaml"),
+        "--style live=exec",
+    ),
+    (
+        include_str!("../fixtures/release-0.2.0/original.yaml"),
+        include_str!("../fixtures/release-0.2.0/injected.yaml"),
+        "--log-format json",
+    ),
+];
 
 #[test]
 fn a_manifest_injected_in_format_1_is_still_understood() {
@@ -18,37 +29,42 @@ fn a_manifest_injected_in_format_1_is_still_understood() {
 
 #[test]
 fn eject_gives_the_original_and_inject_gives_what_it_would_write_today() {
-    let (original, old) = (yaml(ORIGINAL), yaml(INJECTED));
-    assert_eq!(rewritten("eject", &old), original);
-    assert_eq!(rewritten("inject", &old), injected("--style live=exec", &original));
+    for (original, old, flags) in RELEASES {
+        let (original, old) = (yaml(original), yaml(old));
+        assert_eq!(rewritten("eject", &old), original);
+        assert_eq!(rewritten("inject", &old), injected(flags, &original));
+    }
 }
 
 #[test]
 fn the_config_that_it_wrote_is_served() {
-    let sidecar = Sidecar::with_config(&config_text(&yaml(INJECTED)), "");
-    assert_eq!(sidecar.verdict("/livez?container=web"), "200 warn starting");
+    for (_, old, _) in RELEASES {
+        let (old, folder) = (yaml(old), tempfile::tempdir().unwrap());
+        let config = config_text(old.pointer("/spec/template").unwrap_or(&old));
+        let flags = format!("--state-dir {}", folder.path().display());
+        let sidecar = Sidecar::with_config(&config, &flags);
+        assert_eq!(sidecar.verdict("/livez?container=web"), "200 warn starting");
+    }
 }
 
 #[test]
-fn an_image_of_release_0_1_is_given_nothing_that_it_would_refuse() {
-    let with_image = |image| yaml(&INJECTED.replace("readylatch:0.1.0", image));
-    for (flags, input, is_old) in [
-        ("", with_image("mine/readylatch:0.1.0"), true),
-        ("", with_image("mine/readylatch:stable"), true),
-        ("", with_image("mine/readylatch:2025.10.1"), true),
-        ("--image mine:5000/readylatch:v0.1.0@sha256:00", yaml(ORIGINAL), true),
-        ("", with_image("mine/readylatch:0.2.0"), false),
-        ("--image mine/readylatch:stable", with_image("mine/readylatch:0.1.0"), false),
-    ] {
-        let said = ran(&format!("inject {flags}"), &input);
-        assert_eq!(said.err.contains("release 0.1"), is_old, "{}", said.err);
-        let out: Value = serde_json::from_str(&said.ok()).unwrap();
-        for news in ["--supervise", "execStartup", "startupDelay", "startupPeriod"] {
-            assert_eq!(out.to_string().contains(news), !is_old, "{flags}: {news}");
-        }
-        assert_eq!(rewritten("inject", &out), out);
-        assert_eq!(rewritten("eject", &out), yaml(ORIGINAL));
+fn an_image_that_an_earlier_release_was_given_has_to_be_named_again() {
+    for (original, old, _) in RELEASES {
+        let old = yaml(&old.replace("image: readylatch:", "image: mine/readylatch:"));
+        let refused = ran("inject", &old);
+        assert_eq!((refused.code, refused.out.as_str()), (2, ""));
+        assert_has(&refused.err, "with --image");
+        let upgraded = rewritten("inject --image mine/readylatch:stable", &old);
+        assert_eq!(rewritten("inject", &upgraded), upgraded);
+        assert_eq!(rewritten("eject", &old), yaml(original));
     }
+}
+
+#[test]
+fn a_tag_means_nothing() {
+    let with_tag =
+        |tag| injected(&format!("--image mine/readylatch:{tag}"), &pod(LIVE)).to_string();
+    assert_eq!(with_tag("v0.1.7").replace("v0.1.7", "stable"), with_tag("stable"));
 }
 
 #[test]

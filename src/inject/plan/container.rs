@@ -8,12 +8,11 @@ use super::{
     container_settings::ContainerSettings,
     decision::{PlanError, PlanErrorKind},
     holds,
-    image::Image,
     json::{Get, items},
     pod::{is_probed, probe_field},
     probe::{Handler, OriginalProbe, Timing},
     settings::{InjectSettings, Style},
-    startup::{self, Fronted, Placement, Startup},
+    startup::{self, Placement, Startup},
 };
 use crate::{
     api::{
@@ -50,7 +49,6 @@ pub fn choose(
     pod: &Value,
     found: &Value,
     settings: &InjectSettings,
-    image: &Image,
     notes: &mut Vec<String>,
 ) -> Result<Vec<GatedContainer>, PlanError> {
     for sidecar in items(pod.at("spec").at("initContainers")) {
@@ -72,7 +70,7 @@ pub fn choose(
         if settings.chooses_container(name) {
             let found = items(found.at("spec").at("containers")).find(|it| it.at("name") == name);
             let containers = [container, found.unwrap_or(container)];
-            gated.extend(GatedContainer::read(containers, name, at, settings, image, notes)?);
+            gated.extend(GatedContainer::read(containers, name, at, settings, notes)?);
             chosen += 1;
         }
     }
@@ -105,7 +103,6 @@ impl GatedContainer {
         name: &str,
         at: String,
         settings: &InjectSettings,
-        image: &Image,
         notes: &mut Vec<String>,
     ) -> Result<Option<Self>, PlanError> {
         let bad_setting = |error| PlanErrorKind::Config(error).at(&at);
@@ -146,13 +143,10 @@ impl GatedContainer {
         let mut spec = settings.container_spec(name).map_err(bad_setting)?;
         let hold_seconds = holds::allow_time(&mut spec);
         let was_given_a_limit = startup::has_limit(&spec);
-        let fronted = Fronted {
-            probes: PerProbe::from_fn(|probe| styles[probe].is_some()),
-            knows_startup_timing: !image.is_release_0_1,
-        };
-        let startup = startup::plan(&originals, &fronted, &mut spec);
+        let fronted = PerProbe::from_fn(|probe| styles[probe].is_some());
+        let startup = startup::plan(&originals, fronted, &mut spec);
         let name = name.into();
-        let gated = Self {
+        Ok(Some(Self {
             name,
             at,
             originals,
@@ -163,30 +157,7 @@ impl GatedContainer {
             startup,
             was_given_a_limit,
             spec,
-        };
-        match image.is_release_0_1.then(|| gated.newer_than_release_0_1(image)).flatten() {
-            Some(feature) => Err(PlanErrorKind::OldImage(feature).at(gated.at)),
-            None => Ok(Some(gated)),
-        }
-    }
-
-    /// Something that was asked for, and that a sidecar of that release would refuse at its start.
-    fn newer_than_release_0_1(&self, image: &Image) -> Option<&'static str> {
-        let config = self.config(image);
-        let has_heartbeat =
-            config.checks().any(|it| it.file.as_ref().is_some_and(|it| it.max_age.is_some()));
-        let others = [
-            ("heartbeat files", has_heartbeat),
-            ("the resident", config.checks().any(|check| check.exec.is_some())),
-            ("--max-hold", config.max_hold.is_some()),
-            (
-                "--progress activity",
-                config.progress.as_ref().is_some_and(|it| it.value.check().is_none()),
-            ),
-            ("--on-kill", self.own_settings.on_kill().is_some()),
-        ];
-        let others = others.into_iter().filter_map(|(feature, is_used)| is_used.then_some(feature));
-        holds::flags(&config).into_iter().chain(others).next()
+        }))
     }
 
     /// The timing of a startupProbe that has moved into the gate.
@@ -219,7 +190,7 @@ impl GatedContainer {
     }
 
     /// Its part of the sidecar's config.
-    pub fn config(&self, image: &Image) -> ContainerSpec {
+    pub fn config(&self) -> ContainerSpec {
         let handler = |probe| self.originals[probe].as_ref().map(|original| &original.handler);
         let checks = |probe| match handler(probe) {
             Some(Handler::App(check)) if self.tells_gate_of(probe) => {
@@ -235,7 +206,7 @@ impl GatedContainer {
         };
         ContainerSpec {
             startup: checks(Probe::Startup),
-            exec_startup: (is_wrapped(Probe::Startup) && !image.is_release_0_1).then_some(true),
+            exec_startup: is_wrapped(Probe::Startup).then_some(true),
             readiness: checks(Probe::Readiness),
             exec_readiness: is_wrapped(Probe::Readiness).then_some(true),
             liveness: checks(Probe::Liveness),

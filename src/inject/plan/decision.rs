@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use crate::config::error::ConfigError;
+use crate::{api::VERSION, config::error::ConfigError};
 
 pub enum Decision {
     Change {
@@ -61,9 +61,10 @@ pub enum PlanErrorKind {
     )]
     AmbiguousCheck(&'static str),
     #[error(
-        "the image is taken to be of release 0.1, which lacks {0}; name a newer one with --image"
+        "an earlier release injected it, and that release's image can't run what this one writes; \
+         name the image of {VERSION} with --image"
     )]
-    OldImage(&'static str),
+    ImageOfEarlierRelease,
     #[error("the sidecar would need two volumes at {0}; mount one of them elsewhere")]
     MountClash(String),
     #[error("the sidecar can't see {0}; put it on a volume, or in /readylatch")]

@@ -1,41 +1,35 @@
-//! Which image the sidecar gets, and what that release can be asked to do.
+//! Which image the sidecar gets.
 
 use serde_json::Value;
 
 use super::{
-    json::{Get, items},
+    decision::{PlanError, PlanErrorKind},
+    json::Get,
     pod::NAME,
+    record::Record,
 };
 use crate::api::VERSION;
 
-pub const SUPERVISE: &str = "--supervise";
+/// Earlier releases wrote these as the default, so nobody chose them.
+const EARLIER_DEFAULTS: [&str; 2] = ["readylatch:0.1.0", "readylatch:0.2.0"];
 
-pub struct Image {
-    pub reference: String,
-    /// It would refuse `--supervise` and the config's keys for a startupProbe, and never start.
-    pub is_release_0_1: bool,
-}
-
-impl Image {
-    /// `existing` is the sidecar that an earlier inject wrote. Its image is kept, since other tools
-    /// change it there, unless it is the default of an earlier release.
-    pub fn choose(wanted: Option<&str>, existing: Option<&Value>) -> Self {
-        let kept = existing
-            .and_then(|sidecar| sidecar.at("image").as_str())
-            .filter(|image| wanted.is_none() && *image != format!("{NAME}:0.1.0"));
-        let reference = wanted.or(kept).map_or_else(|| format!("{NAME}:{VERSION}"), String::from);
-        let was_supervised =
-            existing.is_some_and(|sidecar| items(sidecar.at("args")).any(|word| word == SUPERVISE));
-        // People tag their own builds as they like, so a tag says little unless it is our version.
-        let is_release_0_1 = release(&reference) == Some((0, 1))
-            || (kept.is_some() && !was_supervised && !reference.contains(&format!(":{VERSION}")));
-        Self { reference, is_release_0_1 }
+/// `existing` is the sidecar that an earlier inject wrote, with the record `earlier`. Its image is
+/// kept, since other tools change it there.
+///
+/// People tag their own builds as they like, so a tag does not say which release an image is. The
+/// image that an earlier release was given would refuse what we write now, and the pod would never
+/// start. So the user has to name the image once more.
+pub fn choose(
+    wanted: Option<&str>,
+    existing: Option<&Value>,
+    earlier: &Record,
+) -> Result<String, PlanError> {
+    let default = format!("{NAME}:{VERSION}");
+    let found = existing.and_then(|sidecar| sidecar.at("image").as_str());
+    match (wanted, found.filter(|image| *image != default && !EARLIER_DEFAULTS.contains(image))) {
+        (Some(image), _) => Ok(image.into()),
+        (None, None) => Ok(default),
+        (None, Some(image)) if earlier.is_of_this_release() => Ok(image.into()),
+        (None, Some(_)) => Err(PlanErrorKind::ImageOfEarlierRelease.at("/spec")),
     }
-}
-
-/// The major and minor version in a tag such as `0.1.0` or `v0.1`.
-fn release(reference: &str) -> Option<(u32, u32)> {
-    let (_, tag) = reference.split('@').next()?.rsplit_once(':')?;
-    let mut numbers = tag.trim_start_matches('v').split(['.', '-']).map(|part| part.parse().ok());
-    Some((numbers.next()??, numbers.next()??))
 }

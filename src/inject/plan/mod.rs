@@ -52,7 +52,6 @@ use self::{
     cluster::Surroundings,
     container::GatedContainer,
     decision::{Decision, PlanError, PlanErrorKind},
-    image::Image,
     json::Get,
     mesh::Mesh,
     pod::{find_sidecar, has_probes},
@@ -117,9 +116,8 @@ pub fn inject(
     }
     settings.check_names(&pod)?;
     let mut notes = Vec::new();
-    let image = Image::choose(settings.image.as_deref(), existing);
     let found = eject::undo_but_for_added_probes(template, &earlier)?;
-    let mut gated = container::choose(&pod, &found, &settings, &image, &mut notes)?;
+    let mut gated = container::choose(&pod, &found, &settings, &mut notes)?;
     if gated.is_empty() {
         let why = if notes.is_empty() {
             "none of its probes was chosen".into()
@@ -132,6 +130,7 @@ pub fn inject(
         return leave(&why, existing.is_none());
     }
 
+    let image = image::choose(settings.image.as_deref(), existing, &earlier)?;
     let mesh = settings.mesh.or(mesh::detect(&pod, around.all("Namespace"))).or(earlier.mesh);
     let found = existing.map(|sidecar| tuning::found(sidecar, &earlier));
     let (kept, mut warnings) = (found.as_ref().and_then(|it| it.get("resources")), Vec::new());
@@ -153,22 +152,19 @@ pub fn inject(
     let mut record = Record::new(settings.port(), remembered);
     record.mesh = mesh.filter(|mesh| *mesh != Mesh::None);
     for container in &gated {
-        container.rewire(&mut pod, &settings, &image, gated.len() > 1, &mut record)?;
+        container.rewire(&mut pod, &settings, gated.len() > 1, &mut record)?;
     }
     let istio_rewrites_probes =
         annotations::add(&mut pod, &settings, mesh.unwrap_or(Mesh::None), &mut record)?;
     if istio_rewrites_probes && gated.iter().any(GatedContainer::has_grpc) {
         warnings.push("Istio still rewrites the pod's probes, which drops the reason from a gRPC probe's event; use --style exec to keep it".into());
     }
-    let (gated, settings, image, found) = (&gated[..], &settings, &image, found.as_ref());
+    let (gated, settings, image, found) = (&gated[..], &settings, &*image, found.as_ref());
     sidecar::add(
         &mut pod,
         &Sidecar { gated, settings, image, resources, istio_rewrites_probes, found },
         record,
     )?;
-    if image.is_release_0_1 {
-        notes.push("its image is taken to be of release 0.1, so it gets no --supervise; name a newer one with --image".into());
-    }
     let summary =
         gated.iter().map(GatedContainer::summary).chain(notes).collect::<Vec<_>>().join("; ");
     Ok(Decision::Change { template: pod, summary, warnings, refusals })

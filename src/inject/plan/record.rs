@@ -19,11 +19,16 @@ use crate::{
 pub const VARIABLE: &str = "READYLATCH_ORIGINAL";
 pub const CONFIG_VARIABLE: &str = "READYLATCH_CONFIG_INLINE";
 const FORMAT_VERSION: u64 = 1;
+/// Patch releases write the same arguments and config, so they count as one.
+const RELEASE: &str =
+    concat!(env!("CARGO_PKG_VERSION_MAJOR"), ".", env!("CARGO_PKG_VERSION_MINOR"));
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Record {
     version: u64,
+    /// The release that wrote it. It is empty for those before 0.3.
+    release: String,
     pub port: u16,
     /// So that a later `inject` without them does not undo them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -101,7 +106,12 @@ impl ContainerRecord {
 
 impl Record {
     pub fn new(port: u16, flags: RawSettings) -> Self {
-        Self { version: FORMAT_VERSION, port, flags, fitted: true, ..Self::default() }
+        let (version, release) = (FORMAT_VERSION, RELEASE.into());
+        Self { version, release, port, flags, fitted: true, ..Self::default() }
+    }
+
+    pub fn is_of_this_release(&self) -> bool {
+        self.release == RELEASE
     }
 
     /// `None` for a sidecar that was written by hand.

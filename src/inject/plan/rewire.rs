@@ -6,7 +6,6 @@ use super::{
     container::GatedContainer,
     decision::PlanError,
     hook,
-    image::Image,
     json::{Get, object_at, open, open_list},
     pod::{FOLDER, NAME, probe_field},
     probe::{OriginalProbe, Route, THRESHOLD},
@@ -22,7 +21,6 @@ impl GatedContainer {
         &self,
         pod: &mut Value,
         settings: &InjectSettings,
-        image: &Image,
         is_one_of_several: bool,
         record: &mut Record,
     ) -> Result<(), PlanError> {
@@ -63,7 +61,7 @@ impl GatedContainer {
             }
             was.probes.insert(field.into(), before);
         }
-        self.add_hooks(pod, image, &route, &mut was)?;
+        self.add_hooks(pod, &route, &mut was)?;
         let mounts =
             open_list(object_at(pod, &self.at)?, &self.at, "volumeMounts", &mut was.blanks)?;
         mounts.push(json!({"name": NAME, "mountPath": FOLDER}));
@@ -89,15 +87,12 @@ impl GatedContainer {
     fn add_hooks(
         &self,
         pod: &mut Value,
-        image: &Image,
         route: &Route,
         was: &mut ContainerRecord,
     ) -> Result<(), PlanError> {
         let container = pod.pointer(&self.at).unwrap_or(&Value::Null);
         let mut poststart = route.command(&["poststart"]);
-        if !image.is_release_0_1 {
-            poststart.extend(hook::termination_log_flags(container));
-        }
+        poststart.extend(hook::termination_log_flags(container));
         let liveness = self.originals.liveness.as_ref().filter(|_| self.styles.liveness.is_some());
         let prestop = self.own_settings.on_kill().zip(liveness).map(|(on_kill, liveness)| {
             let probe = container.at(probe_field(Probe::Liveness));

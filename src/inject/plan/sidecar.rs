@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 use super::{
     container::GatedContainer,
     decision::{PlanError, PlanErrorKind},
-    image::{Image, SUPERVISE},
     json::{Get, Object, escape_dollars, items, object_at, open_list, without_nulls},
     mesh::ISTIO_PROXY_ID,
     pod::{FOLDER, NAME, containers, grace_seconds, pod_ip_variable},
@@ -34,7 +33,7 @@ const OUR_ID: u64 = 65_532;
 pub struct Sidecar<'a> {
     pub gated: &'a [GatedContainer],
     pub settings: &'a InjectSettings,
-    pub image: &'a Image,
+    pub image: &'a str,
     pub resources: Value,
     pub istio_rewrites_probes: bool,
     /// What an earlier inject left, to keep what has been tuned since.
@@ -73,9 +72,8 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
     let first_limit = gated.first().and_then(|first| first.spec.enforce_after);
     let shared_limit =
         first_limit.filter(|_| gated.iter().all(|it| it.spec.enforce_after == first_limit));
-    let mut args = Vec::from(["serve", "--install-to", FOLDER].map(String::from));
-    args.extend((!image.is_release_0_1).then(|| SUPERVISE.into()));
-    args.push("--no-loopback-control".into());
+    let always = ["serve", "--install-to", FOLDER, "--supervise", "--no-loopback-control"];
+    let mut args = Vec::from(always.map(String::from));
     args.extend(
         shared_limit.into_iter().flat_map(|limit| ["--enforce-after".into(), limit.into()]),
     );
@@ -91,20 +89,20 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
     }
     let mut mounts = vec![json!({"name": NAME, "mountPath": FOLDER})];
     for container in gated {
-        for file in container.config(image).checks().filter_map(|check| check.file.as_ref()) {
+        for file in container.config().checks().filter_map(|check| check.file.as_ref()) {
             add_mount(&mut mounts, &file.path, pod, &container.at)?;
         }
     }
     Ok(without_nulls(json!({
         "name": NAME,
-        "image": image.reference,
+        "image": image,
         "restartPolicy": (!settings.is_classic()).then_some("Always"),
         "args": args,
         "env": [
             pod_ip_variable("POD_IP"),
             // A variable, so that `kubectl exec … readylatch status` finds the socket too.
             {"name": "READYLATCH_STATE_DIR", "value": FOLDER},
-            {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated, image, shared_limit.is_some())?)},
+            {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated, shared_limit.is_some())?)},
         ],
         "ports": [{"name": NAME, "containerPort": port}],
         "lifecycle": {"postStart": {"exec": {"command": [IMAGE_BINARY, "wait"]}}},
@@ -155,14 +153,10 @@ fn security_context(pod: &Value) -> Value {
 }
 
 /// `has_shared_limit` says that `--enforce-after` is among the arguments, where it is easier to see.
-fn config(
-    gated: &[GatedContainer],
-    image: &Image,
-    has_shared_limit: bool,
-) -> Result<String, PlanError> {
+fn config(gated: &[GatedContainer], has_shared_limit: bool) -> Result<String, PlanError> {
     let mut file = ConfigFile { version: unplaced(1), containers: Default::default() };
     for container in gated {
-        let mut spec = container.config(image);
+        let mut spec = container.config();
         spec.enforce_after.take_if(|_| has_shared_limit);
         // What the sidecar would refuse at start is better refused now.
         let resolved = spec.clone().resolve(&container.name, &CheckDefaults::default());

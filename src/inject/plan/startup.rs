@@ -36,17 +36,11 @@ pub enum Placement {
     Moves,
 }
 
-/// The container's probes that will point at us, and whether the sidecar's release can take over
-/// a startupProbe's timing.
-pub struct Fronted {
-    pub probes: PerProbe<bool>,
-    pub knows_startup_timing: bool,
-}
-
-/// Fills in the spec's `enforce_after`. The result is `None` if there is no startupProbe.
+/// Fills in the spec's limits. `fronted` says which probes will point at us. The result is `None`
+/// if there is no startupProbe.
 pub fn plan(
     originals: &PerProbe<Option<OriginalProbe>>,
-    fronted: &Fronted,
+    fronted: PerProbe<bool>,
     spec: &mut ContainerSpec,
 ) -> Option<Startup> {
     if !has_limit(spec) {
@@ -62,7 +56,7 @@ pub fn plan(
         match obstacle(handler, fronted).or(is_late.then_some("it begins after the deadline")) {
             None if needs_liveness => Placement::Moves,
             because => Placement::Stays {
-                failure_threshold: if fronted.probes.startup {
+                failure_threshold: if fronted.startup {
                     timing.threshold.max(threshold_to_reach(spec, timing))
                 } else {
                     timing.threshold
@@ -72,8 +66,8 @@ pub fn plan(
         };
     // Once the probe has moved, or a pause has passed it, nothing else keeps liveness away from a
     // boot that the user allowed this long.
-    if fronted.probes.startup
-        && fronted.probes.readiness
+    if fronted.startup
+        && fronted.readiness
         && let Some(enforce_after) = limits.enforce_after
     {
         spec.enforce_after = limit(enforce_after.max(timing.longest_budget()));
@@ -91,16 +85,12 @@ fn limit(span: Duration) -> Option<Limit> {
 }
 
 /// Why the probe can't move into the gate.
-fn obstacle(
-    handler: &Handler,
-    Fronted { probes, knows_startup_timing }: &Fronted,
-) -> Option<&'static str> {
+fn obstacle(handler: &Handler, fronted: PerProbe<bool>) -> Option<&'static str> {
     Some(match handler {
-        _ if !probes.startup => "it does not point at the sidecar",
+        _ if !fronted.startup => "it does not point at the sidecar",
         Handler::Command(_) => "it is a command",
-        _ if !probes.readiness => "no readiness probe of ours would hold traffic back",
-        _ if !probes.liveness => "no liveness probe points at the sidecar",
-        _ if !knows_startup_timing => "the image is of release 0.1",
+        _ if !fronted.readiness => "no readiness probe of ours would hold traffic back",
+        _ if !fronted.liveness => "no liveness probe points at the sidecar",
         _ => return None,
     })
 }
