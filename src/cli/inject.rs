@@ -11,10 +11,11 @@ use super::{
     output::{emit, note},
 };
 use crate::{
+    api::text,
     config::{input, model::ContainerSpec, setting::RawSettings},
     inject::{
-        self, Action, Cluster, ContainerSettings, InjectSettings, Job, MAX_INPUT_BYTES, Note,
-        NoteKind, Rewritten,
+        self, Action, Cluster, ContainerSettings, InjectSettings, Job, Journal, MAX_INPUT_BYTES,
+        Note, NoteKind, Rewritten,
     },
 };
 
@@ -86,7 +87,8 @@ impl Manifests {
         let standard_input = [PathBuf::from("-")];
         let paths = if self.files.is_empty() { &standard_input[..] } else { &self.files };
         let sources = paths.iter().map(|path| read(path)).collect::<Result<Vec<_>, _>>()?;
-        let (mut cluster, mut results) = (Cluster::default(), Vec::new());
+        let (mut cluster, mut journal, mut results) =
+            (Cluster::default(), Journal::default(), Vec::new());
         sources.iter().for_each(|(_, source)| inject::survey(source, &mut cluster));
         for (name, source) in sources {
             let mut rewritten =
@@ -97,9 +99,13 @@ impl Manifests {
                     .diff_lines(&source, &rewritten.text);
                 rewritten.text = diff.unified_diff().header(&name, &name).to_string();
             }
+            journal.append(std::mem::take(&mut rewritten.journal));
             results.push(rewritten);
         }
-        let mut notes = Vec::from_iter(results.iter().flat_map(|result| &result.notes));
+        if let Action::Inject(flags) = &job.action {
+            check_container_names(flags, &journal)?;
+        }
+        let mut notes = Vec::from_iter(&journal.notes);
         notes.sort_by_key(|note| note.kind);
         print_notes(&notes);
         match notes.iter().filter(|note| note.kind == NoteKind::Miss).count() {
@@ -109,6 +115,22 @@ impl Manifests {
             _ if self.diff => results.iter().try_for_each(|result| emit(result.text.as_bytes())),
             _ => write_joined(&results),
         }
+    }
+}
+
+/// A name in `--containers` need not be in every workload, but one that is in none is misspelt.
+fn check_container_names(flags: &RawSettings, journal: &Journal) -> Result<(), CliError> {
+    let settings = InjectSettings::read(flags).unwrap_or_default();
+    let known = Vec::from_iter(journal.containers.iter().map(String::as_str));
+    match settings.named_containers().iter().find(|name| !journal.containers.contains(*name)) {
+        Some(name) if !known.is_empty() => {
+            let nearest = text::nearest(name, &known).map(|it| text::one_line(it, 63));
+            let nearest = nearest.map(|it| format!("; the nearest is `{it}`")).unwrap_or_default();
+            Err(CliError::Usage(format!(
+                "--containers: no container in the input is named `{name}`{nearest}"
+            )))
+        }
+        _ => Ok(()),
     }
 }
 

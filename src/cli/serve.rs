@@ -17,6 +17,7 @@ use crate::{
         check_spec::CheckDefaults,
         check_url,
         container::Container,
+        error::ConfigError,
         file, input,
         model::{CheckSpecs, ContainerSpec, Defaults, unplaced},
         setting::Settings,
@@ -174,8 +175,7 @@ impl Arguments {
             .map_err(|error| CliError::Usage(format!("--{error}")))?;
         let has_text = spec.progress.as_ref().is_some_and(|it| it.value.check().is_some());
         if settings.contains_key("progress-pattern") && !has_text {
-            let message = "--progress-pattern needs --progress, with a check or a file";
-            return Err(CliError::Usage(message.into()));
+            return Err(CliError::Usage(ConfigError::NoTextToMatch.to_string()));
         }
         Ok(spec)
     }

@@ -48,6 +48,8 @@ pub enum ConfigError {
     NoProgress,
     #[error("--hold-when progress (holdWhen) needs --progress and --stall-timeout")]
     NoProgressToHoldOn,
+    #[error("--progress-pattern needs --progress, with a check or a file")]
+    NoTextToMatch,
     #[error("progress takes a file or a handler, not both")]
     FileAndHandler,
     #[error("two checks are named `{0}`; rename one")]

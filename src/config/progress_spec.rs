@@ -14,7 +14,7 @@ use super::{
     error::ConfigError,
 };
 
-const ACTIVITY: &str = "activity";
+pub const ACTIVITY: &str = "activity";
 
 #[derive(Clone, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Progress"))]

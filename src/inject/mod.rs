@@ -23,7 +23,7 @@ pub use plan::{
     settings::InjectSettings,
 };
 use serde_json::Value;
-pub use workload::{Action, Job, Note, NoteKind, OPT_IN, SKIPPED_ANNOTATION, plan_pod};
+pub use workload::{Action, Job, Journal, Note, NoteKind, OPT_IN, SKIPPED_ANNOTATION, plan_pod};
 
 use self::{
     pieces::{Content, PIECE_BYTES, Piece},
@@ -33,6 +33,8 @@ use self::{
 use crate::config::input::MIB;
 
 pub const MAX_INPUT_BYTES: u64 = 256 * MIB;
+/// The survey parses only the pieces that name a kind it wants, so they are about one object each.
+const SURVEY_BYTES: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 #[error("document {document}, line {line}: {kind}")]
@@ -63,7 +65,7 @@ enum InjectErrorKind {
 pub struct Rewritten {
     pub text: String,
     pub is_json: bool,
-    pub notes: Vec<Note>,
+    pub journal: Journal,
     documents: usize,
 }
 
@@ -76,7 +78,8 @@ pub fn survey(source: &str, cluster: &mut Cluster) {
         text.split("kind").skip(1).any(|rest| rest.split_whitespace().take(4).any(is_wanted))
     };
     let objects = |cuts_lists| {
-        let ((pieces, is_json), mut objects) = (pieces::cut(source, 1, cuts_lists), Vec::new());
+        let ((pieces, is_json), mut objects) =
+            (pieces::cut(source, SURVEY_BYTES, cuts_lists), Vec::new());
         for Piece { text, content } in pieces {
             let list = content.list_type();
             let mut documents = Documents::without_comments(text);
@@ -100,9 +103,16 @@ pub fn survey(source: &str, cluster: &mut Cluster) {
 }
 
 pub fn rewrite(source: &str, job: &Job, cluster: &Cluster) -> Result<Rewritten, InjectError> {
-    // Only whole Lists give an error its true place.
-    rewrite_in_pieces(source, job, cluster, true)
-        .or_else(|_| rewrite_in_pieces(source, job, cluster, false))
+    // An error in a piece of a List has the wrong document number, or may come from the cut itself.
+    // So we try again with whole Lists, unless one is too large for that.
+    rewrite_in_pieces(source, job, cluster, true).or_else(|first| {
+        rewrite_in_pieces(source, job, cluster, false).map_err(|second| {
+            let is_in_an_item = matches!(first.kind, InjectErrorKind::Plan(_));
+            let is_too_large =
+                matches!(second.kind, InjectErrorKind::Yaml(YamlError::TooManyValues));
+            if is_in_an_item && is_too_large { first } else { second }
+        })
+    })
 }
 
 fn rewrite_in_pieces(
@@ -126,7 +136,7 @@ fn rewrite_in_pieces(
         }
         lines += piece.text.matches('\n').count();
         whole.text.push_str(&part.text);
-        whole.notes.extend(part.notes);
+        whole.journal.append(part.journal);
     }
     Ok(whole)
 }
@@ -160,7 +170,7 @@ impl Rewritten {
                 if !matches!(object, Value::Object(_) | Value::Null) {
                     return Err(whole(InjectErrorKind::NotAnObject));
                 }
-                is_changed |= workload::rewrite(object, &list, job, cluster, &mut self.notes)
+                is_changed |= workload::rewrite(object, &list, job, cluster, &mut self.journal)
                     .map_err(|e| (document.line_of(&e.pointer), InjectErrorKind::Plan(e.kind)))?;
             }
             if is_changed {

@@ -6,7 +6,10 @@ use std::{ops::Range, sync::Arc, thread};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, value::RawValue};
 
-use super::{workload::Type, yaml::parse::Documents};
+use super::{
+    workload::Type,
+    yaml::parse::{Documents, MAX_VALUES},
+};
 
 /// A larger document may be a List that is worth cutting up, and a smaller piece is not worth a thread.
 pub const PIECE_BYTES: usize = 64 * 1024;
@@ -69,7 +72,7 @@ fn json_values(source: &str) -> Option<Vec<&str>> {
     let mut values = serde_json::Deserializer::from_str(json).into_iter::<IgnoredAny>();
     let (mut pieces, mut start) = (Vec::new(), 0);
     while let Some(value) = values.next() {
-        value.ok().filter(|_| json.trim_start().starts_with('{'))?;
+        value.ok().filter(|_| json.trim_start().starts_with('{') && pieces.len() < MAX_VALUES)?;
         let end = source.len() - json.get(values.byte_offset()..)?.trim_start().len();
         pieces.push(source.get(start..end)?);
         start = end;
@@ -125,11 +128,16 @@ fn cut_list(text: &str, is_json: bool, size: usize) -> Option<Vec<Piece<'_>>> {
 /// Each with the indentation before it.
 fn json_items(text: &str) -> Option<Vec<Range<usize>>> {
     #[derive(Deserialize)]
-    struct List<'a> {
-        #[serde(borrow)]
-        items: Vec<&'a RawValue>,
+    struct List<T> {
+        items: Vec<T>,
     }
-    let list: List = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
+    let json = text.trim_start_matches('\u{feff}');
+    // A piece takes far more memory than a tiny item, so the items are counted first.
+    let counted: List<IgnoredAny> = serde_json::from_str(json).ok()?;
+    if counted.items.len() > MAX_VALUES {
+        return None;
+    }
+    let list: List<&RawValue> = serde_json::from_str(json).ok()?;
     let places = list.items.iter().map(|item| {
         let start = item.get().as_ptr().addr() - text.as_ptr().addr();
         Some(text.get(..start)?.trim_end().len()..start + item.get().len())

@@ -1,5 +1,7 @@
 //! Finds the pod templates in an object, and puts each to the plan.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::{
@@ -9,8 +11,8 @@ use super::{
         cluster::{Cluster, Surroundings},
         decision::{Decision, PlanError, PlanErrorKind},
         json::{Get, items},
-        pod::{find_sidecar, is_probed},
-        settings::{ANNOTATION_PREFIX, InjectSettings},
+        pod::{containers, find_sidecar, is_probed},
+        settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, overlay},
     },
 };
 use crate::{api::text, config::setting::RawSettings};
@@ -25,6 +27,21 @@ pub struct Job {
 pub enum Action {
     Inject(RawSettings),
     Eject { without_probes: bool },
+}
+
+/// What was found and done in some workloads.
+#[derive(Default)]
+pub struct Journal {
+    pub notes: Vec<Note>,
+    /// The names of their containers.
+    pub containers: BTreeSet<String>,
+}
+
+impl Journal {
+    pub fn append(&mut self, other: Self) {
+        self.notes.extend(other.notes);
+        self.containers.extend(other.containers);
+    }
 }
 
 /// What was done to one workload, or why not, or what will follow from it.
@@ -97,14 +114,14 @@ pub fn rewrite(
     list: &Type,
     job: &Job,
     cluster: &Cluster,
-    notes: &mut Vec<Note>,
+    journal: &mut Journal,
 ) -> Result<bool, PlanError> {
     let of = Type::of(object, list);
     if of.is_list() && object.at("items").is_array() {
         let job = job_for_items(object, job)?;
         let items = object.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten();
         return items.enumerate().try_fold(false, |is_changed, (index, item)| {
-            let rewritten = rewrite(item, &of, &job, cluster, notes);
+            let rewritten = rewrite(item, &of, &job, cluster, journal);
             Ok(is_changed | rewritten.map_err(|error| error.below(&format!("/items/{index}")))?)
         });
     }
@@ -113,9 +130,10 @@ pub fn rewrite(
         metadata.at("name").as_str().or(metadata.at("generateName").as_str()).unwrap_or_default();
     let around = Surroundings { cluster, kind, name, namespace: metadata.at("namespace").as_str() };
     let subject = text::one_line(&format!("{kind}/{name}"), 300);
-    let mut note = |text: String, kind| notes.push(Note { kind, workload: subject.clone(), text });
+    let mut note =
+        |text: String, kind| journal.notes.push(Note { kind, workload: subject.clone(), text });
     let Some(pointer) = template_pointer(&of.api_version, kind) else {
-        let has_opted_out = metadata.at("annotations").at("readylatch/inject") == "false";
+        let has_opted_out = ["annotations", "labels"].iter().any(|it| opts_out(metadata.at(it)));
         // The schema in a definition has the fields of probes too.
         let may_have_probes = kind != "CustomResourceDefinition" && !has_opted_out;
         if matches!(job.action, Action::Inject(_)) && may_have_probes && mentions_probe(object) {
@@ -130,6 +148,8 @@ pub fn rewrite(
         note("left alone: it has no pod template".into(), NoteKind::Done);
         return Ok(false);
     };
+    let names = containers(template).filter_map(|container| container.at("name").as_str());
+    journal.containers.extend(names.map(String::from));
     let in_template = |error: PlanError| error.below(pointer);
     let decision = match &job.action {
         Action::Inject(flags) => annotations(object, pointer)
@@ -211,14 +231,23 @@ pub fn job_for_items(list: &Value, job: &Job) -> Result<Job, PlanError> {
     Ok(job)
 }
 
-/// The workload's own, overridden by its template's.
+/// The workload's own, overridden by its template's. Either may also opt out by a label.
 fn annotations(object: &Value, template: &str) -> Result<RawSettings, PlanError> {
     let mut all = RawSettings::new();
     for holder in ["", template] {
         let at = format!("{holder}/metadata/annotations");
-        all.extend(settings(object.pointer(&at).unwrap_or(&Value::Null), ANNOTATION_PREFIX, &at)?);
+        let own = settings(object.pointer(&at).unwrap_or(&Value::Null), ANNOTATION_PREFIX, &at)?;
+        all = overlay(all, &own);
+        if object.pointer(&format!("{holder}/metadata/labels")).is_some_and(opts_out) {
+            all.insert(INJECT.into(), "false".into());
+        }
     }
     Ok(all)
+}
+
+/// `map` is an object's labels or its annotations.
+fn opts_out(map: &Value) -> bool {
+    map.at(OPT_IN) == "false" || map.at(OPT_IN) == false
 }
 
 fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, PlanError> {

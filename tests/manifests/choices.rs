@@ -129,6 +129,63 @@ fn what_is_left_alone_is_told_why_and_fails_strict_unless_it_asked_to_be() {
 }
 
 #[test]
+fn an_injected_workload_that_opts_out_is_ejected() {
+    let mut original = object("apps/v1", "Deployment", "{template: {metadata: {}}}");
+    original["spec"]["template"]["spec"] = pod(LIVE)["spec"].take();
+    for holder in ["/metadata", "/spec/template/metadata"] {
+        for map in ["labels", "annotations"] {
+            let opt_out = |mut workload: Value| {
+                workload.pointer_mut(holder).unwrap()[map]["readylatch/inject"] = "false".into();
+                workload
+            };
+            for input in [injected("", &original), original.clone()] {
+                assert_eq!(
+                    rewritten("inject --strict", &opt_out(input)),
+                    opt_out(original.clone())
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_misspelt_container_is_refused_and_never_costs_a_sidecar() {
+    let two = pod_with("", &format!("{{name: app, {LIVE}}}, {{name: worker, {LIVE}}}"));
+    let other = pod_with("", &format!("{{name: ap, {LIVE}}}"));
+    for (flags, input) in [
+        ("--strict --containers ap", injected("", &pod(LIVE))),
+        ("--containers ap", pod(LIVE)),
+        ("--containers app,wroker", injected("", &two)),
+        ("--containers ap", json!({"kind": "List", "items": [injected("", &two), other]})),
+        ("", annotated("readylatch/containers: ap", pod(LIVE))),
+    ] {
+        let refused = ran(&format!("inject {flags}"), &input);
+        assert_eq!((refused.code, refused.out.as_str()), (2, ""), "{flags}");
+        assert_has(&refused.err, "no container");
+    }
+    let some_have_it = json!({"kind": "List", "items": [two, pod(LIVE)]});
+    ran("inject --strict --containers worker", &some_have_it).ok();
+}
+
+#[test]
+fn a_pattern_with_no_text_to_match_is_refused() {
+    let activity = "--stall-timeout 1m --progress activity";
+    for (flags, annotations) in [
+        (&*format!("{activity} --progress-pattern x"), "{}"),
+        ("--progress-pattern x", "{}"),
+        (activity, "readylatch/progress-pattern.app: x"),
+    ] {
+        let refused = ran(&format!("inject {flags}"), &annotated(annotations, pod(LIVE)));
+        assert_eq!(refused.code, 2, "{flags}");
+        assert_has(&refused.err, "--progress-pattern needs");
+    }
+    // The pattern of an earlier inject ends with the progress that it was for.
+    let earlier =
+        injected("--stall-timeout 1m --progress http://:1/ --progress-pattern x", &pod(LIVE));
+    assert_eq!(rewritten("inject --progress activity", &earlier), injected(activity, &pod(LIVE)));
+}
+
+#[test]
 fn the_patch_form_names_what_it_removes() {
     let original = pod("livenessProbe: {tcpSocket: {port: 1}}");
     let patch = rewritten("inject --patch", &original);

@@ -6,6 +6,7 @@ mod support;
 mod choices;
 mod holds;
 mod lists;
+mod load_balancers;
 mod meshes;
 mod pods;
 mod refusals;

@@ -50,14 +50,13 @@ fn our_port_joins_those_that_are_already_excluded() {
 }
 
 #[test]
-fn where_istio_has_to_rewrite_a_probe_our_own_probe_does_not_depend_on_it() {
+fn where_another_probe_needs_istios_rewriting_it_stays_on() {
     let with_hook = pod(&format!("{LIVE}, lifecycle: {{preStop: {{httpGet: {{port: 8080}}}}}}"));
     for (flags, original) in [("--probes live", pod(&format!("{LIVE}, {READY}"))), ("", with_hook)]
     {
         let (pod, warnings) =
             injected_among(&format!("--mesh istio --style grpc {flags}"), &original, &[]);
         assert_eq!(pod["metadata"]["annotations"][REWRITES], Value::Null);
-        assert_has(&words(&sidecar(&pod)["livenessProbe"]["exec"]["command"]), "readylatch wait");
         assert_has(&warnings[0], "drops the reason");
     }
 }
@@ -96,4 +95,31 @@ fn other_namespaces_in_the_input_neither_hide_a_mesh_nor_undo_it() {
 fn an_apps_own_path_is_not_taken_for_istios() {
     let original = pod("livenessProbe: {httpGet: {path: /app-health/live, port: 8080}}");
     assert_eq!(app(&injected("", &original))["livenessProbe"]["httpGet"]["port"], 7311);
+}
+
+#[test]
+fn consul_is_told_to_leave_our_port_and_our_probes_alone() {
+    let prefix = "consul.hashicorp.com";
+    let original = annotated(&format!("{prefix}/connect-inject: 'true'"), pod(LIVE));
+    let annotations = injected("", &original)["metadata"]["annotations"].take();
+    assert_eq!(annotations[format!("{prefix}/transparent-proxy-exclude-inbound-ports")], "7311");
+    assert_eq!(annotations[format!("{prefix}/transparent-proxy-overwrite-probes")], "false");
+}
+
+#[test]
+fn in_ambient_mode_a_closed_port_and_a_tcp_dependency_are_pointed_out() {
+    let ambient = "labels: {istio.io/dataplane-mode: ambient}";
+    let policy =
+        object("networking.k8s.io/v1", "NetworkPolicy", "{ingress: [{ports: [{port: 15008}]}]}");
+    for (of_pod, of_namespace, is_ambient) in [
+        ("", ambient, true),
+        (ambient, "", true),
+        ("labels: {istio.io/dataplane-mode: none}", ambient, false),
+    ] {
+        let others = [with_metadata(of_namespace, object("v1", "Namespace", "{}")), policy.clone()];
+        let original = with_metadata(of_pod, pod(LIVE));
+        let said = injected_among("--depends-on tcp://db:1", &original, &others).1.join("\n");
+        let has = ["would then all fail", "never looks down"].map(|words| said.contains(words));
+        assert_eq!(has, [is_ambient; 2], "{said}");
+    }
 }

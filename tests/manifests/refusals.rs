@@ -67,3 +67,14 @@ fn eject_refuses_to_guess() {
     let renamed = out.replace(r#""name":"app""#, r#""name":"web""#);
     assert_has(&refusal("eject", &renamed), "was it renamed");
 }
+
+#[test]
+fn a_document_of_millions_of_tiny_values_is_refused_before_it_takes_much_memory() {
+    let numbers = "1,".repeat(1_100_000);
+    for input in [
+        format!("kind: A\ndata: [{numbers}1]"),
+        format!(r#"{{"kind": "List", "items": [{numbers}1]}}"#),
+    ] {
+        assert_has(&refusal("inject", &input), "more than the limit of 1000000 values");
+    }
+}

@@ -75,3 +75,13 @@ fn a_command_can_be_given_as_a_dependency_or_as_progress() {
     assert_eq!(gate["dependsOn"][1]["tcpSocket"]["host"], "db");
     assert_eq!(gate["progress"], yaml("exec: {command: [c]}"));
 }
+
+#[test]
+fn a_pod_with_a_runtime_class_gets_a_resident_for_its_commands_only_by_its_own_annotation() {
+    let container = "{name: app, livenessProbe: {exec: {command: [a]}}}";
+    let sandboxed = pod_with("runtimeClassName: gvisor", container);
+    let is_wrapped =
+        |pod| app(&injected("--exec-probes resident", pod))["livenessProbe"]["exec"].is_object();
+    let asking = annotated("readylatch/exec-probes: resident", sandboxed.clone());
+    assert_eq!([&sandboxed, &asking].map(is_wrapped), [true, false]);
+}

@@ -85,7 +85,7 @@ fn a_bad_setting_is_refused_with_the_way_out() {
         ("--memory-limit 32MB", "--memory-limit: use an amount"),
         ("--cpu-limit=-1", "--cpu-limit: use an amount of CPU"),
         ("--cpu-request 2 --cpu-limit 1", "--cpu-request: use an amount that is no more than"),
-        ("--mesh consul", "--mesh: use auto, istio, linkerd or none"),
+        ("--mesh kuma", "--mesh: use auto, istio, linkerd or none"),
         ("--detail some", "--detail: use full or cause"),
     ] {
         let ran = ran(&format!("inject {flags}"), &pod(LIVE));
@@ -302,4 +302,50 @@ fn a_live_quota_with_room_for_the_pod_but_not_for_the_sidecar_is_pointed_out() {
         ["0", "890m", "891m", "900m", "901m"].map(is_pointed_out),
         [false, false, true, true, false]
     );
+}
+
+#[test]
+fn a_profile_of_the_pods_own_is_not_forced_on_the_sidecar() {
+    for kind in ["seccompProfile", "appArmorProfile"] {
+        let context =
+            format!("securityContext: {{{kind}: {{type: Localhost, localhostProfile: a}}}}");
+        let out = injected("", &pod_with(&context, &format!("{{name: app, {LIVE}}}")));
+        assert_eq!(sidecar(&out)["securityContext"][kind], json!({"type": "RuntimeDefault"}));
+    }
+}
+
+#[test]
+fn an_autoscaler_divides_by_the_pods_own_limits_where_it_has_no_requests() {
+    let target = "scaleTargetRef: {kind: Pod, name: shop}";
+    let autoscaler = [object("autoscaling/v1", "HorizontalPodAutoscaler", target)];
+    for (resources, warnings) in [("", 1), ("resources: {limits: {cpu: 1}}", 0)] {
+        let original = pod_with(resources, &format!("{{name: app, {LIVE}}}"));
+        assert_eq!(injected_among("", &original, &autoscaler).1.len(), warnings);
+    }
+}
+
+#[test]
+fn a_network_policy_is_found_by_any_form_of_selector_among_many_others() {
+    let policy = |selector: &str| {
+        object("networking.k8s.io/v1", "NetworkPolicy", &format!("podSelector: {selector}"))
+    };
+    let mut original = pod(LIVE);
+    original["metadata"]["labels"] = json!({"chart": "all", "app": "shop"});
+    let others = (0..5).map(|n| policy(&format!("{{matchLabels: {{chart: all, app: a{n}}}}}")));
+    for (selector, selects) in [
+        ("{}", true),
+        ("{matchLabels: {chart: all, app: shop}}", true),
+        ("{matchLabels: {app: shop, tier: web}}", false),
+        ("{matchExpressions: [{key: app, operator: In, values: [cart, shop]}]}", true),
+        ("{matchExpressions: [{key: app, operator: Exists}]}", true),
+        ("{matchExpressions: [{key: app, operator: NotIn, values: [cart]}]}", true),
+        ("{matchExpressions: [{key: app, operator: DoesNotExist}]}", false),
+    ] {
+        let policies = Vec::from_iter(others.clone().chain([policy(selector)]));
+        assert_eq!(
+            injected_among("", &original, &policies).1.len(),
+            usize::from(selects),
+            "{selector}"
+        );
+    }
 }

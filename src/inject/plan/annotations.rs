@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{
     decision::PlanError,
     json::{Blanks, Object, close, object_at, open, open_map},
-    mesh::{self, EXCLUDED_PORTS, Mesh, REWRITES_PROBES},
+    mesh::{self, Mesh},
     pod::NAME,
     record::Record,
     settings::InjectSettings,
@@ -16,8 +16,7 @@ const EVICTABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-
 /// Without it, `kubectl logs` and `kubectl exec` would pick a classic sidecar, which comes first.
 const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 
-/// Returns whether Istio will pass the pod's probes through its agent, which makes them depend on
-/// it and drops the message of a gRPC probe.
+/// Returns whether the mesh will pass the pod's probes through its proxy.
 pub fn add(
     pod: &mut Value,
     settings: &InjectSettings,
@@ -35,37 +34,36 @@ pub fn add(
     record.added_default_container =
         settings.is_classic() && add_unless_set(annotations, DEFAULT_CONTAINER, first_app);
     record.was_evictable = !add_to_list(annotations, EVICTABLE_VOLUMES, NAME, blanks)?;
-    if mesh != Mesh::Istio {
-        return Ok(false);
-    }
+    let Some(names) = mesh.annotations() else { return Ok(false) };
     record.excluded_port =
-        add_to_list(annotations, EXCLUDED_PORTS, &record.port.to_string(), blanks)?;
+        add_to_list(annotations, names.excluded_ports, &record.port.to_string(), blanks)?;
     record.stopped_probe_rewrite =
-        !needs_rewrite && add_unless_set(annotations, REWRITES_PROBES, "false".into());
-    Ok(annotations.get(REWRITES_PROBES).is_none_or(|rewrites| rewrites != "false"))
+        !needs_rewrite && add_unless_set(annotations, names.rewrites_probes, "false".into());
+    Ok(annotations.get(names.rewrites_probes).is_none_or(|rewrites| rewrites != "false"))
 }
 
 pub fn remove(annotations: &mut Object, record: &Record) {
-    for (key, was_added) in [
-        (DEFAULT_CONTAINER, record.added_default_container),
-        (REWRITES_PROBES, record.stopped_probe_rewrite),
-    ] {
-        if was_added {
-            annotations.shift_remove(key);
-        }
+    if record.added_default_container {
+        annotations.shift_remove(DEFAULT_CONTAINER);
     }
-    let port = record.port.to_string();
-    for (key, word, was_added) in [
-        (EVICTABLE_VOLUMES, NAME, !record.was_evictable),
-        (EXCLUDED_PORTS, &port, record.excluded_port),
-    ] {
-        if was_added {
-            close(annotations, key, &record.blanks, |list| {
-                let words = list.as_str().unwrap_or_default().split(',');
-                *list = Vec::from_iter(words.filter(|other| *other != word)).join(",").into();
-            });
-        }
+    if !record.was_evictable {
+        remove_from_list(annotations, EVICTABLE_VOLUMES, NAME, &record.blanks);
     }
+    let Some(names) = record.mesh.and_then(Mesh::annotations) else { return };
+    if record.stopped_probe_rewrite {
+        annotations.shift_remove(names.rewrites_probes);
+    }
+    if record.excluded_port {
+        let port = record.port.to_string();
+        remove_from_list(annotations, names.excluded_ports, &port, &record.blanks);
+    }
+}
+
+fn remove_from_list(annotations: &mut Object, key: &str, word: &str, blanks: &Blanks) {
+    close(annotations, key, blanks, |list| {
+        let words = list.as_str().unwrap_or_default().split(',');
+        *list = Vec::from_iter(words.filter(|other| *other != word)).join(",").into();
+    });
 }
 
 /// Adds a word to an annotation that is a list with commas, and says whether it was missing.

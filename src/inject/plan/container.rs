@@ -9,6 +9,7 @@ use super::{
     decision::{PlanError, PlanErrorKind},
     holds,
     json::{Get, items},
+    load_balancer::LoadBalancer,
     pod::{is_probed, probe_field},
     probe::{Handler, OriginalProbe, Timing},
     settings::{InjectSettings, Style},
@@ -43,68 +44,84 @@ pub struct GatedContainer {
     pub spec: ContainerSpec,
 }
 
-/// `found` has the probes that an earlier inject added, since their timing may have been changed.
-/// `notes` gets a line for each probe that can't be fronted.
-pub fn choose(
-    pod: &Value,
-    found: &Value,
-    settings: &InjectSettings,
-    notes: &mut Vec<String>,
-) -> Result<Vec<GatedContainer>, PlanError> {
-    for sidecar in items(pod.at("spec").at("initContainers")) {
-        let name = sidecar.at("name").as_str().unwrap_or_default();
-        if settings.chooses_container(name) && is_probed(sidecar) {
-            notes.push(format!(
-                "init container {name} starts before us, so it keeps its own probes"
-            ));
-        }
-    }
-    let (mut gated, mut chosen) = (Vec::new(), 0);
-    for (index, container) in items(pod.at("spec").at("containers")).enumerate() {
-        let at = format!("/spec/containers/{index}");
-        let name =
-            container.at("name").as_str().ok_or_else(|| PlanErrorKind::UnnamedContainer.at(&at))?;
-        if gated.iter().any(|earlier: &GatedContainer| earlier.name == name) {
-            return Err(PlanErrorKind::DuplicateContainer(name.into()).at(at));
-        }
-        if settings.chooses_container(name) {
-            let found = items(found.at("spec").at("containers")).find(|it| it.at("name") == name);
-            let containers = [container, found.unwrap_or(container)];
-            gated.extend(GatedContainer::read(containers, name, at, settings, notes)?);
-            chosen += 1;
-        }
-    }
-    // One app's progress says nothing about another's, which would be killed for standing still.
-    let inherits_progress = |gated: &&GatedContainer| {
-        // With `activity`, each has its own.
-        gated.spec.progress.as_ref().is_some_and(|progress| progress.value.check().is_some())
-            && settings.own(&gated.name, "progress").is_none()
-    };
-    if gated.iter().filter(inherits_progress).count() > 1 {
-        return Err(PlanErrorKind::AmbiguousProgress.at("/spec/containers"));
-    }
-    let is_for_all = |probe: &Probe| {
-        gated.iter().any(|it| {
-            it.own_settings.check(*probe).is_some()
-                && settings.own(&it.name, probe.word()).is_none()
-        })
-    };
-    match Probe::ALL.into_iter().find(is_for_all) {
-        Some(probe) if chosen > 1 => {
-            Err(PlanErrorKind::AmbiguousCheck(probe.word()).at("/spec/containers"))
-        }
-        _ => Ok(gated),
-    }
+/// Decides which probes of a pod's containers we front.
+pub struct Chooser<'a> {
+    pub settings: &'a InjectSettings,
+    pub load_balancer: Option<LoadBalancer>,
+    /// The pod with the probes that an earlier inject added, whose timing may have been changed since.
+    pub with_added_probes: &'a Value,
 }
 
-impl GatedContainer {
+impl Chooser<'_> {
+    /// `notes` gets a line for each probe that can't be fronted.
+    pub fn choose(
+        &self,
+        pod: &Value,
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<GatedContainer>, PlanError> {
+        let settings = self.settings;
+        for sidecar in items(pod.at("spec").at("initContainers")) {
+            let name = sidecar.at("name").as_str().unwrap_or_default();
+            if settings.chooses_container(name) && is_probed(sidecar) {
+                notes.push(format!(
+                    "init container {name} starts before us, so it keeps its own probes"
+                ));
+            }
+        }
+        let (mut gated, mut chosen) = (Vec::new(), 0);
+        for (index, container) in items(pod.at("spec").at("containers")).enumerate() {
+            let at = format!("/spec/containers/{index}");
+            let name = container
+                .at("name")
+                .as_str()
+                .ok_or_else(|| PlanErrorKind::UnnamedContainer.at(&at))?;
+            if gated.iter().any(|earlier: &GatedContainer| earlier.name == name) {
+                return Err(PlanErrorKind::DuplicateContainer(name.into()).at(at));
+            }
+            if settings.chooses_container(name) {
+                gated.extend(self.read(container, name, at, notes)?);
+                chosen += 1;
+            }
+        }
+        // One app's progress says nothing about another's, which would be killed for standing still.
+        let inherits_progress = |gated: &&GatedContainer| {
+            // With `activity`, each has its own.
+            gated.spec.progress.as_ref().is_some_and(|progress| progress.value.check().is_some())
+                && settings.own(&gated.name, "progress").is_none()
+        };
+        if gated.iter().filter(inherits_progress).count() > 1 {
+            return Err(PlanErrorKind::AmbiguousProgress.at("/spec/containers"));
+        }
+        let is_for_all = |probe: &Probe| {
+            gated.iter().any(|it| {
+                it.own_settings.check(*probe).is_some()
+                    && settings.own(&it.name, probe.word()).is_none()
+            })
+        };
+        match Probe::ALL.into_iter().find(is_for_all) {
+            Some(probe) if chosen > 1 => {
+                Err(PlanErrorKind::AmbiguousCheck(probe.word()).at("/spec/containers"))
+            }
+            _ => Ok(gated),
+        }
+    }
+
+    /// The load balancer for whose sake this probe stays as it is.
+    fn reader_of(&self, probe: Probe, container: &Value) -> Option<LoadBalancer> {
+        let reader = self.load_balancer.filter(|it| it.reads(probe, container));
+        reader.filter(|_| !self.settings.insists_on(probe))
+    }
+
     fn read(
-        [container, found]: [&Value; 2],
+        &self,
+        container: &Value,
         name: &str,
         at: String,
-        settings: &InjectSettings,
         notes: &mut Vec<String>,
-    ) -> Result<Option<Self>, PlanError> {
+    ) -> Result<Option<GatedContainer>, PlanError> {
+        let settings = self.settings;
+        let mut earlier = items(self.with_added_probes.at("spec").at("containers"));
+        let found = earlier.find(|it| it.at("name") == name).unwrap_or(container);
         let bad_setting = |error| PlanErrorKind::Config(error).at(&at);
         let own_settings = settings.of_container(name).map_err(bad_setting)?;
         let (mut originals, mut styles, mut added) = (
@@ -127,6 +144,9 @@ impl GatedContainer {
                 Some(OriginalProbe { handler: Handler::OtherHost, .. }) => {
                     notes.push(format!("{name}'s {} has a host, so it stays", probe_field(probe)))
                 }
+                Some(_) if let Some(reader) = self.reader_of(probe, container).filter(|_| check.is_none()) => {
+                    notes.push(format!("{name}'s {field} stays, because {reader} takes its health check from it; if that has one of its own, name the probe in --probes"))
+                }
                 Some(original) => {
                     // The exec style is chosen to do without the sidecar, which a resident can't.
                     if own_settings.is_resident() && settings.styles[probe] != Some(Style::Exec) {
@@ -146,7 +166,7 @@ impl GatedContainer {
         let fronted = PerProbe::from_fn(|probe| styles[probe].is_some());
         let startup = startup::plan(&originals, fronted, &mut spec);
         let name = name.into();
-        Ok(Some(Self {
+        Ok(Some(GatedContainer {
             name,
             at,
             originals,
@@ -159,7 +179,9 @@ impl GatedContainer {
             spec,
         }))
     }
+}
 
+impl GatedContainer {
     /// The timing of a startupProbe that has moved into the gate.
     pub fn moved_startup(&self) -> Option<Timing> {
         self.startup

@@ -49,7 +49,7 @@ pub enum PlanErrorKind {
     UnknownHook,
     #[error("{0}{1}")]
     Setting(&'static str, #[source] ConfigError),
-    #[error("a setting is for the container `{0}`, but no container has that name")]
+    #[error("a setting names the container `{0}`, but no container has that name")]
     UnknownContainer(String),
     #[error(
         "several containers have probes; say whose progress it is, with the annotations \

@@ -2,8 +2,8 @@
 //!
 //! Istio captures our port, and under strict mTLS it resets the kubelet's plain connections. So the
 //! port is excluded from capture. Linkerd captures it too, but authorises the paths of httpGet
-//! probes, so there we only avoid the grpc style. Neither captures our checks, which go to the
-//! pod's own address.
+//! probes, so there we only avoid the grpc style. Consul is like Istio. Istio's ambient mode lets the
+//! kubelet through on any port. None of them captures our checks, which go to the pod's own address.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -17,8 +17,6 @@ use crate::api::probe::Probe;
 /// Istio takes traffic from this user or group for its proxy's own, and captures it differently.
 pub const ISTIO_PROXY_ID: u64 = 1337;
 const AGENT_PORT: u16 = 15020;
-pub const EXCLUDED_PORTS: &str = "traffic.sidecar.istio.io/excludeInboundPorts";
-pub const REWRITES_PROBES: &str = "sidecar.istio.io/rewriteAppHTTPProbers";
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::EnumString)]
 #[serde(rename_all = "lowercase")]
@@ -26,11 +24,38 @@ pub const REWRITES_PROBES: &str = "sidecar.istio.io/rewriteAppHTTPProbers";
 pub enum Mesh {
     Istio,
     Linkerd,
+    Consul,
+    Ambient,
     None,
 }
 
+/// The annotations by which a pod tells its mesh what to leave alone.
+pub struct MeshAnnotations {
+    /// The inbound ports that are not captured, with commas between them.
+    pub excluded_ports: &'static str,
+    /// With "false", the pod's probes are not pointed at the mesh's proxy.
+    pub rewrites_probes: &'static str,
+}
+
+impl Mesh {
+    /// `None` if the kubelet reaches our port without any.
+    pub fn annotations(self) -> Option<MeshAnnotations> {
+        match self {
+            Self::Istio => Some(MeshAnnotations {
+                excluded_ports: "traffic.sidecar.istio.io/excludeInboundPorts",
+                rewrites_probes: "sidecar.istio.io/rewriteAppHTTPProbers",
+            }),
+            Self::Consul => Some(MeshAnnotations {
+                excluded_ports: "consul.hashicorp.com/transparent-proxy-exclude-inbound-ports",
+                rewrites_probes: "consul.hashicorp.com/transparent-proxy-overwrite-probes",
+            }),
+            Self::Linkerd | Self::Ambient | Self::None => None,
+        }
+    }
+}
+
 pub fn is_proxy(container: &str) -> bool {
-    matches!(container, "istio-proxy" | "linkerd-proxy")
+    matches!(container, "istio-proxy" | "linkerd-proxy" | "consul-dataplane")
 }
 
 /// The mesh that will inject this pod, or `None` if nothing says. If the input has several
@@ -58,13 +83,19 @@ fn detect_in(template: &Value, namespace: &Value) -> Option<Mesh> {
     let linkerd = [pod, of_namespace]
         .iter()
         .find_map(|it| it.at("annotations").at("linkerd.io/inject").as_str());
+    let consul = pod.at("annotations").at("consul.hashicorp.com/connect-inject").as_str();
+    let dataplane = [pod, of_namespace]
+        .iter()
+        .find_map(|it| it.at("labels").at("istio.io/dataplane-mode").as_str());
     match (istio, linkerd) {
-        // Neither mesh injects such a pod, whose ports are the node's.
+        // No mesh injects such a pod, whose ports are the node's.
         _ if template.at("spec").at("hostNetwork") == true => Some(Mesh::None),
         (Some(true), _) => Some(Mesh::Istio),
         (_, Some("enabled" | "ingress")) => Some(Mesh::Linkerd),
         _ if has("linkerd-proxy") => Some(Mesh::Linkerd),
-        (None, None) => None,
+        _ if consul == Some("true") => Some(Mesh::Consul),
+        _ if dataplane == Some("ambient") => Some(Mesh::Ambient),
+        (None, None) if consul.or(dataplane).is_none() => None,
         _ => Some(Mesh::None),
     }
 }
@@ -84,8 +115,8 @@ pub fn is_injected_by_istio(template: &Value) -> bool {
         || handlers(template).any(is_rewritten)
 }
 
-/// Whether a probe or a hook of the pod still dials another port than ours, and so needs Istio to
-/// pass it through its agent.
+/// Whether a probe or a hook of the pod still dials another port than ours, and so needs the mesh
+/// to pass it through its proxy.
 pub fn needs_probe_rewrite(template: &Value, our_port: u16) -> bool {
     let mut network =
         handlers(template).flat_map(|it| ["httpGet", "tcpSocket", "grpc"].map(|kind| it.at(kind)));

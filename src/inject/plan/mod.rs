@@ -12,8 +12,8 @@
 //! 4. Unless there is an `obstacle`, we `rewire` those containers and give them our `hook`. The pod
 //!    gets its `annotations`, some of them for its `mesh`, and the `sidecar`, with its `image`, its
 //!    `resources` and any `tuning` that it had.
-//! 5. Other objects in the input (`cluster`) shape those resources, and may give `warnings`. The
-//!    user gets those and a `summary`.
+//! 5. Other objects in the input (`cluster`) shape those resources, may keep a probe for a
+//!    `load_balancer`, and may give `warnings`. The user gets those and a `summary`.
 //!
 //! Pods stay untyped (`json`), so that fields which we don't know pass through.
 
@@ -29,6 +29,7 @@ mod hook;
 mod image;
 pub mod json;
 mod limit_range;
+mod load_balancer;
 mod mesh;
 mod obstacle;
 pub mod pod;
@@ -50,14 +51,15 @@ use serde_json::Value;
 
 use self::{
     cluster::Surroundings,
-    container::GatedContainer,
+    container::{Chooser, GatedContainer},
     decision::{Decision, PlanError, PlanErrorKind},
-    json::Get,
+    json::{Get, items},
+    load_balancer::LoadBalancer,
     mesh::Mesh,
     pod::{find_sidecar, has_probes},
     record::Record,
     resources::Fitted,
-    settings::InjectSettings,
+    settings::{InjectSettings, overlay},
     sidecar::Sidecar,
 };
 use crate::config::setting::RawSettings;
@@ -77,25 +79,8 @@ pub fn inject(
         Some(None) => {
             return leave("it has a readylatch container that inject did not write", false);
         }
-        Some(Some(record)) if existing.is_some_and(|ours| record.is_edited_by_hand(ours)) => {
-            let why = "its sidecar's args or config were edited, and inject would undo that; \
-                       to change them, eject, edit the original and inject again";
-            return leave(why, false);
-        }
         Some(Some(record)) => (eject::undo(template, &record)?, record),
     };
-    let mut remembered = earlier.flags.clone();
-    remembered.extend(flags.clone());
-    let mut written = remembered.clone();
-    written.extend(annotations.clone());
-    let settings = InjectSettings::read(&written)
-        .map_err(|error| PlanErrorKind::Setting("", error).at("/metadata/annotations"))?;
-    if settings.inject == Some(false) {
-        return leave("it opts out by annotation", false);
-    }
-    if !pod.at("spec").at("containers").is_array() {
-        return Err(PlanError::wrong_type("/spec", "containers", "a list"));
-    }
     // An earlier inject's work must not stay in force once the settings have taken it back.
     let leave_or_eject = |why: &str, is_miss: bool, original| match existing {
         Some(_) if !is_miss => Ok(Decision::Change {
@@ -106,6 +91,21 @@ pub fn inject(
         }),
         _ => leave(why, is_miss),
     };
+    let (mut remembered, mut notes) = (overlay(earlier.flags.clone(), flags), Vec::new());
+    let inherited = resident::for_runtime(remembered.clone(), annotations, &pod, &mut notes);
+    let settings = InjectSettings::read(&overlay(inherited, annotations))
+        .map_err(|error| PlanErrorKind::Setting("", error).at("/metadata/annotations"))?;
+    if settings.inject == Some(false) {
+        return leave_or_eject("it opts out", false, pod);
+    }
+    if existing.is_some_and(|ours| earlier.is_edited_by_hand(ours)) {
+        let why = "its sidecar's args or config were edited, and inject would undo that; \
+                   to change them, eject, edit the original and inject again";
+        return leave(why, false);
+    }
+    if !pod.at("spec").at("containers").is_array() {
+        return Err(PlanError::wrong_type("/spec", "containers", "a list"));
+    }
     if !has_probes(&pod) && !settings.adds_probes() {
         return leave_or_eject("it has no probes", false, pod);
     }
@@ -114,17 +114,21 @@ pub fn inject(
             "Istio has already injected it, and would capture our port; inject before Istio does";
         return leave(why, existing.is_none());
     }
-    settings.check_names(&pod)?;
-    let mut notes = Vec::new();
-    let found = eject::undo_but_for_added_probes(template, &earlier)?;
-    let mut gated = container::choose(&pod, &found, &settings, &mut notes)?;
-    if gated.is_empty() {
-        let why = if notes.is_empty() {
-            "none of its probes was chosen".into()
-        } else {
-            notes.join("; ")
-        };
-        return leave_or_eject(&why, !notes.is_empty(), pod);
+    // A misspelt name must not take the sidecar away from a container that has it.
+    let drops_a_gate = items(pod.at("spec").at("containers"))
+        .filter_map(|container| container.at("name").as_str())
+        .any(|name| earlier.containers.contains_key(name) && !settings.chooses_container(name));
+    settings.check_names(&pod, drops_a_gate || annotations.contains_key("containers"))?;
+
+    let load_balancer = LoadBalancer::detect(&pod, around).max(earlier.load_balancer);
+    let with_added_probes = &eject::undo_but_for_added_probes(template, &earlier)?;
+    let chooser = Chooser { settings: &settings, load_balancer, with_added_probes };
+    let mut unfronted = Vec::new();
+    let mut gated = chooser.choose(&pod, &mut unfronted)?;
+    if gated.is_empty() && unfronted.is_empty() {
+        return leave_or_eject("none of its probes was chosen", false, pod);
+    } else if gated.is_empty() {
+        return leave(&unfronted.join("; "), true);
     }
     if let Some(why) = obstacle::find(&pod, &settings, &gated) {
         return leave(&why, existing.is_none());
@@ -132,40 +136,33 @@ pub fn inject(
 
     let image = image::choose(settings.image.as_deref(), existing, &earlier)?;
     let mesh = settings.mesh.or(mesh::detect(&pod, around.all("Namespace"))).or(earlier.mesh);
+    let mesh = mesh.unwrap_or(Mesh::None);
     let found = existing.map(|sidecar| tuning::found(sidecar, &earlier));
     let (kept, mut warnings) = (found.as_ref().and_then(|it| it.get("resources")), Vec::new());
     let Fitted { resources, refusals } =
         resources::for_sidecar(&pod, kept, &settings, around, &mut warnings);
-    warnings.extend(warnings::about(&pod, &resources, settings.port(), around));
-    if mesh == Some(Mesh::Linkerd) && gated.iter_mut().fold(false, |any, it| it.avoid_grpc() | any)
-    {
+    warnings.extend(warnings::about(&pod, &resources, settings.port(), mesh, around));
+    if mesh == Mesh::Linkerd && gated.iter_mut().fold(false, |any, it| it.avoid_grpc() | any) {
         warnings.push("Linkerd does not authorise gRPC probes, so they became http; use --style exec to have the reason in events".into());
     }
-    if mesh.is_some_and(|mesh| mesh != Mesh::None)
-        && gated.iter().any(|it| holds::has_tcp_dependency(&it.spec))
-    {
+    if mesh != Mesh::None && gated.iter().any(|it| holds::has_tcp_dependency(&it.spec)) {
         warnings.push("the mesh's proxy accepts every connection, so a tcp:// dependency never looks down; use an http:// or grpc:// check, or exclude its port from the mesh".into());
     }
 
     // The image is kept on the container itself, where other tools change it.
     remembered.remove("image");
     let mut record = Record::new(settings.port(), remembered);
-    record.mesh = mesh.filter(|mesh| *mesh != Mesh::None);
+    (record.mesh, record.load_balancer) = ((mesh != Mesh::None).then_some(mesh), load_balancer);
     for container in &gated {
         container.rewire(&mut pod, &settings, gated.len() > 1, &mut record)?;
     }
-    let istio_rewrites_probes =
-        annotations::add(&mut pod, &settings, mesh.unwrap_or(Mesh::None), &mut record)?;
-    if istio_rewrites_probes && gated.iter().any(GatedContainer::has_grpc) {
+    let rewrites_probes = annotations::add(&mut pod, &settings, mesh, &mut record)?;
+    if mesh == Mesh::Istio && rewrites_probes && gated.iter().any(GatedContainer::has_grpc) {
         warnings.push("Istio still rewrites the pod's probes, which drops the reason from a gRPC probe's event; use --style exec to keep it".into());
     }
     let (gated, settings, image, found) = (&gated[..], &settings, &*image, found.as_ref());
-    sidecar::add(
-        &mut pod,
-        &Sidecar { gated, settings, image, resources, istio_rewrites_probes, found },
-        record,
-    )?;
-    let summary =
-        gated.iter().map(GatedContainer::summary).chain(notes).collect::<Vec<_>>().join("; ");
+    sidecar::add(&mut pod, &Sidecar { gated, settings, image, resources, found }, record)?;
+    let facts = gated.iter().map(GatedContainer::summary).chain(unfronted).chain(notes);
+    let summary = Vec::from_iter(facts).join("; ");
     Ok(Decision::Change { template: pod, summary, warnings, refusals })
 }

@@ -48,6 +48,16 @@ pub fn pod_ip_variable(name: &str) -> Value {
     json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
 }
 
+/// Whether a label selector selects a pod with these labels.
+pub fn selects(selector: &Value, labels: &Value) -> bool {
+    let mut wanted = selector.at("matchLabels").as_object().into_iter().flatten();
+    wanted.all(|(key, value)| labels.at(key) == value)
+        && items(selector.at("matchExpressions")).all(|expression| {
+            let label = labels.at(expression.at("key").as_str().unwrap_or_default());
+            matches_expression(expression, label)
+        })
+}
+
 /// Whether a label's value, or null if there is no such label, meets a selector's expression.
 pub fn matches_expression(expression: &Value, label: &Value) -> bool {
     let is_listed = items(expression.at("values")).any(|value| value == label);

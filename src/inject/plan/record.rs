@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{
     decision::{PlanError, PlanErrorKind},
     json::{Blanks, Get, Object, escape_dollars, items},
+    load_balancer::LoadBalancer,
     mesh::Mesh,
 };
 use crate::{
@@ -39,7 +40,7 @@ pub struct Record {
     /// The autoscaler's annotation already named our volume.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub was_evictable: bool,
-    /// Our port was added to Istio's excluded ports.
+    /// Our port was added to the mesh's excluded ports.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub excluded_port: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -47,6 +48,9 @@ pub struct Record {
     /// So that a later `inject` without the Namespace in its input still knows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mesh: Option<Mesh>,
+    /// The same for the Ingress.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load_balancer: Option<LoadBalancer>,
     /// Release 0.1 wrote a larger CPU limit and always a seccomp profile. Where this is
     /// false, those are our old defaults and not someone's choice.
     pub fitted: bool,

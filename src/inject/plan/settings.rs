@@ -9,6 +9,7 @@ use super::{
     decision::{PlanError, PlanErrorKind},
     json::{Get, items},
     mesh::{self, Mesh},
+    pod::containers,
     quantity::Quantity,
 };
 use crate::{
@@ -22,6 +23,7 @@ use crate::{
         container,
         error::ConfigError::{self, Expected},
         model::ContainerSpec,
+        progress_spec::ACTIVITY,
         setting::{RawSettings, Setting, Settings, Takes, set},
     },
     gate::LatchOn,
@@ -29,7 +31,8 @@ use crate::{
 
 pub const ANNOTATION_PREFIX: &str = "readylatch/";
 /// The one setting that is no flag: with "false", a workload opts out.
-const INJECT: &str = "inject";
+pub const INJECT: &str = "inject";
+const PATTERN: &str = "progress-pattern";
 
 #[derive(Default)]
 pub struct InjectSettings {
@@ -174,13 +177,15 @@ impl Settings for InjectSettings {
         Setting {
             name: "mesh",
             takes: Takes::One("MESH"),
-            help: "The pod's service mesh: istio, linkerd or none. auto goes by the labels and \
-                   annotations of the pod and of its Namespace in the input [default: auto]",
+            help: "The pod's service mesh: istio, ambient, linkerd, consul or none. auto goes by the \
+                   labels and annotations of the pod and of its Namespace in the input \
+                   [default: auto]",
             fill: |it, text| match text {
                 "auto" => Ok(()),
                 _ => set(
                     &mut it.mesh,
-                    text.parse().or(Err(Expected("auto, istio, linkerd or none")))?,
+                    text.parse()
+                        .or(Err(Expected("auto, istio, ambient, linkerd, consul or none")))?,
                 ),
             },
         },
@@ -204,6 +209,16 @@ fn amount(text: &str, least_thousandths: u128) -> Option<Option<Quantity>> {
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(str::trim)
+}
+
+/// The settings of `lower`, overridden by those of `upper`.
+pub fn overlay(mut lower: RawSettings, upper: &RawSettings) -> RawSettings {
+    // No value turns a pattern off, so it ends with the progress that it was given for.
+    if upper.get("progress").is_some_and(|progress| progress.trim() == ACTIVITY) {
+        lower.remove(PATTERN);
+    }
+    lower.extend(upper.clone());
+    lower
 }
 
 impl InjectSettings {
@@ -286,6 +301,16 @@ impl InjectSettings {
         self.probes.as_ref().is_none_or(|chosen| chosen.contains(&probe))
     }
 
+    /// Whether the user has listed this probe in `probes`, and so wants it changed in any case.
+    pub fn insists_on(&self, probe: Probe) -> bool {
+        self.probes.is_some() && self.chooses_probe(probe)
+    }
+
+    /// The containers that the setting `containers` names.
+    pub fn named_containers(&self) -> &[String] {
+        self.containers.as_deref().unwrap_or_default()
+    }
+
     /// The text of a setting that was given for this container alone.
     pub fn own(&self, container: &str, name: &str) -> Option<&String> {
         self.of_containers.get(&format!("{name}.{container}"))
@@ -319,6 +344,9 @@ impl InjectSettings {
         {
             spec.drop_inherited_use_of_progress(&own);
         }
+        if self.has_unused_pattern(container, &spec) {
+            return Err(ConfigError::NoTextToMatch);
+        }
         // What is off by default need not be written.
         if spec.stall_timeout == Some(Limit::Never) {
             (spec.progress, spec.stall_timeout) = (None, None);
@@ -331,12 +359,26 @@ impl InjectSettings {
         Ok(spec)
     }
 
-    pub fn check_names(&self, pod: &Value) -> Result<(), PlanError> {
-        let exists = |name: &str| {
+    /// A pattern for all containers is meant for those whose progress is a check or a file.
+    fn has_unused_pattern(&self, container: &str, spec: &ContainerSpec) -> bool {
+        let has_text = spec.progress.as_ref().is_some_and(|it| it.value.check().is_some());
+        let any_has_text = self.of_containers.iter().any(|(key, text)| {
+            key.split('.').next() == Some("progress") && text.trim() != ACTIVITY
+        });
+        let is_inherited = self.of_containers.contains_key(PATTERN);
+        !has_text && (self.own(container, PATTERN).is_some() || (is_inherited && !any_has_text))
+    }
+
+    /// A setting for one container has to name one of the pod's. `containers` may be a flag for many
+    /// workloads, so its names have to exist only if `must_exist` says so.
+    pub fn check_names(&self, pod: &Value, must_exist: bool) -> Result<(), PlanError> {
+        let exists = |name: &str| containers(pod).any(|container| container.at("name") == name);
+        let chosen = self.named_containers().iter().map(String::as_str).filter(|_| must_exist);
+        let named = self.of_containers.keys().filter_map(|key| Some(key.split_once('.')?.1));
+        let is_app = |name: &str| {
             items(pod.at("spec").at("containers")).any(|container| container.at("name") == name)
         };
-        let mut named = self.of_containers.keys().filter_map(|key| Some(key.split_once('.')?.1));
-        match named.find(|name| !exists(name)) {
+        match named.filter(|name| !is_app(name)).chain(chosen.filter(|it| !exists(it))).next() {
             Some(name) => {
                 Err(PlanErrorKind::UnknownContainer(name.into()).at("/metadata/annotations"))
             }

@@ -15,7 +15,7 @@ use super::{
     tuning,
 };
 use crate::{
-    api::{DEFAULT_PORT, routes},
+    api::DEFAULT_PORT,
     config::{
         check_spec::CheckDefaults,
         model::{ConfigFile, unplaced},
@@ -35,7 +35,6 @@ pub struct Sidecar<'a> {
     pub settings: &'a InjectSettings,
     pub image: &'a str,
     pub resources: Value,
-    pub istio_rewrites_probes: bool,
     /// What an earlier inject left, to keep what has been tuned since.
     pub found: Option<&'a Value>,
 }
@@ -106,25 +105,11 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
         ],
         "ports": [{"name": NAME, "containerPort": port}],
         "lifecycle": {"postStart": {"exec": {"command": [IMAGE_BINARY, "wait"]}}},
-        "livenessProbe": own_probe(port, sidecar.istio_rewrites_probes),
         "resources": sidecar.resources,
         "securityContext": security_context(pod),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
     })))
-}
-
-/// It is quick, so that a frozen sidecar is replaced before an app's usual 30 s have run out.
-fn own_probe(port: u16, istio_rewrites_probes: bool) -> Value {
-    // Istio's agent may start long after us, and a probe that goes through it fails until then.
-    let (kind, handler) = match istio_rewrites_probes {
-        true => ("exec", json!({"command": [IMAGE_BINARY, "wait", "--timeout", "2s"]})),
-        false => ("httpGet", json!({"path": routes::PING, "port": port})),
-    };
-    json!({
-        kind: handler,
-        "periodSeconds": 5, "timeoutSeconds": 3, "failureThreshold": 2, "terminationGracePeriodSeconds": 2,
-    })
 }
 
 fn security_context(pod: &Value) -> Value {
@@ -139,8 +124,11 @@ fn security_context(pod: &Value) -> Value {
             Some("RuntimeDefault" | "Localhost")
         )
     };
-    let needs_profile =
-        !has_profile(of_pod) && containers(pod).all(|it| has_profile(it.at("securityContext")));
+    // A profile of the pod's own allows what the app needs, which may be too little for us.
+    let has_own = |profile| of_pod.at(profile).at("type") == "Localhost";
+    let needs_profile = has_own("seccompProfile")
+        || !has_profile(of_pod) && containers(pod).all(|it| has_profile(it.at("securityContext")));
+    let default_profile = || json!({"type": "RuntimeDefault"});
     json!({
         "runAsNonRoot": true,
         "runAsUser": (*user == 0 || *user == ISTIO_PROXY_ID).then_some(OUR_ID),
@@ -148,7 +136,8 @@ fn security_context(pod: &Value) -> Value {
         "allowPrivilegeEscalation": false,
         "readOnlyRootFilesystem": true,
         "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": needs_profile.then(|| json!({"type": "RuntimeDefault"})),
+        "seccompProfile": needs_profile.then(default_profile),
+        "appArmorProfile": has_own("appArmorProfile").then(default_profile),
     })
 }
 

@@ -32,12 +32,11 @@ pub fn keep(ours: &mut Object, found: &Value, volumes: &Value) {
             }
             // These follow from the settings, and the resources have been made from the found ones.
             ("restartPolicy" | "resources", _) => {}
-            ("livenessProbe", Some(probe)) if asks_the_same(probe, theirs) => {
-                *probe = theirs.clone()
-            }
+            // Earlier releases wrote one. It is one more way for the kubelet to kill the sidecar.
+            ("livenessProbe", _) => {}
             ("securityContext", Some(context)) => {
                 let mut kept = theirs.as_object().cloned().unwrap_or_default();
-                for needed in ["runAsUser", "runAsGroup", "seccompProfile"] {
+                for needed in ["runAsUser", "runAsGroup", "seccompProfile", "appArmorProfile"] {
                     if let Some(value) = context.get(needed) {
                         kept.entry(needed).or_insert(value.clone());
                     }
@@ -60,10 +59,6 @@ pub fn keep(ours: &mut Object, found: &Value, volumes: &Value) {
             (_, None) => drop(ours.insert(key.clone(), theirs.clone())),
         }
     }
-}
-
-fn asks_the_same(ours: &Value, theirs: &Value) -> bool {
-    ours.at("httpGet").at("port") == theirs.at("httpGet").at("port")
 }
 
 /// Where one of ours is there already with no more than the API server's defaults added, it stays so.

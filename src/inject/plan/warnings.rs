@@ -8,13 +8,23 @@ use super::{
     amounts::Amounts,
     cluster::Surroundings,
     json::{Get, items},
-    pod::{NAME, matches_expression},
+    mesh::Mesh,
+    pod::NAME,
 };
 
 /// `original` is the template without us, and `resources` are the sidecar's.
-pub fn about(original: &Value, resources: &Value, port: u16, around: Surroundings) -> Vec<String> {
-    // With pod-level requests, an autoscaler divides by those, and the sidecar changes nothing.
-    let sums_requests = original.at("spec").at("resources").at("requests").is_null();
+pub fn about(
+    original: &Value,
+    resources: &Value,
+    port: u16,
+    mesh: Mesh,
+    around: Surroundings,
+) -> Vec<String> {
+    // With pod-level requests, an autoscaler divides by those, and the sidecar changes nothing. The
+    // API server fills them in where only limits are given.
+    let of_pod = original.at("spec").at("resources");
+    let sums_requests =
+        ["cpu", "memory"].iter().all(|name| Amounts::read(of_pod, name) == Amounts::default());
     let mut warnings = Vec::from_iter(autoscalers(resources, around).filter(|_| sums_requests));
     let is_counted = |name: &str| {
         let Amounts { request, limit } = Amounts::read(resources, name);
@@ -26,7 +36,10 @@ pub fn about(original: &Value, resources: &Value, port: u16, around: Surrounding
         warnings.push("a ResourceQuota counts the sidecar's resources too, so a full one will refuse new pods; leave room for them, or see --cpu-request and --memory-request".into());
     }
     if is_port_closed(original.at("metadata").at("labels"), port, around) {
-        warnings.push(format!("a NetworkPolicy does not admit port {port}; most networks let the kubelet's probes through anyway, but not Prometheus, so add the port to it"));
+        warnings.push(match mesh {
+            Mesh::Ambient => format!("a NetworkPolicy does not admit port {port}, and in Istio's ambient mode some networks apply it to the kubelet's probes, which would then all fail; add the port to it, or use --style exec"),
+            _ => format!("a NetworkPolicy does not admit port {port}; most networks let the kubelet's probes through anyway, but not Prometheus, so add the port to it"),
+        });
     }
     // kubectl never evicts a DaemonSet's pods.
     let mut volumes = items(original.at("spec").at("volumes"));
@@ -41,11 +54,9 @@ pub fn about(original: &Value, resources: &Value, port: u16, around: Surrounding
 /// Utilization is the use of all containers over the requests of all containers
 /// (`calculatePodRequests` in pkg/controller/podautoscaler/replica_calculator.go).
 fn autoscalers(resources: &Value, around: Surroundings) -> impl Iterator<Item = String> {
-    let specs = around.all("HorizontalPodAutoscaler").map(|autoscaler| autoscaler.at("spec"));
-    let ours = specs.filter(move |spec| {
-        let target = spec.at("scaleTargetRef");
-        target.at("name") == around.name && target.at("kind") == around.kind
-    });
+    let named = around.by_name("HorizontalPodAutoscaler", around.name).into_iter();
+    let specs = named.map(|autoscaler| autoscaler.at("spec"));
+    let ours = specs.filter(move |spec| spec.at("scaleTargetRef").at("kind") == around.kind);
     let scales_on = move |name: &&str| {
         let is_utilization =
             |it: &Value| it.at("name") == name && it.at("target").at("type") == "Utilization";
@@ -65,12 +76,12 @@ fn autoscalers(resources: &Value, around: Surroundings) -> impl Iterator<Item = 
 }
 
 fn is_port_closed(labels: &Value, port: u16, around: Surroundings) -> bool {
-    let specs = around.all("NetworkPolicy").map(|policy| policy.at("spec"));
+    let specs =
+        around.selecting("NetworkPolicy", labels).into_iter().map(|policy| policy.at("spec"));
     let mut isolating = specs
         .filter(|spec| {
             let mut types = items(spec.at("policyTypes")).peekable();
-            selects(spec.at("podSelector"), labels)
-                && (types.peek().is_none() || types.any(|it| it == "Ingress"))
+            types.peek().is_none() || types.any(|it| it == "Ingress")
         })
         .peekable();
     let is_ours = |entry: &Value| {
@@ -85,13 +96,4 @@ fn is_port_closed(labels: &Value, port: u16, around: Surroundings) -> bool {
         items(rule.at("ports")).next().is_none() || items(rule.at("ports")).any(is_ours)
     };
     isolating.peek().is_some() && !isolating.flat_map(|spec| items(spec.at("ingress"))).any(admits)
-}
-
-fn selects(selector: &Value, labels: &Value) -> bool {
-    let mut wanted = selector.at("matchLabels").as_object().into_iter().flatten();
-    wanted.all(|(key, value)| labels.at(key) == value)
-        && items(selector.at("matchExpressions")).all(|expression| {
-            let label = labels.at(expression.at("key").as_str().unwrap_or_default());
-            matches_expression(expression, label)
-        })
 }

@@ -11,6 +11,9 @@ use super::{
 };
 
 const MAX_DEPTH: usize = 100;
+/// A parsed value takes some hundreds of bytes, however short its text is. The API server stores no
+/// object that comes near this.
+pub const MAX_VALUES: usize = 1_000_000;
 /// Aliases may add this many values, and one more for every eight bytes of input.
 const ALIAS_ALLOWANCE: usize = 100_000;
 
@@ -30,6 +33,8 @@ pub enum YamlError {
         "aliases expand past the limit of {ALIAS_ALLOWANCE} values beyond the input's own size"
     )]
     TooManyAliases,
+    #[error("it has more than the limit of {MAX_VALUES} values; split it into several documents")]
+    TooManyValues,
 }
 
 /// An error comes with its line.
@@ -45,6 +50,8 @@ pub struct Documents<'a> {
     indents_lists: Option<bool>,
     anchors: HashMap<usize, Size>,
     alias_allowance: usize,
+    /// How many more values the document may have, with its aliases expanded.
+    values_left: usize,
 }
 
 /// Of a node with its aliases expanded.
@@ -83,6 +90,7 @@ impl<'a> Documents<'a> {
             indents_lists: None,
             anchors: HashMap::new(),
             alias_allowance: ALIAS_ALLOWANCE + source.len() / 8,
+            values_left: MAX_VALUES,
         }
     }
 
@@ -97,6 +105,7 @@ impl<'a> Documents<'a> {
                 _ => {}
             }
         }
+        self.values_left = MAX_VALUES;
         let first = self.event()?;
         let (root, _) = self.node(first, 0)?;
         let (_, closing) = self.event()?;
@@ -120,7 +129,10 @@ impl<'a> Documents<'a> {
     fn event(&mut self) -> Result<(Event<'a>, Span)> {
         loop {
             match self.parser.next_event() {
-                Some(Ok((Event::Comment { .. }, span))) => self.comments.push(range(&span)),
+                Some(Ok((Event::Comment { .. }, span))) => {
+                    self.count(1, span.start.line())?;
+                    self.comments.push(range(&span));
+                }
                 Some(Ok(event)) => return Ok(event),
                 Some(Err(error)) => {
                     let kind = match error.kind() {
@@ -134,11 +146,17 @@ impl<'a> Documents<'a> {
         }
     }
 
+    fn count(&mut self, values: usize, line: usize) -> Result<()> {
+        let left = self.values_left.checked_sub(values);
+        left.map(|left| self.values_left = left).ok_or((line, YamlError::TooManyValues))
+    }
+
     fn node(&mut self, (event, span): (Event<'a>, Span), depth: usize) -> Result<(Node, Size)> {
         let line = span.start.line();
         if depth > MAX_DEPTH {
             return Err((line, YamlError::TooDeep));
         }
+        self.count(1, line)?;
         let anchor = event.anchor_id().unwrap_or(0);
         let mut start =
             span.tag_start.and_then(|tag| tag.byte_offset()).unwrap_or(range(&span).start);
@@ -169,6 +187,7 @@ impl<'a> Documents<'a> {
                     *self.anchors.get(&anchor_id).ok_or((line, YamlError::RecursiveAlias))?;
                 let left = self.alias_allowance.checked_sub(size.values);
                 self.alias_allowance = left.ok_or((line, YamlError::TooManyAliases))?;
+                self.count(size.values, line)?;
                 (NodeKind::Alias(anchor_id), size)
             }
             Event::MappingStart { style, .. } => self.collection(true, style, &span, depth)?,
