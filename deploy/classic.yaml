@@ -27,11 +27,14 @@ spec:
             - --install-to=/readylatch
             - --no-loopback-control
             - --enforce-after=30m
+            - --enforce-if-idle=2m
             # It is signalled together with the app, whose readiness is still being probed.
             - --outlast-app=4s
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: READYLATCH_POD_UID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - {name: READYLATCH_STATE_DIR, value: /readylatch}
             - name: READYLATCH_CONFIG_INLINE
               value: |
@@ -46,11 +49,6 @@ spec:
           lifecycle:
             postStart:
               exec: {command: [/usr/local/bin/readylatch, wait]}
-          livenessProbe:
-            httpGet: {path: /ping, port: 7311}
-            periodSeconds: 5
-            timeoutSeconds: 3
-            failureThreshold: 2
           ports:
             - {name: readylatch, containerPort: 7311}
           resources:

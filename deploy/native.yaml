@@ -27,9 +27,12 @@ spec:
             - --install-to=/readylatch
             - --no-loopback-control
             - --enforce-after=30m
+            - --enforce-if-idle=2m
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: READYLATCH_POD_UID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - {name: READYLATCH_STATE_DIR, value: /readylatch}
             - name: READYLATCH_CONFIG_INLINE
               value: |
@@ -44,11 +47,6 @@ spec:
           lifecycle:
             postStart:
               exec: {command: [/usr/local/bin/readylatch, wait]}
-          livenessProbe:
-            httpGet: {path: /ping, port: 7311}
-            periodSeconds: 5
-            timeoutSeconds: 3
-            failureThreshold: 2
           ports:
             - {name: readylatch, containerPort: 7311}
           resources:

@@ -5,10 +5,11 @@ use std::{collections::BTreeSet, fs, path::Path};
 use regex_lite::Regex;
 
 /// A folder may import from the lines below its own.
-const LAYERS: [&[&str]; 8] = [
+const LAYERS: [&[&str]; 9] = [
     &["cli"],
     &["webhook", "fleet"],
-    &["server", "client", "inject"],
+    &["client", "inject"],
+    &["server"],
     &["sidecar"],
     &["check", "state", "vitals"],
     &["config"],

@@ -34,6 +34,7 @@ pub enum Cause {
     Busy,
     Observing,
     ResidentLost,
+    LivenessFailing,
 }
 
 impl Cause {

@@ -1,9 +1,11 @@
 //! The bodies of control calls.
 
+use std::{net::SocketAddr, path::PathBuf};
+
 use serde::{Deserialize, Serialize};
 use strum::{EnumIter, IntoStaticStr};
 
-use super::report::Report;
+use super::report::{Detail, Report};
 
 /// The hook passes open files with its call, and names them in the parameter `files`. All but this
 /// one are named as in its cgroup.
@@ -22,7 +24,7 @@ pub struct Ack {
     pub message: String,
     /// Whether the change would survive a restart of the sidecar.
     pub saved: bool,
-    /// Some of the container's checks are commands, so the hook is to leave a resident.
+    /// The hook is to leave a resident.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_resident: bool,
 }
@@ -75,16 +77,39 @@ pub enum ExecStep {
 pub struct Joined {
     /// If not, a newer resident has joined, and this one is to exit.
     pub accepted: bool,
+    /// `None` if the resident is not to stand in for the sidecar.
+    pub standby: Option<StandbySettings>,
+}
+
+/// How the sidecar's port is to be served while the sidecar is down.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct StandbySettings {
+    pub address: SocketAddr,
+    pub detail: Detail,
 }
 
 /// A line that the sidecar writes to the resident's pipe.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct RunCommand {
+#[derive(Serialize, Deserialize)]
+pub struct RunTask {
     pub id: u64,
-    pub command: Vec<String>,
+    #[serde(flatten)]
+    pub task: Task,
     pub timeout_ms: u64,
     /// By the monotonic clock. After this nobody waits for the result.
     pub expires_at_ms: u64,
+}
+
+/// Something that can only be done in the app's container. A command may hold a password, so this
+/// is not `Debug`.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Task {
+    Command(Vec<String>),
+    /// Look at a file that the sidecar's user may not, and read this much of its end.
+    File {
+        path: PathBuf,
+        tail_bytes: u64,
+    },
 }
 
 /// How the app's own command ended.
@@ -96,6 +121,13 @@ pub struct ExecResult {
     pub ending: Ending,
     pub output: String,
     pub duration_ms: u64,
+}
+
+impl ExecResult {
+    /// For a task that is no command, or whose command was never run.
+    pub fn bare(ending: Ending, output: String) -> Self {
+        Self { generation: 0, program: String::new(), ending, output, duration_ms: 0 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -17,3 +17,5 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const DEFAULT_PORT: u16 = 7311;
 /// The gate's name when only flags are given.
 pub const DEFAULT_CONTAINER: &str = "app";
+/// Tells the sidecar which pod it is in, so that it takes up no state from another.
+pub const POD_UID_VARIABLE: &str = "READYLATCH_POD_UID";

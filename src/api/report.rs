@@ -49,7 +49,8 @@ impl Reason {
 }
 
 /// How much a caller is told.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
 pub enum Detail {
     /// Include what the app said
     Full,

@@ -38,8 +38,11 @@ pub struct ContainerStatus {
     pub progress: Option<ProgressStatus>,
     /// `None` unless this generation's hook has passed its cgroup to this very sidecar process.
     pub vitals: Option<Vitals>,
-    /// `None` if none of its checks is a command.
+    /// `None` if none of its checks is a command, and no resident has ever joined.
     pub resident_connected: Option<bool>,
+    /// What is wrong with our own view of the app, such as a check that gives no result.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     pub probes: Vec<ProbeStatus>,
     /// Oldest first; the last is the current one.
     pub boots: Vec<Boot>,

@@ -6,10 +6,13 @@ use rustix::io::Errno;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpStream, lookup_host},
+    net::TcpStream,
 };
 
-use super::error::{CheckError, ErrorKind};
+use super::{
+    blocking::lookup_host,
+    error::{CheckError, ErrorKind},
+};
 use crate::{api::cause::Cause, config::check::Address};
 
 /// Apps and their access logs tell probes from traffic by this prefix.
@@ -31,6 +34,8 @@ pub async fn tcp(address: &Address) -> Result<TcpStream, CheckError> {
         Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => {
             CheckError::ours(error)
         }
+        // The pod is at its limit of processes, so there was no thread to look up the host.
+        Some(Errno::AGAIN) => CheckError::ours(error),
         // The pod has run out of local ports. The kubelet dials from the node, which has its own.
         Some(Errno::ADDRNOTAVAIL) => CheckError::ours(error),
         _ => CheckError::new(Cause::Unreachable, format!("is unreachable: {error}")),
@@ -39,7 +44,7 @@ pub async fn tcp(address: &Address) -> Result<TcpStream, CheckError> {
 
 async fn connect(address: &Address) -> io::Result<TcpStream> {
     let mut connected = Err(io::ErrorKind::NotFound.into());
-    for ip in lookup_host((address.host.as_str(), address.port)).await? {
+    for ip in lookup_host(&address.host, address.port).await? {
         connected = connect_to(ip).await;
         if connected.is_ok() {
             break;

@@ -5,7 +5,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{deadline::Deadline, error::CheckError, outcome::Outcome};
+use tokio::time::Instant;
+
+use super::{deadline::Deadline, error::CheckError, file, outcome::Outcome, resident::Resident};
 use crate::{
     api::{cause::Cause, duration::rough},
     config::check::Heartbeat,
@@ -16,18 +18,18 @@ use crate::{
 pub(super) async fn attempt(
     Heartbeat { path, max_age }: &Heartbeat,
     started: Option<SystemTime>,
+    resident: Option<&Resident>,
     deadline: Deadline<'_>,
 ) -> Outcome {
-    let path = path.clone();
-    let stat = tokio::task::spawn_blocking(move || path.metadata()?.modified());
+    let limit = deadline.instant().saturating_duration_since(Instant::now());
     let stale = |why: String| Outcome::from(CheckError::new(Cause::Stale, why));
-    let written = match deadline.bound(stat).await {
-        Some(Ok(Ok(written))) => written,
-        Some(Ok(Err(error))) if error.kind() == io::ErrorKind::NotFound => {
+    let written = match deadline.bound(file::look(path, 0, limit, resident)).await {
+        Some(Ok(file)) => file.modified,
+        Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => {
             return stale("does not exist".into());
         }
-        Some(Ok(Err(error))) => return CheckError::ours(error).into(),
-        _ => return CheckError::ours("the disk did not answer in time").into(),
+        Some(Err(error)) => return CheckError::ours(error).into(),
+        None => return CheckError::ours("the disk did not answer in time").into(),
     };
     // A file server's clock may be ahead of ours.
     let age = written.elapsed().unwrap_or(Duration::ZERO);

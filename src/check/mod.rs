@@ -1,7 +1,8 @@
 //! Asks the app, as the kubelet would, and says what it found.
 //!
 //! Begin at [`run`]. It hands each attempt to the file for its protocol, which is `http/`, `grpc`,
-//! `heartbeat` or `resident`; a TCP check is no more than `dial`. Those build on `h2`, `tls` and `dial`.
+//! `heartbeat` or `resident`; a TCP check is no more than `dial`. Those build on `h2`, `tls`, `dial`
+//! and `file`, and `blocking` keeps slow calls off the event loop.
 //! `progress` samples a boot's progress, `command` describes how the app's own exec probe ended,
 //! and `components` finds the part of a long answer that is worth quoting.
 //!
@@ -16,11 +17,13 @@
 //! | `sidecar::Verdict` | the decision with its reason in words, and the results again |
 //! | `api::report::Report` | the verdict as JSON, less what its caller may not see |
 
+pub mod blocking;
 pub mod command;
 mod components;
 mod deadline;
 mod dial;
 mod error;
+pub mod file;
 mod grpc;
 mod h2;
 mod heartbeat;
@@ -39,5 +42,5 @@ pub use deadline::Deadline;
 pub use deadline::Extension;
 pub use error::root_cause;
 pub use outcome::Outcome;
-pub use resident::Resident;
+pub use resident::{Resident, TaskRunner};
 pub use run::{App, run, run_shared};

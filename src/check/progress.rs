@@ -1,14 +1,10 @@
 //! Samples a boot's progress.
 
-use std::{
-    fs::File,
-    io::{self, Read, Seek, SeekFrom},
-    path::Path,
-    time::Duration,
-};
+use std::{io, path::Path, time::Duration};
 
 use super::{
     deadline::Extension,
+    file::{self, FileState},
     run::{App, run_shared},
 };
 use crate::{
@@ -63,7 +59,7 @@ pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleE
             (outcome.http_status.unwrap_or_default().into(), text, summary)
         }
         ProgressSource::File { path, timeout } => {
-            let (size, text) = read(path, *timeout).await?;
+            let FileState { size, tail: text, .. } = read(path, *timeout, app).await?;
             let last_line =
                 text.lines().rev().find_map(text::quote).filter(|_| !text.contains('\0'));
             let summary = last_line.unwrap_or_else(|| format!("{size} bytes"));
@@ -84,29 +80,15 @@ pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleE
     })
 }
 
-async fn read(path: &Path, timeout: Duration) -> Result<(u64, String), SampleError> {
-    let owned = path.to_owned();
-    let read = tokio::task::spawn_blocking(move || size_and_tail(&owned));
-    let read = async { tokio::time::timeout(timeout, read).await?? };
+async fn read(path: &Path, timeout: Duration, app: App<'_>) -> Result<FileState, SampleError> {
+    let read = file::look(path, MAX_TAIL_BYTES, timeout, app.resident);
+    let read = async { tokio::time::timeout(timeout, read).await? };
     read.await.map_err(|error: io::Error| match error.kind() {
         io::ErrorKind::NotFound => {
             SampleError::NoOutput(format!("{} does not exist", path.display()))
         }
         _ => SampleError::Unreadable(format!("{} can't be read: {error}", path.display())),
     })
-}
-
-fn size_and_tail(path: &Path) -> io::Result<(u64, String)> {
-    // Opening a pipe would block this thread for good.
-    if !path.metadata()?.is_file() {
-        return Err(io::Error::other("not a file"));
-    }
-    let mut file = File::open(path)?;
-    let size = file.metadata()?.len();
-    file.seek(SeekFrom::Start(size.saturating_sub(MAX_TAIL_BYTES)))?;
-    let mut tail = Vec::new();
-    file.take(MAX_TAIL_BYTES).read_to_end(&mut tail)?;
-    Ok((size, String::from_utf8_lossy(&tail).into_owned()))
 }
 
 /// The hash may change with the compiler. That looks like one step of progress, which is harmless.

@@ -1,7 +1,8 @@
-//! A check that is a command. The *resident*, an idle process of ours in the app's container, runs it.
+//! Work that can only be done in the app's container, such as a check that is a command. The
+//! *resident*, an idle process of ours there, does it.
 //!
 //! The resident passes us a pipe over the control socket, and we write a line to that pipe for each
-//! command. The result comes as another call on the socket. `client/resident.rs` is the other side.
+//! task. The result comes as another call on the socket. `client/resident.rs` is the other side.
 
 use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
@@ -9,17 +10,16 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::{net::unix::pipe, sync::watch, time::timeout};
 
 use super::{
-    command,
+    blocking, command,
     error::{CheckError, ErrorKind},
     outcome::Outcome,
 };
 use crate::{
     api::{
         cause::Cause,
-        control::{ExecResult, RunCommand},
+        control::{ExecResult, RunTask, Task},
         duration::millis,
     },
-    config::check::Secret,
     gate::MonotonicMs,
 };
 
@@ -34,7 +34,12 @@ pub struct Resident {
     link: watch::Sender<Option<Link>>,
     /// The clock that the resident reads too.
     now: fn() -> MonotonicMs,
+    /// A standby is in the app's container itself, so it needs no link.
+    runner: Option<TaskRunner>,
 }
+
+/// Does a task in this process's own container, within that time. It blocks.
+pub type TaskRunner = fn(Task, Duration) -> ExecResult;
 
 struct Link {
     /// Greater for a resident that was started later.
@@ -45,7 +50,7 @@ struct Link {
 
 struct Run {
     id: u64,
-    words: Vec<Secret>,
+    task: Task,
     result: watch::Sender<Option<ExecResult>>,
 }
 
@@ -63,8 +68,8 @@ impl Link {
 }
 
 impl Resident {
-    pub fn new(now: fn() -> MonotonicMs) -> Self {
-        Self { link: watch::Sender::new(None), now }
+    pub fn new(now: fn() -> MonotonicMs, runner: Option<TaskRunner>) -> Self {
+        Self { link: watch::Sender::new(None), now, runner }
     }
 
     /// Says whether this is now the container's resident. Each hook leaves one, and the newest wins.
@@ -96,7 +101,12 @@ impl Resident {
         }
     }
 
-    pub(super) async fn run(&self, words: &[Secret], limit: Duration) -> Outcome {
+    pub(super) async fn run(&self, task: Task, limit: Duration) -> Outcome {
+        if let Some(runner) = self.runner {
+            let name = serde_json::to_string(&task).unwrap_or_default();
+            let result = blocking::for_name(&name, move || runner(task, limit)).await;
+            return result.map_or_else(|e| CheckError::ours(e).into(), |it| command::attempt(&it));
+        }
         let lost = |predicate| {
             Outcome::from(
                 CheckError::new(Cause::ResidentLost, predicate).of_kind(ErrorKind::Inconclusive),
@@ -106,7 +116,7 @@ impl Resident {
         let mut link = self.link.subscribe();
         let joined = link.wait_for(|link| link.as_ref().is_some_and(Link::is_open));
         timeout(limit.min(START_TIME), joined).await.map(drop).ok();
-        let Some((pipe, mut result)) = self.start(words, limit) else {
+        let Some((pipe, mut result)) = self.start(task, limit) else {
             return lost("can't be run, because no resident is connected");
         };
         match timeout(limit + START_TIME, result.wait_for(Option::is_some)).await {
@@ -126,29 +136,29 @@ impl Resident {
 
     fn start(
         &self,
-        words: &[Secret],
+        task: Task,
         limit: Duration,
     ) -> Option<(Arc<pipe::Sender>, watch::Receiver<Option<ExecResult>>)> {
         let mut started = None;
         self.link.send_if_modified(|slot| {
             let Some(link) = slot else { return false };
             link.runs.retain(|run| !run.result.is_closed());
-            let mut same = link.awaited().filter(|run| run.words == words);
+            let mut same = link.awaited().filter(|run| run.task == task);
             if let Some(run) = same.nth(MAX_RUNS_OF_A_COMMAND - 1) {
                 started = Some((link.pipe.clone(), run.result.subscribe()));
                 return false;
             }
             drop(same);
-            let request = RunCommand {
+            let request = RunTask {
                 id: fastrand::u64(..),
-                command: words.iter().map(|word| word.0.clone()).collect(),
+                task,
                 timeout_ms: millis(limit),
                 expires_at_ms: (self.now)().after(limit + START_TIME).0,
             };
             let line = serde_json::to_string(&request).unwrap_or_default() + "\n";
             if rustix::io::write(&*link.pipe, line.as_bytes()) == Ok(line.len()) {
                 let (result, receiver) = watch::channel(None);
-                link.runs.push(Run { id: request.id, words: words.into(), result });
+                link.runs.push(Run { id: request.id, task: request.task, result });
                 started = Some((link.pipe.clone(), receiver));
             } else {
                 // The pipe is broken or full. A resident that is still alive will join again.

@@ -13,7 +13,7 @@ use super::{
     resident::Resident,
 };
 use crate::{
-    api::{cause::Cause, duration},
+    api::{cause::Cause, control::Task, duration},
     config::check::{Address, Check, Target},
 };
 
@@ -41,9 +41,14 @@ pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> O
             Target::Http(http) => Box::pin(http::attempt(http, deadline)).await,
             Target::Grpc(grpc) => Box::pin(grpc::attempt(grpc, deadline)).await,
             Target::Tcp(address) => connect_and_close(address, deadline).await,
-            Target::File(file) => heartbeat::attempt(file, app.started, deadline).await,
+            Target::File(file) => {
+                Box::pin(heartbeat::attempt(file, app.started, app.resident, deadline)).await
+            }
             Target::Exec(words) => match app.resident {
-                Some(resident) => Box::pin(resident.run(words, check.retry_policy.timeout)).await,
+                Some(resident) => {
+                    let task = Task::Command(words.iter().map(|word| word.0.clone()).collect());
+                    Box::pin(resident.run(task, check.retry_policy.timeout)).await
+                }
                 None => CheckError::ours("only a sidecar's resident runs commands").into(),
             },
         }

@@ -1,10 +1,10 @@
 //! The async runtime that checks run on.
 
-use std::{io, os::unix::net::UnixStream, time::Duration};
+use std::{io, os::unix::net::UnixStream};
 
 use tokio::runtime::{Builder, Runtime};
 
-/// Runs `work` on this thread. Other threads come for disk access alone, and leave again at once.
+/// Runs `work` on this thread.
 /// This fails where a seccomp profile denies the calls that an event loop needs.
 pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
     // tokio makes such a pair for its signal handling, and would panic if it could not.
@@ -19,13 +19,13 @@ pub fn block_on_without_io<T>(work: impl Future<Output = T>) -> io::Result<T> {
 
 fn builder() -> Builder {
     let mut builder = Builder::new_current_thread();
-    builder.enable_time().max_blocking_threads(8).thread_keep_alive(Duration::from_millis(10));
+    builder.enable_time();
     builder
 }
 
 fn run<T>(runtime: Runtime, work: impl Future<Output = T>) -> T {
     let result = runtime.block_on(work);
-    // A read of a dead disk must not keep the process alive.
+    // A DNS lookup that hangs must not keep the process alive.
     runtime.shutdown_background();
     result
 }

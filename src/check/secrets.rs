@@ -7,7 +7,7 @@ use hyper::header::HeaderName;
 use percent_encoding::percent_decode_str;
 use regex_lite::Regex;
 
-use super::error::CheckError;
+use super::{blocking, error::CheckError};
 use crate::{api::text::REDACTED, config::request_target::suggests_a_credential};
 
 const MAX_FILE_BYTES: u64 = 512 * 1024;
@@ -27,13 +27,11 @@ const ESCAPE: &str =
 
 /// By path and for each check, because the kubelet rotates a mounted Secret by swapping a symlink.
 pub async fn read(path: &Path) -> Result<Vec<u8>, CheckError> {
-    let owned = path.to_owned();
-    let read = tokio::task::spawn_blocking(move || {
+    let read = blocking::for_file(path, |path| {
         let mut bytes = Vec::new();
-        File::open(owned)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+        File::open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
     });
-    let bytes = read.await.map_err(CheckError::ours)?;
-    bytes.map_err(|error| CheckError::ours(format!("{}: {error}", path.display())))
+    read.await.map_err(|error| CheckError::ours(format!("{}: {error}", path.display())))
 }
 
 /// Longest first, so that a part of a secret never breaks up the whole.

@@ -114,6 +114,10 @@ pub struct SidecarFlags {
 }
 
 impl SidecarFlags {
+    pub fn without_folder(&self) -> Self {
+        Self { state_dir: None, addr: self.addr.clone(), container: self.container.clone() }
+    }
+
     pub fn client(self) -> Result<Client, CliError> {
         Client::new(self.endpoint()?).map_err(CliError::cannot_start)
     }

@@ -1,32 +1,25 @@
 //! The commands that we start for ourselves, with hidden arguments. They run for every probe or
 //! stay for good, so they are spared the time and the memory of building clap's definition.
 
-use std::{ffi::OsString, io, path::Path, process::ExitCode};
+use std::{ffi::OsString, io, process::ExitCode};
 
-use crate::{
-    client::{
-        command::DISCARD_INPUT,
-        resident::{RUN, Resident, STAY},
-    },
-    state::Folder,
+use crate::client::{
+    command::DISCARD_INPUT,
+    resident::{RUN, Resident, STAND_IN, STAY},
+    runner::{self, RUN_AND_PRINT},
 };
 
 /// `None` if the arguments are those of an ordinary command.
 pub fn run(arguments: &[OsString]) -> Option<ExitCode> {
-    let has_succeeded = match arguments {
-        [command] if command == DISCARD_INPUT => {
-            io::copy(&mut io::stdin(), &mut io::sink()).is_ok()
-        }
-        [command, folder, container, word] if command == STAY || command == RUN => {
-            let container = container.to_str().filter(|name| !name.is_empty()).map(String::from);
-            let resident = Resident { folder: Folder(folder.into()), container };
-            if command == STAY {
-                resident.stay((!word.is_empty()).then_some(Path::new(word))).is_ok()
-            } else {
-                word.to_str().and_then(|line| resident.run(line)).is_some()
-            }
-        }
+    let words: Vec<_> = arguments.iter().map(|word| word.to_str()).collect::<Option<_>>()?;
+    let resident = |json| serde_json::from_str::<Resident>(json).ok();
+    let succeeded = match words[..] {
+        [DISCARD_INPUT] => io::copy(&mut io::stdin(), &mut io::sink()).ok().map(drop),
+        [STAY, json, _] => resident(json).and_then(|it| it.stay().ok()),
+        [STAND_IN, json, _] => resident(json).and_then(Resident::stand_in),
+        [RUN, json, task] => resident(json).and_then(|it| it.run(task)),
+        [RUN_AND_PRINT, job] => runner::run_and_print(job),
         _ => return None,
     };
-    Some(if has_succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Some(succeeded.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
 }

@@ -36,8 +36,9 @@ use self::{
 };
 use crate::{api::text, check::runtime, client::hidden};
 
-/// The commands that run in the app's container.
-const IN_THE_APP: [&str; 3] = ["probe", "poststart", "prestop"];
+/// The commands that the kubelet runs. The app can see their processes, and those of the sidecar too
+/// if the pod shares its process namespace.
+const IN_THE_POD: [&str; 5] = ["serve", "wait", "probe", "poststart", "prestop"];
 
 /// Keeps a liveness probe from restarting an app that is still starting, and says why a probe failed.
 ///
@@ -53,7 +54,7 @@ enum Command {
     Wait(status::WaitArguments),
     /// Tell the sidecar that the app has started again. This is the app's postStart hook
     Poststart(poststart::Arguments),
-    /// Replace a lost resident, which runs commands for the sidecar. Run this in the app's container
+    /// Replace a lost resident, which stands in for the sidecar and runs its commands. Run this in the app's container
     Resident(poststart::InTheApp),
     /// Run a command for evidence if liveness is ending the app. This is the app's preStop hook
     Prestop(prestop::Arguments),
@@ -66,7 +67,7 @@ enum Command {
     /// Let liveness pass for a while, whatever the app does
     Pause(pause::Arguments),
     /// Fail readiness for a while, to take the pod out of its Services
-    Drain(pause::DrainArguments),
+    Drain(pause::Arguments),
     /// End a pause or a drain early
     Resume(pause::Common),
     /// Run one check and say what it found
@@ -122,12 +123,12 @@ fn run(command: Command) -> Result<(), CliError> {
     }
 }
 
-/// Our arguments, less the program's name. The commands that run in the app's container first
+/// Our arguments, less the program's name. The commands that the kubelet runs first
 /// start again with theirs hidden, and go on in plain sight only if that fails.
 fn arguments() -> Vec<OsString> {
     hidden::arguments().unwrap_or_else(|| {
         let arguments = Vec::from_iter(env::args_os().skip(1));
-        if arguments.first().is_some_and(|command| IN_THE_APP.iter().any(|it| command == it)) {
+        if arguments.first().is_some_and(|command| IN_THE_POD.iter().any(|it| command == it)) {
             drop(hidden::this_program(&arguments).exec());
         }
         arguments

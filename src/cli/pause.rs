@@ -27,17 +27,11 @@ pub struct Arguments {
     /// How long it lasts, such as 30m. The most is 24h
     #[arg(value_name = "D")]
     duration: String,
-    #[command(flatten)]
-    common: Common,
-}
-
-#[derive(Args)]
-pub struct DrainArguments {
-    /// With a target, drain even if a workload is left with no ready pod
+    /// Pause even the whole cluster. Drain even if a workload is left with no ready pod
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    rest: Arguments,
+    common: Common,
 }
 
 #[derive(Args)]
@@ -59,13 +53,18 @@ enum Change {
 }
 
 pub async fn pause(arguments: Arguments) -> Result<(), CliError> {
-    let (span, common) = arguments.split()?;
+    let (is_forced, (span, common)) = (arguments.force, arguments.split()?);
+    if common.target.is_whole_cluster() && !is_forced {
+        let why = "nothing was paused, because that would turn liveness off across the cluster; \
+                   name a workload or a namespace, or add --force to do it anyway";
+        return Err(CliError::Failed(why.into()));
+    }
     run(Change::Pause(span), common).await
 }
 
-pub async fn drain(DrainArguments { force, rest }: DrainArguments) -> Result<(), CliError> {
-    let (span, common) = rest.split()?;
-    run(Change::Drain { span, is_forced: force }, common).await
+pub async fn drain(arguments: Arguments) -> Result<(), CliError> {
+    let (is_forced, (span, common)) = (arguments.force, arguments.split()?);
+    run(Change::Drain { span, is_forced }, common).await
 }
 
 pub async fn resume(common: Common) -> Result<(), CliError> {
@@ -75,7 +74,7 @@ pub async fn resume(common: Common) -> Result<(), CliError> {
 impl Arguments {
     /// kubectl puts the target first, so `pause deploy/shop 30m` is understood too.
     fn split(self) -> Result<(Duration, Common), CliError> {
-        let Self { mut duration, mut common } = self;
+        let Self { mut duration, mut common, .. } = self;
         if let Some(last) = common.target.names.last_mut()
             && duration::parse(&duration).is_err()
             && (duration.contains('/') || duration::parse(last).is_ok())

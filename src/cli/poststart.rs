@@ -13,7 +13,7 @@ use super::{
     own_hook::OwnHook,
 };
 use crate::client::{
-    Client, Endpoint, Place,
+    Client, Endpoint,
     hook::{self, Reset},
     resident::Resident,
 };
@@ -57,8 +57,9 @@ pub fn run(arguments: Arguments) -> Result<(), CliError> {
                 Ok(Reset::LeftAsMarker(why)) => format!("{why}; it will find the marker"),
                 Err(why) => format!("the latch was not reset: {why}"),
             });
-            if hook::needs_resident(&sidecar, &reset)
-                && let Err(why) = start_resident(sidecar, log)
+            if sidecar.folder().is_some()
+                && hook::needs_resident(&sidecar, &reset)
+                && let Err(why) = start_resident(&sidecar, log)
             {
                 note(&why.to_string());
             }
@@ -71,30 +72,31 @@ pub fn run(arguments: Arguments) -> Result<(), CliError> {
 pub async fn resident(InTheApp { termination_log, sidecar }: InTheApp) -> Result<(), CliError> {
     let sidecar = sidecar.endpoint()?;
     let client = Client::new(sidecar.clone()).map_err(CliError::cannot_start)?;
-    let is_connected = async || match client.status().await?.containers.as_slice() {
-        [only] => only.resident_connected.ok_or_else(|| {
-            CliError::Usage("no check is a command, so no resident is needed".into())
-        }),
-        _ => Err(CliError::Usage(
+    let Some(folder) = sidecar.folder() else {
+        return Err(CliError::Usage("a resident needs --state-dir, such as /readylatch".into()));
+    };
+    let status = async || match <[_; 1]>::try_from(client.status().await?.containers) {
+        Ok([only]) => Ok(only),
+        Err(_) => Err(CliError::Usage(
             "the sidecar watches several containers; name this one with --container".into(),
         )),
     };
-    is_connected().await?;
-    start_resident(sidecar, unless_none(&termination_log))?;
+    if folder.load_checks(&status().await?.name).is_some_and(|checks| !checks.needs_resident()) {
+        let why = "`standby` is false and no check is a command, so no resident is needed";
+        return Err(CliError::Usage(why.into()));
+    }
+    start_resident(&sidecar, unless_none(&termination_log))?;
     for _ in 0..100 {
         sleep(Duration::from_millis(100)).await;
-        if is_connected().await? {
+        if status().await?.resident_connected == Some(true) {
             return say("a resident has joined the sidecar");
         }
     }
     Err(CliError::Failed("the resident has not joined; the sidecar's log may say why".into()))
 }
 
-fn start_resident(sidecar: Endpoint, termination_log: Option<&Path>) -> Result<(), CliError> {
-    let Endpoint { place: Place::Folder(folder), container } = sidecar else {
-        return Err(CliError::Usage("a resident needs --state-dir, such as /readylatch".into()));
-    };
-    let started = Resident { folder, container }.start(termination_log);
+fn start_resident(sidecar: &Endpoint, termination_log: Option<&Path>) -> Result<(), CliError> {
+    let started = Resident::start(sidecar, termination_log.map(Path::to_owned));
     started.map_err(|error| CliError::Failed(format!("can't start a resident: {error}")))
 }
 

@@ -87,13 +87,7 @@ impl Screen {
             self.hold(hold);
         }
         self.lines.push(format!("  vitals: {}", vitals(container.vitals.as_ref())));
-        if container.resident_connected == Some(false) {
-            let name = inert(&container.name);
-            self.lines.push(format!(
-                "  resident: not connected, so no command can be run; in the app's container, run \
-                 `/readylatch/readylatch resident --state-dir /readylatch --container {name}`"
-            ));
-        }
+        self.lines.extend(container.warnings.iter().map(|it| format!("  {}", inert(it))));
 
         self.heading("Probes");
         if container.probes.is_empty() {
@@ -190,8 +184,8 @@ impl Screen {
 
 fn vitals(vitals: Option<&Vitals>) -> String {
     let Some(vitals) = vitals else {
-        return "not available; only an exec postStart hook passes them, and they are lost if the \
-                sidecar restarts"
+        return "not available; an exec postStart hook passes them, and only a resident passes them \
+                again if the sidecar restarts"
             .into();
     };
     let mib = |bytes: u64| format!("{} MiB", bytes.div_ceil(1 << 20));

@@ -98,7 +98,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     let containers = arguments.containers()?;
     let flags = arguments.process;
     if let Some(container) =
-        containers.iter().find(|it| it.needs_resident() && flags.state_dir.is_none())
+        containers.iter().find(|it| it.has_commands() && flags.state_dir.is_none())
     {
         return Err(CliError::Usage(format!(
             "`{}` has an exec check, which needs --state-dir, and `readylatch poststart` with the same \

@@ -3,9 +3,9 @@
 use std::{io::IsTerminal, time::Duration};
 
 use clap::Args;
+use tokio::time::{Instant, sleep};
 
 use serde_json::json;
-use tokio::time::sleep;
 
 use super::{
     error::{CliError, Failures},
@@ -120,7 +120,23 @@ pub struct WaitArguments {
     sidecar: SidecarFlags,
 }
 
+/// The state folder of a sandboxed pod may hold no socket, so the port counts too.
 pub async fn wait(WaitArguments { timeout, sidecar }: WaitArguments) -> Result<(), CliError> {
-    let gave_up = |error| format!("gave up after {}: {error}", duration::rough(timeout));
-    sidecar.client()?.wait(timeout).await.map_err(|error| CliError::Failed(gave_up(error)))
+    let (by_address, preferred) = (sidecar.without_folder().client()?, sidecar.client()?);
+    let started = Instant::now();
+    loop {
+        let left = || timeout.saturating_sub(started.elapsed()).max(Duration::from_millis(50));
+        match preferred.ping(left()).await {
+            Ok(()) => return Ok(()),
+            Err(_) if by_address.ping(left().min(Duration::from_secs(1))).await.is_ok() => {
+                return Ok(());
+            }
+            Err(error) if started.elapsed() >= timeout => {
+                let timeout = duration::rough(timeout);
+                return Err(CliError::Failed(format!("gave up after {timeout}: {error}")));
+            }
+            // Every millisecond here is added to the pod's start.
+            Err(_) => sleep(Duration::from_millis(10)).await,
+        }
+    }
 }

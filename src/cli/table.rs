@@ -119,5 +119,6 @@ fn reason(container: &ContainerStatus, severity: Severity) -> String {
         )),
         _ => None,
     };
-    Vec::from_iter([pause, now, drain, restart].into_iter().flatten()).join("; ")
+    let warnings = container.warnings.iter().cloned();
+    Vec::from_iter([pause, now, drain, restart].into_iter().flatten().chain(warnings)).join("; ")
 }

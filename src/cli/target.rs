@@ -71,6 +71,10 @@ impl TargetFlags {
             || self.all_namespaces
     }
 
+    pub fn is_whole_cluster(&self) -> bool {
+        self.all_namespaces && self.selector.is_none()
+    }
+
     /// `None` if the command is for the sidecar beside us.
     pub fn cluster(self, container: Option<String>) -> Option<Cluster> {
         let has_pods = self.names_pods();

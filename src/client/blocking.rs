@@ -5,20 +5,18 @@
 //! would fire although the answer has come. A blocking read takes whatever has arrived first.
 
 use std::{
-    io::{self, IoSlice, Read, Write},
-    mem::MaybeUninit,
+    io::{self, Read, Write},
     net::ToSocketAddrs,
     os::fd::BorrowedFd,
     time::{Duration, Instant},
 };
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::de::DeserializeOwned;
 use socket2::{SockAddr, Socket, Type};
 use url::form_urlencoded;
 
 use super::endpoint::{CallError, Endpoint, Place};
-use crate::api::{control::MAX_PASSED_FILES, routes};
+use crate::{api::routes, server::descriptors};
 
 const MAX_ANSWER_BYTES: usize = 1024 * 1024;
 /// To the kernel, a timeout of zero means none at all.
@@ -53,7 +51,9 @@ impl Endpoint {
         let mut socket = self.connect(call.timeout)?;
         let request = self.request(call);
         // Where seccomp denies passing files, the call still goes without them.
-        let sent = send_with_files(&socket, &request, call.files).unwrap_or_default();
+        let sent =
+            (!call.files.is_empty()).then(|| descriptors::send(&socket, &request, call.files));
+        let sent = sent.and_then(Result::ok).unwrap_or_default();
         socket.write_all(request.get(sent..).unwrap_or_default())?;
         let mut answer = read_to_end(&mut socket, Instant::now() + call.timeout)?;
         let mut headers = [httparse::EMPTY_HEADER; 32];
@@ -96,16 +96,6 @@ impl Endpoint {
         );
         [head.as_bytes(), body].concat()
     }
-}
-
-/// Returns how many of the bytes have gone with them.
-fn send_with_files(socket: &Socket, bytes: &[u8], files: &[BorrowedFd]) -> Option<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED_FILES))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if files.is_empty() || !control.push(SendAncillaryMessage::ScmRights(files)) {
-        return None;
-    }
-    sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::empty()).ok()
 }
 
 fn read_to_end(socket: &mut Socket, deadline: Instant) -> io::Result<Vec<u8>> {

@@ -44,6 +44,11 @@ impl Endpoint {
         }
     }
 
+    /// The name that was given, or else that of the only container in the state folder.
+    pub fn container_name(&self) -> Option<String> {
+        self.container.clone().or_else(|| self.folder()?.only_container())
+    }
+
     pub(super) fn host(&self) -> &str {
         match &self.place {
             Place::Folder(_) => "readylatch",

@@ -1,7 +1,8 @@
 //! Keeps our arguments out of the process list in the app's container.
 //!
 //! `pgrep -f my-worker` is a common liveness probe. It would find its own words in the arguments of
-//! the `readylatch probe` that wraps it, and pass for ever. So we start again with no arguments,
+//! the `readylatch probe` that wraps it, or in those of the sidecar, and pass for ever.
+//! So we start again with no arguments,
 //! and carry them in a variable that the app's command never gets.
 
 use std::{

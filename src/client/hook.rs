@@ -69,9 +69,8 @@ pub fn needs_resident(sidecar: &Endpoint, reset: &Result<Reset, CallError>) -> b
     if let Ok(Reset::Done(ack)) = reset {
         return ack.needs_resident;
     }
-    let checks = sidecar.folder().and_then(|folder| {
-        folder.load_checks(&sidecar.container.clone().or_else(|| folder.only_container())?)
-    });
+    let checks = sidecar.folder().zip(sidecar.container_name());
+    let checks = checks.and_then(|(folder, container)| folder.load_checks(&container));
     checks.is_some_and(|checks| checks.needs_resident())
 }
 

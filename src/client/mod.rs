@@ -1,7 +1,8 @@
 //! The commands' side of the routes.
 //!
 //! `hook`, `on_kill` and `probe` run in the app's container, as its hooks and its exec probes, and
-//! the hook may leave a `resident` there. They must work under the app's seccomp profile and CPU
+//! the hook may leave a `resident` there, as its `sibling`, which starts a `runner` for each task.
+//! They must work under the app's seccomp profile and CPU
 //! limit, so they call the sidecar through `blocking`. `command` runs the app's own commands, and
 //! `hidden` keeps their words out of the process list.
 //!
@@ -15,12 +16,13 @@ pub mod hook;
 pub mod on_kill;
 pub mod probe;
 pub mod resident;
+pub mod runner;
+mod sibling;
 
 use std::{error::Error, time::Duration};
 
 use reqwest::{Method, RequestBuilder};
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep};
 
 pub use self::endpoint::{CallError, Endpoint, Place};
 use crate::{
@@ -73,19 +75,9 @@ impl Client {
         self.endpoint.decode(status, &body)
     }
 
-    /// Returns as soon as the sidecar answers.
-    pub async fn wait(&self, limit: Duration) -> Result<(), CallError> {
-        let started = Instant::now();
-        loop {
-            let left = limit.saturating_sub(started.elapsed()).max(Duration::from_millis(50));
-            let ping = self.request(Method::GET, routes::PING, left).send().await;
-            match ping.and_then(reqwest::Response::error_for_status) {
-                Ok(_) => return Ok(()),
-                Err(error) if started.elapsed() >= limit => return Err(self.down(&error)),
-                // Every millisecond here is added to the pod's start.
-                Err(_) => sleep(Duration::from_millis(10)).await,
-            }
-        }
+    pub async fn ping(&self, timeout: Duration) -> Result<(), CallError> {
+        let ping = self.request(Method::GET, routes::PING, timeout).send().await;
+        ping.and_then(reqwest::Response::error_for_status).map(drop).map_err(|it| self.down(&it))
     }
 
     fn down(&self, error: &reqwest::Error) -> CallError {

@@ -27,7 +27,7 @@ use crate::{
         routes, text,
     },
     check::runtime,
-    sidecar::{ContainerMonitor, Cutoff, Standalone},
+    sidecar::{ContainerMonitor, Cutoff, Reach, Standalone},
 };
 
 pub struct ProbeOutput {
@@ -162,15 +162,16 @@ impl Prober {
 
     /// Takes one step on the gate in the state folder, and leaves there what it has learned.
     fn standalone<T>(&self, step: impl AsyncFn(&Arc<ContainerMonitor>) -> T) -> io::Result<T> {
-        let run = async |can_check| {
+        let run = async |reach| {
             let (folder, container) = (self.sidecar.folder(), self.sidecar.container.as_deref());
-            let standalone =
-                Standalone::load(folder, container, can_check).map_err(io::Error::other)?;
+            let mut standalone =
+                Standalone::load(folder, container, reach).map_err(io::Error::other)?;
             let answer = step(&standalone.monitor).await;
             standalone.finish(self.probe, self.deadline()).await;
             Ok(answer)
         };
-        runtime::block_on(run(true)).or_else(|_| runtime::block_on_without_io(run(false)))?
+        runtime::block_on(run(Reach::Container(None)))
+            .or_else(|_| runtime::block_on_without_io(run(Reach::Nothing)))?
     }
 
     /// A little over the timeout, so that the check's own comes first and gives the reason.

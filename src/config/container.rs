@@ -21,15 +21,17 @@ pub struct Container {
     pub checks: PerProbe<Vec<NamedCheck>>,
     /// Readiness is the app's own command, reported by `readylatch probe ready`.
     pub exec_readiness: bool,
+    /// The app has no readiness probe of its own.
+    pub readiness_follows_liveness: bool,
+    pub liveness_failure_threshold: u32,
+    /// A resident is to have our port served while the sidecar is down.
+    pub standby: bool,
     pub startup_probe: StartupProbe,
     pub limits: Limits,
     pub progress: Option<Progress>,
-    #[serde(default)]
     pub dependencies: Vec<NamedCheck>,
-    #[serde(default)]
     pub holds: Holds,
     /// It is `Live` only if there is no startup check and no startup command.
-    #[serde(default)]
     pub latch_on: LatchOn,
 }
 
@@ -66,9 +68,11 @@ impl Container {
         let are_the_same = |a: &[NamedCheck], b: &[NamedCheck]| {
             a.iter().map(|named| &named.check).eq(b.iter().map(|named| &named.check))
         };
+        let latches_on_liveness = self.latch_on == LatchOn::Live
+            || (self.readiness_follows_liveness && startup.is_empty());
         match probe {
             // With no checks written for it, liveness may be a command, which only it can run.
-            Probe::Startup if self.latch_on == LatchOn::Live => match liveness.is_empty() {
+            Probe::Startup if latches_on_liveness => match liveness.is_empty() {
                 true => Source::None,
                 false => Source::Checks(Probe::Liveness),
             },
@@ -77,6 +81,9 @@ impl Container {
                 self.source(Probe::Readiness)
             }
             _ if !self.checks[probe].is_empty() => Source::Checks(probe),
+            Probe::Readiness if self.readiness_follows_liveness => {
+                Source::LivenessFailures(self.liveness_failure_threshold)
+            }
             Probe::Readiness if self.exec_readiness => Source::Command,
             Probe::Readiness if !liveness.is_empty() => Source::Checks(Probe::Liveness),
             Probe::Liveness if readiness.iter().find_map(connect_to).is_some() => {
@@ -97,16 +104,37 @@ impl Container {
         }
     }
 
-    /// Whether any of its checks is a command.
-    pub fn needs_resident(&self) -> bool {
+    /// Every check, whatever it is for.
+    fn targets(&self) -> impl Iterator<Item = &Target> {
         let lists =
             Probe::ALL.into_iter().map(|probe| &self.checks[probe]).chain([&self.dependencies]);
         let progress = self.progress.iter().filter_map(|progress| match &progress.source {
             ProgressSource::Check(check) => Some(check),
             _ => None,
         });
-        let mut checks = lists.flatten().map(|named| &named.check).chain(progress);
-        checks.any(|check| matches!(check.target, Target::Exec(_)))
+        lists.flatten().map(|named| &named.check).chain(progress).map(|check| &check.target)
+    }
+
+    /// Whether any of its checks is a command.
+    pub fn has_commands(&self) -> bool {
+        self.targets().any(|target| matches!(target, Target::Exec(_)))
+    }
+
+    /// The files of the app's that show its health or its progress.
+    pub fn watched_files(&self) -> impl Iterator<Item = &PathBuf> {
+        let heartbeats = self.targets().filter_map(|target| match target {
+            Target::File(heartbeat) => Some(&heartbeat.path),
+            _ => None,
+        });
+        heartbeats.chain(self.progress.iter().filter_map(|progress| match &progress.source {
+            ProgressSource::File { path, .. } => Some(path),
+            _ => None,
+        }))
+    }
+
+    /// Whether its postStart hook is to leave a resident.
+    pub fn needs_resident(&self) -> bool {
+        self.standby || self.has_commands()
     }
 
     pub fn policy(&self) -> Policy {

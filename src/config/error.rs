@@ -52,6 +52,8 @@ pub enum ConfigError {
     NoTextToMatch,
     #[error("progress takes a file or a handler, not both")]
     FileAndHandler,
+    #[error("readinessFollowsLiveness is for an app with no readiness check; remove one of them")]
+    TwoKindsOfReadiness,
     #[error("two checks are named `{0}`; rename one")]
     DuplicateCheck(String),
 

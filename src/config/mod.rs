@@ -53,6 +53,15 @@ pub enum Listen {
     On(SocketAddr),
 }
 
+impl Listen {
+    pub fn port(self) -> u16 {
+        match self {
+            Self::EveryAddress(port) => port,
+            Self::On(address) => address.port(),
+        }
+    }
+}
+
 /// Who may do and see what.
 #[derive(Debug)]
 pub struct Access {

@@ -4,7 +4,7 @@
 //! and pass the value on in [`ContainerSpec::resolve`]. The row makes it a flag of `serve`, a flag
 //! of `inject` and an annotation. What is left is to act on it, which is usually done in `gate/`.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, num::NonZeroU32, time::Duration};
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,8 @@ use crate::{
     gate::{Holds, LatchOn, Limits, StartupProbe},
 };
 
+/// As in `SetDefaults_Probe` in pkg/apis/core/v1/defaults.go.
+pub const DEFAULT_FAILURE_THRESHOLD: u32 = 3;
 const DEFAULT_MAX_HOLD: Limit = Limit::After(Duration::from_secs(600));
 
 /// The containers that one readylatch sidecar watches.
@@ -89,6 +91,16 @@ pub struct ContainerSpec {
     pub observe: Option<bool>,
     /// Whose first pass sets the latch, if there are no startup checks. Default: ready.
     pub latch_on: Option<LatchOn>,
+    /// Run the liveness checks once a boot has been idle for this long: 2m, or never.
+    pub enforce_if_idle: Option<Limit>,
+    /// The app has no readiness probe of its own. Readiness then passes from the start, and fails
+    /// while the liveness checks have failed livenessFailureThreshold times in a row.
+    pub readiness_follows_liveness: Option<bool>,
+    /// The failureThreshold of the liveness probe. Default: 3.
+    pub liveness_failure_threshold: Option<NonZeroU32>,
+    /// The postStart hook leaves a resident, which has our port served while the sidecar is down.
+    /// Default: true.
+    pub standby: Option<bool>,
 }
 
 impl Settings for ContainerSpec {
@@ -99,6 +111,16 @@ impl Settings for ContainerSpec {
             help: "Run the liveness checks after this long, even if the app has never been ready \
                    [default: never; inject writes 30m unless it is given a limit]",
             fill: |spec, text| set(&mut spec.enforce_after, text.to_owned().try_into()?),
+        },
+        Setting {
+            name: "enforce-if-idle",
+            takes: Takes::One("D"),
+            help: "Run the liveness checks once a boot has been idle for this long, except in the \
+                   boot after such a restart [default: never; inject writes 2m unless it is given a \
+                   limit]",
+            fill: |spec, text| {
+                set(&mut spec.enforce_if_idle, positive(text.to_owned().try_into()?)?)
+            },
         },
         Setting {
             name: "startup-deadline",
@@ -171,12 +193,20 @@ impl Settings for ContainerSpec {
             name: "observe",
             takes: Takes::Nothing,
             help: "Never fail liveness, but count each time that it would have failed, and log why",
-            fill: |spec, text| {
-                let is_on = text.parse().or(Err(ConfigError::Expected("\"true\" or \"false\"")));
-                set(&mut spec.observe, is_on?)
-            },
+            fill: |spec, text| set(&mut spec.observe, boolean(text)?),
+        },
+        Setting {
+            name: "standby",
+            takes: Takes::One("BOOL"),
+            help: "With false, the postStart hook leaves no resident to have the sidecar's port \
+                   served while the sidecar is down [default: true]",
+            fill: |spec, text| set(&mut spec.standby, boolean(text)?),
         },
     ];
+}
+
+fn boolean(text: &str) -> Result<bool, ConfigError> {
+    text.parse().or(Err(ConfigError::Expected("\"true\" or \"false\"")))
 }
 
 fn positive(limit: Limit) -> Result<Limit, ConfigError> {
@@ -222,6 +252,7 @@ impl ContainerSpec {
     pub fn limits(&self) -> Limits {
         Limits {
             enforce_after: self.enforce_after.and_then(Limit::duration),
+            enforce_if_idle: self.enforce_if_idle.and_then(Limit::duration),
             startup_deadline: self.startup_deadline.and_then(Limit::duration),
             stall_timeout: self.stall_timeout.and_then(Limit::duration),
         }
@@ -277,6 +308,13 @@ impl ContainerSpec {
         if holds.progress && progress.is_none() {
             return Err(ConfigError::NoProgressToHoldOn);
         }
+        self.enforce_if_idle.map(positive).transpose().map_err(|e| e.under("enforceIfIdle"))?;
+        let readiness_follows_liveness = self.readiness_follows_liveness.unwrap_or_default();
+        let has_readiness = self.exec_readiness == Some(true)
+            || self.readiness.as_ref().is_some_and(|checks| !checks.is_empty());
+        if readiness_follows_liveness && has_readiness {
+            return Err(ConfigError::TwoKindsOfReadiness);
+        }
         Ok(Container {
             name: container::parse_name(name)?,
             checks: PerProbe {
@@ -285,6 +323,10 @@ impl ContainerSpec {
                 liveness: resolve_checks(Probe::Liveness.word(), self.liveness, defaults)?,
             },
             exec_readiness: self.exec_readiness.unwrap_or_default(),
+            readiness_follows_liveness,
+            liveness_failure_threshold: (self.liveness_failure_threshold)
+                .map_or(DEFAULT_FAILURE_THRESHOLD, NonZeroU32::get),
+            standby: self.standby.unwrap_or(true),
             startup_probe: StartupProbe {
                 delay: self.startup_delay.unwrap_or_default().0,
                 period: self.startup_period.unwrap_or_default().0,

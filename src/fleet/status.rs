@@ -27,6 +27,8 @@ pub enum Severity {
     },
     Unready,
     Starting,
+    /// It is ready, but a check gives no result, or something else is wrong with our view of it.
+    Warning,
     Draining,
     Paused,
     NoSidecar,
@@ -47,6 +49,7 @@ impl Severity {
             (Phase::Starting, _) => Self::Starting,
             (Phase::Draining, _) => Self::Draining,
             (Phase::Paused, _) => Self::Paused,
+            (Phase::Ready, _) if !container.warnings.is_empty() => Self::Warning,
             (Phase::Ready, _) => Self::Ready,
         }
     }

@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | 1 | paused | warn |
 //! | 2 | not latched, and past the startup deadline or the stall timeout | fail |
-//! | 3 | not latched, and `enforce_after` has not passed | warn |
+//! | 3 | not latched, `enforce_after` has not passed, and the boot is not idle | warn |
 //! | 4 | the liveness checks pass | pass |
 //! | 5 | they give no result | warn |
 //! | 6 | they have failed for less than `max_hold`, and a hold applies | warn |
@@ -15,7 +15,8 @@
 //! With `observe`, each failure in this table becomes a warning.
 //!
 //! `/startupz` passes once the latch is set. `/readyz` fails under a drain, and until the latch is
-//! set it begins with the startup checks. The rows that need no check are consulted twice, before
+//! set it begins with the startup checks. For an app with no readiness probe of its own, it fails
+//! while we spare an app that the kubelet would have restarted. The rows that need no check are consulted twice, before
 //! the work and after it, because a pause or a restart in the meantime outranks its result.
 //!
 //! A *hold* is a reason not to count a failure of liveness. `self.has(Fault::…)` is always false
@@ -51,9 +52,7 @@ impl Gate {
 
     /// A ticket's work has been done.
     pub fn finish(&mut self, ticket: Ticket, findings: Findings, now: MonotonicMs) -> Step {
-        if let (Findings::Progress(fingerprint), true) = (findings, self.is_current(ticket)) {
-            self.record_progress(fingerprint, now);
-        }
+        self.record_look(ticket, findings, now);
         if !self.is_latched() && self.can_latch(ticket) {
             self.follow_resident_in_boot(findings, now);
         }
@@ -65,10 +64,15 @@ impl Gate {
             // counts as a failure, under a hold of its own.
             Findings::ResidentLost if ticket.request.probe == Probe::Liveness => Finding::Failed,
             Findings::ResidentLost => Finding::Inconclusive,
-            Findings::Progress(_) | Findings::Unknown => {
-                return self.next_step(ticket.request, now);
-            }
+            Findings::Progress(_)
+            | Findings::Activity { .. }
+            | Findings::Dependencies { .. }
+            | Findings::Unknown => return self.next_step(ticket.request, now),
         };
+        // A lost resident is a fault of ours, for which the kubelet would have restarted nothing.
+        if findings != Findings::ResidentLost {
+            self.count_liveness(ticket, finding);
+        }
         if finding == Finding::Passed && self.can_latch(ticket) && !self.is_delayed(now) {
             self.generation.latched_at.get_or_insert(now);
             self.generation.startup_command_passed |=
@@ -90,11 +94,15 @@ impl Gate {
                     HoldStep::Ask(work) => return Step::Run(Ticket { work, ..ticket }),
                     HoldStep::Applies(hold) => (Status::Warn, Basis::Held(hold)),
                     HoldStep::RanOut => (Status::Fail, Basis::HoldRanOut),
+                    HoldStep::NoneApplies if self.is_idle() => (Status::Fail, Basis::IdleBoot),
                     HoldStep::NoneApplies => (Status::Fail, Basis::Findings),
                 }
             }
             ruling => ruling,
         };
+        self.generation.idleness.has_failed |= self.is_idle()
+            && !self.policy.holds.observe
+            && matches!(ruling, (_, Basis::IdleBoot | Basis::HoldRanOut));
         self.answer(ticket.request, ruling, now)
     }
 
@@ -124,7 +132,7 @@ impl Gate {
             // that we don't front.
             (Work::Command, Probe::Readiness) => startup != Source::Checks(Probe::Startup),
             (Work::Command, Probe::Liveness) => startup == Source::None,
-            (Work::Progress | Work::Dependencies | Work::Recovery, _) => false,
+            _ => false,
         };
         stands_for_startup && (self.is_current(ticket) || self.has(Fault::LatePassLatches))
     }
@@ -132,7 +140,7 @@ impl Gate {
     /// What keeps liveness from failing now, `observe` aside, and the longest that it may still
     /// last unless the app makes progress. That is `None` if nothing but the app would end it.
     pub fn hold_at(&self, now: MonotonicMs) -> Option<(Basis, Option<Duration>)> {
-        let Limits { enforce_after, startup_deadline, stall_timeout } = self.policy.limits;
+        let Limits { enforce_after, startup_deadline, stall_timeout, .. } = self.policy.limits;
         let less = |limit: Option<Duration>, used| limit.map(|limit| limit.saturating_sub(used));
         if let Some(pause) = self.pause_at(now) {
             return Some((Basis::Paused, Some(pause.until.since(now))));
@@ -172,6 +180,8 @@ impl Gate {
             // The app's command runs as often as it would without us, and may set the latch. The
             // drain still gives the verdict.
             Some((_, Basis::Draining)) if has_command => {}
+            // Readiness goes by these checks, so they run as often as they would without us.
+            Some(_) if self.counts_failures_of(request) => {}
             // Nothing else could set the latch, so to wait for it would be to wait for ever.
             Some((_, Basis::Starting)) if self.source(Probe::Startup) == Source::None => {}
             Some((_, Basis::StartupDeadline | Basis::Stalled))
@@ -192,6 +202,7 @@ impl Gate {
                 Some(false) => (Status::Fail, Basis::LastCommand),
                 _ => (Status::Fail, Basis::AwaitingCommand),
             },
+            Source::LivenessFailures(threshold) => self.readiness_by_liveness(threshold),
             Source::None => (Status::Warn, Basis::NotConfigured),
             // Traffic needs a pass from the app, and a restart needs a failure of the app's. A failed
             // startup probe risks the one, and a passed one the other. Where there is a state
@@ -204,6 +215,43 @@ impl Gate {
             },
         };
         self.answer(request, ruling, now)
+    }
+
+    fn readiness_by_liveness(&self, threshold: u32) -> Ruling {
+        let failures = self.generation.liveness_failures;
+        if self.policy.startup.is_command && !self.is_latched() {
+            (Status::Fail, Basis::Starting)
+        } else if failures >= threshold && !self.has(Fault::SparedStaysReady) {
+            (Status::Fail, Basis::LivenessFailures)
+        } else {
+            (Status::Pass, Basis::LivenessFailures)
+        }
+    }
+
+    /// Whether this is a liveness probe that readiness goes by. Without us, the kubelet would send
+    /// none until the startup checks had passed.
+    fn counts_failures_of(&self, Request { probe, has_command }: Request) -> bool {
+        probe == Probe::Liveness
+            && (has_command || matches!(self.source(probe), Source::Checks(_)))
+            && matches!(self.source(Probe::Readiness), Source::LivenessFailures(_))
+            && (self.is_latched() || self.source(Probe::Startup) != Source::Checks(Probe::Startup))
+    }
+
+    fn count_liveness(&mut self, ticket: Ticket, finding: Finding) {
+        if !self.counts_failures_of(ticket.request)
+            || !self.is_current(ticket)
+            || ticket.work.is_for_a_hold()
+        {
+            return;
+        }
+        let failures = self.generation.liveness_failures;
+        self.generation.liveness_failures = match finding {
+            Finding::Passed => 0,
+            Finding::Failed if !self.is_within_startup_period(ticket.issued_at) => {
+                failures.saturating_add(1)
+            }
+            _ => failures,
+        };
     }
 
     fn judge(&mut self, ticket: Ticket, finding: Finding, now: MonotonicMs) -> Ruling {
@@ -257,6 +305,21 @@ impl Gate {
         }
     }
 
+    /// Keeps what was found by work that is no check of a probe.
+    fn record_look(&mut self, ticket: Ticket, findings: Findings, now: MonotonicMs) {
+        match findings {
+            Findings::Dependencies { up, down } => self.record_dependencies(ticket.work, up, down),
+            _ if !self.is_current(ticket) => {}
+            Findings::Progress(fingerprint) => self.record_progress(fingerprint, now),
+            Findings::Activity { is_idle } => {
+                let (is_idle, age) =
+                    (is_idle || self.has(Fault::ActivityIgnored), self.age_ms(now));
+                self.generation.idleness.record(is_idle, age);
+            }
+            _ => {}
+        }
+    }
+
     /// Once the latch is set only a change matters, so a look that finds none leaves nothing to save.
     fn record_progress(&mut self, fingerprint: Option<u64>, now: MonotonicMs) {
         let is_change = fingerprint.is_some_and(|seen| !self.generation.shows_progress(seen));
@@ -305,7 +368,10 @@ impl Gate {
             let lacks_checks =
                 matches!(self.source(Probe::Startup), Source::Unknown | Source::Unavailable);
             (!lacks_checks).then_some((Status::Fail, missed))
-        } else if has_passed(limits.enforce_after) || self.has_given_up_on_resident(now) {
+        } else if has_passed(limits.enforce_after)
+            || self.is_idle()
+            || self.has_given_up_on_resident(now)
+        {
             None
         } else {
             Some((Status::Warn, Basis::Starting))
@@ -317,7 +383,10 @@ impl Gate {
     /// the startup checks have yet to pass, and even that can't run a startup command.
     fn readiness_guards_boot(&self) -> bool {
         let source = self.source(Probe::Readiness);
-        let is_ours = matches!(source, Source::Checks(Probe::Readiness) | Source::Command);
+        let is_ours = matches!(
+            source,
+            Source::Checks(Probe::Readiness) | Source::Command | Source::LivenessFailures(_)
+        );
         (is_ours && !self.policy.startup.is_command) || self.has(Fault::PausePassesEveryStartup)
     }
 
@@ -340,6 +409,18 @@ impl Gate {
 
     fn is_booting(&self, now: MonotonicMs) -> bool {
         !self.is_latched() && self.pause_at(now).is_none()
+    }
+
+    /// The limit on idleness, if it applies to this boot. An app may really sleep through its boot,
+    /// so the one that follows a restart for idleness gets its whole time.
+    fn idle_limit(&self) -> Option<Duration> {
+        let is_exempt =
+            self.generation.idleness.is_second_try && !self.has(Fault::EveryBootMayBeIdle);
+        self.policy.limits.enforce_if_idle.filter(|_| !self.is_latched() && !is_exempt)
+    }
+
+    fn is_idle(&self) -> bool {
+        self.idle_limit().is_some_and(|limit| self.generation.idleness.duration() >= limit)
     }
 
     fn suspects_stall(&self, now: MonotonicMs) -> bool {
@@ -365,15 +446,25 @@ impl Gate {
         // Liveness may be the only probe that comes, and it does not wait for a booting app.
         let checks_startup = request.probe == Probe::Liveness
             && matches!(self.source(Probe::Startup), Source::Checks(_))
-            && !self.is_delayed(now);
+            && !self.is_delayed(now)
+            && !self.counts_failures_of(request);
         let is_booting = self.is_booting(now);
         // A hold must know when progress last changed, and not only that it differs from the boot's.
         let looks_at_progress = (is_booting && self.policy.limits.stall_timeout.is_some())
             || self.policy.holds.progress;
+        // No liveness probe comes during a startupProbe, and past `enforce_after` none is spared.
+        let looks_at_activity = is_booting
+            && self.idle_limit().is_some()
+            && request.probe != Probe::Startup
+            && self.policy.limits.enforce_after.is_none_or(|limit| self.age(now) < limit);
+        let verifies_dependencies = (request.probe, status) == (Probe::Liveness, Status::Pass)
+            && self.has_unverified_dependencies();
         let follow = |work| self.ticket(Request::by_checks(Probe::Startup), work, now);
         let background = [
             (checks_startup && is_booting).then(|| follow(Work::Checks(Probe::Startup))),
             looks_at_progress.then(|| follow(Work::Progress)),
+            looks_at_activity.then(|| follow(Work::Activity)),
+            verifies_dependencies.then(|| follow(Work::VerifyDependencies)),
         ];
         let is_observed =
             self.policy.holds.observe && request.probe == Probe::Liveness && status == Status::Fail;

@@ -14,4 +14,7 @@ pub enum Fault {
     HoldNeverEnds,
     HoldNeedsNoCause,
     PassKeepsHoldTimer,
+    SparedStaysReady,
+    EveryBootMayBeIdle,
+    ActivityIgnored,
 }

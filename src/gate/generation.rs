@@ -28,6 +28,38 @@ pub struct Generation {
     /// `None` unless liveness has failed since it last passed, and a hold could apply.
     #[serde(default)]
     pub(super) failing: Option<Failing>,
+    /// Failures of the liveness checks in a row, spared or not. They are counted only where
+    /// readiness goes by them.
+    #[serde(default)]
+    pub liveness_failures: u32,
+    #[serde(default)]
+    pub(super) idleness: Idleness,
+}
+
+/// What is known for `enforce_if_idle`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Idleness {
+    /// The generation's age when the app was last seen to be active. `None` before the first look.
+    active_at_ms: Option<u64>,
+    looked_at_ms: u64,
+    /// Liveness has failed because this boot was idle.
+    pub has_failed: bool,
+    /// The boot before this one was restarted for being idle, so this one never is.
+    pub is_second_try: bool,
+}
+
+impl Idleness {
+    /// Nothing is known of the time before the first look, so it does not count as idle.
+    pub fn record(&mut self, is_idle: bool, age_ms: u64) {
+        self.active_at_ms = self.active_at_ms.filter(|_| is_idle).or(Some(age_ms));
+        self.looked_at_ms = age_ms;
+    }
+
+    /// For how long the app has been seen to be idle.
+    pub fn duration(&self) -> Duration {
+        let since = self.active_at_ms.unwrap_or(self.looked_at_ms);
+        Duration::from_millis(self.looked_at_ms.saturating_sub(since))
+    }
 }
 
 /// Failures of liveness in a row.
@@ -76,6 +108,17 @@ impl Generation {
             readiness_is_command: false,
             startup_command_passed: false,
             failing: None,
+            liveness_failures: 0,
+            idleness: Idleness::default(),
+        }
+    }
+
+    /// The generation that a restart at this time begins.
+    pub(super) fn next(&self, started_at: MonotonicMs) -> Self {
+        let is_second_try = self.idleness.has_failed && self.latched_at.is_none();
+        Self {
+            idleness: Idleness { is_second_try, ..Idleness::default() },
+            ..Self::new(self.number.wrapping_add(1), started_at)
         }
     }
 
@@ -92,8 +135,11 @@ impl Generation {
         }
         self.last_passed[probe] = copy.last_passed[probe].or(self.last_passed[probe]);
         if probe == Probe::Liveness {
-            self.failing = copy.failing;
+            (self.failing, self.liveness_failures) = (copy.failing, copy.liveness_failures);
         }
+        let has_failed = self.idleness.has_failed || copy.idleness.has_failed;
+        let newest = std::cmp::max_by_key(copy.idleness, self.idleness, |it| it.looked_at_ms);
+        self.idleness = Idleness { has_failed, ..newest };
         self.readiness_is_command |= copy.readiness_is_command;
         self.startup_command_passed |= copy.startup_command_passed;
     }

@@ -11,7 +11,7 @@ use super::{
     generation::Failing,
     monotonic::MonotonicMs,
     state::Gate,
-    step::{Finding, Findings, Hold, Ticket, Work},
+    step::{DependencySet, Findings, Hold, Ticket, Work},
 };
 
 pub(super) enum HoldStep {
@@ -45,9 +45,9 @@ impl Gate {
         let is_dependency_down = match findings {
             // The caller could not wait for the dependency, so its last answer stands.
             Findings::Unknown => failing.hold == Some(Hold::DependencyDown),
-            _ => {
-                findings == Findings::Checked(Finding::Failed) || self.has(Fault::HoldNeedsNoCause)
-            }
+            _ if self.has(Fault::HoldNeedsNoCause) => true,
+            Findings::Dependencies { down, .. } => down & !self.doubted_dependencies() != 0,
+            _ => false,
         };
         let hold = match ticket.work {
             _ if is_lost => Some(Hold::ResidentLost),
@@ -63,6 +63,27 @@ impl Gate {
         };
         self.generation.failing = Some(Failing { hold, ..failing });
         hold.map_or(HoldStep::NoneApplies, HoldStep::Applies)
+    }
+
+    pub fn doubted_dependencies(&self) -> DependencySet {
+        self.doubted_dependencies.unwrap_or_default()
+    }
+
+    /// Whether a pass of liveness is to be followed by the checks of the dependencies.
+    pub(super) fn has_unverified_dependencies(&self) -> bool {
+        self.policy.holds.dependency && self.doubted_dependencies != Some(0)
+    }
+
+    /// Only the first verification can raise a doubt, and any pass settles it for good.
+    pub(super) fn record_dependencies(
+        &mut self,
+        work: Work,
+        up: DependencySet,
+        down: DependencySet,
+    ) {
+        let first = (work == Work::VerifyDependencies).then_some(down);
+        self.doubted_dependencies =
+            self.doubted_dependencies.map(|doubted| doubted & !up).or(first);
     }
 
     /// A boot whose checks can't be run will never end, so `max_hold` bounds its protection too.

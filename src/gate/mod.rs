@@ -31,4 +31,6 @@ pub use generation::Generation;
 pub use monotonic::MonotonicMs;
 pub use policy::{Holds, LatchOn, Limits, Policy, Source, StartupProbe};
 pub use state::{Gate, Override, OverrideKind};
-pub use step::{Basis, Decision, Finding, Findings, Hold, Request, Step, Ticket, Work};
+pub use step::{
+    Basis, Decision, Finding, Findings, Hold, Request, Step, Ticket, Work, dependency_bit,
+};

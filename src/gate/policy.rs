@@ -53,13 +53,17 @@ impl LatchOn {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Limits {
     pub enforce_after: Option<Duration>,
+    /// Timed from when the app was last seen to be active. This is saved, and 0.2.0 had none.
+    #[serde(default)]
+    pub enforce_if_idle: Option<Duration>,
     pub startup_deadline: Option<Duration>,
     pub stall_timeout: Option<Duration>,
 }
 
 impl Limits {
+    /// `enforce_if_idle` is no bound, because a boot that keeps working never reaches it.
     pub fn is_unbounded(&self) -> bool {
-        *self == Self::default()
+        Self { enforce_if_idle: None, ..*self } == Self::default()
     }
 }
 
@@ -70,6 +74,9 @@ pub enum Source {
     Checks(Probe),
     /// The last result of the app's readiness command.
     Command,
+    /// The readiness of an app that has no readiness probe of its own. It fails once liveness has
+    /// failed this many times in a row, since the kubelet would have restarted the app without us.
+    LivenessFailures(u32),
     /// Nothing is configured.
     None,
     /// The config is out of reach, as for a `readylatch probe` that has no state folder.

@@ -1,5 +1,8 @@
 //! Explores every interleaving of events, up to a bound, through the real `begin` and `finish`.
 //!
+//! Holds are explored one at a time and without drains. The twin simulation mixes them, and covers
+//! idle boots and the readiness that follows liveness.
+//!
 //! The invariants are judged against [`Truth`], which counts ticks by itself and shares no code
 //! with the gate. For each of them a [`Fault`] is planted in the gate, which the search must find.
 
@@ -128,8 +131,10 @@ impl World {
     fn begin_work(&self, ticket: Ticket) -> Flight {
         let findings = match (ticket.work, self.app) {
             (Work::Progress | Work::Recovery, _) => Findings::Progress(Some(self.progress.into())),
-            (Work::Dependencies, _) if self.has_excuse => Findings::Checked(Finding::Failed),
-            (Work::Dependencies, _) => Findings::Checked(Finding::Passed),
+            (Work::Dependencies, _) => Findings::Dependencies {
+                up: (!self.has_excuse).into(),
+                down: self.has_excuse.into(),
+            },
             _ if self.is_resident_lost => Findings::ResidentLost,
             (_, App::Hung) if self.has_excuse => Findings::TimedOutWhileBusy,
             // A standby is live, but never ready.

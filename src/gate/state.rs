@@ -4,7 +4,10 @@ use std::{collections::VecDeque, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{fault::Fault, generation::Generation, monotonic::MonotonicMs, policy::Policy};
+use super::{
+    fault::Fault, generation::Generation, monotonic::MonotonicMs, policy::Policy,
+    step::DependencySet,
+};
 use crate::api::probe::Probe;
 
 /// A name comes back only while its marker exists. A container in back-off restarts 288 times a
@@ -19,6 +22,10 @@ pub struct Gate {
     pause: Option<Override>,
     drain: Option<Override>,
     pub(super) reset_names: VecDeque<String>,
+    /// The dependencies that were down while the app was healthy, and have never been seen up. Such
+    /// a check is probably wrong, so it grants no hold. `None` until they have been verified.
+    #[serde(default)]
+    pub(super) doubted_dependencies: Option<DependencySet>,
     #[serde(skip)]
     pub(super) policy: Policy,
     #[cfg(test)]
@@ -47,6 +54,7 @@ impl Gate {
             pause: None,
             drain: None,
             reset_names: VecDeque::new(),
+            doubted_dependencies: None,
             policy,
             #[cfg(test)]
             fault: None,
@@ -82,13 +90,15 @@ impl Gate {
         if self.reset_names.len() > REMEMBERED_RESETS {
             self.reset_names.pop_front();
         }
-        self.generation = Generation::new(self.generation.number.wrapping_add(1), now);
+        self.generation = self.generation.next(now);
         true
     }
 
     /// Takes in what a `readylatch probe` learned with its own copy of this gate, while the
     /// sidecar did not answer. A copy of another generation is of no use, and gives `false`.
     pub fn merge(&mut self, copy: &Self, probe: Probe) -> bool {
+        let doubts = [self.doubted_dependencies, copy.doubted_dependencies].into_iter().flatten();
+        self.doubted_dependencies = doubts.reduce(|ours, theirs| ours & theirs);
         let is_current = copy.generation.number == self.generation.number;
         if is_current {
             self.generation.merge(&copy.generation, probe);

@@ -49,6 +49,10 @@ pub enum Work {
     Command,
     /// Look at the boot's progress.
     Progress,
+    /// Look whether the boot is idle.
+    Activity,
+    /// Liveness has passed, so the checks of what the app depends on should pass too.
+    VerifyDependencies,
     /// Liveness has failed, so run the checks of what the app depends on.
     Dependencies,
     /// Liveness has failed, so look at the app's progress.
@@ -72,8 +76,26 @@ pub enum Findings {
     ResidentLost,
     /// A fingerprint of the progress that was seen, or `None` if there was nothing to see.
     Progress(Option<u64>),
+    /// Whether the app has done nothing since the last look: it has used next to no CPU or disk, its
+    /// startup check has given the same answer, and it has no connection to another host.
+    Activity {
+        is_idle: bool,
+    },
+    /// Which dependencies' checks passed and which failed. Those with no result are in neither.
+    Dependencies {
+        up: DependencySet,
+        down: DependencySet,
+    },
     /// A fault of ours or a lack of time kept us from looking, which says nothing about the app.
     Unknown,
+}
+
+/// A bit for each dependency, by its position in the config.
+pub type DependencySet = u64;
+
+/// The bit of the dependency at this position. Beyond 64 dependencies, some share a bit.
+pub fn dependency_bit(position: usize) -> DependencySet {
+    1 << (position % 64)
 }
 
 /// What a probe's checks, or its command, found.
@@ -93,7 +115,7 @@ pub struct Decision {
     pub is_observed: bool,
     /// Nothing polls, so a boot is followed whenever a probe comes. The caller starts this work
     /// without waiting for it, gives the findings to `finish`, and drops the step that follows.
-    pub background: [Option<Ticket>; 2],
+    pub background: [Option<Ticket>; 4],
 }
 
 /// Why a probe got its status.
@@ -115,6 +137,10 @@ pub enum Basis {
     Held(Hold),
     /// Liveness failed, and has been held for as long as it may be.
     HoldRanOut,
+    /// Liveness failed, and counts because the boot is idle.
+    IdleBoot,
+    /// Readiness goes by how many times in a row liveness has failed.
+    LivenessFailures,
     StartupDeadline,
     Stalled,
     Paused,

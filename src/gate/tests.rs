@@ -123,6 +123,7 @@ fn the_first_row_that_applies_wins() {
         enforce_after: Some(secs(10)),
         stall_timeout: Some(secs(20)),
         startup_deadline: Some(secs(30)),
+        enforce_if_idle: None,
     });
     assert_eq!(
         [9, 10, 20, 30].map(|now| look(&mut gate, None, now)),
@@ -222,7 +223,7 @@ fn a_startup_probe_that_moved_into_the_gate_keeps_its_delay_and_its_period() {
     let mut gate = Gate::new(Policy { startup, ..policy() }, at(0));
     assert_eq!(ask(&mut gate, Readiness, Passed, 24), (Fail, Basis::StartupDelay));
     let Step::Answer(decision) = gate.begin(Request::by_checks(Liveness), at(24)) else { panic!() };
-    assert_eq!(decision.background, [None, None]);
+    assert_eq!(decision.background, [None; 4]);
     assert_eq!(ask(&mut gate, Readiness, Passed, 25).0, Pass);
     assert_eq!(ask(&mut gate.clone(), Liveness, Failed, 34), (Warn, Basis::StartupPeriod));
     assert_eq!(ask(&mut gate.clone(), Liveness, Failed, 35), FAILS);
@@ -283,7 +284,10 @@ fn fail(gate: &mut Gate, found: (Findings, Finding, u64), now: u64) -> (Status, 
     let mut step = gate.begin(Request::by_checks(Liveness), at(now));
     while let Step::Run(ticket) = step {
         let findings = match ticket.work {
-            Work::Dependencies => Findings::Checked(found.1),
+            Work::Dependencies => Findings::Dependencies {
+                up: (found.1 == Passed).into(),
+                down: (found.1 == Failed).into(),
+            },
             Work::Recovery => Findings::Progress(Some(found.2).filter(|seen| *seen > 0)),
             _ => found.0,
         };
@@ -368,5 +372,103 @@ fn with_latch_on_live_only_liveness_sets_the_latch() {
         };
         gate.finish(ticket, Findings::Checked(Passed), at(2));
         assert_eq!(ask(&mut gate, Liveness, Failed, 3), FAILS);
+    }
+}
+
+/// Takes a probe to its answer, and returns the background work of this kind that it asks for.
+fn background(
+    gate: &mut Gate,
+    probe: Probe,
+    finding: Finding,
+    work: Work,
+    now: u64,
+) -> Option<Ticket> {
+    let mut step = gate.begin(Request::by_checks(probe), at(now));
+    loop {
+        match step {
+            Step::Run(ticket) => step = gate.finish(ticket, Findings::Checked(finding), at(now)),
+            Step::Answer(decision) => {
+                return decision.background.into_iter().flatten().find(|it| it.work == work);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_dependency_that_is_down_while_the_app_is_healthy_grants_no_hold_until_it_is_seen_up() {
+    let holds = Holds { dependency: true, ..Holds::default() };
+    let mut gate = latched().with_policy(Policy { holds, ..policy() });
+    let verify = |gate: &mut Gate, up, down| {
+        let ticket = background(gate, Liveness, Passed, Work::VerifyDependencies, 2)?;
+        Some(gate.finish(ticket, Findings::Dependencies { up, down }, at(2)))
+    };
+    let is_held = |gate: &Gate, down: u64| {
+        let (mut gate, up) = (gate.clone(), 0b11 & !down);
+        let Step::Run(checks) = gate.begin(Request::by_checks(Liveness), at(3)) else { panic!() };
+        let Step::Run(hold) = gate.finish(checks, FAILED, at(3)) else { panic!() };
+        let step = gate.finish(hold, Findings::Dependencies { up, down }, at(3));
+        drive(&mut gate, step, Failed, None, 3) == held(Hold::DependencyDown)
+    };
+    assert!(is_held(&gate, 0b10), "nothing is doubted before the app has been healthy");
+    verify(&mut gate, 0b01, 0b10).unwrap();
+    assert_eq!([0b01, 0b10].map(|down| is_held(&gate, down)), [true, false]);
+    verify(&mut gate, 0b10, 0b01).unwrap();
+    assert_eq!([0b01, 0b10].map(|down| is_held(&gate, down)), [true, true]);
+    assert_eq!(verify(&mut gate, 0, 0b11), None);
+}
+
+/// It has only a liveness probe, with a threshold of 2.
+fn without_readiness(startup: Source) -> Policy {
+    let sources = PerProbe { startup, readiness: Source::LivenessFailures(2), ..policy().sources };
+    Policy { sources, ..policy() }
+}
+
+#[test]
+fn a_spared_app_with_no_readiness_probe_is_unready_from_the_threshold_until_liveness_passes() {
+    let starting = Gate::new(without_readiness(Source::Checks(Liveness)), at(0));
+    let mut live = starting.clone();
+    ask(&mut live, Liveness, Passed, 0);
+    let mut paused = live.clone();
+    paused.begin_override(OverrideKind::Pause, secs(60), None, at(0));
+    let with = |holds| live.clone().with_policy(Policy { holds, ..starting.policy });
+    let observed = with(Holds { observe: true, ..Holds::default() });
+    let held = with(Holds { dependency: true, ..Holds::default() });
+    for mut gate in [starting.clone(), paused, observed, held] {
+        assert_eq!(ask(&mut gate, Readiness, Failed, 1).0, Pass);
+        let readiness = [Failed, Inconclusive, Failed, Failed, Passed].map(|finding| {
+            assert_ne!(fail(&mut gate, (Findings::Checked(finding), Failed, 0), 2).0, Fail);
+            ask(&mut gate, Readiness, Failed, 2).0
+        });
+        assert_eq!(readiness, [Pass, Pass, Fail, Fail, Pass], "{gate:?}");
+    }
+}
+
+#[test]
+fn that_readiness_waits_for_the_startup_checks_and_liveness_counts_only_from_then() {
+    let mut gate = Gate::new(without_readiness(Source::Checks(Startup)), at(0));
+    for _ in 0..3 {
+        assert_eq!(ask(&mut gate, Liveness, Failed, 1), STARTING);
+        assert_eq!(ask(&mut gate, Readiness, Failed, 1), FAILS);
+    }
+    assert_eq!(ask(&mut gate, Readiness, Passed, 2).0, Pass);
+}
+
+#[test]
+fn an_idle_boot_is_enforced_while_it_stays_idle_and_never_twice_in_a_row() {
+    let mut gate = limited(Limits { enforce_if_idle: Some(secs(20)), ..Limits::default() });
+    let look = |gate: &mut Gate, is_idle, now| {
+        if let Some(ticket) = background(gate, Readiness, Failed, Work::Activity, now) {
+            gate.finish(ticket, Findings::Activity { is_idle }, at(now));
+        }
+        ask(gate, Liveness, Failed, now)
+    };
+    let idle = (Fail, Basis::IdleBoot);
+    let looks = [(true, 100), (true, 119), (false, 120), (true, 139), (true, 140), (false, 141)];
+    let answers = looks.map(|(is_idle, now)| look(&mut gate, is_idle, now));
+    assert_eq!(answers, [STARTING, STARTING, STARTING, STARTING, idle, STARTING]);
+    for (began, answer) in [(200, STARTING), (300, idle), (400, STARTING)] {
+        gate.reset(None, at(began));
+        look(&mut gate, true, began);
+        assert_eq!(look(&mut gate, true, began + 50), answer, "{began}");
     }
 }

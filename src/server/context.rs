@@ -1,6 +1,6 @@
 //! What every handler is given, and what it gives back.
 
-use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
+use std::{net::SocketAddr, os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use axum::{
     body::{Body, Bytes},
@@ -33,6 +33,8 @@ const SAVE_WAIT: Duration = Duration::from_millis(250);
 
 pub struct AppState {
     pub sidecar: Sidecar,
+    /// Where we listen.
+    pub address: SocketAddr,
     pub access: Access,
     pub refusals: Refusals,
     pub scrapes: Arc<Semaphore>,
@@ -69,8 +71,14 @@ pub struct Parameters {
 impl AppState {
     /// A hook may have left a reset in the state folder, which has to count before any answer.
     pub fn read_markers(self: &Arc<Self>) {
-        // A sidecar that was added by hand may have no probe of its own to ask `/ping`.
-        if !self.sidecar.read_markers() && !self.repairer.is_busy() {
+        // Without a supervisor, nothing else would notice a wiped folder.
+        if !self.sidecar.read_markers() {
+            self.start_repair();
+        }
+    }
+
+    pub fn start_repair(self: &Arc<Self>) {
+        if !self.repairer.is_busy() {
             tokio::spawn(self.clone().repair());
         }
     }

@@ -1,16 +1,18 @@
-//! Receives the open files that come with a request on the control socket. A plain read would
-//! throw them away.
+//! Passes open files between processes, over a Unix socket. A plain read would throw them away.
 
 use std::{
-    io::{self, IoSliceMut},
+    io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, ready},
 };
 
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::{UnixStream, unix::OwnedReadHalf},
@@ -19,10 +21,33 @@ use tokio::{
 use crate::{api::control::MAX_PASSED_FILES, sidecar::lock};
 
 /// macOS lacks this flag. A sidecar starts no program, so there it can do without.
-pub const CLOSE_ON_EXEC: RecvFlags = cfg_select! {
+const CLOSE_ON_EXEC: RecvFlags = cfg_select! {
     target_os = "linux" => RecvFlags::CMSG_CLOEXEC,
     _ => RecvFlags::empty(),
 };
+
+/// Returns how many of the bytes have gone with the files.
+pub fn send(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd]) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED_FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !control.push(SendAncillaryMessage::ScmRights(files)) {
+        return Err(io::Error::other("too many files"));
+    }
+    Ok(sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::empty())?)
+}
+
+/// Returns how many bytes have been read, and the files that came with them.
+pub fn receive(socket: impl AsFd, into: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED_FILES))];
+    let (mut control, mut files) = (RecvAncillaryBuffer::new(&mut space), Vec::new());
+    let received = recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, CLOSE_ON_EXEC)?;
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(passed) = message {
+            files.extend(passed);
+        }
+    }
+    Ok((received.bytes, files))
+}
 
 /// What has come on one connection, and has not been taken yet. Any beyond the limit are closed.
 #[derive(Clone, Default)]
@@ -47,18 +72,11 @@ struct Reader {
 
 impl Reader {
     fn receive(&self, into: &mut [u8]) -> io::Result<usize> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED_FILES))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let data = &mut [IoSliceMut::new(into)];
-        let received = recvmsg(self.socket.as_ref(), data, &mut control, CLOSE_ON_EXEC)?;
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-                let mut kept = lock(&self.descriptors.0);
-                kept.extend(descriptors);
-                kept.truncate(MAX_PASSED_FILES);
-            }
-        }
-        Ok(received.bytes)
+        let (count, files) = receive(self.socket.as_ref(), into)?;
+        let mut kept = lock(&self.descriptors.0);
+        kept.extend(files);
+        kept.truncate(MAX_PASSED_FILES);
+        Ok(count)
     }
 }
 

@@ -13,20 +13,62 @@ use tower::ServiceExt;
 
 use super::context::RequestContext;
 use crate::{
-    api::{control::RefusalReason, probe::Probe, report, text},
-    sidecar::Cutoff,
+    api::{
+        control::RefusalReason,
+        probe::Probe,
+        report::{self, Detail},
+        text,
+    },
+    sidecar::{Cutoff, Verdict},
 };
+
+pub const ROUTE: &str = "/grpc.health.v1.Health/{method}";
+
+/// What gives the verdicts: the sidecar, or a standby.
+pub trait Backend: Send + Sync + 'static {
+    /// The verdict, and how much of it the caller may see.
+    fn probe(
+        &self,
+        container: Option<&str>,
+        probe: Probe,
+    ) -> impl Future<Output = Result<(Verdict, Detail), Status>> + Send;
+
+    fn not_found(&self, _: RefusalReason, why: String) -> Status {
+        Status::not_found(why)
+    }
+}
+
+impl Backend for RequestContext {
+    async fn probe(
+        &self,
+        container: Option<&str>,
+        probe: Probe,
+    ) -> Result<(Verdict, Detail), Status> {
+        let monitor = self.state.sidecar.find(container);
+        let monitor =
+            monitor.map_err(|e| self.not_found(RefusalReason::UnknownContainer, e.to_string()))?;
+        Ok((monitor.probe(probe, Cutoff::Never).await, self.detail()))
+    }
+
+    fn not_found(&self, reason: RefusalReason, why: String) -> Status {
+        Status::not_found(self.refuse(reason, why).message)
+    }
+}
 
 pub async fn answer(context: RequestContext) -> impl IntoResponse {
     let request = Request::from_parts(context.head.clone(), Body::from(context.body.clone()));
-    // Without a limit, the length in a message's prefix, which the caller chooses, is allocated.
-    HealthServer::new(Service(context)).max_decoding_message_size(1024).oneshot(request).await
+    answer_from(context, request).await
 }
 
-struct Service(RequestContext);
+pub async fn answer_from<B: Backend>(backend: B, request: Request) -> impl IntoResponse + use<B> {
+    // Without a limit, the length in a message's prefix, which the caller chooses, is allocated.
+    HealthServer::new(Service(backend)).max_decoding_message_size(1024).oneshot(request).await
+}
+
+struct Service<B>(B);
 
 #[tonic::async_trait]
-impl Health for Service {
+impl<B: Backend> Health for Service<B> {
     async fn check(
         &self,
         request: tonic::Request<HealthCheckRequest>,
@@ -38,7 +80,6 @@ impl Health for Service {
         if service.is_empty() {
             return Ok(serving);
         }
-        let not_found = |reason, why: String| Status::not_found(self.0.refuse(reason, why).message);
         let (container, name) = match service.split_once('/') {
             Some((container, name)) => (Some(container), name),
             None => (None, service.as_str()),
@@ -46,15 +87,12 @@ impl Health for Service {
         let Some(probe) = Probe::ALL.into_iter().find(|probe| probe.service() == name) else {
             let (service, known) = (text::one_line(&service, 80), "livez, readyz or startupz");
             let why = format!("no service is named `{service}`; use [CONTAINER/]{known}");
-            return Err(not_found(RefusalReason::UnknownRoute, why));
+            return Err(self.0.not_found(RefusalReason::UnknownRoute, why));
         };
-        let monitor = self.0.state.sidecar.find(container);
-        let monitor =
-            monitor.map_err(|e| not_found(RefusalReason::UnknownContainer, e.to_string()))?;
-        let verdict = monitor.probe(probe, Cutoff::Never).await;
+        let (verdict, detail) = self.0.probe(container, probe).await?;
         match verdict.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.
-            report::Status::Fail => Err(Status::unavailable(verdict.message(self.0.detail()))),
+            report::Status::Fail => Err(Status::unavailable(verdict.message(detail))),
             _ => Ok(serving),
         }
     }

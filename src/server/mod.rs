@@ -12,13 +12,15 @@
 //! `control` and `resident` have the other handlers, `access` says who may call them, and `refusal`
 //! records who may not. `descriptors` receives a hook's open files. `limiter` and `table` bound the number of
 //! connections. The rest is about the process: it binds its sockets (`listen`), may run under a
-//! parent (`supervise`), mends the shared folder (`repair`), and stops on `signals`.
+//! parent (`supervise`), mends the shared folder (`repair`), and stops on `signals`, after it has
+//! logged the `dumps`. While it is down, a `standby` in the app's container serves the probes.
 
 mod access;
 mod connection;
 mod context;
 mod control;
-mod descriptors;
+pub mod descriptors;
+mod dumps;
 mod error;
 mod grpc;
 mod limiter;
@@ -29,6 +31,7 @@ mod repair;
 mod resident;
 mod routes;
 mod signals;
+mod standby;
 mod supervise;
 mod table;
 
@@ -48,10 +51,11 @@ use self::{
     listen::Listeners,
     refusal::Refusals,
     repair::Repairer,
-    supervise::Supervisor,
+    supervise::{HEARTBEAT_INTERVAL, Parent},
 };
 pub use self::{
     error::ServeError, limiter::ConnectionLimiter, listen::bind_port, signals::Signals,
+    standby::stand_in,
 };
 use crate::{
     api::{VERSION, cause::Cause, duration::rough},
@@ -70,7 +74,7 @@ const MAX_UNREAD_SCRAPES: usize = 16;
 pub async fn serve(config: Config) -> Result<(), ServeError> {
     // First of all: PID 1 has no default action, so an earlier SIGTERM would be lost.
     let signals = Signals::listen()?;
-    let attached = Supervisor::attach().map_err(ServeError::Attach)?;
+    let attached = Parent::of_worker().map_err(ServeError::Attach)?;
     if let Some((supervisor, listeners, start)) = attached {
         return serve_on(listeners, config, start, Some(supervisor), signals).await;
     }
@@ -89,7 +93,7 @@ async fn serve_on(
     listeners: Listeners,
     config: Config,
     start: StartReason,
-    supervisor: Option<Supervisor>,
+    supervisor: Option<Parent>,
     signals: Signals,
 ) -> Result<(), ServeError> {
     let port = TcpListener::from_std(listeners.port)?;
@@ -107,26 +111,32 @@ async fn serve_on(
         tracing::warn!("nothing can call /poststart; add --state-dir or --hook-token");
     }
     let folder = config.state_dir.map(Folder);
-    let (repairer, new_sockets) = Repairer::new(folder.clone(), config.install_to, start);
-    let sidecar = Sidecar::start(config.containers, config.reuse_for, folder, start)?;
+    let (repairer, new_sockets) =
+        Repairer::new(folder.clone(), socket.is_some(), config.install_to, start);
+    let sidecar = Sidecar::start(config.containers, config.reuse_for, folder.clone(), start)?;
     let allows_loopback_control = config.access.loopback_control;
     let state = Arc::new(AppState {
         refusals: Refusals::new(sidecar.metrics.clone()),
         sidecar,
+        address,
         access: config.access,
         scrapes: Arc::new(Semaphore::new(MAX_UNREAD_SCRAPES)),
         repairer,
     });
     // The parent's socket is the first one, which an earlier worker may have had to replace.
     if start == StartReason::Replacement {
-        let state = state.clone();
-        tokio::spawn(async move { state.repairer.repair().await });
+        state.start_repair();
+    }
+    let supervisor = supervisor.map(Arc::new);
+    if let Some(supervisor) = &supervisor {
+        tokio::spawn(beat(supervisor.clone(), state.clone()));
     }
 
     let server = HttpServer::new(routes::router(state.clone()));
     let incoming = Incoming { port, socket, new_sockets, allows_loopback_control };
-    let report_serving = || supervisor.iter().for_each(Supervisor::report_serving);
-    let is_orphaned = OptionFuture::from(supervisor.as_ref().map(Supervisor::has_gone));
+    let report_serving = || supervisor.iter().for_each(|it| it.report_serving());
+    // A worker that outlived its parent would keep the port from the next sidecar.
+    let is_orphaned = OptionFuture::from(supervisor.as_deref().map(Parent::has_gone));
     tokio::select! {
         never = server.accept(incoming, report_serving) => match never {},
         Some(()) = is_orphaned => return Err(ServeError::Orphaned),
@@ -134,8 +144,21 @@ async fn serve_on(
     }
     server.shutdown().await;
     join_all(state.sidecar.containers.iter().map(|it| it.flush(Duration::from_secs(1)))).await;
+    for (folder, monitor) in folder.iter().cycle().zip(&state.sidecar.containers) {
+        dumps::log_newest(folder, monitor.name()).await;
+    }
     tracing::info!("stopped");
     Ok(())
+}
+
+/// Tells the supervisor that our event loop runs, until we exit. We are awake then anyway, so that
+/// is also when the state folder is looked after.
+async fn beat(supervisor: Arc<Parent>, state: Arc<AppState>) {
+    loop {
+        supervisor.report_alive();
+        sleep(HEARTBEAT_INTERVAL).await;
+        state.start_repair();
+    }
 }
 
 async fn time_to_stop(mut signals: Signals, outlast_app: Option<Duration>, sidecar: &Sidecar) {

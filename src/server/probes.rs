@@ -9,25 +9,32 @@ use axum::{
 };
 
 use super::context::{JsonLine, RequestContext};
-use crate::api::{
-    control::Refusal,
-    probe::Probe,
-    report::{Report, Status},
+use crate::{
+    api::{
+        control::Refusal,
+        probe::Probe,
+        report::{Detail, Report, Status},
+    },
+    sidecar::Verdict,
 };
 
 pub async fn answer(probe: Probe, context: RequestContext) -> Result<Response, Refusal> {
     let monitor = context.monitor_for_probe()?;
     let verdict = monitor.probe(probe, context.cutoff()?).await;
-    let report = verdict.report(monitor.name(), context.detail());
+    Ok(response(&verdict, monitor.name(), context.detail(), context.parameters.verbose.is_some()))
+}
+
+pub fn response(verdict: &Verdict, container: &str, detail: Detail, is_verbose: bool) -> Response {
+    let report = verdict.report(container, detail);
     let code = StatusCode::from_u16(verdict.http_code()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
-    let mut response = match context.parameters.verbose {
-        Some(_) => (code, [(X_CONTENT_TYPE_OPTIONS, "nosniff")], verbose(&report)).into_response(),
-        None => (code, JsonLine(report)).into_response(),
+    let mut response = match is_verbose {
+        true => (code, [(X_CONTENT_TYPE_OPTIONS, "nosniff")], verbose(&report)).into_response(),
+        false => (code, JsonLine(report)).into_response(),
     };
     if let Some(Ok(value)) = verdict.retry_after().map(HeaderValue::from_str) {
         response.headers_mut().insert(RETRY_AFTER, value);
     }
-    Ok(response)
+    response
 }
 
 /// Lines like kube-apiserver's (`handleRootHealth`), but with the reason given.

@@ -1,8 +1,8 @@
 //! Puts back what the app, or a person, has removed from the shared folder. Without the binary
 //! the app's postStart hook fails, and the kubelet kills the app each time that it starts.
 //!
-//! Nothing watches the folder. It is looked at when `/ping` is asked, which the sidecar's own
-//! liveness probe does every few seconds.
+//! Nothing watches the folder. It is looked at with each heartbeat to the supervisor, and whenever
+//! `/ping` is asked.
 
 use std::{io, os::unix::net::UnixListener, path::PathBuf, sync::Arc, time::Duration};
 
@@ -12,17 +12,20 @@ use tokio::{
 };
 
 use crate::{
+    check::blocking,
     sidecar::StartReason,
     state::{Folder, Stamp, install},
 };
 
-/// Under the timeout of the sidecar's own liveness probe, which a stuck disk must not fail.
+/// A stuck disk must not keep `/ping` from answering.
 const REPAIR_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Repairer(Arc<Mutex<Files>>);
 
 struct Files {
     folder: Option<Folder>,
+    /// False if the folder could hold no socket from the start.
+    binds_socket: bool,
     install_to: Option<PathBuf>,
     socket: Option<Stamp>,
     binary: Option<Stamp>,
@@ -34,13 +37,21 @@ struct Files {
 impl Repairer {
     pub fn new(
         folder: Option<Folder>,
+        binds_socket: bool,
         install_to: Option<PathBuf>,
         start: StartReason,
     ) -> (Self, mpsc::UnboundedReceiver<UnixListener>) {
         let (new_sockets, receiver) = mpsc::unbounded_channel();
         let (socket, binary) = (None, None);
-        let mut files =
-            Files { folder, install_to, socket, binary, new_sockets, is_failing: false };
+        let mut files = Files {
+            folder,
+            binds_socket,
+            install_to,
+            socket,
+            binary,
+            new_sockets,
+            is_failing: false,
+        };
         // A replacement did not write the files, so it has to check them.
         if start == StartReason::Container {
             files.take_stamps();
@@ -61,7 +72,7 @@ impl Repairer {
         if files.has_socket() && files.has_binary() {
             return;
         }
-        let repair = tokio::task::spawn_blocking(move || {
+        let repair = blocking::run(move || {
             let result = files.put_back();
             if let Err(error) = &result
                 && !files.is_failing
@@ -70,7 +81,7 @@ impl Repairer {
             }
             files.is_failing = result.is_err();
         });
-        repair.await.ok();
+        repair.await;
     }
 }
 
@@ -85,7 +96,8 @@ impl Files {
 
     fn has_socket(&self) -> bool {
         self.folder.as_ref().is_none_or(|folder| {
-            Stamp::matches(self.socket, &folder.socket()) && folder.has_marker_folder()
+            (!self.binds_socket || Stamp::matches(self.socket, &folder.socket()))
+                && folder.has_marker_folder()
         })
     }
 
@@ -102,7 +114,10 @@ impl Files {
 
     fn put_back_socket(&mut self) -> io::Result<()> {
         if let Some(folder) = self.folder.as_ref().filter(|_| !self.has_socket()) {
-            if let Some(listener) = folder.bind_unless_served()? {
+            folder.prepare()?;
+            if self.binds_socket
+                && let Some(listener) = folder.bind_unless_served()?
+            {
                 tracing::warn!("the control socket was removed, and has been put back");
                 self.new_sockets.send(listener).ok();
             }

@@ -2,7 +2,7 @@
 //! control, because whoever makes them gives the verdicts.
 
 use super::context::{JsonLine, RequestContext};
-use crate::api::control::{Joined, Refusal, RefusalReason};
+use crate::api::control::{Joined, Refusal, RefusalReason, StandbySettings};
 
 /// The first file that comes with the call is the pipe, and the others are those of the hook.
 pub async fn join(context: RequestContext) -> Result<JsonLine<Joined>, Refusal> {
@@ -20,7 +20,9 @@ pub async fn join(context: RequestContext) -> Result<JsonLine<Joined>, Refusal> 
             )
             .await;
     }
-    Ok(JsonLine(Joined { accepted }))
+    let settings =
+        StandbySettings { address: context.state.address, detail: context.state.access.detail };
+    Ok(JsonLine(Joined { accepted, standby: monitor.offer_standby(settings) }))
 }
 
 pub async fn report(context: RequestContext) -> Result<JsonLine<()>, Refusal> {

@@ -46,7 +46,7 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route(routes::PING, get(ping))
         .route(routes::METRICS, get(metrics))
         .route(routes::POSTSTART, poststart)
-        .route("/grpc.health.v1.Health/{method}", any(grpc::answer))
+        .route(grpc::ROUTE, any(grpc::answer))
         .merge(control)
         .fallback(unknown_route)
         .with_state(state)

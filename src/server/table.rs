@@ -19,7 +19,7 @@ pub const HTTP2_WEIGHT: usize = 8;
 const NEWEST_CONNECTIONS: u64 = 16;
 /// The kubelet sends its request as soon as it has connected, so it is never silent for this long.
 const LONG_SILENCE: Duration = Duration::from_secs(1);
-/// The kubelet may run all three probes of a container at once, and `/ping` beside them.
+/// The kubelet may run all three probes of a container at once, and a hook beside them.
 const USUAL_CONNECTIONS: usize = 4;
 
 /// Each connection has a `T`, which is dropped when it is evicted or removed.

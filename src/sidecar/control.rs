@@ -12,11 +12,12 @@ use super::{
 };
 use crate::{
     api::{
-        control::{Ack, LivenessFailures},
+        control::{Ack, LivenessFailures, StandbySettings},
         duration::{MAX_OVERRIDE, rough},
         report::Detail,
         text,
     },
+    check::blocking,
     gate::{MonotonicMs, OverrideKind},
     state::marker::{Content, MarkerFile},
 };
@@ -45,8 +46,8 @@ impl ContainerMonitor {
         let (monitor, generation) =
             (self.clone(), self.with_state(|state, _| state.gate.generation().number));
         let attach = tokio::spawn(async move {
-            let files = tokio::task::spawn_blocking(move || evidence::accept(&names, descriptors));
-            let Ok(files) = files.await else { return };
+            let files = blocking::run(move || evidence::accept(&names, descriptors));
+            let Some(files) = files.await else { return };
             monitor.with_state(|state, now| {
                 if state.gate.generation().number == generation {
                     state.evidence = Evidence::new(files, detail, now);
@@ -55,6 +56,15 @@ impl ContainerMonitor {
             drop(turn);
         });
         tokio::time::timeout(ATTACH_WAIT, attach).await.ok();
+    }
+
+    /// A resident has joined. Returns the settings if it is to stand in for us.
+    pub fn offer_standby(&self, settings: StandbySettings) -> Option<StandbySettings> {
+        self.with_state(|state, _| {
+            (state.history.standby, state.is_unsaved) =
+                (self.config.standby.then_some(settings), true);
+            state.history.standby
+        })
     }
 
     pub async fn begin_override(

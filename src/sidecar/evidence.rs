@@ -14,7 +14,10 @@ use crate::{
         report::{Detail, Status},
         status::Vitals,
     },
-    check::progress::{Sample, SampleError},
+    check::{
+        blocking,
+        progress::{Sample, SampleError},
+    },
     gate::MonotonicMs,
     state::{self, termination_log::TerminationLog},
     vitals::{Cgroup, FILE_NAMES, Meter, is_cgroup_file},
@@ -79,7 +82,7 @@ impl Evidence {
             results.timed_out_after().and_then(|it| self.meter.as_ref()?.usage(it, now));
     }
 
-    /// A sample of `--progress activity`. It is `None` while a probe's command is running, since
+    /// What the app has used since the last look. It is `None` while a probe's command is running, since
     /// its CPU would be taken for the app's. The probe's end brings the next look.
     pub fn activity(&mut self, now: MonotonicMs) -> Option<Result<Sample, SampleError>> {
         if Probe::ALL.into_iter().any(|probe| self.runs_command[probe]) {
@@ -132,8 +135,8 @@ impl Evidence {
 async fn keep_written(mut log: TerminationLog, mut wanted: watch::Receiver<Option<String>>) {
     while wanted.changed().await.is_ok() {
         let line = wanted.borrow_and_update().clone();
-        let write = tokio::task::spawn_blocking(move || (log.set(line.as_deref()), log));
-        let Ok((result, returned)) = write.await else { return };
+        let write = blocking::run(move || (log.set(line.as_deref()), log));
+        let Some((result, returned)) = write.await else { return };
         log = returned;
         if let Err(error) = result {
             tracing::debug!("can't write the app's termination log: {error}");

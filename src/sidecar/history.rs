@@ -8,6 +8,7 @@ use super::verdict::Verdict;
 use crate::{
     api::{
         cause::Cause,
+        control::StandbySettings,
         duration::rough,
         probe::Probe,
         report::{Detail, Status},
@@ -35,6 +36,9 @@ pub struct History {
     pub progress: Option<String>,
     /// The app runs for a moment before its hook does, which begins the generation.
     pub container_started_at: Option<MonotonicMs>,
+    /// What a resident of this container was told when it joined. The next one may begin while the
+    /// sidecar is down, and then takes this over.
+    pub standby: Option<StandbySettings>,
     last_failure: Option<SavedFailure>,
     /// When the sidecar came back, if it has answered no startup or liveness probe since. The
     /// kubelet sends none to a container that it has decided to restart.
@@ -145,7 +149,8 @@ impl History {
             // "connection refused" must not bury the reason for the kill.
             (Status::Fail, _, Some(fatal))
                 if verdict.probe == Probe::Readiness && fatal.probe != Probe::Readiness => {}
-            (Status::Fail, Some(Cause::Starting | Cause::Draining), _) => {}
+            (Status::Fail, Some(Cause::Starting | Cause::Draining | Cause::LivenessFailing), _) => {
+            }
             (Status::Fail, Some(cause), _) => {
                 let message = verdict.message(Detail::Full);
                 self.last_failure = Some(SavedFailure {

@@ -193,7 +193,7 @@ fn register_gates(registry: &Registry, containers: &[Snapshot], now: MonotonicMs
         }
     }
     registry.register(Box::new(holds))?;
-    let help = "1 if the process that runs the container's commands is there. It is absent if none is needed.";
+    let help = "1 if the container's resident is there. It is absent if none is expected.";
     let residents = GaugeVec::new(Opts::new("resident_connected", help), &["container"])?;
     for Snapshot { name, resident_connected, .. } in containers {
         if let Some(is_connected) = *resident_connected {

@@ -13,17 +13,19 @@
 //! | `saver` | keeps the state on disk, off the probe's path |
 //!
 //! `control` and `status` serve the routes of those names. `standalone` builds a monitor inside
-//! `readylatch probe`, for when the sidecar is down.
+//! `readylatch probe`, for when the sidecar is down, and `standby` does so for the probes of our port.
 
 mod control;
 mod evidence;
 mod history;
 mod lock;
+mod lookup;
 pub mod metrics;
 mod monitor;
 mod saver;
 mod single_flight;
 mod standalone;
+mod standby;
 mod state;
 mod status;
 mod verdict;
@@ -41,9 +43,12 @@ use futures_util::future::join_all;
 #[cfg(any(test, fuzzing))]
 pub use history::History;
 pub use lock::lock;
+pub use lookup::UnknownContainer;
 pub use monitor::ContainerMonitor;
 pub use saver::StartReason;
-pub use standalone::Standalone;
+pub use standalone::{Reach, Standalone, inherited_standby};
+pub use standby::Standby;
+pub use verdict::Verdict;
 pub use work::Cutoff;
 
 use self::{
@@ -51,7 +56,7 @@ use self::{
     state::MonitorState,
 };
 use crate::{
-    api::{VERSION, control::RefusalReason, probe::Probe, status::SidecarStatus, text},
+    api::{VERSION, control::RefusalReason, probe::Probe, status::SidecarStatus},
     config::{check::Address, container::Container},
     state::{Folder, now, timestamp},
 };
@@ -62,14 +67,6 @@ pub struct Sidecar {
     folder: Option<Folder>,
     /// Files in the markers' folder that fit no gate and can't be removed.
     stray_markers: Mutex<HashSet<OsString>>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum UnknownContainer {
-    #[error("no container is named `{name}`; this sidecar watches: {known}")]
-    NoSuchName { name: String, known: String },
-    #[error("name a container with ?container= or --container; this sidecar watches: {known}")]
-    NotNamed { known: String },
 }
 
 impl Sidecar {
@@ -83,7 +80,7 @@ impl Sidecar {
         let watch = |container| {
             let (gate, history) = saver::restore(folder.as_ref(), &container, start);
             let state = MonitorState::new(container, gate, history);
-            ContainerMonitor::start(state, reuse_for, folder.as_ref(), metrics.clone())
+            ContainerMonitor::start(state, reuse_for, folder.as_ref(), metrics.clone(), None)
         };
         let containers = containers.into_iter().map(watch).collect();
         let sidecar = Self { containers, metrics, folder, stray_markers: Mutex::default() };
@@ -140,28 +137,14 @@ impl Sidecar {
                 gate: state.gate.clone(),
                 hold: status::hold(state, now),
                 vitals: state.evidence.vitals(now),
-                resident_connected: monitor.is_resident_connected(),
+                resident_connected: monitor.is_resident_connected(state),
             })
         });
         self.metrics.render(&Vec::from_iter(snapshots), now())
     }
 
     pub fn find(&self, name: Option<&str>) -> Result<&Arc<ContainerMonitor>, UnknownContainer> {
-        let found = match (name, self.containers.as_slice()) {
-            (None, [only]) => Some(only),
-            (None, _) => None,
-            (Some(name), all) => all.iter().find(|monitor| monitor.name() == name),
-        };
-        found.ok_or_else(|| {
-            let known =
-                self.containers.iter().map(|monitor| monitor.name()).collect::<Vec<_>>().join(", ");
-            match name {
-                Some(name) => {
-                    UnknownContainer::NoSuchName { name: text::one_line(name, 63), known }
-                }
-                None => UnknownContainer::NotNamed { known },
-            }
-        })
+        lookup::find(&self.containers, name, |monitor| monitor.name())
     }
 
     /// Where the apps listen, as far as the checks tell.

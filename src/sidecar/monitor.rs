@@ -29,10 +29,14 @@ use crate::{
         probe::Probe,
         report::Detail,
     },
-    check::Resident,
+    check::{
+        Resident, TaskRunner, blocking,
+        progress::{Sample, SampleError},
+    },
     config::container::{Container, ProgressSource},
     gate::{MonotonicMs, Request, Step, Ticket, Work},
     state::{self, Folder},
+    vitals,
 };
 
 /// A latch that was reported should be on disk, but a slow disk must not fail the probe.
@@ -61,9 +65,10 @@ impl ContainerMonitor {
         reuse_for: Duration,
         folder: Option<&Folder>,
         metrics: Arc<Metrics>,
+        runner: Option<TaskRunner>,
     ) -> Arc<Self> {
         let (config, state) = (state.config.clone(), Arc::new(Mutex::new(state)));
-        let workers = Workers::new(config.clone(), reuse_for, metrics.clone());
+        let workers = Workers::new(config.clone(), reuse_for, metrics.clone(), runner);
         let saver = folder.map(|folder| Saver::start(folder.clone(), state.clone()));
         Arc::new(Self { config, workers, saver, attaching: Arc::default(), metrics, state })
     }
@@ -76,9 +81,11 @@ impl ContainerMonitor {
         &self.workers.resident
     }
 
-    /// `None` if the container needs no resident.
-    pub(super) fn is_resident_connected(&self) -> Option<bool> {
-        self.config.needs_resident().then(|| self.resident().is_connected())
+    /// `None` if no resident is expected. A hook that is no command leaves none, and one in a sandbox
+    /// may never reach us.
+    pub(super) fn is_resident_connected(&self, state: &MonitorState) -> Option<bool> {
+        let is_expected = self.config.has_commands() || state.history.standby.is_some();
+        is_expected.then(|| self.resident().is_connected())
     }
 
     /// Takes note of CPU time that an exec probe has used in the app's container.
@@ -171,13 +178,30 @@ impl ContainerMonitor {
         let source = self.config.progress.as_ref().map(|progress| &progress.source);
         match (ticket.work, source) {
             (Work::Progress | Work::Recovery, Some(ProgressSource::Activity)) => {
-                // A command's CPU would be taken for the app's, until it has said what it used.
-                let is_quiet = !self.resident().is_running_a_command();
-                let sample = is_quiet.then(|| state.evidence.activity(now)).flatten();
+                let sample = self.activity(state, now);
                 ready(sample.map_or(WorkOutput::Nothing, WorkOutput::Progress)).boxed()
             }
+            (Work::Activity, _) => match self.activity(state, now) {
+                None => ready(WorkOutput::Nothing).boxed(),
+                Some(sample) => {
+                    // Without the vitals, nothing shows that the app is idle.
+                    let is_still = matches!(sample, Err(SampleError::NoOutput(_)));
+                    let has_new_answer = std::mem::take(&mut state.observed.has_new_answer);
+                    look_at_idleness(is_still && !has_new_answer).boxed()
+                }
+            },
             _ => self.workers.start(ticket.work, state.app_run()),
         }
+    }
+
+    /// `None` while a command runs, because its CPU would be taken for the app's.
+    fn activity(
+        &self,
+        state: &mut MonitorState,
+        now: MonotonicMs,
+    ) -> Option<Result<Sample, SampleError>> {
+        let is_quiet = !self.resident().is_running_a_command();
+        is_quiet.then(|| state.evidence.activity(now)).flatten()
     }
 
     async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
@@ -298,6 +322,15 @@ impl ContainerMonitor {
             Some(saver) => saver.flush(limit).await,
             None => false,
         }
+    }
+}
+
+/// An app that uses nothing may still be waiting for another host, as a migration waits for its
+/// database. The table of sockets is costly to read, so it comes last.
+async fn look_at_idleness(is_still: bool) -> WorkOutput {
+    let has_no_connection = || vitals::has_outbound_connection().is_ok_and(|has| !has);
+    WorkOutput::Activity {
+        is_idle: is_still && blocking::run(has_no_connection).await == Some(true),
     }
 }
 

@@ -11,9 +11,13 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{history::History, lock::lock, state::MonitorState};
 use crate::{
+    check::blocking,
     config::container::Container,
     gate::Gate,
-    state::{self, Folder, Stamp, saved::Saved},
+    state::{
+        self, Folder, Stamp,
+        saved::{LoadError, Saved},
+    },
 };
 
 /// Counts the changes made and the changes written.
@@ -76,7 +80,8 @@ impl Saver {
             let marker_files = Vec::from_iter(lock(&state).marker_files.iter().cloned());
             let (saver, copy, saved) = (self.clone(), config.clone(), lock(&state).snapshot());
             let write = move || saver.write(&copy, &saved, marker_files);
-            let result = tokio::task::spawn_blocking(write).await.unwrap_or_else(|e| Err(e.into()));
+            let result =
+                blocking::run(write).await.unwrap_or_else(|| Err(io::Error::other("a panic")));
             let container = config.name.as_str();
             match &result {
                 Ok(removed) => {
@@ -132,6 +137,9 @@ pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) 
     let container = config.name.as_str();
     let saved = folder.and_then(|folder| {
         folder.load(container).unwrap_or_else(|why| {
+            if matches!(why, LoadError::OtherPod) {
+                folder.set_aside_leftovers(container);
+            }
             let kept = match folder.set_aside(container) {
                 Ok(path) => format!("set aside as {}", path.display()),
                 Err(error) => format!("ignored ({error})"),

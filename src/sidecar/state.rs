@@ -1,7 +1,7 @@
 //! All that the sidecar knows about one container: its gate, and the record of what has happened.
 //! Each change of state is logged here, and put in the timeline.
 
-use std::{collections::HashSet, ffi::OsString, sync::Arc, time::Duration};
+use std::{collections::HashSet, ffi::OsString, mem, sync::Arc, time::Duration};
 
 use super::{
     evidence::Evidence,
@@ -17,7 +17,9 @@ use crate::{
     },
     check::progress::SampleError,
     config::container::Container,
-    gate::{Gate, Generation, MonotonicMs, OverrideKind, Request, Step, Ticket, Work},
+    gate::{
+        Gate, Generation, MonotonicMs, OverrideKind, Request, Step, Ticket, Work, dependency_bit,
+    },
     state::{self, saved::Saved},
 };
 
@@ -49,6 +51,8 @@ pub(super) struct Observations {
     pub latest: PerProbe<Option<Latest>>,
     /// What the startup checks last found, for `/livez` to say what it is waiting for.
     pub waiting_for: Results,
+    /// That has changed since we last looked whether the boot is idle.
+    pub has_new_answer: bool,
     /// The last result of the app's own readiness command.
     pub readiness_command: Option<Results>,
     /// What the liveness checks last found, for the answer that comes after a hold's own work.
@@ -106,21 +110,21 @@ impl MonitorState {
 
     /// Gives the findings to the gate, and keeps the words that later answers will need.
     pub fn finish(&mut self, ticket: Ticket, found: &WorkOutput, now: MonotonicMs) -> Step {
-        let before = *self.gate.generation();
+        let (before, doubted) = (*self.gate.generation(), self.gate.doubted_dependencies());
         let is_startup_result = self.gate.can_latch(ticket) && !self.gate.is_latched();
         let step = self.gate.finish(ticket, found.findings(), now);
         let after = *self.gate.generation();
         match found {
             _ if ticket.generation != after.number => {}
-            WorkOutput::Results(results) if ticket.work == Work::Dependencies => {
-                self.observed.dependencies = results.clone();
-            }
+            WorkOutput::Dependencies(results) => self.observed.dependencies = results.clone(),
             WorkOutput::Results(results) => {
                 if ticket.request.probe == Probe::Liveness {
                     self.observed.liveness = results.clone();
                 }
                 if is_startup_result {
-                    self.observed.waiting_for = results.clone();
+                    let earlier = mem::replace(&mut self.observed.waiting_for, results.clone());
+                    self.observed.has_new_answer |=
+                        !earlier.outcomes.is_empty() && !earlier.have_the_same_answers(results);
                 }
                 if ticket.work == Work::Command && ticket.request.probe == Probe::Readiness {
                     self.observed.readiness_command = Some(results.clone());
@@ -141,7 +145,11 @@ impl MonitorState {
                     tracing::error!(container, "the stall timeout can't act, because {why}");
                 }
             }
-            WorkOutput::Nothing => {}
+            WorkOutput::Activity { .. } | WorkOutput::Nothing => {}
+        }
+        if self.gate.doubted_dependencies() != doubted {
+            let all_are_up = || "every dependency has now been seen up".into();
+            self.announce(self.doubt().unwrap_or_else(all_are_up), now);
         }
         if after.latched_at != before.latched_at {
             self.announce_latch(now);
@@ -149,6 +157,21 @@ impl MonitorState {
             self.is_unsaved = true;
         }
         step
+    }
+
+    /// Says which dependencies grant no hold, if there are any.
+    pub fn doubt(&self) -> Option<String> {
+        let dependencies = self.config.dependencies.iter().enumerate();
+        let doubted = dependencies
+            .filter(|(position, _)| {
+                self.gate.doubted_dependencies() & dependency_bit(*position) != 0
+            })
+            .map(|(_, named)| named.check.target.to_string());
+        let names = Some(Vec::from_iter(doubted).join(", ")).filter(|names| !names.is_empty())?;
+        Some(format!(
+            "the dependency {names} was down while the app was healthy, so it grants no hold until \
+             it has been seen up; is `depends-on` right?"
+        ))
     }
 
     /// Adds the app's vitals to the results of its own checks.

@@ -19,6 +19,7 @@ use crate::{
         report::{Detail, Status},
         status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
     },
+    check::progress::SampleError,
     gate::{Basis, Finding, Findings, LatchOn, MonotonicMs, Override, Request, Source, Step, Work},
     state::timestamp,
 };
@@ -46,7 +47,7 @@ impl ContainerMonitor {
             };
             let is_followed = !gate.is_latched() || state.config.holds.progress;
             let progress = state.history.progress.clone().filter(|_| is_followed);
-            let hold = hold(state, now);
+            let (hold, resident_connected) = (hold(state, now), self.is_resident_connected(state));
             let probes = Probe::ALL
                 .into_iter()
                 .filter_map(|probe| probe_status(state, probe, fresh[probe].as_ref(), now));
@@ -67,7 +68,8 @@ impl ContainerMonitor {
                     unchanged_for_ms: millis(gate.quiet_for(now)),
                 }),
                 vitals: state.evidence.vitals(now),
-                resident_connected: self.is_resident_connected(),
+                resident_connected,
+                warnings: warnings(state, resident_connected),
                 probes: probes.collect(),
                 boots: state.history.boots(gate, now),
                 timeline: state.history.timeline(now),
@@ -111,6 +113,34 @@ pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus>
     Some(HoldStatus { name: reason.cause, reason: reason.message(Detail::Full), left_ms, until })
 }
 
+fn warnings(state: &MonitorState, resident_connected: Option<bool>) -> Vec<String> {
+    let observed = &state.observed;
+    let latest = Probe::ALL.into_iter().filter_map(|probe| {
+        Some((probe.into_str(), &observed.latest[probe].as_ref()?.verdict.results))
+    });
+    let no_results = (latest.chain([("a dependency", &observed.dependencies)]))
+        .filter(|(_, results)| results.finding() == Finding::Inconclusive)
+        .filter_map(|(what, results)| {
+            Some(format!("{what} gives no result: {}", results.reason()?.message(Detail::Full)))
+        });
+    let no_progress = match &observed.sample_error {
+        Some(SampleError::Unreadable(why)) => Some(format!("progress is unknown, because {why}")),
+        _ => None,
+    };
+    let lost = (resident_connected == Some(false)).then(|| {
+        let cost = match state.config.has_commands() {
+            true => "no command can be run",
+            false => "nothing would stand in for a sidecar that is down",
+        };
+        format!(
+            "resident: not connected, so {cost}; in the app's container, run \
+             `/readylatch/readylatch resident --state-dir /readylatch --container {}`",
+            state.config.name
+        )
+    });
+    no_results.chain(no_progress).chain(state.doubt()).chain(lost).collect()
+}
+
 /// What a probe would be told now, unless that needs checks that we have not run.
 fn verdict_now(
     state: &MonitorState,
@@ -141,7 +171,7 @@ fn probe_status(
     let (mut verdict, since) = match override_on(state, probe, now) {
         Some(active) if latest.is_some() || fresh.is_some() => {
             let results = latest.map(|latest| latest.verdict.results.clone());
-            let verdict = verdict_now(state, probe, None, now)?;
+            let verdict = verdict_now(state, probe, fresh, now)?;
             (Verdict { results: results.unwrap_or_default(), ..verdict }, active.since)
         }
         None if was_overridden => (verdict_now(state, probe, fresh, now)?, state.observed_since),
@@ -200,6 +230,9 @@ fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, Monot
     let readiness = latest.readiness.as_ref();
     let is_unready = match &fresh.readiness {
         Some(results) => results.finding() == Finding::Failed,
+        None if let Source::LivenessFailures(threshold) = gate.source(Probe::Readiness) => {
+            generation.liveness_failures >= threshold
+        }
         // This latch says nothing of readiness.
         None if state.config.latch_on == LatchOn::Live => {
             generation.last_passed.readiness == Some(false)

@@ -9,7 +9,7 @@ use crate::{
         report::{Detail, Reason, Report, Status},
     },
     check::Outcome,
-    gate::{Finding, Findings},
+    gate::{Finding, Findings, dependency_bit},
     vitals::Usage,
 };
 
@@ -53,6 +53,21 @@ impl Results {
             }
             finding => Findings::Checked(finding),
         }
+    }
+
+    /// For the checks of the dependencies, those that found this.
+    pub fn set_of(&self, finding: Finding) -> u64 {
+        let found = self.outcomes.iter().enumerate().filter(|(_, it)| it.finding() == finding);
+        found.fold(0, |set, (position, _)| set | dependency_bit(position))
+    }
+
+    /// Whether the app said the same in both.
+    pub fn have_the_same_answers(&self, other: &Self) -> bool {
+        fn answer(it: &Outcome) -> (Option<Cause>, Option<u16>, Option<&str>, Option<&str>) {
+            let quote = it.reason().and_then(|reason| reason.quote.as_deref());
+            (it.reason().map(|reason| reason.cause), it.http_status, it.text.as_deref(), quote)
+        }
+        self.outcomes.iter().map(answer).eq(other.outcomes.iter().map(answer))
     }
 
     /// How long the decisive check took, if it timed out.

@@ -14,7 +14,7 @@ use crate::{
         report::{Reason, Status},
     },
     check::progress::SampleError,
-    gate::{Basis, Decision, Hold, MonotonicMs, Override},
+    gate::{Basis, Decision, Finding, Hold, MonotonicMs, Override, dependency_bit},
 };
 
 const NO_HOOK_HINT: &str =
@@ -30,7 +30,7 @@ pub(super) fn verdict(
 ) -> Verdict {
     let results = match basis {
         Basis::Findings | Basis::StartupPeriod | Basis::Draining => results,
-        Basis::Held(_) | Basis::HoldRanOut => results,
+        Basis::Held(_) | Basis::HoldRanOut | Basis::IdleBoot => results,
         Basis::LastCommand => state.observed.readiness_command.clone().unwrap_or_default(),
         Basis::Starting | Basis::StartupDeadline | Basis::Stalled => {
             state.observed.waiting_for.clone()
@@ -103,6 +103,24 @@ pub(super) fn reason(
             let fact = format!("the hold ran out after {}", rough(config.holds.max?));
             adding(results.reason()?.cause, fact, "liveness check")
         }
+        Basis::IdleBoot => {
+            let idle = rough(config.limits.enforce_if_idle?);
+            let fact = format!("not yet {latching}, and the boot has been idle for over {idle}");
+            adding(results.reason()?.cause, fact, "liveness check")
+        }
+        Basis::LivenessFailures => {
+            let count = gate.generation().liveness_failures;
+            let fact =
+                format!("liveness has failed {count} times in a row, which is its threshold");
+            match state.observed.liveness.reason() {
+                Some(last) => Reason {
+                    cause: Cause::LivenessFailing,
+                    fact: format!("{fact}: {}", last.fact),
+                    ..last
+                },
+                None => Reason::new(Cause::LivenessFailing, fact),
+            }
+        }
         Basis::StartupDeadline => {
             let deadline = rough(config.limits.startup_deadline.unwrap_or_default());
             let fact = format!("not {latching} within the startup deadline of {deadline}");
@@ -125,7 +143,14 @@ fn why_held(state: &MonitorState, hold: Hold, now: MonotonicMs) -> (Cause, Strin
     match hold {
         Hold::DependencyDown => {
             // The check's words do not outlast a restart of the sidecar.
-            let fact = state.observed.dependencies.reason().map(|it| format!(" ({})", it.fact));
+            let outcomes = state.observed.dependencies.outcomes.iter().enumerate();
+            let fact = outcomes
+                .filter(|(position, _)| {
+                    state.gate.doubted_dependencies() & dependency_bit(*position) == 0
+                })
+                .find(|(_, outcome)| outcome.finding() == Finding::Failed)
+                .and_then(|(_, outcome)| outcome.reason())
+                .map(|it| format!(" ({})", it.fact));
             (Cause::DependencyDown, format!("a dependency is down{}", fact.unwrap_or_default()))
         }
         Hold::Recovering => {

@@ -16,14 +16,14 @@ use crate::{
         probe::{PerProbe, Probe},
     },
     check::{
-        self, App, Outcome, Resident,
+        self, App, Outcome, Resident, TaskRunner,
         progress::{Sample, SampleError},
     },
     config::{
         check::Check,
         container::{Container, NamedCheck},
     },
-    gate::{Findings, MonotonicMs, Work},
+    gate::{Finding, Findings, MonotonicMs, Work},
     state,
 };
 
@@ -48,7 +48,11 @@ pub(super) struct AppRun {
 /// The gate's [`Findings`], with the words that go with them.
 pub(super) enum WorkOutput {
     Results(Results),
+    Dependencies(Results),
     Progress(Result<Sample, SampleError>),
+    Activity {
+        is_idle: bool,
+    },
     /// The work could not be done in time.
     Nothing,
 }
@@ -67,6 +71,8 @@ pub(super) struct Workers {
 struct Slots {
     checks: PerProbe<Slot>,
     progress: Slot,
+    activity: Slot,
+    verification: Slot,
     holds: Slot,
 }
 
@@ -84,6 +90,11 @@ impl WorkOutput {
     pub fn findings(&self) -> Findings {
         match self {
             Self::Results(results) => results.findings(),
+            Self::Dependencies(results) => Findings::Dependencies {
+                up: results.set_of(Finding::Passed),
+                down: results.set_of(Finding::Failed),
+            },
+            Self::Activity { is_idle } => Findings::Activity { is_idle: *is_idle },
             Self::Progress(Ok(sample)) => Findings::Progress(Some(sample.fingerprint)),
             Self::Progress(Err(SampleError::NoOutput(_))) => Findings::Progress(None),
             Self::Progress(Err(SampleError::Unreadable(_))) | Self::Nothing => Findings::Unknown,
@@ -99,7 +110,12 @@ impl WorkOutput {
 }
 
 impl Workers {
-    pub fn new(config: Arc<Container>, reuse_for: Duration, metrics: Arc<Metrics>) -> Self {
+    pub fn new(
+        config: Arc<Container>,
+        reuse_for: Duration,
+        metrics: Arc<Metrics>,
+        runner: Option<TaskRunner>,
+    ) -> Self {
         let mut earlier: Vec<Arc<CheckGroup>> = Vec::new();
         let mut group = |checks: Vec<NamedCheck>| {
             let (names, checks): (Vec<_>, Vec<_>) =
@@ -114,7 +130,7 @@ impl Workers {
         let groups = PerProbe::from_fn(|probe| group(config.checks_for(probe)));
         let dependencies = group(config.dependencies.clone());
         let progress = SingleFlight::new(reuse_for);
-        let resident = Arc::new(Resident::new(state::now));
+        let resident = Arc::new(Resident::new(state::now, runner));
         Self { resident, config, metrics, groups, dependencies, progress, slots: Slots::default() }
     }
 
@@ -124,9 +140,9 @@ impl Workers {
             (Work::Checks(probe), _) => {
                 self.start_checks(probe, run).map(WorkOutput::Results).boxed()
             }
-            (Work::Dependencies, _) => {
+            (Work::Dependencies | Work::VerifyDependencies, _) => {
                 let group = self.dependencies.clone();
-                self.start_group(group, Probe::Liveness, run).map(WorkOutput::Results).boxed()
+                self.start_group(group, Probe::Liveness, run).map(WorkOutput::Dependencies).boxed()
             }
             (Work::Progress | Work::Recovery, Some(progress)) => {
                 let sample = self.progress.join(run.generation, |_| {
@@ -144,8 +160,8 @@ impl Workers {
                     .map(|it| it.map_or(WorkOutput::Nothing, WorkOutput::Progress))
                     .boxed()
             }
-            // A command is run by the caller that wraps it.
-            (Work::Progress | Work::Recovery, None) | (Work::Command, _) => {
+            // A command is run by the caller that wraps it, and the monitor has the vitals.
+            (Work::Progress | Work::Recovery, None) | (Work::Command | Work::Activity, _) => {
                 ready(WorkOutput::Nothing).boxed()
             }
         }
@@ -203,14 +219,16 @@ impl Workers {
         match work {
             Work::Checks(probe) => &self.slots.checks[probe],
             Work::Progress | Work::Command => &self.slots.progress,
+            Work::Activity => &self.slots.activity,
+            Work::VerifyDependencies => &self.slots.verification,
             Work::Dependencies | Work::Recovery => &self.slots.holds,
         }
     }
 
     /// Waits for the work that no caller is waiting for.
     pub async fn finish_background_work(&self) {
-        let kinds =
-            Probe::ALL.map(Work::Checks).into_iter().chain([Work::Progress, Work::Recovery]);
+        let others = [Work::Progress, Work::Activity, Work::VerifyDependencies, Work::Recovery];
+        let kinds = Probe::ALL.map(Work::Checks).into_iter().chain(others);
         join_all(kinds.map(|work| self.slot(work).lock())).await;
     }
 }

@@ -52,6 +52,8 @@ struct Call {
 #[derive(Default)]
 pub struct Run {
     pub attempts: Vec<Attempt>,
+    /// The failures in a row that the container's last run has left in each worker.
+    pub inherited_failures: PerProbe<u64>,
     pub outline: Outline,
 }
 
@@ -80,7 +82,7 @@ fn specs(pod: &Value) -> PerProbe<Option<Spec>> {
         let number = |key: &str| spec[key].as_u64().unwrap_or(1);
         Some(Spec {
             handler: Handler::read(spec),
-            delay: number("initialDelaySeconds") * SECOND,
+            delay: spec["initialDelaySeconds"].as_u64().unwrap_or_default() * SECOND,
             period: number("periodSeconds") * SECOND,
             timeout: number("timeoutSeconds") * SECOND,
             failure_threshold: number("failureThreshold"),
@@ -114,7 +116,9 @@ impl Kubelet {
             sidecar.post_start(app.started_at);
         }
         for probe in Probe::ALL {
-            (self.workers[probe].call, self.workers[probe].is_due) = (None, false);
+            let worker = &mut self.workers[probe];
+            (worker.call, worker.is_due) = (None, false);
+            run.inherited_failures[probe] = if worker.last_passed { 0 } else { worker.in_a_row };
         }
         let end = app.crashes_at.map_or(end, |crash| crash.min(end));
         let mut now = app.started_at;

@@ -19,11 +19,13 @@ use serde_json::Value;
 
 use self::{
     kubelet::Kubelet,
-    promise::{Breach, Comparison, Exception},
-    sidecar::Sidecar,
+    promise::{Breach, Comparison, Exception, Past},
+    sidecar::{Handler, Sidecar},
     story::{App, Disturbances, STEP},
 };
 use crate::{
+    api::{probe::Probe, report::Status},
+    config::setting::RawSettings,
     gate::{Basis, Fault},
     inject::{self, Action, Job},
 };
@@ -37,8 +39,8 @@ struct Tally {
     runs: u64,
     /// Runs in which the twin was killed and the injected container was not.
     spared: u64,
-    /// The liveness probes that passed under each hold.
-    held: BTreeMap<String, u64>,
+    /// The answers that were given under each hold, or by one of the rules that end a hold.
+    rules: BTreeMap<String, u64>,
     /// The runs that each exception was needed for.
     exceptions: BTreeMap<Exception, u64>,
 }
@@ -47,7 +49,12 @@ fn number(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|text| text.parse().unwrap())
 }
 
-fn simulate(lives: u64, fault: Option<Fault>) -> Result<Tally, (Breach, String)> {
+/// `tamper` changes the injected pod as a fault in inject would.
+fn simulate(
+    lives: u64,
+    fault: Option<Fault>,
+    tamper: fn(&mut Value),
+) -> Result<Tally, (Breach, String)> {
     let mut tally = Tally::default();
     let first_seed = number("TWIN_SEED").unwrap_or_default();
     for seed in first_seed..first_seed + lives / LIVES_PER_POD {
@@ -56,9 +63,10 @@ fn simulate(lives: u64, fault: Option<Fault>) -> Result<Tally, (Breach, String)>
         let job = Job { action: Action::Inject(flags.clone()), as_patch: false };
         let injected =
             inject::rewrite(&native.to_string(), &job, &Default::default()).unwrap().text;
-        let injected = serde_json::from_str(&injected).unwrap();
+        let mut injected = serde_json::from_str(&injected).unwrap();
+        tamper(&mut injected);
         for _ in 0..LIVES_PER_POD {
-            live(&native, &injected, fault, &mut random, &mut tally).map_err(
+            live(&native, &injected, &flags, fault, &mut random, &mut tally).map_err(
                 |(breach, what)| (breach, format!("TWIN_SEED={seed}: {flags:?}\n{native}\n{what}")),
             )?;
         }
@@ -69,6 +77,7 @@ fn simulate(lives: u64, fault: Option<Fault>) -> Result<Tally, (Breach, String)>
 fn live(
     native: &Value,
     injected: &Value,
+    flags: &RawSettings,
     fault: Option<Fault>,
     random: &mut Rng,
     tally: &mut Tally,
@@ -77,13 +86,19 @@ fn live(
     let disturbances = Disturbances::random(random, length);
     let mut kubelet = Kubelet::new(injected, random);
     let mut sidecar = Sidecar::new(injected, &disturbances, fault);
-    let mut now = 0;
+    let (mut now, mut past) = (0, Past::default());
     for _ in 0..RUNS_PER_LIFE {
         let app = App::random(random, now, length);
         let mut twin_kubelet = kubelet.twin(native);
         let twin = twin_kubelet.run(&app, None, length);
         let ours = kubelet.run(&app, sidecar.as_mut(), length);
+        let liveness = ours.attempts.iter().filter(|it| it.probe == Probe::Liveness);
+        let passed =
+            liveness.clone().find(|it| matches!(it.answer.decision, Some((Status::Pass, _))));
+        past.first_healthy_at = past.first_healthy_at.or(passed.map(|it| it.ended_at));
         let comparison = Comparison {
+            flags,
+            past,
             app: &app,
             disturbances: &disturbances,
             native: &twin_kubelet.specs,
@@ -101,10 +116,20 @@ fn live(
             *tally.exceptions.entry(exception).or_default() += 1;
         }
         for attempt in &ours.attempts {
-            if let Some((_, Basis::Held(hold))) = attempt.answer.decision {
-                *tally.held.entry(format!("{hold:?}")).or_default() += 1;
-            }
+            let is_by_standby = disturbances.outage.contains(&attempt.began_at)
+                && kubelet.specs[attempt.probe].is_some_and(|it| it.handler == Handler::Network);
+            let rule = match attempt.answer.decision {
+                Some((_, Basis::Held(hold))) => format!("{hold:?}"),
+                Some((Status::Fail, basis @ (Basis::IdleBoot | Basis::LivenessFailures))) => {
+                    format!("{basis:?}")
+                }
+                Some(_) if is_by_standby => "Standby".into(),
+                _ => continue,
+            };
+            *tally.rules.entry(rule).or_default() += 1;
         }
+        past.was_idle = sidecar.as_ref().is_some_and(|it| it.has_failed_as_idle)
+            && ours.outline.latched_at.is_none();
         tally.runs += 1;
         tally.spared +=
             u64::from(twin.outline.killed_by.is_some() && ours.outline.killed_by.is_none());
@@ -117,17 +142,21 @@ fn live(
 }
 
 #[test]
-fn the_promise_holds_beside_a_twin_and_each_exception_occurs() {
-    let tally = simulate(number("TWIN_LIVES").unwrap_or(5000), None)
+fn the_promise_holds_beside_a_twin_and_each_exception_occurs_but_rarely() {
+    let tally = simulate(number("TWIN_LIVES").unwrap_or(5000), None, |_| {})
         .unwrap_or_else(|(breach, story)| panic!("{breach:?}: {story}"));
     println!("{tally:#?}");
     assert!(tally.spared > 0);
-    assert_eq!(Vec::from_iter(tally.held.keys()), ["Busy", "DependencyDown", "Recovering"]);
-    assert_eq!(Vec::from_iter(tally.exceptions.into_keys()), Exception::ALL);
+    let rules = "Busy DependencyDown IdleBoot LivenessFailures Recovering ResidentLost Standby";
+    assert_eq!(Vec::from_iter(tally.rules.into_keys()).join(" "), rules);
+    for (exception, cap) in Exception::CAPS {
+        let runs = tally.exceptions.get(&exception).copied().unwrap_or_default();
+        assert!((1..=tally.runs * cap / 10_000).contains(&runs), "{exception:?}: {runs}");
+    }
 }
 
 #[test]
-fn it_finds_each_fault_that_is_put_back() {
+fn it_finds_each_fault_that_is_put_back_into_the_gate() {
     for (fault, breach) in [
         (Fault::NoResultRepeatsFailure, Breach::KilledWhereTheTwinLives),
         (Fault::PausePassesEveryStartup, Breach::ReadyTooSoon),
@@ -136,8 +165,46 @@ fn it_finds_each_fault_that_is_put_back() {
         (Fault::HoldNeedsNoCause, Breach::SparedWithoutAHold),
         (Fault::HoldNeverEnds, Breach::SparedWithoutAHold),
         (Fault::PassKeepsHoldTimer, Breach::FailedUnderAHold),
+        (Fault::SparedStaysReady, Breach::ReadyWhileSpared),
+        (Fault::EveryBootMayBeIdle, Breach::FailedUnderAHold),
+        (Fault::ActivityIgnored, Breach::FailedUnderAHold),
     ] {
-        let found = simulate(20_000, Some(fault)).unwrap_err();
+        let found = simulate(50_000, Some(fault), |_| {}).unwrap_err();
         assert_eq!(found.0, breach, "{fault:?}: {}", found.1);
+    }
+}
+
+/// Adds a key to the container's part of the sidecar's config, unless it has that key.
+fn add_to_config(pod: &mut Value, key: &str, value: &str) {
+    let variables = pod.pointer_mut("/spec/initContainers/0/env").and_then(Value::as_array_mut);
+    let mut variables = variables.into_iter().flatten();
+    if let Some(config) = variables.find(|it| it["name"] == "READYLATCH_CONFIG_INLINE")
+        && let Some(text) = config["value"].as_str().filter(|text| !text.contains(key))
+    {
+        config["value"] = format!("{text}    {key}: {value}\n").into();
+    }
+}
+
+#[test]
+fn no_exception_hides_a_fault_of_inject() {
+    type Tamper = fn(&mut Value);
+    let faults: [(&str, Tamper); 4] = [
+        ("a lower threshold", |pod| {
+            if let Some(liveness) = pod.pointer_mut("/spec/containers/0/livenessProbe") {
+                liveness["failureThreshold"] = 1.into();
+            }
+        }),
+        ("a deadline that nobody set", |pod| add_to_config(pod, "startupDeadline", "20s")),
+        ("no standby", |pod| add_to_config(pod, "standby", "false")),
+        ("liveness in the middle of a startupProbe's time", |pod| {
+            if pod.to_string().contains("startupPeriod") {
+                add_to_config(pod, "enforceAfter", "1s");
+            }
+        }),
+    ];
+    for (fault, tamper) in faults {
+        let (breach, story) = simulate(50_000, None, tamper).expect_err(fault);
+        let expected = [Breach::KilledWhereTheTwinLives, Breach::FailedWhereTheTwinPasses];
+        assert!(expected.contains(&breach), "{fault}: {breach:?}: {story}");
     }
 }

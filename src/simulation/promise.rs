@@ -10,10 +10,11 @@ use super::{
 };
 use crate::{
     api::{
-        duration::millis,
+        duration::{self, millis},
         probe::{PerProbe, Probe},
         report::Status,
     },
+    config::setting::RawSettings,
     gate::{Basis, Finding, Hold, Policy},
 };
 
@@ -29,6 +30,8 @@ pub enum Breach {
     ReadyTooSoon,
     PassedReadinessThatFails,
     SettledOnAnotherReadiness,
+    ReadyWhileSpared,
+    ReadyTooLate,
     // Promise 3.
     SparedWithoutAHold,
     FailedUnderAHold,
@@ -37,7 +40,12 @@ pub enum Breach {
 /// The rows of the table in docs/promise.md that this model can reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exception {
+    /// The sidecar is down, and the user has turned the standby off or no liveness probe needs one.
     SidecarDown,
+    /// The resident has been killed, and the sidecar is down too or the checks are commands.
+    ResidentLost,
+    /// The process that was answering the probe died.
+    ProbeInFlight,
     NoResult,
     LimitSetByTheUser,
     StartupCheckedAtOtherTimes,
@@ -46,24 +54,46 @@ pub enum Exception {
 }
 
 impl Exception {
-    pub const ALL: [Self; 6] = [
-        Self::SidecarDown,
-        Self::NoResult,
-        Self::LimitSetByTheUser,
-        Self::StartupCheckedAtOtherTimes,
-        Self::PauseStartsNativeLiveness,
-        Self::ProbesFellAtOtherTimes,
+    /// Each with the most runs in 10,000 that may need it. That is a little over what it takes, so an
+    /// exception that comes to hide a new breach fails the test.
+    pub const CAPS: [(Self, u64); 8] = [
+        (Self::SidecarDown, 600),
+        (Self::ResidentLost, 60),
+        (Self::ProbeInFlight, 80),
+        (Self::NoResult, 1500),
+        (Self::LimitSetByTheUser, 150),
+        (Self::StartupCheckedAtOtherTimes, 35),
+        (Self::PauseStartsNativeLiveness, 12),
+        (Self::ProbesFellAtOtherTimes, 8),
     ];
+}
+
+/// What earlier runs of the container in the same pod have shown.
+#[derive(Clone, Copy, Default)]
+pub struct Past {
+    /// The last run failed liveness for being idle, and never started.
+    pub was_idle: bool,
+    /// When liveness first passed, in an earlier run or in this one.
+    pub first_healthy_at: Option<Time>,
 }
 
 pub struct Comparison<'a> {
     pub app: &'a App,
     pub disturbances: &'a Disturbances,
+    /// What the user asked for. An excuse goes by this, and not by what inject made of it.
+    pub flags: &'a RawSettings,
     pub native: &'a PerProbe<Option<Spec>>,
     pub injected: &'a PerProbe<Option<Spec>>,
     pub policy: Policy,
+    pub past: Past,
     pub twin: &'a Run,
     pub ours: &'a Run,
+}
+
+#[derive(Clone, Copy)]
+enum Certainty {
+    Possibly,
+    Surely,
 }
 
 type Verdict = Result<Option<Exception>, Breach>;
@@ -81,7 +111,12 @@ impl Comparison<'_> {
             };
             exceptions.extend(verdict.map_err(|breach| (breach, Some(*attempt)))?);
         }
-        for verdict in [self.judge_kill(), self.judge_start(), self.judge_settled_readiness()] {
+        for verdict in [
+            self.judge_kill(),
+            self.judge_start(),
+            self.judge_delay(),
+            self.judge_settled_readiness(),
+        ] {
             exceptions
                 .extend(verdict.map_err(|breach| (breach, self.ours.attempts.last().copied()))?);
         }
@@ -92,7 +127,10 @@ impl Comparison<'_> {
         if attempt.probe == Probe::Liveness && self.must_be_held(attempt) {
             return Err(Breach::FailedUnderAHold);
         }
-        let passes_natively = self.natively(attempt).all(|finding| finding == Finding::Passed);
+        let passes_natively = match self.is_added(attempt.probe) {
+            true => !self.twin_is_restarted(attempt.ended_at + STEP, Certainty::Possibly),
+            false => self.natively(attempt).all(|finding| finding == Finding::Passed),
+        };
         if !passes_natively || !self.twin_would_send(attempt) {
             return Ok(None);
         }
@@ -109,9 +147,15 @@ impl Comparison<'_> {
         let attempts = self.ours.attempts.iter().rev().filter(|attempt| {
             attempt.probe == probe && attempt.answer.finding != Finding::Inconclusive
         });
-        let threshold = self.injected[probe].unwrap().failure_threshold as usize;
+        let failures =
+            Vec::from_iter(attempts.clone().take_while(|it| it.answer.finding == Finding::Failed));
+        let is_whole_run = failures.len() == attempts.count();
+        let inherited = if is_whole_run { self.ours.inherited_failures[probe] } else { 0 };
+        if failures.len() as u64 + inherited < self.native[probe].unwrap().failure_threshold {
+            return Err(Breach::KilledWhereTheTwinLives);
+        }
         let mut exception = Exception::ProbesFellAtOtherTimes;
-        for attempt in attempts.take(threshold) {
+        for attempt in failures {
             let is_the_apps = self.natively(attempt).any(|finding| finding == Finding::Failed)
                 && (probe == Probe::Startup || self.twin_would_send(attempt));
             exception = (self.excuse(attempt).or(is_the_apps.then_some(exception)))
@@ -123,19 +167,87 @@ impl Comparison<'_> {
     /// Why we may fail where the twin would not.
     fn excuse(&self, attempt: &Attempt) -> Option<Exception> {
         let handler = self.injected[attempt.probe].unwrap().handler;
-        let basis = attempt.answer.decision.map(|(_, basis)| basis);
-        if handler == Handler::Network && overlap(&self.disturbances.outage, &span(attempt)) > 0 {
-            Some(Exception::SidecarDown)
-        } else if matches!(basis, Some(Basis::StartupDeadline | Basis::Stalled)) {
+        if let Some(exception) = self.unanswered(attempt) {
+            Some(exception)
+        } else if self.lacks_resident(attempt) {
+            Some(Exception::ResidentLost)
+        } else if self.is_past_a_limit(attempt) {
             Some(Exception::LimitSetByTheUser)
         } else if attempt.probe == Probe::Startup {
             let has_no_result = self.natively(attempt).any(|found| found == Finding::Inconclusive);
             has_no_result.then_some(Exception::NoResult)
+        } else if self.twin_outlived_its_startup_budget(attempt) {
+            Some(Exception::NoResult)
         } else if matches!(handler, Handler::Native { .. }) && self.pause_passed_startup() {
             Some(Exception::PauseStartsNativeLiveness)
         } else {
             self.saw_another_startup(attempt).then_some(Exception::StartupCheckedAtOtherTimes)
         }
+    }
+
+    /// The kubelet does not count a startup probe that gives no result, so the twin can wait for ever.
+    fn twin_outlived_its_startup_budget(&self, attempt: &Attempt) -> bool {
+        let has_started = self.twin.outline.started_at.is_some_and(|at| at <= attempt.began_at);
+        let attempts = (self.twin.attempts.iter())
+            .filter(|it| it.probe == Probe::Startup && it.ended_at <= attempt.ended_at);
+        !has_started
+            && self.native.startup.is_some_and(|it| attempts.count() as u64 >= it.failure_threshold)
+            && self.twin.outline.ended_at > attempt.ended_at
+    }
+
+    /// Why nothing answered this probe of our port. With default settings and a resident, a liveness
+    /// probe that comes while the sidecar is down has no excuse.
+    fn unanswered(&self, attempt: &Attempt) -> Option<Exception> {
+        let is_network =
+            |probe| self.injected[probe].is_some_and(|it| it.handler == Handler::Network);
+        let outage = &self.disturbances.outage;
+        if !is_network(attempt.probe)
+            || attempt.answer.decision.is_some()
+            || overlap(outage, &span(attempt)) == 0
+        {
+            None
+        } else if attempt.began_at < outage.start {
+            Some(Exception::ProbeInFlight)
+        } else if self.flags.contains_key("standby") || !is_network(Probe::Liveness) {
+            Some(Exception::SidecarDown)
+        } else {
+            (!self.app.has_resident(attempt.ended_at)).then_some(Exception::ResidentLost)
+        }
+    }
+
+    /// The user has chosen a resident for the app's commands, and it can't be reached.
+    fn lacks_resident(&self, attempt: &Attempt) -> bool {
+        let is_exec = matches!(self.injected[attempt.probe].unwrap().handler, Handler::Exec { .. });
+        let is_alone = is_exec && overlap(&self.disturbances.outage, &span(attempt)) > 0;
+        self.flags.contains_key("exec-probes")
+            && (is_alone || !self.app.has_resident(attempt.ended_at))
+    }
+
+    /// The gate says that a limit has passed, the user has set that limit, and it really has passed.
+    fn is_past_a_limit(&self, attempt: &Attempt) -> bool {
+        let mut moments = span(attempt).step_by(STEP as usize);
+        match attempt.answer.decision {
+            Some((_, Basis::StartupDeadline)) => {
+                self.setting("startup-deadline").is_some_and(|limit| self.age(attempt) >= limit)
+            }
+            Some((_, Basis::Stalled)) => self.setting("stall-timeout").is_some_and(|limit| {
+                moments.any(|now| {
+                    now >= self.app.started_at + limit
+                        && self.app.progress(now - limit) == self.app.progress(now)
+                })
+            }),
+            _ => false,
+        }
+    }
+
+    fn setting(&self, name: &str) -> Option<Time> {
+        duration::parse(self.flags.get(name)?).ok().map(millis)
+    }
+
+    /// Of the run when the attempt ends, less the time paused.
+    fn age(&self, attempt: &Attempt) -> Time {
+        let life = self.app.started_at..attempt.ended_at;
+        life.end - life.start - overlap(&self.disturbances.pause, &life)
     }
 
     /// The startup check ran at other moments than in the twin, and so one of them has seen it pass
@@ -145,13 +257,71 @@ impl Comparison<'_> {
         let is_left_to_the_gate = self.injected.startup.is_none() || self.pause_passed_startup();
         let seen_at = if is_left_to_the_gate { ours.latched_at } else { ours.started_at };
         match seen_at.filter(|at| *at <= attempt.began_at) {
-            Some(at) => at >= self.app.started_at + startup.delay && !self.twin_would_send(attempt),
-            // A readiness probe has time for both checks only if the startupProbe has moved.
+            Some(at) => {
+                let allowed = self.app.started_at + startup.delay..at + STEP;
+                let from = at.saturating_sub(startup.timeout).max(self.app.started_at);
+                !allowed.is_empty()
+                    && self.findings(Probe::Startup, from..at + STEP).any(|f| f == Finding::Passed)
+                    && !self.twin_would_send(attempt)
+            }
+            // Until we have seen it pass, only traffic may be held back. A failure of liveness then
+            // would be a restart in the middle of the boot. A readiness probe has time for both
+            // checks only if the startupProbe has moved.
             None => {
-                self.pause_passed_startup()
-                    || self.findings(Probe::Startup, span(attempt)).any(|f| f != Finding::Passed)
+                attempt.probe == Probe::Readiness
+                    && (self.pause_passed_startup()
+                        || self
+                            .findings(Probe::Startup, span(attempt))
+                            .any(|f| f != Finding::Passed))
             }
         }
+    }
+
+    /// Whether the twin lacks this probe, which is then our readiness probe.
+    fn is_added(&self, probe: Probe) -> bool {
+        self.native[probe].is_none()
+    }
+
+    /// Whether the liveness probes that we have answered before this time would have restarted the twin.
+    fn twin_is_restarted(&self, before: Time, certainty: Certainty) -> bool {
+        let threshold = self.native.liveness.unwrap().failure_threshold as usize;
+        let attempts = &self.ours.attempts;
+        let (earlier, later) =
+            attempts.split_at(attempts.partition_point(|it| it.ended_at < before));
+        let is_liveness = |attempt: &&Attempt| attempt.probe == Probe::Liveness;
+        let earlier = earlier.iter().rev().filter(is_liveness);
+        let finds = |attempt: &Attempt, wanted| self.natively(attempt).any(|found| found == wanted);
+        let has_passed = |it: &&Attempt| matches!(it.answer.decision, Some((Status::Pass, _)));
+        match certainty {
+            Certainty::Possibly => {
+                // The checks of a probe may have failed already while its holds are being tried.
+                let is_in_flight = self.policy.holds.dependency
+                    && later.iter().find(is_liveness).is_none_or(|it| it.began_at < before);
+                // Probes that end at the same moment do so in no set order.
+                let failures = earlier
+                    .skip_while(|it| has_passed(it) && it.ended_at + STEP == before)
+                    .take_while(|it| !has_passed(it))
+                    .filter(|it| finds(it, Finding::Failed));
+                failures.take(threshold).count() + usize::from(is_in_flight) >= threshold
+            }
+            Certainty::Surely => {
+                let failures = earlier
+                    .take_while(|it| {
+                        !finds(it, Finding::Passed) && !finds(it, Finding::Inconclusive)
+                    })
+                    .take_while(|it| it.answer.decision.is_some() && !self.lacks_resident(it))
+                    .take_while(|it| self.is_past_startup(it));
+                failures.take(threshold).count() == threshold
+            }
+        }
+    }
+
+    /// Whether a kubelet that had seen the startup check pass when we did would have sent this probe.
+    fn is_past_startup(&self, attempt: &Attempt) -> bool {
+        self.native.startup.is_none_or(|startup| {
+            let latched_at = self.ours.outline.latched_at;
+            latched_at.is_some_and(|at| attempt.began_at > at + startup.period)
+        })
     }
 
     fn pause_passed_startup(&self) -> bool {
@@ -175,10 +345,32 @@ impl Comparison<'_> {
             .ok_or(Breach::ReadyTooSoon)
     }
 
+    /// A container with no readiness probe is Ready as soon as it has started, and ours within 2 s.
+    fn judge_delay(&self) -> Verdict {
+        let (ours, Disturbances { pause, outage, .. }) = (&self.ours.outline, self.disturbances);
+        let Some(started_at) = ours.started_at else { return Ok(None) };
+        let soon = started_at..started_at + 2 * SECOND + STEP;
+        let is_due = self.flags.is_empty()
+            && self.native.readiness.is_none()
+            && ours.ended_at >= soon.end
+            && overlap(pause, &(self.app.started_at..soon.end)) + overlap(outage, &soon) == 0
+            && self.twin.outline.ended_at >= soon.end;
+        match ours.first_ready_at.is_some_and(|at| soon.contains(&at)) {
+            false if is_due => Err(Breach::ReadyTooLate),
+            _ => Ok(None),
+        }
+    }
+
     fn judge_readiness_pass(&self, attempt: &Attempt) -> Verdict {
         let finds = |wanted| self.natively(attempt).any(|finding| finding == wanted);
-        if finds(Finding::Passed) {
+        if self.is_added(Probe::Readiness) {
+            let is_spared = self.twin_is_restarted(attempt.began_at, Certainty::Surely)
+                && self.twin_is_restarted(attempt.ended_at + STEP, Certainty::Surely);
+            if is_spared { Err(Breach::ReadyWhileSpared) } else { Ok(None) }
+        } else if finds(Finding::Passed) {
             Ok(None)
+        } else if self.lacks_resident(attempt) {
+            Ok(Some(Exception::ResidentLost))
         } else if finds(Finding::Inconclusive) {
             Ok(Some(Exception::NoResult))
         } else {
@@ -196,6 +388,9 @@ impl Comparison<'_> {
             || ours.is_ready == twin.is_ready
         {
             return Ok(None);
+        }
+        if self.flags.contains_key("exec-probes") && !self.app.has_resident(ours.ended_at) {
+            return Ok(Some(Exception::ResidentLost));
         }
         let end = ours.ended_at..ours.ended_at + STEP;
         let has_no_result =
@@ -237,7 +432,7 @@ impl Comparison<'_> {
                 holds.dependency
                     && overlap(&self.disturbances.dependency_outage, &span(attempt)) > 0
             }
-            Hold::ResidentLost => false,
+            Hold::ResidentLost => self.lacks_resident(attempt),
             Hold::Busy => holds.busy && self.app.spins,
             // A change is seen at the next look, and the first look always finds one.
             Hold::Recovering => {
@@ -262,15 +457,43 @@ impl Comparison<'_> {
     /// This also shows that inject has given the probe the time to ask the dependency.
     fn must_be_held(&self, attempt: &Attempt) -> bool {
         let (holds, span) = (self.policy.holds, span(attempt));
-        let is_down = overlap(&self.disturbances.dependency_outage, &span) == span.end - span.start;
+        let outage = &self.disturbances.dependency_outage;
+        // A dependency that is down when the app is first healthy grants no hold.
+        let is_down = overlap(outage, &span) == span.end - span.start
+            && self.past.first_healthy_at.is_none_or(|at| !outage.contains(&at));
         let since = self.since_liveness_passed(attempt).last().unwrap_or(attempt).began_at;
-        let is_a_limit =
-            matches!(attempt.answer.decision, Some((_, Basis::StartupDeadline | Basis::Stalled)));
         let has_time = Some(attempt.ended_at - since) < holds.max.map(millis);
         let is_ours = !matches!(self.injected.liveness.unwrap().handler, Handler::Native { .. });
+        let has_dependency_hold = holds.dependency
+            && is_down
+            && has_time
+            && !self.is_past_a_limit(attempt)
+            && !self.lacks_resident(attempt);
         is_ours
-            && overlap(&self.disturbances.outage, &span) == 0
-            && (holds.observe || holds.dependency && is_down && has_time && !is_a_limit)
+            && self.unanswered(attempt).is_none()
+            && (holds.observe || has_dependency_hold || self.is_wrongly_idle(attempt))
+    }
+
+    /// The limit on idleness, as the user has set it or left it.
+    fn idle_limit(&self) -> Option<Time> {
+        let has_limit = ["enforce-after", "startup-deadline", "stall-timeout", "enforce-if-idle"]
+            .iter()
+            .any(|name| self.flags.contains_key(*name));
+        let limit = if has_limit { self.setting("enforce-if-idle") } else { Some(120 * SECOND) };
+        limit.filter(|_| !self.past.was_idle)
+    }
+
+    /// The gate calls the boot idle although it has not been for that long lately, or is a second try.
+    fn is_wrongly_idle(&self, attempt: &Attempt) -> bool {
+        let lately = attempt.began_at.saturating_sub(SETTLING_TIME)..=attempt.ended_at;
+        let was_idle_for = |limit| {
+            let mut ends = lately.step_by(STEP as usize);
+            ends.any(|end| {
+                end >= self.app.started_at + limit && self.app.is_idle(&(end - limit..end))
+            })
+        };
+        matches!(attempt.answer.decision, Some((_, Basis::IdleBoot)))
+            && !self.idle_limit().is_some_and(was_idle_for)
     }
 
     /// The liveness probes before this one that did not simply pass, newest first.
@@ -285,7 +508,6 @@ impl Comparison<'_> {
     fn may_be_starting(&self, attempt: &Attempt) -> bool {
         let Disturbances { pause, outage, .. } = self.disturbances;
         let life = self.app.started_at..attempt.ended_at;
-        let age = life.end - life.start - overlap(pause, &life);
         let limits = [self.policy.limits.enforce_after, self.policy.limits.startup_deadline];
         let boot = life.start.max(pause.end).max(outage.end);
         let boot = boot..life.end.min(boot + SETTLING_TIME);
@@ -293,7 +515,18 @@ impl Comparison<'_> {
             && Probe::ALL
                 .into_iter()
                 .all(|probe| self.findings(probe, boot.clone()).all(|f| f == Finding::Passed));
-        limits.into_iter().flatten().all(|limit| age < millis(limit)) && !was_healthy
+        // inject may raise the limit for a startupProbe, and the gate looks only when probes come.
+        let idle_limit = self
+            .idle_limit()
+            .map(|it| it.max(millis(self.policy.limits.enforce_if_idle.unwrap_or_default())));
+        let is_idle = idle_limit.is_some_and(|limit| {
+            let from = boot.start.max(self.ours.outline.started_at.unwrap_or(life.end));
+            let span = life.end.saturating_sub(limit + SETTLING_TIME / 2)..life.end;
+            from <= span.start && span.start > 0 && self.app.is_idle(&span)
+        });
+        limits.into_iter().flatten().all(|limit| self.age(attempt) < millis(limit))
+            && (!was_healthy || self.lacks_resident(attempt))
+            && !is_idle
     }
 
     fn twin_would_send(&self, attempt: &Attempt) -> bool {

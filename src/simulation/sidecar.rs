@@ -13,7 +13,7 @@ use crate::{
         probe::{PerProbe, Probe},
         report::Status,
     },
-    config::{container::Container, file, model::Defaults},
+    config::{check::Target, container::Container, file, model::Defaults},
     gate::{
         Basis, Fault, Finding, Findings, Gate, MonotonicMs, OverrideKind, Policy, Request, Step,
         Ticket, Work,
@@ -41,14 +41,25 @@ pub struct Answer {
 
 pub struct Sidecar {
     config: Container,
-    /// The port and the timeout of each probe's check.
-    checks: PerProbe<Option<(u64, Time)>>,
+    checks: PerProbe<Option<Check>>,
     gate: Gate,
     fault: Option<Fault>,
     disturbances: Disturbances,
     is_down: bool,
+    /// When the app's activity was last looked at.
+    looked_at: Time,
+    /// The gate has failed liveness in this run while the boot was idle.
+    pub has_failed_as_idle: bool,
     jobs: Vec<Job>,
     answers: PerProbe<Option<Answer>>,
+}
+
+#[derive(Clone, Copy)]
+struct Check {
+    port: u64,
+    timeout: Time,
+    /// The resident runs it.
+    is_command: bool,
 }
 
 struct Job {
@@ -103,14 +114,20 @@ impl Sidecar {
         let container = &pod["spec"]["initContainers"][0];
         let mut variables = container["env"].as_array()?.iter();
         let text = &variables.find(|env| env["name"] == "READYLATCH_CONFIG_INLINE")?["value"];
-        let limit = after("--enforce-after", &words(&container["args"]));
-        let settings =
-            limit.map(|limit| ("enforce-after".into(), limit.into())).into_iter().collect();
+        let arguments = words(&container["args"]);
+        let settings = ["enforce-after", "enforce-if-idle"].into_iter().filter_map(|name| {
+            Some((name.into(), after(&format!("--{name}"), &arguments)?.into()))
+        });
+        let settings = settings.collect();
         let defaults = Defaults { settings, ..Defaults::default() };
         let config = file::parse(text.as_str()?, &defaults).unwrap().remove(0);
         let checks = PerProbe::from_fn(|probe| {
             let check = config.checks_for(probe).pop()?.check;
-            Some((check.target.address()?.port.into(), millis(check.retry_policy.timeout)))
+            let (port, is_command) = match &check.target {
+                Target::Exec(words) => (words[1].0.parse().unwrap(), true),
+                target => (target.address()?.port.into(), false),
+            };
+            Some(Check { port, timeout: millis(check.retry_policy.timeout), is_command })
         });
         Some(Self {
             gate: Gate::new(config.policy(), MonotonicMs(0)).with_fault(fault),
@@ -119,6 +136,8 @@ impl Sidecar {
             fault,
             disturbances: disturbances.clone(),
             is_down: false,
+            looked_at: 0,
+            has_failed_as_idle: false,
             jobs: Vec::new(),
             answers: PerProbe::default(),
         })
@@ -136,11 +155,11 @@ impl Sidecar {
     pub fn post_start(&mut self, now: Time) {
         self.gate.reset(None, MonotonicMs(now));
         self.jobs.iter_mut().for_each(|job| job.caller = None);
-        self.answers = PerProbe::default();
+        (self.answers, self.has_failed_as_idle) = Default::default();
     }
 
     pub fn begin(&mut self, probe: Probe, handler: Handler, app: &App, now: Time) {
-        if self.is_down && handler == Handler::Network {
+        if handler == Handler::Network && !self.is_port_served(app, now) {
             self.answers[probe] = Some(Answer::bare(Finding::Failed));
             return;
         }
@@ -148,6 +167,11 @@ impl Sidecar {
         let step = self.gate.begin(Request { probe, has_command }, MonotonicMs(now));
         self.take(step, Caller { probe, handler, asked_at: now }, app, now);
         self.finish_jobs(app, now);
+    }
+
+    /// The sidecar is up when the pod starts, so a resident has always joined it once.
+    fn is_port_served(&self, app: &App, now: Time) -> bool {
+        !self.is_down || (self.config.standby && app.has_resident(now))
     }
 
     /// With `gives_up`, the kubelet's own timeout has come.
@@ -166,14 +190,15 @@ impl Sidecar {
             let left = Duration::from_millis(pause.end - now);
             self.gate.begin_override(OverrideKind::Pause, left, None, MonotonicMs(now));
         }
-        if outage.contains(&now) && !self.is_down {
+        // A standby ends with its resident.
+        if outage.contains(&now) && (!self.is_down || app.loses_resident_at == Some(now)) {
             self.go_down();
         }
         self.is_down = outage.contains(&now);
         self.finish_jobs(app, now);
     }
 
-    /// Only the saved gate is left, and `readylatch probe` goes on with that.
+    /// Only the saved gate is left, and `readylatch probe` and a standby go on with that.
     fn go_down(&mut self) {
         let saved: Gate =
             serde_json::from_value(serde_json::to_value(&self.gate).unwrap()).unwrap();
@@ -220,6 +245,8 @@ impl Sidecar {
         };
         let finding =
             if decision.status == Status::Fail { Finding::Failed } else { Finding::Passed };
+        self.has_failed_as_idle |=
+            (decision.status, decision.basis) == (Status::Fail, Basis::IdleBoot);
         self.answers[caller.probe] = Some(Answer {
             finding,
             decision: Some((decision.status, decision.basis)),
@@ -233,28 +260,42 @@ impl Sidecar {
     }
 
     fn start(&mut self, ticket: Ticket, caller: Option<Caller>, app: &App, now: Time) {
-        let check = match (ticket.work, caller.map(|caller| caller.handler)) {
-            (Work::Checks(probe), _) => Some(self.checks[probe].unwrap()),
-            (Work::Command, Some(Handler::Exec { timeout, command, .. })) => {
-                Some((command.unwrap(), timeout))
+        let handler = caller.map(|caller| caller.handler);
+        let ask = |port, timeout| match app.ask(port, timeout, now) {
+            reply if reply.takes == timeout && app.spins && !self.is_down => {
+                (Findings::TimedOutWhileBusy, timeout)
             }
-            _ => None,
+            reply => (Findings::Checked(reply.finding), reply.takes),
         };
-        let (findings, takes) =
-            match check.map(|(port, timeout)| (app.ask(port, timeout, now), timeout)) {
-                Some((reply, timeout)) if reply.takes == timeout && app.spins => {
-                    (Findings::TimedOutWhileBusy, timeout)
+        let (findings, takes) = match (ticket.work, handler) {
+            (Work::Checks(probe), _) => {
+                let Check { port, timeout, is_command } = self.checks[probe].unwrap();
+                // Of those that answer without the sidecar, only a standby runs commands.
+                let is_alone = self.is_down && matches!(handler, Some(Handler::Exec { .. }));
+                match is_command && (is_alone || !app.has_resident(now)) {
+                    true => (Findings::ResidentLost, 0),
+                    false => ask(port, timeout),
                 }
-                Some((reply, _)) => (Findings::Checked(reply.finding), reply.takes),
-                None if ticket.work != Work::Dependencies => {
-                    (Findings::Progress(Some(app.progress(now))), 0)
+            }
+            (Work::Command, Some(Handler::Exec { timeout, command, .. })) => {
+                ask(command.unwrap(), timeout)
+            }
+            (Work::Dependencies | Work::VerifyDependencies, _) => {
+                match self.disturbances.dependency_outage.contains(&now) {
+                    true => {
+                        let timeout = self.config.dependencies[0].check.retry_policy.timeout;
+                        (Findings::Dependencies { up: 0, down: 1 }, millis(timeout))
+                    }
+                    false => (Findings::Dependencies { up: 1, down: 0 }, 0),
                 }
-                None if self.disturbances.dependency_outage.contains(&now) => {
-                    let timeout = self.config.dependencies[0].check.retry_policy.timeout;
-                    (Findings::Checked(Finding::Failed), millis(timeout))
-                }
-                None => (Findings::Checked(Finding::Passed), 0),
-            };
+            }
+            // Only the sidecar has the vitals.
+            (Work::Activity, _) => {
+                let since = std::mem::replace(&mut self.looked_at, now);
+                (Findings::Activity { is_idle: !self.is_down && app.is_idle(&(since..now)) }, 0)
+            }
+            _ => (Findings::Progress(Some(app.progress(now))), 0),
+        };
         self.jobs.push(Job { ticket, findings, done_at: now + takes, caller });
     }
 }

@@ -51,7 +51,7 @@ pub fn pod(random: &mut Rng) -> Value {
 }
 
 pub fn flags(random: &mut Rng) -> RawSettings {
-    let choices: [(&str, &[&str]); 10] = [
+    let choices: [(&str, &[&str]); 13] = [
         ("style", &["exec", "grpc", "live=exec"]),
         ("probes", &["live", "live,startup", "live,ready", "ready,startup", "ready"]),
         ("enforce-after", &["20s", "2m", "never"]),
@@ -62,8 +62,15 @@ pub fn flags(random: &mut Rng) -> RawSettings {
         ("max-hold", &["10s", "1m"]),
         ("observe", &["true", "false", "false"]),
         ("latch-on", &["live"]),
+        ("enforce-if-idle", &["20s", "never"]),
+        ("standby", &["false"]),
+        ("exec-probes", &["resident"]),
     ];
     let mut flags = RawSettings::new();
+    // Chance alone would hardly ever give the default settings.
+    if random.u8(..4) == 0 {
+        return flags;
+    }
     for (key, values) in choices {
         if random.u8(..4) == 0 {
             flags.insert(key.into(), pick(random, values).into());
@@ -94,6 +101,10 @@ pub struct App {
     pub works: [Range<Time>; 2],
     /// When it times out, it is using its CPU.
     pub spins: bool,
+    /// It has a connection to another host, as a migration has.
+    pub waits_for_a_host: bool,
+    /// Something kills the resident in its container then.
+    pub loses_resident_at: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -138,7 +149,18 @@ impl App {
         let crashes_at = (random.u8(..4) == 0).then(|| started_at + time_in(random, STEP..length));
         let progress_ends_at = booted_at.min(started_at + time_in(random, 0..length));
         let works = [0..progress_ends_at, at..at + time_in(random, 0..60 * SECOND)];
-        Self { started_at, crashes_at, replies, works, spins: random.bool() }
+        let loses_resident_at =
+            (random.u8(..8) == 0).then(|| started_at + time_in(random, STEP..length / 2));
+        let (spins, waits_for_a_host) = (random.bool(), random.u8(..4) == 0);
+        Self { started_at, crashes_at, replies, works, spins, waits_for_a_host, loses_resident_at }
+    }
+
+    pub fn has_resident(&self, now: Time) -> bool {
+        self.loses_resident_at.is_none_or(|at| now < at)
+    }
+
+    pub fn is_idle(&self, span: &Range<Time>) -> bool {
+        !self.waits_for_a_host && self.progress(span.start) == self.progress(span.end)
     }
 
     /// What a caller with this timeout gets.

@@ -6,7 +6,7 @@
 //! | `control.sock` | the sidecar | the socket for control calls |
 //! | `CONTAINER.gate.json` | the sidecar | the gate and its history |
 //! | `CONTAINER.checks.json` | the sidecar | the checks, for a `probe` that has to run them itself |
-//! | `markers/` | the app's container | resets and results for a sidecar that may be down |
+//! | `markers/` | the app's container | resets and results for a sidecar that may be down, and a standby's socket |
 //! | `dumps/` | the app's container | the output of `on-kill` commands |
 //!
 //! The app can write here too, so nothing is assumed to be as we left it. `termination_log` is

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
+    env, fs,
     io::{self, Write},
     path::{Path, PathBuf},
     sync::LazyLock,
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{files, folder::Folder};
 use crate::{
+    api::POD_UID_VARIABLE,
     config::{
         container::Container,
         input::{self, InputError},
@@ -30,11 +31,17 @@ static BOOT_ID: LazyLock<String> = LazyLock::new(|| {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 });
 
+/// A backup of the folder may be restored into another pod. Only the sidecar knows its pod's UID, and
+/// only if it has been given this variable.
+static POD_UID: LazyLock<Option<String>> =
+    LazyLock::new(|| env::var(POD_UID_VARIABLE).ok().filter(|uid| !uid.is_empty()));
+
 /// `N` is whatever else the sidecar remembers.
 #[derive(Serialize, Deserialize)]
 pub struct Saved<N> {
     version: u32,
     boot_id: String,
+    pod_uid: Option<String>,
     /// For `readylatch probe`, which has to judge alone while the sidecar is down.
     pub limits: Limits,
     pub gate: Gate,
@@ -43,7 +50,8 @@ pub struct Saved<N> {
 
 impl<N> Saved<N> {
     pub fn new(limits: Limits, gate: Gate, notes: N) -> Self {
-        Self { version: FORMAT_VERSION, boot_id: BOOT_ID.clone(), limits, gate, notes }
+        let (boot_id, pod_uid) = (BOOT_ID.clone(), POD_UID.clone());
+        Self { version: FORMAT_VERSION, boot_id, pod_uid, limits, gate, notes }
     }
 }
 
@@ -66,6 +74,8 @@ pub enum LoadError {
     UnknownFormat(u32),
     #[error("it is from another boot of the node")]
     OtherBoot,
+    #[error("it is from another pod")]
+    OtherPod,
     #[error(transparent)]
     Input(#[from] InputError),
 }
@@ -85,10 +95,14 @@ fn decode<T: DeserializeOwned>(text: &str) -> Result<T, LoadError> {
     struct Header {
         version: u32,
         boot_id: String,
+        pod_uid: Option<String>,
     }
     match serde_json::from_str(text)? {
         Header { version, .. } if version != FORMAT_VERSION => {
             Err(LoadError::UnknownFormat(version))
+        }
+        Header { pod_uid: Some(uid), .. } if POD_UID.as_ref().is_some_and(|ours| *ours != uid) => {
+            Err(LoadError::OtherPod)
         }
         Header { boot_id, .. } if boot_id != *BOOT_ID => Err(LoadError::OtherBoot),
         _ => Ok(serde_json::from_str(text)?),
@@ -136,13 +150,30 @@ impl Folder {
             .inspect_err(|_| drop(fs::remove_file(&path)))
     }
 
-    /// The container meant when none is named, if there is just one. Either of its files will do.
-    pub fn only_container(&self) -> Option<String> {
-        let files = fs::read_dir(&self.0).ok()?.flatten();
-        let mut names = BTreeSet::from_iter(files.filter_map(|file| {
+    /// Removes the container's markers and sets its dumps aside, where they are another pod's.
+    pub fn set_aside_leftovers(&self, container: &str) {
+        for file in self.marker_files().unwrap_or_default() {
+            if file.container().is_none_or(|name| name == container) {
+                self.remove_marker_file(&file.file_name);
+            }
+        }
+        for dump in self.dumps(Some(container)).unwrap_or_default() {
+            fs::rename(&dump, dump.with_added_extension("set-aside")).ok();
+        }
+    }
+
+    /// The containers that the sidecar watches. Either of a container's files will do.
+    pub fn containers(&self) -> BTreeSet<String> {
+        let files = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        BTreeSet::from_iter(files.filter_map(|file| {
             let name = file.file_name().into_string().ok()?;
             name.strip_suffix(GATE_SUFFIX).or(name.strip_suffix(CHECKS_SUFFIX)).map(String::from)
-        }));
+        }))
+    }
+
+    /// The container meant when none is named, if there is just one.
+    pub fn only_container(&self) -> Option<String> {
+        let mut names = self.containers();
         names.pop_first().filter(|_| names.is_empty())
     }
 }

@@ -19,6 +19,8 @@ pub struct Counters {
     pub cpu: Duration,
     /// The periods in which it used up its CPU limit.
     pub throttled_periods: Option<u64>,
+    /// The time in which any of its threads was waiting for a CPU. Only v2 counts this.
+    pub waited: Option<Duration>,
     /// Read from and written to block devices.
     pub io_bytes: Option<u64>,
 }
@@ -51,7 +53,14 @@ impl Cgroup {
         // The hook itself has used some, so a zero comes from a sandbox that does not count.
         let cpu = cpu.filter(|cpu| !cpu.is_zero())?;
         let throttled_periods = value_of(&stat, "nr_throttled");
-        Some(Counters { cpu, throttled_periods, io_bytes: self.io_bytes() })
+        Some(Counters { cpu, throttled_periods, waited: self.waited(), io_bytes: self.io_bytes() })
+    }
+
+    /// From the line `some avg10=… total=MICROSECONDS`; see Documentation/accounting/psi.rst.
+    fn waited(&self) -> Option<Duration> {
+        let pressure = self.read("cpu.pressure")?;
+        let some = pressure.lines().find(|line| line.starts_with("some "))?;
+        some.rsplit_once("total=")?.1.parse().ok().map(Duration::from_micros)
     }
 
     fn io_bytes(&self) -> Option<u64> {

@@ -16,7 +16,7 @@ const MIN_WINDOW: Duration = Duration::from_millis(300);
 const ACTIVITY_FLOOR: f64 = 0.02;
 /// The floor is an average over at least this long, so that one short burst is no activity.
 const ACTIVITY_WINDOW: Duration = Duration::from_secs(5);
-/// An app that is throttled this much may be working, however little our probes leave it.
+/// An app that is kept from a CPU this much may be working, however little our probes leave it.
 const SATURATED: f64 = 0.9;
 
 pub struct Meter {
@@ -25,6 +25,8 @@ pub struct Meter {
     samples: VecDeque<Sample>,
     /// Where the window for [`Meter::activity`] begins.
     activity_since: Sample,
+    /// What it used in the window before, if it was active then.
+    last_activity: Option<Usage>,
     /// What our own probes have used in the app's container, in all.
     discounted: Duration,
 }
@@ -34,7 +36,13 @@ impl Meter {
     pub fn new(cgroup: Cgroup, now: MonotonicMs) -> Option<Self> {
         let first = Sample { at: now, counters: cgroup.counters()?, discounted: Duration::ZERO };
         let samples = VecDeque::from([first]);
-        Some(Self { cgroup, samples, activity_since: first, discounted: Duration::ZERO })
+        Some(Self {
+            cgroup,
+            samples,
+            activity_since: first,
+            last_activity: None,
+            discounted: Duration::ZERO,
+        })
     }
 
     fn read(&self, at: MonotonicMs) -> Option<Sample> {
@@ -74,17 +82,18 @@ impl Meter {
     /// The outer `None` is for files that can't be read.
     pub fn activity(&mut self, now: MonotonicMs) -> Option<Option<Usage>> {
         let (latest, window) = (self.read(now)?, now.since(self.activity_since.at));
+        // Progress and idleness may both be looked at after one probe, and must get the same answer.
         if window < MIN_WINDOW {
-            return Some(None);
+            return Some(self.last_activity);
         }
         let usage = Usage::between(self.activity_since, latest, self.cgroup.cpu_limit())?;
         let floor = usage.limit_cores.map_or(ACTIVITY_FLOOR, |it| ACTIVITY_FLOOR.min(it / 2.0));
         let share = window.div_duration_f64(ACTIVITY_WINDOW).min(1.0);
         let is_active = usage.cores * share >= floor
             || usage.io_bytes_per_second * share >= NO_IO
-            || usage.throttled * share >= SATURATED;
+            || usage.throttled.max(usage.waiting) * share >= SATURATED;
         if is_active || window >= ACTIVITY_WINDOW {
-            self.activity_since = latest;
+            (self.activity_since, self.last_activity) = (latest, is_active.then_some(usage));
         }
         Some(is_active.then_some(usage))
     }

@@ -12,9 +12,10 @@ const MAX_PROCESSES: usize = 64;
 
 /// Each name begins with its controller. Those of cgroup v2 come first, and v1 has
 /// `pids.current` too, and two of the `.stat` files in another form.
-pub const FILE_NAMES: [&str; 13] = [
+pub const FILE_NAMES: [&str; 14] = [
     "cpu.stat",
     "cpu.max",
+    "cpu.pressure",
     "io.stat",
     "memory.stat",
     "memory.current",
@@ -72,12 +73,26 @@ fn own_folder(controller: &str, root: &Path, memberships: &str, pid: u32) -> Opt
         Some(path) => (root.join(controller), path),
         None => (root.to_owned(), path_for("")?),
     };
+    // A runtime may run hooks in a cgroup below the container's, as CRI-O can. With a cgroup
+    // namespace, the mount's root is the container's cgroup, and v2 gives it a `cgroup.type` as it
+    // does every cgroup but the node's. A path through `kubepods` shows that the namespace is a node's.
+    if mount.join("cgroup.type").exists() && !path.contains("kubepods") {
+        return Some(mount);
+    }
     // A runtime mounts either the whole hierarchy or only the container's part of it. The path does
     // not say which, and the wrong one would show the whole node.
-    [mount.join(path), mount].into_iter().find(|folder| {
-        let members = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-        members.lines().any(|member| member.parse() == Ok(pid))
-    })
+    let (folder, members) = [mount.join(path), mount].into_iter().find_map(|folder| {
+        let members = fs::read_to_string(folder.join("cgroup.procs")).ok()?;
+        members.lines().any(|member| member.parse() == Ok(pid)).then_some((folder, members))
+    })?;
+    // A cgroup with only our own processes is not the app's, and would show that it does nothing.
+    let has_app = members.lines().any(|member| member.parse() != Ok(pid) && !is_ours(member));
+    has_app.then_some(folder)
+}
+
+fn is_ours(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/comm"))
+        .is_ok_and(|name| name.trim_end() == "readylatch")
 }
 
 /// The kernel answers a read of such a file from memory. This call itself may wait for a disk.

@@ -23,8 +23,13 @@ fn samples(version: &str) -> std::path::PathBuf {
 fn both_versions_give_the_same_figures() {
     for version in ["v1", "v2"] {
         let (cgroup, ms) = (cgroup(&samples(version)), Duration::from_millis);
-        let counters =
-            Counters { cpu: ms(8250), throttled_periods: Some(300), io_bytes: Some(73_000) };
+        let waited = (version == "v2").then(|| ms(31_500));
+        let counters = Counters {
+            cpu: ms(8250),
+            throttled_periods: Some(300),
+            waited,
+            io_bytes: Some(73_000),
+        };
         assert_eq!(cgroup.counters(), Some(counters));
         assert_eq!(cgroup.cpu_limit(), Some(CpuLimit { quota: ms(50), period: ms(100) }));
         assert_eq!(
@@ -53,6 +58,21 @@ fn no_limit_and_any_damage_read_as_nothing() {
     }
 }
 
+/// The folder whose files the hook opens, if it is process 42 and `own` has these members.
+fn opened(memberships: &str, own: &str, members: &str, has_namespace: bool) -> Option<String> {
+    let root = tempfile::tempdir().unwrap();
+    for (folder, members) in [("", "1"), ("cpu", "1"), (own, members)] {
+        fs::create_dir_all(root.path().join(folder)).unwrap();
+        fs::write(root.path().join(folder).join("cgroup.procs"), members).unwrap();
+        fs::write(root.path().join(folder).join("cpu.stat"), folder).unwrap();
+    }
+    if has_namespace {
+        fs::write(root.path().join("cgroup.type"), "domain").unwrap();
+    }
+    let (_, file) = open_below(root.path(), memberships, 42).pop()?;
+    Some(std::io::read_to_string(file).unwrap())
+}
+
 #[test]
 fn the_hook_opens_its_own_cgroup_wherever_that_is_mounted_and_never_the_nodes() {
     for (memberships, own, is_found) in [
@@ -62,17 +82,18 @@ fn the_hook_opens_its_own_cgroup_wherever_that_is_mounted_and_never_the_nodes() 
         ("4:cpu,cpuacct:/kubepods/a\n", "cpu/kubepods/a", true),
         ("0::/../b\n", "c", false),
     ] {
-        let root = tempfile::tempdir().unwrap();
-        for (folder, pid) in [("", "1"), ("cpu", "1"), (own, "42")] {
-            fs::create_dir_all(root.path().join(folder)).unwrap();
-            for file in ["cgroup.procs", "cpu.stat"] {
-                fs::write(root.path().join(folder).join(file), pid).unwrap();
-            }
-        }
-        let opened = open_below(root.path(), memberships, 42).into_iter();
-        let texts = Vec::from_iter(opened.map(|(_, file)| std::io::read_to_string(file).unwrap()));
-        assert_eq!(texts, Vec::from_iter(is_found.then_some("42")), "{memberships}");
+        let found = opened(memberships, own, "1\n42", false);
+        assert_eq!(found.as_deref(), is_found.then_some(own), "{memberships}");
     }
+    // The node is itself a container, as with kind.
+    assert_eq!(opened("0::/kubepods/a", "kubepods/a", "1\n42", true).unwrap(), "kubepods/a");
+}
+
+#[test]
+fn a_hook_in_a_child_cgroup_opens_the_containers_or_none() {
+    assert_eq!(opened("0::/exec", "exec", "42", true).unwrap(), "");
+    assert_eq!(opened("0::/kubepods/a/exec", "kubepods/a/exec", "42", false), None);
+    assert_eq!(opened("4:cpu:/exec", "cpu/exec", "42", false), None);
 }
 
 /// A cgroup v2 whose use a test plays, second by second.
@@ -129,7 +150,8 @@ fn a_timeout_tells_a_deadlock_from_overload_and_throttling() {
             true,
             "0.50 CPU in the last 2s, with 2.00 MiB/s of disk I/O",
         ),
-        ("200000 100000", [900, 0, 0], false, "0.90 of 2.00 CPU in the last 2s"),
+        ("400000 100000", [490, 0, 0], false, "0.49 of 4.00 CPU in the last 2s"),
+        ("400000 100000", [1000, 0, 0], true, "1.00 of 4.00 CPU in the last 2s"),
         ("10000 100000", [50, 0, 0], true, "0.05 of 0.10 CPU in the last 2s"),
         ("10000 100000", [101, 10, 0], true, "0.10 of 0.10 CPU and was throttled 100% of the time"),
         ("10000 100000", [40, 5, 0], true, "0.04 of 0.10 CPU and was throttled 50% of the time"),
@@ -152,6 +174,18 @@ fn a_costly_probe_does_not_make_an_idle_app_busy() {
         app.run(10, each_second, by_our_probes_ms);
         assert_eq!(app.during_a_check_of(2).0, is_working, "{each_second:?}");
     }
+}
+
+#[test]
+fn an_app_that_waits_for_a_cpu_on_a_full_node_is_working() {
+    let mut app = App::new("50000 100000");
+    app.run(2, [40, 0, 0], 0);
+    let fed = app.meter.usage(Duration::from_secs(2), app.now).unwrap();
+    let starved = Usage { waiting: 0.96, ..fed };
+    assert_eq!([fed, starved].map(|usage| usage.is_working()), [false, true]);
+    let words =
+        "the app used 0.04 of 0.50 CPU in the last 2s, and waited for a CPU 96% of the time";
+    assert_eq!(starved.to_string(), words);
 }
 
 #[test]

@@ -3,12 +3,17 @@
 use std::{fmt, time::Duration};
 
 use super::cgroup::{Counters, CpuLimit, Memory};
-use crate::{api::duration::rough, gate::MonotonicMs};
+use crate::{
+    api::duration::{millis, rough},
+    gate::MonotonicMs,
+};
 
 /// A runtime's timers, and the accepting of our checks, stay under this many cores.
 const NO_CPU: f64 = 0.01;
 /// An idle app's log stays under this many bytes a second.
 pub(super) const NO_IO: f64 = 32.0 * 1024.0;
+/// Beyond this share of the time, waiting for a CPU is worth a mention.
+const NOTABLE_WAIT: f64 = 0.25;
 /// Beyond this share of its limit, memory is worth a mention.
 const NEARLY_FULL: f64 = 0.9;
 
@@ -29,6 +34,8 @@ pub struct Usage {
     pub limit_cores: Option<f64>,
     /// The share of the window, from 0 to 1, that fell in periods in which it used up its limit.
     pub throttled: f64,
+    /// The share of the window in which it was waiting for a CPU, because of its limit or a full node.
+    pub waiting: f64,
     pub io_bytes_per_second: f64,
     /// At the window's end.
     pub memory: Option<Memory>,
@@ -56,16 +63,19 @@ impl Usage {
             probe_cores: probes.div_duration_f64(window),
             limit_cores: limit.map(CpuLimit::cores),
             throttled: (per_second(|it| it.throttled_periods) * period).min(1.0),
+            waiting: (per_second(|it| it.waited.map(millis)) / 1000.0).min(1.0),
             io_bytes_per_second: per_second(|it| it.io_bytes),
             memory: None,
         })
     }
 
-    /// It used half of its CPU limit, or half a core if it has none, or was throttled half the time.
+    /// It used half a core or half of a smaller limit, or was kept from a CPU for half the time. A
+    /// single thread can't use more than one core, however high the limit is.
     pub fn is_working(&self) -> bool {
         // A costly probe can use up the limit of an idle app all by itself.
-        let is_throttled = self.throttled >= 0.5 && self.cores >= self.probe_cores / 2.0;
-        self.cores >= self.limit_cores.unwrap_or(1.0) / 2.0 || is_throttled
+        let is_starved =
+            self.throttled.max(self.waiting) >= 0.5 && self.cores >= self.probe_cores / 2.0;
+        self.cores >= self.limit_cores.unwrap_or(1.0).min(1.0) / 2.0 || is_starved
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -90,6 +100,10 @@ impl fmt::Display for Usage {
                 write!(f, "the app used {cores:.2} of {limit:.2} CPU in the last {window}")
             }
         }?;
+        // Waiting includes the time throttled, which has been told already.
+        if self.waiting - self.throttled >= NOTABLE_WAIT {
+            write!(f, ", and waited for a CPU {:.0}% of the time", self.waiting * 100.0)?;
+        }
         if self.io_bytes_per_second >= NO_IO {
             write!(f, ", with {:.2} MiB/s of disk I/O", self.io_bytes_per_second / 1_048_576.0)?;
         }

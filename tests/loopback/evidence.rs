@@ -8,13 +8,16 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::{
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
+    process::{Signal, kill_process},
+};
 use serde_json::json;
 
 use crate::support::{
     app::App,
     assert_has, eventually, in_project,
-    process::{readylatch, run},
+    process::{processes_in, readylatch, run},
     sidecar::Sidecar,
 };
 
@@ -53,14 +56,13 @@ fn the_termination_log_has_the_reason_while_liveness_fails_and_keeps_it_after_a_
     assert!(text("first").starts_with("the app's own\nreadylatch: liveness failed at 2"));
 }
 
-/// The first half is an exception to the promise.
 #[test]
-fn a_restarted_sidecar_leaves_its_line_and_detail_cause_keeps_the_apps_text_out() {
+fn a_restarted_sidecar_takes_its_line_out_and_detail_cause_keeps_the_apps_text_out() {
     let (app, folder) = (App::answering(500, "private"), tempfile::tempdir().unwrap());
     let start = || {
         Sidecar::with_state(
             folder.path(),
-            &format!("--live {} --enforce-after 0s --detail cause", app.url("/")),
+            &format!("--live {} --enforce-after 0s --detail cause --standby true", app.url("/")),
         )
     };
     let (sidecar, log) = (start(), folder.path().join("log"));
@@ -70,8 +72,11 @@ fn a_restarted_sidecar_leaves_its_line_and_detail_cause_keeps_the_apps_text_out(
     eventually("the reason is written", || sidecar.get("/livez").code == 500 && has_our_line());
     drop(sidecar);
     app.answer(200, "");
-    assert_eq!(start().verdict("/livez"), "200 pass");
-    assert!(has_our_line());
+    let sidecar = start();
+    eventually("it is taken out", || sidecar.verdict("/livez") == "200 pass" && !has_our_line());
+    processes_in(folder.path())
+        .iter()
+        .for_each(|(pid, _)| kill_process(*pid, Signal::KILL).unwrap());
 }
 
 #[test]

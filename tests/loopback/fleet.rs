@@ -378,3 +378,27 @@ fn a_pause_by_kubectl_exec_says_which_one_pod_it_has_changed() {
     assert_eq!(fleet.run("resume deploy/shop").err, "");
     assert_eq!(sidecar.run("pause 1h").err, "");
 }
+
+#[test]
+fn a_pause_of_the_whole_cluster_needs_force() {
+    let mut fleet = Fleet::new();
+    let sidecar = fleet.start("shop-a", "");
+    let refused = fleet.run("pause 24h -A");
+    assert_eq!((refused.code, sidecar.status()["pause"].is_null()), (1, true));
+    assert_has(&refused.err, "--force");
+    fleet.run("pause 24h -A --force").ok();
+    assert_eq!(sidecar.status()["phase"], "paused");
+}
+
+#[test]
+fn a_check_that_gives_no_result_shows_in_the_table_above_the_healthy_pods() {
+    let mut fleet = Fleet::new();
+    let sidecars = ["shop-a", "shop-b"].map(|name| fleet.start(name, "--exec-readiness"));
+    for (sidecar, command) in sidecars.iter().zip(["true", "no-such-program"]) {
+        sidecar.run("probe ready -- true").ok();
+        sidecar.run(&format!("probe live -- {command}")).ok();
+    }
+    let table = fleet.run("status deploy/shop").ok();
+    assert_eq!(column(&table, "POD"), ["shop-b", "shop-a"]);
+    assert_has(column(&table, "REASON")[0], "liveness gives no result: `no-such-program`");
+}

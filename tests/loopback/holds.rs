@@ -183,3 +183,56 @@ fn one_log_line_tells_the_whole_story_of_a_restart() {
     assert_has(&exited.to_string(), "never latched, and was replaced after");
     assert_has(&exited.to_string(), "no probe was failing");
 }
+
+#[test]
+fn a_wrong_dependency_shows_in_status_and_grants_no_hold_until_it_has_been_seen_up() {
+    let (app, wrong) = (App::answering(200, ""), App::closed());
+    let sidecar =
+        Sidecar::start(&format!("--live {} --depends-on tcp://{}", app.url("/"), wrong.address));
+    let is_doubted = || {
+        sidecar.get("/livez");
+        sidecar
+            .run("status")
+            .ok()
+            .contains(&format!("\n  the dependency tcp://{} was down", wrong.address))
+    };
+    eventually("status says so", is_doubted);
+    app.answer(500, "");
+    assert_eq!(sidecar.verdict("/livez"), "500 fail bad_status");
+
+    app.answer(200, "");
+    wrong.open(None);
+    eventually("it has been seen up", || !is_doubted());
+    wrong.stop_accepting();
+    app.answer(500, "");
+    assert_eq!(sidecar.verdict("/livez"), "200 warn dependency_down");
+}
+
+#[test]
+fn an_app_with_no_readiness_probe_is_unready_while_it_is_spared_and_can_be_drained() {
+    let app = App::answering(500, "dead");
+    let gate = format!(
+        "{{liveness: [{{httpGet: {{port: {}}}}}], readinessFollowsLiveness: true, livenessFailureThreshold: 2}}",
+        app.address.port()
+    );
+    let sidecar = Sidecar::with_config(&format!("{{version: 1, containers: {{app: {gate}}}}}"), "");
+    let after_liveness = |verdict| {
+        assert_eq!(sidecar.verdict("/livez"), verdict);
+        sidecar.verdict("/readyz")
+    };
+    let (starting, paused) = ("200 warn starting", "200 warn paused");
+    assert_eq!([starting; 2].map(after_liveness), ["200 pass", "503 fail liveness_failing"]);
+    assert_has(&sidecar.get("/readyz").message(), "failed 2 times in a row");
+    assert_eq!(app.requests().len(), 2, "readiness itself asks the app nothing");
+    app.answer(200, "");
+    assert_eq!(after_liveness("200 pass"), "200 pass");
+
+    sidecar.run("pause 1h").ok();
+    app.answer(500, "");
+    assert_eq!([paused; 2].map(after_liveness), ["200 pass", "503 fail liveness_failing"]);
+    assert_has(&sidecar.run("status").ok(), "paused: paused for another");
+    app.answer(200, "");
+    assert_eq!(after_liveness(paused), "200 pass");
+    sidecar.run("drain 1h").ok();
+    assert_eq!(sidecar.verdict("/readyz"), "503 fail draining");
+}

@@ -22,6 +22,7 @@ mod process;
 mod reasons;
 mod released;
 mod resident;
+mod standby;
 mod state;
 mod supervise;
 mod webhook;

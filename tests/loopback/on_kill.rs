@@ -107,3 +107,16 @@ fn the_last_three_are_kept_each_bounded_in_time_and_size_and_shown_as_text() {
     assert!(!text.contains("oldest") && !text.contains("root:"));
     assert_eq!(text.matches("left out").count(), 1);
 }
+
+#[test]
+fn the_whole_of_the_newest_dump_is_in_the_log_of_a_sidecar_that_has_stopped() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_app, mut sidecar) = failing(folder.path());
+    prestop(folder.path(), "--failure-threshold 1", "echo older");
+    prestop(folder.path(), "--failure-threshold 1", "seq 20000");
+    sidecar.process.signal(rustix::process::Signal::TERM);
+    sidecar.process.0.wait().unwrap();
+    let log = sidecar.log();
+    assert_has(&log, "dump: === liveness was failing: GET");
+    assert_eq!((log.matches("dump: ").count(), log.contains("older")), (20_003, false));
+}

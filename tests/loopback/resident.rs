@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::support::{
     assert_has, eventually,
-    process::{is_running, readylatch, run, state_of, status_of},
+    process::{is_running, processes_in, readylatch, run, state_of, status_of},
     sidecar::{Sidecar, serve},
     sleep_ms,
 };
@@ -49,15 +49,8 @@ impl Container {
         eventually("the resident joins", || self.sidecar.status()["resident_connected"] == true);
     }
 
-    /// Every live process whose working directory is ours, with its command line.
     fn processes(&self) -> Vec<(Pid, String)> {
-        let found = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
-            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-            let words = fs::read_to_string(entry.path().join("cmdline")).ok()?;
-            (fs::read_link(entry.path().join("cwd")).ok()? == self.folder.path())
-                .then_some((pid, words))
-        });
-        found.collect()
+        processes_in(self.folder.path())
     }
 
     /// Waits until it is the only process.

@@ -7,7 +7,7 @@ use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use crate::support::{
     app::App,
     assert_has, eventually,
-    process::{binary, run},
+    process::{binary, readylatch, run},
     sidecar::{Sidecar, with_test_defaults},
     sleep_ms, this_boot,
 };
@@ -268,4 +268,42 @@ fn a_restart_that_follows_an_outage_is_not_blamed_on_the_app() {
     sidecar.get("/livez");
     sidecar.post("/poststart");
     assert_eq!(sidecar.status()["boots"][1]["sidecar_was_down"], false);
+}
+
+#[test]
+fn state_that_was_restored_from_another_pod_is_set_aside_with_its_markers_and_dumps() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = |uid| {
+        let mut serve = crate::support::sidecar::serve("--state-dir");
+        Sidecar::spawn(serve.arg(folder.path()).env("READYLATCH_POD_UID", uid))
+    };
+    let command = |words| run(readylatch(words).env("READYLATCH_STATE_DIR", folder.path()));
+    let first = start("a");
+    command("drain 1h").ok();
+    drop(first);
+    assert_eq!(start("a").status()["phase"], "draining");
+
+    command("poststart").ok();
+    fs::write(folder.path().join("dumps/app.2026.txt"), "of the first pod").unwrap();
+    let other = start("b");
+    let status = other.status();
+    assert_eq!((&status["phase"], &status["generation"]), (&"starting".into(), &0.into()));
+    assert_has(&other.log(), "it is from another pod");
+    assert_has(&command("dump").err, "there is no dump");
+}
+
+/// No socket can be bound at so long a path, as none can on the volumes of some sandboxes.
+#[test]
+fn the_sidecar_serves_without_a_control_socket_and_hooks_still_reset_it() {
+    let (app, top) = (App::answering(200, ""), tempfile::tempdir().unwrap());
+    let folder = top.path().join("x".repeat(120));
+    let sidecar = Sidecar::with_state(&folder, &format!("--supervise --live {}", app.url("/")));
+    assert_has(&sidecar.log(), "there is no control socket");
+    let in_pod = |words| run(sidecar.command(words).env("READYLATCH_STATE_DIR", &folder)).ok();
+    in_pod("wait");
+    assert_eq!(sidecar.verdict("/readyz"), "200 pass");
+    in_pod("poststart");
+    app.answer(500, "");
+    assert_eq!(sidecar.verdict("/livez"), "200 warn starting");
+    assert_eq!(sidecar.status()["warnings"], serde_json::json!([]));
 }

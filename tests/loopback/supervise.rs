@@ -89,3 +89,43 @@ fn a_probe_that_the_worker_had_taken_is_lost_with_it() {
     app.hold_answers(false);
     assert_eq!(sidecar.verdict("/readyz"), "200 pass");
 }
+
+#[test]
+fn a_frozen_worker_is_replaced_and_does_not_hold_up_the_end() {
+    let mut sidecar = Sidecar::start("--supervise");
+    for is_ending in [false, true] {
+        let worker = worker_of(&sidecar);
+        kill_process(worker, Signal::STOP).unwrap();
+        eventually("the worker has stopped", || state_of(worker) == Some('T'));
+        if is_ending {
+            sidecar.process.signal(Signal::TERM);
+            eventually("the sidecar exits", || sidecar.process.0.try_wait().unwrap().is_some());
+        } else {
+            assert_eq!(sidecar.get("/ping").code, 200);
+            assert_has(&sidecar.log(), "the serving process is frozen");
+        }
+        assert!(!is_running(worker));
+    }
+}
+
+#[test]
+fn it_recovers_each_time_that_both_processes_are_stopped() {
+    let sidecar = Sidecar::start("--supervise");
+    for _ in 0..2 {
+        let worker = worker_of(&sidecar);
+        sidecar.process.signal(Signal::STOP);
+        kill_process(worker, Signal::STOP).unwrap();
+        eventually("the worker is replaced", || !is_running(worker));
+        assert_eq!(sidecar.get("/ping").code, 200);
+    }
+}
+
+#[test]
+fn a_wiped_folder_is_put_back_with_no_call() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = format!("--supervise --install-to {}", folder.path().display());
+    let _sidecar = Sidecar::with_state(folder.path(), &flags);
+    let files = ["readylatch", "control.sock", "app.checks.json"].map(|it| folder.path().join(it));
+    files.iter().for_each(|file| fs::remove_file(file).unwrap());
+    eventually("all is back", || files.iter().all(|file| file.exists()));
+}

@@ -28,7 +28,17 @@ fn no_process_shows_the_commands_words_or_the_containers_name() {
     };
     let search = wrapped(&format!("pgrep -f {name}"));
     assert_eq!((search.code, search.out.as_str()), (1, "`pgrep` exited with code 1\n"));
-    assert_eq!(wrapped("pgrep -f serve").code, 0);
+    assert_eq!(wrapped("pgrep -f readylatch").code, 0);
+}
+
+#[test]
+fn the_sidecars_processes_show_only_our_name() {
+    let sidecar = Sidecar::start("--supervise --enforce-after 30m");
+    for pid in [sidecar.process.0.id() as i32, sidecar.process.child().unwrap().as_raw_pid()] {
+        let words = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap();
+        // An emulator puts its own words first.
+        assert_eq!(words.rsplit_terminator('\0').next(), Some("readylatch"));
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod support;
 
 mod choices;
+mod defaults;
 mod holds;
 mod lists;
 mod load_balancers;

@@ -27,15 +27,15 @@ fn every_kind_of_workload_is_injected() {
 }
 
 #[test]
-fn a_probe_keeps_its_timing_and_no_kind_of_probe_is_added() {
+fn a_probe_keeps_its_timing() {
     let timing = "initialDelaySeconds: 7, periodSeconds: 9, failureThreshold: 5";
     let out = injected("", &pod(&format!("livenessProbe: {{tcpSocket: {{port: 1}}, {timing}}}")));
     let expected = format!(
         "{{httpGet: {{path: /livez, port: 7311, scheme: HTTP}}, timeoutSeconds: 2, {timing}}}"
     );
     assert_eq!(app(&out)["livenessProbe"], yaml(&expected));
-    assert!(app(&out).get("readinessProbe").is_none() && app(&out).get("startupProbe").is_none());
-    assert_eq!(gates(&out), yaml("app: {liveness: [{tcpSocket: {port: 1}, timeout: 1s}]}"));
+    assert!(app(&out).get("startupProbe").is_none());
+    assert_eq!(gates(&out)["app"]["liveness"], yaml("[{tcpSocket: {port: 1}, timeout: 1s}]"));
 }
 
 #[test]

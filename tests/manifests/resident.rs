@@ -23,7 +23,7 @@ fn an_exec_probe_becomes_a_network_probe_and_its_command_a_check() {
         gates(&out)["app"]["liveness"],
         yaml("[{exec: {command: [pg_isready, -q]}, timeout: 5s}]")
     );
-    assert_has(&ran("inject", &out).err, "its PID 1 gains a child");
+    assert_has(&ran("inject", &out).err, "a resident process runs the commands");
     let wrapped = rewritten("inject --exec-probes wrap --style exec", &out);
     assert_eq!(app(&wrapped), app(&injected("", &original)));
 }

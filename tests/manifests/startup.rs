@@ -55,7 +55,6 @@ fn where_it_has_to_stay_beside_a_limit_inject_says_what_that_limit_cannot_do() {
         yaml("{exec: {command: [a]}, failureThreshold: 30}");
     for (flags, original, why) in [
         ("--probes live,startup", &both, "no readiness probe of ours"),
-        ("", &with_startup("failureThreshold: 30", LIVE), "no readiness probe of ours"),
         ("--probes ready,startup", &both, "no liveness probe points at the sidecar"),
         ("", &command, "it is a command"),
     ] {
@@ -85,7 +84,8 @@ fn a_deadline_that_ends_before_the_first_check_is_pointed_out() {
     let late = with_startup("initialDelaySeconds: 600", &format!("{LIVE}, {READY}"));
     assert!(app(&injected("--startup-deadline 5m", &late))["startupProbe"].is_object());
     assert_has(&ran("inject --startup-deadline 5m", &late).err, "it begins after the deadline");
-    let late = pod("livenessProbe: {tcpSocket: {port: 1}, initialDelaySeconds: 600}");
+    let probe = "{tcpSocket: {port: 1}, initialDelaySeconds: 600}";
+    let late = pod(&format!("livenessProbe: {probe}, readinessProbe: {probe}"));
     let said = |limit| ran(&format!("inject --startup-deadline {limit}"), &late).err;
     assert_eq!(["5m", "1h"].map(|limit| said(limit).contains("will fail once")), [true, false]);
 }

@@ -85,7 +85,7 @@ fn a_bad_setting_is_refused_with_the_way_out() {
         ("--memory-limit 32MB", "--memory-limit: use an amount"),
         ("--cpu-limit=-1", "--cpu-limit: use an amount of CPU"),
         ("--cpu-request 2 --cpu-limit 1", "--cpu-request: use an amount that is no more than"),
-        ("--mesh kuma", "--mesh: use auto, istio, linkerd or none"),
+        ("--mesh kuma", "--mesh: use auto, istio, ambient, linkerd, consul or none"),
         ("--detail some", "--detail: use full or cause"),
     ] {
         let ran = ran(&format!("inject {flags}"), &pod(LIVE));

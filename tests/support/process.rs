@@ -2,6 +2,7 @@
 
 use std::{
     io::Write,
+    path::Path,
     process::{Child, Command, Stdio},
 };
 
@@ -70,6 +71,16 @@ pub fn status_of(id: u32, field: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
     line.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// Every live process whose working directory is this folder, with its command line.
+pub fn processes_in(folder: &Path) -> Vec<(Pid, String)> {
+    let found = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let words = std::fs::read_to_string(entry.path().join("cmdline")).ok()?;
+        (std::fs::read_link(entry.path().join("cwd")).ok()? == folder).then_some((pid, words))
+    });
+    found.collect()
 }
 
 pub fn is_running(pid: Pid) -> bool {

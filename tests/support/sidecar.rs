@@ -17,8 +17,8 @@ pub struct Sidecar {
     log: NamedTempFile,
 }
 
-/// `serve` on any free port. Results are not reused, and a busy machine causes no timeout, unless
-/// the flags say otherwise.
+/// `serve` on any free port. Results are not reused, a busy machine causes no timeout, and no
+/// standby outlives the test, unless the flags say otherwise.
 pub fn serve(flags: &str) -> Command {
     with_test_defaults(readylatch(&format!("serve {flags}")))
 }
@@ -28,6 +28,7 @@ pub fn with_test_defaults(mut command: Command) -> Command {
         ("READYLATCH_LISTEN", "127.0.0.1:0"),
         ("READYLATCH_REUSE_FOR", "0s"),
         ("READYLATCH_TIMEOUT", "20s"),
+        ("READYLATCH_STANDBY", "false"),
     ]);
     command
 }

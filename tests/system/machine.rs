@@ -1,6 +1,6 @@
 //! Bad disks, a jumping clock and no IPv6, each for our process alone.
 
-use std::{fs, process::Command};
+use std::{fs, os::unix::fs::DirBuilderExt, process::Command};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::support::{
     app::App,
     assert_has, eventually,
-    process::{binary, run},
+    process::{binary, processes_in, readylatch, run},
     sidecar::{Sidecar, with_test_defaults},
 };
 
@@ -158,4 +158,64 @@ fn a_seccomp_profile_that_allows_no_event_loop_fails_no_hook_and_no_probe() {
         drop(sidecar);
         assert_eq!(confined(&["probe", "live", "--", "false"]).code, 1, "{denied}");
     }
+}
+
+#[test]
+fn a_file_that_only_the_apps_user_may_see_is_read_by_the_resident() {
+    let folder = tempfile::tempdir().unwrap();
+    let private = folder.path().join("private");
+    fs::DirBuilder::new().mode(0o700).create(&private).unwrap();
+    let (beat, log) = (private.join("beat"), private.join("log"));
+    [&beat, &log].iter().for_each(|file| fs::write(file, "step 7").unwrap());
+    let flags = format!(
+        "--standby true --state-dir {} --live file://{}?max-age=1h --progress file://{} --stall-timeout 1h --hold-when progress --max-hold 1ms",
+        folder.path().display(),
+        beat.display(),
+        log.display()
+    );
+    // With no capabilities, root can't enter a folder of another user's.
+    std::os::unix::fs::chown(&private, Some(1000), None).unwrap();
+    let launcher = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"];
+    let sidecar = Sidecar::spawn(&mut serve_through(&launcher, &flags));
+    sidecar.get("/readyz");
+    assert_has(&sidecar.run("status").ok(), "readiness gives no result");
+
+    run(readylatch("poststart --state-dir").arg(folder.path()).current_dir(&folder)).ok();
+    eventually("it is ready", || {
+        fs::write(&beat, "").unwrap();
+        sidecar.verdict("/readyz") == "200 pass"
+    });
+    eventually("its progress is seen", || {
+        sidecar.get("/livez");
+        sidecar.status()["progress"]["last_seen"] == "step 7"
+    });
+    fs::File::open(&beat).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    eventually("the hung worker fails", || sidecar.verdict("/livez") == "503 fail stale");
+    processes_in(folder.path())
+        .iter()
+        .for_each(|(pid, _)| kill_process(*pid, Signal::KILL).unwrap());
+}
+
+#[test]
+fn saving_and_file_checks_go_on_at_the_limit_of_processes() {
+    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap();
+    let own = memberships.lines().find_map(|line| line.split_once(":pids:")).unwrap().1;
+    let cgroup = tempfile::tempdir_in(format!("/sys/fs/cgroup/pids{own}")).unwrap().keep();
+    let (folder, beat) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let flags = format!("--live file://{}?max-age=1h", beat.path().display());
+    let sidecar = Sidecar::with_state(folder.path(), &flags);
+    fs::write(cgroup.join("cgroup.procs"), sidecar.process.0.id().to_string()).unwrap();
+    for limit in ["1", "max"] {
+        fs::write(cgroup.join("pids.max"), limit).unwrap();
+        assert_eq!(sidecar.verdict("/readyz"), "200 pass");
+        let drained = format!("/drain?for=1ms&reason=limit-{limit}");
+        eventually("it saves", || sidecar.post(&drained).json()["saved"] == true);
+        assert_has(
+            &fs::read_to_string(folder.path().join("app.gate.json")).unwrap(),
+            &format!("limit-{limit}"),
+        );
+        crate::support::sleep_ms(10);
+    }
+    drop(sidecar);
+    fs::remove_dir(cgroup).unwrap();
 }

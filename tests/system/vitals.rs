@@ -16,6 +16,8 @@ struct Container {
     sidecar: Sidecar,
     folder: TempDir,
     cgroups: [PathBuf; 3],
+    /// An idle process, without which the cgroup would not be taken for an app's.
+    app: Option<Running>,
 }
 
 impl Container {
@@ -30,17 +32,21 @@ impl Container {
         cgroups.iter().for_each(|cgroup| fs::create_dir_all(cgroup).unwrap());
         fs::write(cgroups[0].join("cpu.cfs_quota_us"), "10000").unwrap();
         let folder = tempfile::tempdir().unwrap();
-        let container =
-            Self { sidecar: Sidecar::with_state(folder.path(), flags), folder, cgroups };
+        let sidecar = Sidecar::with_state(folder.path(), flags);
+        let mut container = Self { sidecar, folder, cgroups, app: None };
         fs::write(container.log(), "").unwrap();
         container.start_again("");
         container
     }
 
     /// The script is the app's first act, and the hook comes after it.
-    fn start_again(&self, script: &str) {
-        let mut hook = self.shell(&format!("{script} $0 poststart"));
-        run(hook.env("READYLATCH_TERMINATION_LOG", self.log())).ok();
+    fn start_again(&mut self, script: &str) {
+        self.app = None;
+        let app = Running::start(&mut self.shell(&format!("{script} exec sleep 600")));
+        let words = || fs::read_to_string(format!("/proc/{}/cmdline", app.0.id())).unwrap();
+        eventually("the app runs", || words().starts_with("sleep"));
+        self.app = Some(app);
+        run(self.shell("exec $0 poststart").env("READYLATCH_TERMINATION_LOG", self.log())).ok();
     }
 
     fn log(&self) -> PathBuf {
@@ -72,6 +78,7 @@ impl Container {
 
 impl Drop for Container {
     fn drop(&mut self) {
+        self.app = None;
         self.cgroups.iter().for_each(|cgroup| drop(fs::remove_dir(cgroup)));
     }
 }
@@ -122,9 +129,9 @@ fn a_boot_stalls_when_its_work_ends_however_much_its_probes_use() {
 #[test]
 fn a_probe_that_comes_after_a_crash_is_not_blamed_for_it() {
     let app = App::answering(500, "alive");
-    let container = Container::start(&format!("--live {} --enforce-after 0s", app.url("/")));
+    let mut container = Container::start(&format!("--live {} --enforce-after 0s", app.url("/")));
+    let process = container.app.take();
     let blamed = || container.sidecar.status()["boots"][0]["last_failure"]["message"].to_string();
-    let process = container.spin();
     eventually("a failure of the running app is kept", || {
         container.sidecar.get("/livez");
         fs::read_to_string(container.log()).unwrap().contains("alive")
@@ -145,7 +152,7 @@ fn a_probe_that_comes_after_a_crash_is_not_blamed_for_it() {
 fn a_heartbeat_from_before_the_hook_counts_and_one_from_before_the_container_does_not() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let path = file.path().display();
-    let container = Container::start(&format!("--ready file://{path}?max-age=1h"));
+    let mut container = Container::start(&format!("--ready file://{path}?max-age=1h"));
     for (script, verdict) in [
         (format!("sleep 0.1; touch {path}; sleep 0.2;"), "200 pass"),
         (String::new(), "503 fail stale"),

@@ -1,6 +1,6 @@
 //! One of the app's containers: which of its probes we front, and its part of the sidecar's config.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use serde_json::Value;
 
@@ -12,6 +12,8 @@ use super::{
     load_balancer::LoadBalancer,
     pod::{is_probed, probe_field},
     probe::{Handler, OriginalProbe, Timing},
+    readiness,
+    record::Record,
     settings::{InjectSettings, Style},
     startup::{self, Placement, Startup},
 };
@@ -22,7 +24,7 @@ use crate::{
     },
     config::{
         check_spec::DurationSpec,
-        model::{ContainerSpec, unplaced},
+        model::{ContainerSpec, DEFAULT_FAILURE_THRESHOLD, unplaced},
     },
 };
 
@@ -48,6 +50,7 @@ pub struct GatedContainer {
 pub struct Chooser<'a> {
     pub settings: &'a InjectSettings,
     pub load_balancer: Option<LoadBalancer>,
+    pub earlier: &'a Record,
     /// The pod with the probes that an earlier inject added, whose timing may have been changed since.
     pub with_added_probes: &'a Value,
 }
@@ -122,18 +125,22 @@ impl Chooser<'_> {
         let settings = self.settings;
         let mut earlier = items(self.with_added_probes.at("spec").at("containers"));
         let found = earlier.find(|it| it.at("name") == name).unwrap_or(container);
+        let followed_liveness =
+            self.earlier.containers.get(name).is_some_and(|was| was.readiness_follows_liveness);
         let bad_setting = |error| PlanErrorKind::Config(error).at(&at);
         let own_settings = settings.of_container(name).map_err(bad_setting)?;
         let (mut originals, mut styles, mut added) = (
             PerProbe::<Option<OriginalProbe>>::default(),
-            PerProbe::default(),
-            PerProbe::default(),
+            PerProbe::<Option<Style>>::default(),
+            PerProbe::<Option<Value>>::default(),
         );
         for probe in Probe::ALL {
             let (field, check) = (probe_field(probe), own_settings.check(probe));
             let is_added = check.is_some() && container.at(field).is_null();
-            added[probe] =
-                is_added.then(|| found.at(field).as_object().cloned().unwrap_or_default().into());
+            // The timing of our own readiness probe would not suit a check of the user's.
+            let timing = found.at(field).as_object();
+            let timing = timing.filter(|_| !(probe == Probe::Readiness && followed_liveness));
+            added[probe] = is_added.then(|| timing.cloned().unwrap_or_default().into());
             let spec = added[probe].as_ref().unwrap_or(container.at(field));
             originals[probe] =
                 OriginalProbe::read(spec, check, container, &format!("{at}/{field}"))?;
@@ -159,6 +166,18 @@ impl Chooser<'_> {
         }
         if styles == PerProbe::default() {
             return Ok(None);
+        }
+        if let (None, Some(liveness), Some(_)) =
+            (&originals.readiness, &originals.liveness, styles.liveness)
+            && settings.chooses_probe(Probe::Readiness)
+        {
+            let (field, style) = (probe_field(Probe::Readiness), settings.styles.readiness);
+            let style = style.unwrap_or(Style::Http);
+            let kept = found.get(field).filter(|_| followed_liveness).cloned();
+            let probe = kept.unwrap_or_else(|| readiness::probe(style, &liveness.timing));
+            let timing = Timing::read(&probe, &format!("{at}/{field}"))?;
+            originals.readiness = Some(OriginalProbe { handler: Handler::FollowsLiveness, timing });
+            (added.readiness, styles.readiness) = (Some(probe), Some(style));
         }
         let mut spec = settings.container_spec(name).map_err(bad_setting)?;
         let hold_seconds = holds::allow_time(&mut spec);
@@ -226,7 +245,9 @@ impl GatedContainer {
         let seconds = |count| {
             (count > 0).then_some(DurationSpec(Duration::from_secs(count).min(duration::MAX)))
         };
-        ContainerSpec {
+        let threshold = self.originals.liveness.as_ref().filter(|_| self.styles.liveness.is_some());
+        let threshold = threshold.and_then(|it| u32::try_from(it.timing.threshold).ok());
+        let spec = ContainerSpec {
             startup: checks(Probe::Startup),
             exec_startup: is_wrapped(Probe::Startup).then_some(true),
             readiness: checks(Probe::Readiness),
@@ -234,8 +255,22 @@ impl GatedContainer {
             liveness: checks(Probe::Liveness),
             startup_delay: self.moved_startup().and_then(|timing| seconds(timing.delay)),
             startup_period: self.moved_startup().and_then(|timing| seconds(timing.period)),
+            readiness_follows_liveness: self.readiness_follows_liveness().then_some(true),
+            liveness_failure_threshold: (threshold.filter(|it| *it != DEFAULT_FAILURE_THRESHOLD))
+                .and_then(NonZeroU32::new),
             ..self.spec.clone()
-        }
+        };
+        // An exec probe works without the sidecar. The resident also reads the files that the
+        // sidecar's user may not.
+        let has_use = matches!(self.styles.liveness, Some(Style::Http | Style::Grpc))
+            || spec.checks().any(|check| check.file.is_some());
+        let standby = spec.standby.unwrap_or(has_use);
+        ContainerSpec { standby: (!standby).then_some(false), ..spec }
+    }
+
+    pub fn readiness_follows_liveness(&self) -> bool {
+        let readiness = self.originals.readiness.as_ref();
+        readiness.is_some_and(|it| matches!(it.handler, Handler::FollowsLiveness))
     }
 
     /// A probe that we don't front is in the config too, since it still tells when the app has

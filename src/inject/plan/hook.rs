@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{
     decision::{PlanError, PlanErrorKind},
     json::{Get, items, object_at, open, open_list, open_map},
-    pod::{grace_seconds, pod_ip_variable},
+    pod::{POD_IP, field_variable, grace_seconds},
     probe::{self, Route},
     record::ContainerRecord,
 };
@@ -84,7 +84,8 @@ pub fn wrap(
     let lifecycle = open_map(container, at, "lifecycle", &mut was.blanks)?;
     *open(lifecycle, kind, Value::Null, &mut was.blanks) = hook;
     if needs_pod_address {
-        open_list(container, at, "env", &mut was.blanks)?.push(pod_ip_variable(APP_HOST_VARIABLE));
+        open_list(container, at, "env", &mut was.blanks)?
+            .push(field_variable(APP_HOST_VARIABLE, POD_IP));
         was.added_app_host = true;
     }
     Ok(recorded)

@@ -8,7 +8,7 @@
 //!    inject left in it.
 //! 2. Flags and annotations become `settings` and `container_settings`.
 //! 3. For each `container`, the probes to front are read (`probe`), and a command may go to the
-//!    `resident`. The fate of its startupProbe is settled (`startup`), and its `holds` get their time.
+//!    `resident`. One with no `readiness` probe gets ours. The fate of its startupProbe is settled (`startup`), and its `holds` get their time.
 //! 4. Unless there is an `obstacle`, we `rewire` those containers and give them our `hook`. The pod
 //!    gets its `annotations`, some of them for its `mesh`, and the `sidecar`, with its `image`, its
 //!    `resources` and any `tuning` that it had.
@@ -35,6 +35,7 @@ mod obstacle;
 pub mod pod;
 mod probe;
 mod quantity;
+mod readiness;
 mod record;
 mod resident;
 mod resources;
@@ -122,7 +123,8 @@ pub fn inject(
 
     let load_balancer = LoadBalancer::detect(&pod, around).max(earlier.load_balancer);
     let with_added_probes = &eject::undo_but_for_added_probes(template, &earlier)?;
-    let chooser = Chooser { settings: &settings, load_balancer, with_added_probes };
+    let chooser =
+        Chooser { settings: &settings, load_balancer, earlier: &earlier, with_added_probes };
     let mut unfronted = Vec::new();
     let mut gated = chooser.choose(&pod, &mut unfronted)?;
     if gated.is_empty() && unfronted.is_empty() {
@@ -147,6 +149,10 @@ pub fn inject(
     }
     if mesh != Mesh::None && gated.iter().any(|it| holds::has_tcp_dependency(&it.spec)) {
         warnings.push("the mesh's proxy accepts every connection, so a tcp:// dependency never looks down; use an http:// or grpc:// check, or exclude its port from the mesh".into());
+    }
+
+    if gated.len() > 1 && gated.iter().any(GatedContainer::writes_to_our_folder) {
+        warnings.push("a container keeps a file in /readylatch, so it can write there and change the checks that the others run; put the file on a volume of its own".into());
     }
 
     // The image is kept on the container itself, where other tools change it.

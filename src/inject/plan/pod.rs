@@ -10,6 +10,7 @@ pub const NAME: &str = "readylatch";
 /// Where the shared emptyDir is mounted. It holds the state and the binary.
 pub const FOLDER: &str = "/readylatch";
 pub const BINARY: &str = "/readylatch/readylatch";
+pub const POD_IP: &str = "status.podIP";
 pub const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 
 /// The containers of both lists.
@@ -44,8 +45,9 @@ pub fn grace_seconds(holders: &[&Value]) -> u64 {
     given.unwrap_or(30).min(24 * 3600)
 }
 
-pub fn pod_ip_variable(name: &str) -> Value {
-    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
+/// A variable that the kubelet fills from this field of the pod.
+pub fn field_variable(name: &str, field: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
 }
 
 /// Whether a label selector selects a pod with these labels.

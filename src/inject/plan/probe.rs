@@ -39,6 +39,28 @@ pub struct Timing {
 }
 
 impl Timing {
+    /// `spec` is the probe at `at`.
+    pub fn read(spec: &Value, at: &str) -> Result<Self, PlanError> {
+        // Zero means the default, as in `SetDefaults_Probe` in pkg/apis/core/v1/defaults.go.
+        let number = |key: &str, default: u64| match spec.at(key) {
+            Value::Null => Ok(default),
+            value => match value.as_u64().filter(|number| i32::try_from(*number).is_ok()) {
+                Some(number) => Ok(if number == 0 { default } else { number }),
+                None => Err(PlanError::wrong_type(at, key, "a whole number, without quotes")),
+            },
+        };
+        let timing = Self {
+            delay: number("initialDelaySeconds", 0)?,
+            period: number("periodSeconds", 10)?,
+            threshold: number(THRESHOLD, 3)?,
+            timeout: number(TIMEOUT, 1)?,
+        };
+        if Duration::from_secs(timing.timeout) > duration::MAX {
+            return Err(PlanError::wrong_type(at, TIMEOUT, "at most a year"));
+        }
+        Ok(timing)
+    }
+
     /// How long after the container's start the kubelet gives up on a probe that keeps failing.
     pub fn budget(&self) -> Duration {
         Duration::from_secs(self.delay + self.period * self.threshold)
@@ -57,6 +79,8 @@ pub enum Handler {
     App(Box<CheckSpec>),
     Command(Vec<Value>),
     OtherHost,
+    /// The readiness probe that we add, which the gate answers from the results of liveness.
+    FollowsLiveness,
 }
 
 /// How the kubelet reaches a container's gate.
@@ -77,23 +101,7 @@ impl OriginalProbe {
         if spec.is_null() {
             return Ok(None);
         }
-        // Zero means the default, as in `SetDefaults_Probe` in pkg/apis/core/v1/defaults.go.
-        let number = |key: &str, default: u64| match spec.at(key) {
-            Value::Null => Ok(default),
-            value => match value.as_u64().filter(|number| i32::try_from(*number).is_ok()) {
-                Some(number) => Ok(if number == 0 { default } else { number }),
-                None => Err(PlanError::wrong_type(at, key, "a whole number, without quotes")),
-            },
-        };
-        let timing = Timing {
-            delay: number("initialDelaySeconds", 0)?,
-            period: number("periodSeconds", 10)?,
-            threshold: number(THRESHOLD, 3)?,
-            timeout: number(TIMEOUT, 1)?,
-        };
-        if Duration::from_secs(timing.timeout) > duration::MAX {
-            return Err(PlanError::wrong_type(at, TIMEOUT, "at most a year"));
-        }
+        let timing = Timing::read(spec, at)?;
         let timeout = Some(DurationSpec(Duration::from_secs(timing.timeout)));
         if let Some(check) = replacement {
             let check = CheckSpec { timeout, ..check.clone() };

@@ -78,6 +78,9 @@ pub struct ContainerRecord {
     /// The probes that the container did not have.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub added_probes: Vec<String>,
+    /// The readiness probe that we added has no check of its own.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub readiness_follows_liveness: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub removed_startup_probe: Option<Value>,
     /// An httpGet or sleep hook. An exec hook stays in the command that wraps it.

@@ -27,6 +27,7 @@ impl GatedContainer {
         let route =
             Route { port: settings.port(), container: is_one_of_several.then_some(&self.name) };
         let mut was = ContainerRecord::default();
+        was.readiness_follows_liveness = self.readiness_follows_liveness();
         for probe in Probe::ALL {
             let (Some(original), Some(style)) = (&self.originals[probe], self.styles[probe]) else {
                 continue;
@@ -64,9 +65,34 @@ impl GatedContainer {
         self.add_hooks(pod, &route, &mut was)?;
         let mounts =
             open_list(object_at(pod, &self.at)?, &self.at, "volumeMounts", &mut was.blanks)?;
-        mounts.push(json!({"name": NAME, "mountPath": FOLDER}));
+        mounts.extend(self.mounts(is_one_of_several));
         record.containers.insert(self.name.clone(), was);
         Ok(())
+    }
+
+    /// The folder has the binary that each container's hook runs, and the socket and the checks that
+    /// tell its resident what to run. So where several containers share it, they may write only to
+    /// the parts that are meant for them.
+    fn mounts(&self, is_one_of_several: bool) -> Vec<Value> {
+        let part =
+            |name| json!({"name": NAME, "mountPath": format!("{FOLDER}/{name}"), "subPath": name});
+        let read_only = |mut mount: Value| {
+            mount.as_object_mut().map(|mount| mount.insert("readOnly".into(), true.into()));
+            mount
+        };
+        let whole = json!({"name": NAME, "mountPath": FOLDER});
+        match (is_one_of_several, self.writes_to_our_folder()) {
+            (false, _) => vec![whole],
+            (true, false) => vec![read_only(whole), part("markers"), part("dumps")],
+            (true, true) => vec![whole, read_only(part(NAME))],
+        }
+    }
+
+    /// Whether the app keeps a heartbeat or its progress in our folder.
+    pub fn writes_to_our_folder(&self) -> bool {
+        let config = self.config();
+        let mut files = config.checks().filter_map(|check| check.file.as_ref());
+        files.any(|file| file.path.starts_with(FOLDER))
     }
 
     /// The time that the probe needs beyond its own check's, and beyond the usual headroom.

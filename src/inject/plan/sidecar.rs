@@ -9,16 +9,16 @@ use super::{
     decision::{PlanError, PlanErrorKind},
     json::{Get, Object, escape_dollars, items, object_at, open_list, without_nulls},
     mesh::ISTIO_PROXY_ID,
-    pod::{FOLDER, NAME, containers, grace_seconds, pod_ip_variable},
+    pod::{FOLDER, NAME, POD_IP, containers, field_variable, grace_seconds},
     record::{self, CONFIG_VARIABLE, Record},
     settings::InjectSettings,
     tuning,
 };
 use crate::{
-    api::DEFAULT_PORT,
+    api::{DEFAULT_PORT, POD_UID_VARIABLE, duration::Limit},
     config::{
         check_spec::CheckDefaults,
-        model::{ConfigFile, unplaced},
+        model::{ConfigFile, ContainerSpec, unplaced},
     },
     inject::yaml::emit,
 };
@@ -68,16 +68,17 @@ pub fn add(pod: &mut Value, sidecar: &Sidecar, mut record: Record) -> Result<(),
 fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
     let Sidecar { gated, settings, image, .. } = *sidecar;
     let (spec, port) = (pod.at("spec"), settings.port());
-    let first_limit = gated.first().and_then(|first| first.spec.enforce_after);
-    let shared_limit =
-        first_limit.filter(|_| gated.iter().all(|it| it.spec.enforce_after == first_limit));
+    let (mut specs, mut limits) =
+        (Vec::from_iter(gated.iter().map(GatedContainer::config)), Vec::new());
+    limits.extend(take_shared(&mut specs, "--enforce-if-idle", |it| &mut it.enforce_if_idle));
+    limits.extend(take_shared(&mut specs, "--enforce-after", |it| &mut it.enforce_after));
     let always = ["serve", "--install-to", FOLDER, "--supervise", "--no-loopback-control"];
     let mut args = Vec::from(always.map(String::from));
-    args.extend(
-        shared_limit.into_iter().flat_map(|limit| ["--enforce-after".into(), limit.into()]),
-    );
+    args.extend(limits.into_iter().flatten());
+    let mut wait = Vec::from([IMAGE_BINARY, "wait"].map(String::from));
     if port != DEFAULT_PORT {
         args.extend(["--listen".into(), port.to_string()]);
+        wait.extend(["--addr".into(), format!("127.0.0.1:{port}")]);
     }
     for (flag, value) in [("--log-format", &settings.log_format), ("--detail", &settings.detail)] {
         args.extend(value.iter().flat_map(|value| [flag.into(), value.clone()]));
@@ -98,13 +99,14 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
         "restartPolicy": (!settings.is_classic()).then_some("Always"),
         "args": args,
         "env": [
-            pod_ip_variable("POD_IP"),
+            field_variable("POD_IP", POD_IP),
+            field_variable(POD_UID_VARIABLE, "metadata.uid"),
             // A variable, so that `kubectl exec … readylatch status` finds the socket too.
             {"name": "READYLATCH_STATE_DIR", "value": FOLDER},
-            {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated, shared_limit.is_some())?)},
+            {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated, specs)?)},
         ],
         "ports": [{"name": NAME, "containerPort": port}],
-        "lifecycle": {"postStart": {"exec": {"command": [IMAGE_BINARY, "wait"]}}},
+        "lifecycle": {"postStart": {"exec": {"command": wait}}},
         "resources": sidecar.resources,
         "securityContext": security_context(pod),
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -141,12 +143,23 @@ fn security_context(pod: &Value) -> Value {
     })
 }
 
-/// `has_shared_limit` says that `--enforce-after` is among the arguments, where it is easier to see.
-fn config(gated: &[GatedContainer], has_shared_limit: bool) -> Result<String, PlanError> {
+/// Takes a limit out of the specs if they all have the same, and gives it as a flag and its value. It
+/// is easier to see among the arguments.
+fn take_shared(
+    specs: &mut [ContainerSpec],
+    flag: &str,
+    field: fn(&mut ContainerSpec) -> &mut Option<Limit>,
+) -> Option<[String; 2]> {
+    let first = (*field(specs.first_mut()?))?;
+    specs.iter_mut().all(|spec| *field(spec) == Some(first)).then(|| {
+        specs.iter_mut().for_each(|spec| *field(spec) = None);
+        [flag.into(), first.into()]
+    })
+}
+
+fn config(gated: &[GatedContainer], specs: Vec<ContainerSpec>) -> Result<String, PlanError> {
     let mut file = ConfigFile { version: unplaced(1), containers: Default::default() };
-    for container in gated {
-        let mut spec = container.config();
-        spec.enforce_after.take_if(|_| has_shared_limit);
+    for (container, spec) in gated.iter().zip(specs) {
         // What the sidecar would refuse at start is better refused now.
         let resolved = spec.clone().resolve(&container.name, &CheckDefaults::default());
         resolved.map_err(|error| PlanErrorKind::Config(error).at(&container.at))?;

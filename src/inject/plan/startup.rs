@@ -18,6 +18,7 @@ use crate::{
 };
 
 const DEFAULT_ENFORCE_AFTER: Duration = Duration::from_secs(30 * 60);
+const DEFAULT_ENFORCE_IF_IDLE: Duration = Duration::from_secs(2 * 60);
 /// The most that the API server takes.
 const MAX_THRESHOLD: u64 = i32::MAX as u64;
 
@@ -47,6 +48,7 @@ pub fn plan(
         let originals = [&originals.startup, &originals.liveness].into_iter().flatten();
         let budget = originals.map(|original| original.timing.budget()).sum();
         spec.enforce_after = limit(DEFAULT_ENFORCE_AFTER.max(budget));
+        spec.enforce_if_idle.get_or_insert(Limit::After(DEFAULT_ENFORCE_IF_IDLE));
     }
     let OriginalProbe { handler, timing } = originals.startup.as_ref()?;
     let limits = spec.limits();
@@ -66,11 +68,12 @@ pub fn plan(
         };
     // Once the probe has moved, or a pause has passed it, nothing else keeps liveness away from a
     // boot that the user allowed this long.
-    if fronted.startup
-        && fronted.readiness
-        && let Some(enforce_after) = limits.enforce_after
-    {
-        spec.enforce_after = limit(enforce_after.max(timing.longest_budget()));
+    if fronted.startup && fronted.readiness {
+        for given in [&mut spec.enforce_after, &mut spec.enforce_if_idle] {
+            if let Some(Limit::After(span)) = *given {
+                *given = limit(span.max(timing.longest_budget()));
+            }
+        }
     }
     Some(Startup { timing: *timing, placement })
 }
@@ -123,6 +126,9 @@ impl Startup {
             MAX_THRESHOLD => format!("its startupProbe's budget of {was} now has no end"),
             _ => format!("its startupProbe's budget is raised from {was} to {}", rough(budget)),
         };
+        if limits.enforce_if_idle.is_some() {
+            fact += ", and --enforce-if-idle can't act until it has passed";
+        }
         if let Some(because) = because {
             fact += &format!("; it has to stay, since {because}");
             if limits.startup_deadline.is_some_and(|deadline| deadline < self.timing.budget()) {

@@ -1,21 +1,25 @@
 //! What the user is told of one container.
 
-use super::{container::GatedContainer, holds, probe::OriginalProbe};
-use crate::api::probe::Probe;
+use super::{container::GatedContainer, holds};
 
 impl GatedContainer {
     pub fn summary(&self) -> String {
         let mut facts =
             Vec::from_iter(self.sent_probes().map(|(probe, style)| format!("{probe} by {style}")));
-        let mut originals =
-            Probe::ALL.into_iter().filter_map(|probe| self.originals[probe].as_ref());
-        if originals.any(OriginalProbe::is_for_resident)
-            || self.spec.checks().any(|it| it.exec.is_some())
-        {
-            facts.push("its PID 1 gains a child that runs the commands".into());
+        let config = self.config();
+        if self.readiness_follows_liveness() {
+            facts.push("a new readiness probe fails while we spare it a restart".into());
+        } else if self.originals.readiness.is_none() && self.styles.liveness.is_some() {
+            facts.push("it has no readiness probe, so it stays Ready while we spare it".into());
+        }
+        if config.checks().any(|check| check.exec.is_some()) {
+            facts.push("a resident process runs the commands".into());
+        } else if config.standby != Some(false) {
+            facts.push("a resident process stands by".into());
         }
         for (flag, limit) in [
             ("--enforce-after", self.spec.enforce_after),
+            ("--enforce-if-idle", self.spec.enforce_if_idle),
             ("--startup-deadline", self.spec.startup_deadline),
             ("--stall-timeout", self.spec.stall_timeout),
         ] {

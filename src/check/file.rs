@@ -1,0 +1,65 @@
+//! Looks at a file of the app's, for a heartbeat or for its progress.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{blocking, resident::Resident};
+use crate::api::control::Task;
+
+#[derive(Serialize, Deserialize)]
+pub struct FileState {
+    pub modified: SystemTime,
+    pub size: u64,
+    pub tail: String,
+}
+
+/// How the resident passes on what it found. An error is an OS error number, if it has one.
+type Found = Result<FileState, Option<i32>>;
+
+/// The app may keep its files from other users, such as ours. The resident has the app's own user,
+/// so it then looks for us.
+pub(super) async fn look(
+    path: &Path,
+    tail_bytes: u64,
+    limit: Duration,
+    resident: Option<&Resident>,
+) -> io::Result<FileState> {
+    let denied = match blocking::for_file(path, move |path| read(path, tail_bytes)).await {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => error,
+        other => return other,
+    };
+    let Some(resident) = resident.filter(|it| it.is_connected()) else { return Err(denied) };
+    let outcome = resident.run(Task::File { path: path.into(), tail_bytes }, limit).await;
+    match serde_json::from_str::<Found>(&outcome.text.unwrap_or_default()) {
+        Ok(Ok(state)) => Ok(state),
+        Ok(Err(Some(number))) => Err(io::Error::from_raw_os_error(number)),
+        _ => Err(denied),
+    }
+}
+
+/// The resident's part. This blocks.
+pub fn look_for_sidecar(path: &Path, tail_bytes: u64) -> String {
+    let found: Found = read(path, tail_bytes).map_err(|error| error.raw_os_error());
+    serde_json::to_string(&found).unwrap_or_default()
+}
+
+fn read(path: &Path, tail_bytes: u64) -> io::Result<FileState> {
+    let (metadata, mut tail) = (path.metadata()?, Vec::new());
+    if tail_bytes > 0 {
+        // Opening a pipe would block this thread for good.
+        if !metadata.is_file() {
+            return Err(io::Error::other("not a file"));
+        }
+        let mut file = File::open(path)?;
+        file.seek(SeekFrom::Start(metadata.len().saturating_sub(tail_bytes)))?;
+        file.take(tail_bytes).read_to_end(&mut tail)?;
+    }
+    let tail = String::from_utf8_lossy(&tail).into_owned();
+    Ok(FileState { modified: metadata.modified()?, size: metadata.len(), tail })
+}

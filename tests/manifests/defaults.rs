@@ -1,0 +1,88 @@
+//! What inject does by default so that a pod is no worse off: our readiness probe, the limit on an
+//! idle boot, the standby, and a folder that one container can't turn against another.
+
+use super::*;
+use crate::support::assert_has;
+
+const COMMAND: &str = "livenessProbe: {exec: {command: [a]}}";
+
+#[test]
+fn a_container_with_only_a_liveness_probe_gets_our_readiness_probe() {
+    let out = injected("", &pod("livenessProbe: {exec: {command: [a]}, failureThreshold: 5}"));
+    let expected = "{httpGet: {path: /readyz, port: 7311, scheme: HTTP}, periodSeconds: 2, \
+                    timeoutSeconds: 5, failureThreshold: 1}";
+    assert_eq!(app(&out)["readinessProbe"], yaml(expected));
+    let gate = gates(&out)["app"].take();
+    assert_eq!(
+        (&gate["readinessFollowsLiveness"], &gate["livenessFailureThreshold"]),
+        (&json!(true), &json!(5))
+    );
+
+    let by_exec = injected("--style exec", &pod(LIVE));
+    assert_eq!(app(&by_exec)["readinessProbe"]["periodSeconds"], 10);
+    assert_has(&words(&app(&by_exec)["readinessProbe"]["exec"]["command"]), "probe ready");
+    assert!(app(&injected("--probes live", &pod(LIVE))).get("readinessProbe").is_none());
+    assert_has(&ran("inject --probes live", &pod(LIVE)).err, "stays Ready while we spare it");
+}
+
+#[test]
+fn our_readiness_probe_keeps_its_tuning_and_gives_way_to_one_of_the_users() {
+    let mut tuned = injected("", &pod(LIVE));
+    tuned["spec"]["containers"][0]["readinessProbe"]["periodSeconds"] = 7.into();
+    assert_eq!(rewritten("inject", &tuned), tuned);
+    let flag = "--ready tcp://:1";
+    assert_eq!(rewritten(&format!("inject {flag}"), &tuned), injected(flag, &pod(LIVE)));
+    let both = pod(&format!("{LIVE}, {READY}"));
+    tuned["spec"]["containers"][0]["readinessProbe"] = app(&both)["readinessProbe"].clone();
+    assert_eq!(rewritten("inject", &tuned), injected("", &both));
+}
+
+#[test]
+fn the_limit_on_an_idle_boot_comes_with_the_default_limit_and_never_cuts_a_startup_probe_short() {
+    let startup = format!("{LIVE}, startupProbe: {{tcpSocket: {{port: 1}}, failureThreshold: 30}}");
+    for (flags, probes, limits) in [
+        ("", LIVE, " --enforce-if-idle 2m --enforce-after 30m"),
+        ("--enforce-if-idle 5m", LIVE, " --enforce-if-idle 5m --enforce-after 30m"),
+        ("--enforce-if-idle never", LIVE, " --enforce-if-idle never --enforce-after 30m"),
+        ("--enforce-after 2h", LIVE, " --enforce-after 2h"),
+        ("", &startup, " --enforce-if-idle 5m1s --enforce-after 30m"),
+    ] {
+        let args = words(&sidecar(&injected(flags, &pod(probes)))["args"]);
+        assert_eq!(args.split_once("--no-loopback-control").unwrap().1, limits);
+    }
+}
+
+#[test]
+fn a_standby_is_left_where_liveness_goes_to_our_port_and_the_sidecar_has_no_probe() {
+    for (flags, probes, has_standby) in [
+        ("", LIVE, true),
+        ("--style grpc", LIVE, true),
+        ("--exec-probes resident", COMMAND, true),
+        ("--standby false", LIVE, false),
+        ("--style live=exec", LIVE, false),
+        ("", COMMAND, false),
+        ("", READY, false),
+    ] {
+        let out = injected(flags, &pod(probes));
+        assert_eq!(gates(&out)["app"]["standby"] != false, has_standby, "{flags} {probes}");
+        assert!(!sidecar(&out).as_object().unwrap().keys().any(|key| key.ends_with("Probe")));
+    }
+}
+
+#[test]
+fn where_containers_share_our_folder_none_can_write_to_the_binary() {
+    let two = pod_with("", &format!("{{name: a, {LIVE}}}, {{name: b, {LIVE}}}"));
+    let writable = |pod: &Value, index: usize| {
+        let mounts = pod["spec"]["containers"][index]["volumeMounts"].as_array().unwrap().iter();
+        let paths = mounts.map(|it| format!("{} {}", it["mountPath"], it["readOnly"] != true));
+        Vec::from_iter(paths).join(", ").replace('"', "")
+    };
+    let protected = "/readylatch false, /readylatch/markers true, /readylatch/dumps true";
+    assert_eq!([0, 1].map(|index| writable(&injected("", &two), index)), [protected; 2]);
+
+    let beating = annotated("readylatch/live.b: 'file:///readylatch/beat?max-age=1m'", two);
+    let (out, warnings) = injected_among("", &beating, &[]);
+    assert_eq!(writable(&out, 0), protected);
+    assert_eq!(writable(&out, 1), "/readylatch true, /readylatch/readylatch false");
+    assert_has(&warnings[0], "put the file on a volume of its own");
+}
