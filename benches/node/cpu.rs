@@ -32,14 +32,14 @@ const PUBLIC_MIX: [f64; 3] = [346.0, 140.0, 148.0];
 /// is mostly the container runtime's.
 type Cpu = [f64; 4];
 
-/// The ID, the name and the command line of each process.
+/// The ID, the name and the binary of each process.
 fn processes() -> impl Iterator<Item = (u32, String, String)> {
     fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
         let read = |name| fs::read_to_string(entry.path().join(name)).ok();
         Some((
             entry.file_name().to_str()?.parse().ok()?,
             read("comm")?.trim().into(),
-            read("cmdline")?,
+            fs::read_link(entry.path().join("exe")).ok()?.to_str()?.into(),
         ))
     })
 }
@@ -56,10 +56,10 @@ fn used_so_far() -> Cpu {
         read_number(Path::new(CGROUPS).join(path).join("cpuacct.usage").to_str().unwrap())
     };
     let [mut control_plane, mut kubelet, mut sidecars] = [0.0; 3];
-    for (id, name, words) in processes() {
+    for (id, name, binary) in processes() {
         match name.as_str() {
             "kubelet" => kubelet += of_process(id),
-            "readylatch" if words.contains("serve") => sidecars += of_process(id),
+            "readylatch" if binary == "/usr/local/bin/readylatch" => sidecars += of_process(id),
             name if CONTROL_PLANE.contains(&name) => control_plane += of_process(id),
             _ => {}
         }
@@ -95,8 +95,9 @@ fn measure(flags: Option<&str>, handler: fn(&str) -> Value) -> [Cpu; 2] {
         [FIRST_PROBE_SECONDS - WINDOW_SECONDS, FIRST_PROBE_SECONDS + 15].map(window_from);
     namespace.kubectl("wait pods --all --for condition=Ready --timeout 0");
     assert_eq!(namespace.restarts(), 0);
-    let residents = processes().filter(|(_, _, words)| words == "readylatch\0").map(|(id, ..)| id);
-    if let (Some(id), true) = (residents.min(), flags.is_some_and(|it| it.contains("resident"))) {
+    let residents =
+        processes().filter(|(.., binary)| binary == "/readylatch/readylatch").map(|(id, ..)| id);
+    if let Some(id) = residents.min() {
         println!("(a resident has {} KiB of private memory)", status_of(id, "RssAnon"));
     }
     [unprobed, less(probed, unprobed, 2.0 * PODS as f64)]
@@ -135,10 +136,8 @@ pub fn probe_cost() {
     cost("httpGet, in the grpc style", Some("--style grpc"), http);
     let [bare, with_sidecar] =
         unprobed.map(|all| [0, 1, 2, 3].map(|part| median(all.iter().map(|it| it[part]))));
-    let upkeep = row(
-        "a second of a sidecar with only its own /ping probe",
-        less(with_sidecar, bare, PODS as f64),
-    );
+    let upkeep =
+        row("a second of a sidecar that gets no probe", less(with_sidecar, bare, PODS as f64));
 
     let mix = |costs: [f64; 3]| {
         costs.iter().zip(PUBLIC_MIX).map(|(cost, count)| cost * count).sum::<f64>()

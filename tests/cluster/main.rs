@@ -9,6 +9,7 @@ mod twins;
 
 mod admission;
 mod adoption;
+mod defaults;
 mod evidence;
 mod fleet;
 mod guide;

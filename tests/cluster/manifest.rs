@@ -121,6 +121,12 @@ pub fn with(mut pod: Value, fields: Value) -> Value {
     pod
 }
 
+/// With a volume at /data, which outlasts a restart of the app.
+pub fn with_data(mut pod: Value) -> Value {
+    pod["spec"]["volumes"] = json!([{"name": "data", "emptyDir": {}}]);
+    with(pod, json!({"volumeMounts": [{"name": "data", "mountPath": "/data"}]}))
+}
+
 pub fn push(list: &mut Value, item: Value) {
     list.as_array_mut().unwrap().push(item);
 }

@@ -117,3 +117,12 @@ fn under_linkerds_rules_a_pod_needs_the_http_style() {
     is_ready_and_protected(&ours);
     without.crash_loops();
 }
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn behind_a_firewall_that_admits_only_the_apps_port_the_exec_style_runs() {
+    let namespace = Namespace::new();
+    let rules = ["PREROUTING -p tcp ! --dport 8080 -j REDIRECT --to-ports 1".into()];
+    let pod = injected("--style exec", pod("ours", SLOW_BOOT));
+    is_ready_and_protected(&start_in_mesh(&namespace, pod, (15006, 1337, "exit"), &rules));
+}

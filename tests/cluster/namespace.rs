@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 use crate::support::{
     becomes_true, in_project,
     process::{Ran, readylatch, run, run_with_input},
-    sleep_ms,
 };
 
 /// Tests share the node, except those that would starve the others' probes.
@@ -237,9 +236,37 @@ impl Pod<'_> {
             .take()
     }
 
-    /// Both of its processes. The second may have ended with the first, which `pkill` allows.
+    /// A shell's command that prints the IDs of our processes that run this binary, oldest first. They
+    /// all show the same name, and the sidecar's binary is not the one that the app's container runs.
+    fn list_ours(binary: &str) -> String {
+        format!(
+            "for p in $(pgrep -x readylatch); do [ \"$(readlink /proc/$p/exe)\" != {binary} ] || echo $p; done"
+        )
+    }
+
+    /// The supervisor and the serving process, if the pod shares its processes.
+    pub fn sidecar_processes(&self) -> Vec<String> {
+        self.shell(&Self::list_ours("/usr/local/bin/readylatch"))
+            .lines()
+            .map(String::from)
+            .collect()
+    }
+
+    /// Its ID, at a moment when no runner or standby is there too.
+    pub fn resident(&self) -> String {
+        let mut ids = String::new();
+        self.namespace.until("there is one resident", || {
+            ids = self.shell(&Self::list_ours("/readylatch/readylatch"));
+            ids.lines().count() == 1
+        });
+        ids.trim().into()
+    }
+
+    /// Both of its processes. The second may have ended with the first.
     pub fn signal_sidecar(&self, signal: &str) {
-        self.shell(&format!("pkill -{signal} -f 'readylatch serv[e]'"));
+        let ids = self.sidecar_processes();
+        assert!(ids.len() >= 2, "{ids:?}");
+        self.shell(&format!("kill -{signal} {}; true", ids.join(" ")));
     }
 
     /// The first restart is immediate. The kubelet holds the next back for 10 s, and then for 20 s.
@@ -249,9 +276,6 @@ impl Pod<'_> {
                 let sidecar = self.container("readylatch");
                 sidecar["restartCount"] == earlier && sidecar["started"] == true
             });
-            // Time for a `/ping` to pass. Failures of the sidecar's own liveness probe carry over a
-            // restart, and at their threshold the kubelet replaces it without any back-off.
-            sleep_ms(if earlier > 0 { 7000 } else { 0 });
             self.signal_sidecar("KILL");
         }
     }

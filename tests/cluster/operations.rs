@@ -5,7 +5,7 @@ use std::{fs, path::Path, process::Command};
 use serde_json::Value;
 
 use crate::{
-    manifest::{pod, sidecar_list, workload},
+    manifest::{pod, sidecar_list, sidecar_of, workload},
     namespace::Namespace,
     support::{
         assert_has,
@@ -16,6 +16,7 @@ use crate::{
 };
 
 const IMAGE: &str = concat!("readylatch:", env!("CARGO_PKG_VERSION"));
+const LAST_RELEASE: &str = "0.2.0";
 
 /// Runs the first commands under that heading, with the namespace as the context's own. Returns
 /// what they printed.
@@ -56,14 +57,14 @@ fn assert_runs(namespace: &Namespace, version: &str) {
 
 #[test]
 #[ignore = "needs the throwaway node, and tests/cluster/build-old-image"]
-fn a_workload_on_release_0_1_is_upgraded_and_taken_back() {
+fn a_workload_on_the_last_release_is_upgraded_and_taken_back() {
     let namespace = Namespace::new();
-    let mut old_inject = Command::new(in_project("target/images/readylatch-0.1.0"));
+    let mut old_inject = Command::new(in_project("target/images/last-release"));
     namespace.apply(run_with_input(old_inject.arg("inject"), shop(15).to_string().as_bytes()).ok());
-    assert_runs(&namespace, "0.1.0");
+    assert_runs(&namespace, LAST_RELEASE);
     namespace.readylatch("pause 1h deploy/shop --reason upgrade").ok();
     let table = namespace.readylatch("status deploy/shop").ok();
-    assert_eq!(column(&table, "VERSION"), ["0.1.0"; 2]);
+    assert_eq!(column(&table, "VERSION"), [LAST_RELEASE; 2]);
     assert_has(column(&table, "REASON")[0], "upgrade (asked by ");
     namespace.readylatch(&format!("drain 1h {}", namespace.pod_names()[0])).ok();
     namespace.readylatch("resume deploy/shop").ok();
@@ -71,18 +72,10 @@ fn a_workload_on_release_0_1_is_upgraded_and_taken_back() {
 
     assert!(!follow(&namespace, "Upgrade", IMAGE).contains("VERSION"));
     assert_runs(&namespace, env!("CARGO_PKG_VERSION"));
+    let mut template = namespace.get("deployment/shop")["spec"]["template"].take();
+    assert!(sidecar_of(&mut template)["livenessProbe"].is_null());
     follow(&namespace, "Go back", IMAGE);
-    assert_runs(&namespace, "0.1.0");
-
-    // The way back without a history, and the one that the page warns of.
-    follow(&namespace, "Upgrade", IMAGE);
-    follow(&namespace, "Upgrade", "readylatch:0.1.0");
-    assert_runs(&namespace, "0.1.0");
-    follow(&namespace, "Upgrade", IMAGE);
-    namespace.kubectl("set image deployment/shop readylatch=readylatch:0.1.0");
-    namespace.until("the old sidecar exits", || {
-        namespace.kubectl("describe pods").contains("unexpected argument '--supervise'")
-    });
+    assert_runs(&namespace, LAST_RELEASE);
 }
 
 #[test]

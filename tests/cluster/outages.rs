@@ -3,9 +3,10 @@
 use serde_json::json;
 
 use crate::{
-    manifest::{SLOW_BOOT, container, get, injected, pod, push, with},
+    manifest::{SLOW_BOOT, container, injected, pod, push, shell, with, with_data},
     namespace::{Namespace, Pod},
     support::assert_has,
+    twins::{READY, Twins},
 };
 
 fn sidecar_comes_back(namespace: &Namespace, pod: &Pod, restarts: u64) {
@@ -18,11 +19,7 @@ fn sidecar_comes_back(namespace: &Namespace, pod: &Pod, restarts: u64) {
 #[test]
 fn a_killed_sidecar_comes_back_latched_and_the_app_is_not_restarted() {
     let namespace = Namespace::new();
-    let mut liveness = get("/live");
-    // Half the default budget. No HTTP probe of 6 s is sure to outlast a container's restart.
-    liveness["periodSeconds"] = 5.into();
-    let ours =
-        namespace.start(injected("", with(pod("ours", 0), json!({"livenessProbe": liveness}))));
+    let ours = namespace.start(injected("", pod("ours", 0)));
     ours.becomes_ready_after(0);
     // So that only the saved gate can say "latched".
     ours.shell("touch /tmp/busy");
@@ -35,14 +32,26 @@ fn a_killed_sidecar_comes_back_latched_and_the_app_is_not_restarted() {
 }
 
 #[test]
-fn a_frozen_sidecar_is_replaced_before_an_app_with_the_default_budget_is() {
+fn a_frozen_sidecar_recovers_before_an_app_with_the_default_budget_is_restarted() {
     let namespace = Namespace::new();
     let liveness = json!({"livenessProbe": {"httpGet": {"port": 8080}}});
     let ours = namespace.start(injected("", with(pod("ours", 0), liveness)));
     ours.becomes_ready_after(0);
     ours.signal_sidecar("STOP");
-    sidecar_comes_back(&namespace, &ours, 1);
+    namespace.until("it is replaced", || ours.log().contains("the serving process is frozen"));
     ours.goes_on_passing_liveness(1);
+}
+
+#[test]
+fn a_pod_with_a_frozen_sidecar_is_deleted_long_before_its_grace_period_ends() {
+    let namespace = Namespace::new();
+    let script = "trap exit TERM; test-app & wait";
+    let mut patient = with(pod("ours", 0), json!({"command": shell(script)}));
+    patient["spec"]["terminationGracePeriodSeconds"] = 3600.into();
+    let ours = namespace.start(injected("", patient));
+    ours.becomes_ready_after(0);
+    ours.shell(&format!("kill -STOP {}", ours.sidecar_processes()[1]));
+    namespace.kubectl("delete pod ours --timeout 120s");
 }
 
 #[test]
@@ -68,11 +77,34 @@ fn with_the_sidecar_in_back_off_an_exec_probed_app_lives_and_its_reset_is_not_lo
     assert!(!ours.events().contains("FailedPostStartHook"));
 }
 
-/// The exception to the promise that the exec style avoids.
 #[test]
-fn with_the_sidecar_in_back_off_an_http_probed_app_is_restarted_and_status_says_why() {
+fn a_healthy_app_rides_out_five_kills_of_the_sidecar_and_a_hung_one_is_restarted_meanwhile() {
     let namespace = Namespace::new();
-    let ours = namespace.start(injected("", pod("ours", 0)));
+    // Every boot but the first is slow, and so needs the standby of a resident that never joins.
+    let script = "mkdir /data/once || export BOOT=15; exec test-app";
+    let app = with_data(with(pod("kills", 0), json!({"command": shell(script)})));
+    let twins = Twins::start(&namespace, "", app);
+    twins.reach(READY);
+    twins.ours.kill_sidecar(4);
+    sidecar_comes_back(&namespace, &twins.ours, 4);
+    namespace.until("the vitals are back", || twins.ours.gate()["vitals"].is_object());
+    // After this one, the kubelet leaves the sidecar down for 80 s.
+    twins.ours.signal_sidecar("KILL");
+    twins.stay(READY, 10);
+
+    twins.run("kill -STOP $(pidof test-app)");
+    twins.native.is_restarted();
+    twins.ours.is_restarted();
+    assert!(twins.ours.container("readylatch")["state"]["running"].is_null());
+    twins.ours.becomes_ready_after(1);
+    sidecar_comes_back(&namespace, &twins.ours, 5);
+    assert_has(&twins.ours.readylatch("status"), "liveness was failing: GET");
+}
+
+#[test]
+fn with_no_standby_a_sidecar_in_back_off_costs_a_restart_and_status_says_why() {
+    let namespace = Namespace::new();
+    let ours = namespace.start(injected("--standby false", pod("ours", 0)));
     ours.becomes_ready_after(0);
     ours.kill_sidecar(2);
     sidecar_comes_back(&namespace, &ours, 2);

@@ -32,9 +32,10 @@ fn a_dead_worker_is_not_found_by_pgrep() {
     let namespace = Namespace::new();
     let worker = json!({
         "command": shell("sh -c 'sleep 1d; :' $NAME & echo $! >/tmp/pid; exec sleep 1d"),
-        "env": [{"name": "NAME", "value": "my-worker"}],
+        // The pod shares its processes, and the sidecar is started with this word too.
+        "env": [{"name": "NAME", "value": "serve"}],
         "readinessProbe": null,
-        "livenessProbe": exec(json!(["pgrep", "-f", "my-worker"])),
+        "livenessProbe": exec(json!(["pgrep", "-f", "serve"])),
     });
     let twins = Twins::start(&namespace, "", with(pod("worker", 0), worker));
     twins.ours.latches();
@@ -122,7 +123,7 @@ fn a_serving_process_that_is_killed_three_times_costs_no_traffic_and_no_restart(
     let twins = Twins::start(&namespace, "", pod("killed", 0));
     twins.reach(READY);
     for _ in 0..3 {
-        twins.ours.shell("kill -KILL $(pgrep -n -f 'readylatch serv[e]')");
+        twins.ours.shell(&format!("kill -KILL {}", twins.ours.sidecar_processes()[1]));
         twins.stay(READY, 4);
     }
     assert_eq!(twins.ours.log().matches("starting another").count(), 3);

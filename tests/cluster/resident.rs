@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{
     manifest::{exec, injected, pod, postgres, shell, with, workload},
-    namespace::{Namespace, Pod},
+    namespace::Namespace,
     support::assert_has,
     twins::{READY, READY_AGAIN, Twins},
 };
@@ -19,16 +19,6 @@ fn worker(name: &str, script: &str, shares_processes: bool) -> Value {
     let mut worker = with(pod(name, 0), fields);
     worker["spec"]["shareProcessNamespace"] = shares_processes.into();
     worker
-}
-
-/// The ID of the process that shows only our name, at a moment when no runner does too.
-fn the_resident(namespace: &Namespace, pod: &Pod) -> String {
-    let mut ids = String::new();
-    namespace.until("there is one resident", || {
-        ids = pod.exec("app", &["pgrep", "-xf", "readylatch"]).out;
-        ids.lines().count() == 1
-    });
-    ids.trim().into()
 }
 
 #[test]
@@ -93,7 +83,7 @@ fn a_dead_worker_is_not_found_by_pgrep_with_or_without_shared_processes() {
     }
     for twins in &both {
         twins.reach(READY_AGAIN);
-        the_resident(&namespace, &twins.ours);
+        twins.ours.resident();
         assert_has(&twins.ours.describe(), "`pgrep` exited with code 1");
     }
 }
@@ -135,7 +125,7 @@ fn a_killed_resident_costs_a_restart_only_at_max_hold() {
         worker("killed", "sleep 1d; :", false),
     );
     twins.reach(READY);
-    twins.ours.shell(&format!("kill -KILL {}", the_resident(&namespace, &twins.ours)));
+    twins.ours.shell(&format!("kill -KILL {}", twins.ours.resident()));
     namespace.until("it is held", || twins.ours.gate()["hold"]["name"] == "resident_lost");
     twins.stay(READY, 10);
     twins.ours.becomes_ready_after(1);
@@ -149,12 +139,10 @@ fn a_killed_resident_costs_a_restart_only_at_max_hold() {
 #[test]
 fn the_resident_joins_a_restarted_sidecar_and_passes_the_vitals_again() {
     let namespace = Namespace::new();
-    let mut app = worker("rejoins", "sleep 1d; :", true);
-    // No HTTP probe of 6 s is sure to outlast a container's restart.
-    app["spec"]["containers"][0]["livenessProbe"]["periodSeconds"] = 5.into();
+    let app = worker("rejoins", "sleep 1d; :", true);
     let twins = Twins::start(&namespace, RESIDENT, app);
     twins.reach(READY);
-    let resident = the_resident(&namespace, &twins.ours);
+    let resident = twins.ours.resident();
     twins.ours.kill_sidecar(1);
     namespace.until("the sidecar is back", || {
         let sidecar = twins.ours.container("readylatch");
@@ -162,7 +150,7 @@ fn the_resident_joins_a_restarted_sidecar_and_passes_the_vitals_again() {
     });
     namespace.until("it has the vitals", || twins.ours.gate()["vitals"].is_object());
     twins.reach(READY);
-    assert_eq!(the_resident(&namespace, &twins.ours), resident);
+    assert_eq!(twins.ours.resident(), resident);
     twins.run("touch /tmp/break");
     twins.reach(READY_AGAIN);
     assert_has(&twins.ours.describe(), "`sh` exited with code 1: /tmp/break");

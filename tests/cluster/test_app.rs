@@ -6,6 +6,8 @@
 //!
 //! With `quiet` it answers 200 on both ports and does nothing else, for the benchmark.
 //!
+//! With `batch` it runs the shell script that follows, and exits once it has no child left.
+//!
 //! With `cases` it plays every recorded kind of answer twice over, for the kubelet and for the
 //! sidecar, and keeps the requests that it got in /tmp/requests.json.
 
@@ -27,6 +29,7 @@ fn main() {
     match std::env::args().nth(1).as_deref() {
         Some("cases") => play_cases(),
         Some("quiet") => serve_quietly(),
+        Some("batch") => run_batch(),
         _ => boot_and_serve(),
     }
 }
@@ -64,6 +67,12 @@ fn boot_and_serve() {
         sleep_ms(100);
     }
     panic!("{}", Command::new("sleep").arg("1d").exec());
+}
+
+#[expect(clippy::zombie_processes, reason = "the loop reaps every child")]
+fn run_batch() {
+    Command::new("sh").arg("-c").args(std::env::args().skip(2)).spawn().unwrap();
+    while rustix::process::wait(rustix::process::WaitOptions::empty()).is_ok() {}
 }
 
 fn serve_quietly() {

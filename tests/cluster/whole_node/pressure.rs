@@ -1,11 +1,13 @@
 //! Healthy apps on a node that has a bad moment.
 
+use std::time::Instant;
+
 use serde_json::json;
 
 use crate::{
     manifest::{injected, pod, with},
     namespace::{Namespace, Pod},
-    support::{assert_has, process::run, sleep_ms},
+    support::{assert_has, http, process::run, sleep_ms},
 };
 
 /// A Guaranteed pod in each style, so the sidecar has its CPU limit. The probes have the default
@@ -63,4 +65,32 @@ fn no_healthy_app_is_restarted_under_our_limits_with_every_core_busy() {
     assert_has(&burner.shell("top -bn2 -d1 | grep ^CPU: | tail -n1"), " 0% idle");
     pods.iter().for_each(|pod| pod.goes_on_passing_liveness(7));
     assert_eq!(namespace.restarts(), 0);
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn no_probe_is_late_beside_an_app_that_requests_and_uses_the_whole_node() {
+    let namespace = Namespace::with_the_node_to_itself();
+    let probe = |path| json!({"httpGet": {"path": path, "port": 8080}, "periodSeconds": 1});
+    let spin =
+        "for n in $(seq $(($(nproc) * 2))); do timeout 300 sh -c 'while :; do :; done' & done";
+    let cores = std::thread::available_parallelism().unwrap().get();
+    let fields = json!({
+        "command": ["sh", "-c", format!("test-app & until [ -e /tmp/go ]; do sleep 1; done; {spin}; wait")],
+        "readinessProbe": probe("/ready"), "livenessProbe": probe("/live"),
+        "resources": {"requests": {"cpu": format!("{}m", cores * 900)}},
+    });
+    let ours = namespace.start(injected("", with(pod("greedy", 0), fields)));
+    ours.becomes_ready_after(0);
+    ours.shell("touch /tmp/go");
+    let address = format!("{}:7311", ours.object()["status"]["podIP"].as_str().unwrap());
+    let times = (0..200).map(|_| {
+        sleep_ms(110);
+        let asked = Instant::now();
+        assert_eq!(http::request(address.parse().unwrap(), "GET /livez", "").unwrap().code, 200);
+        asked.elapsed()
+    });
+    println!("the slowest probe beside a greedy app took {:?}", times.max().unwrap());
+    assert!(!ours.events().contains("deadline exceeded"), "{}", ours.events());
+    assert_eq!((namespace.restarts(), ours.log().contains("frozen")), (0, false));
 }

@@ -1,0 +1,196 @@
+//! Stories in which the default settings once left a pod worse off than its twin.
+
+use serde_json::{Value, json};
+
+use crate::{
+    manifest::{
+        app_of, container, exec, injected, pod, postgres, probe, push, shell, with, with_data,
+        workload,
+    },
+    namespace::Namespace,
+    support::{assert_has, sleep_ms},
+    twins::{READY, READY_AGAIN, Twins},
+};
+
+#[test]
+fn a_dead_release_with_only_a_liveness_probe_stalls_its_rollout() {
+    let namespace = Namespace::new();
+    let release = |script: &str| {
+        for name in ["native", "ours"] {
+            let fields = json!({"command": shell(script), "readinessProbe": null});
+            let mut deployment = workload("apps/v1", "Deployment", with(pod(name, 0), fields));
+            deployment["spec"]["minReadySeconds"] = 20.into();
+            deployment["spec"]["strategy"] = json!({"rollingUpdate": {"maxUnavailable": 0}});
+            namespace.apply(if name == "ours" { injected("", deployment) } else { deployment });
+        }
+    };
+    release("exec test-app");
+    namespace.kubectl("rollout status deployment --timeout 240s");
+    let good = namespace.pod_names();
+
+    release("exec sleep 1d");
+    let dead = |name: &str| {
+        let mut names = namespace.pod_names().into_iter();
+        names.find(|it| it.starts_with(name) && !good.contains(it)).map(|it| namespace.pod(&it))
+    };
+    namespace.until("both have a new pod", || dead("native").and(dead("ours")).is_some());
+    namespace.until("the twin crash-loops", || dead("native").unwrap().restarts() >= 3);
+    sleep_ms(20_000);
+    for name in ["native", "ours"] {
+        let status = namespace.get(&format!("deployment/{name}"))["status"].take();
+        assert_eq!((&status["replicas"], &status["availableReplicas"]), (&json!(2), &json!(1)));
+    }
+    good.iter().for_each(|name| namespace.pod(name).becomes_ready_after(0));
+    let ours = dead("ours").unwrap();
+    assert_eq!((ours.app()["ready"].take(), ours.restarts()), (json!(false), 0));
+    assert_has(&ours.readylatch("status"), "times in a row, which is its threshold");
+}
+
+#[test]
+fn a_boot_that_hangs_once_recovers_while_boots_that_work_or_wait_for_a_database_live() {
+    let namespace = Namespace::new();
+    let is_up = json!({"readinessProbe": probe(json!({"tcpSocket": {"port": 5432}}))});
+    let database = namespace.start(with(postgres("database", "exec postgres"), is_up));
+    database.becomes_ready_after(0);
+    let host = database.object()["status"]["podIP"].take();
+    let start = |name, work: &str| {
+        let fields = json!({
+            "image": "readylatch-test-postgres:1",
+            "command": shell(&format!("{work} & echo $! >/tmp/pid; wait; exec test-app")),
+            "env": [{"name": "PGHOST", "value": host}],
+            "resources": {"limits": {"cpu": "50m"}},
+        });
+        namespace.start(injected("", with(pod(name, 0), fields)))
+    };
+    let patient = [
+        start("migration", "psql -c 'select pg_sleep(1000)'"),
+        start("silent", "while :; do :; done"),
+    ];
+    let script = "if mkdir /data/once; then exec sleep 1d; fi; exec test-app";
+    let hangs_once = with_data(with(pod("hangs", 0), json!({"command": shell(script)})));
+    let twins = Twins::start(&namespace, "", hangs_once);
+    twins.reach(READY_AGAIN);
+    let ended = &twins.ours.app()["lastState"]["terminated"];
+    println!("the idle boot ran from {} to {}", ended["startedAt"], ended["finishedAt"]);
+    assert_has(ended["message"].as_str().unwrap(), "the boot has been idle for over 2m");
+    sleep_ms(10_000);
+    for pod in patient {
+        pod.shell("kill $(cat /tmp/pid)");
+        pod.becomes_ready_after(0);
+    }
+}
+
+#[test]
+fn an_app_that_really_sleeps_gets_its_whole_time_on_the_second_try() {
+    let namespace = Namespace::new();
+    let sleeps = json!({"command": shell("sleep 40; exec test-app")});
+    let ours = namespace.start(injected("--enforce-if-idle 10s", with(pod("ours", 0), sleeps)));
+    ours.becomes_ready_after(1);
+}
+
+#[test]
+fn postgresql_as_pid_1_does_not_notice_a_killed_resident() {
+    let namespace = Namespace::new();
+    let probes = json!({
+        "readinessProbe": exec(json!(["pg_isready"])),
+        "livenessProbe": probe(json!({"tcpSocket": {"port": 5432}, "initialDelaySeconds": 30})),
+    });
+    let twins = Twins::start(&namespace, "", with(postgres("postgres", "exec postgres"), probes));
+    twins.reach(READY);
+    twins.run("psql -c 'select pg_sleep(1000)' >/dev/null 2>&1 &");
+    let resident = twins.ours.resident();
+    assert_eq!(
+        twins.ours.shell(&format!("pkill readylatch; grep PPid /proc/{resident}/status")),
+        "PPid:\t0\n"
+    );
+    twins.ours.shell(&format!("kill -KILL {resident}"));
+    namespace.until("it is missed", || twins.ours.gate()["resident_connected"] == false);
+    twins.stay(READY, 10);
+    twins.each(|pod| {
+        let sleepers =
+            "psql -Atc \"select count(*) from pg_stat_activity where wait_event = 'PgSleep'\"";
+        assert_eq!(pod.shell(sleepers), "1\n");
+    });
+}
+
+fn completes(namespace: &Namespace, name: &str, phase: &str) {
+    namespace.until(&format!("{name} has ended"), || {
+        namespace.pod(name).object()["status"]["phase"] == phase
+    });
+}
+
+#[test]
+fn a_pid_1_that_waits_for_all_its_children_completes() {
+    let namespace = Namespace::new();
+    for (name, shares_processes) in [("own", false), ("shared", true)] {
+        let script = "httpd -f -p 8080 & until [ -e /tmp/done ]; do sleep 1; done; kill $!";
+        let fields = json!({
+            "command": ["test-app", "batch", script],
+            "readinessProbe": null, "livenessProbe": probe(json!({"tcpSocket": {"port": 8080}})),
+        });
+        let mut batch = with(pod(name, 0), fields);
+        batch["spec"]["restartPolicy"] = "Never".into();
+        batch["spec"]["shareProcessNamespace"] = shares_processes.into();
+        let twins = Twins::start(&namespace, "", batch);
+        twins.ours.resident();
+        // The container may end before the command that ends it has returned.
+        twins.each(|pod| drop(pod.exec("app", &["touch", "/tmp/done"])));
+        twins.each(|pod| completes(&namespace, &pod.name, "Succeeded"));
+    }
+}
+
+#[test]
+fn the_dump_of_a_pod_that_is_never_restarted_is_in_the_sidecars_log() {
+    let namespace = Namespace::new();
+    let mut once = pod("once", 0);
+    once["spec"]["restartPolicy"] = "Never".into();
+    once["spec"]["terminationGracePeriodSeconds"] = 6.into();
+    let ours = namespace.start(injected(r#"--on-kill ["seq","20000"]"#, once));
+    ours.becomes_ready_after(0);
+    ours.shell("touch /tmp/break");
+    completes(&namespace, "once", "Failed");
+    namespace.until("the sidecar has stopped", || ours.log().contains("stopped"));
+    assert_eq!(ours.log().matches("dump: ").count(), 20_003);
+}
+
+#[test]
+fn one_container_cannot_change_what_another_runs() {
+    let namespace = Namespace::new();
+    let (mut both, mut other) = (pod("both", 0), container("other", &["sleep", "1d"]));
+    other["livenessProbe"] = exec(json!(["true"]));
+    push(&mut both["spec"]["containers"], other);
+    app_of(&mut both)["env"] = Value::Null;
+    let ours = namespace.start(injected("", both));
+    ours.becomes_ready_after(0);
+    for file in ["readylatch", "control.sock", "app.checks.json"] {
+        let refused = ours.exec("other", &["rm", &format!("/readylatch/{file}")]);
+        assert_has(&refused.err, "Read-only file system");
+    }
+    // The standby and its state still have a place.
+    ours.kill_sidecar(2);
+    sleep_ms(8000);
+    ours.shell("touch /tmp/break");
+    ours.becomes_ready_after(1);
+    assert_eq!(ours.container("other")["restartCount"], 0);
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn a_seccomp_profile_that_allows_only_what_the_app_needs_does_not_stop_the_sidecar() {
+    let namespace = Namespace::new();
+    let denied = json!({"names": ["epoll_create1", "eventfd2"], "action": "SCMP_ACT_ERRNO"});
+    let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [denied]});
+    let folder = "/var/lib/kubelet/seccomp";
+    std::fs::create_dir_all(folder).unwrap();
+    std::fs::write(format!("{folder}/narrow.json"), profile.to_string()).unwrap();
+    let fields = json!({
+        "command": ["httpd", "-f", "-p", "8080"],
+        "readinessProbe": null, "livenessProbe": probe(json!({"tcpSocket": {"port": 8080}})),
+    });
+    let mut narrow = with(pod("narrow", 0), fields);
+    narrow["spec"]["securityContext"]["seccompProfile"] =
+        json!({"type": "Localhost", "localhostProfile": "narrow.json"});
+    let twins = Twins::start(&namespace, "", narrow);
+    twins.reach(READY);
+    twins.ours.goes_on_passing_liveness(2);
+}
