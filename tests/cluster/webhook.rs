@@ -136,7 +136,7 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
         "list limitranges",
         "create mutatingwebhookconfigurations",
     ];
-    assert_eq!(rights.map(|what| release.may(what)), [true, false, false, false, false, false]);
+    assert_eq!(rights.map(|what| release.may(what)), [true, false, false, false, true, false]);
 
     let unlabelled = own.another();
     let by_inject = admitted(&unlabelled, &injected("", admitted(&unlabelled, &pod("a", 0))));

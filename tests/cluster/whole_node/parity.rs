@@ -36,7 +36,9 @@ fn pod_with(cases: &[Case]) -> Value {
     pod["spec"]["shareProcessNamespace"] = false.into();
     let sidecar = sidecar_of(&mut pod);
     let config = cases::config(cases, |n| SIDECAR_PORTS + n as u16);
-    sidecar["env"][2]["value"] = config.replace('$', "$$").into();
+    let mut variables = sidecar["env"].as_array_mut().unwrap().iter_mut();
+    variables.find(|it| it["name"] == "READYLATCH_CONFIG_INLINE").unwrap()["value"] =
+        config.replace('$', "$$").into();
     push(&mut sidecar["args"], "--timeout=1s".into());
     push(&mut sidecar["args"], "--retries=0".into());
     for (n, case) in cases.iter().enumerate() {
