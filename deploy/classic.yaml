@@ -58,7 +58,6 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: readylatch, mountPath: /readylatch}
         - name: app

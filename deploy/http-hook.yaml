@@ -54,7 +54,6 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: readylatch, mountPath: /readylatch}
       containers:

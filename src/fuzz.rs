@@ -95,9 +95,9 @@ pub fn state(text: &str) {
                 gate.finish(ticket, Findings::Progress(Some(now.0)), now);
             }
         }
-        history.boots(&gate, now);
+        history.boots(&gate, &Default::default(), now);
         history.timeline(now);
-        history.close_boot(gate.generation(), now);
+        history.close_boot(gate.generation(), &Default::default(), now);
         gate.begin_override(OverrideKind::Pause, Duration::from_secs(1), None, now);
         assert!(gate.reset(None, now) && !gate.is_latched());
     }

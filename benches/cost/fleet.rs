@@ -1,8 +1,14 @@
 //! The commands across pods, beside a shell loop over `kubectl exec`.
 
-use std::time::Instant;
+use std::{process::Stdio, time::Instant};
 
-use crate::support::{fleet::Fleet, process::run};
+use serde_json::json;
+
+use crate::support::{
+    app::App,
+    fleet::{Fleet, pod},
+    process::{binary, run},
+};
 
 const PODS: usize = 100;
 
@@ -23,5 +29,32 @@ pub fn against_a_loop() {
         let (theirs, ours) =
             (seconds(shell), seconds(fleet.command(&format!("{command} deploy/shop"))));
         println!("| {command} | {theirs:.1} | {ours:.1} | {:.2} |", ours / theirs);
+    }
+}
+
+/// Every pod has 16 kB of spec, and gives the status of an app in a restart loop, which is the longest.
+pub fn a_large_cluster() {
+    let (mut fleet, app) = (Fleet::new(), App::answering(503, &"the database is down ".repeat(6)));
+    let sidecar = fleet.start("shop-0", &format!("--live {} --enforce-after 0s", app.url("/")));
+    for route in ["/poststart", "/readyz", "/livez", "/livez", "/livez"].repeat(12) {
+        sidecar.get(route);
+    }
+    let status = sidecar.get("/status").body;
+    println!("Each status has {} bytes.\n", status.len());
+    fleet.write("status", status);
+    fleet.write("every-exec", "exec cat status");
+    println!("| `status -A --json` | seconds | peak memory, MiB |\n|---|---|---|");
+    for count in [1000, 10_000] {
+        let pods = (0..count).map(|n| {
+            let mut pod = pod(&format!("shop-{n}"));
+            pod["spec"]["containers"][0]["args"] = json!(["x".repeat(16_000)]);
+            pod
+        });
+        fleet.write("get-pods.json", json!({"items": Vec::from_iter(pods)}));
+        let mut timed = fleet.program("time");
+        timed.args(["-f", "%e %M", &binary(), "status", "-A", "--json"]).stdout(Stdio::null());
+        let usage = String::from_utf8(timed.output().unwrap().stderr).unwrap();
+        let (seconds, kib) = usage.trim().split_once(' ').unwrap();
+        println!("| {count} pods | {seconds} | {} |", kib.parse::<u64>().unwrap() / 1024);
     }
 }

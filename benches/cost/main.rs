@@ -18,13 +18,14 @@ use std::{
 use support::{median, process::Running};
 
 fn main() {
-    let sections: [(&str, fn()); 6] = [
+    let sections: [(&str, fn()); 7] = [
         ("peers", peers::compare),
         ("containers", load::containers),
         ("crowds", load::crowds),
         ("inject", inject::sizes),
         ("webhook", webhook::admissions),
         ("fleet", fleet::against_a_loop),
+        ("cluster", fleet::a_large_cluster),
     ];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     for (name, run) in sections {

@@ -35,7 +35,7 @@ pub struct LivenessFailures {
     pub container: String,
     pub generation: u64,
     pub in_a_row: u32,
-    /// What the last of them was told.
+    /// Why they failed.
     pub message: String,
 }
 
@@ -59,6 +59,8 @@ pub enum RefusalReason {
     UnknownContainer,
     UnknownRoute,
     BadRequest,
+    /// A pause or a drain would have no effect, because that probe does not ask the sidecar.
+    NotOurProbe,
 }
 
 /// What the gate tells `readylatch probe` before the app's own command is run.

@@ -7,7 +7,9 @@
 pub mod cause;
 pub mod control;
 pub mod duration;
+pub mod ending;
 pub mod probe;
+pub mod redact;
 pub mod report;
 pub mod routes;
 pub mod status;

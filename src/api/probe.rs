@@ -18,6 +18,30 @@ pub enum Probe {
     Liveness,
 }
 
+/// Who has sent a probe. Only the kubelet's failures lead to a restart, so no others are counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Sender {
+    /// By an httpGet or grpc probe.
+    Kubelet,
+    /// The kubelet, by way of `readylatch probe`.
+    ExecProbe,
+    Other,
+}
+
+impl Sender {
+    /// Our own calls have this User-Agent.
+    pub const OUR_AGENT: &str = "readylatch";
+
+    /// Istio's agent passes on the kubelet's User-Agent over HTTP, but sends its own over gRPC.
+    pub fn of(user_agent: &[u8]) -> Self {
+        match user_agent.split(|byte| *byte == b'/').next() {
+            Some(b"kube-probe" | b"istio-probe") => Self::Kubelet,
+            Some(name) if name == Self::OUR_AGENT.as_bytes() => Self::ExecProbe,
+            _ => Self::Other,
+        }
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("`{0}` is not a probe; use live, ready or startup")]
 pub struct UnknownProbe(String);

@@ -20,8 +20,10 @@ pub enum Status {
 pub struct Reason {
     pub cause: Cause,
     pub fact: String,
-    /// The app's own text, already bounded and made safe by [`super::text::quote`].
+    /// The app's own text, already bounded and made safe by [`super::redact::quote`].
     pub quote: Option<String>,
+    /// A caller from the network could not have had that text from the app itself.
+    pub is_private: bool,
     /// What the app's vitals showed meanwhile.
     pub vitals: Option<Box<str>>,
     /// A guess at what to do; never part of the message.
@@ -30,7 +32,7 @@ pub struct Reason {
 
 impl Reason {
     pub fn new(cause: Cause, fact: impl Into<String>) -> Self {
-        Self { cause, fact: fact.into(), quote: None, vitals: None, hint: None }
+        Self { cause, fact: fact.into(), quote: None, is_private: false, vitals: None, hint: None }
     }
 
     pub fn quoting(self, quote: Option<String>) -> Self {
@@ -41,8 +43,17 @@ impl Reason {
         Self { hint: Some(hint.into()), ..self }
     }
 
+    /// The app's text, if the caller may see it.
+    pub fn quote_for(&self, detail: Detail) -> Option<&str> {
+        match detail {
+            Detail::Cause => None,
+            Detail::Auto if self.is_private => None,
+            Detail::Auto | Detail::Full => self.quote.as_deref(),
+        }
+    }
+
     pub fn message(&self, detail: Detail) -> String {
-        let quote = self.quote.iter().filter(|_| detail == Detail::Full).flat_map(|it| [": ", it]);
+        let quote = self.quote_for(detail).into_iter().flat_map(|it| [": ", it]);
         let vitals = self.vitals.iter().flat_map(|vitals| ["; ", vitals]);
         [self.fact.as_str()].into_iter().chain(quote).chain(vitals).collect()
     }
@@ -52,6 +63,8 @@ impl Reason {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Detail {
+    /// Include what the app said, if the caller could have asked the app itself
+    Auto,
     /// Include what the app said
     Full,
     /// Keep the app's text from callers who lack control

@@ -8,6 +8,7 @@ pub const GRPC_CHECK: &str = "/grpc.health.v1.Health/Check";
 pub const PING: &str = "/ping";
 pub const METRICS: &str = "/metrics";
 pub const POSTSTART: &str = "/poststart";
+pub const HOOK_FAILED: &str = "/poststart/failed";
 pub const PRESTOP: &str = "/prestop";
 pub const PAUSE: &str = "/pause";
 pub const DRAIN: &str = "/drain";
@@ -18,7 +19,7 @@ pub const EXEC_END: &str = "/exec/end";
 pub const RESIDENT: &str = "/resident";
 pub const RESIDENT_RESULT: &str = "/resident/result";
 
-pub const ALL: [&str; 17] = [
+pub const ALL: [&str; 18] = [
     LIVEZ,
     READYZ,
     STARTUPZ,
@@ -27,6 +28,7 @@ pub const ALL: [&str; 17] = [
     PING,
     METRICS,
     POSTSTART,
+    HOOK_FAILED,
     PRESTOP,
     PAUSE,
     DRAIN,

@@ -1,11 +1,13 @@
 //! The body of `/status`. Each time is given relative to now, which a jump of the wall clock can't
 //! bend, and again as a [`Timestamp`].
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 use super::{
     cause::Cause,
+    ending::{Ending, Observed},
     probe::Probe,
     report::{CheckReport, Status},
 };
@@ -26,6 +28,10 @@ pub struct ContainerStatus {
     pub phase: Phase,
     pub phase_for_ms: u64,
     pub phase_since: Timestamp,
+    /// Why the container is down, or else why it was last restarted.
+    pub ending: Option<Ending>,
+    /// Why the kubelet has not started it, such as `CrashLoopBackOff`. Only a caller outside the pod knows.
+    pub waiting_reason: Option<String>,
     pub generation: u64,
     pub latched: bool,
     pub liveness_enforced: bool,
@@ -43,6 +49,12 @@ pub struct ContainerStatus {
     /// What is wrong with our own view of the app, such as a check that gives no result.
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// The limits and holds that are in force, by the names of their settings.
+    #[serde(default)]
+    pub settings: IndexMap<String, String>,
+    /// The probes that the container lacks, or that do not ask the sidecar.
+    #[serde(default)]
+    pub unfronted_probes: Vec<Probe>,
     pub probes: Vec<ProbeStatus>,
     /// Oldest first; the last is the current one.
     pub boots: Vec<Boot>,
@@ -54,6 +66,8 @@ pub struct ContainerStatus {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Phase {
+    /// The container is not running.
+    Down,
     Starting,
     Ready,
     Unready,
@@ -129,11 +143,12 @@ pub struct Boot {
     pub started_at: Timestamp,
     pub ready_after_ms: Option<u64>,
     pub ready_at: Timestamp,
-    /// For a past boot, the answer to "why was it restarted?".
+    /// `None` while it runs.
+    pub ending: Option<Ending>,
+    /// Of any probe. It need not be why the boot ended.
     pub last_failure: Option<Failure>,
-    /// The boot ended during an outage of the sidecar or just after one, which may be why.
-    #[serde(default)]
-    pub sidecar_was_down: bool,
+    #[serde(flatten)]
+    pub observed: Observed,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -3,12 +3,10 @@
 /// Long enough for a sentence; short enough for an event, a log line and a gRPC trailer.
 pub const MAX_QUOTE_CHARS: usize = 256;
 
-pub const REDACTED: &str = "[redacted]";
-
 /// Characters that a terminal or a log viewer would act on instead of showing.
 fn is_active(c: char) -> bool {
     c.is_control()
-        || matches!(c, '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// One line of at most `limit` characters and an ellipsis.
@@ -23,7 +21,7 @@ pub fn one_line(text: &str, limit: usize) -> String {
     line
 }
 
-/// The app's text as it is quoted in a message, if there is any.
+/// A person's text as it is quoted in a message, if there is any. The app's goes through `redact::quote`.
 pub fn quote(text: &str) -> Option<String> {
     Some(one_line(text, MAX_QUOTE_CHARS)).filter(|line| !line.is_empty())
 }
@@ -38,13 +36,17 @@ fn inert(c: char) -> char {
     if is_active(c) { char::REPLACEMENT_CHARACTER } else { c }
 }
 
-/// The word, less its user and password if it is a URL.
-pub fn without_login(word: &str) -> String {
-    match word.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1)))
-    {
-        Some((scheme, rest)) => format!("{scheme}://{rest}"),
-        None => word.to_owned(),
+/// JSON with the same value, in which such characters are escaped. They can only be inside strings.
+pub fn inert_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if is_active(c) {
+            escaped += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            escaped.push(c);
+        }
     }
+    escaped
 }
 
 /// The candidate that `word` is most likely a misspelling of, if any is near enough.

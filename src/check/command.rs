@@ -14,7 +14,7 @@ use crate::api::{
 
 pub fn outcome(result: &ExecResult) -> Outcome {
     let subject = format!("`{}`", text::one_line(&result.program, 100));
-    attempt(result).concluded(&subject, 1, Duration::from_millis(result.duration_ms))
+    attempt(result).private().concluded(&subject, 1, Duration::from_millis(result.duration_ms))
 }
 
 /// Mirrors `Probe` in pkg/probe/exec/exec.go.

@@ -2,14 +2,16 @@
 //!
 //! In JSON, a component is an object with a status of its own, or a name with a status for its
 //! value. That covers Spring Boot, ASP.NET Core, MicroProfile, Terminus, Dropwizard and
-//! `application/health+json`. In text, it is one of kube-apiserver's `[+]` and `[-]` lines.
+//! `application/health+json`. In text, it is one of kube-apiserver's `[+]` and `[-]` lines. In
+//! HTML, it is a row or a paragraph.
 
 use indexmap::IndexSet;
 use serde_json::{Map, Value};
 
-use crate::{
-    api::text::{MAX_QUOTE_CHARS, REDACTED, one_line, without_login},
-    config::request_target::suggests_a_credential,
+use super::html;
+use crate::api::{
+    redact::{self, REDACTED, suggests_a_credential},
+    text::{MAX_QUOTE_CHARS, one_line},
 };
 
 const STATUS_KEYS: [&str; 5] = ["status", "state", "healthy", "ok", "success"];
@@ -30,11 +32,27 @@ pub fn failing(body: &str) -> Option<String> {
     let mut found = IndexSet::new();
     match parse(body) {
         Some(report) => collect(None, &report, &mut found),
+        None if body.starts_with('<') => found.extend(failing_in_page(body)),
         None => found.extend(body.lines().filter(|it| it.starts_with("[-]")).map(String::from)),
     }
     // One long stack trace must not push out the other components.
     let share = MAX_QUOTE_CHARS.checked_div(found.len())?.saturating_sub(3).max(MIN_CHARS_EACH);
-    Some(Vec::from_iter(found.iter().map(|component| one_line(component, share))).join("; "))
+    // A credential that is cut short may no longer look like one.
+    let shorten = |component: &String| one_line(&redact::credentials(component), share);
+    Some(Vec::from_iter(found.iter().map(shorten)).join("; "))
+}
+
+/// The lines that tell of a failure, or all the text as one line if it is short or none does. The result
+/// is never empty, so that no markup is quoted.
+fn failing_in_page(page: &str) -> Vec<String> {
+    // Taking out the tags also takes the name from `<password>PW</password>`.
+    let text = html::text(&redact::credentials(page));
+    let tells_of_failure = |line: &&str| {
+        line.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| is_one_of(word, FAILING))
+    };
+    let failing = Vec::from_iter(text.lines().filter(tells_of_failure).map(String::from));
+    let whole = one_line(&text, usize::MAX);
+    if failing.is_empty() || whole.len() <= MAX_QUOTE_CHARS { vec![whole] } else { failing }
 }
 
 /// We read only the start of a body, so a long report is closed after its last whole value.
@@ -114,9 +132,7 @@ fn flatten<'a>(name: &'a str, value: &'a Value, into: &mut Vec<(&'a str, String)
         Value::String(_) if suggests_a_credential(name) => into.push((name, REDACTED.into())),
         Value::Object(fields) => fields.iter().for_each(|(name, it)| flatten(name, it, into)),
         Value::Array(items) => items.iter().for_each(|item| flatten(name, item, into)),
-        Value::String(text) => {
-            into.push((name, Vec::from_iter(text.split(' ').map(without_login)).join(" ")))
-        }
+        Value::String(text) => into.push((name, text.clone())),
         other => into.push((name, other.to_string())),
     }
 }
@@ -137,7 +153,11 @@ fn says(status: &Value, words: &str) -> bool {
         Value::Bool(false) => "false",
         _ => return false,
     };
-    words.split(' ').any(|word| word.eq_ignore_ascii_case(first))
+    is_one_of(first, words)
+}
+
+fn is_one_of(word: &str, words: &str) -> bool {
+    words.split(' ').any(|other| other.eq_ignore_ascii_case(word))
 }
 
 #[cfg(test)]
@@ -149,7 +169,7 @@ mod tests {
         for (body, quoted) in [
             (
                 r#"{"db":{"status":"DOWN","details":{"url":"postgres://u:hunter2@db/x","password":"hunter2"}}}"#,
-                "db is DOWN: url=postgres://db/x, password=[redacted]",
+                "db is DOWN: url=postgres://[redacted]@db/x, password=[redacted]",
             ),
             (
                 r#"{"status":"DOWN","components":{"ping":{"status":"UP","details":{"last":"failed"}},"db":{"status":"DOWN",
@@ -206,6 +226,24 @@ mod tests {
             &deep,
         ] {
             assert_eq!(failing(body), None, "{body}");
+        }
+    }
+
+    #[test]
+    fn a_page_gives_its_text_and_a_long_one_only_the_rows_that_fail() {
+        let head =
+            format!("<!DOCTYPE html><head><style>{}</style></head>", "a>b{color:red}".repeat(260));
+        let passing = "<tr><td>Cache</td>\n<td>working</td></tr>".repeat(30);
+        let row = "<tr>\n<td class='x'>Database</td>\n<td>unavailable: can&#39;t connect</td></tr>";
+        for (page, quoted) in [
+            (format!("{head}<table>{passing}{row}</table>"), "Database unavailable: can't connect"),
+            (
+                format!("{head}<h1>Sorry</h1><!-- a > b --><p>1 < 2 &amp; more<scr"),
+                "Sorry 1 < 2 & more",
+            ),
+            (format!("{head}<script>cut('short"), ""),
+        ] {
+            assert_eq!(failing(&page).unwrap(), quoted);
         }
     }
 

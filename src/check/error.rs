@@ -5,7 +5,7 @@ use std::{error::Error, fmt, io};
 
 use rustls::InvalidMessage;
 
-use crate::api::{cause::Cause, report::Reason, text};
+use crate::api::{cause::Cause, redact, report::Reason};
 
 /// It is an `Error`, because it has to travel through hyper and tonic as one.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -51,7 +51,7 @@ impl CheckError {
     }
 
     pub fn quoting(mut self, text: &str) -> Self {
-        self.reason.quote = text::quote(text);
+        self.reason.quote = redact::quote(text);
         self
     }
 
@@ -69,7 +69,8 @@ impl CheckError {
     }
 
     pub fn only_tls() -> Self {
-        Self::new(Cause::Tls, "speaks only TLS").hinting("use grpcs:// or https://")
+        Self::new(Cause::Tls, "speaks only TLS")
+            .hinting("give the probe `scheme: HTTPS`, or write the check as https:// or grpcs://")
     }
 
     /// Names the error of a connection that broke before the app had answered.
@@ -81,8 +82,9 @@ impl CheckError {
             Some(rustls::Error::InvalidMessage(
                 InvalidMessage::InvalidContentType | InvalidMessage::UnknownProtocolVersion,
             )) => {
-                return Self::new(Cause::Tls, "answered without TLS")
-                    .hinting("is this a plain-text port?");
+                return Self::new(Cause::Tls, "answered without TLS").hinting(
+                    "if this is a plain-text port, take `scheme: HTTPS` out of the probe",
+                );
             }
             Some(error) => return Self::new(Cause::Tls, format!("failed in TLS: {error}")),
             None => {}

@@ -108,5 +108,5 @@ fn from_status(status: &tonic::Status) -> CheckError {
 
 fn unknown_service() -> CheckError {
     CheckError::new(Cause::UnknownService, "answered NOT_FOUND: unknown service")
-        .hinting("is the service registered with the app's health server? An empty name asks about the whole server")
+        .hinting("is the probe's `grpc.service` registered with the app's health server? An empty name asks about the whole server")
 }

@@ -27,6 +27,7 @@ pub mod file;
 mod grpc;
 mod h2;
 mod heartbeat;
+mod html;
 pub mod http;
 mod outcome;
 mod p521;

@@ -44,6 +44,14 @@ impl Outcome {
         Self { attempts, took, ..self }
     }
 
+    /// Marks the app's text as something that a caller from the network could not have asked for.
+    pub(super) fn private(mut self) -> Self {
+        if let Some(error) = &mut self.error {
+            error.reason.is_private = true;
+        }
+        self
+    }
+
     /// For a caller who could not wait for the check to end.
     pub fn overdue(subject: &dyn fmt::Display, waited: Duration) -> Self {
         Self::from(CheckError::timeout("before the probe's own deadline"))
@@ -80,7 +88,7 @@ impl Outcome {
             cause: reason.map(|reason| reason.cause),
             message: reason.map(|reason| reason.fact.clone()),
             http_status: self.http_status,
-            body: reason.and_then(|reason| reason.quote.clone()).filter(|_| detail == Detail::Full),
+            body: reason.and_then(|reason| reason.quote_for(detail)).map(String::from),
             attempts: self.attempts,
             duration_ms: millis(self.took),
         }

@@ -5,10 +5,13 @@ use std::{io, path::Path, time::Duration};
 use super::{
     deadline::Extension,
     file::{self, FileState},
-    run::{App, run_shared},
+    run::{self, App, run_shared},
 };
 use crate::{
-    api::{cause::Cause, text},
+    api::{
+        cause::Cause,
+        redact::{self, REDACTED},
+    },
     config::container::{Progress, ProgressSource},
     gate::Finding,
 };
@@ -55,13 +58,13 @@ pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleE
                 false => SampleError::NoOutput(why),
             })?;
             let status = outcome.http_status.map(|status| format!("status {status}"));
-            let summary = text::quote(&text).or(status).unwrap_or_else(|| "an answer".into());
+            let summary = redact::quote(&text).or(status).unwrap_or_else(|| "an answer".into());
             (outcome.http_status.unwrap_or_default().into(), text, summary)
         }
         ProgressSource::File { path, timeout } => {
             let FileState { size, tail: text, .. } = read(path, *timeout, app).await?;
             let last_line =
-                text.lines().rev().find_map(text::quote).filter(|_| !text.contains('\0'));
+                text.lines().rev().find_map(redact::quote).filter(|_| !text.contains('\0'));
             let summary = last_line.unwrap_or_else(|| format!("{size} bytes"));
             (size, text, summary)
         }
@@ -74,10 +77,18 @@ pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleE
     let last = pattern.0.find_iter(&text).filter(|found| !found.is_empty()).last();
     let last =
         last.ok_or_else(|| SampleError::NoOutput("the pattern does not match".into()))?.as_str();
-    Ok(Sample {
-        fingerprint: fingerprint(0, last),
-        quote: text::one_line(last, text::MAX_QUOTE_CHARS),
-    })
+    // The match may be part of a credential that only its surroundings give away.
+    let quote = redact::quote(last).filter(|_| redact::credentials(&text).contains(last));
+    Ok(Sample { fingerprint: fingerprint(0, last), quote: quote.unwrap_or(REDACTED.into()) })
+}
+
+/// Whether a caller from the network could not have had the sample from the app itself.
+pub fn is_private(progress: &Progress) -> bool {
+    match &progress.source {
+        ProgressSource::Check(check) => run::is_private(&check.target),
+        ProgressSource::File { .. } => true,
+        ProgressSource::Activity => false,
+    }
 }
 
 async fn read(path: &Path, timeout: Duration, app: App<'_>) -> Result<FileState, SampleError> {

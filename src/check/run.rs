@@ -1,6 +1,10 @@
 //! Runs one check: picks its protocol, and repeats attempts that got no answer within one deadline.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    env,
+    net::IpAddr,
+    time::{Duration, SystemTime},
+};
 
 use tokio::time::{Instant, sleep};
 
@@ -11,10 +15,11 @@ use super::{
     grpc, heartbeat, http,
     outcome::Outcome,
     resident::Resident,
+    secrets::is_credential,
 };
 use crate::{
-    api::{cause::Cause, control::Task, duration},
-    config::check::{Address, Check, Target},
+    api::{control::Task, redact},
+    config::check::{Address, Check, Header, Target},
 };
 
 const FIRST_WAIT: Duration = Duration::from_millis(25);
@@ -57,13 +62,29 @@ pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> O
     if let Target::Grpc(grpc) = &check.target {
         Box::pin(grpc::look_for_tls(grpc, &mut last, deadline)).await;
     }
-    if let Some(CheckError { reason, .. }) = &mut last.error
-        && reason.cause == Cause::Timeout
-    {
-        let limit = duration::exact(check.retry_policy.timeout);
-        reason.hint.get_or_insert(format!("the check may take {limit}, which is its `timeout` in the sidecar's config or else --timeout; to change it, set the probe's timeoutSeconds and inject again"));
+    if last.error.is_some() && is_private(&check.target) {
+        last = last.private();
     }
     last.concluded(&check.target, attempts, started.elapsed())
+}
+
+/// Whether the check asks what a caller from the network could not ask the app itself.
+pub fn is_private(target: &Target) -> bool {
+    let is_loopback =
+        |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    // In a pod, an app that is asked on loopback may listen nowhere else.
+    let is_in_pod = || env::var("POD_IP").is_ok_and(|ip| !is_loopback(&ip));
+    let has_credential = match target {
+        Target::Http(http) => {
+            let is_secret = |it: &Header| it.file.is_some() || is_credential(&it.name, &it.value.0);
+            http.tls.identity.is_some()
+                || http.headers.iter().any(is_secret)
+                || redact::credentials_in_target(http.location.target.as_str()).next().is_some()
+        }
+        Target::Grpc(grpc) => grpc.tls.as_ref().is_some_and(|tls| tls.identity.is_some()),
+        _ => false,
+    };
+    has_credential || target.address().is_none_or(|it| is_loopback(&it.host) && is_in_pod())
 }
 
 /// Mirrors `DoTCPProbe` in pkg/probe/tcp/tcp.go.
@@ -109,6 +130,7 @@ mod tests {
     use std::cell::RefCell;
 
     use super::*;
+    use crate::api::cause::Cause;
 
     fn refused() -> CheckError {
         CheckError::new(Cause::ConnectionRefused, "refused").of_kind(ErrorKind::Unanswered)

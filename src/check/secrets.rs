@@ -1,4 +1,5 @@
-//! Reads credentials, and keeps them out of whatever the app says back.
+//! Reads the credentials that a check sends, and finds them if the app says them back. `api/redact.rs`
+//! then removes those that only their shape gives away.
 
 use std::{fs::File, io::Read, path::Path};
 
@@ -8,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use regex_lite::Regex;
 
 use super::{blocking, error::CheckError};
-use crate::{api::text::REDACTED, config::request_target::suggests_a_credential};
+use crate::api::redact::{REDACTED, suggests_a_credential};
 
 const MAX_FILE_BYTES: u64 = 512 * 1024;
 /// Hiding every `1` or `on` would garble the text and protect nothing.
@@ -42,14 +43,7 @@ impl Secrets {
     /// Adds a header's value, unless it is plainly no credential: to hide the `ready` of
     /// `X-Probe: ready` would garble the reason `database not ready`.
     pub fn add_header(&mut self, name: &HeaderName, value: &str) {
-        let is_descriptive = DESCRIPTIVE_HEADERS.split(' ').any(|known| name == known);
-        let is_a_word = |word: &str| {
-            word.len() <= MAX_WORD_BYTES
-                && word.chars().all(|c| c.is_ascii_alphabetic() || " -_".contains(c))
-                && !suggests_a_credential(word)
-        };
-        let is_plain = is_descriptive || value.split(',').all(is_a_word);
-        if suggests_a_credential(name.as_str()) || !is_plain {
+        if is_credential(name, value) {
             self.add(value);
         }
     }
@@ -96,6 +90,17 @@ impl Secrets {
             without_beginnings(secret, text)
         })
     }
+}
+
+pub fn is_credential(name: &HeaderName, value: &str) -> bool {
+    let is_descriptive = DESCRIPTIVE_HEADERS.split(' ').any(|known| name == known);
+    let is_a_word = |word: &str| {
+        word.len() <= MAX_WORD_BYTES
+            && word.chars().all(|c| c.is_ascii_alphabetic() || " -_".contains(c))
+            && !suggests_a_credential(word)
+    };
+    let is_plain = is_descriptive || value.split(',').all(is_a_word);
+    suggests_a_credential(name.as_str()) || !is_plain
 }
 
 /// An app may show only the start of a token, and our limit on a body may cut one short.

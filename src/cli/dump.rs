@@ -37,7 +37,7 @@ pub async fn run(Arguments { state_dir, container, target }: Arguments) -> Resul
         let of =
             container.map(|name| format!(" of a container named `{name}`")).unwrap_or_default();
         return Err(CliError::Failed(format!(
-            "{NO_DUMP}{of}; one is left when liveness ends an app that was injected with --on-kill"
+            "{NO_DUMP}{of}; one is left when liveness ends an app that has the annotation readylatch/on-kill"
         )));
     }
     Ok(())

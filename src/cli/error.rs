@@ -18,6 +18,9 @@ pub enum CliError {
     /// Exit code 2: the arguments, the config or the input is bad.
     #[error("{0}")]
     Usage(String),
+    /// The exit code of the app's own hook, whose own output has said why.
+    #[error("{1}")]
+    Exited(u8, String),
     /// Exit code 1, when the command's own output has said why.
     #[error("failed")]
     AlreadyReported,
@@ -37,7 +40,12 @@ impl CliError {
 impl From<CallError> for CliError {
     fn from(error: CallError) -> Self {
         match &error {
-            CallError::Refused(refusal) if refusal.error != RefusalReason::Forbidden => {
+            CallError::Refused(refusal)
+                if !matches!(
+                    refusal.error,
+                    RefusalReason::Forbidden | RefusalReason::NotOurProbe
+                ) =>
+            {
                 Self::Usage(error.to_string())
             }
             _ => Self::Failed(error.to_string()),

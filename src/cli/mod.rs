@@ -34,7 +34,12 @@ use self::{
     error::CliError,
     output::{emit, note, say},
 };
-use crate::{api::text, check::runtime, client::hidden};
+use crate::{
+    api::{redact, text},
+    check::runtime,
+    client::hidden,
+    state::termination_log,
+};
 
 /// The commands that the kubelet runs. The app can see their processes, and those of the sidecar too
 /// if the pod shares its process namespace.
@@ -62,7 +67,7 @@ enum Command {
     Probe(probe::Arguments),
     /// Show what state each container is in, why, and why it was restarted
     Status(status::Arguments),
-    /// Print what the --on-kill command found before each of the last restarts
+    /// Print what the on-kill command found before each of the last restarts
     Dump(dump::Arguments),
     /// Let liveness pass for a while, whatever the app does
     Pause(pause::Arguments),
@@ -88,13 +93,18 @@ pub fn main() -> ExitCode {
         return code;
     }
     output::get_past_helm();
-    let (code, message) = match parse().and_then(|command| command.map_or(Ok(()), run)) {
+    let arguments = arguments();
+    let (code, message) = match parse(&arguments).and_then(|command| command.map_or(Ok(()), run)) {
         Ok(()) => return ExitCode::SUCCESS,
         Err(CliError::AlreadyReported) => return ExitCode::FAILURE,
+        Err(CliError::Exited(code, _)) => return ExitCode::from(code),
         Err(CliError::Failed(message)) => (1, message),
         Err(CliError::Usage(message)) => (2, message),
     };
     note(&message);
+    if arguments.first().is_some_and(|command| command == "serve") {
+        termination_log::write_own(&message);
+    }
     ExitCode::from(code)
 }
 
@@ -136,9 +146,9 @@ fn arguments() -> Vec<OsString> {
 }
 
 /// `None` if help or the version was asked for, and has been printed.
-fn parse() -> Result<Option<Command>, CliError> {
+fn parse(arguments: &[OsString]) -> Result<Option<Command>, CliError> {
     let program = if target::is_plugin() { "kubectl readylatch" } else { "readylatch" };
-    let words = Vec::from_iter([program.into()].into_iter().chain(arguments()));
+    let words = Vec::from_iter([program.into()].into_iter().chain(arguments.iter().cloned()));
     let matches = definition(&words).try_get_matches_from(&words);
     let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
     parsed.map(Some).or_else(|error| match error.kind() {
@@ -154,8 +164,8 @@ fn parse() -> Result<Option<Command>, CliError> {
             let is_footer = |line: &str| line.starts_with("Usage:") || line.starts_with("For more");
             let lines = rendered.lines().take_while(|line| !is_footer(line));
             // clap repeats a stray argument, which may be a URL with a password.
-            let words = lines.flat_map(str::split_whitespace).skip(1).map(text::without_login);
-            let line = text::one_line(&Vec::from_iter(words).join(" "), 500);
+            let words = Vec::from_iter(lines.flat_map(str::split_whitespace).skip(1));
+            let line = text::one_line(&redact::credentials(&words.join(" ")), 500);
             Err(CliError::Usage(format!("{line} (see --help)")))
         }
     })

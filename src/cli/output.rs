@@ -22,13 +22,23 @@ pub fn emit(bytes: &[u8]) -> Result<(), CliError> {
 }
 
 pub fn say_json(value: &impl serde::Serialize) -> Result<(), CliError> {
-    say(&serde_json::to_string(value).map_err(|error| CliError::Failed(error.to_string()))?)
+    say(&to_json(value)?)
+}
+
+pub fn to_json(value: &impl serde::Serialize) -> Result<String, CliError> {
+    let json = serde_json::to_string(value).map_err(|error| CliError::Failed(error.to_string()))?;
+    Ok(text::inert_json(&json))
 }
 
 /// Writes a line for a person to standard error.
 pub fn note(line: &str) {
     let line = format!("readylatch: {}\n", text::inert_lines(line));
     io::stderr().write_all(line.as_bytes()).ok();
+}
+
+/// Passes on what another program asks of the user, which may not end its line.
+pub fn prompt(text: &str) {
+    io::stderr().write_all(text::inert_lines(text).as_bytes()).ok();
 }
 
 /// Helm 4 throws away a post-renderer's standard error, even if it fails. So as its plugin we

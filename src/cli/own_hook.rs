@@ -1,8 +1,14 @@
 //! The app's own hook. A container has one of each kind, so ours runs it afterwards.
 
-use std::{ffi::OsString, os::unix::process::CommandExt, thread::sleep, time::Duration};
+use std::{
+    ffi::OsString,
+    os::unix::process::{CommandExt, ExitStatusExt},
+    thread::sleep,
+    time::Duration,
+};
 
 use clap::Args;
+use nix::sys::signal::SigSet;
 use serde::Deserialize;
 
 use super::{error::CliError, flags::AppHostFlag};
@@ -28,6 +34,25 @@ enum Handler {
 }
 
 impl OwnHook {
+    /// Like [`OwnHook::run`], but returns once a command has ended too.
+    pub fn run_as_child(self) -> Result<(), CliError> {
+        let Some((program, rest)) = self.command.split_first() else { return self.run() };
+        // At the pod's limit of processes, the command can still take our place.
+        let Ok(mut child) = hidden::app_command(program, rest).spawn() else { return self.run() };
+        // A signal that the command sends to every process must not fail the hook.
+        SigSet::all().thread_block().ok();
+        let status = child.wait().map_err(|error| CliError::Failed(error.to_string()))?;
+        let (code, how) = match (status.code(), status.signal().unwrap_or_default()) {
+            (Some(0), _) => return Ok(()),
+            (Some(code), _) => (code, format!("exited with code {code}")),
+            (None, signal) => (128 + signal, format!("was killed by signal {signal}")),
+        };
+        Err(CliError::Exited(
+            u8::try_from(code).unwrap_or(1),
+            format!("`{}` {how}", program.display()),
+        ))
+    }
+
     pub fn run(self) -> Result<(), CliError> {
         if let Some((program, rest)) = self.command.split_first() {
             let error = hidden::app_command(program, rest).exec();

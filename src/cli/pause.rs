@@ -12,13 +12,14 @@ use super::{
     target::{Cluster, TargetFlags, for_each_pod},
 };
 use crate::{
-    api::{duration, routes, text},
+    api::{duration, probe::Probe, routes, text},
     fleet::{
         KubectlError::{Exited, Forbidden},
         Output, Pod, PodError, drain, remote,
     },
 };
 
+const MAX_NAMED_WORKLOADS: usize = 5;
 /// The start of a note that only someone who ran `kubectl exec` by hand needs.
 const ONLY_THIS_POD: &str = "this covers only the pod";
 
@@ -87,6 +88,15 @@ impl Arguments {
 }
 
 impl Change {
+    /// The probe that it acts through.
+    fn probe(self) -> Option<Probe> {
+        match self {
+            Self::Pause(_) => Some(Probe::Liveness),
+            Self::Drain { .. } => Some(Probe::Readiness),
+            Self::Resume => None,
+        }
+    }
+
     /// The command, its route, and its duration.
     fn parts(self) -> (&'static str, &'static str, Option<Duration>) {
         match self {
@@ -135,8 +145,8 @@ async fn in_cluster(
     cluster: &Cluster,
 ) -> Result<(), CliError> {
     let (kubectl, (name, _, span)) = (&cluster.kubectl, change.parts());
-    let (pods, user) = tokio::join!(cluster.pods(), kubectl.user());
-    let pods = pods?;
+    // One after the other, so that the user is asked to log in only once.
+    let (pods, user) = (cluster.pods().await?, kubectl.user().await);
     if let Change::Drain { is_forced: false, .. } = change {
         refuse_to_cut_off(cluster, &pods).await?;
     }
@@ -146,13 +156,14 @@ async fn in_cluster(
         Vec::from_iter([Some(name), span.as_deref(), Some(&reason)].into_iter().flatten());
 
     let (mut failures, mut has_changed) = (Failures::among(&pods), false);
-    let call = |pod| remote::change(kubectl, pod, &command, cluster.container());
+    let call = |pod| remote::change(kubectl, pod, &command, change.probe(), cluster.container());
     for_each_pod(&pods, call, |pod, results| {
         for result in results {
             match &result {
                 Ok(_) => has_changed = true,
                 // It has nothing to resume.
-                Err(PodError::NoSidecar(_)) if change == Change::Resume => continue,
+                Err(error) if change == Change::Resume && !error.is_failure() => continue,
+                Err(PodError::Ended(_)) => {}
                 Err(error) => failures.add(pod, error),
             }
             report(&cluster.name_of(pod), &result);
@@ -168,7 +179,9 @@ async fn in_cluster(
 
 async fn refuse_to_cut_off(cluster: &Cluster, pods: &[Pod]) -> Result<(), CliError> {
     let workloads = drain::cut_off(&cluster.kubectl, &cluster.target, pods).await?;
-    let names = Vec::from_iter(workloads.iter().map(ToString::to_string)).join(", ");
+    let (named, others) = workloads.split_at(workloads.len().min(MAX_NAMED_WORKLOADS));
+    let others = (!others.is_empty()).then(|| format!(" and {} other workloads", others.len()));
+    let names = named.join(", ") + &others.unwrap_or_default();
     match workloads.is_empty() {
         true => Ok(()),
         false => Err(CliError::Failed(format!(
@@ -196,9 +209,12 @@ fn report(pod: &str, result: &Result<Output, PodError>) {
 fn outcome(error: &PodError) -> &'static str {
     match error {
         PodError::NoSidecar(_) => "has no sidecar, and was not changed",
-        PodError::SidecarDown(_) | PodError::Kubectl(Forbidden(_) | Exited { code: 2, .. }) => {
-            "was not changed"
-        }
+        PodError::Pending(_) => "is pending, and was not changed",
+        PodError::Ended(_)
+        | PodError::SidecarDown(_)
+        | PodError::Kubectl(Forbidden(_) | Exited { code: 2, .. }) => "was not changed",
+        // The pod's own message follows, and says which it was.
+        PodError::Kubectl(Exited { code: 1, .. }) => "failed",
         PodError::Kubectl(_) => "may not have been changed",
     }
 }

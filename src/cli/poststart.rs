@@ -12,10 +12,13 @@ use super::{
     output::{note, say},
     own_hook::OwnHook,
 };
-use crate::client::{
-    Client, Endpoint,
-    hook::{self, Reset},
-    resident::Resident,
+use crate::{
+    client::{
+        Client, Endpoint,
+        hook::{self, Reset},
+        resident::Resident,
+    },
+    state::termination_log,
 };
 
 #[derive(Args)]
@@ -36,7 +39,7 @@ pub struct Arguments {
 pub struct InTheApp {
     /// The container's terminationMessagePath, where the sidecar is to say why liveness fails. With
     /// `none` it says nothing there, as FallbackToLogsOnError needs
-    #[arg(long, value_name = "PATH", default_value = "/dev/termination-log")]
+    #[arg(long, value_name = "PATH", default_value = termination_log::DEFAULT_PATH)]
     termination_log: OsString,
     #[command(flatten)]
     sidecar: SidecarFlags,
@@ -47,9 +50,10 @@ pub fn run(arguments: Arguments) -> Result<(), CliError> {
     let InTheApp { termination_log, sidecar } = arguments.in_the_app;
     let (token, log) = (arguments.hook_token.as_deref(), unless_none(&termination_log));
     // Our own failure is only reported, because the kubelet kills a container whose hook fails.
-    match sidecar.endpoint() {
+    let sidecar = sidecar.endpoint();
+    match &sidecar {
         Ok(sidecar) => {
-            let reset = hook::reset(&sidecar, token, pause, log);
+            let reset = hook::reset(sidecar, token, pause, log);
             note(&match &reset {
                 Ok(Reset::Done(ack)) => {
                     format!("{}: generation {} began", ack.container, ack.generation)
@@ -58,15 +62,18 @@ pub fn run(arguments: Arguments) -> Result<(), CliError> {
                 Err(why) => format!("the latch was not reset: {why}"),
             });
             if sidecar.folder().is_some()
-                && hook::needs_resident(&sidecar, &reset)
-                && let Err(why) = start_resident(&sidecar, log)
+                && hook::needs_resident(sidecar, &reset)
+                && let Err(why) = start_resident(sidecar, log)
             {
                 note(&why.to_string());
             }
         }
         Err(why) => note(&format!("the latch was not reset: {why}")),
     }
-    arguments.own_hook.run()
+    // The kubelet kills the app if its own hook fails, and the pod's status will not say why.
+    arguments.own_hook.run_as_child().inspect_err(|error| {
+        sidecar.iter().for_each(|sidecar| hook::report_failure(sidecar, &error.to_string()));
+    })
 }
 
 pub async fn resident(InTheApp { termination_log, sidecar }: InTheApp) -> Result<(), CliError> {

@@ -58,6 +58,7 @@ impl Screen {
 
     fn container(&mut self, container: &ContainerStatus) {
         let (colour, phase) = match container.phase {
+            Phase::Down => (Colour::Red, "down"),
             Phase::Starting => (Colour::Yellow, "starting"),
             Phase::Ready => (Colour::Green, "ready"),
             Phase::Unready => (Colour::Yellow, "not ready"),
@@ -65,28 +66,37 @@ impl Screen {
             Phase::Paused => (Colour::Yellow, "paused"),
             Phase::Draining => (Colour::Yellow, "draining"),
         };
+        let is_down = container.phase == Phase::Down;
+        let liveness = match container.liveness_enforced {
+            _ if is_down => "",
+            true => ", liveness enforced",
+            false => ", liveness held",
+        };
         self.lines.push(format!(
-            "{}: {} for {} (generation {}, liveness {})",
+            "{}: {} for {} (generation {}{liveness})",
             self.paint(Colour::Bold, &inert(&container.name)),
             self.paint(colour, phase),
             span(container.phase_for_ms),
             container.generation,
-            if container.liveness_enforced { "enforced" } else { "held" },
         ));
+        let ending = match &container.ending {
+            Some(ending) if is_down => Some(format!("stopped: {}", ending.message)),
+            _ => restart(container),
+        };
+        self.lines.extend(ending.map(|line| format!("  {}", inert(&line))));
         self.pause_or_drain("pause", container.pause.as_ref());
         self.pause_or_drain("drain", container.drain.as_ref());
         if let Some(progress) = &container.progress {
             let (ago, seen) = (span(progress.unchanged_for_ms), inert(&progress.last_seen));
             self.lines.push(format!("  last progress {ago} ago: {seen}"));
         }
-        if let [.., before, current] = container.boots.as_slice() {
-            let (ago, why) = (span(current.started_ago_ms), why_it_ended(before));
-            self.lines.push(format!("  restarted {ago} ago: {why}"));
-        }
         if let Some(hold) = &container.hold {
             self.hold(hold);
         }
-        self.lines.push(format!("  vitals: {}", vitals(container.vitals.as_ref())));
+        if !is_down {
+            self.lines.push(format!("  vitals: {}", vitals(container.vitals.as_ref())));
+        }
+        self.lines.extend(settings(container).map(|it| format!("  settings: {}", inert(&it))));
         self.lines.extend(container.warnings.iter().map(|it| format!("  {}", inert(it))));
 
         self.heading("Probes");
@@ -96,8 +106,8 @@ impl Screen {
         container.probes.iter().for_each(|probe| self.probe(probe));
 
         self.heading("Boots (one for each generation, which is one run of the container)");
-        for (index, boot) in container.boots.iter().rev().enumerate() {
-            self.boot(boot, index == 0, if container.latches_on_live { "live" } else { "ready" });
+        for boot in container.boots.iter().rev() {
+            self.boot(boot, if container.latches_on_live { "live" } else { "ready" });
         }
 
         if !container.timeline.is_empty() {
@@ -163,13 +173,14 @@ impl Screen {
     }
 
     /// `latching` is what the app has to be for the latch to be set.
-    fn boot(&mut self, boot: &Boot, is_current: bool, latching: &str) {
+    fn boot(&mut self, boot: &Boot, latching: &str) {
         let ready = match boot.ready_after_ms {
             Some(ms) => format!("{latching} after {}", span(ms)),
-            None if is_current => format!("not {latching} yet"),
+            None if boot.ending.is_none() => format!("not {latching} yet"),
             None => format!("never {latching}"),
         };
-        let ending = if is_current { String::new() } else { format!("; {}", why_it_ended(boot)) };
+        let ending =
+            boot.ending.as_ref().map(|it| format!("; {}", inert(&it.message))).unwrap_or_default();
         let (number, ago) = (boot.generation, span(boot.started_ago_ms));
         self.lines.push(format!("    #{number:<3} began {ago} ago, {ready}{ending}"));
     }
@@ -184,9 +195,7 @@ impl Screen {
 
 fn vitals(vitals: Option<&Vitals>) -> String {
     let Some(vitals) = vitals else {
-        return "not available; an exec postStart hook passes them, and only a resident passes them \
-                again if the sidecar restarts"
-            .into();
+        return "not available, because no exec postStart hook or resident has passed them".into();
     };
     let mib = |bytes: u64| format!("{} MiB", bytes.div_ceil(1 << 20));
     let limit = vitals.memory_limit_bytes.map(|limit| format!(" of {}", mib(limit)));
@@ -196,17 +205,14 @@ fn vitals(vitals: Option<&Vitals>) -> String {
     format!("{}{}", inert(summary), memory.unwrap_or_default())
 }
 
-pub fn why_it_ended(boot: &Boot) -> String {
-    const UNKNOWN: &str = "no probe was failing (it exited, or was killed for something else)";
-    match &boot.last_failure {
-        _ if boot.sidecar_was_down => {
-            "the sidecar was down, and an http or grpc probe fails while it is".into()
-        }
-        None => UNKNOWN.into(),
-        Some(failure) if failure.recovered => {
-            let (ago, message) = (span(failure.ago_ms), inert(&failure.message));
-            format!("{UNKNOWN}; last failure, {ago} ago: {message}")
-        }
-        Some(failure) => format!("{} was failing: {}", failure.probe, inert(&failure.message)),
-    }
+/// When the container was last restarted, and why.
+pub fn restart(container: &ContainerStatus) -> Option<String> {
+    let (current, ending) = (container.boots.last()?, container.ending.as_ref()?);
+    Some(format!("restarted {} ago: {}", span(current.started_ago_ms), ending.message))
+}
+
+pub fn settings(container: &ContainerStatus) -> Option<String> {
+    let pairs =
+        Vec::from_iter(container.settings.iter().map(|(name, value)| format!("{name}={value}")));
+    (!pairs.is_empty()).then(|| pairs.join(" "))
 }

@@ -1,6 +1,6 @@
 //! `serve`: its flags, and their way to a [`Config`].
 
-use std::{path::PathBuf, time::Duration};
+use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::Args;
 
@@ -45,6 +45,12 @@ pub struct Arguments {
     /// Readiness is the app's own command, so wait for `readylatch probe ready -- …` to pass
     #[arg(long)]
     exec_readiness: bool,
+    /// The liveness probe's failureThreshold. No restart is blamed on fewer failures [default: 3]
+    #[arg(long, value_name = "N")]
+    liveness_failure_threshold: Option<NonZeroU32>,
+    /// The startup probe's failureThreshold. Without it, no restart is blamed on that probe
+    #[arg(long, value_name = "N")]
+    startup_failure_threshold: Option<NonZeroU32>,
     /// A YAML or JSON file of containers and their checks
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -77,7 +83,7 @@ struct ProcessFlags {
     /// Copy this binary there before listening, for the app's hook and exec probes
     #[arg(long, value_name = "DIR")]
     install_to: Option<PathBuf>,
-    /// Serve from a child process, and replace it at once if it dies
+    /// Serve from a child process, and replace it if it dies or freezes
     #[arg(long)]
     supervise: bool,
     /// After SIGTERM, keep serving until the app has closed its ports, for this long at most
@@ -90,7 +96,7 @@ struct ProcessFlags {
     #[arg(long)]
     no_loopback_control: bool,
     /// How much of a failure's reason is shown to callers from the network
-    #[arg(long, value_enum, default_value = "full")]
+    #[arg(long, value_enum, default_value = "auto")]
     detail: Detail,
 }
 
@@ -146,10 +152,12 @@ impl Arguments {
         };
         let has_checks =
             [&self.ready, &self.live, &self.startup].iter().any(|urls| !urls.is_empty());
-        if has_checks || self.exec_readiness || spec.progress.is_some() {
+        let has_threshold =
+            self.liveness_failure_threshold.or(self.startup_failure_threshold).is_some();
+        if has_checks || has_threshold || self.exec_readiness || spec.progress.is_some() {
             return Err(CliError::Usage(format!(
-                "--ready, --live, --startup, --exec-readiness and --progress can't be combined \
-                 with a config; move them into {origin}"
+                "--ready, --live, --startup, --exec-readiness, --progress and the thresholds \
+                 can't be combined with a config; move them into {origin}"
             )));
         }
         let defaults = Defaults { check, settings: self.settings.0.clone() };
@@ -168,6 +176,8 @@ impl Arguments {
             readiness: checks("--ready", &self.ready)?,
             liveness: checks("--live", &self.live)?,
             exec_readiness: Some(self.exec_readiness),
+            liveness_failure_threshold: self.liveness_failure_threshold,
+            startup_failure_threshold: self.startup_failure_threshold,
             ..ContainerSpec::default()
         };
         let settings = &self.settings.0;

@@ -2,16 +2,15 @@
 
 use std::{io::IsTerminal, time::Duration};
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use tokio::time::{Instant, sleep};
-
-use serde_json::json;
 
 use super::{
     error::{CliError, Failures},
     flags::SidecarFlags,
-    output::{note, say, say_json},
-    screen, table,
+    output::{emit, note, say, say_json, to_json},
+    screen,
+    table::Table,
     target::{Cluster, TargetFlags, for_each_pod},
 };
 use crate::{
@@ -37,9 +36,18 @@ struct OutputFlags {
     /// Print JSON, as /status gives it. With a target, it is {"pods": [...]}
     #[arg(long)]
     json: bool,
+    /// As for kubectl. json is the same as --json, and wide adds each container's limits and holds to the table
+    #[arg(short, long, value_enum, value_name = "FORMAT")]
+    output: Option<Format>,
     /// Print again every second, or every two with a target
     #[arg(short, long)]
     watch: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Json,
+    Wide,
 }
 
 pub async fn run(Arguments { output, sidecar, target }: Arguments) -> Result<(), CliError> {
@@ -54,7 +62,7 @@ async fn in_this_pod(client: &Client, output: &OutputFlags) -> Result<(), CliErr
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     loop {
         match client.status().await {
-            Ok(status) if output.json => say_json(&status)?,
+            Ok(status) if output.is_json() => say_json(&status)?,
             Ok(status) => output.draw(&screen::render(&status, has_colour))?,
             Err(error @ CallError::Refused(_)) => return Err(error.into()),
             Err(error) if output.watch => note(&error.to_string()),
@@ -81,26 +89,44 @@ async fn in_cluster(cluster: &Cluster, output: &OutputFlags) -> Result<(), CliEr
     }
 }
 
+/// Of each answer only what will be printed is kept, since there may be many thousands.
 async fn show_pods(cluster: &Cluster, pods: &[Pod], output: &OutputFlags) -> Result<(), CliError> {
-    let (mut statuses, mut failures) = (Vec::new(), Failures::among(pods));
+    let (mut table, mut items, mut failures) =
+        (Table::default(), Vec::new(), Failures::among(pods));
     let call = |pod| remote::status(&cluster.kubectl, pod, cluster.container());
     for_each_pod(pods, call, |pod, answer| {
-        if let (Err(error), true) = (&answer, pod.has_sidecar()) {
+        if let Some(error) = answer.as_ref().err().filter(|error| error.is_failure()) {
             failures.add(pod, error);
         }
-        statuses.push(PodStatus { pod, answer });
+        let status = PodStatus::new(pod, answer);
+        if output.is_json() {
+            let json = to_json(&status)?.into_boxed_str();
+            items.push((status.severity(), &pod.metadata.namespace, &pod.metadata.name, json));
+        } else {
+            table.add(&status);
+        }
         Ok(())
     })
     .await?;
-    statuses.sort_by_key(|it| (it.severity(), &it.pod.metadata.namespace, &it.pod.metadata.name));
-    match output.json {
-        true => say_json(&json!({"pods": statuses}))?,
-        false => output.draw(&table::render(&statuses, cluster.spans_namespaces()))?,
+    if output.is_json() {
+        items.sort();
+        emit(br#"{"pods":["#)?;
+        for (index, (.., json)) in items.iter().enumerate() {
+            emit(format!("{}{json}", if index == 0 { "" } else { "," }).as_bytes())?;
+        }
+        say("]}")?;
+    } else {
+        output
+            .draw(&table.render(cluster.spans_namespaces(), output.output == Some(Format::Wide)))?;
     }
     failures.into_result()
 }
 
 impl OutputFlags {
+    fn is_json(&self) -> bool {
+        self.json || self.output == Some(Format::Json)
+    }
+
     fn draw(&self, screen: &str) -> Result<(), CliError> {
         match (self.watch, std::io::stdout().is_terminal()) {
             (true, true) => say(&format!("{CLEAR_SCREEN}{screen}")),

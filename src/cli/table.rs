@@ -1,16 +1,17 @@
 //! `readylatch status` for pods in a cluster: a table in kubectl's manner, with the worst first.
 
-use super::screen::{inert, span, why_it_ended};
+use super::screen::{inert, restart, settings, span};
 use crate::{
     api::{
         VERSION,
+        ending::Ending,
         probe::Probe,
         status::{ContainerStatus, OverrideStatus, Phase},
     },
     fleet::status::{PodStatus, Severity, failed_liveness_check, failure},
 };
 
-const HEADINGS: [&str; 10] = [
+const HEADINGS: [&str; 11] = [
     "NAMESPACE",
     "POD",
     "CONTAINER",
@@ -20,69 +21,97 @@ const HEADINGS: [&str; 10] = [
     "LEFT",
     "RESTARTS",
     "VERSION",
+    "SETTINGS",
     "REASON",
 ];
 const NONE: &str = "-";
 
 type Row = [String; HEADINGS.len()];
 
-/// `pods` are in the order that rows of one severity keep.
-pub fn render(pods: &[PodStatus], has_namespaces: bool) -> String {
-    let mut ranked = Vec::from_iter(pods.iter().flat_map(rows));
-    ranked.sort_by_key(|(severity, _)| *severity);
-    let has_other_version =
-        pods.iter().any(|pod| pod.answer.as_ref().is_ok_and(|it| it.version != VERSION));
-    let rows = ranked.iter().map(|(_, row)| row.each_ref().map(|cell| inert(cell)));
-    let rows = Vec::from_iter([HEADINGS.map(String::from)].into_iter().chain(rows));
-    let mut lines = vec![String::new(); rows.len()];
-    for (index, heading) in HEADINGS.into_iter().enumerate() {
-        if (heading == "NAMESPACE" && !has_namespaces)
-            || (heading == "VERSION" && !has_other_version)
-        {
-            continue;
-        }
-        let column = || rows.iter().filter_map(|row| row.get(index));
-        let width = column().map(|cell| cell.chars().count()).max().unwrap_or_default() + 3;
-        lines.iter_mut().zip(column()).for_each(|(line, cell)| *line += &format!("{cell:width$}"));
-    }
-    Vec::from_iter(lines.iter().map(|line| line.trim_end())).join("\n")
+#[derive(Default)]
+pub struct Table {
+    rows: Vec<(Severity, Row)>,
+    has_other_version: bool,
 }
 
-fn rows(status: &PodStatus) -> Vec<(Severity, Row)> {
-    let (namespace, pod) = (status.pod.metadata.namespace.as_str(), &status.pod.metadata.name);
-    let sidecar = match &status.answer {
-        Ok(sidecar) => sidecar,
-        Err(error) => {
-            let phase = if status.pod.has_sidecar() { "unknown" } else { "no-sidecar" };
-            let row =
-                [namespace, pod, NONE, phase, NONE, NONE, NONE, NONE, NONE, &error.to_string()];
-            return vec![(status.severity(), row.map(String::from))];
+impl Table {
+    pub fn add(&mut self, status: &PodStatus) {
+        self.has_other_version |= status.answer.as_ref().is_ok_and(|it| it.version != VERSION);
+        let (namespace, pod) = (status.pod.metadata.namespace.as_str(), &status.pod.metadata.name);
+        let mut add =
+            |severity, row: [&str; HEADINGS.len()]| self.rows.push((severity, row.map(inert)));
+        let restarts = |name| status.pod.container_of_gate(name).map(|it| it.restart_count);
+        if let Some((phase, severity, error)) = status.unanswered() {
+            let reason = &error.to_string();
+            add(
+                severity,
+                [namespace, pod, NONE, phase, NONE, NONE, NONE, NONE, NONE, NONE, reason],
+            );
         }
-    };
-    let row = |container: &ContainerStatus| {
-        let (severity, (hold, left_ms)) = (Severity::of(container), hold(container));
-        // A sidecar that was written by hand may not know its container's name.
-        let restarts = status.pod.restarts(&container.name);
-        let row = [
-            namespace,
-            pod,
-            &container.name,
-            container.phase.into(),
-            &span(container.phase_for_ms),
-            hold,
-            &left_ms.map_or(NONE.into(), span),
-            &restarts.unwrap_or(container.generation.saturating_sub(1)).to_string(),
-            &sidecar.version,
-            &reason(container, severity),
-        ];
-        (severity, row.map(String::from))
-    };
-    sidecar.containers.iter().map(row).collect()
+        for down in status.down_containers() {
+            let restarts = &restarts(down.name).unwrap_or_default().to_string();
+            let (phase, reason) = (down.phase.into(), &why_down(&down.ending, down.waiting_reason));
+            add(
+                Severity::Down,
+                [namespace, pod, down.name, phase, NONE, NONE, NONE, restarts, NONE, NONE, reason],
+            );
+        }
+        let Ok(sidecar) = &status.answer else { return };
+        for container in &sidecar.containers {
+            let (severity, (hold, left_ms)) = (Severity::of(container), hold(container));
+            let restarts =
+                restarts(&container.name).unwrap_or(container.generation.saturating_sub(1));
+            let is_timed = container.phase != Phase::Down || container.phase_since.is_some();
+            let row = [
+                namespace,
+                pod,
+                &container.name,
+                container.phase.into(),
+                &if is_timed { span(container.phase_for_ms) } else { NONE.into() },
+                hold,
+                &left_ms.map_or(NONE.into(), span),
+                &restarts.to_string(),
+                &sidecar.version,
+                &settings(container).unwrap_or(NONE.into()),
+                &reason(container, severity),
+            ];
+            add(severity, row);
+        }
+    }
+
+    pub fn render(mut self, has_namespaces: bool, is_wide: bool) -> String {
+        // Rows of one rank are in the order of their first cells, which name them.
+        self.rows.sort();
+        let rows = self.rows.into_iter().map(|(_, row)| row);
+        let rows = Vec::from_iter([HEADINGS.map(String::from)].into_iter().chain(rows));
+        let mut lines = vec![String::new(); rows.len()];
+        for (index, heading) in HEADINGS.into_iter().enumerate() {
+            let column = || rows.iter().filter_map(|row| row.get(index));
+            let width = match heading {
+                "NAMESPACE" if !has_namespaces => continue,
+                "VERSION" if !self.has_other_version && !is_wide => continue,
+                "SETTINGS" if !is_wide => continue,
+                "REASON" => 0,
+                _ => column().map(|cell| cell.chars().count()).max().unwrap_or_default() + 3,
+            };
+            lines
+                .iter_mut()
+                .zip(column())
+                .for_each(|(line, cell)| *line += &format!("{cell:width$}"));
+        }
+        Vec::from_iter(lines.iter().map(|line| line.trim_end())).join("\n")
+    }
+}
+
+fn why_down(ending: &Ending, waiting_reason: Option<&str>) -> String {
+    let waiting = waiting_reason.map(|reason| format!("; waiting: {reason}"));
+    format!("{}{}", ending.message, waiting.unwrap_or_default())
 }
 
 /// Its name and the time left. Release 0.1 does not name its holds.
 fn hold(container: &ContainerStatus) -> (&'static str, Option<u64>) {
     match (&container.hold, &container.pause) {
+        _ if container.phase == Phase::Down => (NONE, None),
         (Some(hold), _) => (hold.name.into_str(), hold.left_ms),
         (None, Some(pause)) => ("paused", Some(pause.left_ms)),
         (None, None) => (if container.liveness_enforced { NONE } else { "starting" }, None),
@@ -93,6 +122,9 @@ fn reason(container: &ContainerStatus, severity: Severity) -> String {
     let failure = |probe| failure(container, probe).map(String::from);
     let of_hold = || container.hold.as_ref().map(|hold| hold.reason.clone());
     let now = match severity {
+        Severity::Down => {
+            container.ending.as_ref().map(|it| why_down(it, container.waiting_reason.as_deref()))
+        }
         Severity::Failing => failure(Probe::Liveness),
         Severity::Held { .. } if container.phase == Phase::Paused => {
             failed_liveness_check(container).map(|it| {
@@ -111,14 +143,9 @@ fn reason(container: &ContainerStatus, severity: Severity) -> String {
         let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         format!("the drain ends in {}{reason}", span(*left_ms))
     });
-    let restart = match (container.phase, container.boots.as_slice()) {
-        (Phase::Ready | Phase::Starting, [.., before, current]) => Some(format!(
-            "restarted {} ago: {}",
-            span(current.started_ago_ms),
-            why_it_ended(before)
-        )),
-        _ => None,
-    };
+    let restart =
+        restart(container).filter(|_| matches!(container.phase, Phase::Ready | Phase::Starting));
+    let first = if severity == Severity::Down { [now, pause] } else { [pause, now] };
     let warnings = container.warnings.iter().cloned();
-    Vec::from_iter([pause, now, drain, restart].into_iter().flatten().chain(warnings)).join("; ")
+    Vec::from_iter(first.into_iter().chain([drain, restart]).flatten().chain(warnings)).join("; ")
 }

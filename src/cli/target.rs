@@ -10,7 +10,10 @@ use std::{
 use clap::Args;
 use futures_util::StreamExt;
 
-use super::{error::CliError, output::note};
+use super::{
+    error::CliError,
+    output::{note, prompt},
+};
 use crate::{
     api::duration,
     fleet::{self, Kubectl, Namespaces, Pod, Target},
@@ -43,6 +46,45 @@ pub struct TargetFlags {
     /// The kubeconfig file to use
     #[arg(long, value_name = "FILE", value_parser = not_empty)]
     kubeconfig: Option<String>,
+    /// The user to impersonate
+    #[arg(long = "as", value_name = "USER", value_parser = not_empty, hide_short_help = true)]
+    as_user: Option<String>,
+    /// The UID to impersonate
+    #[arg(long, value_name = "UID", value_parser = not_empty, hide_short_help = true)]
+    as_uid: Option<String>,
+    /// The kubeconfig user to use
+    #[arg(long, value_name = "NAME", value_parser = not_empty, hide_short_help = true)]
+    user: Option<String>,
+    /// The kubeconfig cluster to use
+    #[arg(long, value_name = "NAME", value_parser = not_empty, hide_short_help = true)]
+    cluster: Option<String>,
+    /// The API server's address
+    #[arg(short, long, value_name = "URL", value_parser = not_empty, hide_short_help = true)]
+    server: Option<String>,
+    /// A bearer token for the API server
+    #[arg(long, value_name = "TOKEN", value_parser = not_empty, hide_short_help = true)]
+    token: Option<String>,
+    /// The API server's CA
+    #[arg(long, value_name = "FILE", value_parser = not_empty, hide_short_help = true)]
+    certificate_authority: Option<String>,
+    /// A client certificate for the API server
+    #[arg(long, value_name = "FILE", value_parser = not_empty, hide_short_help = true)]
+    client_certificate: Option<String>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", value_parser = not_empty, hide_short_help = true)]
+    client_key: Option<String>,
+    /// The name in the API server's certificate
+    #[arg(long, value_name = "NAME", value_parser = not_empty, hide_short_help = true)]
+    tls_server_name: Option<String>,
+    /// kubectl's cache
+    #[arg(long, value_name = "DIR", value_parser = not_empty, hide_short_help = true)]
+    cache_dir: Option<String>,
+    /// A group to impersonate. You can give several
+    #[arg(long, value_name = "GROUP", value_parser = not_empty, hide_short_help = true)]
+    as_group: Vec<String>,
+    /// Do not check the API server's certificate
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_short_help = true)]
+    insecure_skip_tls_verify: Option<String>,
     /// How long each call of kubectl may take [default: 15s]
     #[arg(long, value_name = "D", value_parser = duration::parse_positive)]
     request_timeout: Option<Duration>,
@@ -78,9 +120,28 @@ impl TargetFlags {
     /// `None` if the command is for the sidecar beside us.
     pub fn cluster(self, container: Option<String>) -> Option<Cluster> {
         let has_pods = self.names_pods();
-        let given = [("--context", self.context), ("--kubeconfig", self.kubeconfig)];
+        let given = [
+            ("context", self.context),
+            ("kubeconfig", self.kubeconfig),
+            ("as", self.as_user),
+            ("as-uid", self.as_uid),
+            ("user", self.user),
+            ("cluster", self.cluster),
+            ("server", self.server),
+            ("token", self.token),
+            ("certificate-authority", self.certificate_authority),
+            ("client-certificate", self.client_certificate),
+            ("client-key", self.client_key),
+            ("tls-server-name", self.tls_server_name),
+            ("cache-dir", self.cache_dir),
+            ("insecure-skip-tls-verify", self.insecure_skip_tls_verify),
+        ];
+        let groups = self.as_group.into_iter().map(|group| ("as-group", Some(group)));
         let flags = Vec::from_iter(
-            given.into_iter().filter_map(|(flag, value)| Some(format!("{flag}={}", value?))),
+            given
+                .into_iter()
+                .chain(groups)
+                .filter_map(|(flag, value)| Some(format!("--{flag}={}", value?))),
         );
         let namespaces = match self.namespace {
             Some(name) => Namespaces::One(name),
@@ -88,10 +149,11 @@ impl TargetFlags {
             None => Namespaces::Current,
         };
         (has_pods || !flags.is_empty() || is_plugin()).then(|| Cluster {
-            kubectl: Kubectl {
+            kubectl: Kubectl::new(
                 flags,
-                timeout: self.request_timeout.unwrap_or(Duration::from_secs(15)),
-            },
+                self.request_timeout.unwrap_or(Duration::from_secs(15)),
+                prompt,
+            ),
             target: Target { names: self.names, selector: self.selector, namespaces, container },
         })
     }

@@ -16,7 +16,10 @@ use socket2::{SockAddr, Socket, Type};
 use url::form_urlencoded;
 
 use super::endpoint::{CallError, Endpoint, Place};
-use crate::{api::routes, server::descriptors};
+use crate::{
+    api::{probe::Sender, routes},
+    server::descriptors,
+};
 
 const MAX_ANSWER_BYTES: usize = 1024 * 1024;
 /// To the kernel, a timeout of zero means none at all.
@@ -90,7 +93,8 @@ impl Endpoint {
         let token = call.token.and_then(|token| token.trim().lines().next());
         let authorization = token.map(|token| format!("Authorization: Bearer {token}\r\n"));
         let (route, host, length) = (call.route, self.host(), body.len());
-        let headers = format!("Host: {host}\r\n{}", authorization.unwrap_or_default());
+        let (agent, authorization) = (Sender::OUR_AGENT, authorization.unwrap_or_default());
+        let headers = format!("Host: {host}\r\nUser-Agent: {agent}\r\n{authorization}");
         let head = format!(
             "{method} {route}?{query} HTTP/1.0\r\n{headers}Content-Length: {length}\r\n\r\n"
         );

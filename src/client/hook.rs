@@ -15,7 +15,7 @@ use super::{
 use crate::{
     api::{
         control::{Ack, TERMINATION_LOG},
-        duration, routes,
+        duration, redact, routes,
     },
     state::{marker::Marker, termination_log},
     vitals,
@@ -62,6 +62,19 @@ pub fn reset(
             Err(error) => return Err(error),
         }
     }
+}
+
+/// Tells the sidecar how the app's own hook failed. If it is down, it never learns.
+pub fn report_failure(sidecar: &Endpoint, how: &str) {
+    let (route, how) = (routes::HOOK_FAILED, redact::quote(how).unwrap_or_default());
+    let call = Call {
+        route,
+        query: &[("reason", &how)],
+        body: Some(&[]),
+        timeout: CALL_TIMEOUT,
+        ..Call::default()
+    };
+    sidecar.call::<Ack>(&call).ok();
 }
 
 /// A sidecar that is down has left the container's checks in the state folder.

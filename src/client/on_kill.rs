@@ -12,7 +12,7 @@ use super::{
     endpoint::{CallError, Endpoint},
 };
 use crate::{
-    api::{control::LivenessFailures, routes, text},
+    api::{control::LivenessFailures, redact, routes, text},
     check,
     state::{self, dumps},
 };
@@ -60,8 +60,8 @@ impl OnKill<'_> {
             None => format!("`{}` succeeded", text::one_line(&result.program, 100)),
         };
         let mut dump = format!(
-            "=== {container}, generation {generation}, at {at}\n=== liveness was failing: {message}\n=== {ending}\n{}",
-            result.output
+            "=== {container}, generation {generation}, at {at}\n=== {message}\n=== {ending}\n{}",
+            redact::credentials(&result.output)
         );
         // Each byte that was not UTF-8 has grown to three.
         dump.truncate(dump.floor_char_boundary(dumps::MAX_BYTES));

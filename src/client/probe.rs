@@ -22,7 +22,8 @@ use crate::{
     api::{
         control::{ExecResult, ExecStep},
         duration::exact,
-        probe::Probe,
+        probe::{Probe, Sender},
+        redact,
         report::{Detail, Report, Status},
         routes, text,
     },
@@ -64,7 +65,10 @@ impl Prober {
             Err(error) => (error, self.whole_timeout_from_now()),
         };
         let report = self.standalone(async |monitor| {
-            monitor.probe(self.probe, cutoff).await.report(monitor.name(), Detail::Full)
+            monitor
+                .probe(self.probe, Sender::ExecProbe, cutoff)
+                .await
+                .report(monitor.name(), Detail::Full)
         })?;
         Ok(probe_output(&report, Some(&error)))
     }
@@ -196,7 +200,7 @@ fn probe_output(report: &Report, error: Option<&CallError>) -> ProbeOutput {
 
 /// Adds the command's output, unless the message has said it all.
 fn with_output(mut probe_output: ProbeOutput, result: &ExecResult) -> ProbeOutput {
-    let output = text::inert_lines(result.output.trim());
+    let output = text::inert_lines(&redact::credentials(result.output.trim()));
     if !output.is_empty() && probe_output.output == "ok" {
         probe_output.output = output;
     } else if !probe_output.output.contains(&output) {

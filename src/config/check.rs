@@ -5,8 +5,11 @@ use std::{fmt, ops::RangeInclusive, path::PathBuf, time::Duration};
 use hyper::{header::HeaderName, http::uri::PathAndQuery};
 use serde::{Deserialize, Serialize};
 
-use super::{as_text, error::ConfigError, request_target};
-use crate::api::text::{REDACTED, one_line};
+use super::{as_text, error::ConfigError};
+use crate::api::{
+    redact::{self, REDACTED},
+    text::one_line,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Check {
@@ -114,7 +117,7 @@ impl Location {
 
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let target = request_target::redacted(&self.target);
+        let target = redact::request_target(self.target.as_str());
         write!(f, "{}://{}{target}", self.scheme(), self.address)
     }
 }

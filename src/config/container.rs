@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -10,7 +11,10 @@ use super::{
     error::ConfigError,
 };
 use crate::{
-    api::probe::{PerProbe, Probe},
+    api::{
+        duration::exact,
+        probe::{PerProbe, Probe},
+    },
     gate::{Holds, LatchOn, Limits, Policy, Source, StartupProbe},
 };
 
@@ -24,6 +28,9 @@ pub struct Container {
     /// The app has no readiness probe of its own.
     pub readiness_follows_liveness: bool,
     pub liveness_failure_threshold: u32,
+    pub startup_failure_threshold: Option<u32>,
+    /// The probes that the container lacks, or that do not ask the sidecar.
+    pub unfronted_probes: Vec<Probe>,
     /// A resident is to have our port served while the sidecar is down.
     pub standby: bool,
     pub startup_probe: StartupProbe,
@@ -135,6 +142,45 @@ impl Container {
     /// Whether its postStart hook is to leave a resident.
     pub fn needs_resident(&self) -> bool {
         self.standby || self.has_commands()
+    }
+
+    /// How many failures in a row make the kubelet restart the container. `None` if no number does,
+    /// or if we were not told.
+    pub fn failure_threshold(&self, probe: Probe) -> Option<u32> {
+        match probe {
+            Probe::Startup => self.startup_failure_threshold,
+            Probe::Readiness => None,
+            Probe::Liveness => Some(self.liveness_failure_threshold.max(1)),
+        }
+    }
+
+    /// The limits and holds that are in force, as they would be written in annotations.
+    pub fn settings(&self) -> IndexMap<String, String> {
+        let (limits, holds) = (self.limits, self.holds);
+        let joined = |words: Vec<String>| Some(words.join(",")).filter(|it| !it.is_empty());
+        let limit = |limit: Option<Duration>| limit.map_or("never".into(), exact);
+        let conditions = [("busy", holds.busy), ("progress", holds.progress)].into_iter();
+        let conditions = conditions.filter(|(_, is_on)| *is_on).map(|(name, _)| name.into());
+        let dependencies = self.dependencies.iter().map(|it| it.check.target.to_string());
+        let progress = self.progress.as_ref().map(|progress| match &progress.source {
+            ProgressSource::Check(check) => check.target.to_string(),
+            ProgressSource::File { path, .. } => format!("file://{}", path.display()),
+            ProgressSource::Activity => "activity".into(),
+        });
+        let has_hold = holds.dependency || holds.busy || holds.progress || self.has_commands();
+        let settings = [
+            ("enforce-after", Some(limit(limits.enforce_after))),
+            ("enforce-if-idle", limits.enforce_if_idle.map(exact)),
+            ("startup-deadline", limits.startup_deadline.map(exact)),
+            ("progress", progress),
+            ("stall-timeout", limits.stall_timeout.map(exact)),
+            ("latch-on", (self.latch_on == LatchOn::Live).then(|| "live".into())),
+            ("depends-on", joined(dependencies.collect())),
+            ("hold-when", joined(conditions.collect())),
+            ("max-hold", has_hold.then(|| limit(holds.max))),
+            ("observe", holds.observe.then(|| "true".into())),
+        ];
+        settings.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
     }
 
     pub fn policy(&self) -> Policy {

@@ -101,6 +101,12 @@ pub struct ContainerSpec {
     /// The postStart hook leaves a resident, which has our port served while the sidecar is down.
     /// Default: true.
     pub standby: Option<bool>,
+    /// The failureThreshold of the startup probe. Without it, no restart is blamed on that probe.
+    pub startup_failure_threshold: Option<NonZeroU32>,
+    /// The probes that the container lacks, or that do not ask the sidecar: liveness, readiness or
+    /// both. A pause or a drain that would have no effect is then refused.
+    #[cfg_attr(test, schemars(with = "Option<Vec<String>>"))]
+    pub unfronted_probes: Option<Vec<Probe>>,
 }
 
 impl Settings for ContainerSpec {
@@ -326,6 +332,8 @@ impl ContainerSpec {
             readiness_follows_liveness,
             liveness_failure_threshold: (self.liveness_failure_threshold)
                 .map_or(DEFAULT_FAILURE_THRESHOLD, NonZeroU32::get),
+            startup_failure_threshold: self.startup_failure_threshold.map(NonZeroU32::get),
+            unfronted_probes: self.unfronted_probes.unwrap_or_default(),
             standby: self.standby.unwrap_or(true),
             startup_probe: StartupProbe {
                 delay: self.startup_delay.unwrap_or_default().0,

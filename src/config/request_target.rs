@@ -1,13 +1,10 @@
 //! Turns a probe's `path` into the bytes of the request line, as the kubelet's Go does.
 //! Browsers' rules differ: Go resolves no dot segments and leaves the query alone.
 
-use std::borrow::Cow;
-
 use hyper::http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
 use super::error::ConfigError;
-use crate::api::text::REDACTED;
 
 /// What Go escapes when it has to spell a path itself.
 #[rustfmt::skip]
@@ -74,30 +71,4 @@ fn escape_path(path: &[u8]) -> String {
 /// Go sends even these raw, but hyper holds to the standard.
 fn escape_query(query: &str) -> String {
     query.replace(' ', "%20").replace('"', "%22").replace('<', "%3C").replace('>', "%3E")
-}
-
-/// The query's values whose names suggest a credential.
-pub fn secrets(target: &PathAndQuery) -> impl Iterator<Item = &str> {
-    target.query().into_iter().flat_map(|query| query.split('&')).filter_map(secret_value)
-}
-
-pub fn redacted(target: &PathAndQuery) -> Cow<'_, str> {
-    let Some(query) = target.query() else { return target.as_str().into() };
-    let shown = query.split('&').map(|pair| match secret_value(pair) {
-        Some(value) => format!("{}{REDACTED}", pair.strip_suffix(value).unwrap_or_default()),
-        None => pair.to_owned(),
-    });
-    format!("{}?{}", target.path(), shown.collect::<Vec<_>>().join("&")).into()
-}
-
-fn secret_value(pair: &str) -> Option<&str> {
-    let (name, value) = pair.split_once('=')?;
-    suggests_a_credential(name).then_some(value)
-}
-
-/// For the name of a header or of a query parameter.
-pub fn suggests_a_credential(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    let words = "token key secret pass pwd auth sig credential cookie session jwt";
-    words.split(' ').any(|word| name.contains(word))
 }

@@ -195,11 +195,11 @@ fn the_shipped_schema_is_the_one_that_the_types_give() {
 fn a_check_string_keeps_its_path_and_hides_its_secrets() {
     for (text, shown) in [
         ("http://a", "GET http://a:80/"),
-        ("HTTPS://[::1]/x/../y?q='", "GET https://[::1]:443/x/../y?q='"),
+        ("HTTPS://[::1]/x/../y?q='", "GET https://[::1]:443/x/../y?q=[redacted]"),
         ("http://a:1//b", "GET http://a:1//b"),
         (
             "http://me:hunter2@a:1/?api_key=hunter2&full=1",
-            "GET http://a:1/?api_key=[redacted]&full=1",
+            "GET http://a:1/?api_key=[redacted]&full=[redacted]",
         ),
         ("grpcs://a:1/my.Service", "grpcs://a:1/my.Service"),
         ("grpc://a:1/b%0A", "grpc://a:1/b\\n"),

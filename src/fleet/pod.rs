@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
-use crate::inject::{OPT_IN, SIDECAR_NAME, SKIPPED_ANNOTATION};
+use crate::{
+    api::ending::{Ending, Observed, Termination},
+    inject::{OPT_IN, SIDECAR_NAME},
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -23,9 +26,18 @@ pub struct Metadata {
     pub namespace: String,
     pub name: String,
     pub labels: BTreeMap<String, String>,
-    annotations: BTreeMap<String, String>,
+    annotations: Annotations,
     owner_references: Vec<Owner>,
     deletion_timestamp: Option<String>,
+}
+
+/// Others can be large, and we may hold every pod of a cluster.
+#[derive(Default, Deserialize)]
+struct Annotations {
+    #[serde(rename = "readylatch/inject")]
+    opt_in: Option<String>,
+    #[serde(rename = "readylatch/skipped")]
+    skipped: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -44,8 +56,10 @@ struct Spec {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Container {
     name: String,
+    liveness_probe: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -53,8 +67,8 @@ struct Container {
 struct Status {
     phase: String,
     conditions: Vec<Condition>,
-    init_container_statuses: Vec<ContainerStatus>,
-    container_statuses: Vec<ContainerStatus>,
+    init_container_statuses: Vec<KubeletStatus>,
+    container_statuses: Vec<KubeletStatus>,
 }
 
 #[derive(Default, Deserialize)]
@@ -67,17 +81,53 @@ struct Condition {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct ContainerStatus {
-    name: String,
-    restart_count: u64,
-    /// It has one key: `waiting`, `running` or `terminated`.
-    state: BTreeMap<String, StateDetail>,
+pub struct KubeletStatus {
+    pub name: String,
+    pub restart_count: u64,
+    state: State,
+    last_state: State,
 }
 
-#[derive(Deserialize)]
-struct StateDetail {
-    reason: Option<String>,
+/// At most one field is set.
+#[derive(Default, Deserialize)]
+struct State {
+    waiting: Option<Waiting>,
+    running: Option<IgnoredAny>,
+    terminated: Option<Termination>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Waiting {
+    pub reason: String,
     message: Option<String>,
+}
+
+impl fmt::Display for Waiting {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.reason)?;
+        self.message.iter().try_for_each(|message| write!(f, ": {message}"))
+    }
+}
+
+impl KubeletStatus {
+    pub fn is_down(&self) -> bool {
+        self.state.waiting.is_some() || self.state.terminated.is_some()
+    }
+
+    pub fn waiting(&self) -> Option<&Waiting> {
+        self.state.waiting.as_ref()
+    }
+
+    /// That of the newest run that has ended.
+    pub fn termination(&self) -> Option<&Termination> {
+        self.state.terminated.as_ref().or(self.last_state.terminated.as_ref())
+    }
+
+    /// How many times the container has been started.
+    pub fn runs(&self) -> u64 {
+        self.restart_count + u64::from(self.waiting().is_none() || self.termination().is_some())
+    }
 }
 
 /// What keeps a pod's replicas, such as a Deployment. A pod with no controller is its own.
@@ -139,14 +189,14 @@ impl Pod {
 
     /// Whether someone has asked for the sidecar, even if in a way that does not work.
     pub(super) fn opts_in(&self) -> bool {
-        let marks = [self.label(), self.annotation(OPT_IN)];
-        let was_skipped = self.annotation(SKIPPED_ANNOTATION).is_some();
+        let marks = [self.label(), self.metadata.annotations.opt_in.as_deref()];
+        let was_skipped = self.metadata.annotations.skipped.is_some();
         !marks.contains(&Some("false"))
             && (marks.contains(&Some("true")) || self.namespace_opts_in || was_skipped)
     }
 
     pub(super) fn why_no_sidecar(&self) -> &str {
-        match self.annotation(SKIPPED_ANNOTATION) {
+        match &self.metadata.annotations.skipped {
             Some(why) => why,
             None if !self.opts_in() => "it was not injected",
             None if self.label().is_none() && !self.namespace_opts_in => {
@@ -161,23 +211,58 @@ impl Pod {
 
     /// `None` if the sidecar's container runs.
     pub(super) fn why_sidecar_is_down(&self) -> Option<String> {
-        let Some((state, detail)) =
-            self.container(SIDECAR_NAME).and_then(|it| it.state.first_key_value())
-        else {
-            let unscheduled = self.condition("PodScheduled").and_then(|it| it.message.clone());
-            return Some(unscheduled.unwrap_or(format!("the pod is {}", self.status.phase)));
+        let sidecar = self.container(SIDECAR_NAME);
+        if sidecar.is_some_and(|it| it.state.running.is_some()) {
+            return None;
+        }
+        let ending =
+            sidecar.and_then(KubeletStatus::termination).map(|it| match it.message.trim() {
+                "" => Ending::of(&Observed::default(), Some(it)).message,
+                own_words => own_words.into(),
+            });
+        let waiting = sidecar.and_then(KubeletStatus::waiting).map(ToString::to_string);
+        let unscheduled = self.condition("PodScheduled").and_then(|it| it.message.clone());
+        let facts = Vec::from_iter([ending, waiting, unscheduled].into_iter().flatten());
+        Some(if facts.is_empty() {
+            format!("the pod is {}", self.status.phase)
+        } else {
+            facts.join("; ")
+        })
+    }
+
+    pub(super) fn is_pending(&self) -> bool {
+        self.status.phase == "Pending"
+    }
+
+    /// For a pod that [has ended](Pod::has_ended), how it did.
+    pub(super) fn how_it_ended(&self) -> String {
+        let what = match self.status.phase.as_str() {
+            "Succeeded" => "the pod has completed",
+            "Failed" => "the pod has failed",
+            _ => "the pod is being deleted",
         };
-        let reason = detail.reason.as_ref().unwrap_or(state);
-        let message = detail.message.as_ref().map(|it| format!(": {it}")).unwrap_or_default();
-        (state != "running").then(|| format!("{reason}{message}"))
+        let endings = self.apps().filter_map(|app| {
+            let ending = Ending::of(&Observed::default(), Some(app.state.terminated.as_ref()?));
+            Some(format!("; {}: {}", app.name, ending.message))
+        });
+        [what.to_owned()].into_iter().chain(endings).collect()
     }
 
-    /// As the kubelet counts them.
-    pub fn restarts(&self, container: &str) -> Option<u64> {
-        Some(self.container(container)?.restart_count)
+    pub(super) fn has_liveness_probe(&self, container: &str) -> bool {
+        self.spec.containers.iter().any(|it| it.name == container && it.liveness_probe.is_some())
     }
 
-    fn container(&self, name: &str) -> Option<&ContainerStatus> {
+    /// The containers other than ours, less the init containers.
+    pub(super) fn apps(&self) -> impl Iterator<Item = &KubeletStatus> {
+        self.status.container_statuses.iter().filter(|it| it.name != SIDECAR_NAME)
+    }
+
+    /// In a sidecar that was written by hand, the gate of the only app may have another name.
+    pub fn container_of_gate(&self, gate: &str) -> Option<&KubeletStatus> {
+        self.container(gate).or_else(|| self.apps().next().filter(|_| self.apps().count() == 1))
+    }
+
+    fn container(&self, name: &str) -> Option<&KubeletStatus> {
         let Status { init_container_statuses, container_statuses, .. } = &self.status;
         init_container_statuses.iter().chain(container_statuses).find(|it| it.name == name)
     }
@@ -188,9 +273,5 @@ impl Pod {
 
     fn label(&self) -> Option<&str> {
         self.metadata.labels.get(OPT_IN).map(String::as_str)
-    }
-
-    fn annotation(&self, key: &str) -> Option<&str> {
-        self.metadata.annotations.get(key).map(String::as_str)
     }
 }

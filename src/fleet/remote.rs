@@ -3,16 +3,19 @@
 use futures_util::{Stream, StreamExt, stream};
 
 use super::{
-    kubectl::{Kubectl, KubectlError, Output},
+    kubectl::{CALLS_AT_ONCE, Kubectl, KubectlError, Output},
     pod::Pod,
 };
 use crate::{
-    api::{control::NO_DUMP, status::SidecarStatus, text},
+    api::{
+        control::NO_DUMP,
+        probe::Probe,
+        status::{ContainerStatus, SidecarStatus},
+        text,
+    },
     inject::SIDECAR_NAME,
 };
 
-/// Each call is a kubectl process here, and a stream through the API server.
-const CALLS_AT_ONCE: usize = 16;
 /// The name of the user gets at most this much of a reason's length.
 const MAX_USER_CHARS: usize = 100;
 
@@ -20,10 +23,21 @@ const MAX_USER_CHARS: usize = 100;
 pub enum PodError {
     #[error("{0}")]
     NoSidecar(String),
+    #[error("{0}")]
+    Pending(String),
+    #[error("{0}")]
+    Ended(String),
     #[error("the sidecar is not running: {0}")]
     SidecarDown(String),
     #[error(transparent)]
     Kubectl(#[from] KubectlError),
+}
+
+impl PodError {
+    /// Whether the pod has a sidecar that should have answered.
+    pub fn is_failure(&self) -> bool {
+        matches!(self, Self::SidecarDown(_) | Self::Kubectl(_))
+    }
 }
 
 /// Gives each pod's result as it comes, so that a slow pod holds up no other.
@@ -55,7 +69,7 @@ pub async fn dump(
 ) -> Result<Option<String>, PodError> {
     match run(kubectl, pod, &["dump"], container).await {
         Ok(output) => Ok(Some(output.stdout)),
-        Err(PodError::NoSidecar(_)) => Ok(None),
+        Err(error) if !error.is_failure() => Ok(None),
         // Release 0.1 keeps no dumps, and has no such command.
         Err(PodError::Kubectl(KubectlError::Exited { message, .. }))
             if message.starts_with(NO_DUMP) || message.contains("subcommand 'dump'") =>
@@ -67,10 +81,12 @@ pub async fn dump(
 }
 
 /// Runs `pause`, `drain` or `resume` for one container of the pod, or else for each that has a gate.
+/// `probe` is the one that the command acts through.
 pub async fn change(
     kubectl: &Kubectl,
     pod: &Pod,
     command: &[&str],
+    probe: Option<Probe>,
     container: Option<&str>,
 ) -> Vec<Result<Output, PodError>> {
     let result = run(kubectl, pod, command, container).await;
@@ -80,7 +96,16 @@ pub async fn change(
         && let Ok(SidecarStatus { containers, .. }) = status(kubectl, pod, None).await
         && containers.len() > 1
     {
-        let each = stream::iter(&containers).then(|it| run(kubectl, pod, command, Some(&it.name)));
+        // One unready container makes the pod unready, and one with no liveness probe needs no pause.
+        let matters = |it: &&ContainerStatus| match probe {
+            Some(probe) if it.unfronted_probes.contains(&probe) => {
+                probe == Probe::Liveness && pod.has_liveness_probe(&it.name)
+            }
+            _ => true,
+        };
+        let none_matters = !containers.iter().any(|it| matters(&it));
+        let chosen = containers.iter().filter(|it| none_matters || matters(it));
+        let each = stream::iter(chosen).then(|it| run(kubectl, pod, command, Some(&it.name)));
         return each.collect().await;
     }
     vec![result]
@@ -104,15 +129,38 @@ async fn run(
     command: &[&str],
     container: Option<&str>,
 ) -> Result<Output, PodError> {
-    if !pod.has_sidecar() {
-        return Err(PodError::NoSidecar(pod.why_no_sidecar().into()));
-    }
-    if let Some(why) = pod.why_sidecar_is_down() {
-        return Err(PodError::SidecarDown(why));
-    }
+    obstacle(pod).map_or(Ok(()), Err)?;
     let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
     let mut words = vec!["-n", namespace, name, "-c", SIDECAR_NAME, "--", "readylatch"];
     words.extend(command);
     words.extend(container.into_iter().flat_map(|name| ["--container", name]));
-    Ok(kubectl.exec(&words).await?)
+    let gone = || PodError::Ended("the pod has been deleted".into());
+    match kubectl.exec(&words).await {
+        Err(KubectlError::NotFound(_)) => Err(gone()),
+        Err(error @ KubectlError::PodEnded) => Err(PodError::Ended(error.to_string())),
+        // The pod may have ended since it was listed, and each runtime has other words for that.
+        Err(error @ (KubectlError::Failed(_) | KubectlError::Exited { code: 1 | 128.., .. })) => {
+            match kubectl.json(&["get", &format!("pod/{name}"), "-n", namespace]).await {
+                Ok(pod) => Err(obstacle(&pod).unwrap_or(error.into())),
+                Err(KubectlError::NotFound(_)) => Err(gone()),
+                Err(_) => Err(error.into()),
+            }
+        }
+        result => Ok(result?),
+    }
+}
+
+/// Why no command can be run in the pod's sidecar.
+fn obstacle(pod: &Pod) -> Option<PodError> {
+    if !pod.has_sidecar() {
+        return Some(PodError::NoSidecar(pod.why_no_sidecar().into()));
+    }
+    let why = pod.why_sidecar_is_down()?;
+    Some(if pod.has_ended() {
+        PodError::Ended(pod.how_it_ended())
+    } else if pod.is_pending() {
+        PodError::Pending(why)
+    } else {
+        PodError::SidecarDown(why)
+    })
 }

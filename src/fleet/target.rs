@@ -132,7 +132,7 @@ impl Target {
         let Some(pod) = pods.iter().find(|pod| !pod.has_sidecar()) else { return Ok(()) };
         // Who has rights in one namespace can usually get it, but not list namespaces.
         let namespaces: Vec<Namespace> = match self.namespaces {
-            Namespaces::All => kubectl.json::<List<_>>(&["get", "namespaces"]).await?.items,
+            Namespaces::All => kubectl.json::<List<Namespace>>(&["get", "namespaces"]).await?.items,
             _ => vec![kubectl.json(&["get", "namespace", &pod.metadata.namespace]).await?],
         };
         let labelled = namespaces.iter().map(|it| &it.metadata).filter_map(|it| {

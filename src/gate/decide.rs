@@ -32,7 +32,10 @@ use super::{
     state::Gate,
     step::{Basis, Decision, Finding, Findings, Request, Step, Ticket, Work},
 };
-use crate::api::{probe::Probe, report::Status};
+use crate::api::{
+    probe::{Probe, Sender},
+    report::Status,
+};
 
 /// An answer, before any background work is added to make it a [`Decision`].
 type Ruling = (Status, Basis);
@@ -42,6 +45,9 @@ impl Gate {
     pub fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
         if request == Request::by_command(Probe::Readiness) {
             self.generation.readiness_is_command = true;
+        }
+        if matches!(self.source(Probe::Readiness), Source::LivenessFailures(_)) {
+            self.generation.has_seen_kubelet |= request.sender != Sender::Other;
         }
         // Progress is only sampled when a probe comes, so silence alone proves nothing.
         if request.probe == Probe::Liveness && self.suspects_stall(now) {
@@ -175,7 +181,7 @@ impl Gate {
     }
 
     fn next_step(&self, request: Request, now: MonotonicMs) -> Step {
-        let Request { probe, has_command } = request;
+        let Request { probe, has_command, .. } = request;
         match self.overrule(probe, now) {
             // The app's command runs as often as it would without us, and may set the latch. The
             // drain still gives the verdict.
@@ -230,7 +236,7 @@ impl Gate {
 
     /// Whether this is a liveness probe that readiness goes by. Without us, the kubelet would send
     /// none until the startup checks had passed.
-    fn counts_failures_of(&self, Request { probe, has_command }: Request) -> bool {
+    fn counts_failures_of(&self, Request { probe, has_command, .. }: Request) -> bool {
         probe == Probe::Liveness
             && (has_command || matches!(self.source(probe), Source::Checks(_)))
             && matches!(self.source(Probe::Readiness), Source::LivenessFailures(_))
@@ -238,7 +244,11 @@ impl Gate {
     }
 
     fn count_liveness(&mut self, ticket: Ticket, finding: Finding) {
+        // Behind a proxy that hides the kubelet, a dead release must still turn unready. So other
+        // callers count until the kubelet has been seen.
+        let is_other = ticket.request.sender == Sender::Other && self.generation.has_seen_kubelet;
         if !self.counts_failures_of(ticket.request)
+            || is_other
             || !self.is_current(ticket)
             || ticket.work.is_for_a_hold()
         {

@@ -33,6 +33,8 @@ pub struct Generation {
     #[serde(default)]
     pub liveness_failures: u32,
     #[serde(default)]
+    pub(super) has_seen_kubelet: bool,
+    #[serde(default)]
     pub(super) idleness: Idleness,
 }
 
@@ -109,6 +111,7 @@ impl Generation {
             startup_command_passed: false,
             failing: None,
             liveness_failures: 0,
+            has_seen_kubelet: false,
             idleness: Idleness::default(),
         }
     }
@@ -140,6 +143,7 @@ impl Generation {
         let has_failed = self.idleness.has_failed || copy.idleness.has_failed;
         let newest = std::cmp::max_by_key(copy.idleness, self.idleness, |it| it.looked_at_ms);
         self.idleness = Idleness { has_failed, ..newest };
+        self.has_seen_kubelet |= copy.has_seen_kubelet;
         self.readiness_is_command |= copy.readiness_is_command;
         self.startup_command_passed |= copy.startup_command_passed;
     }

@@ -172,7 +172,8 @@ impl World {
 
 impl Search {
     fn begin(&self, world: &mut World, probe: Probe) -> Step {
-        world.gate.begin(Request { probe, has_command: self.has_commands }, world.now())
+        let request = if self.has_commands { Request::by_command } else { Request::by_checks };
+        world.gate.begin(request(probe), world.now())
     }
 
     fn has_holds(&self) -> bool {

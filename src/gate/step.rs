@@ -3,22 +3,31 @@
 use serde::{Deserialize, Serialize};
 
 use super::monotonic::MonotonicMs;
-use crate::api::{probe::Probe, report::Status};
+use crate::api::{
+    probe::{Probe, Sender},
+    report::Status,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Request {
     pub probe: Probe,
     /// The caller wraps the app's own command, which takes the place of the probe's checks.
     pub has_command: bool,
+    pub sender: Sender,
 }
 
 impl Request {
+    /// From the kubelet, unless [`Request::sent_by`] follows.
     pub fn by_checks(probe: Probe) -> Self {
-        Self { probe, has_command: false }
+        Self { probe, has_command: false, sender: Sender::Kubelet }
     }
 
     pub fn by_command(probe: Probe) -> Self {
-        Self { probe, has_command: true }
+        Self { probe, has_command: true, sender: Sender::ExecProbe }
+    }
+
+    pub fn sent_by(self, sender: Sender) -> Self {
+        Self { sender, ..self }
     }
 }
 

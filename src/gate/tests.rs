@@ -365,7 +365,7 @@ fn with_latch_on_live_only_liveness_sets_the_latch() {
         assert_eq!(wrap(&mut gate, Readiness, Passed, 1).0, Pass);
         assert_eq!(ask(&mut gate, Readiness, Passed, 1).0, Pass);
         assert!(!gate.is_latched());
-        let request = Request { probe: Liveness, has_command };
+        let request = Request { has_command, ..Request::by_checks(Liveness) };
         let ticket = match gate.begin(request, at(2)) {
             Step::Run(ticket) => ticket,
             Step::Answer(decision) => decision.background[0].unwrap(),

@@ -6,10 +6,14 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use axum::http::{HeaderMap, header::AUTHORIZATION, request::Parts};
+use axum::http::{
+    HeaderMap,
+    header::{AUTHORIZATION, USER_AGENT},
+    request::Parts,
+};
 use subtle::ConstantTimeEq;
 
-use crate::config::Access;
+use crate::{api::probe::Sender, config::Access};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
@@ -50,6 +54,11 @@ impl fmt::Display for Caller {
             None => f.write_str("the control socket"),
         }
     }
+}
+
+/// This keeps a load balancer or a monitor from being counted. It is no defence against a liar.
+pub fn sender_of(headers: &HeaderMap) -> Sender {
+    headers.get(USER_AGENT).map_or(Sender::Other, |agent| Sender::of(agent.as_bytes()))
 }
 
 pub fn has_hook_token(access: &Access, headers: &HeaderMap) -> bool {

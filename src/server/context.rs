@@ -83,8 +83,9 @@ impl AppState {
         }
     }
 
-    /// Puts back whatever is missing from the state folder.
+    /// Puts back whatever is missing from the state folder, and looks for containers that have stopped.
     pub async fn repair(self: Arc<Self>) {
+        self.sidecar.notice_stops();
         self.repairer.repair().await;
         self.sidecar.repair_files(SAVE_WAIT).await;
     }
@@ -169,6 +170,7 @@ impl IntoResponse for Refusal {
             RefusalReason::Forbidden | RefusalReason::BadToken => StatusCode::FORBIDDEN,
             RefusalReason::UnknownContainer | RefusalReason::UnknownRoute => StatusCode::NOT_FOUND,
             RefusalReason::BadRequest => StatusCode::BAD_REQUEST,
+            RefusalReason::NotOurProbe => StatusCode::CONFLICT,
         };
         (code, JsonLine(self)).into_response()
     }

@@ -76,6 +76,11 @@ pub async fn poststart(context: RequestContext) -> Reply<Ack> {
     Ok(JsonLine(ack))
 }
 
+pub async fn hook_failed(context: RequestContext) -> Reply<Ack> {
+    let how = context.parameters.reason.as_deref().unwrap_or_default();
+    Ok(JsonLine(context.monitor()?.note_failed_hook(how).await))
+}
+
 pub async fn prestop(context: RequestContext) -> Reply<LivenessFailures> {
     Ok(JsonLine(context.monitor()?.liveness_failures()))
 }
@@ -84,7 +89,8 @@ pub async fn prestop(context: RequestContext) -> Reply<LivenessFailures> {
 pub async fn begin_override(kind: OverrideKind, context: RequestContext) -> Reply<Ack> {
     let (monitor, reason) = (context.monitor()?, context.parameters.reason.as_deref());
     match context.parameters.span.as_deref().map(duration::parse_override) {
-        Some(Ok(span)) => Ok(JsonLine(monitor.begin_override(kind, span, reason).await)),
+        Some(Ok(span)) => (monitor.begin_override(kind, span, reason).await.map(JsonLine))
+            .map_err(|error| context.refuse(RefusalReason::NotOurProbe, error)),
         Some(Err(error)) => Err(context.bad_request(format!("for: {error}"))),
         None => Err(context.bad_request("say how long, as in ?for=10m")),
     }

@@ -11,11 +11,11 @@ use tonic_health::pb::{
 };
 use tower::ServiceExt;
 
-use super::context::RequestContext;
+use super::{access::sender_of, context::RequestContext};
 use crate::{
     api::{
         control::RefusalReason,
-        probe::Probe,
+        probe::{Probe, Sender},
         report::{self, Detail},
         text,
     },
@@ -31,6 +31,7 @@ pub trait Backend: Send + Sync + 'static {
         &self,
         container: Option<&str>,
         probe: Probe,
+        sender: Sender,
     ) -> impl Future<Output = Result<(Verdict, Detail), Status>> + Send;
 
     fn not_found(&self, _: RefusalReason, why: String) -> Status {
@@ -43,11 +44,12 @@ impl Backend for RequestContext {
         &self,
         container: Option<&str>,
         probe: Probe,
+        sender: Sender,
     ) -> Result<(Verdict, Detail), Status> {
         let monitor = self.state.sidecar.find(container);
         let monitor =
             monitor.map_err(|e| self.not_found(RefusalReason::UnknownContainer, e.to_string()))?;
-        Ok((monitor.probe(probe, Cutoff::Never).await, self.detail()))
+        Ok((monitor.probe(probe, sender, Cutoff::Never).await, self.detail()))
     }
 
     fn not_found(&self, reason: RefusalReason, why: String) -> Status {
@@ -75,6 +77,7 @@ impl<B: Backend> Health for Service<B> {
     ) -> Result<tonic::Response<HealthCheckResponse>, Status> {
         let serving =
             tonic::Response::new(HealthCheckResponse { status: ServingStatus::Serving.into() });
+        let sender = sender_of(request.metadata().as_ref());
         let service = request.into_inner().service;
         // By convention the empty name is the server itself, like `/ping`.
         if service.is_empty() {
@@ -89,7 +92,7 @@ impl<B: Backend> Health for Service<B> {
             let why = format!("no service is named `{service}`; use [CONTAINER/]{known}");
             return Err(self.0.not_found(RefusalReason::UnknownRoute, why));
         };
-        let (verdict, detail) = self.0.probe(container, probe).await?;
+        let (verdict, detail) = self.0.probe(container, probe, sender).await?;
         match verdict.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.
             report::Status::Fail => Err(Status::unavailable(verdict.message(detail))),

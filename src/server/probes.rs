@@ -8,7 +8,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 
-use super::context::{JsonLine, RequestContext};
+use super::{
+    access::sender_of,
+    context::{JsonLine, RequestContext},
+};
 use crate::{
     api::{
         control::Refusal,
@@ -20,7 +23,7 @@ use crate::{
 
 pub async fn answer(probe: Probe, context: RequestContext) -> Result<Response, Refusal> {
     let monitor = context.monitor_for_probe()?;
-    let verdict = monitor.probe(probe, context.cutoff()?).await;
+    let verdict = monitor.probe(probe, sender_of(&context.head.headers), context.cutoff()?).await;
     Ok(response(&verdict, monitor.name(), context.detail(), context.parameters.verbose.is_some()))
 }
 

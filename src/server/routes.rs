@@ -29,6 +29,7 @@ pub fn router(state: Arc<AppState>) -> Router {
         .route(routes::PAUSE, post(|context| control::begin_override(OverrideKind::Pause, context)))
         .route(routes::DRAIN, post(|context| control::begin_override(OverrideKind::Drain, context)))
         .route(routes::RESUME, post(control::resume))
+        .route(routes::HOOK_FAILED, post(control::hook_failed))
         .route(routes::PRESTOP, get(control::prestop))
         .route(routes::STATUS, get(control::status))
         .route(routes::EXEC_BEGIN, post(control::begin_exec))

@@ -9,7 +9,7 @@ use std::{fs, io, net, os::fd::AsFd, path::Path, sync::Arc, time::Duration};
 use axum::{
     Router,
     extract::{Query, Request, State},
-    http::StatusCode,
+    http::{HeaderMap, StatusCode},
     response::{IntoResponse, Response},
     routing::{any, get},
 };
@@ -21,6 +21,7 @@ use tokio::{
 use tonic::Status;
 
 use super::{
+    access::sender_of,
     connection::{HttpServer, Incoming},
     context::Parameters,
     descriptors,
@@ -30,7 +31,11 @@ use super::{
     supervise::Parent,
 };
 use crate::{
-    api::{probe::Probe, report::Detail, routes},
+    api::{
+        probe::{Probe, Sender},
+        report::Detail,
+        routes,
+    },
     check::TaskRunner,
     sidecar::{Standby, Verdict},
     state::Folder,
@@ -93,7 +98,9 @@ async fn hand_over(port: net::TcpListener, offers: UnixListener, socket: &Path) 
 }
 
 fn router(state: StandbyState) -> Router {
-    let probe = |probe| get(move |State(state), Query(query)| answer(state, probe, query));
+    let probe = |probe| {
+        get(move |State(state), Query(query), headers| answer(state, probe, query, headers))
+    };
     let health = async |State(state): State<StandbyState>, request: Request| {
         grpc::answer_from(state, request).await
     };
@@ -109,8 +116,13 @@ fn router(state: StandbyState) -> Router {
         .with_state(state)
 }
 
-async fn answer(state: StandbyState, probe: Probe, query: Parameters) -> Response {
-    match state.standby.probe(query.container.as_deref(), probe).await {
+async fn answer(
+    state: StandbyState,
+    probe: Probe,
+    query: Parameters,
+    headers: HeaderMap,
+) -> Response {
+    match state.standby.probe(query.container.as_deref(), probe, sender_of(&headers)).await {
         Ok((name, Some(verdict))) => {
             probes::response(&verdict, name, state.detail, query.verbose.is_some())
         }
@@ -124,8 +136,9 @@ impl Backend for StandbyState {
         &self,
         container: Option<&str>,
         probe: Probe,
+        sender: Sender,
     ) -> Result<(Verdict, Detail), Status> {
-        let answer = self.standby.probe(container, probe).await;
+        let answer = self.standby.probe(container, probe, sender).await;
         let (_, verdict) = answer.map_err(|error| Status::not_found(error.to_string()))?;
         Ok((verdict.ok_or_else(|| Status::internal(NO_VERDICT))?, self.detail))
     }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{
     evidence::{self, Evidence},
-    history::{Ending, History},
+    history::{ClosedBoot, History},
     monitor::ContainerMonitor,
     state::{MonitorState, Observations},
 };
@@ -14,6 +14,9 @@ use crate::{
     api::{
         control::{Ack, LivenessFailures, StandbySettings},
         duration::{MAX_OVERRIDE, rough},
+        ending::{Ending, Observed},
+        probe::Probe,
+        redact,
         report::Detail,
         text,
     },
@@ -25,6 +28,16 @@ use crate::{
 /// The kubelet waits on a hook without limit, so a stuck disk must not hold up its answer.
 const SAVE_WAIT: Duration = Duration::from_millis(500);
 const ATTACH_WAIT: Duration = Duration::from_millis(200);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{what} would have no effect, because {container} has no {probe}Probe that asks the sidecar"
+)]
+pub struct NotOurProbe {
+    what: &'static str,
+    probe: Probe,
+    container: String,
+}
 
 impl ContainerMonitor {
     /// The container has started. `pause` is the app's `READYLATCH_PAUSE`.
@@ -67,14 +80,32 @@ impl ContainerMonitor {
         })
     }
 
+    /// The app's own postStart hook has failed, so the kubelet is about to kill the app.
+    pub async fn note_failed_hook(&self, how: &str) -> Ack {
+        let how = redact::quote(how).unwrap_or_default();
+        let message = format!("the app's own postStart hook failed: {how}");
+        self.with_state(|state, now| {
+            state.history.failed_hook = Some(how);
+            state.announce(message.clone(), now);
+        });
+        self.acknowledge(message).await
+    }
+
     pub async fn begin_override(
         &self,
         kind: OverrideKind,
         span: Duration,
         reason: Option<&str>,
-    ) -> Ack {
+    ) -> Result<Ack, NotOurProbe> {
+        let (what, probe) = match kind {
+            OverrideKind::Pause => ("a pause", Probe::Liveness),
+            OverrideKind::Drain => ("a drain", Probe::Readiness),
+        };
+        if self.config.unfronted_probes.contains(&probe) {
+            return Err(NotOurProbe { what, probe, container: self.name().into() });
+        }
         let message = self.with_state(|state, now| state.begin_override(kind, span, reason, now));
-        self.acknowledge(message).await
+        Ok(self.acknowledge(message).await)
     }
 
     pub async fn resume(&self, reason: Option<&str>) -> Ack {
@@ -83,9 +114,13 @@ impl ContainerMonitor {
 
     pub fn liveness_failures(&self) -> LivenessFailures {
         self.with_state(|state, _| {
-            let (in_a_row, message) = state.history.liveness_failures().unwrap_or_default();
+            let failed_probe = state.history.failures(Probe::Liveness, Detail::Full);
+            let in_a_row = failed_probe.as_ref().and_then(|it| it.count).unwrap_or_default();
+            let observed = Observed { failed_probe, ..Observed::default() };
+            let message =
+                if in_a_row > 0 { Ending::of(&observed, None).message } else { String::new() };
             let (container, generation) = (self.name().into(), state.gate.generation().number);
-            LivenessFailures { container, generation, in_a_row, message: message.into() }
+            LivenessFailures { container, generation, in_a_row, message }
         })
     }
 
@@ -143,19 +178,31 @@ impl MonitorState {
         if !self.gate.reset(name, at) {
             return;
         }
-        let ending = self.history.close_boot(&ended, at);
+        let closed = self.history.close_boot(&ended, &self.config, at);
         (self.observed, self.evidence) = (Observations::default(), Evidence::default());
         let (container, generation) = (&self.config.name, self.gate.generation().number);
-        let mut began = format!(
+        let began = format!(
             "postStart: generation {generation} began, latch cleared, so liveness waits until the app is {}",
             self.config.latch_on.word()
         );
-        match ending {
-            Some(Ending { why, cause, story }) => {
-                let cause = cause.map(|cause| cause.into_str());
-                tracing::info!(container, generation, restart = true, cause, "{began}; {story}");
-                began.extend(why.map(|why| format!("; before that, {why}")));
-                self.history.note(began, at);
+        match closed {
+            Some(ClosedBoot {
+                ending: Ending { cause: ended_by, message, .. },
+                probe_cause,
+                story,
+            }) => {
+                let (ended_by, cause): (&str, _) =
+                    (ended_by.into(), probe_cause.map(|it| it.into_str()));
+                let line = format!("restarted: {message}");
+                tracing::info!(
+                    container,
+                    generation,
+                    restart = true,
+                    ended_by,
+                    cause,
+                    "{line}; {story}; {began}"
+                );
+                self.history.note(format!("{line}; {began}"), at);
                 self.is_unsaved = true;
             }
             None => self.announce(began, at),

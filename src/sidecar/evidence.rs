@@ -5,13 +5,13 @@ use std::{fs::File, os::fd::OwnedFd, time::Duration};
 
 use tokio::sync::watch;
 
-use super::verdict::{Results, Verdict};
+use super::verdict::Results;
 use crate::{
     api::{
         control::TERMINATION_LOG,
         duration::millis,
         probe::{PerProbe, Probe},
-        report::{Detail, Status},
+        report::Detail,
         status::Vitals,
     },
     check::{
@@ -19,7 +19,7 @@ use crate::{
         progress::{Sample, SampleError},
     },
     gate::MonotonicMs,
-    state::{self, termination_log::TerminationLog},
+    state::termination_log::TerminationLog,
     vitals::{Cgroup, FILE_NAMES, Meter, is_cgroup_file},
 };
 
@@ -53,7 +53,8 @@ pub(super) fn accept(names: &str, descriptors: Vec<OwnedFd>) -> AcceptedFiles {
 }
 
 impl Evidence {
-    /// `detail` is for the termination log, which anyone who can read pods sees.
+    /// `detail` is the sidecar's own. The termination log is seen by those who may read pods, as the
+    /// kubelet's events are, so only `Cause` keeps the app's text out of it.
     pub fn new(
         AcceptedFiles(cgroup, log): AcceptedFiles,
         detail: Detail,
@@ -63,7 +64,7 @@ impl Evidence {
             // An earlier sidecar may have left a line, which the first pass has to take out.
             let (sender, receiver) = watch::channel(Some(String::new()));
             tokio::spawn(keep_written(log, receiver));
-            (sender, detail)
+            (sender, if detail == Detail::Cause { detail } else { Detail::Full })
         });
         Self { meter: Meter::new(cgroup, now), last_words, runs_command: PerProbe::default() }
     }
@@ -76,10 +77,11 @@ impl Evidence {
         self.meter.iter_mut().for_each(|meter| meter.discount(cpu));
     }
 
-    /// Adds what the app used meanwhile to results that timed out.
-    pub fn explain(&self, results: &mut Results, now: MonotonicMs) {
-        results.usage =
-            results.timed_out_after().and_then(|it| self.meter.as_ref()?.usage(it, now));
+    /// Adds what the app used meanwhile to results that timed out. `since` is when the checks began
+    /// to fail. An app may have been idle and well before that.
+    pub fn explain(&self, results: &mut Results, since: MonotonicMs, now: MonotonicMs) {
+        let usage = |took| self.meter.as_ref()?.usage(took, Some(since), now);
+        results.usage = results.timed_out_after().and_then(usage);
     }
 
     /// What the app has used since the last look. It is `None` while a probe's command is running, since
@@ -100,14 +102,11 @@ impl Evidence {
         self.meter.as_ref().is_some_and(|meter| meter.cgroup.is_vacant())
     }
 
-    /// The kubelet gives no notice of a kill, so the reason is there for as long as liveness fails.
-    pub fn note_liveness(&self, verdict: &Verdict, now: MonotonicMs) {
-        let Some((last_words, detail)) = &self.last_words else { return };
-        if verdict.status == Status::Fail {
-            let (at, message) = (state::timestamp(now), verdict.message(*detail));
-            last_words.send_replace(Some(format!("{at}: {message}")));
-        } else {
-            last_words.send_if_modified(|line| line.take().is_some());
+    /// With `None`, our line is taken out again. A restarted kubelet forgets its count of failures.
+    pub fn set_termination_message(&self, message: impl FnOnce(Detail) -> Option<String>) {
+        if let Some((last_words, detail)) = &self.last_words {
+            let message = message(*detail);
+            last_words.send_if_modified(|line| std::mem::replace(line, message.clone()) != message);
         }
     }
 
@@ -115,7 +114,7 @@ impl Evidence {
     pub fn vitals(&self, now: MonotonicMs) -> Option<Vitals> {
         let meter = self.meter.as_ref()?;
         let (counters, memory) = (meter.cgroup.counters()?, meter.cgroup.memory());
-        let usage = meter.usage(STATUS_SPAN, now);
+        let usage = meter.usage(STATUS_SPAN, None, now);
         Some(Vitals {
             summary: usage.map(|usage| usage.to_string()),
             window_ms: usage.map(|usage| millis(usage.window)),

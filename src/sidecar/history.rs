@@ -1,6 +1,6 @@
 //! What has happened to one container: bounded, and saved with its gate.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, mem, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,10 +10,12 @@ use crate::{
         cause::Cause,
         control::StandbySettings,
         duration::rough,
-        probe::Probe,
-        report::{Detail, Status},
+        ending::{EndCause, Ending, FailedProbe, Observed},
+        probe::{Probe, Sender},
+        report::{Detail, Reason, Status},
         status,
     },
+    config::container::Container,
     gate::{Gate, Generation, MonotonicMs},
     state::timestamp,
 };
@@ -26,6 +28,8 @@ const REPEAT_DEPTH: usize = 4;
 /// The kubelet restarts a container within its grace period and its back-off, which is five minutes
 /// at most. A later restart has nothing to do with an outage.
 const OUTAGE_AFTERMATH: Duration = Duration::from_secs(600);
+/// The kubelet stops the app and then us, and starts us again in a new sandbox, within about this long.
+const SANDBOX_REPLACEMENT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -39,11 +43,21 @@ pub struct History {
     /// What a resident of this container was told when it joined. The next one may begin while the
     /// sidecar is down, and then takes this over.
     pub standby: Option<StandbySettings>,
+    /// When we noticed that the container had stopped.
+    pub stopped_at: Option<MonotonicMs>,
+    pub failed_hook: Option<String>,
     last_failure: Option<SavedFailure>,
-    /// When the sidecar came back, if it has answered no startup or liveness probe since. The
-    /// kubelet sends none to a container that it has decided to restart.
+    /// Liveness probes come to our port, and so fail while nothing serves it.
+    liveness_needs_port: bool,
+    /// When the sidecar came back, if nothing has shown since that the app outlived the outage. The
+    /// kubelet sends no liveness probe to a container that it has decided to restart.
     outage_ended_at: Option<MonotonicMs>,
-    trouble: Option<Trouble>,
+    /// Tells the pod's present sandbox from another.
+    sandbox: Option<String>,
+    sandbox_replaced: bool,
+    #[serde(rename = "trouble")]
+    liveness_trouble: Option<Trouble>,
+    startup_trouble: Option<Trouble>,
     past_boots: VecDeque<SavedBoot>,
     timeline: VecDeque<SavedChange>,
 }
@@ -57,20 +71,23 @@ struct SavedFailure {
     recovered: bool,
 }
 
-/// What has happened since the liveness checks last passed.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Trouble {
+/// What the kubelet's probes of one kind have found since their checks last passed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trouble {
     since: MonotonicMs,
     last_hold: Option<Cause>,
     /// The probes that have failed in a row, as the kubelet counts them.
-    failures: u32,
+    pub failures: u32,
+    /// A failure that was held counts as the first too. Each has its status code.
+    first: Option<(u16, Reason)>,
+    last: Option<(u16, Reason)>,
 }
 
-/// How a generation ended.
-pub struct Ending {
-    /// What was failing then, if anything was.
-    pub why: Option<String>,
-    pub cause: Option<Cause>,
+/// A generation that has been filed among the past boots.
+pub struct ClosedBoot {
+    pub ending: Ending,
+    /// Why the probe failed, if one ended it.
+    pub probe_cause: Option<Cause>,
     /// The whole generation in one sentence.
     pub story: String,
 }
@@ -81,8 +98,31 @@ struct SavedBoot {
     started_at: MonotonicMs,
     latched_at: Option<MonotonicMs>,
     last_failure: Option<SavedFailure>,
+    /// Only release 0.2.0 set this. It is now part of `observed`.
     #[serde(default)]
     sidecar_was_down: bool,
+    observed: Option<Observed>,
+}
+
+impl SavedBoot {
+    /// Releases before 0.3.0 kept only the last failure.
+    fn observed(&self) -> Observed {
+        self.observed.clone().unwrap_or_else(|| {
+            let failure = self.last_failure.as_ref();
+            let fatal = failure.filter(|it| it.probe == Probe::Liveness && !it.recovered);
+            let failed_probe = fatal.map(|SavedFailure { probe, message, .. }| FailedProbe {
+                probe: *probe,
+                count: None,
+                first: None,
+                last: message.clone(),
+            });
+            Observed {
+                failed_probe,
+                sidecar_was_down: self.sidecar_was_down,
+                ..Observed::default()
+            }
+        })
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -123,25 +163,54 @@ impl History {
         }
     }
 
+    /// The sidecar's container has started again. That matters to the app only if nothing stood in.
     pub fn note_outage(&mut self, ended_at: MonotonicMs) {
-        self.outage_ended_at = Some(ended_at);
+        let was_felt = self.liveness_needs_port && self.standby.is_none();
+        self.outage_ended_at = was_felt.then_some(ended_at);
     }
 
-    /// Takes in why liveness failed for a `readylatch probe` that answered without us, since that
-    /// may be why the app was restarted.
+    /// Returns whether the pod had another sandbox before. The app has then stopped with it.
+    pub fn note_sandbox(&mut self, sandbox: String, now: MonotonicMs) -> bool {
+        let is_new = self.sandbox.replace(sandbox.clone()).is_some_and(|old| old != sandbox);
+        if is_new {
+            self.sandbox_replaced =
+                now.since(*self.stopped_at.get_or_insert(now)) < SANDBOX_REPLACEMENT;
+        }
+        is_new
+    }
+
+    /// The container runs, although it seemed to have stopped.
+    pub fn note_running(&mut self) {
+        (self.stopped_at, self.sandbox_replaced) = (None, false);
+    }
+
+    /// Takes in what a `readylatch probe` or a standby found while it answered that probe for us.
     pub fn merge(&mut self, copy: Self, probe: Probe) {
-        let failure = copy.last_failure.filter(|failure| failure.probe == Probe::Liveness);
-        if probe == Probe::Liveness && failure.is_some() {
-            (self.last_failure, self.trouble) = (failure, copy.trouble);
+        match probe {
+            Probe::Readiness => return,
+            Probe::Startup => self.startup_trouble = copy.startup_trouble,
+            Probe::Liveness => self.liveness_trouble = copy.liveness_trouble,
+        }
+        if let Some(failure) = copy.last_failure.filter(|failure| failure.probe == probe) {
+            self.last_failure = Some(failure);
         }
     }
 
-    pub fn track_failure(&mut self, verdict: &Verdict, at: MonotonicMs) {
-        if verdict.probe != Probe::Readiness {
+    pub fn track_failure(&mut self, verdict: &Verdict, sender: Sender, at: MonotonicMs) {
+        if verdict.probe != Probe::Readiness || verdict.status == Status::Pass {
             self.outage_ended_at = None;
         }
-        if verdict.probe == Probe::Liveness {
-            self.track_trouble(verdict, at);
+        if verdict.probe == Probe::Liveness && sender != Sender::Other {
+            self.liveness_needs_port = sender == Sender::Kubelet;
+        }
+        let trouble = match verdict.probe {
+            _ if sender == Sender::Other => None,
+            Probe::Startup => Some(&mut self.startup_trouble),
+            Probe::Readiness => None,
+            Probe::Liveness => Some(&mut self.liveness_trouble),
+        };
+        if let Some(trouble) = trouble {
+            *trouble = Trouble::after(trouble.take(), verdict, at);
         }
         let standing = self.last_failure.as_mut().filter(|failure| !failure.recovered);
         match (verdict.status, verdict.cause(), standing) {
@@ -176,47 +245,66 @@ impl History {
         }
     }
 
-    fn track_trouble(&mut self, verdict: &Verdict, at: MonotonicMs) {
-        let earlier = self.trouble.unwrap_or(Trouble { since: at, last_hold: None, failures: 0 });
-        self.trouble = match (verdict.status, verdict.cause()) {
-            (Status::Pass, _) => None,
-            (Status::Fail, _) => {
-                Some(Trouble { failures: earlier.failures.saturating_add(1), ..earlier })
-            }
-            (Status::Warn, last_hold @ Some(cause)) if Cause::SPARED.contains(&cause) => {
-                Some(Trouble { last_hold, failures: 0, ..earlier })
-            }
-            (Status::Warn, _) => self.trouble.map(|trouble| Trouble { failures: 0, ..trouble }),
-        };
+    pub fn trouble(&self, probe: Probe) -> Option<&Trouble> {
+        match probe {
+            Probe::Startup => self.startup_trouble.as_ref(),
+            Probe::Readiness => None,
+            Probe::Liveness => self.liveness_trouble.as_ref(),
+        }
     }
 
-    /// How many liveness probes have failed in a row, and what the last of them was told.
-    pub fn liveness_failures(&self) -> Option<(u32, &str)> {
-        let failure = self.last_failure.as_ref().filter(|it| it.probe == Probe::Liveness)?;
-        Some((self.trouble?.failures, &failure.message))
+    /// The failures in a row of that probe, whether or not they have reached its threshold.
+    pub fn failures(&self, probe: Probe, detail: Detail) -> Option<FailedProbe> {
+        let Trouble { failures, first, last, .. } = self.trouble(probe)?;
+        let message = |(_, reason): &(u16, Reason)| reason.message(detail);
+        let first =
+            first.as_ref().filter(|first| last.as_ref().is_some_and(|last| differ(first, last)));
+        // Release 0.2.0 kept the words only with the last failure.
+        let last =
+            last.as_ref().map(message).or_else(|| Some(self.last_failure.clone()?.message))?;
+        Some(FailedProbe { probe, count: Some(*failures), first: first.map(message), last })
+    }
+
+    /// What we know of why the current generation has ended, or is about to.
+    pub fn observed(&self, config: &Container, detail: Detail, now: MonotonicMs) -> Observed {
+        let failed_probe = [Probe::Liveness, Probe::Startup].into_iter().find_map(|probe| {
+            let has_reached = self.trouble(probe)?.failures >= config.failure_threshold(probe)?;
+            has_reached.then(|| self.failures(probe, detail))?
+        });
+        Observed {
+            failed_probe,
+            failed_hook: self.failed_hook.clone(),
+            sandbox_replaced: self.sandbox_replaced,
+            sidecar_was_down: self
+                .outage_ended_at
+                .is_some_and(|at| now.since(at) < OUTAGE_AFTERMATH),
+        }
     }
 
     /// Files a generation among the past boots. The result is `None` if no app ran in it.
-    pub fn close_boot(&mut self, ended: &Generation, now: MonotonicMs) -> Option<Ending> {
-        let mut boot = self.current_boot(ended);
-        let standing = boot.last_failure.clone().filter(|failure| !failure.recovered);
-        let is_explained =
-            standing.as_ref().is_some_and(|failure| failure.probe == Probe::Liveness);
-        let outage = self.outage_ended_at.take().filter(|at| now.since(*at) < OUTAGE_AFTERMATH);
-        // Generation 0 is the time before the first hook, and its end is no restart.
-        let (why, cause) = if outage.is_some() && !is_explained && ended.number > 0 {
-            // What readiness found since is the kubelet's kill, and no fault of the app's.
-            boot.last_failure.take_if(|failure| Some(failure.at) >= outage);
-            boot.sidecar_was_down = true;
-            (Some("the sidecar was down".into()), None)
-        } else {
-            standing
-                .map(|it| (format!("{} was failing: {}", it.probe, it.message), it.cause))
-                .unzip()
+    pub fn close_boot(
+        &mut self,
+        ended: &Generation,
+        config: &Container,
+        now: MonotonicMs,
+    ) -> Option<ClosedBoot> {
+        let boot = self.current_boot(ended, config, now);
+        let ending = Ending::of(&boot.observed(), None);
+        let trouble = match ending.cause {
+            EndCause::Liveness => self.liveness_trouble.as_ref(),
+            EndCause::Startup => self.startup_trouble.as_ref(),
+            _ => None,
         };
-        let trouble = self.trouble.take().filter(|_| is_explained);
-        let story = story(ended, trouble, why.as_deref(), now);
-        (self.last_failure, self.progress, self.container_started_at) = (None, None, None);
+        let probe_cause = trouble.and_then(|it| Some(it.last.as_ref()?.1.cause));
+        let closed = ClosedBoot { ending, probe_cause, story: story(ended, trouble, now) };
+        *self = Self {
+            standby: self.standby,
+            liveness_needs_port: self.liveness_needs_port,
+            sandbox: self.sandbox.take(),
+            past_boots: mem::take(&mut self.past_boots),
+            timeline: mem::take(&mut self.timeline),
+            ..Self::default()
+        };
         // Before the first hook there was usually no app at all.
         if boot.generation == 0 && boot.latched_at.is_none() && boot.last_failure.is_none() {
             return None;
@@ -225,35 +313,44 @@ impl History {
         if self.past_boots.len() > MAX_PAST_BOOTS {
             self.past_boots.pop_front();
         }
-        Some(Ending { why, cause, story })
+        Some(closed)
     }
 
-    fn current_boot(&self, generation: &Generation) -> SavedBoot {
+    fn current_boot(
+        &self,
+        generation: &Generation,
+        config: &Container,
+        now: MonotonicMs,
+    ) -> SavedBoot {
         let Generation { number, started_at, latched_at, .. } = *generation;
-        let last_failure = self.last_failure.clone();
         SavedBoot {
             generation: number,
             started_at,
             latched_at,
-            last_failure,
+            last_failure: self.last_failure.clone(),
             sidecar_was_down: false,
+            observed: Some(self.observed(config, Detail::Full, now)),
         }
     }
 
-    pub fn boots(&self, gate: &Gate, now: MonotonicMs) -> Vec<status::Boot> {
-        let boots = self.past_boots.iter().cloned().chain([self.current_boot(gate.generation())]);
+    pub fn boots(&self, gate: &Gate, config: &Container, now: MonotonicMs) -> Vec<status::Boot> {
+        let current = self.current_boot(gate.generation(), config, now);
+        let past = self.past_boots.iter().map(|boot| (boot, true));
         let failure = |SavedFailure { probe, cause, message, at, recovered }| {
             let ago_ms = now.ms_since(at);
             status::Failure { probe, cause, message, ago_ms, at: Some(timestamp(at)), recovered }
         };
-        let shown = boots.map(|boot| status::Boot {
-            generation: boot.generation,
-            started_ago_ms: now.ms_since(boot.started_at),
-            started_at: Some(timestamp(boot.started_at)),
-            ready_at: boot.latched_at.map(timestamp),
-            ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
-            sidecar_was_down: boot.sidecar_was_down,
-            last_failure: boot.last_failure.map(failure),
+        let shown = past.chain([(&current, self.stopped_at.is_some())]).map(|(boot, has_ended)| {
+            status::Boot {
+                generation: boot.generation,
+                started_ago_ms: now.ms_since(boot.started_at),
+                started_at: Some(timestamp(boot.started_at)),
+                ready_at: boot.latched_at.map(timestamp),
+                ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
+                ending: has_ended.then(|| Ending::of(&boot.observed(), None)),
+                last_failure: boot.last_failure.clone().map(failure),
+                observed: boot.observed(),
+            }
         });
         shown.collect()
     }
@@ -271,23 +368,45 @@ impl History {
     }
 }
 
+impl Trouble {
+    /// To the kubelet a warning is a pass, after which it begins its count of failures again.
+    fn after(earlier: Option<Self>, verdict: &Verdict, at: MonotonicMs) -> Option<Self> {
+        let or_new = |earlier: Option<Self>, first: Option<Reason>| {
+            let first = first.map(|reason| (verdict.failure_code(reason.cause), reason));
+            earlier.unwrap_or(Self { since: at, last_hold: None, failures: 0, first, last: None })
+        };
+        match (verdict.status, verdict.cause()) {
+            (Status::Pass, _) => None,
+            (Status::Fail, _) => {
+                let earlier = or_new(earlier, verdict.reason.clone());
+                let last = verdict.reason.clone().map(|reason| (verdict.http_code(), reason));
+                Some(Self { failures: earlier.failures.saturating_add(1), last, ..earlier })
+            }
+            (Status::Warn, last_hold @ Some(cause)) if Cause::SPARED.contains(&cause) => {
+                Some(Self { last_hold, failures: 0, ..or_new(earlier, verdict.results.reason()) })
+            }
+            (Status::Warn, _) => earlier.map(|trouble| Self { failures: 0, ..trouble }),
+        }
+    }
+}
+
+/// Whether two failures differ in more than their figures.
+fn differ((code, one): &(u16, Reason), (other_code, other): &(u16, Reason)) -> bool {
+    let [quote, other_quote] = [one, other].map(|it| it.quote.as_deref().unwrap_or_default());
+    (code, one.cause) != (other_code, other.cause)
+        || !words_without_digits(quote).eq(words_without_digits(other_quote))
+}
+
 /// The log outlives the pod, so this has to be understood without `status`.
-fn story(
-    ended: &Generation,
-    trouble: Option<Trouble>,
-    why: Option<&str>,
-    now: MonotonicMs,
-) -> String {
+fn story(ended: &Generation, trouble: Option<&Trouble>, now: MonotonicMs) -> String {
     let Generation { number, started_at, latched_at, .. } = *ended;
     let mut parts = vec![format!("generation {number} began at {}", timestamp(started_at))];
     parts.push(latched_at.map_or("never latched".into(), |at| {
         format!("latched after {}", rough(at.since(started_at)))
     }));
-    if let Some(Trouble { since, last_hold, failures }) = trouble {
-        parts.push(format!("failed its liveness checks from {}", timestamp(since)));
+    if let Some(Trouble { since, last_hold, .. }) = trouble {
+        parts.push(format!("failed its checks from {}", timestamp(*since)));
         parts.extend(last_hold.map(|hold| format!("was held as {hold}")));
-        parts.push(format!("failed {failures} probes in a row"));
     }
-    let (lasted, why) = (rough(now.since(started_at)), why.unwrap_or("no probe was failing"));
-    format!("{}, and was replaced after {lasted}; {why}", parts.join(", "))
+    format!("{}, and was replaced after {}", parts.join(", "), rough(now.since(started_at)))
 }

@@ -112,6 +112,13 @@ impl Sidecar {
         true
     }
 
+    /// The kubelet sends no probe to a container that has stopped, so we have to look.
+    pub fn notice_stops(&self) {
+        for monitor in &self.containers {
+            monitor.with_state(MonitorState::notice_stop);
+        }
+    }
+
     /// Puts back any saved gate or checks that have been removed or changed.
     pub async fn repair_files(&self, limit: Duration) {
         let repairs = self

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     api::{
         control::{ExecResult, ExecStep},
-        probe::Probe,
+        probe::{Probe, Sender},
         report::Detail,
     },
     check::{
@@ -93,8 +93,8 @@ impl ContainerMonitor {
         self.with_state(|state, _| state.evidence.discount(cpu));
     }
 
-    pub async fn probe(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> Verdict {
-        self.run_to_answer(self.begin(Request::by_checks(probe)), cutoff).await
+    pub async fn probe(self: &Arc<Self>, probe: Probe, sender: Sender, cutoff: Cutoff) -> Verdict {
+        self.run_to_answer(self.begin(Request::by_checks(probe).sent_by(sender)), cutoff).await
     }
 
     /// The first half of `readylatch probe … -- COMMAND`: all that comes before the command.
@@ -136,7 +136,7 @@ impl ContainerMonitor {
     fn begin(self: &Arc<Self>, request: Request) -> Next {
         self.with_state(|state, now| {
             let step = state.begin(request, now);
-            self.take_step(state, request.probe, step, Results::default(), now)
+            self.take_step(state, request, step, Results::default(), now)
         })
     }
 
@@ -227,7 +227,7 @@ impl ContainerMonitor {
         let output = state.explain(ticket, output, now);
         let step = state.finish(ticket, &output, now);
         let results = state.results_of(ticket, output);
-        self.take_step(state, ticket.request.probe, step, results, now)
+        self.take_step(state, ticket.request, step, results, now)
     }
 
     /// Answers a caller who can wait no longer. Any caller can ask for that, so the answer comes
@@ -251,7 +251,7 @@ impl ContainerMonitor {
     fn take_step(
         self: &Arc<Self>,
         state: &mut MonitorState,
-        probe: Probe,
+        Request { probe, sender, .. }: Request,
         step: Step,
         results: Results,
         now: MonotonicMs,
@@ -272,7 +272,7 @@ impl ContainerMonitor {
         }
         let verdict = wording::verdict(state, probe, decision, results, now);
         self.metrics.count_verdict(container, &verdict);
-        state.record(&verdict, now);
+        state.record(&verdict, sender, now);
         Next::Answer(verdict.into())
     }
 

@@ -1,8 +1,9 @@
 //! Keeps a gate and its checks on disk without ever making a probe wait for long.
 
 use std::{
+    env,
     ffi::OsString,
-    io,
+    fs, io,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -149,9 +150,13 @@ pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) 
         })
     });
     let now = state::now();
-    let Some(saved) = saved else { return (Gate::new(config.policy(), now), History::default()) };
-    let (gate, mut history) = unpack(saved);
+    let is_new = saved.is_none();
+    let (gate, mut history) =
+        saved.map_or_else(|| (Gate::new(config.policy(), now), History::default()), unpack);
+    let has_new_sandbox = history.note_sandbox(sandbox(), now);
     let message = match start {
+        _ if is_new => return (gate, history),
+        _ if has_new_sandbox => "the pod has a new sandbox; the sidecar has loaded its saved state",
         StartReason::Container => {
             history.note_outage(now);
             "the sidecar was down; it has restarted and loaded its saved state"
@@ -164,6 +169,13 @@ pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) 
     tracing::info!(container, generation = generation.number, latched, "{message}");
     history.note_or_count(message.into(), generation.started_at, now);
     (gate.with_policy(config.policy()), history)
+}
+
+/// A new sandbox has a new network. Its number and its address can both be reused, and the change
+/// then goes unnoticed.
+fn sandbox() -> String {
+    let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    format!("{} {}", network.display(), env::var("POD_IP").unwrap_or_default())
 }
 
 pub fn unpack(Saved { mut gate, notes: history, .. }: Saved<History>) -> (Gate, History) {

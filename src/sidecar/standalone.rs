@@ -27,7 +27,15 @@ pub struct Standalone {
     pub monitor: Arc<ContainerMonitor>,
     /// Where a change is left, and what it would be a change from. `None` if the checks can't
     /// be run, so that what we learn is not to be trusted.
-    origin: Option<(Folder, Gate)>,
+    origin: Option<(Folder, Known)>,
+}
+
+/// The gate, and each probe's count of failures, which tells the sidecar why the app was restarted.
+type Known = (Gate, PerProbe<Option<u32>>);
+
+fn known(state: &MonitorState) -> Known {
+    let failures = PerProbe::from_fn(|probe| state.history.trouble(probe).map(|it| it.failures));
+    (state.gate.clone(), failures)
 }
 
 /// Which of the container's checks this process can run.
@@ -87,7 +95,7 @@ impl Standalone {
                 state.apply_marker_file(file, state::now());
             }
         }
-        let origin = folder.filter(|_| can_check).cloned().zip(Some(state.gate.clone()));
+        let origin = folder.filter(|_| can_check).cloned().zip(Some(known(&state)));
         let runner = if let Reach::Container(runner) = reach { runner } else { None };
         let metrics = Metrics::new()?.into();
         let monitor = ContainerMonitor::start(state, Duration::ZERO, None, metrics, runner);
@@ -103,12 +111,13 @@ impl Standalone {
     /// Leaves what has been learned for this probe in the folder. If that fails, the next probe
     /// learns the same again.
     pub fn save(&mut self, probe: Probe) {
-        let saved = self.monitor.with_state(|state, _| state.snapshot());
+        let (saved, now_known) =
+            self.monitor.with_state(|state, _| (state.snapshot(), known(state)));
         if let Some((folder, known)) = &mut self.origin
-            && saved.gate != *known
+            && now_known != *known
         {
             folder.leave_gate_copy(self.monitor.name(), probe, &saved).ok();
-            *known = saved.gate;
+            *known = now_known;
         }
     }
 }

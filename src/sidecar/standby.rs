@@ -15,7 +15,7 @@ use super::{
     work::Cutoff,
 };
 use crate::{
-    api::probe::{PerProbe, Probe},
+    api::probe::{PerProbe, Probe, Sender},
     check::TaskRunner,
     state::Folder,
 };
@@ -33,7 +33,9 @@ pub struct Standby {
 struct Watched {
     name: String,
     reach: Reach,
-    answers: PerProbe<SingleFlight<Option<Verdict>>>,
+    /// The kubelet's probes are counted, so they share no answer with those of other callers.
+    for_kubelet: PerProbe<SingleFlight<Option<Verdict>>>,
+    for_others: PerProbe<SingleFlight<Option<Verdict>>>,
 }
 
 impl Standby {
@@ -43,7 +45,8 @@ impl Standby {
         names.insert(own.into());
         let watch = |name: String| Watched {
             reach: if name == own { Reach::Container(Some(runner)) } else { Reach::Pod },
-            answers: PerProbe::from_fn(|_| SingleFlight::new(REUSE_FOR)),
+            for_kubelet: PerProbe::from_fn(|_| SingleFlight::new(REUSE_FOR)),
+            for_others: PerProbe::from_fn(|_| SingleFlight::new(REUSE_FOR)),
             name,
         };
         Self { folder, containers: names.into_iter().map(watch).collect() }
@@ -54,17 +57,27 @@ impl Standby {
         &self,
         container: Option<&str>,
         probe: Probe,
+        sender: Sender,
     ) -> Result<(&str, Option<Verdict>), UnknownContainer> {
         let watched = lookup::find(&self.containers, container, |watched| &watched.name)?;
-        let answer = watched.answers[probe]
-            .join(0, |_| answer(self.folder.clone(), watched.name.clone(), watched.reach, probe));
+        let answers =
+            if sender == Sender::Other { &watched.for_others } else { &watched.for_kubelet };
+        let answer = answers[probe].join(0, |_| {
+            answer(self.folder.clone(), watched.name.clone(), watched.reach, probe, sender)
+        });
         Ok((&watched.name, answer.result().await.flatten()))
     }
 }
 
-async fn answer(folder: Folder, container: String, reach: Reach, probe: Probe) -> Option<Verdict> {
+async fn answer(
+    folder: Folder,
+    container: String,
+    reach: Reach,
+    probe: Probe,
+    sender: Sender,
+) -> Option<Verdict> {
     let mut standalone = Standalone::load(Some(&folder), Some(&container), reach).ok()?;
-    let verdict = standalone.monitor.probe(probe, Cutoff::Never).await;
+    let verdict = standalone.monitor.probe(probe, sender, Cutoff::Never).await;
     standalone.save(probe);
     // Background work follows the boot. Saved for this probe, it could undo what a later one learned.
     let deadline = Instant::now() + MAX_BACKGROUND_TIME;

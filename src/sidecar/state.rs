@@ -12,13 +12,15 @@ use super::{
 use crate::{
     api::{
         duration::rough,
-        probe::{PerProbe, Probe},
+        ending::Ending,
+        probe::{PerProbe, Probe, Sender},
         report::{Detail, Status},
     },
     check::progress::SampleError,
     config::container::Container,
     gate::{
-        Gate, Generation, MonotonicMs, OverrideKind, Request, Step, Ticket, Work, dependency_bit,
+        Finding, Gate, Generation, MonotonicMs, OverrideKind, Request, Step, Ticket, Work,
+        dependency_bit,
     },
     state::{self, saved::Saved},
 };
@@ -27,8 +29,11 @@ use crate::{
 const FREE_REWORDINGS: u32 = 5;
 const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The preStop hook needs the count of failures, up to any likely `failureThreshold`.
+/// The count of failures in a row has to outlast us. A startupProbe can fail hundreds of times in a
+/// good boot, so beyond this many only the count that reaches the threshold is saved.
 const SAVED_FAILURES: u32 = 30;
+/// The kubelet probes a container that has stopped only until it notices, which is well within this.
+const PROBED_AFTER_STOP: Duration = Duration::from_secs(30);
 
 pub(super) struct MonitorState {
     pub config: Arc<Container>,
@@ -59,6 +64,10 @@ pub(super) struct Observations {
     pub liveness: Results,
     /// What the checks of the app's dependencies last found.
     pub dependencies: Results,
+    /// When the first of each probe's failing checks in a row began.
+    pub failing_since: PerProbe<Option<MonotonicMs>>,
+    /// How long each probe's checks took when they last passed.
+    pub last_pass_took: PerProbe<Option<Duration>>,
     /// Why the last attempt to sample the boot's progress gave nothing.
     pub sample_error: Option<SampleError>,
 }
@@ -118,6 +127,7 @@ impl MonitorState {
             _ if ticket.generation != after.number => {}
             WorkOutput::Dependencies(results) => self.observed.dependencies = results.clone(),
             WorkOutput::Results(results) => {
+                self.observed.time_results(ticket, results);
                 if ticket.request.probe == Probe::Liveness {
                     self.observed.liveness = results.clone();
                 }
@@ -170,14 +180,15 @@ impl MonitorState {
         let names = Some(Vec::from_iter(doubted).join(", ")).filter(|names| !names.is_empty())?;
         Some(format!(
             "the dependency {names} was down while the app was healthy, so it grants no hold until \
-             it has been seen up; is `depends-on` right?"
+             it has been seen up; is the address in `readylatch/depends-on` right?"
         ))
     }
 
     /// Adds the app's vitals to the results of its own checks.
     pub fn explain(&self, ticket: Ticket, mut output: WorkOutput, now: MonotonicMs) -> WorkOutput {
         if let (WorkOutput::Results(results), false) = (&mut output, ticket.work.is_for_a_hold()) {
-            self.evidence.explain(results, now);
+            let since = self.observed.failing_since[ticket.request.probe];
+            self.evidence.explain(results, since.unwrap_or(ticket.issued_at), now);
         }
         output
     }
@@ -191,16 +202,29 @@ impl MonitorState {
         }
     }
 
+    /// Looks whether the container has stopped, and returns whether it has.
+    pub fn notice_stop(&mut self, now: MonotonicMs) -> bool {
+        if self.history.stopped_at.is_none() && self.evidence.has_app_exited() {
+            self.history.stopped_at = Some(now);
+            let ending = Ending::of(&self.history.observed(&self.config, Detail::Full, now), None);
+            self.announce(format!("the container has stopped: {}", ending.message), now);
+        }
+        self.history.stopped_at.is_some()
+    }
+
     /// Keeps an answer, and logs it if it differs from the last.
-    pub fn record(&mut self, verdict: &Verdict, now: MonotonicMs) {
-        // The kubelet probes a container that has crashed until it notices, and such a failure is
-        // not the reason for the restart.
-        if verdict.status != Status::Fail || !self.evidence.has_app_exited() {
-            self.history.track_failure(verdict, now);
-            if verdict.probe == Probe::Liveness {
-                self.evidence.note_liveness(verdict, now);
-                let failures = self.history.liveness_failures().map_or(0, |(count, _)| count);
-                self.is_unsaved |= (1..=SAVED_FAILURES).contains(&failures);
+    pub fn record(&mut self, verdict: &Verdict, sender: Sender, now: MonotonicMs) {
+        // The container has been started again, and the kubelet died before it ran our hook.
+        let is_long_stopped = |at| now.since(at) > PROBED_AFTER_STOP;
+        if sender != Sender::Other && self.history.stopped_at.is_some_and(is_long_stopped) {
+            self.history.note_running();
+            self.evidence = Evidence::default();
+        }
+        // A failure after the container has stopped is not the reason for the restart.
+        if verdict.status != Status::Fail || !self.notice_stop(now) {
+            self.history.track_failure(verdict, sender, now);
+            if verdict.probe != Probe::Readiness && sender != Sender::Other {
+                self.note_failures(verdict.probe, now);
             }
         }
         let slot = &mut self.observed.latest[verdict.probe];
@@ -211,6 +235,16 @@ impl MonitorState {
             self.history.note_or_count(line, self.gate.generation().started_at, now);
             self.is_unsaved = true;
         }
+    }
+
+    fn note_failures(&mut self, probe: Probe, now: MonotonicMs) {
+        let failures = self.history.trouble(probe).map_or(0, |trouble| trouble.failures);
+        self.is_unsaved |= (1..=SAVED_FAILURES).contains(&failures)
+            || self.config.failure_threshold(probe) == Some(failures);
+        self.evidence.set_termination_message(|detail| {
+            let observed = self.history.observed(&self.config, detail, now);
+            observed.failed_probe.is_some().then(|| Ending::of(&observed, None).message)
+        });
     }
 
     fn log(&self, verdict: &Verdict) -> String {
@@ -263,6 +297,18 @@ impl MonitorState {
 
     pub fn snapshot(&self) -> Saved<History> {
         Saved::new(self.config.limits, self.gate.clone(), self.history.clone())
+    }
+}
+
+impl Observations {
+    fn time_results(&mut self, ticket: Ticket, results: &Results) {
+        let probe = ticket.request.probe;
+        if results.finding() == Finding::Passed {
+            self.failing_since[probe] = None;
+            self.last_pass_took[probe] = results.outcomes.iter().map(|outcome| outcome.took).max();
+        } else {
+            self.failing_since[probe].get_or_insert(ticket.issued_at);
+        }
     }
 }
 

@@ -38,7 +38,9 @@ impl ContainerMonitor {
         );
         let fresh = Fresh { startup: None, readiness, liveness };
         self.with_state(|state, now| {
-            let gate = &state.gate;
+            let is_down = state.notice_stop(now);
+            let (gate, config) = (&state.gate, &state.config);
+            let boots = state.history.boots(gate, config, now);
             let (phase, since) = phase(state, &fresh, now);
             let active = |active: &Override| OverrideStatus {
                 left_ms: active.until.ms_since(now),
@@ -56,6 +58,8 @@ impl ContainerMonitor {
                 phase,
                 phase_for_ms: now.ms_since(since),
                 phase_since: Some(timestamp(since)),
+                ending: boots.iter().rev().find_map(|boot| boot.ending.clone()),
+                waiting_reason: None,
                 generation: gate.generation().number,
                 latched: gate.is_latched(),
                 liveness_enforced: hold.is_none(),
@@ -69,9 +73,11 @@ impl ContainerMonitor {
                 }),
                 vitals: state.evidence.vitals(now),
                 resident_connected,
-                warnings: warnings(state, resident_connected),
+                warnings: if is_down { Vec::new() } else { warnings(state, resident_connected) },
+                settings: config.settings(),
+                unfronted_probes: config.unfronted_probes.clone(),
                 probes: probes.collect(),
-                boots: state.history.boots(gate, now),
+                boots,
                 timeline: state.history.timeline(now),
             }
         })
@@ -95,6 +101,9 @@ impl ContainerMonitor {
 }
 
 pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus> {
+    if state.history.stopped_at.is_some() {
+        return None;
+    }
     let Some((basis, left)) = state.gate.hold_at(now) else {
         let latest = state.observed.latest.liveness.as_ref().map(|latest| &latest.verdict);
         let reason = match latest.filter(|verdict| verdict.cause() == Some(Cause::Observing)) {
@@ -211,6 +220,9 @@ fn is_overridden(verdict: &Verdict) -> bool {
 /// The most pressing thing that is true, and since when.
 fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, MonotonicMs) {
     let (gate, latest) = (&state.gate, &state.observed.latest);
+    if let Some(stopped_at) = state.history.stopped_at {
+        return (Phase::Down, stopped_at);
+    }
     if let Some(pause) = gate.pause_at(now) {
         return (Phase::Paused, pause.since);
     }

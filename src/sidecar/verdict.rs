@@ -102,11 +102,14 @@ impl Verdict {
 
     pub fn http_code(&self) -> u16 {
         match self.cause() {
-            Some(cause) if self.status == Status::Fail => {
-                cause.failure_code(self.results.decisive().and_then(|outcome| outcome.http_status))
-            }
+            Some(cause) if self.status == Status::Fail => self.failure_code(cause),
             _ => 200,
         }
+    }
+
+    /// The status code that a failure of this cause has, given what the app answered.
+    pub fn failure_code(&self, cause: Cause) -> u16 {
+        cause.failure_code(self.results.decisive().and_then(|outcome| outcome.http_status))
     }
 
     pub fn retry_after(&self) -> Option<&str> {

@@ -13,7 +13,7 @@ use crate::{
         probe::Probe,
         report::{Reason, Status},
     },
-    check::progress::SampleError,
+    check::progress::{self, SampleError},
     gate::{Basis, Decision, Finding, Hold, MonotonicMs, Override, dependency_bit},
 };
 
@@ -39,6 +39,9 @@ pub(super) fn verdict(
     };
     let generation = state.gate.generation().number;
     let mut reason = reason(state, probe, basis, &results, now);
+    if let Some(reason) = &mut reason {
+        reason.hint = hint(reason, probe, &results, state.observed.last_pass_took[probe]);
+    }
     if let Some(reason) = &mut reason
         && (probe, basis, generation) == (Probe::Liveness, Basis::Findings, 0)
     {
@@ -49,6 +52,24 @@ pub(super) fn verdict(
     }
     let reason = reason.filter(|_| status != Status::Pass);
     Verdict { probe, status, reason, results, latched: state.gate.is_latched(), generation }
+}
+
+/// A check's own hint is about how it was set up, which is no longer in doubt once it has passed.
+/// And a longer timeout helps only an app that was already slow while it was well.
+fn hint(
+    reason: &Reason,
+    probe: Probe,
+    results: &Results,
+    last_pass: Option<Duration>,
+) -> Option<String> {
+    match (last_pass, results.timed_out_after()) {
+        (Some(took), Some(timeout)) if took >= timeout / 2 => Some(format!(
+            "even its last pass took {}; if the app is only slow, raise the {probe}Probe's timeoutSeconds in your manifest",
+            rough(took)
+        )),
+        (Some(_), _) if reason.cause != Cause::Throttled => None,
+        _ => reason.hint.clone(),
+    }
 }
 
 pub(super) fn reason(
@@ -172,7 +193,11 @@ fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason 
         Some(_) => format!("{stalled}; the last progress was {quiet} ago"),
         None => format!("{stalled}; no progress was seen in its {quiet}"),
     };
-    Reason::new(Cause::StartupStalled, fact).quoting(state.history.progress.clone())
+    let is_private = state.config.progress.as_ref().is_some_and(progress::is_private);
+    Reason {
+        is_private,
+        ..Reason::new(Cause::StartupStalled, fact).quoting(state.history.progress.clone())
+    }
 }
 
 fn overridden(cause: Cause, active: &Override, now: MonotonicMs) -> Reason {

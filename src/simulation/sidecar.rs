@@ -164,7 +164,8 @@ impl Sidecar {
             return;
         }
         let has_command = matches!(handler, Handler::Exec { command: Some(_), .. });
-        let step = self.gate.begin(Request { probe, has_command }, MonotonicMs(now));
+        let request = if has_command { Request::by_command } else { Request::by_checks };
+        let step = self.gate.begin(request(probe), MonotonicMs(now));
         self.take(step, Caller { probe, handler, asked_at: now }, app, now);
         self.finish_jobs(app, now);
     }

@@ -102,8 +102,8 @@ impl Folder {
         fs::File::create_new(self.marker_folder().join(marker.file_name())).map(drop)
     }
 
-    /// Each probe has a file of its own, because the kubelet runs them side by side. No marker's
-    /// name begins with an underscore.
+    /// Each probe has a file of its own, because the kubelet runs them side by side. So has each
+    /// generation, because its copy says why it ended. No marker's name begins with an underscore.
     pub fn leave_gate_copy(
         &self,
         container: &str,
@@ -112,7 +112,8 @@ impl Folder {
     ) -> io::Result<()> {
         self.create_marker_folder(0o777)?;
         let json = serde_json::to_vec(saved)?;
-        let path = self.marker_folder().join(format!("_{container}.{probe}"));
+        let generation = saved.gate.generation().number;
+        let path = self.marker_folder().join(format!("_{container}.{probe}-{generation}"));
         files::replace(&path, 0o644, |file| file.write_all(&json))
     }
 
@@ -142,6 +143,7 @@ fn read_marker_file(entry: &fs::DirEntry) -> Option<MarkerFile> {
         None => Content::Reset(Marker::from_file_name(file_name.to_str()?)?),
         Some(name) => {
             let (container, probe) = name.split_once('.')?;
+            let probe = probe.trim_end_matches(|c: char| c == '-' || c.is_ascii_digit());
             let probe = Probe::from_word(probe).ok()?;
             let saved = saved::read(&entry.path()).ok()??;
             Content::GateCopy { container: container.into(), probe, saved: Box::new(saved) }

@@ -10,10 +10,11 @@ use std::{
 
 use rustix::fs::{Mode, OFlags};
 
+use crate::api::ending::TERMINATION_PREFIX as PREFIX;
+
+pub const DEFAULT_PATH: &str = "/dev/termination-log";
 /// The kubelet keeps only this much of the end, so more of ours would cut off the app's words.
 const MAX_BYTES: usize = 4096;
-
-const PREFIX: &str = "readylatch: liveness failed at ";
 
 pub struct TerminationLog {
     file: File,
@@ -26,6 +27,13 @@ pub fn open(path: &Path) -> io::Result<File> {
     // If this is a pipe or a terminal, the hook must not wait for it or be given it.
     let flags = OFlags::RDWR | OFlags::APPEND | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
+}
+
+/// Leaves the reason for a fatal error of the sidecar in its own container's status. The kubelet's
+/// `FallbackToLogsOnError` would copy our log there instead, with all that the app has said.
+pub fn write_own(message: &str) {
+    let log = open(Path::new(DEFAULT_PATH)).ok().and_then(TerminationLog::new);
+    log.map(|mut log| log.set(Some(message)));
 }
 
 impl TerminationLog {

@@ -60,15 +60,23 @@ impl Meter {
     }
 
     /// The usage over about the last `span`, so that the work before a deadlock does not hide it.
-    /// Unless the app was working then, the window reaches back for as long as it shows no CPU.
-    pub fn usage(&self, span: Duration, now: MonotonicMs) -> Option<Usage> {
+    /// Unless the app was working then, the window reaches back for as long as it shows no CPU,
+    /// though not to before `since`.
+    pub fn usage(
+        &self,
+        span: Duration,
+        since: Option<MonotonicMs>,
+        now: MonotonicMs,
+    ) -> Option<Usage> {
         let (latest, limit) = (self.read(now)?, self.cgroup.cpu_limit());
         let windows = self.samples.iter().filter(|sample| now.since(sample.at) >= MIN_WINDOW);
         let windows = windows.filter_map(|sample| Usage::between(*sample, latest, limit));
         // The sample that was taken as a check began is about as old as the check, give or take.
         let recent = windows.clone().rfind(|usage| usage.window >= span.mul_f64(0.8));
         let recent = recent.or_else(|| windows.clone().next())?;
-        let idle = windows.clone().find(|usage| usage.is_idle() && usage.window > recent.window);
+        let longest = since.map_or(Duration::MAX, |since| now.since(since) + MIN_SAMPLE_INTERVAL);
+        let idle = (windows.clone().filter(|usage| usage.window <= longest))
+            .find(|usage| usage.is_idle() && usage.window > recent.window);
         let usage = idle.filter(|_| recent.cores < 2.0 * ACTIVITY_FLOOR && !recent.is_working());
         Some(Usage { memory: self.cgroup.memory(), ..usage.unwrap_or(recent) })
     }

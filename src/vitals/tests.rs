@@ -134,7 +134,7 @@ impl App {
     }
 
     fn during_a_check_of(&self, seconds: u64) -> (bool, String) {
-        let usage = self.meter.usage(Duration::from_secs(seconds), self.now).unwrap();
+        let usage = self.meter.usage(Duration::from_secs(seconds), None, self.now).unwrap();
         (usage.is_working(), usage.to_string())
     }
 }
@@ -180,7 +180,7 @@ fn a_costly_probe_does_not_make_an_idle_app_busy() {
 fn an_app_that_waits_for_a_cpu_on_a_full_node_is_working() {
     let mut app = App::new("50000 100000");
     app.run(2, [40, 0, 0], 0);
-    let fed = app.meter.usage(Duration::from_secs(2), app.now).unwrap();
+    let fed = app.meter.usage(Duration::from_secs(2), None, app.now).unwrap();
     let starved = Usage { waiting: 0.96, ..fed };
     assert_eq!([fed, starved].map(|usage| usage.is_working()), [false, true]);
     let words =
@@ -190,7 +190,7 @@ fn an_app_that_waits_for_a_cpu_on_a_full_node_is_working() {
 
 #[test]
 fn memory_is_mentioned_only_near_its_limit() {
-    let usage = App::new("").meter.usage(Duration::ZERO, MonotonicMs(1000)).unwrap();
+    let usage = App::new("").meter.usage(Duration::ZERO, None, MonotonicMs(1000)).unwrap();
     let with =
         |working_set| Usage { memory: Some(Memory { working_set, limit: Some(100) }), ..usage };
     assert_eq!(with(89).to_string(), "the app used no CPU in the last 1s");

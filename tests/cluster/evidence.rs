@@ -28,7 +28,10 @@ fn a_deadlocked_jvm_is_not_held_and_leaves_its_vitals_and_a_thread_dump() {
 
     // The twin's probe allows three failures too, so no time was lost.
     let log = twins.ours.log();
-    assert!(log.contains("Z, failed 3 probes in a row") && !log.contains("held"), "{log}");
+    assert!(
+        log.contains("restarted: liveness failed 3 times in a row") && !log.contains("held"),
+        "{log}"
+    );
     assert_has(
         &twins.ours.describe(),
         "timed out before it answered; the app used no CPU in the last",
@@ -41,7 +44,7 @@ fn a_deadlocked_jvm_is_not_held_and_leaves_its_vitals_and_a_thread_dump() {
 }
 
 #[test]
-fn a_failure_that_has_passed_is_not_blamed_for_a_crash_and_a_fallback_to_logs_stays() {
+fn failures_short_of_the_threshold_are_not_blamed_for_a_crash_and_a_fallback_to_logs_stays() {
     let namespace = Namespace::new();
     let script = "echo ok >/tmp/live; httpd -p 8080 -h /tmp; echo 'the log'; \
                   until [ -e /tmp/crash ]; do sleep 1; done; exit 1";
@@ -59,14 +62,10 @@ fn a_failure_that_has_passed_is_not_blamed_for_a_crash_and_a_fallback_to_logs_st
         twins.run("rm /tmp/live");
         namespace.until("liveness fails", || twins.ours.gate()["phase"] == "failing");
     }
-    let in_the_file = || plain.ours.shell("cat /dev/termination-log");
-    namespace.until("the reason is in the file", || in_the_file().contains("answered 404"));
-    plain.run("touch /tmp/live");
-    namespace.until("it is taken out", || in_the_file().is_empty());
     for (twins, words) in [(&plain, ""), (&fallback, "the log\n")] {
         twins.run("touch /tmp/crash");
         twins.reach(READY_AGAIN);
         twins.each(|pod| assert_eq!(last_words(pod), words));
     }
-    assert_has(&plain.ours.log(), "no probe was failing");
+    assert_has(&plain.ours.log(), "restarted: the sidecar did not see why");
 }

@@ -46,7 +46,7 @@ fn a_deployment_is_shown_paused_drained_and_resumed_pod_by_pod() {
     assert_eq!(namespace.readylatch("resume -l app=shop").ok().matches("resumed").count(), 2);
     namespace.pod(second).becomes_ready_after(1);
     assert_eq!(column(&status(), "RESTARTS"), ["0", "1"]);
-    assert_has(column(&status(), "REASON")[1], "liveness was failing: GET http://");
+    assert_has(column(&status(), "REASON")[1], "liveness failed 3 times in a row: GET http://");
     let dumps = namespace.readylatch("dump deploy/shop").ok();
     assert!(dumps.starts_with(&format!("==> pod {second} <==")) && dumps.contains("\nevidence"));
 

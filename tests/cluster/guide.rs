@@ -34,7 +34,11 @@ fn the_guides_pods_boot_are_restarted_with_a_reason_and_can_be_paused() {
     assert_eq!(shop.restarts(), 0);
     shop.readylatch("resume");
     shop.becomes_ready_after(1);
-    for part in ["(generation 2, ", "liveness was failing: GET http://", "/healthz answered 404"] {
+    for part in [
+        "(generation 2, ",
+        "liveness failed 3 times in a row: GET http://",
+        "/healthz answered 404",
+    ] {
         assert_has(&shop.readylatch("status"), part);
     }
 }

@@ -18,7 +18,7 @@ fn a_slow_app_is_not_killed_while_it_boots_is_restarted_once_broken_and_is_prote
     native.crash_loops();
     ours.becomes_ready_after(1);
     assert_eq!(ours.gate()["generation"], 2);
-    assert_has(&ours.readylatch("status"), "liveness was failing: GET http://");
+    assert_has(&ours.readylatch("status"), "liveness failed 3 times in a row: GET http://");
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod twins;
 mod admission;
 mod adoption;
 mod defaults;
+mod endings;
 mod evidence;
 mod fleet;
 mod guide;

@@ -98,7 +98,7 @@ fn a_healthy_app_rides_out_five_kills_of_the_sidecar_and_a_hung_one_is_restarted
     assert!(twins.ours.container("readylatch")["state"]["running"].is_null());
     twins.ours.becomes_ready_after(1);
     sidecar_comes_back(&namespace, &twins.ours, 5);
-    assert_has(&twins.ours.readylatch("status"), "liveness was failing: GET");
+    assert_has(&twins.ours.readylatch("status"), "liveness failed 3 times in a row: ");
 }
 
 #[test]

@@ -44,5 +44,8 @@ fn redis_is_not_killed_while_it_loads_and_is_restarted_once_frozen() {
     assert!(native.restarts() > 0);
     ours.shell("kill -STOP $(pidof redis-server)");
     namespace.until("it is restarted", || ours.gate()["generation"] == 2);
-    assert_has(&ours.readylatch("status"), "liveness was failing: `redis-cli` timed out after 3s");
+    assert_has(
+        &ours.readylatch("status"),
+        "liveness failed 3 times in a row: `redis-cli` timed out after 3s",
+    );
 }

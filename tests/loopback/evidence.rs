@@ -53,7 +53,7 @@ fn the_termination_log_has_the_reason_while_liveness_fails_and_keeps_it_after_a_
     liveness(500, "second");
     liveness(200, "second");
     assert_eq!(text("none"), "the app's own\n");
-    assert!(text("first").starts_with("the app's own\nreadylatch: liveness failed at 2"));
+    assert!(text("first").starts_with("the app's own\nreadylatch: liveness failed "));
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! The commands across pods, through a stand-in kubectl.
 
-use std::{fs, io::BufRead, process::Stdio};
+use std::{
+    fs,
+    io::{BufRead, Read, Write},
+    process::{Command, Stdio},
+};
 
 use serde_json::{Value, json};
 
@@ -401,4 +405,160 @@ fn a_check_that_gives_no_result_shows_in_the_table_above_the_healthy_pods() {
     let table = fleet.run("status deploy/shop").ok();
     assert_eq!(column(&table, "POD"), ["shop-b", "shop-a"]);
     assert_has(column(&table, "REASON")[0], "liveness gives no result: `no-such-program`");
+}
+
+#[test]
+fn a_container_that_is_not_running_is_down_and_first_with_what_the_kubelet_knows() {
+    let (mut fleet, app) = (Fleet::new(), App::answering(200, ""));
+    let ended = |code, reason| json!({"terminated": {"exitCode": code, "reason": reason}});
+    let (back_off, running) =
+        (json!({"waiting": {"reason": "CrashLoopBackOff"}}), json!({"running": {}}));
+    let cases = [
+        (
+            "shop-crashed",
+            1,
+            &back_off,
+            ended(1, "Error"),
+            "down",
+            "it exited with code 1; waiting: CrashLoopBackOff",
+        ),
+        (
+            "shop-back",
+            2,
+            &running,
+            ended(137, "OOMKilled"),
+            "ready",
+            "ago: it was OOMKilled; exit code 137",
+        ),
+        // The kubelet has not yet reported the run that the sidecar knows of.
+        (
+            "shop-newer",
+            3,
+            &back_off,
+            ended(1, "Error"),
+            "ready",
+            "ago: the sidecar did not see why",
+        ),
+    ];
+    let _sidecars = cases.each_ref().map(|(name, runs, state, last, ..)| {
+        let mut pod = pod(name);
+        pod["status"]["containerStatuses"][0] =
+            json!({"name": "app", "restartCount": 1, "state": state, "lastState": last});
+        let sidecar = fleet.start_as(pod, &mut serve(&format!("--live {}", app.url("/"))));
+        (0..*runs).for_each(|_| drop(sidecar.post("/poststart")));
+        sidecar.get("/readyz");
+        sidecar
+    });
+    let table = fleet.run("status deploy/shop").ok();
+    assert_eq!(column(&table, "POD"), cases.each_ref().map(|case| case.0));
+    for (index, (.., phase, reason)) in cases.into_iter().enumerate() {
+        assert_eq!(column(&table, "PHASE")[index], phase);
+        assert_has(column(&table, "REASON")[index], reason);
+    }
+    let json: Value = serde_json::from_str(&fleet.run("status deploy/shop -o json").ok()).unwrap();
+    let worst = &json["pods"][0]["containers"][0];
+    assert_eq!(
+        (&worst["ending"]["exit_code"], &worst["waiting_reason"]),
+        (&json!(1), &json!("CrashLoopBackOff"))
+    );
+}
+
+#[test]
+fn a_pending_pod_and_one_that_ends_meanwhile_are_no_failures() {
+    let mut fleet = Fleet::new();
+    let _sidecar = fleet.start("shop-good", "");
+    let (mut pending, mut done) = (pod("shop-pending"), pod("job-done"));
+    let unscheduled = json!([{"type": "PodScheduled", "status": "False", "message": "no room"}]);
+    pending["status"] = json!({"phase": "Pending", "conditions": unscheduled});
+    [pending, done.clone(), pod("job-gone")].into_iter().for_each(|pod| fleet.add(pod));
+    done["status"] = json!({"phase": "Succeeded"});
+    fleet.write("get-pod-job-done.json", done);
+    fs::remove_file(fleet.path("get-pod-job-gone.json")).unwrap();
+    for name in ["job-done", "job-gone"] {
+        fleet.write(&format!("{name}.exec"), "echo 'error: container not found' >&2; exit 1");
+    }
+    let table = fleet.run("status -n prod").ok();
+    assert_eq!(column(&table, "PHASE"), ["pending", "starting", "ended", "ended"]);
+    let reasons = column(&table, "REASON");
+    assert_eq!(
+        [reasons[0], reasons[2], reasons[3]],
+        ["no room", "the pod has completed", "the pod has been deleted"]
+    );
+    fleet.run("resume -n prod").ok();
+}
+
+#[test]
+fn a_change_that_would_have_no_effect_is_refused() {
+    let mut fleet = Fleet::new();
+    let start = |fleet: &mut Fleet, name, containers: &str| {
+        let config = format!("{{version: 1, containers: {{{containers}}}}}");
+        fleet.start_with(name, serve("").env("READYLATCH_CONFIG_INLINE", config))
+    };
+    let neither = "{unfrontedProbes: [readiness, liveness]}";
+    let one = start(&mut fleet, "shop-1", &format!("app: {neither}"));
+    let _two = start(&mut fleet, "shop-2", &format!("app: {{}}, helper: {neither}"));
+    for (command, probe) in [("pause 1h", "livenessProbe"), ("drain 1h --force", "readinessProbe")]
+    {
+        for ran in [one.run(command), fleet.run(&format!("{command} shop-1"))] {
+            assert_has(&ran.err, &format!("would have no effect, because app has no {probe}"));
+            assert_eq!((ran.code, one.status()["phase"].take()), (1, json!("starting")));
+        }
+        assert_has(&fleet.run(&format!("{command} shop-2")).ok(), "container app: ");
+    }
+}
+
+#[test]
+fn status_gives_the_limits_and_holds_of_each_container() {
+    let mut fleet = Fleet::new();
+    let sidecar = fleet.start("shop-1", "--enforce-after 1h --hold-when busy");
+    let settings = "enforce-after=1h hold-when=busy max-hold=10m";
+    assert_eq!(column(&fleet.run("status shop-1 -o wide").ok(), "SETTINGS"), [settings]);
+    assert_has(&sidecar.run("status").ok(), &format!("settings: {settings}"));
+    assert_eq!(sidecar.status()["settings"]["hold-when"], "busy");
+}
+
+#[test]
+fn kubectls_own_flags_its_path_and_a_login_prompt_work_as_they_do_there() {
+    let mut fleet = Fleet::new();
+    let _sidecar = fleet.start("shop-1", "");
+    let script = "#!/bin/sh\n[ -e \"$CLUSTER/login\" ] || { printf 'Enter the code AB-12: ' >&2; read -r _; }\n\
+                  touch \"$CLUSTER/login\"; exec kubectl \"$@\"";
+    fleet.write("script", script);
+    run(Command::new("install").args([fleet.path("script"), fleet.path("other")])).ok();
+    let mut status = fleet.command("status shop-1 --as bob --as-group a --as-group b");
+    status.env("KUBECTL_PATH", fleet.path("other"));
+    let mut status =
+        Running::start(status.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()));
+    let mut prompt = [0; 22];
+    status.0.stderr.as_mut().unwrap().read_exact(&mut prompt).unwrap();
+    assert_eq!(&prompt, b"Enter the code AB-12: ");
+    writeln!(status.0.stdin.as_mut().unwrap()).unwrap();
+    assert!(status.0.wait().unwrap().success());
+    assert_eq!(fleet.calls().matches("--as=bob --as-group=a --as-group=b ").count(), 2);
+}
+
+#[test]
+fn json_escapes_what_a_terminal_would_act_on() {
+    let mut fleet = Fleet::new();
+    let (_sidecar, mut skipped) = (fleet.start("shop-1", ""), pod_without_sidecar("shop-2"));
+    skipped["metadata"]["annotations"]["readylatch/skipped"] = "a\u{9b}\u{202e}".into();
+    fleet.add(skipped);
+    assert_has(&fleet.run("status -n prod --json").ok(), r#""error":"a\u009b\u202e""#);
+}
+
+#[test]
+fn the_guard_of_a_drain_asks_workloads_side_by_side_and_names_only_a_few() {
+    let mut fleet = Fleet::new();
+    let drained = Vec::from_iter((0..8).map(|n| format!("app{n}-1")));
+    (0..8).for_each(|n| {
+        (1..=2).for_each(|pod_number| fleet.add(pod(&format!("app{n}-{pod_number}"))))
+    });
+    fs::create_dir(fleet.path("running")).unwrap();
+    // No call ends before all eight are running.
+    let script = r#"touch "running/$pod"; until all=(running/*); ((${#all[@]} == 8)); do sleep 0.05; done
+        touch "$pod.met"; exit 1"#;
+    fleet.write("every-exec", script);
+    let ran = fleet.run(&format!("drain 1h {}", drained.join(" ")));
+    assert_has(&ran.err, "deployment/app4 in prod and 3 other workloads; add --force");
+    assert!(fleet.path("app0-2.met").exists());
 }

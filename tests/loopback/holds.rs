@@ -165,23 +165,23 @@ fn one_log_line_tells_the_whole_story_of_a_restart() {
     let (_app, sidecar) = broken(Sidecar::start, &flags);
     sidecar.get("/livez");
     db.answer(200, "");
-    for target in ["/livez", "/livez", "/readyz", "/poststart", "/poststart"] {
+    for target in ["/livez", "/livez", "/livez", "/readyz", "/poststart", "/poststart"] {
         sidecar.get(target);
     }
     let log = sidecar.log();
     let lines = log.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
     let [killed, exited] =
         Vec::from_iter(lines.filter(|it| it["restart"] == true)).try_into().unwrap();
-    let story = "generation 0 began at 2.*Z, latched after .*s, failed its liveness checks from 2.*Z, \
-                 was held as dependency_down, failed 2 probes in a row, and was replaced after .*s; \
-                 liveness was failing: GET .* answered 500: no connection to the database$";
+    let story = "^restarted: liveness failed 3 times in a row: GET .* answered 500: no connection to the \
+                 database; generation 0 began at 2.*Z, latched after .*s, failed its checks from 2.*Z, \
+                 was held as dependency_down, and was replaced after .*s; ";
     assert!(
         regex_lite::Regex::new(story).unwrap().is_match(killed["message"].as_str().unwrap()),
         "{killed}"
     );
-    assert_eq!(killed["cause"], "bad_status");
+    assert_eq!([&killed["ended_by"], &killed["cause"]], ["liveness", "bad_status"]);
     assert_has(&exited.to_string(), "never latched, and was replaced after");
-    assert_has(&exited.to_string(), "no probe was failing");
+    assert_has(&exited.to_string(), "the sidecar did not see why");
 }
 
 #[test]

@@ -167,11 +167,11 @@ fn a_restart_for_a_failure_that_it_found_is_not_blamed_on_the_sidecar() {
     let folder = folder.path();
     restart_app(folder, "");
     probe(folder, "ready", Some("true")).ok();
-    assert_eq!(probe(folder, "live", Some("echo deadlock; false")).code, 1);
+    (0..3).for_each(|_| assert_eq!(probe(folder, "live", Some("echo deadlock; false")).code, 1));
     restart_app(folder, "");
     let screen = Sidecar::with_state(folder, "--exec-readiness").run("status").ok();
     assert_has(
         screen.lines().nth(1).unwrap(),
-        "liveness was failing: `sh` exited with code 1: deadlock",
+        "liveness failed 3 times in a row: `sh` exited with code 1: deadlock",
     );
 }

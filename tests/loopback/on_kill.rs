@@ -117,6 +117,6 @@ fn the_whole_of_the_newest_dump_is_in_the_log_of_a_sidecar_that_has_stopped() {
     sidecar.process.signal(rustix::process::Signal::TERM);
     sidecar.process.0.wait().unwrap();
     let log = sidecar.log();
-    assert_has(&log, "dump: === liveness was failing: GET");
+    assert_has(&log, "dump: === liveness failed");
     assert_eq!((log.matches("dump: ").count(), log.contains("older")), (20_003, false));
 }

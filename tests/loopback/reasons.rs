@@ -115,7 +115,7 @@ fn status_says_why_the_app_was_restarted_even_after_the_sidecar_was() {
     sidecar.post("/poststart");
     sidecar.get("/readyz");
     app.answer(500, "deadlock in the worker pool");
-    sidecar.get("/livez");
+    (0..3).for_each(|_| drop(sidecar.get("/livez")));
     assert_has(&sidecar.run("status").ok(), "app: failing liveness for");
     // The kubelet kills it, and probes its readiness meanwhile.
     app.stop_accepting();
@@ -133,7 +133,7 @@ fn status_says_why_the_app_was_restarted_even_after_the_sidecar_was() {
         "{screen}"
     );
     assert!(
-        lines[1].contains("liveness was failing")
+        lines[1].contains("liveness failed 3 times")
             && lines[1].ends_with("deadlock in the worker pool"),
         "{screen}"
     );
@@ -196,12 +196,17 @@ fn metrics_count_what_happened_under_labels_that_no_caller_chooses() {
 }
 
 #[test]
-fn a_timeouts_hint_says_where_its_limit_is_set() {
-    let app = App::answering(200, "");
+fn a_hint_is_given_only_where_it_is_likely_to_be_right() {
+    let app = App::answering(404, "");
+    let sidecar = Sidecar::start(&format!("--ready {} --timeout 4s", app.url("/")));
+    let hint = || sidecar.get("/readyz").json()["hint"].to_string();
+    assert_has(&hint(), "`httpGet.path`");
+    app.set_routes(&json!({"*": {"status": 200, "delay_ms": 2000}}));
+    assert_eq!(sidecar.verdict("/readyz"), "200 pass");
+    app.answer(404, "");
+    assert_eq!(hint(), "null");
     app.hold_answers(true);
-    let sidecar = Sidecar::start(&format!("--ready {} --timeout 50ms", app.url("/")));
-    let hint = sidecar.get("/readyz").json()["hint"].to_string();
-    assert!(hint.contains("may take 50ms") && hint.contains("timeoutSeconds"), "{hint}");
+    assert_has(&hint(), "raise the readinessProbe's timeoutSeconds");
 }
 
 #[test]

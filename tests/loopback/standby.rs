@@ -82,7 +82,7 @@ impl Pod {
     }
 
     fn verdict(&self, target: &str) -> String {
-        http::request(self.address, &format!("GET {target}"), "").unwrap().verdict()
+        http::request(self.address, &format!("GET {target}"), http::AS_KUBELET).unwrap().verdict()
     }
 
     fn is_served_by_a_standby(&self) {
@@ -111,7 +111,7 @@ impl Drop for Pod {
 #[test]
 fn a_healthy_app_passes_and_a_hung_one_fails_by_http_and_by_grpc() {
     let app = App::answering(200, "");
-    let pod = Pod::new(json!({"app": {"liveness": get(&app)}}));
+    let pod = Pod::new(json!({"app": {"liveness": get(&app), "livenessFailureThreshold": 1}}));
     drop(pod.start("--supervise --detail cause", &["app"]));
     pod.is_served_by_a_standby();
     let by_grpc =
@@ -124,7 +124,9 @@ fn a_healthy_app_passes_and_a_hung_one_fails_by_http_and_by_grpc() {
     assert_eq!((said.matches("answered 500").count() > 1, said.contains("private")), (true, false));
     // The new sidecar learns why the app was restarted.
     pod.run_hook("app");
-    assert_has(&pod.start_sidecar("").run("status").ok(), "liveness was failing: GET");
+    app.answer(200, "");
+    eventually("the next run passes", || pod.verdict("/livez") == "200 pass");
+    assert_has(&pod.start_sidecar("").run("status").ok(), "ago: liveness failed");
 }
 
 #[test]

@@ -245,32 +245,6 @@ fn whatever_is_in_the_way_at_start_is_cleared_and_no_folder_is_lost() {
 }
 
 #[test]
-fn a_restart_that_follows_an_outage_is_not_blamed_on_the_app() {
-    let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
-    let start = || Sidecar::with_state(folder.path(), &format!("--live {}", app.url("/")));
-    let sidecar = start();
-    sidecar.post("/poststart");
-    sidecar.get("/readyz");
-    eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
-    drop(sidecar);
-    // The kubelet is killing the app by the time the sidecar is back, and still probes readiness.
-    let sidecar = start();
-    app.answer(503, "shutting down");
-    sidecar.get("/readyz");
-    sidecar.post("/poststart");
-    let screen = sidecar.run("status").ok();
-    assert_has(screen.lines().nth(1).unwrap(), "the sidecar was down");
-    assert!(sidecar.status()["boots"][0]["last_failure"].is_null());
-
-    // Once liveness has been asked again, the outage is over.
-    drop(sidecar);
-    let sidecar = start();
-    sidecar.get("/livez");
-    sidecar.post("/poststart");
-    assert_eq!(sidecar.status()["boots"][1]["sidecar_was_down"], false);
-}
-
-#[test]
 fn state_that_was_restored_from_another_pod_is_set_aside_with_its_markers_and_dumps() {
     let folder = tempfile::tempdir().unwrap();
     let start = |uid| {

@@ -86,3 +86,33 @@ fn where_containers_share_our_folder_none_can_write_to_the_binary() {
     assert_eq!(writable(&out, 1), "/readylatch true, /readylatch/readylatch false");
     assert_has(&warnings[0], "put the file on a volume of its own");
 }
+
+#[test]
+fn the_sidecar_is_told_the_startup_threshold_and_which_probes_are_not_ours() {
+    let startup = "startupProbe: {tcpSocket: {port: 80}, periodSeconds: 60}";
+    let gate = gates(&injected("", &pod(startup)))["app"].take();
+    assert_eq!(gate["startupFailureThreshold"], 30);
+    assert_eq!(gate["unfrontedProbes"], json!(["readiness", "liveness"]));
+    for (flags, unfronted) in [("", json!(null)), ("--probes live", json!(["readiness"]))] {
+        assert_eq!(gates(&injected(flags, &pod(LIVE)))["app"]["unfrontedProbes"], unfronted);
+    }
+}
+
+#[test]
+fn detail_is_written_only_where_the_sidecar_could_not_choose_it() {
+    let in_events = "--exec-probes resident --style grpc";
+    for (flags, detail) in [
+        ("", None),
+        ("--exec-probes resident", None),
+        (in_events, Some("full")),
+        (&format!("{in_events} --mesh istio"), Some("cause")),
+        ("--mesh consul --detail auto", Some("cause")),
+        ("--mesh istio --detail full", Some("full")),
+    ] {
+        let out = injected(flags, &pod(COMMAND));
+        let arguments = words(&sidecar(&out)["args"]);
+        assert_eq!(arguments.split_once("--detail ").map(|it| it.1), detail, "{flags}");
+        // The kubelet would copy our log, with the app's text, into the pod's status.
+        assert!(sidecar(&out).get("terminationMessagePolicy").is_none());
+    }
+}

@@ -86,7 +86,7 @@ fn a_bad_setting_is_refused_with_the_way_out() {
         ("--cpu-limit=-1", "--cpu-limit: use an amount of CPU"),
         ("--cpu-request 2 --cpu-limit 1", "--cpu-request: use an amount that is no more than"),
         ("--mesh kuma", "--mesh: use auto, istio, ambient, linkerd, consul or none"),
-        ("--detail some", "--detail: use full or cause"),
+        ("--detail some", "--detail: use auto, full or cause"),
     ] {
         let ran = ran(&format!("inject {flags}"), &pod(LIVE));
         assert_eq!((ran.code, ran.out.as_str()), (2, ""));

@@ -72,9 +72,14 @@ impl Fleet {
     }
 
     pub fn start_with(&mut self, name: &str, serve: &mut Command) -> Sidecar {
-        self.add(pod(name));
-        fs::create_dir(self.path(name)).unwrap();
-        Sidecar::spawn(serve.arg("--state-dir").arg(self.path(name)))
+        self.start_as(pod(name), serve)
+    }
+
+    pub fn start_as(&mut self, pod: Value, serve: &mut Command) -> Sidecar {
+        let folder = self.path(pod["metadata"]["name"].as_str().unwrap());
+        self.add(pod);
+        fs::create_dir(&folder).unwrap();
+        Sidecar::spawn(serve.arg("--state-dir").arg(folder))
     }
 
     /// A program that finds the stand-in as `kubectl`.

@@ -8,6 +8,8 @@ use std::{
 
 use serde_json::Value;
 
+pub const AS_KUBELET: &str = "User-Agent: kube-probe/1.34\r\n";
+
 #[derive(Debug)]
 pub struct Answer {
     pub code: u16,

@@ -76,7 +76,7 @@ impl Sidecar {
     }
 
     pub fn get(&self, target: &str) -> Answer {
-        self.request(&format!("GET {target}"), "")
+        self.request(&format!("GET {target}"), http::AS_KUBELET)
     }
 
     pub fn post(&self, target: &str) -> Answer {

@@ -31,7 +31,7 @@ impl Expect {
             429 => CheckError::new(Cause::Throttled, answered())
                 .hinting("is a rate limiter in front of the health route? Exempt it"),
             404 => CheckError::new(Cause::BadStatus, answered()).hinting(
-                "404: is the image older than the manifest? `readylatch check URL` tries the usual health paths",
+                "does this image serve the probe's `httpGet.path`, or is it older than the manifest?",
             ),
             400..600 => CheckError::new(Cause::BadStatus, answered()),
             200..400 => CheckError::new(Cause::BadStatus, format!("answered {status}, not an expected status")),

@@ -11,14 +11,12 @@ use hyper::{
 use tonic::body::Body;
 
 use crate::{
+    api::redact,
     check::{
         error::CheckError,
         secrets::{self, Secrets},
     },
-    config::{
-        check::{Header, Http, Location},
-        request_target,
-    },
+    config::check::{Header, Http, Location},
 };
 
 #[derive(Clone)]
@@ -37,7 +35,8 @@ impl Request {
         user_agent: &'static str,
     ) -> Result<(Self, Secrets), CheckError> {
         let mut secrets = Secrets::default();
-        request_target::secrets(&check.location.target).for_each(|value| secrets.add(value));
+        redact::credentials_in_target(check.location.target.as_str())
+            .for_each(|it| secrets.add(it));
         let mut headers = Vec::with_capacity(check.headers.len() + 2);
         for header in &check.headers {
             let value = value_of(header, &mut secrets).await?;

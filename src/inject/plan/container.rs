@@ -218,6 +218,14 @@ impl GatedContainer {
         had_grpc
     }
 
+    /// Whether a probe in the grpc style has a command that the resident runs.
+    pub fn has_resident_grpc(&self) -> bool {
+        self.sent_probes().any(|(probe, style)| {
+            style == Style::Grpc
+                && self.originals[probe].as_ref().is_some_and(OriginalProbe::is_for_resident)
+        })
+    }
+
     pub fn has_grpc(&self) -> bool {
         self.sent_probes().any(|(_, style)| style == Style::Grpc)
     }
@@ -247,7 +255,17 @@ impl GatedContainer {
         };
         let threshold = self.originals.liveness.as_ref().filter(|_| self.styles.liveness.is_some());
         let threshold = threshold.and_then(|it| u32::try_from(it.timing.threshold).ok());
+        let startup_threshold = match self.startup.map(|startup| startup.placement) {
+            Some(Placement::Stays { failure_threshold, .. }) if self.styles.startup.is_some() => {
+                u32::try_from(failure_threshold).ok()
+            }
+            _ => None,
+        };
+        let mut unfronted = vec![Probe::Readiness, Probe::Liveness];
+        unfronted.retain(|probe| self.styles[*probe].is_none());
         let spec = ContainerSpec {
+            startup_failure_threshold: startup_threshold.and_then(NonZeroU32::new),
+            unfronted_probes: (!unfronted.is_empty()).then_some(unfronted),
             startup: checks(Probe::Startup),
             exec_startup: is_wrapped(Probe::Startup).then_some(true),
             readiness: checks(Probe::Readiness),

@@ -167,7 +167,7 @@ pub fn inject(
         warnings.push("Istio still rewrites the pod's probes, which drops the reason from a gRPC probe's event; use --style exec to keep it".into());
     }
     let (gated, settings, image, found) = (&gated[..], &settings, &*image, found.as_ref());
-    sidecar::add(&mut pod, &Sidecar { gated, settings, image, resources, found }, record)?;
+    sidecar::add(&mut pod, &Sidecar { gated, settings, image, resources, mesh, found }, record)?;
     let facts = gated.iter().map(GatedContainer::summary).chain(unfronted).chain(notes);
     let summary = Vec::from_iter(facts).join("; ");
     Ok(Decision::Change { template: pod, summary, warnings, refusals })

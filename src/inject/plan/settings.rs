@@ -167,11 +167,11 @@ impl Settings for InjectSettings {
         Setting {
             name: "detail",
             takes: Takes::One("DETAIL"),
-            help: "With cause, callers from the network are not shown the app's own text \
-                   [default: full]",
+            help: "Which of the app's own text callers from the network are shown: with auto, what \
+                   they could have asked the app for; with full, all; with cause, none [default: auto]",
             fill: |it, text| match text {
-                "full" | "cause" => set(&mut it.detail, text.into()),
-                _ => Err(Expected("full or cause")),
+                "auto" | "full" | "cause" => set(&mut it.detail, text.into()),
+                _ => Err(Expected("auto, full or cause")),
             },
         },
         Setting {

@@ -8,7 +8,7 @@ use super::{
     container::GatedContainer,
     decision::{PlanError, PlanErrorKind},
     json::{Get, Object, escape_dollars, items, object_at, open_list, without_nulls},
-    mesh::ISTIO_PROXY_ID,
+    mesh::{ISTIO_PROXY_ID, Mesh},
     pod::{FOLDER, NAME, POD_IP, containers, field_variable, grace_seconds},
     record::{self, CONFIG_VARIABLE, Record},
     settings::InjectSettings,
@@ -35,6 +35,7 @@ pub struct Sidecar<'a> {
     pub settings: &'a InjectSettings,
     pub image: &'a str,
     pub resources: Value,
+    pub mesh: Mesh,
     /// What an earlier inject left, to keep what has been tuned since.
     pub found: Option<&'a Value>,
 }
@@ -80,8 +81,10 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
         args.extend(["--listen".into(), port.to_string()]);
         wait.extend(["--addr".into(), format!("127.0.0.1:{port}")]);
     }
-    for (flag, value) in [("--log-format", &settings.log_format), ("--detail", &settings.detail)] {
-        args.extend(value.iter().flat_map(|value| [flag.into(), value.clone()]));
+    for (flag, value) in
+        [("--log-format", settings.log_format.as_deref()), ("--detail", detail(sidecar))]
+    {
+        args.extend(value.into_iter().flat_map(|value| [flag.into(), value.into()]));
     }
     if settings.is_classic() {
         let limit = format!("{}s", grace_seconds(&[spec]).saturating_sub(1));
@@ -109,9 +112,19 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
         "lifecycle": {"postStart": {"exec": {"command": wait}}},
         "resources": sidecar.resources,
         "securityContext": security_context(pod),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
     })))
+}
+
+/// `None` leaves it to the sidecar's own `auto`, which can't know these two cases.
+fn detail<'a>(sidecar: &Sidecar<'a>) -> Option<&'a str> {
+    match sidecar.settings.detail.as_deref() {
+        // The mesh's policy guards the app's port, and no longer guards ours.
+        None | Some("auto") if sidecar.mesh.annotations().is_some() => Some("cause"),
+        // The point of that pair of settings is to have a command's output in events.
+        None if sidecar.gated.iter().any(GatedContainer::has_resident_grpc) => Some("full"),
+        chosen => chosen,
+    }
 }
 
 fn security_context(pod: &Value) -> Value {

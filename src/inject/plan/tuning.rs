@@ -34,6 +34,8 @@ pub fn keep(ours: &mut Object, found: &Value, volumes: &Value) {
             ("restartPolicy" | "resources", _) => {}
             // Earlier releases wrote one. It is one more way for the kubelet to kill the sidecar.
             ("livenessProbe", _) => {}
+            // Earlier releases wrote this, which copies the app's text from our log into the pod's status.
+            ("terminationMessagePolicy", _) if theirs == "FallbackToLogsOnError" => {}
             ("securityContext", Some(context)) => {
                 let mut kept = theirs.as_object().cloned().unwrap_or_default();
                 for needed in ["runAsUser", "runAsGroup", "seccompProfile", "appArmorProfile"] {

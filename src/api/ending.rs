@@ -1,0 +1,198 @@
+//! Why one run of a container ended. [`Ending::of`] alone decides that and words it, for `status`
+//! inside and outside the pod, for the log and for the termination message.
+//!
+//! The sidecar knows about probes and hooks, and the kubelet knows the exit code. Either may be
+//! missing, and what neither knows is left unsaid.
+
+use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
+
+use super::{probe::Probe, redact, text};
+
+/// Begins our line in the app's termination message, which goes on with [`Ending::message`].
+pub const TERMINATION_PREFIX: &str = "readylatch: ";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum EndCause {
+    Liveness,
+    Startup,
+    OomKilled,
+    Exited,
+    HookFailed,
+    Unknown,
+}
+
+/// What the sidecar saw during the run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Observed {
+    pub failed_probe: Option<FailedProbe>,
+    /// How the app's own postStart hook failed.
+    pub failed_hook: Option<String>,
+    /// The pod has had another network since, so the kubelet has stopped all its containers.
+    pub sandbox_replaced: bool,
+    /// Liveness probes went unanswered just before the end. We can't know how many.
+    pub sidecar_was_down: bool,
+}
+
+/// A liveness or startup probe that has reached its `failureThreshold`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FailedProbe {
+    pub probe: Probe,
+    /// The failures in a row. `None` in a record from a release that did not keep this.
+    pub count: Option<u32>,
+    /// `None` if it says the same as the last.
+    pub first: Option<String>,
+    pub last: String,
+}
+
+/// The kubelet's `ContainerStateTerminated`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Termination {
+    pub exit_code: i32,
+    pub reason: String,
+    pub message: String,
+    pub started_at: Option<String>,
+    pub finished_at: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub cause: EndCause,
+    pub exit_code: Option<i32>,
+    /// The cause comes first.
+    pub message: String,
+}
+
+impl Ending {
+    pub fn of(observed: &Observed, termination: Option<&Termination>) -> Self {
+        let exit_code = termination.map(|it| it.exit_code);
+        let probe = observed.failed_probe.as_ref().map(FailedProbe::describe);
+        let probe = probe.or_else(|| our_line(&termination?.message));
+        let causes = [
+            (termination.is_some_and(|it| it.reason == "OOMKilled"))
+                .then(|| (EndCause::OomKilled, "it was OOMKilled".into())),
+            probe,
+            observed
+                .failed_hook
+                .as_ref()
+                .map(|how| (EndCause::HookFailed, format!("its own postStart hook failed: {how}"))),
+            (observed.sandbox_replaced).then(|| {
+                (
+                    EndCause::Unknown,
+                    "the pod's sandbox was replaced, which stops every container".into(),
+                )
+            }),
+        ];
+        let (causes, mut parts): (Vec<_>, Vec<_>) = causes.into_iter().flatten().unzip();
+        let cause = match (causes.first(), exit_code) {
+            (Some(cause), _) => {
+                parts.extend(exit_code.map(|code| format!("exit code {code}")));
+                *cause
+            }
+            (None, _) => {
+                let (cause, words) = by_exit_code(exit_code);
+                if exit_code.is_some() || !observed.sidecar_was_down {
+                    parts.push(words);
+                }
+                if observed.sidecar_was_down {
+                    parts.push(
+                        "the sidecar was down, and an http or grpc probe fails while it is".into(),
+                    );
+                }
+                cause
+            }
+        };
+        Self { cause, exit_code, message: parts.join("; ") }
+    }
+}
+
+/// The kubelet stops a container with SIGTERM and then SIGKILL, but so can anybody else.
+fn by_exit_code(code: Option<i32>) -> (EndCause, String) {
+    let killed = |signal, code| format!("it was ended by {signal}, with exit code {code}");
+    match code {
+        Some(code @ 137) => (EndCause::Unknown, killed("SIGKILL", code)),
+        Some(code @ 143) => (EndCause::Unknown, killed("SIGTERM", code)),
+        Some(code) => (EndCause::Exited, format!("it exited with code {code}")),
+        None => (
+            EndCause::Unknown,
+            "the sidecar did not see why; `kubectl describe pod` has the exit code".into(),
+        ),
+    }
+}
+
+impl FailedProbe {
+    fn describe(&self) -> (EndCause, String) {
+        let Self { probe, count, first, last } = self;
+        let times =
+            count.filter(|count| *count > 1).map(|count| format!(" {count} times in a row"));
+        let why =
+            first.as_ref().map_or(last.clone(), |first| format!("first {first}; last {last}"));
+        let cause = if *probe == Probe::Startup { EndCause::Startup } else { EndCause::Liveness };
+        (cause, format!("{probe} failed{}: {why}", times.unwrap_or_default()))
+    }
+}
+
+/// The termination message outlasts the sidecar. The app can write there too, so it is cleaned again.
+fn our_line(message: &str) -> Option<(EndCause, String)> {
+    let line = message.lines().rev().find_map(|line| line.strip_prefix(TERMINATION_PREFIX))?;
+    let cause = match Probe::from_word(line.split(' ').next()?).ok()? {
+        Probe::Liveness => EndCause::Liveness,
+        Probe::Startup => EndCause::Startup,
+        Probe::Readiness => return None,
+    };
+    Some((cause, text::one_line(&redact::credentials(line), 1024)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cause_comes_first_and_nothing_is_guessed() {
+        let (first, last) = (Some("503".into()), "timed out".into());
+        let probe = FailedProbe { probe: Probe::Liveness, count: Some(3), first, last };
+        let nothing = Observed::default;
+        let killed = Observed { failed_probe: Some(probe), sidecar_was_down: true, ..nothing() };
+        let hook = Observed { failed_hook: Some("exit 7".into()), ..nothing() };
+        let sandbox = Observed { sandbox_replaced: true, ..nothing() };
+        let outage = Observed { sidecar_was_down: true, ..nothing() };
+        let liveness = "liveness failed 3 times in a row: first 503; last timed out";
+        for (observed, exit, cause, begins) in [
+            (&killed, None, "liveness", liveness),
+            (&killed, Some((0, "Completed", "")), "liveness", liveness),
+            (&killed, Some((137, "OOMKilled", "")), "oom_killed", "it was OOMKilled; liveness"),
+            (
+                &hook,
+                Some((137, "Error", "")),
+                "hook_failed",
+                "its own postStart hook failed: exit 7",
+            ),
+            (&sandbox, Some((137, "Error", "")), "unknown", "the pod's sandbox was replaced"),
+            (&outage, Some((1, "Error", "")), "exited", "it exited with code 1; the sidecar was"),
+            (&nothing(), Some((0, "Completed", "")), "exited", "it exited with code 0"),
+            (&nothing(), Some((143, "Error", "")), "unknown", "it was ended by SIGTERM"),
+            (&nothing(), None, "unknown", "the sidecar did not see why"),
+            (
+                &nothing(),
+                Some((1, "", "own\nreadylatch: startup failed: 500\n")),
+                "startup",
+                "startup failed: 500; exit code 1",
+            ),
+            (&nothing(), Some((1, "", "readylatch: can't start")), "exited", "it exited"),
+        ] {
+            let termination = exit.map(|(exit_code, reason, message)| Termination {
+                exit_code,
+                reason: reason.into(),
+                message: message.into(),
+                ..Termination::default()
+            });
+            let ending = Ending::of(observed, termination.as_ref());
+            assert_eq!((ending.cause.into(), ending.exit_code), (cause, exit.map(|it| it.0)));
+            assert!(ending.message.starts_with(begins), "{ending:?}");
+        }
+    }
+}

@@ -1,0 +1,450 @@
+//! Removes credentials from the app's text. All such text passes through [`credentials`] before it
+//! is kept, logged or shown, and usually by way of [`quote`].
+//!
+//! The text may be JSON, a stack trace or a fragment that was cut short, so nothing here parses it.
+//! Three passes each look for one shape, in linear time:
+//!
+//! 1. A token that gives itself away, such as a private key or a JWT.
+//! 2. The login and the query of a URL or a DSN, as in `postgres://app:PW@db` or `app:PW@tcp(db)`.
+//! 3. A value after a name that suggests a credential, as in `Password=PW;` or `"apiKey": "PW"`.
+//!
+//! A password that stands in a sentence with no such name before it can't be told from a word.
+
+use std::ops::Range;
+
+use super::text;
+
+pub const REDACTED: &str = "[redacted]";
+
+/// How JSON, HTML and URLs spell the characters that the passes go by.
+#[rustfmt::skip]
+const ESCAPES: [(&str, &str); 19] = [
+    (r"\/", "/"), (r"\u0022", "\\\""), (r"\u0026", "&"), (r"\u0027", "'"), (r"\u003d", "="),
+    (r"\u003D", "="), (r"\u0040", "@"), (r"\u003c", "<"), (r"\u003e", ">"),
+    ("&quot;", "\""), ("&#34;", "\""), ("&#39;", "'"), ("&#x27;", "'"), ("&amp;", "&"),
+    ("%3A", ":"), ("%2F", "/"), ("%40", "@"), ("%3D", "="), ("%3B", ";"),
+];
+const TOKEN_PREFIXES: [&str; 13] = [
+    "eyJ",
+    "AKIA",
+    "ASIA",
+    "AIza",
+    "ghp_",
+    "ghs_",
+    "github_pat_",
+    "glpat-",
+    "hvs.",
+    "sk-",
+    "sk_",
+    "xoxb-",
+    "xoxp-",
+];
+/// These follow a name such as `token` in an ordinary error, and are worth reading.
+const STATUS_WORDS: &str = "up down ok pass fail failed failing error healthy unhealthy degraded \
+    unavailable unknown yes no not true false null none nil expired invalid missing required \
+    empty revoked timeout denied refused rejected unauthorized forbidden authentication";
+/// How far to look ahead for the end of a password that has spaces in it.
+const MAX_PASSWORD_BYTES: usize = 64;
+
+/// The app's text as it is quoted in a message, if there is any.
+pub fn quote(text: &str) -> Option<String> {
+    text::quote(&credentials(text))
+}
+
+/// Text that has no credential comes back unchanged.
+pub fn credentials(text: &str) -> String {
+    let plain = ESCAPES.iter().fold(text.to_owned(), |text, (from, to)| text.replace(from, to));
+    let passes = [private_keys, tokens, urls, named_values];
+    let cleaned = passes.iter().fold(plain.clone(), |text, find| hide(&text, find(&text)));
+    if cleaned == plain { text.to_owned() } else { cleaned }
+}
+
+/// A URL's path and query, without the query's values or a token in the path.
+pub fn request_target(target: &str) -> String {
+    hide(target, target_parts(target).map(|(_, range)| range).collect())
+}
+
+/// The parts of a URL's path and query that may be credentials, unlike the `1` of `?full=1`.
+pub fn credentials_in_target(target: &str) -> impl Iterator<Item = &str> {
+    target_parts(target).filter_map(|(name, range)| {
+        let value = target.get(range)?;
+        let is_option = |word: &str| {
+            word.len() <= 4 || (word.len() <= 15 && word.chars().all(|c| c.is_ascii_lowercase()))
+        };
+        let is_credential = suggests_a_credential(name)
+            || name == "code"
+            || !value.split([',', '-', '_']).all(is_option);
+        is_credential.then_some(value)
+    })
+}
+
+/// For the name of a header, a query parameter or a JSON field, whose value is known exactly.
+pub fn suggests_a_credential(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let words = "token key secret pass pwd auth sig credential cookie session jwt";
+    words.split(' ').any(|word| name.contains(word))
+}
+
+/// `ranges` are in order and do not overlap.
+fn hide(text: &str, ranges: Vec<Range<usize>>) -> String {
+    let (mut shown, mut from) = (String::with_capacity(text.len()), 0);
+    for range in ranges.into_iter().filter(|range| !range.is_empty()) {
+        shown.extend([text.get(from..range.start).unwrap_or_default(), REDACTED]);
+        from = range.end;
+    }
+    shown + after(text, from)
+}
+
+fn after(text: &str, at: usize) -> &str {
+    text.get(at..).unwrap_or_default()
+}
+
+/// The pieces between separators, each with its offset. A separator must be one byte long.
+fn pieces(text: &str, is_separator: fn(char) -> bool) -> impl Iterator<Item = (usize, &str)> {
+    text.split(is_separator)
+        .scan(0, |next, piece| Some((std::mem::replace(next, *next + piece.len() + 1), piece)))
+}
+
+fn private_keys(text: &str) -> Vec<Range<usize>> {
+    let bodies = text.match_indices("PRIVATE KEY-----").step_by(2).map(|(at, marker)| {
+        let start = at + marker.len();
+        let body = after(text, start);
+        start..start + body.find("-----").unwrap_or(body.len())
+    });
+    bodies.collect()
+}
+
+fn tokens(text: &str) -> Vec<Range<usize>> {
+    // A name in camel case has few digits, and a hash or an ID has letters of only one case.
+    let is_random = |run: &str| {
+        let digit_groups = run.split(|c: char| !c.is_ascii_digit()).filter(|it| !it.is_empty());
+        run.len() >= 24
+            && digit_groups.count() >= 3
+            && run.contains(|c: char| c.is_ascii_uppercase())
+            && run.contains(|c: char| c.is_ascii_lowercase())
+    };
+    let words = pieces(text, |c| c.is_ascii() && !c.is_alphanumeric() && !"_-.+".contains(c));
+    let tokens = words.filter(|(_, word)| {
+        let has_prefix = TOKEN_PREFIXES.iter().any(|prefix| word.starts_with(prefix));
+        word.len() >= 16 && (has_prefix || word.split('.').any(is_random))
+    });
+    tokens.map(|(at, word)| at..at + word.trim_end_matches('.').len()).collect()
+}
+
+fn urls(text: &str) -> Vec<Range<usize>> {
+    let mut found: Vec<Range<usize>> = Vec::new();
+    for (at, word) in pieces(text, |c| c.is_ascii_whitespace() || c == '"') {
+        if found.last().is_some_and(|last| last.end > at) {
+            continue;
+        }
+        let Some(scheme) = word.find("://") else {
+            found.extend(dsn_password(word).map(|it| at + it.start..at + it.end));
+            continue;
+        };
+        let (start, end) = (at + scheme + 3, at + word.len());
+        let login = start + login_length(after(word, scheme + 3), after(text, end));
+        found.push(start..login);
+        let rest = text.get(login..end).unwrap_or_default();
+        let rest = rest.trim_end_matches([':', ',', '.', ';', ')', '\'', '\\']);
+        if let Some(path) = rest.find(['/', '?']) {
+            let parts = target_parts(after(rest, path));
+            found.extend(parts.map(|(_, it)| login + path + it.start..login + path + it.end));
+        }
+    }
+    found
+}
+
+/// `url` is what follows the scheme, up to a space or a quote, and `later` is the text after that. A
+/// password is often not escaped, so it may hold any character.
+fn login_length(url: &str, later: &str) -> usize {
+    let is_user = |name: &str| !name.contains(['/', '?', '[', '{', '$']);
+    let is_port = |rest: &str| {
+        let rest = rest.trim_start_matches(|c: char| c.is_ascii_digit());
+        !rest.starts_with(|c: char| c.is_alphanumeric() || "!#$%&*-_^~".contains(c))
+    };
+    match (url.rfind('@'), url.split_once(':')) {
+        (Some(at), _) if url.get(..at).is_some_and(|it| it.contains(':') || !it.contains('/')) => {
+            at
+        }
+        // The password has a space or a quote in it, or the text was cut short.
+        (None, Some((user, rest))) if is_user(user) && !user.contains(';') && !is_port(rest) => {
+            let near = later.get(..later.floor_char_boundary(MAX_PASSWORD_BYTES));
+            url.len() + near.and_then(|near| near.find('@')).unwrap_or_default()
+        }
+        _ => 0,
+    }
+}
+
+/// Go's MySQL driver writes `user:PW@tcp(host)`, and Oracle writes `jdbc:oracle:thin:user/PW@host`.
+fn dsn_password(word: &str) -> Option<Range<usize>> {
+    let login = word.get(..word.rfind('@')?)?;
+    let is_oracle = login.contains("oracle:") || login.matches(['/', '.', ':']).count() == 1;
+    let separator = login.find('/').filter(|_| is_oracle).or_else(|| login.find(':'))?;
+    Some(separator + 1..login.len())
+}
+
+/// Each token in the path and each value of the query, with its name if it has one.
+fn target_parts(target: &str) -> impl Iterator<Item = (&str, Range<usize>)> {
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
+    let is_token = |segment: &str| {
+        let digits = |text: &str| text.matches(|c: char| c.is_ascii_digit()).count();
+        let mut runs = segment.split(|c: char| !c.is_ascii_alphanumeric());
+        runs.any(|run| run.len() >= 24 || (run.len() >= 12 && digits(run) > 0))
+            || (segment.len() >= 20 && digits(segment) >= 4)
+    };
+    let tokens = pieces(path, |c| c == '/').filter(move |(_, segment)| is_token(segment));
+    let values = pieces(query, |c| c == '&').map(|(at, pair)| {
+        // The `=` at the end of a bare value is the padding of base64.
+        let (name, _) = pair.trim_end_matches('=').split_once('=').unwrap_or_default();
+        let start = path.len() + 1 + at;
+        (name, start + name.len() + usize::from(!name.is_empty())..start + pair.len())
+    });
+    let tokens = tokens.map(|(at, segment)| ("", at..at + segment.len()));
+    tokens.chain(values).filter(|(_, range)| !range.is_empty())
+}
+
+/// How strongly a name suggests that a credential follows it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Name {
+    /// It is often the name of something else, as `auth` is of a component and `key` of a cache's entry.
+    Ambiguous,
+    /// It also occurs in errors, as in `invalid token: signature has expired`.
+    Secret,
+    /// The value of this header has spaces in it.
+    Header,
+    Password,
+}
+
+impl Name {
+    fn of(word: &str) -> Option<Self> {
+        let name = word.to_ascii_lowercase().replace(['_', '-', '.'], "");
+        let name = name.trim_end_matches(|c: char| c.is_ascii_digit());
+        let ends = |endings: &str| {
+            endings
+                .split(' ')
+                .any(|it| name.ends_with(it) || name.trim_end_matches('s').ends_with(it))
+        };
+        Some(if ends("password passwd pwd passphrase passcode") || name == "pw" {
+            Self::Password
+        } else if ends("authorization cookie") {
+            Self::Header
+        } else if matches!(name, "key" | "keys" | "pass" | "basic" | "by") {
+            Self::Ambiguous
+        } else if ends("secret token credential key keybase pass signature bearer passwordhash") {
+            Self::Secret
+        } else if ends("auth sig jwt sas session sessionid") {
+            Self::Ambiguous
+        } else {
+            return None;
+        })
+    }
+}
+
+fn named_values(text: &str) -> Vec<Range<usize>> {
+    let (mut found, mut last_name) = (Vec::<Range<usize>>::new(), None);
+    for (at, word) in pieces(text, |c| c.is_ascii() && !c.is_alphanumeric() && !"_-.".contains(c)) {
+        if word.is_empty() || found.last().is_some_and(|last| last.end > at) {
+            continue;
+        }
+        let before = text.get(..at).unwrap_or_default();
+        let name = match last_name.take() {
+            // As in `{"name": "DB_PASSWORD", "value": "PW"}`, or `IDENTIFIED BY 'PW'`.
+            Some(name) if word.eq_ignore_ascii_case("value") => Some(name),
+            _ if word.eq_ignore_ascii_case("by") => {
+                let is_sql = before.ends_with("IDENTIFIED ") || before.ends_with("identified ");
+                is_sql.then_some(Name::Password)
+            }
+            _ => Name::of(word),
+        };
+        let Some(name) = name else { continue };
+        let end = at + word.len();
+        match value_after(name, before, word, after(text, end)) {
+            Some(value) => found.push(end + value.start..end + value.end),
+            None => last_name = Some(name),
+        }
+    }
+    found
+}
+
+/// Where in `rest` the credential is, if the name `word` is followed by one.
+fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range<usize>> {
+    let unquoted = rest.trim_start_matches(['\\', '"', '\'']);
+    let spaced = unquoted.trim_start_matches([' ', '\t']);
+    let separators = ["=>", "=", ":", ">", ",", "is ", "was "];
+    let separator = separators.into_iter().find(|it| spaced.starts_with(it)).unwrap_or(" ");
+    let value = spaced.strip_prefix(separator).unwrap_or(spaced).trim_start_matches([' ', '\t']);
+    let (start, has_space) = (rest.len() - value.len(), spaced.len() < unquoted.len());
+    let is_assigned = match separator {
+        "=>" | "=" | ":" => true,
+        ">" if before.ends_with('<') => {
+            return Some(start..start + value.find('<').unwrap_or(value.len()));
+        }
+        // Python prints a header as a pair in parentheses.
+        "," if before.ends_with("('") => true,
+        " " | "is " | "was " if has_space => word.starts_with("--"),
+        _ => return None,
+    };
+    let enclosed = enclosed(value, separator == "=", name > Name::Ambiguous);
+    let range = match enclosed.clone() {
+        Some(range) => range,
+        None if name == Name::Header && is_assigned => 0..line_length(value),
+        None => 0..bare_length(value, separator == "=" && before.trim_end().ends_with(';')),
+    };
+    let content = value.get(range.clone())?;
+    let first_word = content.split([' ', ':', ',']).next().unwrap_or_default();
+    let is_status = STATUS_WORDS.split(' ').any(|it| it.eq_ignore_ascii_case(first_word));
+    let is_word = first_word.chars().skip(1).all(|c| c.is_lowercase() || "-_.".contains(c));
+    let looks_random = !is_word && first_word.len() >= 6 && !first_word.contains("://");
+    let begins_sentence = is_word && enclosed.is_none() && after(value, range.end).starts_with(' ');
+    let is_hidden = value.starts_with(REDACTED) || after(value, range.start).starts_with(REDACTED);
+    let is_credential = match (name, is_assigned) {
+        // This is a shell's working directory, unless it is part of an ODBC string.
+        _ if word.ends_with("PWD")
+            && content.starts_with('/')
+            && !before.ends_with(';')
+            && !word.contains('_') =>
+        {
+            false
+        }
+        _ if is_status || is_hidden || content.contains("\"status\"") => false,
+        (Name::Password, false) => enclosed.is_some() || looks_random,
+        (_, false) => {
+            enclosed.is_none() && looks_random && (name > Name::Ambiguous || is_scheme(word))
+        }
+        (Name::Ambiguous, true) => separator == "=" || looks_random && !content.contains(' '),
+        (Name::Secret, true) => separator == "=" || !begins_sentence,
+        (Name::Header | Name::Password, true) => true,
+    };
+    is_credential.then_some(start + range.start..start + range.end)
+}
+
+/// HTTP's Basic scheme, or Redis' AUTH command.
+fn is_scheme(word: &str) -> bool {
+    matches!(word, "Basic" | "basic" | "AUTH")
+}
+
+/// What is inside the quotes or brackets that `value` begins with. In JSON inside JSON, the quotes
+/// have backslashes before them. If the text was cut short, the value goes on to its end.
+fn enclosed(value: &str, follows_equals: bool, allows_brackets: bool) -> Option<Range<usize>> {
+    // Python puts `b` before bytes.
+    let prefix = usize::from(value.starts_with("b'"));
+    let escapes = after(value, prefix).len() - after(value, prefix).trim_start_matches('\\').len();
+    let close = match after(value, prefix + escapes).bytes().next()? {
+        quote @ (b'"' | b'\'' | b'`') => quote,
+        b'{' if follows_equals || allows_brackets => b'}',
+        b'[' if allows_brackets => b']',
+        _ => return None,
+    };
+    // SQL and ODBC escape the closing character by doubling it.
+    let can_double = close != b']' && (close != b'}' || follows_equals);
+    let start = prefix + escapes + 1;
+    let (mut bytes, mut backslashes) = (value.bytes().enumerate().skip(start).peekable(), 0);
+    while let Some((at, byte)) = bytes.next() {
+        if byte == close
+            && backslashes % (2 * escapes + 2) == escapes
+            && bytes.next_if(|(_, next)| *next == close && can_double).is_none()
+        {
+            return Some(start..at - escapes);
+        }
+        backslashes = if byte == b'\\' { backslashes + 1 } else { 0 };
+    }
+    Some(start..value.len())
+}
+
+/// Up to the end of the line, or of the JSON string that holds it.
+fn line_length(value: &str) -> usize {
+    let mut ends = value.match_indices(['\r', '\n', '"', '\\']).map(|(at, _)| at);
+    let is_end = |at: &usize| {
+        let rest = after(value, *at);
+        ends_string(rest) || ["\r", "\n", r"\r", r"\n"].iter().any(|end| rest.starts_with(end))
+    };
+    ends.find(is_end).unwrap_or(value.len())
+}
+
+/// A password may hold the very marks that separate a connection string's parts, so a mark ends it
+/// only if another part follows. In .NET's strings it may hold spaces too.
+fn bare_length(value: &str, allows_spaces: bool) -> usize {
+    let near = |text: &str| text.floor_char_boundary(MAX_PASSWORD_BYTES);
+    let has_semicolon = value.get(..near(value)).is_some_and(|it| it.contains(';'));
+    let is_end = |&(at, c): &(usize, char)| match c {
+        ' ' => !(allows_spaces && has_semicolon),
+        ';' | ',' | '&' => {
+            let next = after(value, at + 1);
+            let name = next.get(..near(next)).unwrap_or_default();
+            let marks =
+                if allows_spaces || name.starts_with(char::is_uppercase) { " _-." } else { "_-." };
+            let rest = name.trim_start_matches(|c: char| c.is_alphanumeric() || marks.contains(c));
+            next.is_empty() || next.starts_with([' ', '"', '\'', '\n']) || rest.starts_with('=')
+        }
+        _ => c.is_whitespace() || ends_string(after(value, at)),
+    };
+    let end = value.char_indices().find(is_end).map_or(value.len(), |(at, _)| at);
+    value.get(..end).unwrap_or_default().trim_end_matches([')', '}', '\'', '\\']).len()
+}
+
+fn ends_string(text: &str) -> bool {
+    text.strip_prefix('"')
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with([',', '}', ']', ' ', '\n']))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_credential_goes_and_the_rest_stays() {
+        // In each line, the part that has to go is between guillemets.
+        let marked = regex_lite::Regex::new("«.*?»").unwrap();
+        let lines = include_str!("../../tests/fixtures/credentials.txt").lines();
+        let wrong = lines.filter_map(|line| {
+            let shown = credentials(&line.replace(['«', '»'], ""));
+            let is_right =
+                shown == marked.replace_all(line, REDACTED) && credentials(&shown) == shown;
+            (!is_right).then(|| format!("{line}\n{shown}\n{}\n\n", credentials(&shown)))
+        });
+        let wrong = String::from_iter(wrong);
+        assert!(wrong.is_empty(), "{wrong}");
+    }
+
+    #[test]
+    fn a_credential_is_found_behind_escapes_and_in_text_that_was_cut_short() {
+        for text in [
+            r"redis:\/\/:hunter2@cache",
+            r"Server\u003ddb;Password\u003dhunter2;",
+            r"{\u0022password\u0022:\u0022hunter2\u0022}",
+            "{&quot;password&quot;: &quot;hunter2&quot;}",
+            "next=postgres%3A%2F%2Fapp%3Ahunter2%40db",
+            "postgres://app:hunter2",
+            r#"{"password":"my hunter2"#,
+            "-----BEGIN RSA PRIVATE KEY-----\nhunter2\nab",
+        ] {
+            assert!(!credentials(text).contains("hunter2"), "{}", credentials(text));
+        }
+    }
+
+    #[test]
+    fn a_request_target_shows_no_value_and_only_some_count_as_credentials() {
+        for (target, shown, count) in [
+            ("/actuator/health/readiness", "/actuator/health/readiness", 0),
+            ("/ready?full=1&exclude=etcd", "/ready?full=[redacted]&exclude=[redacted]", 0),
+            ("/ready?code=secret", "/ready?code=[redacted]", 1),
+            ("/ready?c2VjcmV0MQ==", "/ready?[redacted]", 1),
+            ("/ping/5b1f0c9e-77aa-4c1d-9e02-3f6d8a41c7be/fail", "/ping/[redacted]/fail", 1),
+        ] {
+            assert_eq!(request_target(target), shown);
+            assert_eq!(credentials_in_target(target).count(), count, "{target}");
+        }
+    }
+
+    #[test]
+    fn no_mixture_of_the_marks_that_it_goes_by_makes_it_panic() {
+        let parts =
+            "password|token|cookie|value|://|:|=|@|/|?|&|;|,| |\"|'|\\|{|}|[|<|>|é|\u{2003}|b|1";
+        let (parts, mut random) = (Vec::from_iter(parts.split('|')), fastrand::Rng::with_seed(1));
+        for _ in 0..5000 {
+            let text = String::from_iter((0..12).map(|_| *random.choice(&parts).unwrap()));
+            let shown = credentials(&text);
+            assert!(shown == text || shown.contains(REDACTED), "{text}");
+        }
+    }
+}

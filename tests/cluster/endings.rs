@@ -1,0 +1,117 @@
+//! A container ends in each way, and `status` gives the true cause during its back-off and after it.
+
+use std::{collections::BTreeMap, fs, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{
+    manifest::{get, injected, pod, shell, with, with_data},
+    namespace::Namespace,
+    support::{assert_has, process::run},
+};
+
+/// The app's first three runs end by the script, so that the last back-off takes 20 s.
+fn app(name: &str, at_start: &str, once_ready: &str, fields: Value) -> Value {
+    let script = format!(
+        r#"run=$(ls /data | wc -l); touch /data/$run
+        say() {{ printf 'HTTP/1.0 %s\r\nContent-Length: %s\r\n\r\n%s' $1 ${{#2}} "$2" >/tmp/next; mv /tmp/next /tmp/answer; }}
+        fail() {{ say 503 "dial postgres://app:hunter"2"@db/shop failed"; }}
+        say 200 ok; [ $run -ge 3 ] || {at_start}
+        nc -ll -p 8080 -e sh -c 'cat /tmp/answer; touch /tmp/asked; cat >/dev/null' &
+        until [ -e /tmp/asked ]; do sleep 0.2; done; sleep 2
+        [ $run -ge 3 ] || {once_ready}
+        wait"#
+    );
+    let app = with(with(pod(name, 0), json!({"command": shell(&script)})), fields);
+    injected("--enforce-after 0s --style grpc", with_data(app))
+}
+
+/// The first container of each pod whose sidecar has answered.
+fn containers(namespace: &Namespace) -> Vec<(String, Value)> {
+    let output = namespace.readylatch("status --json").out;
+    assert!(!output.contains("hunter2"), "{output}");
+    let status: Value = serde_json::from_str(&output).unwrap();
+    let answered = status["pods"].as_array().unwrap().iter().filter(|pod| pod["error"].is_null());
+    answered.map(|it| (it["name"].as_str().unwrap().into(), it["containers"][0].clone())).collect()
+}
+
+/// For each pod, what `status` says of the third run while it is down, and once the fourth is ready.
+fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static str), Value> {
+    let mut seen = BTreeMap::new();
+    namespace.until("each pod has been down and has come back", || {
+        for (name, mut container) in containers(namespace) {
+            let phase = match (container["generation"].as_u64(), container["phase"].as_str()) {
+                (Some(3), Some("down")) => "down",
+                (Some(4), Some("ready")) => "ready",
+                _ => continue,
+            };
+            // The kubelet reports the exit code a moment later than the sidecar sees the end.
+            if container["ending"]["exit_code"].is_number() {
+                assert!(phase == "ready" || container["hold"].is_null(), "{container}");
+                seen.entry((name, phase)).or_insert(container["ending"].take());
+            }
+        }
+        seen.len() == 2 * count
+    });
+    seen
+}
+
+#[test]
+fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
+    let namespace = Namespace::new();
+    let hook = shell("sleep 1; [ -e /data/3 ] || exit 7");
+    let [none, startup, memory, own_hook] = [
+        json!({}),
+        json!({"startupProbe": get("/")}),
+        json!({"resources": {"limits": {"memory": "32Mi"}}}),
+        json!({"lifecycle": {"postStart": {"exec": {"command": hook}}}}),
+    ];
+    let words = "answered 503: dial postgres://[redacted]@db/shop failed";
+    let cases = [
+        ("unwell", ":", "fail", &none, "liveness", 143, words),
+        ("hung", ":", ": >/tmp/answer", &none, "liveness", 143, "timed out"),
+        ("slow", "fail", ":", &startup, "startup", 143, words),
+        ("done", ":", "exit 0", &none, "exited", 0, "it exited with code 0"),
+        ("crash", ":", "exit 1", &none, "exited", 1, "it exited with code 1"),
+        ("greedy", ":", "exec tail /dev/zero", &memory, "oom_killed", 137, "it was OOMKilled"),
+        ("hook", ":", ":", &own_hook, "hook_failed", 143, "`sh` exited with code 7"),
+    ];
+    let pods = cases.map(|(name, at_start, once_ready, fields, ..)| {
+        namespace.start(app(name, at_start, once_ready, fields.clone()))
+    });
+    let seen = endings(&namespace, cases.len());
+    for (pod, (name, .., cause, code, words)) in pods.iter().zip(cases) {
+        for phase in ["down", "ready"] {
+            let ending = &seen[&(name.into(), phase)];
+            println!("{name}, {phase}: {ending}");
+            assert_eq!((&ending["cause"], &ending["exit_code"]), (&json!(cause), &json!(code)));
+            assert_has(ending["message"].as_str().unwrap(), words);
+        }
+        let message = pod.app()["lastState"]["terminated"]["message"].take();
+        assert_eq!(message.is_string(), matches!(cause, "liveness" | "startup"), "{name}");
+        let table = namespace.readylatch(&format!("status {name}")).ok();
+        assert_has(&table, words);
+        let all = [table, pod.readylatch("status"), pod.log(), pod.describe()].concat();
+        assert!(!all.contains("hunter2"), "{all}");
+    }
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn status_tells_of_a_killed_sandbox() {
+    let namespace = Namespace::new();
+    let mark = format!("{}-sandbox", namespace.name);
+    let ending = format!("{{ [ $run = 2 ] && exec sh -c 'sleep 1d; :' {mark}; exit 1; }}");
+    let ours = namespace.start(app("ours", ":", &ending, json!({})));
+    let find = |arguments: &[&str]| run(Command::new("pgrep").args(arguments)).out;
+    let third_run = || find(&["-of", &format!("^sh -c sleep 1d; : {mark}$")]);
+    namespace.until("the third run is ready", || !third_run().is_empty());
+    let network = |pid: &str| fs::read_link(format!("/proc/{}/ns/net", pid.trim())).ok();
+    let (pauses, own) = (find(&["-x", "pause"]), network(&third_run()));
+    let pause = pauses.lines().find(|pid| network(pid) == own).unwrap();
+    run(Command::new("kill").args(["-KILL", pause])).ok();
+    for ending in endings(&namespace, 1).values() {
+        assert_has(ending["message"].as_str().unwrap(), "the pod's sandbox was replaced");
+    }
+    assert_has(&ours.readylatch("status"), "ago: the pod's sandbox was replaced");
+}
