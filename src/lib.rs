@@ -6,26 +6,18 @@
 #![cfg_attr(not(test), deny(clippy::indexing_slicing, clippy::string_slice))]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::disallowed_methods)]
 
-#[cfg(panic = "abort")]
-compile_error!("a panic in one request must not end the process");
-
+mod agent;
 mod api;
-mod check;
 mod cli;
-mod client;
 mod config;
-mod fleet;
+mod gate;
+mod kube;
+mod sidecar;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
-pub mod fuzz;
-mod gate;
-mod inject;
-mod server;
-mod sidecar;
-#[cfg(test)]
-mod simulation;
-mod state;
-mod vitals;
-mod webhook;
+pub mod verify;
 
-pub use cli::main;
+pub use crate::cli::main;
+
+#[cfg(panic = "abort")]
+compile_error!("a panic in one request must not end the process");

@@ -4,18 +4,8 @@ use std::{collections::BTreeSet, fs, path::Path};
 
 use regex_lite::Regex;
 
-/// A folder may import from the lines below its own.
-const LAYERS: [&[&str]; 9] = [
-    &["cli"],
-    &["webhook", "fleet"],
-    &["client", "inject"],
-    &["server"],
-    &["sidecar"],
-    &["check", "state", "vitals"],
-    &["config"],
-    &["gate"],
-    &["api"],
-];
+/// A folder may import from those that come after it.
+const LAYERS: [&str; 7] = ["cli", "kube", "agent", "sidecar", "config", "gate", "api"];
 
 /// The first name in each path that follows `prefix::`, within braces too.
 fn imports(code: &str, prefix: &str) -> BTreeSet<String> {
@@ -78,15 +68,12 @@ fn assert_no_circle(folder: &Path) {
 
 #[test]
 fn imports_point_down_and_form_no_circle() {
-    for (depth, layer) in LAYERS.iter().enumerate() {
-        for name in *layer {
-            let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(name);
-            let below = LAYERS[depth + 1..].concat();
-            for import in imports(&code(&folder), "crate") {
-                assert!(import == *name || below.contains(&&*import), "{name} imports {import}");
-            }
-            assert_no_circle(&folder);
+    for (depth, name) in LAYERS.into_iter().enumerate() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(name);
+        for import in imports(&code(&folder), "crate") {
+            assert!(LAYERS[depth..].contains(&&*import), "{name} imports {import}");
         }
+        assert_no_circle(&folder);
     }
 }
 

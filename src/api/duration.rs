@@ -110,6 +110,7 @@ pub fn rough(duration: Duration) -> String {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     #[test]

@@ -67,6 +67,7 @@ pub fn suggestion(word: &str, candidates: &[&str], nearest_is: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     #[test]

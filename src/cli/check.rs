@@ -15,12 +15,12 @@ use crate::{
         duration::rough,
         report::{CheckReport, Detail},
     },
-    check,
     config::{
         check::{Check, Target},
         check_spec::CheckDefaults,
         check_url,
     },
+    sidecar::check,
 };
 
 const USUAL_PATHS: &str = "/healthz /readyz /livez /health /ready /live /ping /status \

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     api::{control::NO_DUMP, text},
-    fleet::remote,
-    state::{Folder, dumps},
+    kube::fleet::remote,
+    sidecar::state::{Folder, dumps},
 };
 
 #[derive(Args)]

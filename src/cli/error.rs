@@ -4,10 +4,10 @@
 use std::{collections::BTreeSet, fmt::Display};
 
 use crate::{
+    agent::CallError,
     api::control::RefusalReason,
-    client::CallError,
-    fleet::{KubectlError, Pod, PodError, TargetError},
-    server::ServeError,
+    kube::fleet::{KubectlError, Pod, PodError, TargetError},
+    sidecar::server::ServeError,
 };
 
 #[derive(Debug, thiserror::Error)]

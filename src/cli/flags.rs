@@ -9,8 +9,8 @@ use clap::{
 
 use super::error::CliError;
 use crate::{
+    agent::{Client, Endpoint, Place},
     api::duration,
-    client::{Client, Endpoint, Place},
     config::{
         Listen,
         check::RetryPolicy,
@@ -18,7 +18,7 @@ use crate::{
         check_url, container,
         setting::{RawSettings, Setting, Settings, Takes},
     },
-    state::Folder,
+    sidecar::state::Folder,
 };
 
 /// A flag for each of `T`'s settings. The values stay text, because annotations set the same things

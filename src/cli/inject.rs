@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::text,
     config::{input, model::ContainerSpec, setting::RawSettings},
-    inject::{
+    kube::inject::{
         self, Action, Cluster, ContainerSettings, InjectSettings, Job, Journal, MAX_INPUT_BYTES,
         Note, NoteKind, Rewritten,
     },

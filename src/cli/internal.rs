@@ -3,7 +3,7 @@
 
 use std::{ffi::OsString, io, process::ExitCode};
 
-use crate::client::{
+use crate::agent::{
     command::DISCARD_INPUT,
     resident::{RUN, Resident, STAND_IN, STAY},
     runner::{self, RUN_AND_PRINT},

@@ -35,10 +35,9 @@ use self::{
     output::{emit, note, say},
 };
 use crate::{
+    agent::hidden,
     api::{redact, text},
-    check::runtime,
-    client::hidden,
-    state::termination_log,
+    sidecar::{check::runtime, state::termination_log},
 };
 
 /// The commands that the kubelet runs. The app can see their processes, and those of the sidecar too

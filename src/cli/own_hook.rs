@@ -12,7 +12,7 @@ use nix::sys::signal::SigSet;
 use serde::Deserialize;
 
 use super::{error::CliError, flags::AppHostFlag};
-use crate::{check, client::hidden, config::check_spec::HttpGet};
+use crate::{agent::hidden, config::check_spec::HttpGet, sidecar::check};
 
 #[derive(Args)]
 pub struct OwnHook {

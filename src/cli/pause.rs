@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     api::{duration, probe::Probe, routes, text},
-    fleet::{
+    kube::fleet::{
         KubectlError::{Exited, Forbidden},
         Output, Pod, PodError, drain, remote,
     },

@@ -13,12 +13,12 @@ use super::{
     own_hook::OwnHook,
 };
 use crate::{
-    client::{
+    agent::{
         Client, Endpoint,
         hook::{self, Reset},
         resident::Resident,
     },
-    state::termination_log,
+    sidecar::state::termination_log,
 };
 
 #[derive(Args)]

@@ -5,7 +5,7 @@ use std::{ffi::OsString, time::Duration};
 use clap::Args;
 
 use super::{error::CliError, flags::SidecarFlags, output::note, own_hook::OwnHook};
-use crate::{api::duration, client::on_kill::OnKill, config::command};
+use crate::{agent::on_kill::OnKill, api::duration, config::command};
 
 #[derive(Args)]
 pub struct Arguments {

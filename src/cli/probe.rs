@@ -6,8 +6,8 @@ use clap::Args;
 
 use super::{error::CliError, flags::SidecarFlags, output::say};
 use crate::{
+    agent::probe::Prober,
     api::{duration, probe::Probe},
-    client::probe::Prober,
 };
 
 #[derive(Args)]

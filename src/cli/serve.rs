@@ -22,7 +22,7 @@ use crate::{
         model::{CheckSpecs, ContainerSpec, Defaults, unplaced},
         setting::Settings,
     },
-    server,
+    sidecar::server,
 };
 
 // Checks stay text here, because clap's errors repeat the value, password and all.

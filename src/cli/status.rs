@@ -14,9 +14,9 @@ use super::{
     target::{Cluster, TargetFlags, for_each_pod},
 };
 use crate::{
+    agent::{CallError, Client},
     api::duration,
-    client::{CallError, Client},
-    fleet::{Pod, remote, status::PodStatus},
+    kube::fleet::{Pod, remote, status::PodStatus},
 };
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -8,7 +8,7 @@ use crate::{
         probe::Probe,
         status::{ContainerStatus, OverrideStatus, Phase},
     },
-    fleet::status::{PodStatus, Severity, failed_liveness_check, failure},
+    kube::fleet::status::{PodStatus, Severity, failed_liveness_check, failure},
 };
 
 const HEADINGS: [&str; 11] = [

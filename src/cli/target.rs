@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::duration,
-    fleet::{self, Kubectl, Namespaces, Pod, Target},
+    kube::fleet::{self, Kubectl, Namespaces, Pod, Target},
 };
 
 /// Under this name kubectl finds us, and runs us as `kubectl readylatch`.

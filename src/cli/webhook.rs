@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::duration,
     config::Listen,
-    webhook::{self, Config, Policy, SelfManaged, TlsFiles, TlsSource, WebhookError},
+    kube::webhook::{self, Config, Policy, SelfManaged, TlsFiles, TlsSource, WebhookError},
 };
 
 #[derive(Args)]

@@ -26,11 +26,11 @@ mod step;
 mod tests;
 
 #[cfg(test)]
-pub use fault::Fault;
-pub use generation::Generation;
-pub use monotonic::MonotonicMs;
-pub use policy::{Holds, LatchOn, Limits, Policy, Source, StartupProbe};
-pub use state::{Gate, Override, OverrideKind};
-pub use step::{
-    Basis, Decision, Finding, Findings, Hold, Request, Step, Ticket, Work, dependency_bit,
+pub use self::fault::Fault;
+pub use self::{
+    generation::Generation,
+    monotonic::MonotonicMs,
+    policy::{Holds, LatchOn, Limits, Policy, Source, StartupProbe},
+    state::{Gate, Override, OverrideKind},
+    step::{Basis, Decision, Finding, Findings, Hold, Request, Step, Ticket, Work, dependency_bit},
 };

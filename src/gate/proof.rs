@@ -7,11 +7,10 @@
 //! with the gate. For each of them a [`Fault`] is planted in the gate, which the search must find.
 
 use std::{
-    collections::HashSet,
+    collections::{HashSet, VecDeque},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    time::Duration,
 };
-
-use std::{collections::VecDeque, time::Duration};
 
 use super::*;
 use crate::api::{

@@ -1,9 +1,11 @@
 use std::time::Duration;
 
 use super::{Finding::*, state::REMEMBERED_RESETS, *};
-use crate::api::probe::Probe;
 use crate::api::{
-    probe::{PerProbe, Probe::*},
+    probe::{
+        PerProbe,
+        Probe::{self, *},
+    },
     report::Status::{self, *},
 };
 

@@ -1,0 +1,96 @@
+//! The app's postStart hook. A failed hook kills the app, so nothing of ours may fail it.
+
+use std::{
+    fs::File,
+    os::fd::AsFd,
+    path::Path,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use super::{
+    blocking::Call,
+    endpoint::{CallError, Endpoint},
+};
+use crate::{
+    api::{
+        control::{Ack, TERMINATION_LOG},
+        duration, redact, routes,
+    },
+    sidecar::{
+        state::{marker::Marker, termination_log},
+        vitals,
+    },
+};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(1);
+/// A marker makes the call a formality. Without one, it is the only chance.
+const RETRY_FOR_WITH_MARKER: Duration = Duration::from_millis(300);
+const RETRY_FOR_WITHOUT_MARKER: Duration = Duration::from_secs(2);
+
+pub enum Reset {
+    Done(Ack),
+    /// The sidecar did not answer, and will find the marker when it is back.
+    LeftAsMarker(CallError),
+}
+
+pub fn reset(
+    sidecar: &Endpoint,
+    token: Option<&str>,
+    pause: Option<&str>,
+    termination_log: Option<&Path>,
+) -> Result<Reset, CallError> {
+    // A bad pause is still sent: the sidecar's log is the only place where a complaint is seen.
+    let span = pause.and_then(|pause| duration::parse_positive(pause).ok());
+    let marker = Marker::new(sidecar.container.clone(), span, vitals::container_age());
+    let has_marker = sidecar.folder().is_some_and(|folder| folder.leave_marker(&marker).is_ok());
+    let give_up_at =
+        Instant::now() + if has_marker { RETRY_FOR_WITH_MARKER } else { RETRY_FOR_WITHOUT_MARKER };
+    let mut query = vec![("name", marker.name.as_str())];
+    query.extend(pause.map(|pause| ("pause", pause)));
+    let evidence = sidecar.folder().map(|_| open_evidence(termination_log)).unwrap_or_default();
+    let (names, files): (Vec<_>, Vec<_>) =
+        evidence.iter().map(|(name, it)| (*name, it.as_fd())).unzip();
+    let names = names.join(",");
+    query.extend((!files.is_empty()).then_some(("files", names.as_str())));
+    let (route, timeout) = (routes::POSTSTART, CALL_TIMEOUT);
+    let call = Call { route, query: &query, token, body: Some(&[]), files: &files, timeout };
+    loop {
+        match sidecar.call(&call) {
+            Ok(ack) => return Ok(Reset::Done(ack)),
+            Err(error @ CallError::Refused(_)) => return Err(error),
+            Err(_) if Instant::now() < give_up_at => sleep(Duration::from_millis(50)),
+            Err(error) if has_marker => return Ok(Reset::LeftAsMarker(error)),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// Tells the sidecar how the app's own hook failed. If it is down, it never learns.
+pub fn report_failure(sidecar: &Endpoint, how: &str) {
+    let (route, how) = (routes::HOOK_FAILED, redact::quote(how).unwrap_or_default());
+    let call = Call {
+        route,
+        query: &[("reason", &how)],
+        body: Some(&[]),
+        timeout: CALL_TIMEOUT,
+        ..Call::default()
+    };
+    sidecar.call::<Ack>(&call).ok();
+}
+
+/// A sidecar that is down has left the container's checks in the state folder.
+pub fn needs_resident(sidecar: &Endpoint, reset: &Result<Reset, CallError>) -> bool {
+    if let Ok(Reset::Done(ack)) = reset {
+        return ack.needs_resident;
+    }
+    let checks = sidecar.folder().zip(sidecar.container_name());
+    let checks = checks.and_then(|(folder, container)| folder.load_checks(&container));
+    checks.is_some_and(|checks| checks.needs_resident())
+}
+
+/// The files of this container that the sidecar could not open itself.
+pub(super) fn open_evidence(termination_log: Option<&Path>) -> Vec<(&'static str, File)> {
+    let log = termination_log.and_then(|path| termination_log::open(path).ok());
+    vitals::open_own_cgroup().into_iter().chain(log.map(|log| (TERMINATION_LOG, log))).collect()
+}

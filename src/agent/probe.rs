@@ -1,0 +1,212 @@
+//! `readylatch probe`: an exec probe that asks the sidecar's gate.
+//!
+//! If the sidecar does not answer, it loads the same gate from the state folder and asks that. No
+//! call is retried, because a probe that outlasts the kubelet's timeout kills a healthy app.
+
+use std::{
+    cell::Cell,
+    ffi::{OsStr, OsString},
+    io,
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::{
+    blocking::Call,
+    command::{self, Keep},
+    endpoint::{CallError, Endpoint},
+};
+use crate::{
+    api::{
+        control::{ExecResult, ExecStep},
+        duration::exact,
+        probe::{Probe, Sender},
+        redact,
+        report::{Detail, Report, Status},
+        routes, text,
+    },
+    sidecar::{
+        check::runtime,
+        monitor::{ContainerMonitor, Cutoff, Reach, Standalone},
+    },
+};
+
+pub struct ProbeOutput {
+    pub passes: bool,
+    /// Never empty: the kubelet puts it in the event.
+    pub output: String,
+}
+
+pub struct Prober {
+    sidecar: Endpoint,
+    probe: Probe,
+    /// For the command, or for the checks.
+    timeout: Duration,
+    /// For a call that needs no check. A probe takes at most its timeout and two of these.
+    grace: Duration,
+    started: Instant,
+    /// The CPU time that the sidecar has been told of, in microseconds.
+    reported_cpu: Cell<i64>,
+}
+
+impl Prober {
+    pub fn new(sidecar: Endpoint, probe: Probe, timeout: Duration) -> Self {
+        let grace = (timeout / 7).clamp(Duration::from_millis(100), Duration::from_millis(400));
+        Self { sidecar, probe, timeout, grace, started: Instant::now(), reported_cpu: Cell::new(0) }
+    }
+
+    /// Gives the verdict of the probe's checks.
+    pub fn ask(&self) -> io::Result<ProbeOutput> {
+        // A frozen sidecar has to be found out while there is still time to run the checks here.
+        let pinged = self.sidecar.folder().map_or(Ok(()), |_| self.sidecar.ping(self.grace));
+        let (error, cutoff) = match pinged.map(|()| self.ask_sidecar()) {
+            Ok(Ok(report)) => return Ok(probe_output(&report, None)),
+            Ok(Err(error)) => (error, Cutoff::Early(self.deadline())),
+            Err(error) => (error, self.whole_timeout_from_now()),
+        };
+        let report = self.standalone(async |monitor| {
+            monitor
+                .probe(self.probe, Sender::ExecProbe, cutoff)
+                .await
+                .report(monitor.name(), Detail::Full)
+        })?;
+        Ok(probe_output(&report, Some(&error)))
+    }
+
+    /// Gives the verdict of the app's own command, unless the gate decides without it.
+    /// `startup_timeout` is for the startup checks, which readiness may have to run first, and
+    /// `hold_timeout` is for the checks that tell whether a failure of liveness is held.
+    pub fn wrap(
+        &self,
+        program: &OsStr,
+        arguments: &[OsString],
+        startup_timeout: Duration,
+        hold_timeout: Duration,
+    ) -> io::Result<ProbeOutput> {
+        let checks = if self.probe == Probe::Readiness { startup_timeout } else { Duration::ZERO };
+        let within = checks + self.grace / 2;
+        let begun = self.sidecar.ping(self.grace).and_then(|()| self.begin_exec(within));
+        let (step, error) = match begun {
+            Ok(step) => (step, None),
+            Err(error) => {
+                let cutoff =
+                    Cutoff::Timeout(Instant::now().min(self.started + self.grace) + within);
+                let step = self.standalone(async |it| it.begin_exec(self.probe, cutoff).await)?;
+                (step, Some(error))
+            }
+        };
+        let result = match step {
+            ExecStep::Decided(report) => return Ok(probe_output(&report, error.as_ref())),
+            ExecStep::Run { generation } => {
+                command::run(program, arguments, self.timeout, Keep::Start, generation)
+            }
+        };
+        // They also get whatever time the command has left.
+        let left = self.timeout.saturating_sub(Duration::from_millis(result.duration_ms));
+        let for_holds =
+            if self.probe == Probe::Liveness { left + hold_timeout } else { Duration::ZERO };
+        let cutoff = Cutoff::Timeout(Instant::now() + for_holds);
+        let probe_output = match error.map_or_else(|| self.end_exec(&result, for_holds), Err) {
+            Ok(report) => probe_output(&report, None),
+            Err(error) => {
+                let report = self.standalone(async |monitor| {
+                    let verdict = monitor.end_exec(self.probe, &result, cutoff).await;
+                    verdict.report(monitor.name(), Detail::Full)
+                })?;
+                probe_output(&report, Some(&error))
+            }
+        };
+        Ok(with_output(probe_output, &result))
+    }
+
+    fn ask_sidecar(&self) -> Result<Report, CallError> {
+        // Time that we have lost, to the app's CPU limit for one, is not taken from the checks.
+        let within = self.timeout + self.grace.saturating_sub(self.started.elapsed());
+        self.sidecar.call(&Call {
+            route: self.probe.route(),
+            query: &[("within", &exact(within)), ("cpu_us", &self.cpu_since_last_call())],
+            timeout: within + self.grace,
+            ..Call::default()
+        })
+    }
+
+    fn begin_exec(&self, within: Duration) -> Result<ExecStep, CallError> {
+        self.sidecar.call(&Call {
+            route: routes::EXEC_BEGIN,
+            query: &[
+                ("probe", self.probe.into_str()),
+                ("within", &exact(within)),
+                ("cpu_us", &self.cpu_since_last_call()),
+            ],
+            body: Some(&[]),
+            timeout: within + self.grace,
+            ..Call::default()
+        })
+    }
+
+    fn end_exec(&self, result: &ExecResult, within: Duration) -> Result<Report, CallError> {
+        self.sidecar.call(&Call {
+            route: routes::EXEC_END,
+            query: &[
+                ("probe", self.probe.into_str()),
+                ("within", &exact(within)),
+                ("cpu_us", &self.cpu_since_last_call()),
+            ],
+            body: Some(&serde_json::to_vec(result).unwrap_or_default()),
+            timeout: within + self.grace,
+            ..Call::default()
+        })
+    }
+
+    /// The runtime's work in setting up this process is counted as ours too.
+    fn cpu_since_last_call(&self) -> String {
+        let total = command::cpu_micros();
+        (total - self.reported_cpu.replace(total)).max(0).to_string()
+    }
+
+    /// Takes one step on the gate in the state folder, and leaves there what it has learned.
+    fn standalone<T>(&self, step: impl AsyncFn(&Arc<ContainerMonitor>) -> T) -> io::Result<T> {
+        let run = async |reach| {
+            let (folder, container) = (self.sidecar.folder(), self.sidecar.container.as_deref());
+            let mut standalone =
+                Standalone::load(folder, container, reach).map_err(io::Error::other)?;
+            let answer = step(&standalone.monitor).await;
+            standalone.finish(self.probe, self.deadline()).await;
+            Ok(answer)
+        };
+        runtime::block_on(run(Reach::Container(None)))
+            .or_else(|_| runtime::block_on_without_io(run(Reach::Nothing)))?
+    }
+
+    /// A little over the timeout, so that the check's own comes first and gives the reason.
+    fn whole_timeout_from_now(&self) -> Cutoff {
+        Cutoff::Timeout(Instant::now() + self.timeout + self.grace / 2)
+    }
+
+    fn deadline(&self) -> Instant {
+        self.started + self.timeout + self.grace
+    }
+}
+
+/// `error` is why the report is our own and not the sidecar's.
+fn probe_output(report: &Report, error: Option<&CallError>) -> ProbeOutput {
+    let hint = report.hint.as_ref().map(|hint| format!(" (hint: {hint})")).unwrap_or_default();
+    let error = error.map(|error| format!(" ({error})")).unwrap_or_default();
+    ProbeOutput {
+        passes: report.status != Status::Fail,
+        output: text::inert_lines(&format!("{}{hint}{error}", report.message)),
+    }
+}
+
+/// Adds the command's output, unless the message has said it all.
+fn with_output(mut probe_output: ProbeOutput, result: &ExecResult) -> ProbeOutput {
+    let output = text::inert_lines(&redact::credentials(result.output.trim()));
+    if !output.is_empty() && probe_output.output == "ok" {
+        probe_output.output = output;
+    } else if !probe_output.output.contains(&output) {
+        probe_output.output = format!("{}\n{output}", probe_output.output);
+    }
+    probe_output
+}

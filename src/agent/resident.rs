@@ -1,0 +1,237 @@
+//! The resident: an idle process in the app's container, which the postStart hook leaves there.
+//!
+//! It blocks on a pipe, whose other end it has passed to the sidecar, and has three jobs.
+//!
+//! - The pipe ends when the sidecar does. The resident then binds the sidecar's port, and starts a
+//!   *standby* to serve it until a new sidecar is there.
+//! - It gives each new sidecar the files that show the app's vitals.
+//! - For each line on the pipe it starts a `runner`. Nearly all the cost of an exec probe is the
+//!   runtime's work in starting a process in the container, and this needs only a fork.
+
+use std::{
+    ffi::OsStr,
+    io::{self, BufRead, BufReader, PipeReader, Read},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{fs::MetadataExt, net::UnixStream},
+    },
+    path::PathBuf,
+    process::{Command, Stdio},
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::sys::signal::SigSet;
+use rustix::process::{WaitOptions, setsid, wait};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    blocking::Call,
+    command,
+    endpoint::{CallError, Endpoint, Place},
+    hidden, hook, runner, sibling,
+};
+use crate::{
+    api::{
+        DEFAULT_CONTAINER,
+        control::{ExecResult, Joined, RunTask, StandbySettings},
+        routes,
+    },
+    config::Listen,
+    sidecar::{
+        check::runtime,
+        monitor,
+        server::{self, descriptors},
+        state::{self, Folder},
+    },
+};
+
+/// The hidden commands. Each is followed by the [`Resident`] as JSON, and a runner's by its task.
+pub const STAY: &str = "stay-resident";
+pub const STAND_IN: &str = "stand-in";
+pub const RUN: &str = "run-task";
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// The bounds on the wait between attempts to join a sidecar that is down. The port may close just
+/// after the pipe does, so the first waits are short.
+const FIRST_WAIT: Duration = Duration::from_millis(1);
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
+/// The kubelet's back-off is five minutes at most. A sidecar that has not answered for longer is
+/// probably out of our reach, as in some sandboxes, and is tried less often.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(360);
+const WAIT_IF_OUT_OF_REACH: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+pub struct Resident {
+    folder: PathBuf,
+    container: Option<String>,
+    termination_log: Option<PathBuf>,
+    /// `None` until a resident of this container has joined a sidecar. That shows that the two can
+    /// reach each other, and so that a port which we take can be given back.
+    standby: Option<StandbySettings>,
+}
+
+impl Resident {
+    /// Leaves a resident, and returns at once. It holds none of our output, which the runtime would
+    /// wait for.
+    pub fn start(sidecar: &Endpoint, termination_log: Option<PathBuf>) -> io::Result<()> {
+        let no_folder = || io::Error::other("it needs --state-dir, such as /readylatch");
+        let (folder, name) = (sidecar.folder().ok_or_else(no_folder)?, sidecar.container_name());
+        let resident = Self {
+            folder: folder.0.clone(),
+            container: sidecar.container.clone(),
+            termination_log,
+            standby: name.as_ref().and_then(|name| monitor::inherited_standby(folder, name)),
+        };
+        let mut command = resident.command(STAY, "")?;
+        sibling::spawn(&mut command).or_else(|error| {
+            // A child of the app's PID 1 is a risk to the app, which only its commands are worth.
+            let checks = name.and_then(|name| folder.load_checks(&name));
+            match checks.is_some_and(|checks| checks.has_commands()) {
+                true => command.spawn().map(drop),
+                false => Err(error),
+            }
+        })
+    }
+
+    fn command(&self, name: &str, task: &str) -> io::Result<Command> {
+        let words = [name, &serde_json::to_string(self)?, task];
+        let mut command = hidden::this_program(&words.map(OsStr::new));
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(command)
+    }
+
+    fn sidecar(&self) -> Endpoint {
+        let place = Place::Folder(Folder(self.folder.clone()));
+        Endpoint { place, container: self.container.clone() }
+    }
+
+    /// Returns when a newer resident has taken over, or the state folder has gone.
+    pub fn stay(mut self) -> io::Result<()> {
+        // Scripts in the app's container use `pkill` and `kill -1`, and do not mean us. The container's
+        // end is a SIGKILL, which can't be blocked.
+        SigSet::all().thread_block()?;
+        setsid().ok();
+        std::sync::LazyLock::force(&hidden::OWN_PATH);
+        let reaper = start_reaper()?;
+        // The random part settles a tie between two hooks.
+        let rank = state::now().0 << 16 | u64::from(fastrand::u16(..));
+        let (mut wait, mut alone_since, mut standby) = (FIRST_WAIT, Instant::now(), None);
+        // A folder that has been removed can still be reached by a relative path, but has no links.
+        while self.folder.metadata().is_ok_and(|folder| folder.nlink() > 0) {
+            match self.join(rank) {
+                Ok(Some(requests)) => {
+                    // A sidecar on another port has not taken the standby's. This tells it to stop.
+                    standby = None;
+                    for line in BufReader::new(requests).lines().map_while(Result::ok) {
+                        self.start_runner(&line);
+                        reaper.send(()).ok();
+                    }
+                    (wait, alone_since) = (FIRST_WAIT, Instant::now());
+                }
+                Ok(None) | Err(CallError::Refused(_)) => break,
+                Err(_) => {
+                    standby = standby.filter(is_open).or_else(|| {
+                        let channel = self.start_standby()?;
+                        reaper.send(()).ok().map(|()| channel)
+                    });
+                    let is_out_of_reach =
+                        self.standby.is_none() && alone_since.elapsed() > LONGEST_OUTAGE;
+                    thread::sleep(if is_out_of_reach { WAIT_IF_OUT_OF_REACH } else { wait });
+                    wait = LONGEST_WAIT.min(wait * 2);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A restarted sidecar has lost the hook's files, so they go with each call. The result is `None`
+    /// if a newer resident has joined.
+    fn join(&mut self, rank: u64) -> Result<Option<PipeReader>, CallError> {
+        let sidecar = self.sidecar();
+        sidecar.ping(CALL_TIMEOUT)?;
+        let (reader, writer) = io::pipe().map_err(|error| sidecar.down(error))?;
+        let evidence = hook::open_evidence(self.termination_log.as_deref());
+        let names = Vec::from_iter(evidence.iter().map(|(name, _)| *name)).join(",");
+        let files = [writer.as_fd()].into_iter().chain(evidence.iter().map(|(_, it)| it.as_fd()));
+        let Joined { accepted, standby } = sidecar.call(&Call {
+            route: routes::RESIDENT,
+            query: &[("id", &rank.to_string()), ("files", &names)],
+            body: Some(&[]),
+            files: &Vec::from_iter(files),
+            timeout: CALL_TIMEOUT,
+            ..Call::default()
+        })?;
+        self.standby = standby;
+        Ok(accepted.then_some(reader))
+    }
+
+    /// Returns the channel to the standby. The port can be bound only if no process of the sidecar's is
+    /// left, and by only one of the pod's residents, so that settles who stands in.
+    fn start_standby(&self) -> Option<UnixStream> {
+        let port = server::bind_port(Listen::On(self.standby?.address)).ok()?;
+        let (ours, theirs) = UnixStream::pair().ok()?;
+        descriptors::send(&ours, &[0], &[port.as_fd()]).ok()?;
+        ours.set_nonblocking(true).ok()?;
+        self.command(STAND_IN, "").ok()?.stdin(OwnedFd::from(theirs)).spawn().ok()?;
+        Some(ours)
+    }
+
+    /// The standby's part.
+    pub fn stand_in(self) -> Option<()> {
+        let container = self.sidecar().container_name().unwrap_or(DEFAULT_CONTAINER.into());
+        let (folder, detail) = (Folder(self.folder), self.standby?.detail);
+        let serve = server::stand_in(folder, &container, detail, runner::spawn_and_wait);
+        runtime::block_on(serve).ok()?.ok()
+    }
+
+    fn start_runner(&self, line: &str) {
+        let Ok(request) = serde_json::from_str::<RunTask>(line) else { return };
+        if state::now().0 <= request.expires_at_ms
+            && let Err(error) = self.command(RUN, line).and_then(|mut runner| runner.spawn())
+        {
+            self.report(request.id, &runner::not_started(error), 0);
+        }
+    }
+
+    /// The runner's part.
+    pub fn run(&self, line: &str) -> Option<()> {
+        let RunTask { id, task, timeout_ms, .. } = serde_json::from_str(line).ok()?;
+        let result = runner::run(task, Duration::from_millis(timeout_ms));
+        self.report(id, &result, command::cpu_micros());
+        Some(())
+    }
+
+    /// If this fails, the sidecar has gone, and nobody waits for the result.
+    fn report(&self, id: u64, result: &ExecResult, cpu_micros: i64) {
+        let call = Call {
+            route: routes::RESIDENT_RESULT,
+            query: &[("id", &id.to_string()), ("cpu_us", &cpu_micros.to_string())],
+            body: Some(&serde_json::to_vec(result).unwrap_or_default()),
+            timeout: CALL_TIMEOUT,
+            ..Call::default()
+        };
+        self.sidecar().call::<()>(&call).ok();
+    }
+}
+
+/// A standby sends nothing, and its end of the channel closes when it exits.
+fn is_open(mut channel: &UnixStream) -> bool {
+    channel.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+}
+
+/// Reaps our children, and any helper that a command has left, so that the container's PID 1 never
+/// sees them. The thread sleeps while there is no child, until it is told of a new one.
+fn start_reaper() -> io::Result<mpsc::Sender<()>> {
+    command::adopt_orphans(true);
+    let (sender, new_children) = mpsc::channel();
+    thread::Builder::new().spawn(move || {
+        for () in &new_children {
+            while wait(WaitOptions::empty()).is_ok() {
+                // A helper that lives on keeps us in this loop, so drain the channel to keep it bounded.
+                new_children.try_iter().for_each(drop);
+            }
+        }
+    })?;
+    Ok(sender)
+}

@@ -1,0 +1,166 @@
+//! Runs our own commands in a pod's sidecar.
+
+use futures_util::{Stream, StreamExt, stream};
+
+use super::{
+    kubectl::{CALLS_AT_ONCE, Kubectl, KubectlError, Output},
+    pod::Pod,
+};
+use crate::{
+    api::{
+        control::NO_DUMP,
+        probe::Probe,
+        status::{ContainerStatus, SidecarStatus},
+        text,
+    },
+    kube::inject::SIDECAR_NAME,
+};
+
+/// The name of the user gets at most this much of a reason's length.
+const MAX_USER_CHARS: usize = 100;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PodError {
+    #[error("{0}")]
+    NoSidecar(String),
+    #[error("{0}")]
+    Pending(String),
+    #[error("{0}")]
+    Ended(String),
+    #[error("the sidecar is not running: {0}")]
+    SidecarDown(String),
+    #[error(transparent)]
+    Kubectl(#[from] KubectlError),
+}
+
+impl PodError {
+    /// Whether the pod has a sidecar that should have answered.
+    pub fn is_failure(&self) -> bool {
+        matches!(self, Self::SidecarDown(_) | Self::Kubectl(_))
+    }
+}
+
+/// Gives each pod's result as it comes, so that a slow pod holds up no other.
+pub fn side_by_side<'a, T, F: Future<Output = T>>(
+    pods: impl IntoIterator<Item = &'a Pod>,
+    call: impl Fn(&'a Pod) -> F,
+) -> impl Stream<Item = (&'a Pod, T)> {
+    let calls = stream::iter(pods).map(move |pod| {
+        let result = call(pod);
+        async move { (pod, result.await) }
+    });
+    calls.buffer_unordered(CALLS_AT_ONCE)
+}
+
+pub async fn status(
+    kubectl: &Kubectl,
+    pod: &Pod,
+    container: Option<&str>,
+) -> Result<SidecarStatus, PodError> {
+    let output = run(kubectl, pod, &["status", "--json"], container).await?;
+    Ok(serde_json::from_str(&output.stdout).map_err(KubectlError::from)?)
+}
+
+/// `None` if it has no dump.
+pub async fn dump(
+    kubectl: &Kubectl,
+    pod: &Pod,
+    container: Option<&str>,
+) -> Result<Option<String>, PodError> {
+    match run(kubectl, pod, &["dump"], container).await {
+        Ok(output) => Ok(Some(output.stdout)),
+        Err(error) if !error.is_failure() => Ok(None),
+        // Release 0.1 keeps no dumps, and has no such command.
+        Err(PodError::Kubectl(KubectlError::Exited { message, .. }))
+            if message.starts_with(NO_DUMP) || message.contains("subcommand 'dump'") =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Runs `pause`, `drain` or `resume` for one container of the pod, or else for each that has a gate.
+/// `probe` is the one that the command acts through.
+pub async fn change(
+    kubectl: &Kubectl,
+    pod: &Pod,
+    command: &[&str],
+    probe: Option<Probe>,
+    container: Option<&str>,
+) -> Vec<Result<Output, PodError>> {
+    let result = run(kubectl, pod, command, container).await;
+    // Most sidecars have one gate, and take one call. The others want to be told which is meant.
+    if let (None, Err(PodError::Kubectl(KubectlError::Exited { code: 2, .. }))) =
+        (container, &result)
+        && let Ok(SidecarStatus { containers, .. }) = status(kubectl, pod, None).await
+        && containers.len() > 1
+    {
+        // One unready container makes the pod unready, and one with no liveness probe needs no pause.
+        let matters = |it: &&ContainerStatus| match probe {
+            Some(probe) if it.unfronted_probes.contains(&probe) => {
+                probe == Probe::Liveness && pod.has_liveness_probe(&it.name)
+            }
+            _ => true,
+        };
+        let none_matters = !containers.iter().any(|it| matters(&it));
+        let chosen = containers.iter().filter(|it| none_matters || matters(it));
+        let each = stream::iter(chosen).then(|it| run(kubectl, pod, command, Some(&it.name)));
+        return each.collect().await;
+    }
+    vec![result]
+}
+
+/// Who asked is part of the reason, which every release logs, shows and saves. The sidecar cuts a
+/// long reason at its end, so we shorten it first.
+pub fn signed_reason(reason: Option<&str>, user: Option<&str>) -> String {
+    let asked =
+        format!("asked by {}", text::one_line(user.unwrap_or("an unknown user"), MAX_USER_CHARS));
+    let room = text::MAX_QUOTE_CHARS - asked.chars().count() - "… ()".chars().count();
+    match text::one_line(reason.unwrap_or_default(), room).as_str() {
+        "" => asked,
+        reason => format!("{reason} ({asked})"),
+    }
+}
+
+async fn run(
+    kubectl: &Kubectl,
+    pod: &Pod,
+    command: &[&str],
+    container: Option<&str>,
+) -> Result<Output, PodError> {
+    obstacle(pod).map_or(Ok(()), Err)?;
+    let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
+    let mut words = vec!["-n", namespace, name, "-c", SIDECAR_NAME, "--", "readylatch"];
+    words.extend(command);
+    words.extend(container.into_iter().flat_map(|name| ["--container", name]));
+    let gone = || PodError::Ended("the pod has been deleted".into());
+    match kubectl.exec(&words).await {
+        Err(KubectlError::NotFound(_)) => Err(gone()),
+        Err(error @ KubectlError::PodEnded) => Err(PodError::Ended(error.to_string())),
+        // The pod may have ended since it was listed, and each runtime has other words for that.
+        Err(error @ (KubectlError::Failed(_) | KubectlError::Exited { code: 1 | 128.., .. })) => {
+            match kubectl.json(&["get", &format!("pod/{name}"), "-n", namespace]).await {
+                Ok(pod) => Err(obstacle(&pod).unwrap_or(error.into())),
+                Err(KubectlError::NotFound(_)) => Err(gone()),
+                Err(_) => Err(error.into()),
+            }
+        }
+        result => Ok(result?),
+    }
+}
+
+/// Why no command can be run in the pod's sidecar.
+fn obstacle(pod: &Pod) -> Option<PodError> {
+    if !pod.has_sidecar() {
+        return Some(PodError::NoSidecar(pod.why_no_sidecar().into()));
+    }
+    let why = pod.why_sidecar_is_down()?;
+    Some(if pod.has_ended() {
+        PodError::Ended(pod.how_it_ended())
+    } else if pod.is_pending() {
+        PodError::Pending(why)
+    } else {
+        PodError::SidecarDown(why)
+    })
+}

@@ -1,0 +1,32 @@
+//! What can keep the webhook from starting, or from renewing its certificate.
+
+use std::{io, path::PathBuf};
+
+use crate::sidecar::server::ServeError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum WebhookError {
+    #[error("{0}: {1}")]
+    Unreadable(PathBuf, #[source] io::Error),
+    /// The parser's own words might quote a line of the key.
+    #[error("{0} holds no PEM {1}")]
+    NotPem(PathBuf, &'static str),
+    #[error("the certificate can't be used: {0}")]
+    Tls(#[from] rustls::Error),
+    #[error("the certificate can't be read: {0}")]
+    Malformed(#[from] x509_cert::der::Error),
+    #[error("a certificate can't be made: {0}")]
+    Issue(#[from] rcgen::Error),
+    #[error("there is no API server to call, because this is no pod with a service account")]
+    NotInCluster,
+    #[error("the API server does not answer: {0}")]
+    NoAnswer(String),
+    #[error("the API server answered {status}: {message}")]
+    Refused { status: u16, message: String },
+    #[error(transparent)]
+    Listen(#[from] ServeError),
+    #[error(transparent)]
+    Metrics(#[from] prometheus::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}

@@ -1,0 +1,82 @@
+//! The certificate that we serve. It can be replaced at any time, and the next handshake has it.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer},
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+use tokio_rustls::TlsAcceptor;
+use x509_cert::{Certificate, der::Decode};
+
+use super::error::WebhookError;
+use crate::sidecar::{check::tls, monitor::lock};
+
+/// The time since 1970.
+pub type UnixTime = Duration;
+
+#[expect(
+    clippy::disallowed_methods,
+    reason = "a certificate expires by the wall clock, even in a paused cluster"
+)]
+pub fn wall_clock() -> UnixTime {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+#[derive(Debug, Default)]
+pub struct Identity(Mutex<Option<Leaf>>);
+
+/// A certificate for a server, with its chain and its key.
+#[derive(Clone, Debug)]
+pub struct Leaf {
+    key: Arc<CertifiedKey>,
+    expires_at: UnixTime,
+}
+
+impl Leaf {
+    /// Fails unless the key is the certificate's.
+    pub fn new(
+        chain: Vec<CertificateDer<'static>>,
+        key: PrivateKeyDer<'static>,
+    ) -> Result<Self, WebhookError> {
+        let key = CertifiedKey::from_der(chain, key, &tls::provider())?;
+        let certificate = Certificate::from_der(key.end_entity_cert()?)?;
+        let expires_at = certificate.tbs_certificate().validity().not_after.to_unix_duration();
+        Ok(Self { key: key.into(), expires_at })
+    }
+}
+
+impl Identity {
+    pub fn serve(&self, leaf: Leaf) {
+        let mut current = lock(&self.0);
+        if current.as_ref().is_none_or(|current| current.key.cert != leaf.key.cert) {
+            let until = humantime::format_rfc3339_seconds(UNIX_EPOCH + leaf.expires_at);
+            tracing::info!("serving a certificate that is valid until {until}");
+            *current = Some(leaf);
+        }
+    }
+
+    pub fn expires_at(&self) -> Option<UnixTime> {
+        lock(&self.0).as_ref().map(|leaf| leaf.expires_at)
+    }
+
+    pub fn acceptor(self: Arc<Self>) -> Result<TlsAcceptor, rustls::Error> {
+        let builder = ServerConfig::builder_with_provider(tls::provider())
+            .with_safe_default_protocol_versions()?;
+        let mut config = builder.with_no_client_auth().with_cert_resolver(self);
+        // The API server resumes no sessions.
+        config.send_tls13_tickets = 0;
+        Ok(Arc::new(config).into())
+    }
+}
+
+impl ResolvesServerCert for Identity {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        lock(&self.0).as_ref().map(|leaf| leaf.key.clone())
+    }
+}

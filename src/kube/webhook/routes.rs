@@ -1,0 +1,148 @@
+//! `/mutate`, and the webhook's own health.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::Duration,
+};
+
+use axum::{
+    Router,
+    body::{Body, HttpBody, to_bytes},
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use tokio::{sync::Semaphore, time::timeout};
+
+use super::{
+    admission::{Outcome, Policy, SkipReason},
+    api_server::ApiServer,
+    identity::{Identity, wall_clock},
+    metrics::Metrics,
+    review::{Request, Review},
+};
+use crate::{api::routes, kube::inject::Cluster};
+
+/// A pod that is larger is admitted as it is.
+const MAX_BODY_BYTES: usize = 1024 * 1024;
+/// Anyone in the cluster can call us, so only a few bodies beyond this size are held at a time.
+const USUAL_BODY_BYTES: u64 = 64 * 1024;
+const MAX_LARGE_BODIES: usize = 2;
+/// Each is well within the API server's patience, which the chart sets to 5 s.
+const BODY_TIMEOUT: Duration = Duration::from_secs(2);
+const RULES_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Webhook {
+    policy: Policy,
+    /// To read a namespace's rules from, if we may.
+    api_server: Option<ApiServer>,
+    identity: Arc<Identity>,
+    metrics: Metrics,
+    large_bodies: Semaphore,
+}
+
+impl Webhook {
+    pub fn new(
+        policy: Policy,
+        api_server: Option<ApiServer>,
+        identity: Arc<Identity>,
+    ) -> prometheus::Result<Self> {
+        let large_bodies = Semaphore::new(MAX_LARGE_BODIES);
+        Ok(Self { policy, api_server, identity, metrics: Metrics::new()?, large_bodies })
+    }
+
+    /// The routes for the port with TLS, and those for the port without.
+    pub fn routers(self) -> [Router; 2] {
+        let health = Router::new()
+            .route(routes::LIVEZ, get(async || "ok\n"))
+            .route(routes::READYZ, get(readyz))
+            .route(routes::METRICS, get(metrics));
+        let webhook = Arc::new(self);
+        [health.clone().route("/mutate", post(mutate)), health]
+            .map(|routes| routes.with_state(webhook.clone()))
+    }
+
+    async fn answer(&self, body: Body) -> Result<Response, (StatusCode, &'static str)> {
+        let too_large = (StatusCode::PAYLOAD_TOO_LARGE, "the body is over the limit of 1 MiB\n");
+        let size = body.size_hint();
+        if size.lower() > MAX_BODY_BYTES as u64 {
+            return Err(too_large);
+        }
+        let read = async {
+            let is_usual = size.upper().is_some_and(|bytes| bytes <= USUAL_BODY_BYTES);
+            let turn = if is_usual { None } else { self.large_bodies.acquire().await.ok() };
+            to_bytes(body, MAX_BODY_BYTES).await.map(|bytes| (bytes, turn))
+        };
+        let read = timeout(BODY_TIMEOUT, read)
+            .await
+            .or(Err((StatusCode::REQUEST_TIMEOUT, "the body did not come in time\n")))?;
+        let (bytes, _turn) = read.or(Err(too_large))?;
+        let Review { request } = serde_json::from_slice(&bytes).or(Err((
+            StatusCode::BAD_REQUEST,
+            "the body is no AdmissionReview with a request\n",
+        )))?;
+        drop(bytes);
+        let outcome = self.decide(&request).await;
+        self.metrics.count(outcome.skipped);
+        let (pod, reason) = (request.pod_name(), outcome.skipped.map(|reason| reason.into_str()));
+        match &outcome.warning {
+            Some(warning) => tracing::warn!(pod, reason, "{warning}"),
+            None => tracing::debug!(pod, reason, "admitted"),
+        }
+        Ok(([(CONTENT_TYPE, "application/json")], request.answer(&outcome).to_string())
+            .into_response())
+    }
+
+    async fn decide(&self, request: &Request) -> Outcome {
+        let Request { object: pod, namespace, .. } = request;
+        if !request.creates_a_pod() {
+            return Outcome::untouched(SkipReason::Excluded);
+        }
+        if let Some(outcome) = self.policy.screen(pod, namespace) {
+            return outcome;
+        }
+        match self.rules_of(namespace).await {
+            Ok(cluster) => unless_it_panics(pod, || self.policy.inject(pod, namespace, &cluster)),
+            Err(why) => Outcome::skipped(
+                pod,
+                SkipReason::Error,
+                &format!("its namespace's rules can't be read: {why}"),
+            ),
+        }
+    }
+
+    async fn rules_of(&self, namespace: &str) -> Result<Cluster, String> {
+        let Some(api_server) = &self.api_server else { return Ok(Cluster::default()) };
+        let rules = timeout(RULES_TIMEOUT, api_server.rules_of(namespace)).await;
+        rules.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+    }
+}
+
+pub(super) fn unless_it_panics(pod: &serde_json::Value, plan: impl FnOnce() -> Outcome) -> Outcome {
+    catch_unwind(AssertUnwindSafe(plan)).unwrap_or_else(|_| {
+        Outcome::skipped(pod, SkipReason::Error, "the webhook has a bug; its log has more")
+    })
+}
+
+async fn mutate(State(webhook): State<Arc<Webhook>>, body: Body) -> impl IntoResponse {
+    webhook.answer(body).await.inspect_err(|_| webhook.metrics.count(Some(SkipReason::BadRequest)))
+}
+
+async fn readyz(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
+    match webhook.identity.expires_at() {
+        Some(expiry) if expiry > wall_clock() => (StatusCode::OK, "ok\n"),
+        Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "the certificate has expired\n"),
+        None => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "there is no certificate that the API server trusts yet\n",
+        ),
+    }
+}
+
+async fn metrics(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
+    let text = webhook.metrics.render(webhook.identity.expires_at());
+    text.map(|text| ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+        .or(Err(StatusCode::INTERNAL_SERVER_ERROR))
+}

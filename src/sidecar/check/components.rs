@@ -1,0 +1,258 @@
+//! Picks the failing components out of a health report, which may list many that pass first.
+//!
+//! In JSON, a component is an object with a status of its own, or a name with a status for its
+//! value. That covers Spring Boot, ASP.NET Core, MicroProfile, Terminus, Dropwizard and
+//! `application/health+json`. In text, it is one of kube-apiserver's `[+]` and `[-]` lines. In
+//! HTML, it is a row or a paragraph.
+
+use indexmap::IndexSet;
+use serde_json::{Map, Value};
+
+use super::html;
+use crate::api::{
+    redact::{self, REDACTED, suggests_a_credential},
+    text::{MAX_QUOTE_CHARS, one_line},
+};
+
+const STATUS_KEYS: [&str; 5] = ["status", "state", "healthy", "ok", "success"];
+const NAME_KEYS: [&str; 3] = ["name", "component", "id"];
+const MESSAGE_KEYS: [&str; 6] =
+    ["error", "message", "description", "output", "reason", "exception"];
+const PASSING: &str = "up ok pass passing healthy working green true";
+const FAILING: &str =
+    "down fail failed failing error unhealthy unavailable out_of_service critical red false";
+/// Enough for a name and the start of its message.
+const MIN_CHARS_EACH: usize = 48;
+const MAX_OPEN_BRACKETS: usize = 16;
+
+/// The components that fail, or `None` if the body names none.
+pub fn failing(body: &str) -> Option<String> {
+    let body = body.trim_start_matches('\u{feff}').trim();
+    // A set, because Terminus lists each failure twice.
+    let mut found = IndexSet::new();
+    match parse(body) {
+        Some(report) => collect(None, &report, &mut found),
+        None if body.starts_with('<') => found.extend(failing_in_page(body)),
+        None => found.extend(body.lines().filter(|it| it.starts_with("[-]")).map(String::from)),
+    }
+    // One long stack trace must not push out the other components.
+    let share = MAX_QUOTE_CHARS.checked_div(found.len())?.saturating_sub(3).max(MIN_CHARS_EACH);
+    // A credential that is cut short may no longer look like one.
+    let shorten = |component: &String| one_line(&redact::credentials(component), share);
+    Some(Vec::from_iter(found.iter().map(shorten)).join("; "))
+}
+
+/// The lines that tell of a failure, or all the text as one line if it is short or none does. The result
+/// is never empty, so that no markup is quoted.
+fn failing_in_page(page: &str) -> Vec<String> {
+    // Taking out the tags also takes the name from `<password>PW</password>`.
+    let text = html::text(&redact::credentials(page));
+    let tells_of_failure = |line: &&str| {
+        line.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| is_one_of(word, FAILING))
+    };
+    let failing = Vec::from_iter(text.lines().filter(tells_of_failure).map(String::from));
+    let whole = one_line(&text, usize::MAX);
+    if failing.is_empty() || whole.len() <= MAX_QUOTE_CHARS { vec![whole] } else { failing }
+}
+
+/// We read only the start of a body, so a long report is closed after its last whole value.
+fn parse(body: &str) -> Option<Value> {
+    let read = |text: &str| serde_json::from_str::<Value>(text);
+    let is_unfinished = |text: &str| read(text).is_err_and(|error| error.is_eof());
+    if !is_unfinished(body) {
+        return read(body).ok();
+    }
+    let end = ["\",", "},", "],"].iter().filter_map(|ending| body.rfind(ending)).max()?;
+    let mut text = body.get(..=end)?.to_owned();
+    for _ in 0..MAX_OPEN_BRACKETS {
+        let mut closed = ['}', ']'].into_iter().map(|bracket| format!("{text}{bracket}"));
+        text = closed.find(|text| is_unfinished(text) || read(text).is_ok())?;
+        if let Ok(report) = read(&text) {
+            return Some(report);
+        }
+    }
+    None
+}
+
+/// `key` is `None` for the report as a whole. Of a group that fails, only the members are named.
+fn collect(key: Option<&str>, value: &Value, found: &mut IndexSet<String>) {
+    let fields = match value {
+        Value::Object(fields) => fields,
+        Value::Array(items) => {
+            return items.iter().for_each(|item| collect(key.or(Some("check")), item, found));
+        }
+        _ => return,
+    };
+    let status = STATUS_KEYS.iter().find_map(|name| field(fields, name));
+    if key.is_some() && status.is_some_and(|status| says(status, PASSING)) {
+        return;
+    }
+    let mut members = IndexSet::new();
+    let others = || fields.iter().filter(|(name, _)| !is_among(name, &STATUS_KEYS));
+    let is_list = others().any(|(_, value)| value.is_string() && says(value, PASSING));
+    for (name, value) in others() {
+        match value {
+            Value::String(text) if is_list && says(value, FAILING) => {
+                members.insert(format!("{name}: {text}"));
+            }
+            _ => collect(Some(name), value, &mut members),
+        }
+    }
+    if let (Some(key), Some(status), true) = (key, status, members.is_empty())
+        && says(status, FAILING)
+    {
+        members.insert(describe(key, status, fields));
+    }
+    found.extend(members);
+}
+
+/// Such as `db is DOWN: pool exhausted`.
+fn describe(key: &str, status: &Value, fields: &Map<String, Value>) -> String {
+    let name = NAME_KEYS.iter().find_map(|name| field(fields, name)?.as_str()).unwrap_or(key);
+    let is_told = |name: &str| is_among(name, &STATUS_KEYS) || is_among(name, &NAME_KEYS);
+    let mut details = Vec::new();
+    for (name, value) in fields.iter().filter(|(name, _)| !is_told(name)) {
+        flatten(name, value, &mut details);
+    }
+    let (messages, figures): (Vec<_>, Vec<_>) =
+        details.into_iter().partition(|(name, _)| is_among(name, &MESSAGE_KEYS));
+    let details = match messages.is_empty() {
+        true => IndexSet::<_>::from_iter(figures.iter().map(|(name, it)| format!("{name}={it}"))),
+        false => messages.into_iter().map(|(_, message)| message).collect(),
+    };
+    let (status, colon) =
+        (status.as_str().unwrap_or("failing"), if details.is_empty() { "" } else { ": " });
+    format!("{name} is {status}{colon}{}", Vec::from_iter(details).join(", "))
+}
+
+/// Each value at any depth, with the name nearest to it.
+fn flatten<'a>(name: &'a str, value: &'a Value, into: &mut Vec<(&'a str, String)>) {
+    match value {
+        Value::Null => {}
+        Value::String(_) if suggests_a_credential(name) => into.push((name, REDACTED.into())),
+        Value::Object(fields) => fields.iter().for_each(|(name, it)| flatten(name, it, into)),
+        Value::Array(items) => items.iter().for_each(|item| flatten(name, item, into)),
+        Value::String(text) => into.push((name, text.clone())),
+        other => into.push((name, other.to_string())),
+    }
+}
+
+fn field<'a>(fields: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
+    fields.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+}
+
+fn is_among(name: &str, names: &[&str]) -> bool {
+    names.iter().any(|other| other.eq_ignore_ascii_case(name))
+}
+
+/// Whether a status begins with one of these words.
+fn says(status: &Value, words: &str) -> bool {
+    let first = match status {
+        Value::String(text) => text.split([' ', ':']).next().unwrap_or_default(),
+        Value::Bool(true) => "true",
+        Value::Bool(false) => "false",
+        _ => return false,
+    };
+    is_one_of(first, words)
+}
+
+fn is_one_of(word: &str, words: &str) -> bool {
+    words.split(' ').any(|other| other.eq_ignore_ascii_case(word))
+}
+
+#[cfg(test)]
+mod tests {
+
+    use super::*;
+
+    #[test]
+    fn each_frameworks_report_gives_its_failing_components() {
+        for (body, quoted) in [
+            (
+                r#"{"db":{"status":"DOWN","details":{"url":"postgres://u:hunter2@db/x","password":"hunter2"}}}"#,
+                "db is DOWN: url=postgres://[redacted]@db/x, password=[redacted]",
+            ),
+            (
+                r#"{"status":"DOWN","components":{"ping":{"status":"UP","details":{"last":"failed"}},"db":{"status":"DOWN",
+                    "components":{"main":{"status":"UP"},"replica":{"status":"DOWN","details":{"error":"pool exhausted"}}}}}}"#,
+                "replica is DOWN: pool exhausted",
+            ),
+            (
+                r#"{"Status":"Unhealthy","Entries":{"self":{"Status":"Healthy"},"sql":{"Data":{},"Description":"no route",
+                    "Duration":"00:00:01","Exception":"no route","Status":"Unhealthy"}}}"#,
+                "sql is Unhealthy: no route",
+            ),
+            (
+                r#"{"status":"DOWN","checks":[{"name":"a","status":"UP"},{"name":"disk","status":"DOWN","data":{"free":0}}]}"#,
+                "disk is DOWN: free=0",
+            ),
+            (
+                r#"{"status":"fail","checks":{"db:time":[{"status":"pass"},{"status":"fail","output":"slow"}]}}"#,
+                "db:time is fail: slow",
+            ),
+            (
+                r#"{"status":"error","error":{"redis":{"status":"down"}},"details":{"a":{"status":"up"},"redis":{"status":"down"}}}"#,
+                "redis is down",
+            ),
+            (
+                r#"{"deadlocks":{"healthy":true},"db":{"healthy":false,"message":"gone"},"mq":{"healthy":false}}"#,
+                "db is failing: gone; mq is failing",
+            ),
+            (
+                "\u{feff}{\"Cache\":\"working\",\"version\":\"1.2\",\"Database\":\"unavailable: no route\"}",
+                "Database: unavailable: no route",
+            ),
+            (
+                "[+]ping ok\r\n[-]etcd failed: timeout\r\nlivez check failed",
+                "[-]etcd failed: timeout",
+            ),
+            (
+                r#"{"checks":[{"name":"db","status":"DOWN","error":"gone","stack":"at a.b.c(D.java:1) at"#,
+                "db is DOWN: gone",
+            ),
+        ] {
+            assert_eq!(failing(body).as_deref(), Some(quoted), "{body}");
+        }
+    }
+
+    #[test]
+    fn a_body_that_lists_no_failing_component_is_left_as_it_is() {
+        let deep = "[".repeat(10_000) + "\"a\",";
+        for body in [
+            "",
+            "database down",
+            r#"{"status":"DOWN","error":"failed to connect"}"#,
+            r#"{"status":"DOWN","components":{"db":{"status":"UP"}}}"#,
+            r#"{"a":"}, "#,
+            &deep,
+        ] {
+            assert_eq!(failing(body), None, "{body}");
+        }
+    }
+
+    #[test]
+    fn a_page_gives_its_text_and_a_long_one_only_the_rows_that_fail() {
+        let head =
+            format!("<!DOCTYPE html><head><style>{}</style></head>", "a>b{color:red}".repeat(260));
+        let passing = "<tr><td>Cache</td>\n<td>working</td></tr>".repeat(30);
+        let row = "<tr>\n<td class='x'>Database</td>\n<td>unavailable: can&#39;t connect</td></tr>";
+        for (page, quoted) in [
+            (format!("{head}<table>{passing}{row}</table>"), "Database unavailable: can't connect"),
+            (
+                format!("{head}<h1>Sorry</h1><!-- a > b --><p>1 < 2 &amp; more<scr"),
+                "Sorry 1 < 2 & more",
+            ),
+            (format!("{head}<script>cut('short"), ""),
+        ] {
+            assert_eq!(failing(&page).unwrap(), quoted);
+        }
+    }
+
+    #[test]
+    fn a_long_message_leaves_room_for_the_next_component() {
+        let long = "x".repeat(999);
+        let body = format!(r#"{{"a":{{"ok":false,"error":"{long}"}},"b":{{"ok":false}}}}"#);
+        let quoted = failing(&body).unwrap();
+        assert!(quoted.ends_with("…; b is failing") && quoted.chars().count() < 256, "{quoted}");
+    }
+}

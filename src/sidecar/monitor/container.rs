@@ -1,0 +1,354 @@
+//! One watched container, and the way of a probe through its gate.
+//!
+//! [`ContainerMonitor::probe`] asks the gate, does the work of each ticket that it gets, and records
+//! the answer. The gate is behind one lock, which is never held while work is awaited.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, ready},
+};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    lock::lock,
+    metrics::Metrics,
+    saver::Saver,
+    state::MonitorState,
+    verdict::{Results, Verdict},
+    wording,
+    work::{Cutoff, WorkOutput, Workers},
+};
+use crate::{
+    api::{
+        control::{ExecResult, ExecStep},
+        probe::{Probe, Sender},
+        report::Detail,
+    },
+    config::container::{Container, ProgressSource},
+    gate::{MonotonicMs, Request, Step, Ticket, Work},
+    sidecar::{
+        check::{
+            Resident, TaskRunner, blocking,
+            progress::{Sample, SampleError},
+        },
+        state::{self, Folder},
+        vitals,
+    },
+};
+
+/// A latch that was reported should be on disk, but a slow disk must not fail the probe.
+const LATCH_SAVE_WAIT: Duration = Duration::from_millis(50);
+
+pub struct ContainerMonitor {
+    pub(super) config: Arc<Container>,
+    pub(super) workers: Workers,
+    pub(super) saver: Option<Arc<Saver>>,
+    /// Held while the files that a hook has passed are looked at.
+    pub(super) attaching: Arc<tokio::sync::Mutex<()>>,
+    metrics: Arc<Metrics>,
+    state: Arc<Mutex<MonitorState>>,
+}
+
+/// The gate's [`Step`], with an answer put into words.
+enum Next {
+    Answer(Box<Verdict>),
+    Run(Ticket),
+}
+
+impl ContainerMonitor {
+    /// With a folder, the gate is kept saved there.
+    pub(super) fn start(
+        state: MonitorState,
+        reuse_for: Duration,
+        folder: Option<&Folder>,
+        metrics: Arc<Metrics>,
+        runner: Option<TaskRunner>,
+    ) -> Arc<Self> {
+        let (config, state) = (state.config.clone(), Arc::new(Mutex::new(state)));
+        let workers = Workers::new(config.clone(), reuse_for, metrics.clone(), runner);
+        let saver = folder.map(|folder| Saver::start(folder.clone(), state.clone()));
+        Arc::new(Self { config, workers, saver, attaching: Arc::default(), metrics, state })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.config.name
+    }
+
+    pub fn resident(&self) -> &Resident {
+        &self.workers.resident
+    }
+
+    /// `None` if no resident is expected. A hook that is no command leaves none, and one in a sandbox
+    /// may never reach us.
+    pub(super) fn is_resident_connected(&self, state: &MonitorState) -> Option<bool> {
+        let is_expected = self.config.has_commands() || state.history.standby.is_some();
+        is_expected.then(|| self.resident().is_connected())
+    }
+
+    /// Takes note of CPU time that an exec probe has used in the app's container.
+    pub fn discount(&self, cpu: Duration) {
+        self.with_state(|state, _| state.evidence.discount(cpu));
+    }
+
+    pub async fn probe(self: &Arc<Self>, probe: Probe, sender: Sender, cutoff: Cutoff) -> Verdict {
+        self.run_to_answer(self.begin(Request::by_checks(probe).sent_by(sender)), cutoff).await
+    }
+
+    /// The first half of `readylatch probe … -- COMMAND`: all that comes before the command.
+    pub async fn begin_exec(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> ExecStep {
+        let mut next = self.begin(Request::by_command(probe));
+        loop {
+            match next {
+                Next::Answer(verdict) => {
+                    return ExecStep::Decided(verdict.report(self.name(), Detail::Full));
+                }
+                Next::Run(Ticket { work: Work::Command, generation, .. }) => {
+                    self.with_state(|state, _| state.evidence.runs_command[probe] = true);
+                    return ExecStep::Run { generation };
+                }
+                Next::Run(ticket) => next = self.run(ticket, cutoff).await,
+            }
+        }
+    }
+
+    /// The second half, which brings the command's result. `cutoff` is for the work of a hold.
+    pub async fn end_exec(
+        self: &Arc<Self>,
+        probe: Probe,
+        result: &ExecResult,
+        cutoff: Cutoff,
+    ) -> Verdict {
+        let ticket = Ticket {
+            request: Request::by_command(probe),
+            work: Work::Command,
+            generation: result.generation,
+            issued_at: MonotonicMs(state::now().0.saturating_sub(result.duration_ms)),
+            was_busy: false,
+        };
+        self.with_state(|state, _| state.evidence.runs_command[probe] = false);
+        let next = self.finish_and_save(ticket, self.workers.command_output(probe, result)).await;
+        self.run_to_answer(next, cutoff).await
+    }
+
+    fn begin(self: &Arc<Self>, request: Request) -> Next {
+        self.with_state(|state, now| {
+            let step = state.begin(request, now);
+            self.take_step(state, request, step, Results::default(), now)
+        })
+    }
+
+    async fn run_to_answer(self: &Arc<Self>, mut next: Next, cutoff: Cutoff) -> Verdict {
+        loop {
+            match next {
+                Next::Answer(verdict) => return *verdict,
+                Next::Run(ticket) => next = self.run(ticket, cutoff).await,
+            }
+        }
+    }
+
+    /// Does a ticket's work, and gives the gate what it found.
+    async fn run(self: &Arc<Self>, ticket: Ticket, cutoff: Cutoff) -> Next {
+        let started = Instant::now();
+        let mut awaited = AwaitedWork { monitor: self, ticket, work: None };
+        let work =
+            awaited.work.insert(self.with_state(|state, now| self.start_work(state, ticket, now)));
+        let output = match cutoff {
+            Cutoff::Never => Some(work.await),
+            Cutoff::Timeout(at) | Cutoff::Early(at) => timeout_at(at, work).await.ok(),
+        };
+        let Some(output) = output else {
+            return self.finish_early(
+                ticket,
+                self.workers.cut_short(ticket.work, cutoff, started.elapsed()),
+            );
+        };
+        awaited.work = None;
+        self.finish_and_save(ticket, output).await
+    }
+
+    fn start_work(
+        &self,
+        state: &mut MonitorState,
+        ticket: Ticket,
+        now: MonotonicMs,
+    ) -> BoxFuture<'static, WorkOutput> {
+        let source = self.config.progress.as_ref().map(|progress| &progress.source);
+        match (ticket.work, source) {
+            (Work::Progress | Work::Recovery, Some(ProgressSource::Activity)) => {
+                let sample = self.activity(state, now);
+                ready(sample.map_or(WorkOutput::Nothing, WorkOutput::Progress)).boxed()
+            }
+            (Work::Activity, _) => match self.activity(state, now) {
+                None => ready(WorkOutput::Nothing).boxed(),
+                Some(sample) => {
+                    // Without the vitals, nothing shows that the app is idle.
+                    let is_still = matches!(sample, Err(SampleError::NoOutput(_)));
+                    let has_new_answer = std::mem::take(&mut state.observed.has_new_answer);
+                    look_at_idleness(is_still && !has_new_answer).boxed()
+                }
+            },
+            _ => self.workers.start(ticket.work, state.app_run()),
+        }
+    }
+
+    /// `None` while a command runs, because its CPU would be taken for the app's.
+    fn activity(
+        &self,
+        state: &mut MonitorState,
+        now: MonotonicMs,
+    ) -> Option<Result<Sample, SampleError>> {
+        let is_quiet = !self.resident().is_running_a_command();
+        is_quiet.then(|| state.evidence.activity(now)).flatten()
+    }
+
+    async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
+        let (next, has_latched) = self.with_state(|state, now| {
+            let was_latched = state.gate.is_latched();
+            let next = self.finish(state, ticket, output, now);
+            (next, state.gate.is_latched() && !was_latched)
+        });
+        if has_latched {
+            self.flush(LATCH_SAVE_WAIT).await;
+        }
+        next
+    }
+
+    /// Decides and records under one lock, so that no reset can come between the two.
+    fn finish(
+        self: &Arc<Self>,
+        state: &mut MonitorState,
+        ticket: Ticket,
+        output: WorkOutput,
+        now: MonotonicMs,
+    ) -> Next {
+        let output = state.explain(ticket, output, now);
+        let step = state.finish(ticket, &output, now);
+        let results = state.results_of(ticket, output);
+        self.take_step(state, ticket.request, step, results, now)
+    }
+
+    /// Answers a caller who can wait no longer. Any caller can ask for that, so the answer comes
+    /// from a copy of the gate and is not recorded.
+    fn finish_early(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
+        self.with_state(|state, now| {
+            let (mut gate, output) = (state.gate.clone(), state.explain(ticket, output, now));
+            match gate.finish_now(ticket, output.findings(), now) {
+                Step::Run(ticket) => Next::Run(ticket),
+                Step::Answer(_) if ticket.work == Work::Progress => {
+                    self.finish(state, ticket, output, now)
+                }
+                Step::Answer(decision) => {
+                    let (probe, results) = (ticket.request.probe, state.results_of(ticket, output));
+                    Next::Answer(wording::verdict(state, probe, decision, results, now).into())
+                }
+            }
+        })
+    }
+
+    fn take_step(
+        self: &Arc<Self>,
+        state: &mut MonitorState,
+        Request { probe, sender, .. }: Request,
+        step: Step,
+        results: Results,
+        now: MonotonicMs,
+    ) -> Next {
+        let container = self.name();
+        let decision = match step {
+            Step::Answer(decision) => decision,
+            Step::Run(ticket) => {
+                tracing::debug!(container, %probe, work = ?ticket.work, "the gate asks for work");
+                return Next::Run(ticket);
+            }
+        };
+        let (status, basis) = (decision.status.into_str(), decision.basis);
+        tracing::debug!(container, %probe, status, ?basis, "the gate has decided");
+        for ticket in decision.background.into_iter().flatten() {
+            let records_answer = false;
+            self.in_background(ticket, records_answer, || self.start_work(state, ticket, now));
+        }
+        let verdict = wording::verdict(state, probe, decision, results, now);
+        self.metrics.count_verdict(container, &verdict);
+        state.record(&verdict, sender, now);
+        Next::Answer(verdict.into())
+    }
+
+    /// Does nothing if work of this kind is in the background already, so callers who hang up
+    /// can't pile up tasks.
+    fn in_background(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        records_answer: bool,
+        start: impl FnOnce() -> BoxFuture<'static, WorkOutput>,
+    ) {
+        let Ok(slot) = self.workers.slot(ticket.work).clone().try_lock_owned() else { return };
+        let (monitor, work) = (self.clone(), start());
+        tokio::spawn(async move {
+            let output = work.await;
+            if !records_answer {
+                monitor.with_state(|state, now| state.finish(ticket, &output, now));
+            } else if let Next::Run(ticket) =
+                monitor.with_state(|state, now| monitor.finish(state, ticket, output, now))
+                && ticket.work.is_for_a_hold()
+            {
+                monitor.run_to_answer(Next::Run(ticket), Cutoff::Never).await;
+            }
+            drop(slot);
+        });
+    }
+
+    /// The only way to the gate.
+    pub(super) fn with_state<T>(
+        &self,
+        work: impl FnOnce(&mut MonitorState, MonotonicMs) -> T,
+    ) -> T {
+        let (mut state, now) = (lock(&self.state), state::now());
+        state.clear_expired(now);
+        let result = work(&mut state, now);
+        if std::mem::take(&mut state.is_unsaved)
+            && let Some(saver) = &self.saver
+        {
+            saver.changed();
+        }
+        result
+    }
+
+    /// Whether the gate is on disk within that time.
+    pub async fn flush(&self, limit: Duration) -> bool {
+        match &self.saver {
+            Some(saver) => saver.flush(limit).await,
+            None => false,
+        }
+    }
+}
+
+/// An app that uses nothing may still be waiting for another host, as a migration waits for its
+/// database. The table of sockets is costly to read, so it comes last.
+async fn look_at_idleness(is_still: bool) -> WorkOutput {
+    let has_no_connection = || vitals::has_outbound_connection().is_ok_and(|has| !has);
+    WorkOutput::Activity {
+        is_idle: is_still && blocking::run(has_no_connection).await == Some(true),
+    }
+}
+
+/// Work that a caller is waiting for. If the caller leaves, it is finished in the background.
+struct AwaitedWork<'a> {
+    monitor: &'a Arc<ContainerMonitor>,
+    ticket: Ticket,
+    work: Option<BoxFuture<'static, WorkOutput>>,
+}
+
+impl Drop for AwaitedWork<'_> {
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take() {
+            // After a sample of progress the probe goes on, and will record an answer of its own.
+            let records_answer = self.ticket.work != Work::Progress;
+            self.monitor.in_background(self.ticket, records_answer, || work);
+        }
+    }
+}

@@ -1,0 +1,335 @@
+//! All that the sidecar knows about one container: its gate, and the record of what has happened.
+//! Each change of state is logged here, and put in the timeline.
+
+use std::{collections::HashSet, ffi::OsString, mem, sync::Arc, time::Duration};
+
+use super::{
+    evidence::Evidence,
+    history::{History, words_without_digits},
+    verdict::{Results, Verdict},
+    work::{AppRun, WorkOutput},
+};
+use crate::{
+    api::{
+        duration::rough,
+        ending::Ending,
+        probe::{PerProbe, Probe, Sender},
+        report::{Detail, Status},
+    },
+    config::container::Container,
+    gate::{
+        Finding, Gate, Generation, MonotonicMs, OverrideKind, Request, Step, Ticket, Work,
+        dependency_bit,
+    },
+    sidecar::{
+        check::progress::SampleError,
+        state::{self, saved::Saved},
+    },
+};
+
+/// An app may reword its answer for every probe. After this many times we log it once a minute.
+const FREE_REWORDINGS: u32 = 5;
+const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
+
+/// The count of failures in a row has to outlast us. A startupProbe can fail hundreds of times in a
+/// good boot, so beyond this many only the count that reaches the threshold is saved.
+const SAVED_FAILURES: u32 = 30;
+/// The kubelet probes a container that has stopped only until it notices, which is well within this.
+const PROBED_AFTER_STOP: Duration = Duration::from_secs(30);
+
+pub(super) struct MonitorState {
+    pub config: Arc<Container>,
+    pub gate: Gate,
+    pub history: History,
+    pub observed: Observations,
+    pub evidence: Evidence,
+    /// The files in the markers' folder that the gate has taken in, and that are still there.
+    pub marker_files: HashSet<OsString>,
+    /// When the last pause or drain ended, or else when this process took up the gate. What the
+    /// app did before then is not known.
+    pub observed_since: MonotonicMs,
+    /// Something has changed that the saver has not been told of.
+    pub is_unsaved: bool,
+}
+
+/// What this generation's probes have found, in words. A reset replaces it.
+#[derive(Default)]
+pub(super) struct Observations {
+    pub latest: PerProbe<Option<Latest>>,
+    /// What the startup checks last found, for `/livez` to say what it is waiting for.
+    pub waiting_for: Results,
+    /// That has changed since we last looked whether the boot is idle.
+    pub has_new_answer: bool,
+    /// The last result of the app's own readiness command.
+    pub readiness_command: Option<Results>,
+    /// What the liveness checks last found, for the answer that comes after a hold's own work.
+    pub liveness: Results,
+    /// What the checks of the app's dependencies last found.
+    pub dependencies: Results,
+    /// When the first of each probe's failing checks in a row began.
+    pub failing_since: PerProbe<Option<MonotonicMs>>,
+    /// How long each probe's checks took when they last passed.
+    pub last_pass_took: PerProbe<Option<Duration>>,
+    /// Why the last attempt to sample the boot's progress gave nothing.
+    pub sample_error: Option<SampleError>,
+}
+
+/// A probe's most recent answer.
+pub(super) struct Latest {
+    pub verdict: Verdict,
+    pub since: MonotonicMs,
+    pub asked_at: MonotonicMs,
+    logged: String,
+    logged_at: MonotonicMs,
+    rewordings: u32,
+}
+
+impl MonitorState {
+    pub fn new(config: Container, gate: Gate, history: History) -> Self {
+        let (config, (observed, evidence, marker_files)) = (Arc::new(config), Default::default());
+        let observed_since = state::now();
+        Self {
+            config,
+            gate,
+            history,
+            observed,
+            evidence,
+            marker_files,
+            observed_since,
+            is_unsaved: false,
+        }
+    }
+
+    pub fn app_run(&self) -> AppRun {
+        let Generation { number, started_at, .. } = *self.gate.generation();
+        let started_at =
+            self.history.container_started_at.map_or(started_at, |at| at.min(started_at));
+        // Before the first hook, the generation's start is only our own.
+        AppRun { generation: number, started_at: (number > 0).then_some(started_at) }
+    }
+
+    /// Gives a probe to the gate.
+    pub fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
+        let before = *self.gate.generation();
+        self.evidence.sample(now);
+        // A probe never overlaps itself, so its last command has ended even if we were not told.
+        self.evidence.runs_command[request.probe] &= !request.has_command;
+        let step = self.gate.begin(request, now);
+        self.is_unsaved |= *self.gate.generation() != before;
+        step
+    }
+
+    /// Gives the findings to the gate, and keeps the words that later answers will need.
+    pub fn finish(&mut self, ticket: Ticket, found: &WorkOutput, now: MonotonicMs) -> Step {
+        let (before, doubted) = (*self.gate.generation(), self.gate.doubted_dependencies());
+        let is_startup_result = self.gate.can_latch(ticket) && !self.gate.is_latched();
+        let step = self.gate.finish(ticket, found.findings(), now);
+        let after = *self.gate.generation();
+        match found {
+            _ if ticket.generation != after.number => {}
+            WorkOutput::Dependencies(results) => self.observed.dependencies = results.clone(),
+            WorkOutput::Results(results) => {
+                self.observed.time_results(ticket, results);
+                if ticket.request.probe == Probe::Liveness {
+                    self.observed.liveness = results.clone();
+                }
+                if is_startup_result {
+                    let earlier = mem::replace(&mut self.observed.waiting_for, results.clone());
+                    self.observed.has_new_answer |=
+                        !earlier.outcomes.is_empty() && !earlier.have_the_same_answers(results);
+                }
+                if ticket.work == Work::Command && ticket.request.probe == Probe::Readiness {
+                    self.observed.readiness_command = Some(results.clone());
+                }
+            }
+            WorkOutput::Progress(Ok(sample)) => {
+                self.observed.sample_error = None;
+                if !before.shows_progress(sample.fingerprint) {
+                    self.history.progress = Some(sample.quote.clone());
+                }
+            }
+            WorkOutput::Progress(Err(sample_error)) => {
+                let earlier = self.observed.sample_error.replace(sample_error.clone());
+                if let SampleError::Unreadable(why) = sample_error
+                    && earlier.as_ref() != Some(sample_error)
+                {
+                    let container = self.config.name.as_str();
+                    tracing::error!(container, "the stall timeout can't act, because {why}");
+                }
+            }
+            WorkOutput::Activity { .. } | WorkOutput::Nothing => {}
+        }
+        if self.gate.doubted_dependencies() != doubted {
+            let all_are_up = || "every dependency has now been seen up".into();
+            self.announce(self.doubt().unwrap_or_else(all_are_up), now);
+        }
+        if after.latched_at != before.latched_at {
+            self.announce_latch(now);
+        } else if after != before {
+            self.is_unsaved = true;
+        }
+        step
+    }
+
+    /// Says which dependencies grant no hold, if there are any.
+    pub fn doubt(&self) -> Option<String> {
+        let dependencies = self.config.dependencies.iter().enumerate();
+        let doubted = dependencies
+            .filter(|(position, _)| {
+                self.gate.doubted_dependencies() & dependency_bit(*position) != 0
+            })
+            .map(|(_, named)| named.check.target.to_string());
+        let names = Some(Vec::from_iter(doubted).join(", ")).filter(|names| !names.is_empty())?;
+        Some(format!(
+            "the dependency {names} was down while the app was healthy, so it grants no hold until \
+             it has been seen up; is the address in `readylatch/depends-on` right?"
+        ))
+    }
+
+    /// Adds the app's vitals to the results of its own checks.
+    pub fn explain(&self, ticket: Ticket, mut output: WorkOutput, now: MonotonicMs) -> WorkOutput {
+        if let (WorkOutput::Results(results), false) = (&mut output, ticket.work.is_for_a_hold()) {
+            let since = self.observed.failing_since[ticket.request.probe];
+            self.evidence.explain(results, since.unwrap_or(ticket.issued_at), now);
+        }
+        output
+    }
+
+    /// The results that an answer after this ticket is about.
+    pub fn results_of(&self, ticket: Ticket, output: WorkOutput) -> Results {
+        if ticket.work.is_for_a_hold() {
+            self.observed.liveness.clone()
+        } else {
+            output.into_results()
+        }
+    }
+
+    /// Looks whether the container has stopped, and returns whether it has.
+    pub fn notice_stop(&mut self, now: MonotonicMs) -> bool {
+        if self.history.stopped_at.is_none() && self.evidence.has_app_exited() {
+            self.history.stopped_at = Some(now);
+            let ending = Ending::of(&self.history.observed(&self.config, Detail::Full, now), None);
+            self.announce(format!("the container has stopped: {}", ending.message), now);
+        }
+        self.history.stopped_at.is_some()
+    }
+
+    /// Keeps an answer, and logs it if it differs from the last.
+    pub fn record(&mut self, verdict: &Verdict, sender: Sender, now: MonotonicMs) {
+        // The container has been started again, and the kubelet died before it ran our hook.
+        let is_long_stopped = |at| now.since(at) > PROBED_AFTER_STOP;
+        if sender != Sender::Other && self.history.stopped_at.is_some_and(is_long_stopped) {
+            self.history.note_running();
+            self.evidence = Evidence::default();
+        }
+        // A failure after the container has stopped is not the reason for the restart.
+        if verdict.status != Status::Fail || !self.notice_stop(now) {
+            self.history.track_failure(verdict, sender, now);
+            if verdict.probe != Probe::Readiness && sender != Sender::Other {
+                self.note_failures(verdict.probe, now);
+            }
+        }
+        let slot = &mut self.observed.latest[verdict.probe];
+        let (latest, is_news) = Latest::after(slot.take(), verdict.clone(), now);
+        *slot = Some(latest);
+        if is_news {
+            let line = self.log(verdict);
+            self.history.note_or_count(line, self.gate.generation().started_at, now);
+            self.is_unsaved = true;
+        }
+    }
+
+    fn note_failures(&mut self, probe: Probe, now: MonotonicMs) {
+        let failures = self.history.trouble(probe).map_or(0, |trouble| trouble.failures);
+        self.is_unsaved |= (1..=SAVED_FAILURES).contains(&failures)
+            || self.config.failure_threshold(probe) == Some(failures);
+        self.evidence.set_termination_message(|detail| {
+            let observed = self.history.observed(&self.config, detail, now);
+            observed.failed_probe.is_some().then(|| Ending::of(&observed, None).message)
+        });
+    }
+
+    fn log(&self, verdict: &Verdict) -> String {
+        let probe = verdict.probe.into_str();
+        let line = match verdict.status {
+            Status::Pass => format!("{probe} passes"),
+            Status::Warn => {
+                format!("{probe} passes with a warning: {}", verdict.message(Detail::Full))
+            }
+            Status::Fail => format!("{probe} fails: {}", verdict.message(Detail::Full)),
+        };
+        let (container, generation, status) =
+            (self.config.name.as_str(), verdict.generation, verdict.status.into_str());
+        let cause = verdict.cause().map(|cause| cause.into_str());
+        let hint = verdict.reason.as_ref().and_then(|reason| reason.hint.as_deref());
+        if verdict.status == Status::Fail {
+            tracing::warn!(container, generation, probe, status, cause, hint, "{line}");
+        } else {
+            tracing::info!(container, generation, probe, status, cause, hint, "{line}");
+        }
+        line
+    }
+
+    /// Logs a change of the gate, and puts it in the timeline and on disk.
+    pub fn announce(&mut self, message: String, at: MonotonicMs) {
+        let (container, generation) = (&self.config.name, self.gate.generation().number);
+        tracing::info!(container, generation, "{message}");
+        self.history.note(message, at);
+        self.is_unsaved = true;
+    }
+
+    pub fn announce_latch(&mut self, at: MonotonicMs) {
+        let took = rough(at.since(self.gate.generation().started_at));
+        let passed = self.config.latch_on.word();
+        let effect = if self.config.holds.observe { "observed" } else { "enforced" };
+        self.announce(format!("latched: {passed} after {took}, so liveness is {effect}"), at);
+    }
+
+    /// No timer runs while we are idle, so the end of a pause or a drain is noticed afterwards.
+    pub fn clear_expired(&mut self, now: MonotonicMs) {
+        for (kind, message) in
+            [(OverrideKind::Pause, "the pause ran out"), (OverrideKind::Drain, "the drain ran out")]
+        {
+            if let Some(at) = self.gate.clear_expired(kind, now) {
+                self.observed_since = at;
+                self.announce(message.into(), at);
+            }
+        }
+    }
+
+    pub fn snapshot(&self) -> Saved<History> {
+        Saved::new(self.config.limits, self.gate.clone(), self.history.clone())
+    }
+}
+
+impl Observations {
+    fn time_results(&mut self, ticket: Ticket, results: &Results) {
+        let probe = ticket.request.probe;
+        if results.finding() == Finding::Passed {
+            self.failing_since[probe] = None;
+            self.last_pass_took[probe] = results.outcomes.iter().map(|outcome| outcome.took).max();
+        } else {
+            self.failing_since[probe].get_or_insert(ticket.issued_at);
+        }
+    }
+}
+
+impl Latest {
+    /// Also says whether the verdict is a change of state, and so worth a line in the log.
+    fn after(previous: Option<Self>, verdict: Verdict, now: MonotonicMs) -> (Self, bool) {
+        let state = |verdict: &Verdict| (verdict.status, verdict.cause(), verdict.http_code());
+        let logged = verdict.message(Detail::Full);
+        let same = previous.filter(|previous| state(&previous.verdict) == state(&verdict));
+        let news =
+            Self { verdict, since: now, asked_at: now, logged, logged_at: now, rewordings: 0 };
+        let Some(Self { since, logged, logged_at, rewordings, .. }) = same else {
+            return (news, true);
+        };
+        let may_log = rewordings < FREE_REWORDINGS || now.since(logged_at) >= REWORDING_INTERVAL;
+        if may_log && !words_without_digits(&news.logged).eq(words_without_digits(&logged)) {
+            (Self { since, rewordings: rewordings.saturating_add(1), ..news }, true)
+        } else {
+            (Self { since, logged, logged_at, rewordings, ..news }, false)
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Builds a container's part of `/status`.
+
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use super::{
+    container::ContainerMonitor,
+    state::MonitorState,
+    verdict::{Results, Verdict},
+    wording,
+    work::Cutoff,
+};
+use crate::{
+    api::{
+        cause::Cause,
+        duration::millis,
+        probe::{PerProbe, Probe},
+        report::{Detail, Status},
+        status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
+    },
+    gate::{Basis, Finding, Findings, LatchOn, MonotonicMs, Override, Request, Source, Step, Work},
+    sidecar::{check::progress::SampleError, state::timestamp},
+};
+
+/// A paused app is often stopped in a debugger, and `status` must still answer.
+const CHECK_WAIT: Duration = Duration::from_secs(2);
+
+/// What a probe's checks say now, where its last answer did not ask them.
+type Fresh = PerProbe<Option<Results>>;
+
+impl ContainerMonitor {
+    pub async fn status(&self) -> ContainerStatus {
+        let (readiness, liveness) = tokio::join!(
+            self.check_if_overridden(Probe::Readiness),
+            self.check_if_overridden(Probe::Liveness)
+        );
+        let fresh = Fresh { startup: None, readiness, liveness };
+        self.with_state(|state, now| {
+            let is_down = state.notice_stop(now);
+            let (gate, config) = (&state.gate, &state.config);
+            let boots = state.history.boots(gate, config, now);
+            let (phase, since) = phase(state, &fresh, now);
+            let active = |active: &Override| OverrideStatus {
+                left_ms: active.until.ms_since(now),
+                until: Some(timestamp(active.until)),
+                reason: active.reason.clone(),
+            };
+            let is_followed = !gate.is_latched() || state.config.holds.progress;
+            let progress = state.history.progress.clone().filter(|_| is_followed);
+            let (hold, resident_connected) = (hold(state, now), self.is_resident_connected(state));
+            let probes = Probe::ALL
+                .into_iter()
+                .filter_map(|probe| probe_status(state, probe, fresh[probe].as_ref(), now));
+            ContainerStatus {
+                name: self.name().to_owned(),
+                phase,
+                phase_for_ms: now.ms_since(since),
+                phase_since: Some(timestamp(since)),
+                ending: boots.iter().rev().find_map(|boot| boot.ending.clone()),
+                waiting_reason: None,
+                generation: gate.generation().number,
+                latched: gate.is_latched(),
+                liveness_enforced: hold.is_none(),
+                hold,
+                latches_on_live: state.config.latch_on == LatchOn::Live,
+                pause: gate.pause_at(now).map(active),
+                drain: gate.drain_at(now).map(active),
+                progress: progress.map(|last_seen| ProgressStatus {
+                    last_seen,
+                    unchanged_for_ms: millis(gate.quiet_for(now)),
+                }),
+                vitals: state.evidence.vitals(now),
+                resident_connected,
+                warnings: if is_down { Vec::new() } else { warnings(state, resident_connected) },
+                settings: config.settings(),
+                unfronted_probes: config.unfronted_probes.clone(),
+                probes: probes.collect(),
+                boots,
+                timeline: state.history.timeline(now),
+            }
+        })
+    }
+
+    /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
+    /// know what the app would say. The gate is not told, so looking changes nothing.
+    async fn check_if_overridden(&self, probe: Probe) -> Option<Results> {
+        let run = self.with_state(|state, now| {
+            let latest = state.observed.latest[probe].as_ref();
+            let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
+            let has_checks = matches!(state.gate.source(probe), Source::Checks(_));
+            (has_checks && (was_overridden || override_on(state, probe, now).is_some()))
+                .then(|| state.app_run())
+        })?;
+        let results = timeout(CHECK_WAIT, self.workers.start_checks(probe, run)).await;
+        Some(results.unwrap_or_else(|_| {
+            self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
+        }))
+    }
+}
+
+pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus> {
+    if state.history.stopped_at.is_some() {
+        return None;
+    }
+    let Some((basis, left)) = state.gate.hold_at(now) else {
+        let latest = state.observed.latest.liveness.as_ref().map(|latest| &latest.verdict);
+        let reason = match latest.filter(|verdict| verdict.cause() == Some(Cause::Observing)) {
+            Some(verdict) => format!("liveness would fail: {}", verdict.message(Detail::Full)),
+            None => "liveness is only observed, and is not failing".into(),
+        };
+        let observing = HoldStatus { name: Cause::Observing, reason, left_ms: None, until: None };
+        return state.config.holds.observe.then_some(observing);
+    };
+    let results = match basis {
+        Basis::Starting => &state.observed.waiting_for,
+        _ => &state.observed.liveness,
+    };
+    let reason = wording::reason(state, Probe::Liveness, basis, results, now)?;
+    let (left_ms, until) = (left.map(millis), left.map(|left| timestamp(now.after(left))));
+    Some(HoldStatus { name: reason.cause, reason: reason.message(Detail::Full), left_ms, until })
+}
+
+fn warnings(state: &MonitorState, resident_connected: Option<bool>) -> Vec<String> {
+    let observed = &state.observed;
+    let latest = Probe::ALL.into_iter().filter_map(|probe| {
+        Some((probe.into_str(), &observed.latest[probe].as_ref()?.verdict.results))
+    });
+    let no_results = (latest.chain([("a dependency", &observed.dependencies)]))
+        .filter(|(_, results)| results.finding() == Finding::Inconclusive)
+        .filter_map(|(what, results)| {
+            Some(format!("{what} gives no result: {}", results.reason()?.message(Detail::Full)))
+        });
+    let no_progress = match &observed.sample_error {
+        Some(SampleError::Unreadable(why)) => Some(format!("progress is unknown, because {why}")),
+        _ => None,
+    };
+    let lost = (resident_connected == Some(false)).then(|| {
+        let cost = match state.config.has_commands() {
+            true => "no command can be run",
+            false => "nothing would stand in for a sidecar that is down",
+        };
+        format!(
+            "resident: not connected, so {cost}; in the app's container, run \
+             `/readylatch/readylatch resident --state-dir /readylatch --container {}`",
+            state.config.name
+        )
+    });
+    no_results.chain(no_progress).chain(state.doubt()).chain(lost).collect()
+}
+
+/// What a probe would be told now, unless that needs checks that we have not run.
+fn verdict_now(
+    state: &MonitorState,
+    probe: Probe,
+    fresh: Option<&Results>,
+    now: MonotonicMs,
+) -> Option<Verdict> {
+    let mut gate = state.gate.clone();
+    let (step, results) = match gate.begin(Request::by_checks(probe), now) {
+        Step::Run(ticket) if ticket.work == Work::Checks(probe) => {
+            (gate.finish_now(ticket, Findings::Checked(fresh?.finding()), now), fresh?.clone())
+        }
+        step => (step, Results::default()),
+    };
+    let Step::Answer(decision) = step else { return None };
+    Some(wording::verdict(state, probe, decision, results, now))
+}
+
+fn probe_status(
+    state: &MonitorState,
+    probe: Probe,
+    fresh: Option<&Results>,
+    now: MonotonicMs,
+) -> Option<ProbeStatus> {
+    let latest = state.observed.latest[probe].as_ref();
+    let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
+    // An override decides from the moment it begins and until it ends, whenever the probes come.
+    let (mut verdict, since) = match override_on(state, probe, now) {
+        Some(active) if latest.is_some() || fresh.is_some() => {
+            let results = latest.map(|latest| latest.verdict.results.clone());
+            let verdict = verdict_now(state, probe, fresh, now)?;
+            (Verdict { results: results.unwrap_or_default(), ..verdict }, active.since)
+        }
+        None if was_overridden => (verdict_now(state, probe, fresh, now)?, state.observed_since),
+        _ => latest.map(|latest| (latest.verdict.clone(), latest.since))?,
+    };
+    let asked_ago_ms = now.ms_since(latest.map_or(now, |latest| latest.asked_at));
+    if let Some(fresh) = fresh {
+        verdict.results = fresh.clone();
+    }
+    let report = verdict.report(&state.config.name, Detail::Full);
+    Some(ProbeStatus {
+        probe,
+        status: report.status,
+        cause: report.cause,
+        message: report.message,
+        hint: report.hint,
+        for_ms: now.ms_since(since),
+        since: Some(timestamp(since)),
+        asked_ago_ms,
+        checked_ago_ms: Some(if fresh.is_some() { 0 } else { asked_ago_ms }),
+        checks: report.checks,
+    })
+}
+
+fn override_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&Override> {
+    match probe {
+        Probe::Startup => None,
+        Probe::Readiness => state.gate.drain_at(now),
+        Probe::Liveness => state.gate.pause_at(now),
+    }
+}
+
+fn is_overridden(verdict: &Verdict) -> bool {
+    matches!(verdict.cause(), Some(Cause::Paused | Cause::Draining))
+}
+
+/// The most pressing thing that is true, and since when.
+fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, MonotonicMs) {
+    let (gate, latest) = (&state.gate, &state.observed.latest);
+    if let Some(stopped_at) = state.history.stopped_at {
+        return (Phase::Down, stopped_at);
+    }
+    if let Some(pause) = gate.pause_at(now) {
+        return (Phase::Paused, pause.since);
+    }
+    if let Some(failing) =
+        latest.liveness.as_ref().filter(|latest| latest.verdict.status == Status::Fail)
+    {
+        return (Phase::Failing, failing.since);
+    }
+    if let Some(drain) = gate.drain_at(now) {
+        return (Phase::Draining, drain.since);
+    }
+    let generation = gate.generation();
+    let Some(latched_at) = generation.latched_at else {
+        return (Phase::Starting, generation.started_at);
+    };
+    // A failure from before the latch was set is old news.
+    let readiness = latest.readiness.as_ref();
+    let is_unready = match &fresh.readiness {
+        Some(results) => results.finding() == Finding::Failed,
+        None if let Source::LivenessFailures(threshold) = gate.source(Probe::Readiness) => {
+            generation.liveness_failures >= threshold
+        }
+        // This latch says nothing of readiness.
+        None if state.config.latch_on == LatchOn::Live => {
+            generation.last_passed.readiness == Some(false)
+        }
+        None => {
+            generation.last_passed.readiness == Some(false)
+                && readiness.is_none_or(|latest| latest.verdict.latched)
+        }
+    };
+    let since = readiness.map_or(latched_at, |latest| latest.since.max(latched_at));
+    (if is_unready { Phase::Unready } else { Phase::Ready }, since.max(state.observed_since))
+}

@@ -1,0 +1,250 @@
+//! Does the work that a ticket names, shared between callers.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join_all, ready},
+};
+use tokio::{sync::Mutex, time::Instant};
+
+use super::{metrics::Metrics, single_flight::SingleFlight, verdict::Results};
+use crate::{
+    api::{
+        control::ExecResult,
+        duration::millis,
+        probe::{PerProbe, Probe},
+    },
+    config::{
+        check::Check,
+        container::{Container, NamedCheck},
+    },
+    gate::{Finding, Findings, MonotonicMs, Work},
+    sidecar::{
+        check::{
+            self, App, Outcome, Resident, TaskRunner,
+            progress::{Sample, SampleError},
+        },
+        state,
+    },
+};
+
+/// When a caller must have some answer. What it is told then is for that caller alone: the check
+/// goes on, and its real result is the one that is recorded.
+#[derive(Clone, Copy)]
+pub enum Cutoff {
+    Never,
+    /// A check that takes longer has timed out.
+    Timeout(Instant),
+    /// The caller has lost part of its time to us, so a check that takes longer gives no result.
+    Early(Instant),
+}
+
+/// The run of the app's container that some work is about.
+#[derive(Clone, Copy)]
+pub(super) struct AppRun {
+    pub generation: u64,
+    pub started_at: Option<MonotonicMs>,
+}
+
+/// The gate's [`Findings`], with the words that go with them.
+pub(super) enum WorkOutput {
+    Results(Results),
+    Dependencies(Results),
+    Progress(Result<Sample, SampleError>),
+    Activity {
+        is_idle: bool,
+    },
+    /// The work could not be done in time.
+    Nothing,
+}
+
+pub(super) struct Workers {
+    pub resident: Arc<Resident>,
+    config: Arc<Container>,
+    metrics: Arc<Metrics>,
+    groups: PerProbe<Arc<CheckGroup>>,
+    dependencies: Arc<CheckGroup>,
+    progress: SingleFlight<Result<Sample, SampleError>>,
+    slots: Slots,
+}
+
+#[derive(Default)]
+struct Slots {
+    checks: PerProbe<Slot>,
+    progress: Slot,
+    activity: Slot,
+    verification: Slot,
+    holds: Slot,
+}
+
+/// Held while work of one kind is in the background.
+type Slot = Arc<Mutex<()>>;
+
+/// The checks of one probe. Probes with the same checks share their runs.
+struct CheckGroup {
+    names: Arc<Vec<String>>,
+    checks: Vec<Check>,
+    runs: Arc<SingleFlight<Arc<Vec<Outcome>>>>,
+}
+
+impl WorkOutput {
+    pub fn findings(&self) -> Findings {
+        match self {
+            Self::Results(results) => results.findings(),
+            Self::Dependencies(results) => Findings::Dependencies {
+                up: results.set_of(Finding::Passed),
+                down: results.set_of(Finding::Failed),
+            },
+            Self::Activity { is_idle } => Findings::Activity { is_idle: *is_idle },
+            Self::Progress(Ok(sample)) => Findings::Progress(Some(sample.fingerprint)),
+            Self::Progress(Err(SampleError::NoOutput(_))) => Findings::Progress(None),
+            Self::Progress(Err(SampleError::Unreadable(_))) | Self::Nothing => Findings::Unknown,
+        }
+    }
+
+    pub fn into_results(self) -> Results {
+        match self {
+            Self::Results(results) => results,
+            _ => Results::default(),
+        }
+    }
+}
+
+impl Workers {
+    pub fn new(
+        config: Arc<Container>,
+        reuse_for: Duration,
+        metrics: Arc<Metrics>,
+        runner: Option<TaskRunner>,
+    ) -> Self {
+        let mut earlier: Vec<Arc<CheckGroup>> = Vec::new();
+        let mut group = |checks: Vec<NamedCheck>| {
+            let (names, checks): (Vec<_>, Vec<_>) =
+                checks.into_iter().map(|named| (named.name, named.check)).unzip();
+            let same = earlier.iter().find(|group| group.checks == checks);
+            let runs =
+                same.map_or_else(|| SingleFlight::new(reuse_for).into(), |it| it.runs.clone());
+            let group = Arc::new(CheckGroup { names: names.into(), checks, runs });
+            earlier.push(group.clone());
+            group
+        };
+        let groups = PerProbe::from_fn(|probe| group(config.checks_for(probe)));
+        let dependencies = group(config.dependencies.clone());
+        let progress = SingleFlight::new(reuse_for);
+        let resident = Arc::new(Resident::new(state::now, runner));
+        Self { resident, config, metrics, groups, dependencies, progress, slots: Slots::default() }
+    }
+
+    /// The work begins at once, and goes on whether or not its future is polled.
+    pub fn start(&self, work: Work, run: AppRun) -> BoxFuture<'static, WorkOutput> {
+        match (work, &self.config.progress) {
+            (Work::Checks(probe), _) => {
+                self.start_checks(probe, run).map(WorkOutput::Results).boxed()
+            }
+            (Work::Dependencies | Work::VerifyDependencies, _) => {
+                let group = self.dependencies.clone();
+                self.start_group(group, Probe::Liveness, run).map(WorkOutput::Dependencies).boxed()
+            }
+            (Work::Progress | Work::Recovery, Some(progress)) => {
+                let sample = self.progress.join(run.generation, |_| {
+                    let (progress, resident) = (progress.clone(), self.resident.clone());
+                    async move {
+                        check::progress::sample(
+                            &progress,
+                            App { started: None, resident: Some(&resident) },
+                        )
+                        .await
+                    }
+                });
+                sample
+                    .result()
+                    .map(|it| it.map_or(WorkOutput::Nothing, WorkOutput::Progress))
+                    .boxed()
+            }
+            // A command is run by the caller that wraps it, and the monitor has the vitals.
+            (Work::Progress | Work::Recovery, None) | (Work::Command | Work::Activity, _) => {
+                ready(WorkOutput::Nothing).boxed()
+            }
+        }
+    }
+
+    pub fn start_checks(&self, probe: Probe, run: AppRun) -> impl Future<Output = Results> + use<> {
+        self.start_group(self.groups[probe].clone(), probe, run)
+    }
+
+    fn start_group(
+        &self,
+        group: Arc<CheckGroup>,
+        probe: Probe,
+        run: AppRun,
+    ) -> impl Future<Output = Results> + use<> {
+        let pending = group.runs.join(run.generation, |extension| {
+            let started = run.started_at.map(state::wall_time);
+            let (group, config, metrics, resident) =
+                (group.clone(), self.config.clone(), self.metrics.clone(), self.resident.clone());
+            async move {
+                let app = App { started, resident: Some(&resident) };
+                let runs =
+                    group.checks.iter().map(|check| check::run_shared(check, app, &extension));
+                let outcomes = join_all(runs).await;
+                for (check, outcome) in group.names.iter().zip(&outcomes) {
+                    observe(&metrics, &config.name, probe, check, outcome);
+                }
+                Arc::new(outcomes)
+            }
+        });
+        pending.result().map(move |outcomes| match outcomes {
+            Some(outcomes) => Results::new(group.names.clone(), outcomes),
+            None => group.results(|check| Outcome::lost(&check.target)),
+        })
+    }
+
+    /// Takes the result of a command that the caller has run.
+    pub fn command_output(&self, probe: Probe, result: &ExecResult) -> WorkOutput {
+        let outcome = check::command::outcome(result);
+        observe(&self.metrics, &self.config.name, probe, "exec", &outcome);
+        let names = vec!["exec".into()].into();
+        WorkOutput::Results(Results::new(names, vec![outcome].into()))
+    }
+
+    /// What stands for the work's output when a caller's cutoff comes first.
+    pub fn cut_short(&self, work: Work, cutoff: Cutoff, waited: Duration) -> WorkOutput {
+        let Work::Checks(probe) = work else { return WorkOutput::Nothing };
+        WorkOutput::Results(self.groups[probe].results(|check| match cutoff {
+            Cutoff::Early(_) => Outcome::lost(&check.target),
+            _ => Outcome::overdue(&check.target, waited),
+        }))
+    }
+
+    pub fn slot(&self, work: Work) -> &Slot {
+        match work {
+            Work::Checks(probe) => &self.slots.checks[probe],
+            Work::Progress | Work::Command => &self.slots.progress,
+            Work::Activity => &self.slots.activity,
+            Work::VerifyDependencies => &self.slots.verification,
+            Work::Dependencies | Work::Recovery => &self.slots.holds,
+        }
+    }
+
+    /// Waits for the work that no caller is waiting for.
+    pub async fn finish_background_work(&self) {
+        let others = [Work::Progress, Work::Activity, Work::VerifyDependencies, Work::Recovery];
+        let kinds = Probe::ALL.map(Work::Checks).into_iter().chain(others);
+        join_all(kinds.map(|work| self.slot(work).lock())).await;
+    }
+}
+
+impl CheckGroup {
+    fn results(&self, outcome: impl Fn(&Check) -> Outcome) -> Results {
+        let outcomes = Arc::new(self.checks.iter().map(outcome).collect());
+        Results::new(self.names.clone(), outcomes)
+    }
+}
+
+fn observe(metrics: &Metrics, container: &str, probe: Probe, check: &str, outcome: &Outcome) {
+    metrics.observe_check(container, probe, check, outcome);
+    let (attempts, took_ms) = (outcome.attempts, millis(outcome.took));
+    let result = outcome.reason().map_or("passed", |reason| &reason.fact);
+    tracing::debug!(container, %probe, check, attempts, took_ms, "checked: {result}");
+}

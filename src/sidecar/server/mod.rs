@@ -1,0 +1,186 @@
+//! `readylatch serve`: from a validated config to a clean exit.
+//!
+//! A probe goes through these files in order, and then on to `sidecar/monitor.rs`:
+//!
+//! | file | job |
+//! |---|---|
+//! | `connection` | accepts it, and serves it with hyper under tower's layers for limits and panics |
+//! | `routes` | picks the handler |
+//! | `context` | takes in any reset from the state folder, parses the query and finds the container |
+//! | `probes`, or `grpc` | asks that container's monitor, and makes the response |
+//!
+//! `control` and `resident` have the other handlers, `access` says who may call them, and `refusal`
+//! records who may not. `descriptors` receives a hook's open files. `limiter` and `table` bound the number of
+//! connections. The rest is about the process: it binds its sockets (`listen`), may run under a
+//! parent (`supervise`), mends the shared folder (`repair`), and stops on `signals`, after it has
+//! logged the `dumps`. While it is down, a `standby` in the app's container serves the probes.
+
+mod access;
+mod connection;
+mod context;
+mod control;
+pub mod descriptors;
+mod dumps;
+mod error;
+mod grpc;
+mod limiter;
+mod listen;
+mod probes;
+mod refusal;
+mod repair;
+mod resident;
+mod routes;
+mod signals;
+mod standby;
+mod supervise;
+mod table;
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::{OptionFuture, join_all};
+use rustix::process::Signal;
+use tokio::{
+    net::TcpListener,
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+
+use self::{
+    connection::{HttpServer, Incoming},
+    context::AppState,
+    listen::Listeners,
+    refusal::Refusals,
+    repair::Repairer,
+    supervise::{HEARTBEAT_INTERVAL, Parent},
+};
+pub use self::{
+    error::ServeError, limiter::ConnectionLimiter, listen::bind_port, signals::Signals,
+    standby::stand_in,
+};
+use super::{
+    check,
+    monitor::{Sidecar, StartReason},
+    state::{Folder, install},
+};
+use crate::{
+    api::{VERSION, cause::Cause, duration::rough},
+    config::{
+        Config,
+        check::{Check, RetryPolicy, Target},
+    },
+};
+
+/// A scrape is our one large answer, and a caller need not read it.
+const MAX_UNREAD_SCRAPES: usize = 16;
+
+pub async fn serve(config: Config) -> Result<(), ServeError> {
+    // First of all: PID 1 has no default action, so an earlier SIGTERM would be lost.
+    let signals = Signals::listen()?;
+    let attached = Parent::of_worker().map_err(ServeError::Attach)?;
+    if let Some((supervisor, listeners, start)) = attached {
+        return serve_on(listeners, config, start, Some(supervisor), signals).await;
+    }
+    // Before listening, because `wait` then lets the app start, and its hook is this binary.
+    if let Some(folder) = &config.install_to {
+        install::install_to(folder).map_err(|error| ServeError::Install(folder.clone(), error))?;
+    }
+    let listeners = Listeners::bind(config.listen, config.state_dir.clone().map(Folder).as_ref())?;
+    if config.supervise {
+        return supervise::supervise(&listeners, signals).await;
+    }
+    serve_on(listeners, config, StartReason::Container, None, signals).await
+}
+
+async fn serve_on(
+    listeners: Listeners,
+    config: Config,
+    start: StartReason,
+    supervisor: Option<Parent>,
+    signals: Signals,
+) -> Result<(), ServeError> {
+    let port = TcpListener::from_std(listeners.port)?;
+    let socket = listeners.socket.map(listen::register_socket).transpose()?;
+    let address = port.local_addr()?;
+    tracing::info!(%address, version = VERSION, "listening");
+    for container in config.containers.iter().filter(|container| container.limits.is_unbounded()) {
+        tracing::warn!(
+            container = container.name,
+            "no limit is set, so an app that never gets ready is never restarted; \
+             see --enforce-after, --startup-deadline and --stall-timeout"
+        );
+    }
+    if socket.is_none() && !config.access.loopback_control && config.access.hook_token.is_none() {
+        tracing::warn!("nothing can call /poststart; add --state-dir or --hook-token");
+    }
+    let folder = config.state_dir.map(Folder);
+    let (repairer, new_sockets) =
+        Repairer::new(folder.clone(), socket.is_some(), config.install_to, start);
+    let sidecar = Sidecar::start(config.containers, config.reuse_for, folder.clone(), start)?;
+    let allows_loopback_control = config.access.loopback_control;
+    let state = Arc::new(AppState {
+        refusals: Refusals::new(sidecar.metrics.clone()),
+        sidecar,
+        address,
+        access: config.access,
+        scrapes: Arc::new(Semaphore::new(MAX_UNREAD_SCRAPES)),
+        repairer,
+    });
+    // The parent's socket is the first one, which an earlier worker may have had to replace.
+    if start == StartReason::Replacement {
+        state.start_repair();
+    }
+    let supervisor = supervisor.map(Arc::new);
+    if let Some(supervisor) = &supervisor {
+        tokio::spawn(beat(supervisor.clone(), state.clone()));
+    }
+
+    let server = HttpServer::new(routes::router(state.clone()));
+    let incoming = Incoming { port, socket, new_sockets, allows_loopback_control };
+    let report_serving = || supervisor.iter().for_each(|it| it.report_serving());
+    // A worker that outlived its parent would keep the port from the next sidecar.
+    let is_orphaned = OptionFuture::from(supervisor.as_deref().map(Parent::has_gone));
+    tokio::select! {
+        never = server.accept(incoming, report_serving) => match never {},
+        Some(()) = is_orphaned => return Err(ServeError::Orphaned),
+        () = time_to_stop(signals, config.outlast_app, &state.sidecar) => {}
+    }
+    server.shutdown().await;
+    join_all(state.sidecar.containers.iter().map(|it| it.flush(Duration::from_secs(1)))).await;
+    for (folder, monitor) in folder.iter().cycle().zip(&state.sidecar.containers) {
+        dumps::log_newest(folder, monitor.name()).await;
+    }
+    tracing::info!("stopped");
+    Ok(())
+}
+
+/// Tells the supervisor that our event loop runs, until we exit. We are awake then anyway, so that
+/// is also when the state folder is looked after.
+async fn beat(supervisor: Arc<Parent>, state: Arc<AppState>) {
+    loop {
+        supervisor.report_alive();
+        sleep(HEARTBEAT_INTERVAL).await;
+        state.start_repair();
+    }
+}
+
+async fn time_to_stop(mut signals: Signals, outlast_app: Option<Duration>, sidecar: &Sidecar) {
+    if let (Signal::TERM, Some(limit)) = (signals.next().await, outlast_app) {
+        let most = rough(limit);
+        tracing::info!(
+            "told to stop; serving until the app has closed its ports, for {most} at most"
+        );
+        timeout(limit, app_has_gone(sidecar)).await.ok();
+    }
+}
+
+/// A classic sidecar is signalled together with the app, whose readiness is still being probed.
+async fn app_has_gone(sidecar: &Sidecar) {
+    let retry_policy = RetryPolicy { timeout: Duration::from_secs(1), retries: 0 };
+    for address in sidecar.app_addresses() {
+        let check = Check { target: Target::Tcp(address), retry_policy };
+        while check::run(&check).await.reason().is_none_or(|reason| reason.cause == Cause::Timeout)
+        {
+            sleep(Duration::from_millis(200)).await;
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The app's CPU, throttling, memory and disk I/O, as its cgroup counts them.
+//!
+//! The sidecar has no privilege, and can't see another container's cgroup. So the postStart hook,
+//! which runs in that container, opens the files (`open`) and passes them over the control socket.
+//! `cgroup` reads them, `meter` keeps a few samples, and `usage` is what happened between two.
+//! `connections` looks at the pod's sockets.
+//! Nothing polls: a sample is taken only when a request comes.
+//!
+//! Whatever is missing or malformed is `None`, and no caller may take that for a fault of the app.
+
+mod cgroup;
+mod connections;
+mod meter;
+mod open;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+pub use self::{
+    cgroup::Cgroup,
+    connections::has_outbound_connection,
+    meter::Meter,
+    open::{FILE_NAMES, container_age, is_cgroup_file, open_own_cgroup},
+    usage::Usage,
+};
