@@ -18,7 +18,7 @@ use url::form_urlencoded;
 use super::endpoint::{CallError, Endpoint, Place};
 use crate::{
     api::{probe::Sender, routes},
-    sidecar::server::descriptors,
+    sidecar::server::sockets,
 };
 
 const MAX_ANSWER_BYTES: usize = 1024 * 1024;
@@ -55,7 +55,7 @@ impl Endpoint {
         let request = self.request(call);
         // Where seccomp denies passing files, the call still goes without them.
         let sent =
-            (!call.files.is_empty()).then(|| descriptors::send(&socket, &request, call.files));
+            (!call.files.is_empty()).then(|| sockets::send_files(&socket, &request, call.files));
         let sent = sent.and_then(Result::ok).unwrap_or_default();
         socket.write_all(request.get(sent..).unwrap_or_default())?;
         let mut answer = read_to_end(&mut socket, Instant::now() + call.timeout)?;

@@ -5,12 +5,17 @@ use std::{
     ffi::{OsStr, OsString},
     fs,
     io::{self, PipeReader, Read},
-    os::unix::process::{CommandExt, ExitStatusExt},
-    path::Path,
-    process::{Child, Stdio},
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        process::{CommandExt, ExitStatusExt},
+    },
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use nix::sys::{
     resource::{UsageWho, getrusage},
     time::TimeValLike,
@@ -21,7 +26,6 @@ use rustix::{
     process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, wait, waitpid},
 };
 
-use super::hidden;
 use crate::api::{
     control::{Ending, ExecResult},
     duration::millis,
@@ -94,7 +98,7 @@ fn run_to_end(
 ) -> io::Result<Ending> {
     adopt_orphans(true);
     let (reader, writer) = io::pipe()?;
-    let mut child = hidden::app_command(program, arguments)
+    let mut child = app_command(program, arguments)
         .stdout(writer.try_clone()?)
         .stderr(writer)
         .process_group(0)
@@ -196,9 +200,37 @@ impl Output {
         // The command has left a helper that holds the pipe. With no reader, its next write would
         // kill it with SIGPIPE. This reader ends when the helper does.
         if let Some(pipe) = self.pipe.take() {
-            let mut reader = hidden::this_program(&[DISCARD_INPUT]);
+            let mut reader = this_program(&[DISCARD_INPUT]);
             reader.stdin(pipe).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
             reader.spawn().ok();
         }
     }
+}
+
+/// Encoded, because `ps e` shows variables too.
+const VARIABLE: &str = "READYLATCH_HIDDEN_ARGUMENTS";
+
+/// Asked once, because the answer is of no use after the file has been replaced.
+pub static OWN_PATH: LazyLock<PathBuf> = LazyLock::new(|| env::current_exe().unwrap_or_default());
+
+/// This binary, with arguments that only [`hidden_arguments`] can see.
+pub fn this_program(arguments: &[impl AsRef<OsStr>]) -> Command {
+    let words = Vec::from_iter(arguments.iter().map(|word| word.as_ref().as_bytes()));
+    let mut command = Command::new(&*OWN_PATH);
+    command.arg0("readylatch").env(VARIABLE, BASE64_STANDARD.encode(words.join(&0)));
+    command
+}
+
+/// `None` unless this process was started by [`this_program`].
+pub fn hidden_arguments() -> Option<Vec<OsString>> {
+    let encoded = env::var_os(VARIABLE).filter(|_| env::args_os().len() == 1)?;
+    let bytes = BASE64_STANDARD.decode(encoded.as_bytes()).ok()?;
+    Some(bytes.split(|byte| *byte == 0).map(|word| OsString::from_vec(word.into())).collect())
+}
+
+/// One of the app's own commands, with the environment that the kubelet gave us.
+pub fn app_command(program: &OsStr, arguments: &[OsString]) -> Command {
+    let mut command = Command::new(program);
+    command.args(arguments).env_remove(VARIABLE);
+    command
 }

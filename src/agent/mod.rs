@@ -11,13 +11,9 @@
 mod blocking;
 pub mod command;
 mod endpoint;
-pub mod hidden;
-pub mod hook;
-pub mod on_kill;
+pub mod hooks;
 pub mod probe;
 pub mod resident;
-pub mod runner;
-mod sibling;
 
 use std::{error::Error, time::Duration};
 
@@ -27,7 +23,7 @@ use serde::de::DeserializeOwned;
 pub use self::endpoint::{CallError, Endpoint, Place};
 use crate::{
     api::{control::Ack, duration, routes, status::SidecarStatus},
-    sidecar::check::{root_cause, tls},
+    sidecar::check::{connect, root_cause},
 };
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,7 +36,7 @@ pub struct Client {
 impl Client {
     pub fn new(endpoint: Endpoint) -> Result<Self, Box<dyn Error>> {
         // The sidecar speaks no TLS.
-        let mut builder = tls::reqwest_trusting(&[])?;
+        let mut builder = connect::reqwest_trusting(&[])?;
         if let Some(folder) = endpoint.folder() {
             builder = builder.unix_socket(folder.socket());
         }

@@ -9,7 +9,8 @@
 //!   runtime's work in starting a process in the container, and this needs only a fork.
 
 use std::{
-    ffi::OsStr,
+    env,
+    ffi::{OsStr, OsString},
     io::{self, BufRead, BufReader, PipeReader, Read},
     os::{
         fd::{AsFd, OwnedFd},
@@ -28,21 +29,22 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     blocking::Call,
-    command,
+    command::{self, Keep},
     endpoint::{CallError, Endpoint, Place},
-    hidden, hook, runner, sibling,
+    hooks,
 };
 use crate::{
     api::{
         DEFAULT_CONTAINER,
-        control::{ExecResult, Joined, RunTask, StandbySettings},
+        control::{Ending, ExecResult, Joined, RunTask, StandbySettings, Task},
+        duration::millis,
         routes,
     },
-    config::Listen,
+    config::{self, Listen},
     sidecar::{
-        check::runtime,
+        check::{self, runtime},
         monitor,
-        server::{self, descriptors},
+        server::{self, sockets},
         state::{self, Folder},
     },
 };
@@ -84,7 +86,7 @@ impl Resident {
             standby: name.as_ref().and_then(|name| monitor::inherited_standby(folder, name)),
         };
         let mut command = resident.command(STAY, "")?;
-        sibling::spawn(&mut command).or_else(|error| {
+        spawn_sibling(&mut command).or_else(|error| {
             // A child of the app's PID 1 is a risk to the app, which only its commands are worth.
             let checks = name.and_then(|name| folder.load_checks(&name));
             match checks.is_some_and(|checks| checks.has_commands()) {
@@ -96,7 +98,7 @@ impl Resident {
 
     fn command(&self, name: &str, task: &str) -> io::Result<Command> {
         let words = [name, &serde_json::to_string(self)?, task];
-        let mut command = hidden::this_program(&words.map(OsStr::new));
+        let mut command = command::this_program(&words.map(OsStr::new));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(command)
     }
@@ -112,7 +114,7 @@ impl Resident {
         // end is a SIGKILL, which can't be blocked.
         SigSet::all().thread_block()?;
         setsid().ok();
-        std::sync::LazyLock::force(&hidden::OWN_PATH);
+        std::sync::LazyLock::force(&command::OWN_PATH);
         let reaper = start_reaper()?;
         // The random part settles a tie between two hooks.
         let rank = state::now().0 << 16 | u64::from(fastrand::u16(..));
@@ -151,7 +153,7 @@ impl Resident {
         let sidecar = self.sidecar();
         sidecar.ping(CALL_TIMEOUT)?;
         let (reader, writer) = io::pipe().map_err(|error| sidecar.down(error))?;
-        let evidence = hook::open_evidence(self.termination_log.as_deref());
+        let evidence = hooks::open_evidence(self.termination_log.as_deref());
         let names = Vec::from_iter(evidence.iter().map(|(name, _)| *name)).join(",");
         let files = [writer.as_fd()].into_iter().chain(evidence.iter().map(|(_, it)| it.as_fd()));
         let Joined { accepted, standby } = sidecar.call(&Call {
@@ -171,7 +173,7 @@ impl Resident {
     fn start_standby(&self) -> Option<UnixStream> {
         let port = server::bind_port(Listen::On(self.standby?.address)).ok()?;
         let (ours, theirs) = UnixStream::pair().ok()?;
-        descriptors::send(&ours, &[0], &[port.as_fd()]).ok()?;
+        sockets::send_files(&ours, &[0], &[port.as_fd()]).ok()?;
         ours.set_nonblocking(true).ok()?;
         self.command(STAND_IN, "").ok()?.stdin(OwnedFd::from(theirs)).spawn().ok()?;
         Some(ours)
@@ -181,7 +183,7 @@ impl Resident {
     pub fn stand_in(self) -> Option<()> {
         let container = self.sidecar().container_name().unwrap_or(DEFAULT_CONTAINER.into());
         let (folder, detail) = (Folder(self.folder), self.standby?.detail);
-        let serve = server::stand_in(folder, &container, detail, runner::spawn_and_wait);
+        let serve = server::stand_in(folder, &container, detail, spawn_and_wait);
         runtime::block_on(serve).ok()?.ok()
     }
 
@@ -190,14 +192,14 @@ impl Resident {
         if state::now().0 <= request.expires_at_ms
             && let Err(error) = self.command(RUN, line).and_then(|mut runner| runner.spawn())
         {
-            self.report(request.id, &runner::not_started(error), 0);
+            self.report(request.id, &not_started(error), 0);
         }
     }
 
     /// The runner's part.
     pub fn run(&self, line: &str) -> Option<()> {
         let RunTask { id, task, timeout_ms, .. } = serde_json::from_str(line).ok()?;
-        let result = runner::run(task, Duration::from_millis(timeout_ms));
+        let result = run_task(task, Duration::from_millis(timeout_ms));
         self.report(id, &result, command::cpu_micros());
         Some(())
     }
@@ -234,4 +236,75 @@ fn start_reaper() -> io::Result<mpsc::Sender<()>> {
         }
     })?;
     Ok(sender)
+}
+
+/// The hidden command of a runner that prints its result. The task and its time follow.
+pub const RUN_AND_PRINT: &str = "run-and-print";
+
+/// The runner's own part.
+fn run_task(task: Task, limit: Duration) -> ExecResult {
+    // The resident blocks all signals, and the app's command must not inherit that.
+    SigSet::empty().thread_set_mask().ok();
+    let words = match task {
+        Task::Command(words) => words,
+        Task::File { path, tail_bytes } => {
+            let found = check::file::look_for_sidecar(&path, tail_bytes);
+            return ExecResult::bare(Ending::Exited(0), found);
+        }
+    };
+    let value_of = |name: &str| env::vars_os().find(|(key, _)| key == name)?.1.into_string().ok();
+    let mut words =
+        words.iter().map(|word| OsString::from(config::command::expand(word, "$", value_of)));
+    let program = words.next().unwrap_or_default();
+    command::run(&program, &Vec::from_iter(words), limit, Keep::Start, 0)
+}
+
+/// Starts a runner and waits for its result. This is for a standby, which has no sidecar to ask.
+pub fn spawn_and_wait(task: Task, limit: Duration) -> ExecResult {
+    let job = serde_json::to_string(&(task, millis(limit))).unwrap_or_default();
+    let output = command::this_program(&[RUN_AND_PRINT, &job]).stdin(Stdio::null()).output();
+    let result = output.and_then(|output| Ok(serde_json::from_slice(&output.stdout)?));
+    result.unwrap_or_else(not_started)
+}
+
+/// The other side of [`spawn_and_wait`].
+pub fn run_and_print(job: &str) -> Option<()> {
+    let (task, limit_ms) = serde_json::from_str(job).ok()?;
+    serde_json::to_writer(std::io::stdout(), &run_task(task, Duration::from_millis(limit_ms))).ok()
+}
+
+/// The runtime could not have started a process either, and the kubelet discards such a probe.
+pub fn not_started(error: std::io::Error) -> ExecResult {
+    ExecResult::bare(Ending::NotStarted(error.to_string()), String::new())
+}
+
+#[cfg(target_os = "linux")]
+fn spawn_sibling(command: &mut Command) -> io::Result<()> {
+    use std::os::unix::process::CommandExt;
+
+    use nix::{
+        sched::{CloneFlags, clone},
+        sys::signal::Signal,
+    };
+
+    /// The new process only has to get as far as its `exec`.
+    const STACK_BYTES: usize = 256 * 1024;
+
+    let exec = Box::new(|| {
+        drop(command.exec());
+        1
+    });
+    let (mut stack, signal) = (vec![0; STACK_BYTES], Some(Signal::SIGCHLD as i32));
+    // SAFETY: Without `CLONE_VM` the new process gets a copy of our memory, as after a fork, so it
+    // can change nothing of ours. The commands that call this have a single thread, so no lock is
+    // held in that copy. `exec` needs only a small part of the stack.
+    #[expect(unsafe_code, reason = "the standard library can't start a sibling")]
+    unsafe { clone(exec, &mut stack, CloneFlags::CLONE_PARENT, signal) }?;
+    Ok(())
+}
+
+/// On other systems we run in no container.
+#[cfg(not(target_os = "linux"))]
+fn spawn_sibling(command: &mut Command) -> io::Result<()> {
+    command.spawn().map(drop)
 }

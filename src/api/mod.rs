@@ -4,7 +4,6 @@
 //! Route names, JSON fields and causes are a public interface, so they can be added to but never
 //! renamed. Nothing here does I/O or imports from another folder.
 
-pub mod cause;
 pub mod control;
 pub mod duration;
 pub mod ending;
@@ -13,7 +12,10 @@ pub mod redact;
 pub mod report;
 pub mod routes;
 pub mod status;
+pub mod terminal;
 pub mod text;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const DEFAULT_PORT: u16 = 7311;
@@ -21,3 +23,8 @@ pub const DEFAULT_PORT: u16 = 7311;
 pub const DEFAULT_CONTAINER: &str = "app";
 /// Tells the sidecar which pod it is in, so that it takes up no state from another.
 pub const POD_UID_VARIABLE: &str = "READYLATCH_POD_UID";
+
+/// A panic in one request must not take every later one with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -6,10 +6,9 @@ use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 use super::{
-    cause::Cause,
     ending::{Ending, Observed},
     probe::Probe,
-    report::{CheckReport, Status},
+    report::{Cause, CheckReport, Status},
 };
 
 /// RFC 3339, by the wall clock as it is set now. Release 0.1 gives none.

@@ -5,15 +5,12 @@ use futures_util::{StreamExt, future::ready, stream};
 use hyper::http::uri::PathAndQuery;
 use serde::Serialize;
 
-use super::{
-    error::CliError,
-    flags::RetryFlags,
-    output::{say, say_json},
-};
+use super::flags::RetryFlags;
 use crate::{
     api::{
         duration::rough,
         report::{CheckReport, Detail},
+        terminal::{CliError, say, say_json},
     },
     config::{
         check::{Check, Target},

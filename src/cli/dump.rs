@@ -5,15 +5,18 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::{
-    error::{CliError, Failures},
-    output::{note, say},
+    error::Failures,
     screen::inert,
     target::{Cluster, TargetFlags, for_each_pod},
 };
 use crate::{
-    api::{control::NO_DUMP, text},
+    api::{
+        control::NO_DUMP,
+        terminal::{CliError, note, say},
+        text,
+    },
     kube::fleet::remote,
-    sidecar::state::{Folder, dumps},
+    sidecar::state::{self, Folder},
 };
 
 #[derive(Args)]
@@ -50,7 +53,7 @@ fn in_folder(folder: &Folder, container: Option<&str>) -> Result<usize, CliError
     };
     let paths = folder.dumps(container).map_err(unreadable)?;
     for path in &paths {
-        say(&text::inert_lines(&dumps::read(path).map_err(unreadable)?))?;
+        say(&text::inert_lines(&state::read_dump(path).map_err(unreadable)?))?;
     }
     Ok(paths.len())
 }

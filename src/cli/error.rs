@@ -1,41 +1,14 @@
 //! Turns the typed errors of the other folders into an exit code and a line for the terminal. They
 //! say what went wrong, and this adds the flag that it came from and the way out.
 
-use std::{collections::BTreeSet, fmt::Display};
+use std::collections::BTreeSet;
 
 use crate::{
     agent::CallError,
-    api::control::RefusalReason,
+    api::{control::RefusalReason, terminal::CliError},
     kube::fleet::{KubectlError, Pod, PodError, TargetError},
     sidecar::server::ServeError,
 };
-
-#[derive(Debug, thiserror::Error)]
-pub enum CliError {
-    /// Exit code 1.
-    #[error("{0}")]
-    Failed(String),
-    /// Exit code 2: the arguments, the config or the input is bad.
-    #[error("{0}")]
-    Usage(String),
-    /// The exit code of the app's own hook, whose own output has said why.
-    #[error("{1}")]
-    Exited(u8, String),
-    /// Exit code 1, when the command's own output has said why.
-    #[error("failed")]
-    AlreadyReported,
-}
-
-impl CliError {
-    /// `place` is the flag, variable or file that the error is about.
-    pub fn usage<E: Display>(place: impl Display) -> impl FnOnce(E) -> Self {
-        move |error| Self::Usage(format!("{place}: {error}"))
-    }
-
-    pub fn cannot_start(error: impl Display) -> Self {
-        Self::Failed(format!("can't start: {error}"))
-    }
-}
 
 impl From<CallError> for CliError {
     fn from(error: CallError) -> Self {

@@ -7,10 +7,9 @@ use clap::{
     builder::{BoolishValueParser, TypedValueParser},
 };
 
-use super::error::CliError;
 use crate::{
     agent::{Client, Endpoint, Place},
-    api::duration,
+    api::{duration, terminal::CliError},
     config::{
         Listen,
         check::RetryPolicy,

@@ -5,14 +5,13 @@ use std::{io::IsTerminal, path::PathBuf, time::Duration};
 use clap::Args;
 use indexmap::IndexMap;
 
-use super::{
-    error::CliError,
-    flags::SettingFlags,
-    output::{emit, note},
-};
+use super::flags::SettingFlags;
 use crate::{
-    api::text,
-    config::{input, model::ContainerSpec, setting::RawSettings},
+    api::{
+        terminal::{CliError, emit, note},
+        text,
+    },
+    config::{file, model::ContainerSpec, setting::RawSettings},
     kube::inject::{
         self, Action, Cluster, ContainerSettings, InjectSettings, Job, Journal, MAX_INPUT_BYTES,
         Note, NoteKind, Rewritten,
@@ -158,11 +157,11 @@ fn print_notes(notes: &[&Note]) {
 
 fn read(path: &std::path::Path) -> Result<(String, String), CliError> {
     let (name, text) = if path.as_os_str() != "-" {
-        (path.display().to_string(), input::read_file(path, MAX_INPUT_BYTES))
+        (path.display().to_string(), file::read_file(path, MAX_INPUT_BYTES))
     } else if std::io::stdin().is_terminal() {
         return Err(CliError::Usage("name a file, or pipe manifests in".into()));
     } else {
-        ("standard input".into(), input::read_text(std::io::stdin().lock(), MAX_INPUT_BYTES))
+        ("standard input".into(), file::read_text(std::io::stdin().lock(), MAX_INPUT_BYTES))
     };
     let text = text.map_err(CliError::usage(&name))?;
     Ok((name, text))

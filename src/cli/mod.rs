@@ -7,15 +7,9 @@ mod check;
 mod dump;
 mod error;
 mod flags;
+mod hooks;
 mod inject;
-mod internal;
-mod logging;
-mod output;
-mod own_hook;
 mod pause;
-mod poststart;
-mod prestop;
-mod probe;
 mod screen;
 mod serve;
 mod status;
@@ -23,20 +17,23 @@ mod table;
 mod target;
 mod webhook;
 
-use std::{env, ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
+use std::{env, ffi::OsString, io, os::unix::process::CommandExt, process::ExitCode};
 
 use clap::{
     Arg, ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser,
     error::ErrorKind,
 };
 
-use self::{
-    error::CliError,
-    output::{emit, note, say},
-};
 use crate::{
-    agent::hidden,
-    api::{redact, text},
+    agent::{
+        command::{self, DISCARD_INPUT},
+        resident::{self, RUN, RUN_AND_PRINT, Resident, STAND_IN, STAY},
+    },
+    api::{
+        redact,
+        terminal::{CliError, emit, note, say},
+        text,
+    },
     sidecar::{check::runtime, state::termination_log},
 };
 
@@ -57,13 +54,13 @@ enum Command {
     /// Wait until the sidecar answers. This is the sidecar's own postStart hook
     Wait(status::WaitArguments),
     /// Tell the sidecar that the app has started again. This is the app's postStart hook
-    Poststart(poststart::Arguments),
+    Poststart(hooks::PoststartArguments),
     /// Replace a lost resident, which stands in for the sidecar and runs its commands. Run this in the app's container
-    Resident(poststart::InTheApp),
+    Resident(hooks::InTheApp),
     /// Run a command for evidence if liveness is ending the app. This is the app's preStop hook
-    Prestop(prestop::Arguments),
+    Prestop(hooks::PrestopArguments),
     /// Ask the sidecar for a verdict, or run the app's own probe command. This is an exec probe
-    Probe(probe::Arguments),
+    Probe(hooks::ProbeArguments),
     /// Show what state each container is in, why, and why it was restarted
     Status(status::Arguments),
     /// Print what the on-kill command found before each of the last restarts
@@ -88,10 +85,10 @@ enum Command {
 
 /// Runs the `readylatch` command with this process's arguments.
 pub fn main() -> ExitCode {
-    if let Some(code) = hidden::arguments().and_then(|arguments| internal::run(&arguments)) {
+    if let Some(code) = command::hidden_arguments().and_then(|arguments| run_internal(&arguments)) {
         return code;
     }
-    output::get_past_helm();
+    crate::api::terminal::get_past_helm();
     let arguments = arguments();
     let (code, message) = match parse(&arguments).and_then(|command| command.map_or(Ok(()), run)) {
         Ok(()) => return ExitCode::SUCCESS,
@@ -111,11 +108,11 @@ fn run(command: Command) -> Result<(), CliError> {
     match command {
         Command::Serve(arguments) => block_on(serve::run(*arguments)),
         Command::Wait(arguments) => block_on(status::wait(arguments)),
-        Command::Poststart(arguments) => poststart::run(arguments),
-        Command::Resident(arguments) => block_on(poststart::resident(arguments)),
-        Command::Prestop(arguments) => prestop::run(arguments),
+        Command::Poststart(arguments) => hooks::poststart(arguments),
+        Command::Resident(arguments) => block_on(hooks::resident(arguments)),
+        Command::Prestop(arguments) => hooks::prestop(arguments),
         Command::Dump(arguments) => block_on(dump::run(arguments)),
-        Command::Probe(arguments) => probe::run(arguments),
+        Command::Probe(arguments) => hooks::probe(arguments),
         Command::Status(arguments) => block_on(status::run(arguments)),
         Command::Pause(arguments) => block_on(pause::pause(arguments)),
         Command::Drain(arguments) => block_on(pause::drain(arguments)),
@@ -135,10 +132,10 @@ fn run(command: Command) -> Result<(), CliError> {
 /// Our arguments, less the program's name. The commands that the kubelet runs first
 /// start again with theirs hidden, and go on in plain sight only if that fails.
 fn arguments() -> Vec<OsString> {
-    hidden::arguments().unwrap_or_else(|| {
+    command::hidden_arguments().unwrap_or_else(|| {
         let arguments = Vec::from_iter(env::args_os().skip(1));
         if arguments.first().is_some_and(|command| IN_THE_POD.iter().any(|it| command == it)) {
-            drop(hidden::this_program(&arguments).exec());
+            drop(command::this_program(&arguments).exec());
         }
         arguments
     })
@@ -200,4 +197,19 @@ fn with_variable(flag: Arg) -> Arg {
 
 fn block_on(command: impl Future<Output = Result<(), CliError>>) -> Result<(), CliError> {
     runtime::block_on(command).map_err(CliError::cannot_start)?
+}
+
+/// `None` if the arguments are those of an ordinary command.
+fn run_internal(arguments: &[OsString]) -> Option<ExitCode> {
+    let words: Vec<_> = arguments.iter().map(|word| word.to_str()).collect::<Option<_>>()?;
+    let resident = |json| serde_json::from_str::<Resident>(json).ok();
+    let succeeded = match words[..] {
+        [DISCARD_INPUT] => io::copy(&mut io::stdin(), &mut io::sink()).ok().map(drop),
+        [STAY, json, _] => resident(json).and_then(|it| it.stay().ok()),
+        [STAND_IN, json, _] => resident(json).and_then(Resident::stand_in),
+        [RUN, json, task] => resident(json).and_then(|it| it.run(task)),
+        [RUN_AND_PRINT, job] => resident::run_and_print(job),
+        _ => return None,
+    };
+    Some(succeeded.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
 }

@@ -5,14 +5,19 @@ use std::{env, time::Duration};
 use clap::Args;
 
 use super::{
-    error::{CliError, Failures},
+    error::Failures,
     flags::SidecarFlags,
-    output::{note, say},
     screen::inert,
     target::{Cluster, TargetFlags, for_each_pod},
 };
 use crate::{
-    api::{duration, probe::Probe, routes, text},
+    api::{
+        duration,
+        probe::Probe,
+        routes,
+        terminal::{CliError, note, say},
+        text,
+    },
     kube::fleet::{
         KubectlError::{Exited, Forbidden},
         Output, Pod, PodError, drain, remote,

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use crate::api::{
-    cause::Cause,
     duration::rough,
-    report::{CheckReport, Status},
+    report::{Cause, CheckReport, Status},
     status::{
         Boot, Change, ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus,
         SidecarStatus, Vitals,

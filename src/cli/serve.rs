@@ -4,13 +4,9 @@ use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::Args;
 
-use super::{
-    error::CliError,
-    flags::{AppHostFlag, RetryFlags, SettingFlags, parse_listen},
-    logging::LogFlags,
-};
+use super::flags::{AppHostFlag, RetryFlags, SettingFlags, parse_listen};
 use crate::{
-    api::{DEFAULT_CONTAINER, duration, report::Detail},
+    api::{DEFAULT_CONTAINER, duration, report::Detail, terminal::CliError},
     config::{
         Access, Config, Listen,
         check::Secret,
@@ -18,11 +14,11 @@ use crate::{
         check_url,
         container::Container,
         error::ConfigError,
-        file, input,
+        file,
         model::{CheckSpecs, ContainerSpec, Defaults, unplaced},
         setting::Settings,
     },
-    sidecar::server,
+    sidecar::{log::LogFlags, server},
 };
 
 // Checks stay text here, because clap's errors repeat the value, password and all.
@@ -141,7 +137,7 @@ impl Arguments {
         let check = CheckDefaults { app_host: self.app_host.host()?, retry_policy };
         let (origin, text) = match (&self.config, &self.config_inline) {
             (Some(path), _) => {
-                let (name, text) = (path.display(), input::read_file(path, file::MAX_BYTES));
+                let (name, text) = (path.display(), file::read_file(path, file::MAX_BYTES));
                 (name.to_string(), text.map_err(CliError::usage(format!("--config {name}")))?)
             }
             (None, Some(text)) => ("READYLATCH_CONFIG_INLINE".to_owned(), text.clone()),

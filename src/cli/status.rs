@@ -6,16 +6,18 @@ use clap::{Args, ValueEnum};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    error::{CliError, Failures},
+    error::Failures,
     flags::SidecarFlags,
-    output::{emit, note, say, say_json, to_json},
     screen,
     table::Table,
     target::{Cluster, TargetFlags, for_each_pod},
 };
 use crate::{
     agent::{CallError, Client},
-    api::duration,
+    api::{
+        duration,
+        terminal::{CliError, emit, note, say, say_json, to_json},
+    },
     kube::fleet::{Pod, remote, status::PodStatus},
 };
 

@@ -10,12 +10,11 @@ use std::{
 use clap::Args;
 use futures_util::StreamExt;
 
-use super::{
-    error::CliError,
-    output::{note, prompt},
-};
 use crate::{
-    api::duration,
+    api::{
+        duration,
+        terminal::{CliError, note, prompt},
+    },
     kube::fleet::{self, Kubectl, Namespaces, Pod, Target},
 };
 

@@ -4,16 +4,12 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
 
-use super::{
-    error::CliError,
-    flags::parse_listen,
-    inject::InjectFlags,
-    logging::{Format, LevelFlag},
-};
+use super::{flags::parse_listen, inject::InjectFlags};
 use crate::{
-    api::duration,
+    api::{duration, terminal::CliError},
     config::Listen,
     kube::webhook::{self, Config, Policy, SelfManaged, TlsFiles, TlsSource, WebhookError},
+    sidecar::log::{Format, LevelFlag},
 };
 
 #[derive(Args)]

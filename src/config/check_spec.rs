@@ -1,19 +1,24 @@
 //! One check as it is written: a Kubernetes handler, and what we add to it.
 
-use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap, fmt, net::IpAddr, ops::RangeInclusive, path::PathBuf, str::FromStr,
+    time::Duration,
+};
 
 use hyper::header::{HeaderName, HeaderValue};
-use serde::{Deserialize, Serialize};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
+};
 
 use super::{
     check::{
         Address, Check, Expect, Grpc, Header, Heartbeat, Http, Location, Pattern, RetryPolicy,
         Secret, Target, Tls,
     },
-    command,
+    check_url, command,
     container::{Progress, ProgressSource},
     error::ConfigError,
-    request_target,
 };
 use crate::api::duration::{self, DurationError};
 
@@ -294,7 +299,7 @@ impl HttpGet {
             location: Location {
                 https: self.scheme == Some(Scheme::Https),
                 address: address(self.host, self.port, app_host)?,
-                target: request_target::from_probe_path(&self.path.unwrap_or_default())?,
+                target: check_url::from_probe_path(&self.path.unwrap_or_default())?,
             },
             h2c: self.protocol == Some(Protocol::Http2),
             headers: headers.collect::<Result<_, _>>()?,
@@ -381,5 +386,74 @@ fn existing(key: &str, path: Option<PathBuf>) -> Result<Option<PathBuf>, ConfigE
     match path {
         Some(path) if !path.is_file() => Err(ConfigError::MissingFile(path).under(key)),
         path => Ok(path),
+    }
+}
+
+pub const ACTIVITY: &str = "activity";
+
+#[derive(Clone, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Progress"))]
+#[serde(rename_all = "lowercase")]
+pub enum ProgressSpec {
+    /// The app's own CPU time or disk I/O.
+    Activity,
+    #[serde(untagged)]
+    Check(Box<CheckSpec>),
+}
+
+impl ProgressSpec {
+    pub fn check(&self) -> Option<&CheckSpec> {
+        match self {
+            Self::Activity => None,
+            Self::Check(check) => Some(check),
+        }
+    }
+
+    pub fn resolve(self, defaults: &CheckDefaults) -> Result<Progress, ConfigError> {
+        match self {
+            Self::Activity => Ok(Progress { source: ProgressSource::Activity, pattern: None }),
+            Self::Check(check) => check.resolve_progress(defaults),
+        }
+    }
+}
+
+impl FromStr for ProgressSpec {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        match text.trim() {
+            ACTIVITY => Ok(Self::Activity),
+            word if !word.contains(':') => Err(ConfigError::Expected(
+                "activity, a file as file:///PATH, or a check such as http://:8080/progress",
+            )),
+            _ => Ok(Self::Check(check_url::parse_progress(text)?.into())),
+        }
+    }
+}
+
+/// An untagged enum would lose the place and the words of an error within the check.
+impl<'de> Deserialize<'de> for ProgressSpec {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(WordOrCheck)
+    }
+}
+
+struct WordOrCheck;
+
+impl<'de> Visitor<'de> for WordOrCheck {
+    type Value = ProgressSpec;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("`activity`, or a check such as {httpGet: {path: /progress, port: 8080}}")
+    }
+
+    fn visit_str<E: de::Error>(self, word: &str) -> Result<ProgressSpec, E> {
+        // The text is not repeated, because it may be a URL with a password.
+        let expected = || E::custom(format!("expected {}", &self as &dyn de::Expected));
+        (word == ACTIVITY).then_some(ProgressSpec::Activity).ok_or_else(expected)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<ProgressSpec, A::Error> {
+        Deserialize::deserialize(MapAccessDeserializer::new(fields)).map(ProgressSpec::Check)
     }
 }

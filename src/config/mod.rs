@@ -21,11 +21,7 @@ pub mod command;
 pub mod container;
 pub mod error;
 pub mod file;
-pub mod hold_spec;
-pub mod input;
 pub mod model;
-pub mod progress_spec;
-pub mod request_target;
 pub mod setting;
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,12 @@
 //! and pass the value on in [`ContainerSpec::resolve`]. The row makes it a flag of `serve`, a flag
 //! of `inject` and an annotation. What is left is to act on it, which is usually done in `gate/`.
 
-use std::{collections::BTreeMap, num::NonZeroU32, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroU32,
+    str::FromStr,
+    time::Duration,
+};
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -12,12 +17,10 @@ use serde_saphyr::{Location, Spanned};
 
 use super::{
     check::Pattern,
-    check_spec::{CheckDefaults, CheckSpec, DurationSpec},
+    check_spec::{CheckDefaults, CheckSpec, DurationSpec, ProgressSpec},
     check_url,
     container::{self, Container, NamedCheck},
     error::ConfigError,
-    hold_spec::{Condition, Conditions},
-    progress_spec::ProgressSpec,
     setting::{RawSettings, Setting, Settings, Takes, set},
 };
 use crate::{
@@ -368,4 +371,47 @@ fn resolve_checks(
         checks.push(NamedCheck { name, check: spec.resolve(defaults).map_err(|e| e.at(place))? });
     }
     Ok(checks)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::EnumString)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Condition {
+    Busy,
+    Progress,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(with = "Words", inline))]
+#[serde(try_from = "Words")]
+pub struct Conditions(pub BTreeSet<Condition>);
+
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(inline))]
+#[serde(untagged, expecting = "expected busy, progress, or a list of both")]
+enum Words {
+    Joined(String),
+    Listed(Vec<String>),
+}
+
+impl FromStr for Conditions {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let words = text.split(',').map(str::trim).filter(|_| text != "none");
+        let conditions = words.map(str::parse).collect::<Result<_, _>>();
+        conditions.map(Self).or(Err(ConfigError::Expected("busy, progress, busy,progress or none")))
+    }
+}
+
+impl TryFrom<Words> for Conditions {
+    type Error = ConfigError;
+
+    fn try_from(words: Words) -> Result<Self, ConfigError> {
+        match words {
+            Words::Joined(text) => text.parse(),
+            Words::Listed(words) if words.is_empty() => Ok(Self(BTreeSet::new())),
+            Words::Listed(words) => words.join(",").parse(),
+        }
+    }
 }

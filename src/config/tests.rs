@@ -7,7 +7,6 @@ use super::{
     container::Container,
     file,
     model::{ConfigFile, Defaults},
-    request_target,
 };
 use crate::{
     api::probe::Probe,
@@ -240,5 +239,5 @@ fn one_variable_holds_several_checks() {
 
 #[test]
 fn a_query_that_no_request_line_can_hold_is_escaped() {
-    assert_eq!(request_target::from_probe_path("/h?a=b c\"").unwrap(), "/h?a=b%20c%22");
+    assert_eq!(check_url::from_probe_path("/h?a=b c\"").unwrap(), "/h?a=b%20c%22");
 }

@@ -27,12 +27,12 @@ use std::time::Duration;
 use super::{
     fault::Fault,
     hold::HoldStep,
-    monotonic::MonotonicMs,
     policy::{LatchOn, Limits, Source},
     state::Gate,
     step::{Basis, Decision, Finding, Findings, Request, Step, Ticket, Work},
 };
 use crate::api::{
+    duration::MonotonicMs,
     probe::{Probe, Sender},
     report::Status,
 };

@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{monotonic::MonotonicMs, step::Hold};
-use crate::api::probe::{PerProbe, Probe};
+use super::step::Hold;
+use crate::api::{
+    duration::MonotonicMs,
+    probe::{PerProbe, Probe},
+};
 
 /// This is part of the saved gate, so a new field needs a default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

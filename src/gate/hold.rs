@@ -9,10 +9,10 @@ use std::time::Duration;
 use super::{
     fault::Fault,
     generation::Failing,
-    monotonic::MonotonicMs,
     state::Gate,
     step::{DependencySet, Findings, Hold, Ticket, Work},
 };
+use crate::api::duration::MonotonicMs;
 
 pub(super) enum HoldStep {
     /// This work will tell whether the next hold applies.

@@ -16,7 +16,6 @@ mod decide;
 mod fault;
 mod generation;
 mod hold;
-mod monotonic;
 mod policy;
 #[cfg(test)]
 mod proof;
@@ -29,7 +28,6 @@ mod tests;
 pub use self::fault::Fault;
 pub use self::{
     generation::Generation,
-    monotonic::MonotonicMs,
     policy::{Holds, LatchOn, Limits, Policy, Source, StartupProbe},
     state::{Gate, Override, OverrideKind},
     step::{Basis, Decision, Finding, Findings, Hold, Request, Step, Ticket, Work, dependency_bit},

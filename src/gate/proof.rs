@@ -14,6 +14,7 @@ use std::{
 
 use super::*;
 use crate::api::{
+    duration::MonotonicMs,
     probe::{PerProbe, Probe},
     report::Status,
 };

@@ -4,11 +4,8 @@ use std::{collections::VecDeque, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    fault::Fault, generation::Generation, monotonic::MonotonicMs, policy::Policy,
-    step::DependencySet,
-};
-use crate::api::probe::Probe;
+use super::{fault::Fault, generation::Generation, policy::Policy, step::DependencySet};
+use crate::api::{duration::MonotonicMs, probe::Probe};
 
 /// A name comes back only while its marker exists. A container in back-off restarts 288 times a
 /// day, so this covers markers that can't be removed for several days.

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::monotonic::MonotonicMs;
 use crate::api::{
+    duration::MonotonicMs,
     probe::{Probe, Sender},
     report::Status,
 };

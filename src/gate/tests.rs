@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use super::{Finding::*, state::REMEMBERED_RESETS, *};
 use crate::api::{
+    duration::MonotonicMs,
     probe::{
         PerProbe,
         Probe::{self, *},

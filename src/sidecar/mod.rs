@@ -9,6 +9,7 @@
 //! | `vitals` | reads the app's cgroup |
 
 pub mod check;
+pub mod log;
 pub mod monitor;
 pub mod server;
 pub mod state;

@@ -6,15 +6,15 @@ use futures_util::FutureExt;
 use tokio::io::BufReader;
 
 use crate::{
-    api::{probe::Probe, report::Reason},
+    api::{duration::MonotonicMs, probe::Probe, report::Reason},
     config::{
         check_spec::CheckDefaults, check_url, container::Container, error::ConfigError, file,
-        model::Defaults, request_target, setting::RawSettings,
+        model::Defaults, setting::RawSettings,
     },
-    gate::{Findings, MonotonicMs, OverrideKind, Policy, Request, Source, Step},
+    gate::{Findings, OverrideKind, Policy, Request, Source, Step},
     kube::inject::{self, Action, Job},
     sidecar::{
-        check::http::{self, body, head, redirect},
+        check::http::{self, exchange, http1},
         monitor::History,
         state::saved::Saved,
     },
@@ -27,7 +27,7 @@ pub fn check(text: &str) {
         assert!(target.address().is_none_or(|address| !address.host.is_empty()));
         assert!(!target.to_string().contains(['\r', '\n']));
     }
-    if let Ok(target) = request_target::from_probe_path(text) {
+    if let Ok(target) = check_url::from_probe_path(text) {
         assert!(target.as_str().starts_with('/') && !target.as_str().contains([' ', '\r', '\n']));
     }
 }
@@ -60,9 +60,9 @@ pub fn http(answer: &[u8]) {
     const LIMIT: usize = 64;
     let read = async |piece_size| {
         let mut stream = BufReader::with_capacity(piece_size, answer);
-        let head = head::read(&mut stream).await.map_err(|error| error.reason)?;
+        let head = http1::read_head(&mut stream).await.map_err(|error| error.reason)?;
         let (framing, mut text) = (head.framing().map_err(|error| error.reason)?, Vec::new());
-        let is_whole = body::read(&mut stream, framing, LIMIT, &mut text).await.is_some();
+        let is_whole = http1::read_body(&mut stream, framing, LIMIT, &mut text).await.is_some();
         Ok::<_, Reason>((head.status, head.into_headers(), text, is_whole))
     };
     let [whole, pieces @ ..] =
@@ -74,7 +74,7 @@ pub fn http(answer: &[u8]) {
     let get = check_url::parse("http://app:8080/a/b?c").unwrap().http_get.unwrap();
     let check = get.resolve("").unwrap();
     let (first, _) = http::request::Request::first(&check, "test").now_or_never().unwrap().unwrap();
-    let Ok(Some(next)) = redirect::next(&first, status, &headers) else { return };
+    let Ok(Some(next)) = exchange::next_request(&first, status, &headers) else { return };
     assert_eq!(next.location.address.host, "app");
     let bytes = next.for_http1();
     let mut fields = [httparse::EMPTY_HEADER; 8];

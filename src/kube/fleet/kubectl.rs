@@ -18,7 +18,7 @@ use tokio::{
 
 use crate::{
     api::{duration, text},
-    sidecar::check::blocking,
+    sidecar::check::runtime,
 };
 
 /// Each `exec` is a kubectl process here, and a stream through the API server.
@@ -90,12 +90,12 @@ impl Kubectl {
         let no_thread = || io::Error::other("no thread could read its output");
         let mut stderr = child.stderr.take().ok_or_else(no_thread)?;
         let (mut reader, mut said) = (BufReader::new(reader), Vec::new());
-        let has_begun = blocking::run(move || reader.fill_buf().map(drop).map(|()| reader));
+        let has_begun = runtime::unblock(move || reader.fill_buf().map(drop).map(|()| reader));
         let mut reader = tokio::select! {
             reader = has_begun => reader.ok_or_else(no_thread)??,
             timed_out = self.relay_prompts(&mut stderr, &mut said) => return Err(timed_out),
         };
-        let parse = blocking::run(move || {
+        let parse = runtime::unblock(move || {
             let parsed = serde_json::from_reader(&mut reader);
             io::copy(&mut reader, &mut io::sink()).map(|_| parsed)
         });

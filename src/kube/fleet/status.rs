@@ -9,11 +9,10 @@ use super::{
     remote::PodError,
 };
 use crate::api::{
-    cause::Cause,
     duration::millis,
     ending::{Ending, Observed},
     probe::Probe,
-    report::{CheckReport, Status},
+    report::{Cause, CheckReport, Status},
     status::{ContainerStatus, Phase, SidecarStatus, Timestamp},
 };
 

@@ -8,7 +8,6 @@
 //!
 //! The webhook has no text to keep, and calls [`plan_pod`].
 
-mod patch;
 mod pieces;
 mod plan;
 mod workload;
@@ -31,7 +30,7 @@ pub use self::{
     workload::{Action, Job, Journal, Note, NoteKind, OPT_IN, SKIPPED_ANNOTATION, plan_pod},
 };
 use super::yaml::parse::{Documents, YamlError};
-use crate::config::input::MIB;
+use crate::config::file::MIB;
 
 pub const MAX_INPUT_BYTES: u64 = 256 * MIB;
 /// The survey parses only the pieces that name a kind it wants, so they are about one object each.

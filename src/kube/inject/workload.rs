@@ -2,18 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{
-    patch,
-    plan::{
-        self,
-        cluster::{Cluster, Surroundings},
-        decision::{Decision, PlanError, PlanErrorKind},
-        json::{Get, items},
-        pod::{containers, find_sidecar, is_probed},
-        settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, overlay},
-    },
+use super::plan::{
+    self,
+    cluster::{Cluster, Surroundings},
+    decision::{Decision, PlanError, PlanErrorKind},
+    json::{Get, items},
+    pod::{containers, find_sidecar, is_probed},
+    settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, overlay},
 };
 use crate::{api::text, config::setting::RawSettings};
 
@@ -179,9 +176,9 @@ pub fn rewrite(
         if let (Action::Inject(_), Ok(Decision::Change { template: original, .. })) =
             (&job.action, plan::eject(template, false))
         {
-            patch::name_removals(&original, &mut changed);
+            name_removals(&original, &mut changed);
         }
-        patch::name_removals(template, &mut changed);
+        name_removals(template, &mut changed);
     }
     let is_changed = changed != *template;
     let text = match job.action {
@@ -264,4 +261,36 @@ fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, 
         }
     });
     checked.collect()
+}
+
+/// Adds to `new` a null for each field of `old` that it lacks, and a directive for each item.
+pub fn name_removals(old: &Value, new: &mut Value) {
+    let (Value::Object(old), Value::Object(new)) = (old, new) else { return };
+    for (key, old) in old {
+        match (new.entry(key).or_insert(Value::Null), merge_key(key)) {
+            (Value::Array(new), Some(merge_key)) => name_removed_items(old, new, merge_key),
+            (new, _) => name_removals(old, new),
+        }
+    }
+}
+
+/// For the lists that we change and that Kubernetes merges item by item.
+fn merge_key(list: &str) -> Option<&'static str> {
+    match list {
+        "containers" | "initContainers" | "volumes" | "env" => Some("name"),
+        "volumeMounts" => Some("mountPath"),
+        _ => None,
+    }
+}
+
+fn name_removed_items(old: &Value, new: &mut Vec<Value>, merge_key: &str) {
+    for old in old.as_array().into_iter().flatten() {
+        if new.contains(old) {
+            continue;
+        }
+        match new.iter_mut().find(|new| new.at(merge_key) == old.at(merge_key)) {
+            Some(new) => name_removals(old, new),
+            None => new.push(json!({merge_key: old.at(merge_key), "$patch": "delete"})),
+        }
+    }
 }

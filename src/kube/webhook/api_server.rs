@@ -11,7 +11,7 @@ use crate::{
     api::text,
     config::check::Address,
     kube::inject::{Cluster, Get, items},
-    sidecar::check::{root_cause, tls},
+    sidecar::check::{connect, root_cause},
 };
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -37,7 +37,7 @@ impl ApiServer {
             ["HOST", "PORT"].map(|it| env::var(format!("KUBERNETES_SERVICE_{it}")).ok());
         let (host, port) =
             host.zip(port.and_then(|port| port.parse().ok())).ok_or(WebhookError::NotInCluster)?;
-        let http = tls::reqwest_trusting(of_account("ca.crt")?.as_bytes())?.timeout(TIMEOUT);
+        let http = connect::reqwest_trusting(of_account("ca.crt")?.as_bytes())?.timeout(TIMEOUT);
         Ok(Self { http: http.build().map_err(no_answer)?, address: Address { host, port } })
     }
 

@@ -1,21 +1,23 @@
 //! The certificate that we serve. It can be replaced at any time, and the next handshake has it.
 
 use std::{
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use rustls::{
     ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer},
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
+use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 use x509_cert::{Certificate, der::Decode};
 
 use super::error::WebhookError;
-use crate::sidecar::{check::tls, monitor::lock};
+use crate::{api::lock, sidecar::check::connect};
 
 /// The time since 1970.
 pub type UnixTime = Duration;
@@ -44,7 +46,7 @@ impl Leaf {
         chain: Vec<CertificateDer<'static>>,
         key: PrivateKeyDer<'static>,
     ) -> Result<Self, WebhookError> {
-        let key = CertifiedKey::from_der(chain, key, &tls::provider())?;
+        let key = CertifiedKey::from_der(chain, key, &connect::provider())?;
         let certificate = Certificate::from_der(key.end_entity_cert()?)?;
         let expires_at = certificate.tbs_certificate().validity().not_after.to_unix_duration();
         Ok(Self { key: key.into(), expires_at })
@@ -66,7 +68,7 @@ impl Identity {
     }
 
     pub fn acceptor(self: Arc<Self>) -> Result<TlsAcceptor, rustls::Error> {
-        let builder = ServerConfig::builder_with_provider(tls::provider())
+        let builder = ServerConfig::builder_with_provider(connect::provider())
             .with_safe_default_protocol_versions()?;
         let mut config = builder.with_no_client_auth().with_cert_resolver(self);
         // The API server resumes no sessions.
@@ -78,5 +80,41 @@ impl Identity {
 impl ResolvesServerCert for Identity {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
         lock(&self.0).as_ref().map(|leaf| leaf.key.clone())
+    }
+}
+
+const INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct TlsFiles {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+impl TlsFiles {
+    pub(super) fn read(&self) -> Result<Leaf, WebhookError> {
+        let read = |path: &Path| {
+            std::fs::read(path).map_err(|error| WebhookError::Unreadable(path.into(), error))
+        };
+        let chain = Vec::from_iter(
+            CertificateDer::pem_slice_iter(&read(&self.certificate)?).map_while(Result::ok),
+        );
+        if chain.is_empty() {
+            return Err(WebhookError::NotPem(self.certificate.clone(), "certificate"));
+        }
+        let key = PrivateKeyDer::from_pem_slice(&read(&self.key)?);
+        Leaf::new(chain, key.map_err(|_| WebhookError::NotPem(self.key.clone(), "private key"))?)
+    }
+
+    /// Never returns. Files that are half written, or that don't match, leave the old pair in use.
+    pub(super) async fn keep_loaded(self, identity: Arc<Identity>) {
+        let mut was_working = true;
+        loop {
+            sleep(INTERVAL).await;
+            let result = self.read().map(|leaf| identity.serve(leaf));
+            if let (Err(error), true) = (&result, was_working) {
+                tracing::warn!("the last certificate stays in use: {error}");
+            }
+            was_working = result.is_ok();
+        }
     }
 }

@@ -17,12 +17,9 @@ mod admission;
 mod api_server;
 mod authority;
 mod error;
-mod files;
 mod identity;
 mod listener;
-mod metrics;
 mod renewal;
-mod review;
 mod routes;
 #[cfg(test)]
 mod tests;
@@ -32,7 +29,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use tokio::time::sleep;
 
-pub use self::{admission::Policy, error::WebhookError, files::TlsFiles, renewal::SelfManaged};
+pub use self::{admission::Policy, error::WebhookError, identity::TlsFiles, renewal::SelfManaged};
 use self::{api_server::ApiServer, identity::Identity, listener::Listener, routes::Webhook};
 use crate::{api::VERSION, config::Listen, sidecar::server::Signals};
 

@@ -14,16 +14,22 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+use base64::prelude::{BASE64_STANDARD, Engine};
+use prometheus::{Gauge, IntCounter, IntCounterVec, Opts, Registry, TextEncoder};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use strum::IntoEnumIterator;
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
     admission::{Outcome, Policy, SkipReason},
     api_server::ApiServer,
-    identity::{Identity, wall_clock},
-    metrics::Metrics,
-    review::{Request, Review},
+    identity::{Identity, UnixTime, wall_clock},
 };
-use crate::{api::routes, kube::inject::Cluster};
+use crate::{
+    api::{routes, text},
+    kube::inject::{Cluster, Get},
+};
 
 /// A pod that is larger is admitted as it is.
 const MAX_BODY_BYTES: usize = 1024 * 1024;
@@ -145,4 +151,91 @@ async fn metrics(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
     let text = webhook.metrics.render(webhook.identity.expires_at());
     text.map(|text| ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
         .or(Err(StatusCode::INTERNAL_SERVER_ERROR))
+}
+
+#[derive(Deserialize)]
+pub struct Review {
+    pub request: Request,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Request {
+    uid: String,
+    operation: Option<String>,
+    sub_resource: Option<String>,
+    /// A controller's pod does not have its own yet.
+    #[serde(default)]
+    pub namespace: String,
+    #[serde(default)]
+    pub object: Value,
+}
+
+impl Request {
+    /// Our configuration asks for nothing else, but someone may have edited it.
+    pub fn creates_a_pod(&self) -> bool {
+        self.operation.as_deref() == Some("CREATE")
+            && self.sub_resource.as_deref().is_none_or(str::is_empty)
+            && self.object.at("kind") == "Pod"
+    }
+
+    /// For the log. A controller's pod has only the start of its name yet.
+    pub fn pod_name(&self) -> String {
+        let names = ["name", "generateName"].map(|key| self.object.at("metadata").at(key).as_str());
+        let name = names.into_iter().flatten().next().unwrap_or_default();
+        text::one_line(&format!("{}/{name}", self.namespace), 320)
+    }
+
+    pub fn answer(&self, Outcome { patch, warning, .. }: &Outcome) -> Value {
+        let mut response = vec![("uid", json!(self.uid)), ("allowed", json!(true))];
+        if !patch.is_empty() {
+            let patch = BASE64_STANDARD.encode(json!(patch).to_string());
+            response.extend([("patchType", json!("JSONPatch")), ("patch", json!(patch))]);
+        }
+        response
+            .extend(warning.iter().map(|it| ("warnings", json!([format!("readylatch: {it}")]))));
+        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": Value::from_iter(response)})
+    }
+}
+
+pub struct Metrics {
+    registry: Registry,
+    injected: IntCounter,
+    skipped: IntCounterVec,
+    expiry: Gauge,
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        let registry = Registry::new_custom(Some("readylatch_webhook".into()), None)?;
+        let injected = IntCounter::new("injected_total", "Pods that were given the sidecar.")?;
+        let skipped = IntCounterVec::new(
+            Opts::new("skipped_total", "Calls that gave no sidecar."),
+            &["reason"],
+        )?;
+        let expiry = Gauge::new(
+            "certificate_expiry_timestamp_seconds",
+            "When the certificate that is served expires; 0 while there is none.",
+        )?;
+        // A series must be seen at 0 for `increase` to notice its first step.
+        for reason in SkipReason::iter() {
+            skipped.with_label_values(&[reason.into_str()]);
+        }
+        registry.register(Box::new(injected.clone()))?;
+        registry.register(Box::new(skipped.clone()))?;
+        registry.register(Box::new(expiry.clone()))?;
+        Ok(Self { registry, injected, skipped, expiry })
+    }
+
+    pub fn count(&self, skipped: Option<SkipReason>) {
+        match skipped {
+            Some(reason) => self.skipped.with_label_values(&[reason.into_str()]).inc(),
+            None => self.injected.inc(),
+        }
+    }
+
+    pub fn render(&self, expires_at: Option<UnixTime>) -> prometheus::Result<String> {
+        self.expiry.set(expires_at.unwrap_or_default().as_secs_f64());
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
 }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::Serialize;
 use serde_json::{Value, ser::PrettyFormatter};
 
-use super::scalar;
+use super::tree;
 
 const MAX_FLOW_LIST_BYTES: usize = 100;
 
@@ -168,7 +168,7 @@ fn string(text: &str, in_flow: bool) -> Cow<'_, str> {
     let is_bare = begins_safely
         && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
         && !text.ends_with(':')
-        && !scalar::could_be_other_than_text(text);
+        && !tree::could_be_other_than_text(text);
     if is_bare {
         text.into()
     } else if text.contains('"') && is_printable(text) {

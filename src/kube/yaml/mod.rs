@@ -11,6 +11,4 @@
 mod edit;
 pub mod emit;
 pub mod parse;
-mod scalar;
-mod splice;
 mod tree;

@@ -5,10 +5,7 @@ use std::{collections::HashMap, ops::Range};
 use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, Span, StrInput, StructureStyle};
 use serde_json::Value;
 
-use super::{
-    scalar,
-    tree::{Document, Key, Member, Node, NodeKind, line_before, line_end, slice},
-};
+use super::tree::{self, Document, Key, Member, Node, NodeKind, line_before, line_end, slice};
 
 const MAX_DEPTH: usize = 100;
 /// A parsed value takes some hundreds of bytes, however short its text is. The API server stores no
@@ -169,11 +166,11 @@ impl<'a> Documents<'a> {
                     matches!(style, ScalarStyle::Literal { .. } | ScalarStyle::Folded { .. });
                 self.cursor = self.scalar_end(range(&span), is_block, &text);
                 let value = match (tag, style) {
-                    (Some(tag), _) => scalar::tagged(
+                    (Some(tag), _) => tree::tagged(
                         &text,
                         tag.suffix_in_namespace("tag:yaml.org,2002:").as_deref(),
                     ),
-                    (None, ScalarStyle::Plain { .. }) => scalar::plain(&text),
+                    (None, ScalarStyle::Plain { .. }) => tree::plain(&text),
                     (None, _) => text.as_ref().into(),
                 };
                 (

@@ -5,10 +5,12 @@
 //! `application/health+json`. In text, it is one of kube-apiserver's `[+]` and `[-]` lines. In
 //! HTML, it is a row or a paragraph.
 
+use std::sync::LazyLock;
+
 use indexmap::IndexSet;
+use regex_lite::{Captures, Regex};
 use serde_json::{Map, Value};
 
-use super::html;
 use crate::api::{
     redact::{self, REDACTED, suggests_a_credential},
     text::{MAX_QUOTE_CHARS, one_line},
@@ -46,7 +48,7 @@ pub fn failing(body: &str) -> Option<String> {
 /// is never empty, so that no markup is quoted.
 fn failing_in_page(page: &str) -> Vec<String> {
     // Taking out the tags also takes the name from `<password>PW</password>`.
-    let text = html::text(&redact::credentials(page));
+    let text = without_markup(&redact::credentials(page));
     let tells_of_failure = |line: &&str| {
         line.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| is_one_of(word, FAILING))
     };
@@ -158,6 +160,25 @@ fn says(status: &Value, words: &str) -> bool {
 
 fn is_one_of(word: &str, words: &str) -> bool {
     words.split(' ').any(|other| other.eq_ignore_ascii_case(word))
+}
+
+/// The page may have been cut short anywhere.
+static MARKUP: LazyLock<Option<Regex>> = LazyLock::new(|| {
+    let unseen = r"<style.*?(?:</style>|$)|<script.*?(?:</script>|$)|<!--.*?(?:-->|$)";
+    let block = r"</?(?:tr|p|li|div|h\d|br|title)\b[^>]*>";
+    Regex::new(&format!(r"(?is){unseen}|({block})|<[a-z/!?][^>]*>?|[\r\n]")).ok()
+});
+#[rustfmt::skip]
+const ENTITIES: [(&str, &str); 8] = [
+    ("&lt;", "<"), ("&gt;", ">"), ("&quot;", "\""), ("&#34;", "\""), ("&#39;", "'"), ("&#x27;", "'"),
+    ("&nbsp;", " "), ("&amp;", "&"),
+];
+
+/// The text, with a line for each row or paragraph.
+fn without_markup(page: &str) -> String {
+    let gap = |found: &Captures| if found.get(1).is_some() { "\n" } else { " " };
+    let text = MARKUP.as_ref().map(|markup| markup.replace_all(page, gap)).unwrap_or_default();
+    ENTITIES.iter().fold(text.into_owned(), |text, (from, to)| text.replace(from, to))
 }
 
 #[cfg(test)]

@@ -8,9 +8,17 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
-use super::{blocking, resident::Resident};
-use crate::api::control::Task;
+use super::{
+    outcome::{CheckError, Outcome},
+    resident::Resident,
+    runtime::{self, Deadline},
+};
+use crate::{
+    api::{control::Task, duration::rough, report::Cause},
+    config::check::Heartbeat,
+};
 
 #[derive(Serialize, Deserialize)]
 pub struct FileState {
@@ -30,7 +38,7 @@ pub(super) async fn look(
     limit: Duration,
     resident: Option<&Resident>,
 ) -> io::Result<FileState> {
-    let denied = match blocking::for_file(path, move |path| read(path, tail_bytes)).await {
+    let denied = match runtime::for_file(path, move |path| read(path, tail_bytes)).await {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => error,
         other => return other,
     };
@@ -62,4 +70,37 @@ fn read(path: &Path, tail_bytes: u64) -> io::Result<FileState> {
     }
     let tail = String::from_utf8_lossy(&tail).into_owned();
     Ok(FileState { modified: metadata.modified()?, size: metadata.len(), tail })
+}
+
+/// `started` is when the app's container started, if that is known. A volume outlasts a restart,
+/// so a file from before then is the last run's.
+pub(super) async fn heartbeat(
+    Heartbeat { path, max_age }: &Heartbeat,
+    started: Option<SystemTime>,
+    resident: Option<&Resident>,
+    deadline: Deadline<'_>,
+) -> Outcome {
+    let limit = deadline.instant().saturating_duration_since(Instant::now());
+    let stale = |why: String| Outcome::from(CheckError::new(Cause::Stale, why));
+    let written = match deadline.bound(look(path, 0, limit, resident)).await {
+        Some(Ok(file)) => file.modified,
+        Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => {
+            return stale("does not exist".into());
+        }
+        Some(Err(error)) => return CheckError::ours(error).into(),
+        None => return CheckError::ours("the disk did not answer in time").into(),
+    };
+    // A file server's clock may be ahead of ours.
+    let age = written.elapsed().unwrap_or(Duration::ZERO);
+    if started.is_some_and(|started| written < started) {
+        stale(format!("was last written {} ago, before the container started", rough(age)))
+    } else if age > *max_age {
+        stale(format!(
+            "was last written {} ago, and its max-age is {}",
+            rough(age),
+            rough(*max_age)
+        ))
+    } else {
+        Outcome::default()
+    }
 }

@@ -12,15 +12,13 @@ use tonic_health::pb::{
 };
 
 use super::{
-    deadline::Deadline,
-    dial::{self, Stream},
-    error::{self, CheckError},
+    connect::{self, Stream},
     h2,
-    outcome::Outcome,
-    tls,
+    outcome::{self, CheckError, Outcome},
+    runtime::Deadline,
 };
 use crate::{
-    api::cause::Cause,
+    api::report::Cause,
     config::check::{Grpc, Tls},
 };
 
@@ -36,7 +34,7 @@ pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> Outcome {
             });
             Outcome { error, text: Some(name.to_owned()), ..Outcome::default() }
         }
-        Some(Err(status)) => match error::find::<CheckError>(&status) {
+        Some(Err(status)) => match outcome::find::<CheckError>(&status) {
             Some(error) => error.clone().into(),
             None => Outcome { text: Some(status.message().into()), ..from_status(&status).into() },
         },
@@ -49,7 +47,7 @@ pub async fn look_for_tls(check: &Grpc, last: &mut Outcome, deadline: Deadline<'
     let has_hung_up = last.error.as_ref().is_some_and(|p| p.reason.cause == Cause::ConnectionReset);
     if has_hung_up && check.tls.is_none() {
         let any_certificate = Tls::default();
-        let handshake = tls::connect(&check.address, &any_certificate, &[tls::H2]);
+        let handshake = connect::tls(&check.address, &any_certificate, &[connect::H2]);
         if let Some(Ok(_)) = deadline.bound(handshake).await {
             *last = CheckError::only_tls().into();
         }
@@ -71,11 +69,11 @@ async fn send(
     check: &Grpc,
     mut request: Request<tonic::body::Body>,
 ) -> Result<Response<Incoming>, CheckError> {
-    request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(dial::USER_AGENT));
+    request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(connect::USER_AGENT));
     let stream: Box<dyn Stream> = match &check.tls {
-        Some(options) => Box::new(tls::connect(&check.address, options, &[tls::H2]).await?),
+        Some(options) => Box::new(connect::tls(&check.address, options, &[connect::H2]).await?),
         None => {
-            let tcp = dial::tcp(&check.address).await?;
+            let tcp = connect::tcp(&check.address).await?;
             tcp.set_nodelay(true).ok();
             Box::new(tcp)
         }

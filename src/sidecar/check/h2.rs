@@ -15,8 +15,8 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::body::Body;
 
-use super::{dial::Stream, error::CheckError};
-use crate::api::cause::Cause;
+use super::{connect::Stream, outcome::CheckError};
+use crate::api::report::Cause;
 
 /// The connection closes once the response is dropped.
 pub async fn send(

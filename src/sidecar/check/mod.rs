@@ -17,33 +17,24 @@
 //! | `sidecar::Verdict` | the decision with its reason in words, and the results again |
 //! | `api::report::Report` | the verdict as JSON, less what its caller may not see |
 
-pub mod blocking;
-pub mod command;
 mod components;
-mod deadline;
-mod dial;
-mod error;
+pub mod connect;
 pub mod file;
 mod grpc;
 mod h2;
-mod heartbeat;
-mod html;
 pub mod http;
-mod outcome;
-mod p521;
+pub mod outcome;
 pub mod progress;
 mod resident;
 mod run;
 pub mod runtime;
 mod secrets;
-pub mod tls;
 
 #[cfg(test)]
-pub use self::deadline::Deadline;
+pub use self::runtime::Deadline;
 pub use self::{
-    deadline::Extension,
-    error::root_cause,
-    outcome::Outcome,
+    outcome::{Outcome, root_cause},
     resident::{Resident, TaskRunner},
     run::{App, run, run_shared},
+    runtime::Extension,
 };

@@ -3,14 +3,14 @@
 use std::{io, path::Path, time::Duration};
 
 use super::{
-    deadline::Extension,
     file::{self, FileState},
     run::{self, App, run_shared},
+    runtime::Extension,
 };
 use crate::{
     api::{
-        cause::Cause,
         redact::{self, REDACTED},
+        report::Cause,
     },
     config::container::{Progress, ProgressSource},
     gate::Finding,

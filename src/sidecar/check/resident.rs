@@ -10,17 +10,13 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::{net::unix::pipe, sync::watch, time::timeout};
 
 use super::{
-    blocking, command,
-    error::{CheckError, ErrorKind},
-    outcome::Outcome,
+    outcome::{self, CheckError, ErrorKind, Outcome},
+    runtime,
 };
-use crate::{
-    api::{
-        cause::Cause,
-        control::{ExecResult, RunTask, Task},
-        duration::millis,
-    },
-    gate::MonotonicMs,
+use crate::api::{
+    control::{ExecResult, RunTask, Task},
+    duration::{MonotonicMs, millis},
+    report::Cause,
 };
 
 /// A runtime starts an exec probe's timeout only once the command is running (`execInternal` in
@@ -104,8 +100,11 @@ impl Resident {
     pub(super) async fn run(&self, task: Task, limit: Duration) -> Outcome {
         if let Some(runner) = self.runner {
             let name = serde_json::to_string(&task).unwrap_or_default();
-            let result = blocking::for_name(&name, move || runner(task, limit)).await;
-            return result.map_or_else(|e| CheckError::ours(e).into(), |it| command::attempt(&it));
+            let result = runtime::for_name(&name, move || runner(task, limit)).await;
+            return result.map_or_else(
+                |e| CheckError::ours(e).into(),
+                |it| outcome::of_attempted_command(&it),
+            );
         }
         let lost = |predicate| {
             Outcome::from(
@@ -120,7 +119,9 @@ impl Resident {
             return lost("can't be run, because no resident is connected");
         };
         match timeout(limit + START_TIME, result.wait_for(Option::is_some)).await {
-            Ok(Ok(result)) => result.as_ref().map(command::attempt).unwrap_or_default(),
+            Ok(Ok(result)) => {
+                result.as_ref().map(outcome::of_attempted_command).unwrap_or_default()
+            }
             Ok(Err(_)) => lost("was not finished, because the resident was replaced"),
             Err(_) if !self.is_connected() => {
                 lost("was not finished, because the resident has gone")

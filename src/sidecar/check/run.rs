@@ -9,12 +9,10 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    deadline::{Deadline, Extension},
-    dial,
-    error::{CheckError, ErrorKind},
-    grpc, heartbeat, http,
-    outcome::Outcome,
+    connect, file, grpc, http,
+    outcome::{CheckError, ErrorKind, Outcome},
     resident::Resident,
+    runtime::{Deadline, Extension},
     secrets::is_credential,
 };
 use crate::{
@@ -47,7 +45,7 @@ pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> O
             Target::Grpc(grpc) => Box::pin(grpc::attempt(grpc, deadline)).await,
             Target::Tcp(address) => connect_and_close(address, deadline).await,
             Target::File(file) => {
-                Box::pin(heartbeat::attempt(file, app.started, app.resident, deadline)).await
+                Box::pin(file::heartbeat(file, app.started, app.resident, deadline)).await
             }
             Target::Exec(words) => match app.resident {
                 Some(resident) => {
@@ -89,7 +87,7 @@ pub fn is_private(target: &Target) -> bool {
 
 /// Mirrors `DoTCPProbe` in pkg/probe/tcp/tcp.go.
 async fn connect_and_close(address: &Address, deadline: Deadline<'_>) -> Outcome {
-    match deadline.bound(dial::tcp(address)).await {
+    match deadline.bound(connect::tcp(address)).await {
         Some(Ok(_connection)) => Outcome { text: Some(String::new()), ..Outcome::default() },
         Some(Err(error)) => error.into(),
         None => CheckError::timeout("before it could connect").into(),
@@ -131,7 +129,7 @@ mod tests {
     use std::cell::RefCell;
 
     use super::*;
-    use crate::api::cause::Cause;
+    use crate::api::report::Cause;
 
     fn refused() -> CheckError {
         CheckError::new(Cause::ConnectionRefused, "refused").of_kind(ErrorKind::Unanswered)

@@ -8,7 +8,7 @@ use hyper::header::HeaderName;
 use percent_encoding::percent_decode_str;
 use regex_lite::Regex;
 
-use super::{blocking, error::CheckError};
+use super::{outcome::CheckError, runtime};
 use crate::api::redact::{REDACTED, suggests_a_credential};
 
 const MAX_FILE_BYTES: u64 = 512 * 1024;
@@ -28,7 +28,7 @@ const ESCAPE: &str =
 
 /// By path and for each check, because the kubelet rotates a mounted Secret by swapping a symlink.
 pub async fn read(path: &Path) -> Result<Vec<u8>, CheckError> {
-    let read = blocking::for_file(path, |path| {
+    let read = runtime::for_file(path, |path| {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
     });

@@ -4,6 +4,7 @@
 //! the answer. The gate is behind one lock, which is never held while work is awaited.
 
 use std::{
+    os::fd::OwnedFd,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -12,29 +13,36 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, ready},
 };
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    lock::lock,
+    evidence::{self, Evidence},
     metrics::Metrics,
     saver::Saver,
     state::MonitorState,
+    status,
     verdict::{Results, Verdict},
     wording,
     work::{Cutoff, WorkOutput, Workers},
 };
 use crate::{
     api::{
-        control::{ExecResult, ExecStep},
-        probe::{Probe, Sender},
+        control::{Ack, ExecResult, ExecStep, LivenessFailures, StandbySettings},
+        duration::MonotonicMs,
+        ending::{Ending, Observed},
+        lock,
+        probe::{PerProbe, Probe, Sender},
+        redact,
         report::Detail,
+        status::ContainerStatus,
     },
     config::container::{Container, ProgressSource},
-    gate::{MonotonicMs, Request, Step, Ticket, Work},
+    gate::{OverrideKind, Request, Step, Ticket, Work},
     sidecar::{
         check::{
-            Resident, TaskRunner, blocking,
+            Resident, TaskRunner,
             progress::{Sample, SampleError},
+            runtime,
         },
         state::{self, Folder},
         vitals,
@@ -43,6 +51,22 @@ use crate::{
 
 /// A latch that was reported should be on disk, but a slow disk must not fail the probe.
 const LATCH_SAVE_WAIT: Duration = Duration::from_millis(50);
+
+/// The kubelet waits on a hook without limit, so a stuck disk must not hold up its answer.
+const SAVE_WAIT: Duration = Duration::from_millis(500);
+const ATTACH_WAIT: Duration = Duration::from_millis(200);
+/// A paused app is often stopped in a debugger, and `status` must still answer.
+const CHECK_WAIT: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{what} would have no effect, because {container} has no {probe}Probe that asks the sidecar"
+)]
+pub struct NotOurProbe {
+    what: &'static str,
+    probe: Probe,
+    container: String,
+}
 
 pub struct ContainerMonitor {
     pub(super) config: Arc<Container>,
@@ -325,6 +349,129 @@ impl ContainerMonitor {
             None => false,
         }
     }
+
+    /// The container has started. `pause` is the app's `READYLATCH_PAUSE`.
+    pub async fn reset(&self, name: Option<&str>, pause: Option<Duration>) -> Ack {
+        self.with_state(|state, now| state.reset(name, pause, now));
+        self.acknowledge("the latch was reset".into()).await
+    }
+
+    /// Takes the files that this generation's hook has passed, with a name for each. If we have to
+    /// wait for the look at them, they come into use later.
+    pub async fn attach(
+        self: &Arc<Self>,
+        names: String,
+        descriptors: Vec<OwnedFd>,
+        detail: Detail,
+    ) {
+        // Only one look at a time, so that files which block can't use up our threads.
+        let Ok(turn) = self.attaching.clone().try_lock_owned() else { return };
+        let (monitor, generation) =
+            (self.clone(), self.with_state(|state, _| state.gate.generation().number));
+        let attach = tokio::spawn(async move {
+            let files = runtime::unblock(move || evidence::accept(&names, descriptors));
+            let Some(files) = files.await else { return };
+            monitor.with_state(|state, now| {
+                if state.gate.generation().number == generation {
+                    state.evidence = Evidence::new(files, detail, now);
+                }
+            });
+            drop(turn);
+        });
+        tokio::time::timeout(ATTACH_WAIT, attach).await.ok();
+    }
+
+    /// A resident has joined. Returns the settings if it is to stand in for us.
+    pub fn offer_standby(&self, settings: StandbySettings) -> Option<StandbySettings> {
+        self.with_state(|state, _| {
+            (state.history.standby, state.is_unsaved) =
+                (self.config.standby.then_some(settings), true);
+            state.history.standby
+        })
+    }
+
+    /// The app's own postStart hook has failed, so the kubelet is about to kill the app.
+    pub async fn note_failed_hook(&self, how: &str) -> Ack {
+        let how = redact::quote(how).unwrap_or_default();
+        let message = format!("the app's own postStart hook failed: {how}");
+        self.with_state(|state, now| {
+            state.history.failed_hook = Some(how);
+            state.announce(message.clone(), now);
+        });
+        self.acknowledge(message).await
+    }
+
+    pub async fn begin_override(
+        &self,
+        kind: OverrideKind,
+        span: Duration,
+        reason: Option<&str>,
+    ) -> Result<Ack, NotOurProbe> {
+        let (what, probe) = match kind {
+            OverrideKind::Pause => ("a pause", Probe::Liveness),
+            OverrideKind::Drain => ("a drain", Probe::Readiness),
+        };
+        if self.config.unfronted_probes.contains(&probe) {
+            return Err(NotOurProbe { what, probe, container: self.name().into() });
+        }
+        let message = self.with_state(|state, now| state.begin_override(kind, span, reason, now));
+        Ok(self.acknowledge(message).await)
+    }
+
+    pub async fn resume(&self, reason: Option<&str>) -> Ack {
+        self.acknowledge(self.with_state(|state, now| state.resume(reason, now))).await
+    }
+
+    pub fn liveness_failures(&self) -> LivenessFailures {
+        self.with_state(|state, _| {
+            let failed_probe = state.history.failures(Probe::Liveness, Detail::Full);
+            let in_a_row = failed_probe.as_ref().and_then(|it| it.count).unwrap_or_default();
+            let observed = Observed { failed_probe, ..Observed::default() };
+            let message =
+                if in_a_row > 0 { Ending::of(&observed, None).message } else { String::new() };
+            let (container, generation) = (self.name().into(), state.gate.generation().number);
+            LivenessFailures { container, generation, in_a_row, message }
+        })
+    }
+
+    /// Answers a control call once its change is on disk.
+    async fn acknowledge(&self, message: String) -> Ack {
+        let (generation, latched) =
+            self.with_state(|state, _| (state.gate.generation().number, state.gate.is_latched()));
+        let saved = self.flush(SAVE_WAIT).await;
+        Ack {
+            container: self.name().to_owned(),
+            generation,
+            latched,
+            message,
+            saved,
+            needs_resident: self.config.needs_resident(),
+        }
+    }
+
+    pub async fn status(&self) -> ContainerStatus {
+        let (readiness, liveness) = tokio::join!(
+            self.check_if_overridden(Probe::Readiness),
+            self.check_if_overridden(Probe::Liveness)
+        );
+        let fresh = PerProbe { startup: None, readiness, liveness };
+        self.with_state(|state, now| {
+            state.notice_stop(now);
+            status::of(state, &fresh, self.is_resident_connected(state), now)
+        })
+    }
+
+    /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
+    /// know what the app would say. The gate is not told, so looking changes nothing.
+    async fn check_if_overridden(&self, probe: Probe) -> Option<Results> {
+        let run = self.with_state(|state, now| {
+            status::needs_fresh_checks(state, probe, now).then(|| state.app_run())
+        })?;
+        let results = timeout(CHECK_WAIT, self.workers.start_checks(probe, run)).await;
+        Some(results.unwrap_or_else(|_| {
+            self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
+        }))
+    }
 }
 
 /// An app that uses nothing may still be waiting for another host, as a migration waits for its
@@ -332,7 +479,7 @@ impl ContainerMonitor {
 async fn look_at_idleness(is_still: bool) -> WorkOutput {
     let has_no_connection = || vitals::has_outbound_connection().is_ok_and(|has| !has);
     WorkOutput::Activity {
-        is_idle: is_still && blocking::run(has_no_connection).await == Some(true),
+        is_idle: is_still && runtime::unblock(has_no_connection).await == Some(true),
     }
 }
 

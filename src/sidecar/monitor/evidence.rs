@@ -9,16 +9,15 @@ use super::verdict::Results;
 use crate::{
     api::{
         control::TERMINATION_LOG,
-        duration::millis,
+        duration::{MonotonicMs, millis},
         probe::{PerProbe, Probe},
         report::Detail,
         status::Vitals,
     },
-    gate::MonotonicMs,
     sidecar::{
         check::{
-            blocking,
             progress::{Sample, SampleError},
+            runtime,
         },
         state::termination_log::TerminationLog,
         vitals::{Cgroup, FILE_NAMES, Meter, is_cgroup_file},
@@ -136,7 +135,7 @@ impl Evidence {
 async fn keep_written(mut log: TerminationLog, mut wanted: watch::Receiver<Option<String>>) {
     while wanted.changed().await.is_ok() {
         let line = wanted.borrow_and_update().clone();
-        let write = blocking::run(move || (log.set(line.as_deref()), log));
+        let write = runtime::unblock(move || (log.set(line.as_deref()), log));
         let Some((result, returned)) = write.await else { return };
         log = returned;
         if let Err(error) = result {

@@ -7,16 +7,15 @@ use serde::{Deserialize, Serialize};
 use super::verdict::Verdict;
 use crate::{
     api::{
-        cause::Cause,
         control::StandbySettings,
-        duration::rough,
+        duration::{MonotonicMs, rough},
         ending::{EndCause, Ending, FailedProbe, Observed},
         probe::{Probe, Sender},
-        report::{Detail, Reason, Status},
+        report::{Cause, Detail, Reason, Status},
         status,
     },
     config::container::Container,
-    gate::{Gate, Generation, MonotonicMs},
+    gate::{Gate, Generation},
     sidecar::state::timestamp,
 };
 

@@ -12,12 +12,13 @@ use super::verdict::Verdict;
 use crate::{
     api::{
         VERSION,
-        cause::Cause,
         control::RefusalReason,
+        duration::MonotonicMs,
         probe::Probe,
+        report::Cause,
         status::{HoldStatus, Vitals},
     },
-    gate::{Gate, MonotonicMs, Override},
+    gate::{Gate, Override},
     sidecar::check::Outcome,
 };
 

@@ -16,16 +16,12 @@
 //! `readylatch probe`, for when the sidecar is down, and `standby` does so for the probes of our port.
 
 mod container;
-mod control;
 mod evidence;
 mod history;
-mod lock;
 mod lookup;
 pub mod metrics;
 mod saver;
-mod single_flight;
 mod standalone;
-mod standby;
 mod state;
 mod status;
 mod verdict;
@@ -45,11 +41,9 @@ use futures_util::future::join_all;
 pub use self::history::History;
 pub use self::{
     container::ContainerMonitor,
-    lock::lock,
     lookup::UnknownContainer,
     saver::StartReason,
-    standalone::{Reach, Standalone, inherited_standby},
-    standby::Standby,
+    standalone::{Reach, Standalone, Standby, inherited_standby},
     verdict::Verdict,
     work::Cutoff,
 };
@@ -58,6 +52,7 @@ use self::{
     state::MonitorState,
 };
 use super::state::{Folder, now, timestamp};
+pub use crate::api::lock;
 use crate::{
     api::{VERSION, control::RefusalReason, probe::Probe, status::SidecarStatus},
     config::{check::Address, container::Container},

@@ -10,12 +10,13 @@ use std::{
 
 use tokio::{sync::watch, time::timeout};
 
-use super::{history::History, lock::lock, state::MonitorState};
+use super::{history::History, state::MonitorState};
 use crate::{
+    api::lock,
     config::container::Container,
     gate::Gate,
     sidecar::{
-        check::blocking,
+        check::runtime,
         state::{
             self, Folder, Stamp,
             saved::{LoadError, Saved},
@@ -84,7 +85,7 @@ impl Saver {
             let (saver, copy, saved) = (self.clone(), config.clone(), lock(&state).snapshot());
             let write = move || saver.write(&copy, &saved, marker_files);
             let result =
-                blocking::run(write).await.unwrap_or_else(|| Err(io::Error::other("a panic")));
+                runtime::unblock(write).await.unwrap_or_else(|| Err(io::Error::other("a panic")));
             let container = config.name.as_str();
             match &result {
                 Ok(removed) => {

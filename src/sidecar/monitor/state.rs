@@ -3,27 +3,31 @@
 
 use std::{collections::HashSet, ffi::OsString, mem, sync::Arc, time::Duration};
 
+use serde::Deserialize;
+
 use super::{
     evidence::Evidence,
-    history::{History, words_without_digits},
+    history::{ClosedBoot, History, words_without_digits},
     verdict::{Results, Verdict},
     work::{AppRun, WorkOutput},
 };
 use crate::{
     api::{
-        duration::rough,
+        duration::{MAX_OVERRIDE, MonotonicMs, rough},
         ending::Ending,
         probe::{PerProbe, Probe, Sender},
         report::{Detail, Status},
+        text,
     },
     config::container::Container,
-    gate::{
-        Finding, Gate, Generation, MonotonicMs, OverrideKind, Request, Step, Ticket, Work,
-        dependency_bit,
-    },
+    gate::{Finding, Gate, Generation, OverrideKind, Request, Step, Ticket, Work, dependency_bit},
     sidecar::{
         check::progress::SampleError,
-        state::{self, saved::Saved},
+        state::{
+            self,
+            marker::{Content, MarkerFile},
+            saved::Saved,
+        },
     },
 };
 
@@ -299,6 +303,110 @@ impl MonitorState {
 
     pub fn snapshot(&self) -> Saved<History> {
         Saved::new(self.config.limits, self.gate.clone(), self.history.clone())
+    }
+
+    /// Applies a file from the markers' folder, unless that has been done already.
+    pub fn apply_marker_file(&mut self, file: &MarkerFile, now: MonotonicMs) {
+        if !self.marker_files.insert(file.file_name.clone()) {
+            return;
+        }
+        let before = *self.gate.generation();
+        match &file.content {
+            Content::Reset(marker) => {
+                // The boot began when the hook ran, however late we hear of it.
+                let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
+                self.reset(Some(&marker.name), marker.pause, at.unwrap_or(now));
+                if self.gate.generation().number != before.number {
+                    // An earlier time is not that of a new container, but of a hook outside any.
+                    self.history.container_started_at =
+                        marker.container_started_at().filter(|at| *at > before.started_at);
+                }
+            }
+            Content::GateCopy { probe, saved, .. } => {
+                if self.gate.merge(&saved.gate, *probe)
+                    && let Ok(copy) = History::deserialize(&saved.notes)
+                {
+                    self.history.merge(copy, *probe);
+                }
+                if let (None, Some(at)) = (before.latched_at, self.gate.generation().latched_at) {
+                    self.announce_latch(at);
+                }
+            }
+        }
+        // The next save removes the file.
+        self.is_unsaved = true;
+    }
+
+    pub fn reset(&mut self, name: Option<&str>, pause: Option<Duration>, at: MonotonicMs) {
+        let ended = *self.gate.generation();
+        if !self.gate.reset(name, at) {
+            return;
+        }
+        let closed = self.history.close_boot(&ended, &self.config, at);
+        (self.observed, self.evidence) = (Observations::default(), Evidence::default());
+        let (container, generation) = (&self.config.name, self.gate.generation().number);
+        let began = format!(
+            "postStart: generation {generation} began, latch cleared, so liveness waits until the app is {}",
+            self.config.latch_on.word()
+        );
+        match closed {
+            Some(ClosedBoot {
+                ending: Ending { cause: ended_by, message, .. },
+                probe_cause,
+                story,
+            }) => {
+                let (ended_by, cause): (&str, _) =
+                    (ended_by.into(), probe_cause.map(|it| it.into_str()));
+                let line = format!("restarted: {message}");
+                tracing::info!(
+                    container,
+                    generation,
+                    restart = true,
+                    ended_by,
+                    cause,
+                    "{line}; {story}; {began}"
+                );
+                self.history.note(format!("{line}; {began}"), at);
+                self.is_unsaved = true;
+            }
+            None => self.announce(began, at),
+        }
+        if let Some(span) = pause.map(|span| span.min(MAX_OVERRIDE)) {
+            self.begin_override(OverrideKind::Pause, span, Some("READYLATCH_PAUSE"), at);
+        }
+    }
+
+    pub fn begin_override(
+        &mut self,
+        kind: OverrideKind,
+        span: Duration,
+        reason: Option<&str>,
+        now: MonotonicMs,
+    ) -> String {
+        let what = match kind {
+            OverrideKind::Pause => "liveness paused",
+            OverrideKind::Drain => "draining",
+        };
+        self.gate.begin_override(kind, span, reason.and_then(text::quote), now);
+        self.announce_with_reason(format!("{what} for {}", rough(span)), reason, now)
+    }
+
+    pub fn resume(&mut self, reason: Option<&str>, now: MonotonicMs) -> String {
+        let kinds = [OverrideKind::Pause, OverrideKind::Drain];
+        let ended = match kinds.map(|kind| self.gate.end_override(kind, now)) {
+            [true, true] => "the pause and the drain",
+            [true, false] => "the pause",
+            [false, true] => "the drain",
+            [false, false] => return "neither paused nor draining".into(),
+        };
+        self.observed_since = now;
+        self.announce_with_reason(format!("resumed, which ended {ended}"), reason, now)
+    }
+
+    fn announce_with_reason(&mut self, what: String, why: Option<&str>, at: MonotonicMs) -> String {
+        let message = why.and_then(text::quote).map(|why| format!("{what}: {why}")).unwrap_or(what);
+        self.announce(message.clone(), at);
+        message
     }
 }
 

@@ -1,101 +1,71 @@
 //! Builds a container's part of `/status`.
 
-use std::time::Duration;
-
-use tokio::time::timeout;
-
 use super::{
-    container::ContainerMonitor,
     state::MonitorState,
     verdict::{Results, Verdict},
     wording,
-    work::Cutoff,
 };
 use crate::{
     api::{
-        cause::Cause,
-        duration::millis,
+        duration::{MonotonicMs, millis},
         probe::{PerProbe, Probe},
-        report::{Detail, Status},
+        report::{Cause, Detail, Status},
         status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
     },
-    gate::{Basis, Finding, Findings, LatchOn, MonotonicMs, Override, Request, Source, Step, Work},
+    gate::{Basis, Finding, Findings, LatchOn, Override, Request, Source, Step, Work},
     sidecar::{check::progress::SampleError, state::timestamp},
 };
 
-/// A paused app is often stopped in a debugger, and `status` must still answer.
-const CHECK_WAIT: Duration = Duration::from_secs(2);
-
 /// What a probe's checks say now, where its last answer did not ask them.
-type Fresh = PerProbe<Option<Results>>;
+pub(super) type Fresh = PerProbe<Option<Results>>;
 
-impl ContainerMonitor {
-    pub async fn status(&self) -> ContainerStatus {
-        let (readiness, liveness) = tokio::join!(
-            self.check_if_overridden(Probe::Readiness),
-            self.check_if_overridden(Probe::Liveness)
-        );
-        let fresh = Fresh { startup: None, readiness, liveness };
-        self.with_state(|state, now| {
-            let is_down = state.notice_stop(now);
-            let (gate, config) = (&state.gate, &state.config);
-            let boots = state.history.boots(gate, config, now);
-            let (phase, since) = phase(state, &fresh, now);
-            let active = |active: &Override| OverrideStatus {
-                left_ms: active.until.ms_since(now),
-                until: Some(timestamp(active.until)),
-                reason: active.reason.clone(),
-            };
-            let is_followed = !gate.is_latched() || state.config.holds.progress;
-            let progress = state.history.progress.clone().filter(|_| is_followed);
-            let (hold, resident_connected) = (hold(state, now), self.is_resident_connected(state));
-            let probes = Probe::ALL
-                .into_iter()
-                .filter_map(|probe| probe_status(state, probe, fresh[probe].as_ref(), now));
-            ContainerStatus {
-                name: self.name().to_owned(),
-                phase,
-                phase_for_ms: now.ms_since(since),
-                phase_since: Some(timestamp(since)),
-                ending: boots.iter().rev().find_map(|boot| boot.ending.clone()),
-                waiting_reason: None,
-                generation: gate.generation().number,
-                latched: gate.is_latched(),
-                liveness_enforced: hold.is_none(),
-                hold,
-                latches_on_live: state.config.latch_on == LatchOn::Live,
-                pause: gate.pause_at(now).map(active),
-                drain: gate.drain_at(now).map(active),
-                progress: progress.map(|last_seen| ProgressStatus {
-                    last_seen,
-                    unchanged_for_ms: millis(gate.quiet_for(now)),
-                }),
-                vitals: state.evidence.vitals(now),
-                resident_connected,
-                warnings: if is_down { Vec::new() } else { warnings(state, resident_connected) },
-                settings: config.settings(),
-                unfronted_probes: config.unfronted_probes.clone(),
-                probes: probes.collect(),
-                boots,
-                timeline: state.history.timeline(now),
-            }
-        })
-    }
-
-    /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
-    /// know what the app would say. The gate is not told, so looking changes nothing.
-    async fn check_if_overridden(&self, probe: Probe) -> Option<Results> {
-        let run = self.with_state(|state, now| {
-            let latest = state.observed.latest[probe].as_ref();
-            let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
-            let has_checks = matches!(state.gate.source(probe), Source::Checks(_));
-            (has_checks && (was_overridden || override_on(state, probe, now).is_some()))
-                .then(|| state.app_run())
-        })?;
-        let results = timeout(CHECK_WAIT, self.workers.start_checks(probe, run)).await;
-        Some(results.unwrap_or_else(|_| {
-            self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
-        }))
+pub(super) fn of(
+    state: &MonitorState,
+    fresh: &Fresh,
+    resident_connected: Option<bool>,
+    now: MonotonicMs,
+) -> ContainerStatus {
+    let is_down = state.history.stopped_at.is_some();
+    let (gate, config) = (&state.gate, &state.config);
+    let boots = state.history.boots(gate, config, now);
+    let (phase, since) = phase(state, fresh, now);
+    let active = |active: &Override| OverrideStatus {
+        left_ms: active.until.ms_since(now),
+        until: Some(timestamp(active.until)),
+        reason: active.reason.clone(),
+    };
+    let is_followed = !gate.is_latched() || state.config.holds.progress;
+    let progress = state.history.progress.clone().filter(|_| is_followed);
+    let hold = hold(state, now);
+    let probes = Probe::ALL
+        .into_iter()
+        .filter_map(|probe| probe_status(state, probe, fresh[probe].as_ref(), now));
+    ContainerStatus {
+        name: config.name.clone(),
+        phase,
+        phase_for_ms: now.ms_since(since),
+        phase_since: Some(timestamp(since)),
+        ending: boots.iter().rev().find_map(|boot| boot.ending.clone()),
+        waiting_reason: None,
+        generation: gate.generation().number,
+        latched: gate.is_latched(),
+        liveness_enforced: hold.is_none(),
+        hold,
+        latches_on_live: state.config.latch_on == LatchOn::Live,
+        pause: gate.pause_at(now).map(active),
+        drain: gate.drain_at(now).map(active),
+        progress: progress.map(|last_seen| ProgressStatus {
+            last_seen,
+            unchanged_for_ms: millis(gate.quiet_for(now)),
+        }),
+        vitals: state.evidence.vitals(now),
+        resident_connected,
+        warnings: if is_down { Vec::new() } else { warnings(state, resident_connected) },
+        settings: config.settings(),
+        unfronted_probes: config.unfronted_probes.clone(),
+        probes: probes.collect(),
+        boots,
+        timeline: state.history.timeline(now),
     }
 }
 
@@ -202,6 +172,14 @@ fn probe_status(
         checked_ago_ms: Some(if fresh.is_some() { 0 } else { asked_ago_ms }),
         checks: report.checks,
     })
+}
+
+/// Whether a pause or a drain has kept that probe's checks from running.
+pub(super) fn needs_fresh_checks(state: &MonitorState, probe: Probe, now: MonotonicMs) -> bool {
+    let latest = state.observed.latest[probe].as_ref();
+    let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
+    matches!(state.gate.source(probe), Source::Checks(_))
+        && (was_overridden || override_on(state, probe, now).is_some())
 }
 
 fn override_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&Override> {

@@ -4,9 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     api::{
-        cause::Cause,
         probe::Probe,
-        report::{Detail, Reason, Report, Status},
+        report::{Cause, Detail, Reason, Report, Status},
     },
     gate::{Finding, Findings, dependency_bit},
     sidecar::{check::Outcome, vitals::Usage},

@@ -8,12 +8,11 @@ use super::{
 };
 use crate::{
     api::{
-        cause::Cause,
-        duration::rough,
+        duration::{MonotonicMs, rough},
         probe::Probe,
-        report::{Reason, Status},
+        report::{Cause, Reason, Status},
     },
-    gate::{Basis, Decision, Finding, Hold, MonotonicMs, Override, dependency_bit},
+    gate::{Basis, Decision, Finding, Hold, Override, dependency_bit},
     sidecar::check::progress::{self, SampleError},
 };
 

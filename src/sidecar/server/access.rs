@@ -4,6 +4,8 @@
 use std::{
     fmt, io,
     net::{IpAddr, SocketAddr},
+    sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use axum::http::{
@@ -12,8 +14,13 @@ use axum::http::{
     request::Parts,
 };
 use subtle::ConstantTimeEq;
+use tokio::time::Instant;
 
-use crate::{api::probe::Sender, config::Access};
+use crate::{
+    api::{control::RefusalReason, lock, probe::Sender, routes, text},
+    config::Access,
+    sidecar::monitor::metrics::{CallKind, Metrics},
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
@@ -71,6 +78,68 @@ pub fn has_hook_token(access: &Access, headers: &HeaderMap) -> bool {
                 && offered.trim().as_bytes().ct_eq(token.0.as_bytes()).into()
         }
         _ => false,
+    }
+}
+
+/// Anyone can be refused, so the lines are rate-limited, and hooks have a limit of their own.
+const LINES_A_MINUTE: u32 = 20;
+
+pub struct Refusals {
+    metrics: Arc<Metrics>,
+    hook_limit: Mutex<LogRateLimit>,
+    other_limit: Mutex<LogRateLimit>,
+}
+
+struct LogRateLimit {
+    since: Instant,
+    used: u32,
+}
+
+impl Refusals {
+    pub fn new(metrics: Arc<Metrics>) -> Self {
+        let rate_limit = || Mutex::new(LogRateLimit { since: Instant::now(), used: 0 });
+        Self { metrics, hook_limit: rate_limit(), other_limit: rate_limit() }
+    }
+
+    pub fn record(&self, head: &Parts, reason: RefusalReason, message: &str) {
+        let call = call_kind(head);
+        self.metrics.count_refusal(call, reason);
+        let mut rate_limit =
+            lock(if call == CallKind::Hook { &self.hook_limit } else { &self.other_limit });
+        if rate_limit.since.elapsed() >= Duration::from_secs(60) {
+            *rate_limit = LogRateLimit { since: Instant::now(), used: 0 };
+        }
+        rate_limit.used = rate_limit.used.saturating_add(1);
+        if rate_limit.used > LINES_A_MINUTE {
+            return;
+        }
+        let more = if rate_limit.used == LINES_A_MINUTE {
+            " (further refusals this minute are only counted)"
+        } else {
+            ""
+        };
+        // The query is left out, since it may hold a token.
+        let request = text::one_line(&format!("{} {}", head.method, head.uri.path()), 80);
+        let (from, reason) = (Caller::of(head), reason.into_str());
+        if call == CallKind::Hook {
+            tracing::error!(%from, reason, "refused a postStart call, {request}: {message}{more}");
+        } else {
+            tracing::warn!(%from, reason, "refused {request}: {message}{more}");
+        }
+    }
+}
+
+fn call_kind(head: &Parts) -> CallKind {
+    use routes::{DRAIN, EXEC_BEGIN, EXEC_END, PAUSE, POSTSTART, PRESTOP, RESUME, STATUS};
+    let agent = head.headers.get(USER_AGENT);
+    match head.uri.path() {
+        POSTSTART => CallKind::Hook,
+        _ if agent.is_some_and(|agent| agent.as_bytes().starts_with(b"kube-lifecycle/")) => {
+            CallKind::Hook
+        }
+        PAUSE | DRAIN | RESUME | PRESTOP | STATUS | EXEC_BEGIN | EXEC_END => CallKind::Control,
+        routes::RESIDENT | routes::RESIDENT_RESULT => CallKind::Control,
+        _ => CallKind::Other,
     }
 }
 

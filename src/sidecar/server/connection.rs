@@ -29,9 +29,8 @@ use tower_http::{
 
 use super::{
     access::Caller,
-    descriptors::Descriptors,
     limiter::{ConnectionLimiter, Permit},
-    listen::register_socket,
+    sockets::{Descriptors, register_socket},
 };
 
 const MAX_HEAD_BYTES: u32 = 8 * 1024;

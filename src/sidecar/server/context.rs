@@ -11,7 +11,11 @@ use axum::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::{access::Caller, descriptors::Descriptors, refusal::Refusals, repair::Repairer};
+use super::{
+    access::{Caller, Refusals},
+    repair::Repairer,
+    sockets::Descriptors,
+};
 use crate::{
     api::{
         VERSION,

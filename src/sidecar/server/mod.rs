@@ -18,27 +18,22 @@
 mod access;
 mod connection;
 mod context;
-mod control;
-pub mod descriptors;
-mod dumps;
 mod error;
 mod grpc;
 mod limiter;
-mod listen;
-mod probes;
-mod refusal;
 mod repair;
-mod resident;
 mod routes;
-mod signals;
+pub mod sockets;
 mod standby;
 mod supervise;
-mod table;
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::{OptionFuture, join_all};
-use rustix::process::Signal;
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::Signal,
+};
 use tokio::{
     net::TcpListener,
     sync::Semaphore,
@@ -46,24 +41,24 @@ use tokio::{
 };
 
 use self::{
+    access::Refusals,
     connection::{HttpServer, Incoming},
     context::AppState,
-    listen::Listeners,
-    refusal::Refusals,
     repair::Repairer,
+    sockets::Listeners,
     supervise::{HEARTBEAT_INTERVAL, Parent},
 };
 pub use self::{
-    error::ServeError, limiter::ConnectionLimiter, listen::bind_port, signals::Signals,
-    standby::stand_in,
+    error::ServeError, limiter::ConnectionLimiter, sockets::bind_port, standby::stand_in,
+    supervise::Signals,
 };
 use super::{
     check,
     monitor::{Sidecar, StartReason},
-    state::{Folder, install},
+    state::{self, Folder, files},
 };
 use crate::{
-    api::{VERSION, cause::Cause, duration::rough},
+    api::{VERSION, duration::rough, report::Cause, text},
     config::{
         Config,
         check::{Check, RetryPolicy, Target},
@@ -82,7 +77,7 @@ pub async fn serve(config: Config) -> Result<(), ServeError> {
     }
     // Before listening, because `wait` then lets the app start, and its hook is this binary.
     if let Some(folder) = &config.install_to {
-        install::install_to(folder).map_err(|error| ServeError::Install(folder.clone(), error))?;
+        files::install_to(folder).map_err(|error| ServeError::Install(folder.clone(), error))?;
     }
     let listeners = Listeners::bind(config.listen, config.state_dir.clone().map(Folder).as_ref())?;
     if config.supervise {
@@ -99,7 +94,7 @@ async fn serve_on(
     signals: Signals,
 ) -> Result<(), ServeError> {
     let port = TcpListener::from_std(listeners.port)?;
-    let socket = listeners.socket.map(listen::register_socket).transpose()?;
+    let socket = listeners.socket.map(sockets::register_socket).transpose()?;
     let address = port.local_addr()?;
     tracing::info!(%address, version = VERSION, "listening");
     for container in config.containers.iter().filter(|container| container.limits.is_unbounded()) {
@@ -147,7 +142,7 @@ async fn serve_on(
     server.shutdown().await;
     join_all(state.sidecar.containers.iter().map(|it| it.flush(Duration::from_secs(1)))).await;
     for (folder, monitor) in folder.iter().cycle().zip(&state.sidecar.containers) {
-        dumps::log_newest(folder, monitor.name()).await;
+        log_newest_dump(folder, monitor.name()).await;
     }
     tracing::info!("stopped");
     Ok(())
@@ -183,4 +178,28 @@ async fn app_has_gone(sidecar: &Sidecar) {
             sleep(Duration::from_millis(200)).await;
         }
     }
+}
+
+/// It comes out of the pod's grace period.
+const DUMP_LOG_TIME: Duration = Duration::from_secs(5);
+
+async fn log_newest_dump(folder: &Folder, container: &str) {
+    let newest = folder.dumps(Some(container)).unwrap_or_default().pop();
+    let Some(dump) = newest.and_then(|path| state::read_dump(&path).ok()) else { return };
+    let log = async {
+        for line in text::inert_lines(&dump).lines() {
+            // The log drops a line that it can't write at once, and a dump is larger than a pipe.
+            while !is_log_writable() {
+                sleep(Duration::from_millis(1)).await;
+            }
+            tracing::warn!(container, "dump: {line}");
+            tokio::task::consume_budget().await;
+        }
+    };
+    timeout(DUMP_LOG_TIME, log).await.ok();
+}
+
+fn is_log_writable() -> bool {
+    let mut stderr = [PollFd::from_borrowed_fd(rustix::stdio::stderr(), PollFlags::OUT)];
+    poll(&mut stderr, Some(&Timespec::default())) == Ok(1)
 }

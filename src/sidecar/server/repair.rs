@@ -12,9 +12,9 @@ use tokio::{
 };
 
 use crate::sidecar::{
-    check::blocking,
+    check::runtime,
     monitor::StartReason,
-    state::{Folder, Stamp, install},
+    state::{Folder, Stamp, files},
 };
 
 /// A stuck disk must not keep `/ping` from answering.
@@ -72,7 +72,7 @@ impl Repairer {
         if files.has_socket() && files.has_binary() {
             return;
         }
-        let repair = blocking::run(move || {
+        let repair = runtime::unblock(move || {
             let result = files.put_back();
             if let Err(error) = &result
                 && !files.is_failing
@@ -87,7 +87,7 @@ impl Repairer {
 
 impl Files {
     fn binary_path(&self) -> Option<PathBuf> {
-        self.install_to.as_ref().map(|folder| folder.join(install::BINARY_NAME))
+        self.install_to.as_ref().map(|folder| folder.join(files::BINARY_NAME))
     }
 
     fn has_binary(&self) -> bool {
@@ -128,12 +128,12 @@ impl Files {
 
     fn put_back_binary(&mut self) -> io::Result<()> {
         if let Some(folder) = self.install_to.as_ref().filter(|_| !self.has_binary()) {
-            if install::install_to(folder)? {
+            if files::install_to(folder)? {
                 tracing::warn!(
                     "the installed binary was removed or changed, and has been put back"
                 );
             }
-            self.binary = Stamp::of(&folder.join(install::BINARY_NAME));
+            self.binary = Stamp::of(&folder.join(files::BINARY_NAME));
         }
         Ok(())
     }

@@ -24,10 +24,9 @@ use super::{
     access::sender_of,
     connection::{HttpServer, Incoming},
     context::Parameters,
-    descriptors,
     grpc::{self, Backend},
-    listen::register_socket,
-    probes,
+    routes::probe_response,
+    sockets::{self, register_socket},
     supervise::Parent,
 };
 use crate::{
@@ -92,7 +91,7 @@ pub async fn stand_in(
 async fn hand_over(port: net::TcpListener, offers: UnixListener, socket: &Path) {
     while socket.exists() {
         if let Ok(Ok((sidecar, _))) = timeout(SOCKET_CHECK_INTERVAL, offers.accept()).await
-            && descriptors::send(&sidecar, &[0], &[port.as_fd()]).is_ok()
+            && sockets::send_files(&sidecar, &[0], &[port.as_fd()]).is_ok()
         {
             return;
         }
@@ -126,7 +125,7 @@ async fn answer(
 ) -> Response {
     match state.standby.probe(query.container.as_deref(), probe, sender_of(&headers)).await {
         Ok((name, Some(verdict))) => {
-            probes::response(&verdict, name, state.detail, query.verbose.is_some())
+            probe_response(&verdict, name, state.detail, query.verbose.is_some())
         }
         Ok((_, None)) => (StatusCode::INTERNAL_SERVER_ERROR, NO_VERDICT).into_response(),
         Err(error) => (StatusCode::NOT_FOUND, error.to_string()).into_response(),

@@ -22,14 +22,13 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
     io::AsyncReadExt,
     process::{Child, Command},
+    signal::unix::{self, SignalKind},
     time::{Instant, sleep, timeout},
 };
 
 use super::{
-    descriptors,
     error::ServeError,
-    listen::Listeners,
-    signals::{Signals, keep_running},
+    sockets::{self, Listeners},
 };
 use crate::sidecar::monitor::StartReason;
 
@@ -92,7 +91,7 @@ async fn run_worker(
     let (ours, theirs) = UnixStream::pair()?;
     let socket = listeners.socket.as_ref().map(AsFd::as_fd);
     let sockets = Vec::from_iter([listeners.port.as_fd()].into_iter().chain(socket));
-    descriptors::send(&ours, &[u8::from(start == StartReason::Replacement)], &sockets)?;
+    sockets::send_files(&ours, &[u8::from(start == StartReason::Replacement)], &sockets)?;
     let mut worker = Command::new(program)
         .arg0("readylatch")
         .args(std::env::args_os().skip(1))
@@ -152,7 +151,7 @@ impl Parent {
     pub fn attach() -> io::Result<(Self, Listeners, StartReason)> {
         let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         let mut is_replacement = [0];
-        let mut sockets = descriptors::receive(&channel, &mut is_replacement)?.1.into_iter();
+        let mut sockets = sockets::receive_files(&channel, &mut is_replacement)?.1.into_iter();
         let port = sockets.next().ok_or_else(|| io::Error::other("it sent no sockets"))?.into();
         let listeners = Listeners { port, socket: sockets.next().map(Into::into) };
         let start =
@@ -181,4 +180,50 @@ impl Parent {
             }
         }
     }
+}
+
+pub struct Signals {
+    terminate: unix::Signal,
+    interrupt: unix::Signal,
+}
+
+impl Signals {
+    pub fn listen() -> io::Result<Self> {
+        let terminate = unix::signal(SignalKind::terminate())?;
+        Ok(Self { terminate, interrupt: unix::signal(SignalKind::interrupt())? })
+    }
+
+    pub async fn next(&mut self) -> Signal {
+        tokio::select! {
+            _ = self.terminate.recv() => Signal::TERM,
+            _ = self.interrupt.recv() => Signal::INT,
+        }
+    }
+}
+
+/// Has the kernel send this process SIGCONT at that interval, for as long as the result is kept.
+///
+/// A script in a pod that shares its processes can stop all of ours. They would then keep the port and
+/// answer nothing, and with no probe of its own the kubelet would never replace the sidecar.
+#[cfg(target_os = "linux")]
+pub fn keep_running(interval: Duration) -> io::Result<impl Sized> {
+    use nix::{
+        sys::{
+            signal::{SigEvent, SigevNotify, Signal},
+            timer::{Expiration, Timer, TimerSetTimeFlags},
+        },
+        time::ClockId,
+    };
+    // The kernel does not repeat a timer whose signal is ignored, as this one is without a handler.
+    let handler = unix::signal(SignalKind::from_raw(Signal::SIGCONT as i32))?;
+    let event = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGCONT, si_value: 0 });
+    let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, event)?;
+    timer.set(Expiration::Interval(interval.into()), TimerSetTimeFlags::empty())?;
+    Ok((handler, timer))
+}
+
+/// On other systems we run in no pod.
+#[cfg(not(target_os = "linux"))]
+pub fn keep_running(_: Duration) -> io::Result<()> {
+    Ok(())
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::gate::MonotonicMs;
+use crate::api::duration::MonotonicMs;
 
 /// Every process on the node shares this clock, and nobody can set it.
 pub fn now() -> MonotonicMs {

@@ -1,23 +1,16 @@
 //! What the app's container leaves for a sidecar that may be down.
 
-use std::{
-    ffi::OsString,
-    fs,
-    io::{self, Write},
-    time::Duration,
-};
+use std::{ffi::OsString, fs, time::Duration};
 
-use serde::Serialize;
 use serde_json::Value;
 
 use super::{
-    clock, files,
-    folder::Folder,
+    clock,
     saved::{self, Saved},
 };
-use crate::{
-    api::{duration::millis, probe::Probe},
-    gate::MonotonicMs,
+use crate::api::{
+    duration::{MonotonicMs, millis},
+    probe::Probe,
 };
 
 /// A file in the markers' folder.
@@ -70,7 +63,7 @@ impl Marker {
     }
 
     /// `NAME.CONTAINER.PAUSE_MS`, where the last two may be empty.
-    fn file_name(&self) -> String {
+    pub(super) fn file_name(&self) -> String {
         let pause = self.pause.map(|pause| millis(pause).to_string()).unwrap_or_default();
         format!("{}.{}.{pause}", self.name, self.container.as_deref().unwrap_or_default())
     }
@@ -88,66 +81,29 @@ impl Marker {
 }
 
 impl MarkerFile {
+    /// `None` if it is not a file of ours.
+    pub(super) fn read(entry: &fs::DirEntry) -> Option<Self> {
+        if entry.file_type().ok()?.is_dir() {
+            return None;
+        }
+        let file_name = entry.file_name();
+        let content = match file_name.to_str()?.strip_prefix('_') {
+            None => Content::Reset(Marker::from_file_name(file_name.to_str()?)?),
+            Some(name) => {
+                let (container, probe) = name.split_once('.')?;
+                let probe = probe.trim_end_matches(|c: char| c == '-' || c.is_ascii_digit());
+                let probe = Probe::from_word(probe).ok()?;
+                let saved = saved::read(&entry.path()).ok()??;
+                Content::GateCopy { container: container.into(), probe, saved: Box::new(saved) }
+            }
+        };
+        Some(Self { file_name, content })
+    }
+
     pub fn container(&self) -> Option<&str> {
         match &self.content {
             Content::Reset(marker) => marker.container.as_deref(),
             Content::GateCopy { container, .. } => Some(container),
         }
     }
-}
-
-impl Folder {
-    pub fn leave_marker(&self, marker: &Marker) -> io::Result<()> {
-        self.create_marker_folder(0o777)?;
-        fs::File::create_new(self.marker_folder().join(marker.file_name())).map(drop)
-    }
-
-    /// Each probe has a file of its own, because the kubelet runs them side by side. So has each
-    /// generation, because its copy says why it ended. No marker's name begins with an underscore.
-    pub fn leave_gate_copy(
-        &self,
-        container: &str,
-        probe: Probe,
-        saved: &Saved<impl Serialize>,
-    ) -> io::Result<()> {
-        self.create_marker_folder(0o777)?;
-        let json = serde_json::to_vec(saved)?;
-        let generation = saved.gate.generation().number;
-        let path = self.marker_folder().join(format!("_{container}.{probe}-{generation}"));
-        files::replace(&path, 0o644, |file| file.write_all(&json))
-    }
-
-    /// The resets in the order that they were left, with each copy after the reset of its generation.
-    pub fn marker_files(&self) -> io::Result<Vec<MarkerFile>> {
-        let entries = fs::read_dir(self.marker_folder())?.flatten();
-        let mut marker_files = Vec::from_iter(entries.filter_map(|entry| read_marker_file(&entry)));
-        marker_files.sort_by_key(|file| match &file.content {
-            Content::Reset(marker) => (marker.left_at(), false),
-            Content::GateCopy { saved, .. } => (Some(saved.gate.generation().started_at), true),
-        });
-        Ok(marker_files)
-    }
-
-    /// Whether the file is gone.
-    pub fn remove_marker_file(&self, file_name: &OsString) -> bool {
-        files::clear_way(&self.marker_folder().join(file_name)).is_ok()
-    }
-}
-
-fn read_marker_file(entry: &fs::DirEntry) -> Option<MarkerFile> {
-    if entry.file_type().ok()?.is_dir() {
-        return None;
-    }
-    let file_name = entry.file_name();
-    let content = match file_name.to_str()?.strip_prefix('_') {
-        None => Content::Reset(Marker::from_file_name(file_name.to_str()?)?),
-        Some(name) => {
-            let (container, probe) = name.split_once('.')?;
-            let probe = probe.trim_end_matches(|c: char| c == '-' || c.is_ascii_digit());
-            let probe = Probe::from_word(probe).ok()?;
-            let saved = saved::read(&entry.path()).ok()??;
-            Content::GateCopy { container: container.into(), probe, saved: Box::new(saved) }
-        }
-    };
-    Some(MarkerFile { file_name, content })
 }

@@ -13,10 +13,8 @@
 //! about the one file that we share with the app outside this folder.
 
 mod clock;
-pub mod dumps;
-mod files;
+pub mod files;
 mod folder;
-pub mod install;
 pub mod marker;
 pub mod saved;
 pub mod termination_log;
@@ -24,5 +22,5 @@ pub mod termination_log;
 pub use self::{
     clock::{now, timestamp, wall_time},
     files::Stamp,
-    folder::Folder,
+    folder::{Folder, MAX_DUMP_BYTES, read_dump},
 };

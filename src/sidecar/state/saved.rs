@@ -1,30 +1,19 @@
 //! A container's gate and checks on disk.
 
-use std::{
-    collections::BTreeSet,
-    env, fs,
-    io::{self, Write},
-    path::{Path, PathBuf},
-    sync::LazyLock,
-};
+use std::{env, fs, io, path::Path, sync::LazyLock};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{files, folder::Folder};
+use super::folder::Folder;
 use crate::{
     api::POD_UID_VARIABLE,
-    config::{
-        container::Container,
-        input::{self, InputError},
-    },
+    config::file::{self, InputError},
     gate::{Gate, Limits},
 };
 
 const FORMAT_VERSION: u32 = 1;
 /// Room for the checks of the largest config.
-const MAX_BYTES: u64 = 8 * input::MIB;
-const GATE_SUFFIX: &str = ".gate.json";
-const CHECKS_SUFFIX: &str = ".checks.json";
+const MAX_BYTES: u64 = 8 * file::MIB;
 
 /// A disk emptyDir outlasts a reboot, but the app and our monotonic timers do not.
 static BOOT_ID: LazyLock<String> = LazyLock::new(|| {
@@ -57,10 +46,16 @@ impl<N> Saved<N> {
 
 /// The sidecar writes this afresh when it starts, and only its own binary reads it.
 #[derive(Serialize, Deserialize)]
-struct SavedChecks<C> {
+pub(super) struct SavedChecks<C> {
     version: u32,
     boot_id: String,
-    container: C,
+    pub container: C,
+}
+
+impl<C> SavedChecks<C> {
+    pub fn new(container: C) -> Self {
+        Self { version: FORMAT_VERSION, boot_id: BOOT_ID.clone(), container }
+    }
 }
 
 /// Why a saved file is of no use.
@@ -86,7 +81,7 @@ pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, LoadEr
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         // Opening a pipe would block for good.
         Ok(metadata) if !metadata.is_file() => Err(LoadError::NotAFile),
-        _ => decode(&input::read_file(path, MAX_BYTES)?).map(Some),
+        _ => decode(&file::read_file(path, MAX_BYTES)?).map(Some),
     }
 }
 
@@ -106,75 +101,6 @@ fn decode<T: DeserializeOwned>(text: &str) -> Result<T, LoadError> {
         }
         Header { boot_id, .. } if boot_id != *BOOT_ID => Err(LoadError::OtherBoot),
         _ => Ok(serde_json::from_str(text)?),
-    }
-}
-
-impl Folder {
-    pub fn checks_file(&self, container: &str) -> PathBuf {
-        self.0.join(format!("{container}{CHECKS_SUFFIX}"))
-    }
-
-    pub fn load_checks(&self, container: &str) -> Option<Container> {
-        read::<SavedChecks<_>>(&self.checks_file(container)).ok()?.map(|saved| saved.container)
-    }
-
-    pub fn save_checks(&self, container: &Container) -> io::Result<()> {
-        let saved = SavedChecks { version: FORMAT_VERSION, boot_id: BOOT_ID.clone(), container };
-        let (path, json) = (self.checks_file(&container.name), serde_json::to_vec(&saved)?);
-        files::replace(&path, 0o644, |file| file.write_all(&json))
-    }
-
-    pub fn gate_file(&self, container: &str) -> PathBuf {
-        self.0.join(format!("{container}{GATE_SUFFIX}"))
-    }
-
-    pub fn load<N: DeserializeOwned>(
-        &self,
-        container: &str,
-    ) -> Result<Option<Saved<N>>, LoadError> {
-        read(&self.gate_file(container))
-    }
-
-    /// Keeps an unusable file for a look, in place of any earlier one.
-    pub fn set_aside(&self, container: &str) -> io::Result<PathBuf> {
-        let path = self.gate_file(container);
-        let aside = path.with_added_extension("set-aside");
-        fs::rename(path, &aside).map(|()| aside)
-    }
-
-    pub fn save(&self, container: &str, saved: &Saved<impl Serialize>) -> io::Result<()> {
-        let path = self.gate_file(container);
-        let json = serde_json::to_vec(saved)?;
-        // The old file may say "latched" of a process that has been replaced since.
-        files::replace(&path, 0o644, |file| file.write_all(&json))
-            .inspect_err(|_| drop(fs::remove_file(&path)))
-    }
-
-    /// Removes the container's markers and sets its dumps aside, where they are another pod's.
-    pub fn set_aside_leftovers(&self, container: &str) {
-        for file in self.marker_files().unwrap_or_default() {
-            if file.container().is_none_or(|name| name == container) {
-                self.remove_marker_file(&file.file_name);
-            }
-        }
-        for dump in self.dumps(Some(container)).unwrap_or_default() {
-            fs::rename(&dump, dump.with_added_extension("set-aside")).ok();
-        }
-    }
-
-    /// The containers that the sidecar watches. Either of a container's files will do.
-    pub fn containers(&self) -> BTreeSet<String> {
-        let files = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        BTreeSet::from_iter(files.filter_map(|file| {
-            let name = file.file_name().into_string().ok()?;
-            name.strip_suffix(GATE_SUFFIX).or(name.strip_suffix(CHECKS_SUFFIX)).map(String::from)
-        }))
-    }
-
-    /// The container meant when none is named, if there is just one.
-    pub fn only_container(&self) -> Option<String> {
-        let mut names = self.containers();
-        names.pop_first().filter(|_| names.is_empty())
     }
 }
 

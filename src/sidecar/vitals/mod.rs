@@ -11,15 +11,11 @@
 mod cgroup;
 mod connections;
 mod meter;
-mod open;
 #[cfg(test)]
 mod tests;
-mod usage;
 
 pub use self::{
-    cgroup::Cgroup,
+    cgroup::{Cgroup, FILE_NAMES, container_age, is_cgroup_file, open_own_cgroup},
     connections::has_outbound_connection,
-    meter::Meter,
-    open::{FILE_NAMES, container_age, is_cgroup_file, open_own_cgroup},
-    usage::Usage,
+    meter::{Meter, Usage},
 };

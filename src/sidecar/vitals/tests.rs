@@ -3,11 +3,10 @@ use std::{fs, path::Path, time::Duration};
 use tempfile::TempDir;
 
 use super::{
-    cgroup::{Counters, CpuLimit, Memory},
-    open::open_below,
+    cgroup::{Counters, CpuLimit, Memory, open_below},
     *,
 };
-use crate::gate::MonotonicMs;
+use crate::api::duration::MonotonicMs;
 
 /// The files in a folder, whatever they hold.
 fn cgroup(folder: &Path) -> Cgroup {

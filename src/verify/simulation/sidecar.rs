@@ -9,14 +9,13 @@ use super::story::{App, Disturbances, Time};
 use crate::{
     api::{
         DEFAULT_PORT,
-        duration::{self, millis},
+        duration::{self, MonotonicMs, millis},
         probe::{PerProbe, Probe},
         report::Status,
     },
     config::{check::Target, container::Container, file, model::Defaults},
     gate::{
-        Basis, Fault, Finding, Findings, Gate, MonotonicMs, OverrideKind, Policy, Request, Step,
-        Ticket, Work,
+        Basis, Fault, Finding, Findings, Gate, OverrideKind, Policy, Request, Step, Ticket, Work,
     },
 };
 

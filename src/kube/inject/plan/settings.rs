@@ -20,10 +20,10 @@ use crate::{
         text,
     },
     config::{
+        check_spec::ACTIVITY,
         container,
         error::ConfigError::{self, Expected},
         model::ContainerSpec,
-        progress_spec::ACTIVITY,
         setting::{RawSettings, Setting, Settings, Takes, set},
     },
     gate::LatchOn,

@@ -1,23 +1,30 @@
 //! One request on one new connection, in the version of HTTP that the kubelet would use.
 
+use std::net::Ipv6Addr;
+
 use http_body_util::BodyExt;
 use hyper::{
     HeaderMap,
     body::{Body as _, Incoming},
+    header::{AUTHORIZATION, HeaderValue, LOCATION, REFERER},
 };
 use tokio::io::{AsyncWriteExt, BufReader};
+use url::Url;
 
 use super::{
-    body::{self, Framing},
-    head,
-    request::Request,
+    http1::{self, Framing},
+    request::{Request, find},
 };
 use crate::{
-    config::check::Http,
+    api::report::Cause,
+    config::{
+        check::{Address, Http, Location},
+        check_url,
+    },
     sidecar::check::{
-        dial::{self, Stream},
-        error::CheckError,
-        h2, tls,
+        connect::{self, Stream},
+        h2,
+        outcome::CheckError,
     },
 };
 
@@ -39,11 +46,12 @@ pub async fn send(check: &Http, request: &Request) -> Result<Response, CheckErro
     let address = &request.location.address;
     let (mut stream, is_http2): (Box<dyn Stream>, bool) = if request.location.https {
         // The kubelet offers HTTP/2, and the app chooses.
-        let stream = Box::pin(tls::connect(address, &check.tls, &[tls::H2, tls::HTTP1])).await?;
-        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::H2);
+        let stream =
+            Box::pin(connect::tls(address, &check.tls, &[connect::H2, connect::HTTP1])).await?;
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(connect::H2);
         (Box::new(stream), is_http2)
     } else {
-        (Box::new(dial::tcp(address).await?), check.h2c)
+        (Box::new(connect::tcp(address).await?), check.h2c)
     };
     if is_http2 {
         let (head, body) = Box::pin(h2::send(stream, request.for_http2()?)).await?.into_parts();
@@ -55,7 +63,7 @@ pub async fn send(check: &Http, request: &Request) -> Result<Response, CheckErro
         stream.flush().await.ok();
     }
     let mut stream = BufReader::with_capacity(READ_BUFFER_BYTES, stream);
-    let head = head::read(&mut stream).await?;
+    let head = http1::read_head(&mut stream).await?;
     let body = Body::Http1(stream, head.framing()?);
     Ok(Response { status: head.status, headers: head.into_headers(), body })
 }
@@ -72,7 +80,7 @@ impl Response {
     /// Reads to the body's end or to the limit. `None` if it broke off; what had come is in `into`.
     pub async fn read(&mut self, limit: usize, into: &mut Vec<u8>) -> Option<()> {
         match &mut self.body {
-            Body::Http1(stream, framing) => body::read(stream, *framing, limit, into).await,
+            Body::Http1(stream, framing) => http1::read_body(stream, *framing, limit, into).await,
             Body::Http2(body) => {
                 while into.len() < limit {
                     let Some(frame) = body.frame().await else { break };
@@ -83,4 +91,147 @@ impl Response {
             }
         }
     }
+}
+
+/// Go reads this much of a redirect's body, so one that stalls costs the whole timeout.
+const MAX_REDIRECT_BODY_BYTES: usize = 2 * 1024;
+/// The tenth redirect fails the probe.
+const MAX_REDIRECTS: u32 = 9;
+
+/// The Location is not quoted: a redirect to a login page often carries a token.
+struct Unusable;
+
+/// Sends the request and follows its redirects, counting them. Mirrors `RedirectChecker` in
+/// pkg/probe/http/http.go, and `Client.do` in Go's net/http.
+pub(super) async fn follow(
+    check: &Http,
+    mut request: Request,
+    redirects: &mut u32,
+) -> Result<Response, CheckError> {
+    loop {
+        let mut answer = send(check, &request).await?;
+        if check.expect.names_status(answer.status) {
+            return Ok(answer);
+        }
+        let Some(next) = next_request(&request, answer.status, &answer.headers)? else {
+            return Ok(answer);
+        };
+        if *redirects == MAX_REDIRECTS {
+            return Err(CheckError::new(Cause::BadResponse, "stopped after 10 redirects"));
+        }
+        if answer.length().is_none_or(|length| length <= MAX_REDIRECT_BODY_BYTES as u64) {
+            answer.read(MAX_REDIRECT_BODY_BYTES, &mut Vec::new()).await;
+        }
+        *redirects += 1;
+        request = next;
+    }
+}
+
+/// The request that an answer leads to. `None` makes this answer the final one.
+pub fn next_request(
+    sent: &Request,
+    status: u16,
+    headers: &HeaderMap,
+) -> Result<Option<Request>, CheckError> {
+    let header = headers.get(LOCATION).filter(|value| !value.is_empty());
+    let (301..=303 | 307 | 308, Some(header)) = (status, header) else { return Ok(None) };
+    resolve(sent, &String::from_utf8_lossy(header.as_bytes())).map_err(|Unusable| {
+        CheckError::new(Cause::BadResponse, format!("answered {status} with an unusable Location"))
+    })
+}
+
+/// `Url` follows browsers' rules, so it is kept from the host and the query, where Go's differ.
+fn resolve(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable> {
+    let from = &sent.location;
+    let (reference, fragment) = reference.split_once('#').unwrap_or((reference, ""));
+    if reference.contains(|c: char| c.is_ascii_control()) || !check_url::has_valid_escapes(fragment)
+    {
+        return Err(Unusable);
+    }
+    let (reference, query) = match reference.split_once('?') {
+        Some((reference, query)) => (reference, Some(query)),
+        None => (reference, from.target.query().filter(|_| reference.is_empty())),
+    };
+    let scheme_and_rest = reference.split_once(':').filter(|(scheme, _)| !scheme.contains('/'));
+    match scheme_and_rest {
+        Some((scheme, _)) if !is_scheme(scheme) => return Err(Unusable),
+        // Go looks no further into a URL such as `mailto:…`, which has no host.
+        Some((_, rest)) if !rest.starts_with('/') => return Ok(None),
+        _ if !check_url::has_valid_escapes(reference) => return Err(Unusable),
+        _ => {}
+    }
+    let authority = scheme_and_rest.map_or(reference, |(_, rest)| rest).strip_prefix("//");
+    // Port and scheme may change. Another host name, or none, ends the chain, and the probe passes.
+    let is_elsewhere = match authority {
+        Some(authority) => host_name(authority)? != from.address.host,
+        None => scheme_and_rest.is_some(),
+    };
+    if is_elsewhere {
+        return Ok(None);
+    }
+    // To Go a backslash is a character like any other, where browsers see a slash.
+    let url = Url::parse(&from.url()).and_then(|base| base.join(&reference.replace('\\', "%5C")));
+    let url = url.map_err(|_| Unusable)?;
+    let (Some(port), "http" | "https") = (url.port_or_known_default(), url.scheme()) else {
+        return Err(Unusable);
+    };
+    let query = query.map(|query| format!("?{query}")).unwrap_or_default();
+    let target = check_url::from_probe_path(&format!("//host{}{query}", url.path()));
+    let location = Location {
+        https: url.scheme() == "https",
+        address: Address { host: from.address.host.clone(), port },
+        target: target.map_err(|_| Unusable)?,
+    };
+    let leaves_tls = from.https && !location.https;
+    let referer = HeaderValue::from_bytes(from.url().as_bytes()).ok().filter(|_| !leaves_tls);
+    let login = match authority {
+        Some(_) => check_url::basic_login(&url).and_then(|login| login.parse().ok()),
+        None => find(&sent.from_redirect, &AUTHORIZATION),
+    };
+    let added = [(REFERER, referer), (AUTHORIZATION, login)].into_iter();
+    let added = added.filter(|(name, _)| find(&sent.headers, name).is_none());
+    Ok(Some(Request {
+        custom_host: sent.custom_host.clone().filter(|_| scheme_and_rest.is_none()),
+        from_redirect: added.filter_map(|(name, value)| Some((name, value?))).collect(),
+        headers: sent.headers.clone(),
+        location,
+    }))
+}
+
+/// Mirrors `getScheme` in Go's net/url.
+fn is_scheme(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphabetic()) && is_spelt_with(text, "+-.")
+}
+
+/// Mirrors `parseAuthority` and `parseHost` in Go's net/url. A Location that they refuse fails the
+/// probe, while one that merely names another host passes it, so the difference decides a verdict.
+fn host_name(authority_and_path: &str) -> Result<&str, Unusable> {
+    let authority = authority_and_path.split('/').next().unwrap_or_default();
+    let (login, host_and_port) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let (host, port, is_valid_host) = match host_and_port.strip_prefix('[') {
+        Some(bracketed) => {
+            let (host, rest) = bracketed.rsplit_once(']').ok_or(Unusable)?;
+            let port = if rest.is_empty() { "" } else { rest.strip_prefix(':').ok_or(Unusable)? };
+            let without_zone = host.split("%25").next().unwrap_or_default();
+            (host, port, without_zone.parse::<Ipv6Addr>().is_ok())
+        }
+        None => {
+            let (host, port) = host_and_port.rsplit_once(':').unwrap_or((host_and_port, ""));
+            // An escape may stand only for a byte outside ASCII, or for the per cent sign.
+            let is_allowed_escape = |rest: &str| rest.starts_with("25") || rest >= "8";
+            let ascii: String = host.chars().filter(char::is_ascii).collect();
+            let is_valid = is_spelt_with(&ascii, "-_.~!$&'()*+,;=:]<>\"%")
+                && host.split('%').skip(1).all(is_allowed_escape);
+            (host, port, is_valid)
+        }
+    };
+    let is_valid = is_valid_host
+        && port.bytes().all(|byte| byte.is_ascii_digit())
+        && is_spelt_with(login, "-._:~!$&'()*+,;=%@");
+    if is_valid { Ok(host) } else { Err(Unusable) }
+}
+
+/// Whether the text holds only ASCII letters, digits and these marks.
+fn is_spelt_with(text: &str, marks: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
 }

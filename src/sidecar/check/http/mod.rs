@@ -6,27 +6,29 @@
 //! [`attempt`] builds the `request`, and `redirect` sends it through `exchange` until an answer is
 //! final. `head` and `body` read HTTP/1, and `expect` judges the answer.
 
-pub mod body;
-mod exchange;
-mod expect;
-pub mod head;
-mod hook;
-pub mod redirect;
+pub mod exchange;
+pub mod http1;
 pub mod request;
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
 
 use hyper::header::RETRY_AFTER;
 
-pub use self::hook::call_hook;
 use self::{exchange::Response, request::Request};
 use super::{
     components,
-    deadline::Deadline,
-    dial::USER_AGENT,
-    error::{CheckError, ErrorKind},
-    outcome::Outcome,
+    connect::USER_AGENT,
+    outcome::{CheckError, ErrorKind, Outcome},
+    runtime::{self, Deadline},
     secrets::Secrets,
 };
-use crate::{api::cause::Cause, config::check::Http};
+use crate::{
+    api::report::Cause,
+    config::check::{Expect, Http, Pattern},
+};
 
 /// The kubelet reads no more than this, and what follows can't change its verdict.
 const MAX_BODY_BYTES: usize = 10 * 1024;
@@ -39,7 +41,7 @@ pub(super) async fn attempt(check: &Http, deadline: Deadline<'_>) -> Outcome {
         None => return CheckError::ours("a header's file could not be read in time").into(),
     };
     let mut redirects = 0;
-    let mut attempt = match deadline.bound(redirect::follow(check, request, &mut redirects)).await {
+    let mut attempt = match deadline.bound(exchange::follow(check, request, &mut redirects)).await {
         Some(Ok(answer)) => judge(check, answer, &secrets, deadline).await,
         Some(Err(mut error)) => {
             error.reason.quote = error.reason.quote.map(|quote| secrets.scrub(quote.as_bytes()));
@@ -92,4 +94,101 @@ async fn judge(
     });
     let text = broken.is_none().then_some(text);
     Outcome { error, http_status: Some(status), text, ..Outcome::default() }
+}
+
+impl Expect {
+    pub(super) fn names_status(&self, status: u16) -> bool {
+        self.statuses.iter().any(|range| range.contains(&status))
+    }
+
+    pub(super) fn error_in(&self, status: u16, body: &[u8]) -> Option<CheckError> {
+        let mismatch = |what: String| {
+            CheckError::new(Cause::BodyMismatch, format!("answered {status}, but {what}"))
+        };
+        self.status_error(status).or_else(|| self.body_mismatch(body).map(mismatch))
+    }
+
+    fn status_error(&self, status: u16) -> Option<CheckError> {
+        // To the kubelet (`DoHTTPProbe`), a redirect that it does not follow is a pass.
+        let is_accepted = if self.statuses.is_empty() {
+            (200..400).contains(&status)
+        } else {
+            self.names_status(status)
+        };
+        let answered = || format!("answered {status}");
+        Some(match status {
+            _ if is_accepted => return None,
+            429 => CheckError::new(Cause::Throttled, answered())
+                .hinting("is a rate limiter in front of the health route? Exempt it"),
+            404 => CheckError::new(Cause::BadStatus, answered()).hinting(
+                "does this image serve the probe's `httpGet.path`, or is it older than the manifest?",
+            ),
+            400..600 => CheckError::new(Cause::BadStatus, answered()),
+            200..400 => CheckError::new(Cause::BadStatus, format!("answered {status}, not an expected status")),
+            _ => CheckError::new(Cause::BadResponse, format!("answered {status}, which is no final status")),
+        })
+    }
+
+    fn body_mismatch(&self, body: &[u8]) -> Option<String> {
+        if let Some(Pattern(regex)) = &self.body
+            && !regex.is_match(&String::from_utf8_lossy(body))
+        {
+            return Some(format!("the body does not match `{}`", regex.as_str().escape_debug()));
+        }
+        if self.json.is_empty() {
+            return None;
+        }
+        let without_bom = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let Ok(document) = serde_json::from_slice::<serde_json::Value>(without_bom) else {
+            return Some("the body is not JSON of at most 10 KiB".into());
+        };
+        let (pointer, wanted) = self.json.iter().find(|(pointer, wanted)| {
+            !document.pointer(pointer).is_some_and(|found| {
+                found == wanted
+                    || (found.is_f64() != wanted.is_f64() && found.as_f64() == wanted.as_f64())
+            })
+        })?;
+        Some(format!("{pointer} is not {wanted}"))
+    }
+}
+
+const HOOK_USER_AGENT: &str = "kube-lifecycle/1.34";
+
+/// Mirrors `runHTTPHandler` in pkg/kubelet/lifecycle/handlers.go: there is no timeout, any status
+/// will do, and an HTTPS hook that meets plain HTTP is sent again, without its credentials.
+pub fn call_hook(hook: &Http) -> Result<(), CheckError> {
+    runtime::block_on(call_hook_in_full(hook)).unwrap_or_else(|no_event_loop| {
+        if hook.location.https {
+            return Err(CheckError::ours(no_event_loop));
+        }
+        runtime::block_on_without_io(call_hook_once(hook)).map_err(CheckError::ours)?
+    })
+}
+
+/// For a container whose seccomp profile allows no event loop. It follows no redirect.
+async fn call_hook_once(hook: &Http) -> Result<(), CheckError> {
+    let (request, _) = Request::first(hook, HOOK_USER_AGENT).await?;
+    let address = &hook.location.address;
+    let called =
+        TcpStream::connect((address.host.as_str(), address.port)).and_then(|mut stream| {
+            stream.write_all(&request.for_http1())?;
+            stream.read_exact(&mut [0])
+        });
+    called.map_err(|error| CheckError::new(Cause::Unreachable, format!("failed: {error}")))
+}
+
+async fn call_hook_in_full(hook: &Http) -> Result<(), CheckError> {
+    let call = async |hook: &Http| {
+        let (request, _) = Request::first(hook, HOOK_USER_AGENT).await?;
+        exchange::follow(hook, request, &mut 0).await.map(drop)
+    };
+    match call(hook).await {
+        Err(error) if error.reason.cause == Cause::Tls => {
+            let mut plain = hook.clone();
+            plain.location.https = false;
+            plain.headers.retain(|header| header.name != hyper::header::AUTHORIZATION);
+            call(&plain).await
+        }
+        called => called,
+    }
 }

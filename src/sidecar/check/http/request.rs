@@ -14,7 +14,7 @@ use crate::{
     api::redact,
     config::check::{Header, Http, Location},
     sidecar::check::{
-        error::CheckError,
+        outcome::CheckError,
         secrets::{self, Secrets},
     },
 };

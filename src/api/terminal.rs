@@ -1,13 +1,40 @@
 //! Standard output and standard error. Unlike `println!`, these never panic on a closed pipe.
 
 use std::{
+    fmt::Display,
     fs::File,
     io::{self, Write},
     os::unix::process::parent_id,
 };
 
-use super::error::CliError;
-use crate::api::text;
+use super::text;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CliError {
+    /// Exit code 1.
+    #[error("{0}")]
+    Failed(String),
+    /// Exit code 2: the arguments, the config or the input is bad.
+    #[error("{0}")]
+    Usage(String),
+    /// The exit code of the app's own hook, whose own output has said why.
+    #[error("{1}")]
+    Exited(u8, String),
+    /// Exit code 1, when the command's own output has said why.
+    #[error("failed")]
+    AlreadyReported,
+}
+
+impl CliError {
+    /// `place` is the flag, variable or file that the error is about.
+    pub fn usage<E: Display>(place: impl Display) -> impl FnOnce(E) -> Self {
+        move |error| Self::Usage(format!("{place}: {error}"))
+    }
+
+    pub fn cannot_start(error: impl Display) -> Self {
+        Self::Failed(format!("can't start: {error}"))
+    }
+}
 
 pub fn say(line: &str) -> Result<(), CliError> {
     emit(format!("{line}\n").as_bytes())

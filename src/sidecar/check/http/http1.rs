@@ -5,11 +5,12 @@
 //! with spaces, repeated lengths, transfer codings and the number of headers. Only the few fields
 //! that matter are kept, so megabytes of headers cost no memory.
 
-use hyper::header::{HeaderMap, HeaderName, HeaderValue};
-use tokio::io::{AsyncBufRead, AsyncBufReadExt};
+use std::io;
 
-use super::body::Framing;
-use crate::{api::cause::Cause, sidecar::check::error::CheckError};
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
+
+use crate::{api::report::Cause, sidecar::check::outcome::CheckError};
 
 /// Go's limit, which informational answers count towards.
 const MAX_HEAD_BYTES: usize = 10 << 20;
@@ -28,7 +29,7 @@ pub struct Head {
 }
 
 /// The first head that is not merely informational.
-pub async fn read(stream: &mut (impl AsyncBufRead + Unpin)) -> Result<Head, CheckError> {
+pub async fn read_head(stream: &mut (impl AsyncBufRead + Unpin)) -> Result<Head, CheckError> {
     let mut lines = Lines { stream, line: Vec::with_capacity(128), seen: 0 };
     loop {
         let line = lines.next().await?;
@@ -193,6 +194,73 @@ fn not_http(line: &[u8]) -> CheckError {
     }
 }
 
+/// Go's limit for a chunk's size line, and for all the trailers.
+const MAX_LINE_BYTES: u64 = 4096;
+
+#[derive(Clone, Copy)]
+pub enum Framing {
+    Length(u64),
+    Chunked,
+    UntilClose,
+}
+
+pub async fn read_body(
+    stream: &mut (impl AsyncBufRead + Unpin),
+    framing: Framing,
+    limit: usize,
+    into: &mut Vec<u8>,
+) -> Option<()> {
+    let limit = limit as u64;
+    match framing {
+        Framing::Length(length) => read_exactly(stream, length.min(limit), into).await,
+        Framing::UntilClose => match stream.take(limit).read_to_end(into).await {
+            // Go takes TLS that ends without close_notify for a plain end.
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => None,
+            _ => Some(()),
+        },
+        Framing::Chunked => loop {
+            let line = read_line(stream).await.filter(|line| line != b"\r\n")?;
+            let httparse::Status::Complete((_, size)) = httparse::parse_chunk_size(&line).ok()?
+            else {
+                return None;
+            };
+            if size == 0 {
+                return skip_trailers(&mut stream.take(MAX_LINE_BYTES)).await;
+            }
+            read_exactly(stream, size.min(limit - into.len() as u64), into).await?;
+            if into.len() as u64 == limit {
+                return Some(());
+            }
+            read_line(stream).await.filter(|line| line == b"\r\n")?;
+        },
+    }
+}
+
+async fn read_exactly(
+    stream: &mut (impl AsyncBufRead + Unpin),
+    count: u64,
+    into: &mut Vec<u8>,
+) -> Option<()> {
+    (stream.take(count).read_to_end(into).await.ok()? as u64 == count).then_some(())
+}
+
+/// Unlike a header line, one in a body has to end in CR LF.
+async fn read_line(stream: &mut (impl AsyncBufRead + Unpin)) -> Option<Vec<u8>> {
+    let mut line = Vec::new();
+    stream.take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.ok()?;
+    line.ends_with(b"\r\n").then_some(line)
+}
+
+async fn skip_trailers(stream: &mut (impl AsyncBufRead + Unpin)) -> Option<()> {
+    loop {
+        match read_line(stream).await?.as_slice() {
+            b"\r\n" => return Some(()),
+            line if line.contains(&b':') => {}
+            _ => return None,
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
 
@@ -204,9 +272,8 @@ mod tests {
             Transfer-Encoding: chunked\nLocation:\n /yes\r\n\n3\r\nbod\r\n1;a\r\ny\r\n0\r\n\r\n";
         for size in 1..=answer.len() {
             let mut stream = tokio::io::BufReader::with_capacity(size, &answer[..]);
-            let (head, mut text) = (read(&mut stream).await.unwrap(), Vec::new());
-            let body =
-                super::super::body::read(&mut stream, head.framing().unwrap(), 99, &mut text);
+            let (head, mut text) = (read_head(&mut stream).await.unwrap(), Vec::new());
+            let body = super::read_body(&mut stream, head.framing().unwrap(), 99, &mut text);
             assert_eq!((body.await, head.status), (Some(()), 302));
             assert_eq!(text, b"body");
             assert_eq!(head.into_headers()["location"], "/yes");

@@ -1,19 +1,37 @@
 //! Binds the port and the control socket.
 
 use std::{
-    io,
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
     net::{self, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::unix,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix,
+    },
     path::Path,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
     thread,
     time::{Duration, Instant},
 };
 
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
 use socket2::{Domain, Socket, Type};
-use tokio::net::UnixListener;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
+    net::{UnixListener, UnixStream, unix::OwnedReadHalf},
+};
 
-use super::{descriptors, error::ServeError};
-use crate::{config::Listen, sidecar::state::Folder};
+use super::error::ServeError;
+use crate::{
+    api::{control::MAX_PASSED_FILES, lock},
+    config::Listen,
+    sidecar::state::Folder,
+};
 
 const BACKLOG: i32 = 4096;
 /// A resident binds the port first, and then starts the standby that can hand it over.
@@ -80,7 +98,7 @@ fn bind_or_take_over(listen: Listen, folder: &Folder) -> Result<net::TcpListener
 fn take_port(standby: &Path) -> io::Result<net::TcpListener> {
     let channel = unix::net::UnixStream::connect(standby)?;
     channel.set_read_timeout(Some(HAND_OVER_TIME))?;
-    let (_, mut files) = descriptors::receive(&channel, &mut [0])?;
+    let (_, mut files) = receive_files(&channel, &mut [0])?;
     let port = net::TcpListener::from(files.pop().ok_or(io::ErrorKind::UnexpectedEof)?);
     port.set_nonblocking(true).map(|()| port)
 }
@@ -118,4 +136,81 @@ fn bind_to(address: SocketAddr) -> io::Result<net::TcpListener> {
 pub fn register_socket(listener: unix::net::UnixListener) -> io::Result<UnixListener> {
     listener.set_nonblocking(true)?;
     UnixListener::from_std(listener)
+}
+
+/// macOS lacks this flag. A sidecar starts no program, so there it can do without.
+const CLOSE_ON_EXEC: RecvFlags = cfg_select! {
+    target_os = "linux" => RecvFlags::CMSG_CLOEXEC,
+    _ => RecvFlags::empty(),
+};
+
+/// Returns how many of the bytes have gone with the files.
+pub fn send_files(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd]) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED_FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !control.push(SendAncillaryMessage::ScmRights(files)) {
+        return Err(io::Error::other("too many files"));
+    }
+    Ok(sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::empty())?)
+}
+
+/// Returns how many bytes have been read, and the files that came with them.
+pub fn receive_files(socket: impl AsFd, into: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED_FILES))];
+    let (mut control, mut files) = (RecvAncillaryBuffer::new(&mut space), Vec::new());
+    let received = recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, CLOSE_ON_EXEC)?;
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(passed) = message {
+            files.extend(passed);
+        }
+    }
+    Ok((received.bytes, files))
+}
+
+/// What has come on one connection, and has not been taken yet. Any beyond the limit are closed.
+#[derive(Clone, Default)]
+pub struct Descriptors(Arc<Mutex<Vec<OwnedFd>>>);
+
+impl Descriptors {
+    /// The same stream, whose descriptors now come here.
+    pub fn receive_from(&self, stream: UnixStream) -> impl AsyncRead + AsyncWrite + use<> {
+        let (socket, writer) = stream.into_split();
+        tokio::io::join(Reader { socket, descriptors: self.clone() }, writer)
+    }
+
+    pub fn take(&self) -> Vec<OwnedFd> {
+        std::mem::take(&mut lock(&self.0))
+    }
+}
+
+struct Reader {
+    socket: OwnedReadHalf,
+    descriptors: Descriptors,
+}
+
+impl Reader {
+    fn receive(&self, into: &mut [u8]) -> io::Result<usize> {
+        let (count, files) = receive_files(self.socket.as_ref(), into)?;
+        let mut kept = lock(&self.descriptors.0);
+        kept.extend(files);
+        kept.truncate(MAX_PASSED_FILES);
+        Ok(count)
+    }
+}
+
+impl AsyncRead for Reader {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context,
+        buf: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let socket: &UnixStream = self.socket.as_ref();
+        loop {
+            ready!(socket.poll_read_ready(cx))?;
+            match socket.try_io(Interest::READABLE, || self.receive(buf.initialize_unfilled())) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                result => return Poll::Ready(result.map(|count| buf.advance(count))),
+            }
+        }
+    }
 }

@@ -1,33 +1,101 @@
-//! TLS towards the app, and what our other clients share with it. Nothing here runs, or is set up,
-//! until it is needed.
+//! Opens a TCP connection to the app.
 
-use std::{path::Path, sync::Arc};
+use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
+use p521::{
+    PublicKey,
+    ecdh::EphemeralSecret,
+    elliptic_curve::{Generate, sec1::ToSec1Point},
+};
+use rustix::io::Errno;
 use rustls::{
-    ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    ClientConfig, DigitallySignedStruct, Error, NamedGroup, PeerMisbehaved, RootCertStore,
+    SignatureScheme,
     client::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
     crypto::{
-        CryptoProvider,
+        ActiveKeyExchange, CryptoProvider, SharedSecret, SupportedKxGroup,
         ring::kx_group::{SECP256R1, SECP384R1, X25519},
     },
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
-use tokio::net::TcpStream;
+use socket2::SockRef;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{dial, error::CheckError, secrets};
+use super::{
+    outcome::{CheckError, ErrorKind},
+    runtime::lookup_host,
+    secrets,
+};
 use crate::{
-    api::cause::Cause,
+    api::report::Cause,
     config::check::{Address, Tls},
 };
+
+/// Apps and their access logs tell probes from traffic by this prefix.
+pub const USER_AGENT: &str = "kube-probe/1.34";
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+/// Each check makes a new connection, as the kubelet does (`NewWithTLSConfig` in
+/// pkg/probe/http/http.go). A pooled one would hide a dead accept loop.
+pub async fn tcp(address: &Address) -> Result<TcpStream, CheckError> {
+    connect_to_any(address).await.map_err(|error| match Errno::from_io_error(&error) {
+        Some(Errno::CONNREFUSED) => {
+            CheckError::new(Cause::ConnectionRefused, "failed: connection refused")
+                .of_kind(ErrorKind::Unanswered)
+        }
+        Some(Errno::CONNRESET) => CheckError::reset(),
+        Some(Errno::TIMEDOUT) => CheckError::timeout("before it could connect"),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => {
+            CheckError::ours(error)
+        }
+        // The pod is at its limit of processes, so there was no thread to look up the host.
+        Some(Errno::AGAIN) => CheckError::ours(error),
+        // The pod has run out of local ports. The kubelet dials from the node, which has its own.
+        Some(Errno::ADDRNOTAVAIL) => CheckError::ours(error),
+        _ => CheckError::new(Cause::Unreachable, format!("is unreachable: {error}")),
+    })
+}
+
+async fn connect_to_any(address: &Address) -> io::Result<TcpStream> {
+    let mut connected = Err(io::ErrorKind::NotFound.into());
+    for ip in lookup_host(&address.host, address.port).await? {
+        connected = connect_to(ip).await;
+        if connected.is_ok() {
+            break;
+        }
+    }
+    connected
+}
+
+async fn connect_to(ip: SocketAddr) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(ip).await?;
+    // We dial an address of our own pod. If nothing listens there, the kernel may pick that very
+    // port for our end and connect the socket to itself. Go's dialer guards against the same
+    // (`selfConnect` in net/tcpsock_posix.go).
+    if stream
+        .local_addr()
+        .is_ok_and(|own| own.port() == ip.port() && stream.peer_addr().ok() == Some(own))
+    {
+        // A reset leaves no TIME_WAIT behind, which would keep the app from binding its port.
+        SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+        return Err(Errno::CONNREFUSED.into());
+    }
+    Ok(stream)
+}
 
 pub const H2: &[u8] = b"h2";
 pub const HTTP1: &[u8] = b"http/1.1";
 
-pub async fn connect(
+pub async fn tls(
     address: &Address,
     tls: &Tls,
     alpn: &[&[u8]],
@@ -38,7 +106,7 @@ pub async fn connect(
     // As in Go, the name follows the URL's host and not a Host header; an IP address sends none.
     let name = ServerName::try_from(tls.server_name.as_ref().unwrap_or(&address.host).clone())
         .map_err(|error| CheckError::new(Cause::Tls, format!("has no usable TLS name: {error}")))?;
-    let tcp = dial::tcp(address).await?;
+    let tcp = tcp(address).await?;
     // A request follows the handshake's last write at once, and must not wait for its ACK.
     tcp.set_nodelay(true).ok();
     let handshake = TlsConnector::from(Arc::new(config)).connect(name, tcp);
@@ -52,7 +120,7 @@ pub fn provider() -> Arc<CryptoProvider> {
     )]
     let mut provider = rustls::crypto::ring::default_provider();
     // This is Go's order. A client computes a key for its first, and P-384 takes a millisecond.
-    provider.kx_groups = vec![X25519, SECP256R1, SECP384R1, &super::p521::Secp521r1];
+    provider.kx_groups = vec![X25519, SECP256R1, SECP384R1, &Secp521r1];
     Arc::new(provider)
 }
 
@@ -148,5 +216,40 @@ impl ServerCertVerifier for AnyCertificate {
             SignatureScheme::RSA_PKCS1_SHA384,
             SignatureScheme::RSA_PKCS1_SHA512,
         ]
+    }
+}
+
+#[derive(Debug)]
+pub struct Secp521r1;
+
+struct Exchange {
+    secret: EphemeralSecret,
+    public: Vec<u8>,
+}
+
+impl SupportedKxGroup for Secp521r1 {
+    fn start(&self) -> Result<Box<dyn ActiveKeyExchange>, Error> {
+        let secret = EphemeralSecret::try_generate().map_err(|_| Error::FailedToGetRandomBytes)?;
+        let public = secret.public_key().to_sec1_point(false).as_bytes().to_vec();
+        Ok(Box::new(Exchange { secret, public }))
+    }
+
+    fn name(&self) -> NamedGroup {
+        NamedGroup::secp521r1
+    }
+}
+
+impl ActiveKeyExchange for Exchange {
+    fn complete(self: Box<Self>, peer: &[u8]) -> Result<SharedSecret, Error> {
+        let peer = PublicKey::from_sec1_bytes(peer).map_err(|_| PeerMisbehaved::InvalidKeyShare)?;
+        Ok(self.secret.diffie_hellman(&peer).raw_secret_bytes().as_slice().into())
+    }
+
+    fn pub_key(&self) -> &[u8] {
+        &self.public
+    }
+
+    fn group(&self) -> NamedGroup {
+        NamedGroup::secp521r1
     }
 }
