@@ -136,7 +136,7 @@ impl OnKill<'_> {
             (state::timestamp(state::now()), self.timeout.saturating_sub(started.elapsed()));
         let keep = Keep::BothEnds(state::MAX_DUMP_BYTES - HEADING_BYTES);
         let result = command::run(self.program, self.arguments, left, keep, generation);
-        let ending = match check::outcome::of_command(&result).reason() {
+        let ending = match check::result::of_command(&result).reason() {
             Some(reason) => reason.fact.clone(),
             None => format!("`{}` succeeded", text::one_line(&result.program, 100)),
         };

@@ -112,8 +112,8 @@ impl Prober {
             Ok(report) => probe_output(&report, None),
             Err(error) => {
                 let report = self.standalone(async |monitor| {
-                    let verdict = monitor.end_exec(self.probe, &result, cutoff).await;
-                    verdict.report(monitor.name(), Detail::Full)
+                    let answer = monitor.end_exec(self.probe, &result, cutoff).await;
+                    answer.report(monitor.name(), Detail::Full)
                 })?;
                 probe_output(&report, Some(&error))
             }

@@ -19,31 +19,31 @@ pub struct Generation {
     pub started_at: MonotonicMs,
     pub latched_at: Option<MonotonicMs>,
     /// The time spent in pauses that have ended.
-    pub(super) paused_ms: u64,
-    pub(super) progress: Progress,
+    pub paused_ms: u64,
+    pub progress: Progress,
     /// Whether each probe's last conclusive result was a pass.
     pub last_passed: PerProbe<Option<bool>>,
     /// `readylatch probe ready -- COMMAND` has asked, so no other check stands in for readiness.
     #[serde(default)]
-    pub(super) readiness_is_command: bool,
+    pub readiness_is_command: bool,
     #[serde(default)]
-    pub(super) startup_command_passed: bool,
+    pub startup_command_passed: bool,
     /// `None` unless liveness has failed since it last passed, and a hold could apply.
     #[serde(default)]
-    pub(super) failing: Option<Failing>,
+    pub failing: Option<Failing>,
     /// Failures of the liveness checks in a row, spared or not. They are counted only where
     /// readiness goes by them.
     #[serde(default)]
     pub liveness_failures: u32,
     #[serde(default)]
-    pub(super) has_seen_kubelet: bool,
+    pub has_seen_kubelet: bool,
     #[serde(default)]
-    pub(super) idleness: Idleness,
+    pub idleness: Idleness,
 }
 
 /// What is known for `enforce_if_idle`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Idleness {
+pub struct Idleness {
     /// The generation's age when the app was last seen to be active. `None` before the first look.
     active_at_ms: Option<u64>,
     looked_at_ms: u64,
@@ -69,7 +69,7 @@ impl Idleness {
 
 /// Failures of liveness in a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Failing {
+pub struct Failing {
     /// The generation's age at the first, so that a pause does not use up a hold.
     pub since_ms: u64,
     /// What applied when the holds were last tried.
@@ -78,7 +78,7 @@ pub(super) struct Failing {
 
 /// Times here are ages of the generation, so that a pause does not count as a stall.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Progress {
+pub struct Progress {
     pub fingerprint: Option<u64>,
     pub changed_at_ms: u64,
     pub looked_at_ms: u64,

@@ -47,7 +47,20 @@ pub struct Ticket {
     pub generation: u64,
     pub issued_at: MonotonicMs,
     /// The checks that came before this work timed out while the app was working.
-    pub was_busy: bool,
+    pub(super) was_busy: bool,
+}
+
+impl Ticket {
+    /// The ticket of a wrapped command, whose result comes back from another process.
+    pub fn for_command(probe: Probe, generation: u64, issued_at: MonotonicMs) -> Self {
+        Self {
+            request: Request::by_command(probe),
+            work: Work::Command,
+            generation,
+            issued_at,
+            was_busy: false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,8 +90,12 @@ impl Work {
 
 /// What a ticket's work found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Findings {
-    Checked(Finding),
+pub enum WorkResult {
+    /// The probe's checks, or its command, have all passed.
+    Passed,
+    Failed,
+    /// They gave no result: the kubelet would discard it, or the fault was ours.
+    Inconclusive,
     /// The checks failed, but only by timing out, and the app was working meanwhile.
     TimedOutWhileBusy,
     /// The checks are commands, and the process that runs them in the app's container is not there.
@@ -107,31 +124,22 @@ pub fn dependency_bit(position: usize) -> DependencySet {
     1 << (position % 64)
 }
 
-/// What a probe's checks, or its command, found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Finding {
-    Passed,
-    Failed,
-    /// No result: the kubelet would discard it, or the fault was ours.
-    Inconclusive,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Decision {
     pub status: Status,
-    pub basis: Basis,
+    pub rule: Rule,
     /// The status would be a failure, but for `observe`.
     pub is_observed: bool,
     /// Nothing polls, so a boot is followed whenever a probe comes. The caller starts this work
-    /// without waiting for it, gives the findings to `finish`, and drops the step that follows.
+    /// without waiting for it, gives the result to `finish`, and drops the step that follows.
     pub background: [Option<Ticket>; 4],
 }
 
 /// Why a probe got its status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Basis {
+pub enum Rule {
     /// What the last ticket's checks or command found.
-    Findings,
+    Checks,
     /// What the app's readiness command found when it last ran.
     LastCommand,
     /// That command has not reported yet.

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{Finding::*, state::REMEMBERED_RESETS, *};
+use super::{WorkResult::*, *};
 use crate::api::{
     duration::MonotonicMs,
     probe::{
@@ -29,7 +29,7 @@ fn limited(limits: Limits) -> Gate {
 
 fn latched() -> Gate {
     let mut gate = Gate::new(policy(), at(0));
-    assert_eq!(ask(&mut gate, Startup, Passed, 1), (Pass, Basis::Findings));
+    assert_eq!(ask(&mut gate, Startup, Passed, 1), (Pass, Rule::Checks));
     gate
 }
 
@@ -37,38 +37,38 @@ fn latched() -> Gate {
 fn drive(
     gate: &mut Gate,
     mut step: Step,
-    finding: Finding,
+    finding: WorkResult,
     fingerprint: Option<u64>,
     now: u64,
-) -> (Status, Basis) {
+) -> (Status, Rule) {
     loop {
         step = match step {
-            Step::Answer(decision) => return (decision.status, decision.basis),
+            Step::Answer(decision) => return (decision.status, decision.rule),
             Step::Run(ticket) if ticket.work == Work::Progress => {
-                gate.finish(ticket, Findings::Progress(fingerprint), at(now))
+                gate.finish(ticket, WorkResult::Progress(fingerprint), at(now))
             }
-            Step::Run(ticket) => gate.finish(ticket, Findings::Checked(finding), at(now)),
+            Step::Run(ticket) => gate.finish(ticket, finding, at(now)),
         };
     }
 }
 
-fn ask(gate: &mut Gate, probe: Probe, finding: Finding, now: u64) -> (Status, Basis) {
+fn ask(gate: &mut Gate, probe: Probe, finding: WorkResult, now: u64) -> (Status, Rule) {
     let step = gate.begin(Request::by_checks(probe), at(now));
     drive(gate, step, finding, None, now)
 }
 
-fn wrap(gate: &mut Gate, probe: Probe, finding: Finding, now: u64) -> (Status, Basis) {
+fn wrap(gate: &mut Gate, probe: Probe, finding: WorkResult, now: u64) -> (Status, Rule) {
     let step = gate.begin(Request::by_command(probe), at(now));
     drive(gate, step, finding, None, now)
 }
 
-fn look(gate: &mut Gate, fingerprint: Option<u64>, now: u64) -> (Status, Basis) {
+fn look(gate: &mut Gate, fingerprint: Option<u64>, now: u64) -> (Status, Rule) {
     let step = gate.begin(Request::by_checks(Liveness), at(now));
     drive(gate, step, Failed, fingerprint, now)
 }
 
-const STARTING: (Status, Basis) = (Warn, Basis::Starting);
-const FAILS: (Status, Basis) = (Fail, Basis::Findings);
+const STARTING: (Status, Rule) = (Warn, Rule::Starting);
+const FAILS: (Status, Rule) = (Fail, Rule::Checks);
 
 #[test]
 fn with_no_limits_a_boot_may_take_for_ever() {
@@ -90,14 +90,14 @@ fn a_result_from_the_old_process_does_not_count_for_the_new_one() {
     let mut gate = Gate::new(policy(), at(0));
     let old = gate.begin(Request::by_checks(Readiness), at(0));
     gate.reset(None, at(1));
-    assert_eq!(drive(&mut gate, old, Passed, None, 2), (Fail, Basis::Restarted));
+    assert_eq!(drive(&mut gate, old, Passed, None, 2), (Fail, Rule::Restarted));
     assert!(!gate.is_latched());
 
     let mut gate = latched();
     let old = gate.begin(Request::by_checks(Liveness), at(1));
     gate.reset(None, at(2));
     ask(&mut gate, Startup, Passed, 3);
-    assert_eq!(drive(&mut gate, old, Failed, None, 3), (Warn, Basis::Restarted));
+    assert_eq!(drive(&mut gate, old, Failed, None, 3), (Warn, Rule::Restarted));
 }
 
 #[test]
@@ -130,12 +130,12 @@ fn the_first_row_that_applies_wins() {
     });
     assert_eq!(
         [9, 10, 20, 30].map(|now| look(&mut gate, None, now)),
-        [STARTING, FAILS, (Fail, Basis::Stalled), (Fail, Basis::StartupDeadline)]
+        [STARTING, FAILS, (Fail, Rule::Stalled), (Fail, Rule::StartupDeadline)]
     );
     gate.begin_override(OverrideKind::Pause, secs(1), None, at(30));
-    assert_eq!(look(&mut gate, None, 30), (Warn, Basis::Paused));
+    assert_eq!(look(&mut gate, None, 30), (Warn, Rule::Paused));
     ask(&mut gate, Startup, Passed, 31);
-    assert_eq!(ask(&mut gate, Liveness, Passed, 31), (Pass, Basis::Findings));
+    assert_eq!(ask(&mut gate, Liveness, Passed, 31), (Pass, Rule::Checks));
 }
 
 #[test]
@@ -151,9 +151,9 @@ fn an_answer_that_comes_and_goes_is_not_progress_and_a_fault_of_ours_is_no_stall
     let mut gate = limited(Limits { stall_timeout: Some(secs(5)), ..Limits::default() });
     assert_eq!(look(&mut gate, Some(7), 10), STARTING);
     let Step::Run(ticket) = gate.begin(Request::by_checks(Liveness), at(15)) else { panic!() };
-    let blind = gate.finish(ticket, Findings::Unknown, at(15));
+    let blind = gate.finish(ticket, WorkResult::Unknown, at(15));
     assert_eq!(drive(&mut gate, blind, Failed, None, 15), STARTING);
-    assert_eq!([None, Some(7)].map(|seen| look(&mut gate, seen, 16).1), [Basis::Stalled; 2]);
+    assert_eq!([None, Some(7)].map(|seen| look(&mut gate, seen, 16).1), [Rule::Stalled; 2]);
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn time_paused_does_not_count_towards_a_limit() {
     gate.begin_override(OverrideKind::Pause, secs(100), None, at(50));
     gate.end_override(OverrideKind::Pause, at(54));
     assert_eq!(ask(&mut gate, Liveness, Failed, 59), STARTING);
-    assert_eq!(ask(&mut gate, Liveness, Failed, 60), (Fail, Basis::StartupDeadline));
+    assert_eq!(ask(&mut gate, Liveness, Failed, 60), (Fail, Rule::StartupDeadline));
 }
 
 #[test]
@@ -172,17 +172,17 @@ fn holds_outlast_a_new_generation_and_still_expire() {
     gate.begin_override(OverrideKind::Pause, secs(10), None, at(10));
     gate.begin_override(OverrideKind::Drain, secs(20), None, at(10));
     gate.reset(None, at(15));
-    assert_eq!(ask(&mut gate, Liveness, Failed, 19), (Warn, Basis::Paused));
+    assert_eq!(ask(&mut gate, Liveness, Failed, 19), (Warn, Rule::Paused));
     assert_eq!(ask(&mut gate, Liveness, Failed, 20), STARTING);
     assert_eq!(gate.age(at(23)), secs(3));
-    assert_eq!(ask(&mut gate, Readiness, Passed, 29), (Fail, Basis::Draining));
-    assert_eq!(ask(&mut gate, Readiness, Passed, 30), (Pass, Basis::Findings));
+    assert_eq!(ask(&mut gate, Readiness, Passed, 29), (Fail, Rule::Draining));
+    assert_eq!(ask(&mut gate, Readiness, Passed, 30), (Pass, Rule::Checks));
 }
 
 #[test]
 fn with_no_result_liveness_passes_readiness_repeats_itself_and_startup_waits() {
     let mut gate = Gate::new(policy(), at(0));
-    let mut statuses = |probe, findings: &[Finding]| {
+    let mut statuses = |probe, findings: &[WorkResult]| {
         Vec::from_iter(findings.iter().map(|f| ask(&mut gate, probe, *f, 1).0))
     };
     assert_eq!(statuses(Startup, &[Inconclusive, Passed]), [Fail, Pass]);
@@ -214,9 +214,9 @@ fn a_readiness_command_replaces_the_stand_in_for_one_generation() {
     let sources = PerProbe::from_fn(|_| Source::Checks(Liveness));
     let mut gate = Gate::new(Policy { sources, ..policy() }, at(0));
     wrap(&mut gate, Readiness, Failed, 1);
-    assert_eq!(ask(&mut gate, Readiness, Passed, 2), (Fail, Basis::LastCommand));
+    assert_eq!(ask(&mut gate, Readiness, Passed, 2), (Fail, Rule::LastCommand));
     gate.reset(None, at(3));
-    assert_eq!(ask(&mut gate, Readiness, Passed, 4), (Pass, Basis::Findings));
+    assert_eq!(ask(&mut gate, Readiness, Passed, 4), (Pass, Rule::Checks));
     assert_eq!(ask(&mut gate, Liveness, Failed, 5), FAILS);
 }
 
@@ -224,11 +224,11 @@ fn a_readiness_command_replaces_the_stand_in_for_one_generation() {
 fn a_startup_probe_that_moved_into_the_gate_keeps_its_delay_and_its_period() {
     let startup = StartupProbe { delay: secs(25), period: secs(10), is_command: false };
     let mut gate = Gate::new(Policy { startup, ..policy() }, at(0));
-    assert_eq!(ask(&mut gate, Readiness, Passed, 24), (Fail, Basis::StartupDelay));
+    assert_eq!(ask(&mut gate, Readiness, Passed, 24), (Fail, Rule::StartupDelay));
     let Step::Answer(decision) = gate.begin(Request::by_checks(Liveness), at(24)) else { panic!() };
     assert_eq!(decision.background, [None; 4]);
     assert_eq!(ask(&mut gate, Readiness, Passed, 25).0, Pass);
-    assert_eq!(ask(&mut gate.clone(), Liveness, Failed, 34), (Warn, Basis::StartupPeriod));
+    assert_eq!(ask(&mut gate.clone(), Liveness, Failed, 34), (Warn, Rule::StartupPeriod));
     assert_eq!(ask(&mut gate.clone(), Liveness, Failed, 35), FAILS);
     ask(&mut gate, Liveness, Passed, 26);
     assert_eq!(ask(&mut gate, Liveness, Failed, 27), FAILS);
@@ -242,7 +242,7 @@ fn no_other_pass_stands_in_for_a_startup_command() {
     ask(&mut gate, Readiness, Passed, 1);
     assert_eq!(
         [Failed, Passed, Failed].map(|finding| wrap(&mut gate, Startup, finding, 2)),
-        [FAILS, (Pass, Basis::Findings), (Pass, Basis::Latched)]
+        [FAILS, (Pass, Rule::Checks), (Pass, Rule::Latched)]
     );
 }
 
@@ -252,9 +252,9 @@ fn a_boot_does_not_stall_while_it_waits_for_the_startup_delay() {
     let startup = StartupProbe { delay: secs(25), ..StartupProbe::default() };
     let mut gate = Gate::new(Policy { limits, startup, ..policy() }, at(0));
     for now in [1, 24, 34] {
-        assert_eq!(look(&mut gate, Some(1), now), (Warn, Basis::Starting));
+        assert_eq!(look(&mut gate, Some(1), now), (Warn, Rule::Starting));
     }
-    assert_eq!(look(&mut gate, Some(1), 35), (Fail, Basis::Stalled));
+    assert_eq!(look(&mut gate, Some(1), 35), (Fail, Rule::Stalled));
 }
 
 #[test]
@@ -262,7 +262,7 @@ fn a_pause_does_not_pass_a_startup_command_that_readiness_could_not_run() {
     let startup = StartupProbe { is_command: true, ..StartupProbe::default() };
     let mut gate = Gate::new(Policy { startup, ..policy() }, at(0));
     gate.begin_override(OverrideKind::Pause, secs(60), None, at(0));
-    assert_eq!(wrap(&mut gate, Startup, Failed, 1), (Fail, Basis::Findings));
+    assert_eq!(wrap(&mut gate, Startup, Failed, 1), (Fail, Rule::Checks));
 }
 
 #[test]
@@ -270,8 +270,8 @@ fn a_lone_liveness_command_runs_even_if_it_first_comes_after_the_deadline() {
     let limits = Limits { startup_deadline: Some(secs(10)), ..Limits::default() };
     let sources = PerProbe::from_fn(|_| Source::None);
     let mut gate = Gate::new(Policy { limits, sources, ..policy() }, at(0));
-    assert_eq!(wrap(&mut gate, Liveness, Failed, 20), (Fail, Basis::StartupDeadline));
-    assert_eq!(wrap(&mut gate, Liveness, Passed, 21), (Pass, Basis::Findings));
+    assert_eq!(wrap(&mut gate, Liveness, Failed, 20), (Fail, Rule::StartupDeadline));
+    assert_eq!(wrap(&mut gate, Liveness, Passed, 21), (Pass, Rule::Checks));
 }
 
 /// Latched at 1 s, with every hold, a `max_hold` of 60 s and a stall timeout of 10 s.
@@ -283,15 +283,15 @@ fn holding() -> Gate {
 }
 
 /// A liveness probe whose checks, dependencies and progress give these, in that order.
-fn fail(gate: &mut Gate, found: (Findings, Finding, u64), now: u64) -> (Status, Basis) {
+fn fail(gate: &mut Gate, found: (WorkResult, WorkResult, u64), now: u64) -> (Status, Rule) {
     let mut step = gate.begin(Request::by_checks(Liveness), at(now));
     while let Step::Run(ticket) = step {
         let findings = match ticket.work {
-            Work::Dependencies => Findings::Dependencies {
+            Work::Dependencies => WorkResult::Dependencies {
                 up: (found.1 == Passed).into(),
                 down: (found.1 == Failed).into(),
             },
-            Work::Recovery => Findings::Progress(Some(found.2).filter(|seen| *seen > 0)),
+            Work::Recovery => WorkResult::Progress(Some(found.2).filter(|seen| *seen > 0)),
             _ => found.0,
         };
         step = gate.finish(ticket, findings, at(now));
@@ -299,11 +299,11 @@ fn fail(gate: &mut Gate, found: (Findings, Finding, u64), now: u64) -> (Status, 
     drive(gate, step, Failed, None, now)
 }
 
-const FAILED: Findings = Findings::Checked(Failed);
-const BUSY: Findings = Findings::TimedOutWhileBusy;
+const FAILED: WorkResult = Failed;
+const BUSY: WorkResult = WorkResult::TimedOutWhileBusy;
 
-fn held(hold: Hold) -> (Status, Basis) {
-    (Warn, Basis::Held(hold))
+fn held(hold: Hold) -> (Status, Rule) {
+    (Warn, Rule::Held(hold))
 }
 
 #[test]
@@ -328,9 +328,9 @@ fn max_hold_runs_from_the_first_failure_in_a_row_less_pauses_whichever_holds_app
     ask(&mut gate, Liveness, Inconclusive, 120);
     gate.begin_override(OverrideKind::Pause, secs(30), None, at(130));
     assert_eq!(fail(&mut gate, (FAILED, Failed, 0), 189), held(Hold::DependencyDown));
-    assert_eq!(gate.hold_at(at(189)), Some((Basis::Held(Hold::DependencyDown), Some(secs(1)))));
+    assert_eq!(gate.hold_at(at(189)), Some((Rule::Held(Hold::DependencyDown), Some(secs(1)))));
     assert_eq!(gate.hold_at(at(190)), None);
-    assert_eq!(fail(&mut gate, (BUSY, Failed, 1), 190), (Fail, Basis::HoldRanOut));
+    assert_eq!(fail(&mut gate, (BUSY, Failed, 1), 190), (Fail, Rule::HoldRanOut));
     ask(&mut gate, Liveness, Passed, 191);
     assert_eq!(fail(&mut gate, (BUSY, Passed, 0), 192), held(Hold::Busy));
 }
@@ -340,10 +340,8 @@ fn progress_that_changed_long_before_the_failure_is_no_recovery() {
     let mut gate = holding();
     let passing = gate.begin(Request::by_checks(Liveness), at(5));
     let Step::Run(ticket) = passing else { panic!() };
-    let Step::Answer(decision) = gate.finish(ticket, Findings::Checked(Passed), at(5)) else {
-        panic!()
-    };
-    gate.finish(decision.background[1].unwrap(), Findings::Progress(Some(7)), at(5));
+    let Step::Answer(decision) = gate.finish(ticket, Passed, at(5)) else { panic!() };
+    gate.finish(decision.background[1].unwrap(), WorkResult::Progress(Some(7)), at(5));
     assert_eq!(fail(&mut gate.clone(), (FAILED, Passed, 7), 14), held(Hold::Recovering));
     assert_eq!(fail(&mut gate.clone(), (FAILED, Passed, 7), 15), FAILS);
     assert_eq!(fail(&mut gate, (FAILED, Passed, 8), 15), held(Hold::Recovering));
@@ -356,7 +354,7 @@ fn a_caller_with_no_time_for_the_dependency_gets_its_last_answer() {
         fail(&mut gate, (FAILED, last, 0), 2);
         let Step::Run(ticket) = gate.begin(Request::by_checks(Liveness), at(3)) else { panic!() };
         let Step::Answer(decision) = gate.finish_now(ticket, FAILED, at(3)) else { panic!() };
-        assert_eq!((decision.status, decision.basis), answer);
+        assert_eq!((decision.status, decision.rule), answer);
     }
 }
 
@@ -373,7 +371,7 @@ fn with_latch_on_live_only_liveness_sets_the_latch() {
             Step::Run(ticket) => ticket,
             Step::Answer(decision) => decision.background[0].unwrap(),
         };
-        gate.finish(ticket, Findings::Checked(Passed), at(2));
+        gate.finish(ticket, Passed, at(2));
         assert_eq!(ask(&mut gate, Liveness, Failed, 3), FAILS);
     }
 }
@@ -382,14 +380,14 @@ fn with_latch_on_live_only_liveness_sets_the_latch() {
 fn background(
     gate: &mut Gate,
     probe: Probe,
-    finding: Finding,
+    finding: WorkResult,
     work: Work,
     now: u64,
 ) -> Option<Ticket> {
     let mut step = gate.begin(Request::by_checks(probe), at(now));
     loop {
         match step {
-            Step::Run(ticket) => step = gate.finish(ticket, Findings::Checked(finding), at(now)),
+            Step::Run(ticket) => step = gate.finish(ticket, finding, at(now)),
             Step::Answer(decision) => {
                 return decision.background.into_iter().flatten().find(|it| it.work == work);
             }
@@ -403,13 +401,13 @@ fn a_dependency_that_is_down_while_the_app_is_healthy_grants_no_hold_until_it_is
     let mut gate = latched().with_policy(Policy { holds, ..policy() });
     let verify = |gate: &mut Gate, up, down| {
         let ticket = background(gate, Liveness, Passed, Work::VerifyDependencies, 2)?;
-        Some(gate.finish(ticket, Findings::Dependencies { up, down }, at(2)))
+        Some(gate.finish(ticket, WorkResult::Dependencies { up, down }, at(2)))
     };
     let is_held = |gate: &Gate, down: u64| {
         let (mut gate, up) = (gate.clone(), 0b11 & !down);
         let Step::Run(checks) = gate.begin(Request::by_checks(Liveness), at(3)) else { panic!() };
         let Step::Run(hold) = gate.finish(checks, FAILED, at(3)) else { panic!() };
-        let step = gate.finish(hold, Findings::Dependencies { up, down }, at(3));
+        let step = gate.finish(hold, WorkResult::Dependencies { up, down }, at(3));
         drive(&mut gate, step, Failed, None, 3) == held(Hold::DependencyDown)
     };
     assert!(is_held(&gate, 0b10), "nothing is doubted before the app has been healthy");
@@ -439,7 +437,7 @@ fn a_spared_app_with_no_readiness_probe_is_unready_from_the_threshold_until_live
     for mut gate in [starting.clone(), paused, observed, held] {
         assert_eq!(ask(&mut gate, Readiness, Failed, 1).0, Pass);
         let readiness = [Failed, Inconclusive, Failed, Failed, Passed].map(|finding| {
-            assert_ne!(fail(&mut gate, (Findings::Checked(finding), Failed, 0), 2).0, Fail);
+            assert_ne!(fail(&mut gate, (finding, Failed, 0), 2).0, Fail);
             ask(&mut gate, Readiness, Failed, 2).0
         });
         assert_eq!(readiness, [Pass, Pass, Fail, Fail, Pass], "{gate:?}");
@@ -461,11 +459,11 @@ fn an_idle_boot_is_enforced_while_it_stays_idle_and_never_twice_in_a_row() {
     let mut gate = limited(Limits { enforce_if_idle: Some(secs(20)), ..Limits::default() });
     let look = |gate: &mut Gate, is_idle, now| {
         if let Some(ticket) = background(gate, Readiness, Failed, Work::Activity, now) {
-            gate.finish(ticket, Findings::Activity { is_idle }, at(now));
+            gate.finish(ticket, WorkResult::Activity { is_idle }, at(now));
         }
         ask(gate, Liveness, Failed, now)
     };
-    let idle = (Fail, Basis::IdleBoot);
+    let idle = (Fail, Rule::IdleBoot);
     let looks = [(true, 100), (true, 119), (false, 120), (true, 139), (true, 140), (false, 141)];
     let answers = looks.map(|(is_idle, now)| look(&mut gate, is_idle, now));
     assert_eq!(answers, [STARTING, STARTING, STARTING, STARTING, idle, STARTING]);

@@ -11,7 +11,7 @@ use crate::{
         check_spec::CheckDefaults, check_url, container::Container, error::ConfigError, file,
         model::Defaults, setting::RawSettings,
     },
-    gate::{Findings, OverrideKind, Policy, Request, Source, Step},
+    gate::{OverrideKind, Policy, Request, Source, Step, WorkResult},
     kube::inject::{self, Action, Job},
     sidecar::{
         check::http::{self, exchange, http1},
@@ -94,7 +94,7 @@ pub fn state(text: &str) {
     for now in [0, 5000, u64::MAX].map(MonotonicMs) {
         for probe in Probe::ALL {
             if let Step::Run(ticket) = gate.begin(Request::by_command(probe), now) {
-                gate.finish(ticket, Findings::Progress(Some(now.0)), now);
+                gate.finish(ticket, WorkResult::Progress(Some(now.0)), now);
             }
         }
         history.boots(&gate, &Default::default(), now);

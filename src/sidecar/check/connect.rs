@@ -29,7 +29,7 @@ use tokio::{
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::{
-    outcome::{CheckError, ErrorKind},
+    result::{CheckError, ErrorKind},
     runtime::lookup_host,
     secrets,
 };

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    outcome::{CheckError, Outcome},
     resident::Resident,
+    result::{CheckError, CheckResult},
     runtime::{self, Deadline},
 };
 use crate::{
@@ -79,9 +79,9 @@ pub(super) async fn heartbeat(
     started: Option<SystemTime>,
     resident: Option<&Resident>,
     deadline: Deadline<'_>,
-) -> Outcome {
+) -> CheckResult {
     let limit = deadline.instant().saturating_duration_since(Instant::now());
-    let stale = |why: String| Outcome::from(CheckError::new(Cause::Stale, why));
+    let stale = |why: String| CheckResult::from(CheckError::new(Cause::Stale, why));
     let written = match deadline.bound(look(path, 0, limit, resident)).await {
         Some(Ok(file)) => file.modified,
         Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => {
@@ -101,6 +101,6 @@ pub(super) async fn heartbeat(
             rough(*max_age)
         ))
     } else {
-        Outcome::default()
+        CheckResult::default()
     }
 }

@@ -14,7 +14,7 @@ use tonic_health::pb::{
 use super::{
     connect::{self, Stream},
     h2,
-    outcome::{self, CheckError, Outcome},
+    result::{self, CheckError, CheckResult},
     runtime::Deadline,
 };
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
 
 const MAX_MESSAGE_BYTES: usize = 64 * 1024;
 
-pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> Outcome {
+pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> CheckResult {
     match deadline.bound(call(check)).await {
         Some(Ok(status)) => {
             let name = status.as_str_name();
@@ -32,18 +32,20 @@ pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> Outcome {
                 ServingStatus::ServiceUnknown => unknown_service(),
                 _ => CheckError::new(Cause::NotServing, format!("answered {name}")),
             });
-            Outcome { error, text: Some(name.to_owned()), ..Outcome::default() }
+            CheckResult { error, text: Some(name.to_owned()), ..CheckResult::default() }
         }
-        Some(Err(status)) => match outcome::find::<CheckError>(&status) {
+        Some(Err(status)) => match result::find::<CheckError>(&status) {
             Some(error) => error.clone().into(),
-            None => Outcome { text: Some(status.message().into()), ..from_status(&status).into() },
+            None => {
+                CheckResult { text: Some(status.message().into()), ..from_status(&status).into() }
+            }
         },
         None => CheckError::timeout("before it answered").into(),
     }
 }
 
 /// A TLS server hangs up on plain text without a word, so only a handshake can tell.
-pub async fn look_for_tls(check: &Grpc, last: &mut Outcome, deadline: Deadline<'_>) {
+pub async fn look_for_tls(check: &Grpc, last: &mut CheckResult, deadline: Deadline<'_>) {
     let has_hung_up = last.error.as_ref().is_some_and(|p| p.reason.cause == Cause::ConnectionReset);
     if has_hung_up && check.tls.is_none() {
         let any_certificate = Tls::default();

@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::body::Body;
 
-use super::{connect::Stream, outcome::CheckError};
+use super::{connect::Stream, result::CheckError};
 use crate::api::report::Cause;
 
 /// The connection closes once the response is dropped.

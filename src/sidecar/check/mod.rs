@@ -10,11 +10,11 @@
 //!
 //! | type | is |
 //! |---|---|
-//! | [`Outcome`] | what one check found; it holds a `CheckError` unless the check passed |
-//! | `sidecar::Results` | the outcomes of all of one probe's checks |
-//! | `gate::Finding` | those, reduced to passed, failed or inconclusive, which is all the gate sees |
+//! | [`CheckResult`] | what one check found; it holds a `CheckError` unless the check passed |
+//! | `sidecar::Observation` | the outcomes of all of one probe's checks |
+//! | `gate::WorkResult` | those, reduced to passed, failed or inconclusive, which is all the gate sees |
 //! | `gate::Decision` | the gate's answer: a status, and the rule that gave it |
-//! | `sidecar::Verdict` | the decision with its reason in words, and the results again |
+//! | `sidecar::Answer` | the decision with its reason in words, and the results again |
 //! | `api::report::Report` | the verdict as JSON, less what its caller may not see |
 
 mod components;
@@ -23,9 +23,9 @@ pub mod file;
 mod grpc;
 mod h2;
 pub mod http;
-pub mod outcome;
 pub mod progress;
 mod resident;
+pub mod result;
 mod run;
 pub mod runtime;
 mod secrets;
@@ -33,8 +33,8 @@ mod secrets;
 #[cfg(test)]
 pub use self::runtime::Deadline;
 pub use self::{
-    outcome::{Outcome, root_cause},
     resident::{Resident, TaskRunner},
+    result::{CheckResult, root_cause},
     run::{App, run, run_shared},
     runtime::Extension,
 };

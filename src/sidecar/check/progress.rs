@@ -13,7 +13,6 @@ use crate::{
         report::Cause,
     },
     config::container::{Progress, ProgressSource},
-    gate::Finding,
 };
 
 /// A log grows at its end, so that is the part of a large file that we read.
@@ -45,13 +44,11 @@ pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleE
     let (number, text, summary) = match &progress.source {
         ProgressSource::Check(check) => {
             let outcome = run_shared(check, app, &Extension::default()).await;
-            let is_our_fault = outcome.finding() == Finding::Inconclusive
-                && outcome.reason().is_some_and(|it| {
-                    matches!(
-                        it.cause,
-                        Cause::SidecarError | Cause::ResidentLost | Cause::ExecFailed
-                    )
-                });
+            let is_our_fault = outcome.is_inconclusive()
+                && matches!(
+                    outcome.cause(),
+                    Some(Cause::SidecarError | Cause::ResidentLost | Cause::ExecFailed)
+                );
             let why = outcome.reason().map(|reason| reason.fact.clone()).unwrap_or_default();
             let text = outcome.text.ok_or(match is_our_fault {
                 true => SampleError::Unreadable(why),

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::{net::unix::pipe, sync::watch, time::timeout};
 
 use super::{
-    outcome::{self, CheckError, ErrorKind, Outcome},
+    result::{self, CheckError, CheckResult, ErrorKind},
     runtime,
 };
 use crate::api::{
@@ -97,17 +97,17 @@ impl Resident {
         }
     }
 
-    pub(super) async fn run(&self, task: Task, limit: Duration) -> Outcome {
+    pub(super) async fn run(&self, task: Task, limit: Duration) -> CheckResult {
         if let Some(runner) = self.runner {
             let name = serde_json::to_string(&task).unwrap_or_default();
             let result = runtime::for_name(&name, move || runner(task, limit)).await;
             return result.map_or_else(
                 |e| CheckError::ours(e).into(),
-                |it| outcome::of_attempted_command(&it),
+                |it| result::of_attempted_command(&it),
             );
         }
         let lost = |predicate| {
-            Outcome::from(
+            CheckResult::from(
                 CheckError::new(Cause::ResidentLost, predicate).of_kind(ErrorKind::Inconclusive),
             )
         };
@@ -119,9 +119,7 @@ impl Resident {
             return lost("can't be run, because no resident is connected");
         };
         match timeout(limit + START_TIME, result.wait_for(Option::is_some)).await {
-            Ok(Ok(result)) => {
-                result.as_ref().map(outcome::of_attempted_command).unwrap_or_default()
-            }
+            Ok(Ok(result)) => result.as_ref().map(result::of_attempted_command).unwrap_or_default(),
             Ok(Err(_)) => lost("was not finished, because the resident was replaced"),
             Err(_) if !self.is_connected() => {
                 lost("was not finished, because the resident has gone")

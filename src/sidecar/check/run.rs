@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     connect, file, grpc, http,
-    outcome::{CheckError, ErrorKind, Outcome},
     resident::Resident,
+    result::{CheckError, CheckResult, ErrorKind},
     runtime::{Deadline, Extension},
     secrets::is_credential,
 };
@@ -30,12 +30,12 @@ pub struct App<'a> {
     pub resident: Option<&'a Resident>,
 }
 
-pub async fn run(check: &Check) -> Outcome {
+pub async fn run(check: &Check) -> CheckResult {
     run_shared(check, App::default(), &Extension::default()).await
 }
 
 /// Runs a check whose deadline a later caller may put off.
-pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> Outcome {
+pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> CheckResult {
     let started = Instant::now();
     let deadline = Deadline::after(check.retry_policy.timeout, extension);
     let attempt = || async {
@@ -86,21 +86,23 @@ pub fn is_private(target: &Target) -> bool {
 }
 
 /// Mirrors `DoTCPProbe` in pkg/probe/tcp/tcp.go.
-async fn connect_and_close(address: &Address, deadline: Deadline<'_>) -> Outcome {
+async fn connect_and_close(address: &Address, deadline: Deadline<'_>) -> CheckResult {
     match deadline.bound(connect::tcp(address)).await {
-        Some(Ok(_connection)) => Outcome { text: Some(String::new()), ..Outcome::default() },
+        Some(Ok(_connection)) => {
+            CheckResult { text: Some(String::new()), ..CheckResult::default() }
+        }
         Some(Err(error)) => error.into(),
         None => CheckError::timeout("before it could connect").into(),
     }
 }
 
 /// The last attempt that ran to its end, and how many were begun.
-async fn until_answered<F: Future<Output = Outcome>>(
+async fn until_answered<F: Future<Output = CheckResult>>(
     retries: u32,
     deadline: Deadline<'_>,
     attempt: impl Fn() -> F,
-) -> (Outcome, u32) {
-    let is = |attempt: &Outcome, kind| attempt.error.as_ref().is_some_and(|p| p.kind == kind);
+) -> (CheckResult, u32) {
+    let is = |attempt: &CheckResult, kind| attempt.error.as_ref().is_some_and(|p| p.kind == kind);
     let mut last = attempt().await;
     let mut attempts = 1;
     let mut wait = FIRST_WAIT;

@@ -8,7 +8,7 @@ use hyper::header::HeaderName;
 use percent_encoding::percent_decode_str;
 use regex_lite::Regex;
 
-use super::{outcome::CheckError, runtime};
+use super::{result::CheckError, runtime};
 use crate::api::redact::{REDACTED, suggests_a_credential};
 
 const MAX_FILE_BYTES: u64 = 512 * 1024;

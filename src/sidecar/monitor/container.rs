@@ -16,14 +16,13 @@ use futures_util::{
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
+    answer::{Answer, Observation},
     evidence::{self, Evidence},
     metrics::Metrics,
     saver::Saver,
     state::MonitorState,
-    status,
-    verdict::{Results, Verdict},
-    wording,
-    work::{Cutoff, WorkOutput, Workers},
+    status, wording,
+    work::{Cutoff, Workers},
 };
 use crate::{
     api::{
@@ -37,7 +36,7 @@ use crate::{
         status::ContainerStatus,
     },
     config::container::{Container, ProgressSource},
-    gate::{OverrideKind, Request, Step, Ticket, Work},
+    gate::{OverrideKind, Request, Step, Ticket, Work, WorkResult},
     sidecar::{
         check::{
             Resident, TaskRunner,
@@ -78,9 +77,9 @@ pub struct ContainerMonitor {
     state: Arc<Mutex<MonitorState>>,
 }
 
-/// The gate's [`Step`], with an answer put into words.
+/// The gate's [`Step`], with its decision put into words.
 enum Next {
-    Answer(Box<Verdict>),
+    Answer(Box<Answer>),
     Run(Ticket),
 }
 
@@ -119,7 +118,7 @@ impl ContainerMonitor {
         self.with_state(|state, _| state.evidence.discount(cpu));
     }
 
-    pub async fn probe(self: &Arc<Self>, probe: Probe, sender: Sender, cutoff: Cutoff) -> Verdict {
+    pub async fn probe(self: &Arc<Self>, probe: Probe, sender: Sender, cutoff: Cutoff) -> Answer {
         self.run_to_answer(self.begin(Request::by_checks(probe).sent_by(sender)), cutoff).await
     }
 
@@ -128,8 +127,8 @@ impl ContainerMonitor {
         let mut next = self.begin(Request::by_command(probe));
         loop {
             match next {
-                Next::Answer(verdict) => {
-                    return ExecStep::Decided(verdict.report(self.name(), Detail::Full));
+                Next::Answer(answer) => {
+                    return ExecStep::Decided(answer.report(self.name(), Detail::Full));
                 }
                 Next::Run(Ticket { work: Work::Command, generation, .. }) => {
                     self.with_state(|state, _| state.evidence.runs_command[probe] = true);
@@ -146,14 +145,9 @@ impl ContainerMonitor {
         probe: Probe,
         result: &ExecResult,
         cutoff: Cutoff,
-    ) -> Verdict {
-        let ticket = Ticket {
-            request: Request::by_command(probe),
-            work: Work::Command,
-            generation: result.generation,
-            issued_at: MonotonicMs(state::now().0.saturating_sub(result.duration_ms)),
-            was_busy: false,
-        };
+    ) -> Answer {
+        let issued_at = MonotonicMs(state::now().0.saturating_sub(result.duration_ms));
+        let ticket = Ticket::for_command(probe, result.generation, issued_at);
         self.with_state(|state, _| state.evidence.runs_command[probe] = false);
         let next = self.finish_and_save(ticket, self.workers.command_output(probe, result)).await;
         self.run_to_answer(next, cutoff).await
@@ -162,14 +156,14 @@ impl ContainerMonitor {
     fn begin(self: &Arc<Self>, request: Request) -> Next {
         self.with_state(|state, now| {
             let step = state.begin(request, now);
-            self.take_step(state, request, step, Results::default(), now)
+            self.take_step(state, request, step, Observation::default(), now)
         })
     }
 
-    async fn run_to_answer(self: &Arc<Self>, mut next: Next, cutoff: Cutoff) -> Verdict {
+    async fn run_to_answer(self: &Arc<Self>, mut next: Next, cutoff: Cutoff) -> Answer {
         loop {
             match next {
-                Next::Answer(verdict) => return *verdict,
+                Next::Answer(answer) => return *answer,
                 Next::Run(ticket) => next = self.run(ticket, cutoff).await,
             }
         }
@@ -200,19 +194,19 @@ impl ContainerMonitor {
         state: &mut MonitorState,
         ticket: Ticket,
         now: MonotonicMs,
-    ) -> BoxFuture<'static, WorkOutput> {
+    ) -> BoxFuture<'static, Observation> {
         let source = self.config.progress.as_ref().map(|progress| &progress.source);
         match (ticket.work, source) {
             (Work::Progress | Work::Recovery, Some(ProgressSource::Activity)) => {
                 let sample = self.activity(state, now);
-                ready(sample.map_or(WorkOutput::Nothing, WorkOutput::Progress)).boxed()
+                ready(sample.map(Observation::of_progress).unwrap_or_default()).boxed()
             }
             (Work::Activity, _) => match self.activity(state, now) {
-                None => ready(WorkOutput::Nothing).boxed(),
+                None => ready(Observation::default()).boxed(),
                 Some(sample) => {
                     // Without the vitals, nothing shows that the app is idle.
                     let is_still = matches!(sample, Err(SampleError::NoOutput(_)));
-                    let has_new_answer = std::mem::take(&mut state.observed.has_new_answer);
+                    let has_new_answer = std::mem::take(&mut state.recent.has_new_answer);
                     look_at_idleness(is_still && !has_new_answer).boxed()
                 }
             },
@@ -230,7 +224,7 @@ impl ContainerMonitor {
         is_quiet.then(|| state.evidence.activity(now)).flatten()
     }
 
-    async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
+    async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, output: Observation) -> Next {
         let (next, has_latched) = self.with_state(|state, now| {
             let was_latched = state.gate.is_latched();
             let next = self.finish(state, ticket, output, now);
@@ -247,28 +241,29 @@ impl ContainerMonitor {
         self: &Arc<Self>,
         state: &mut MonitorState,
         ticket: Ticket,
-        output: WorkOutput,
+        output: Observation,
         now: MonotonicMs,
     ) -> Next {
         let output = state.explain(ticket, output, now);
         let step = state.finish(ticket, &output, now);
-        let results = state.results_of(ticket, output);
-        self.take_step(state, ticket.request, step, results, now)
+        let observation = state.results_of(ticket, output);
+        self.take_step(state, ticket.request, step, observation, now)
     }
 
     /// Answers a caller who can wait no longer. Any caller can ask for that, so the answer comes
     /// from a copy of the gate and is not recorded.
-    fn finish_early(self: &Arc<Self>, ticket: Ticket, output: WorkOutput) -> Next {
+    fn finish_early(self: &Arc<Self>, ticket: Ticket, output: Observation) -> Next {
         self.with_state(|state, now| {
             let (mut gate, output) = (state.gate.clone(), state.explain(ticket, output, now));
-            match gate.finish_now(ticket, output.findings(), now) {
+            match gate.finish_now(ticket, output.result, now) {
                 Step::Run(ticket) => Next::Run(ticket),
                 Step::Answer(_) if ticket.work == Work::Progress => {
                     self.finish(state, ticket, output, now)
                 }
                 Step::Answer(decision) => {
-                    let (probe, results) = (ticket.request.probe, state.results_of(ticket, output));
-                    Next::Answer(wording::verdict(state, probe, decision, results, now).into())
+                    let (probe, observation) =
+                        (ticket.request.probe, state.results_of(ticket, output));
+                    Next::Answer(wording::answer(state, probe, decision, observation, now).into())
                 }
             }
         })
@@ -279,7 +274,7 @@ impl ContainerMonitor {
         state: &mut MonitorState,
         Request { probe, sender, .. }: Request,
         step: Step,
-        results: Results,
+        observation: Observation,
         now: MonotonicMs,
     ) -> Next {
         let container = self.name();
@@ -290,16 +285,16 @@ impl ContainerMonitor {
                 return Next::Run(ticket);
             }
         };
-        let (status, basis) = (decision.status.into_str(), decision.basis);
-        tracing::debug!(container, %probe, status, ?basis, "the gate has decided");
+        let (status, rule) = (decision.status.into_str(), decision.rule);
+        tracing::debug!(container, %probe, status, ?rule, "the gate has decided");
         for ticket in decision.background.into_iter().flatten() {
             let records_answer = false;
             self.in_background(ticket, records_answer, || self.start_work(state, ticket, now));
         }
-        let verdict = wording::verdict(state, probe, decision, results, now);
-        self.metrics.count_verdict(container, &verdict);
-        state.record(&verdict, sender, now);
-        Next::Answer(verdict.into())
+        let answer = wording::answer(state, probe, decision, observation, now);
+        self.metrics.count_answer(container, &answer);
+        state.record(&answer, sender, now);
+        Next::Answer(answer.into())
     }
 
     /// Does nothing if work of this kind is in the background already, so callers who hang up
@@ -308,7 +303,7 @@ impl ContainerMonitor {
         self: &Arc<Self>,
         ticket: Ticket,
         records_answer: bool,
-        start: impl FnOnce() -> BoxFuture<'static, WorkOutput>,
+        start: impl FnOnce() -> BoxFuture<'static, Observation>,
     ) {
         let Ok(slot) = self.workers.slot(ticket.work).clone().try_lock_owned() else { return };
         let (monitor, work) = (self.clone(), start());
@@ -463,31 +458,30 @@ impl ContainerMonitor {
 
     /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
     /// know what the app would say. The gate is not told, so looking changes nothing.
-    async fn check_if_overridden(&self, probe: Probe) -> Option<Results> {
+    async fn check_if_overridden(&self, probe: Probe) -> Option<Observation> {
         let run = self.with_state(|state, now| {
             status::needs_fresh_checks(state, probe, now).then(|| state.app_run())
         })?;
-        let results = timeout(CHECK_WAIT, self.workers.start_checks(probe, run)).await;
-        Some(results.unwrap_or_else(|_| {
-            self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT).into_results()
+        let observation = timeout(CHECK_WAIT, self.workers.start_checks(probe, run)).await;
+        Some(observation.unwrap_or_else(|_| {
+            self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT)
         }))
     }
 }
 
 /// An app that uses nothing may still be waiting for another host, as a migration waits for its
 /// database. The table of sockets is costly to read, so it comes last.
-async fn look_at_idleness(is_still: bool) -> WorkOutput {
+async fn look_at_idleness(is_still: bool) -> Observation {
     let has_no_connection = || vitals::has_outbound_connection().is_ok_and(|has| !has);
-    WorkOutput::Activity {
-        is_idle: is_still && runtime::unblock(has_no_connection).await == Some(true),
-    }
+    let is_idle = is_still && runtime::unblock(has_no_connection).await == Some(true);
+    WorkResult::Activity { is_idle }.into()
 }
 
 /// Work that a caller is waiting for. If the caller leaves, it is finished in the background.
 struct AwaitedWork<'a> {
     monitor: &'a Arc<ContainerMonitor>,
     ticket: Ticket,
-    work: Option<BoxFuture<'static, WorkOutput>>,
+    work: Option<BoxFuture<'static, Observation>>,
 }
 
 impl Drop for AwaitedWork<'_> {

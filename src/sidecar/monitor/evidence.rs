@@ -5,7 +5,7 @@ use std::{fs::File, os::fd::OwnedFd, time::Duration};
 
 use tokio::sync::watch;
 
-use super::verdict::Results;
+use super::answer::Observation;
 use crate::{
     api::{
         control::TERMINATION_LOG,
@@ -80,9 +80,11 @@ impl Evidence {
 
     /// Adds what the app used meanwhile to results that timed out. `since` is when the checks began
     /// to fail. An app may have been idle and well before that.
-    pub fn explain(&self, results: &mut Results, since: MonotonicMs, now: MonotonicMs) {
+    pub fn explain(&self, observation: &mut Observation, since: MonotonicMs, now: MonotonicMs) {
         let usage = |took| self.meter.as_ref()?.usage(took, Some(since), now);
-        results.usage = results.timed_out_after().and_then(usage);
+        if let Some(usage) = observation.timed_out_after().and_then(usage) {
+            observation.add_usage(usage);
+        }
     }
 
     /// What the app has used since the last look. It is `None` while a probe's command is running, since

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, mem, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::verdict::Verdict;
+use super::answer::Answer;
 use crate::{
     api::{
         control::StandbySettings,
@@ -195,34 +195,34 @@ impl History {
         }
     }
 
-    pub fn track_failure(&mut self, verdict: &Verdict, sender: Sender, at: MonotonicMs) {
-        if verdict.probe != Probe::Readiness || verdict.status == Status::Pass {
+    pub fn track_failure(&mut self, answer: &Answer, sender: Sender, at: MonotonicMs) {
+        if answer.probe != Probe::Readiness || answer.status == Status::Pass {
             self.outage_ended_at = None;
         }
-        if verdict.probe == Probe::Liveness && sender != Sender::Other {
+        if answer.probe == Probe::Liveness && sender != Sender::Other {
             self.liveness_needs_port = sender == Sender::Kubelet;
         }
-        let trouble = match verdict.probe {
+        let trouble = match answer.probe {
             _ if sender == Sender::Other => None,
             Probe::Startup => Some(&mut self.startup_trouble),
             Probe::Readiness => None,
             Probe::Liveness => Some(&mut self.liveness_trouble),
         };
         if let Some(trouble) = trouble {
-            *trouble = Trouble::after(trouble.take(), verdict, at);
+            *trouble = Trouble::after(trouble.take(), answer, at);
         }
         let standing = self.last_failure.as_mut().filter(|failure| !failure.recovered);
-        match (verdict.status, verdict.cause(), standing) {
+        match (answer.status, answer.cause(), standing) {
             // Readiness goes on being probed while the kubelet kills the container, and its
             // "connection refused" must not bury the reason for the kill.
             (Status::Fail, _, Some(fatal))
-                if verdict.probe == Probe::Readiness && fatal.probe != Probe::Readiness => {}
+                if answer.probe == Probe::Readiness && fatal.probe != Probe::Readiness => {}
             (Status::Fail, Some(Cause::Starting | Cause::Draining | Cause::LivenessFailing), _) => {
             }
             (Status::Fail, Some(cause), _) => {
-                let message = verdict.message(Detail::Full);
+                let message = answer.message(Detail::Full);
                 self.last_failure = Some(SavedFailure {
-                    probe: verdict.probe,
+                    probe: answer.probe,
                     cause,
                     message,
                     at,
@@ -230,13 +230,13 @@ impl History {
                 });
             }
             (Status::Pass, _, Some(failure))
-                if failure.probe == verdict.probe || failure.probe == Probe::Startup =>
+                if failure.probe == answer.probe || failure.probe == Probe::Startup =>
             {
                 failure.recovered = true;
             }
             // To the kubelet this is a pass, so it begins its count of failures again.
             (Status::Warn, Some(cause), Some(failure))
-                if failure.probe == verdict.probe && Cause::SPARED.contains(&cause) =>
+                if failure.probe == answer.probe && Cause::SPARED.contains(&cause) =>
             {
                 failure.recovered = true;
             }
@@ -369,20 +369,24 @@ impl History {
 
 impl Trouble {
     /// To the kubelet a warning is a pass, after which it begins its count of failures again.
-    fn after(earlier: Option<Self>, verdict: &Verdict, at: MonotonicMs) -> Option<Self> {
+    fn after(earlier: Option<Self>, answer: &Answer, at: MonotonicMs) -> Option<Self> {
         let or_new = |earlier: Option<Self>, first: Option<Reason>| {
-            let first = first.map(|reason| (verdict.failure_code(reason.cause), reason));
+            let first = first.map(|reason| (answer.failure_code(reason.cause), reason));
             earlier.unwrap_or(Self { since: at, last_hold: None, failures: 0, first, last: None })
         };
-        match (verdict.status, verdict.cause()) {
+        match (answer.status, answer.cause()) {
             (Status::Pass, _) => None,
             (Status::Fail, _) => {
-                let earlier = or_new(earlier, verdict.reason.clone());
-                let last = verdict.reason.clone().map(|reason| (verdict.http_code(), reason));
+                let earlier = or_new(earlier, answer.reason.clone());
+                let last = answer.reason.clone().map(|reason| (answer.http_code(), reason));
                 Some(Self { failures: earlier.failures.saturating_add(1), last, ..earlier })
             }
             (Status::Warn, last_hold @ Some(cause)) if Cause::SPARED.contains(&cause) => {
-                Some(Self { last_hold, failures: 0, ..or_new(earlier, verdict.results.reason()) })
+                Some(Self {
+                    last_hold,
+                    failures: 0,
+                    ..or_new(earlier, answer.observation.reason())
+                })
             }
             (Status::Warn, _) => earlier.map(|trouble| Self { failures: 0, ..trouble }),
         }

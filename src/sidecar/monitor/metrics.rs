@@ -8,7 +8,7 @@ use prometheus::{
 };
 use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 
-use super::verdict::Verdict;
+use super::answer::Answer;
 use crate::{
     api::{
         VERSION,
@@ -19,7 +19,7 @@ use crate::{
         status::{HoldStatus, Vitals},
     },
     gate::{Gate, Override},
-    sidecar::check::Outcome,
+    sidecar::check::CheckResult,
 };
 
 const DURATION_BUCKETS: [f64; 9] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
@@ -120,17 +120,17 @@ impl Metrics {
         })
     }
 
-    pub(super) fn count_verdict(&self, container: &str, verdict: &Verdict) {
-        let cause = verdict.cause().map_or("none", |cause| cause.into_str());
+    pub(super) fn count_answer(&self, container: &str, answer: &Answer) {
+        let cause = answer.cause().map_or("none", |cause| cause.into_str());
         self.verdicts
             .with_label_values(&[
                 container,
-                verdict.probe.into_str(),
-                verdict.status.into_str(),
+                answer.probe.into_str(),
+                answer.status.into_str(),
                 cause,
             ])
             .inc();
-        if verdict.cause().is_some_and(|cause| Cause::SPARED.contains(&cause)) {
+        if answer.cause().is_some_and(|cause| Cause::SPARED.contains(&cause)) {
             self.spared.with_label_values(&[container, cause]).inc();
         }
     }
@@ -140,7 +140,7 @@ impl Metrics {
         container: &str,
         probe: Probe,
         check: &str,
-        outcome: &Outcome,
+        outcome: &CheckResult,
     ) {
         let labels = [container, probe.into_str(), check];
         self.durations.with_label_values(&labels).observe(outcome.took.as_secs_f64());

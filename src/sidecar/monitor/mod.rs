@@ -15,6 +15,7 @@
 //! `control` and `status` serve the routes of those names. `standalone` builds a monitor inside
 //! `readylatch probe`, for when the sidecar is down, and `standby` does so for the probes of our port.
 
+mod answer;
 mod container;
 mod evidence;
 mod history;
@@ -24,7 +25,6 @@ mod saver;
 mod standalone;
 mod state;
 mod status;
-mod verdict;
 mod wording;
 mod work;
 
@@ -40,11 +40,11 @@ use futures_util::future::join_all;
 #[cfg(any(test, fuzzing))]
 pub use self::history::History;
 pub use self::{
+    answer::Answer,
     container::ContainerMonitor,
     lookup::UnknownContainer,
     saver::StartReason,
     standalone::{Reach, Standalone, Standby, inherited_standby},
-    verdict::Verdict,
     work::Cutoff,
 };
 use self::{

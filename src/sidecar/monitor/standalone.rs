@@ -9,13 +9,13 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
+    answer::Answer,
     container::ContainerMonitor,
     history::History,
     lookup::{self, UnknownContainer},
     metrics::Metrics,
     saver,
     state::MonitorState,
-    verdict::Verdict,
     work::{Cutoff, SingleFlight},
 };
 use crate::{
@@ -145,8 +145,8 @@ struct Watched {
     name: String,
     reach: Reach,
     /// The kubelet's probes are counted, so they share no answer with those of other callers.
-    for_kubelet: PerProbe<SingleFlight<Option<Verdict>>>,
-    for_others: PerProbe<SingleFlight<Option<Verdict>>>,
+    for_kubelet: PerProbe<SingleFlight<Option<Answer>>>,
+    for_others: PerProbe<SingleFlight<Option<Answer>>>,
 }
 
 impl Standby {
@@ -169,7 +169,7 @@ impl Standby {
         container: Option<&str>,
         probe: Probe,
         sender: Sender,
-    ) -> Result<(&str, Option<Verdict>), UnknownContainer> {
+    ) -> Result<(&str, Option<Answer>), UnknownContainer> {
         let watched = lookup::find(&self.containers, container, |watched| &watched.name)?;
         let answers =
             if sender == Sender::Other { &watched.for_others } else { &watched.for_kubelet };
@@ -186,12 +186,12 @@ async fn answer(
     reach: Reach,
     probe: Probe,
     sender: Sender,
-) -> Option<Verdict> {
+) -> Option<Answer> {
     let mut standalone = Standalone::load(Some(&folder), Some(&container), reach).ok()?;
-    let verdict = standalone.monitor.probe(probe, sender, Cutoff::Never).await;
+    let answer = standalone.monitor.probe(probe, sender, Cutoff::Never).await;
     standalone.save(probe);
     // Background work follows the boot. Saved for this probe, it could undo what a later one learned.
     let deadline = Instant::now() + MAX_BACKGROUND_TIME;
     tokio::spawn(async move { standalone.finish(Probe::Startup, deadline).await });
-    Some(verdict)
+    Some(answer)
 }

@@ -6,10 +6,10 @@ use std::{collections::HashSet, ffi::OsString, mem, sync::Arc, time::Duration};
 use serde::Deserialize;
 
 use super::{
+    answer::{Answer, Observation},
     evidence::Evidence,
     history::{ClosedBoot, History, words_without_digits},
-    verdict::{Results, Verdict},
-    work::{AppRun, WorkOutput},
+    work::AppRun,
 };
 use crate::{
     api::{
@@ -20,9 +20,11 @@ use crate::{
         text,
     },
     config::container::Container,
-    gate::{Finding, Gate, Generation, OverrideKind, Request, Step, Ticket, Work, dependency_bit},
+    gate::{
+        Gate, Generation, OverrideKind, Request, Step, Ticket, Work, WorkResult, dependency_bit,
+    },
     sidecar::{
-        check::progress::SampleError,
+        check::progress::{Sample, SampleError},
         state::{
             self,
             marker::{Content, MarkerFile},
@@ -45,7 +47,7 @@ pub(super) struct MonitorState {
     pub config: Arc<Container>,
     pub gate: Gate,
     pub history: History,
-    pub observed: Observations,
+    pub recent: Recent,
     pub evidence: Evidence,
     /// The files in the markers' folder that the gate has taken in, and that are still there.
     pub marker_files: HashSet<OsString>,
@@ -58,18 +60,18 @@ pub(super) struct MonitorState {
 
 /// What this generation's probes have found, in words. A reset replaces it.
 #[derive(Default)]
-pub(super) struct Observations {
+pub(super) struct Recent {
     pub latest: PerProbe<Option<Latest>>,
     /// What the startup checks last found, for `/livez` to say what it is waiting for.
-    pub waiting_for: Results,
+    pub waiting_for: Observation,
     /// That has changed since we last looked whether the boot is idle.
     pub has_new_answer: bool,
     /// The last result of the app's own readiness command.
-    pub readiness_command: Option<Results>,
+    pub readiness_command: Option<Observation>,
     /// What the liveness checks last found, for the answer that comes after a hold's own work.
-    pub liveness: Results,
+    pub liveness: Observation,
     /// What the checks of the app's dependencies last found.
-    pub dependencies: Results,
+    pub dependencies: Observation,
     /// When the first of each probe's failing checks in a row began.
     pub failing_since: PerProbe<Option<MonotonicMs>>,
     /// How long each probe's checks took when they last passed.
@@ -80,7 +82,7 @@ pub(super) struct Observations {
 
 /// A probe's most recent answer.
 pub(super) struct Latest {
-    pub verdict: Verdict,
+    pub answer: Answer,
     pub since: MonotonicMs,
     pub asked_at: MonotonicMs,
     logged: String,
@@ -90,13 +92,13 @@ pub(super) struct Latest {
 
 impl MonitorState {
     pub fn new(config: Container, gate: Gate, history: History) -> Self {
-        let (config, (observed, evidence, marker_files)) = (Arc::new(config), Default::default());
+        let (config, (recent, evidence, marker_files)) = (Arc::new(config), Default::default());
         let observed_since = state::now();
         Self {
             config,
             gate,
             history,
-            observed,
+            recent,
             evidence,
             marker_files,
             observed_since,
@@ -123,45 +125,21 @@ impl MonitorState {
         step
     }
 
-    /// Gives the findings to the gate, and keeps the words that later answers will need.
-    pub fn finish(&mut self, ticket: Ticket, found: &WorkOutput, now: MonotonicMs) -> Step {
+    /// Gives the result to the gate, and keeps the words that later answers will need.
+    pub fn finish(&mut self, ticket: Ticket, found: &Observation, now: MonotonicMs) -> Step {
         let (before, doubted) = (*self.gate.generation(), self.gate.doubted_dependencies());
         let is_startup_result = self.gate.can_latch(ticket) && !self.gate.is_latched();
-        let step = self.gate.finish(ticket, found.findings(), now);
+        let step = self.gate.finish(ticket, found.result, now);
         let after = *self.gate.generation();
-        match found {
+        match ticket.work {
             _ if ticket.generation != after.number => {}
-            WorkOutput::Dependencies(results) => self.observed.dependencies = results.clone(),
-            WorkOutput::Results(results) => {
-                self.observed.time_results(ticket, results);
-                if ticket.request.probe == Probe::Liveness {
-                    self.observed.liveness = results.clone();
-                }
-                if is_startup_result {
-                    let earlier = mem::replace(&mut self.observed.waiting_for, results.clone());
-                    self.observed.has_new_answer |=
-                        !earlier.outcomes.is_empty() && !earlier.have_the_same_answers(results);
-                }
-                if ticket.work == Work::Command && ticket.request.probe == Probe::Readiness {
-                    self.observed.readiness_command = Some(results.clone());
-                }
+            Work::Checks(_) | Work::Command => {
+                self.recent.keep_checks(ticket, found, is_startup_result)
             }
-            WorkOutput::Progress(Ok(sample)) => {
-                self.observed.sample_error = None;
-                if !before.shows_progress(sample.fingerprint) {
-                    self.history.progress = Some(sample.quote.clone());
-                }
+            Work::Dependencies | Work::VerifyDependencies if !found.checks.is_empty() => {
+                self.recent.dependencies = found.clone();
             }
-            WorkOutput::Progress(Err(sample_error)) => {
-                let earlier = self.observed.sample_error.replace(sample_error.clone());
-                if let SampleError::Unreadable(why) = sample_error
-                    && earlier.as_ref() != Some(sample_error)
-                {
-                    let container = self.config.name.as_str();
-                    tracing::error!(container, "the stall timeout can't act, because {why}");
-                }
-            }
-            WorkOutput::Activity { .. } | WorkOutput::Nothing => {}
+            _ => found.progress.iter().for_each(|sample| self.keep_progress(sample, &before)),
         }
         if self.gate.doubted_dependencies() != doubted {
             let all_are_up = || "every dependency has now been seen up".into();
@@ -173,6 +151,20 @@ impl MonitorState {
             self.is_unsaved = true;
         }
         step
+    }
+
+    fn keep_progress(&mut self, sample: &Result<Sample, SampleError>, before: &Generation) {
+        let earlier = mem::replace(&mut self.recent.sample_error, sample.clone().err());
+        match sample {
+            Ok(sample) if !before.shows_progress(sample.fingerprint) => {
+                self.history.progress = Some(sample.quote.clone())
+            }
+            Err(SampleError::Unreadable(why)) if earlier != self.recent.sample_error => {
+                let container = self.config.name.as_str();
+                tracing::error!(container, "the stall timeout can't act, because {why}");
+            }
+            _ => {}
+        }
     }
 
     /// Says which dependencies grant no hold, if there are any.
@@ -190,22 +182,18 @@ impl MonitorState {
         ))
     }
 
-    /// Adds the app's vitals to the results of its own checks.
-    pub fn explain(&self, ticket: Ticket, mut output: WorkOutput, now: MonotonicMs) -> WorkOutput {
-        if let (WorkOutput::Results(results), false) = (&mut output, ticket.work.is_for_a_hold()) {
-            let since = self.observed.failing_since[ticket.request.probe];
-            self.evidence.explain(results, since.unwrap_or(ticket.issued_at), now);
+    /// Adds the app's vitals to a timeout of its own checks.
+    pub fn explain(&self, ticket: Ticket, mut found: Observation, now: MonotonicMs) -> Observation {
+        if matches!(ticket.work, Work::Checks(_) | Work::Command) {
+            let since = self.recent.failing_since[ticket.request.probe];
+            self.evidence.explain(&mut found, since.unwrap_or(ticket.issued_at), now);
         }
-        output
+        found
     }
 
     /// The results that an answer after this ticket is about.
-    pub fn results_of(&self, ticket: Ticket, output: WorkOutput) -> Results {
-        if ticket.work.is_for_a_hold() {
-            self.observed.liveness.clone()
-        } else {
-            output.into_results()
-        }
+    pub fn results_of(&self, ticket: Ticket, output: Observation) -> Observation {
+        if ticket.work.is_for_a_hold() { self.recent.liveness.clone() } else { output }
     }
 
     /// Looks whether the container has stopped, and returns whether it has.
@@ -219,7 +207,7 @@ impl MonitorState {
     }
 
     /// Keeps an answer, and logs it if it differs from the last.
-    pub fn record(&mut self, verdict: &Verdict, sender: Sender, now: MonotonicMs) {
+    pub fn record(&mut self, answer: &Answer, sender: Sender, now: MonotonicMs) {
         // The container has been started again, and the kubelet died before it ran our hook.
         let is_long_stopped = |at| now.since(at) > PROBED_AFTER_STOP;
         if sender != Sender::Other && self.history.stopped_at.is_some_and(is_long_stopped) {
@@ -227,17 +215,17 @@ impl MonitorState {
             self.evidence = Evidence::default();
         }
         // A failure after the container has stopped is not the reason for the restart.
-        if verdict.status != Status::Fail || !self.notice_stop(now) {
-            self.history.track_failure(verdict, sender, now);
-            if verdict.probe != Probe::Readiness && sender != Sender::Other {
-                self.note_failures(verdict.probe, now);
+        if answer.status != Status::Fail || !self.notice_stop(now) {
+            self.history.track_failure(answer, sender, now);
+            if answer.probe != Probe::Readiness && sender != Sender::Other {
+                self.note_failures(answer.probe, now);
             }
         }
-        let slot = &mut self.observed.latest[verdict.probe];
-        let (latest, is_news) = Latest::after(slot.take(), verdict.clone(), now);
+        let slot = &mut self.recent.latest[answer.probe];
+        let (latest, is_news) = Latest::after(slot.take(), answer.clone(), now);
         *slot = Some(latest);
         if is_news {
-            let line = self.log(verdict);
+            let line = self.log(answer);
             self.history.note_or_count(line, self.gate.generation().started_at, now);
             self.is_unsaved = true;
         }
@@ -253,20 +241,20 @@ impl MonitorState {
         });
     }
 
-    fn log(&self, verdict: &Verdict) -> String {
-        let probe = verdict.probe.into_str();
-        let line = match verdict.status {
+    fn log(&self, answer: &Answer) -> String {
+        let probe = answer.probe.into_str();
+        let line = match answer.status {
             Status::Pass => format!("{probe} passes"),
             Status::Warn => {
-                format!("{probe} passes with a warning: {}", verdict.message(Detail::Full))
+                format!("{probe} passes with a warning: {}", answer.message(Detail::Full))
             }
-            Status::Fail => format!("{probe} fails: {}", verdict.message(Detail::Full)),
+            Status::Fail => format!("{probe} fails: {}", answer.message(Detail::Full)),
         };
         let (container, generation, status) =
-            (self.config.name.as_str(), verdict.generation, verdict.status.into_str());
-        let cause = verdict.cause().map(|cause| cause.into_str());
-        let hint = verdict.reason.as_ref().and_then(|reason| reason.hint.as_deref());
-        if verdict.status == Status::Fail {
+            (self.config.name.as_str(), answer.generation, answer.status.into_str());
+        let cause = answer.cause().map(|cause| cause.into_str());
+        let hint = answer.reason.as_ref().and_then(|reason| reason.hint.as_deref());
+        if answer.status == Status::Fail {
             tracing::warn!(container, generation, probe, status, cause, hint, "{line}");
         } else {
             tracing::info!(container, generation, probe, status, cause, hint, "{line}");
@@ -343,7 +331,7 @@ impl MonitorState {
             return;
         }
         let closed = self.history.close_boot(&ended, &self.config, at);
-        (self.observed, self.evidence) = (Observations::default(), Evidence::default());
+        (self.recent, self.evidence) = (Recent::default(), Evidence::default());
         let (container, generation) = (&self.config.name, self.gate.generation().number);
         let began = format!(
             "postStart: generation {generation} began, latch cleared, so liveness waits until the app is {}",
@@ -410,26 +398,36 @@ impl MonitorState {
     }
 }
 
-impl Observations {
-    fn time_results(&mut self, ticket: Ticket, results: &Results) {
+impl Recent {
+    fn keep_checks(&mut self, ticket: Ticket, found: &Observation, is_for_the_latch: bool) {
         let probe = ticket.request.probe;
-        if results.finding() == Finding::Passed {
+        if found.result == WorkResult::Passed {
             self.failing_since[probe] = None;
-            self.last_pass_took[probe] = results.outcomes.iter().map(|outcome| outcome.took).max();
+            self.last_pass_took[probe] = found.checks.iter().map(|check| check.took).max();
         } else {
             self.failing_since[probe].get_or_insert(ticket.issued_at);
+        }
+        match (probe, ticket.work) {
+            (Probe::Liveness, _) => self.liveness = found.clone(),
+            (Probe::Readiness, Work::Command) => self.readiness_command = Some(found.clone()),
+            _ => {}
+        }
+        if is_for_the_latch {
+            let earlier = mem::replace(&mut self.waiting_for, found.clone());
+            self.has_new_answer |=
+                !earlier.checks.is_empty() && !earlier.have_the_same_answers(found);
         }
     }
 }
 
 impl Latest {
     /// Also says whether the verdict is a change of state, and so worth a line in the log.
-    fn after(previous: Option<Self>, verdict: Verdict, now: MonotonicMs) -> (Self, bool) {
-        let state = |verdict: &Verdict| (verdict.status, verdict.cause(), verdict.http_code());
-        let logged = verdict.message(Detail::Full);
-        let same = previous.filter(|previous| state(&previous.verdict) == state(&verdict));
+    fn after(previous: Option<Self>, answer: Answer, now: MonotonicMs) -> (Self, bool) {
+        let state = |answer: &Answer| (answer.status, answer.cause(), answer.http_code());
+        let logged = answer.message(Detail::Full);
+        let same = previous.filter(|previous| state(&previous.answer) == state(&answer));
         let news =
-            Self { verdict, since: now, asked_at: now, logged, logged_at: now, rewordings: 0 };
+            Self { answer, since: now, asked_at: now, logged, logged_at: now, rewordings: 0 };
         let Some(Self { since, logged, logged_at, rewordings, .. }) = same else {
             return (news, true);
         };

@@ -1,8 +1,8 @@
 //! Builds a container's part of `/status`.
 
 use super::{
+    answer::{Answer, Observation},
     state::MonitorState,
-    verdict::{Results, Verdict},
     wording,
 };
 use crate::{
@@ -12,12 +12,12 @@ use crate::{
         report::{Cause, Detail, Status},
         status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
     },
-    gate::{Basis, Finding, Findings, LatchOn, Override, Request, Source, Step, Work},
+    gate::{LatchOn, Override, Request, Rule, Source, Step, Work},
     sidecar::{check::progress::SampleError, state::timestamp},
 };
 
 /// What a probe's checks say now, where its last answer did not ask them.
-pub(super) type Fresh = PerProbe<Option<Results>>;
+pub(super) type Fresh = PerProbe<Option<Observation>>;
 
 pub(super) fn of(
     state: &MonitorState,
@@ -73,35 +73,35 @@ pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus>
     if state.history.stopped_at.is_some() {
         return None;
     }
-    let Some((basis, left)) = state.gate.hold_at(now) else {
-        let latest = state.observed.latest.liveness.as_ref().map(|latest| &latest.verdict);
-        let reason = match latest.filter(|verdict| verdict.cause() == Some(Cause::Observing)) {
-            Some(verdict) => format!("liveness would fail: {}", verdict.message(Detail::Full)),
+    let Some((rule, left)) = state.gate.hold_at(now) else {
+        let latest = state.recent.latest.liveness.as_ref().map(|latest| &latest.answer);
+        let reason = match latest.filter(|answer| answer.cause() == Some(Cause::Observing)) {
+            Some(answer) => format!("liveness would fail: {}", answer.message(Detail::Full)),
             None => "liveness is only observed, and is not failing".into(),
         };
         let observing = HoldStatus { name: Cause::Observing, reason, left_ms: None, until: None };
         return state.config.holds.observe.then_some(observing);
     };
-    let results = match basis {
-        Basis::Starting => &state.observed.waiting_for,
-        _ => &state.observed.liveness,
+    let observation = match rule {
+        Rule::Starting => &state.recent.waiting_for,
+        _ => &state.recent.liveness,
     };
-    let reason = wording::reason(state, Probe::Liveness, basis, results, now)?;
+    let reason = wording::reason(state, Probe::Liveness, rule, observation, now)?;
     let (left_ms, until) = (left.map(millis), left.map(|left| timestamp(now.after(left))));
     Some(HoldStatus { name: reason.cause, reason: reason.message(Detail::Full), left_ms, until })
 }
 
 fn warnings(state: &MonitorState, resident_connected: Option<bool>) -> Vec<String> {
-    let observed = &state.observed;
+    let recent = &state.recent;
     let latest = Probe::ALL.into_iter().filter_map(|probe| {
-        Some((probe.into_str(), &observed.latest[probe].as_ref()?.verdict.results))
+        Some((probe.into_str(), &recent.latest[probe].as_ref()?.answer.observation))
     });
-    let no_results = (latest.chain([("a dependency", &observed.dependencies)]))
-        .filter(|(_, results)| results.finding() == Finding::Inconclusive)
-        .filter_map(|(what, results)| {
-            Some(format!("{what} gives no result: {}", results.reason()?.message(Detail::Full)))
+    let no_results = (latest.chain([("a dependency", &recent.dependencies)]))
+        .filter(|(_, observation)| observation.decisive().is_some_and(|it| it.is_inconclusive()))
+        .filter_map(|(what, observation)| {
+            Some(format!("{what} gives no result: {}", observation.reason()?.message(Detail::Full)))
         });
-    let no_progress = match &observed.sample_error {
+    let no_progress = match &recent.sample_error {
         Some(SampleError::Unreadable(why)) => Some(format!("progress is unknown, because {why}")),
         _ => None,
     };
@@ -120,46 +120,46 @@ fn warnings(state: &MonitorState, resident_connected: Option<bool>) -> Vec<Strin
 }
 
 /// What a probe would be told now, unless that needs checks that we have not run.
-fn verdict_now(
+fn answer_now(
     state: &MonitorState,
     probe: Probe,
-    fresh: Option<&Results>,
+    fresh: Option<&Observation>,
     now: MonotonicMs,
-) -> Option<Verdict> {
+) -> Option<Answer> {
     let mut gate = state.gate.clone();
-    let (step, results) = match gate.begin(Request::by_checks(probe), now) {
+    let (step, observation) = match gate.begin(Request::by_checks(probe), now) {
         Step::Run(ticket) if ticket.work == Work::Checks(probe) => {
-            (gate.finish_now(ticket, Findings::Checked(fresh?.finding()), now), fresh?.clone())
+            (gate.finish_now(ticket, fresh?.result, now), fresh?.clone())
         }
-        step => (step, Results::default()),
+        step => (step, Observation::default()),
     };
     let Step::Answer(decision) = step else { return None };
-    Some(wording::verdict(state, probe, decision, results, now))
+    Some(wording::answer(state, probe, decision, observation, now))
 }
 
 fn probe_status(
     state: &MonitorState,
     probe: Probe,
-    fresh: Option<&Results>,
+    fresh: Option<&Observation>,
     now: MonotonicMs,
 ) -> Option<ProbeStatus> {
-    let latest = state.observed.latest[probe].as_ref();
-    let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
+    let latest = state.recent.latest[probe].as_ref();
+    let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.answer));
     // An override decides from the moment it begins and until it ends, whenever the probes come.
-    let (mut verdict, since) = match override_on(state, probe, now) {
+    let (mut answer, since) = match override_on(state, probe, now) {
         Some(active) if latest.is_some() || fresh.is_some() => {
-            let results = latest.map(|latest| latest.verdict.results.clone());
-            let verdict = verdict_now(state, probe, fresh, now)?;
-            (Verdict { results: results.unwrap_or_default(), ..verdict }, active.since)
+            let observation = latest.map(|latest| latest.answer.observation.clone());
+            let answer = answer_now(state, probe, fresh, now)?;
+            (Answer { observation: observation.unwrap_or_default(), ..answer }, active.since)
         }
-        None if was_overridden => (verdict_now(state, probe, fresh, now)?, state.observed_since),
-        _ => latest.map(|latest| (latest.verdict.clone(), latest.since))?,
+        None if was_overridden => (answer_now(state, probe, fresh, now)?, state.observed_since),
+        _ => latest.map(|latest| (latest.answer.clone(), latest.since))?,
     };
     let asked_ago_ms = now.ms_since(latest.map_or(now, |latest| latest.asked_at));
     if let Some(fresh) = fresh {
-        verdict.results = fresh.clone();
+        answer.observation = fresh.clone();
     }
-    let report = verdict.report(&state.config.name, Detail::Full);
+    let report = answer.report(&state.config.name, Detail::Full);
     Some(ProbeStatus {
         probe,
         status: report.status,
@@ -176,8 +176,8 @@ fn probe_status(
 
 /// Whether a pause or a drain has kept that probe's checks from running.
 pub(super) fn needs_fresh_checks(state: &MonitorState, probe: Probe, now: MonotonicMs) -> bool {
-    let latest = state.observed.latest[probe].as_ref();
-    let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.verdict));
+    let latest = state.recent.latest[probe].as_ref();
+    let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.answer));
     matches!(state.gate.source(probe), Source::Checks(_))
         && (was_overridden || override_on(state, probe, now).is_some())
 }
@@ -190,13 +190,13 @@ fn override_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&
     }
 }
 
-fn is_overridden(verdict: &Verdict) -> bool {
-    matches!(verdict.cause(), Some(Cause::Paused | Cause::Draining))
+fn is_overridden(answer: &Answer) -> bool {
+    matches!(answer.cause(), Some(Cause::Paused | Cause::Draining))
 }
 
 /// The most pressing thing that is true, and since when.
 fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, MonotonicMs) {
-    let (gate, latest) = (&state.gate, &state.observed.latest);
+    let (gate, latest) = (&state.gate, &state.recent.latest);
     if let Some(stopped_at) = state.history.stopped_at {
         return (Phase::Down, stopped_at);
     }
@@ -204,7 +204,7 @@ fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, Monot
         return (Phase::Paused, pause.since);
     }
     if let Some(failing) =
-        latest.liveness.as_ref().filter(|latest| latest.verdict.status == Status::Fail)
+        latest.liveness.as_ref().filter(|latest| latest.answer.status == Status::Fail)
     {
         return (Phase::Failing, failing.since);
     }
@@ -218,7 +218,7 @@ fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, Monot
     // A failure from before the latch was set is old news.
     let readiness = latest.readiness.as_ref();
     let is_unready = match &fresh.readiness {
-        Some(results) => results.finding() == Finding::Failed,
+        Some(observation) => observation.has_failed(),
         None if let Source::LivenessFailures(threshold) = gate.source(Probe::Readiness) => {
             generation.liveness_failures >= threshold
         }
@@ -228,7 +228,7 @@ fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, Monot
         }
         None => {
             generation.last_passed.readiness == Some(false)
-                && readiness.is_none_or(|latest| latest.verdict.latched)
+                && readiness.is_none_or(|latest| latest.answer.latched)
         }
     };
     let since = readiness.map_or(latched_at, |latest| latest.since.max(latched_at));

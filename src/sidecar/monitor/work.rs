@@ -11,7 +11,7 @@ use futures_util::{
 };
 use tokio::{sync::watch, time::Instant};
 
-use super::{metrics::Metrics, verdict::Results};
+use super::{answer::Observation, metrics::Metrics};
 use crate::{
     api::{
         control::ExecResult,
@@ -23,10 +23,10 @@ use crate::{
         check::Check,
         container::{Container, NamedCheck},
     },
-    gate::{Finding, Findings, Work},
+    gate::Work,
     sidecar::{
         check::{
-            self, App, Extension, Outcome, Resident, TaskRunner,
+            self, App, CheckResult, Extension, Resident, TaskRunner,
             progress::{Sample, SampleError},
         },
         state,
@@ -49,18 +49,6 @@ pub enum Cutoff {
 pub(super) struct AppRun {
     pub generation: u64,
     pub started_at: Option<MonotonicMs>,
-}
-
-/// The gate's [`Findings`], with the words that go with them.
-pub(super) enum WorkOutput {
-    Results(Results),
-    Dependencies(Results),
-    Progress(Result<Sample, SampleError>),
-    Activity {
-        is_idle: bool,
-    },
-    /// The work could not be done in time.
-    Nothing,
 }
 
 pub(super) struct Workers {
@@ -87,32 +75,9 @@ type Slot = Arc<tokio::sync::Mutex<()>>;
 
 /// The checks of one probe. Probes with the same checks share their runs.
 struct CheckGroup {
-    names: Arc<Vec<String>>,
+    names: Arc<[String]>,
     checks: Vec<Check>,
-    runs: Arc<SingleFlight<Arc<Vec<Outcome>>>>,
-}
-
-impl WorkOutput {
-    pub fn findings(&self) -> Findings {
-        match self {
-            Self::Results(results) => results.findings(),
-            Self::Dependencies(results) => Findings::Dependencies {
-                up: results.set_of(Finding::Passed),
-                down: results.set_of(Finding::Failed),
-            },
-            Self::Activity { is_idle } => Findings::Activity { is_idle: *is_idle },
-            Self::Progress(Ok(sample)) => Findings::Progress(Some(sample.fingerprint)),
-            Self::Progress(Err(SampleError::NoOutput(_))) => Findings::Progress(None),
-            Self::Progress(Err(SampleError::Unreadable(_))) | Self::Nothing => Findings::Unknown,
-        }
-    }
-
-    pub fn into_results(self) -> Results {
-        match self {
-            Self::Results(results) => results,
-            _ => Results::default(),
-        }
-    }
+    runs: Arc<SingleFlight<Arc<[CheckResult]>>>,
 }
 
 impl Workers {
@@ -141,14 +106,14 @@ impl Workers {
     }
 
     /// The work begins at once, and goes on whether or not its future is polled.
-    pub fn start(&self, work: Work, run: AppRun) -> BoxFuture<'static, WorkOutput> {
+    pub fn start(&self, work: Work, run: AppRun) -> BoxFuture<'static, Observation> {
         match (work, &self.config.progress) {
-            (Work::Checks(probe), _) => {
-                self.start_checks(probe, run).map(WorkOutput::Results).boxed()
-            }
+            (Work::Checks(probe), _) => self.start_checks(probe, run).boxed(),
             (Work::Dependencies | Work::VerifyDependencies, _) => {
                 let group = self.dependencies.clone();
-                self.start_group(group, Probe::Liveness, run).map(WorkOutput::Dependencies).boxed()
+                self.start_group(group, Probe::Liveness, run)
+                    .map(Observation::into_dependencies)
+                    .boxed()
             }
             (Work::Progress | Work::Recovery, Some(progress)) => {
                 let sample = self.progress.join(run.generation, |_| {
@@ -163,17 +128,21 @@ impl Workers {
                 });
                 sample
                     .result()
-                    .map(|it| it.map_or(WorkOutput::Nothing, WorkOutput::Progress))
+                    .map(|it| it.map(Observation::of_progress).unwrap_or_default())
                     .boxed()
             }
             // A command is run by the caller that wraps it, and the monitor has the vitals.
             (Work::Progress | Work::Recovery, None) | (Work::Command | Work::Activity, _) => {
-                ready(WorkOutput::Nothing).boxed()
+                ready(Observation::default()).boxed()
             }
         }
     }
 
-    pub fn start_checks(&self, probe: Probe, run: AppRun) -> impl Future<Output = Results> + use<> {
+    pub fn start_checks(
+        &self,
+        probe: Probe,
+        run: AppRun,
+    ) -> impl Future<Output = Observation> + use<> {
         self.start_group(self.groups[probe].clone(), probe, run)
     }
 
@@ -182,7 +151,7 @@ impl Workers {
         group: Arc<CheckGroup>,
         probe: Probe,
         run: AppRun,
-    ) -> impl Future<Output = Results> + use<> {
+    ) -> impl Future<Output = Observation> + use<> {
         let pending = group.runs.join(run.generation, |extension| {
             let started = run.started_at.map(state::wall_time);
             let (group, config, metrics, resident) =
@@ -195,30 +164,30 @@ impl Workers {
                 for (check, outcome) in group.names.iter().zip(&outcomes) {
                     observe(&metrics, &config.name, probe, check, outcome);
                 }
-                Arc::new(outcomes)
+                outcomes.into()
             }
         });
         pending.result().map(move |outcomes| match outcomes {
-            Some(outcomes) => Results::new(group.names.clone(), outcomes),
-            None => group.results(|check| Outcome::lost(&check.target)),
+            Some(outcomes) => Observation::of_checks(group.names.clone(), outcomes),
+            None => group.results(|check| CheckResult::lost(&check.target)),
         })
     }
 
     /// Takes the result of a command that the caller has run.
-    pub fn command_output(&self, probe: Probe, result: &ExecResult) -> WorkOutput {
-        let outcome = check::outcome::of_command(result);
+    pub fn command_output(&self, probe: Probe, result: &ExecResult) -> Observation {
+        let outcome = check::result::of_command(result);
         observe(&self.metrics, &self.config.name, probe, "exec", &outcome);
         let names = vec!["exec".into()].into();
-        WorkOutput::Results(Results::new(names, vec![outcome].into()))
+        Observation::of_checks(names, [outcome].into())
     }
 
     /// What stands for the work's output when a caller's cutoff comes first.
-    pub fn cut_short(&self, work: Work, cutoff: Cutoff, waited: Duration) -> WorkOutput {
-        let Work::Checks(probe) = work else { return WorkOutput::Nothing };
-        WorkOutput::Results(self.groups[probe].results(|check| match cutoff {
-            Cutoff::Early(_) => Outcome::lost(&check.target),
-            _ => Outcome::overdue(&check.target, waited),
-        }))
+    pub fn cut_short(&self, work: Work, cutoff: Cutoff, waited: Duration) -> Observation {
+        let Work::Checks(probe) = work else { return Observation::default() };
+        self.groups[probe].results(|check| match cutoff {
+            Cutoff::Early(_) => CheckResult::lost(&check.target),
+            _ => CheckResult::overdue(&check.target, waited),
+        })
     }
 
     pub fn slot(&self, work: Work) -> &Slot {
@@ -240,13 +209,13 @@ impl Workers {
 }
 
 impl CheckGroup {
-    fn results(&self, outcome: impl Fn(&Check) -> Outcome) -> Results {
-        let outcomes = Arc::new(self.checks.iter().map(outcome).collect());
-        Results::new(self.names.clone(), outcomes)
+    fn results(&self, outcome: impl Fn(&Check) -> CheckResult) -> Observation {
+        let outcomes = self.checks.iter().map(outcome).collect();
+        Observation::of_checks(self.names.clone(), outcomes)
     }
 }
 
-fn observe(metrics: &Metrics, container: &str, probe: Probe, check: &str, outcome: &Outcome) {
+fn observe(metrics: &Metrics, container: &str, probe: Probe, check: &str, outcome: &CheckResult) {
     metrics.observe_check(container, probe, check, outcome);
     let (attempts, took_ms) = (outcome.attempts, millis(outcome.took));
     let result = outcome.reason().map_or("passed", |reason| &reason.fact);

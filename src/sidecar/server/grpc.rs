@@ -19,7 +19,7 @@ use crate::{
         report::{self, Detail},
         text,
     },
-    sidecar::monitor::{Cutoff, Verdict},
+    sidecar::monitor::{Answer, Cutoff},
 };
 
 pub const ROUTE: &str = "/grpc.health.v1.Health/{method}";
@@ -32,7 +32,7 @@ pub trait Backend: Send + Sync + 'static {
         container: Option<&str>,
         probe: Probe,
         sender: Sender,
-    ) -> impl Future<Output = Result<(Verdict, Detail), Status>> + Send;
+    ) -> impl Future<Output = Result<(Answer, Detail), Status>> + Send;
 
     fn not_found(&self, _: RefusalReason, why: String) -> Status {
         Status::not_found(why)
@@ -45,7 +45,7 @@ impl Backend for RequestContext {
         container: Option<&str>,
         probe: Probe,
         sender: Sender,
-    ) -> Result<(Verdict, Detail), Status> {
+    ) -> Result<(Answer, Detail), Status> {
         let monitor = self.state.sidecar.find(container);
         let monitor =
             monitor.map_err(|e| self.not_found(RefusalReason::UnknownContainer, e.to_string()))?;
@@ -92,10 +92,10 @@ impl<B: Backend> Health for Service<B> {
             let why = format!("no service is named `{service}`; use [CONTAINER/]{known}");
             return Err(self.0.not_found(RefusalReason::UnknownRoute, why));
         };
-        let (verdict, detail) = self.0.probe(container, probe, sender).await?;
-        match verdict.status {
+        let (answer, detail) = self.0.probe(container, probe, sender).await?;
+        match answer.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.
-            report::Status::Fail => Err(Status::unavailable(verdict.message(detail))),
+            report::Status::Fail => Err(Status::unavailable(answer.message(detail))),
             _ => Ok(serving),
         }
     }

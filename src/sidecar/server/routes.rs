@@ -35,7 +35,7 @@ use crate::{
         text,
     },
     gate::OverrideKind,
-    sidecar::{monitor::Verdict, state::marker::Marker},
+    sidecar::{monitor::Answer, state::marker::Marker},
 };
 
 pub fn router(state: Arc<AppState>) -> Router {
@@ -113,9 +113,9 @@ async fn close_connection(response: Response) -> impl IntoResponse {
 
 async fn answer_probe(probe: Probe, context: RequestContext) -> Result<Response, Refusal> {
     let monitor = context.monitor_for_probe()?;
-    let verdict = monitor.probe(probe, sender_of(&context.head.headers), context.cutoff()?).await;
+    let answer = monitor.probe(probe, sender_of(&context.head.headers), context.cutoff()?).await;
     Ok(probe_response(
-        &verdict,
+        &answer,
         monitor.name(),
         context.detail(),
         context.parameters.verbose.is_some(),
@@ -123,18 +123,18 @@ async fn answer_probe(probe: Probe, context: RequestContext) -> Result<Response,
 }
 
 pub fn probe_response(
-    verdict: &Verdict,
+    answer: &Answer,
     container: &str,
     detail: Detail,
     is_verbose: bool,
 ) -> Response {
-    let report = verdict.report(container, detail);
-    let code = StatusCode::from_u16(verdict.http_code()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
+    let report = answer.report(container, detail);
+    let code = StatusCode::from_u16(answer.http_code()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
     let mut response = match is_verbose {
         true => (code, [(X_CONTENT_TYPE_OPTIONS, "nosniff")], verbose(&report)).into_response(),
         false => (code, JsonLine(report)).into_response(),
     };
-    if let Some(Ok(value)) = verdict.retry_after().map(HeaderValue::from_str) {
+    if let Some(Ok(value)) = answer.retry_after().map(HeaderValue::from_str) {
         response.headers_mut().insert(RETRY_AFTER, value);
     }
     response

@@ -37,7 +37,7 @@ use crate::{
     },
     sidecar::{
         check::TaskRunner,
-        monitor::{Standby, Verdict},
+        monitor::{Answer, Standby},
         state::Folder,
     },
 };
@@ -124,8 +124,8 @@ async fn answer(
     headers: HeaderMap,
 ) -> Response {
     match state.standby.probe(query.container.as_deref(), probe, sender_of(&headers)).await {
-        Ok((name, Some(verdict))) => {
-            probe_response(&verdict, name, state.detail, query.verbose.is_some())
+        Ok((name, Some(answer))) => {
+            probe_response(&answer, name, state.detail, query.verbose.is_some())
         }
         Ok((_, None)) => (StatusCode::INTERNAL_SERVER_ERROR, NO_VERDICT).into_response(),
         Err(error) => (StatusCode::NOT_FOUND, error.to_string()).into_response(),
@@ -138,9 +138,9 @@ impl Backend for StandbyState {
         container: Option<&str>,
         probe: Probe,
         sender: Sender,
-    ) -> Result<(Verdict, Detail), Status> {
+    ) -> Result<(Answer, Detail), Status> {
         let answer = self.standby.probe(container, probe, sender).await;
-        let (_, verdict) = answer.map_err(|error| Status::not_found(error.to_string()))?;
-        Ok((verdict.ok_or_else(|| Status::internal(NO_VERDICT))?, self.detail))
+        let (_, answer) = answer.map_err(|error| Status::not_found(error.to_string()))?;
+        Ok((answer.ok_or_else(|| Status::internal(NO_VERDICT))?, self.detail))
     }
 }

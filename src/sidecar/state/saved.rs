@@ -4,7 +4,6 @@ use std::{env, fs, io, path::Path, sync::LazyLock};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::folder::Folder;
 use crate::{
     api::POD_UID_VARIABLE,
     config::file::{self, InputError},
@@ -108,6 +107,7 @@ fn decode<T: DeserializeOwned>(text: &str) -> Result<T, LoadError> {
 mod tests {
 
     use super::*;
+    use crate::sidecar::state::Folder;
 
     #[test]
     fn the_only_container_is_known_by_either_of_its_files() {

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     api::probe::{PerProbe, Probe},
-    gate::Finding,
+    gate::WorkResult,
 };
 
 /// A probe as the manifest has it.
@@ -45,7 +45,7 @@ struct Worker {
 struct Call {
     began_at: Time,
     /// When and what the app will answer, if the probe goes straight to it.
-    direct: Option<(Time, Finding)>,
+    direct: Option<(Time, WorkResult)>,
 }
 
 /// One run of the container.
@@ -180,12 +180,19 @@ impl Kubelet {
         }
     }
 
-    fn count(&mut self, probe: Probe, spec: Spec, finding: Finding, run: &mut Outline, now: Time) {
+    fn count(
+        &mut self,
+        probe: Probe,
+        spec: Spec,
+        finding: WorkResult,
+        run: &mut Outline,
+        now: Time,
+    ) {
         // A probe that ends in an error is dropped, and the counters stay as they were.
-        if finding == Finding::Inconclusive {
+        if finding == WorkResult::Inconclusive {
             return;
         }
-        let (worker, passed) = (&mut self.workers[probe], finding == Finding::Passed);
+        let (worker, passed) = (&mut self.workers[probe], finding == WorkResult::Passed);
         worker.in_a_row = if passed == worker.last_passed { worker.in_a_row + 1 } else { 1 };
         worker.last_passed = passed;
         if worker.in_a_row < if passed { spec.success_threshold } else { spec.failure_threshold } {

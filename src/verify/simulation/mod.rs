@@ -23,10 +23,11 @@ use self::{
     sidecar::{Handler, Sidecar},
     story::{App, Disturbances, STEP},
 };
+use super::fault::Fault;
 use crate::{
     api::{probe::Probe, report::Status},
     config::setting::RawSettings,
-    gate::{Basis, Fault},
+    gate::Rule,
     kube::inject::{self, Action, Job},
 };
 
@@ -119,9 +120,9 @@ fn live(
             let is_by_standby = disturbances.outage.contains(&attempt.began_at)
                 && kubelet.specs[attempt.probe].is_some_and(|it| it.handler == Handler::Network);
             let rule = match attempt.answer.decision {
-                Some((_, Basis::Held(hold))) => format!("{hold:?}"),
-                Some((Status::Fail, basis @ (Basis::IdleBoot | Basis::LivenessFailures))) => {
-                    format!("{basis:?}")
+                Some((_, Rule::Held(hold))) => format!("{hold:?}"),
+                Some((Status::Fail, rule @ (Rule::IdleBoot | Rule::LivenessFailures))) => {
+                    format!("{rule:?}")
                 }
                 Some(_) if is_by_standby => "Standby".into(),
                 _ => continue,

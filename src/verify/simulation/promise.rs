@@ -15,7 +15,7 @@ use crate::{
         report::Status,
     },
     config::setting::RawSettings,
-    gate::{Basis, Finding, Hold, Policy},
+    gate::{Hold, Policy, Rule, WorkResult},
 };
 
 /// Longer than any probe in a story needs to reach its threshold.
@@ -104,9 +104,9 @@ impl Comparison<'_> {
         let mut exceptions = BTreeSet::new();
         for attempt in &self.ours.attempts {
             let verdict = match (attempt.answer.finding, attempt.probe) {
-                (Finding::Failed, _) => self.judge_failure(attempt),
-                (Finding::Passed, Probe::Readiness) => self.judge_readiness_pass(attempt),
-                (Finding::Passed, Probe::Liveness) => self.judge_liveness_pass(attempt),
+                (WorkResult::Failed, _) => self.judge_failure(attempt),
+                (WorkResult::Passed, Probe::Readiness) => self.judge_readiness_pass(attempt),
+                (WorkResult::Passed, Probe::Liveness) => self.judge_liveness_pass(attempt),
                 _ => Ok(None),
             };
             exceptions.extend(verdict.map_err(|breach| (breach, Some(*attempt)))?);
@@ -129,7 +129,7 @@ impl Comparison<'_> {
         }
         let passes_natively = match self.is_added(attempt.probe) {
             true => !self.twin_is_restarted(attempt.ended_at + STEP, Certainty::Possibly),
-            false => self.natively(attempt).all(|finding| finding == Finding::Passed),
+            false => self.natively(attempt).all(|finding| finding == WorkResult::Passed),
         };
         if !passes_natively || !self.twin_would_send(attempt) {
             return Ok(None);
@@ -145,10 +145,11 @@ impl Comparison<'_> {
             return Ok(None);
         }
         let attempts = self.ours.attempts.iter().rev().filter(|attempt| {
-            attempt.probe == probe && attempt.answer.finding != Finding::Inconclusive
+            attempt.probe == probe && attempt.answer.finding != WorkResult::Inconclusive
         });
-        let failures =
-            Vec::from_iter(attempts.clone().take_while(|it| it.answer.finding == Finding::Failed));
+        let failures = Vec::from_iter(
+            attempts.clone().take_while(|it| it.answer.finding == WorkResult::Failed),
+        );
         let is_whole_run = failures.len() == attempts.count();
         let inherited = if is_whole_run { self.ours.inherited_failures[probe] } else { 0 };
         if failures.len() as u64 + inherited < self.native[probe].unwrap().failure_threshold {
@@ -156,7 +157,7 @@ impl Comparison<'_> {
         }
         let mut exception = Exception::ProbesFellAtOtherTimes;
         for attempt in failures {
-            let is_the_apps = self.natively(attempt).any(|finding| finding == Finding::Failed)
+            let is_the_apps = self.natively(attempt).any(|finding| finding == WorkResult::Failed)
                 && (probe == Probe::Startup || self.twin_would_send(attempt));
             exception = (self.excuse(attempt).or(is_the_apps.then_some(exception)))
                 .ok_or(Breach::KilledWhereTheTwinLives)?;
@@ -174,7 +175,8 @@ impl Comparison<'_> {
         } else if self.is_past_a_limit(attempt) {
             Some(Exception::LimitSetByTheUser)
         } else if attempt.probe == Probe::Startup {
-            let has_no_result = self.natively(attempt).any(|found| found == Finding::Inconclusive);
+            let has_no_result =
+                self.natively(attempt).any(|found| found == WorkResult::Inconclusive);
             has_no_result.then_some(Exception::NoResult)
         } else if self.twin_outlived_its_startup_budget(attempt) {
             Some(Exception::NoResult)
@@ -227,10 +229,10 @@ impl Comparison<'_> {
     fn is_past_a_limit(&self, attempt: &Attempt) -> bool {
         let mut moments = span(attempt).step_by(STEP as usize);
         match attempt.answer.decision {
-            Some((_, Basis::StartupDeadline)) => {
+            Some((_, Rule::StartupDeadline)) => {
                 self.setting("startup-deadline").is_some_and(|limit| self.age(attempt) >= limit)
             }
-            Some((_, Basis::Stalled)) => self.setting("stall-timeout").is_some_and(|limit| {
+            Some((_, Rule::Stalled)) => self.setting("stall-timeout").is_some_and(|limit| {
                 moments.any(|now| {
                     now >= self.app.started_at + limit
                         && self.app.progress(now - limit) == self.app.progress(now)
@@ -261,7 +263,9 @@ impl Comparison<'_> {
                 let allowed = self.app.started_at + startup.delay..at + STEP;
                 let from = at.saturating_sub(startup.timeout).max(self.app.started_at);
                 !allowed.is_empty()
-                    && self.findings(Probe::Startup, from..at + STEP).any(|f| f == Finding::Passed)
+                    && self
+                        .findings(Probe::Startup, from..at + STEP)
+                        .any(|f| f == WorkResult::Passed)
                     && !self.twin_would_send(attempt)
             }
             // Until we have seen it pass, only traffic may be held back. A failure of liveness then
@@ -272,7 +276,7 @@ impl Comparison<'_> {
                     && (self.pause_passed_startup()
                         || self
                             .findings(Probe::Startup, span(attempt))
-                            .any(|f| f != Finding::Passed))
+                            .any(|f| f != WorkResult::Passed))
             }
         }
     }
@@ -301,13 +305,13 @@ impl Comparison<'_> {
                 let failures = earlier
                     .skip_while(|it| has_passed(it) && it.ended_at + STEP == before)
                     .take_while(|it| !has_passed(it))
-                    .filter(|it| finds(it, Finding::Failed));
+                    .filter(|it| finds(it, WorkResult::Failed));
                 failures.take(threshold).count() + usize::from(is_in_flight) >= threshold
             }
             Certainty::Surely => {
                 let failures = earlier
                     .take_while(|it| {
-                        !finds(it, Finding::Passed) && !finds(it, Finding::Inconclusive)
+                        !finds(it, WorkResult::Passed) && !finds(it, WorkResult::Inconclusive)
                     })
                     .take_while(|it| it.answer.decision.is_some() && !self.lacks_resident(it))
                     .take_while(|it| self.is_past_startup(it));
@@ -327,7 +331,7 @@ impl Comparison<'_> {
     fn pause_passed_startup(&self) -> bool {
         self.ours.attempts.iter().any(|attempt| {
             attempt.probe == Probe::Startup
-                && attempt.answer.decision == Some((Status::Warn, Basis::Paused))
+                && attempt.answer.decision == Some((Status::Warn, Rule::Paused))
         })
     }
 
@@ -340,7 +344,7 @@ impl Comparison<'_> {
         let mut findings =
             self.findings(Probe::Startup, self.app.started_at + startup.delay..ready_at + STEP);
         findings
-            .any(|finding| finding == Finding::Passed)
+            .any(|finding| finding == WorkResult::Passed)
             .then_some(None)
             .ok_or(Breach::ReadyTooSoon)
     }
@@ -367,11 +371,11 @@ impl Comparison<'_> {
             let is_spared = self.twin_is_restarted(attempt.began_at, Certainty::Surely)
                 && self.twin_is_restarted(attempt.ended_at + STEP, Certainty::Surely);
             if is_spared { Err(Breach::ReadyWhileSpared) } else { Ok(None) }
-        } else if finds(Finding::Passed) {
+        } else if finds(WorkResult::Passed) {
             Ok(None)
         } else if self.lacks_resident(attempt) {
             Ok(Some(Exception::ResidentLost))
-        } else if finds(Finding::Inconclusive) {
+        } else if finds(WorkResult::Inconclusive) {
             Ok(Some(Exception::NoResult))
         } else {
             Err(Breach::PassedReadinessThatFails)
@@ -394,30 +398,30 @@ impl Comparison<'_> {
         }
         let end = ours.ended_at..ours.ended_at + STEP;
         let has_no_result =
-            |probe| self.findings(probe, end.clone()).any(|f| f == Finding::Inconclusive);
+            |probe| self.findings(probe, end.clone()).any(|f| f == WorkResult::Inconclusive);
         if has_no_result(Probe::Readiness) || has_no_result(Probe::Startup) {
             return Ok(Some(Exception::NoResult));
         }
         // A startup check that passed only for a while may have been seen by one side alone.
         let startup_fails =
-            self.findings(Probe::Startup, end.clone()).any(|f| f == Finding::Failed);
+            self.findings(Probe::Startup, end.clone()).any(|f| f == WorkResult::Failed);
         let exception = startup_fails.then_some(Exception::StartupCheckedAtOtherTimes);
         exception.map(Some).ok_or(Breach::SettledOnAnotherReadiness)
     }
 
     fn judge_liveness_pass(&self, attempt: &Attempt) -> Verdict {
-        if self.natively(attempt).any(|finding| finding == Finding::Inconclusive) {
+        if self.natively(attempt).any(|finding| finding == WorkResult::Inconclusive) {
             return Ok(Some(Exception::NoResult));
         }
         let is_held = match attempt.answer.decision {
-            _ if self.natively(attempt).any(|finding| finding == Finding::Passed) => true,
+            _ if self.natively(attempt).any(|finding| finding == WorkResult::Passed) => true,
             _ if attempt.answer.is_observed => self.policy.holds.observe,
-            Some((Status::Warn, Basis::Held(hold))) => self.may_be_held(hold, attempt),
-            Some((Status::Warn, Basis::Paused)) => {
+            Some((Status::Warn, Rule::Held(hold))) => self.may_be_held(hold, attempt),
+            Some((Status::Warn, Rule::Paused)) => {
                 self.disturbances.pause.contains(&attempt.ended_at)
             }
-            Some((Status::Warn, Basis::Starting)) => self.may_be_starting(attempt),
-            Some((Status::Warn, Basis::StartupPeriod)) => (self.ours.outline.latched_at)
+            Some((Status::Warn, Rule::Starting)) => self.may_be_starting(attempt),
+            Some((Status::Warn, Rule::StartupPeriod)) => (self.ours.outline.latched_at)
                 .is_some_and(|at| attempt.began_at < at + self.native.startup.unwrap().period),
             _ => false,
         };
@@ -447,7 +451,7 @@ impl Comparison<'_> {
         };
         let first_held = self
             .since_liveness_passed(attempt)
-            .filter(|it| matches!(it.answer.decision, Some((_, Basis::Held(_)))))
+            .filter(|it| matches!(it.answer.decision, Some((_, Rule::Held(_)))))
             .last();
         let held = first_held.map_or(0..0, |first| first.ended_at..attempt.began_at);
         let lasted = held.end.saturating_sub(held.start) - overlap(&self.disturbances.pause, &held);
@@ -492,7 +496,7 @@ impl Comparison<'_> {
                 end >= self.app.started_at + limit && self.app.is_idle(&(end - limit..end))
             })
         };
-        matches!(attempt.answer.decision, Some((_, Basis::IdleBoot)))
+        matches!(attempt.answer.decision, Some((_, Rule::IdleBoot)))
             && !self.idle_limit().is_some_and(was_idle_for)
     }
 
@@ -514,7 +518,7 @@ impl Comparison<'_> {
         let was_healthy = boot.end == boot.start + SETTLING_TIME
             && Probe::ALL
                 .into_iter()
-                .all(|probe| self.findings(probe, boot.clone()).all(|f| f == Finding::Passed));
+                .all(|probe| self.findings(probe, boot.clone()).all(|f| f == WorkResult::Passed));
         // inject may raise the limit for a startupProbe, and the gate looks only when probes come.
         let idle_limit = self
             .idle_limit()
@@ -536,11 +540,11 @@ impl Comparison<'_> {
     }
 
     /// What the twin's probe would find, begun at any moment of this attempt.
-    fn natively(&self, attempt: &Attempt) -> impl Iterator<Item = Finding> {
+    fn natively(&self, attempt: &Attempt) -> impl Iterator<Item = WorkResult> {
         self.findings(attempt.probe, span(attempt))
     }
 
-    fn findings(&self, probe: Probe, span: Range<Time>) -> impl Iterator<Item = Finding> {
+    fn findings(&self, probe: Probe, span: Range<Time>) -> impl Iterator<Item = WorkResult> {
         span.step_by(STEP as usize).filter_map(move |now| match self.native[probe]? {
             Spec { handler: Handler::Native { port }, timeout, .. } => {
                 Some(self.app.ask(port, timeout, now).finding)

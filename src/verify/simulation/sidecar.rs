@@ -14,9 +14,8 @@ use crate::{
         report::Status,
     },
     config::{check::Target, container::Container, file, model::Defaults},
-    gate::{
-        Basis, Fault, Finding, Findings, Gate, OverrideKind, Policy, Request, Step, Ticket, Work,
-    },
+    gate::{OverrideKind, Policy, Request, Rule, Step, Ticket, Work, WorkResult},
+    verify::fault::{Fault, FaultyGate},
 };
 
 /// What a probe in the manifest asks.
@@ -32,17 +31,16 @@ pub enum Handler {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Answer {
-    pub finding: Finding,
+    pub finding: WorkResult,
     /// `None` if the gate gave no answer, or was not asked.
-    pub decision: Option<(Status, Basis)>,
+    pub decision: Option<(Status, Rule)>,
     pub is_observed: bool,
 }
 
 pub struct Sidecar {
     config: Container,
     checks: PerProbe<Option<Check>>,
-    gate: Gate,
-    fault: Option<Fault>,
+    gate: FaultyGate,
     disturbances: Disturbances,
     is_down: bool,
     /// When the app's activity was last looked at.
@@ -63,7 +61,7 @@ struct Check {
 
 struct Job {
     ticket: Ticket,
-    findings: Findings,
+    findings: WorkResult,
     done_at: Time,
     caller: Option<Caller>,
 }
@@ -102,7 +100,7 @@ impl Handler {
 }
 
 impl Answer {
-    pub fn bare(finding: Finding) -> Self {
+    pub fn bare(finding: WorkResult) -> Self {
         Self { finding, decision: None, is_observed: false }
     }
 }
@@ -129,10 +127,9 @@ impl Sidecar {
             Some(Check { port, timeout: millis(check.retry_policy.timeout), is_command })
         });
         Some(Self {
-            gate: Gate::new(config.policy(), MonotonicMs(0)).with_fault(fault),
+            gate: FaultyGate::new(config.policy(), fault),
             config,
             checks,
-            fault,
             disturbances: disturbances.clone(),
             is_down: false,
             looked_at: 0,
@@ -159,7 +156,7 @@ impl Sidecar {
 
     pub fn begin(&mut self, probe: Probe, handler: Handler, app: &App, now: Time) {
         if handler == Handler::Network && !self.is_port_served(app, now) {
-            self.answers[probe] = Some(Answer::bare(Finding::Failed));
+            self.answers[probe] = Some(Answer::bare(WorkResult::Failed));
             return;
         }
         let has_command = matches!(handler, Handler::Exec { command: Some(_), .. });
@@ -177,7 +174,7 @@ impl Sidecar {
     /// With `gives_up`, the kubelet's own timeout has come.
     pub fn answer(&mut self, probe: Probe, gives_up: bool) -> Option<Answer> {
         let answer =
-            self.answers[probe].take().or(gives_up.then_some(Answer::bare(Finding::Failed)))?;
+            self.answers[probe].take().or(gives_up.then_some(Answer::bare(WorkResult::Failed)))?;
         for job in &mut self.jobs {
             job.caller.take_if(|caller| caller.probe == probe);
         }
@@ -188,7 +185,7 @@ impl Sidecar {
         let Disturbances { pause, outage, .. } = self.disturbances.clone();
         if pause.contains(&now) && self.gate.pause_at(MonotonicMs(now)).is_none() {
             let left = Duration::from_millis(pause.end - now);
-            self.gate.begin_override(OverrideKind::Pause, left, None, MonotonicMs(now));
+            self.gate.begin_override(OverrideKind::Pause, left, MonotonicMs(now));
         }
         // A standby ends with its resident.
         if outage.contains(&now) && (!self.is_down || app.loses_resident_at == Some(now)) {
@@ -200,12 +197,10 @@ impl Sidecar {
 
     /// Only the saved gate is left, and `readylatch probe` and a standby go on with that.
     fn go_down(&mut self) {
-        let saved: Gate =
-            serde_json::from_value(serde_json::to_value(&self.gate).unwrap()).unwrap();
-        self.gate = saved.with_policy(self.config.policy()).with_fault(self.fault);
+        self.gate = self.gate.saved_and_loaded();
         self.jobs.retain(|job| match job.caller {
             Some(Caller { probe, handler: Handler::Network, .. }) => {
-                self.answers[probe] = Some(Answer::bare(Finding::Failed));
+                self.answers[probe] = Some(Answer::bare(WorkResult::Failed));
                 false
             }
             caller => caller.is_some(),
@@ -229,8 +224,8 @@ impl Sidecar {
             };
             if let Some(caller) = caller.take_if(is_cut_off) {
                 let found = match ticket.work {
-                    Work::Checks(_) => Findings::Checked(Finding::Failed),
-                    _ => Findings::Unknown,
+                    Work::Checks(_) => WorkResult::Failed,
+                    _ => WorkResult::Unknown,
                 };
                 let step = self.gate.clone().finish_now(*ticket, found, MonotonicMs(now));
                 self.take(step, caller, app, now);
@@ -244,12 +239,12 @@ impl Sidecar {
             Step::Answer(decision) => decision,
         };
         let finding =
-            if decision.status == Status::Fail { Finding::Failed } else { Finding::Passed };
+            if decision.status == Status::Fail { WorkResult::Failed } else { WorkResult::Passed };
         self.has_failed_as_idle |=
-            (decision.status, decision.basis) == (Status::Fail, Basis::IdleBoot);
+            (decision.status, decision.rule) == (Status::Fail, Rule::IdleBoot);
         self.answers[caller.probe] = Some(Answer {
             finding,
-            decision: Some((decision.status, decision.basis)),
+            decision: Some((decision.status, decision.rule)),
             is_observed: decision.is_observed,
         });
         for ticket in decision.background.into_iter().flatten() {
@@ -263,9 +258,9 @@ impl Sidecar {
         let handler = caller.map(|caller| caller.handler);
         let ask = |port, timeout| match app.ask(port, timeout, now) {
             reply if reply.takes == timeout && app.spins && !self.is_down => {
-                (Findings::TimedOutWhileBusy, timeout)
+                (WorkResult::TimedOutWhileBusy, timeout)
             }
-            reply => (Findings::Checked(reply.finding), reply.takes),
+            reply => (reply.finding, reply.takes),
         };
         let (findings, takes) = match (ticket.work, handler) {
             (Work::Checks(probe), _) => {
@@ -273,7 +268,7 @@ impl Sidecar {
                 // Of those that answer without the sidecar, only a standby runs commands.
                 let is_alone = self.is_down && matches!(handler, Some(Handler::Exec { .. }));
                 match is_command && (is_alone || !app.has_resident(now)) {
-                    true => (Findings::ResidentLost, 0),
+                    true => (WorkResult::ResidentLost, 0),
                     false => ask(port, timeout),
                 }
             }
@@ -284,17 +279,17 @@ impl Sidecar {
                 match self.disturbances.dependency_outage.contains(&now) {
                     true => {
                         let timeout = self.config.dependencies[0].check.retry_policy.timeout;
-                        (Findings::Dependencies { up: 0, down: 1 }, millis(timeout))
+                        (WorkResult::Dependencies { up: 0, down: 1 }, millis(timeout))
                     }
-                    false => (Findings::Dependencies { up: 1, down: 0 }, 0),
+                    false => (WorkResult::Dependencies { up: 1, down: 0 }, 0),
                 }
             }
             // Only the sidecar has the vitals.
             (Work::Activity, _) => {
                 let since = std::mem::replace(&mut self.looked_at, now);
-                (Findings::Activity { is_idle: !self.is_down && app.is_idle(&(since..now)) }, 0)
+                (WorkResult::Activity { is_idle: !self.is_down && app.is_idle(&(since..now)) }, 0)
             }
-            _ => (Findings::Progress(Some(app.progress(now))), 0),
+            _ => (WorkResult::Progress(Some(app.progress(now))), 0),
         };
         self.jobs.push(Job { ticket, findings, done_at: now + takes, caller });
     }

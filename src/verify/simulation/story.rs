@@ -5,7 +5,7 @@ use std::ops::Range;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::{config::setting::RawSettings, gate::Finding};
+use crate::{config::setting::RawSettings, gate::WorkResult};
 
 /// Milliseconds since the pod started.
 pub type Time = u64;
@@ -109,15 +109,15 @@ pub struct App {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Reply {
-    pub finding: Finding,
+    pub finding: WorkResult,
     pub takes: Time,
 }
 
-const HANGS: Reply = Reply { finding: Finding::Failed, takes: Time::MAX };
-const FAILS: Reply = Reply { finding: Finding::Failed, takes: 0 };
-const BREAKS_OFF: Reply = Reply { finding: Finding::Inconclusive, takes: 0 };
-const PASSES: Reply = Reply { finding: Finding::Passed, takes: 0 };
-const PASSES_SLOWLY: Reply = Reply { finding: Finding::Passed, takes: 2500 };
+const HANGS: Reply = Reply { finding: WorkResult::Failed, takes: Time::MAX };
+const FAILS: Reply = Reply { finding: WorkResult::Failed, takes: 0 };
+const BREAKS_OFF: Reply = Reply { finding: WorkResult::Inconclusive, takes: 0 };
+const PASSES: Reply = Reply { finding: WorkResult::Passed, takes: 0 };
+const PASSES_SLOWLY: Reply = Reply { finding: WorkResult::Passed, takes: 2500 };
 
 impl App {
     pub fn random(random: &mut Rng, started_at: Time, length: Time) -> Self {

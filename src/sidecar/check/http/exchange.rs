@@ -24,7 +24,7 @@ use crate::{
     sidecar::check::{
         connect::{self, Stream},
         h2,
-        outcome::CheckError,
+        result::CheckError,
     },
 };
 

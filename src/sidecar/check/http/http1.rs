@@ -10,7 +10,7 @@ use std::io;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
-use crate::{api::report::Cause, sidecar::check::outcome::CheckError};
+use crate::{api::report::Cause, sidecar::check::result::CheckError};
 
 /// Go's limit, which informational answers count towards.
 const MAX_HEAD_BYTES: usize = 10 << 20;

@@ -21,7 +21,7 @@ use self::{exchange::Response, request::Request};
 use super::{
     components,
     connect::USER_AGENT,
-    outcome::{CheckError, ErrorKind, Outcome},
+    result::{CheckError, CheckResult, ErrorKind},
     runtime::{self, Deadline},
     secrets::Secrets,
 };
@@ -34,7 +34,7 @@ use crate::{
 const MAX_BODY_BYTES: usize = 10 * 1024;
 
 /// Mirrors `DoHTTPProbe` in pkg/probe/http/http.go.
-pub(super) async fn attempt(check: &Http, deadline: Deadline<'_>) -> Outcome {
+pub(super) async fn attempt(check: &Http, deadline: Deadline<'_>) -> CheckResult {
     let (request, secrets) = match deadline.bound(Request::first(check, USER_AGENT)).await {
         Some(Ok(prepared)) => prepared,
         Some(Err(error)) => return error.into(),
@@ -66,7 +66,7 @@ async fn judge(
     mut answer: Response,
     secrets: &Secrets,
     deadline: Deadline<'_>,
-) -> Outcome {
+) -> CheckResult {
     let status = answer.status;
     let mut body = Vec::new();
     // The kubelet reads the body before it looks at the status, and discards the result if that
@@ -93,7 +93,7 @@ async fn judge(
         CheckError { retry_after: retry_after.map(Box::from), ..error }
     });
     let text = broken.is_none().then_some(text);
-    Outcome { error, http_status: Some(status), text, ..Outcome::default() }
+    CheckResult { error, http_status: Some(status), text, ..CheckResult::default() }
 }
 
 impl Expect {

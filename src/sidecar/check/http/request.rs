@@ -14,7 +14,7 @@ use crate::{
     api::redact,
     config::check::{Header, Http, Location},
     sidecar::check::{
-        outcome::CheckError,
+        result::CheckError,
         secrets::{self, Secrets},
     },
 };

@@ -4,20 +4,17 @@ use std::{error::Error, fmt, io, time::Duration};
 
 use rustls::InvalidMessage;
 
-use crate::{
-    api::{
-        control::{Ending, ExecResult},
-        duration::{self, millis},
-        redact,
-        report::{Cause, CheckReport, Detail, Reason, Status},
-        text,
-    },
-    gate::Finding,
+use crate::api::{
+    control::{Ending, ExecResult},
+    duration::{self, millis},
+    redact,
+    report::{Cause, CheckReport, Detail, Reason, Status},
+    text,
 };
 
 /// The default is a pass.
 #[derive(Debug, Default)]
-pub struct Outcome {
+pub struct CheckResult {
     pub error: Option<CheckError>,
     pub http_status: Option<u16>,
     /// What the app said, less any secrets. `None` if it gave no whole answer.
@@ -26,13 +23,13 @@ pub struct Outcome {
     pub took: Duration,
 }
 
-impl From<CheckError> for Outcome {
+impl From<CheckError> for CheckResult {
     fn from(error: CheckError) -> Self {
         Self { error: Some(error), ..Self::default() }
     }
 }
 
-impl Outcome {
+impl CheckResult {
     /// Makes the last attempt's outcome that of the whole check, which `subject` names.
     pub(super) fn concluded(
         mut self,
@@ -75,12 +72,21 @@ impl Outcome {
         self.error.as_ref().is_some_and(|error| error.kind == ErrorKind::Unread)
     }
 
-    pub fn finding(&self) -> Finding {
-        match &self.error {
-            None => Finding::Passed,
-            Some(error) if error.kind == ErrorKind::Inconclusive => Finding::Inconclusive,
-            Some(_) => Finding::Failed,
-        }
+    pub fn cause(&self) -> Option<Cause> {
+        self.reason().map(|reason| reason.cause)
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.error.is_none()
+    }
+
+    /// A check that gave no result has neither passed nor failed.
+    pub fn is_inconclusive(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.kind == ErrorKind::Inconclusive)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        !self.has_passed() && !self.is_inconclusive()
     }
 
     pub fn report(&self, name: &str, detail: Detail) -> CheckReport {
@@ -215,7 +221,7 @@ fn chain<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn 
     })
 }
 
-pub fn of_command(result: &ExecResult) -> Outcome {
+pub fn of_command(result: &ExecResult) -> CheckResult {
     let subject = format!("`{}`", text::one_line(&result.program, 100));
     of_attempted_command(result).private().concluded(
         &subject,
@@ -225,7 +231,7 @@ pub fn of_command(result: &ExecResult) -> Outcome {
 }
 
 /// Mirrors `Probe` in pkg/probe/exec/exec.go.
-pub(super) fn of_attempted_command(result: &ExecResult) -> Outcome {
+pub(super) fn of_attempted_command(result: &ExecResult) -> CheckResult {
     let failed = |predicate: String| Some(CheckError::new(Cause::ExecFailed, predicate));
     let not_started =
         |error| failed(format!("could not be started: {}", text::one_line(error, 100)));
@@ -245,5 +251,5 @@ pub(super) fn of_attempted_command(result: &ExecResult) -> Outcome {
         Ending::NotLoaded(error) => not_started(error),
     };
     let text = matches!(result.ending, Ending::Exited(_)).then(|| result.output.clone());
-    Outcome { error: error.map(|e| e.quoting(&result.output)), text, ..Outcome::default() }
+    CheckResult { error: error.map(|e| e.quoting(&result.output)), text, ..CheckResult::default() }
 }

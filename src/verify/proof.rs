@@ -1,10 +1,10 @@
-//! Explores every interleaving of events, up to a bound, through the real `begin` and `finish`.
+//! Explores the interleavings of events, up to a bound, through the real `begin` and `finish`.
 //!
 //! Holds are explored one at a time and without drains. The twin simulation mixes them, and covers
-//! idle boots and the readiness that follows liveness.
+//! idle boots, the startup period and the readiness that follows liveness.
 //!
 //! The invariants are judged against [`Truth`], which counts ticks by itself and shares no code
-//! with the gate. For each of them a [`Fault`] is planted in the gate, which the search must find.
+//! with the gate. For each of them a [`Fault`] is planted, which the search must find.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -12,11 +12,14 @@ use std::{
     time::Duration,
 };
 
-use super::*;
-use crate::api::{
-    duration::MonotonicMs,
-    probe::{PerProbe, Probe},
-    report::Status,
+use super::fault::{Fault, FaultyGate};
+use crate::{
+    api::{
+        duration::MonotonicMs,
+        probe::{PerProbe, Probe},
+        report::Status,
+    },
+    gate::*,
 };
 
 const TICKS: u64 = 3;
@@ -53,7 +56,7 @@ enum App {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Flight {
     ticket: Ticket,
-    findings: Findings,
+    result: WorkResult,
     told_of_run: u8,
 }
 
@@ -96,7 +99,7 @@ struct World {
     /// The dependency is down, or the app is busy: whichever the policy holds for.
     has_excuse: bool,
     is_resident_lost: bool,
-    gate: Gate,
+    gate: FaultyGate,
     truth: Truth,
     has_hook_run: bool,
     flight: Option<Flight>,
@@ -128,28 +131,30 @@ impl World {
         MonotonicMs(self.tick * 1000)
     }
 
-    fn begin_work(&self, ticket: Ticket) -> Flight {
-        let findings = match (ticket.work, self.app) {
-            (Work::Progress | Work::Recovery, _) => Findings::Progress(Some(self.progress.into())),
-            (Work::Dependencies, _) => Findings::Dependencies {
+    fn begin_work(&self, mut ticket: Ticket) -> Flight {
+        let result = match (ticket.work, self.app) {
+            (Work::Progress | Work::Recovery, _) => {
+                WorkResult::Progress(Some(self.progress.into()))
+            }
+            (Work::Dependencies, _) => WorkResult::Dependencies {
                 up: (!self.has_excuse).into(),
                 down: self.has_excuse.into(),
             },
-            _ if self.is_resident_lost => Findings::ResidentLost,
-            (_, App::Hung) if self.has_excuse => Findings::TimedOutWhileBusy,
+            _ if self.is_resident_lost => WorkResult::ResidentLost,
+            (_, App::Hung) if self.has_excuse => WorkResult::TimedOutWhileBusy,
             // A standby is live, but never ready.
             _ if self.gate.policy.latch_on == LatchOn::Live
                 && ticket.request.probe == Probe::Readiness =>
             {
-                Findings::Checked(Finding::Failed)
+                WorkResult::Failed
             }
-            (_, App::Ready) => Findings::Checked(Finding::Passed),
-            (_, App::Garbled) => Findings::Checked(Finding::Inconclusive),
-            (_, App::Booting | App::Hung) => Findings::Checked(Finding::Failed),
+            (_, App::Ready) => WorkResult::Passed,
+            (_, App::Garbled) => WorkResult::Inconclusive,
+            (_, App::Booting | App::Hung) => WorkResult::Failed,
         };
         // Nothing that is explored here depends on this time, and it would multiply the states.
-        let ticket = Ticket { issued_at: MonotonicMs(u64::MAX), ..ticket };
-        Flight { ticket, findings, told_of_run: self.truth.told_of_run }
+        ticket.issued_at = MonotonicMs(u64::MAX);
+        Flight { ticket, result, told_of_run: self.truth.told_of_run }
     }
 
     fn deliver_reset(&mut self) {
@@ -161,9 +166,10 @@ impl World {
     }
 
     fn set_override(&mut self, kind: OverrideKind, ticks: u64) {
+        let now = self.now();
         match ticks {
-            0 => _ = self.gate.end_override(kind, self.now()),
-            _ => self.gate.begin_override(kind, Duration::from_secs(ticks), None, self.now()),
+            0 => _ = self.gate.end_override(kind, now),
+            _ => self.gate.begin_override(kind, Duration::from_secs(ticks), now),
         }
         let overrides = &mut self.truth.overrides[kind as usize];
         *overrides = *overrides & ((1 << self.tick) - 1) | ((1 << ticks) - 1) << self.tick;
@@ -185,7 +191,7 @@ impl Search {
         world.tick - world.truth.began_at >= self.policy.startup.delay.as_secs()
     }
 
-    fn land(&self, world: &mut World, Flight { ticket, findings, told_of_run }: Flight) -> Step {
+    fn land(&self, world: &mut World, Flight { ticket, result, told_of_run }: Flight) -> Step {
         let is_past_delay = self.is_past_delay(world);
         let (truth, tick) = (&mut world.truth, world.tick);
         let (probe, holds) = (ticket.request.probe, self.policy.holds);
@@ -194,34 +200,34 @@ impl Search {
         if told_of_run == truth.told_of_run {
             let follows_boot = !truth.has_started && ticket.work == Work::Checks(Probe::Startup);
             if follows_boot || (is_enforced && probe == Probe::Liveness) {
-                let is_lost = findings == Findings::ResidentLost;
+                let is_lost = result == WorkResult::ResidentLost;
                 truth.lost_since = is_lost.then(|| truth.lost_since.unwrap_or(tick));
             }
-            match findings {
-                Findings::Progress(Some(seen))
+            match result {
+                WorkResult::Progress(Some(seen))
                     if (!truth.has_started || holds.progress)
                         && truth.progress_seen.is_none_or(|(last, _)| u64::from(last) != seen) =>
                 {
                     truth.progress_seen = Some((seen == 1, tick));
                 }
-                Findings::Checked(Finding::Passed) if !ticket.work.is_for_a_hold() => {
+                WorkResult::Passed if !ticket.work.is_for_a_hold() => {
                     let shows_start =
                         probe != Probe::Liveness || self.policy.latch_on == LatchOn::Live;
                     truth.has_started |= is_past_delay && shows_start;
                 }
                 _ => {}
             }
-            match findings {
+            match result {
                 _ if !self.has_holds() || !is_enforced || probe != Probe::Liveness => {}
                 _ if ticket.work.is_for_a_hold() => _ = truth.failing_since.get_or_insert(tick),
-                Findings::Checked(Finding::Passed) => truth.failing_since = None,
-                Findings::Checked(Finding::Failed) | Findings::TimedOutWhileBusy => {
+                WorkResult::Passed => truth.failing_since = None,
+                WorkResult::Failed | WorkResult::TimedOutWhileBusy => {
                     truth.failing_since.get_or_insert(tick);
                 }
                 _ => {}
             }
         }
-        world.gate.finish(ticket, findings, world.now())
+        world.gate.finish(ticket, result, world.now())
     }
 
     /// Goes on to the answer with no other event in between.
@@ -236,7 +242,7 @@ impl Search {
 
     /// Makes one state of those that differ only in what no decision and no invariant reads.
     fn forget_the_past(&self, world: &mut World) {
-        let generation = &mut world.gate.generation;
+        let generation = world.gate.generation_mut();
         generation.last_passed.startup = None;
         if self.fault != Some(Fault::NoResultRepeatsFailure) {
             generation.last_passed.liveness = None;
@@ -316,7 +322,7 @@ impl Search {
                 w.set_override(kind, OVERRIDE_TICKS);
             });
             step(world.truth.is_overridden(kind, world.tick), &|w| w.set_override(kind, 0));
-            step(world.has_overridden, &|w| _ = w.gate.clear_expired(kind, w.now()));
+            step(world.has_overridden, &|w| _ = w.gate.clear_expired(kind, world.now()));
         }
         next
     }
@@ -426,7 +432,7 @@ impl Search {
             progress: false,
             has_excuse: false,
             is_resident_lost: false,
-            gate: Gate::new(self.policy, MonotonicMs(0)).with_fault(self.fault),
+            gate: FaultyGate::new(self.policy, self.fault),
             truth: Truth::default(),
             has_hook_run: false,
             flight: None,
@@ -442,9 +448,7 @@ impl Search {
             // Saving loses nothing, so a restart of the sidecar is no event of its own. A change
             // that had not reached the disk is like one that never came.
             if saved.insert(hash(&world.gate)) {
-                let read: Gate =
-                    serde_json::from_str(&serde_json::to_string(&world.gate).unwrap()).unwrap();
-                assert_eq!(read.with_policy(self.policy).with_fault(self.fault), world.gate);
+                assert_eq!(world.gate.saved_and_loaded(), world.gate);
             }
             pending
                 .extend(self.successors(&world).into_iter().filter(|next| seen.insert(hash(next))));
