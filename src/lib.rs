@@ -11,6 +11,7 @@ mod api;
 mod cli;
 mod config;
 mod gate;
+#[cfg(feature = "kube")]
 mod kube;
 mod sidecar;
 #[cfg(any(test, fuzzing))]

@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::{
@@ -20,13 +21,14 @@ use super::{
 };
 use crate::{
     api::{
-        control::{ExecResult, ExecStep},
+        control::ExecStep,
         duration::exact,
         probe::{Probe, Sender},
         redact,
         report::{Detail, Report, Status},
         routes, text,
     },
+    config::timeouts,
     sidecar::{
         check::runtime,
         monitor::{ContainerMonitor, Cutoff, Reach, Standalone},
@@ -53,7 +55,7 @@ pub struct Prober {
 
 impl Prober {
     pub fn new(sidecar: Endpoint, probe: Probe, timeout: Duration) -> Self {
-        let grace = (timeout / 7).clamp(Duration::from_millis(100), Duration::from_millis(400));
+        let grace = timeouts::exec_call(timeout);
         Self { sidecar, probe, timeout, grace, started: Instant::now(), reported_cpu: Cell::new(0) }
     }
 
@@ -61,7 +63,9 @@ impl Prober {
     pub fn ask(&self) -> io::Result<ProbeOutput> {
         // A frozen sidecar has to be found out while there is still time to run the checks here.
         let pinged = self.sidecar.folder().map_or(Ok(()), |_| self.sidecar.ping(self.grace));
-        let (error, cutoff) = match pinged.map(|()| self.ask_sidecar()) {
+        // Time that we have lost, to the app's CPU limit for one, is not taken from the checks.
+        let within = self.timeout + self.grace.saturating_sub(self.started.elapsed());
+        let (error, cutoff) = match pinged.map(|()| self.call(self.probe.route(), within, None)) {
             Ok(Ok(report)) => return Ok(probe_output(&report, None)),
             Ok(Err(error)) => (error, Cutoff::Early(self.deadline())),
             Err(error) => (error, self.whole_timeout_from_now()),
@@ -87,7 +91,10 @@ impl Prober {
     ) -> io::Result<ProbeOutput> {
         let checks = if self.probe == Probe::Readiness { startup_timeout } else { Duration::ZERO };
         let within = checks + self.grace / 2;
-        let begun = self.sidecar.ping(self.grace).and_then(|()| self.begin_exec(within));
+        let begun = self
+            .sidecar
+            .ping(self.grace)
+            .and_then(|()| self.call(routes::EXEC_BEGIN, within, Some(&[])));
         let (step, error) = match begun {
             Ok(step) => (step, None),
             Err(error) => {
@@ -108,62 +115,48 @@ impl Prober {
         let for_holds =
             if self.probe == Probe::Liveness { left + hold_timeout } else { Duration::ZERO };
         let cutoff = Cutoff::Timeout(Instant::now() + for_holds);
-        let probe_output = match error.map_or_else(|| self.end_exec(&result, for_holds), Err) {
-            Ok(report) => probe_output(&report, None),
-            Err(error) => {
-                let report = self.standalone(async |monitor| {
-                    let answer = monitor.end_exec(self.probe, &result, cutoff).await;
-                    answer.report(monitor.name(), Detail::Full)
-                })?;
-                probe_output(&report, Some(&error))
-            }
-        };
-        Ok(with_output(probe_output, &result))
+        let body = serde_json::to_vec(&result).unwrap_or_default();
+        let (report, error) =
+            match error.map_or_else(|| self.call(routes::EXEC_END, for_holds, Some(&body)), Err) {
+                Ok(report) => (report, None),
+                Err(error) => {
+                    let report = self.standalone(async |monitor| {
+                        let answer = monitor.end_exec(self.probe, &result, cutoff).await;
+                        answer.report(monitor.name(), Detail::Full)
+                    })?;
+                    (report, Some(error))
+                }
+            };
+        let mut output = probe_output(&report, error.as_ref());
+        // The command's own output is added, unless the message has said it all.
+        let said = text::inert_lines(&redact::credentials(result.output.trim()));
+        if !said.is_empty() && report.status == Status::Pass && error.is_none() {
+            output.output = said;
+        } else if !output.output.contains(&said) {
+            output.output = format!("{}\n{said}", output.output);
+        }
+        Ok(output)
     }
 
-    fn ask_sidecar(&self) -> Result<Report, CallError> {
-        // Time that we have lost, to the app's CPU limit for one, is not taken from the checks.
-        let within = self.timeout + self.grace.saturating_sub(self.started.elapsed());
+    /// Asks the sidecar to answer within that time. With a body, the call is a POST.
+    fn call<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        within: Duration,
+        body: Option<&[u8]>,
+    ) -> Result<T, CallError> {
+        // The runtime's work in setting up this process is counted as ours too.
+        let total_cpu = command::cpu_micros();
+        let cpu = (total_cpu - self.reported_cpu.replace(total_cpu)).max(0).to_string();
+        let query =
+            &[("probe", self.probe.into_str()), ("within", &exact(within)), ("cpu_us", &cpu)];
         self.sidecar.call(&Call {
-            route: self.probe.route(),
-            query: &[("within", &exact(within)), ("cpu_us", &self.cpu_since_last_call())],
+            route,
+            query,
+            body,
             timeout: within + self.grace,
             ..Call::default()
         })
-    }
-
-    fn begin_exec(&self, within: Duration) -> Result<ExecStep, CallError> {
-        self.sidecar.call(&Call {
-            route: routes::EXEC_BEGIN,
-            query: &[
-                ("probe", self.probe.into_str()),
-                ("within", &exact(within)),
-                ("cpu_us", &self.cpu_since_last_call()),
-            ],
-            body: Some(&[]),
-            timeout: within + self.grace,
-            ..Call::default()
-        })
-    }
-
-    fn end_exec(&self, result: &ExecResult, within: Duration) -> Result<Report, CallError> {
-        self.sidecar.call(&Call {
-            route: routes::EXEC_END,
-            query: &[
-                ("probe", self.probe.into_str()),
-                ("within", &exact(within)),
-                ("cpu_us", &self.cpu_since_last_call()),
-            ],
-            body: Some(&serde_json::to_vec(result).unwrap_or_default()),
-            timeout: within + self.grace,
-            ..Call::default()
-        })
-    }
-
-    /// The runtime's work in setting up this process is counted as ours too.
-    fn cpu_since_last_call(&self) -> String {
-        let total = command::cpu_micros();
-        (total - self.reported_cpu.replace(total)).max(0).to_string()
     }
 
     /// Takes one step on the gate in the state folder, and leaves there what it has learned.
@@ -198,15 +191,4 @@ fn probe_output(report: &Report, error: Option<&CallError>) -> ProbeOutput {
         passes: report.status != Status::Fail,
         output: text::inert_lines(&format!("{}{hint}{error}", report.message)),
     }
-}
-
-/// Adds the command's output, unless the message has said it all.
-fn with_output(mut probe_output: ProbeOutput, result: &ExecResult) -> ProbeOutput {
-    let output = text::inert_lines(&redact::credentials(result.output.trim()));
-    if !output.is_empty() && probe_output.output == "ok" {
-        probe_output.output = output;
-    } else if !probe_output.output.contains(&output) {
-        probe_output.output = format!("{}\n{output}", probe_output.output);
-    }
-    probe_output
 }

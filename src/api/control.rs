@@ -1,19 +1,19 @@
 //! The bodies of control calls.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use strum::{EnumIter, IntoStaticStr};
 
-use super::report::{Detail, Report};
+use super::{
+    report::{Detail, Report},
+    routes,
+};
 
 /// The hook passes open files with its call, and names them in the parameter `files`. All but this
 /// one are named as in its cgroup.
 pub const TERMINATION_LOG: &str = "termination-log";
 pub const MAX_PASSED_FILES: usize = 16;
-
-/// How the error of `dump` begins if there is nothing to print, which is no failure among many pods.
-pub const NO_DUMP: &str = "there is no dump";
 
 /// The answer to `/poststart`, `/pause`, `/drain` and `/resume`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -144,4 +144,23 @@ pub enum Ending {
     NotStarted(String),
     /// The program was found, but the kernel can't load it or its interpreter.
     NotLoaded(String),
+}
+
+/// What a person asks of a gate.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Intervention {
+    Pause(Duration),
+    Drain(Duration),
+    Resume,
+}
+
+impl Intervention {
+    /// The name of its command, its route, and its duration.
+    pub fn parts(self) -> (&'static str, &'static str, Option<Duration>) {
+        match self {
+            Self::Pause(span) => ("pause", routes::PAUSE, Some(span)),
+            Self::Drain(span) => ("drain", routes::DRAIN, Some(span)),
+            Self::Resume => ("resume", routes::RESUME, None),
+        }
+    }
 }

@@ -127,6 +127,10 @@ impl MonotonicMs {
     }
 }
 
+pub fn rough_ms(ms: u64) -> String {
+    rough(Duration::from_millis(ms))
+}
+
 #[cfg(test)]
 mod tests {
 

@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 use super::{
+    duration::rough_ms,
     ending::{Ending, Observed},
     probe::Probe,
     report::{Cause, CheckReport, Status},
 };
 
-/// RFC 3339, by the wall clock as it is set now. Release 0.1 gives none.
-pub type Timestamp = Option<String>;
+/// RFC 3339, by the wall clock as it is set now.
+pub type Timestamp = String;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SidecarStatus {
@@ -26,7 +27,8 @@ pub struct ContainerStatus {
     pub name: String,
     pub phase: Phase,
     pub phase_for_ms: u64,
-    pub phase_since: Timestamp,
+    /// `None` if only the kubelet has told us of the phase, and not since when.
+    pub phase_since: Option<Timestamp>,
     /// Why the container is down, or else why it was last restarted.
     pub ending: Option<Ending>,
     /// Why the kubelet has not started it, such as `CrashLoopBackOff`. Only a caller outside the pod knows.
@@ -36,7 +38,6 @@ pub struct ContainerStatus {
     pub liveness_enforced: bool,
     pub hold: Option<HoldStatus>,
     /// With `latch-on live`, the times that are named `ready` are those of the first liveness pass.
-    #[serde(default)]
     pub latches_on_live: bool,
     pub pause: Option<OverrideStatus>,
     pub drain: Option<OverrideStatus>,
@@ -59,6 +60,20 @@ pub struct ContainerStatus {
     pub boots: Vec<Boot>,
     /// Oldest first.
     pub timeline: Vec<Change>,
+}
+
+impl ContainerStatus {
+    /// When the container was last restarted, and why.
+    pub fn last_restart(&self) -> Option<String> {
+        let (current, ending) = (self.boots.last()?, self.ending.as_ref()?);
+        Some(format!("restarted {} ago: {}", rough_ms(current.started_ago_ms), ending.message))
+    }
+
+    pub fn settings_line(&self) -> Option<String> {
+        let pairs =
+            Vec::from_iter(self.settings.iter().map(|(name, value)| format!("{name}={value}")));
+        (!pairs.is_empty()).then(|| pairs.join(" "))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
@@ -84,7 +99,7 @@ pub struct HoldStatus {
     pub reason: String,
     /// `None` if it has no end.
     pub left_ms: Option<u64>,
-    pub until: Timestamp,
+    pub until: Option<Timestamp>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -131,7 +146,7 @@ pub struct ProbeStatus {
     pub since: Timestamp,
     pub asked_ago_ms: u64,
     /// The age of `checks`. Those of a paused or drained probe are run for this very answer.
-    pub checked_ago_ms: Option<u64>,
+    pub checked_ago_ms: u64,
     pub checks: Vec<CheckReport>,
 }
 
@@ -141,7 +156,7 @@ pub struct Boot {
     pub started_ago_ms: u64,
     pub started_at: Timestamp,
     pub ready_after_ms: Option<u64>,
-    pub ready_at: Timestamp,
+    pub ready_at: Option<Timestamp>,
     /// `None` while it runs.
     pub ending: Option<Ending>,
     /// Of any probe. It need not be why the boot ended.

@@ -1,13 +1,16 @@
-//! Standard output and standard error. Unlike `println!`, these never panic on a closed pipe.
+//! What a command prints, and how it fails. Unlike `println!`, nothing here panics on a closed pipe.
 
 use std::{
     fmt::Display,
-    fs::File,
-    io::{self, Write},
-    os::unix::process::parent_id,
+    io::{self, IsTerminal, Write},
 };
 
+use clap::{Args, ValueEnum};
+
 use super::text;
+
+/// Begins each line that we write to standard error.
+pub const PREFIX: &str = "readylatch: ";
 
 #[derive(Debug, thiserror::Error)]
 pub enum CliError {
@@ -59,7 +62,7 @@ pub fn to_json(value: &impl serde::Serialize) -> Result<String, CliError> {
 
 /// Writes a line for a person to standard error.
 pub fn note(line: &str) {
-    let line = format!("readylatch: {}\n", text::inert_lines(line));
+    let line = format!("{PREFIX}{}\n", text::inert_lines(line));
     io::stderr().write_all(line.as_bytes()).ok();
 }
 
@@ -68,12 +71,41 @@ pub fn prompt(text: &str) {
     io::stderr().write_all(text::inert_lines(text).as_bytes()).ok();
 }
 
-/// Helm 4 throws away a post-renderer's standard error, even if it fails. So as its plugin we
-/// write to Helm's own standard error, or to the terminal where there is no /proc.
-pub fn get_past_helm() {
-    if std::env::var_os("HELM_PLUGIN_NAME").is_some() {
-        let open = |path: &str| File::options().append(true).open(path);
-        let helms = open(&format!("/proc/{}/fd/2", parent_id())).or_else(|_| open("/dev/tty"));
-        helms.map(rustix::stdio::dup2_stderr).ok();
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(Args)]
+pub struct OutputFlags {
+    /// Print JSON, as /status gives it. With a target, it is {"pods": [...]}
+    #[arg(long)]
+    json: bool,
+    /// As for kubectl. json is the same as --json, and wide adds each container's limits and holds to the table
+    #[arg(short, long, value_enum, value_name = "FORMAT")]
+    output: Option<Format>,
+    /// Print again every second, or every two with a target
+    #[arg(short, long)]
+    pub watch: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Json,
+    Wide,
+}
+
+impl OutputFlags {
+    pub fn is_json(&self) -> bool {
+        self.json || self.output == Some(Format::Json)
+    }
+
+    pub fn is_wide(&self) -> bool {
+        self.output == Some(Format::Wide)
+    }
+
+    pub fn draw(&self, screen: &str) -> Result<(), CliError> {
+        match (self.watch, io::stdout().is_terminal()) {
+            (true, true) => say(&format!("{CLEAR_SCREEN}{screen}")),
+            (true, false) => say(&format!("{screen}\n")),
+            (false, _) => say(screen),
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Keeps other people's text bounded and inert, wherever it is shown.
 
+use std::borrow::Borrow;
+
 /// Long enough for a sentence; short enough for an event, a log line and a gRPC trailer.
 pub const MAX_QUOTE_CHARS: usize = 256;
 
@@ -26,6 +28,12 @@ pub fn quote(text: &str) -> Option<String> {
     Some(one_line(text, MAX_QUOTE_CHARS)).filter(|line| !line.is_empty())
 }
 
+/// Text from a sidecar, as one line for a terminal. A sidecar has made its text safe already, but what
+/// answers at an address or in a pod may be something else.
+pub fn inert_line(text: &str) -> String {
+    one_line(text, 1024)
+}
+
 /// The text with its lines kept.
 pub fn inert_lines(text: &str) -> String {
     let kept = text.chars().filter(|c| *c != '\r');
@@ -47,6 +55,14 @@ pub fn inert_json(json: &str) -> String {
         }
     }
     escaped
+}
+
+/// The first few names, and how many more there are.
+pub fn first_few(names: &[impl Borrow<str>]) -> String {
+    match names.split_at_checked(5) {
+        Some((first, more @ [_, ..])) => format!("{} and {} more", first.join(", "), more.len()),
+        _ => names.join(", "),
+    }
 }
 
 /// The candidate that `word` is most likely a misspelling of, if any is near enough.

@@ -1,66 +1,19 @@
 //! The flags that several commands share.
 
-use std::{marker::PhantomData, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use clap::{
-    Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches,
-    builder::{BoolishValueParser, TypedValueParser},
-};
+use clap::Args;
 
 use crate::{
-    agent::{Client, Endpoint, Place},
-    api::{duration, terminal::CliError},
+    agent::{CallError, Client, Endpoint, Place},
+    api::{control::RefusalReason, duration, terminal::CliError},
     config::{
-        Listen,
         check::RetryPolicy,
         check_spec::{CheckDefaults, parse_host},
         check_url, container,
-        setting::{RawSettings, Setting, Settings, Takes},
     },
     sidecar::state::Folder,
 };
-
-/// A flag for each of `T`'s settings. The values stay text, because annotations set the same things
-/// and are read the same way, and because clap's errors would repeat a URL's password.
-pub struct SettingFlags<T>(pub RawSettings, PhantomData<T>);
-
-impl<T: Settings> Args for SettingFlags<T> {
-    fn augment_args(command: Command) -> Command {
-        command.args(T::SETTINGS.iter().map(|Setting { name, takes, help, .. }| {
-            let flag = Arg::new(name).long(name).help(help);
-            match takes {
-                Takes::One(value_name) => flag.value_name(value_name),
-                Takes::Many(value_name) => flag.value_name(value_name).action(ArgAction::Append),
-                // `--NAME=false` undoes what an earlier inject was told.
-                Takes::Nothing => (flag.value_name("BOOL").num_args(0..=1).require_equals(true))
-                    .default_missing_value("true")
-                    .hide_possible_values(true)
-                    .value_parser(BoolishValueParser::new().map(|is_on| is_on.to_string())),
-            }
-        }))
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
-    }
-}
-
-impl<T: Settings> FromArgMatches for SettingFlags<T> {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = |name: &str| {
-            let values = Vec::from_iter(matches.get_many::<String>(name)?.map(String::as_str));
-            Some((name.into(), values.join(",")))
-        };
-        Ok(Self(
-            T::SETTINGS.iter().filter_map(|setting| given(setting.name)).collect(),
-            PhantomData,
-        ))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|newer| self.0.extend(newer.0))
-    }
-}
 
 #[derive(Args)]
 pub struct RetryFlags {
@@ -141,10 +94,18 @@ impl SidecarFlags {
     }
 }
 
-pub fn parse_listen(text: &str) -> Result<Listen, &'static str> {
-    if let Ok(port) = text.trim_start_matches(':').parse() {
-        return Ok(Listen::EveryAddress(port));
+impl From<CallError> for CliError {
+    fn from(error: CallError) -> Self {
+        match &error {
+            CallError::Refused(refusal)
+                if !matches!(
+                    refusal.error,
+                    RefusalReason::Forbidden | RefusalReason::NotOurProbe
+                ) =>
+            {
+                Self::Usage(error.to_string())
+            }
+            _ => Self::Failed(error.to_string()),
+        }
     }
-    let address = text.replace("localhost:", "127.0.0.1:").parse();
-    address.map(Listen::On).or(Err("write a port or IP:PORT, such as 7311 or 127.0.0.1:7311"))
 }

@@ -1,21 +1,15 @@
 //! Arguments in, exit code out: 0 for fine, 1 for failed, and 2 for bad usage or configuration.
 //!
-//! Each command has a file with its flags and a `run`, which turns them into a call on another
-//! folder. Only this folder prints, and only it decides an exit code.
+//! Each command's flags are turned into a call on another folder. The commands that run outside a pod
+//! have their flags and their output in `kube/`.
 
 mod check;
-mod dump;
-mod error;
+mod control;
 mod flags;
 mod hooks;
-mod inject;
-mod pause;
 mod screen;
 mod serve;
 mod status;
-mod table;
-mod target;
-mod webhook;
 
 use std::{env, ffi::OsString, io, os::unix::process::CommandExt, process::ExitCode};
 
@@ -24,14 +18,17 @@ use clap::{
     error::ErrorKind,
 };
 
+#[cfg(feature = "kube")]
+use crate::kube::{fleet, inject, webhook};
 use crate::{
     agent::{
         command::{self, DISCARD_INPUT},
         resident::{self, RUN, RUN_AND_PRINT, Resident, STAND_IN, STAY},
     },
     api::{
+        control::Intervention,
         redact,
-        terminal::{CliError, emit, note, say},
+        terminal::{CliError, note, say},
         text,
     },
     sidecar::{check::runtime, state::termination_log},
@@ -64,22 +61,26 @@ enum Command {
     /// Show what state each container is in, why, and why it was restarted
     Status(status::Arguments),
     /// Print what the on-kill command found before each of the last restarts
-    Dump(dump::Arguments),
+    Dump(control::DumpArguments),
     /// Let liveness pass for a while, whatever the app does
-    Pause(pause::Arguments),
+    Pause(control::TimedArguments),
     /// Fail readiness for a while, to take the pod out of its Services
-    Drain(pause::Arguments),
+    Drain(control::TimedArguments),
     /// End a pause or a drain early
-    Resume(pause::Common),
+    Resume(control::Arguments),
     /// Run one check and say what it found
     Check(check::Arguments),
     /// Put the sidecar in front of the probes of the workloads in some manifests
-    Inject(Box<inject::InjectArguments>),
+    #[cfg(feature = "kube")]
+    Inject(Box<inject::cli::InjectArguments>),
     /// Give back the manifests as they were before inject
-    Eject(inject::EjectArguments),
+    #[cfg(feature = "kube")]
+    Eject(inject::cli::EjectArguments),
     /// Run the admission webhook, which injects pods as they are created. deploy/chart installs it
+    #[cfg(feature = "kube")]
     Webhook(Box<webhook::Arguments>),
     /// Print a shell's completion script
+    #[cfg(feature = "kube")]
     Completions { shell: clap_complete::Shell },
 }
 
@@ -88,7 +89,8 @@ pub fn main() -> ExitCode {
     if let Some(code) = command::hidden_arguments().and_then(|arguments| run_internal(&arguments)) {
         return code;
     }
-    crate::api::terminal::get_past_helm();
+    #[cfg(feature = "kube")]
+    inject::cli::get_past_helm();
     let arguments = arguments();
     let (code, message) = match parse(&arguments).and_then(|command| command.map_or(Ok(()), run)) {
         Ok(()) => return ExitCode::SUCCESS,
@@ -111,20 +113,30 @@ fn run(command: Command) -> Result<(), CliError> {
         Command::Poststart(arguments) => hooks::poststart(arguments),
         Command::Resident(arguments) => block_on(hooks::resident(arguments)),
         Command::Prestop(arguments) => hooks::prestop(arguments),
-        Command::Dump(arguments) => block_on(dump::run(arguments)),
+        Command::Dump(arguments) => block_on(control::dump(arguments)),
         Command::Probe(arguments) => hooks::probe(arguments),
         Command::Status(arguments) => block_on(status::run(arguments)),
-        Command::Pause(arguments) => block_on(pause::pause(arguments)),
-        Command::Drain(arguments) => block_on(pause::drain(arguments)),
-        Command::Resume(arguments) => block_on(pause::resume(arguments)),
+        Command::Pause(arguments) => {
+            block_on(control::pause_or_drain(Intervention::Pause, arguments))
+        }
+        Command::Drain(arguments) => {
+            block_on(control::pause_or_drain(Intervention::Drain, arguments))
+        }
+        Command::Resume(arguments) => {
+            block_on(control::intervene(Intervention::Resume, arguments, false))
+        }
         Command::Check(arguments) => block_on(check::run(arguments)),
-        Command::Inject(arguments) => inject::inject(*arguments),
-        Command::Eject(arguments) => inject::eject(&arguments),
+        #[cfg(feature = "kube")]
+        Command::Inject(arguments) => inject::cli::inject(*arguments),
+        #[cfg(feature = "kube")]
+        Command::Eject(arguments) => inject::cli::eject(&arguments),
+        #[cfg(feature = "kube")]
         Command::Webhook(arguments) => block_on(webhook::run(*arguments)),
+        #[cfg(feature = "kube")]
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "readylatch", &mut script);
-            emit(&script)
+            crate::api::terminal::emit(&script)
         }
     }
 }
@@ -143,7 +155,9 @@ fn arguments() -> Vec<OsString> {
 
 /// `None` if help or the version was asked for, and has been printed.
 fn parse(arguments: &[OsString]) -> Result<Option<Command>, CliError> {
-    let program = if target::is_plugin() { "kubectl readylatch" } else { "readylatch" };
+    let program = "readylatch";
+    #[cfg(feature = "kube")]
+    let program = if fleet::is_plugin() { "kubectl readylatch" } else { program };
     let words = Vec::from_iter([program.into()].into_iter().chain(arguments.iter().cloned()));
     let matches = definition(&words).try_get_matches_from(&words);
     let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
@@ -162,9 +176,25 @@ fn parse(arguments: &[OsString]) -> Result<Option<Command>, CliError> {
             // clap repeats a stray argument, which may be a URL with a password.
             let words = Vec::from_iter(lines.flat_map(str::split_whitespace).skip(1));
             let line = text::one_line(&redact::credentials(&words.join(" ")), 500);
-            Err(CliError::Usage(format!("{line} (see --help)")))
+            Err(CliError::Usage(format!("{line} ({})", where_to_look(arguments, error.kind()))))
         }
     })
+}
+
+/// The pod's build lacks some commands, and the flags with which others reach across pods.
+fn where_to_look(arguments: &[OsString], error: ErrorKind) -> &'static str {
+    let command = arguments.first().and_then(|command| command.to_str()).unwrap_or_default();
+    let is_left_out = match command {
+        "inject" | "eject" | "webhook" | "completions" => true,
+        "status" | "dump" | "pause" | "drain" | "resume" => error == ErrorKind::UnknownArgument,
+        _ => false,
+    };
+    if is_left_out && !cfg!(feature = "kube") {
+        "this build has only what runs inside a pod; for the rest, use readylatch on your own machine, \
+         or /usr/local/bin/kubectl-readylatch in the image"
+    } else {
+        "see --help"
+    }
 }
 
 /// Only the command that is named, perhaps after `help`, gets its flags. The others' would cost

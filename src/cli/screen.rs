@@ -1,15 +1,13 @@
 //! `readylatch status`, laid out for a tired person: the state, then why, then the past.
 
-use std::time::Duration;
-
 use crate::api::{
-    duration::rough,
+    duration::rough_ms,
     report::{Cause, CheckReport, Status},
     status::{
         Boot, Change, ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus,
         SidecarStatus, Vitals,
     },
-    text,
+    text::inert_line,
 };
 
 /// `--json` has the rest.
@@ -35,15 +33,6 @@ pub fn render(status: &SidecarStatus, has_colour: bool) -> String {
         screen.lines.join("\n")
     });
     containers.collect::<Vec<_>>().join("\n\n")
-}
-
-pub fn span(ms: u64) -> String {
-    rough(Duration::from_millis(ms))
-}
-
-/// The sidecar has done this already, but `--addr` or a pod may be something else.
-pub fn inert(text: &str) -> String {
-    text::one_line(text, 1024)
 }
 
 impl Screen {
@@ -73,20 +62,21 @@ impl Screen {
         };
         self.lines.push(format!(
             "{}: {} for {} (generation {}{liveness})",
-            self.paint(Colour::Bold, &inert(&container.name)),
+            self.paint(Colour::Bold, &inert_line(&container.name)),
             self.paint(colour, phase),
-            span(container.phase_for_ms),
+            rough_ms(container.phase_for_ms),
             container.generation,
         ));
         let ending = match &container.ending {
             Some(ending) if is_down => Some(format!("stopped: {}", ending.message)),
-            _ => restart(container),
+            _ => container.last_restart(),
         };
-        self.lines.extend(ending.map(|line| format!("  {}", inert(&line))));
+        self.lines.extend(ending.map(|line| format!("  {}", inert_line(&line))));
         self.pause_or_drain("pause", container.pause.as_ref());
         self.pause_or_drain("drain", container.drain.as_ref());
         if let Some(progress) = &container.progress {
-            let (ago, seen) = (span(progress.unchanged_for_ms), inert(&progress.last_seen));
+            let (ago, seen) =
+                (rough_ms(progress.unchanged_for_ms), inert_line(&progress.last_seen));
             self.lines.push(format!("  last progress {ago} ago: {seen}"));
         }
         if let Some(hold) = &container.hold {
@@ -95,8 +85,9 @@ impl Screen {
         if !is_down {
             self.lines.push(format!("  vitals: {}", vitals(container.vitals.as_ref())));
         }
-        self.lines.extend(settings(container).map(|it| format!("  settings: {}", inert(&it))));
-        self.lines.extend(container.warnings.iter().map(|it| format!("  {}", inert(it))));
+        self.lines
+            .extend(container.settings_line().map(|it| format!("  settings: {}", inert_line(&it))));
+        self.lines.extend(container.warnings.iter().map(|it| format!("  {}", inert_line(it))));
 
         self.heading("Probes");
         if container.probes.is_empty() {
@@ -116,20 +107,22 @@ impl Screen {
     }
 
     fn hold(&mut self, HoldStatus { name, reason, left_ms, .. }: &HoldStatus) {
-        let left = left_ms.map_or("no time limit".into(), |ms| format!("{} left", span(ms)));
+        let left = left_ms.map_or("no time limit".into(), |ms| format!("{} left", rough_ms(ms)));
         let why = match name {
             Cause::Starting => "a failing liveness check does not count until the app has started",
             Cause::Paused => "a failing liveness check does not count until the pause ends",
             _ => reason,
         };
-        self.lines.push(format!("  hold {name}, {left}: {}", inert(why)));
+        self.lines.push(format!("  hold {name}, {left}: {}", inert_line(why)));
     }
 
     fn pause_or_drain(&mut self, name: &str, active: Option<&OverrideStatus>) {
         if let Some(OverrideStatus { left_ms, reason, .. }) = active {
-            let reason =
-                reason.as_deref().map(|reason| format!(": {}", inert(reason))).unwrap_or_default();
-            self.lines.push(format!("  the {name} ends in {}{reason}", span(*left_ms)));
+            let reason = reason
+                .as_deref()
+                .map(|reason| format!(": {}", inert_line(reason)))
+                .unwrap_or_default();
+            self.lines.push(format!("  the {name} ends in {}{reason}", rough_ms(*left_ms)));
         }
     }
 
@@ -143,18 +136,19 @@ impl Screen {
     }
 
     fn probe(&mut self, probe: &ProbeStatus) {
-        let why = probe.cause.map(|cause| format!("  {cause}: {}", inert(&probe.message)));
+        let why = probe.cause.map(|cause| format!("  {cause}: {}", inert_line(&probe.message)));
         let (status, time, why) =
-            (self.status(probe.status), span(probe.for_ms), why.unwrap_or_default());
+            (self.status(probe.status), rough_ms(probe.for_ms), why.unwrap_or_default());
         self.lines.push(format!("    {:<10} {status} for {time}{why}", probe.probe));
-        self.lines.extend(probe.hint.iter().map(|hint| format!("      hint: {}", inert(hint))));
+        self.lines
+            .extend(probe.hint.iter().map(|hint| format!("      hint: {}", inert_line(hint))));
         for check in &probe.checks {
-            self.check(check, probe.checked_ago_ms.unwrap_or(probe.asked_ago_ms));
+            self.check(check, probe.checked_ago_ms);
             // Under a pause or a drain, or among several failures, the line above does not say it.
             if let Some(fact) = check.message.as_ref().filter(|fact| !probe.message.contains(*fact))
             {
                 let body = check.body.as_ref().map(|body| format!(": {body}")).unwrap_or_default();
-                self.lines.push(format!("        {}", inert(&format!("{fact}{body}"))));
+                self.lines.push(format!("        {}", inert_line(&format!("{fact}{body}"))));
             }
         }
     }
@@ -164,30 +158,33 @@ impl Screen {
             check.cause.map(|cause| cause.to_string()),
             check.http_status.map(|status| format!("HTTP {status}")),
             (check.attempts > 1).then(|| format!("{} attempts", check.attempts)),
-            Some(format!("took {}, {} ago", span(check.duration_ms), span(ago_ms))),
+            Some(format!("took {}, {} ago", rough_ms(check.duration_ms), rough_ms(ago_ms))),
         ];
         let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
-        let (name, status) = (inert(&check.name), self.status(check.status));
+        let (name, status) = (inert_line(&check.name), self.status(check.status));
         self.lines.push(format!("      {name:<8} {status} ({facts})"));
     }
 
     /// `latching` is what the app has to be for the latch to be set.
     fn boot(&mut self, boot: &Boot, latching: &str) {
         let ready = match boot.ready_after_ms {
-            Some(ms) => format!("{latching} after {}", span(ms)),
+            Some(ms) => format!("{latching} after {}", rough_ms(ms)),
             None if boot.ending.is_none() => format!("not {latching} yet"),
             None => format!("never {latching}"),
         };
-        let ending =
-            boot.ending.as_ref().map(|it| format!("; {}", inert(&it.message))).unwrap_or_default();
-        let (number, ago) = (boot.generation, span(boot.started_ago_ms));
+        let ending = boot
+            .ending
+            .as_ref()
+            .map(|it| format!("; {}", inert_line(&it.message)))
+            .unwrap_or_default();
+        let (number, ago) = (boot.generation, rough_ms(boot.started_ago_ms));
         self.lines.push(format!("    #{number:<3} began {ago} ago, {ready}{ending}"));
     }
 
     fn change(&mut self, change: &Change) {
         let repeats = (change.count > 1)
-            .then(|| format!(" ({} times in {})", change.count, span(change.first_ago_ms)));
-        let (ago, message) = (span(change.ago_ms), inert(&change.message));
+            .then(|| format!(" ({} times in {})", change.count, rough_ms(change.first_ago_ms)));
+        let (ago, message) = (rough_ms(change.ago_ms), inert_line(&change.message));
         self.lines.push(format!("    {ago:>7} ago  {message}{}", repeats.unwrap_or_default()));
     }
 }
@@ -201,17 +198,5 @@ fn vitals(vitals: Option<&Vitals>) -> String {
     let memory =
         vitals.memory_bytes.map(|it| format!("; memory {}{}", mib(it), limit.unwrap_or_default()));
     let summary = vitals.summary.as_deref().unwrap_or("too soon to tell the app's CPU");
-    format!("{}{}", inert(summary), memory.unwrap_or_default())
-}
-
-/// When the container was last restarted, and why.
-pub fn restart(container: &ContainerStatus) -> Option<String> {
-    let (current, ending) = (container.boots.last()?, container.ending.as_ref()?);
-    Some(format!("restarted {} ago: {}", span(current.started_ago_ms), ending.message))
-}
-
-pub fn settings(container: &ContainerStatus) -> Option<String> {
-    let pairs =
-        Vec::from_iter(container.settings.iter().map(|(name, value)| format!("{name}={value}")));
-    (!pairs.is_empty()).then(|| pairs.join(" "))
+    format!("{}{}", inert_line(summary), memory.unwrap_or_default())
 }

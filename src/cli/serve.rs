@@ -4,7 +4,7 @@ use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::Args;
 
-use super::flags::{AppHostFlag, RetryFlags, SettingFlags, parse_listen};
+use super::flags::{AppHostFlag, RetryFlags};
 use crate::{
     api::{DEFAULT_CONTAINER, duration, report::Detail, terminal::CliError},
     config::{
@@ -16,9 +16,12 @@ use crate::{
         error::ConfigError,
         file,
         model::{CheckSpecs, ContainerSpec, Defaults, unplaced},
-        setting::Settings,
+        setting::{SettingFlags, Settings},
     },
-    sidecar::{log::LogFlags, server},
+    sidecar::{
+        log::LogFlags,
+        server::{self, ServeError},
+    },
 };
 
 // Checks stay text here, because clap's errors repeat the value, password and all.
@@ -71,7 +74,7 @@ pub struct Arguments {
 #[derive(Args)]
 struct ProcessFlags {
     /// Listen on this port of every address, or on IP:PORT
-    #[arg(long, value_name = "ADDR", default_value = "7311", value_parser = parse_listen)]
+    #[arg(long, value_name = "ADDR", default_value = "7311")]
     listen: Listen,
     /// Keep state that outlasts a restart in this folder, and take control calls on a socket there
     #[arg(long, value_name = "DIR")]
@@ -184,5 +187,20 @@ impl Arguments {
             return Err(CliError::Usage(ConfigError::NoTextToMatch.to_string()));
         }
         Ok(spec)
+    }
+}
+
+impl From<ServeError> for CliError {
+    fn from(error: ServeError) -> Self {
+        Self::Failed(match error {
+            ServeError::Bind(..) => format!("{error}; choose another with --listen"),
+            ServeError::Install(..) => {
+                format!("--install-to {error}; mount a writable emptyDir there")
+            }
+            ServeError::StateFolder(..) => {
+                format!("--state-dir {error}; give a writable folder of this sidecar's own")
+            }
+            _ => error.to_string(),
+        })
     }
 }

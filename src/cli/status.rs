@@ -2,26 +2,19 @@
 
 use std::{io::IsTerminal, time::Duration};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    error::Failures,
-    flags::SidecarFlags,
-    screen,
-    table::Table,
-    target::{Cluster, TargetFlags, for_each_pod},
-};
+use super::{flags::SidecarFlags, screen};
+#[cfg(feature = "kube")]
+use crate::kube::fleet::{self, TargetFlags};
 use crate::{
-    agent::{CallError, Client},
+    agent::CallError,
     api::{
         duration,
-        terminal::{CliError, emit, note, say, say_json, to_json},
+        terminal::{CliError, OutputFlags, note, say_json},
     },
-    kube::fleet::{Pod, remote, status::PodStatus},
 };
-
-const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
 pub struct Arguments {
@@ -29,37 +22,18 @@ pub struct Arguments {
     output: OutputFlags,
     #[command(flatten)]
     sidecar: SidecarFlags,
+    #[cfg(feature = "kube")]
     #[command(flatten)]
     target: TargetFlags,
 }
 
-#[derive(Args)]
-struct OutputFlags {
-    /// Print JSON, as /status gives it. With a target, it is {"pods": [...]}
-    #[arg(long)]
-    json: bool,
-    /// As for kubectl. json is the same as --json, and wide adds each container's limits and holds to the table
-    #[arg(short, long, value_enum, value_name = "FORMAT")]
-    output: Option<Format>,
-    /// Print again every second, or every two with a target
-    #[arg(short, long)]
-    watch: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
-    Json,
-    Wide,
-}
-
-pub async fn run(Arguments { output, sidecar, target }: Arguments) -> Result<(), CliError> {
-    match target.cluster(sidecar.container()?) {
-        Some(cluster) => in_cluster(&cluster, &output).await,
-        None => in_this_pod(&sidecar.client()?, &output).await,
+pub async fn run(arguments: Arguments) -> Result<(), CliError> {
+    let output = &arguments.output;
+    #[cfg(feature = "kube")]
+    if let Some(cluster) = arguments.target.cluster(arguments.sidecar.container()?) {
+        return fleet::status(&cluster, output).await;
     }
-}
-
-async fn in_this_pod(client: &Client, output: &OutputFlags) -> Result<(), CliError> {
+    let client = arguments.sidecar.client()?;
     let has_colour = std::io::stdout().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     loop {
@@ -74,67 +48,6 @@ async fn in_this_pod(client: &Client, output: &OutputFlags) -> Result<(), CliErr
             return Ok(());
         }
         sleep(Duration::from_secs(1)).await;
-    }
-}
-
-/// A watch needs a target that works at first. After that it goes on through any failure.
-async fn in_cluster(cluster: &Cluster, output: &OutputFlags) -> Result<(), CliError> {
-    let mut found = Ok(cluster.pods().await?);
-    loop {
-        match async { show_pods(cluster, &found?, output).await }.await {
-            Ok(()) if output.watch => {}
-            Err(CliError::Failed(message)) if output.watch => note(&message),
-            result => return result,
-        }
-        sleep(Duration::from_secs(2)).await;
-        found = cluster.pods().await;
-    }
-}
-
-/// Of each answer only what will be printed is kept, since there may be many thousands.
-async fn show_pods(cluster: &Cluster, pods: &[Pod], output: &OutputFlags) -> Result<(), CliError> {
-    let (mut table, mut items, mut failures) =
-        (Table::default(), Vec::new(), Failures::among(pods));
-    let call = |pod| remote::status(&cluster.kubectl, pod, cluster.container());
-    for_each_pod(pods, call, |pod, answer| {
-        if let Some(error) = answer.as_ref().err().filter(|error| error.is_failure()) {
-            failures.add(pod, error);
-        }
-        let status = PodStatus::new(pod, answer);
-        if output.is_json() {
-            let json = to_json(&status)?.into_boxed_str();
-            items.push((status.severity(), &pod.metadata.namespace, &pod.metadata.name, json));
-        } else {
-            table.add(&status);
-        }
-        Ok(())
-    })
-    .await?;
-    if output.is_json() {
-        items.sort();
-        emit(br#"{"pods":["#)?;
-        for (index, (.., json)) in items.iter().enumerate() {
-            emit(format!("{}{json}", if index == 0 { "" } else { "," }).as_bytes())?;
-        }
-        say("]}")?;
-    } else {
-        output
-            .draw(&table.render(cluster.spans_namespaces(), output.output == Some(Format::Wide)))?;
-    }
-    failures.into_result()
-}
-
-impl OutputFlags {
-    fn is_json(&self) -> bool {
-        self.json || self.output == Some(Format::Json)
-    }
-
-    fn draw(&self, screen: &str) -> Result<(), CliError> {
-        match (self.watch, std::io::stdout().is_terminal()) {
-            (true, true) => say(&format!("{CLEAR_SCREEN}{screen}")),
-            (true, false) => say(&format!("{screen}\n")),
-            (false, _) => say(screen),
-        }
     }
 }
 

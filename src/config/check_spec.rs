@@ -1,8 +1,7 @@
 //! One check as it is written: a Kubernetes handler, and what we add to it.
 
 use std::{
-    collections::BTreeMap, fmt, net::IpAddr, ops::RangeInclusive, path::PathBuf, str::FromStr,
-    time::Duration,
+    collections::BTreeMap, fmt, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration,
 };
 
 use hyper::header::{HeaderName, HeaderValue};
@@ -16,9 +15,10 @@ use super::{
         Address, Check, Expect, Grpc, Header, Heartbeat, Http, Location, Pattern, RetryPolicy,
         Secret, Target, Tls,
     },
-    check_url, command,
+    command,
     container::{Progress, ProgressSource},
     error::ConfigError,
+    request_target,
 };
 use crate::api::duration::{self, DurationError};
 
@@ -299,7 +299,7 @@ impl HttpGet {
             location: Location {
                 https: self.scheme == Some(Scheme::Https),
                 address: address(self.host, self.port, app_host)?,
-                target: check_url::from_probe_path(&self.path.unwrap_or_default())?,
+                target: request_target::from_probe_path(&self.path.unwrap_or_default())?,
             },
             h2c: self.protocol == Some(Protocol::Http2),
             headers: headers.collect::<Result<_, _>>()?,
@@ -413,20 +413,6 @@ impl ProgressSpec {
         match self {
             Self::Activity => Ok(Progress { source: ProgressSource::Activity, pattern: None }),
             Self::Check(check) => check.resolve_progress(defaults),
-        }
-    }
-}
-
-impl FromStr for ProgressSpec {
-    type Err = ConfigError;
-
-    fn from_str(text: &str) -> Result<Self, ConfigError> {
-        match text.trim() {
-            ACTIVITY => Ok(Self::Activity),
-            word if !word.contains(':') => Err(ConfigError::Expected(
-                "activity, a file as file:///PATH, or a check such as http://:8080/progress",
-            )),
-            _ => Ok(Self::Check(check_url::parse_progress(text)?.into())),
         }
     }
 }

@@ -1,15 +1,16 @@
 //! A check written as a URL, as flags and annotations take it.
 
+use std::str::FromStr;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::http::uri::PathAndQuery;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use percent_encoding::percent_decode_str;
 use serde::de::IgnoredAny;
 use url::{ParseError, Url};
 
 use super::{
     check_spec::{
-        CheckDefaults, CheckSpec, DurationSpec, ExecAction, File, GrpcAction, HttpGet, HttpHeader,
-        Mode, NumberOrText, Protocol, Scheme, TcpSocket,
+        ACTIVITY, CheckDefaults, CheckSpec, DurationSpec, ExecAction, File, GrpcAction, HttpGet,
+        HttpHeader, Mode, NumberOrText, ProgressSpec, Protocol, Scheme, TcpSocket,
     },
     command,
     error::ConfigError,
@@ -20,24 +21,40 @@ const SCHEMES: [&str; 7] = ["http", "https", "h2c", "tcp", "grpc", "grpcs", "fil
 /// Followed by a JSON array.
 const EXEC: &str = "exec:";
 
+/// A URL with only a port, such as `http://:8080/live`, asks the app's address.
 pub fn parse(text: &str) -> Result<CheckSpec, ConfigError> {
-    parse_url(text, false)
+    let spec = parse_unresolved(text)?;
+    // A bad host or path is reported here, where the caller knows which flag it came from.
+    spec.clone().resolve(&CheckDefaults::default()).map(|_| spec)
 }
 
-/// As [`parse`], but a URL with only a port, such as `http://:8080/live`, asks the app's address.
-pub fn parse_with_optional_host(text: &str) -> Result<CheckSpec, ConfigError> {
-    parse_url(text, true)
+/// Only the syntax is checked, since a file needs a `max-age` unless it shows progress.
+fn parse_unresolved(text: &str) -> Result<CheckSpec, ConfigError> {
+    match text.trim_start().strip_prefix(EXEC) {
+        Some(json) => {
+            let exec = Some(ExecAction { command: command::parse(json)? });
+            Ok(CheckSpec { exec, ..CheckSpec::default() })
+        }
+        None if text.trim_start().starts_with("file:") => parse_file(text),
+        None => parse_handler(text),
+    }
 }
 
-/// A progress file has no age, and a `?` may be part of its name.
-pub fn parse_progress(text: &str) -> Result<CheckSpec, ConfigError> {
-    let spec = if is_file(text) { parse_file(text)? } else { parse_with_optional_host(text)? };
-    spec.clone().resolve_progress(&CheckDefaults::default())?;
-    Ok(spec)
-}
+impl FromStr for ProgressSpec {
+    type Err = ConfigError;
 
-fn is_file(text: &str) -> bool {
-    text.trim_start().starts_with("file:")
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        match text.trim() {
+            ACTIVITY => Ok(Self::Activity),
+            word if !word.contains(':') => Err(ConfigError::Expected(
+                "activity, a file as file:///PATH, or a check such as http://:8080/progress",
+            )),
+            _ => {
+                let spec = Self::Check(parse_unresolved(text)?.into());
+                spec.clone().resolve(&CheckDefaults::default()).map(|_| spec)
+            }
+        }
+    }
 }
 
 fn parse_file(text: &str) -> Result<CheckSpec, ConfigError> {
@@ -53,21 +70,7 @@ fn parse_file(text: &str) -> Result<CheckSpec, ConfigError> {
     Ok(CheckSpec { file: Some(File { path: path.into(), max_age }), ..CheckSpec::default() })
 }
 
-fn parse_url(text: &str, is_host_optional: bool) -> Result<CheckSpec, ConfigError> {
-    let spec = match text.trim_start().strip_prefix(EXEC) {
-        Some(json) => CheckSpec {
-            exec: Some(ExecAction { command: command::parse(json)? }),
-            ..CheckSpec::default()
-        },
-        None if is_file(text) => parse_file(text)?,
-        None => parse_handler(text, is_host_optional)?,
-    };
-    // A bad host or path is reported here, where the caller knows which flag it came from.
-    spec.clone().resolve(&CheckDefaults::default())?;
-    Ok(spec)
-}
-
-fn parse_handler(text: &str, is_host_optional: bool) -> Result<CheckSpec, ConfigError> {
+fn parse_handler(text: &str) -> Result<CheckSpec, ConfigError> {
     let (scheme, rest) = text.trim().split_once("://").ok_or(ConfigError::NotAUrl)?;
     let scheme = scheme.to_ascii_lowercase();
     if !SCHEMES.contains(&scheme.as_str()) || scheme == "file" {
@@ -76,7 +79,7 @@ fn parse_handler(text: &str, is_host_optional: bool) -> Result<CheckSpec, Config
     // The path is cut off first, because `Url` would rewrite it.
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     let has_only_port = authority.starts_with(':') && !authority.contains('@');
-    let filler = if is_host_optional && has_only_port { "app" } else { "" };
+    let filler = if has_only_port { "app" } else { "" };
     let url = Url::parse(&format!("check://{filler}{authority}"))?;
     let host = url.host_str().ok_or(ParseError::EmptyHost)?.trim_matches(['[', ']']);
     let host = filler.is_empty().then(|| host.to_owned());
@@ -160,71 +163,4 @@ pub fn basic_login(url: &Url) -> Option<String> {
     }
     let login = format!("{}:{}", url.username(), url.password().unwrap_or_default());
     Some(format!("Basic {}", BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&login)))))
-}
-
-/// What Go escapes when it has to spell a path itself.
-#[rustfmt::skip]
-const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC
-    .remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b'$').remove(b'&').remove(b'+')
-    .remove(b',').remove(b'/').remove(b':').remove(b';').remove(b'=').remove(b'@');
-
-/// Mirrors `formatURL` in pkg/probe/http/request.go.
-pub fn from_probe_path(text: &str) -> Result<PathAndQuery, ConfigError> {
-    // Text that is no URL is taken whole as a path, question mark and all.
-    let target = as_url(text).unwrap_or_else(|| escape_path(text.as_bytes()));
-    let rooted = if target.starts_with('/') { target } else { format!("/{target}") };
-    Ok(rooted.parse()?)
-}
-
-fn as_url(text: &str) -> Option<String> {
-    let (text, fragment) = text.split_once('#').unwrap_or((text, ""));
-    let (reference, query) = match text.split_once('?') {
-        Some((reference, query)) => (reference, Some(query)),
-        None => (text, None),
-    };
-    let path = without_origin(reference)?;
-    if text.contains(|c: char| c.is_ascii_control())
-        || !has_valid_escapes(path)
-        || !has_valid_escapes(fragment)
-    {
-        return None;
-    }
-    let is_spelt_well = |c: char| c.is_ascii_alphanumeric() || "-_.~$&+,/:;=@!'()*[]%".contains(c);
-    let path = if path.chars().all(is_spelt_well) {
-        path.to_owned()
-    } else {
-        escape_path(&percent_decode_str(path).collect::<Vec<u8>>())
-    };
-    Some(match query {
-        Some(query) => format!("{path}?{}", escape_query(query)),
-        None => path,
-    })
-}
-
-/// The kubelet overwrites scheme and host, so `//x/y` and `http://x/y` both ask for `/y`.
-fn without_origin(reference: &str) -> Option<&str> {
-    let first_segment = reference.split('/').next().unwrap_or_default();
-    let rest = if first_segment.contains(':') {
-        reference.split_once(':').map(|(_, rest)| rest).filter(|rest| rest.starts_with('/'))?
-    } else {
-        reference
-    };
-    Some(match rest.strip_prefix("//").filter(|_| !reference.starts_with("///")) {
-        Some(host_and_path) => host_and_path.trim_start_matches(|c| c != '/'),
-        None => rest,
-    })
-}
-
-pub fn has_valid_escapes(text: &str) -> bool {
-    let is_escape = |rest: &str| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2;
-    text.split('%').skip(1).all(is_escape)
-}
-
-fn escape_path(path: &[u8]) -> String {
-    percent_encode(path, ESCAPED_IN_PATH).to_string()
-}
-
-/// Go sends even these raw, but hyper holds to the standard.
-fn escape_query(query: &str) -> String {
-    query.replace(' ', "%20").replace('"', "%22").replace('<', "%3C").replace('>', "%3E")
 }

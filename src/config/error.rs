@@ -42,13 +42,13 @@ pub enum ConfigError {
     NotPerContainer,
     #[error("a container's name is 1 to 63 lower-case letters, digits and dashes")]
     ContainerName,
-    #[error("--progress (progress) needs --stall-timeout (stallTimeout)")]
+    #[error("`progress` needs `stall-timeout` (in a config, stallTimeout)")]
     NoStallTimeout,
-    #[error("--stall-timeout (stallTimeout) needs --progress (progress)")]
+    #[error("`stall-timeout` (in a config, stallTimeout) needs `progress`")]
     NoProgress,
-    #[error("--hold-when progress (holdWhen) needs --progress and --stall-timeout")]
+    #[error("a hold on progress needs `progress` and `stall-timeout`")]
     NoProgressToHoldOn,
-    #[error("--progress-pattern needs --progress, with a check or a file")]
+    #[error("`progress-pattern` needs `progress`, with a check or a file")]
     NoTextToMatch,
     #[error("progress takes a file or a handler, not both")]
     FileAndHandler,
@@ -64,7 +64,7 @@ pub enum ConfigError {
     OnlyForProgress,
     #[error("give the file a max-age above zero, as in file:///PATH?max-age=30s (`maxAge: 30s`)")]
     NoMaxAge,
-    #[error("a progress file takes no max-age; --stall-timeout says how long it may stand still")]
+    #[error("a progress file takes no max-age; `stall-timeout` says how long it may stand still")]
     UnusedMaxAge,
     #[error("`tls` needs httpGet with `scheme: HTTPS`, or grpc with `mode: TLS`")]
     UnusedTls,

@@ -22,11 +22,13 @@ pub mod container;
 pub mod error;
 pub mod file;
 pub mod model;
+pub mod request_target;
 pub mod setting;
 #[cfg(test)]
 mod tests;
+pub mod timeouts;
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, str::FromStr, time::Duration};
 
 use crate::api::report::Detail;
 
@@ -64,4 +66,16 @@ pub struct Access {
     pub hook_token: Option<check::Secret>,
     pub loopback_control: bool,
     pub detail: Detail,
+}
+
+impl FromStr for Listen {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if let Ok(port) = text.trim_start_matches(':').parse() {
+            return Ok(Self::EveryAddress(port));
+        }
+        let address = text.replace("localhost:", "127.0.0.1:").parse();
+        address.map(Self::On).or(Err("write a port or IP:PORT, such as 7311 or 127.0.0.1:7311"))
+    }
 }

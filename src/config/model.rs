@@ -181,7 +181,7 @@ impl Settings for ContainerSpec {
                    can give several",
             fill: |spec, text| {
                 let urls = check_url::split_list(text).into_iter().filter(|_| text != "none");
-                let checks = urls.map(|url| check_url::parse_with_optional_host(url).map(unplaced));
+                let checks = urls.map(|url| check_url::parse(url).map(unplaced));
                 set(&mut spec.depends_on, checks.collect::<Result<_, _>>()?)
             },
         },

@@ -7,6 +7,7 @@ use super::{
     container::Container,
     file,
     model::{ConfigFile, Defaults},
+    request_target,
 };
 use crate::{
     api::probe::Probe,
@@ -223,8 +224,8 @@ fn a_check_string_keeps_its_path_and_hides_its_secrets() {
 }
 
 #[test]
-fn progress_asks_the_apps_address_only_if_it_names_no_host() {
-    let host = |url| check_url::parse_progress(url).unwrap().http_get.unwrap().host;
+fn a_check_asks_the_apps_address_only_if_it_names_no_host() {
+    let host = |url| check_url::parse(url).unwrap().http_get.unwrap().host;
     assert_eq!(host("http://:8080/p"), None);
     assert_eq!(host("http://:token@other:8080/p").as_deref(), Some("other"));
 }
@@ -239,5 +240,5 @@ fn one_variable_holds_several_checks() {
 
 #[test]
 fn a_query_that_no_request_line_can_hold_is_escaped() {
-    assert_eq!(check_url::from_probe_path("/h?a=b c\"").unwrap(), "/h?a=b%20c%22");
+    assert_eq!(request_target::from_probe_path("/h?a=b c\"").unwrap(), "/h?a=b%20c%22");
 }

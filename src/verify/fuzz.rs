@@ -9,7 +9,7 @@ use crate::{
     api::{duration::MonotonicMs, probe::Probe, report::Reason},
     config::{
         check_spec::CheckDefaults, check_url, container::Container, error::ConfigError, file,
-        model::Defaults, setting::RawSettings,
+        model::Defaults, request_target, setting::RawSettings,
     },
     gate::{OverrideKind, Policy, Request, Source, Step, WorkResult},
     kube::inject::{self, Action, Job},
@@ -27,7 +27,7 @@ pub fn check(text: &str) {
         assert!(target.address().is_none_or(|address| !address.host.is_empty()));
         assert!(!target.to_string().contains(['\r', '\n']));
     }
-    if let Ok(target) = check_url::from_probe_path(text) {
+    if let Ok(target) = request_target::from_probe_path(text) {
         assert!(target.as_str().starts_with('/') && !target.as_str().contains([' ', '\r', '\n']));
     }
 }

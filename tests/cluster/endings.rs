@@ -10,16 +10,17 @@ use crate::{
     support::{assert_has, process::run},
 };
 
-/// The app's first three runs end by the script, so that the last back-off takes 20 s.
+/// The app's first four runs end by the script. The kubelet counts a back-off from the end of the run
+/// before the one that it kills, so after fewer runs it might restart a hung app at once.
 fn app(name: &str, at_start: &str, once_ready: &str, fields: Value) -> Value {
     let script = format!(
         r#"run=$(ls /data | wc -l); touch /data/$run
         say() {{ printf 'HTTP/1.0 %s\r\nContent-Length: %s\r\n\r\n%s' $1 ${{#2}} "$2" >/tmp/next; mv /tmp/next /tmp/answer; }}
         fail() {{ say 503 "dial postgres://app:hunter"2"@db/shop failed"; }}
-        say 200 ok; [ $run -ge 3 ] || {at_start}
+        say 200 ok; [ $run -ge 4 ] || {at_start}
         nc -ll -p 8080 -e sh -c 'cat /tmp/answer; touch /tmp/asked; cat >/dev/null' &
         until [ -e /tmp/asked ]; do sleep 0.2; done; sleep 2
-        [ $run -ge 3 ] || {once_ready}
+        [ $run -ge 4 ] || {once_ready}
         wait"#
     );
     let app = with(with(pod(name, 0), json!({"command": shell(&script)})), fields);
@@ -35,14 +36,14 @@ fn containers(namespace: &Namespace) -> Vec<(String, Value)> {
     answered.map(|it| (it["name"].as_str().unwrap().into(), it["containers"][0].clone())).collect()
 }
 
-/// For each pod, what `status` says of the third run while it is down, and once the fourth is ready.
+/// For each pod, what `status` says of the fourth run while it is down, and once the fifth is ready.
 fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static str), Value> {
     let mut seen = BTreeMap::new();
     namespace.until("each pod has been down and has come back", || {
         for (name, mut container) in containers(namespace) {
             let phase = match (container["generation"].as_u64(), container["phase"].as_str()) {
-                (Some(3), Some("down")) => "down",
-                (Some(4), Some("ready")) => "ready",
+                (Some(4), Some("down")) => "down",
+                (Some(5), Some("ready")) => "ready",
                 _ => continue,
             };
             // The kubelet reports the exit code a moment later than the sidecar sees the end.
@@ -59,7 +60,7 @@ fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static st
 #[test]
 fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
     let namespace = Namespace::new();
-    let hook = shell("sleep 1; [ -e /data/3 ] || exit 7");
+    let hook = shell("sleep 1; [ -e /data/4 ] || exit 7");
     let [none, startup, memory, own_hook] = [
         json!({}),
         json!({"startupProbe": get("/")}),
@@ -101,13 +102,13 @@ fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
 fn status_tells_of_a_killed_sandbox() {
     let namespace = Namespace::new();
     let mark = format!("{}-sandbox", namespace.name);
-    let ending = format!("{{ [ $run = 2 ] && exec sh -c 'sleep 1d; :' {mark}; exit 1; }}");
+    let ending = format!("{{ [ $run = 3 ] && exec sh -c 'sleep 1d; :' {mark}; exit 1; }}");
     let ours = namespace.start(app("ours", ":", &ending, json!({})));
     let find = |arguments: &[&str]| run(Command::new("pgrep").args(arguments)).out;
-    let third_run = || find(&["-of", &format!("^sh -c sleep 1d; : {mark}$")]);
-    namespace.until("the third run is ready", || !third_run().is_empty());
+    let fourth_run = || find(&["-of", &format!("^sh -c sleep 1d; : {mark}$")]);
+    namespace.until("the fourth run is ready", || !fourth_run().is_empty());
     let network = |pid: &str| fs::read_link(format!("/proc/{}/ns/net", pid.trim())).ok();
-    let (pauses, own) = (find(&["-x", "pause"]), network(&third_run()));
+    let (pauses, own) = (find(&["-f", "^/bin/busybox sh -c trap exit TERM"]), network(&fourth_run()));
     let pause = pauses.lines().find(|pid| network(pid) == own).unwrap();
     run(Command::new("kill").args(["-KILL", pause])).ok();
     for ending in endings(&namespace, 1).values() {

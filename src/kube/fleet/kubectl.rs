@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use crate::{
-    api::{duration, text},
+    api::{duration, terminal, text},
     sidecar::check::runtime,
 };
 
@@ -37,8 +37,6 @@ pub struct Kubectl {
     flags: Vec<String>,
     /// For each call.
     timeout: Duration,
-    /// Shows what a login plugin says to the user, such as a device code.
-    prompt: fn(&str),
     execs: Semaphore,
 }
 
@@ -67,14 +65,9 @@ pub enum KubectlError {
     Exited { code: i32, message: String },
 }
 
-pub struct Output {
-    pub stdout: String,
-    pub stderr: String,
-}
-
 impl Kubectl {
-    pub fn new(flags: Vec<String>, timeout: Duration, prompt: fn(&str)) -> Self {
-        Self { flags, timeout, prompt, execs: Semaphore::new(CALLS_AT_ONCE) }
+    pub fn new(flags: Vec<String>, timeout: Duration) -> Self {
+        Self { flags, timeout, execs: Semaphore::new(CALLS_AT_ONCE) }
     }
 
     /// Runs a command that prints JSON, such as `get`. Such a call always comes first, so this is
@@ -125,7 +118,7 @@ impl Kubectl {
                     let prompt =
                         String::from_iter(new.split_inclusive('\n').filter(|it| !is_log(it)));
                     if !prompt.trim().is_empty() {
-                        (self.prompt)(&prompt);
+                        terminal::prompt(&prompt);
                         limit = limit.max(LOGIN_TIME);
                     }
                     seen = said.len();
@@ -135,7 +128,8 @@ impl Kubectl {
         KubectlError::TimedOut(limit)
     }
 
-    pub async fn exec(&self, arguments: &[&str]) -> Result<Output, KubectlError> {
+    /// Returns what the command has printed.
+    pub async fn exec(&self, arguments: &[&str]) -> Result<String, KubectlError> {
         let _turn = self.execs.acquire().await;
         let mut child =
             self.spawn(&[&["exec"], arguments].concat(), Stdio::null(), Stdio::piped())?;
@@ -145,7 +139,7 @@ impl Kubectl {
         };
         let finished = timeout(self.timeout, finished).await;
         let (stdout, stderr, status) = finished.or(Err(KubectlError::TimedOut(self.timeout)))??;
-        if status.success() { Ok(Output { stdout, stderr }) } else { Err(failure(&stderr)) }
+        if status.success() { Ok(stdout) } else { Err(failure(&stderr)) }
     }
 
     /// The user's name, as the API server knows it. Before Kubernetes 1.28 it can't be asked, and
@@ -201,7 +195,7 @@ fn is_log(line: &str) -> bool {
 fn failure(stderr: &str) -> KubectlError {
     let lines = Vec::from_iter(stderr.lines().filter(|line| !line.trim().is_empty()));
     let message = |text: &str| {
-        let prefixes = ["readylatch: ", "error: ", "Error from server (Forbidden): "];
+        let prefixes = [terminal::PREFIX, "error: ", "Error from server (Forbidden): "];
         let rest = prefixes.iter().find_map(|prefix| text.strip_prefix(prefix));
         text::one_line(rest.unwrap_or(text), 1000)
     };

@@ -1,23 +1,21 @@
 //! The commands across pods. They work through `kubectl`, so they have the user's own login and
 //! rights, and the sidecar needs no port that is open for control.
 //!
-//! A [`Target`] is first turned into its pods (`target`, `pod`). Our own command is then run in each
-//! pod's sidecar with `kubectl exec` (`remote`), several at a time with [`side_by_side`]. The answers
-//! to `status` are ranked in `status`, and `drain` says whether a drain would cut off a workload.
-//!
-//! Only commands and flags of release 0.1 are used in a pod, except for `dump`, so pods of any
-//! release answer.
+//! Begin at `commands`. The `flags` give a `target`, which is turned into its pods (`pod`). Our own
+//! command is then run in each pod's sidecar with `kubectl exec` (`remote`). The answers to `status`
+//! are ranked in `status` and shown as a `table`. `drain` says whether a drain would cut off a workload.
 
-pub mod drain;
+mod commands;
+mod drain;
+mod flags;
 mod kubectl;
 mod pod;
-pub mod remote;
-pub mod status;
+mod remote;
+mod status;
+mod table;
 mod target;
 
 pub use self::{
-    kubectl::{Kubectl, KubectlError, Output},
-    pod::Pod,
-    remote::{PodError, side_by_side},
-    target::{Namespaces, Target, TargetError},
+    commands::{dump, intervene, status},
+    flags::{TargetFlags, is_plugin},
 };

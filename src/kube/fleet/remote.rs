@@ -3,12 +3,11 @@
 use futures_util::{Stream, StreamExt, stream};
 
 use super::{
-    kubectl::{CALLS_AT_ONCE, Kubectl, KubectlError, Output},
+    kubectl::{CALLS_AT_ONCE, Kubectl, KubectlError},
     pod::Pod,
 };
 use crate::{
     api::{
-        control::NO_DUMP,
         probe::Probe,
         status::{ContainerStatus, SidecarStatus},
         text,
@@ -58,7 +57,7 @@ pub async fn status(
     container: Option<&str>,
 ) -> Result<SidecarStatus, PodError> {
     let output = run(kubectl, pod, &["status", "--json"], container).await?;
-    Ok(serde_json::from_str(&output.stdout).map_err(KubectlError::from)?)
+    Ok(serde_json::from_str(&output).map_err(KubectlError::from)?)
 }
 
 /// `None` if it has no dump.
@@ -68,14 +67,9 @@ pub async fn dump(
     container: Option<&str>,
 ) -> Result<Option<String>, PodError> {
     match run(kubectl, pod, &["dump"], container).await {
-        Ok(output) => Ok(Some(output.stdout)),
+        Ok(output) => Ok(Some(output)),
         Err(error) if !error.is_failure() => Ok(None),
-        // Release 0.1 keeps no dumps, and has no such command.
-        Err(PodError::Kubectl(KubectlError::Exited { message, .. }))
-            if message.starts_with(NO_DUMP) || message.contains("subcommand 'dump'") =>
-        {
-            Ok(None)
-        }
+        Err(PodError::Kubectl(KubectlError::Exited { code: 1, .. })) => Ok(None),
         Err(error) => Err(error),
     }
 }
@@ -88,14 +82,13 @@ pub async fn change(
     command: &[&str],
     probe: Option<Probe>,
     container: Option<&str>,
-) -> Vec<Result<Output, PodError>> {
-    let result = run(kubectl, pod, command, container).await;
-    // Most sidecars have one gate, and take one call. The others want to be told which is meant.
-    if let (None, Err(PodError::Kubectl(KubectlError::Exited { code: 2, .. }))) =
-        (container, &result)
-        && let Ok(SidecarStatus { containers, .. }) = status(kubectl, pod, None).await
-        && containers.len() > 1
-    {
+) -> Vec<Result<String, PodError>> {
+    // A sidecar with several gates has to be told which is meant, so we first ask what it has.
+    if container.is_none() && pod.has_several_apps() {
+        let containers = match status(kubectl, pod, None).await {
+            Ok(status) => status.containers,
+            Err(error) => return vec![Err(error)],
+        };
         // One unready container makes the pod unready, and one with no liveness probe needs no pause.
         let matters = |it: &&ContainerStatus| match probe {
             Some(probe) if it.unfronted_probes.contains(&probe) => {
@@ -108,7 +101,7 @@ pub async fn change(
         let each = stream::iter(chosen).then(|it| run(kubectl, pod, command, Some(&it.name)));
         return each.collect().await;
     }
-    vec![result]
+    vec![run(kubectl, pod, command, container).await]
 }
 
 /// Who asked is part of the reason, which every release logs, shows and saves. The sidecar cuts a
@@ -128,7 +121,7 @@ async fn run(
     pod: &Pod,
     command: &[&str],
     container: Option<&str>,
-) -> Result<Output, PodError> {
+) -> Result<String, PodError> {
     obstacle(pod).map_or(Ok(()), Err)?;
     let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
     let mut words = vec!["-n", namespace, name, "-c", SIDECAR_NAME, "--", "readylatch"];

@@ -13,7 +13,7 @@ use crate::api::{
     ending::{Ending, Observed},
     probe::Probe,
     report::{Cause, CheckReport, Status},
-    status::{ContainerStatus, Phase, SidecarStatus, Timestamp},
+    status::{ContainerStatus, Phase, SidecarStatus},
 };
 
 pub struct PodStatus<'a> {
@@ -149,7 +149,7 @@ impl<'a> PodStatus<'a> {
 
 /// The pod was read before the sidecar was asked, and the kubelet reports late. So its view is
 /// left out where it is about an earlier run than the sidecar's.
-fn add_kubelets_view(container: &mut ContainerStatus, kubelet: &KubeletStatus, now: &Timestamp) {
+fn add_kubelets_view(container: &mut ContainerStatus, kubelet: &KubeletStatus, now: &str) {
     let has_just_stopped = container.phase == Phase::Down && !kubelet.is_down();
     if container.generation > kubelet.runs() || has_just_stopped {
         return;
@@ -165,7 +165,7 @@ fn add_kubelets_view(container: &mut ContainerStatus, kubelet: &KubeletStatus, n
         container.warnings = Vec::from_iter(first_wait.map(ToString::to_string));
     }
     let Some(termination) = kubelet.termination() else { return };
-    let since_end = time(now).zip(time(&termination.finished_at));
+    let since_end = time(now).zip(termination.finished_at.as_deref().and_then(time));
     if let (true, Some((now, end))) = (kubelet.is_down(), since_end) {
         container.phase_for_ms = millis(now.duration_since(end).unwrap_or_default());
         container.phase_since = termination.finished_at.clone();
@@ -173,7 +173,8 @@ fn add_kubelets_view(container: &mut ContainerStatus, kubelet: &KubeletStatus, n
     // A run that ends before our hook has run begins no generation, so the sidecar knows nothing of it.
     let mut newest_first = container.boots.iter_mut().rev();
     let boot = newest_first.nth(usize::from(!kubelet.is_down()));
-    let boot = boot.filter(|boot| time(&boot.started_at) >= time(&termination.started_at));
+    let boot = boot
+        .filter(|boot| time(&boot.started_at) >= termination.started_at.as_deref().and_then(time));
     let observed = boot.as_ref().map(|boot| boot.observed.clone()).unwrap_or_default();
     container.ending = Some(Ending::of(&observed, Some(termination)));
     if let Some(boot) = boot {
@@ -181,8 +182,8 @@ fn add_kubelets_view(container: &mut ContainerStatus, kubelet: &KubeletStatus, n
     }
 }
 
-fn time(timestamp: &Timestamp) -> Option<SystemTime> {
-    humantime::parse_rfc3339(timestamp.as_deref()?).ok()
+fn time(timestamp: &str) -> Option<SystemTime> {
+    humantime::parse_rfc3339(timestamp).ok()
 }
 
 /// An item of `pods` in `status --json`: the pod's own `/status`, or else why there is none.

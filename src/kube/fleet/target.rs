@@ -63,6 +63,13 @@ struct Namespace {
 }
 
 impl Target {
+    /// Whether the user has said which pods, and not only which cluster.
+    pub fn names_pods(&self) -> bool {
+        !self.names.is_empty()
+            || self.selector.is_some()
+            || !matches!(self.namespaces, Namespaces::Current)
+    }
+
     /// Pods that were named or selected are all included, so that nobody takes one without the
     /// sidecar for paused. Of whole namespaces, those that have nothing to do with us are left out.
     pub async fn find(&self, kubectl: &Kubectl) -> Result<Found, TargetError> {

@@ -8,6 +8,7 @@
 //!
 //! The webhook has no text to keep, and calls [`plan_pod`].
 
+pub mod cli;
 mod pieces;
 mod plan;
 mod workload;

@@ -18,20 +18,28 @@ mod api_server;
 mod authority;
 mod error;
 mod identity;
-mod listener;
 mod renewal;
 mod routes;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use clap::Args;
 use futures_util::FutureExt;
-use tokio::time::sleep;
+use tokio::{net::TcpListener, time::sleep};
 
 pub use self::{admission::Policy, error::WebhookError, identity::TlsFiles, renewal::SelfManaged};
-use self::{api_server::ApiServer, identity::Identity, listener::Listener, routes::Webhook};
-use crate::{api::VERSION, config::Listen, sidecar::server::Signals};
+use self::{api_server::ApiServer, identity::Identity, routes::Webhook};
+use super::inject::cli::InjectFlags;
+use crate::{
+    api::{VERSION, duration, terminal::CliError},
+    config::Listen,
+    sidecar::{
+        log::{Format, LevelFlag},
+        server::{HttpServer, Incoming, Mode, Signals, bind_port},
+    },
+};
 
 pub struct Config {
     pub listen: Listen,
@@ -61,9 +69,13 @@ pub async fn serve(config: Config) -> Result<(), WebhookError> {
     };
     let rules = config.reads_namespace_rules.then(ApiServer::in_cluster).transpose()?;
     let [with_tls, without] = Webhook::new(config.policy, rules, identity.clone())?.routers();
-    let admissions = Listener::bind(config.listen, Some(identity.acceptor()?), with_tls)?;
-    let health = Listener::bind(config.health_listen, None, without)?;
-    tracing::info!(address = %admissions.address, health = %health.address, version = VERSION, "listening");
+    let (port, health_port) = (
+        TcpListener::from_std(bind_port(config.listen)?)?,
+        TcpListener::from_std(bind_port(config.health_listen)?)?,
+    );
+    tracing::info!(address = %port.local_addr()?, health = %health_port.local_addr()?, version = VERSION, "listening");
+    let admissions = HttpServer::new(with_tls, Mode::OneCall(Some(identity.acceptor()?)));
+    let health = HttpServer::new(without, Mode::OneCall(None));
     let time_to_stop = async {
         signals.next().await;
         // A Service goes on sending calls to a pod for a moment after the pod has been told to stop.
@@ -71,11 +83,121 @@ pub async fn serve(config: Config) -> Result<(), WebhookError> {
     };
     tokio::select! {
         () = keep_identity => {}
-        () = admissions.accept() => {}
-        () = health.accept() => {}
+        never = admissions.accept(Incoming::on_port(port), || {}) => match never {},
+        never = health.accept(Incoming::on_port(health_port), || {}) => match never {},
         () = time_to_stop => {}
     }
-    admissions.finish().await;
+    admissions.shutdown().await;
     tracing::info!("stopped");
     Ok(())
+}
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Arguments {
+    /// Take the API server's calls on this port of every address, or on IP:PORT
+    #[arg(long, value_name = "ADDR", default_value = "10250")]
+    listen: Listen,
+    /// Serve /livez, /readyz and /metrics here without TLS
+    #[arg(long, value_name = "ADDR", default_value = "8080")]
+    health_listen: Listen,
+    /// The webhook's own namespace, whose pods it never touches
+    #[arg(long, value_name = "NAME")]
+    namespace: Option<String>,
+    /// Another namespace never to touch, as kube-system never is. You can give several
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    exclude_namespace: Vec<String>,
+    /// Let a pod choose the sidecar's image with the annotation readylatch/image
+    #[arg(long)]
+    allow_image_annotation: bool,
+    /// Add this Secret of the pod's namespace to its imagePullSecrets. You can give several
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pull_secret: Vec<String>,
+    /// Read each pod's Namespace, LimitRanges and ResourceQuotas, to fit the sidecar to them, and
+    /// leave it out where they would refuse it
+    #[arg(long)]
+    read_namespace_rules: bool,
+    /// After SIGTERM, go on taking calls for this long
+    #[arg(long, value_name = "D", default_value = "5s", value_parser = duration::parse)]
+    shutdown_delay: Duration,
+    #[command(flatten)]
+    log_level: LevelFlag,
+    #[command(flatten, next_help_heading = "Certificate")]
+    tls: TlsFlags,
+    #[command(flatten, next_help_heading = "Defaults for each pod")]
+    defaults: InjectFlags,
+}
+
+#[derive(Args)]
+struct TlsFlags {
+    /// Serve this PEM certificate, and load it again when it changes. Without it, the webhook keeps
+    /// a CA of its own
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// The Secret that holds the webhook's own CA. It has to exist
+    #[arg(long, value_name = "NAME", default_value = "readylatch-ca")]
+    ca_secret: String,
+    /// How long that CA lasts. It is renewed after two thirds of this
+    #[arg(long, value_name = "D", default_value = "365d", value_parser = duration::parse)]
+    ca_lifetime: Duration,
+    /// The Service that the API server calls
+    #[arg(long, value_name = "NAME", default_value = "readylatch")]
+    service: String,
+    /// The MutatingWebhookConfiguration whose caBundle is kept up to date
+    #[arg(long, value_name = "NAME", default_value = "00-readylatch")]
+    configuration: String,
+}
+
+impl TlsFlags {
+    fn source(self, namespace: Option<String>) -> Result<TlsSource, CliError> {
+        if let Some((certificate, key)) = self.tls_cert.zip(self.tls_key) {
+            return Ok(TlsSource::Files(TlsFiles { certificate, key }));
+        }
+        let Self { ca_secret: secret, ca_lifetime: lifetime, service, configuration, .. } = self;
+        if lifetime < SelfManaged::MIN_LIFETIME {
+            let least = duration::exact(SelfManaged::MIN_LIFETIME);
+            return Err(CliError::Usage(format!("--ca-lifetime: use {least} or more")));
+        }
+        let missing =
+            "give --tls-cert and --tls-key, or else --namespace for a CA of the webhook's own";
+        let namespace = namespace.ok_or_else(|| CliError::Usage(missing.into()))?;
+        Ok(TlsSource::SelfManaged(SelfManaged {
+            namespace,
+            service,
+            secret,
+            configuration,
+            lifetime,
+        }))
+    }
+}
+
+pub async fn run(arguments: Arguments) -> Result<(), CliError> {
+    let defaults = arguments.defaults.settings()?;
+    let is_json = defaults.get("log-format").is_some_and(|format| format == "json");
+    let config = Config {
+        listen: arguments.listen,
+        health_listen: arguments.health_listen,
+        tls: arguments.tls.source(arguments.namespace.clone())?,
+        policy: Policy {
+            defaults,
+            allows_image: arguments.allow_image_annotation,
+            pull_secrets: arguments.pull_secret,
+            excluded_namespaces: arguments
+                .exclude_namespace
+                .into_iter()
+                .chain(arguments.namespace)
+                .collect(),
+        },
+        reads_namespace_rules: arguments.read_namespace_rules,
+        shutdown_delay: arguments.shutdown_delay,
+    };
+    arguments.log_level.install(if is_json { Format::Json } else { Format::Text });
+    serve(config).await.map_err(|error| match error {
+        WebhookError::NotPem(..) | WebhookError::Tls(_) | WebhookError::Malformed(_) | WebhookError::Unreadable(..) => CliError::Usage(error.to_string()),
+        WebhookError::NotInCluster => CliError::Usage(format!("{error}; outside a cluster, give --tls-cert and --tls-key, and no --read-namespace-rules")),
+        _ => CliError::cannot_start(error),
+    })
 }

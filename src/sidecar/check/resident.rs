@@ -13,15 +13,15 @@ use super::{
     result::{self, CheckError, CheckResult, ErrorKind},
     runtime,
 };
-use crate::api::{
-    control::{ExecResult, RunTask, Task},
-    duration::{MonotonicMs, millis},
-    report::Cause,
+use crate::{
+    api::{
+        control::{ExecResult, RunTask, Task},
+        duration::{MonotonicMs, millis},
+        report::Cause,
+    },
+    config::timeouts::RESIDENT_START,
 };
 
-/// A runtime starts an exec probe's timeout only once the command is running (`execInternal` in
-/// containerd's CRI plugin), and so do we. In a throttled container that can take this long.
-const START_TIME: Duration = Duration::from_millis(1500);
 /// The kubelet's three probes may all be one command. A flood of probes must not start more.
 const MAX_RUNS_OF_A_COMMAND: usize = 3;
 
@@ -114,11 +114,11 @@ impl Resident {
         // Just after the hook, or a restart of the sidecar, the resident is on its way.
         let mut link = self.link.subscribe();
         let joined = link.wait_for(|link| link.as_ref().is_some_and(Link::is_open));
-        timeout(limit.min(START_TIME), joined).await.map(drop).ok();
+        timeout(limit.min(RESIDENT_START), joined).await.map(drop).ok();
         let Some((pipe, mut result)) = self.start(task, limit) else {
             return lost("can't be run, because no resident is connected");
         };
-        match timeout(limit + START_TIME, result.wait_for(Option::is_some)).await {
+        match timeout(limit + RESIDENT_START, result.wait_for(Option::is_some)).await {
             Ok(Ok(result)) => result.as_ref().map(result::of_attempted_command).unwrap_or_default(),
             Ok(Err(_)) => lost("was not finished, because the resident was replaced"),
             Err(_) if !self.is_connected() => {
@@ -152,7 +152,7 @@ impl Resident {
                 id: fastrand::u64(..),
                 task,
                 timeout_ms: millis(limit),
-                expires_at_ms: (self.now)().after(limit + START_TIME).0,
+                expires_at_ms: (self.now)().after(limit + RESIDENT_START).0,
             };
             let line = serde_json::to_string(&request).unwrap_or_default() + "\n";
             if rustix::io::write(&*link.pipe, line.as_bytes()) == Ok(line.len()) {

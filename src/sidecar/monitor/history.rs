@@ -337,13 +337,13 @@ impl History {
         let past = self.past_boots.iter().map(|boot| (boot, true));
         let failure = |SavedFailure { probe, cause, message, at, recovered }| {
             let ago_ms = now.ms_since(at);
-            status::Failure { probe, cause, message, ago_ms, at: Some(timestamp(at)), recovered }
+            status::Failure { probe, cause, message, ago_ms, at: timestamp(at), recovered }
         };
         let shown = past.chain([(&current, self.stopped_at.is_some())]).map(|(boot, has_ended)| {
             status::Boot {
                 generation: boot.generation,
                 started_ago_ms: now.ms_since(boot.started_at),
-                started_at: Some(timestamp(boot.started_at)),
+                started_at: timestamp(boot.started_at),
                 ready_at: boot.latched_at.map(timestamp),
                 ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
                 ending: has_ended.then(|| Ending::of(&boot.observed(), None)),
@@ -358,10 +358,10 @@ impl History {
         let shown = self.timeline.iter().map(|change| status::Change {
             message: change.message.clone(),
             ago_ms: now.ms_since(change.at),
-            at: Some(timestamp(change.at)),
+            at: timestamp(change.at),
             count: change.count,
             first_ago_ms: now.ms_since(change.first_at),
-            first_at: Some(timestamp(change.first_at)),
+            first_at: timestamp(change.first_at),
         });
         shown.collect()
     }

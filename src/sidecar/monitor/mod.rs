@@ -131,7 +131,7 @@ impl Sidecar {
             None => &self.containers,
         };
         let containers = join_all(chosen.iter().map(|monitor| monitor.status())).await;
-        Ok(SidecarStatus { version: VERSION.into(), now: Some(timestamp(now())), containers })
+        Ok(SidecarStatus { version: VERSION.into(), now: timestamp(now()), containers })
     }
 
     pub fn render_metrics(&self) -> prometheus::Result<String> {

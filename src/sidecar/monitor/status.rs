@@ -31,7 +31,7 @@ pub(super) fn of(
     let (phase, since) = phase(state, fresh, now);
     let active = |active: &Override| OverrideStatus {
         left_ms: active.until.ms_since(now),
-        until: Some(timestamp(active.until)),
+        until: timestamp(active.until),
         reason: active.reason.clone(),
     };
     let is_followed = !gate.is_latched() || state.config.holds.progress;
@@ -167,9 +167,9 @@ fn probe_status(
         message: report.message,
         hint: report.hint,
         for_ms: now.ms_since(since),
-        since: Some(timestamp(since)),
+        since: timestamp(since),
         asked_ago_ms,
-        checked_ago_ms: Some(if fresh.is_some() { 0 } else { asked_ago_ms }),
+        checked_ago_ms: if fresh.is_some() { 0 } else { asked_ago_ms },
         checks: report.checks,
     })
 }

@@ -1,35 +1,35 @@
-//! Accepts connections, and serves each with hyper, through tower's layers to the router.
+//! The one accept loop, of the sidecar and of the servers that run in the cluster. It serves each
+//! connection with hyper, and passes each request to a router.
 
-use std::{io, os::unix, time::Duration};
+use std::{io, os::unix, sync::Arc, time::Duration};
 
 use axum::{
     Router,
-    body::Body,
-    extract::{Request, State},
+    body::{Body, HttpBody},
+    extract::Request,
     http::{StatusCode, Version},
-    middleware::{Next, from_fn_with_state},
-    response::{IntoResponse, Response},
+    response::IntoResponse,
 };
-use futures_util::{TryStreamExt, future::OptionFuture};
+use futures_util::future::OptionFuture;
+use http_body_util::BodyExt;
+use hyper::service::service_fn;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::{conn::auto, graceful::GracefulShutdown},
-    service::TowerToHyperService,
 };
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite},
     net::{TcpListener, UnixListener},
-    sync::mpsc::UnboundedReceiver,
+    sync::mpsc::{UnboundedReceiver, unbounded_channel},
     time::{sleep, timeout},
 };
-use tower::ServiceBuilder;
-use tower_http::{
-    add_extension::AddExtensionLayer, catch_panic::CatchPanicLayer, limit::RequestBodyLimitLayer,
-};
+use tokio_rustls::TlsAcceptor;
+use tower::ServiceExt;
+use tower_http::catch_panic::{CatchPanic, DefaultResponseForPanic};
 
 use super::{
     access::Caller,
-    limiter::{ConnectionLimiter, Permit},
+    limiter::{ConnectionLimiter, InFlight, Permit},
     sockets::{Descriptors, register_socket},
 };
 
@@ -56,10 +56,21 @@ pub struct Incoming {
 }
 
 pub struct HttpServer {
-    router: Router,
-    http: auto::Builder<TokioExecutor>,
+    service: CatchPanic<Router, DefaultResponseForPanic>,
+    http: Arc<auto::Builder<TokioExecutor>>,
+    mode: Mode,
     limiter: ConnectionLimiter,
     graceful: GracefulShutdown,
+}
+
+#[derive(Clone)]
+pub enum Mode {
+    /// Requests are small, and a connection lives for as long as it has one in flight.
+    Probes,
+    /// One call on each connection, within the limiter's time, and the router bounds its body.
+    /// The API server does not repeat a call that meets a closing connection. So if connections
+    /// were kept alive, some pod would be missed whenever we stopped or closed an idle one.
+    OneCall(Option<TlsAcceptor>),
 }
 
 trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -73,6 +84,16 @@ struct Accepted {
 }
 
 impl Incoming {
+    /// A port, with no control socket.
+    pub fn on_port(port: TcpListener) -> Self {
+        Self {
+            port,
+            socket: None,
+            new_sockets: unbounded_channel().1,
+            allows_loopback_control: false,
+        }
+    }
+
     async fn accept(&mut self) -> io::Result<Accepted> {
         loop {
             let on_socket = OptionFuture::from(self.socket.as_ref().map(UnixListener::accept));
@@ -95,16 +116,27 @@ impl Incoming {
 }
 
 impl HttpServer {
-    pub fn new(router: Router) -> Self {
+    pub fn new(router: Router, mode: Mode) -> Self {
         let mut http = auto::Builder::new(TokioExecutor::new());
-        // With `half_close`, a reset is carried out even if its caller has given up waiting.
-        http.http1()
-            .max_buf_size(MAX_HEAD_BYTES as usize)
-            .half_close(true)
-            .title_case_headers(true);
-        http.http2().max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES);
-        http.http2().initial_connection_window_size(65_535);
-        Self { router, http, limiter: ConnectionLimiter::new(), graceful: GracefulShutdown::new() }
+        match mode {
+            Mode::Probes => {
+                // With `half_close`, a reset is carried out even if its caller has given up waiting.
+                http.http1()
+                    .max_buf_size(MAX_HEAD_BYTES as usize)
+                    .half_close(true)
+                    .title_case_headers(true);
+                http.http2()
+                    .max_concurrent_streams(MAX_STREAMS)
+                    .max_header_list_size(MAX_HEAD_BYTES);
+                http.http2().initial_connection_window_size(65_535);
+            }
+            Mode::OneCall(_) => {
+                http = http.http1_only();
+                http.http1().max_buf_size(2 * MAX_HEAD_BYTES as usize).keep_alive(false);
+            }
+        }
+        let (limiter, graceful) = (ConnectionLimiter::new(), GracefulShutdown::new());
+        Self { service: CatchPanic::new(router), http: http.into(), mode, limiter, graceful }
     }
 
     /// Serves until this future is dropped. Connections that are open then go on.
@@ -131,6 +163,10 @@ impl HttpServer {
     /// Lets the requests in flight finish. hyper would also wait for a caller who has sent half a
     /// request, or who ignores HTTP/2's goodbye, and anyone could hold up our exit that way.
     pub async fn shutdown(self) {
+        // A caller that has only just connected would not try again.
+        while matches!(self.mode, Mode::OneCall(_)) && !self.limiter.is_empty() {
+            sleep(FLUSH_TIME).await;
+        }
         let all_are_answered = async {
             while self.limiter.has_requests() {
                 sleep(FLUSH_TIME).await;
@@ -145,47 +181,69 @@ impl HttpServer {
 
     fn spawn(&self, Accepted { mut stream, caller, descriptors }: Accepted) {
         let (permit, mut expiry) = self.limiter.admit(caller.address);
-        if caller.address.is_some() && self.limiter.is_half_full() {
+        let (is_for_probes, tls) = match &self.mode {
+            Mode::Probes => (true, None),
+            Mode::OneCall(tls) => (false, tls.clone()),
+        };
+        if is_for_probes && caller.address.is_some() && self.limiter.is_half_full() {
             let (reader, writer) = tokio::io::split(stream);
             stream = Box::new(tokio::io::join(reader.take(MAX_BYTES_WHEN_HALF_FULL), writer));
         }
-        let max_body = if caller.has_control { MAX_CONTROL_BODY_BYTES } else { MAX_BODY_BYTES };
-        let service = ServiceBuilder::new()
-            .layer(CatchPanicLayer::new())
-            .layer(AddExtensionLayer::new(caller))
-            .layer(AddExtensionLayer::new(descriptors))
-            .layer(RequestBodyLimitLayer::new(max_body))
-            .map_request(|request: Request<_>| request.map(Body::new))
-            .layer(from_fn_with_state(permit, track_request))
-            .service(self.router.clone());
-        let connection =
-            self.http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
-        let connection = Box::pin(self.graceful.watch(connection.into_owned()));
+        let service = self.service.clone();
+        let service = service_fn(move |request: Request<_>| {
+            let (service, permit, mut request) =
+                (service.clone(), permit.clone(), request.map(Body::new));
+            request.extensions_mut().insert(caller);
+            if let Some(descriptors) = &descriptors {
+                request.extensions_mut().insert(descriptors.clone());
+            }
+            async move {
+                let _in_flight = match is_for_probes {
+                    true => match read_body(&mut request, caller, permit).await {
+                        None => return Ok(StatusCode::PAYLOAD_TOO_LARGE.into_response()),
+                        in_flight => in_flight,
+                    },
+                    false => None,
+                };
+                service.oneshot(request).await.map(IntoResponse::into_response)
+            }
+        });
+        let (http, watcher) = (self.http.clone(), self.graceful.watcher());
+        let serve = async move {
+            if let Some(tls) = tls {
+                stream = Box::new(Box::pin(tls.accept(stream)).await?);
+            }
+            watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await
+        };
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                _ = connection => {}
+                result = Box::pin(serve) => if let Err(error) = result {
+                    tracing::debug!(%caller, "a connection failed: {error}");
+                },
                 why = expiry.reached() => tracing::debug!(%caller, "closed a connection: {why}"),
             }
         });
     }
 }
 
-/// Counts a request as in flight, but only once its body has come, so that a caller who sends a
-/// body slowly counts as idle.
-async fn track_request(State(permit): State<Permit>, request: Request, next: Next) -> Response {
+/// A request counts as in flight only once its body has come, so that a caller who sends a body
+/// slowly counts as idle. The result is `None` if the body is too large.
+async fn read_body(request: &mut Request, caller: Caller, permit: Permit) -> Option<InFlight> {
     if request.version() == Version::HTTP_2 {
         permit.count_as_http2();
     }
-    let (head, body) = request.into_parts();
-    // Each piece is copied out, because to keep one would keep hyper's whole buffer with it.
-    let read = body.into_data_stream().try_fold(Vec::new(), async |mut body, piece| {
-        body.extend_from_slice(&piece);
-        Ok(body)
-    });
-    let Ok(body) = read.await else { return StatusCode::PAYLOAD_TOO_LARGE.into_response() };
-    let _in_flight = permit.begin_request();
-    next.run(Request::from_parts(head, body.into())).await
+    let limit = if caller.has_control { MAX_CONTROL_BODY_BYTES } else { MAX_BODY_BYTES };
+    let (mut body, mut whole) = (std::mem::take(request.body_mut()), Vec::new());
+    while whole.len() as u64 + body.size_hint().lower() <= limit as u64 {
+        let Some(frame) = body.frame().await else {
+            *request.body_mut() = whole.into();
+            return Some(permit.begin_request());
+        };
+        // Each piece is copied out, because to keep one would keep hyper's whole buffer with it.
+        whole.extend_from_slice(&frame.ok()?.into_data().unwrap_or_default());
+    }
+    None
 }
 
 #[cfg(test)]
@@ -199,7 +257,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_panic_costs_one_request() {
         let handler = async |uri: Uri| assert_eq!(uri, "/fine", "a planted panic");
-        let server = HttpServer::new(Router::new().fallback(get(handler)));
+        let server = HttpServer::new(Router::new().fallback(get(handler)), Mode::Probes);
         for (path, status) in [("/other", " 500 "), ("/fine", " 200 ")] {
             let (mut ours, theirs) = tokio::io::duplex(1024);
             server.spawn(Accepted {

@@ -148,8 +148,7 @@ impl RequestContext {
 
     /// The open files that came with the request.
     pub fn passed_files(&self) -> Vec<OwnedFd> {
-        let passed = self.head.extensions.get::<Option<Descriptors>>().and_then(Option::as_ref);
-        passed.map(Descriptors::take).unwrap_or_default()
+        self.head.extensions.get().map(Descriptors::take).unwrap_or_default()
     }
 
     pub fn detail(&self) -> Detail {

@@ -62,6 +62,10 @@ impl ConnectionLimiter {
         lock(&self.0).percent_full() > 12
     }
 
+    pub fn is_empty(&self) -> bool {
+        lock(&self.0).entries.is_empty()
+    }
+
     pub fn is_half_full(&self) -> bool {
         lock(&self.0).percent_full() > 50
     }

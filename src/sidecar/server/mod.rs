@@ -42,14 +42,16 @@ use tokio::{
 
 use self::{
     access::Refusals,
-    connection::{HttpServer, Incoming},
     context::AppState,
     repair::Repairer,
     sockets::Listeners,
     supervise::{HEARTBEAT_INTERVAL, Parent},
 };
 pub use self::{
-    error::ServeError, limiter::ConnectionLimiter, sockets::bind_port, standby::stand_in,
+    connection::{HttpServer, Incoming, Mode},
+    error::ServeError,
+    sockets::bind_port,
+    standby::stand_in,
     supervise::Signals,
 };
 use super::{
@@ -129,7 +131,7 @@ async fn serve_on(
         tokio::spawn(beat(supervisor.clone(), state.clone()));
     }
 
-    let server = HttpServer::new(routes::router(state.clone()));
+    let server = HttpServer::new(routes::router(state.clone()), Mode::Probes);
     let incoming = Incoming { port, socket, new_sockets, allows_loopback_control };
     let report_serving = || supervisor.iter().for_each(|it| it.report_serving());
     // A worker that outlived its parent would keep the port from the next sidecar.

@@ -15,14 +15,13 @@ use axum::{
 };
 use tokio::{
     net::{TcpListener, UnixListener},
-    sync::mpsc,
     time::{sleep, timeout},
 };
 use tonic::Status;
 
 use super::{
     access::sender_of,
-    connection::{HttpServer, Incoming},
+    connection::{HttpServer, Incoming, Mode},
     context::Parameters,
     grpc::{self, Backend},
     routes::probe_response,
@@ -65,13 +64,8 @@ pub async fn stand_in(
     // Without this socket no sidecar could have the port back, so we must not keep it either.
     let offers = register_socket(folder.bind_standby_socket(container)?)?;
     let standby = Arc::new(Standby::new(folder.clone(), container, runner));
-    let server = HttpServer::new(router(StandbyState { standby, detail }));
-    let incoming = Incoming {
-        port: TcpListener::from_std(listeners.port.try_clone()?)?,
-        socket: None,
-        new_sockets: mpsc::unbounded_channel().1,
-        allows_loopback_control: false,
-    };
+    let server = HttpServer::new(router(StandbyState { standby, detail }), Mode::Probes);
+    let incoming = Incoming::on_port(TcpListener::from_std(listeners.port.try_clone()?)?);
     let socket = folder.standby_socket(container);
     tokio::select! {
         never = server.accept(incoming, || {}) => match never {},

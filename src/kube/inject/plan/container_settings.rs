@@ -84,7 +84,7 @@ fn unless_none<T>(
 }
 
 fn check(text: &str) -> Result<CheckSpec, ConfigError> {
-    let check = check_url::parse_with_optional_host(text)?;
+    let check = check_url::parse(text)?;
     stays_in_pod(&check).map(|()| check)
 }
 

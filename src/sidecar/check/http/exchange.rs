@@ -19,7 +19,7 @@ use crate::{
     api::report::Cause,
     config::{
         check::{Address, Http, Location},
-        check_url,
+        check_url, request_target,
     },
     sidecar::check::{
         connect::{self, Stream},
@@ -144,7 +144,8 @@ pub fn next_request(
 fn resolve(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable> {
     let from = &sent.location;
     let (reference, fragment) = reference.split_once('#').unwrap_or((reference, ""));
-    if reference.contains(|c: char| c.is_ascii_control()) || !check_url::has_valid_escapes(fragment)
+    if reference.contains(|c: char| c.is_ascii_control())
+        || !request_target::has_valid_escapes(fragment)
     {
         return Err(Unusable);
     }
@@ -157,7 +158,7 @@ fn resolve(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable>
         Some((scheme, _)) if !is_scheme(scheme) => return Err(Unusable),
         // Go looks no further into a URL such as `mailto:…`, which has no host.
         Some((_, rest)) if !rest.starts_with('/') => return Ok(None),
-        _ if !check_url::has_valid_escapes(reference) => return Err(Unusable),
+        _ if !request_target::has_valid_escapes(reference) => return Err(Unusable),
         _ => {}
     }
     let authority = scheme_and_rest.map_or(reference, |(_, rest)| rest).strip_prefix("//");
@@ -176,7 +177,7 @@ fn resolve(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable>
         return Err(Unusable);
     };
     let query = query.map(|query| format!("?{query}")).unwrap_or_default();
-    let target = check_url::from_probe_path(&format!("//host{}{query}", url.path()));
+    let target = request_target::from_probe_path(&format!("//host{}{query}", url.path()));
     let location = Location {
         https: url.scheme() == "https",
         address: Address { host: from.address.host.clone(), port },

@@ -1,24 +1,26 @@
 //! `inject` and `eject`.
 
-use std::{io::IsTerminal, path::PathBuf, time::Duration};
+use std::{fs::File, io::IsTerminal, os::unix::process::parent_id, path::PathBuf, time::Duration};
 
 use clap::Args;
 use indexmap::IndexMap;
 
-use super::flags::SettingFlags;
+use super::{
+    Action, Cluster, ContainerSettings, InjectSettings, Job, Journal, MAX_INPUT_BYTES, Note,
+    NoteKind, Rewritten,
+};
 use crate::{
     api::{
         terminal::{CliError, emit, note},
         text,
     },
-    config::{file, model::ContainerSpec, setting::RawSettings},
-    kube::inject::{
-        self, Action, Cluster, ContainerSettings, InjectSettings, Job, Journal, MAX_INPUT_BYTES,
-        Note, NoteKind, Rewritten,
+    config::{
+        file,
+        model::ContainerSpec,
+        setting::{RawSettings, SettingFlags},
     },
+    kube::inject,
 };
-
-const MAX_NAMED_WORKLOADS: usize = 5;
 
 #[derive(Args)]
 pub struct Manifests {
@@ -109,7 +111,7 @@ impl Manifests {
         print_notes(&notes);
         match notes.iter().filter(|note| note.kind == NoteKind::Miss).count() {
             misses @ 1.. if is_strict => Err(CliError::Failed(format!(
-                "--strict: {misses} with probes left alone, so nothing was written"
+                "--strict: nothing was written, because workloads with probes were not injected ({misses} in all)"
             ))),
             _ if self.diff => results.iter().try_for_each(|result| emit(result.text.as_bytes())),
             _ => write_joined(&results),
@@ -145,10 +147,7 @@ fn print_notes(notes: &[&Note]) {
     // The rarest come last, where they are seen.
     warnings.sort_by_key(|_, workloads| std::cmp::Reverse(workloads.len()));
     for (text, workloads) in warnings {
-        let (named, others) = workloads.split_at(workloads.len().min(MAX_NAMED_WORKLOADS));
-        let more =
-            if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        note(&format!("warning: {text} ({}{more})", named.join(", ")));
+        note(&format!("warning: {text} ({})", text::first_few(&workloads)));
     }
     if notes.is_empty() {
         note("found no workload");
@@ -182,4 +181,14 @@ fn write_joined(files: &[Rewritten]) -> Result<(), CliError> {
             .try_for_each(|part| emit(part.as_bytes()))?;
     }
     Ok(())
+}
+
+/// Helm 4 throws away a post-renderer's standard error, even if it fails. So as its plugin we
+/// write to Helm's own standard error, or to the terminal where there is no /proc.
+pub fn get_past_helm() {
+    if std::env::var_os("HELM_PLUGIN_NAME").is_some() {
+        let open = |path: &str| File::options().append(true).open(path);
+        let helms = open(&format!("/proc/{}/fd/2", parent_id())).or_else(|_| open("/dev/tty"));
+        helms.map(rustix::stdio::dup2_stderr).ok();
+    }
 }

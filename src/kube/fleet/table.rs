@@ -1,14 +1,13 @@
 //! `readylatch status` for pods in a cluster: a table in kubectl's manner, with the worst first.
 
-use super::screen::{inert, restart, settings, span};
-use crate::{
-    api::{
-        VERSION,
-        ending::Ending,
-        probe::Probe,
-        status::{ContainerStatus, OverrideStatus, Phase},
-    },
-    kube::fleet::status::{PodStatus, Severity, failed_liveness_check, failure},
+use super::status::{PodStatus, Severity, failed_liveness_check, failure};
+use crate::api::{
+    VERSION,
+    duration::rough_ms,
+    ending::Ending,
+    probe::Probe,
+    status::{ContainerStatus, OverrideStatus, Phase},
+    text::inert_line,
 };
 
 const HEADINGS: [&str; 11] = [
@@ -39,7 +38,7 @@ impl Table {
         self.has_other_version |= status.answer.as_ref().is_ok_and(|it| it.version != VERSION);
         let (namespace, pod) = (status.pod.metadata.namespace.as_str(), &status.pod.metadata.name);
         let mut add =
-            |severity, row: [&str; HEADINGS.len()]| self.rows.push((severity, row.map(inert)));
+            |severity, row: [&str; HEADINGS.len()]| self.rows.push((severity, row.map(inert_line)));
         let restarts = |name| status.pod.container_of_gate(name).map(|it| it.restart_count);
         if let Some((phase, severity, error)) = status.unanswered() {
             let reason = &error.to_string();
@@ -58,7 +57,7 @@ impl Table {
         }
         let Ok(sidecar) = &status.answer else { return };
         for container in &sidecar.containers {
-            let (severity, (hold, left_ms)) = (Severity::of(container), hold(container));
+            let (severity, hold) = (Severity::of(container), container.hold.as_ref());
             let restarts =
                 restarts(&container.name).unwrap_or(container.generation.saturating_sub(1));
             let is_timed = container.phase != Phase::Down || container.phase_since.is_some();
@@ -67,12 +66,12 @@ impl Table {
                 pod,
                 &container.name,
                 container.phase.into(),
-                &if is_timed { span(container.phase_for_ms) } else { NONE.into() },
-                hold,
-                &left_ms.map_or(NONE.into(), span),
+                &if is_timed { rough_ms(container.phase_for_ms) } else { NONE.into() },
+                hold.map_or(NONE, |hold| hold.name.into_str()),
+                &hold.and_then(|hold| hold.left_ms).map_or(NONE.into(), rough_ms),
                 &restarts.to_string(),
                 &sidecar.version,
-                &settings(container).unwrap_or(NONE.into()),
+                &container.settings_line().unwrap_or(NONE.into()),
                 &reason(container, severity),
             ];
             add(severity, row);
@@ -108,16 +107,6 @@ fn why_down(ending: &Ending, waiting_reason: Option<&str>) -> String {
     format!("{}{}", ending.message, waiting.unwrap_or_default())
 }
 
-/// Its name and the time left. Release 0.1 does not name its holds.
-fn hold(container: &ContainerStatus) -> (&'static str, Option<u64>) {
-    match (&container.hold, &container.pause) {
-        _ if container.phase == Phase::Down => (NONE, None),
-        (Some(hold), _) => (hold.name.into_str(), hold.left_ms),
-        (None, Some(pause)) => ("paused", Some(pause.left_ms)),
-        (None, None) => (if container.liveness_enforced { NONE } else { "starting" }, None),
-    }
-}
-
 fn reason(container: &ContainerStatus, severity: Severity) -> String {
     let failure = |probe| failure(container, probe).map(String::from);
     let of_hold = || container.hold.as_ref().map(|hold| hold.reason.clone());
@@ -141,10 +130,11 @@ fn reason(container: &ContainerStatus, severity: Severity) -> String {
     let pause = container.pause.as_ref().and_then(|pause| pause.reason.clone());
     let drain = container.drain.as_ref().map(|OverrideStatus { left_ms, reason, .. }| {
         let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        format!("the drain ends in {}{reason}", span(*left_ms))
+        format!("the drain ends in {}{reason}", rough_ms(*left_ms))
     });
-    let restart =
-        restart(container).filter(|_| matches!(container.phase, Phase::Ready | Phase::Starting));
+    let restart = container
+        .last_restart()
+        .filter(|_| matches!(container.phase, Phase::Ready | Phase::Starting));
     let first = if severity == Severity::Down { [now, pause] } else { [pause, now] };
     let warnings = container.warnings.iter().cloned();
     Vec::from_iter(first.into_iter().chain([drain, restart]).flatten().chain(warnings)).join("; ")

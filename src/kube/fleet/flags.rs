@@ -1,26 +1,17 @@
-//! The flags that aim a command at pods in a cluster, and what those commands share.
+//! The flags that aim a command at pods in a cluster.
 
-use std::{
-    io::{self, IsTerminal, Write},
-    path::Path,
-    pin::pin,
-    time::Duration,
-};
+use std::{path::Path, time::Duration};
 
 use clap::Args;
-use futures_util::StreamExt;
 
-use crate::{
-    api::{
-        duration,
-        terminal::{CliError, note, prompt},
-    },
-    kube::fleet::{self, Kubectl, Namespaces, Pod, Target},
+use super::{
+    kubectl::Kubectl,
+    target::{Namespaces, Target},
 };
+use crate::api::duration;
 
 /// Under this name kubectl finds us, and runs us as `kubectl readylatch`.
 const PLUGIN: &str = "kubectl-readylatch";
-const CLEAR_LINE: &str = "\r\x1b[K";
 
 #[derive(Args)]
 #[command(next_help_heading = "Pods in a cluster, through kubectl")]
@@ -104,21 +95,8 @@ pub fn is_plugin() -> bool {
 }
 
 impl TargetFlags {
-    /// Whether the user has said which pods, and not only which cluster.
-    pub fn names_pods(&self) -> bool {
-        !self.names.is_empty()
-            || self.selector.is_some()
-            || self.namespace.is_some()
-            || self.all_namespaces
-    }
-
-    pub fn is_whole_cluster(&self) -> bool {
-        self.all_namespaces && self.selector.is_none()
-    }
-
     /// `None` if the command is for the sidecar beside us.
     pub fn cluster(self, container: Option<String>) -> Option<Cluster> {
-        let has_pods = self.names_pods();
         let given = [
             ("context", self.context),
             ("kubeconfig", self.kubeconfig),
@@ -147,58 +125,9 @@ impl TargetFlags {
             None if self.all_namespaces => Namespaces::All,
             None => Namespaces::Current,
         };
-        (has_pods || !flags.is_empty() || is_plugin()).then(|| Cluster {
-            kubectl: Kubectl::new(
-                flags,
-                self.request_timeout.unwrap_or(Duration::from_secs(15)),
-                prompt,
-            ),
-            target: Target { names: self.names, selector: self.selector, namespaces, container },
-        })
+        let target = Target { names: self.names, selector: self.selector, namespaces, container };
+        let timeout = self.request_timeout.unwrap_or(Duration::from_secs(15));
+        (target.names_pods() || !flags.is_empty() || is_plugin())
+            .then(|| Cluster { kubectl: Kubectl::new(flags, timeout), target })
     }
-}
-
-impl Cluster {
-    pub async fn pods(&self) -> Result<Vec<Pod>, CliError> {
-        let found = self.target.find(&self.kubectl).await?;
-        if let Some(error) = found.unread_namespaces {
-            note(&format!("can't tell whether a namespace has opted in: {error}"));
-        }
-        Ok(found.pods)
-    }
-
-    pub fn container(&self) -> Option<&str> {
-        self.target.container.as_deref()
-    }
-
-    pub fn spans_namespaces(&self) -> bool {
-        matches!(self.target.namespaces, Namespaces::All)
-    }
-
-    pub fn name_of(&self, pod: &Pod) -> String {
-        let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
-        if self.spans_namespaces() { format!("{namespace}/{name}") } else { name.clone() }
-    }
-}
-
-/// Makes the call for each pod, and passes on each result as it comes. On a terminal, a line on
-/// standard error counts them meanwhile.
-pub async fn for_each_pod<'a, T, F: Future<Output = T>>(
-    pods: &'a [Pod],
-    call: impl Fn(&'a Pod) -> F,
-    mut on_result: impl FnMut(&'a Pod, T) -> Result<(), CliError>,
-) -> Result<(), CliError> {
-    let show = |line: &str| {
-        if io::stderr().is_terminal() {
-            write!(io::stderr(), "{CLEAR_LINE}{line}").ok();
-        }
-    };
-    let mut results = pin!(fleet::side_by_side(pods, call));
-    for done in 0..pods.len() {
-        show(&format!("{done} of {} pods done", pods.len()));
-        let next = results.next().await;
-        show("");
-        next.map_or(Ok(()), |(pod, result)| on_result(pod, result))?;
-    }
-    Ok(())
 }

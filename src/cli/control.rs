@@ -1,0 +1,135 @@
+//! `pause`, `drain`, `resume` and `dump`.
+
+use std::{env, path::PathBuf, time::Duration};
+
+use clap::Args;
+
+use super::flags::SidecarFlags;
+#[cfg(feature = "kube")]
+use crate::kube::fleet::{self, TargetFlags};
+use crate::{
+    api::{
+        control::Intervention,
+        duration,
+        terminal::{CliError, note, say},
+        text,
+    },
+    sidecar::state::{self, Folder},
+};
+
+#[derive(Args)]
+pub struct TimedArguments {
+    /// How long it lasts, such as 30m. The most is 24h
+    #[arg(value_name = "D")]
+    duration: String,
+    /// Pause even the whole cluster. Drain even if a workload is left with no ready pod
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    common: Arguments,
+}
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A reason to show in the log and in `status`
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+    #[command(flatten)]
+    sidecar: SidecarFlags,
+    #[cfg(feature = "kube")]
+    #[command(flatten)]
+    target: TargetFlags,
+}
+
+#[derive(Args)]
+pub struct DumpArguments {
+    /// The sidecar's state folder
+    #[arg(long, value_name = "DIR", default_value = "/readylatch")]
+    state_dir: PathBuf,
+    /// Print only this container's dumps
+    #[arg(short, long, value_name = "NAME")]
+    container: Option<String>,
+    #[cfg(feature = "kube")]
+    #[command(flatten)]
+    target: TargetFlags,
+}
+
+/// `kind` makes a pause or a drain.
+pub async fn pause_or_drain(
+    kind: fn(Duration) -> Intervention,
+    arguments: TimedArguments,
+) -> Result<(), CliError> {
+    #[cfg(feature = "kube")]
+    let arguments = arguments.with_duration_first();
+    let place = format!("`{}`", text::one_line(&arguments.duration, 100));
+    let span = duration::parse_override(&arguments.duration).map_err(CliError::usage(place))?;
+    intervene(kind(span), arguments.common, arguments.force).await
+}
+
+#[cfg(feature = "kube")]
+impl TimedArguments {
+    /// kubectl puts the target first, so `pause deploy/shop 30m` is understood too.
+    fn with_duration_first(mut self) -> Self {
+        if let Some(last) = self.common.target.names.last_mut()
+            && duration::parse(&self.duration).is_err()
+            && (self.duration.contains('/') || duration::parse(last).is_ok())
+        {
+            std::mem::swap(&mut self.duration, last);
+        }
+        self
+    }
+}
+
+#[cfg_attr(not(feature = "kube"), expect(unused_variables))]
+pub async fn intervene(
+    what: Intervention,
+    arguments: Arguments,
+    is_forced: bool,
+) -> Result<(), CliError> {
+    let reason = arguments.reason.as_deref().and_then(text::quote);
+    #[cfg(feature = "kube")]
+    if let Some(cluster) = arguments.target.cluster(arguments.sidecar.container()?) {
+        return fleet::intervene(&cluster, what, reason.as_deref(), is_forced).await;
+    }
+    let (name, route, span) = what.parts();
+    let ack = arguments.sidecar.client()?.control(route, span, reason).await?;
+    // `kubectl exec deploy/shop` picks one pod, and does not say which.
+    if let (Ok(host), Ok(_)) = (env::var("HOSTNAME"), env::var("KUBERNETES_SERVICE_HOST")) {
+        note(&format!(
+            "this covers only the pod whose host name is {}; for a whole workload, give \
+             `readylatch {name}` a target such as deploy/shop on your own machine",
+            text::inert_line(&host)
+        ));
+    }
+    let warning = match ack.saved || span.is_none() {
+        true => "",
+        false => "; this is not on disk, so a restart of the sidecar would end it",
+    };
+    say(&text::inert_lines(&format!("{}: {}{warning}", ack.container, ack.message)))
+}
+
+/// Exit code 1 means that there is no dump, which the command across pods relies on.
+pub async fn dump(arguments: DumpArguments) -> Result<(), CliError> {
+    let container = arguments.container.as_deref();
+    #[cfg(feature = "kube")]
+    if let Some(cluster) = arguments.target.cluster(arguments.container.clone()) {
+        return fail_if_none(fleet::dump(&cluster).await?, container);
+    }
+    let folder = Folder(arguments.state_dir);
+    let unreadable = || CliError::usage(format!("can't read the dumps in {}", folder.0.display()));
+    let paths = folder.dumps(container).map_err(unreadable())?;
+    for path in &paths {
+        say(&text::inert_lines(&state::read_dump(path).map_err(unreadable())?))?;
+    }
+    fail_if_none(paths.len(), container)
+}
+
+fn fail_if_none(dumps: usize, container: Option<&str>) -> Result<(), CliError> {
+    let of = container.map(|name| format!(" of a container named `{name}`")).unwrap_or_default();
+    match dumps {
+        0 => Err(CliError::Failed(format!(
+            "there is no dump{of}; one is left when liveness ends an app that has the annotation readylatch/on-kill"
+        ))),
+        _ => Ok(()),
+    }
+}
