@@ -3,8 +3,10 @@ ARG BUILDER=rust:1.95-bookworm
 FROM ${BUILDER} AS build
 WORKDIR /src
 COPY . .
-RUN cargo static && \
-    install -D "target/$(rustc --print host-tuple)/release/readylatch" /rootfs/usr/local/bin/readylatch
+# The entrypoint is copied into each pod, so it is built without the tooling for clusters.
+RUN built="target/$(rustc --print host-tuple)/release/readylatch" && \
+    cargo static && install -D "$built" /rootfs/usr/local/bin/kubectl-readylatch && \
+    cargo static --no-default-features && install "$built" /rootfs/usr/local/bin/readylatch
 
 FROM scratch
 COPY --from=build /rootfs /

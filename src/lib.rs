@@ -5,6 +5,8 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 #![cfg_attr(not(test), deny(clippy::indexing_slicing, clippy::string_slice))]
 #![deny(clippy::print_stdout, clippy::print_stderr, clippy::disallowed_methods)]
+// The shared folders have items that only `kube/` calls. The full build still finds dead code.
+#![cfg_attr(not(feature = "kube"), allow(dead_code))]
 
 mod agent;
 mod api;

@@ -34,7 +34,7 @@ fn code(path: &Path) -> String {
     if path.is_dir() {
         return fs::read_dir(path).unwrap().map(|entry| code(&entry.unwrap().path())).collect();
     }
-    let is_test = path.ends_with("tests.rs") || path.ends_with("proof.rs");
+    let is_test = path.ends_with("tests.rs");
     let text = if is_test { String::new() } else { fs::read_to_string(path).unwrap() };
     let lines = text.lines().take_while(|line| *line != "mod tests {");
     lines.filter(|line| !line.trim().starts_with("//")).flat_map(|line| [line, "\n"]).collect()
@@ -48,8 +48,10 @@ fn assert_no_circle(folder: &Path) {
             assert_no_circle(&path);
             // The files of a subfolder reach ours by a whole path, such as `crate::check::dial`.
             let by_path = imports(&code(&path), folder.file_name().unwrap().to_str().unwrap());
-            let ours =
-                by_path.into_iter().filter(|name| folder.join(name).with_extension("rs").exists());
+            let ours = by_path.into_iter().filter(|other| {
+                *other != name
+                    && ["", "rs"].iter().any(|it| folder.join(other).with_extension(it).exists())
+            });
             ours.chain(imports(&code(&path.join("mod.rs")), "super")).collect()
         } else {
             imports(&code(&path), "super")

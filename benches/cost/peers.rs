@@ -10,7 +10,7 @@ use std::{
 use super::{cpu_for_each, median, mib, start_app};
 use crate::support::{
     becomes_true, http,
-    process::{Running, binary, readylatch, status_of},
+    process::{Running, readylatch, status_of},
     sidecar::Sidecar,
     sleep_ms,
 };
@@ -121,7 +121,10 @@ pub fn compare() {
     sleep_ms(10_000);
     println!("\nwake-ups in 10 idle seconds: {}", wake_ups() - before);
     supervised_memory(app);
-    println!("binary: {:.2} MiB", std::fs::metadata(binary()).unwrap().len() as f64 / 1_048_576.0);
+    println!(
+        "binary: {:.2} MiB",
+        std::fs::metadata(readylatch("serve").get_program()).unwrap().len() as f64 / 1_048_576.0
+    );
 }
 
 /// The two processes share the binary's pages, so only their anonymous memory adds up.

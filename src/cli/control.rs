@@ -101,11 +101,10 @@ pub async fn intervene(
             text::inert_line(&host)
         ));
     }
-    let warning = match ack.saved || span.is_none() {
-        true => "",
-        false => "; this is not on disk, so a restart of the sidecar would end it",
-    };
-    say(&text::inert_lines(&format!("{}: {}{warning}", ack.container, ack.message)))
+    if !ack.saved && span.is_some() {
+        note("this is not on disk, so a restart of the sidecar would end it");
+    }
+    say(&text::inert_lines(&format!("{}: {}", ack.container, ack.message)))
 }
 
 /// Exit code 1 means that there is no dump, which the command across pods relies on.

@@ -72,10 +72,10 @@ enum Command {
     Check(check::Arguments),
     /// Put the sidecar in front of the probes of the workloads in some manifests
     #[cfg(feature = "kube")]
-    Inject(Box<inject::cli::InjectArguments>),
+    Inject(Box<inject::InjectArguments>),
     /// Give back the manifests as they were before inject
     #[cfg(feature = "kube")]
-    Eject(inject::cli::EjectArguments),
+    Eject(inject::EjectArguments),
     /// Run the admission webhook, which injects pods as they are created. deploy/chart installs it
     #[cfg(feature = "kube")]
     Webhook(Box<webhook::Arguments>),
@@ -90,7 +90,7 @@ pub fn main() -> ExitCode {
         return code;
     }
     #[cfg(feature = "kube")]
-    inject::cli::get_past_helm();
+    inject::get_past_helm();
     let arguments = arguments();
     let (code, message) = match parse(&arguments).and_then(|command| command.map_or(Ok(()), run)) {
         Ok(()) => return ExitCode::SUCCESS,
@@ -127,9 +127,9 @@ fn run(command: Command) -> Result<(), CliError> {
         }
         Command::Check(arguments) => block_on(check::run(arguments)),
         #[cfg(feature = "kube")]
-        Command::Inject(arguments) => inject::cli::inject(*arguments),
+        Command::Inject(arguments) => inject::inject(*arguments),
         #[cfg(feature = "kube")]
-        Command::Eject(arguments) => inject::cli::eject(&arguments),
+        Command::Eject(arguments) => inject::eject(&arguments),
         #[cfg(feature = "kube")]
         Command::Webhook(arguments) => block_on(webhook::run(*arguments)),
         #[cfg(feature = "kube")]

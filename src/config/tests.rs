@@ -214,7 +214,6 @@ fn a_check_string_keeps_its_path_and_hides_its_secrets() {
         "tcp://a",
         "tcp://a:0",
         "tcp://a:1/x",
-        "http://:1",
         "http://me:hunter2@a:x",
         "grpc://me:hunter2@a:1",
     ] {

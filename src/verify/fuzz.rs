@@ -9,10 +9,9 @@ use crate::{
     api::{duration::MonotonicMs, probe::Probe, report::Reason},
     config::{
         check_spec::CheckDefaults, check_url, container::Container, error::ConfigError, file,
-        model::Defaults, request_target, setting::RawSettings,
+        model::Defaults, request_target,
     },
     gate::{OverrideKind, Policy, Request, Source, Step, WorkResult},
-    kube::inject::{self, Action, Job},
     sidecar::{
         check::http::{self, exchange, http1},
         monitor::History,
@@ -106,9 +105,14 @@ pub fn state(text: &str) {
 }
 
 /// Whatever inject writes, a second inject leaves alone, and eject accepts.
+#[cfg(feature = "kube")]
 pub fn inject(text: &str) {
+    use crate::{
+        config::setting::RawSettings,
+        kube::inject::{self, Action, Job},
+    };
     let run = |action, text: &str| {
-        inject::rewrite(text, &Job { action, as_patch: false }, &Default::default())
+        inject::documents::rewrite(text, &Job { action, as_patch: false }, &Default::default())
             .map(|done| done.text)
             .map_err(|e| e.to_string())
     };
@@ -127,6 +131,7 @@ fn seeded_damage_to_good_inputs_breaks_no_rule() {
         (config, include_str!("../../tests/fixtures/config.yaml")),
         (|text| http(text.as_bytes()), include_str!("../../tests/fixtures/redirect.http")),
         (state, include_str!("../../tests/fixtures/gate-format-1.json")),
+        #[cfg(feature = "kube")]
         (inject, include_str!("../../tests/fixtures/before-inject.yaml")),
     ];
     for (target, sample) in targets {

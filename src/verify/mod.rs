@@ -8,5 +8,5 @@ mod fault;
 pub mod fuzz;
 #[cfg(test)]
 mod proof;
-#[cfg(test)]
+#[cfg(all(test, feature = "kube"))]
 mod simulation;

@@ -108,7 +108,8 @@ fn status_tells_of_a_killed_sandbox() {
     let fourth_run = || find(&["-of", &format!("^sh -c sleep 1d; : {mark}$")]);
     namespace.until("the fourth run is ready", || !fourth_run().is_empty());
     let network = |pid: &str| fs::read_link(format!("/proc/{}/ns/net", pid.trim())).ok();
-    let (pauses, own) = (find(&["-f", "^/bin/busybox sh -c trap exit TERM"]), network(&fourth_run()));
+    let (pauses, own) =
+        (find(&["-f", "^/bin/busybox sh -c trap exit TERM"]), network(&fourth_run()));
     let pause = pauses.lines().find(|pid| network(pid) == own).unwrap();
     run(Command::new("kill").args(["-KILL", pause])).ok();
     for ending in endings(&namespace, 1).values() {

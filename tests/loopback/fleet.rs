@@ -117,18 +117,15 @@ fn status_says_why_a_pod_that_opted_in_has_no_sidecar() {
 }
 
 #[test]
-fn a_pod_of_release_0_1_answers_and_its_version_is_shown() {
+fn a_pod_of_the_last_release_answers_and_its_version_is_shown() {
     let mut fleet = Fleet::new();
     let (_sidecar, mut old) = (fleet.start("shop-new", ""), pod("shop-old"));
     old["status"]["containerStatuses"][0]["restartCount"] = 7.into();
     fleet.add(old);
-    fleet.write("old.json", include_str!("../fixtures/release-0.1.0/status.json"));
-    let script = r#"[[ $1 == status ]] && exec cat old.json
-        echo "readylatch: unrecognized subcommand '$1' (see --help)" >&2; READYLATCH=false"#;
-    fleet.write("shop-old.exec", script);
-    assert_has(&fleet.run("dump deploy/shop").err, "readylatch: there is no dump");
+    fleet.write("shop-old.exec", "exec cat old.json");
+    fleet.write("old.json", include_str!("../fixtures/release-0.2.0/status.json"));
     let table = fleet.run("status deploy/shop").ok();
-    assert_eq!(column(&table, "VERSION"), [env!("CARGO_PKG_VERSION"), "0.1.0"]);
+    assert_eq!(column(&table, "VERSION"), [env!("CARGO_PKG_VERSION"), "0.2.0"]);
     for (heading, cell) in [("HOLD", "paused"), ("RESTARTS", "7"), ("REASON", "heap dump")] {
         assert_eq!(column(&table, heading)[1], cell);
     }
@@ -295,7 +292,7 @@ fn text_from_a_pod_stays_text() {
     let mut fleet = Fleet::new();
     let trick = "a\u{1b}[2J\u{9b}\u{202e}\r\nshop-9   app   ready";
     let mut status: Value =
-        serde_json::from_str(include_str!("../fixtures/release-0.1.0/status.json")).unwrap();
+        serde_json::from_str(include_str!("../fixtures/release-0.2.0/status.json")).unwrap();
     for pointer in ["/version", "/containers/0/name", "/containers/0/pause/reason"] {
         *status.pointer_mut(pointer).unwrap() = trick.into();
     }
@@ -559,6 +556,6 @@ fn the_guard_of_a_drain_asks_workloads_side_by_side_and_names_only_a_few() {
         touch "$pod.met"; exit 1"#;
     fleet.write("every-exec", script);
     let ran = fleet.run(&format!("drain 1h {}", drained.join(" ")));
-    assert_has(&ran.err, "deployment/app4 in prod and 3 other workloads; add --force");
+    assert_has(&ran.err, "deployment/app4 in prod and 3 more; add --force");
     assert!(fleet.path("app0-2.met").exists());
 }

@@ -146,7 +146,7 @@ fn a_standby_that_is_never_ready_latches_on_liveness() {
 fn a_bad_hold_is_refused_with_the_way_out() {
     for (flags, said) in [
         ("--hold-when slow", "--hold-when: use busy, progress"),
-        ("--hold-when busy,progress", "needs --progress and --stall-timeout"),
+        ("--hold-when busy,progress", "needs `progress` and `stall-timeout`"),
         ("--depends-on db:5432", "--depends-on: not a check"),
         ("--max-hold 10", "--max-hold: expected a duration"),
         ("--latch-on startup", "use ready or live"),

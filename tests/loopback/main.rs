@@ -10,6 +10,7 @@ mod endings;
 mod endurance;
 mod evidence;
 mod exec;
+#[cfg(feature = "kube")]
 mod fleet;
 mod heartbeat;
 mod holds;
@@ -27,5 +28,6 @@ mod secrets;
 mod standby;
 mod state;
 mod supervise;
+#[cfg(feature = "kube")]
 mod webhook;
 mod wrapper;

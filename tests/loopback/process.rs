@@ -23,7 +23,7 @@ fn a_bad_start_gives_one_clear_line_and_a_telling_exit_code() {
         ("--redy tcp://a:1".into(), 2, "'--ready'"),
         ("--ready ftp://me:hunter2@a".into(), 2, "--ready: unknown kind of check"),
         ("http://me:hunter2@a".into(), 2, "unexpected argument"),
-        ("--stall-timeout 1m".into(), 2, "needs --progress"),
+        ("--stall-timeout 1m".into(), 2, "needs `progress`"),
         ("--stall-timeout 0s".into(), 2, "--stall-timeout: the duration must be"),
         ("--hook-token=".into(), 2, "--hook-token is empty"),
         ("--config /no/such.yaml".into(), 2, "/no/such.yaml"),
@@ -161,8 +161,20 @@ fn debug_lines_show_each_check_and_decision_but_no_secret() {
 }
 
 #[test]
+#[cfg(feature = "kube")]
 fn completions_know_the_commands() {
     for shell in ["bash", "zsh", "fish"] {
         assert_has(&run(&mut readylatch(&format!("completions {shell}"))).ok(), "enforce-after");
     }
+}
+
+#[test]
+#[cfg(not(feature = "kube"))]
+fn the_pods_build_says_where_the_other_commands_are() {
+    for command in ["inject a.yaml", "webhook", "status deploy/shop", "pause 1m -n shop"] {
+        let ran = run(&mut readylatch(command));
+        assert_eq!(ran.code, 2);
+        assert_has(&ran.err, "/usr/local/bin/kubectl-readylatch");
+    }
+    assert_has(&run(&mut readylatch("serve --nonsense")).err, "(see --help)");
 }

@@ -5,12 +5,7 @@ use std::fs;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{
-    assert_has, in_project,
-    process::{readylatch, run},
-    sidecar::Sidecar,
-    this_boot,
-};
+use crate::support::{assert_has, in_project, sidecar::Sidecar, this_boot};
 
 const RELEASES: [&str; 2] = ["0.1.0", "0.2.0"];
 
@@ -27,7 +22,9 @@ fn folder_of(release: &str) -> (TempDir, Value) {
 }
 
 #[test]
+#[cfg(feature = "kube")]
 fn every_command_flag_and_variable_is_still_there() {
+    use crate::support::process::{readylatch, run};
     for line in RELEASES.map(|release| fixture(release, "commands.txt")).concat().lines() {
         let mut names = line.split(' ');
         let help = run(&mut readylatch(&format!("{} --help", names.next().unwrap()))).ok();

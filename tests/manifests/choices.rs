@@ -177,7 +177,7 @@ fn a_pattern_with_no_text_to_match_is_refused() {
     ] {
         let refused = ran(&format!("inject {flags}"), &annotated(annotations, pod(LIVE)));
         assert_eq!(refused.code, 2, "{flags}");
-        assert_has(&refused.err, "--progress-pattern needs");
+        assert_has(&refused.err, "`progress-pattern` needs");
     }
     // The pattern of an earlier inject ends with the progress that it was for.
     let earlier =

@@ -152,7 +152,7 @@ fn what_cannot_work_is_refused_or_warned_of_with_the_way_out() {
         ("--ready tcp://db:1", &one, 2, "the pod's own address"),
         ("--on-kill jcmd", &one, 2, "a JSON array"),
         ("--on-kill []", &one, 2, "a JSON array"),
-        ("--hold-when progress", &one, 2, "needs --progress"),
+        ("--hold-when progress", &one, 2, "needs `progress`"),
         ("--depends-on tcp://db:1 --mesh istio", &one, 0, "never looks down"),
     ] {
         let ran = ran(&format!("inject {flags}"), pod);

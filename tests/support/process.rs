@@ -32,7 +32,10 @@ pub fn binary() -> String {
 
 /// The binary, with arguments that are split at spaces.
 pub fn readylatch(arguments: &str) -> Command {
-    let mut command = Command::new(binary());
+    // `READYLATCH_POD_BINARY` names the build that a sidecar runs, if that is another.
+    let for_sidecars =
+        std::env::var("READYLATCH_POD_BINARY").ok().filter(|_| arguments.starts_with("serve"));
+    let mut command = Command::new(for_sidecars.unwrap_or_else(binary));
     command.args(arguments.split_whitespace());
     command.env_remove("POD_IP").env_remove("KUBERNETES_SERVICE_HOST");
     command

@@ -63,6 +63,7 @@ spec:
       containers:
         - name: webhook
           image: {{ required "set image to the readylatch image that you have built" .Values.image | quote }}
+          command: [/usr/local/bin/kubectl-readylatch]
           args:
             - webhook
             - --namespace={{ .Release.Namespace }}

@@ -182,11 +182,6 @@ impl Pod {
         self.has_container(SIDECAR_NAME)
     }
 
-    pub(super) fn has_several_apps(&self) -> bool {
-        let Spec { init_containers, containers } = &self.spec;
-        init_containers.iter().chain(containers).filter(|it| it.name != SIDECAR_NAME).count() > 1
-    }
-
     pub(super) fn has_container(&self, name: &str) -> bool {
         let Spec { init_containers, containers } = &self.spec;
         init_containers.iter().chain(containers).any(|it| it.name == name)

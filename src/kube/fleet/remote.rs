@@ -83,12 +83,14 @@ pub async fn change(
     probe: Option<Probe>,
     container: Option<&str>,
 ) -> Vec<Result<String, PodError>> {
-    // A sidecar with several gates has to be told which is meant, so we first ask what it has.
-    if container.is_none() && pod.has_several_apps() {
-        let containers = match status(kubectl, pod, None).await {
-            Ok(status) => status.containers,
-            Err(error) => return vec![Err(error)],
-        };
+    let result = run(kubectl, pod, command, container).await;
+    // Nearly all sidecars have one gate, and take one call. One that has several refuses that call as
+    // bad usage, and we then ask it for their names.
+    if let (None, Err(PodError::Kubectl(KubectlError::Exited { code: 2, .. }))) =
+        (container, &result)
+        && let Ok(SidecarStatus { containers, .. }) = status(kubectl, pod, None).await
+        && containers.len() > 1
+    {
         // One unready container makes the pod unready, and one with no liveness probe needs no pause.
         let matters = |it: &&ContainerStatus| match probe {
             Some(probe) if it.unfronted_probes.contains(&probe) => {
@@ -101,7 +103,7 @@ pub async fn change(
         let each = stream::iter(chosen).then(|it| run(kubectl, pod, command, Some(&it.name)));
         return each.collect().await;
     }
-    vec![run(kubectl, pod, command, container).await]
+    vec![result]
 }
 
 /// Who asked is part of the reason, which every release logs, shows and saves. The sidecar cuts a

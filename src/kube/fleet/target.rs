@@ -181,7 +181,6 @@ fn selector_of(selector: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
-
     use serde_json::json;
 
     use super::*;

@@ -1,188 +1,215 @@
-//! `inject` and `eject`: manifests in, manifests out.
+//! `inject` and `eject`: manifests in, manifests out. This file has their flags and their output.
 //!
-//! A first pass, [`survey`], collects what the input says about the cluster. For the second,
-//! [`rewrite`], the input is cut into runs of documents (`pieces`), and each document is parsed (`yaml`). The
-//! pod templates in it are found (`workload`), and `plan` turns each into the template that it
-//! should be. `yaml` then edits the original text until it means the new object, so that comments
-//! and layout stay. With `--patch`, `patch` first names what has been removed.
+//! `documents` makes two passes over the input, which it cuts into `pieces`. The first collects what
+//! the input says about the cluster. The second finds the pod templates (`workload`), and `plan` turns
+//! each into the template that it should be. The original text is then edited until it means the new
+//! object, so that comments and layout stay.
 //!
 //! The webhook has no text to keep, and calls [`plan_pod`].
 
-pub mod cli;
+pub mod documents;
 mod pieces;
 mod plan;
 mod workload;
 
-use serde_json::Value;
+use std::{fs::File, io::IsTerminal, os::unix::process::parent_id, path::PathBuf, time::Duration};
+
+use clap::Args;
+use indexmap::IndexMap;
 
 use self::{
-    pieces::{Content, PIECE_BYTES, Piece},
-    plan::{cluster::KINDS, decision::PlanErrorKind},
+    documents::{MAX_INPUT_BYTES, Rewritten},
+    plan::settings::{ContainerSettings, InjectSettings},
+    workload::{Journal, Note, NoteKind},
 };
 pub use self::{
     plan::{
         cluster::Cluster,
-        container_settings::ContainerSettings,
         decision::Decision,
         json::{Get, items},
-        pod::{NAME as SIDECAR_NAME, find_sidecar},
-        settings::InjectSettings,
+        view::{self, NAME as SIDECAR_NAME},
     },
-    workload::{Action, Job, Journal, Note, NoteKind, OPT_IN, SKIPPED_ANNOTATION, plan_pod},
+    workload::{Action, Job, OPT_IN, SKIPPED_ANNOTATION, plan_pod},
 };
-use super::yaml::parse::{Documents, YamlError};
-use crate::config::file::MIB;
+use crate::{
+    api::{
+        terminal::{CliError, emit, note},
+        text,
+    },
+    config::{
+        file,
+        model::ContainerSpec,
+        setting::{RawSettings, SettingFlags},
+    },
+};
 
-pub const MAX_INPUT_BYTES: u64 = 256 * MIB;
-/// The survey parses only the pieces that name a kind it wants, so they are about one object each.
-const SURVEY_BYTES: usize = 256;
-
-#[derive(Debug, thiserror::Error)]
-#[error("document {document}, line {line}: {kind}")]
-pub struct InjectError {
-    document: usize,
-    line: usize,
-    kind: InjectErrorKind,
+#[derive(Args)]
+pub struct Manifests {
+    /// YAML or JSON files. With none, or with -, standard input is read
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Print what would change instead of the manifests
+    #[arg(long)]
+    diff: bool,
+    /// Write a patch, which names what is removed, for a workload that is already in a cluster
+    #[arg(long)]
+    patch: bool,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum InjectErrorKind {
-    #[error("a merge key (<<) must be given a map, or a list of maps")]
-    BadMerge,
-    #[error("this is not a Kubernetes object, which is a map with a `kind`")]
-    NotAnObject,
-    #[error(
-        "this YAML can't be edited without changing its meaning; write it plainly first, as \
-             `kubectl create --dry-run=client -o yaml` does"
-    )]
-    NotEditable,
-    #[error(transparent)]
-    Yaml(YamlError),
-    #[error(transparent)]
-    Plan(PlanErrorKind),
+#[derive(Args)]
+pub struct InjectArguments {
+    #[command(flatten)]
+    manifests: Manifests,
+    /// Write nothing and exit 1 if a workload with probes was left alone and had not opted out
+    #[arg(long)]
+    strict: bool,
+    #[command(flatten)]
+    settings: InjectFlags,
 }
 
-#[derive(Default)]
-pub struct Rewritten {
-    pub text: String,
-    pub is_json: bool,
-    pub journal: Journal,
-    documents: usize,
+#[derive(Args)]
+pub struct InjectFlags {
+    #[command(flatten)]
+    pod: SettingFlags<InjectSettings>,
+    #[command(flatten, next_help_heading = "Limits and holds")]
+    container: SettingFlags<ContainerSpec>,
+    #[command(flatten, next_help_heading = "Checks and evidence")]
+    checks: SettingFlags<ContainerSettings>,
 }
 
-/// Collects the objects that bear on the sidecar. Only what names one of their kinds is parsed,
-/// and input that is broken is left for [`rewrite`] to report.
-pub fn survey(source: &str, cluster: &mut Cluster) {
-    let is_wanted = |kind: &str| KINDS.iter().any(|wanted| kind.contains(wanted));
-    // Quotes, white space or an anchor may stand between the key and its value.
-    let names_a_kind = |text: &str| {
-        text.split("kind").skip(1).any(|rest| rest.split_whitespace().take(4).any(is_wanted))
-    };
-    let objects = |cuts_lists| {
-        let ((pieces, is_json), mut objects) =
-            (pieces::cut(source, SURVEY_BYTES, cuts_lists), Vec::new());
-        for Piece { text, content } in pieces {
-            let list = content.list_type();
-            let mut documents = Documents::without_comments(text);
-            let is_worth_parsing =
-                !matches!(content, Content::Frame) && (is_wanted(&list.kind) || names_a_kind(text));
-            while is_worth_parsing && let Some(document) = documents.next_document().ok()? {
-                let mut value = document.value()?;
-                objects.extend(
-                    content
-                        .objects(&mut value, is_json)
-                        .iter_mut()
-                        .map(|it| (it.take(), list.clone())),
-                );
-            }
-        }
-        Some(objects)
-    };
-    for (object, list) in objects(true).or_else(|| objects(false)).unwrap_or_default() {
-        workload::survey(&object, &list, cluster);
+#[derive(Args)]
+pub struct EjectArguments {
+    #[command(flatten)]
+    manifests: Manifests,
+    /// Remove the probes too, for debugging
+    #[arg(long)]
+    no_probes: bool,
+}
+
+impl InjectFlags {
+    pub fn settings(self) -> Result<RawSettings, CliError> {
+        let flags = [self.pod.0, self.container.0, self.checks.0].into_iter().flatten().collect();
+        InjectSettings::read(&flags).map_err(|error| CliError::Usage(format!("--{error}")))?;
+        Ok(flags)
     }
 }
 
-pub fn rewrite(source: &str, job: &Job, cluster: &Cluster) -> Result<Rewritten, InjectError> {
-    // An error in a piece of a List has the wrong document number, or may come from the cut itself.
-    // So we try again with whole Lists, unless one is too large for that.
-    rewrite_in_pieces(source, job, cluster, true).or_else(|first| {
-        rewrite_in_pieces(source, job, cluster, false).map_err(|second| {
-            let is_in_an_item = matches!(first.kind, InjectErrorKind::Plan(_));
-            let is_too_large =
-                matches!(second.kind, InjectErrorKind::Yaml(YamlError::TooManyValues));
-            if is_in_an_item && is_too_large { first } else { second }
-        })
-    })
+pub fn inject(arguments: InjectArguments) -> Result<(), CliError> {
+    arguments.manifests.rewrite(Action::Inject(arguments.settings.settings()?), arguments.strict)
 }
 
-fn rewrite_in_pieces(
-    source: &str,
-    job: &Job,
-    cluster: &Cluster,
-    cuts_lists: bool,
-) -> Result<Rewritten, InjectError> {
-    let (pieces, is_json) = pieces::cut(source, PIECE_BYTES, cuts_lists);
-    let parts = pieces::on_every_core(&pieces, |piece| {
-        let mut part = Rewritten { is_json, ..Rewritten::default() };
-        let error = part.add(piece, job, cluster).err();
-        (part, error)
-    });
-    let mut whole = Rewritten { is_json, ..Rewritten::default() };
-    let mut lines = 0;
-    for (piece, (part, error)) in pieces.iter().zip(parts) {
-        whole.documents += part.documents;
-        if let Some((line, kind)) = error {
-            return Err(InjectError { document: whole.documents + 1, line: lines + line, kind });
+pub fn eject(arguments: &EjectArguments) -> Result<(), CliError> {
+    arguments.manifests.rewrite(Action::Eject { without_probes: arguments.no_probes }, false)
+}
+
+impl Manifests {
+    /// Nothing is written until all is well, because the output is usually piped into a cluster.
+    fn rewrite(&self, action: Action, is_strict: bool) -> Result<(), CliError> {
+        let job = Job { action, as_patch: self.patch };
+        let standard_input = [PathBuf::from("-")];
+        let paths = if self.files.is_empty() { &standard_input[..] } else { &self.files };
+        let sources = paths.iter().map(|path| read(path)).collect::<Result<Vec<_>, _>>()?;
+        let (mut cluster, mut journal, mut results) =
+            (Cluster::default(), Journal::default(), Vec::new());
+        sources.iter().for_each(|(_, source)| documents::survey(source, &mut cluster));
+        for (name, source) in sources {
+            let mut rewritten =
+                documents::rewrite(&source, &job, &cluster).map_err(CliError::usage(&name))?;
+            if self.diff {
+                let diff = similar::TextDiff::configure()
+                    .timeout(Duration::from_secs(5))
+                    .diff_lines(&source, &rewritten.text);
+                rewritten.text = diff.unified_diff().header(&name, &name).to_string();
+            }
+            journal.append(std::mem::take(&mut rewritten.journal));
+            results.push(rewritten);
         }
-        lines += piece.text.matches('\n').count();
-        whole.text.push_str(&part.text);
-        whole.journal.append(part.journal);
+        if let Action::Inject(flags) = &job.action {
+            check_container_names(flags, &journal)?;
+        }
+        let mut notes = Vec::from_iter(&journal.notes);
+        notes.sort_by_key(|note| note.kind);
+        print_notes(&notes);
+        match notes.iter().filter(|note| note.kind == NoteKind::Skipped).count() {
+            misses @ 1.. if is_strict => Err(CliError::Failed(format!(
+                "--strict: nothing was written, because workloads with probes were not injected ({misses} in all)"
+            ))),
+            _ if self.diff => results.iter().try_for_each(|result| emit(result.text.as_bytes())),
+            _ => write_joined(&results),
+        }
     }
-    Ok(whole)
 }
 
-impl Rewritten {
-    /// An error comes with its line within the piece.
-    fn add(
-        &mut self,
-        piece: &Piece,
-        job: &Job,
-        cluster: &Cluster,
-    ) -> Result<(), (usize, InjectErrorKind)> {
-        let Piece { text: source, content } = piece;
-        let job = match content {
-            Content::Documents => job,
-            Content::Items(list) => &workload::job_for_items(list, job)
-                .map_err(|e| (1, InjectErrorKind::Plan(e.kind)))?,
-            Content::Frame => {
-                self.text.push_str(source);
-                return Ok(());
-            }
-        };
-        let (mut documents, list, mut done) = (Documents::new(source), content.list_type(), 0);
-        while let Some(document) =
-            documents.next_document().map_err(|(line, e)| (line, InjectErrorKind::Yaml(e)))?
-        {
-            let whole = |kind| (document.line_of(""), kind);
-            let mut value = document.value().ok_or_else(|| whole(InjectErrorKind::BadMerge))?;
-            let mut is_changed = false;
-            for object in content.objects(&mut value, self.is_json) {
-                if !matches!(object, Value::Object(_) | Value::Null) {
-                    return Err(whole(InjectErrorKind::NotAnObject));
-                }
-                is_changed |= workload::rewrite(object, &list, job, cluster, &mut self.journal)
-                    .map_err(|e| (document.line_of(&e.pointer), InjectErrorKind::Plan(e.kind)))?;
-            }
-            if is_changed {
-                let text = document.rewrite(&value, self.is_json);
-                self.text.push_str(source.get(done..document.range.start).unwrap_or_default());
-                self.text.push_str(&text.ok_or_else(|| whole(InjectErrorKind::NotEditable))?);
-                done = document.range.end;
-            }
-            self.documents += 1;
+/// A name in `--containers` need not be in every workload, but one that is in none is misspelt.
+fn check_container_names(flags: &RawSettings, journal: &Journal) -> Result<(), CliError> {
+    let settings = InjectSettings::read(flags).unwrap_or_default();
+    let known = Vec::from_iter(journal.containers.iter().map(String::as_str));
+    match settings.named_containers().iter().find(|name| !journal.containers.contains(*name)) {
+        Some(name) if !known.is_empty() => {
+            let nearest = text::nearest(name, &known).map(|it| text::one_line(it, 63));
+            let nearest = nearest.map(|it| format!("; the nearest is `{it}`")).unwrap_or_default();
+            Err(CliError::Usage(format!(
+                "--containers: no container in the input is named `{name}`{nearest}"
+            )))
         }
-        self.text.push_str(source.get(done..).unwrap_or_default());
-        Ok(())
+        _ => Ok(()),
+    }
+}
+
+/// Each workload gets a line, and each cause of a warning gets one for all its workloads.
+fn print_notes(notes: &[&Note]) {
+    let mut warnings = IndexMap::<&str, Vec<&str>>::new();
+    for Note { kind, workload, text } in notes {
+        match kind {
+            NoteKind::Warning => warnings.entry(text).or_default().push(workload),
+            _ => note(&format!("{workload}: {text}")),
+        }
+    }
+    // The rarest come last, where they are seen.
+    warnings.sort_by_key(|_, workloads| std::cmp::Reverse(workloads.len()));
+    for (text, workloads) in warnings {
+        note(&format!("warning: {text} ({})", text::first_few(&workloads)));
+    }
+    if notes.is_empty() {
+        note("found no workload");
+    }
+}
+
+fn read(path: &std::path::Path) -> Result<(String, String), CliError> {
+    let (name, text) = if path.as_os_str() != "-" {
+        (path.display().to_string(), file::read_file(path, MAX_INPUT_BYTES))
+    } else if std::io::stdin().is_terminal() {
+        return Err(CliError::Usage("name a file, or pipe manifests in".into()));
+    } else {
+        ("standard input".into(), file::read_text(std::io::stdin().lock(), MAX_INPUT_BYTES))
+    };
+    let text = text.map_err(CliError::usage(&name))?;
+    Ok((name, text))
+}
+
+/// kubectl takes a stream that begins with a brace to be JSON throughout.
+fn write_joined(files: &[Rewritten]) -> Result<(), CliError> {
+    if let [only] = files {
+        return emit(only.text.as_bytes());
+    }
+    let is_all_json = files.iter().all(|file| file.is_json);
+    for (index, file) in files.iter().enumerate() {
+        let text = file.text.trim_start_matches('\u{feff}');
+        let needs_dashes = !is_all_json && (index > 0 || file.is_json) && !text.starts_with("---");
+        let ending = if text.ends_with('\n') { "" } else { "\n" };
+        [if needs_dashes { "---\n" } else { "" }, text, ending]
+            .iter()
+            .try_for_each(|part| emit(part.as_bytes()))?;
+    }
+    Ok(())
+}
+
+/// Helm 4 throws away a post-renderer's standard error, even if it fails. So as its plugin we
+/// write to Helm's own standard error, or to the terminal where there is no /proc.
+pub fn get_past_helm() {
+    if std::env::var_os("HELM_PLUGIN_NAME").is_some() {
+        let open = |path: &str| File::options().append(true).open(path);
+        let helms = open(&format!("/proc/{}/fd/2", parent_id())).or_else(|_| open("/dev/tty"));
+        helms.map(rustix::stdio::dup2_stderr).ok();
     }
 }

@@ -6,13 +6,16 @@ use serde_json::{Value, json};
 
 use super::plan::{
     self,
-    cluster::{Cluster, Surroundings},
+    cluster::{Cluster, Context},
     decision::{Decision, PlanError, PlanErrorKind},
-    json::{Get, items},
-    pod::{containers, find_sidecar, is_probed},
+    json::{Get, items, value_at},
     settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, overlay},
+    view::{self, Labels, Metadata, NAME, Pod, probe_field},
 };
-use crate::{api::text, config::setting::RawSettings};
+use crate::{
+    api::{probe::Probe, text},
+    config::setting::RawSettings,
+};
 
 #[derive(Clone)]
 pub struct Job {
@@ -53,8 +56,8 @@ pub struct Note {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum NoteKind {
     Done,
-    /// It has probes that nobody asked us to leave, and none is fronted.
-    Miss,
+    /// It was not injected, although it has probes and did not opt out.
+    Skipped,
     Warning,
 }
 
@@ -122,21 +125,21 @@ pub fn rewrite(
             Ok(is_changed | rewritten.map_err(|error| error.below(&format!("/items/{index}")))?)
         });
     }
-    let (metadata, kind) = (object.at("metadata"), of.kind.as_str());
-    let name =
-        metadata.at("name").as_str().or(metadata.at("generateName").as_str()).unwrap_or_default();
-    let around = Surroundings { cluster, kind, name, namespace: metadata.at("namespace").as_str() };
+    let (metadata, kind): (Metadata, _) = (view::of(object.at("metadata")), of.kind.as_str());
+    let (name, namespace) =
+        (metadata.name.as_ref().unwrap_or(&metadata.generate_name), metadata.namespace.as_deref());
+    let context = Context { cluster, kind, name, namespace, setting_prefix: "--" };
     let subject = text::one_line(&format!("{kind}/{name}"), 300);
     let mut note =
         |text: String, kind| journal.notes.push(Note { kind, workload: subject.clone(), text });
     let Some(pointer) = template_pointer(&of.api_version, kind) else {
-        let has_opted_out = ["annotations", "labels"].iter().any(|it| opts_out(metadata.at(it)));
+        let has_opted_out = opts_out(&metadata.annotations) || opts_out(&metadata.labels);
         // The schema in a definition has the fields of probes too.
         let may_have_probes = kind != "CustomResourceDefinition" && !has_opted_out;
         if matches!(job.action, Action::Inject(_)) && may_have_probes && mentions_probe(object) {
             let text =
                 "left alone: it has probes, but inject does not know this apiVersion and kind";
-            note(text.into(), NoteKind::Miss);
+            note(text.into(), NoteKind::Skipped);
         }
         return Ok(false);
     };
@@ -145,12 +148,12 @@ pub fn rewrite(
         note("left alone: it has no pod template".into(), NoteKind::Done);
         return Ok(false);
     };
-    let names = containers(template).filter_map(|container| container.at("name").as_str());
-    journal.containers.extend(names.map(String::from));
+    let pod: Pod = view::of(template);
+    journal.containers.extend(pod.containers().map(|container| container.name.clone()));
     let in_template = |error: PlanError| error.below(pointer);
     let decision = match &job.action {
         Action::Inject(flags) => annotations(object, pointer)
-            .and_then(|own| plan::inject(template, flags, &own, around).map_err(in_template)),
+            .and_then(|own| plan::inject(template, flags, &own, context).map_err(in_template)),
         Action::Eject { without_probes } => {
             plan::eject(template, *without_probes).map_err(in_template)
         }
@@ -158,19 +161,19 @@ pub fn rewrite(
     let in_workload = |PlanError { pointer, kind }| {
         PlanErrorKind::In { workload: subject.clone(), source: kind.into() }.at(pointer)
     };
-    let (mut changed, summary, warnings) = match decision.map_err(in_workload)? {
-        Decision::Change { template, summary, warnings, refusals } => {
-            (template, summary, [refusals, warnings].concat())
+    let (mut changed, notes) = match decision.map_err(in_workload)? {
+        Decision::Change { template, notes } => (template, notes),
+        Decision::NotWanted(why) => {
+            note(format!("left alone: {why}"), NoteKind::Done);
+            return Ok(false);
         }
-        Decision::Leave { why, is_miss } => {
-            note(
-                format!("left alone: {why}"),
-                if is_miss { NoteKind::Miss } else { NoteKind::Done },
-            );
+        Decision::Skipped(why) => {
+            note(format!("left alone: {why}"), NoteKind::Skipped);
             return Ok(false);
         }
     };
-    let is_ejected = find_sidecar(&changed).is_none();
+    let (summary, is_ejected) =
+        (notes.summary.join("; "), view::of::<Pod>(&changed).container(NAME).is_none());
     if job.as_patch {
         // The live workload may be the original, or this input if that was injected already.
         if let (Action::Inject(_), Ok(Decision::Change { template: original, .. })) =
@@ -189,7 +192,7 @@ pub fn rewrite(
         Action::Eject { .. } => "left alone: it has neither sidecar nor probes".into(),
     };
     note(text, NoteKind::Done);
-    warnings.into_iter().for_each(|text| note(text, NoteKind::Warning));
+    notes.refusals.into_iter().chain(notes.warnings).for_each(|text| note(text, NoteKind::Warning));
     if let Some(template) = object.pointer_mut(pointer) {
         *template = changed;
     }
@@ -203,16 +206,25 @@ pub fn plan_pod(
     flags: &RawSettings,
     cluster: &Cluster,
 ) -> Result<Decision, PlanErrorKind> {
-    let around = Surroundings { cluster, kind: "Pod", name: "", namespace: Some(namespace) };
+    let context = Context {
+        cluster,
+        kind: "Pod",
+        name: "",
+        namespace: Some(namespace),
+        setting_prefix: ANNOTATION_PREFIX,
+    };
     annotations(pod, "")
-        .and_then(|own| plan::inject(pod, flags, &own, around))
+        .and_then(|own| plan::inject(pod, flags, &own, context))
         .map_err(|error| error.kind)
 }
 
 /// Operators put probes anywhere in their own kinds.
 fn mentions_probe(value: &Value) -> bool {
     match value {
-        Value::Object(map) => is_probed(value) || map.values().any(mentions_probe),
+        Value::Object(map) => {
+            Probe::ALL.iter().any(|it| value.at(probe_field(*it)).is_object())
+                || map.values().any(mentions_probe)
+        }
         _ => items(value).any(mentions_probe),
     }
 }
@@ -233,18 +245,17 @@ fn annotations(object: &Value, template: &str) -> Result<RawSettings, PlanError>
     let mut all = RawSettings::new();
     for holder in ["", template] {
         let at = format!("{holder}/metadata/annotations");
-        let own = settings(object.pointer(&at).unwrap_or(&Value::Null), ANNOTATION_PREFIX, &at)?;
+        let own = settings(value_at(object, &at), ANNOTATION_PREFIX, &at)?;
         all = overlay(all, &own);
-        if object.pointer(&format!("{holder}/metadata/labels")).is_some_and(opts_out) {
+        if opts_out(&view::of(value_at(object, &format!("{holder}/metadata/labels")))) {
             all.insert(INJECT.into(), "false".into());
         }
     }
     Ok(all)
 }
 
-/// `map` is an object's labels or its annotations.
-fn opts_out(map: &Value) -> bool {
-    map.at(OPT_IN) == "false" || map.at(OPT_IN) == false
+fn opts_out(labels: &Labels) -> bool {
+    labels.0.get(OPT_IN).is_some_and(|value| value == "false" || value == false)
 }
 
 fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, PlanError> {

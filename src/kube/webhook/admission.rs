@@ -7,7 +7,10 @@ use strum::{EnumIter, IntoStaticStr};
 use crate::{
     api::text,
     config::setting::RawSettings,
-    kube::inject::{self, Cluster, Decision, Get, OPT_IN, SKIPPED_ANNOTATION, items},
+    kube::inject::{
+        self, Cluster, Decision, Get, OPT_IN, SIDECAR_NAME, SKIPPED_ANNOTATION, items,
+        view::{self, Labels, Pod},
+    },
 };
 
 const IMAGE_ANNOTATION: &str = "readylatch/image";
@@ -59,9 +62,7 @@ impl Outcome {
 
     /// The pod gets only an annotation, which says why.
     pub fn skipped(pod: &Value, reason: SkipReason, why: &str) -> Self {
-        // The plan names its settings as flags, which a pod gives as annotations.
-        let (why, mut noted) =
-            (text::one_line(why, 1000).replace(" --", " readylatch/"), pod.clone());
+        let (why, mut noted) = (text::one_line(why, 1000), pod.clone());
         if let Some(annotations) = annotations_of(&mut noted) {
             annotations
                 .insert(SKIPPED_ANNOTATION.into(), format!("{}: {why}", reason.into_str()).into());
@@ -82,18 +83,18 @@ impl Outcome {
 impl Policy {
     /// The outcome, if it does not depend on the plan.
     pub fn screen(&self, pod: &Value, namespace: &str) -> Option<Outcome> {
-        let (labels, annotations) =
-            (pod.at("metadata").at("labels"), pod.at("metadata").at("annotations"));
+        let view: Pod = view::of(pod);
+        let (labels, annotations) = (&view.metadata.labels, &view.metadata.annotations);
         // A mirror pod only shows a static one, which the kubelet runs from its own file.
-        let is_mirror = !annotations.at("kubernetes.io/config.mirror").is_null();
+        let is_mirror = annotations.has("kubernetes.io/config.mirror");
         if is_mirror
             || namespace == "kube-system"
             || self.excluded_namespaces.iter().any(|it| it == namespace)
         {
             Some(Outcome::untouched(SkipReason::Excluded))
-        } else if inject::find_sidecar(pod).is_some() {
+        } else if view.container(SIDECAR_NAME).is_some() {
             Some(Outcome::untouched(SkipReason::AlreadyInjected))
-        } else if labels.at(OPT_IN) == "false" || annotations.at(OPT_IN) == "false" {
+        } else if [labels, annotations].iter().any(|it| it.get(OPT_IN) == Some("false")) {
             Some(Outcome::skipped(pod, SkipReason::OptedOut, "readylatch/inject is false"))
         } else {
             Some(Outcome::skipped(pod, SkipReason::Operator, operators_objection(labels)?))
@@ -115,14 +116,14 @@ impl Policy {
         }
         let skip = |reason, why: &str| Outcome::skipped(pod, reason, why);
         let mut injected = match inject::plan_pod(&original, namespace, &defaults, cluster) {
-            Ok(Decision::Change { template, refusals, .. }) => match refusals.first() {
+            Ok(Decision::Change { template, notes }) => match notes.refusals.first() {
                 Some(why) => return skip(SkipReason::WouldBeRefused, why),
                 None => template,
             },
-            Ok(Decision::Leave { why, is_miss: true }) => {
+            Ok(Decision::Skipped(why)) => {
                 return skip(SkipReason::Unsupported, &why);
             }
-            Ok(Decision::Leave { why, is_miss: false }) => return skip(SkipReason::NoProbes, &why),
+            Ok(Decision::NotWanted(why)) => return skip(SkipReason::NoProbes, &why),
             Err(error) => return skip(SkipReason::BadSettings, &error.to_string()),
         };
         // A copy of a pod that was once left alone.
@@ -156,12 +157,12 @@ impl Policy {
 }
 
 /// Why the operator that has built this pod would not want us in it.
-fn operators_objection(labels: &Value) -> Option<&'static str> {
-    if labels.at("kubevirt.io") == "virt-launcher" {
+fn operators_objection(labels: &Labels) -> Option<&'static str> {
+    if labels.get("kubevirt.io") == Some("virt-launcher") {
         Some("KubeVirt sends the pod's ports to its guest")
     } else if labels.get("serving.knative.dev/revision").is_some() {
         Some("Knative has moved its readiness probe to queue-proxy")
-    } else if labels.get("cnpg.io/cluster").is_some() && labels.at(OPT_IN) != "true" {
+    } else if labels.get("cnpg.io/cluster").is_some() && labels.get(OPT_IN) != Some("true") {
         Some(
             "CloudNativePG fences an isolated primary by its liveness probe, which a hold would delay; label the pod itself to inject it anyway",
         )

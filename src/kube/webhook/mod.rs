@@ -31,7 +31,7 @@ use tokio::{net::TcpListener, time::sleep};
 
 pub use self::{admission::Policy, error::WebhookError, identity::TlsFiles, renewal::SelfManaged};
 use self::{api_server::ApiServer, identity::Identity, routes::Webhook};
-use super::inject::cli::InjectFlags;
+use super::inject::InjectFlags;
 use crate::{
     api::{VERSION, duration, terminal::CliError},
     config::Listen,

@@ -85,10 +85,8 @@ impl Webhook {
             .await
             .or(Err((StatusCode::REQUEST_TIMEOUT, "the body did not come in time\n")))?;
         let (bytes, _turn) = read.or(Err(too_large))?;
-        let Review { request } = serde_json::from_slice(&bytes).or(Err((
-            StatusCode::BAD_REQUEST,
-            "the body is no AdmissionReview with a request\n",
-        )))?;
+        let Review { request } = serde_json::from_slice(&bytes)
+            .or(Err((StatusCode::BAD_REQUEST, "invalid AdmissionReview\n")))?;
         drop(bytes);
         let outcome = self.decide(&request).await;
         self.metrics.count(outcome.skipped);

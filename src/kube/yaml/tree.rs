@@ -225,7 +225,6 @@ fn integer(text: &str) -> Option<Number> {
 
 #[cfg(test)]
 mod tests {
-
     use serde_json::json;
 
     use super::*;

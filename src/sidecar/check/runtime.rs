@@ -159,7 +159,6 @@ impl<'a> Deadline<'a> {
 
 #[cfg(test)]
 mod tests {
-
     use std::sync::{
         RwLock,
         atomic::{AtomicUsize, Ordering::SeqCst},

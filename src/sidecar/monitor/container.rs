@@ -430,10 +430,13 @@ impl ContainerMonitor {
     }
 
     /// Answers a control call once its change is on disk.
-    async fn acknowledge(&self, message: String) -> Ack {
+    async fn acknowledge(&self, mut message: String) -> Ack {
         let (generation, latched) =
             self.with_state(|state, _| (state.gate.generation().number, state.gate.is_latched()));
         let saved = self.flush(SAVE_WAIT).await;
+        if !saved && self.saver.is_some() {
+            message += "; the state could not be saved";
+        }
         Ack {
             container: self.name().to_owned(),
             generation,

@@ -287,7 +287,6 @@ impl<T: Clone> Pending<T> {
 
 #[cfg(test)]
 mod tests {
-
     use tokio::time::sleep;
 
     use super::*;

@@ -248,7 +248,6 @@ async fn read_body(request: &mut Request, caller: Caller, permit: Permit) -> Opt
 
 #[cfg(test)]
 mod tests {
-
     use axum::{http::Uri, routing::get};
     use tokio::io::AsyncWriteExt;
 

@@ -218,7 +218,6 @@ impl<T> Table<T> {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     /// A full table with one connection from each of these hosts. Their IDs count from 1.

@@ -105,7 +105,6 @@ fn decode<T: DeserializeOwned>(text: &str) -> Result<T, LoadError> {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
     use crate::sidecar::state::Folder;
 

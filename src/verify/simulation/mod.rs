@@ -62,8 +62,9 @@ fn simulate(
         let mut random = Rng::with_seed(seed);
         let (native, flags) = (story::pod(&mut random), story::flags(&mut random));
         let job = Job { action: Action::Inject(flags.clone()), as_patch: false };
-        let injected =
-            inject::rewrite(&native.to_string(), &job, &Default::default()).unwrap().text;
+        let injected = inject::documents::rewrite(&native.to_string(), &job, &Default::default())
+            .unwrap()
+            .text;
         let mut injected = serde_json::from_str(&injected).unwrap();
         tamper(&mut injected);
         for _ in 0..LIVES_PER_POD {

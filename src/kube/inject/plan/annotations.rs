@@ -4,11 +4,11 @@ use serde_json::Value;
 
 use super::{
     decision::PlanError,
-    json::{Blanks, Object, close, object_at, open, open_map},
+    json::{EmptyFields, Object, close, object_at, open, open_map, value_at},
     mesh::{self, Mesh},
-    pod::NAME,
     record::Record,
     settings::InjectSettings,
+    view::{self, NAME},
 };
 
 /// Without it, the cluster autoscaler won't remove a node while the pod has an emptyDir on disk.
@@ -23,8 +23,8 @@ pub fn add(
     mesh: Mesh,
     record: &mut Record,
 ) -> Result<bool, PlanError> {
-    let first_app = pod.pointer("/spec/containers/0/name").cloned().unwrap_or_default();
-    let needs_rewrite = mesh::needs_probe_rewrite(pod, record.port);
+    let first_app = value_at(pod, "/spec/containers/0/name").clone();
+    let needs_rewrite = mesh::needs_probe_rewrite(&view::of(pod), record.port);
     let blanks = &mut record.blanks;
     let metadata = open_map(object_at(pod, "")?, "", "metadata", blanks)?;
     let annotations = open_map(metadata, "/metadata", "annotations", blanks)?;
@@ -59,7 +59,7 @@ pub fn remove(annotations: &mut Object, record: &Record) {
     }
 }
 
-fn remove_from_list(annotations: &mut Object, key: &str, word: &str, blanks: &Blanks) {
+fn remove_from_list(annotations: &mut Object, key: &str, word: &str, blanks: &EmptyFields) {
     close(annotations, key, blanks, |list| {
         let words = list.as_str().unwrap_or_default().split(',');
         *list = Vec::from_iter(words.filter(|other| *other != word)).join(",").into();
@@ -71,7 +71,7 @@ fn add_to_list(
     annotations: &mut Object,
     key: &str,
     word: &str,
-    blanks: &mut Blanks,
+    blanks: &mut EmptyFields,
 ) -> Result<bool, PlanError> {
     let list = open(annotations, key, "".into(), blanks);
     *list = match list.as_str() {

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{
-    json::{Get, items},
-    pod::selects,
-    quantity::Quantity,
+    json::Get,
+    view::{self, Container, Labels, Metadata, Pod, ResourceList, Selector, views},
 };
+use crate::api::probe::Probe;
 
 /// The kinds that bear on the sidecar.
 pub const KINDS: [&str; 7] = [
@@ -21,18 +22,58 @@ pub const KINDS: [&str; 7] = [
     "Ingress",
 ];
 
-/// The input may have such objects for each of thousands of workloads. They are indexed by what
-/// they apply to, so that no workload has to look at those of all the others.
-#[derive(Default)]
-pub struct Cluster {
-    objects: Vec<Value>,
-    /// Positions in `objects`, by namespace. That of a Namespace is its own name.
-    index: HashMap<Key, BTreeMap<Option<String>, Vec<usize>>>,
+views! {
+    struct LimitRange { limits: Vec<LimitRangeItem> }
+
+    struct LimitRangeItem {
+        r#type: String,
+        min: ResourceList,
+        max: ResourceList,
+        default: ResourceList,
+        default_request: ResourceList,
+        max_limit_request_ratio: ResourceList,
+    }
+
+    struct Quota { spec: QuotaAmounts, status: QuotaAmounts }
+    struct QuotaAmounts { hard: ResourceList, used: ResourceList }
+    struct Autoscaler { scale_target_ref: ScaleTarget, metrics: Vec<Metric> }
+    struct ScaleTarget { kind: String, name: String }
+    struct Metric { resource: ResourceMetric }
+    struct ResourceMetric { name: String, target: MetricTarget }
+    struct MetricTarget { r#type: String }
+    struct NetworkPolicy { pod_selector: Selector, policy_types: Vec<String>, ingress: Vec<PolicyRule> }
+    struct PolicyRule { ports: Vec<PolicyPort> }
+    struct PolicyPort { protocol: Option<String>, port: Value, end_port: Option<u64> }
+    struct Service { selector: Labels }
+    struct Ingress { ingress_class_name: Option<String>, default_backend: Backend, rules: Vec<IngressRule> }
+    struct IngressRule { http: IngressPaths }
+    struct IngressPaths { paths: Vec<IngressPath> }
+    struct IngressPath { backend: Backend }
+    struct Backend { service: Metadata }
 }
 
-/// An object's kind, and what it applies to.
-type Key = (&'static str, Subject);
+#[derive(Default)]
+pub struct Cluster {
+    namespaces: Index<Metadata>,
+    limit_ranges: Index<LimitRange>,
+    quotas: Index<Quota>,
+    autoscalers: Index<Autoscaler>,
+    policies: Index<NetworkPolicy>,
+    /// Each with its name.
+    services: Index<(String, Selector)>,
+    /// Those of the Ingresses, by the Services that they lead to.
+    load_balancers: Index<LoadBalancer>,
+}
 
+/// The input may have objects for each of thousands of workloads. They are indexed by what they apply
+/// to, so that no workload has to look at those of all the others.
+struct Index<T> {
+    objects: Vec<T>,
+    /// Positions in `objects`, by namespace. That of a Namespace is its own name.
+    positions: HashMap<Subject, BTreeMap<Option<String>, Vec<usize>>>,
+}
+
+/// What an object applies to.
 #[derive(PartialEq, Eq, Hash)]
 enum Subject {
     /// Everything in the namespace.
@@ -45,11 +86,13 @@ enum Subject {
 
 /// One workload, and the cluster around it.
 #[derive(Clone, Copy)]
-pub struct Surroundings<'a> {
+pub struct Context<'a> {
     pub cluster: &'a Cluster,
     pub kind: &'a str,
     pub name: &'a str,
     pub namespace: Option<&'a str>,
+    /// What its user writes before the name of a setting: that of a flag, or that of an annotation.
+    pub setting_prefix: &'a str,
 }
 
 impl Cluster {
@@ -57,131 +100,211 @@ impl Cluster {
     /// names, so the API group counts too.
     pub fn add(&mut self, api_version: &str, kind: &str, object: &Value) {
         let group = api_version.split_once('/').map_or("", |(group, _)| group);
-        let is_built_in = ["", "autoscaling", "networking.k8s.io"].contains(&group);
-        let Some(kind) = KINDS.into_iter().find(|known| is_built_in && *known == kind) else {
+        if !["", "autoscaling", "networking.k8s.io"].contains(&group) {
             return;
-        };
-        let (metadata, spec) = (object.at("metadata"), object.at("spec"));
-        let name = |name: &Value| name.as_str().map(|name| Subject::Name(name.into()));
-        let mut subjects = match kind {
-            "HorizontalPodAutoscaler" => Vec::from_iter(name(spec.at("scaleTargetRef").at("name"))),
-            "Ingress" => Vec::from_iter(backends(spec).filter_map(name)),
-            "Service" => Vec::from_iter(name(metadata.at("name"))),
-            "NetworkPolicy" => Vec::new(),
-            _ => vec![Subject::All],
-        };
-        subjects.extend(pod_selector(kind, object).iter().flat_map(|it| self.narrowest(kind, it)));
-        let namespace = metadata.at(if kind == "Namespace" { "name" } else { "namespace" });
-        for subject in subjects {
-            let by_namespace = self.index.entry((kind, subject)).or_default();
-            let positions = by_namespace.entry(namespace.as_str().map(String::from)).or_default();
-            positions.push(self.objects.len());
         }
-        self.objects.push(object.clone());
+        let (metadata, spec): (Metadata, _) = (view::of(object.at("metadata")), object.at("spec"));
+        let namespace = metadata.namespace.clone();
+        match kind {
+            "Namespace" => self.namespaces.add(metadata.name.clone(), [Subject::All], metadata),
+            "LimitRange" => self.limit_ranges.add(namespace, [Subject::All], view::of(spec)),
+            "ResourceQuota" => self.quotas.add(namespace, [Subject::All], view::of(object)),
+            "HorizontalPodAutoscaler" => {
+                let autoscaler: Autoscaler = view::of(spec);
+                let target = Subject::Name(autoscaler.scale_target_ref.name.clone());
+                self.autoscalers.add(namespace, [target], autoscaler);
+            }
+            "NetworkPolicy" => {
+                let policy: NetworkPolicy = view::of(spec);
+                self.policies.add(namespace, self.policies.narrowest(&policy.pod_selector), policy);
+            }
+            "Service" => {
+                let (name, Service { selector: match_labels }) =
+                    (metadata.name.unwrap_or_default(), view::of(spec));
+                let (selector, mut subjects) = (
+                    Selector { match_labels, ..Selector::default() },
+                    vec![Subject::Name(name.clone())],
+                );
+                // A Service with no selector selects no pods.
+                if !selector.match_labels.0.is_empty() {
+                    subjects.extend(self.services.narrowest(&selector));
+                }
+                self.services.add(namespace, subjects, (name, selector));
+            }
+            "Ingress" => {
+                let ingress: Ingress = view::of(spec);
+                let class = metadata.annotations.get("kubernetes.io/ingress.class");
+                let Some(load_balancer) =
+                    LoadBalancer::of_class(class.or(ingress.ingress_class_name.as_deref()))
+                else {
+                    return;
+                };
+                let paths = ingress.rules.into_iter().flat_map(|rule| rule.http.paths);
+                let backends = paths.map(|path| path.backend).chain([ingress.default_backend]);
+                let services = backends.filter_map(|it| it.service.name).map(Subject::Name);
+                self.load_balancers.add(namespace, services, load_balancer);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl<T> Default for Index<T> {
+    fn default() -> Self {
+        Self { objects: Vec::new(), positions: HashMap::new() }
+    }
+}
+
+impl<T> Index<T> {
+    fn add(
+        &mut self,
+        namespace: Option<String>,
+        subjects: impl IntoIterator<Item = Subject>,
+        object: T,
+    ) {
+        for subject in subjects {
+            let by_namespace = self.positions.entry(subject).or_default();
+            by_namespace.entry(namespace.clone()).or_default().push(self.objects.len());
+        }
+        self.objects.push(object);
     }
 
     /// Every pod that the selector selects is one of these subjects. All the objects of a chart
     /// share some labels, so we choose the requirement that has the fewest objects so far.
-    fn narrowest(&self, kind: &'static str, selector: &Value) -> Vec<Subject> {
-        let label = |key: &str, value: &Value| {
-            (kind, Subject::Label(key.into(), value.as_str().map(String::from)))
-        };
-        let labels = selector.at("matchLabels").as_object().into_iter().flatten();
-        let expressions = items(selector.at("matchExpressions")).filter_map(|expression| {
-            let key = expression.at("key").as_str()?;
-            match expression.at("operator").as_str()? {
-                "In" => Some(items(expression.at("values")).map(|it| label(key, it)).collect()),
-                "Exists" => Some(vec![label(key, &Value::Null)]),
-                _ => None,
-            }
+    fn narrowest(&self, selector: &Selector) -> Vec<Subject> {
+        let label =
+            |key: &str, value: &Value| Subject::Label(key.into(), value.as_str().map(String::from));
+        let labels = selector.match_labels.0.iter().map(|(key, value)| vec![label(key, value)]);
+        let expressions = selector.match_expressions.iter().filter_map(|it| match &*it.operator {
+            "In" => Some(it.values.iter().map(|value| label(&it.key, value)).collect()),
+            "Exists" => Some(vec![label(&it.key, &Value::Null)]),
+            _ => None,
         });
-        let count = |keys: &Vec<Key>| -> usize {
-            let by_namespace = keys.iter().filter_map(|key| self.index.get(key));
+        let count = |subjects: &Vec<Subject>| -> usize {
+            let by_namespace = subjects.iter().filter_map(|subject| self.positions.get(subject));
             by_namespace.flat_map(BTreeMap::values).take(100).map(Vec::len).sum()
         };
-        let requirements = labels.map(|(key, value)| vec![label(key, value)]).chain(expressions);
-        match requirements.min_by_key(count) {
-            Some(keys) => keys.into_iter().map(|(_, subject)| subject).collect(),
-            None => vec![Subject::All],
-        }
+        labels.chain(expressions).min_by_key(count).unwrap_or(vec![Subject::All])
     }
-}
 
-/// `None` for a kind that selects no pods, and for a Service with no selector.
-fn pod_selector(kind: &str, object: &Value) -> Option<Value> {
-    let spec = object.at("spec");
-    match kind {
-        "NetworkPolicy" => Some(spec.at("podSelector").clone()),
-        "Service" => (spec.at("selector").as_object())
-            .filter(|labels| !labels.is_empty())
-            .map(|labels| json!({"matchLabels": labels})),
-        _ => None,
-    }
-}
-
-/// The names of the Services that an Ingress sends traffic to.
-fn backends(ingress: &Value) -> impl Iterator<Item = &Value> {
-    let paths = items(ingress.at("rules")).flat_map(|rule| items(rule.at("http").at("paths")));
-    let backends = paths.map(|path| path.at("backend")).chain([ingress.at("defaultBackend")]);
-    backends.map(|backend| backend.at("service").at("name"))
-}
-
-impl<'a> Surroundings<'a> {
-    /// Charts name the namespace on some objects and not on others, so one that names none is taken
-    /// to be in the workload's.
-    fn find(self, kind: &'static str, subject: Subject) -> Vec<&'a Value> {
-        let Some(by_namespace) = self.cluster.index.get(&(kind, subject)) else {
-            return Vec::new();
-        };
-        let lists = match self.namespace {
+    /// Charts name the namespace on some objects and not on others, so an object that names none is
+    /// taken to be in the workload's.
+    fn find(&self, namespace: Option<&str>, subject: Subject) -> Vec<&T> {
+        let Some(by_namespace) = self.positions.get(&subject) else { return Vec::new() };
+        let lists = match namespace {
             Some(ours) => Vec::from_iter(
                 [None, Some(ours.into())].iter().filter_map(|name| by_namespace.get(name)),
             ),
             None => Vec::from_iter(by_namespace.values()),
         };
-        lists.into_iter().flatten().filter_map(|at| self.cluster.objects.get(*at)).collect()
+        lists.into_iter().flatten().filter_map(|at| self.objects.get(*at)).collect()
     }
 
-    /// The Namespaces, LimitRanges or ResourceQuotas that apply to the workload.
-    pub fn all(self, kind: &'static str) -> impl Iterator<Item = &'a Value> + Clone {
-        self.find(kind, Subject::All).into_iter()
-    }
-
-    /// The Service of that name, the autoscalers whose target has it, or the Ingresses whose
-    /// backend has it.
-    pub fn by_name(self, kind: &'static str, name: &str) -> Vec<&'a Value> {
-        self.find(kind, Subject::Name(name.into()))
-    }
-
-    /// The NetworkPolicies or Services that select a pod with these labels.
-    pub fn selecting(self, kind: &'static str, labels: &Value) -> Vec<&'a Value> {
-        let subjects = labels.as_object().into_iter().flatten().flat_map(|(key, value)| {
-            let values = [None, value.as_str().map(String::from)];
-            values.map(|value| Subject::Label(key.clone(), value))
+    /// The objects whose selectors may select a pod with these labels.
+    fn candidates(&self, namespace: Option<&str>, labels: &Labels) -> Vec<&T> {
+        let subjects = labels.0.iter().flat_map(|(key, value)| {
+            [None, value.as_str().map(String::from)].map(|value| Subject::Label(key.clone(), value))
         });
-        let candidates = subjects.chain([Subject::All]).flat_map(|it| self.find(kind, it));
-        let applies = |it: &&Value| pod_selector(kind, it).is_some_and(|it| selects(&it, labels));
-        candidates.filter(applies).collect()
+        subjects.chain([Subject::All]).flat_map(|subject| self.find(namespace, subject)).collect()
+    }
+}
+
+impl<'a> Context<'a> {
+    /// There may be several, if the workload names none.
+    pub fn namespaces(self) -> Vec<&'a Metadata> {
+        self.cluster.namespaces.find(self.namespace, Subject::All)
     }
 
     /// The items of the LimitRanges for `Container` or for `Pod`.
-    pub fn limit_ranges(self, of: &'a str) -> impl Iterator<Item = &'a Value> + Clone {
-        let limits = self.all("LimitRange").flat_map(|range| items(range.at("spec").at("limits")));
-        limits.filter(move |item| item.at("type") == of)
-    }
-
-    /// The least that a ResourceQuota has left of this, in thousandths. Only a live one tells.
-    pub fn room_in_quotas(self, key: &str) -> Option<u128> {
-        let rooms = self.all("ResourceQuota").filter_map(|quota| {
-            let [hard, used] = ["hard", "used"].map(|it| quota.at("status").at(it).get(key));
-            let amount = |value| Quantity::read(value).map_or(0, |it| it.thousandths);
-            Some(amount(hard?).saturating_sub(amount(used?)))
-        });
-        rooms.min()
+    pub fn limit_ranges(self, of: &'a str) -> impl Iterator<Item = &'a LimitRangeItem> + Clone {
+        let ranges = self.cluster.limit_ranges.find(self.namespace, Subject::All).into_iter();
+        ranges.flat_map(|range| &range.limits).filter(move |item| item.r#type == of)
     }
 
     /// Whether a ResourceQuota counts this, such as `limits.cpu`.
     pub fn has_quota_on(self, key: &str) -> bool {
-        self.all("ResourceQuota").any(|quota| !quota.at("spec").at("hard").at(key).is_null())
+        self.cluster
+            .quotas
+            .find(self.namespace, Subject::All)
+            .iter()
+            .any(|it| it.spec.hard.has(key))
+    }
+
+    /// The least that a ResourceQuota has left of this, in thousandths. Only a quota that was read
+    /// from a cluster has the status that tells.
+    pub fn room_in_quotas(self, key: &str) -> Option<u128> {
+        let quotas = self.cluster.quotas.find(self.namespace, Subject::All).into_iter();
+        let amount = |list: &ResourceList| {
+            list.has(key).then(|| list.get(key).map_or(0, |it| it.thousandths))
+        };
+        quotas
+            .filter_map(|it| {
+                Some(amount(&it.status.hard)?.saturating_sub(amount(&it.status.used)?))
+            })
+            .min()
+    }
+
+    pub fn autoscalers(self) -> impl Iterator<Item = &'a Autoscaler> {
+        let named = self.cluster.autoscalers.find(self.namespace, Subject::Name(self.name.into()));
+        named.into_iter().filter(move |it| it.scale_target_ref.kind == self.kind)
+    }
+
+    pub fn network_policies(self, labels: &Labels) -> impl Iterator<Item = &'a NetworkPolicy> {
+        let candidates = self.cluster.policies.candidates(self.namespace, labels);
+        candidates.into_iter().filter(|policy| policy.pod_selector.selects(labels))
+    }
+
+    /// The one that an Ingress in the input puts in front of this pod.
+    pub fn load_balancer(self, pod: &Pod) -> Option<LoadBalancer> {
+        let (Cluster { services, load_balancers, .. }, labels) =
+            (self.cluster, &pod.metadata.labels);
+        let candidates = services.candidates(self.namespace, labels).into_iter();
+        let selecting =
+            candidates.filter(|(_, selector)| selector.selects(labels)).map(|it| &*it.0);
+        // A Service that is not in the input is usually named after its workload.
+        let likely = (labels.0.values().filter_map(Value::as_str).chain([self.name]))
+            .filter(|name| services.find(self.namespace, Subject::Name((*name).into())).is_empty());
+        let names = selecting.chain(likely).map(|name| Subject::Name(name.into()));
+        names.flat_map(|name| load_balancers.find(self.namespace, name)).copied().max()
+    }
+}
+
+/// A load balancer that takes its health check from a pod's probes. It would not find the app's
+/// health path in a probe that points at us, and would send the pod no traffic. So the probes that it
+/// reads stay as they are.
+///
+/// Azure's comes last, because it keeps more probes and so wins if a workload is behind both.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+pub enum LoadBalancer {
+    #[strum(to_string = "GKE's Ingress")]
+    Gke,
+    #[strum(to_string = "Azure's Application Gateway")]
+    Azure,
+}
+
+impl LoadBalancer {
+    fn of_class(ingress_class: Option<&str>) -> Option<Self> {
+        match ingress_class {
+            // GKE serves every Ingress that names no class.
+            None | Some("gce" | "gce-internal" | "gce-regional-external") => Some(Self::Gke),
+            Some("azure/application-gateway" | "azure-application-gateway") => Some(Self::Azure),
+            Some(_) => None,
+        }
+    }
+
+    /// Whether it reads this probe of the container, or would once that was an httpGet probe of ours.
+    ///
+    /// GKE reads an httpGet readiness probe of the Service's own port (`getHTTPProbe` in
+    /// kubernetes/ingress-gce). Azure reads one of any port, and otherwise an httpGet liveness probe
+    /// (pkg/appgw/health_probes.go in Azure/application-gateway-kubernetes-ingress).
+    pub fn reads(self, probe: Probe, container: &Container) -> bool {
+        let is_http = container.readiness_probe.as_ref().is_some_and(|it| it.http_get.is_some());
+        match (self, probe) {
+            (Self::Gke, Probe::Readiness) => is_http,
+            (Self::Azure, Probe::Readiness) => true,
+            (Self::Azure, Probe::Liveness) => !is_http,
+            _ => false,
+        }
     }
 }

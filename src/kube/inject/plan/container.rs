@@ -1,21 +1,20 @@
-//! One of the app's containers: which of its probes we front, and its part of the sidecar's config.
+//! One of the app's containers: which of its probes we front, its part of the sidecar's config, and
+//! the changes to the container itself.
 
 use std::{num::NonZeroU32, time::Duration};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
-    container_settings::ContainerSettings,
+    cluster::LoadBalancer,
     decision::{PlanError, PlanErrorKind},
-    holds,
-    json::{Get, items},
-    load_balancer::LoadBalancer,
-    pod::{is_probed, probe_field},
-    probe::{Handler, OriginalProbe, Timing},
-    readiness,
-    record::Record,
-    settings::{InjectSettings, Style},
+    hook,
+    json::{object_at, open, open_list, value_at},
+    probe::{ProbePlan, Route, THRESHOLD, Target, Timing},
+    record::{ContainerRecord, Record},
+    settings::{ContainerSettings, InjectSettings, Style},
     startup::{self, Placement, Startup},
+    view::{Container, FOLDER, NAME, Pod, probe_field},
 };
 use crate::{
     api::{
@@ -25,29 +24,16 @@ use crate::{
     config::{
         check_spec::DurationSpec,
         model::{ContainerSpec, DEFAULT_FAILURE_THRESHOLD, unplaced},
+        timeouts,
     },
+    gate::LatchOn,
 };
-
-pub struct GatedContainer {
-    pub name: String,
-    /// A JSON pointer to the container.
-    pub at: String,
-    pub originals: PerProbe<Option<OriginalProbe>>,
-    /// The probes that the settings add, with no handler yet.
-    pub added: PerProbe<Option<Value>>,
-    pub own_settings: ContainerSettings,
-    /// What the holds add to the liveness probe's timeout.
-    pub hold_seconds: u64,
-    /// For the probes that will point at us.
-    pub styles: PerProbe<Option<Style>>,
-    pub startup: Option<Startup>,
-    pub was_given_a_limit: bool,
-    /// What the settings say. [`GatedContainer::config`] adds what the probes say.
-    pub spec: ContainerSpec,
-}
 
 /// Decides which probes of a pod's containers we front.
 pub struct Chooser<'a> {
+    /// The pod without us.
+    pub template: &'a Value,
+    pub pod: &'a Pod,
     pub settings: &'a InjectSettings,
     pub load_balancer: Option<LoadBalancer>,
     pub earlier: &'a Record,
@@ -55,246 +41,235 @@ pub struct Chooser<'a> {
     pub with_added_probes: &'a Value,
 }
 
-impl Chooser<'_> {
-    /// `notes` gets a line for each probe that can't be fronted.
+impl<'a> Chooser<'a> {
+    /// `unfronted` gets a line for each probe that can't be fronted.
     pub fn choose(
         &self,
-        pod: &Value,
-        notes: &mut Vec<String>,
-    ) -> Result<Vec<GatedContainer>, PlanError> {
-        let settings = self.settings;
-        for sidecar in items(pod.at("spec").at("initContainers")) {
-            let name = sidecar.at("name").as_str().unwrap_or_default();
-            if settings.chooses_container(name) && is_probed(sidecar) {
-                notes.push(format!(
+        unfronted: &mut Vec<String>,
+    ) -> Result<Vec<GatedContainer<'a>>, PlanError> {
+        let (settings, spec) = (self.settings, &self.pod.spec);
+        for container @ Container { name, .. } in &spec.init_containers {
+            if settings.chooses_container(name) && container.is_probed() {
+                unfronted.push(format!(
                     "init container {name} starts before us, so it keeps its own probes"
                 ));
             }
         }
-        let (mut gated, mut chosen) = (Vec::new(), 0);
-        for (index, container) in items(pod.at("spec").at("containers")).enumerate() {
+        let mut gated: Vec<GatedContainer> = Vec::new();
+        for (index, container @ Container { name, .. }) in spec.containers.iter().enumerate() {
             let at = format!("/spec/containers/{index}");
-            let name = container
-                .at("name")
-                .as_str()
-                .ok_or_else(|| PlanErrorKind::UnnamedContainer.at(&at))?;
-            if gated.iter().any(|earlier: &GatedContainer| earlier.name == name) {
-                return Err(PlanErrorKind::DuplicateContainer(name.into()).at(at));
-            }
-            if settings.chooses_container(name) {
-                gated.extend(self.read(container, name, at, notes)?);
-                chosen += 1;
+            if name.is_empty() {
+                return Err(PlanErrorKind::UnnamedContainer.at(at));
+            } else if gated.iter().any(|earlier| earlier.container.name == *name) {
+                return Err(PlanErrorKind::DuplicateContainer(name.clone()).at(at));
+            } else if settings.chooses_container(name) {
+                gated.extend(self.read(container, at, unfronted)?);
             }
         }
-        // One app's progress says nothing about another's, which would be killed for standing still.
-        let inherits_progress = |gated: &&GatedContainer| {
-            // With `activity`, each has its own.
-            gated.spec.progress.as_ref().is_some_and(|progress| progress.value.check().is_some())
-                && settings.own(&gated.name, "progress").is_none()
-        };
-        if gated.iter().filter(inherits_progress).count() > 1 {
+        self.refuse_ambiguous_settings(&gated).map(|()| gated)
+    }
+
+    /// A check or a source of progress is about one app, so it can't be meant for several.
+    fn refuse_ambiguous_settings(&self, gated: &[GatedContainer]) -> Result<(), PlanError> {
+        let inherits =
+            |it: &GatedContainer, setting| self.settings.own(&it.container.name, setting).is_none();
+        // With `activity`, each container has progress of its own.
+        let shares_progress = gated
+            .iter()
+            .filter(|it| inherits(it, "progress"))
+            .filter_map(|it| it.spec.progress.as_ref()?.value.check());
+        if shares_progress.count() > 1 {
             return Err(PlanErrorKind::AmbiguousProgress.at("/spec/containers"));
         }
         let is_for_all = |probe: &Probe| {
-            gated.iter().any(|it| {
-                it.own_settings.check(*probe).is_some()
-                    && settings.own(&it.name, probe.word()).is_none()
-            })
+            gated
+                .iter()
+                .any(|it| it.own_settings.check(*probe).is_some() && inherits(it, probe.word()))
         };
+        let chosen =
+            self.pod.spec.containers.iter().filter(|it| self.settings.chooses_container(&it.name));
         match Probe::ALL.into_iter().find(is_for_all) {
-            Some(probe) if chosen > 1 => {
+            Some(probe) if chosen.count() > 1 => {
                 Err(PlanErrorKind::AmbiguousCheck(probe.word()).at("/spec/containers"))
             }
-            _ => Ok(gated),
+            _ => Ok(()),
         }
     }
 
-    /// The load balancer for whose sake this probe stays as it is.
-    fn reader_of(&self, probe: Probe, container: &Value) -> Option<LoadBalancer> {
-        let reader = self.load_balancer.filter(|it| it.reads(probe, container));
-        reader.filter(|_| !self.settings.insists_on(probe))
-    }
-
+    /// `None` if none of its probes will point at us.
     fn read(
         &self,
-        container: &Value,
-        name: &str,
+        container: &'a Container,
         at: String,
-        notes: &mut Vec<String>,
-    ) -> Result<Option<GatedContainer>, PlanError> {
-        let settings = self.settings;
-        let mut earlier = items(self.with_added_probes.at("spec").at("containers"));
-        let found = earlier.find(|it| it.at("name") == name).unwrap_or(container);
-        let followed_liveness =
-            self.earlier.containers.get(name).is_some_and(|was| was.readiness_follows_liveness);
-        let bad_setting = |error| PlanErrorKind::Config(error).at(&at);
-        let own_settings = settings.of_container(name).map_err(bad_setting)?;
-        let (mut originals, mut styles, mut added) = (
-            PerProbe::<Option<OriginalProbe>>::default(),
-            PerProbe::<Option<Style>>::default(),
-            PerProbe::<Option<Value>>::default(),
-        );
+        unfronted: &mut Vec<String>,
+    ) -> Result<Option<GatedContainer<'a>>, PlanError> {
+        let (settings, bad_setting) = (self.settings, |error| PlanErrorKind::Config(error).at(&at));
+        let own_settings = settings.of_container(&container.name).map_err(bad_setting)?;
+        let mut probes = PerProbe::<Option<ProbePlan>>::default();
         for probe in Probe::ALL {
-            let (field, check) = (probe_field(probe), own_settings.check(probe));
-            let is_added = check.is_some() && container.at(field).is_null();
-            // The timing of our own readiness probe would not suit a check of the user's.
-            let timing = found.at(field).as_object();
-            let timing = timing.filter(|_| !(probe == Probe::Readiness && followed_liveness));
-            added[probe] = is_added.then(|| timing.cloned().unwrap_or_default().into());
-            let spec = added[probe].as_ref().unwrap_or(container.at(field));
-            originals[probe] =
-                OriginalProbe::read(spec, check, container, &format!("{at}/{field}"))?;
-            match originals[probe]
-                .as_mut()
-                .filter(|_| check.is_some() || settings.chooses_probe(probe))
-            {
-                Some(OriginalProbe { handler: Handler::OtherHost, .. }) => {
-                    notes.push(format!("{name}'s {} has a host, so it stays", probe_field(probe)))
-                }
-                Some(_) if let Some(reader) = self.reader_of(probe, container).filter(|_| check.is_none()) => {
-                    notes.push(format!("{name}'s {field} stays, because {reader} takes its health check from it; if that has one of its own, name the probe in --probes"))
-                }
-                Some(original) => {
-                    // The exec style is chosen to do without the sidecar, which a resident can't.
-                    if own_settings.is_resident() && settings.styles[probe] != Some(Style::Exec) {
-                        original.give_to_resident(container);
-                    }
-                    styles[probe] = Some(original.style(settings.styles[probe]));
-                }
-                None => {}
+            probes[probe] = self.read_probe(probe, container, &at, &own_settings)?;
+            let Some(plan) = &mut probes[probe] else { continue };
+            let is_replaced = own_settings.check(probe).is_some();
+            if !is_replaced && !settings.chooses_probe(probe) {
+                continue;
             }
+            if let Some(why) = self.why_it_stays(probe, plan, container).filter(|_| !is_replaced) {
+                unfronted.push(format!("{}'s {} {why}", container.name, probe_field(probe)));
+                continue;
+            }
+            // The exec style is chosen to do without the sidecar, which a resident can't.
+            if own_settings.is_resident() && settings.styles[probe] != Some(Style::Exec) {
+                plan.give_to_resident(container);
+            }
+            plan.choose_style(settings.styles[probe]);
         }
-        if styles == PerProbe::default() {
+        if Probe::ALL
+            .into_iter()
+            .all(|probe| probes[probe].as_ref().is_none_or(|it| it.style.is_none()))
+        {
             return Ok(None);
         }
-        if let (None, Some(liveness), Some(_)) =
-            (&originals.readiness, &originals.liveness, styles.liveness)
+        if let (None, Some(liveness @ ProbePlan { style: Some(_), .. })) =
+            (&probes.readiness, &probes.liveness)
             && settings.chooses_probe(Probe::Readiness)
         {
-            let (field, style) = (probe_field(Probe::Readiness), settings.styles.readiness);
-            let style = style.unwrap_or(Style::Http);
-            let kept = found.get(field).filter(|_| followed_liveness).cloned();
-            let probe = kept.unwrap_or_else(|| readiness::probe(style, &liveness.timing));
-            let timing = Timing::read(&probe, &format!("{at}/{field}"))?;
-            originals.readiness = Some(OriginalProbe { handler: Handler::FollowsLiveness, timing });
-            (added.readiness, styles.readiness) = (Some(probe), Some(style));
+            let (style, at) =
+                (settings.styles.readiness.unwrap_or(Style::Http), format!("{at}/readinessProbe"));
+            let kept =
+                self.with_added_probes.pointer(&at).filter(|_| self.followed_liveness(container));
+            probes.readiness = Some(ProbePlan::following(liveness, style, kept, &at)?);
         }
-        let mut spec = settings.container_spec(name).map_err(bad_setting)?;
-        let hold_seconds = holds::allow_time(&mut spec);
+        let mut spec = settings.container_spec(&container.name).map_err(bad_setting)?;
         let was_given_a_limit = startup::has_limit(&spec);
-        let fronted = PerProbe::from_fn(|probe| styles[probe].is_some());
-        let startup = startup::plan(&originals, fronted, &mut spec);
-        let name = name.into();
-        Ok(Some(GatedContainer {
-            name,
+        let startup = startup::plan(&probes, &mut spec);
+        let mut gated = GatedContainer {
+            container,
             at,
-            originals,
-            added,
+            probes,
             own_settings,
-            hold_seconds,
-            styles,
             startup,
             was_given_a_limit,
             spec,
-        }))
+        };
+        gated.spec = gated.complete_spec();
+        Ok(Some(gated))
+    }
+
+    /// `None` if the container has no such probe, and no setting adds one.
+    fn read_probe(
+        &self,
+        probe: Probe,
+        container: &Container,
+        at: &str,
+        own_settings: &ContainerSettings,
+    ) -> Result<Option<ProbePlan>, PlanError> {
+        let (at, check) = (format!("{at}/{}", probe_field(probe)), own_settings.check(probe));
+        let original = value_at(self.template, &at);
+        if !original.is_null() {
+            return ProbePlan::read(original, check, container, &at).map(Some);
+        }
+        let Some(check) = check else { return Ok(None) };
+        // The timing of our own readiness probe would not suit a check of the user's.
+        let was_ours = probe == Probe::Readiness && self.followed_liveness(container);
+        let kept = value_at(self.with_added_probes, &at).as_object().filter(|_| !was_ours);
+        let added = Value::from(kept.cloned().unwrap_or_default());
+        let plan = ProbePlan::read(&added, Some(check), container, &at)?;
+        Ok(Some(ProbePlan { added: Some(added), ..plan }))
+    }
+
+    fn why_it_stays(
+        &self,
+        probe: Probe,
+        plan: &ProbePlan,
+        container: &Container,
+    ) -> Option<String> {
+        if matches!(plan.target, Target::OtherHost) {
+            return Some("has a host, so it stays".into());
+        }
+        let reader = self
+            .load_balancer
+            .filter(|it| it.reads(probe, container) && !self.settings.insists_on(probe))?;
+        Some(format!(
+            "stays, because {reader} takes its health check from it; if that has one of its own, name the probe in the setting `probes`"
+        ))
+    }
+
+    /// Whether an earlier inject gave it a readiness probe that follows liveness.
+    fn followed_liveness(&self, container: &Container) -> bool {
+        self.earlier
+            .containers
+            .get(&container.name)
+            .is_some_and(|was| was.readiness_follows_liveness)
     }
 }
 
-impl GatedContainer {
-    /// The timing of a startupProbe that has moved into the gate.
-    pub fn moved_startup(&self) -> Option<Timing> {
-        self.startup
-            .filter(|startup| startup.placement == Placement::Moves)
-            .map(|startup| startup.timing)
-    }
-
-    /// Changes the grpc style to http, and says whether a probe had it.
-    pub fn avoid_grpc(&mut self) -> bool {
-        let had_grpc = self.has_grpc();
-        for probe in Probe::ALL {
-            self.styles[probe] =
-                self.styles[probe].map(|it| if it == Style::Grpc { Style::Http } else { it });
-        }
-        had_grpc
-    }
-
-    /// Whether a probe in the grpc style has a command that the resident runs.
-    pub fn has_resident_grpc(&self) -> bool {
-        self.sent_probes().any(|(probe, style)| {
-            style == Style::Grpc
-                && self.originals[probe].as_ref().is_some_and(OriginalProbe::is_for_resident)
-        })
-    }
-
-    pub fn has_grpc(&self) -> bool {
-        self.sent_probes().any(|(_, style)| style == Style::Grpc)
-    }
-
-    pub fn checks_port(&self, port: u16) -> bool {
-        let mut originals =
-            Probe::ALL.into_iter().filter_map(|probe| self.originals[probe].as_ref());
-        originals.any(
-            |original| matches!(&original.handler, Handler::App(check) if check.has_port(port)),
-        )
-    }
-
+/// A container that will have a gate in the sidecar.
+pub struct GatedContainer<'a> {
+    pub container: &'a Container,
+    /// A JSON pointer to it.
+    pub at: String,
     /// Its part of the sidecar's config.
-    pub fn config(&self) -> ContainerSpec {
-        let handler = |probe| self.originals[probe].as_ref().map(|original| &original.handler);
-        let checks = |probe| match handler(probe) {
-            Some(Handler::App(check)) if self.tells_gate_of(probe) => {
-                Some(vec![unplaced(*check.clone())])
-            }
-            _ => None,
+    pub spec: ContainerSpec,
+    probes: PerProbe<Option<ProbePlan>>,
+    own_settings: ContainerSettings,
+    startup: Option<Startup>,
+    was_given_a_limit: bool,
+}
+
+impl GatedContainer<'_> {
+    /// Adds what the probes say to the spec that the settings have given.
+    fn complete_spec(&self) -> ContainerSpec {
+        let checks = |probe| {
+            let check =
+                self.probes[probe].as_ref()?.check().filter(|_| self.tells_gate_of(probe))?;
+            Some(vec![unplaced(check.clone())])
         };
-        let is_wrapped = |probe| {
-            self.styles[probe].is_some() && matches!(handler(probe), Some(Handler::Command(_)))
-        };
+        let is_wrapped =
+            |probe| matches!(self.fronted(probe)?.target, Target::Command(_)).then_some(true);
         let seconds = |count| {
             (count > 0).then_some(DurationSpec(Duration::from_secs(count).min(duration::MAX)))
         };
-        let threshold = self.originals.liveness.as_ref().filter(|_| self.styles.liveness.is_some());
-        let threshold = threshold.and_then(|it| u32::try_from(it.timing.threshold).ok());
+        let threshold = |count: u64| NonZeroU32::new(count.try_into().ok()?);
         let startup_threshold = match self.startup.map(|startup| startup.placement) {
-            Some(Placement::Stays { failure_threshold, .. }) if self.styles.startup.is_some() => {
-                u32::try_from(failure_threshold).ok()
+            Some(Placement::Stays { failure_threshold, .. }) => {
+                self.fronted(Probe::Startup).and(threshold(failure_threshold))
             }
             _ => None,
         };
+        let liveness = self.fronted(Probe::Liveness);
         let mut unfronted = vec![Probe::Readiness, Probe::Liveness];
-        unfronted.retain(|probe| self.styles[*probe].is_none());
-        let spec = ContainerSpec {
-            startup_failure_threshold: startup_threshold.and_then(NonZeroU32::new),
-            unfronted_probes: (!unfronted.is_empty()).then_some(unfronted),
+        unfronted.retain(|probe| self.fronted(*probe).is_none());
+        let mut spec = ContainerSpec {
             startup: checks(Probe::Startup),
-            exec_startup: is_wrapped(Probe::Startup).then_some(true),
+            exec_startup: is_wrapped(Probe::Startup),
             readiness: checks(Probe::Readiness),
-            exec_readiness: is_wrapped(Probe::Readiness).then_some(true),
+            exec_readiness: is_wrapped(Probe::Readiness),
             liveness: checks(Probe::Liveness),
             startup_delay: self.moved_startup().and_then(|timing| seconds(timing.delay)),
             startup_period: self.moved_startup().and_then(|timing| seconds(timing.period)),
             readiness_follows_liveness: self.readiness_follows_liveness().then_some(true),
-            liveness_failure_threshold: (threshold.filter(|it| *it != DEFAULT_FAILURE_THRESHOLD))
-                .and_then(NonZeroU32::new),
+            liveness_failure_threshold: liveness
+                .and_then(|it| threshold(it.timing.threshold))
+                .filter(|it| it.get() != DEFAULT_FAILURE_THRESHOLD),
+            startup_failure_threshold: startup_threshold,
+            unfronted_probes: (!unfronted.is_empty()).then_some(unfronted),
             ..self.spec.clone()
         };
-        // An exec probe works without the sidecar. The resident also reads the files that the
-        // sidecar's user may not.
-        let has_use = matches!(self.styles.liveness, Some(Style::Http | Style::Grpc))
+        for dependency in spec.depends_on.iter_mut().flatten() {
+            dependency.value.timeout = Some(DurationSpec(timeouts::HOLD_CHECK));
+        }
+        // An exec probe works without the sidecar, so it needs no standby. But the resident also
+        // reads the files that the sidecar's user may not.
+        let has_use = liveness.is_some_and(|it| it.style != Some(Style::Exec))
             || spec.checks().any(|check| check.file.is_some());
-        let standby = spec.standby.unwrap_or(has_use);
-        ContainerSpec { standby: (!standby).then_some(false), ..spec }
-    }
-
-    pub fn readiness_follows_liveness(&self) -> bool {
-        let readiness = self.originals.readiness.as_ref();
-        readiness.is_some_and(|it| matches!(it.handler, Handler::FollowsLiveness))
+        spec.standby = (!spec.standby.unwrap_or(has_use)).then_some(false);
+        spec
     }
 
     /// A probe that we don't front is in the config too, since it still tells when the app has
     /// been ready. There are two exceptions.
     fn tells_gate_of(&self, probe: Probe) -> bool {
-        let is_fronted = |probe| self.styles[probe].is_some();
+        let is_fronted = |probe| self.fronted(probe).is_some();
         match probe {
             _ if is_fronted(probe) => true,
             // Our readiness would run the startup check again, which may pass only once.
@@ -305,10 +280,179 @@ impl GatedContainer {
         }
     }
 
+    /// Points the container's probes and hooks at us, and returns what they were.
+    pub fn rewire(
+        &self,
+        template: &mut Value,
+        pod: &Pod,
+        route: &Route,
+    ) -> Result<ContainerRecord, PlanError> {
+        let mut was = ContainerRecord::default();
+        was.readiness_follows_liveness = self.readiness_follows_liveness();
+        if self.moved_startup().is_some() && self.container.startup_probe.is_some() {
+            was.removed_startup_probe =
+                object_at(template, &self.at)?.shift_remove(probe_field(Probe::Startup));
+        }
+        for (probe, plan, style) in self.sent_probes() {
+            let field = probe_field(probe);
+            if let Some(added) = &plan.added {
+                open(object_at(template, &self.at)?, field, added.clone(), &mut was.blanks);
+                was.added_probes.push(field.into());
+            }
+            let extra = timeouts::extra_seconds(&self.spec, probe);
+            was.set_extra_seconds(probe, extra);
+            let spec = object_at(template, &format!("{}/{field}", self.at))?;
+            let mut before = plan.redirect(spec, probe, style, route, extra);
+            if let (Probe::Startup, Some(Placement::Stays { failure_threshold, .. })) =
+                (probe, self.startup.map(|it| it.placement))
+                && failure_threshold != plan.timing.threshold
+            {
+                let old = spec.insert(THRESHOLD.into(), failure_threshold.into());
+                before.extend(old.map(|old| (THRESHOLD.into(), old)));
+                was.startup_threshold = Some(failure_threshold);
+            }
+            was.probes.insert(field.into(), before);
+        }
+        let poststart = hook::poststart(self.container, route);
+        was.post_start = hook::wrap(template, &self.at, "postStart", poststart, &mut was)?;
+        if let Some((on_kill, liveness)) =
+            self.own_settings.on_kill().zip(self.fronted(Probe::Liveness))
+        {
+            let prestop =
+                hook::prestop(on_kill, liveness.timing.threshold, self.container, pod, route);
+            was.pre_stop = hook::wrap(template, &self.at, "preStop", prestop, &mut was)?;
+        }
+        open_list(object_at(template, &self.at)?, &self.at, "volumeMounts", &mut was.blanks)?
+            .extend(self.mounts(route.container.is_some()));
+        Ok(was)
+    }
+
+    /// The folder has the binary that each container's hook runs, and the socket and the checks that
+    /// tell its resident what to run. So where several containers share it, they may write only to
+    /// the parts that are meant for them.
+    fn mounts(&self, is_one_of_several: bool) -> Vec<Value> {
+        let part =
+            |name| json!({"name": NAME, "mountPath": format!("{FOLDER}/{name}"), "subPath": name});
+        let read_only = |mut mount: Value| {
+            mount.as_object_mut().map(|mount| mount.insert("readOnly".into(), true.into()));
+            mount
+        };
+        let whole = json!({"name": NAME, "mountPath": FOLDER});
+        match (is_one_of_several, self.writes_to_our_folder()) {
+            (false, _) => vec![whole],
+            (true, false) => vec![read_only(whole), part("markers"), part("dumps")],
+            (true, true) => vec![whole, read_only(part(NAME))],
+        }
+    }
+
+    /// Changes the grpc style to http.
+    pub fn avoid_grpc(&mut self) {
+        for probe in Probe::ALL {
+            if let Some(plan) =
+                self.probes[probe].as_mut().filter(|it| it.style == Some(Style::Grpc))
+            {
+                plan.style = Some(Style::Http);
+            }
+        }
+    }
+
+    /// What the user is told of this container.
+    pub fn summary(&self) -> String {
+        let (spec, holds) = (&self.spec, self.spec.holds());
+        let has_liveness = self.fronted(Probe::Liveness).is_some();
+        let mut facts = Vec::from_iter(
+            self.sent_probes().map(|(probe, _, style)| format!("{probe} by {style}")),
+        );
+        if self.readiness_follows_liveness() {
+            facts.push("a new readiness probe fails while we spare it a restart".into());
+        } else if self.probes.readiness.is_none() && has_liveness {
+            facts.push("it has no readiness probe, so it stays Ready while we spare it".into());
+        }
+        if spec.checks().any(|check| check.exec.is_some()) {
+            facts.push("a resident process runs the commands".into());
+        } else if spec.standby != Some(false) {
+            facts.push("a resident process stands by".into());
+        }
+        for (flag, limit) in [
+            ("--enforce-after", spec.enforce_after),
+            ("--enforce-if-idle", spec.enforce_if_idle),
+            ("--startup-deadline", spec.startup_deadline),
+            ("--stall-timeout", spec.stall_timeout),
+        ] {
+            facts.extend(limit.map(|limit| format!("{flag} {}", String::from(limit))));
+        }
+        if self.was_given_a_limit && !has_liveness && self.fronted(Probe::Startup).is_none() {
+            facts
+                .push("but no limit can act, since no liveness probe points at the sidecar".into());
+        }
+        // The values are left out, because a check's URL or a command may hold a secret.
+        let flags = [
+            ("--depends-on", holds.dependency),
+            ("--hold-when busy", holds.busy),
+            ("--hold-when progress", holds.progress),
+            ("--observe", holds.observe),
+            ("--latch-on live", spec.latch_on == Some(LatchOn::Live)),
+            ("--on-kill", self.own_settings.on_kill().is_some()),
+        ];
+        facts.extend(flags.iter().filter(|(_, is_on)| *is_on).map(|(flag, _)| (*flag).into()));
+        if flags.iter().any(|(_, is_on)| *is_on) && !has_liveness {
+            facts.push("to no effect, since no liveness probe points at the sidecar".into());
+        } else if spec.latch_on.is_some() && self.startup.is_some() {
+            facts.push("but its startupProbe still sets the latch".into());
+        }
+        // The gate checks the app only when a probe comes, so until then it can't see it ready.
+        let first_probe = self.sent_probes().map(|(_, plan, _)| plan.timing.delay).min();
+        if spec.limits().startup_deadline.is_some_and(|limit| Some(limit.as_secs()) <= first_probe)
+        {
+            facts.push(
+                "but the deadline ends before the first probe comes, so liveness will fail once"
+                    .into(),
+            );
+        }
+        facts.extend(self.startup.map(|startup| startup.describe(spec.limits())));
+        format!("{} ({})", self.container.name, facts.join(", "))
+    }
+
+    pub fn grpc_probes(&self) -> impl Iterator<Item = &ProbePlan> {
+        self.sent_probes().filter(|(.., style)| *style == Style::Grpc).map(|(_, plan, _)| plan)
+    }
+
+    pub fn checks_port(&self, port: u16) -> bool {
+        let mut checks =
+            Probe::ALL.into_iter().filter_map(|probe| self.probes[probe].as_ref()?.check());
+        checks.any(|check| check.has_port(port))
+    }
+
+    /// Whether the app keeps a heartbeat or its progress in our folder.
+    pub fn writes_to_our_folder(&self) -> bool {
+        self.spec
+            .checks()
+            .filter_map(|check| check.file.as_ref())
+            .any(|file| file.path.starts_with(FOLDER))
+    }
+
+    fn fronted(&self, probe: Probe) -> Option<&ProbePlan> {
+        self.probes[probe].as_ref().filter(|plan| plan.style.is_some())
+    }
+
     /// The fronted probes that the kubelet will still send.
-    pub fn sent_probes(&self) -> impl Iterator<Item = (Probe, Style)> {
-        let has_moved = |probe| probe == Probe::Startup && self.moved_startup().is_some();
-        let sent = Probe::ALL.into_iter().filter(move |probe| !has_moved(*probe));
-        sent.filter_map(|probe| Some((probe, self.styles[probe]?)))
+    fn sent_probes(&self) -> impl Iterator<Item = (Probe, &ProbePlan, Style)> {
+        let sent = Probe::ALL
+            .into_iter()
+            .filter(|probe| *probe != Probe::Startup || self.moved_startup().is_none());
+        sent.filter_map(|probe| {
+            self.probes[probe].as_ref().and_then(|plan| Some((probe, plan, plan.style?)))
+        })
+    }
+
+    /// The timing of a startupProbe that has moved into the gate.
+    fn moved_startup(&self) -> Option<Timing> {
+        self.startup
+            .filter(|startup| startup.placement == Placement::Moves)
+            .map(|startup| startup.timing)
+    }
+
+    fn readiness_follows_liveness(&self) -> bool {
+        matches!(self.probes.readiness, Some(ProbePlan { target: Target::FollowsLiveness, .. }))
     }
 }

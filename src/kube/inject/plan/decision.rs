@@ -9,17 +9,32 @@ use crate::{api::VERSION, config::error::ConfigError};
 pub enum Decision {
     Change {
         template: Value,
-        summary: String,
-        /// What the change will do to things around the pod.
-        warnings: Vec<String>,
-        /// Why the cluster will refuse the changed pod.
-        refusals: Vec<String>,
+        notes: Notes,
     },
-    Leave {
-        why: String,
-        /// It has probes and has not opted out, which is what `--strict` objects to.
-        is_miss: bool,
-    },
+    /// It has opted out, or has nothing to gain.
+    NotWanted(String),
+    /// It has probes and has not opted out, which is what `--strict` objects to.
+    Skipped(String),
+}
+
+/// What the user is told of a change.
+#[derive(Default)]
+pub struct Notes {
+    /// What was done.
+    pub summary: Vec<String>,
+    /// What the change will do to things around the pod.
+    pub warnings: Vec<String>,
+    /// Why the cluster will refuse the changed pod.
+    pub refusals: Vec<String>,
+}
+
+impl Decision {
+    pub(super) fn change(template: Value, summary: impl Into<String>) -> Self {
+        Self::Change {
+            template,
+            notes: Notes { summary: vec![summary.into()], ..Notes::default() },
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -45,7 +60,7 @@ pub enum PlanErrorKind {
         "container `{container}` declares no port named `{port}`; add it to its `ports`, or use the number"
     )]
     UnknownPort { container: String, port: String },
-    #[error("the kubelet can only run an exec, httpGet or sleep hook; mend or remove this one")]
+    #[error("the kubelet can only run an exec, httpGet or sleep hook; correct or remove this one")]
     UnknownHook,
     #[error("{0}{1}")]
     Setting(&'static str, #[source] ConfigError),
@@ -57,7 +72,7 @@ pub enum PlanErrorKind {
     )]
     AmbiguousProgress,
     #[error(
-        "the pod has several containers; say whose check it is, with the annotation readylatch/{0}.NAME or with --containers"
+        "the pod has several containers; say whose check it is, with the annotation readylatch/{0}.NAME, or choose one with the setting `containers`"
     )]
     AmbiguousCheck(&'static str),
     #[error(

@@ -6,57 +6,56 @@ use super::{
     annotations,
     decision::{Decision, PlanError, PlanErrorKind},
     hook::APP_HOST_VARIABLE,
-    json::{Get, Object, close, items, object_at, remove_named},
-    pod::{CONTAINER_LISTS, NAME, find_sidecar, probe_field},
-    probe::{self, HANDLERS, THRESHOLD, TIMEOUT},
+    json::{Object, close, object_at, remove_named},
+    probe::{HANDLERS, THRESHOLD, TIMEOUT},
     record::{ContainerRecord, Record},
+    view::{self, Container, Handler, NAME, Pod, probe_field},
 };
-use crate::api::{probe::Probe, routes};
+use crate::{
+    api::{probe::Probe, routes},
+    config::timeouts,
+};
+
+const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 
 pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanError> {
-    let leave = |why: &str| Ok(Decision::Leave { why: why.into(), is_miss: false });
-    let record = find_sidecar(template).map(Record::read).transpose()?;
-    let (mut pod, summary) = match (record, without_probes) {
-        (None, false) => return leave("it has no sidecar"),
+    let pod: Pod = view::of(template);
+    let sidecar = pod.container(NAME);
+    let (mut ejected, summary) = match (sidecar.map(Record::read).transpose()?, without_probes) {
+        (None, false) => return Ok(Decision::NotWanted("it has no sidecar".into())),
         (Some(None), false) => {
-            return leave(
-                "its sidecar was written by hand, so its first probes are unknown; see --no-probes",
-            );
+            let why =
+                "its sidecar was written by hand, so its first probes are unknown; see --no-probes";
+            return Ok(Decision::NotWanted(why.into()));
         }
         (None, true) => (template.clone(), "removed its probes"),
         (Some(Some(record)), false) => {
-            let is_edited =
-                find_sidecar(template).is_some_and(|ours| record.is_edited_by_hand(ours));
+            let is_edited = sidecar.is_some_and(|sidecar| record.is_edited_by_hand(sidecar));
             let lost = "ejected, without the edits that were made to the sidecar's args or config";
             (undo(template, &record)?, if is_edited { lost } else { "ejected" })
         }
         (Some(record), true) => (
-            undo(template, &record.unwrap_or_else(|| guess(template)))?,
+            undo(template, &record.unwrap_or_else(|| guess(&pod)))?,
             "ejected, and removed its probes",
         ),
     };
     if without_probes {
         for list in CONTAINER_LISTS {
-            for container in containers_mut(object_at(&mut pod, "/spec")?, list) {
+            for container in containers_mut(object_at(&mut ejected, "/spec")?, list) {
                 container
                     .retain(|key, _| Probe::ALL.iter().all(|probe| probe_field(*probe) != key));
             }
         }
     }
-    Ok(Decision::Change {
-        template: pod,
-        summary: summary.into(),
-        warnings: Vec::new(),
-        refusals: Vec::new(),
-    })
+    Ok(Decision::change(ejected, summary))
 }
 
 /// For a sidecar that was written by hand: enough to take out its hooks and mounts.
-fn guess(template: &Value) -> Record {
+fn guess(pod: &Pod) -> Record {
     let mut record = Record::default();
-    let names = items(template.at("spec").at("containers"))
-        .filter_map(|container| container.at("name").as_str());
-    record.containers.extend(names.map(|name| (name.to_owned(), ContainerRecord::default())));
+    record
+        .containers
+        .extend(pod.spec.containers.iter().map(|it| (it.name.clone(), ContainerRecord::default())));
     record
 }
 
@@ -82,11 +81,11 @@ pub fn undo_but_for_added_probes(template: &Value, record: &Record) -> Result<Va
 fn take_out(template: &Value, record: &Record, keeps_added: bool) -> Result<Value, PlanError> {
     let mut pod = template.clone();
     let spec = object_at(&mut pod, "/spec")?;
-    for (index, container) in containers_mut(spec, "containers").enumerate() {
-        let name = container.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
-        let has_our_hook = container
-            .get("lifecycle")
-            .is_some_and(|hooks| is_ours(hooks.at("postStart").at("exec"), "poststart"));
+    let views = view::of::<Pod>(template).spec.containers;
+    for (index, (container, Container { name, lifecycle, .. })) in
+        containers_mut(spec, "containers").zip(views).enumerate()
+    {
+        let has_our_hook = lifecycle.post_start.is_some_and(|hook| hook.runs_ours("poststart"));
         match record.containers.get(&name) {
             Some(was) => restore(container, was, record.port, keeps_added),
             None if has_our_hook => {
@@ -136,11 +135,14 @@ fn restore(container: &mut Object, was: &ContainerRecord, port: u16, keeps_added
     within(container, "lifecycle", &was.blanks, |lifecycle| {
         for (kind, recorded) in [("postStart", &was.post_start), ("preStop", &was.pre_stop)] {
             close(lifecycle, kind, &was.blanks, |hook| {
-                let path = hook.at("httpGet").at("path").as_str().unwrap_or_default();
-                let calls_us = path.starts_with(routes::POSTSTART);
+                let handler: Handler = view::of(hook);
+                let calls_us = handler
+                    .http_get
+                    .as_ref()
+                    .is_some_and(|get| get.path.starts_with(routes::POSTSTART));
                 // Only a sidecar that was written by hand has no port on record, or an httpGet hook.
                 if (port == 0 && calls_us)
-                    || (is_ours(hook.at("exec"), &kind.to_lowercase())
+                    || (handler.runs_ours(&kind.to_lowercase())
                         && !hook.get_mut("exec").is_some_and(unwrap))
                 {
                     *hook = recorded.clone().unwrap_or_default();
@@ -155,15 +157,16 @@ fn restore(container: &mut Object, was: &ContainerRecord, port: u16, keeps_added
 }
 
 fn points_at_us(probe: &Value, port: u16) -> bool {
-    is_ours(probe.at("exec"), "probe")
-        || ["httpGet", "grpc"].iter().any(|name| *probe.at(name).at("port") == port)
+    let handler: Handler = view::of(probe);
+    handler.runs_ours("probe")
+        || handler.http_get.iter().chain(&handler.grpc).any(|it| it.port == port)
 }
 
 /// A number that is no longer the one that we wrote has been changed on purpose, and stays.
 fn restore_probe(spec: &mut Object, before: &Object, extra_seconds: u64, threshold: Option<u64>) {
-    let is_exec = spec.get("exec").is_some_and(|exec| is_ours(exec, "probe"));
+    let is_exec = view::of::<Handler>(&spec.clone().into()).runs_ours("probe");
     let timeout = before.get(TIMEOUT).and_then(Value::as_u64).unwrap_or(1);
-    let timeout = probe::with_headroom(timeout, is_exec).saturating_add(extra_seconds);
+    let timeout = timeouts::for_kubelet(timeout, extra_seconds, is_exec);
     let number = |key| spec.get(key).and_then(Value::as_u64);
     let has_our_timeout = number(TIMEOUT) == Some(timeout);
     let has_our_threshold = threshold.is_some() && number(THRESHOLD) == threshold;
@@ -175,12 +178,6 @@ fn restore_probe(spec: &mut Object, before: &Object, extra_seconds: u64, thresho
     };
     spec.retain(|key, _| before.contains_key(key) || !is_restored(key));
     spec.extend(before.clone().into_iter().filter(|(key, _)| is_restored(key)));
-}
-
-fn is_ours(exec: &Value, command: &str) -> bool {
-    let mut words = items(exec.at("command")).map(Value::as_str);
-    words.next().flatten().is_some_and(|program| program.ends_with("/readylatch"))
-        && words.next() == Some(Some(command))
 }
 
 /// Leaves only the app's own command, if ours wraps one.

@@ -1,6 +1,6 @@
-//! Reads and changes untyped objects, so that fields we don't know pass through.
+//! Changes untyped objects, so that the fields which we don't know pass through.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::decision::PlanError;
 
@@ -30,7 +30,7 @@ pub fn object_at<'a>(root: &'a mut Value, pointer: &str) -> Result<&'a mut Objec
 
 /// The fields that were there but empty, as `null`, `[]` or `{}`. `eject` must tell them from
 /// those that we created.
-pub type Blanks = Object;
+pub type EmptyFields = Object;
 
 fn is_blank(value: &Value) -> bool {
     match value {
@@ -46,7 +46,7 @@ pub fn open<'a>(
     parent: &'a mut Object,
     key: &str,
     empty: Value,
-    blanks: &mut Blanks,
+    blanks: &mut EmptyFields,
 ) -> &'a mut Value {
     if let Some(blank) = parent.get(key).filter(|value| is_blank(value)) {
         blanks.insert(key.into(), blank.clone());
@@ -62,7 +62,7 @@ pub fn open_list<'a>(
     parent: &'a mut Object,
     at: &str,
     key: &str,
-    blanks: &mut Blanks,
+    blanks: &mut EmptyFields,
 ) -> Result<&'a mut Vec<Value>, PlanError> {
     let list = open(parent, key, Value::Array(Vec::new()), blanks).as_array_mut();
     list.ok_or_else(|| PlanError::wrong_type(at, key, "a list"))
@@ -72,14 +72,19 @@ pub fn open_map<'a>(
     parent: &'a mut Object,
     at: &str,
     key: &str,
-    blanks: &mut Blanks,
+    blanks: &mut EmptyFields,
 ) -> Result<&'a mut Object, PlanError> {
     let map = open(parent, key, Value::Object(Object::new()), blanks).as_object_mut();
     map.ok_or_else(|| PlanError::wrong_type(at, key, "a map"))
 }
 
 /// Undoes [`open`]: takes our part out of a field, and puts it back as it was if nothing is left.
-pub fn close(parent: &mut Object, key: &str, blanks: &Blanks, take_out: impl FnOnce(&mut Value)) {
+pub fn close(
+    parent: &mut Object,
+    key: &str,
+    blanks: &EmptyFields,
+    take_out: impl FnOnce(&mut Value),
+) {
     let Some(field) = parent.get_mut(key).filter(|field| !is_blank(field)) else { return };
     take_out(field);
     match blanks.get(key) {
@@ -89,7 +94,7 @@ pub fn close(parent: &mut Object, key: &str, blanks: &Blanks, take_out: impl FnO
     }
 }
 
-pub fn remove_named(parent: &mut Object, key: &str, name: &str, blanks: &Blanks) {
+pub fn remove_named(parent: &mut Object, key: &str, name: &str, blanks: &EmptyFields) {
     close(parent, key, blanks, |list| {
         if let Some(list) = list.as_array_mut() {
             list.retain(|item| item.at("name") != name);
@@ -125,4 +130,14 @@ pub fn without_nulls(mut value: Value) -> Value {
 /// (`ExpandContainerCommandAndArgs` in pkg/kubelet/container/helpers.go).
 pub fn escape_dollars(text: &str) -> String {
     text.replace('$', "$$")
+}
+
+/// The part of an object that a JSON pointer names, or null.
+pub fn value_at<'a>(root: &'a Value, pointer: &str) -> &'a Value {
+    root.pointer(pointer).unwrap_or(&Value::Null)
+}
+
+/// A variable that the kubelet fills from this field of the pod.
+pub fn field_variable(name: &str, field: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
 }

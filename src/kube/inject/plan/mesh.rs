@@ -6,12 +6,8 @@
 //! kubelet through on any port. None of them captures our checks, which go to the pod's own address.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::{
-    json::Get,
-    pod::{containers, probe_field},
-};
+use super::view::{Container, Handler, Metadata, NetworkAction, Pod};
 use crate::api::probe::Probe;
 
 /// Istio takes traffic from this user or group for its proxy's own, and captures it differently.
@@ -61,38 +57,30 @@ pub fn is_proxy(container: &str) -> bool {
 /// The mesh that will inject this pod, or `None` if nothing says. If the input has several
 /// Namespaces that may be the pod's, any mesh among them counts: to prepare for a mesh that never
 /// comes does no harm.
-pub fn detect<'a>(template: &Value, namespaces: impl Iterator<Item = &'a Value>) -> Option<Mesh> {
-    let found = namespaces.filter_map(|namespace| detect_in(template, namespace));
-    found.min_by_key(|mesh| *mesh as u8).or_else(|| detect_in(template, &Value::Null))
+pub fn detect(pod: &Pod, namespaces: &[&Metadata]) -> Option<Mesh> {
+    let found = namespaces.iter().filter_map(|namespace| detect_in(pod, namespace));
+    found.min_by_key(|mesh| *mesh as u8).or_else(|| detect_in(pod, &Metadata::default()))
 }
 
-fn detect_in(template: &Value, namespace: &Value) -> Option<Mesh> {
-    let [pod, of_namespace] = [template, namespace].map(|it| it.at("metadata"));
-    let has = |name: &str| containers(template).any(|container| container.at("name") == name);
-    let has_revision = |metadata: &Value| metadata.at("labels").at("istio.io/rev").is_string();
-    let opt_in = ["labels", "annotations"]
-        .iter()
-        .find_map(|it| pod.at(it).at("sidecar.istio.io/inject").as_str());
-    let istio = match (of_namespace.at("labels").at("istio-injection").as_str(), opt_in) {
+fn detect_in(pod: &Pod, namespace: &Metadata) -> Option<Mesh> {
+    let (own, both) = (&pod.metadata, [&pod.metadata, namespace]);
+    let opt_in =
+        [&own.labels, &own.annotations].iter().find_map(|it| it.get("sidecar.istio.io/inject"));
+    let has_revision = both.iter().any(|it| it.labels.get("istio.io/rev").is_some());
+    let istio = match (namespace.labels.get("istio-injection"), opt_in) {
         (Some("disabled"), _) | (_, Some("false")) => Some(false),
         (Some("enabled"), _) | (_, Some("true")) => Some(true),
-        _ => {
-            (has_revision(pod) || has_revision(of_namespace) || has("istio-proxy")).then_some(true)
-        }
+        _ => (has_revision || pod.container("istio-proxy").is_some()).then_some(true),
     };
-    let linkerd = [pod, of_namespace]
-        .iter()
-        .find_map(|it| it.at("annotations").at("linkerd.io/inject").as_str());
-    let consul = pod.at("annotations").at("consul.hashicorp.com/connect-inject").as_str();
-    let dataplane = [pod, of_namespace]
-        .iter()
-        .find_map(|it| it.at("labels").at("istio.io/dataplane-mode").as_str());
+    let linkerd = both.iter().find_map(|it| it.annotations.get("linkerd.io/inject"));
+    let consul = own.annotations.get("consul.hashicorp.com/connect-inject");
+    let dataplane = both.iter().find_map(|it| it.labels.get("istio.io/dataplane-mode"));
     match (istio, linkerd) {
         // No mesh injects such a pod, whose ports are the node's.
-        _ if template.at("spec").at("hostNetwork") == true => Some(Mesh::None),
+        _ if pod.spec.host_network => Some(Mesh::None),
         (Some(true), _) => Some(Mesh::Istio),
         (_, Some("enabled" | "ingress")) => Some(Mesh::Linkerd),
-        _ if has("linkerd-proxy") => Some(Mesh::Linkerd),
+        _ if pod.container("linkerd-proxy").is_some() => Some(Mesh::Linkerd),
         _ if consul == Some("true") => Some(Mesh::Consul),
         _ if dataplane == Some("ambient") => Some(Mesh::Ambient),
         (None, None) if consul.or(dataplane).is_none() => None,
@@ -102,34 +90,23 @@ fn detect_in(template: &Value, namespace: &Value) -> Option<Mesh> {
 
 /// Whether Istio has already injected this pod. Its rules are then fixed, and capture our port.
 /// Its probes point at Istio's agent, so to take them for the app's would build a loop.
-pub fn is_injected_by_istio(template: &Value) -> bool {
-    let is_rewritten = |handler: &Value| {
-        let get = handler.at("httpGet");
-        let path = get.at("path").as_str().and_then(|path| path.strip_prefix("/app-health/"));
-        let names_a_probe =
-            |path: &str| Probe::ALL.iter().any(|probe| path.ends_with(probe.route()));
-        path.is_some_and(|path| *get.at("port") == AGENT_PORT || names_a_probe(path))
+pub fn is_injected_by_istio(pod: &Pod) -> bool {
+    let is_rewritten = |get: &NetworkAction| {
+        let names_a_probe = Probe::ALL.iter().any(|probe| get.path.ends_with(probe.route()));
+        get.path.starts_with("/app-health/") && (get.port == AGENT_PORT || names_a_probe)
     };
-    !template.at("metadata").at("annotations").at("sidecar.istio.io/status").is_null()
-        || containers(template).any(|container| container.at("name") == "istio-init")
-        || handlers(template).any(is_rewritten)
+    pod.metadata.annotations.has("sidecar.istio.io/status")
+        || pod.container("istio-init").is_some()
+        || handlers(pod).filter_map(|it| it.http_get.as_ref()).any(is_rewritten)
 }
 
 /// Whether a probe or a hook of the pod still dials another port than ours, and so needs the mesh
 /// to pass it through its proxy.
-pub fn needs_probe_rewrite(template: &Value, our_port: u16) -> bool {
-    let mut network =
-        handlers(template).flat_map(|it| ["httpGet", "tcpSocket", "grpc"].map(|kind| it.at(kind)));
-    network.any(|handler| handler.is_object() && *handler.at("port") != our_port)
+pub fn needs_probe_rewrite(pod: &Pod, our_port: u16) -> bool {
+    handlers(pod).flat_map(Handler::network_actions).any(|action| action.port != our_port)
 }
 
 /// The probes and hooks of the pod, less those of a mesh's proxy.
-fn handlers(template: &Value) -> impl Iterator<Item = &Value> {
-    let apps = containers(template).filter(|it| !it.at("name").as_str().is_some_and(is_proxy));
-    apps.flat_map(|container| {
-        let probes = Probe::ALL.map(|probe| container.at(probe_field(probe)));
-        probes
-            .into_iter()
-            .chain(["postStart", "preStop"].map(|it| container.at("lifecycle").at(it)))
-    })
+fn handlers(pod: &Pod) -> impl Iterator<Item = &Handler> {
+    pod.containers().filter(|it| !is_proxy(&it.name)).flat_map(Container::handlers)
 }

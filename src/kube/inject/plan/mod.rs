@@ -1,174 +1,262 @@
 //! Decides what to do with one pod template: a template in, the changed template out. It does no
 //! I/O, and knows nothing of the text that the template was read from.
 //!
-//! To *front* a probe is to point it at the sidecar and move its handler into the sidecar's
-//! config. [`inject`] reads top to bottom in the order that things happen:
-//!
-//! 1. An injected template is taken back to its original (`eject`), by the `record` that the last
-//!    inject left in it.
-//! 2. Flags and annotations become `settings` and `container_settings`.
-//! 3. For each `container`, the probes to front are read (`probe`), and a command may go to the
-//!    `resident`. One with no `readiness` probe gets ours. The fate of its startupProbe is settled (`startup`), and its `holds` get their time.
-//! 4. Unless there is an `obstacle`, we `rewire` those containers and give them our `hook`. The pod
-//!    gets its `annotations`, some of them for its `mesh`, and the `sidecar`, with its `image`, its
-//!    `resources` and any `tuning` that it had.
-//! 5. Other objects in the input (`cluster`) shape those resources, may keep a probe for a
-//!    `load_balancer`, and may give `warnings`. The user gets those and a `summary`.
-//!
-//! Pods stay untyped (`json`), so that fields which we don't know pass through.
+//! To *front* a probe is to point it at the sidecar and move its handler into the sidecar's config.
+//! Begin at [`Planner::steps`], which calls the other files in order. Pods are read through the
+//! typed `view`s, and changed as untyped `json`.
 
-mod amounts;
 mod annotations;
 pub mod cluster;
 mod container;
-pub mod container_settings;
 pub mod decision;
 mod eject;
-mod holds;
 mod hook;
-mod image;
 pub mod json;
-mod limit_range;
-mod load_balancer;
 mod mesh;
-mod obstacle;
-pub mod pod;
 mod probe;
-mod quantity;
-mod readiness;
 mod record;
-mod resident;
 mod resources;
-mod rewire;
 pub mod settings;
 mod sidecar;
 mod startup;
-mod summary;
-mod tuning;
+#[cfg(test)]
+mod tests;
+pub mod view;
 mod warnings;
 
 use serde_json::Value;
 
 pub use self::eject::eject;
 use self::{
-    cluster::Surroundings,
+    cluster::Context,
     container::{Chooser, GatedContainer},
-    decision::{Decision, PlanError, PlanErrorKind},
-    json::{Get, items},
-    load_balancer::LoadBalancer,
+    decision::{Decision, Notes, PlanError, PlanErrorKind},
+    json::value_at,
     mesh::Mesh,
-    pod::{find_sidecar, has_probes},
+    probe::Route,
     record::Record,
-    resources::Fitted,
     settings::{InjectSettings, overlay},
     sidecar::Sidecar,
+    view::{Container, NAME, Pod},
 };
 use crate::config::setting::RawSettings;
 
-/// Each of `flags` and `annotations` overrides what comes before it.
+/// The annotations override the flags, and those override the flags of an earlier inject.
 pub fn inject(
     template: &Value,
     flags: &RawSettings,
     annotations: &RawSettings,
-    around: Surroundings,
+    context: Context,
 ) -> Result<Decision, PlanError> {
-    let leave = |why: &str, is_miss| Ok(Decision::Leave { why: why.into(), is_miss });
     // An injected pod is first taken back to its original, so that doing it twice changes nothing.
-    let existing = find_sidecar(template);
-    let (mut pod, earlier) = match existing.map(Record::read).transpose()? {
+    let given: Pod = view::of(template);
+    let existing = given.container(NAME);
+    let (original, earlier) = match existing.map(Record::read).transpose()? {
         None => (template.clone(), Record::default()),
-        Some(None) => {
-            return leave("it has a readylatch container that inject did not write", false);
-        }
         Some(Some(record)) => (eject::undo(template, &record)?, record),
+        Some(None) => {
+            return Ok(Decision::NotWanted(
+                "it has a readylatch container that inject did not write".into(),
+            ));
+        }
     };
-    // An earlier inject's work must not stay in force once the settings have taken it back.
-    let leave_or_eject = |why: &str, is_miss: bool, original| match existing {
-        Some(_) if !is_miss => Ok(Decision::Change {
-            template: original,
-            summary: format!("ejected, because {why}"),
-            warnings: Vec::new(),
-            refusals: Vec::new(),
-        }),
-        _ => leave(why, is_miss),
+    let flags = overlay(earlier.flags.clone(), flags);
+    let planner = Planner {
+        template,
+        given: &given,
+        existing,
+        original: &original,
+        pod: view::of(&original),
+        earlier,
+        flags,
+        annotations,
+        context,
     };
-    let (mut remembered, mut notes) = (overlay(earlier.flags.clone(), flags), Vec::new());
-    let inherited = resident::for_runtime(remembered.clone(), annotations, &pod, &mut notes);
-    let settings = InjectSettings::read(&overlay(inherited, annotations))
-        .map_err(|error| PlanErrorKind::Setting("", error).at("/metadata/annotations"))?;
-    if settings.inject == Some(false) {
-        return leave_or_eject("it opts out", false, pod);
+    match planner.steps() {
+        Ok(change) => Ok(change),
+        Err(Stop::Error(error)) => Err(error),
+        // An earlier inject's work must not stay in force once the settings have taken it back.
+        Err(Stop::NotWanted(why)) if existing.is_some() => {
+            Ok(Decision::change(original, format!("ejected, because {why}")))
+        }
+        Err(Stop::NotWanted(why)) => Ok(Decision::NotWanted(why.into())),
+        Err(Stop::Blocked(why)) if existing.is_some() => Ok(Decision::NotWanted(why)),
+        Err(Stop::Blocked(why) | Stop::NothingToFront(why)) => Ok(Decision::Skipped(why)),
     }
-    if existing.is_some_and(|ours| earlier.is_edited_by_hand(ours)) {
-        let why = "its sidecar's args or config were edited, and inject would undo that; \
-                   to change them, eject, edit the original and inject again";
-        return leave(why, false);
-    }
-    if !pod.at("spec").at("containers").is_array() {
-        return Err(PlanError::wrong_type("/spec", "containers", "a list"));
-    }
-    if !has_probes(&pod) && !settings.adds_probes() {
-        return leave_or_eject("it has no probes", false, pod);
-    }
-    if mesh::is_injected_by_istio(template) {
-        let why =
-            "Istio has already injected it, and would capture our port; inject before Istio does";
-        return leave(why, existing.is_none());
-    }
-    // A misspelt name must not take the sidecar away from a container that has it.
-    let drops_a_gate = items(pod.at("spec").at("containers"))
-        .filter_map(|container| container.at("name").as_str())
-        .any(|name| earlier.containers.contains_key(name) && !settings.chooses_container(name));
-    settings.check_names(&pod, drops_a_gate || annotations.contains_key("containers"))?;
+}
 
-    let load_balancer = LoadBalancer::detect(&pod, around).max(earlier.load_balancer);
-    let with_added_probes = &eject::undo_but_for_added_probes(template, &earlier)?;
-    let chooser =
-        Chooser { settings: &settings, load_balancer, earlier: &earlier, with_added_probes };
-    let mut unfronted = Vec::new();
-    let mut gated = chooser.choose(&pod, &mut unfronted)?;
-    if gated.is_empty() && unfronted.is_empty() {
-        return leave_or_eject("none of its probes was chosen", false, pod);
-    } else if gated.is_empty() {
-        return leave(&unfronted.join("; "), true);
+struct Planner<'a> {
+    /// The template as it was given, and the view of it.
+    template: &'a Value,
+    given: &'a Pod,
+    /// The sidecar that an earlier inject put in it, and that inject's record.
+    existing: Option<&'a Container>,
+    earlier: Record,
+    /// The template without that sidecar, and the view of it.
+    original: &'a Value,
+    pod: Pod,
+    flags: RawSettings,
+    annotations: &'a RawSettings,
+    context: Context<'a>,
+}
+
+/// Why the steps have ended early.
+enum Stop {
+    NotWanted(&'static str),
+    /// The sidecar can't be added. One that is there already stays as it is.
+    Blocked(String),
+    NothingToFront(String),
+    Error(PlanError),
+}
+
+impl From<PlanError> for Stop {
+    fn from(error: PlanError) -> Self {
+        Self::Error(error)
     }
-    if let Some(why) = obstacle::find(&pod, &settings, &gated) {
-        return leave(&why, existing.is_none());
+}
+
+impl Planner<'_> {
+    fn steps(&self) -> Result<Decision, Stop> {
+        let (Self { pod, earlier, context, .. }, mut notes) = (self, Notes::default());
+
+        // Decide whether the pod gets the sidecar, and for which of its containers.
+        let settings = &self.read_settings(&mut notes)?;
+        self.check_eligibility(settings)?;
+        let mut record = self.new_record(settings);
+        let mesh = record.mesh.unwrap_or(Mesh::None);
+        let with_added_probes = &eject::undo_but_for_added_probes(self.template, earlier)?;
+        let chooser = Chooser {
+            template: self.original,
+            pod,
+            settings,
+            load_balancer: record.load_balancer,
+            earlier,
+            with_added_probes,
+        };
+        let mut gated = self.choose_containers(&chooser, &mut notes)?;
+
+        // Work out the sidecar, and what it will mean for the things around the pod.
+        let image = &sidecar::choose_image(settings.image.as_deref(), self.existing, earlier)?;
+        let tuned = self.tuned_sidecar();
+        let kept_resources = tuned.as_ref().and_then(|sidecar| sidecar.get("resources"));
+        let resources = resources::for_sidecar(pod, kept_resources, settings, *context, &mut notes);
+        notes.warnings.extend(warnings::about_the_cluster(
+            pod,
+            &view::of(&resources),
+            record.port,
+            mesh,
+            *context,
+        ));
+        if mesh == Mesh::Linkerd && has_grpc(&gated) {
+            gated.iter_mut().for_each(GatedContainer::avoid_grpc);
+            notes.warnings.push(warnings::NO_GRPC_IN_LINKERD.into());
+        }
+        notes.warnings.extend(warnings::about_the_containers(&gated, mesh));
+
+        // Change the template.
+        let mut template = self.original.clone();
+        for it in &gated {
+            let name = &it.container.name;
+            let route = Route { port: record.port, container: (gated.len() > 1).then_some(name) };
+            record.containers.insert(name.clone(), it.rewire(&mut template, pod, &route)?);
+        }
+        let mesh_rewrites_probes = annotations::add(&mut template, settings, mesh, &mut record)?;
+        if mesh == Mesh::Istio && mesh_rewrites_probes && has_grpc(&gated) {
+            notes.warnings.push(warnings::NO_REASON_IN_ISTIO.into());
+        }
+        let sidecar =
+            Sidecar { pod, gated: &gated, settings, image, resources, mesh, tuned: tuned.as_ref() };
+        sidecar::add(&mut template, &sidecar, record)?;
+
+        notes.summary.splice(..0, gated.iter().map(GatedContainer::summary));
+        Ok(Decision::Change { template, notes })
     }
 
-    let image = image::choose(settings.image.as_deref(), existing, &earlier)?;
-    let mesh = settings.mesh.or(mesh::detect(&pod, around.all("Namespace"))).or(earlier.mesh);
-    let mesh = mesh.unwrap_or(Mesh::None);
-    let found = existing.map(|sidecar| tuning::found(sidecar, &earlier));
-    let (kept, mut warnings) = (found.as_ref().and_then(|it| it.get("resources")), Vec::new());
-    let Fitted { resources, refusals } =
-        resources::for_sidecar(&pod, kept, &settings, around, &mut warnings);
-    warnings.extend(warnings::about(&pod, &resources, settings.port(), mesh, around));
-    if mesh == Mesh::Linkerd && gated.iter_mut().fold(false, |any, it| it.avoid_grpc() | any) {
-        warnings.push("Linkerd does not authorise gRPC probes, so they became http; use --style exec to have the reason in events".into());
-    }
-    if mesh != Mesh::None && gated.iter().any(|it| holds::has_tcp_dependency(&it.spec)) {
-        warnings.push("the mesh's proxy accepts every connection, so a tcp:// dependency never looks down; use an http:// or grpc:// check, or exclude its port from the mesh".into());
-    }
-
-    if gated.len() > 1 && gated.iter().any(GatedContainer::writes_to_our_folder) {
-        warnings.push("a container keeps a file in /readylatch, so it can write there and change the checks that the others run; put the file on a volume of its own".into());
+    fn read_settings(&self, notes: &mut Notes) -> Result<InjectSettings, PlanError> {
+        // A sandboxed runtime, such as gVisor or Kata, may not share the control socket between
+        // containers. No resident could join then, and the pod would never be ready. So a pod that
+        // names a runtime gets a resident only by its own annotation.
+        let mut flags = self.flags.clone();
+        if !self.pod.spec.runtime_class_name.is_empty()
+            && flags.remove("exec-probes").is_some_and(|how| how.trim() == "resident")
+            && !self.annotations.contains_key("exec-probes")
+        {
+            notes.summary.push("it has a runtimeClassName, so its exec probes stay wrapped unless it has the annotation readylatch/exec-probes".into());
+        }
+        InjectSettings::read(&overlay(flags, self.annotations))
+            .map_err(|error| PlanErrorKind::Setting("", error).at("/metadata/annotations"))
     }
 
-    // The image is kept on the container itself, where other tools change it.
-    remembered.remove("image");
-    let mut record = Record::new(settings.port(), remembered);
-    (record.mesh, record.load_balancer) = ((mesh != Mesh::None).then_some(mesh), load_balancer);
-    for container in &gated {
-        container.rewire(&mut pod, &settings, gated.len() > 1, &mut record)?;
+    fn check_eligibility(&self, settings: &InjectSettings) -> Result<(), Stop> {
+        let (pod, earlier) = (&self.pod, &self.earlier);
+        if settings.inject == Some(false) {
+            return Err(Stop::NotWanted("it opts out"));
+        }
+        if self.existing.is_some_and(|sidecar| earlier.is_edited_by_hand(sidecar)) {
+            let why = "its sidecar's args or config were edited, and inject would undo that; \
+                       to change them, eject, edit the original and inject again";
+            return Err(Stop::Blocked(why.into()));
+        }
+        if value_at(self.original, "/spec/containers").as_array().map(Vec::len)
+            != Some(pod.spec.containers.len())
+        {
+            return Err(PlanError::wrong_type("/spec", "containers", "a list of maps").into());
+        }
+        if !pod.containers().any(Container::is_probed) && !settings.adds_probes() {
+            return Err(Stop::NotWanted("it has no probes"));
+        }
+        if mesh::is_injected_by_istio(self.given) {
+            let why = "Istio has already injected it, and would capture our port; inject before Istio does";
+            return Err(Stop::Blocked(why.into()));
+        }
+        // A misspelt name must not take the sidecar away from a container that has it.
+        let mut had_a_gate =
+            pod.spec.containers.iter().filter(|it| earlier.containers.contains_key(&it.name));
+        let drops_a_gate = had_a_gate.any(|it| !settings.chooses_container(&it.name));
+        Ok(settings
+            .check_names(pod, drops_a_gate || self.annotations.contains_key("containers"))?)
     }
-    let rewrites_probes = annotations::add(&mut pod, &settings, mesh, &mut record)?;
-    if mesh == Mesh::Istio && rewrites_probes && gated.iter().any(GatedContainer::has_grpc) {
-        warnings.push("Istio still rewrites the pod's probes, which drops the reason from a gRPC probe's event; use --style exec to keep it".into());
+
+    /// A later inject may lack the Namespace or the Ingress in its input, so the record keeps them.
+    fn new_record(&self, settings: &InjectSettings) -> Record {
+        let mut record = Record::new(settings.port(), self.flags.clone());
+        // The image is kept on the container itself, where other tools change it.
+        record.flags.remove("image");
+        let detected = mesh::detect(&self.pod, &self.context.namespaces());
+        record.mesh =
+            settings.mesh.or(detected).or(self.earlier.mesh).filter(|mesh| *mesh != Mesh::None);
+        record.load_balancer =
+            self.context.load_balancer(&self.pod).max(self.earlier.load_balancer);
+        record
     }
-    let (gated, settings, image, found) = (&gated[..], &settings, &*image, found.as_ref());
-    sidecar::add(&mut pod, &Sidecar { gated, settings, image, resources, mesh, found }, record)?;
-    let facts = gated.iter().map(GatedContainer::summary).chain(unfronted).chain(notes);
-    let summary = Vec::from_iter(facts).join("; ");
-    Ok(Decision::Change { template: pod, summary, warnings, refusals })
+
+    /// There is at least one.
+    fn choose_containers<'c>(
+        &self,
+        chooser: &Chooser<'c>,
+        notes: &mut Notes,
+    ) -> Result<Vec<GatedContainer<'c>>, Stop> {
+        let mut unfronted = Vec::new();
+        let gated = chooser.choose(&mut unfronted)?;
+        if gated.is_empty() && unfronted.is_empty() {
+            return Err(Stop::NotWanted("none of its probes was chosen"));
+        } else if gated.is_empty() {
+            return Err(Stop::NothingToFront(unfronted.join("; ")));
+        }
+        notes.summary.splice(..0, unfronted);
+        warnings::obstacle(&self.pod, chooser.settings, &gated, self.context)
+            .map_or(Ok(gated), |why| Err(Stop::Blocked(why)))
+    }
+
+    /// The container that an earlier inject left, as it is now.
+    fn tuned_sidecar(&self) -> Option<Value> {
+        let lists = ["/spec/initContainers", "/spec/containers"].into_iter();
+        let mut all = lists.flat_map(|list| json::items(value_at(self.template, list)));
+        let found = all.nth(self.given.containers().position(|it| it.name == NAME)?)?;
+        Some(sidecar::without_earlier_defaults(found, &self.earlier))
+    }
+}
+
+fn has_grpc(gated: &[GatedContainer]) -> bool {
+    gated.iter().flat_map(GatedContainer::grpc_probes).next().is_some()
 }

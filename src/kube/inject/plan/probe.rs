@@ -6,14 +6,16 @@ use serde_json::{Value, json};
 
 use super::{
     decision::{PlanError, PlanErrorKind},
-    json::{Get, Object, items},
-    pod::{BINARY, FOLDER},
-    resident,
+    json::{Get, Object, escape_dollars},
     settings::Style,
+    view::{self, BINARY, Container, FOLDER, Handler, NetworkAction},
 };
 use crate::{
     api::{duration, probe::Probe},
-    config::check_spec::{CheckSpec, DurationSpec},
+    config::{
+        check_spec::{CheckSpec, DurationSpec, ExecAction},
+        command, timeouts,
+    },
 };
 
 pub const HANDLERS: [&str; 4] = ["httpGet", "tcpSocket", "grpc", "exec"];
@@ -23,9 +25,15 @@ pub const THRESHOLD: &str = "failureThreshold";
 const HANDLER_FIELDS: [&str; 8] =
     ["path", "port", "host", "scheme", "protocol", "httpHeaders", "service", "mode"];
 
-pub struct OriginalProbe {
-    pub handler: Handler,
+/// One probe of one container.
+pub struct ProbePlan {
+    /// What it asked before us.
+    pub target: Target,
     pub timing: Timing,
+    /// How it will ask us. `None` if it stays as it is.
+    pub style: Option<Style>,
+    /// If the container lacked this probe, the one that it gets, with no handler yet.
+    pub added: Option<Value>,
 }
 
 /// In seconds, with the API server's defaults filled in.
@@ -74,7 +82,7 @@ impl Timing {
     }
 }
 
-pub enum Handler {
+pub enum Target {
     /// A check for the sidecar's config.
     App(Box<CheckSpec>),
     Command(Vec<Value>),
@@ -90,73 +98,75 @@ pub struct Route<'a> {
     pub container: Option<&'a str>,
 }
 
-impl OriginalProbe {
+impl ProbePlan {
     /// `spec` is the probe at `at`. A `replacement` takes the place of any handler that it has.
     pub fn read(
         spec: &Value,
         replacement: Option<&CheckSpec>,
-        container: &Value,
+        container: &Container,
         at: &str,
-    ) -> Result<Option<Self>, PlanError> {
-        if spec.is_null() {
-            return Ok(None);
-        }
+    ) -> Result<Self, PlanError> {
         let timing = Timing::read(spec, at)?;
-        let timeout = Some(DurationSpec(Duration::from_secs(timing.timeout)));
-        if let Some(check) = replacement {
-            let check = CheckSpec { timeout, ..check.clone() };
-            return Ok(Some(Self { handler: Handler::App(check.into()), timing }));
-        }
-        let mut present = HANDLERS.into_iter().filter(|name| !spec.at(name).is_null());
-        let (Some(name), None) = (present.next(), present.next()) else {
-            return Err(PlanErrorKind::NotOneHandler.at(at));
+        let target = match replacement {
+            Some(check) => Target::App(check.clone().into()),
+            None => Target::read(spec, container, at)?,
         };
-        let (handler, at) = (spec.at(name), format!("{at}/{name}"));
-        let handler = if name == "exec" {
-            let command = handler.at("command").as_array().filter(|command| !command.is_empty());
-            Handler::Command(
-                command.ok_or_else(|| PlanError::wrong_type(&at, "command", "a list"))?.clone(),
-            )
-        } else if has_host(handler) {
-            Handler::OtherHost
-        } else {
-            let resolved = resolved(handler, container, &at)?;
-            let read = |handler| serde_json::from_value::<Box<CheckSpec>>(json!({name: handler}));
-            // serde's own words might repeat a header's value, so the field is found by trying each.
-            let mut check = read(json!(resolved)).map_err(|_| {
-                let bad = resolved
-                    .iter()
-                    .find(|(key, value)| read(json!({"port": 1, *key: value})).is_err());
-                let expected = "as the API server takes it; see `kubectl explain`";
-                PlanError::wrong_type(&at, bad.map_or(name, |(key, _)| key), expected)
-            })?;
-            check.timeout = timeout;
-            Handler::App(check)
-        };
-        Ok(Some(Self { handler, timing }))
+        Ok(Self::new(target, timing))
     }
 
-    /// Makes a check of the probe's command, if it has one.
-    pub fn give_to_resident(&mut self, container: &Value) {
-        if let Handler::Command(words) = &self.handler
-            && let Some(check) = resident::check(words, container)
+    fn new(mut target: Target, timing: Timing) -> Self {
+        if let Target::App(check) = &mut target {
+            check.timeout = Some(DurationSpec(Duration::from_secs(timing.timeout)));
+        }
+        Self { target, timing, style: None, added: None }
+    }
+
+    /// The readiness probe for a container that has only a liveness probe. `kept` is the one that an
+    /// earlier inject added at `at`, whose timing may have been changed since.
+    ///
+    /// Such a container is Ready for as long as it runs, so only its restart keeps a dead release from
+    /// rolling out. We may spare it that restart, and this probe then makes it unready instead.
+    pub fn following(
+        liveness: &Self,
+        style: Style,
+        kept: Option<&Value>,
+        at: &str,
+    ) -> Result<Self, PlanError> {
+        // Without this probe the container would be Ready at once, so it comes often. An exec probe
+        // costs the node too much to come more often than the app's own.
+        let period = if style == Style::Exec { liveness.timing.period.max(2) } else { 2 };
+        // The gate answers at once, and counts the failures itself. The timeout is for a frozen
+        // serving process, until it has been replaced.
+        let usual = json!({"periodSeconds": period, "timeoutSeconds": 4, "failureThreshold": 1});
+        let added = kept.cloned().unwrap_or(usual);
+        let timing = Timing::read(&added, at)?;
+        Ok(Self { target: Target::FollowsLiveness, timing, style: Some(style), added: Some(added) })
+    }
+
+    /// Turns a command into a check that the resident runs. One that the sidecar would refuse stays
+    /// a command.
+    pub fn give_to_resident(&mut self, container: &Container) {
+        let Target::Command(words) = &self.target else { return };
+        let words = words.iter().map(|word| Some(for_the_resident(word.as_str()?, container)));
+        if let Some(command) =
+            words.collect::<Option<Vec<_>>>().filter(|it| command::validate(it).is_ok())
         {
-            let timeout = Some(DurationSpec(Duration::from_secs(self.timing.timeout)));
-            self.handler = Handler::App(CheckSpec { timeout, ..check }.into());
+            let check = CheckSpec { exec: Some(ExecAction { command }), ..CheckSpec::default() };
+            self.target = Self::new(Target::App(check.into()), self.timing).target;
         }
     }
 
-    pub fn is_for_resident(&self) -> bool {
-        matches!(&self.handler, Handler::App(check) if check.exec.is_some())
+    pub fn check(&self) -> Option<&CheckSpec> {
+        if let Target::App(check) = &self.target { Some(check) } else { None }
     }
 
-    /// A command that is no check can only be run by an exec probe.
-    pub fn style(&self, wanted: Option<Style>) -> Style {
-        match &self.handler {
-            Handler::Command(_) => Style::Exec,
-            Handler::App(check) if check.grpc.is_some() => wanted.unwrap_or(Style::Grpc),
+    /// A command that the resident does not run can only be run by an exec probe.
+    pub fn choose_style(&mut self, wanted: Option<Style>) {
+        self.style = Some(match &self.target {
+            Target::Command(_) => Style::Exec,
+            Target::App(check) if check.grpc.is_some() => wanted.unwrap_or(Style::Grpc),
             _ => wanted.unwrap_or(Style::Http),
-        }
+        });
     }
 
     /// Points the probe at the sidecar, and returns the fields that it had before.
@@ -184,10 +194,10 @@ impl OriginalProbe {
             Style::Exec => {
                 let mut command = route.command(&["probe", probe.word()]);
                 // A command must get no more time than it had, or it would pass where it failed.
-                let is_command = matches!(self.handler, Handler::Command(_));
+                let is_command = matches!(self.target, Target::Command(_));
                 let timeout = self.timing.timeout + if is_command { 0 } else { extra_seconds };
                 command.extend(["--timeout".into(), format!("{timeout}s").into()]);
-                if let Handler::Command(own) = &self.handler {
+                if let Target::Command(own) = &self.target {
                     if extra_seconds > 0 {
                         let flag = if probe == Probe::Liveness {
                             "--hold-timeout"
@@ -205,7 +215,7 @@ impl OriginalProbe {
         // A wrapped command is not recorded: it stays in plain sight, where it may be edited.
         let is_recorded = |key: &str| {
             key == TIMEOUT
-                || (HANDLERS.contains(&key) && !matches!(self.handler, Handler::Command(_)))
+                || (HANDLERS.contains(&key) && !matches!(self.target, Target::Command(_)))
         };
         let mut before = spec.clone();
         before.retain(|key, _| is_recorded(key));
@@ -220,16 +230,40 @@ impl OriginalProbe {
             key == name || value.is_null() || !HANDLERS.contains(&key.as_str())
         });
         spec.insert(name.into(), handler.into());
-        let timeout = with_headroom(self.timing.timeout, style == Style::Exec) + extra_seconds;
+        let timeout =
+            timeouts::for_kubelet(self.timing.timeout, extra_seconds, style == Style::Exec);
         spec.insert(TIMEOUT.into(), timeout.into());
         before
     }
 }
 
-/// The check must run out first, or the kubelet would report a bare timeout in place of our reason.
-/// An exec probe also has to start, and to call the sidecar twice.
-pub fn with_headroom(seconds: u64, is_exec: bool) -> u64 {
-    seconds.max(1).saturating_add(if is_exec { 2 } else { 1 })
+impl Target {
+    /// `spec` is the probe at `at`.
+    fn read(spec: &Value, container: &Container, at: &str) -> Result<Self, PlanError> {
+        let mut present = HANDLERS.into_iter().filter(|name| !spec.at(name).is_null());
+        let (Some(name), None) = (present.next(), present.next()) else {
+            return Err(PlanErrorKind::NotOneHandler.at(at));
+        };
+        let (handler, at): (Handler, _) = (view::of(spec), format!("{at}/{name}"));
+        if name == "exec" {
+            let command = handler.command().filter(|command| !command.is_empty());
+            return Ok(Self::Command(
+                command.ok_or_else(|| PlanError::wrong_type(&at, "command", "a list"))?.into(),
+            ));
+        }
+        if handler.network_actions().any(|action| !action.host.is_empty()) {
+            return Ok(Self::OtherHost);
+        }
+        let resolved = resolved(spec.at(name), container, &at)?;
+        let read = |handler| serde_json::from_value::<Box<CheckSpec>>(json!({name: handler}));
+        // serde's own words might repeat a header's value, so the field is found by trying each.
+        read(json!(resolved)).map(Self::App).map_err(|_| {
+            let bad =
+                resolved.iter().find(|(key, value)| read(json!({"port": 1, *key: value})).is_err());
+            let expected = "as the API server takes it; see `kubectl explain`";
+            PlanError::wrong_type(&at, bad.map_or(name, |(key, _)| key), expected)
+        })
+    }
 }
 
 impl Route<'_> {
@@ -240,23 +274,19 @@ impl Route<'_> {
     }
 }
 
-pub fn has_host(handler: &Value) -> bool {
-    handler.at("host").as_str().is_some_and(|host| !host.is_empty())
-}
-
 /// The handler's known fields, with its port as a number. The kubelet looks a name up in the
 /// probed container alone (`ResolveContainerPort` in pkg/probe/util.go), and so must we, since two
 /// containers may use one name.
-pub fn resolved(handler: &Value, container: &Value, at: &str) -> Result<Object, PlanError> {
-    let port = match handler.at("port") {
+pub fn resolved(handler: &Value, container: &Container, at: &str) -> Result<Object, PlanError> {
+    let port = match view::of::<NetworkAction>(handler).port {
         Value::String(name) => {
-            let declared = items(container.at("ports")).find(|port| port.at("name") == name);
-            let number = declared.and_then(|port| port.at("containerPort").as_u64());
-            number.or(name.parse().ok()).ok_or_else(|| {
-                let container = container.at("name").as_str().unwrap_or_default().into();
-                PlanErrorKind::UnknownPort { container, port: name.clone() }
-                    .at(format!("{at}/port"))
-            })?
+            let declared = container.ports.iter().find(|port| port.name == name);
+            declared.and_then(|port| port.container_port).or(name.parse().ok()).ok_or_else(
+                || {
+                    PlanErrorKind::UnknownPort { container: container.name.clone(), port: name }
+                        .at(format!("{at}/port"))
+                },
+            )?
         }
         other => other.as_u64().unwrap_or_default(),
     };
@@ -271,4 +301,15 @@ pub fn resolved(handler: &Value, container: &Value, at: &str) -> Result<Object, 
     Ok(known
         .map(|key| (key.into(), if key == "port" { port.into() } else { handler.at(key).clone() }))
         .collect())
+}
+
+/// The resident takes `$(NAME)` from its environment, but the kubelet takes it from the plain values
+/// in `env` (`ExpandContainerCommandOnlyStatic` in pkg/kubelet/container/helpers.go). So a reference
+/// stays only where the two agree, and is otherwise replaced by what the kubelet would make of it.
+fn for_the_resident(word: &str, container: &Container) -> String {
+    command::expand(word, "$$", |name| match container.variable(name) {
+        None => Some(escape_dollars(&format!("$({name})"))),
+        Some(value) if value.is_empty() || value.contains('$') => Some(escape_dollars(value)),
+        Some(_) => None,
+    })
 }

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
+    cluster::LoadBalancer,
     decision::{PlanError, PlanErrorKind},
-    json::{Blanks, Get, Object, escape_dollars, items},
-    load_balancer::LoadBalancer,
+    json::{EmptyFields, Object, escape_dollars},
     mesh::Mesh,
+    view::Container,
 };
 use crate::{
     api::probe::{PerProbe, Probe},
@@ -57,7 +58,7 @@ pub struct Record {
     /// Of the sidecar's arguments and config as we wrote them.
     pub checksum: u32,
     #[serde(skip_serializing_if = "Object::is_empty")]
-    pub blanks: Blanks,
+    pub blanks: EmptyFields,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -91,7 +92,7 @@ pub struct ContainerRecord {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub added_app_host: bool,
     #[serde(skip_serializing_if = "Object::is_empty")]
-    pub blanks: Blanks,
+    pub blanks: EmptyFields,
 }
 
 impl ContainerRecord {
@@ -122,13 +123,10 @@ impl Record {
     }
 
     /// `None` for a sidecar that was written by hand.
-    pub fn read(sidecar: &Value) -> Result<Option<Self>, PlanError> {
-        let Some(variable) =
-            items(sidecar.at("env")).find(|variable| variable.at("name") == VARIABLE)
-        else {
+    pub fn read(sidecar: &Container) -> Result<Option<Self>, PlanError> {
+        let Some(json) = sidecar.variable(VARIABLE).map(|json| json.replace("$$", "$")) else {
             return Ok(None);
         };
-        let json = variable.at("value").as_str().unwrap_or_default().replace("$$", "$");
         match serde_json::from_str::<Self>(&json) {
             Ok(record) if record.version == FORMAT_VERSION => Ok(Some(record)),
             Ok(_) => Err(PlanErrorKind::LaterRecord.at("/spec")),
@@ -136,7 +134,7 @@ impl Record {
         }
     }
 
-    pub fn is_edited_by_hand(&self, sidecar: &Value) -> bool {
+    pub fn is_edited_by_hand(&self, sidecar: &Container) -> bool {
         self.checksum != checksum(sidecar)
     }
 
@@ -146,9 +144,9 @@ impl Record {
 }
 
 /// FNV-1a, since unlike the standard library's hash it will be the same in every release.
-pub fn checksum(sidecar: &Value) -> u32 {
-    let config = items(sidecar.at("env")).filter(|variable| variable.at("name") == CONFIG_VARIABLE);
-    let texts = items(sidecar.at("args")).chain(config.map(|variable| variable.at("value")));
-    let bytes = texts.flat_map(|text| text.as_str().unwrap_or_default().bytes().chain([0]));
+pub fn checksum(sidecar: &Container) -> u32 {
+    let arguments = sidecar.args.iter().map(|word| word.as_str().unwrap_or_default());
+    let bytes =
+        arguments.chain(sidecar.variable(CONFIG_VARIABLE)).flat_map(|text| text.bytes().chain([0]));
     bytes.fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }

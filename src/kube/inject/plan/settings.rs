@@ -1,16 +1,10 @@
 //! What to do with a workload. Flags, annotations and a KRM function's config all say it in the
-//! same words. The settings of a whole pod are declared here, and those of a container in
-//! `config/model.rs` and `container_settings.rs`.
-
-use serde_json::Value;
+//! same words. The settings that `serve` has too are declared in `config/model.rs`.
 
 use super::{
-    container_settings::{ContainerSettings, stays_in_pod},
     decision::{PlanError, PlanErrorKind},
-    json::{Get, items},
     mesh::{self, Mesh},
-    pod::containers,
-    quantity::Quantity,
+    view::{Pod, Quantity},
 };
 use crate::{
     api::{
@@ -20,8 +14,8 @@ use crate::{
         text,
     },
     config::{
-        check_spec::ACTIVITY,
-        container,
+        check_spec::{ACTIVITY, CheckSpec},
+        check_url, command, container,
         error::ConfigError::{self, Expected},
         model::ContainerSpec,
         setting::{RawSettings, Setting, Settings, Takes, set},
@@ -196,7 +190,7 @@ fn cpu(text: &str) -> Result<Option<Quantity>, ConfigError> {
     amount(text, 1).ok_or(Expected("an amount of CPU, such as 50m, or none"))
 }
 
-/// `32m` is a third of a byte, which nobody means.
+/// Anything under a megabyte is refused, because `32m` is 0.032 bytes, and a typo for `32Mi`.
 fn memory(text: &str) -> Result<Option<Quantity>, ConfigError> {
     amount(text, 1_000_000_000).ok_or(Expected("an amount of memory, such as 64Mi, or none"))
 }
@@ -371,13 +365,12 @@ impl InjectSettings {
 
     /// A setting for one container has to name one of the pod's. `containers` may be a flag for many
     /// workloads, so its names have to exist only if `must_exist` says so.
-    pub fn check_names(&self, pod: &Value, must_exist: bool) -> Result<(), PlanError> {
-        let exists = |name: &str| containers(pod).any(|container| container.at("name") == name);
+    pub fn check_names(&self, pod: &Pod, must_exist: bool) -> Result<(), PlanError> {
+        let exists = |name: &str| pod.container(name).is_some();
         let chosen = self.named_containers().iter().map(String::as_str).filter(|_| must_exist);
         let named = self.of_containers.keys().filter_map(|key| Some(key.split_once('.')?.1));
-        let is_app = |name: &str| {
-            items(pod.at("spec").at("containers")).any(|container| container.at("name") == name)
-        };
+        let is_app =
+            |name: &str| pod.spec.containers.iter().any(|container| container.name == name);
         match named.filter(|name| !is_app(name)).chain(chosen.filter(|it| !exists(it))).next() {
             Some(name) => {
                 Err(PlanErrorKind::UnknownContainer(name.into()).at("/metadata/annotations"))
@@ -385,4 +378,99 @@ impl InjectSettings {
             None => Ok(()),
         }
     }
+}
+
+/// The settings of a container that only inject has, because they change the container itself.
+///
+/// The inner `None` is the setting `none`, which undoes one that was given for all containers, or
+/// to an earlier inject.
+#[derive(Default)]
+pub struct ContainerSettings {
+    checks: PerProbe<Option<Option<CheckSpec>>>,
+    on_kill: Option<Option<Vec<String>>>,
+    is_resident: Option<bool>,
+}
+
+impl Settings for ContainerSettings {
+    const SETTINGS: &[Setting<Self>] = &[
+        Setting {
+            name: "ready",
+            takes: Takes::One("CHECK"),
+            help: "Make this the readiness check, and add the probe if there is none. A worker \
+                   with no port can have a heartbeat, such as file:///readylatch/beat?max-age=30s",
+            fill: |it, text| set(&mut it.checks.readiness, unless_none(text, check)?),
+        },
+        Setting {
+            name: "live",
+            takes: Takes::One("CHECK"),
+            help: "The same for liveness",
+            fill: |it, text| set(&mut it.checks.liveness, unless_none(text, check)?),
+        },
+        Setting {
+            name: "startup",
+            takes: Takes::One("CHECK"),
+            help: "The same for startup",
+            fill: |it, text| set(&mut it.checks.startup, unless_none(text, check)?),
+        },
+        Setting {
+            name: "on-kill",
+            takes: Takes::One("JSON"),
+            help: "Run this in the app's container before liveness restarts it, such as \
+                   '[\"jcmd\", \"1\", \"Thread.print\"]'. `readylatch dump` prints its output",
+            fill: |it, text| set(&mut it.on_kill, unless_none(text, command::parse)?),
+        },
+        Setting {
+            name: "exec-probes",
+            takes: Takes::One("HOW"),
+            help: "With wrap, an exec probe stays one. With resident, it becomes an http or grpc \
+                   probe, and an idle process of ours in the app's container runs its command, \
+                   which costs the node far less [default: wrap]",
+            fill: |it, text| match text.trim() {
+                "wrap" => set(&mut it.is_resident, false),
+                "resident" => set(&mut it.is_resident, true),
+                _ => Err(Expected("wrap or resident")),
+            },
+        },
+    ];
+}
+
+impl ContainerSettings {
+    pub fn check(&self, probe: Probe) -> Option<&CheckSpec> {
+        self.checks[probe].as_ref()?.as_ref()
+    }
+
+    pub fn is_resident(&self) -> bool {
+        self.is_resident == Some(true)
+    }
+
+    pub fn on_kill(&self) -> Option<&[String]> {
+        self.on_kill.as_ref()?.as_deref()
+    }
+}
+
+fn unless_none<T>(
+    text: &str,
+    parse: fn(&str) -> Result<T, ConfigError>,
+) -> Result<Option<T>, ConfigError> {
+    (text.trim() != "none").then(|| parse(text)).transpose()
+}
+
+fn check(text: &str) -> Result<CheckSpec, ConfigError> {
+    let check = check_url::parse(text)?;
+    stays_in_pod(&check).map(|()| check)
+}
+
+/// The sidecar must not become a way round Pod Security's ban on probing other hosts.
+fn stays_in_pod(check: &CheckSpec) -> Result<(), ConfigError> {
+    let hosts = [
+        check.http_get.as_ref().map(|get| &get.host),
+        check.tcp_socket.as_ref().map(|tcp| &tcp.host),
+        check.grpc.as_ref().map(|grpc| &grpc.host),
+    ];
+    let is_local = |host: &String| matches!(host.as_str(), "127.0.0.1" | "::1" | "localhost");
+    let has_login = check.http_get.as_ref().is_some_and(|get| get.http_headers.is_some());
+    let forms = "a file, a command, or a URL with no host or login, such as http://:PORT/PATH, to ask the pod's own address";
+    (hosts.into_iter().flatten().flatten().all(is_local) && !has_login)
+        .then_some(())
+        .ok_or(Expected(forms))
 }

@@ -1,4 +1,4 @@
-//! Our container and our volume.
+//! Our container and our volume, and what a second inject keeps of the container that it finds.
 
 use std::path::Path;
 
@@ -7,15 +7,18 @@ use serde_json::{Value, json};
 use super::{
     container::GatedContainer,
     decision::{PlanError, PlanErrorKind},
-    json::{Get, Object, escape_dollars, items, object_at, open_list, without_nulls},
+    json::{
+        Get, Object, escape_dollars, field_variable, is_part_of, items, object_at, open_list,
+        value_at, without_nulls,
+    },
     mesh::{ISTIO_PROXY_ID, Mesh},
-    pod::{FOLDER, NAME, POD_IP, containers, field_variable, grace_seconds},
     record::{self, CONFIG_VARIABLE, Record},
+    resources,
     settings::InjectSettings,
-    tuning,
+    view::{self, Container, FOLDER, NAME, Pod, SecurityContext},
 };
 use crate::{
-    api::{DEFAULT_PORT, POD_UID_VARIABLE, duration::Limit},
+    api::{DEFAULT_PORT, POD_UID_VARIABLE, VERSION, duration::Limit},
     config::{
         check_spec::CheckDefaults,
         model::{ConfigFile, ContainerSpec, unplaced},
@@ -29,22 +32,27 @@ const IMAGE_BINARY: &str = "/usr/local/bin/readylatch";
 /// The user that our image names.
 const OUR_ID: u64 = 65_532;
 
+/// Earlier releases wrote these as the default, so nobody chose them.
+const EARLIER_DEFAULTS: [&str; 2] = ["readylatch:0.1.0", "readylatch:0.2.0"];
+
 /// All that the sidecar's container is made from.
 pub struct Sidecar<'a> {
-    pub gated: &'a [GatedContainer],
+    /// The pod without us.
+    pub pod: &'a Pod,
+    pub gated: &'a [GatedContainer<'a>],
     pub settings: &'a InjectSettings,
     pub image: &'a str,
     pub resources: Value,
     pub mesh: Mesh,
-    /// What an earlier inject left, to keep what has been tuned since.
-    pub found: Option<&'a Value>,
+    /// The container that an earlier inject left, which people and other tools may have tuned since.
+    pub tuned: Option<&'a Value>,
 }
 
-pub fn add(pod: &mut Value, sidecar: &Sidecar, mut record: Record) -> Result<(), PlanError> {
-    let mut container = container(pod, sidecar)?;
-    record.checksum = record::checksum(&container);
+pub fn add(template: &mut Value, sidecar: &Sidecar, mut record: Record) -> Result<(), PlanError> {
+    let mut container = container(template, sidecar)?;
+    record.checksum = record::checksum(&view::of(&container));
     let container = object_at(&mut container, "")?;
-    let (spec, is_classic) = (object_at(pod, "/spec")?, sidecar.settings.is_classic());
+    let (spec, is_classic) = (object_at(template, "/spec")?, sidecar.settings.is_classic());
     let list = if is_classic { "containers" } else { "initContainers" };
     open_list(spec, "/spec", list, &mut record.blanks)?;
     open_list(spec, "/spec", "volumes", &mut record.blanks)?
@@ -55,22 +63,22 @@ pub fn add(pod: &mut Value, sidecar: &Sidecar, mut record: Record) -> Result<(),
     if variables.iter().any(|it| it.at("value").as_str().map(str::len) > Some(MAX_VARIABLE_BYTES)) {
         return Err(PlanErrorKind::ConfigTooLarge.at("/spec/containers"));
     }
-    if let (Some(found), Some(volumes)) = (sidecar.found, spec.get("volumes")) {
-        tuning::keep(container, found, volumes);
+    if let (Some(found), Some(volumes)) = (sidecar.tuned, spec.get("volumes")) {
+        keep_tuning(container, found, volumes);
     }
-    // Last among init containers, a restarting app waits for it. First among the others, its hook
-    // holds them back.
+    // A native sidecar comes last among the init containers, so that the kubelet starts it just before
+    // the app, also after a restart. A classic one comes first, so that its hook holds the others back.
     let containers = open_list(spec, "/spec", list, &mut Object::new())?;
     containers
         .insert(if is_classic { 0 } else { containers.len() }, std::mem::take(container).into());
     Ok(())
 }
 
-fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
-    let Sidecar { gated, settings, image, .. } = *sidecar;
-    let (spec, port) = (pod.at("spec"), settings.port());
+fn container(template: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
+    let Sidecar { pod, gated, settings, image, .. } = *sidecar;
+    let port = settings.port();
     let (mut specs, mut limits) =
-        (Vec::from_iter(gated.iter().map(GatedContainer::config)), Vec::new());
+        (Vec::from_iter(gated.iter().map(|it| it.spec.clone())), Vec::new());
     limits.extend(take_shared(&mut specs, "--enforce-if-idle", |it| &mut it.enforce_if_idle));
     limits.extend(take_shared(&mut specs, "--enforce-after", |it| &mut it.enforce_after));
     let always = ["serve", "--install-to", FOLDER, "--supervise", "--no-loopback-control"];
@@ -87,13 +95,13 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
         args.extend(value.into_iter().flat_map(|value| [flag.into(), value.into()]));
     }
     if settings.is_classic() {
-        let limit = format!("{}s", grace_seconds(&[spec]).saturating_sub(1));
+        let limit = format!("{}s", pod.grace_seconds(None).saturating_sub(1));
         args.extend(["--outlast-app".into(), limit]);
     }
     let mut mounts = vec![json!({"name": NAME, "mountPath": FOLDER})];
     for container in gated {
-        for file in container.config().checks().filter_map(|check| check.file.as_ref()) {
-            add_mount(&mut mounts, &file.path, pod, &container.at)?;
+        for file in container.spec.checks().filter_map(|check| check.file.as_ref()) {
+            add_mount(&mut mounts, &file.path, template, &container.at)?;
         }
     }
     Ok(without_nulls(json!({
@@ -102,7 +110,7 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
         "restartPolicy": (!settings.is_classic()).then_some("Always"),
         "args": args,
         "env": [
-            field_variable("POD_IP", POD_IP),
+            field_variable("POD_IP", "status.podIP"),
             field_variable(POD_UID_VARIABLE, "metadata.uid"),
             // A variable, so that `kubectl exec … readylatch status` finds the socket too.
             {"name": "READYLATCH_STATE_DIR", "value": FOLDER},
@@ -118,41 +126,40 @@ fn container(pod: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
 
 /// `None` leaves it to the sidecar's own `auto`, which can't know these two cases.
 fn detail<'a>(sidecar: &Sidecar<'a>) -> Option<&'a str> {
+    let mut grpc_probes = sidecar.gated.iter().flat_map(GatedContainer::grpc_probes);
     match sidecar.settings.detail.as_deref() {
         // The mesh's policy guards the app's port, and no longer guards ours.
         None | Some("auto") if sidecar.mesh.annotations().is_some() => Some("cause"),
-        // The point of that pair of settings is to have a command's output in events.
-        None if sidecar.gated.iter().any(GatedContainer::has_resident_grpc) => Some("full"),
+        // Someone who asks for a resident in the grpc style wants to have a command's output in events.
+        None if grpc_probes.any(|it| it.check().is_some_and(|check| check.exec.is_some())) => {
+            Some("full")
+        }
         chosen => chosen,
     }
 }
 
-fn security_context(pod: &Value) -> Value {
-    let of_pod = pod.at("spec").at("securityContext");
+fn security_context(pod: &Pod) -> Value {
+    let of_pod = &pod.spec.security_context;
     // The image names its user, which leaves room for platforms that assign one.
-    let (user, group) = (of_pod.at("runAsUser"), of_pod.at("runAsGroup"));
+    let (user, group) = (of_pod.run_as_user, of_pod.run_as_group);
     // Pod Security `restricted` wants a profile on the pod or on every container. Elsewhere we name
     // none, because OpenShift's `anyuid` refuses a pod that does.
-    let has_profile = |context: &Value| {
-        matches!(
-            context.at("seccompProfile").at("type").as_str(),
-            Some("RuntimeDefault" | "Localhost")
-        )
+    let has_profile = |it: &SecurityContext| {
+        matches!(&*it.seccomp_profile.r#type, "RuntimeDefault" | "Localhost")
     };
     // A profile of the pod's own allows what the app needs, which may be too little for us.
-    let has_own = |profile| of_pod.at(profile).at("type") == "Localhost";
-    let needs_profile = has_own("seccompProfile")
-        || !has_profile(of_pod) && containers(pod).all(|it| has_profile(it.at("securityContext")));
+    let needs_profile = of_pod.seccomp_profile.r#type == "Localhost"
+        || !has_profile(of_pod) && pod.containers().all(|it| has_profile(&it.security_context));
     let default_profile = || json!({"type": "RuntimeDefault"});
     json!({
         "runAsNonRoot": true,
-        "runAsUser": (*user == 0 || *user == ISTIO_PROXY_ID).then_some(OUR_ID),
-        "runAsGroup": (*group == ISTIO_PROXY_ID).then_some(OUR_ID),
+        "runAsUser": matches!(user, Some(0 | ISTIO_PROXY_ID)).then_some(OUR_ID),
+        "runAsGroup": (group == Some(ISTIO_PROXY_ID)).then_some(OUR_ID),
         "allowPrivilegeEscalation": false,
         "readOnlyRootFilesystem": true,
         "capabilities": {"drop": ["ALL"]},
         "seccompProfile": needs_profile.then(default_profile),
-        "appArmorProfile": has_own("appArmorProfile").then(default_profile),
+        "appArmorProfile": (of_pod.app_armor_profile.r#type == "Localhost").then(default_profile),
     })
 }
 
@@ -174,32 +181,121 @@ fn config(gated: &[GatedContainer], specs: Vec<ContainerSpec>) -> Result<String,
     let mut file = ConfigFile { version: unplaced(1), containers: Default::default() };
     for (container, spec) in gated.iter().zip(specs) {
         // What the sidecar would refuse at start is better refused now.
-        let resolved = spec.clone().resolve(&container.name, &CheckDefaults::default());
+        let resolved = spec.clone().resolve(&container.container.name, &CheckDefaults::default());
         resolved.map_err(|error| PlanErrorKind::Config(error).at(&container.at))?;
-        file.containers.insert(container.name.clone(), unplaced(spec));
+        file.containers.insert(container.container.name.clone(), unplaced(spec));
     }
     Ok(emit::document(&without_nulls(json!(file))))
 }
 
 /// We can see a file of the container at `at` only on a volume that it shares with us.
-fn add_mount(ours: &mut Vec<Value>, file: &Path, pod: &Value, at: &str) -> Result<(), PlanError> {
-    let theirs = pod.pointer(at).unwrap_or(&Value::Null).at("volumeMounts");
-    let holders = items(theirs).filter_map(|mount| {
-        let folder = mount.at("mountPath").as_str().filter(|folder| file.starts_with(folder))?;
-        Some((folder, mount))
+fn add_mount(
+    ours: &mut Vec<Value>,
+    file: &Path,
+    template: &Value,
+    at: &str,
+) -> Result<(), PlanError> {
+    let theirs = view::of::<Container>(value_at(template, at)).volume_mounts;
+    let holders = theirs.iter().filter_map(|mount| {
+        Some((mount.mount_path.as_deref().filter(|it| file.starts_with(it))?, mount))
     });
     let (folder, mount) = match holders.max_by_key(|(folder, _)| folder.len()) {
-        Some((_, mount)) if mount.at("name") == NAME => return Ok(()),
-        Some((folder, mount)) if mount.at("subPathExpr").is_null() => (folder, mount),
+        Some((_, mount)) if mount.name == NAME => return Ok(()),
+        Some((folder, mount)) if mount.sub_path_expr.is_none() => (folder, mount),
         _ => return Err(PlanErrorKind::UnsharedFile(file.into()).at(at)),
     };
-    let mount = json!({
-        "name": mount.at("name"), "mountPath": folder, "subPath": mount.at("subPath"), "readOnly": true,
-    });
+    let mount = json!({"name": mount.name, "mountPath": folder, "subPath": mount.sub_path, "readOnly": true});
     match ours.iter().find(|own| own.at("mountPath") == folder) {
         None => ours.push(mount),
         Some(own) if *own == mount => {}
         Some(_) => return Err(PlanErrorKind::MountClash(folder.into()).at(at)),
     }
     Ok(())
+}
+
+/// `existing` is the sidecar that an earlier inject wrote, with the record `earlier`. Its image is
+/// kept, since other tools change it there.
+///
+/// People tag their own builds as they like, so a tag does not say which release an image is. The
+/// image that an earlier release was given would refuse what we write now, and the pod would never
+/// start. So the user has to name the image once more.
+pub fn choose_image(
+    wanted: Option<&str>,
+    existing: Option<&Container>,
+    earlier: &Record,
+) -> Result<String, PlanError> {
+    let default = format!("{NAME}:{VERSION}");
+    let found = existing.and_then(|sidecar| sidecar.image.as_deref());
+    match (wanted, found.filter(|image| *image != default && !EARLIER_DEFAULTS.contains(image))) {
+        (Some(image), _) => Ok(image.into()),
+        (None, None) => Ok(default),
+        (None, Some(image)) if earlier.is_of_this_release() => Ok(image.into()),
+        (None, Some(_)) => Err(PlanErrorKind::ImageOfEarlierRelease.at("/spec")),
+    }
+}
+
+/// The sidecar as it was found, less the defaults of earlier releases.
+pub fn without_earlier_defaults(sidecar: &Value, record: &Record) -> Value {
+    let mut found = sidecar.as_object().cloned().unwrap_or_default();
+    found.retain(|key, value| {
+        key != "resources" || record.fitted || !resources::is_earlier_default(value)
+    });
+    if !record.fitted
+        && let Some(Value::Object(context)) = found.get_mut("securityContext")
+    {
+        context.retain(|_, value| *value != json!({"type": "RuntimeDefault"}));
+    }
+    found.into()
+}
+
+/// Keeps what has been added to the sidecar that was found. `volumes` are the pod's.
+fn keep_tuning(ours: &mut Object, found: &Value, volumes: &Value) {
+    for (key, theirs) in found.as_object().into_iter().flatten() {
+        match (key.as_str(), ours.get_mut(key)) {
+            // The API server writes this where there are none, and it should not show in `--diff`.
+            ("resources", None) if *theirs == json!({}) => {
+                drop(ours.insert(key.clone(), json!({})))
+            }
+            // These follow from the settings, and the resources have been made from the found ones.
+            ("restartPolicy" | "resources", _) => {}
+            // Earlier releases wrote one. It is one more way for the kubelet to kill the sidecar.
+            ("livenessProbe", _) => {}
+            // Earlier releases wrote this, which copies the app's text from our log into the pod's status.
+            ("terminationMessagePolicy", _) if theirs == "FallbackToLogsOnError" => {}
+            ("securityContext", Some(context)) => {
+                let mut kept = theirs.as_object().cloned().unwrap_or_default();
+                for needed in ["runAsUser", "runAsGroup", "seccompProfile", "appArmorProfile"] {
+                    if let Some(value) = context.get(needed) {
+                        kept.entry(needed).or_insert(value.clone());
+                    }
+                }
+                *context = kept.into();
+            }
+            ("env", Some(Value::Array(variables))) => add_missing(variables, items(theirs), "name"),
+            ("volumeMounts", Some(Value::Array(mounts))) => {
+                let exists =
+                    |mount: &&Value| items(volumes).any(|it| it.at("name") == mount.at("name"));
+                add_missing(mounts, items(theirs).filter(exists), "mountPath");
+            }
+            // The API server's defaults for a port would otherwise show in `--diff`.
+            ("ports", Some(ports))
+                if ports.pointer("/0/containerPort") == theirs.pointer("/0/containerPort") =>
+            {
+                *ports = theirs.clone()
+            }
+            (_, Some(_)) => {}
+            (_, None) => drop(ours.insert(key.clone(), theirs.clone())),
+        }
+    }
+}
+
+/// Where one of ours is there already with no more than the API server's defaults added, it stays so.
+fn add_missing<'a>(ours: &mut Vec<Value>, theirs: impl Iterator<Item = &'a Value>, key: &str) {
+    for item in theirs {
+        match ours.iter_mut().find(|own| own.at(key) == item.at(key)) {
+            Some(own) if is_part_of(own, item) => *own = item.clone(),
+            Some(_) => {}
+            None => ours.push(item.clone()),
+        }
+    }
 }

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use super::probe::{Handler, OriginalProbe, Timing};
+use super::probe::{ProbePlan, Target, Timing};
 use crate::{
     api::{
         duration::{self, Limit, rough},
@@ -37,25 +37,25 @@ pub enum Placement {
     Moves,
 }
 
-/// Fills in the spec's limits. `fronted` says which probes will point at us. The result is `None`
-/// if there is no startupProbe.
-pub fn plan(
-    originals: &PerProbe<Option<OriginalProbe>>,
-    fronted: PerProbe<bool>,
-    spec: &mut ContainerSpec,
-) -> Option<Startup> {
+/// Fills in the spec's limits. The result is `None` if there is no startupProbe.
+pub fn plan(probes: &PerProbe<Option<ProbePlan>>, spec: &mut ContainerSpec) -> Option<Startup> {
     if !has_limit(spec) {
-        let originals = [&originals.startup, &originals.liveness].into_iter().flatten();
-        let budget = originals.map(|original| original.timing.budget()).sum();
+        let budget = [&probes.startup, &probes.liveness]
+            .into_iter()
+            .flatten()
+            .map(|it| it.timing.budget())
+            .sum();
         spec.enforce_after = limit(DEFAULT_ENFORCE_AFTER.max(budget));
         spec.enforce_if_idle.get_or_insert(Limit::After(DEFAULT_ENFORCE_IF_IDLE));
     }
-    let OriginalProbe { handler, timing } = originals.startup.as_ref()?;
+    let ProbePlan { target, timing, .. } = probes.startup.as_ref()?;
+    let fronted =
+        PerProbe::from_fn(|probe| probes[probe].as_ref().is_some_and(|it| it.style.is_some()));
     let limits = spec.limits();
     let needs_liveness = limits.startup_deadline.is_some() || limits.stall_timeout.is_some();
     let is_late = limits.startup_deadline.is_some_and(|limit| limit.as_secs() <= timing.delay);
     let placement =
-        match obstacle(handler, fronted).or(is_late.then_some("it begins after the deadline")) {
+        match obstacle(target, fronted).or(is_late.then_some("it begins after the deadline")) {
             None if needs_liveness => Placement::Moves,
             because => Placement::Stays {
                 failure_threshold: if fronted.startup {
@@ -88,10 +88,10 @@ fn limit(span: Duration) -> Option<Limit> {
 }
 
 /// Why the probe can't move into the gate.
-fn obstacle(handler: &Handler, fronted: PerProbe<bool>) -> Option<&'static str> {
-    Some(match handler {
+fn obstacle(target: &Target, fronted: PerProbe<bool>) -> Option<&'static str> {
+    Some(match target {
         _ if !fronted.startup => "it does not point at the sidecar",
-        Handler::Command(_) => "it is a command",
+        Target::Command(_) => "it is a command",
         _ if !fronted.readiness => "no readiness probe of ours would hold traffic back",
         _ if !fronted.liveness => "no liveness probe points at the sidecar",
         _ => return None,

@@ -1,49 +1,99 @@
-//! What the sidecar changes for autoscalers, quotas, network policies and node drains.
+//! Why a pod can't have the sidecar, and what the sidecar changes for the things around it.
 //!
-//! No text here names the workload, so that all the workloads with one cause share one line.
+//! No warning names the workload, so that all the workloads with one cause share one line.
 
-use serde_json::Value;
+use std::path::Path;
 
 use super::{
-    amounts::Amounts,
-    cluster::Surroundings,
-    json::{Get, items},
+    cluster::{Context, PolicyPort},
+    container::GatedContainer,
     mesh::Mesh,
-    pod::NAME,
+    resources::{self, Amounts},
+    settings::InjectSettings,
+    view::{FOLDER, Labels, Mount, NAME, Pod, PodSpec, Resources, Selector},
 };
 
-/// `original` is the template without us, and `resources` are the sidecar's.
-pub fn about(
-    original: &Value,
-    resources: &Value,
+const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
+
+/// Why the pod can't have the sidecar, although it has probes.
+pub fn obstacle(
+    pod: &Pod,
+    settings: &InjectSettings,
+    gated: &[GatedContainer],
+    context: Context,
+) -> Option<String> {
+    let (spec, port, prefix) = (&pod.spec, settings.port(), context.setting_prefix);
+    let declares_port =
+        pod.containers().flat_map(|it| &it.ports).any(|it| it.container_port == Some(port.into()));
+    let is_in_our_place = |mount: &Mount| {
+        let mut paths = mount.mount_path.iter().chain(&mount.device_path);
+        mount.name == NAME || paths.any(|path| Path::new(path) == Path::new(FOLDER))
+    };
+    let mut mounts =
+        pod.containers().flat_map(|it| it.volume_mounts.iter().chain(&it.volume_devices));
+    Some(if runs_on_windows(spec) {
+        "it runs on Windows".into()
+    } else if spec.host_network && settings.port.is_none() {
+        format!(
+            "it uses the host's network, where two sidecars on one port would answer for each other; give it a {prefix}port of its own"
+        )
+    } else if declares_port || gated.iter().any(|container| container.checks_port(port)) {
+        format!("it uses port {port} itself; choose another with {prefix}port")
+    } else if settings.is_classic() && matches!(&*spec.restart_policy, "Never" | "OnFailure") {
+        format!("a classic sidecar would keep it from completing; use {prefix}layout native")
+    } else if spec.volumes.iter().any(|volume| volume.name == NAME) || mounts.any(is_in_our_place) {
+        format!("it already has a volume named {NAME}, or one mounted at {FOLDER}")
+    } else {
+        return None;
+    })
+}
+
+fn runs_on_windows(spec: &PodSpec) -> bool {
+    let required = &spec.affinity.node_affinity.required_during_scheduling_ignored_during_execution;
+    // A node has to meet every expression of any one term.
+    let rules_out_linux = |term: &Selector| {
+        let mut about_os = term.match_expressions.iter().filter(|it| OS_LABELS.contains(&&*it.key));
+        about_os.any(|expression| !expression.accepts(Some(&"linux".into())))
+    };
+    let terms = &required.node_selector_terms;
+    spec.os.name == "windows"
+        || OS_LABELS.iter().any(|label| spec.node_selector.get(label) == Some("windows"))
+        || (!terms.is_empty() && terms.iter().all(rules_out_linux))
+}
+
+/// For autoscalers, quotas, network policies and node drains. `ours` are the sidecar's resources.
+pub fn about_the_cluster(
+    pod: &Pod,
+    ours: &Resources,
     port: u16,
     mesh: Mesh,
-    around: Surroundings,
+    context: Context,
 ) -> Vec<String> {
     // With pod-level requests, an autoscaler divides by those, and the sidecar changes nothing. The
     // API server fills them in where only limits are given.
-    let of_pod = original.at("spec").at("resources");
-    let sums_requests =
-        ["cpu", "memory"].iter().all(|name| Amounts::read(of_pod, name) == Amounts::default());
-    let mut warnings = Vec::from_iter(autoscalers(resources, around).filter(|_| sums_requests));
+    let mut warnings = match resources::has_pod_level_resources(pod) {
+        true => Vec::new(),
+        false => Vec::from_iter(autoscalers(ours, context)),
+    };
     let is_counted = |name: &str| {
-        let Amounts { request, limit } = Amounts::read(resources, name);
-        let counts = |prefix| around.has_quota_on(&format!("{prefix}{name}"));
+        let Amounts { request, limit } = Amounts::read(ours, name);
+        let counts = |prefix| context.has_quota_on(&format!("{prefix}{name}"));
         (request.is_some() && (counts("") || counts("requests.")))
             || (limit.is_some() && counts("limits."))
     };
     if ["cpu", "memory", "ephemeral-storage"].into_iter().any(is_counted) {
         warnings.push("a ResourceQuota counts the sidecar's resources too, so a full one will refuse new pods; leave room for them, or see --cpu-request and --memory-request".into());
     }
-    if is_port_closed(original.at("metadata").at("labels"), port, around) {
+    if is_port_closed(&pod.metadata.labels, port, context) {
         warnings.push(match mesh {
             Mesh::Ambient => format!("a NetworkPolicy does not admit port {port}, and in Istio's ambient mode some networks apply it to the kubelet's probes, which would then all fail; add the port to it, or use --style exec"),
             _ => format!("a NetworkPolicy does not admit port {port}; most networks let the kubelet's probes through anyway, but not Prometheus, so add the port to it"),
         });
     }
     // kubectl never evicts a DaemonSet's pods.
-    let mut volumes = items(original.at("spec").at("volumes"));
-    if around.kind != "DaemonSet" && !volumes.any(|volume| volume.get("emptyDir").is_some()) {
+    if context.kind != "DaemonSet"
+        && pod.spec.volumes.iter().all(|volume| volume.empty_dir.is_none())
+    {
         warnings.push(
             "the pod now has an emptyDir, so `kubectl drain` needs --delete-emptydir-data".into(),
         );
@@ -51,23 +101,35 @@ pub fn about(
     warnings
 }
 
+pub fn about_the_containers(gated: &[GatedContainer], mesh: Mesh) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let mut dependencies = gated.iter().flat_map(|it| it.spec.depends_on.iter().flatten());
+    if mesh != Mesh::None && dependencies.any(|check| check.value.tcp_socket.is_some()) {
+        warnings.push("the mesh's proxy accepts every connection, so a tcp:// dependency never looks down; use an http:// or grpc:// check, or exclude its port from the mesh".into());
+    }
+    if gated.len() > 1 && gated.iter().any(GatedContainer::writes_to_our_folder) {
+        warnings.push("a container keeps a file in /readylatch, so it can write there and change the checks that the others run; put the file on a volume of its own".into());
+    }
+    warnings
+}
+
+pub const NO_GRPC_IN_LINKERD: &str = "Linkerd does not authorise gRPC probes, so they became http; use --style exec to have the reason in events";
+pub const NO_REASON_IN_ISTIO: &str = "Istio still rewrites the pod's probes, which drops the reason from a gRPC probe's event; use --style exec to keep it";
+
 /// Utilization is the use of all containers over the requests of all containers
 /// (`calculatePodRequests` in pkg/controller/podautoscaler/replica_calculator.go).
-fn autoscalers(resources: &Value, around: Surroundings) -> impl Iterator<Item = String> {
-    let named = around.by_name("HorizontalPodAutoscaler", around.name).into_iter();
-    let specs = named.map(|autoscaler| autoscaler.at("spec"));
-    let ours = specs.filter(move |spec| spec.at("scaleTargetRef").at("kind") == around.kind);
+fn autoscalers(ours: &Resources, context: Context) -> impl Iterator<Item = String> {
     let scales_on = move |name: &&str| {
-        let is_utilization =
-            |it: &Value| it.at("name") == name && it.at("target").at("type") == "Utilization";
-        ours.clone().any(|spec| match spec.at("metrics").as_array().filter(|all| !all.is_empty()) {
-            Some(metrics) => metrics.iter().any(|metric| is_utilization(metric.at("resource"))),
+        context.autoscalers().any(|autoscaler| match &autoscaler.metrics[..] {
             // That is autoscaling/v1, and the default of v2.
-            None => *name == "cpu",
+            [] => *name == "cpu",
+            metrics => metrics
+                .iter()
+                .any(|it| it.resource.name == *name && it.resource.target.r#type == "Utilization"),
         })
     };
     ["cpu", "memory"].into_iter().filter(scales_on).map(|name| {
-        let effect = match Amounts::read(resources, name) == Amounts::default() {
+        let effect = match Amounts::read(ours, name) == Amounts::default() {
             true => "can't compute it while the sidecar has no request",
             false => "now counts the sidecar's request, so it scales up later or never",
         };
@@ -75,25 +137,22 @@ fn autoscalers(resources: &Value, around: Surroundings) -> impl Iterator<Item = 
     })
 }
 
-fn is_port_closed(labels: &Value, port: u16, around: Surroundings) -> bool {
-    let specs =
-        around.selecting("NetworkPolicy", labels).into_iter().map(|policy| policy.at("spec"));
-    let mut isolating = specs
-        .filter(|spec| {
-            let mut types = items(spec.at("policyTypes")).peekable();
-            types.peek().is_none() || types.any(|it| it == "Ingress")
+fn is_port_closed(labels: &Labels, port: u16, context: Context) -> bool {
+    let mut isolating = (context.network_policies(labels))
+        .filter(|policy| {
+            policy.policy_types.is_empty() || policy.policy_types.iter().any(|it| it == "Ingress")
         })
         .peekable();
-    let is_ours = |entry: &Value| {
-        let is_in_range = |first: u64| {
-            (first..=entry.at("endPort").as_u64().unwrap_or(first)).contains(&port.into())
-        };
-        let named = entry.at("port");
-        entry.at("protocol").as_str().is_none_or(|protocol| protocol == "TCP")
-            && (named.is_null() || named == NAME || named.as_u64().is_some_and(is_in_range))
+    let is_ours = |entry: &PolicyPort| {
+        let is_in_range =
+            |first: u64| (first..=entry.end_port.unwrap_or(first)).contains(&port.into());
+        entry.protocol.as_ref().is_none_or(|protocol| protocol == "TCP")
+            && (entry.port.is_null()
+                || entry.port == NAME
+                || entry.port.as_u64().is_some_and(is_in_range))
     };
-    let admits = |rule: &Value| {
-        items(rule.at("ports")).next().is_none() || items(rule.at("ports")).any(is_ours)
-    };
-    isolating.peek().is_some() && !isolating.flat_map(|spec| items(spec.at("ingress"))).any(admits)
+    isolating.peek().is_some()
+        && !isolating
+            .flat_map(|policy| &policy.ingress)
+            .any(|rule| rule.ports.is_empty() || rule.ports.iter().any(is_ours))
 }
