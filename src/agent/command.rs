@@ -207,7 +207,11 @@ impl Output {
     }
 }
 
-/// Encoded, because `ps e` shows variables too.
+/// Carries our arguments, to keep them out of the process list. `pgrep -f my-worker` is a common liveness
+/// probe. It would find its own words in the arguments of the `readylatch probe` that wraps it, or in
+/// those of the sidecar, and pass for ever. The app's command never gets this variable.
+///
+/// It is encoded, because `ps e` shows variables too.
 const VARIABLE: &str = "READYLATCH_HIDDEN_ARGUMENTS";
 
 /// Asked once, because the answer is of no use after the file has been replaced.

@@ -1,4 +1,5 @@
-//! The app's postStart hook. A failed hook kills the app, so nothing of ours may fail it.
+//! Our parts of the app's postStart and preStop hooks. A failed postStart hook kills the app, so
+//! nothing of ours may fail it.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -11,9 +12,8 @@ use std::{
 };
 
 use super::{
-    blocking::Call,
+    client::{Call, CallError, Endpoint},
     command::{self, Keep},
-    endpoint::{CallError, Endpoint},
 };
 use crate::{
     api::{
@@ -22,7 +22,7 @@ use crate::{
     },
     sidecar::{
         check,
-        state::{self, marker::Marker, termination_log},
+        state::{self, saved::Marker, termination_log},
         vitals,
     },
 };
@@ -103,6 +103,7 @@ pub(super) fn open_evidence(termination_log: Option<&Path>) -> Vec<(&'static str
 /// Room for the lines above the output.
 const HEADING_BYTES: usize = 8 * 1024;
 
+/// The command that keeps the evidence, before the kubelet ends a hung app.
 pub struct OnKill<'a> {
     pub program: &'a OsStr,
     pub arguments: &'a [OsString],

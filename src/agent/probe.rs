@@ -15,18 +15,15 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::{
-    blocking::Call,
+    client::{Call, CallError, Endpoint},
     command::{self, Keep},
-    endpoint::{CallError, Endpoint},
 };
 use crate::{
     api::{
         control::ExecStep,
         duration::exact,
-        probe::{Probe, Sender},
-        redact,
-        report::{Detail, Report, Status},
-        routes, text,
+        probe::{Detail, Probe, Report, Sender, Status},
+        redact, routes, text,
     },
     config::timeouts,
     sidecar::{

@@ -28,9 +28,8 @@ use rustix::process::{WaitOptions, setsid, wait};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    blocking::Call,
+    client::{Call, CallError, Endpoint, Place},
     command::{self, Keep},
-    endpoint::{CallError, Endpoint, Place},
     hooks,
 };
 use crate::{
@@ -241,7 +240,8 @@ fn start_reaper() -> io::Result<mpsc::Sender<()>> {
 /// The hidden command of a runner that prints its result. The task and its time follow.
 pub const RUN_AND_PRINT: &str = "run-and-print";
 
-/// The runner's own part.
+/// A *runner* is this binary again, which does one task and exits. With a process for each task,
+/// several can run side by side, and a timeout kills all that one of them has started and nothing else.
 fn run_task(task: Task, limit: Duration) -> ExecResult {
     // The resident blocks all signals, and the app's command must not inherit that.
     SigSet::empty().thread_set_mask().ok();
@@ -254,7 +254,7 @@ fn run_task(task: Task, limit: Duration) -> ExecResult {
     };
     let value_of = |name: &str| env::vars_os().find(|(key, _)| key == name)?.1.into_string().ok();
     let mut words =
-        words.iter().map(|word| OsString::from(config::command::expand(word, "$", value_of)));
+        words.iter().map(|word| OsString::from(config::check_spec::expand(word, "$", value_of)));
     let program = words.next().unwrap_or_default();
     command::run(&program, &Vec::from_iter(words), limit, Keep::Start, 0)
 }
@@ -278,6 +278,12 @@ pub fn not_started(error: std::io::Error) -> ExecResult {
     ExecResult::bare(Ending::NotStarted(error.to_string()), String::new())
 }
 
+/// Starts a process that the app's PID 1 never sees.
+///
+/// A hook's parent is the container runtime, but a child that outlives the hook would pass to the
+/// app's PID 1. That may wait for all its children before it exits, or take the death of one for a
+/// crash of its own, as PostgreSQL does. A sibling of the hook belongs to the runtime instead. It is
+/// still in the container's namespaces and cgroup, and ends with the container.
 #[cfg(target_os = "linux")]
 fn spawn_sibling(command: &mut Command) -> io::Result<()> {
     use std::os::unix::process::CommandExt;

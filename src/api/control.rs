@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumIter, IntoStaticStr};
 
 use super::{
-    report::{Detail, Report},
+    probe::{Detail, Report},
     routes,
 };
 

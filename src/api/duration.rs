@@ -1,4 +1,4 @@
-//! Durations as people write and read them.
+//! Durations as people write and read them, and readings of the monotonic clock.
 
 use std::time::Duration;
 
@@ -133,6 +133,7 @@ pub fn rough_ms(ms: u64) -> String {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     #[test]

@@ -149,6 +149,7 @@ fn our_line(message: &str) -> Option<(EndCause, String)> {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     #[test]

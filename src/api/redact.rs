@@ -389,6 +389,7 @@ fn ends_string(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     #[test]

@@ -8,8 +8,7 @@ use strum::IntoStaticStr;
 use super::{
     duration::rough_ms,
     ending::{Ending, Observed},
-    probe::Probe,
-    report::{Cause, CheckReport, Status},
+    probe::{Cause, CheckReport, Probe, Status},
 };
 
 /// RFC 3339, by the wall clock as it is set now.

@@ -83,6 +83,7 @@ pub fn suggestion(word: &str, candidates: &[&str], nearest_is: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     #[test]

@@ -9,7 +9,7 @@ use super::flags::RetryFlags;
 use crate::{
     api::{
         duration::rough,
-        report::{CheckReport, Detail},
+        probe::{CheckReport, Detail},
         terminal::{CliError, say, say_json},
     },
     config::{

@@ -1,5 +1,5 @@
-//! `poststart`: the app's postStart hook, which runs in the app's container. `resident` is
-//! one part of it, for a person to run there.
+//! The commands that run in the app's container: its two hooks, `probe` and `resident`. A container
+//! has one hook of each kind, so ours runs the app's own afterwards.
 
 use std::{
     ffi::OsString,
@@ -141,7 +141,8 @@ pub fn prestop(arguments: PrestopArguments) -> Result<(), CliError> {
     let PrestopArguments { on_kill, failure_threshold: threshold, timeout, sidecar, own_hook } =
         arguments;
     let keep_evidence = |json: String| {
-        let words = config::command::parse(&json).map_err(CliError::usage("--on-kill"))?;
+        let words =
+            config::check_spec::parse_command(&json).map_err(CliError::usage("--on-kill"))?;
         let words = Vec::from_iter(words.into_iter().map(OsString::from));
         let Some((program, arguments)) = words.split_first() else { return Ok(false) };
         (OnKill { program, arguments, threshold, timeout }.run_if_killed(&sidecar.endpoint()?))

@@ -7,7 +7,6 @@ mod check;
 mod control;
 mod flags;
 mod hooks;
-mod screen;
 mod serve;
 mod status;
 
@@ -229,6 +228,9 @@ fn block_on(command: impl Future<Output = Result<(), CliError>>) -> Result<(), C
     runtime::block_on(command).map_err(CliError::cannot_start)?
 }
 
+/// The commands that we start for ourselves, with hidden arguments. They run for every probe or stay
+/// for good, so they are spared the time and the memory of building clap's definition.
+///
 /// `None` if the arguments are those of an ordinary command.
 fn run_internal(arguments: &[OsString]) -> Option<ExitCode> {
     let words: Vec<_> = arguments.iter().map(|word| word.to_str()).collect::<Option<_>>()?;

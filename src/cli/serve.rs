@@ -6,10 +6,9 @@ use clap::Args;
 
 use super::flags::{AppHostFlag, RetryFlags};
 use crate::{
-    api::{DEFAULT_CONTAINER, duration, report::Detail, terminal::CliError},
+    api::{DEFAULT_CONTAINER, duration, terminal::CliError},
     config::{
-        Access, Config, Listen,
-        check::Secret,
+        Config, Process,
         check_spec::CheckDefaults,
         check_url,
         container::Container,
@@ -66,37 +65,9 @@ pub struct Arguments {
     #[command(flatten, next_help_heading = "Limits and holds")]
     settings: SettingFlags<ContainerSpec>,
     #[command(flatten, next_help_heading = "Sidecar")]
-    process: ProcessFlags,
+    process: Process,
     #[command(flatten, next_help_heading = "Log")]
     log: LogFlags,
-}
-
-#[derive(Args)]
-struct ProcessFlags {
-    /// Listen on this port of every address, or on IP:PORT
-    #[arg(long, value_name = "ADDR", default_value = "7311")]
-    listen: Listen,
-    /// Keep state that outlasts a restart in this folder, and take control calls on a socket there
-    #[arg(long, value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-    /// Copy this binary there before listening, for the app's hook and exec probes
-    #[arg(long, value_name = "DIR")]
-    install_to: Option<PathBuf>,
-    /// Serve from a child process, and replace it if it dies or freezes
-    #[arg(long)]
-    supervise: bool,
-    /// After SIGTERM, keep serving until the app has closed its ports, for this long at most
-    #[arg(long, value_name = "D", value_parser = duration::parse)]
-    outlast_app: Option<Duration>,
-    /// A bearer token that opens /poststart, and nothing else, to any address
-    #[arg(long, value_name = "TOKEN")]
-    hook_token: Option<String>,
-    /// Take control calls, such as pause and status, only on the socket in --state-dir
-    #[arg(long)]
-    no_loopback_control: bool,
-    /// How much of a failure's reason is shown to callers from the network
-    #[arg(long, value_enum, default_value = "auto")]
-    detail: Detail,
 }
 
 pub async fn run(arguments: Arguments) -> Result<(), CliError> {
@@ -111,24 +82,12 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
             container.name
         )));
     }
-    // A token from a Secret often ends in a newline, which no header can carry.
-    let hook_token = flags.hook_token.map(|token| Secret(token.trim().to_owned()));
-    if hook_token.as_ref().is_some_and(|token| token.0.is_empty()) {
+    if flags.hook_token.as_ref().is_some_and(|token| token.0.is_empty()) {
         return Err(CliError::Usage(
             "--hook-token is empty; give a token or leave the flag out".into(),
         ));
     }
-    let loopback_control = !flags.no_loopback_control;
-    let config = Config {
-        listen: flags.listen,
-        containers,
-        reuse_for: arguments.reuse_for,
-        access: Access { hook_token, loopback_control, detail: flags.detail },
-        state_dir: flags.state_dir,
-        install_to: flags.install_to,
-        outlast_app: flags.outlast_app,
-        supervise: flags.supervise,
-    };
+    let config = Config { containers, reuse_for: arguments.reuse_for, process: flags };
     arguments.log.install();
     Ok(server::serve(config).await?)
 }

@@ -9,10 +9,9 @@ use url::{ParseError, Url};
 
 use super::{
     check_spec::{
-        ACTIVITY, CheckDefaults, CheckSpec, DurationSpec, ExecAction, File, GrpcAction, HttpGet,
-        HttpHeader, Mode, NumberOrText, ProgressSpec, Protocol, Scheme, TcpSocket,
+        self, ACTIVITY, CheckDefaults, CheckSpec, DurationSpec, ExecAction, File, GrpcAction,
+        HttpGet, HttpHeader, Mode, NumberOrText, ProgressSpec, Protocol, Scheme, TcpSocket,
     },
-    command,
     error::ConfigError,
 };
 use crate::api::duration;
@@ -32,7 +31,7 @@ pub fn parse(text: &str) -> Result<CheckSpec, ConfigError> {
 fn parse_unresolved(text: &str) -> Result<CheckSpec, ConfigError> {
     match text.trim_start().strip_prefix(EXEC) {
         Some(json) => {
-            let exec = Some(ExecAction { command: command::parse(json)? });
+            let exec = Some(ExecAction { command: check_spec::parse_command(json)? });
             Ok(CheckSpec { exec, ..CheckSpec::default() })
         }
         None if text.trim_start().starts_with("file:") => parse_file(text),

@@ -1,4 +1,4 @@
-//! Reads the config file, which is YAML or JSON.
+//! Reads the files that people write, and the config file in particular, which is YAML or JSON.
 
 use std::{
     fs::File,

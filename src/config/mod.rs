@@ -17,7 +17,6 @@ mod as_text;
 pub mod check;
 pub mod check_spec;
 pub mod check_url;
-pub mod command;
 pub mod container;
 pub mod error;
 pub mod file;
@@ -28,20 +27,47 @@ pub mod setting;
 mod tests;
 pub mod timeouts;
 
-use std::{net::SocketAddr, path::PathBuf, str::FromStr, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, path::PathBuf, str::FromStr, time::Duration};
 
-use crate::api::report::Detail;
+use clap::Args;
 
-#[derive(Debug)]
+use self::check::Secret;
+use crate::api::{duration, probe::Detail};
+
 pub struct Config {
-    pub listen: Listen,
     pub containers: Vec<container::Container>,
     pub reuse_for: Duration,
-    pub access: Access,
+    pub process: Process,
+}
+
+// The settings of the sidecar's process. clap would take a doc comment here for its help.
+#[derive(Args)]
+pub struct Process {
+    /// Listen on this port of every address, or on IP:PORT
+    #[arg(long, value_name = "ADDR", default_value = "7311")]
+    pub listen: Listen,
+    /// Keep state that outlasts a restart in this folder, and take control calls on a socket there
+    #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
+    /// Copy this binary there before listening, for the app's hook and exec probes
+    #[arg(long, value_name = "DIR")]
     pub install_to: Option<PathBuf>,
-    pub outlast_app: Option<Duration>,
+    /// Serve from a child process, and replace it if it dies or freezes
+    #[arg(long)]
     pub supervise: bool,
+    /// After SIGTERM, keep serving until the app has closed its ports, for this long at most
+    #[arg(long, value_name = "D", value_parser = duration::parse)]
+    pub outlast_app: Option<Duration>,
+    /// A bearer token that opens /poststart, and nothing else, to any address
+    // A token from a Secret often ends in a newline, which no header can carry.
+    #[arg(long, value_name = "TOKEN", value_parser = |token: &str| Ok::<_, Infallible>(Secret(token.trim().into())))]
+    pub hook_token: Option<Secret>,
+    /// Take control calls, such as pause and status, only on the socket in --state-dir
+    #[arg(long)]
+    pub no_loopback_control: bool,
+    /// How much of a failure's reason is shown to callers from the network
+    #[arg(long, value_enum, default_value = "auto")]
+    pub detail: Detail,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,14 +84,6 @@ impl Listen {
             Self::On(address) => address.port(),
         }
     }
-}
-
-/// Who may do and see what.
-#[derive(Debug)]
-pub struct Access {
-    pub hook_token: Option<check::Secret>,
-    pub loopback_control: bool,
-    pub detail: Detail,
 }
 
 impl FromStr for Listen {

@@ -49,8 +49,7 @@ pub use self::{
 };
 use crate::api::{
     duration::MonotonicMs,
-    probe::{Probe, Sender},
-    report::Status,
+    probe::{Probe, Sender, Status},
 };
 
 /// A name comes back only while its marker exists. A container in back-off restarts 288 times a

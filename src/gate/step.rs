@@ -4,8 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{
     duration::MonotonicMs,
-    probe::{Probe, Sender},
-    report::Status,
+    probe::{Probe, Sender, Status},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -6,8 +6,8 @@ use crate::api::{
     probe::{
         PerProbe,
         Probe::{self, *},
+        Status::{self, *},
     },
-    report::Status::{self, *},
 };
 
 fn at(seconds: u64) -> MonotonicMs {

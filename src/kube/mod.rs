@@ -6,9 +6,11 @@
 //! | `webhook` | injects pods as they are created |
 //! | `fleet` | runs `status`, `pause` and the like in many pods, through kubectl |
 //! | `inject` | decides how a pod changes, and rewrites manifests |
+//! | `view` | reads pods through small typed views |
 //! | `yaml` | edits YAML text in place |
 
 pub mod fleet;
 pub mod inject;
+pub mod view;
 pub mod webhook;
 mod yaml;

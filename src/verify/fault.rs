@@ -11,8 +11,7 @@ use std::{
 use crate::{
     api::{
         duration::{self, MonotonicMs},
-        probe::Probe,
-        report::Status,
+        probe::{Probe, Status},
     },
     gate::{
         Decision, Gate, OverrideKind, Policy, Request, Rule, Source, Step, Ticket, Work, WorkResult,

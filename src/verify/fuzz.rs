@@ -6,14 +6,17 @@ use futures_util::FutureExt;
 use tokio::io::BufReader;
 
 use crate::{
-    api::{duration::MonotonicMs, probe::Probe, report::Reason},
+    api::{
+        duration::MonotonicMs,
+        probe::{Probe, Reason},
+    },
     config::{
         check_spec::CheckDefaults, check_url, container::Container, error::ConfigError, file,
         model::Defaults, request_target,
     },
     gate::{OverrideKind, Policy, Request, Source, Step, WorkResult},
     sidecar::{
-        check::http::{self, exchange, http1},
+        check::http::{exchange, http1},
         monitor::History,
         state::saved::Saved,
     },
@@ -72,7 +75,7 @@ pub fn http(answer: &[u8]) {
 
     let get = check_url::parse("http://app:8080/a/b?c").unwrap().http_get.unwrap();
     let check = get.resolve("").unwrap();
-    let (first, _) = http::request::Request::first(&check, "test").now_or_never().unwrap().unwrap();
+    let (first, _) = exchange::Request::first(&check, "test").now_or_never().unwrap().unwrap();
     let Ok(Some(next)) = exchange::next_request(&first, status, &headers) else { return };
     assert_eq!(next.location.address.host, "app");
     let bytes = next.for_http1();

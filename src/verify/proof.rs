@@ -16,8 +16,7 @@ use super::fault::{Fault, FaultyGate};
 use crate::{
     api::{
         duration::MonotonicMs,
-        probe::{PerProbe, Probe},
-        report::Status,
+        probe::{PerProbe, Probe, Status},
     },
     gate::*,
 };

@@ -91,9 +91,9 @@ fn a_bad_tag_stops_a_rollout_beside_the_old_pods_and_the_sidecar_can_be_removed(
     let mut table = String::new();
     namespace.until("the pull has failed", || {
         table = namespace.readylatch("status deploy/shop").out;
-        table.contains("the sidecar is not running: ImagePullBackOff")
+        table.contains("ImagePullBackOff")
     });
-    assert_eq!(column(&table, "PHASE"), ["unknown", "ready", "ready"]);
+    assert_eq!(column(&table, "PHASE"), ["pending", "ready", "ready"]);
     let stuck = namespace.pod(column(&table, "POD")[0]);
     if sidecar_list() == "containers" {
         stuck.gets_event("FailedPostStartHook");

@@ -6,7 +6,10 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
     api::ending::{Ending, Observed, Termination},
-    kube::inject::{OPT_IN, SIDECAR_NAME},
+    kube::{
+        inject::OPT_IN,
+        view::{NAME, views},
+    },
 };
 
 #[derive(Default, Deserialize)]
@@ -40,67 +43,24 @@ struct Annotations {
     skipped: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Owner {
-    kind: String,
-    name: String,
-    controller: bool,
-}
+views! {
+    struct Owner { kind: String, name: String, controller: bool }
+    struct Spec { init_containers: Vec<Container>, containers: Vec<Container> }
+    struct Container { name: String, liveness_probe: Option<IgnoredAny> }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    init_containers: Vec<Container>,
-    containers: Vec<Container>,
-}
+    struct Status {
+        phase: String,
+        conditions: Vec<Condition>,
+        init_container_statuses: Vec<KubeletStatus>,
+        container_statuses: Vec<KubeletStatus>,
+    }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Container {
-    name: String,
-    liveness_probe: Option<IgnoredAny>,
-}
+    struct Condition { r#type: String, status: String, message: Option<String> }
+    struct KubeletStatus { name: String, restart_count: u64, state: State, last_state: State }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Status {
-    phase: String,
-    conditions: Vec<Condition>,
-    init_container_statuses: Vec<KubeletStatus>,
-    container_statuses: Vec<KubeletStatus>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Condition {
-    r#type: String,
-    status: String,
-    message: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct KubeletStatus {
-    pub name: String,
-    pub restart_count: u64,
-    state: State,
-    last_state: State,
-}
-
-/// At most one field is set.
-#[derive(Default, Deserialize)]
-struct State {
-    waiting: Option<Waiting>,
-    running: Option<IgnoredAny>,
-    terminated: Option<Termination>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Waiting {
-    pub reason: String,
-    message: Option<String>,
+    /// At most one field is set.
+    struct State { waiting: Option<Waiting>, running: Option<IgnoredAny>, terminated: Option<Termination> }
+    struct Waiting { reason: String, message: Option<String> }
 }
 
 impl fmt::Display for Waiting {
@@ -179,7 +139,7 @@ impl Pod {
     }
 
     pub fn has_sidecar(&self) -> bool {
-        self.has_container(SIDECAR_NAME)
+        self.has_container(NAME)
     }
 
     pub(super) fn has_container(&self, name: &str) -> bool {
@@ -211,7 +171,7 @@ impl Pod {
 
     /// `None` if the sidecar's container runs.
     pub(super) fn why_sidecar_is_down(&self) -> Option<String> {
-        let sidecar = self.container(SIDECAR_NAME);
+        let sidecar = self.container(NAME);
         if sidecar.is_some_and(|it| it.state.running.is_some()) {
             return None;
         }
@@ -254,7 +214,7 @@ impl Pod {
 
     /// The containers other than ours, less the init containers.
     pub(super) fn apps(&self) -> impl Iterator<Item = &KubeletStatus> {
-        self.status.container_statuses.iter().filter(|it| it.name != SIDECAR_NAME)
+        self.status.container_statuses.iter().filter(|it| it.name != NAME)
     }
 
     /// In a sidecar that was written by hand, the gate of the only app may have another name.

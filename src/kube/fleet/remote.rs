@@ -12,7 +12,7 @@ use crate::{
         status::{ContainerStatus, SidecarStatus},
         text,
     },
-    kube::inject::SIDECAR_NAME,
+    kube::view::NAME,
 };
 
 /// The name of the user gets at most this much of a reason's length.
@@ -126,7 +126,7 @@ async fn run(
 ) -> Result<String, PodError> {
     obstacle(pod).map_or(Ok(()), Err)?;
     let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
-    let mut words = vec!["-n", namespace, name, "-c", SIDECAR_NAME, "--", "readylatch"];
+    let mut words = vec!["-n", namespace, name, "-c", NAME, "--", "readylatch"];
     words.extend(command);
     words.extend(container.into_iter().flat_map(|name| ["--container", name]));
     let gone = || PodError::Ended("the pod has been deleted".into());

@@ -1,6 +1,6 @@
 //! `inject` and `eject`: manifests in, manifests out. This file has their flags and their output.
 //!
-//! `documents` makes two passes over the input, which it cuts into `pieces`. The first collects what
+//! `documents` makes two passes over the input, one piece at a time. The first collects what
 //! the input says about the cluster. The second finds the pod templates (`workload`), and `plan` turns
 //! each into the template that it should be. The original text is then edited until it means the new
 //! object, so that comments and layout stay.
@@ -8,7 +8,6 @@
 //! The webhook has no text to keep, and calls [`plan_pod`].
 
 pub mod documents;
-mod pieces;
 mod plan;
 mod workload;
 
@@ -27,7 +26,6 @@ pub use self::{
         cluster::Cluster,
         decision::Decision,
         json::{Get, items},
-        view::{self, NAME as SIDECAR_NAME},
     },
     workload::{Action, Job, OPT_IN, SKIPPED_ANNOTATION, plan_pod},
 };
@@ -87,8 +85,11 @@ pub struct EjectArguments {
 }
 
 impl InjectFlags {
-    pub fn settings(self) -> Result<RawSettings, CliError> {
-        let flags = [self.pod.0, self.container.0, self.checks.0].into_iter().flatten().collect();
+    pub fn settings(&self) -> Result<RawSettings, CliError> {
+        let flags = [&self.pod.0, &self.container.0, &self.checks.0]
+            .into_iter()
+            .flat_map(Clone::clone)
+            .collect();
         InjectSettings::read(&flags).map_err(|error| CliError::Usage(format!("--{error}")))?;
         Ok(flags)
     }

@@ -10,11 +10,11 @@ use super::plan::{
     decision::{Decision, PlanError, PlanErrorKind},
     json::{Get, items, value_at},
     settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, overlay},
-    view::{self, Labels, Metadata, NAME, Pod, probe_field},
 };
 use crate::{
     api::{probe::Probe, text},
     config::setting::RawSettings,
+    kube::view::{self, Labels, Metadata, NAME, Pod, probe_field},
 };
 
 #[derive(Clone)]
@@ -274,6 +274,9 @@ fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, 
     checked.collect()
 }
 
+/// A merge only ever adds, so a patch has to name what must go. Otherwise a live probe would end up with
+/// its old handler and its new one.
+///
 /// Adds to `new` a null for each field of `old` that it lacks, and a directive for each item.
 pub fn name_removals(old: &Value, new: &mut Value) {
     let (Value::Object(old), Value::Object(new)) = (old, new) else { return };

@@ -7,9 +7,9 @@ use strum::{EnumIter, IntoStaticStr};
 use crate::{
     api::text,
     config::setting::RawSettings,
-    kube::inject::{
-        self, Cluster, Decision, Get, OPT_IN, SIDECAR_NAME, SKIPPED_ANNOTATION, items,
-        view::{self, Labels, Pod},
+    kube::{
+        inject::{self, Cluster, Decision, Get, OPT_IN, SKIPPED_ANNOTATION, items},
+        view::{self, Labels, NAME, Pod},
     },
 };
 
@@ -92,7 +92,7 @@ impl Policy {
             || self.excluded_namespaces.iter().any(|it| it == namespace)
         {
             Some(Outcome::untouched(SkipReason::Excluded))
-        } else if view.container(SIDECAR_NAME).is_some() {
+        } else if view.container(NAME).is_some() {
             Some(Outcome::untouched(SkipReason::AlreadyInjected))
         } else if [labels, annotations].iter().any(|it| it.get(OPT_IN) == Some("false")) {
             Some(Outcome::skipped(pod, SkipReason::OptedOut, "readylatch/inject is false"))

@@ -1,20 +1,31 @@
-//! The webhook's own CA, and which CAs the API server should trust. Time is passed in.
+//! The webhook's own CA, which is kept in a Secret, and which the API server is kept trusting.
+//!
+//! There is no leader. Each replica does the same every few seconds, and each write names the
+//! version that was read, so of two that race, one wins and the other takes the winner's CA. A
+//! replica signs with a new CA only once the API server has had it for a moment, so a renewal
+//! leaves no gap.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, date_time_ymd,
 };
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
 use x509_cert::{
     Certificate,
-    der::{DecodePem, EncodePem, pem::LineEnding},
+    der::{Decode, DecodePem, EncodePem, pem::LineEnding},
 };
 
 use super::{
+    api_server::ApiServer,
     error::WebhookError,
-    identity::{Leaf, UnixTime},
+    identity::{Identity, Leaf, UnixTime, wall_clock},
 };
+use crate::kube::inject::{Get, items};
 
 /// A certificate is valid from this long before it is made, for an API server whose clock is behind.
 const CLOCK_SKEW: Duration = Duration::from_secs(3600);
@@ -116,4 +127,137 @@ impl Authority {
         bundle.retain(|certificate| expires_at(certificate) > now);
         bundle
     }
+}
+
+const INTERVAL: Duration = Duration::from_secs(10);
+/// While a change is under way.
+const SHORT_INTERVAL: Duration = Duration::from_secs(1);
+/// For every API server of the cluster to have heard of a new `caBundle`.
+const SPREAD_TIME: Duration = Duration::from_secs(2);
+const KEYS: [&str; 2] = ["ca.crt", "ca.key"];
+
+/// The chart makes these objects, so that an uninstall removes them. We only change them.
+pub struct SelfManaged {
+    pub namespace: String,
+    pub service: String,
+    pub secret: String,
+    pub configuration: String,
+    pub lifetime: Duration,
+}
+
+#[derive(Default)]
+struct Replica {
+    serves_under: Option<Certificate>,
+    /// The CA that is to come next, and since when we have seen it in every `caBundle`.
+    next: Option<(Certificate, Instant)>,
+}
+
+fn decoded(field: &Value) -> String {
+    let bytes = BASE64_STANDARD.decode(field.as_str().unwrap_or_default()).unwrap_or_default();
+    String::from_utf8(bytes).unwrap_or_default()
+}
+
+impl SelfManaged {
+    /// Its last third has to be time enough for every replica to change over.
+    pub const MIN_LIFETIME: Duration = Duration::from_secs(90);
+
+    /// Never returns.
+    pub(super) async fn keep_renewed(self, api: ApiServer, identity: Arc<Identity>) {
+        let (mut replica, mut last_error) = (Replica::default(), None);
+        loop {
+            let result = self.reconcile(&api, &identity, &mut replica).await;
+            let is_settled = matches!(result, Ok(true));
+            let error = match result {
+                Ok(_) | Err(WebhookError::Refused { status: 409, .. }) => None,
+                Err(error) => Some(error.to_string()),
+            };
+            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+                tracing::error!("can't keep the CA up to date: {error}");
+            }
+            let is_failing_again = error.is_some() && last_error.is_some();
+            last_error = error;
+            sleep(if is_settled || is_failing_again { INTERVAL } else { SHORT_INTERVAL }).await;
+        }
+    }
+
+    /// Says whether we now serve under the CA that is in the Secret.
+    async fn reconcile(
+        &self,
+        api: &ApiServer,
+        identity: &Identity,
+        replica: &mut Replica,
+    ) -> Result<bool, WebhookError> {
+        let (authority, served) =
+            (self.current_authority(api).await, replica.serves_under.as_ref());
+        let bundle = |found: &[Certificate]| match &authority {
+            Ok(authority) => authority.bundle(found, served, wall_clock()),
+            // Someone may have deleted the Secret. What we serve still has to be trusted.
+            Err(_) => {
+                found.iter().chain(served.filter(|it| !found.contains(it))).cloned().collect()
+            }
+        };
+        self.publish(api, bundle).await?;
+        let authority = authority?;
+        if replica.serves_under.as_ref() == Some(&authority.certificate) {
+            return Ok(true);
+        }
+        replica.next.take_if(|(next, _)| *next != authority.certificate);
+        let (_, since) =
+            replica.next.get_or_insert_with(|| (authority.certificate.clone(), Instant::now()));
+        if since.elapsed() < SPREAD_TIME {
+            return Ok(false);
+        }
+        identity.serve(authority.issue(&format!("{}.{}.svc", self.service, self.namespace))?);
+        replica.serves_under = Some(authority.certificate);
+        Ok(true)
+    }
+
+    async fn current_authority(&self, api: &ApiServer) -> Result<Authority, WebhookError> {
+        let path = format!("/api/v1/namespaces/{}/secrets/{}", self.namespace, self.secret);
+        let secret = api.get(&path).await?;
+        let [certificate, key] = KEYS.map(|key| decoded(secret.at("data").at(key)));
+        let found = Authority::from_pem(&certificate, &key);
+        if let Some(authority) = found.filter(|it| !it.is_due(wall_clock(), self.lifetime)) {
+            return Ok(authority);
+        }
+        let authority = Authority::generate(wall_clock(), self.lifetime)?;
+        let data = KEYS.into_iter().zip(authority.to_pem()?.map(|pem| BASE64_STANDARD.encode(pem)));
+        api.patch(&path, &secret, "data", Value::from_iter(data)).await?;
+        tracing::info!("made a new CA");
+        Ok(authority)
+    }
+
+    /// Changes nothing but `caBundle`, since others may have their say in the rest.
+    async fn publish(
+        &self,
+        api: &ApiServer,
+        bundle: impl Fn(&[Certificate]) -> Vec<Certificate>,
+    ) -> Result<(), WebhookError> {
+        let path = format!(
+            "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/{}",
+            self.configuration
+        );
+        let (configuration, mut changes) = (api.get(&path).await?, Vec::new());
+        for webhook in items(configuration.at("webhooks")) {
+            let found = certificates(&decoded(webhook.at("clientConfig").at("caBundle")));
+            let wanted = bundle(&found);
+            if wanted != found {
+                let pem = wanted
+                    .iter()
+                    .map(|it| it.to_pem(LineEnding::LF))
+                    .collect::<Result<String, _>>()?;
+                changes.push(json!({"name": webhook.at("name"), "clientConfig": {"caBundle": BASE64_STANDARD.encode(pem)}}));
+            }
+        }
+        if !changes.is_empty() {
+            api.patch(&path, &configuration, "webhooks", changes.into()).await?;
+            tracing::info!("updated the caBundle of {}", self.configuration);
+        }
+        Ok(())
+    }
+}
+
+fn certificates(pem: &str) -> Vec<Certificate> {
+    let found = CertificateDer::pem_slice_iter(pem.as_bytes()).map_while(Result::ok);
+    found.filter_map(|der| Certificate::from_der(&der).ok()).collect()
 }

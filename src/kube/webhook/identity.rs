@@ -85,6 +85,7 @@ impl ResolvesServerCert for Identity {
 
 const INTERVAL: Duration = Duration::from_secs(5);
 
+/// A certificate in files that something else renews, such as cert-manager.
 pub struct TlsFiles {
     pub certificate: PathBuf,
     pub key: PathBuf,

@@ -3,22 +3,14 @@
 //! It must never cost a pod its admission. So it always allows, its configuration ignores a call
 //! that fails, and whatever goes wrong leaves the pod with its native probes.
 //!
-//! | file | job |
-//! |---|---|
-//! | `listener` | accepts a connection, with or without TLS |
-//! | `routes` | reads the call, and counts the outcome in `metrics` |
-//! | `review` | the AdmissionReview, and its answer |
-//! | `admission` | decides what becomes of the pod, with no I/O |
-//!
-//! The certificate that is being served is the `identity`. It comes from `files`, or else `renewal`
-//! keeps a CA (`authority`) in a Secret. `api_server` is all of our talk with Kubernetes.
+//! `routes` reads the call, and `admission` decides what becomes of the pod. The certificate that is
+//! being served is the `identity`. It comes from files, or else from a CA of our own (`authority`).
 
 mod admission;
 mod api_server;
 mod authority;
 mod error;
 mod identity;
-mod renewal;
 mod routes;
 #[cfg(test)]
 mod tests;
@@ -29,68 +21,23 @@ use clap::Args;
 use futures_util::FutureExt;
 use tokio::{net::TcpListener, time::sleep};
 
-pub use self::{admission::Policy, error::WebhookError, identity::TlsFiles, renewal::SelfManaged};
-use self::{api_server::ApiServer, identity::Identity, routes::Webhook};
+use self::{
+    admission::Policy,
+    api_server::ApiServer,
+    authority::SelfManaged,
+    error::WebhookError,
+    identity::{Identity, TlsFiles},
+    routes::Webhook,
+};
 use super::inject::InjectFlags;
 use crate::{
     api::{VERSION, duration, terminal::CliError},
-    config::Listen,
+    config::{Listen, setting::RawSettings},
     sidecar::{
         log::{Format, LevelFlag},
         server::{HttpServer, Incoming, Mode, Signals, bind_port},
     },
 };
-
-pub struct Config {
-    pub listen: Listen,
-    /// Without TLS, for the kubelet and for Prometheus.
-    pub health_listen: Listen,
-    pub tls: TlsSource,
-    pub policy: Policy,
-    pub reads_namespace_rules: bool,
-    pub shutdown_delay: Duration,
-}
-
-pub enum TlsSource {
-    Files(TlsFiles),
-    SelfManaged(SelfManaged),
-}
-
-pub async fn serve(config: Config) -> Result<(), WebhookError> {
-    let (mut signals, identity) = (Signals::listen()?, Arc::new(Identity::default()));
-    let keep_identity = match config.tls {
-        TlsSource::Files(files) => {
-            identity.serve(files.read()?);
-            files.keep_loaded(identity.clone()).boxed()
-        }
-        TlsSource::SelfManaged(names) => {
-            names.keep_renewed(ApiServer::in_cluster()?, identity.clone()).boxed()
-        }
-    };
-    let rules = config.reads_namespace_rules.then(ApiServer::in_cluster).transpose()?;
-    let [with_tls, without] = Webhook::new(config.policy, rules, identity.clone())?.routers();
-    let (port, health_port) = (
-        TcpListener::from_std(bind_port(config.listen)?)?,
-        TcpListener::from_std(bind_port(config.health_listen)?)?,
-    );
-    tracing::info!(address = %port.local_addr()?, health = %health_port.local_addr()?, version = VERSION, "listening");
-    let admissions = HttpServer::new(with_tls, Mode::OneCall(Some(identity.acceptor()?)));
-    let health = HttpServer::new(without, Mode::OneCall(None));
-    let time_to_stop = async {
-        signals.next().await;
-        // A Service goes on sending calls to a pod for a moment after the pod has been told to stop.
-        sleep(config.shutdown_delay).await;
-    };
-    tokio::select! {
-        () = keep_identity => {}
-        never = admissions.accept(Incoming::on_port(port), || {}) => match never {},
-        never = health.accept(Incoming::on_port(health_port), || {}) => match never {},
-        () = time_to_stop => {}
-    }
-    admissions.shutdown().await;
-    tracing::info!("stopped");
-    Ok(())
-}
 
 #[derive(Args)]
 #[group(skip)]
@@ -151,53 +98,73 @@ struct TlsFlags {
     configuration: String,
 }
 
-impl TlsFlags {
-    fn source(self, namespace: Option<String>) -> Result<TlsSource, CliError> {
-        if let Some((certificate, key)) = self.tls_cert.zip(self.tls_key) {
-            return Ok(TlsSource::Files(TlsFiles { certificate, key }));
-        }
-        let Self { ca_secret: secret, ca_lifetime: lifetime, service, configuration, .. } = self;
-        if lifetime < SelfManaged::MIN_LIFETIME {
-            let least = duration::exact(SelfManaged::MIN_LIFETIME);
-            return Err(CliError::Usage(format!("--ca-lifetime: use {least} or more")));
-        }
-        let missing =
-            "give --tls-cert and --tls-key, or else --namespace for a CA of the webhook's own";
-        let namespace = namespace.ok_or_else(|| CliError::Usage(missing.into()))?;
-        Ok(TlsSource::SelfManaged(SelfManaged {
-            namespace,
-            service,
-            secret,
-            configuration,
-            lifetime,
-        }))
-    }
-}
-
 pub async fn run(arguments: Arguments) -> Result<(), CliError> {
+    let Arguments { namespace, tls, .. } = &arguments;
     let defaults = arguments.defaults.settings()?;
+    if tls.tls_cert.is_none() && tls.ca_lifetime < SelfManaged::MIN_LIFETIME {
+        let least = duration::exact(SelfManaged::MIN_LIFETIME);
+        return Err(CliError::Usage(format!("--ca-lifetime: use {least} or more")));
+    }
+    if tls.tls_cert.is_none() && namespace.is_none() {
+        let why =
+            "give --tls-cert and --tls-key, or else --namespace for a CA of the webhook's own";
+        return Err(CliError::Usage(why.into()));
+    }
     let is_json = defaults.get("log-format").is_some_and(|format| format == "json");
-    let config = Config {
-        listen: arguments.listen,
-        health_listen: arguments.health_listen,
-        tls: arguments.tls.source(arguments.namespace.clone())?,
-        policy: Policy {
-            defaults,
-            allows_image: arguments.allow_image_annotation,
-            pull_secrets: arguments.pull_secret,
-            excluded_namespaces: arguments
-                .exclude_namespace
-                .into_iter()
-                .chain(arguments.namespace)
-                .collect(),
-        },
-        reads_namespace_rules: arguments.read_namespace_rules,
-        shutdown_delay: arguments.shutdown_delay,
-    };
     arguments.log_level.install(if is_json { Format::Json } else { Format::Text });
-    serve(config).await.map_err(|error| match error {
+    serve(arguments, defaults).await.map_err(|error| match error {
         WebhookError::NotPem(..) | WebhookError::Tls(_) | WebhookError::Malformed(_) | WebhookError::Unreadable(..) => CliError::Usage(error.to_string()),
         WebhookError::NotInCluster => CliError::Usage(format!("{error}; outside a cluster, give --tls-cert and --tls-key, and no --read-namespace-rules")),
         _ => CliError::cannot_start(error),
     })
+}
+
+async fn serve(config: Arguments, defaults: RawSettings) -> Result<(), WebhookError> {
+    let (mut signals, identity) = (Signals::listen()?, Arc::new(Identity::default()));
+    let TlsFlags {
+        tls_cert,
+        tls_key,
+        ca_secret: secret,
+        ca_lifetime: lifetime,
+        service,
+        configuration,
+    } = config.tls;
+    let keep_identity = if let Some((certificate, key)) = tls_cert.zip(tls_key) {
+        let files = TlsFiles { certificate, key };
+        identity.serve(files.read()?);
+        files.keep_loaded(identity.clone()).boxed()
+    } else {
+        let namespace = config.namespace.clone().unwrap_or_default();
+        let names = SelfManaged { namespace, service, secret, configuration, lifetime };
+        names.keep_renewed(ApiServer::in_cluster()?, identity.clone()).boxed()
+    };
+    let policy = Policy {
+        defaults,
+        allows_image: config.allow_image_annotation,
+        pull_secrets: config.pull_secret,
+        excluded_namespaces: config.exclude_namespace.into_iter().chain(config.namespace).collect(),
+    };
+    let rules = config.read_namespace_rules.then(ApiServer::in_cluster).transpose()?;
+    let [with_tls, without] = Webhook::new(policy, rules, identity.clone())?.routers();
+    let (port, health_port) = (
+        TcpListener::from_std(bind_port(config.listen)?)?,
+        TcpListener::from_std(bind_port(config.health_listen)?)?,
+    );
+    tracing::info!(address = %port.local_addr()?, health = %health_port.local_addr()?, version = VERSION, "listening");
+    let admissions = HttpServer::new(with_tls, Mode::OneCall(Some(identity.acceptor()?)));
+    let health = HttpServer::new(without, Mode::OneCall(None));
+    let time_to_stop = async {
+        signals.next().await;
+        // A Service goes on sending calls to a pod for a moment after the pod has been told to stop.
+        sleep(config.shutdown_delay).await;
+    };
+    tokio::select! {
+        () = keep_identity => {}
+        never = admissions.accept(Incoming::on_port(port), || {}) => match never {},
+        never = health.accept(Incoming::on_port(health_port), || {}) => match never {},
+        () = time_to_stop => {}
+    }
+    admissions.shutdown().await;
+    tracing::info!("stopped");
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! `/mutate`, and the webhook's own health.
+//! `/mutate` with its AdmissionReview, and the webhook's own health and metrics.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},

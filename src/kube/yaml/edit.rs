@@ -161,6 +161,7 @@ impl Editor<'_> {
     }
 }
 
+/// Turns changes of members into changes of text. No comment is lost.
 pub struct Splicer<'a> {
     document: &'a Document<'a>,
     source: &'a str,

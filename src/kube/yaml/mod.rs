@@ -1,9 +1,8 @@
 //! YAML and JSON as kubectl reads them, edited in place so that only our lines change.
 //!
-//! `parse` turns the parser's events into a `tree` whose nodes know their place in the text, and
-//! `scalar` says what a plain word means. Given the value that a document should have, `edit` finds
-//! the members that differ, `splice` turns those into changes of text, and `emit` writes the new
-//! values. The result is parsed again, and is used only if it means what was wanted.
+//! `parse` turns the parser's events into a `tree` whose nodes know their place in the text. Given
+//! the value that a document should have, `edit` changes the text of the members that differ, and
+//! `emit` writes the new values. The result is parsed again, and is used only if it means what was wanted.
 //!
 //! The editing crates that we know of follow YAML 1.2, where `on`, `0400` and merge keys mean other
 //! things than they do to kubectl.

@@ -161,6 +161,7 @@ pub(super) fn line_before(text: &str, position: usize) -> Option<&str> {
     Some(line.trim_start_matches('\u{feff}'))
 }
 
+/// What a scalar means to kubectl, which reads YAML 1.1: `0400` is 256, and `on` is true.
 pub fn tagged(text: &str, core_tag: Option<&str>) -> Value {
     match core_tag {
         Some("int" | "float" | "bool" | "null") => plain(text),
@@ -225,6 +226,7 @@ fn integer(text: &str) -> Option<Number> {
 
 #[cfg(test)]
 mod tests {
+
     use serde_json::json;
 
     use super::*;

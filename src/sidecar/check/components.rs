@@ -183,6 +183,7 @@ fn without_markup(page: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     #[test]

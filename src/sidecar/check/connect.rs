@@ -1,7 +1,20 @@
-//! Opens a TCP connection to the app.
+//! Connections to the app: TCP, TLS and HTTP/2. Nothing of TLS is set up until it is needed.
 
-use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
+use std::{
+    io::{
+        self,
+        ErrorKind::{BrokenPipe, ConnectionReset},
+    },
+    net::SocketAddr,
+    path::Path,
+    pin::Pin,
+    sync::{Arc, OnceLock},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
 
+use hyper::{Request, Response, body::Incoming, client::conn::http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use p521::{
     PublicKey,
     ecdh::EphemeralSecret,
@@ -23,10 +36,11 @@ use rustls::{
 };
 use socket2::SockRef;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
+use tonic::body::Body;
 
 use super::{
     result::{CheckError, ErrorKind},
@@ -34,7 +48,7 @@ use super::{
     secrets,
 };
 use crate::{
-    api::report::Cause,
+    api::probe::Cause,
     config::check::{Address, Tls},
 };
 
@@ -219,6 +233,8 @@ impl ServerCertVerifier for AnyCertificate {
     }
 }
 
+/// Key exchange on P-521, which Go offers and ring lacks. In TLS 1.2 a server with a P-521 key turns
+/// away any client that does not offer it.
 #[derive(Debug)]
 pub struct Secp521r1;
 
@@ -251,5 +267,79 @@ impl ActiveKeyExchange for Exchange {
 
     fn group(&self) -> NamedGroup {
         NamedGroup::secp521r1
+    }
+}
+
+/// The connection closes once the response is dropped.
+pub async fn send_http2(
+    stream: Box<dyn Stream>,
+    request: Request<Body>,
+) -> Result<Response<Incoming>, CheckError> {
+    let greeting = Arc::new(OnceLock::new());
+    let tapped = Tap { stream, greeting: greeting.clone() };
+    let exchange = async {
+        let (mut sender, connection) = http2::Builder::new(TokioExecutor::new())
+            // The window bounds what an endless answer can make us buffer.
+            .initial_stream_window_size(64 * 1024)
+            .initial_connection_window_size(64 * 1024)
+            .max_header_list_size(1024 * 1024)
+            .handshake(TokioIo::new(tapped))
+            .await?;
+        tokio::spawn(connection);
+        sender.send_request(request).await
+    };
+    exchange.await.map_err(|error| match greeting.get().map(Vec::as_slice) {
+        Some([0x15 | 0x16, 0x03, ..]) => CheckError::only_tls(),
+        // Any HTTP/2 server begins with a SETTINGS frame.
+        None | Some([0, _, _, 0x04, ..]) => CheckError::classify(&error),
+        Some(other) => {
+            let first_line = other.split(|byte| *byte == b'\n').next().unwrap_or_default();
+            CheckError::new(Cause::BadResponse, "does not speak HTTP/2")
+                .quoting(&String::from_utf8_lossy(first_line))
+        }
+    })
+}
+
+/// Keeps the first bytes that arrive, to say what the port speaks if it is not HTTP/2.
+struct Tap {
+    stream: Box<dyn Stream>,
+    greeting: Arc<OnceLock<Vec<u8>>>,
+}
+
+impl AsyncRead for Tap {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        buf: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        if !buf.filled().is_empty() {
+            self.greeting.get_or_init(|| buf.filled().iter().take(64).copied().collect());
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Tap {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        match ready!(Pin::new(&mut self.stream).poll_write(cx, buf)) {
+            // A server that objects hangs up at once, and its reason is still there to be read.
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                Poll::Ready(Ok(buf.len()))
+            }
+            written => Poll::Ready(written),
+        }
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

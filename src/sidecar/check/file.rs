@@ -16,7 +16,7 @@ use super::{
     runtime::{self, Deadline},
 };
 use crate::{
-    api::{control::Task, duration::rough, report::Cause},
+    api::{control::Task, duration::rough, probe::Cause},
     config::check::Heartbeat,
 };
 

@@ -13,12 +13,11 @@ use tonic_health::pb::{
 
 use super::{
     connect::{self, Stream},
-    h2,
     result::{self, CheckError, CheckResult},
     runtime::Deadline,
 };
 use crate::{
-    api::report::Cause,
+    api::probe::Cause,
     config::check::{Grpc, Tls},
 };
 
@@ -80,7 +79,7 @@ async fn send(
             Box::new(tcp)
         }
     };
-    let response = h2::send(stream, request).await.map_err(|mut error| {
+    let response = connect::send_http2(stream, request).await.map_err(|mut error| {
         if error.reason.cause == Cause::BadResponse {
             error.reason.fact = format!("is not gRPC: it {}", error.reason.fact);
         }

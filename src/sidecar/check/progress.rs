@@ -9,8 +9,8 @@ use super::{
 };
 use crate::{
     api::{
+        probe::Cause,
         redact::{self, REDACTED},
-        report::Cause,
     },
     config::container::{Progress, ProgressSource},
 };

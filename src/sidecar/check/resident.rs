@@ -2,7 +2,7 @@
 //! *resident*, an idle process of ours there, does it.
 //!
 //! The resident passes us a pipe over the control socket, and we write a line to that pipe for each
-//! task. The result comes as another call on the socket. `client/resident.rs` is the other side.
+//! task. The result comes as another call on the socket. `agent/resident.rs` is the other side.
 
 use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ use crate::{
     api::{
         control::{ExecResult, RunTask, Task},
         duration::{MonotonicMs, millis},
-        report::Cause,
+        probe::Cause,
     },
     config::timeouts::RESIDENT_START,
 };

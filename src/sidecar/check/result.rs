@@ -1,4 +1,5 @@
-//! What one check found.
+//! What one check found, and why it did not pass. An error from a library is told by its type, never
+//! by its text.
 
 use std::{error::Error, fmt, io, time::Duration};
 
@@ -7,9 +8,8 @@ use rustls::InvalidMessage;
 use crate::api::{
     control::{Ending, ExecResult},
     duration::{self, millis},
-    redact,
-    report::{Cause, CheckReport, Detail, Reason, Status},
-    text,
+    probe::{Cause, CheckReport, Detail, Reason, Status},
+    redact, text,
 };
 
 /// The default is a pass.

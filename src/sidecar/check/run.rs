@@ -127,10 +127,11 @@ async fn until_answered<F: Future<Output = CheckResult>>(
 
 #[cfg(test)]
 mod tests {
+
     use std::cell::RefCell;
 
     use super::*;
-    use crate::api::report::Cause;
+    use crate::api::probe::Cause;
 
     fn refused() -> CheckError {
         CheckError::new(Cause::ConnectionRefused, "refused").of_kind(ErrorKind::Unanswered)

@@ -1,4 +1,7 @@
-//! The async runtime that checks run on.
+//! The event loop that checks run on, their deadlines, and threads for the calls that may block.
+//!
+//! tokio's own pool of threads does not suit us. It panics if the pod is at its limit of processes, and
+//! calls that hang would fill it and hold up the saving of the gate. So each call gets its own thread.
 
 use std::{
     collections::BTreeMap,
@@ -159,6 +162,7 @@ impl<'a> Deadline<'a> {
 
 #[cfg(test)]
 mod tests {
+
     use std::sync::{
         RwLock,
         atomic::{AtomicUsize, Ordering::SeqCst},

@@ -12,10 +12,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    api::{
-        probe::Probe,
-        report::{Cause, Detail, Reason, Report, Status},
-    },
+    api::probe::{Cause, Detail, Probe, Reason, Report, Status},
     gate::{WorkResult, dependency_bit},
     sidecar::{
         check::{

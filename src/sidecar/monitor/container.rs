@@ -30,10 +30,10 @@ use crate::{
         duration::MonotonicMs,
         ending::{Ending, Observed},
         lock,
-        probe::{PerProbe, Probe, Sender},
+        probe::{Detail, PerProbe, Probe, Sender},
         redact,
-        report::Detail,
         status::ContainerStatus,
+        text,
     },
     config::container::{Container, ProgressSource},
     gate::{OverrideKind, Request, Step, Ticket, Work, WorkResult},
@@ -351,15 +351,15 @@ impl ContainerMonitor {
         self.acknowledge("the latch was reset".into()).await
     }
 
-    /// Takes the files that this generation's hook has passed, with a name for each. If we have to
-    /// wait for the look at them, they come into use later.
+    /// Takes the files that this generation's hook has passed, with a name for each. If their
+    /// validation takes over 200 ms, it finishes in the background.
     pub async fn attach(
         self: &Arc<Self>,
         names: String,
         descriptors: Vec<OwnedFd>,
         detail: Detail,
     ) {
-        // Only one look at a time, so that files which block can't use up our threads.
+        // A file may block whoever looks at it, so only one validation runs at a time.
         let Ok(turn) = self.attaching.clone().try_lock_owned() else { return };
         let (monitor, generation) =
             (self.clone(), self.with_state(|state, _| state.gate.generation().number));
@@ -495,4 +495,32 @@ impl Drop for AwaitedWork<'_> {
             self.monitor.in_background(self.ticket, records_answer, || work);
         }
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum UnknownContainer {
+    #[error("no container is named `{name}`; this sidecar watches: {known}")]
+    NoSuchName { name: String, known: String },
+    #[error("name a container with ?container= or --container; this sidecar watches: {known}")]
+    NotNamed { known: String },
+}
+
+/// The name may be left out if there is one container.
+pub(super) fn find_container<'a, T>(
+    containers: &'a [T],
+    name: Option<&str>,
+    name_of: impl Fn(&T) -> &str,
+) -> Result<&'a T, UnknownContainer> {
+    let found = match (name, containers) {
+        (None, [only]) => Some(only),
+        (None, _) => None,
+        (Some(name), all) => all.iter().find(|container| name_of(container) == name),
+    };
+    found.ok_or_else(|| {
+        let known = Vec::from_iter(containers.iter().map(name_of)).join(", ");
+        match name {
+            Some(name) => UnknownContainer::NoSuchName { name: text::one_line(name, 63), known },
+            None => UnknownContainer::NotNamed { known },
+        }
+    })
 }

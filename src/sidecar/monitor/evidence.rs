@@ -10,8 +10,7 @@ use crate::{
     api::{
         control::TERMINATION_LOG,
         duration::{MonotonicMs, millis},
-        probe::{PerProbe, Probe},
-        report::Detail,
+        probe::{Detail, PerProbe, Probe},
         status::Vitals,
     },
     sidecar::{

@@ -14,8 +14,7 @@ use crate::{
         VERSION,
         control::RefusalReason,
         duration::MonotonicMs,
-        probe::Probe,
-        report::Cause,
+        probe::{Cause, Probe},
         status::{HoldStatus, Vitals},
     },
     gate::{Gate, Override},
@@ -172,56 +171,51 @@ impl Metrics {
         build.with_label_values(&[VERSION]).set(1.0);
         registry.register(Box::new(build))?;
         register_gates(&registry, containers, now)?;
-        register_vitals(&registry, containers)?;
         TextEncoder::new().encode_to_string(&registry.gather())
     }
 }
 
 fn register_gates(registry: &Registry, containers: &[Snapshot], now: MonotonicMs) -> Result<()> {
+    let family = |name, help, read: &dyn Fn(&Snapshot) -> Option<f64>| {
+        register(registry, name, help, containers, read)
+    };
     for (name, help, read) in GAUGES {
-        let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
-        for Snapshot { name, gate, .. } in containers {
-            read(gate, now).into_iter().for_each(|it| gauge.with_label_values(&[name]).set(it));
-        }
-        registry.register(Box::new(gauge))?;
+        family(name, help, &|it| read(&it.gate, now))?;
     }
+    for (name, help, read) in VITALS {
+        family(name, help, &|it| read(it.vitals.as_ref()?))?;
+    }
+    let help = "1 if the container's resident is there. It is absent if none is expected.";
+    family("resident_connected", help, &|it| it.resident_connected.map(f64::from))?;
+    family("vitals_available", "1 if the app's vitals can be read.", &|it| {
+        Some(it.vitals.is_some().into())
+    })?;
+
     let help = "The most time that a hold has left. It is absent while there is none.";
     let holds = GaugeVec::new(Opts::new("hold_remaining_seconds", help), &["container", "hold"])?;
-    for Snapshot { name, hold, .. } in containers {
-        if let Some(hold) = hold {
-            let left = hold.left_ms.map_or(f64::INFINITY, |ms| ms as f64 / 1000.0);
-            holds.with_label_values(&[name, hold.name.into_str()]).set(left);
-        }
+    for (name, hold) in containers.iter().filter_map(|it| Some((it.name, it.hold.as_ref()?))) {
+        let left = hold.left_ms.map_or(f64::INFINITY, |ms| ms as f64 / 1000.0);
+        holds.with_label_values(&[name, hold.name.into_str()]).set(left);
     }
-    registry.register(Box::new(holds))?;
-    let help = "1 if the container's resident is there. It is absent if none is expected.";
-    let residents = GaugeVec::new(Opts::new("resident_connected", help), &["container"])?;
-    for Snapshot { name, resident_connected, .. } in containers {
-        if let Some(is_connected) = *resident_connected {
-            residents.with_label_values(&[name]).set(u8::from(is_connected).into());
-        }
-    }
-    registry.register(Box::new(residents))
+    registry.register(Box::new(holds))
 }
 
-fn register_vitals(registry: &Registry, containers: &[Snapshot]) -> Result<()> {
-    let help = "1 if the app's vitals can be read.";
-    let available = GaugeVec::new(Opts::new("vitals_available", help), &["container"])?;
-    for Snapshot { name, vitals, .. } in containers {
-        available.with_label_values(&[name]).set(u8::from(vitals.is_some()).into());
+/// A series for each container that has a value. By Prometheus' convention, the name tells a counter.
+fn register(
+    registry: &Registry,
+    name: &str,
+    help: &str,
+    containers: &[Snapshot],
+    read: &dyn Fn(&Snapshot) -> Option<f64>,
+) -> Result<()> {
+    let values = containers.iter().filter_map(|it| Some((it.name, read(it)?)));
+    if name.ends_with("_total") {
+        let counter = CounterVec::new(Opts::new(name, help), &["container"])?;
+        values.for_each(|(name, value)| counter.with_label_values(&[name]).inc_by(value));
+        registry.register(Box::new(counter))
+    } else {
+        let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
+        values.for_each(|(name, value)| gauge.with_label_values(&[name]).set(value));
+        registry.register(Box::new(gauge))
     }
-    registry.register(Box::new(available))?;
-    for (name, help, read) in VITALS {
-        let values = containers.iter().filter_map(|it| Some((it.name, read(it.vitals.as_ref()?)?)));
-        if name.ends_with("_total") {
-            let counter = CounterVec::new(Opts::new(name, help), &["container"])?;
-            values.for_each(|(name, value)| counter.with_label_values(&[name]).inc_by(value));
-            registry.register(Box::new(counter))?;
-        } else {
-            let gauge = GaugeVec::new(Opts::new(name, help), &["container"])?;
-            values.for_each(|(name, value)| gauge.with_label_values(&[name]).set(value));
-            registry.register(Box::new(gauge))?;
-        }
-    }
-    Ok(())
 }

@@ -1,25 +1,23 @@
 //! Does what the gates ask: runs and shares checks, words the answers, and keeps history and
 //! metrics. It decides nothing about a probe.
 //!
-//! A [`Sidecar`] has one [`ContainerMonitor`] for each container. Begin at `monitor.rs`, which
+//! A [`Sidecar`] has one [`ContainerMonitor`] for each container. Begin at `container.rs`, which
 //! takes a probe through the gate and uses the others in this order:
 //!
 //! | file | job |
 //! |---|---|
 //! | `state` | holds the gate, and logs and remembers what happens to it, in a `history` |
-//! | `work` | runs the checks that the gate asks for, shared between callers by `single_flight` |
+//! | `work` | runs the checks that the gate asks for, and shares them between callers |
 //! | `evidence` | adds the app's vitals to a timeout, and keeps a failure in its termination log |
-//! | `wording` | puts the gate's decision into words, which makes it a `verdict` |
+//! | `wording` | puts the gate's decision into words, which makes it an `answer` |
 //! | `saver` | keeps the state on disk, off the probe's path |
 //!
-//! `control` and `status` serve the routes of those names. `standalone` builds a monitor inside
-//! `readylatch probe`, for when the sidecar is down, and `standby` does so for the probes of our port.
+//! `standalone` builds a monitor in the app's container, for when the sidecar is down.
 
 mod answer;
 mod container;
 mod evidence;
 mod history;
-mod lookup;
 pub mod metrics;
 mod saver;
 mod standalone;
@@ -41,8 +39,7 @@ use futures_util::future::join_all;
 pub use self::history::History;
 pub use self::{
     answer::Answer,
-    container::ContainerMonitor,
-    lookup::UnknownContainer,
+    container::{ContainerMonitor, UnknownContainer},
     saver::StartReason,
     standalone::{Reach, Standalone, Standby, inherited_standby},
     work::Cutoff,
@@ -148,7 +145,7 @@ impl Sidecar {
     }
 
     pub fn find(&self, name: Option<&str>) -> Result<&Arc<ContainerMonitor>, UnknownContainer> {
-        lookup::find(&self.containers, name, |monitor| monitor.name())
+        container::find_container(&self.containers, name, |monitor| monitor.name())
     }
 
     /// Where the apps listen, as far as the checks tell.

@@ -10,9 +10,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     answer::Answer,
-    container::ContainerMonitor,
+    container::{self, ContainerMonitor, UnknownContainer},
     history::History,
-    lookup::{self, UnknownContainer},
     metrics::Metrics,
     saver,
     state::MonitorState,
@@ -136,6 +135,8 @@ const REUSE_FOR: Duration = Duration::from_millis(100);
 /// Checks have timeouts of their own, so this only bounds what a fault could leave behind.
 const MAX_BACKGROUND_TIME: Duration = Duration::from_secs(60);
 
+/// Answers the probes of every container in the sidecar's place. Each answer comes from a new
+/// [`Standalone`], so a hook or an exec probe that has changed the state folder meanwhile is seen.
 pub struct Standby {
     folder: Folder,
     containers: Vec<Watched>,
@@ -170,13 +171,14 @@ impl Standby {
         probe: Probe,
         sender: Sender,
     ) -> Result<(&str, Option<Answer>), UnknownContainer> {
-        let watched = lookup::find(&self.containers, container, |watched| &watched.name)?;
+        let watched =
+            container::find_container(&self.containers, container, |watched| &watched.name)?;
         let answers =
             if sender == Sender::Other { &watched.for_others } else { &watched.for_kubelet };
         let answer = answers[probe].join(0, |_| {
             answer(self.folder.clone(), watched.name.clone(), watched.reach, probe, sender)
         });
-        Ok((&watched.name, answer.result().await.flatten()))
+        Ok((&watched.name, answer.await.flatten()))
     }
 }
 

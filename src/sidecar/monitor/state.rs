@@ -15,8 +15,7 @@ use crate::{
     api::{
         duration::{MAX_OVERRIDE, MonotonicMs, rough},
         ending::Ending,
-        probe::{PerProbe, Probe, Sender},
-        report::{Detail, Status},
+        probe::{Detail, PerProbe, Probe, Sender, Status},
         text,
     },
     config::container::Container,
@@ -27,8 +26,7 @@ use crate::{
         check::progress::{Sample, SampleError},
         state::{
             self,
-            marker::{Content, MarkerFile},
-            saved::Saved,
+            saved::{Content, MarkerFile, Saved},
         },
     },
 };

@@ -8,8 +8,7 @@ use super::{
 use crate::{
     api::{
         duration::{MonotonicMs, millis},
-        probe::{PerProbe, Probe},
-        report::{Cause, Detail, Status},
+        probe::{Cause, Detail, PerProbe, Probe, Status},
         status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
     },
     gate::{LatchOn, Override, Request, Rule, Source, Step, Work},

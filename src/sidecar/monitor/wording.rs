@@ -9,8 +9,7 @@ use super::{
 use crate::{
     api::{
         duration::{MonotonicMs, rough},
-        probe::Probe,
-        report::{Cause, Reason, Status},
+        probe::{Cause, Probe, Reason, Status},
     },
     gate::{Decision, Hold, Override, Rule, dependency_bit},
     sidecar::check::progress::{self, SampleError},

@@ -7,9 +7,9 @@ use std::{
 
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, join_all, ready},
+    future::{BoxFuture, Shared, join_all, ready},
 };
-use tokio::{sync::watch, time::Instant};
+use tokio::time::Instant;
 
 use super::{answer::Observation, metrics::Metrics};
 use crate::{
@@ -126,10 +126,7 @@ impl Workers {
                         .await
                     }
                 });
-                sample
-                    .result()
-                    .map(|it| it.map(Observation::of_progress).unwrap_or_default())
-                    .boxed()
+                sample.map(|it| it.map(Observation::of_progress).unwrap_or_default()).boxed()
             }
             // A command is run by the caller that wraps it, and the monitor has the vitals.
             (Work::Progress | Work::Recovery, None) | (Work::Command | Work::Activity, _) => {
@@ -167,7 +164,7 @@ impl Workers {
                 outcomes.into()
             }
         });
-        pending.result().map(move |outcomes| match outcomes {
+        pending.map(move |outcomes| match outcomes {
             Some(outcomes) => Observation::of_checks(group.names.clone(), outcomes),
             None => group.results(|check| CheckResult::lost(&check.target)),
         })
@@ -225,6 +222,11 @@ fn observe(metrics: &Metrics, container: &str, probe: Probe, check: &str, outcom
 /// How long after its start a run can be joined, even if its result is never reused.
 const JOIN_WINDOW: Duration = Duration::from_millis(100);
 
+/// One run of some work that callers share, so that a flood of probes reaches the app at about ten
+/// checks a second.
+///
+/// Only callers who come at nearly the same time share a run. A later caller would inherit an older
+/// deadline, and could be told of a timeout where the kubelet's own probe would have passed.
 pub struct SingleFlight<T> {
     reuse_for: Duration,
     latest: Mutex<Option<Run<T>>>,
@@ -237,9 +239,8 @@ struct Run<T> {
     result: Pending<T>,
 }
 
-/// The result of a run that may still be going.
-#[derive(Clone)]
-pub struct Pending<T>(watch::Receiver<Option<T>>);
+/// The result of a run that may still be going. It is `None` if the work panicked.
+pub type Pending<T> = Shared<BoxFuture<'static, Option<T>>>;
 
 impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
     pub fn new(reuse_for: Duration) -> Self {
@@ -252,41 +253,33 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
         F: Future<Output = T> + Send + 'static,
     {
         let mut latest = lock(&self.latest);
-        if let Some(run) = &*latest
-            && run.generation == generation
-            && self.can_share(run)
+        if let Some(run) =
+            latest.as_ref().filter(|run| run.generation == generation && self.can_share(run))
         {
             run.extension.raise_to(run.started.elapsed().min(JOIN_WINDOW));
             return run.result.clone();
         }
-        let (sender, receiver) = watch::channel(None);
-        let (extension, result) = (Arc::<Extension>::default(), Pending(receiver));
-        let work = work(extension.clone());
-        tokio::spawn(async move { sender.send_replace(Some(work.await)) });
+        let extension = Arc::<Extension>::default();
+        // tokio copies a task's future several times, and this one is large unless it is boxed.
+        let result =
+            tokio::spawn(Box::pin(work(extension.clone()))).map(Result::ok).boxed().shared();
         *latest =
             Some(Run { generation, started: Instant::now(), extension, result: result.clone() });
         result
     }
 
     fn can_share(&self, run: &Run<T>) -> bool {
-        let (age, Pending(result)) = (run.started.elapsed(), &run.result);
-        if result.borrow().is_some() {
-            return age < self.reuse_for;
+        let age = run.started.elapsed();
+        match run.result.clone().now_or_never() {
+            Some(result) => result.is_some() && age < self.reuse_for,
+            None => age < self.reuse_for.max(JOIN_WINDOW),
         }
-        let has_panicked = result.has_changed().is_err();
-        !has_panicked && age < self.reuse_for.max(JOIN_WINDOW)
-    }
-}
-
-impl<T: Clone> Pending<T> {
-    /// `None` if the work panicked.
-    pub async fn result(mut self) -> Option<T> {
-        self.0.wait_for(Option::is_some).await.ok()?.clone()
     }
 }
 
 #[cfg(test)]
 mod tests {
+
     use tokio::time::sleep;
 
     use super::*;
@@ -313,11 +306,11 @@ mod tests {
     async fn a_run_is_shared_outlives_its_caller_and_is_reused_briefly() {
         let flight = SingleFlight::new(REUSE);
         drop(ask(&flight, 1, 10, 1));
-        assert_eq!(ask(&flight, 1, 10, 2).result().await, Some(1));
+        assert_eq!(ask(&flight, 1, 10, 2).await, Some(1));
         sleep(REUSE / 2).await;
-        assert_eq!(ask(&flight, 1, 10, 3).result().await, Some(1));
+        assert_eq!(ask(&flight, 1, 10, 3).await, Some(1));
         sleep(REUSE / 2).await;
-        assert_eq!(ask(&flight, 1, 10, 4).result().await, Some(4));
+        assert_eq!(ask(&flight, 1, 10, 4).await, Some(4));
     }
 
     #[tokio::test(start_paused = true)]
@@ -327,7 +320,7 @@ mod tests {
             // The app stalls until just before this caller's own second is up.
             drop(ask(&flight, 1, comes_at + 995, 1));
             sleep(ms(comes_at)).await;
-            assert_eq!(ask(&flight, 1, 995, 1).result().await, Some(1), "at {comes_at} ms");
+            assert_eq!(ask(&flight, 1, 995, 1).await, Some(1), "at {comes_at} ms");
         }
     }
 
@@ -350,14 +343,14 @@ mod tests {
     async fn no_caller_joins_an_older_generation() {
         let flight = SingleFlight::new(REUSE);
         let old = ask(&flight, 1, 10, 1);
-        assert_eq!(ask(&flight, 2, 10, 2).result().await, Some(2));
-        assert_eq!(old.result().await, Some(1));
+        assert_eq!(ask(&flight, 2, 10, 2).await, Some(2));
+        assert_eq!(old.await, Some(1));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_panic_costs_one_run() {
         let flight = SingleFlight::new(REUSE);
-        assert_eq!(ask(&flight, 1, 10, 0).result().await, None);
-        assert_eq!(ask(&flight, 1, 10, 2).result().await, Some(2));
+        assert_eq!(ask(&flight, 1, 10, 0).await, None);
+        assert_eq!(ask(&flight, 1, 10, 2).await, Some(2));
     }
 }

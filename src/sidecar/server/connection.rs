@@ -28,7 +28,7 @@ use tower::ServiceExt;
 use tower_http::catch_panic::{CatchPanic, DefaultResponseForPanic};
 
 use super::{
-    access::Caller,
+    context::Caller,
     limiter::{ConnectionLimiter, InFlight, Permit},
     sockets::{Descriptors, register_socket},
 };
@@ -209,16 +209,16 @@ impl HttpServer {
             }
         });
         let (http, watcher) = (self.http.clone(), self.graceful.watcher());
-        let serve = async move {
+        let serve = Box::pin(async move {
             if let Some(tls) = tls {
                 stream = Box::new(Box::pin(tls.accept(stream)).await?);
             }
             watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await
-        };
+        });
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                result = Box::pin(serve) => if let Err(error) = result {
+                result = serve => if let Err(error) = result {
                     tracing::debug!(%caller, "a connection failed: {error}");
                 },
                 why = expiry.reached() => tracing::debug!(%caller, "closed a connection: {why}"),
@@ -248,6 +248,7 @@ async fn read_body(request: &mut Request, caller: Caller, permit: Permit) -> Opt
 
 #[cfg(test)]
 mod tests {
+
     use axum::{http::Uri, routing::get};
     use tokio::io::AsyncWriteExt;
 

@@ -11,12 +11,11 @@ use tonic_health::pb::{
 };
 use tower::ServiceExt;
 
-use super::{access::sender_of, context::RequestContext};
+use super::context::{RequestContext, sender_of};
 use crate::{
     api::{
         control::RefusalReason,
-        probe::{Probe, Sender},
-        report::{self, Detail},
+        probe::{self, Detail, Probe, Sender},
         text,
     },
     sidecar::monitor::{Answer, Cutoff},
@@ -95,7 +94,7 @@ impl<B: Backend> Health for Service<B> {
         let (answer, detail) = self.0.probe(container, probe, sender).await?;
         match answer.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.
-            report::Status::Fail => Err(Status::unavailable(answer.message(detail))),
+            probe::Status::Fail => Err(Status::unavailable(answer.message(detail))),
             _ => Ok(serving),
         }
     }

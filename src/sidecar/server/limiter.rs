@@ -1,4 +1,7 @@
-//! Ties the [`Table`] to real connections: each holds a [`Permit`], and closes when it loses it.
+//! Bounds the number of connections, and the time that each may be idle.
+//!
+//! Anyone on the pod network can connect, and the kubelet must still get in. A semaphore would
+//! lock it out, so a new connection is always admitted, and a full [`Table`] evicts another.
 
 use std::{
     cmp::Reverse,
@@ -218,6 +221,7 @@ impl<T> Table<T> {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     /// A full table with one connection from each of these hosts. Their IDs count from 1.

@@ -1,21 +1,17 @@
-//! `readylatch serve`: from a validated config to a clean exit.
+//! The sidecar's process and its HTTP server, from a validated config to a clean exit.
 //!
-//! A probe goes through these files in order, and then on to `sidecar/monitor.rs`:
+//! A probe goes through these files in order, and then on to `monitor/container.rs`:
 //!
 //! | file | job |
 //! |---|---|
-//! | `connection` | accepts it, and serves it with hyper under tower's layers for limits and panics |
-//! | `routes` | picks the handler |
+//! | `connection` | accepts it, within the bounds of the `limiter` |
 //! | `context` | takes in any reset from the state folder, parses the query and finds the container |
-//! | `probes`, or `grpc` | asks that container's monitor, and makes the response |
+//! | `routes`, or `grpc` | asks that container's monitor, and makes the response |
 //!
-//! `control` and `resident` have the other handlers, `access` says who may call them, and `refusal`
-//! records who may not. `descriptors` receives a hook's open files. `limiter` and `table` bound the number of
-//! connections. The rest is about the process: it binds its sockets (`listen`), may run under a
-//! parent (`supervise`), mends the shared folder (`repair`), and stops on `signals`, after it has
-//! logged the `dumps`. While it is down, a `standby` in the app's container serves the probes.
+//! The rest is about the process. It binds its `sockets`, may run under a parent (`supervise`), and
+//! puts back what is removed from the shared folder (`repair`). While it is down, a `standby` in the
+//! app's container serves the probes.
 
-mod access;
 mod connection;
 mod context;
 mod error;
@@ -40,13 +36,6 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use self::{
-    access::Refusals,
-    context::AppState,
-    repair::Repairer,
-    sockets::Listeners,
-    supervise::{HEARTBEAT_INTERVAL, Parent},
-};
 pub use self::{
     connection::{HttpServer, Incoming, Mode},
     error::ServeError,
@@ -54,13 +43,19 @@ pub use self::{
     standby::stand_in,
     supervise::Signals,
 };
+use self::{
+    context::{AppState, Refusals},
+    repair::Repairer,
+    sockets::Listeners,
+    supervise::{HEARTBEAT_INTERVAL, Parent},
+};
 use super::{
     check,
     monitor::{Sidecar, StartReason},
     state::{self, Folder, files},
 };
 use crate::{
-    api::{VERSION, duration::rough, report::Cause, text},
+    api::{VERSION, duration::rough, probe::Cause, text},
     config::{
         Config,
         check::{Check, RetryPolicy, Target},
@@ -78,11 +73,14 @@ pub async fn serve(config: Config) -> Result<(), ServeError> {
         return serve_on(listeners, config, start, Some(supervisor), signals).await;
     }
     // Before listening, because `wait` then lets the app start, and its hook is this binary.
-    if let Some(folder) = &config.install_to {
+    if let Some(folder) = &config.process.install_to {
         files::install_to(folder).map_err(|error| ServeError::Install(folder.clone(), error))?;
     }
-    let listeners = Listeners::bind(config.listen, config.state_dir.clone().map(Folder).as_ref())?;
-    if config.supervise {
+    let listeners = Listeners::bind(
+        config.process.listen,
+        config.process.state_dir.clone().map(Folder).as_ref(),
+    )?;
+    if config.process.supervise {
         return supervise::supervise(&listeners, signals).await;
     }
     serve_on(listeners, config, StartReason::Container, None, signals).await
@@ -106,19 +104,20 @@ async fn serve_on(
              see --enforce-after, --startup-deadline and --stall-timeout"
         );
     }
-    if socket.is_none() && !config.access.loopback_control && config.access.hook_token.is_none() {
+    if socket.is_none() && config.process.no_loopback_control && config.process.hook_token.is_none()
+    {
         tracing::warn!("nothing can call /poststart; add --state-dir or --hook-token");
     }
-    let folder = config.state_dir.map(Folder);
+    let folder = config.process.state_dir.clone().map(Folder);
     let (repairer, new_sockets) =
-        Repairer::new(folder.clone(), socket.is_some(), config.install_to, start);
+        Repairer::new(folder.clone(), socket.is_some(), config.process.install_to.clone(), start);
     let sidecar = Sidecar::start(config.containers, config.reuse_for, folder.clone(), start)?;
-    let allows_loopback_control = config.access.loopback_control;
+    let allows_loopback_control = !config.process.no_loopback_control;
     let state = Arc::new(AppState {
         refusals: Refusals::new(sidecar.metrics.clone()),
         sidecar,
         address,
-        access: config.access,
+        process: config.process,
         scrapes: Arc::new(Semaphore::new(MAX_UNREAD_SCRAPES)),
         repairer,
     });
@@ -139,7 +138,7 @@ async fn serve_on(
     tokio::select! {
         never = server.accept(incoming, report_serving) => match never {},
         Some(()) = is_orphaned => return Err(ServeError::Orphaned),
-        () = time_to_stop(signals, config.outlast_app, &state.sidecar) => {}
+        () = time_to_stop(signals, state.process.outlast_app, &state.sidecar) => {}
     }
     server.shutdown().await;
     join_all(state.sidecar.containers.iter().map(|it| it.flush(Duration::from_secs(1)))).await;
@@ -185,6 +184,8 @@ async fn app_has_gone(sidecar: &Sidecar) {
 /// It comes out of the pod's grace period.
 const DUMP_LOG_TIME: Duration = Duration::from_secs(5);
 
+/// The state folder ends with the pod, and a pod that is not restarted ends as soon as liveness has
+/// killed its app. So the newest dump is copied into our log as we stop.
 async fn log_newest_dump(folder: &Folder, container: &str) {
     let newest = folder.dumps(Some(container)).unwrap_or_default().pop();
     let Some(dump) = newest.and_then(|path| state::read_dump(&path).ok()) else { return };

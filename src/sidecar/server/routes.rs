@@ -1,4 +1,4 @@
-//! The table of routes, and those about the sidecar itself.
+//! The table of routes, and their handlers.
 
 use std::sync::Arc;
 
@@ -18,8 +18,7 @@ use axum::{
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    access::{Caller, has_hook_token, sender_of},
-    context::{AppState, JsonLine, RequestContext},
+    context::{AppState, Caller, JsonLine, RequestContext, has_hook_token, sender_of},
     grpc,
 };
 use crate::{
@@ -28,14 +27,13 @@ use crate::{
             Ack, ExecStep, Joined, LivenessFailures, Refusal, RefusalReason, StandbySettings,
         },
         duration,
-        probe::Probe,
-        report::{Detail, Report, Status},
+        probe::{Detail, Probe, Report, Status},
         routes,
         status::SidecarStatus,
         text,
     },
     gate::OverrideKind,
-    sidecar::{monitor::Answer, state::marker::Marker},
+    sidecar::{monitor::Answer, state::saved::Marker},
 };
 
 pub fn router(state: Arc<AppState>) -> Router {
@@ -99,7 +97,7 @@ async fn metrics(State(state): State<Arc<AppState>>) -> Response {
 }
 
 async fn unknown_route(State(state): State<Arc<AppState>>, head: Parts) -> impl IntoResponse {
-    let nearest = text::nearest(head.uri.path(), &routes::ALL);
+    let nearest = text::nearest(head.uri.path(), routes::ALL);
     let nearest = nearest.map(|route| format!("; the nearest is {route}")).unwrap_or_default();
     let message = format!("no such route{nearest}");
     close_connection(state.refuse(&head, RefusalReason::UnknownRoute, message).into_response())
@@ -178,13 +176,14 @@ pub async fn require_control(
 }
 
 fn ways_in(state: &AppState) -> String {
-    let loopback = if state.access.loopback_control { ", or a loopback connection" } else { "" };
+    let loopback =
+        if state.process.no_loopback_control { "" } else { ", or a loopback connection" };
     format!("this route needs control: the socket in --state-dir{loopback}")
 }
 
 pub async fn poststart(context: RequestContext) -> Reply<Ack> {
     let RequestContext { state, caller, head, parameters, .. } = &context;
-    if !caller.has_control && !has_hook_token(&state.access, &head.headers) {
+    if !caller.has_control && !has_hook_token(&state.process, &head.headers) {
         return Err(if head.headers.contains_key(AUTHORIZATION) {
             context.refuse(RefusalReason::BadToken, "the bearer token does not match --hook-token")
         } else {
@@ -209,7 +208,7 @@ pub async fn poststart(context: RequestContext) -> Reply<Ack> {
     });
     let ack = monitor.reset(name, pause).await;
     if let (Some(names), None) = (&parameters.files, caller.address) {
-        monitor.attach(names.clone(), context.passed_files(), state.access.detail).await;
+        monitor.attach(names.clone(), context.passed_files(), state.process.detail).await;
     }
     Ok(JsonLine(ack))
 }
@@ -276,12 +275,12 @@ async fn resident_join(context: RequestContext) -> Result<JsonLine<Joined>, Refu
             .attach(
                 context.parameters.files.clone().unwrap_or_default(),
                 files.collect(),
-                context.state.access.detail,
+                context.state.process.detail,
             )
             .await;
     }
     let settings =
-        StandbySettings { address: context.state.address, detail: context.state.access.detail };
+        StandbySettings { address: context.state.address, detail: context.state.process.detail };
     Ok(JsonLine(Joined { accepted, standby: monitor.offer_standby(settings) }))
 }
 
@@ -291,6 +290,8 @@ async fn resident_result(context: RequestContext) -> Result<JsonLine<()>, Refusa
     Ok(JsonLine(()))
 }
 
+/// A resident's calls are taken only on the control socket, even where loopback has control, because
+/// whoever makes them gives the verdicts.
 fn id_of(context: &RequestContext) -> Result<u64, Refusal> {
     if context.caller.address.is_some() {
         return Err(

@@ -1,4 +1,4 @@
-//! Binds the port and the control socket.
+//! Binds the port and the control socket, and passes sockets and other open files between processes.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},

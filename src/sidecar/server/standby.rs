@@ -20,9 +20,8 @@ use tokio::{
 use tonic::Status;
 
 use super::{
-    access::sender_of,
     connection::{HttpServer, Incoming, Mode},
-    context::Parameters,
+    context::{Parameters, sender_of},
     grpc::{self, Backend},
     routes::probe_response,
     sockets::{self, register_socket},
@@ -30,8 +29,7 @@ use super::{
 };
 use crate::{
     api::{
-        probe::{Probe, Sender},
-        report::Detail,
+        probe::{Detail, Probe, Sender},
         routes,
     },
     sidecar::{

@@ -17,8 +17,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{
     clock,
     files::{self, clear_way, create_folder},
-    marker::{Content, Marker, MarkerFile},
-    saved::{self, LoadError, Saved, SavedChecks},
+    saved::{self, Content, LoadError, Marker, MarkerFile, Saved, SavedChecks},
 };
 use crate::{api::probe::Probe, config::container::Container};
 

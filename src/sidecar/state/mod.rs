@@ -15,7 +15,6 @@
 mod clock;
 pub mod files;
 mod folder;
-pub mod marker;
 pub mod saved;
 pub mod termination_log;
 

@@ -1,12 +1,27 @@
-//! A container's gate and checks on disk.
+//! The formats of the files in the state folder: a saved gate, saved checks, and the markers that the
+//! app's container leaves for a sidecar that may be down.
 
-use std::{env, fs, io, path::Path, sync::LazyLock};
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    io::{self, Read},
+    path::Path,
+    sync::LazyLock,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
+use super::clock;
 use crate::{
-    api::POD_UID_VARIABLE,
-    config::file::{self, InputError},
+    api::{
+        POD_UID_VARIABLE,
+        duration::{MonotonicMs, millis},
+        probe::Probe,
+    },
+    config::file,
     gate::{Gate, Limits},
 };
 
@@ -71,7 +86,7 @@ pub enum LoadError {
     #[error("it is from another pod")]
     OtherPod,
     #[error(transparent)]
-    Input(#[from] InputError),
+    Io(#[from] io::Error),
 }
 
 /// `None` if there is no such file.
@@ -80,18 +95,23 @@ pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, LoadEr
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         // Opening a pipe would block for good.
         Ok(metadata) if !metadata.is_file() => Err(LoadError::NotAFile),
-        _ => decode(&file::read_file(path, MAX_BYTES)?).map(Some),
+        _ => {
+            // A longer file is cut short, and so found unreadable.
+            let mut json = Vec::new();
+            fs::File::open(path)?.take(MAX_BYTES).read_to_end(&mut json)?;
+            decode(&json).map(Some)
+        }
     }
 }
 
-fn decode<T: DeserializeOwned>(text: &str) -> Result<T, LoadError> {
+fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, LoadError> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,
         boot_id: String,
         pod_uid: Option<String>,
     }
-    match serde_json::from_str(text)? {
+    match serde_json::from_slice(json)? {
         Header { version, .. } if version != FORMAT_VERSION => {
             Err(LoadError::UnknownFormat(version))
         }
@@ -99,12 +119,108 @@ fn decode<T: DeserializeOwned>(text: &str) -> Result<T, LoadError> {
             Err(LoadError::OtherPod)
         }
         Header { boot_id, .. } if boot_id != *BOOT_ID => Err(LoadError::OtherBoot),
-        _ => Ok(serde_json::from_str(text)?),
+        _ => Ok(serde_json::from_slice(json)?),
+    }
+}
+
+/// A file in the markers' folder.
+pub struct MarkerFile {
+    pub file_name: OsString,
+    pub content: Content,
+}
+
+pub enum Content {
+    Reset(Marker),
+    /// The gate as a `readylatch probe` left it, after it had answered without the sidecar.
+    GateCopy {
+        container: String,
+        probe: Probe,
+        saved: Box<Saved<Value>>,
+    },
+}
+
+/// A reset. It is an empty file, so it needs no free block and can't be half written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Marker {
+    /// One name resets once.
+    pub name: String,
+    pub container: Option<String>,
+    pub pause: Option<Duration>,
+}
+
+impl Marker {
+    /// The name is `NOW-RANDOM[-STARTED]`, with the time of the container's start if that is known.
+    pub fn new(container: Option<String>, pause: Option<Duration>, age: Option<Duration>) -> Self {
+        // The clock tells this run from earlier ones, even where each gets the same PID and seed.
+        let now = clock::now().0;
+        let started = age.map(|age| format!("-{:x}", now.saturating_sub(millis(age))));
+        let name = format!("{now:x}-{:08x}{}", fastrand::u32(..), started.unwrap_or_default());
+        Self { name, container, pause }
+    }
+
+    /// When the hook ran, if the name is one that [`Marker::new`] made.
+    pub fn left_at(&self) -> Option<MonotonicMs> {
+        u64::from_str_radix(self.name.split_once('-')?.0, 16).ok().map(MonotonicMs)
+    }
+
+    pub fn container_started_at(&self) -> Option<MonotonicMs> {
+        u64::from_str_radix(self.name.split('-').nth(2)?, 16).ok().map(MonotonicMs)
+    }
+
+    pub fn is_valid_name(name: &str) -> bool {
+        (1..=64).contains(&name.len())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+    }
+
+    /// `NAME.CONTAINER.PAUSE_MS`, where the last two may be empty.
+    pub(super) fn file_name(&self) -> String {
+        let pause = self.pause.map(|pause| millis(pause).to_string()).unwrap_or_default();
+        format!("{}.{}.{pause}", self.name, self.container.as_deref().unwrap_or_default())
+    }
+
+    fn from_file_name(file_name: &str) -> Option<Self> {
+        let (name, rest) =
+            file_name.split_once('.').filter(|(name, _)| Self::is_valid_name(name))?;
+        let (container, pause) = rest.split_once('.')?;
+        Some(Self {
+            name: name.to_owned(),
+            container: Some(container.to_owned()).filter(|name| !name.is_empty()),
+            pause: pause.parse().ok().map(Duration::from_millis),
+        })
+    }
+}
+
+impl MarkerFile {
+    /// `None` if it is not a file of ours.
+    pub(super) fn read(entry: &fs::DirEntry) -> Option<Self> {
+        if entry.file_type().ok()?.is_dir() {
+            return None;
+        }
+        let file_name = entry.file_name();
+        let content = match file_name.to_str()?.strip_prefix('_') {
+            None => Content::Reset(Marker::from_file_name(file_name.to_str()?)?),
+            Some(name) => {
+                let (container, probe) = name.split_once('.')?;
+                let probe = probe.trim_end_matches(|c: char| c == '-' || c.is_ascii_digit());
+                let probe = Probe::from_word(probe).ok()?;
+                let saved = read(&entry.path()).ok()??;
+                Content::GateCopy { container: container.into(), probe, saved: Box::new(saved) }
+            }
+        };
+        Some(Self { file_name, content })
+    }
+
+    pub fn container(&self) -> Option<&str> {
+        match &self.content {
+            Content::Reset(marker) => marker.container.as_deref(),
+            Content::GateCopy { container, .. } => Some(container),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
     use crate::sidecar::state::Folder;
 

@@ -77,6 +77,7 @@ impl TerminationLog {
 
 #[cfg(test)]
 mod tests {
+
     use std::fs;
 
     use super::*;

@@ -25,7 +25,7 @@ use self::{
 };
 use super::fault::Fault;
 use crate::{
-    api::{probe::Probe, report::Status},
+    api::probe::{Probe, Status},
     config::setting::RawSettings,
     gate::Rule,
     kube::inject::{self, Action, Job},

@@ -11,8 +11,7 @@ use super::{
 use crate::{
     api::{
         duration::{self, millis},
-        probe::{PerProbe, Probe},
-        report::Status,
+        probe::{PerProbe, Probe, Status},
     },
     config::setting::RawSettings,
     gate::{Hold, Policy, Rule, WorkResult},

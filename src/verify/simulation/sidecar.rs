@@ -10,8 +10,7 @@ use crate::{
     api::{
         DEFAULT_PORT,
         duration::{self, MonotonicMs, millis},
-        probe::{PerProbe, Probe},
-        report::Status,
+        probe::{PerProbe, Probe, Status},
     },
     config::{check::Target, container::Container, file, model::Defaults},
     gate::{OverrideKind, Policy, Request, Rule, Step, Ticket, Work, WorkResult},

@@ -8,8 +8,8 @@ use super::{
     mesh::{self, Mesh},
     record::Record,
     settings::InjectSettings,
-    view::{self, NAME},
 };
+use crate::kube::view::{self, NAME};
 
 /// Without it, the cluster autoscaler won't remove a node while the pod has an emptyDir on disk.
 const EVICTABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{
-    json::Get,
-    view::{self, Container, Labels, Metadata, Pod, ResourceList, Selector, views},
+use super::json::Get;
+use crate::{
+    api::probe::Probe,
+    kube::view::{self, Container, Labels, Metadata, Pod, ResourceList, Selector, views},
 };
-use crate::api::probe::Probe;
 
 /// The kinds that bear on the sidecar.
 pub const KINDS: [&str; 7] = [

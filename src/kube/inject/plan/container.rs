@@ -8,13 +8,11 @@ use serde_json::{Value, json};
 use super::{
     cluster::LoadBalancer,
     decision::{PlanError, PlanErrorKind},
-    hook,
     json::{object_at, open, open_list, value_at},
-    probe::{ProbePlan, Route, THRESHOLD, Target, Timing},
+    probe::{self, ProbePlan, Route, THRESHOLD, Target, Timing},
     record::{ContainerRecord, Record},
     settings::{ContainerSettings, InjectSettings, Style},
     startup::{self, Placement, Startup},
-    view::{Container, FOLDER, NAME, Pod, probe_field},
 };
 use crate::{
     api::{
@@ -27,6 +25,7 @@ use crate::{
         timeouts,
     },
     gate::LatchOn,
+    kube::view::{Container, FOLDER, NAME, Pod, probe_field},
 };
 
 /// Decides which probes of a pod's containers we front.
@@ -313,14 +312,14 @@ impl GatedContainer<'_> {
             }
             was.probes.insert(field.into(), before);
         }
-        let poststart = hook::poststart(self.container, route);
-        was.post_start = hook::wrap(template, &self.at, "postStart", poststart, &mut was)?;
+        let poststart = probe::poststart(self.container, route);
+        was.post_start = probe::wrap(template, &self.at, "postStart", poststart, &mut was)?;
         if let Some((on_kill, liveness)) =
             self.own_settings.on_kill().zip(self.fronted(Probe::Liveness))
         {
             let prestop =
-                hook::prestop(on_kill, liveness.timing.threshold, self.container, pod, route);
-            was.pre_stop = hook::wrap(template, &self.at, "preStop", prestop, &mut was)?;
+                probe::prestop(on_kill, liveness.timing.threshold, self.container, pod, route);
+            was.pre_stop = probe::wrap(template, &self.at, "preStop", prestop, &mut was)?;
         }
         open_list(object_at(template, &self.at)?, &self.at, "volumeMounts", &mut was.blanks)?
             .extend(self.mounts(route.container.is_some()));

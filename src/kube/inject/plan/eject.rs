@@ -5,15 +5,14 @@ use serde_json::Value;
 use super::{
     annotations,
     decision::{Decision, PlanError, PlanErrorKind},
-    hook::APP_HOST_VARIABLE,
     json::{Object, close, object_at, remove_named},
-    probe::{HANDLERS, THRESHOLD, TIMEOUT},
+    probe::{APP_HOST_VARIABLE, HANDLERS, THRESHOLD, TIMEOUT},
     record::{ContainerRecord, Record},
-    view::{self, Container, Handler, NAME, Pod, probe_field},
 };
 use crate::{
     api::{probe::Probe, routes},
     config::timeouts,
+    kube::view::{self, Container, Handler, NAME, Pod, probe_field},
 };
 
 const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];

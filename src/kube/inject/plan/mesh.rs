@@ -7,8 +7,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::view::{Container, Handler, Metadata, NetworkAction, Pod};
-use crate::api::probe::Probe;
+use crate::{
+    api::probe::Probe,
+    kube::view::{Container, Handler, Metadata, NetworkAction, Pod},
+};
 
 /// Istio takes traffic from this user or group for its proxy's own, and captures it differently.
 pub const ISTIO_PROXY_ID: u64 = 1337;

@@ -10,7 +10,6 @@ pub mod cluster;
 mod container;
 pub mod decision;
 mod eject;
-mod hook;
 pub mod json;
 mod mesh;
 mod probe;
@@ -21,7 +20,6 @@ mod sidecar;
 mod startup;
 #[cfg(test)]
 mod tests;
-pub mod view;
 mod warnings;
 
 use serde_json::Value;
@@ -37,9 +35,11 @@ use self::{
     record::Record,
     settings::{InjectSettings, overlay},
     sidecar::Sidecar,
-    view::{Container, NAME, Pod},
 };
-use crate::config::setting::RawSettings;
+use crate::{
+    config::setting::RawSettings,
+    kube::view::{self, Container, NAME, Pod},
+};
 
 /// The annotations override the flags, and those override the flags of an earlier inject.
 pub fn inject(

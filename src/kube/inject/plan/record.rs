@@ -11,11 +11,11 @@ use super::{
     decision::{PlanError, PlanErrorKind},
     json::{EmptyFields, Object, escape_dollars},
     mesh::Mesh,
-    view::Container,
 };
 use crate::{
     api::probe::{PerProbe, Probe},
     config::setting::RawSettings,
+    kube::view::Container,
 };
 
 pub const VARIABLE: &str = "READYLATCH_ORIGINAL";

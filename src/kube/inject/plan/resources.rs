@@ -11,8 +11,8 @@ use super::{
     decision::Notes,
     json::Object,
     settings::{InjectSettings, ResourceSettings},
-    view::{self, Container, Pod, Quantity, ResourceList, Resources},
 };
+use crate::kube::view::{self, Container, Pod, Quantity, ResourceList, Resources};
 
 #[derive(Clone, Copy, PartialEq)]
 struct Resource {

@@ -4,7 +4,6 @@
 use super::{
     decision::{PlanError, PlanErrorKind},
     mesh::{self, Mesh},
-    view::{Pod, Quantity},
 };
 use crate::{
     api::{
@@ -14,13 +13,14 @@ use crate::{
         text,
     },
     config::{
-        check_spec::{ACTIVITY, CheckSpec},
-        check_url, command, container,
+        check_spec::{self, ACTIVITY, CheckSpec},
+        check_url, container,
         error::ConfigError::{self, Expected},
         model::ContainerSpec,
         setting::{RawSettings, Setting, Settings, Takes, set},
     },
     gate::LatchOn,
+    kube::view::{Pod, Quantity},
 };
 
 pub const ANNOTATION_PREFIX: &str = "readylatch/";
@@ -417,7 +417,7 @@ impl Settings for ContainerSettings {
             takes: Takes::One("JSON"),
             help: "Run this in the app's container before liveness restarts it, such as \
                    '[\"jcmd\", \"1\", \"Thread.print\"]'. `readylatch dump` prints its output",
-            fill: |it, text| set(&mut it.on_kill, unless_none(text, command::parse)?),
+            fill: |it, text| set(&mut it.on_kill, unless_none(text, check_spec::parse_command)?),
         },
         Setting {
             name: "exec-probes",

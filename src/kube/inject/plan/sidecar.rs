@@ -15,7 +15,6 @@ use super::{
     record::{self, CONFIG_VARIABLE, Record},
     resources,
     settings::InjectSettings,
-    view::{self, Container, FOLDER, NAME, Pod, SecurityContext},
 };
 use crate::{
     api::{DEFAULT_PORT, POD_UID_VARIABLE, VERSION, duration::Limit},
@@ -23,7 +22,10 @@ use crate::{
         check_spec::CheckDefaults,
         model::{ConfigFile, ContainerSpec, unplaced},
     },
-    kube::yaml::emit,
+    kube::{
+        view::{self, Container, FOLDER, NAME, Pod, SecurityContext},
+        yaml::emit,
+    },
 };
 
 /// Linux won't start a process with a longer variable.

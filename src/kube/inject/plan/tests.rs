@@ -6,9 +6,11 @@ use super::{
     cluster::{Cluster, Context},
     decision::Decision,
     probe::Timing,
-    view::{self, Pod, Quantity, Selector},
 };
-use crate::config::setting::RawSettings;
+use crate::{
+    config::setting::RawSettings,
+    kube::view::{self, Pod, Quantity, Selector},
+};
 
 fn yaml(text: &str) -> Value {
     serde_saphyr::from_str(text).unwrap()

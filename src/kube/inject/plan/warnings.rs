@@ -10,8 +10,8 @@ use super::{
     mesh::Mesh,
     resources::{self, Amounts},
     settings::InjectSettings,
-    view::{FOLDER, Labels, Mount, NAME, Pod, PodSpec, Resources, Selector},
 };
+use crate::kube::view::{FOLDER, Labels, Mount, NAME, Pod, PodSpec, Resources, Selector};
 
 const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
 

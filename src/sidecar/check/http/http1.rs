@@ -10,7 +10,7 @@ use std::io;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
-use crate::{api::report::Cause, sidecar::check::result::CheckError};
+use crate::{api::probe::Cause, sidecar::check::result::CheckError};
 
 /// Go's limit, which informational answers count towards.
 const MAX_HEAD_BYTES: usize = 10 << 20;
@@ -204,6 +204,8 @@ pub enum Framing {
     UntilClose,
 }
 
+/// Reads the start of a body. The result is `None` for one that Go would call broken (`body.Read` in
+/// net/http, and `chunkedReader` in net/http/internal).
 pub async fn read_body(
     stream: &mut (impl AsyncBufRead + Unpin),
     framing: Framing,
@@ -263,6 +265,7 @@ async fn skip_trailers(stream: &mut (impl AsyncBufRead + Unpin)) -> Option<()> {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     #[tokio::test]

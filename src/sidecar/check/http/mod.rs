@@ -3,12 +3,11 @@
 //! No HTTP/1 client can give either: reqwest always adds an Accept header and rewrites paths by
 //! browsers' rules, and hyper refuses answers that Go reads. HTTP/2 is left to hyper.
 //!
-//! [`attempt`] builds the `request`, and `redirect` sends it through `exchange` until an answer is
-//! final. `head` and `body` read HTTP/1, and `expect` judges the answer.
+//! [`attempt`] has `exchange` send the request and follow its redirects, and then judges the final
+//! answer. `http1` reads an answer in that version.
 
 pub mod exchange;
 pub mod http1;
-pub mod request;
 
 use std::{
     io::{Read, Write},
@@ -17,7 +16,7 @@ use std::{
 
 use hyper::header::RETRY_AFTER;
 
-use self::{exchange::Response, request::Request};
+use self::exchange::{Request, Response};
 use super::{
     components,
     connect::USER_AGENT,
@@ -26,7 +25,7 @@ use super::{
     secrets::Secrets,
 };
 use crate::{
-    api::report::Cause,
+    api::probe::Cause,
     config::check::{Expect, Http, Pattern},
 };
 

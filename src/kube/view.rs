@@ -22,7 +22,7 @@ macro_rules! views {
         #[derive(Clone, Default, serde::Deserialize)]
         #[serde(default, rename_all = "camelCase")]
         pub struct $name {$(
-            #[serde(deserialize_with = "crate::kube::inject::plan::view::or_default")]
+            #[serde(deserialize_with = "crate::kube::view::or_default")]
             pub $field: $type,
         )*}
     )*};

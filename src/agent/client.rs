@@ -1,25 +1,166 @@
-//! A call to the sidecar from the app's container, on a plain blocking socket.
+//! Calls to the sidecar. The commands that a person runs use the [`Client`], which is reqwest.
 //!
-//! An async client would not do there. The app's seccomp profile may deny the calls that an event
-//! loop needs. And the app's CPU limit may stop us for longer than a timeout, after which a timer
-//! would fire although the answer has come. A blocking read takes whatever has arrived first.
+//! The hooks and `probe` call an [`Endpoint`] on a plain blocking socket instead, because they run in
+//! the app's container. The app's seccomp profile may deny the calls that an event loop needs. And
+//! its CPU limit may stop us for longer than a timeout, after which a timer would fire although the
+//! answer has come. A blocking read takes whatever has arrived first.
 
 use std::{
+    error::Error,
+    fmt,
     io::{self, Read, Write},
     net::ToSocketAddrs,
     os::fd::BorrowedFd,
     time::{Duration, Instant},
 };
 
+use reqwest::{Method, RequestBuilder};
 use serde::de::DeserializeOwned;
 use socket2::{SockAddr, Socket, Type};
 use url::form_urlencoded;
 
-use super::endpoint::{CallError, Endpoint, Place};
 use crate::{
-    api::{probe::Sender, routes},
-    sidecar::server::sockets,
+    api::{
+        control::{Ack, Refusal},
+        duration,
+        probe::Sender,
+        routes,
+        status::SidecarStatus,
+        text,
+    },
+    sidecar::{
+        check::{connect, root_cause},
+        server::sockets,
+        state::Folder,
+    },
 };
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Client {
+    http: reqwest::Client,
+    endpoint: Endpoint,
+}
+
+impl Client {
+    pub fn new(endpoint: Endpoint) -> Result<Self, Box<dyn Error>> {
+        // The sidecar speaks no TLS.
+        let mut builder = connect::reqwest_trusting(&[])?;
+        if let Some(folder) = endpoint.folder() {
+            builder = builder.unix_socket(folder.socket());
+        }
+        Ok(Self { http: builder.build()?, endpoint })
+    }
+
+    pub async fn status(&self) -> Result<SidecarStatus, CallError> {
+        self.send(self.request(Method::GET, routes::STATUS, CALL_TIMEOUT)).await
+    }
+
+    /// Calls `/pause`, `/drain` or `/resume`.
+    pub async fn control(
+        &self,
+        route: &str,
+        span: Option<Duration>,
+        reason: Option<String>,
+    ) -> Result<Ack, CallError> {
+        let query = [("for", span.map(duration::exact)), ("reason", reason)];
+        self.send(self.request(Method::POST, route, CALL_TIMEOUT).query(&query)).await
+    }
+
+    fn request(&self, method: Method, route: &str, timeout: Duration) -> RequestBuilder {
+        let url = format!("http://{}{route}", self.endpoint.host());
+        let request = self.http.request(method, url).timeout(timeout);
+        request.query(&[("container", &self.endpoint.container)])
+    }
+
+    async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, CallError> {
+        let response = request.send().await.map_err(|error| self.down(&error))?;
+        let status = response.status().as_u16();
+        let body = response.bytes().await.map_err(|error| self.down(&error))?;
+        self.endpoint.decode(status, &body)
+    }
+
+    pub async fn ping(&self, timeout: Duration) -> Result<(), CallError> {
+        let ping = self.request(Method::GET, routes::PING, timeout).send().await;
+        ping.and_then(reqwest::Response::error_for_status).map(drop).map_err(|it| self.down(&it))
+    }
+
+    fn down(&self, error: &reqwest::Error) -> CallError {
+        self.endpoint.down(root_cause(error))
+    }
+}
+
+/// One container's gate in one sidecar.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub place: Place,
+    /// May be left out when the sidecar has one gate.
+    pub container: Option<String>,
+}
+
+#[derive(Clone)]
+pub enum Place {
+    /// The socket in this state folder.
+    Folder(Folder),
+    /// `HOST:PORT`.
+    Address(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    /// The sidecar is down, frozen or somewhere else.
+    #[error("the sidecar does not answer at {place}: {why}")]
+    NoAnswer { place: String, why: String },
+    #[error("{place} answered {status}, but not as readylatch does")]
+    NotASidecar { place: String, status: u16 },
+    #[error("the sidecar refused: {}", text::one_line(&.0.message, 4096))]
+    Refused(Refusal),
+}
+
+impl Endpoint {
+    pub fn folder(&self) -> Option<&Folder> {
+        match &self.place {
+            Place::Folder(folder) => Some(folder),
+            Place::Address(_) => None,
+        }
+    }
+
+    /// The name that was given, or else that of the only container in the state folder.
+    pub fn container_name(&self) -> Option<String> {
+        self.container.clone().or_else(|| self.folder()?.only_container())
+    }
+
+    pub(super) fn host(&self) -> &str {
+        match &self.place {
+            Place::Folder(_) => "readylatch",
+            Place::Address(address) => address,
+        }
+    }
+
+    pub(super) fn decode<T: DeserializeOwned>(
+        &self,
+        status: u16,
+        body: &[u8],
+    ) -> Result<T, CallError> {
+        serde_json::from_slice(body).map_err(|_| match serde_json::from_slice(body) {
+            Ok(refusal) => CallError::Refused(refusal),
+            Err(_) => CallError::NotASidecar { place: self.place.to_string(), status },
+        })
+    }
+
+    pub(super) fn down(&self, why: impl fmt::Display) -> CallError {
+        CallError::NoAnswer { place: self.place.to_string(), why: why.to_string() }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Folder(folder) => folder.socket().display().fmt(f),
+            Self::Address(address) => f.write_str(address),
+        }
+    }
+}
 
 const MAX_ANSWER_BYTES: usize = 1024 * 1024;
 /// To the kernel, a timeout of zero means none at all.
