@@ -8,6 +8,7 @@ pub mod duration;
 pub mod ending;
 pub mod probe;
 pub mod redact;
+pub mod routes;
 pub mod status;
 pub mod terminal;
 pub mod text;
@@ -24,34 +25,4 @@ pub const POD_UID_VARIABLE: &str = "READYLATCH_POD_UID";
 /// A panic in one request must not take every later one with it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub mod routes {
-    macro_rules! routes {
-        ($($name:ident = $path:literal,)*) => {
-            $(pub const $name: &str = $path;)*
-            pub const ALL: &[&str] = &[$($name),*];
-        };
-    }
-
-    routes! {
-        LIVEZ = "/livez",
-        READYZ = "/readyz",
-        STARTUPZ = "/startupz",
-        HEALTHZ = "/healthz",
-        GRPC_CHECK = "/grpc.health.v1.Health/Check",
-        PING = "/ping",
-        METRICS = "/metrics",
-        POSTSTART = "/poststart",
-        HOOK_FAILED = "/poststart/failed",
-        PRESTOP = "/prestop",
-        PAUSE = "/pause",
-        DRAIN = "/drain",
-        RESUME = "/resume",
-        STATUS = "/status",
-        EXEC_BEGIN = "/exec/begin",
-        EXEC_END = "/exec/end",
-        RESIDENT = "/resident",
-        RESIDENT_RESULT = "/resident/result",
-    }
 }

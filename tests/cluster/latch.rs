@@ -74,3 +74,19 @@ fn an_http_hook_with_a_token_protects_the_second_boot() {
     assert_eq!(pod.gate()["generation"], 2);
     assert_has(&pod.log(), "postStart: generation 2 began");
 }
+
+#[test]
+fn the_migration_example_lives_while_it_makes_progress_and_is_restarted_when_it_stalls() {
+    let namespace = Namespace::new();
+    // The example leaves out the security contexts that `restricted` asks for.
+    namespace.enforce_only_baseline();
+    let example = include_str!("../../examples/migration.yaml");
+    let stuck = example.replace("name: migrate", "name: stuck").replace("sleep 2", "sleep 1d");
+    for manifest in [example, &stuck] {
+        namespace.apply(injected("", serde_saphyr::from_str(manifest).unwrap()));
+    }
+    namespace.pod("migrate").becomes_ready_after(0);
+    let stuck = namespace.pod("stuck");
+    stuck.is_restarted();
+    assert_has(&stuck.log(), "the boot has stalled for longer than 10s");
+}

@@ -13,7 +13,6 @@ mod defaults;
 mod endings;
 mod evidence;
 mod fleet;
-mod guide;
 mod holds;
 mod latch;
 mod live;

@@ -88,9 +88,7 @@ fn the_readmes_pod_before_and_after_is_part_of_what_inject_reads_and_writes() {
             _ => part == whole,
         }
     }
-    let [before, after] = support::yaml_blocks("README.md").try_into().unwrap();
-    let input = include_str!("../../deploy/kustomize/slow-app.yaml");
-    for (shown, real) in [(before, input.into()), (after, ran("inject", input).ok())] {
-        assert!(is_part(&yaml(&shown), &yaml(&real)["spec"]["template"]["spec"]), "{shown}");
-    }
+    let [shown] = support::yaml_blocks("README.md").try_into().unwrap();
+    let real = ran("inject", include_str!("../../deploy/kustomize/slow-app.yaml")).ok();
+    assert!(is_part(&yaml(&shown), &yaml(&real)["spec"]["template"]["spec"]), "{shown}");
 }

@@ -329,10 +329,10 @@ mod tests {
         for takes in [0, 50, 5000] {
             let (flight, mut runs) = (SingleFlight::new(REUSE), 0);
             for _ in 0..3000 {
-                flight.join(1, |_| {
+                drop(flight.join(1, |_| {
                     runs += 1;
                     sleep(ms(takes))
-                });
+                }));
                 sleep(ms(1)).await;
             }
             assert_eq!(runs, 30);

@@ -36,7 +36,7 @@ pub enum Breach {
     FailedUnderAHold,
 }
 
-/// The rows of the table in docs/promise.md that this model can reach.
+/// The ways in which an injected pod may differ from its twin. docs/development.md explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exception {
     /// The sidecar is down, and the user has turned the standby off or no liveness probe needs one.
