@@ -11,6 +11,7 @@
 
 pub mod fleet;
 pub mod inject;
+mod pod;
 pub mod view;
 pub mod webhook;
 mod yaml;

@@ -9,6 +9,7 @@ mod twins;
 
 mod admission;
 mod adoption;
+mod chart;
 mod defaults;
 mod endings;
 mod evidence;
@@ -23,5 +24,4 @@ mod policies;
 mod promise;
 mod reasons;
 mod resident;
-mod webhook;
 mod whole_node;

@@ -160,7 +160,7 @@ fn the_pod_monitors_name_the_ports_and_labels_that_pods_really_have() {
     assert_eq!(ports[0]["name"], port(&of_sidecars));
 
     let template =
-        ["template", &in_project("deploy/chart"), "--set=image=a", "-s=templates/deployment.yaml"];
+        ["template", &in_project("deploy/chart"), "--set=image=a", "-s=templates/webhook.yaml"];
     let chart = run(Command::new("helm").args(template)).ok();
     assert_has(&chart, &format!("{{name: {}, containerPort: 8080", port(&of_webhook)));
     for (key, value) in of_webhook["selector"]["matchLabels"].as_object().unwrap() {

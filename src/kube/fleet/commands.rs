@@ -15,7 +15,6 @@ use super::{
         CALLS_AT_ONCE, Kubectl,
         KubectlError::{self, Exited, Forbidden},
     },
-    pod::Pod,
     remote::{self, PodError, side_by_side},
     status::{PodStatus, Table, failure},
     target::{Cluster, Namespaces, Target, TargetError},
@@ -28,6 +27,7 @@ use crate::api::{
     terminal::{CliError, OutputFlags, emit, note, say, to_json},
     text::{self, inert_line},
 };
+use crate::kube::pod::Pod;
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 

@@ -7,7 +7,6 @@
 
 mod commands;
 mod kubectl;
-mod pod;
 mod remote;
 mod status;
 mod target;

@@ -2,10 +2,8 @@
 
 use futures_util::{Stream, StreamExt, stream};
 
-use super::{
-    kubectl::{CALLS_AT_ONCE, Kubectl, KubectlError},
-    pod::Pod,
-};
+use super::kubectl::{CALLS_AT_ONCE, Kubectl, KubectlError};
+use crate::kube::pod::Pod;
 use crate::{
     api::{
         probe::Probe,

@@ -4,10 +4,7 @@ use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
-use super::{
-    pod::{KubeletStatus, Pod},
-    remote::PodError,
-};
+use super::remote::PodError;
 use crate::api::{
     VERSION,
     duration::{millis, rough_ms},
@@ -16,6 +13,7 @@ use crate::api::{
     status::{ContainerStatus, OverrideStatus, Phase, SidecarStatus},
     text::inert_line,
 };
+use crate::kube::pod::{KubeletStatus, Pod};
 
 pub struct PodStatus<'a> {
     pub pod: &'a Pod,

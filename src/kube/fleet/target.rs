@@ -6,10 +6,8 @@ use clap::Args;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{
-    kubectl::{Kubectl, KubectlError},
-    pod::{Metadata, Pod},
-};
+use super::kubectl::{Kubectl, KubectlError};
+use crate::kube::pod::{Metadata, Pod};
 use crate::{
     api::duration,
     kube::{

@@ -20,7 +20,7 @@ pub struct Pod {
     status: Status,
     /// Whether its namespace has the webhook's label.
     #[serde(skip)]
-    pub(super) namespace_opts_in: bool,
+    pub(crate) namespace_opts_in: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -105,7 +105,7 @@ impl fmt::Display for Workload<'_> {
 }
 
 impl Pod {
-    pub(super) fn controller(&self) -> Workload<'_> {
+    pub(crate) fn controller(&self) -> Workload<'_> {
         let Metadata { namespace, name, owner_references, .. } = &self.metadata;
         match owner_references.iter().find(|owner| owner.controller) {
             Some(Owner { kind, name, .. }) => Workload { namespace, kind, name },
@@ -116,7 +116,7 @@ impl Pod {
     /// A ReplicaSet is named after its Deployment and the hash in its pods' labels
     /// (`getNewReplicaSet` in pkg/controller/deployment/sync.go), and Argo's Rollouts do the same.
     /// So we need no right to read ReplicaSets.
-    pub(super) fn workload(&self) -> Workload<'_> {
+    pub(crate) fn workload(&self) -> Workload<'_> {
         let controller = self.controller();
         let above = |(kind, label)| {
             let hash = self.metadata.labels.get(label)?;
@@ -129,12 +129,12 @@ impl Pod {
     }
 
     /// It is being deleted, or has finished, so no probe matters any more.
-    pub(super) fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
             || matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
     }
 
-    pub(super) fn is_ready(&self) -> bool {
+    pub(crate) fn is_ready(&self) -> bool {
         self.condition("Ready").is_some_and(|it| it.status == "True")
     }
 
@@ -142,20 +142,20 @@ impl Pod {
         self.has_container(NAME)
     }
 
-    pub(super) fn has_container(&self, name: &str) -> bool {
+    pub(crate) fn has_container(&self, name: &str) -> bool {
         let Spec { init_containers, containers } = &self.spec;
         init_containers.iter().chain(containers).any(|it| it.name == name)
     }
 
     /// Whether someone has asked for the sidecar, even if in a way that does not work.
-    pub(super) fn opts_in(&self) -> bool {
+    pub(crate) fn opts_in(&self) -> bool {
         let marks = [self.label(), self.metadata.annotations.opt_in.as_deref()];
         let was_skipped = self.metadata.annotations.skipped.is_some();
         !marks.contains(&Some("false"))
             && (marks.contains(&Some("true")) || self.namespace_opts_in || was_skipped)
     }
 
-    pub(super) fn why_no_sidecar(&self) -> &str {
+    pub(crate) fn why_no_sidecar(&self) -> &str {
         match &self.metadata.annotations.skipped {
             Some(why) => why,
             None if !self.opts_in() => "it was not injected",
@@ -170,7 +170,7 @@ impl Pod {
     }
 
     /// `None` if the sidecar's container runs.
-    pub(super) fn why_sidecar_is_down(&self) -> Option<String> {
+    pub(crate) fn why_sidecar_is_down(&self) -> Option<String> {
         let sidecar = self.container(NAME);
         if sidecar.is_some_and(|it| it.state.running.is_some()) {
             return None;
@@ -190,12 +190,12 @@ impl Pod {
         })
     }
 
-    pub(super) fn is_pending(&self) -> bool {
+    pub(crate) fn is_pending(&self) -> bool {
         self.status.phase == "Pending"
     }
 
     /// For a pod that [has ended](Pod::has_ended), how it did.
-    pub(super) fn how_it_ended(&self) -> String {
+    pub(crate) fn how_it_ended(&self) -> String {
         let what = match self.status.phase.as_str() {
             "Succeeded" => "the pod has completed",
             "Failed" => "the pod has failed",
@@ -208,12 +208,12 @@ impl Pod {
         [what.to_owned()].into_iter().chain(endings).collect()
     }
 
-    pub(super) fn has_liveness_probe(&self, container: &str) -> bool {
+    pub(crate) fn has_liveness_probe(&self, container: &str) -> bool {
         self.spec.containers.iter().any(|it| it.name == container && it.liveness_probe.is_some())
     }
 
     /// The containers other than ours, less the init containers.
-    pub(super) fn apps(&self) -> impl Iterator<Item = &KubeletStatus> {
+    pub(crate) fn apps(&self) -> impl Iterator<Item = &KubeletStatus> {
         self.status.container_statuses.iter().filter(|it| it.name != NAME)
     }
 
