@@ -127,3 +127,35 @@ groups:
         annotations:
           summary: "The readylatch webhook has left pods without the sidecar ({{ $labels.reason }})"
           description: "`readylatch status -A` names them, with the reason."
+
+  - name: readylatch-controller
+    rules:
+      - alert: ReadylatchBackedOut
+        expr: max by (namespace, workload, state, cause) (readylatch_controller_back_outs{state!="withdrawn"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.workload }} in {{ $labels.namespace }} can't start with the sidecar ({{ $labels.cause }})"
+          description: "`kubectl -n {{ $labels.namespace }} get probereports` says why. In the state backed_out, its new pods have their native probes."
+
+      # As for the webhook, this looks back a day.
+      - alert: ReadylatchControllerDown
+        expr: |
+          count(last_over_time(up{job="readylatch-controller"}[1d]))
+          unless count(readylatch_controller_ready == 1)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The readylatch controller does not answer, or can't watch the cluster"
+          description: "A workload that can't start with the sidecar stays stuck. The controller's log says why."
+
+      - alert: ReadylatchControllerFailing
+        expr: rate(readylatch_controller_errors_total[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The readylatch controller's calls to the API server keep failing"
+          description: "A back-out may not have been carried out. The controller's log has the API server's answers."

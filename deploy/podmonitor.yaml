@@ -32,3 +32,21 @@ spec:
       interval: 30s
       relabelings:
         - {targetLabel: job, replacement: readylatch-webhook}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: readylatch-controller
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: readylatch
+      app.kubernetes.io/component: controller
+  podMetricsEndpoints:
+    - port: health
+      interval: 30s
+      # Our `namespace` label names a workload's, and would be replaced by the controller's own.
+      honorLabels: true
+      relabelings:
+        - {targetLabel: job, replacement: readylatch-controller}

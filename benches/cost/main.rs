@@ -7,7 +7,6 @@ mod fleet;
 mod inject;
 mod load;
 mod peers;
-mod webhook;
 
 use std::{
     io::{Read, Write},
@@ -18,12 +17,11 @@ use std::{
 use support::{median, process::Running};
 
 fn main() {
-    let sections: [(&str, fn()); 7] = [
+    let sections: [(&str, fn()); 6] = [
         ("peers", peers::compare),
         ("containers", load::containers),
         ("crowds", load::crowds),
         ("inject", inject::sizes),
-        ("webhook", webhook::admissions),
         ("fleet", fleet::against_a_loop),
         ("cluster", fleet::a_large_cluster),
     ];

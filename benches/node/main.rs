@@ -1,5 +1,5 @@
-//! What we add to a pod's start, and what each style of probe costs the node. Start this with
-//! `tests/cluster/run --bench [start] [cost] [limits]`.
+//! What we add to a pod's start, what each style of probe costs the node, and what the chart's servers
+//! cost. Start this with `tests/cluster/run --bench [start] [cost] [limits] [webhook] [controller]`.
 
 // The cluster tests use the rest of these.
 #![allow(dead_code)]
@@ -8,9 +8,12 @@
 mod manifest;
 #[path = "../../tests/cluster/namespace.rs"]
 mod namespace;
+#[path = "../../tests/cluster/release.rs"]
+mod release;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod chart;
 mod cpu;
 
 use std::time::{Instant, SystemTime};
@@ -23,8 +26,13 @@ use support::{http, median, sleep_ms};
 const STARTS: usize = 15;
 
 fn main() {
-    let sections: [(&str, fn()); 3] =
-        [("start", pod_start), ("cost", cpu::probe_cost), ("limits", cpu_limits)];
+    let sections: [(&str, fn()); 5] = [
+        ("start", pod_start),
+        ("cost", cpu::probe_cost),
+        ("limits", cpu_limits),
+        ("webhook", chart::webhook),
+        ("controller", chart::controller),
+    ];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     for (name, run) in sections {
         if chosen.is_empty() || chosen.iter().any(|word| word == name) {

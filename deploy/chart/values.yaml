@@ -1,12 +1,12 @@
-# The webhook's image, and the sidecar's. None is published, so this has to be set.
+# The image of the webhook, the controller and the sidecar. None is published, so this has to be set.
 image: ""
-# Secrets for pulling the webhook, in its own namespace.
+# Secrets for pulling the webhook and the controller, in their own namespace.
 imagePullSecrets: []
 # Secrets for pulling the sidecar. They are added to each injected pod, and have to be in its namespace.
 sidecarPullSecrets: []
 
-# The settings of `readylatch inject`, which a pod's annotations override. An empty one keeps
-# inject's own default.
+# The settings of `readylatch inject`, which the annotations of a namespace or a pod override. An
+# empty one keeps inject's own default.
 defaults:
   image: ""  # the webhook's own
   layout: ""  # native, or classic before Kubernetes 1.29
@@ -39,14 +39,22 @@ defaults:
   on-kill: ""  # a list of words
   exec-probes: ""
 
-# Whether a pod may choose the sidecar's image, with the annotation readylatch/image.
+# Whether a pod or a namespace may choose the sidecar's image, with the annotation readylatch/image.
 allowImageAnnotation: false
 # Pods in these are never touched, nor are those in kube-system or in the webhook's own namespace.
 excludeNamespaces: []
-# Lets the webhook read Namespaces, LimitRanges and ResourceQuotas. It then fits the sidecar to them,
-# and leaves it out where they would refuse the pod. Turn this off only if your cluster has no
-# LimitRange and no ResourceQuota.
+# Lets the webhook watch Namespaces, LimitRanges and ResourceQuotas. It then applies a namespace's
+# settings, fits the sidecar to its rules, and leaves it out where they would refuse the pod.
 readNamespaceRules: true
+
+# The controller notices a workload that can't start because of the sidecar, and writes a ProbeReport.
+controller:
+  enabled: true
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 512Mi}
+# Whether it then takes the sidecar out of that workload, and deletes its stuck pods. If not, it only reports.
+backOut: true
 
 tls:
   # With self-managed, the webhook keeps a CA of its own. With cert-manager, that issues the
@@ -58,16 +66,19 @@ tls:
   secretName: ""
   caBundle: ""
 
+# The webhook's replicas, ports and resources.
 replicas: 2
-# A private GKE cluster lets the API server reach 10250 and few others.
+# A private GKE cluster lets the API server reach 10250 and few others. On EKS Fargate, use 10260.
 port: 10250
 healthPort: 8080
 # For a cluster whose API server can't reach pods. The kubelet has port 10250 there, so choose others.
 hostNetwork: false
-logLevel: info
 resources:
   requests: {cpu: 20m, memory: 32Mi}
   limits: {memory: 128Mi}
+
+# For the webhook and the controller.
+logLevel: info
 priorityClassName: ""
 nodeSelector: {kubernetes.io/os: linux}
 tolerations: []

@@ -45,7 +45,7 @@ pub struct Client {
 impl Client {
     pub fn new(endpoint: Endpoint) -> Result<Self, Box<dyn Error>> {
         // The sidecar speaks no TLS.
-        let mut builder = connect::reqwest_trusting(&[])?;
+        let mut builder = connect::plain_reqwest()?;
         if let Some(folder) = endpoint.folder() {
             builder = builder.unix_socket(folder.socket());
         }

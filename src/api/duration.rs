@@ -133,7 +133,6 @@ pub fn rough_ms(ms: u64) -> String {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

@@ -149,7 +149,6 @@ fn our_line(message: &str) -> Option<(EndCause, String)> {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

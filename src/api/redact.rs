@@ -389,7 +389,6 @@ fn ends_string(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

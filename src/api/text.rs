@@ -83,7 +83,6 @@ pub fn suggestion(word: &str, candidates: &[&str], nearest_is: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

@@ -18,7 +18,7 @@ use clap::{
 };
 
 #[cfg(feature = "kube")]
-use crate::kube::{fleet, inject, webhook};
+use crate::kube::{controller, fleet, inject, webhook};
 use crate::{
     agent::{
         command::{self, DISCARD_INPUT},
@@ -78,6 +78,13 @@ enum Command {
     /// Run the admission webhook, which injects pods as they are created. deploy/chart installs it
     #[cfg(feature = "kube")]
     Webhook(Box<webhook::Arguments>),
+    /// Run the controller, which takes the sidecar out of a workload that can't start with it. deploy/chart installs it
+    #[cfg(feature = "kube")]
+    Controller(Box<controller::Arguments>),
+    /// Say whether this pod has got the sidecar. This is what `helm test` runs
+    #[cfg(feature = "kube")]
+    #[command(hide = true)]
+    SelfTest(webhook::SelfTestArguments),
     /// Print a shell's completion script
     #[cfg(feature = "kube")]
     Completions { shell: clap_complete::Shell },
@@ -132,6 +139,10 @@ fn run(command: Command) -> Result<(), CliError> {
         #[cfg(feature = "kube")]
         Command::Webhook(arguments) => block_on(webhook::run(*arguments)),
         #[cfg(feature = "kube")]
+        Command::Controller(arguments) => block_on(controller::run(*arguments)),
+        #[cfg(feature = "kube")]
+        Command::SelfTest(arguments) => webhook::self_test(arguments),
+        #[cfg(feature = "kube")]
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "readylatch", &mut script);
@@ -184,7 +195,7 @@ fn parse(arguments: &[OsString]) -> Result<Option<Command>, CliError> {
 fn where_to_look(arguments: &[OsString], error: ErrorKind) -> &'static str {
     let command = arguments.first().and_then(|command| command.to_str()).unwrap_or_default();
     let is_left_out = match command {
-        "inject" | "eject" | "webhook" | "completions" => true,
+        "inject" | "eject" | "webhook" | "controller" | "completions" => true,
         "status" | "dump" | "pause" | "drain" | "resume" => error == ErrorKind::UnknownArgument,
         _ => false,
     };

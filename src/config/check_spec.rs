@@ -484,7 +484,6 @@ pub fn expand(word: &str, dollar: &str, value_of: impl Fn(&str) -> Option<String
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

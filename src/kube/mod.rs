@@ -3,15 +3,22 @@
 //!
 //! | folder | job |
 //! |---|---|
+//! | `controller` | takes the sidecar out of a workload that can't start with it |
 //! | `webhook` | injects pods as they are created |
 //! | `fleet` | runs `status`, `pause` and the like in many pods, through kubectl |
 //! | `inject` | decides how a pod changes, and rewrites manifests |
-//! | `view` | reads pods through small typed views |
 //! | `yaml` | edits YAML text in place |
+//!
+//! They read a pod's spec through the typed `view`s, and its state through `pod`. The first two watch
+//! the `api_server`, and the controller tells the others what it has found in a `report`.
 
+mod api_server;
+pub mod controller;
 pub mod fleet;
 pub mod inject;
 mod pod;
+mod report;
+mod time;
 pub mod view;
 pub mod webhook;
 mod yaml;

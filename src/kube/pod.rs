@@ -1,26 +1,27 @@
-//! What the API server says about a pod, as far as we need it.
+//! What the API server says about a live pod: its state, its workload, and what the webhook made of it.
 
 use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{
-    api::ending::{Ending, Observed, Termination},
-    kube::{
-        inject::OPT_IN,
-        view::{NAME, views},
-    },
+use super::{
+    inject::OPT_IN,
+    view::{NAME, views},
 };
+use crate::api::ending::{Ending, Observed, Termination};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Pod {
     pub metadata: Metadata,
     spec: Spec,
-    status: Status,
+    pub status: Status,
     /// Whether its namespace has the webhook's label.
     #[serde(skip)]
-    pub(crate) namespace_opts_in: bool,
+    pub namespace_opts_in: bool,
+    /// What its workload's report says, if the pod has the sidecar and can't start with it.
+    #[serde(skip)]
+    pub back_out: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -28,6 +29,9 @@ pub struct Pod {
 pub struct Metadata {
     pub namespace: String,
     pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub creation_timestamp: Option<String>,
     pub labels: BTreeMap<String, String>,
     annotations: Annotations,
     owner_references: Vec<Owner>,
@@ -41,25 +45,29 @@ struct Annotations {
     opt_in: Option<String>,
     #[serde(rename = "readylatch/skipped")]
     skipped: Option<String>,
+    #[serde(rename = "readylatch/admitted")]
+    stamp: Option<String>,
 }
 
 views! {
-    struct Owner { kind: String, name: String, controller: bool }
+    struct Owner { api_version: String, kind: String, name: String, uid: String, controller: bool }
     struct Spec { init_containers: Vec<Container>, containers: Vec<Container> }
     struct Container { name: String, liveness_probe: Option<IgnoredAny> }
 
     struct Status {
         phase: String,
+        start_time: String,
         conditions: Vec<Condition>,
         init_container_statuses: Vec<KubeletStatus>,
         container_statuses: Vec<KubeletStatus>,
     }
 
-    struct Condition { r#type: String, status: String, message: Option<String> }
-    struct KubeletStatus { name: String, restart_count: u64, state: State, last_state: State }
+    struct Condition { r#type: String, status: String, last_transition_time: String, message: Option<String> }
+    struct KubeletStatus { name: String, ready: bool, restart_count: u64, state: State, last_state: State }
 
     /// At most one field is set.
-    struct State { waiting: Option<Waiting>, running: Option<IgnoredAny>, terminated: Option<Termination> }
+    struct State { waiting: Option<Waiting>, running: Option<Running>, terminated: Option<Termination> }
+    struct Running { started_at: String }
     struct Waiting { reason: String, message: Option<String> }
 }
 
@@ -100,14 +108,55 @@ pub struct Workload<'a> {
 
 impl fmt::Display for Workload<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}/{} in {}", self.kind.to_lowercase(), self.name, self.namespace)
+        write!(f, "{} in {}", self.title(), self.namespace)
+    }
+}
+
+/// The annotation with which the webhook marks a pod that it has injected, or has backed out of.
+pub struct Stamp<'a> {
+    /// A hash of the pod's template and of our settings for it. A back-out applies to one revision.
+    pub revision: &'a str,
+    /// Empty for a bare pod. It tells the pod that we stamped from a copy in another workload's template.
+    pub owner_uid: &'a str,
+}
+
+impl fmt::Display for Stamp<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.revision, self.owner_uid)
+    }
+}
+
+/// FNV-1a, since unlike the standard library's hash it is the same in every build.
+pub fn hash(text: &str) -> String {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+    format!("{:016x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
+}
+
+/// The first word of `readylatch/skipped` on a pod that the webhook has backed out of.
+pub const BACKED_OUT: &str = "backed_out";
+
+impl Metadata {
+    /// The owner that is its controller. A bare pod has none.
+    pub fn owner(&self) -> Option<&Owner> {
+        self.owner_references.iter().find(|owner| owner.controller)
+    }
+
+    pub fn owner_uid(&self) -> &str {
+        self.owner().map_or("", |owner| &owner.uid)
+    }
+}
+
+impl Workload<'_> {
+    /// Such as `deployment/shop`.
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.kind.to_lowercase(), self.name)
     }
 }
 
 impl Pod {
-    pub(crate) fn controller(&self) -> Workload<'_> {
-        let Metadata { namespace, name, owner_references, .. } = &self.metadata;
-        match owner_references.iter().find(|owner| owner.controller) {
+    pub fn controller(&self) -> Workload<'_> {
+        let Metadata { namespace, name, .. } = &self.metadata;
+        match self.metadata.owner() {
             Some(Owner { kind, name, .. }) => Workload { namespace, kind, name },
             None => Workload { namespace, kind: "Pod", name },
         }
@@ -115,26 +164,41 @@ impl Pod {
 
     /// A ReplicaSet is named after its Deployment and the hash in its pods' labels
     /// (`getNewReplicaSet` in pkg/controller/deployment/sync.go), and Argo's Rollouts do the same.
-    /// So we need no right to read ReplicaSets.
-    pub(crate) fn workload(&self) -> Workload<'_> {
+    /// A CronJob's Job is named after it and the minutes since 1970 (`getJobName` in
+    /// pkg/controller/cronjob). So nothing but the pod has to be read.
+    pub fn workload(&self) -> Workload<'_> {
         let controller = self.controller();
-        let above = |(kind, label)| {
-            let hash = self.metadata.labels.get(label)?;
-            let name = controller.name.strip_suffix(hash)?.strip_suffix('-')?;
-            (controller.kind == "ReplicaSet").then_some(Workload { kind, name, ..controller })
+        let Some((name, suffix)) = controller.name.rsplit_once('-') else { return controller };
+        let is_label = |key| self.metadata.labels.get(key).is_some_and(|hash| hash == suffix);
+        // These are the years 2023 to 2046, and no date such as 20270101 is among them.
+        let is_minute = suffix.parse().is_ok_and(|it: u32| (28_000_000..40_000_000).contains(&it));
+        let kind = match controller.kind {
+            "ReplicaSet" if is_label("pod-template-hash") => "Deployment",
+            "ReplicaSet" if is_label("rollouts-pod-template-hash") => "Rollout",
+            "Job" if is_minute => "CronJob",
+            _ => return controller,
         };
-        let kinds =
-            [("Deployment", "pod-template-hash"), ("Rollout", "rollouts-pod-template-hash")];
-        kinds.into_iter().find_map(above).unwrap_or(controller)
+        Workload { kind, name, ..controller }
+    }
+
+    /// The revision in the webhook's [`Stamp`], if that was made for this pod.
+    pub fn revision(&self) -> Option<&str> {
+        let (revision, owner_uid) = self.metadata.annotations.stamp.as_ref()?.split_once('/')?;
+        (owner_uid == self.metadata.owner_uid()).then_some(revision)
+    }
+
+    /// The webhook's reason, if it has left the pod alone.
+    pub fn skipped(&self) -> Option<&str> {
+        self.metadata.annotations.skipped.as_deref()
     }
 
     /// It is being deleted, or has finished, so no probe matters any more.
-    pub(crate) fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
             || matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
     }
 
-    pub(crate) fn is_ready(&self) -> bool {
+    pub fn is_ready(&self) -> bool {
         self.condition("Ready").is_some_and(|it| it.status == "True")
     }
 
@@ -142,20 +206,20 @@ impl Pod {
         self.has_container(NAME)
     }
 
-    pub(crate) fn has_container(&self, name: &str) -> bool {
+    pub fn has_container(&self, name: &str) -> bool {
         let Spec { init_containers, containers } = &self.spec;
         init_containers.iter().chain(containers).any(|it| it.name == name)
     }
 
     /// Whether someone has asked for the sidecar, even if in a way that does not work.
-    pub(crate) fn opts_in(&self) -> bool {
+    pub fn opts_in(&self) -> bool {
         let marks = [self.label(), self.metadata.annotations.opt_in.as_deref()];
         let was_skipped = self.metadata.annotations.skipped.is_some();
         !marks.contains(&Some("false"))
             && (marks.contains(&Some("true")) || self.namespace_opts_in || was_skipped)
     }
 
-    pub(crate) fn why_no_sidecar(&self) -> &str {
+    pub fn why_no_sidecar(&self) -> &str {
         match &self.metadata.annotations.skipped {
             Some(why) => why,
             None if !self.opts_in() => "it was not injected",
@@ -170,7 +234,7 @@ impl Pod {
     }
 
     /// `None` if the sidecar's container runs.
-    pub(crate) fn why_sidecar_is_down(&self) -> Option<String> {
+    pub fn why_sidecar_is_down(&self) -> Option<String> {
         let sidecar = self.container(NAME);
         if sidecar.is_some_and(|it| it.state.running.is_some()) {
             return None;
@@ -190,12 +254,12 @@ impl Pod {
         })
     }
 
-    pub(crate) fn is_pending(&self) -> bool {
+    pub fn is_pending(&self) -> bool {
         self.status.phase == "Pending"
     }
 
     /// For a pod that [has ended](Pod::has_ended), how it did.
-    pub(crate) fn how_it_ended(&self) -> String {
+    pub fn how_it_ended(&self) -> String {
         let what = match self.status.phase.as_str() {
             "Succeeded" => "the pod has completed",
             "Failed" => "the pod has failed",
@@ -208,12 +272,12 @@ impl Pod {
         [what.to_owned()].into_iter().chain(endings).collect()
     }
 
-    pub(crate) fn has_liveness_probe(&self, container: &str) -> bool {
+    pub fn has_liveness_probe(&self, container: &str) -> bool {
         self.spec.containers.iter().any(|it| it.name == container && it.liveness_probe.is_some())
     }
 
     /// The containers other than ours, less the init containers.
-    pub(crate) fn apps(&self) -> impl Iterator<Item = &KubeletStatus> {
+    pub fn apps(&self) -> impl Iterator<Item = &KubeletStatus> {
         self.status.container_statuses.iter().filter(|it| it.name != NAME)
     }
 
@@ -222,12 +286,12 @@ impl Pod {
         self.container(gate).or_else(|| self.apps().next().filter(|_| self.apps().count() == 1))
     }
 
-    fn container(&self, name: &str) -> Option<&KubeletStatus> {
+    pub fn container(&self, name: &str) -> Option<&KubeletStatus> {
         let Status { init_container_statuses, container_statuses, .. } = &self.status;
         init_container_statuses.iter().chain(container_statuses).find(|it| it.name == name)
     }
 
-    fn condition(&self, kind: &str) -> Option<&Condition> {
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.status.conditions.iter().find(|it| it.r#type == kind)
     }
 

@@ -51,6 +51,7 @@ views! {
         namespace: Option<String>,
         labels: Labels,
         annotations: Labels,
+        resource_version: Option<String>,
     }
 
     struct PodSpec {
@@ -58,6 +59,7 @@ views! {
         containers: Vec<Container>,
         volumes: Vec<Volume>,
         resources: Resources,
+        overhead: ResourceList,
         security_context: SecurityContext,
         termination_grace_period_seconds: Option<u64>,
         restart_policy: String,
@@ -94,6 +96,8 @@ views! {
         grpc: Option<NetworkAction>,
         exec: Option<ExecAction>,
         sleep: Option<SleepAction>,
+        period_seconds: u64,
+        timeout_seconds: u64,
         termination_grace_period_seconds: Option<u64>,
     }
 
@@ -211,6 +215,11 @@ impl Container {
 impl Handler {
     pub fn network_actions(&self) -> impl Iterator<Item = &NetworkAction> {
         [&self.http_get, &self.tcp_socket, &self.grpc].into_iter().flatten()
+    }
+
+    /// Whether it is a probe that asks the sidecar on this port.
+    pub fn asks_port(&self, port: u64) -> bool {
+        self.http_get.iter().chain(&self.grpc).any(|it| it.port == port)
     }
 
     pub fn command(&self) -> Option<&[Value]> {

@@ -1,4 +1,4 @@
-//! The log of the sidecar or of the webhook, on standard error.
+//! The log of the sidecar, the webhook or the controller, on standard error.
 
 use std::{
     io::{self, Write},

@@ -1,108 +1,17 @@
 //! The chart and its webhook, under a real API server.
 
 use std::{
-    process::Command,
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
 };
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::{
     manifest::{app_of, has_sidecar, injected, pod, sidecar_list, sidecar_of, with},
-    namespace::Namespace,
-    support::{
-        assert_has,
-        fleet::column,
-        in_project,
-        process::{Ran, run, run_with_input},
-    },
+    release::{CONFIGURATION, Release, admitted, try_to_create},
+    support::{assert_has, fleet::column, in_project},
 };
-
-const CONFIGURATION: &str = "mutatingwebhookconfiguration/00-readylatch";
-/// A cluster has room for one.
-static INSTALLED: Mutex<()> = Mutex::new(());
-
-struct Release {
-    helm: &'static str,
-    own: Namespace,
-    /// It has the label.
-    shop: Namespace,
-    _turn: MutexGuard<'static, ()>,
-}
-
-impl Release {
-    fn prepare(helm: &'static str) -> Self {
-        let (_turn, own) =
-            (INSTALLED.lock().unwrap_or_else(PoisonError::into_inner), Namespace::new());
-        let shop = own.another();
-        shop.kubectl(&format!("label namespace {} readylatch/inject=true", shop.name));
-        Self { helm, own, shop, _turn }
-    }
-
-    fn helm(&self, arguments: &str) -> Ran {
-        run(Command::new(self.helm).args(arguments.split_whitespace()).args(["-n", &self.own.name]))
-    }
-
-    fn install(&self, values: &str) {
-        let (chart, version) = (in_project("deploy/chart"), env!("CARGO_PKG_VERSION"));
-        self.helm(&format!(
-            "upgrade --install readylatch {chart} --set image=readylatch:{version} {values}"
-        ))
-        .ok();
-        self.own.kubectl("rollout status deployment/readylatch --timeout 240s");
-    }
-
-    fn injects(&self) {
-        self.shop.until("pods are injected", || has_sidecar(&admitted(&self.shop, &pod("a", 0))));
-    }
-
-    /// Each entry's, in PEM.
-    fn bundles(&self) -> [String; 2] {
-        let configuration = self.own.get(CONFIGURATION);
-        [0, 1].map(|n| decoded(&configuration["webhooks"][n]["clientConfig"]["caBundle"]))
-    }
-
-    fn ca(&self) -> String {
-        decoded(&self.own.get("secret/readylatch-ca")["data"]["ca.crt"])
-    }
-
-    fn may(&self, what: &str) -> bool {
-        let account = format!("system:serviceaccount:{}:readylatch", self.own.name);
-        run(&mut self.own.command(&format!("auth can-i {what} --as {account}"))).code == 0
-    }
-}
-
-impl Drop for Release {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            println!(
-                "{}",
-                run(&mut self.own.command("logs -l app.kubernetes.io/name=readylatch --prefix"))
-                    .out
-            );
-        }
-        self.helm("uninstall readylatch");
-    }
-}
-
-fn decoded(field: &Value) -> String {
-    String::from_utf8(BASE64_STANDARD.decode(field.as_str().unwrap_or_default()).unwrap()).unwrap()
-}
-
-fn try_to_create(namespace: &Namespace, flags: &str, object: &Value) -> Ran {
-    let mut create =
-        namespace.command(&format!("create --dry-run=server --validate=false {flags} -f -"));
-    run_with_input(&mut create, object.to_string().as_bytes())
-}
-
-fn admitted(namespace: &Namespace, pod: &Value) -> Value {
-    serde_json::from_str(&try_to_create(namespace, "-o json", pod).ok()).unwrap()
-}
 
 fn labelled(value: &str) -> Value {
     let mut pod = pod("a", 0);
@@ -122,7 +31,7 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
     // Two replicas have started together.
     let ca = release.ca();
     assert_eq!(release.bundles(), [ca.clone(), ca]);
-    let logs = own.kubectl("logs -l app.kubernetes.io/name=readylatch");
+    let logs = own.kubectl("logs -l app.kubernetes.io/component=webhook");
     assert_eq!(
         ["made a new CA", "serving a certificate"].map(|it| logs.matches(it).count()),
         [1, 2],
@@ -136,14 +45,15 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
         "list limitranges",
         "create mutatingwebhookconfigurations",
     ];
-    assert_eq!(rights.map(|what| release.may(what)), [true, false, false, false, true, false]);
+    assert_eq!(
+        rights.map(|what| release.may("readylatch", what)),
+        [true, false, false, false, true, false]
+    );
 
     let unlabelled = own.another();
     let by_inject = admitted(&unlabelled, &injected("", admitted(&unlabelled, &pod("a", 0))));
     let by_webhook = admitted(shop, &pod("a", 0));
-    for part in ["/spec", "/metadata/annotations"] {
-        assert_eq!(by_webhook.pointer(part), by_inject.pointer(part));
-    }
+    assert_eq!(by_webhook["spec"], by_inject["spec"]);
     assert_eq!(
         admitted(shop, &by_webhook)["spec"],
         by_webhook["spec"],
@@ -165,10 +75,7 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
     let mut huge = pod("a", 0);
     app_of(&mut huge)["args"] = json!(["x".repeat(1_100_000)]);
     assert!(!has_sidecar(&admitted(shop, &huge)));
-    let notes = release.helm("get notes readylatch").ok();
-    let self_test = &notes[notes.find("kubectl -n default run").unwrap()..];
-    assert_has(&run(Command::new("sh").args(["-c", self_test])).ok(), "opted_out: ");
-
+    release.helm("test readylatch").ok();
     let wipe = [0, 1]
         .map(|n| json!({"op": "remove", "path": format!("/webhooks/{n}/clientConfig/caBundle")}));
     let ca = release.ca();
@@ -185,11 +92,11 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
     let slow = shop.pod(&shop.pod_names()[0]);
     slow.becomes_ready_after(0);
     own.kubectl("scale deployment/readylatch --replicas 0");
-    own.until("the webhook is down", || own.items("pods").is_empty());
+    own.until("the webhook is down", || release.replicas().is_empty());
     assert_eq!(admitted(shop, &pod("a", 0))["spec"], admitted(&unlabelled, &pod("a", 0))["spec"]);
 
     release.helm("uninstall readylatch").ok();
-    let kinds = "all,secrets,serviceaccounts,pdb,roles,rolebindings,clusterroles,clusterrolebindings,mutatingwebhookconfigurations";
+    let kinds = "all,secrets,serviceaccounts,pdb,roles,rolebindings,clusterroles,clusterrolebindings,mutatingwebhookconfigurations,crds";
     own.until("nothing is left", || {
         !own.kubectl(&format!("get {kinds} -o name")).contains("readylatch")
     });
@@ -220,7 +127,7 @@ fn a_rolling_upgrade_and_a_renewal_of_the_ca_miss_no_pod() {
             unreachable!()
         });
         release.install("--set tls.caLifetime=90s --set podAnnotations.second=yes");
-        let names = || release.own.pod_names();
+        let names = || release.replicas();
         release.own.until("the old replicas have gone", || names().len() == 2);
         let (upgraded, before) = (names(), release.ca());
         release.own.until("the CA has been renewed, and the old one has expired", || {
@@ -250,7 +157,7 @@ fn a_limit_range_or_a_full_quota_refuses_the_sidecar_unless_the_webhook_may_read
     );
     release.install(&format!("{from_files} --set readNamespaceRules=false"));
     release.injects();
-    assert!(!release.may("get secret/readylatch-ca"));
+    assert!(!release.may("readylatch", "get secret/readylatch-ca"));
 
     let rule = |kind, spec| {
         shop.apply(
@@ -265,7 +172,7 @@ fn a_limit_range_or_a_full_quota_refuses_the_sidecar_unless_the_webhook_may_read
     });
 
     release.install(&from_files);
-    own.until("the old replicas have gone", || own.items("pods").len() == 2);
+    own.until("the old replicas have gone", || release.replicas().len() == 2);
     assert_eq!(
         sidecar_of(&mut admitted(shop, &asking("128Mi")))["resources"]["requests"]["memory"],
         "64Mi"

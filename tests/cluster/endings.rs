@@ -36,20 +36,24 @@ fn containers(namespace: &Namespace) -> Vec<(String, Value)> {
     answered.map(|it| (it["name"].as_str().unwrap().into(), it["containers"][0].clone())).collect()
 }
 
-/// For each pod, what `status` says of the fourth run while it is down, and once the fifth is ready.
+/// For each pod, what `status` says while it is down, and once its fifth run is ready. The kubelet
+/// backs off after only some of a probe's kills, so any of the first four runs will do.
 fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static str), Value> {
     let mut seen = BTreeMap::new();
     namespace.until("each pod has been down and has come back", || {
         for (name, mut container) in containers(namespace) {
             let phase = match (container["generation"].as_u64(), container["phase"].as_str()) {
-                (Some(4), Some("down")) => "down",
+                (Some(..=4), Some("down")) => "down",
                 (Some(5), Some("ready")) => "ready",
                 _ => continue,
             };
             // The kubelet reports the exit code a moment later than the sidecar sees the end.
             if container["ending"]["exit_code"].is_number() {
                 assert!(phase == "ready" || container["hold"].is_null(), "{container}");
-                seen.entry((name, phase)).or_insert(container["ending"].take());
+                seen.entry((name, phase)).or_insert_with_key(|key| {
+                    println!("{key:?}: {}", container["ending"]);
+                    container["ending"].take()
+                });
             }
         }
         seen.len() == 2 * count
@@ -84,7 +88,6 @@ fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
     for (pod, (name, .., cause, code, words)) in pods.iter().zip(cases) {
         for phase in ["down", "ready"] {
             let ending = &seen[&(name.into(), phase)];
-            println!("{name}, {phase}: {ending}");
             assert_eq!((&ending["cause"], &ending["exit_code"]), (&json!(cause), &json!(code)));
             assert_has(ending["message"].as_str().unwrap(), words);
         }

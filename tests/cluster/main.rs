@@ -5,10 +5,13 @@ mod support;
 
 mod manifest;
 mod namespace;
+mod other_webhook;
+mod release;
 mod twins;
 
 mod admission;
 mod adoption;
+mod back_out;
 mod chart;
 mod defaults;
 mod endings;
@@ -18,6 +21,7 @@ mod holds;
 mod latch;
 mod live;
 mod meshes;
+mod neighbours;
 mod operations;
 mod outages;
 mod policies;

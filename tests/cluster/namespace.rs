@@ -1,5 +1,8 @@
 //! A namespace of one test's own, and the pods in it.
 
+use crate::support::block_on;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
 use std::{
     process::Command,
     sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
@@ -16,9 +19,15 @@ use crate::support::{
 /// Tests share the node, except those that would starve the others' probes.
 static NODE: RwLock<()> = RwLock::new(());
 
+/// Two cores carry six tests. More threads than that are started, because the tests of the chart
+/// spend most of their time waiting for each other.
+static PLACES: Semaphore = Semaphore::const_new(6);
+
+type Share = (SemaphorePermit<'static>, RwLockReadGuard<'static, ()>);
+
 pub struct Namespace {
     pub name: String,
-    _shared: Option<RwLockReadGuard<'static, ()>>,
+    _shared: Option<Share>,
     _alone: Option<RwLockWriteGuard<'static, ()>>,
 }
 
@@ -29,7 +38,8 @@ pub struct Pod<'a> {
 
 impl Namespace {
     pub fn new() -> Self {
-        Self::create(Some(NODE.read().unwrap_or_else(PoisonError::into_inner)), None)
+        let place = block_on(PLACES.acquire()).unwrap();
+        Self::create(Some((place, NODE.read().unwrap_or_else(PoisonError::into_inner))), None)
     }
 
     pub fn with_the_node_to_itself() -> Self {
@@ -42,10 +52,7 @@ impl Namespace {
     }
 
     /// It enforces Pod Security `restricted`, so every test proves that too.
-    fn create(
-        _shared: Option<RwLockReadGuard<'static, ()>>,
-        _alone: Option<RwLockWriteGuard<'static, ()>>,
-    ) -> Self {
+    fn create(_shared: Option<Share>, _alone: Option<RwLockWriteGuard<'static, ()>>) -> Self {
         let name = format!("readylatch-test-{:08x}", fastrand::u32(..));
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
         let metadata = json!({"name": name, "labels": labels});
@@ -144,7 +151,8 @@ impl Drop for Namespace {
         if std::thread::panicking() {
             println!("{}", run(&mut self.command("get pods,events")).out);
         }
-        run(&mut self.command("delete deployments,jobs,pods --all --now --timeout 120s"));
+        run(&mut self
+            .command("delete deployments,statefulsets,jobs,pods --all --now --timeout 120s"));
         run(&mut self.command(&format!("delete namespace {} --wait=false", self.name)));
     }
 }

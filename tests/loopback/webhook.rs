@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::support::{
     assert_has, eventually, http,
     process::{readylatch, run, run_with_input},
-    webhook::{Webhook, head, review, write_certificate},
+    webhook::{Controller, Webhook, head, kubeconfig_of_a_closed_port, review, write_certificate},
 };
 
 fn pod() -> Value {
@@ -40,7 +40,13 @@ fn the_patch_makes_the_pod_that_inject_writes_and_a_second_call_gives_none() {
             &mut readylatch(&format!("inject {flags}")),
             pod().to_string().as_bytes(),
         );
+        let stamp = patched["metadata"]["annotations"]
+            .as_object_mut()
+            .unwrap()
+            .remove("readylatch/admitted");
+        assert!(stamp.is_some());
         assert_eq!(patched, serde_json::from_str::<Value>(&by_inject.ok()).unwrap());
+        webhook.mutate(&review(&pod()).replace(r#""uid""#, r#""dryRun":true,"uid""#)).unwrap();
 
         assert_eq!(
             webhook.mutate(&review(&patched)).unwrap().json()["response"],
@@ -48,7 +54,7 @@ fn the_patch_makes_the_pod_that_inject_writes_and_a_second_call_gives_none() {
         );
         let metrics = webhook.get("/metrics").body;
         for line in [
-            "injected_total 1",
+            "injected_total 1\n",
             r#"skipped_total{reason="already_injected"} 1"#,
             "expiry_timestamp_seconds 6",
         ] {
@@ -83,6 +89,23 @@ fn a_bad_call_is_refused_at_once_and_a_bad_pod_is_allowed() {
     );
     let update = webhook.mutate(&review(&pod()).replace("CREATE", "UPDATE")).unwrap();
     assert_eq!(update.json()["response"], json!({"uid": "a1", "allowed": true}));
+}
+
+#[test]
+fn while_a_cache_is_not_ready_neither_server_is_and_a_pod_is_left_alone_with_the_reason() {
+    let kubeconfig = kubeconfig_of_a_closed_port();
+    let webhook = Webhook::start_with("--read-namespace-rules", Some(kubeconfig.path()));
+    let answer = webhook.mutate(&review(&pod())).unwrap().json();
+    assert_has(
+        &answer["response"]["warnings"][0].to_string(),
+        "the cache of namespaces is not ready",
+    );
+    assert_eq!([webhook.get("/readyz").code, webhook.get("/livez").code], [503, 200]);
+
+    let controller = Controller::start(kubeconfig.path());
+    eventually("it says why", || controller.get("/readyz").body.contains("Connection refused"));
+    assert_eq!([controller.get("/readyz").code, controller.get("/livez").code], [503, 200]);
+    assert_has(&controller.get("/metrics").body, "readylatch_controller_ready 0");
 }
 
 #[test]
@@ -122,8 +145,7 @@ fn a_bad_start_names_the_way_out() {
         ("--tls-cert Cargo.toml --tls-key Cargo.toml", "Cargo.toml holds no PEM certificate"),
         ("--namespace a --style fancy", "--style: use http"),
     ] {
-        let ran =
-            run(readylatch(&format!("webhook {flags}")).env_remove("KUBERNETES_SERVICE_HOST"));
+        let ran = run(&mut readylatch(&format!("webhook {flags}")));
         assert_has(&ran.err, words);
         assert_eq!(ran.code, 2);
     }

@@ -209,3 +209,19 @@ fn no_probes_gives_a_pod_with_neither_sidecar_nor_probes() {
         );
     }
 }
+
+#[test]
+fn a_namespace_in_the_input_outranks_the_flags_and_is_outranked_by_the_pod() {
+    let namespace = |annotations| annotated(annotations, object("v1", "Namespace", "{}"));
+    let settings = namespace("{readylatch/enforce-after: 2h, readylatch/max-hold.other: 1m}");
+    let own = annotated("{readylatch/enforce-after: 3h}", pod(LIVE));
+    for (pod, limit) in [(pod(LIVE), "2h"), (own, "3h")] {
+        let (injected, _) =
+            injected_among("--enforce-after 1h", &pod, std::slice::from_ref(&settings));
+        assert_has(&words(&sidecar(&injected)["args"]), &format!("--enforce-after {limit}"));
+    }
+    let items = [pod(LIVE), namespace("{readylatch/observe: maybe}")];
+    let refused = ran("inject", &json!({"apiVersion": "v1", "kind": "List", "items": items}));
+    assert_has(&refused.err, "Pod/shop: its namespace's annotation readylatch/observe: ");
+    assert_eq!(refused.code, 2);
+}

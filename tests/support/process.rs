@@ -38,6 +38,10 @@ pub fn readylatch(arguments: &str) -> Command {
     let mut command = Command::new(for_sidecars.unwrap_or_else(binary));
     command.args(arguments.split_whitespace());
     command.env_remove("POD_IP").env_remove("KUBERNETES_SERVICE_HOST");
+    // The developer's own cluster must never be called.
+    if arguments.starts_with("webhook") || arguments.starts_with("controller") {
+        command.env("KUBECONFIG", "/dev/null").env_remove("HTTPS_PROXY").env_remove("https_proxy");
+    }
     command
 }
 

@@ -1,4 +1,9 @@
-//! The real webhook on loopback, and a caller that checks its certificate as the API server does.
+//! The real webhook and controller on loopback, and a caller that checks the webhook's certificate as the API server does.
+
+use rustls::crypto::CryptoProvider;
+
+use std::process::Command;
+use tempfile::NamedTempFile;
 
 use std::{
     io::{self, Read, Write},
@@ -34,15 +39,35 @@ pub fn write_certificate(folder: &Path) -> Arc<ClientConfig> {
     let made = rcgen::generate_simple_self_signed(["readylatch.test".into()]).unwrap();
     std::fs::write(folder.join("tls.key"), made.signing_key.serialize_pem()).unwrap();
     std::fs::write(folder.join("tls.crt"), made.cert.pem()).unwrap();
-    let mut roots = RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_slice(made.cert.pem().as_bytes()).unwrap()).unwrap();
+    client_trusting(&made.cert.pem())
+}
+
+pub fn provider() -> Arc<CryptoProvider> {
     #[expect(deprecated, reason = "ring is the provider that we ship")]
     let mut provider = rustls::crypto::ring::default_provider();
     // Of those that the webhook has, the API server offers this one first.
     provider.kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
+    provider.into()
+}
+
+pub fn client_trusting(pem: &str) -> Arc<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()).unwrap();
     let builder =
-        ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     builder.unwrap().with_root_certificates(roots).with_no_client_auth().into()
+}
+
+pub fn connect(
+    address: SocketAddr,
+    name: &str,
+    client: &Arc<ClientConfig>,
+) -> io::Result<impl Read + Write + use<>> {
+    let connection =
+        ClientConnection::new(client.clone(), name.to_owned().try_into().unwrap()).unwrap();
+    let socket = TcpStream::connect(address)?;
+    socket.set_nodelay(true)?;
+    Ok(StreamOwned::new(connection, socket))
 }
 
 pub fn review(pod: &Value) -> String {
@@ -51,35 +76,77 @@ pub fn review(pod: &Value) -> String {
         .to_string()
 }
 
+/// Waits for the line of the log that has the addresses.
+fn start<const N: usize>(
+    command: &mut Command,
+    log: &Path,
+    pattern: &str,
+) -> (Running, [SocketAddr; N]) {
+    let process = Running::start(command.stderr(std::fs::File::create(log).unwrap()));
+    let (pattern, mut addresses) = (regex_lite::Regex::new(pattern).unwrap(), None);
+    eventually("it listens", || {
+        let text = std::fs::read_to_string(log).unwrap();
+        addresses =
+            pattern.captures(&text).map(|found| found.extract().1.map(|it| it.parse().unwrap()));
+        addresses.is_some()
+    });
+    (process, addresses.unwrap())
+}
+
+pub fn kubeconfig_of(server: &str) -> NamedTempFile {
+    let config = json!({
+        "current-context": "a",
+        "contexts": [{"name": "a", "context": {"cluster": "a"}}],
+        "clusters": [{"name": "a", "cluster": {"server": server, "insecure-skip-tls-verify": true}}],
+    });
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, config.to_string()).unwrap();
+    file
+}
+
+pub fn kubeconfig_of_a_closed_port() -> NamedTempFile {
+    kubeconfig_of("http://127.0.0.1:1")
+}
+
+pub struct Controller {
+    pub health: SocketAddr,
+    _process: Running,
+    _log: NamedTempFile,
+}
+
+impl Controller {
+    pub fn start(kubeconfig: &Path) -> Self {
+        let (mut command, _log) =
+            (readylatch("controller --health-listen 127.0.0.1:0"), NamedTempFile::new().unwrap());
+        let (_process, [health]) =
+            start(command.env("KUBECONFIG", kubeconfig), _log.path(), r"health=(\S+) ");
+        Self { health, _process, _log }
+    }
+
+    pub fn get(&self, route: &str) -> Answer {
+        http::request(self.health, &format!("GET {route}"), "").unwrap()
+    }
+}
+
 impl Webhook {
     pub fn start(flags: &str) -> Self {
+        Self::start_with(flags, None)
+    }
+
+    pub fn start_with(flags: &str, kubeconfig: Option<&Path>) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (client, log) = (write_certificate(folder.path()), folder.path().join("log"));
         let mut command = readylatch(&format!(
             "webhook --tls-cert tls.crt --tls-key tls.key --listen 127.0.0.1:0 --health-listen 127.0.0.1:0 {flags}"
         ));
-        let process = Running::start(
-            command.current_dir(&folder).stderr(std::fs::File::create(&log).unwrap()),
-        );
-        let (pattern, mut addresses) =
-            (regex_lite::Regex::new(r"address=(\S+) health=(\S+) ").unwrap(), None);
-        eventually("the webhook listens", || {
-            let text = std::fs::read_to_string(&log).unwrap();
-            addresses =
-                pattern.captures(&text).map(|found| [1, 2].map(|n| found[n].parse().unwrap()));
-            addresses.is_some()
-        });
-        let [address, health] = addresses.unwrap();
+        command.current_dir(&folder).envs(kubeconfig.map(|path| ("KUBECONFIG", path)));
+        let (process, [address, health]) =
+            start(&mut command, &log, r"address=(\S+) health=(\S+) ");
         Self { address, health, process, folder, client }
     }
 
     pub fn connect(&self) -> io::Result<impl Read + Write + use<>> {
-        let connection =
-            ClientConnection::new(self.client.clone(), "readylatch.test".try_into().unwrap())
-                .unwrap();
-        let socket = TcpStream::connect(self.address)?;
-        socket.set_nodelay(true)?;
-        Ok(StreamOwned::new(connection, socket))
+        connect(self.address, "readylatch.test", &self.client)
     }
 
     pub fn mutate(&self, body: &str) -> io::Result<Answer> {

@@ -125,3 +125,20 @@ tests:
           - {value: 1, labels: '{alertname="ReadylatchWebhookCertificateExpiring",pod="soon"}'}
           - {value: 1, labels: '{alertname="ReadylatchWebhookCertificateExpiring",pod="none"}'}
           - {value: 1, labels: '{alertname="ReadylatchWebhookSkipsPods",reason="bad_settings"}'}
+
+  - name: a back-out, and a controller that fails and then loses its watch
+    interval: 1m
+    input_series:
+      - {series: 'readylatch_controller_back_outs{workload="a",state="backed_out",pod="c"}', values: 1x20 stale}
+      - {series: 'readylatch_controller_back_outs{workload="b",state="withdrawn"}', values: 1x20}
+      - {series: 'readylatch_controller_errors_total', values: 0+6x20 120x20}
+      - {series: 'up{job="readylatch-controller"}', values: 1x40}
+      - {series: 'readylatch_controller_ready', values: 1x30 0x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 18m
+        exp_samples:
+          - {value: 1, labels: '{alertname="ReadylatchBackedOut",workload="a",state="backed_out"}'}
+          - {value: 1, labels: '{alertname="ReadylatchControllerFailing"}'}
+      - {expr: *firing, eval_time: 29m, exp_samples: []}
+      - {expr: *firing, eval_time: 39m, exp_samples: [{value: 1, labels: '{alertname="ReadylatchControllerDown"}'}]}

@@ -31,7 +31,12 @@ fn objects(flags: &str, values: &Value) -> Vec<Value> {
 }
 
 fn arguments(objects: &[Value]) -> Vec<String> {
-    let deployment = objects.iter().find(|it| it["kind"] == "Deployment").unwrap();
+    arguments_of("readylatch", objects)
+}
+
+fn arguments_of(name: &str, objects: &[Value]) -> Vec<String> {
+    let is_it = |it: &&Value| it["kind"] == "Deployment" && it["metadata"]["name"] == name;
+    let deployment = objects.iter().find(is_it).unwrap();
     serde_json::from_value(deployment["spec"]["template"]["spec"]["containers"][0]["args"].clone())
         .unwrap()
 }
@@ -72,13 +77,16 @@ fn each_setting_of_inject_has_a_default_that_reaches_the_webhook() {
         assert_eq!(BTreeSet::from_iter(listed.as_object().unwrap().keys().cloned()), settings);
     }
 
-    let defaults = json!({"port": 7400, "observe": true, "cpu-limit": 0.5, "depends-on": ["tcp://a:1", "tcp://b:1"], "on-kill": ["a", "$(B)"], "hold-when": []});
-    let values = json!({"defaults": defaults, "sidecarPullSecrets": ["s"], "excludeNamespaces": ["n"], "allowImageAnnotation": true, "readNamespaceRules": false});
-    let flags = arguments(&objects("--kube-version 1.28.0", &values))[6..].join(" ");
+    let defaults = json!({"port": 7400, "observe": true, "cpu-limit": 0.5, "depends-on": ["tcp://a:1", "tcp://b:1"], "on-kill": ["a", "$(B)"], "hold-when": [], "standby": false});
+    let values = json!({"defaults": defaults, "sidecarPullSecrets": ["s"], "excludeNamespaces": ["n"], "allowImageAnnotation": true, "readNamespaceRules": false, "backOut": false});
+    let objects = objects("--kube-version 1.28.0", &values);
+    let flags = arguments(&objects)[5..].join(" ");
+    assert_eq!(arguments_of("readylatch-controller", &objects)[2..].join(" "), flags);
+    assert!(!json!(objects).to_string().contains(r#"["pods"],"verbs":["list","watch","delete"]"#));
     assert_eq!(
         flags,
-        "--allow-image-annotation --exclude-namespace=n --pull-secret=s --cpu-limit=0.5 --depends-on=tcp://a:1,tcp://b:1 \
-         --image=ours:1 --layout=classic --observe=true --on-kill=[\"a\",\"$$(B)\"] --port=7400"
+        "--namespace=ours --allow-image-annotation --exclude-namespace=n --pull-secret=s --cpu-limit=0.5 --depends-on=tcp://a:1,tcp://b:1 \
+         --image=ours:1 --layout=classic --observe=true --on-kill=[\"a\",\"$$(B)\"] --port=7400 --standby=false"
     );
     assert_eq!(Webhook::start(&flags).get("/readyz").code, 200);
 }
@@ -92,10 +100,12 @@ fn the_webhook_reads_the_rules_of_a_namespace_by_default() {
 
 #[test]
 fn with_cert_manager_the_webhook_can_do_without_rights_and_a_token() {
-    let objects =
-        objects("", &json!({"tls": {"mode": "cert-manager"}, "readNamespaceRules": false}));
+    let objects = objects(
+        "",
+        &json!({"tls": {"mode": "cert-manager"}, "readNamespaceRules": false, "controller": {"enabled": false}}),
+    );
     let kinds = BTreeSet::from_iter(objects.iter().map(|it| it["kind"].as_str().unwrap()));
-    let expected = "Certificate Deployment Issuer MutatingWebhookConfiguration PodDisruptionBudget Service ServiceAccount";
+    let expected = "Certificate Deployment Issuer MutatingWebhookConfiguration Pod PodDisruptionBudget Service ServiceAccount";
     assert_eq!(Vec::from_iter(kinds).join(" "), expected);
     for part in [
         r#""automountServiceAccountToken":false"#,
@@ -108,10 +118,35 @@ fn with_cert_manager_the_webhook_can_do_without_rights_and_a_token() {
 }
 
 #[test]
+fn helm_refuses_by_name_the_defaults_that_the_webhook_would_refuse_and_no_others() {
+    for (name, values) in [
+        ("hold-when", &["bussy", "busy", "busy, progress", "none"][..]),
+        ("enforce-after", &["30", "5M", "soon", "1h30m", "1h 30min", "never"]),
+        ("style", &["htp", "alive=exec", "grpc", "live=exec,readiness=grpc"]),
+        ("probes", &["all", "live,startup"]),
+        ("containers", &["App", "a,b-1"]),
+        ("port", &["80", "http", "7400"]),
+        ("cpu-limit", &["1 core", "0.5", "50m", "none"]),
+        ("memory-limit", &["32m", "32MB", "32", "32Mi", "1G", "none"]),
+        ("depends-on", &["db:5432", "postgres://db:1", "TCP://a:1,tcp://b:1", "none"]),
+        ("progress", &["active", "activity", "file:///a"]),
+        ("on-kill", &["jcmd 1", r#"["a"]"#, "none"]),
+    ] {
+        for value in values {
+            let by_helm = render("helm", "", &json!({"defaults": {name: value}}));
+            let by_us = run_with_input(readylatch("inject").arg(format!("--{name}={value}")), b"");
+            assert_eq!(by_helm.code == 0, by_us.code == 0, "{name}={value}: {}", by_helm.err);
+            assert!(by_helm.code == 0 || by_helm.err.contains(name), "{}", by_helm.err);
+        }
+    }
+}
+
+#[test]
 fn values_that_cannot_work_are_refused() {
     for (flags, words) in [
         ("--set image=", "set image to"),
         ("--set defaults.styl=grpc", "styl"),
+        ("--set defaults.hold-when=bussy", "hold-when"),
         ("--set defaults.layout=modern", "layout"),
         ("--set excludeNamespaces=null", "excludeNamespaces"),
         ("--set healthPort=10250", "have to differ"),

@@ -16,7 +16,7 @@ use crate::support::{
     assert_has, becomes_true, http, in_project,
     process::{Running, readylatch, run, run_with_input},
     sidecar::Sidecar,
-    webhook::Webhook,
+    webhook::{Controller, Webhook, kubeconfig_of},
 };
 
 const ALERTS: &str = include_str!("../../deploy/alerts.yaml");
@@ -27,8 +27,8 @@ fn promtool(arguments: &str) -> Command {
     command
 }
 
-/// Those of the sidecars and of the webhook.
-fn pod_monitors() -> [Value; 2] {
+/// Those of the sidecars, of the webhook and of the controller.
+fn pod_monitors() -> [Value; 3] {
     let documents = include_str!("../../deploy/podmonitor.yaml").split("\n---\n");
     let specs = documents.map(|text| serde_saphyr::from_str::<Value>(text).unwrap()["spec"].take());
     Vec::from_iter(specs).try_into().unwrap()
@@ -39,13 +39,27 @@ fn scrape_config(monitor: &Value, pods: &[(&str, SocketAddr)]) -> Value {
     let endpoint = &monitor["podMetricsEndpoints"][0];
     let (relabel, pods) = (&endpoint["relabelings"][0], pods.iter());
     json!({
-        "job_name": endpoint["port"],
+        "job_name": relabel["replacement"],
         "honor_labels": endpoint["honorLabels"] == true,
         "relabel_configs": [{"target_label": relabel["targetLabel"], "replacement": relabel["replacement"]}],
         "static_configs": Vec::from_iter(pods.map(|(pod, address)| json!({
             "targets": [address], "labels": {"namespace": "prod", "pod": pod, "container": "readylatch"},
         }))),
     })
+}
+
+/// Its API server has one report, with a mark, and nothing else.
+fn controller() -> (Controller, App) {
+    let report: Value =
+        serde_json::from_str(include_str!("../fixtures/probereport-v1.json")).unwrap();
+    let list = |items| json!({"status": 200, "body": json!({"metadata": {"resourceVersion": "1"}, "items": items}).to_string()});
+    let api_server = App::with_routes(&json!({
+        "/apis/readylatch.internal/v1/probereports?&limit=100": list(vec![report]),
+        "/api/v1/pods?&limit=100": list(vec![]),
+        "/api/v1/events?&fieldSelector=type%3DWarning&limit=100": list(vec![]),
+        "*": {"then": "stall"},
+    }));
+    (Controller::start(kubeconfig_of(&api_server.url("")).path()), api_server)
 }
 
 struct Prometheus {
@@ -81,7 +95,7 @@ impl Prometheus {
             let answer =
                 http::request(self.address, &format!("GET /api/v1/query?query={encoded}"), "");
             body = answer.map(|answer| answer.body).unwrap_or_default();
-            body.contains(r#""value":["#) && !body.contains("NaN")
+            body.matches(r#""value":["#).count() > body.matches("NaN").count()
         });
         assert!(has_data, "{query} gave {body}");
     }
@@ -94,7 +108,11 @@ fn promtool_accepts_the_metrics_and_each_alert_fires_only_when_it_should() {
     sidecar.get("/readyz");
     app.answer(200, "");
     sidecar.get("/readyz");
-    for metrics in [sidecar.get("/metrics"), Webhook::start("").get("/metrics")] {
+    for metrics in [
+        sidecar.get("/metrics"),
+        Webhook::start("").get("/metrics"),
+        controller().0.get("/metrics"),
+    ] {
         run_with_input(&mut promtool("check metrics"), metrics.body.as_bytes()).ok();
     }
     run(&mut promtool("check rules deploy/alerts.yaml")).ok();
@@ -111,20 +129,25 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
         "--live {0} --ready {0} --depends-on {0} --max-hold 2m",
         app.url("/")
     ));
-    let (restarting, no_result) = (Sidecar::start(""), Sidecar::start(""));
+    let healthy = App::answering(200, "");
+    let (restarting, no_result) =
+        (Sidecar::start(&format!("--ready {}", healthy.url("/"))), Sidecar::start(""));
     held.get("/readyz");
     app.answer(503, "");
     no_result.run("probe live -- true").ok();
     no_result.run("probe live -- no-such-program").ok();
-    let [of_sidecars, of_webhook] = pod_monitors();
-    let pods = [("held", &held), ("restarting", &restarting), ("no-result", &no_result)];
+    let [of_sidecars, of_webhook, of_controller] = pod_monitors();
+    let (controller, _api_server) = controller();
+    let pods = [("held", &held), ("shop-5d9c7b6f4-b4m9t", &restarting), ("no-result", &no_result)];
     let prometheus = Prometheus::start(&[
         scrape_config(&of_sidecars, &pods.map(|(name, sidecar)| (name, sidecar.address))),
         scrape_config(&of_webhook, &[("webhook", webhook.health)]),
+        scrape_config(&of_controller, &[("controller", controller.health)]),
     ]);
     let traffic = || {
         ["/readyz", "/livez"].into_iter().for_each(|route| drop(held.get(route)));
         restarting.post("/poststart");
+        restarting.get("/readyz");
         webhook.mutate("no review").unwrap();
     };
 
@@ -141,6 +164,14 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
         let query = query.replace("$namespace", "prod").replace("$pod", ".*");
         prometheus.has_data(&query.replace("$__rate_interval", "1m"), traffic);
     }
+    let by_workload =
+        list(&dashboard["panels"]).into_iter().find(|it| it["title"] == "Time to ready");
+    let query =
+        by_workload.unwrap()["targets"][0]["expr"].as_str().unwrap().replace("$namespace", "prod");
+    let two_lines = format!("count({}) == 2", query.replace("$pod", "held|shop-.*"));
+    prometheus.has_data(&two_lines, traffic);
+    let is_shop = r#"and on (workload) label_replace(vector(1), "workload", "shop", "", "")"#;
+    prometheus.has_data(&format!("{} {is_shop}", query.replace("$pod", ".*")), traffic);
     for selector in Regex::new(r"readylatch_\w+(\{[^}]*\})?|up\{[^}]*\}").unwrap().find_iter(ALERTS)
     {
         prometheus.has_data(selector.as_str(), traffic);
@@ -151,7 +182,7 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
 
 #[test]
 fn the_pod_monitors_name_the_ports_and_labels_that_pods_really_have() {
-    let [of_sidecars, of_webhook] = pod_monitors();
+    let [of_sidecars, of_webhook, of_controller] = pod_monitors();
     let port =
         |monitor: &Value| monitor["podMetricsEndpoints"][0]["port"].as_str().unwrap().to_owned();
     let injected = run(readylatch("inject").arg(in_project("deploy/kustomize/slow-app.yaml"))).ok();
@@ -159,11 +190,13 @@ fn the_pod_monitors_name_the_ports_and_labels_that_pods_really_have() {
     let ports = &injected["spec"]["template"]["spec"]["initContainers"][0]["ports"];
     assert_eq!(ports[0]["name"], port(&of_sidecars));
 
-    let template =
-        ["template", &in_project("deploy/chart"), "--set=image=a", "-s=templates/webhook.yaml"];
-    let chart = run(Command::new("helm").args(template)).ok();
-    assert_has(&chart, &format!("{{name: {}, containerPort: 8080", port(&of_webhook)));
-    for (key, value) in of_webhook["selector"]["matchLabels"].as_object().unwrap() {
-        assert_has(&chart, &format!("        {key}: {}\n", value.as_str().unwrap()));
+    for (file, monitor) in [("webhook", of_webhook), ("controller", of_controller)] {
+        let only = &format!("-s=templates/{file}.yaml");
+        let chart = ["template", &in_project("deploy/chart"), "--set=image=a", only];
+        let chart = run(Command::new("helm").args(chart)).ok();
+        assert_has(&chart, &format!("{{name: {}, containerPort: 8080", port(&monitor)));
+        for (key, value) in monitor["selector"]["matchLabels"].as_object().unwrap() {
+            assert_has(&chart, &format!("        {key}: {}\n", value.as_str().unwrap()));
+        }
     }
 }

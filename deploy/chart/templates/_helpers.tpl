@@ -1,19 +1,93 @@
-{{/* The names are fixed, because a cluster has one configuration named 00-readylatch. */}}
+{{/* The names are fixed, because a cluster has one configuration named 00-readylatch. It takes a component. */}}
 {{- define "readylatch.selector" -}}
 app.kubernetes.io/name: readylatch
-app.kubernetes.io/component: webhook
+app.kubernetes.io/component: {{ . }}
 {{- end }}
 
+{{/* These two take a list of the root and a component. */}}
 {{- define "readylatch.labels" -}}
-{{ include "readylatch.selector" . }}
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{ include "readylatch.selector" (last .) }}
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
 {{- end }}
 
 {{- define "readylatch.metadata" -}}
-namespace: {{ .Release.Namespace | quote }}
+namespace: {{ (first .).Release.Namespace | quote }}
 labels:
   {{- include "readylatch.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* Each is empty for no. With --reuse-values, Helm leaves out any value that is new in this chart. */}}
+{{- define "readylatch.hasController" -}}
+{{ if ne (toString (.Values.controller).enabled) "false" }}yes{{ end }}
+{{- end }}
+
+{{- define "readylatch.backsOut" -}}
+{{ if ne (toString .Values.backOut) "false" }}{{ include "readylatch.hasController" . }}{{ end }}
+{{- end }}
+
+{{/* What all our pods have in common. */}}
+{{- define "readylatch.podSpec" -}}
+enableServiceLinks: false
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- with .Values.nodeSelector }}
+nodeSelector: {{ toJson . }}
+{{- end }}
+{{- with .Values.tolerations }}
+tolerations: {{ toJson . }}
+{{- end }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+securityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "readylatch.container" -}}
+image: {{ required "set image to the readylatch image that you have built" .Values.image | quote }}
+command: [/usr/local/bin/kubectl-readylatch]
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{- define "readylatch.probes" -}}
+readinessProbe:
+  httpGet: {path: /readyz, port: health}
+  periodSeconds: 2
+  timeoutSeconds: 2
+livenessProbe:
+  httpGet: {path: /livez, port: health}
+  timeoutSeconds: 5
+{{- end }}
+
+{{/* The flags that say what becomes of a pod. The webhook and the controller must agree on them. */}}
+{{- define "readylatch.policy" -}}
+- --namespace={{ .Release.Namespace }}
+{{- if .Values.allowImageAnnotation }}
+- --allow-image-annotation
+{{- end }}
+{{- if .Values.readNamespaceRules }}
+- --read-namespace-rules
+{{- end }}
+{{- if include "readylatch.backsOut" . }}
+- --back-out
+{{- end }}
+{{- range .Values.excludeNamespaces }}
+- --exclude-namespace={{ . }}
+{{- end }}
+{{- range .Values.sidecarPullSecrets }}
+- --pull-secret={{ . }}
+{{- end }}
+{{- include "readylatch.defaults" . }}
 {{- end }}
 
 {{/* A flag for each default that is set. The kubelet would expand $(NAME), so each $ is doubled. */}}
@@ -28,7 +102,7 @@ labels:
 {{- if kindIs "slice" $value }}
 {{- $value = and $value (eq $name "on-kill" | ternary (toJson $value) (join "," $value)) }}
 {{- end }}
-{{- if $value }}
+{{- if or $value (kindIs "bool" $value) }}
 - {{ printf "--%s=%v" $name $value | replace "$" "$$" | toJson }}
 {{- end }}
 {{- end }}

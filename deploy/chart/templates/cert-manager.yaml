@@ -4,7 +4,7 @@ apiVersion: cert-manager.io/v1
 kind: Issuer
 metadata:
   name: readylatch-self-signed
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 spec:
   selfSigned: {}
 ---
@@ -12,7 +12,7 @@ apiVersion: cert-manager.io/v1
 kind: Certificate
 metadata:
   name: readylatch-issuer
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 spec:
   isCA: true
   commonName: readylatch webhook CA
@@ -25,7 +25,7 @@ apiVersion: cert-manager.io/v1
 kind: Issuer
 metadata:
   name: readylatch
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 spec:
   ca: {secretName: readylatch-issuer}
 ---
@@ -33,7 +33,7 @@ apiVersion: cert-manager.io/v1
 kind: Certificate
 metadata:
   name: readylatch-tls
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 spec:
   dnsNames: ["readylatch.{{ .Release.Namespace }}.svc"]
   secretName: readylatch-tls

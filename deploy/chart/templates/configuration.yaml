@@ -1,5 +1,6 @@
 {{- $excluded := concat (list "kube-system" .Release.Namespace) .Values.excludeNamespaces | uniq }}
-{{- $annotations := deepCopy .Values.configurationAnnotations }}
+{{- /* Without this, AKS adds to our namespaceSelector, and Helm 4 then refuses to upgrade or roll back. */}}
+{{- $annotations := merge (deepCopy .Values.configurationAnnotations) (dict "admissions.enforcer/disabled" "true") }}
 {{- if eq .Values.tls.mode "cert-manager" }}
 {{- $_ := set $annotations "cert-manager.io/inject-ca-from" (printf "%s/readylatch-tls" .Release.Namespace) }}
 {{- end }}
@@ -9,27 +10,34 @@ kind: MutatingWebhookConfiguration
 metadata:
   name: 00-readylatch
   labels:
-    {{- include "readylatch.labels" . | nindent 4 }}
-  {{- with $annotations }}
-  annotations: {{ toJson . }}
-  {{- end }}
+    {{- include "readylatch.labels" (list . "webhook") | nindent 4 }}
+  annotations: {{ toJson $annotations }}
 webhooks:
-  {{- /* The selectors of the two have no pod in common. */}}
-  {{- range $by := list "namespace" "pod" }}
+  {{- /* The selectors of the three have no pod in common. */}}
+  {{- range $by := list "namespace" "pod" "test" }}
   - name: by-{{ $by }}.inject.readylatch
     namespaceSelector:
       matchExpressions:
+        {{- if eq $by "test" }}
+        - {key: kubernetes.io/metadata.name, operator: In, values: [{{ quote $.Release.Namespace }}]}
+        {{- else }}
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ toJson $excluded }}}
         - {key: readylatch/inject, operator: {{ ternary "In" "NotIn" (eq $by "namespace") }}, values: ["true"]}
+        {{- end }}
     objectSelector:
       matchExpressions:
         {{- if eq $by "namespace" }}
         - {key: readylatch/inject, operator: NotIn, values: ["false"]}
         {{- else }}
-        - {key: readylatch/inject, operator: In, values: ["true"]}
+        - {key: readylatch/{{ ternary "inject" "self-test" (eq $by "pod") }}, operator: In, values: ["true"]}
         {{- end }}
+    # An update matters only if it changes the spec, as a second apply of a bare pod does.
     rules:
-      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods], scope: Namespaced}
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods], scope: Namespaced}
+    {{- if semverCompare ">=1.30.0-0" $.Capabilities.KubeVersion.Version }}
+    matchConditions:
+      - {name: spec-is-new, expression: "request.operation == 'CREATE' || object.spec != oldObject.spec"}
+    {{- end }}
     clientConfig:
       service: {name: readylatch, namespace: {{ quote $.Release.Namespace }}, path: /mutate, port: 443}
       {{- /* In the other modes this field is someone else's, so an upgrade or a sync leaves it alone. */}}
@@ -39,7 +47,7 @@ webhooks:
     admissionReviewVersions: [v1]
     failurePolicy: Ignore
     matchPolicy: Equivalent
-    reinvocationPolicy: Never
+    reinvocationPolicy: IfNeeded
     sideEffects: None
     timeoutSeconds: 5
   {{- end }}

@@ -3,7 +3,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: readylatch
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 {{- if $isSelfManaged }}
 ---
 # The webhook fills this. The right to create a Secret can't be limited to one name.
@@ -11,14 +11,14 @@ apiVersion: v1
 kind: Secret
 metadata:
   name: readylatch-ca
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 type: Opaque
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: readylatch
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [readylatch-ca], verbs: [get, patch]}
 ---
@@ -26,19 +26,19 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: readylatch
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: readylatch}
 subjects:
   - {kind: ServiceAccount, name: readylatch, namespace: {{ quote .Release.Namespace }}}
 {{- end }}
-{{- if or $isSelfManaged .Values.readNamespaceRules }}
+{{- if or $isSelfManaged .Values.readNamespaceRules (include "readylatch.backsOut" .) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: readylatch
   labels:
-    {{- include "readylatch.labels" . | nindent 4 }}
+    {{- include "readylatch.labels" (list . "webhook") | nindent 4 }}
 rules:
   {{- if $isSelfManaged }}
   - apiGroups: [admissionregistration.k8s.io]
@@ -47,8 +47,11 @@ rules:
     verbs: [get, patch]
   {{- end }}
   {{- if .Values.readNamespaceRules }}
-  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
-  - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list, watch]}
+  {{- end }}
+  {{- if include "readylatch.backsOut" . }}
+  - {apiGroups: [readylatch.internal], resources: [probereports], verbs: [list, watch]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -56,7 +59,7 @@ kind: ClusterRoleBinding
 metadata:
   name: readylatch
   labels:
-    {{- include "readylatch.labels" . | nindent 4 }}
+    {{- include "readylatch.labels" (list . "webhook") | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: readylatch}
 subjects:
   - {kind: ServiceAccount, name: readylatch, namespace: {{ quote .Release.Namespace }}}

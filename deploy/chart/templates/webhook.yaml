@@ -9,12 +9,12 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: readylatch
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
   selector:
     matchLabels:
-      {{- include "readylatch.selector" . | nindent 6 }}
+      {{- include "readylatch.selector" "webhook" | nindent 6 }}
   strategy:
     type: RollingUpdate
     # On the host's network, a further pod may find no node with its ports free.
@@ -24,31 +24,16 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "readylatch.labels" . | nindent 8 }}
+        {{- include "readylatch.labels" (list . "webhook") | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
       serviceAccountName: readylatch
-      automountServiceAccountToken: {{ or $isSelfManaged .Values.readNamespaceRules }}
-      enableServiceLinks: false
+      automountServiceAccountToken: {{ or $isSelfManaged .Values.readNamespaceRules (ne "" (include "readylatch.backsOut" .)) }}
+      {{- include "readylatch.podSpec" . | nindent 6 }}
       {{- if .Values.hostNetwork }}
       hostNetwork: true
-      {{- end }}
-      {{- with .Values.priorityClassName }}
-      priorityClassName: {{ quote . }}
-      {{- end }}
-      {{- with .Values.nodeSelector }}
-      nodeSelector: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.tolerations }}
-      tolerations: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets:
-        {{- range . }}
-        - name: {{ quote . }}
-        {{- end }}
       {{- end }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
@@ -56,17 +41,12 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels:
-              {{- include "readylatch.selector" . | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
+              {{- include "readylatch.selector" "webhook" | nindent 14 }}
       containers:
         - name: webhook
-          image: {{ required "set image to the readylatch image that you have built" .Values.image | quote }}
-          command: [/usr/local/bin/kubectl-readylatch]
+          {{- include "readylatch.container" . | nindent 10 }}
           args:
             - webhook
-            - --namespace={{ .Release.Namespace }}
             - --listen={{ .Values.port }}
             - --health-listen={{ .Values.healthPort }}
             - --log-level={{ .Values.logLevel }}
@@ -76,35 +56,12 @@ spec:
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             {{- end }}
-            {{- if .Values.allowImageAnnotation }}
-            - --allow-image-annotation
-            {{- end }}
-            {{- if .Values.readNamespaceRules }}
-            - --read-namespace-rules
-            {{- end }}
-            {{- range .Values.excludeNamespaces }}
-            - --exclude-namespace={{ . }}
-            {{- end }}
-            {{- range .Values.sidecarPullSecrets }}
-            - --pull-secret={{ . }}
-            {{- end }}
-            {{- include "readylatch.defaults" . | trim | nindent 12 }}
+            {{- include "readylatch.policy" . | trim | nindent 12 }}
           ports:
             - {name: https, containerPort: {{ .Values.port }}, protocol: TCP}
             - {name: health, containerPort: {{ .Values.healthPort }}, protocol: TCP}
-          readinessProbe:
-            httpGet: {path: /readyz, port: health}
-            periodSeconds: 2
-            timeoutSeconds: 2
-          livenessProbe:
-            httpGet: {path: /livez, port: health}
-            timeoutSeconds: 5
+          {{- include "readylatch.probes" . | nindent 10 }}
           resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          terminationMessagePolicy: FallbackToLogsOnError
           {{- if not $isSelfManaged }}
           volumeMounts:
             - {name: tls, mountPath: /tls, readOnly: true}
@@ -122,10 +79,10 @@ apiVersion: v1
 kind: Service
 metadata:
   name: readylatch
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 spec:
   selector:
-    {{- include "readylatch.selector" . | nindent 4 }}
+    {{- include "readylatch.selector" "webhook" | nindent 4 }}
   ports:
     - {name: https, port: 443, targetPort: https, protocol: TCP}
 ---
@@ -133,9 +90,9 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: readylatch
-  {{- include "readylatch.metadata" . | nindent 2 }}
+  {{- include "readylatch.metadata" (list . "webhook") | nindent 2 }}
 spec:
   maxUnavailable: 1
   selector:
     matchLabels:
-      {{- include "readylatch.selector" . | nindent 6 }}
+      {{- include "readylatch.selector" "webhook" | nindent 6 }}

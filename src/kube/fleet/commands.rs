@@ -19,15 +19,17 @@ use super::{
     status::{PodStatus, Table, failure},
     target::{Cluster, Namespaces, Target, TargetError},
 };
-use crate::api::{
-    control::Intervention,
-    duration,
-    probe::Probe,
-    status::Phase,
-    terminal::{CliError, OutputFlags, emit, note, say, to_json},
-    text::{self, inert_line},
+use crate::{
+    api::{
+        control::Intervention,
+        duration,
+        probe::Probe,
+        status::Phase,
+        terminal::{CliError, OutputFlags, emit, note, say, to_json},
+        text::{self, inert_line},
+    },
+    kube::pod::Pod,
 };
-use crate::kube::pod::Pod;
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 

@@ -3,14 +3,13 @@
 use futures_util::{Stream, StreamExt, stream};
 
 use super::kubectl::{CALLS_AT_ONCE, Kubectl, KubectlError};
-use crate::kube::pod::Pod;
 use crate::{
     api::{
         probe::Probe,
         status::{ContainerStatus, SidecarStatus},
         text,
     },
-    kube::view::NAME,
+    kube::{pod::Pod, view::NAME},
 };
 
 /// The name of the user gets at most this much of a reason's length.

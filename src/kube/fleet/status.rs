@@ -5,15 +5,17 @@ use std::time::SystemTime;
 use serde::{Serialize, Serializer};
 
 use super::remote::PodError;
-use crate::api::{
-    VERSION,
-    duration::{millis, rough_ms},
-    ending::{Ending, Observed},
-    probe::{Cause, CheckReport, Probe, Status},
-    status::{ContainerStatus, OverrideStatus, Phase, SidecarStatus},
-    text::inert_line,
+use crate::{
+    api::{
+        VERSION,
+        duration::{millis, rough_ms},
+        ending::{Ending, Observed},
+        probe::{Cause, CheckReport, Probe, Status},
+        status::{ContainerStatus, OverrideStatus, Phase, SidecarStatus},
+        text::inert_line,
+    },
+    kube::pod::{BACKED_OUT, KubeletStatus, Pod},
 };
-use crate::kube::pod::{KubeletStatus, Pod};
 
 pub struct PodStatus<'a> {
     pub pod: &'a Pod,
@@ -24,6 +26,8 @@ pub struct PodStatus<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
     Down,
+    /// It can't start because of the sidecar.
+    Stuck,
     Failing,
     /// The sidecar could not be asked.
     Unknown,
@@ -118,6 +122,9 @@ impl<'a> PodStatus<'a> {
     pub fn unanswered(&self) -> Option<(&'static str, Severity, &PodError)> {
         let error = self.answer.as_ref().err()?;
         let (phase, severity) = match error {
+            PodError::NoSidecar(why) if why.starts_with(BACKED_OUT) => {
+                ("backed-out", Severity::Warning)
+            }
             PodError::NoSidecar(_) => ("no-sidecar", Severity::NoSidecar),
             PodError::Pending(_) => ("pending", Severity::Pending),
             PodError::Ended(_) => ("ended", Severity::Ended),
@@ -142,7 +149,8 @@ impl<'a> PodStatus<'a> {
         let containers = self.answer.iter().flat_map(|status| &status.containers).map(Severity::of);
         let down = self.down_containers().into_iter().map(|_| Severity::Down);
         let unanswered = self.unanswered().map(|(_, severity, _)| severity);
-        containers.chain(down).chain(unanswered).min().unwrap_or(Severity::Ready)
+        let stuck = self.pod.back_out.as_ref().map(|_| Severity::Stuck);
+        containers.chain(down).chain(unanswered).chain(stuck).min().unwrap_or(Severity::Ready)
     }
 }
 
@@ -196,6 +204,8 @@ impl Serialize for PodStatus<'_> {
             error: Option<String>,
             #[serde(skip_serializing_if = "Option::is_none")]
             phase: Option<&'a str>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            stuck: Option<&'a str>,
             #[serde(skip_serializing_if = "Vec::is_empty")]
             containers: Vec<DownContainer<'a>>,
             #[serde(flatten)]
@@ -207,6 +217,7 @@ impl Serialize for PodStatus<'_> {
             has_sidecar: self.pod.has_sidecar(),
             error: self.answer.as_ref().err().map(ToString::to_string),
             phase: self.unanswered().map(|(phase, ..)| phase),
+            stuck: self.pod.back_out.as_deref(),
             containers: self.down_containers(),
             status: self.answer.as_ref().ok(),
         };
@@ -244,6 +255,12 @@ impl Table {
         let mut add =
             |severity, row: [&str; HEADINGS.len()]| self.rows.push((severity, row.map(inert_line)));
         let restarts = |name| status.pod.container_of_gate(name).map(|it| it.restart_count);
+        if let Some(reason) = &status.pod.back_out {
+            add(
+                Severity::Stuck,
+                [namespace, pod, NONE, "stuck", NONE, NONE, NONE, NONE, NONE, NONE, reason],
+            );
+        }
         if let Some((phase, severity, error)) = status.unanswered() {
             let reason = &error.to_string();
             add(

@@ -1,17 +1,22 @@
 //! The flags that aim a command at pods in a cluster, and the search for those pods.
 
-use std::{collections::BTreeSet, path::Path, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    time::Duration,
+};
 
 use clap::Args;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::kubectl::{Kubectl, KubectlError};
-use crate::kube::pod::{Metadata, Pod};
 use crate::{
     api::duration,
     kube::{
         inject::{Get, OPT_IN},
+        pod::{Metadata, Pod},
+        report::{self, MarkState, Report},
         view::{self, Expression, Selector},
     },
 };
@@ -97,6 +102,7 @@ impl Target {
         {
             pods.retain(|pod| pod.has_container(name));
         }
+        self.read_reports(kubectl, &mut pods).await;
         match (pods.is_empty(), is_whole_namespace) {
             (false, _) => Ok(Found { pods, unread_namespaces }),
             (true, false) => Err(TargetError::NoMatch),
@@ -155,6 +161,30 @@ impl Target {
             pod.namespace_opts_in = labelled.contains(&pod.metadata.namespace);
         }
         Ok(())
+    }
+
+    /// A pod that was created after a back-out has the reason in an annotation. One that was injected
+    /// before, and that the controller may not delete, has it only in its workload's report.
+    async fn read_reports(&self, kubectl: &Kubectl, pods: &mut [Pod]) {
+        let may_be_stuck = |pod: &Pod| pod.has_sidecar() && !pod.is_ready();
+        if !pods.iter().any(|pod| may_be_stuck(pod) && pod.revision().is_some()) {
+            return;
+        }
+        // A cluster without the controller has no such resource.
+        let reports = kubectl.json::<List<Report>>(&["get", report::RESOURCE, &self.scope()]).await;
+        let reports = reports.map(|list| list.items).unwrap_or_default();
+        let by_name = BTreeMap::from_iter(reports.iter().filter_map(|it| {
+            Some(((it.metadata.namespace.clone()?, it.metadata.name.clone()?), it))
+        }));
+        let explain = |pod: &Pod| {
+            let key = (pod.metadata.namespace.clone(), report::name_for(pod.workload()));
+            let report = by_name.get(&key)?;
+            let mark = report.mark(pod.revision()?)?;
+            (mark.state != MarkState::Withdrawn).then(|| report.explain(mark))
+        };
+        for pod in pods.iter_mut().filter(|pod| may_be_stuck(pod)) {
+            pod.back_out = explain(pod);
+        }
     }
 
     /// kubectl takes an empty namespace for that of the context.
@@ -308,7 +338,6 @@ impl TargetFlags {
 
 #[cfg(test)]
 mod tests {
-
     use serde_json::json;
 
     use super::*;

@@ -25,9 +25,11 @@ pub use self::{
     plan::{
         cluster::Cluster,
         decision::Decision,
-        json::{Get, items},
+        json::{Get, items, value_at},
+        repair::{Refit, keep_injected, restore_restart_policy},
+        settings::{ANNOTATION_PREFIX, OPT_IN, SKIPPED_ANNOTATION, STAMP_ANNOTATION, with_prefix},
     },
-    workload::{Action, Job, OPT_IN, SKIPPED_ANNOTATION, plan_pod},
+    workload::{Action, Job, plan_pod, refit_pod},
 };
 use crate::{
     api::{

@@ -9,7 +9,8 @@ use super::plan::{
     cluster::{Cluster, Context},
     decision::{Decision, PlanError, PlanErrorKind},
     json::{Get, items, value_at},
-    settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, overlay},
+    repair::{self, Refit},
+    settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, OPT_IN, overlay, with_prefix},
 };
 use crate::{
     api::{probe::Probe, text},
@@ -61,10 +62,6 @@ pub enum NoteKind {
     Warning,
 }
 
-/// Both a label, which the webhook goes by, and an annotation.
-pub const OPT_IN: &str = "readylatch/inject";
-/// The webhook says here why it has left a pod alone. It is no setting.
-pub const SKIPPED_ANNOTATION: &str = "readylatch/skipped";
 const TEMPLATE: &str = "/spec/template";
 
 /// Other projects have kinds of the same names, so the API group counts too.
@@ -206,16 +203,19 @@ pub fn plan_pod(
     flags: &RawSettings,
     cluster: &Cluster,
 ) -> Result<Decision, PlanErrorKind> {
-    let context = Context {
-        cluster,
-        kind: "Pod",
-        name: "",
-        namespace: Some(namespace),
-        setting_prefix: ANNOTATION_PREFIX,
-    };
     annotations(pod, "")
-        .and_then(|own| plan::inject(pod, flags, &own, context))
+        .and_then(|own| plan::inject(pod, flags, &own, context_of_pod(namespace, cluster)))
         .map_err(|error| error.kind)
+}
+
+/// For a pod that [`plan_pod`] has injected, and that other webhooks have changed since.
+pub fn refit_pod(pod: &Value, namespace: &str, cluster: &Cluster) -> Result<Refit, PlanError> {
+    repair::refit(pod, &annotations(pod, "")?, context_of_pod(namespace, cluster))
+}
+
+fn context_of_pod<'a>(namespace: &'a str, cluster: &'a Cluster) -> Context<'a> {
+    let (namespace, setting_prefix) = (Some(namespace), ANNOTATION_PREFIX);
+    Context { cluster, kind: "Pod", name: "", namespace, setting_prefix }
 }
 
 /// Operators put probes anywhere in their own kinds.
@@ -259,19 +259,16 @@ fn opts_out(labels: &Labels) -> bool {
 }
 
 fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, PlanError> {
-    let entries =
-        map.as_object().into_iter().flatten().filter(|(key, _)| *key != SKIPPED_ANNOTATION);
-    let ours = entries.filter_map(|(key, value)| Some((key, key.strip_prefix(prefix)?, value)));
-    let checked = ours.map(|(full_key, key, value)| {
-        let setting =
-            (key.to_owned(), value.as_str().map_or_else(|| value.to_string(), str::to_owned));
-        match InjectSettings::read(&RawSettings::from([setting.clone()])) {
-            Ok(_) => Ok(setting),
-            Err(error) => Err(PlanErrorKind::Setting(prefix, error)
-                .at(format!("{at}/{}", full_key.replace('/', "~1")))),
-        }
-    });
-    checked.collect()
+    let settings = with_prefix(&view::of(map), prefix);
+    for (key, text) in &settings {
+        InjectSettings::read(&RawSettings::from([(key.clone(), text.clone())])).map_err(
+            |error| {
+                let escaped = format!("{prefix}{key}").replace('/', "~1");
+                PlanErrorKind::Setting(prefix, error).at(format!("{at}/{escaped}"))
+            },
+        )?;
+    }
+    Ok(settings)
 }
 
 /// A merge only ever adds, so a patch has to name what must go. Otherwise a live probe would end up with

@@ -5,27 +5,51 @@ use serde_json::{Map, Value, json};
 use strum::{EnumIter, IntoStaticStr};
 
 use crate::{
-    api::text,
+    api::{VERSION, text},
     config::setting::RawSettings,
     kube::{
-        inject::{self, Cluster, Decision, Get, OPT_IN, SKIPPED_ANNOTATION, items},
-        view::{self, Labels, NAME, Pod},
+        inject::{
+            self, ANNOTATION_PREFIX, Cluster, Decision, Get, OPT_IN, Refit, SKIPPED_ANNOTATION,
+            STAMP_ANNOTATION, items, with_prefix,
+        },
+        pod::{self, Stamp},
+        report::{MarkState, Report},
+        view::{self, Container, Labels, Pod},
     },
 };
 
-const IMAGE_ANNOTATION: &str = "readylatch/image";
+pub const IMAGE_ANNOTATION: &str = "readylatch/image";
+/// The chart's test has this label, and is the one pod that we inject in our own namespace.
+const SELF_TEST_LABEL: &str = "readylatch/self-test";
+/// A pod's controller names the revision of its template in one of these labels.
+const REVISION_LABELS: [&str; 4] = [
+    "pod-template-hash",
+    "rollouts-pod-template-hash",
+    "pod-template-generation",
+    "controller-revision-hash",
+];
 /// The API server refuses a pod with more (`TotalAnnotationSizeLimitB` in apimachinery).
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 
 /// What the administrator has chosen.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Policy {
-    /// Settings of inject, which a pod's annotations override.
+    /// Settings of inject, which a namespace's and a pod's annotations override.
     pub defaults: RawSettings,
     pub allows_image: bool,
     pub pull_secrets: Vec<String>,
-    /// Besides kube-system.
+    pub own_namespace: Option<String>,
+    /// Besides that one and kube-system.
     pub excluded_namespaces: Vec<String>,
+    pub reads_namespace_rules: bool,
+    pub backs_out: bool,
+}
+
+/// What the caches say about a pod's namespace and its workload.
+#[derive(Default)]
+pub struct Known {
+    pub cluster: Cluster,
+    pub report: Option<Report>,
 }
 
 /// This is the `reason` label of a metric, and the first word of the annotation.
@@ -37,6 +61,8 @@ pub enum SkipReason {
     Excluded,
     OptedOut,
     NoProbes,
+    NoLiveness,
+    BackedOut,
     Operator,
     Unsupported,
     BadSettings,
@@ -52,57 +78,83 @@ pub struct Outcome {
     pub patch: Patch,
     /// For whoever has created the pod, and for the log.
     pub warning: Option<String>,
+    /// We have decided about this pod before, so the call is not counted again.
+    pub is_repeat: bool,
 }
 
 impl Outcome {
     /// The pod stays exactly as it is.
     pub fn untouched(reason: SkipReason) -> Self {
-        Self { skipped: Some(reason), patch: Patch::default(), warning: None }
+        Self { skipped: Some(reason), patch: Patch::default(), warning: None, is_repeat: false }
     }
 
     /// The pod gets only an annotation, which says why.
     pub fn skipped(pod: &Value, reason: SkipReason, why: &str) -> Self {
-        let (why, mut noted) = (text::one_line(why, 1000), pod.clone());
-        if let Some(annotations) = annotations_of(&mut noted) {
-            annotations
-                .insert(SKIPPED_ANNOTATION.into(), format!("{}: {why}", reason.into_str()).into());
-        }
-        let is_wanted = matches!(reason, SkipReason::OptedOut | SkipReason::NoProbes);
+        Self::skipped_as(pod, pod.clone(), reason, why)
+    }
+
+    /// The same, where the pod is to become `native` too.
+    fn skipped_as(pod: &Value, mut native: Value, reason: SkipReason, why: &str) -> Self {
+        let why = text::one_line(why, 1000);
+        annotate(&mut native, SKIPPED_ANNOTATION, Some(format!("{}: {why}", reason.into_str())));
+        let is_wanted =
+            matches!(reason, SkipReason::OptedOut | SkipReason::NoProbes | SkipReason::NoLiveness);
         Self {
-            skipped: Some(reason),
-            patch: if annotations_fit(&noted) {
-                json_patch::diff(pod, &noted)
+            patch: if annotations_fit(&native) {
+                json_patch::diff(pod, &native)
             } else {
                 Patch::default()
             },
             warning: (!is_wanted).then(|| format!("the pod keeps its own probes: {why}")),
+            ..Self::untouched(reason)
         }
+    }
+
+    /// For a pod that we have decided about before, and that is to be as `repaired`.
+    pub fn repeat(pod: &Value, repaired: &Value) -> Self {
+        let patch = json_patch::diff(pod, repaired);
+        Self { patch, is_repeat: true, ..Self::untouched(SkipReason::AlreadyInjected) }
     }
 }
 
 impl Policy {
-    /// The outcome, if it does not depend on the plan.
-    pub fn screen(&self, pod: &Value, namespace: &str) -> Option<Outcome> {
-        let view: Pod = view::of(pod);
+    pub fn excludes(&self, namespace: &str) -> bool {
+        let mut excluded = self.excluded_namespaces.iter().chain(&self.own_namespace);
+        namespace == "kube-system" || excluded.any(|it| it == namespace)
+    }
+
+    /// Decides about a pod that is being created. The error says why a cache is not ready.
+    ///
+    /// The API server calls us a second time if a later webhook has changed the pod. That call only
+    /// repairs our own part, and never reverses a skip, since a mesh's proxy may be in the pod by then.
+    pub fn review(&self, pod: &Value, namespace: &str, known: Result<Known, String>) -> Outcome {
+        let (view, live): (Pod, pod::Pod) = (view::of(pod), view::of(pod));
         let (labels, annotations) = (&view.metadata.labels, &view.metadata.annotations);
         // A mirror pod only shows a static one, which the kubelet runs from its own file.
         let is_mirror = annotations.has("kubernetes.io/config.mirror");
-        if is_mirror
-            || namespace == "kube-system"
-            || self.excluded_namespaces.iter().any(|it| it == namespace)
-        {
-            Some(Outcome::untouched(SkipReason::Excluded))
-        } else if view.container(NAME).is_some() {
-            Some(Outcome::untouched(SkipReason::AlreadyInjected))
+        let is_self_test =
+            labels.has(SELF_TEST_LABEL) && self.own_namespace.as_deref() == Some(namespace);
+        // A bare pod may be a copy of one that was once left alone.
+        let is_no_copy = live.metadata.owner().is_some() || live.revision().is_some();
+        if is_mirror || (self.excludes(namespace) && !is_self_test) {
+            Outcome::untouched(SkipReason::Excluded)
+        } else if live.has_sidecar() {
+            repair(pod, namespace, live.revision().is_some(), known.ok())
+        } else if live.skipped().is_some() && is_no_copy {
+            Outcome::repeat(pod, pod)
         } else if [labels, annotations].iter().any(|it| it.get(OPT_IN) == Some("false")) {
-            Some(Outcome::skipped(pod, SkipReason::OptedOut, "readylatch/inject is false"))
+            Outcome::skipped(pod, SkipReason::OptedOut, "readylatch/inject is false")
+        } else if let Some(why) = operators_objection(labels) {
+            Outcome::skipped(pod, SkipReason::Operator, why)
         } else {
-            Some(Outcome::skipped(pod, SkipReason::Operator, operators_objection(labels)?))
+            match known {
+                Ok(known) => self.inject(pod, namespace, &known, live.metadata.owner_uid()),
+                Err(why) => Outcome::skipped(pod, SkipReason::Error, &why),
+            }
         }
     }
 
-    /// `cluster` has what is known of the namespace's rules.
-    pub fn inject(&self, pod: &Value, namespace: &str, cluster: &Cluster) -> Outcome {
+    fn inject(&self, pod: &Value, namespace: &str, known: &Known, owner_uid: &str) -> Outcome {
         let (mut original, mut defaults) = (pod.clone(), self.defaults.clone());
         // Whoever can create a pod can run any image, but not under a name that policies trust.
         let annotations =
@@ -115,20 +167,31 @@ impl Policy {
             defaults.remove("port");
         }
         let skip = |reason, why: &str| Outcome::skipped(pod, reason, why);
-        let mut injected = match inject::plan_pod(&original, namespace, &defaults, cluster) {
+        let mut injected = match inject::plan_pod(&original, namespace, &defaults, &known.cluster) {
+            Ok(Decision::Change { template, .. }) if has_nothing_to_gain(pod, &template) => {
+                let why =
+                    "it has no liveness or startup probe; label the pod itself to inject it anyway";
+                return skip(SkipReason::NoLiveness, why);
+            }
             Ok(Decision::Change { template, notes }) => match notes.refusals.first() {
                 Some(why) => return skip(SkipReason::WouldBeRefused, why),
                 None => template,
             },
-            Ok(Decision::Skipped(why)) => {
-                return skip(SkipReason::Unsupported, &why);
-            }
+            Ok(Decision::Skipped(why)) => return skip(SkipReason::Unsupported, &why),
             Ok(Decision::NotWanted(why)) => return skip(SkipReason::NoProbes, &why),
             Err(error) => return skip(SkipReason::BadSettings, &error.to_string()),
         };
-        // A copy of a pod that was once left alone.
-        annotations_of(&mut injected)
-            .map(|annotations| annotations.shift_remove(SKIPPED_ANNOTATION));
+        let revision = &self.revision(pod, namespace, &known.cluster);
+        let stamp = Some(Stamp { revision, owner_uid }.to_string());
+        if let Some(report) = &known.report
+            && let Some(mark) = report.mark(revision).filter(|it| it.state == MarkState::BackedOut)
+        {
+            let mut native = pod.clone();
+            annotate(&mut native, STAMP_ANNOTATION, stamp);
+            return Outcome::skipped_as(pod, native, SkipReason::BackedOut, &report.explain(mark));
+        }
+        annotate(&mut injected, STAMP_ANNOTATION, stamp);
+        annotate(&mut injected, SKIPPED_ANNOTATION, None);
         self.add_pull_secrets(&mut injected);
         if !annotations_fit(&injected) {
             return skip(SkipReason::WouldBeRefused, "its annotations leave no room for ours");
@@ -139,7 +202,26 @@ impl Policy {
             warning: ignored_image.map(|_| {
                 format!("{IMAGE_ANNOTATION} is ignored, because the webhook does not allow it")
             }),
+            is_repeat: false,
         }
+    }
+
+    /// A hash that changes when the pod's template or our settings for it do.
+    ///
+    /// The API server has added to the pod by now, and adds something else to each. So we go by the
+    /// label in which its controller names the template. A Job's pod and a bare pod have no such label,
+    /// and are told by their images and their annotations.
+    pub fn revision(&self, pod: &Value, namespace: &str, cluster: &Cluster) -> String {
+        let pod: Pod = view::of(pod);
+        let template = REVISION_LABELS.iter().find_map(|label| pod.metadata.labels.get(label));
+        let images = Vec::from_iter(pod.containers().map(|it| (&it.name, &it.image)));
+        let settings = [
+            &self.defaults,
+            &cluster.settings_of(Some(namespace)).unwrap_or_default(),
+            &with_prefix(&pod.metadata.annotations, ANNOTATION_PREFIX),
+        ];
+        let ours = json!([VERSION, self.allows_image, self.pull_secrets]);
+        pod::hash(&json!([template, images, settings, ours]).to_string())
     }
 
     /// Those of the pod's service account have been added before we are called, and stay.
@@ -153,6 +235,46 @@ impl Policy {
         let ours = self.pull_secrets.iter().map(|name| json!({"name": name}));
         let missing = ours.filter(|secret| !items(theirs).any(|it| it == secret));
         *theirs = items(theirs).cloned().chain(missing).collect();
+    }
+}
+
+/// For a pod that has the sidecar already. `is_stamped` says that we have put it there.
+fn repair(pod: &Value, namespace: &str, is_stamped: bool, known: Option<Known>) -> Outcome {
+    let mut repaired = pod.clone();
+    inject::restore_restart_policy(&mut repaired);
+    let known = known.filter(|_| is_stamped);
+    match known.and_then(|it| inject::refit_pod(&repaired, namespace, &it.cluster).ok()) {
+        Some(Refit::Fitted(fitted)) => Outcome::repeat(pod, &fitted),
+        Some(Refit::Ejected(mut native, why)) => {
+            annotate(&mut native, STAMP_ANNOTATION, None);
+            Outcome::skipped_as(pod, native, SkipReason::WouldBeRefused, &why)
+        }
+        None => Outcome { is_repeat: is_stamped, ..Outcome::repeat(pod, &repaired) },
+    }
+}
+
+/// Only liveness and startup probes kill. So a pod that has neither gets the sidecar only if it has
+/// asked for it itself, and not merely its namespace. A readiness check of ours is such a request.
+fn has_nothing_to_gain(original: &Value, injected: &Value) -> bool {
+    let [original, injected] = [original, injected].map(view::of::<Pod>);
+    let view::Metadata { labels, annotations, .. } = &original.metadata;
+    let settings = with_prefix(annotations, ANNOTATION_PREFIX);
+    let has_asked = [labels, annotations].iter().any(|it| it.get(OPT_IN) == Some("true"))
+        || settings.keys().any(|key| key.split('.').next() == Some("ready"));
+    let can_kill = |it: &Container| it.liveness_probe.is_some() || it.startup_probe.is_some();
+    let is_gated = |it: &&Container| it.handlers().any(|hook| hook.runs_ours("poststart"));
+    // We may have added a liveness probe, or moved a startupProbe into the sidecar.
+    let mut gated = injected.containers().filter(is_gated);
+    !has_asked
+        && !gated.any(|it| can_kill(it) || original.container(&it.name).is_some_and(can_kill))
+}
+
+/// Sets an annotation, or removes it.
+fn annotate(pod: &mut Value, key: &str, value: Option<String>) {
+    match (annotations_of(pod), value) {
+        (Some(annotations), Some(value)) => drop(annotations.insert(key.into(), value.into())),
+        (Some(annotations), None) => drop(annotations.shift_remove(key)),
+        (None, _) => {}
     }
 }
 

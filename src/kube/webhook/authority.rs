@@ -8,6 +8,11 @@
 use std::{sync::Arc, time::Duration};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use k8s_openapi::api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret};
+use kube::{
+    Api, Client,
+    api::{DynamicObject, Patch, PatchParams},
+};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, date_time_ymd,
@@ -21,11 +26,14 @@ use x509_cert::{
 };
 
 use super::{
-    api_server::ApiServer,
     error::WebhookError,
-    identity::{Identity, Leaf, UnixTime, wall_clock},
+    identity::{Identity, Leaf},
 };
-use crate::kube::inject::{Get, items};
+use crate::kube::{
+    api_server::{self, ApiError, FIELD_MANAGER, call, kind},
+    inject::{Get, items},
+    time::{self, UnixTime},
+};
 
 /// A certificate is valid from this long before it is made, for an API server whose clock is behind.
 const CLOCK_SKEW: Duration = Duration::from_secs(3600);
@@ -162,13 +170,14 @@ impl SelfManaged {
     pub const MIN_LIFETIME: Duration = Duration::from_secs(90);
 
     /// Never returns.
-    pub(super) async fn keep_renewed(self, api: ApiServer, identity: Arc<Identity>) {
+    pub(super) async fn keep_renewed(self, api: Client, identity: Arc<Identity>) {
         let (mut replica, mut last_error) = (Replica::default(), None);
         loop {
             let result = self.reconcile(&api, &identity, &mut replica).await;
             let is_settled = matches!(result, Ok(true));
             let error = match result {
-                Ok(_) | Err(WebhookError::Refused { status: 409, .. }) => None,
+                Ok(_) => None,
+                Err(WebhookError::Api(error)) if error.is_conflict() => None,
                 Err(error) => Some(error.to_string()),
             };
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
@@ -183,14 +192,14 @@ impl SelfManaged {
     /// Says whether we now serve under the CA that is in the Secret.
     async fn reconcile(
         &self,
-        api: &ApiServer,
+        api: &Client,
         identity: &Identity,
         replica: &mut Replica,
     ) -> Result<bool, WebhookError> {
         let (authority, served) =
             (self.current_authority(api).await, replica.serves_under.as_ref());
         let bundle = |found: &[Certificate]| match &authority {
-            Ok(authority) => authority.bundle(found, served, wall_clock()),
+            Ok(authority) => authority.bundle(found, served, time::now()),
             // Someone may have deleted the Secret. What we serve still has to be trusted.
             Err(_) => {
                 found.iter().chain(served.filter(|it| !found.contains(it))).cloned().collect()
@@ -212,17 +221,17 @@ impl SelfManaged {
         Ok(true)
     }
 
-    async fn current_authority(&self, api: &ApiServer) -> Result<Authority, WebhookError> {
-        let path = format!("/api/v1/namespaces/{}/secrets/{}", self.namespace, self.secret);
-        let secret = api.get(&path).await?;
+    async fn current_authority(&self, api: &Client) -> Result<Authority, WebhookError> {
+        let secrets = Api::namespaced_with(api.clone(), &self.namespace, &kind::<Secret>());
+        let secret = api_server::untyped(call(secrets.get(&self.secret)).await?);
         let [certificate, key] = KEYS.map(|key| decoded(secret.at("data").at(key)));
         let found = Authority::from_pem(&certificate, &key);
-        if let Some(authority) = found.filter(|it| !it.is_due(wall_clock(), self.lifetime)) {
+        if let Some(authority) = found.filter(|it| !it.is_due(time::now(), self.lifetime)) {
             return Ok(authority);
         }
-        let authority = Authority::generate(wall_clock(), self.lifetime)?;
+        let authority = Authority::generate(time::now(), self.lifetime)?;
         let data = KEYS.into_iter().zip(authority.to_pem()?.map(|pem| BASE64_STANDARD.encode(pem)));
-        api.patch(&path, &secret, "data", Value::from_iter(data)).await?;
+        patch(&secrets, &secret, "data", Value::from_iter(data)).await?;
         tracing::info!("made a new CA");
         Ok(authority)
     }
@@ -230,14 +239,13 @@ impl SelfManaged {
     /// Changes nothing but `caBundle`, since others may have their say in the rest.
     async fn publish(
         &self,
-        api: &ApiServer,
+        api: &Client,
         bundle: impl Fn(&[Certificate]) -> Vec<Certificate>,
     ) -> Result<(), WebhookError> {
-        let path = format!(
-            "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/{}",
-            self.configuration
-        );
-        let (configuration, mut changes) = (api.get(&path).await?, Vec::new());
+        let configurations = Api::all_with(api.clone(), &kind::<MutatingWebhookConfiguration>());
+        let configuration =
+            api_server::untyped(call(configurations.get(&self.configuration)).await?);
+        let mut changes = Vec::new();
         for webhook in items(configuration.at("webhooks")) {
             let found = certificates(&decoded(webhook.at("clientConfig").at("caBundle")));
             let wanted = bundle(&found);
@@ -250,11 +258,25 @@ impl SelfManaged {
             }
         }
         if !changes.is_empty() {
-            api.patch(&path, &configuration, "webhooks", changes.into()).await?;
+            patch(&configurations, &configuration, "webhooks", changes.into()).await?;
             tracing::info!("updated the caBundle of {}", self.configuration);
         }
         Ok(())
     }
+}
+
+/// Merges a value into one field. It is refused with 409 if the object is no longer as `read`.
+async fn patch(
+    api: &Api<DynamicObject>,
+    read: &Value,
+    field: &str,
+    value: Value,
+) -> Result<(), ApiError> {
+    let [name, version] = ["name", "resourceVersion"].map(|key| read.at("metadata").at(key));
+    let patch = Patch::Strategic(json!({"metadata": {"resourceVersion": version}, field: value}));
+    let parameters =
+        PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
+    call(api.patch(name.as_str().unwrap_or_default(), &parameters, &patch)).await.map(drop)
 }
 
 fn certificates(pem: &str) -> Vec<Certificate> {

@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf};
 
-use crate::sidecar::server::ServeError;
+use crate::{kube::api_server::ApiError, sidecar::server::ServeError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum WebhookError {
@@ -17,12 +17,8 @@ pub enum WebhookError {
     Malformed(#[from] x509_cert::der::Error),
     #[error("a certificate can't be made: {0}")]
     Issue(#[from] rcgen::Error),
-    #[error("there is no API server to call, because this is no pod with a service account")]
-    NotInCluster,
-    #[error("the API server does not answer: {0}")]
-    NoAnswer(String),
-    #[error("the API server answered {status}: {message}")]
-    Refused { status: u16, message: String },
+    #[error(transparent)]
+    Api(#[from] ApiError),
     #[error(transparent)]
     Listen(#[from] ServeError),
     #[error(transparent)]

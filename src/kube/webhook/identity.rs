@@ -3,7 +3,7 @@
 use std::{
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::Duration,
 };
 
 use rustls::{
@@ -17,18 +17,11 @@ use tokio_rustls::TlsAcceptor;
 use x509_cert::{Certificate, der::Decode};
 
 use super::error::WebhookError;
-use crate::{api::lock, sidecar::check::connect};
-
-/// The time since 1970.
-pub type UnixTime = Duration;
-
-#[expect(
-    clippy::disallowed_methods,
-    reason = "a certificate expires by the wall clock, even in a paused cluster"
-)]
-pub fn wall_clock() -> UnixTime {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
-}
+use crate::{
+    api::lock,
+    kube::time::{self, UnixTime},
+    sidecar::check::connect,
+};
 
 #[derive(Debug, Default)]
 pub struct Identity(Mutex<Option<Leaf>>);
@@ -57,7 +50,7 @@ impl Identity {
     pub fn serve(&self, leaf: Leaf) {
         let mut current = lock(&self.0);
         if current.as_ref().is_none_or(|current| current.key.cert != leaf.key.cert) {
-            let until = humantime::format_rfc3339_seconds(UNIX_EPOCH + leaf.expires_at);
+            let until = time::timestamp(leaf.expires_at);
             tracing::info!("serving a certificate that is valid until {until}");
             *current = Some(leaf);
         }

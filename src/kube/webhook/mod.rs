@@ -3,15 +3,17 @@
 //! It must never cost a pod its admission. So it always allows, its configuration ignores a call
 //! that fails, and whatever goes wrong leaves the pod with its native probes.
 //!
-//! `routes` reads the call, and `admission` decides what becomes of the pod. The certificate that is
-//! being served is the `identity`. It comes from files, or else from a CA of our own (`authority`).
+//! `routes` reads the call, the `injector` adds what its caches know, and `admission` decides what
+//! becomes of the pod. The certificate that is being served is the `identity`. It comes from files, or
+//! else from a CA of our own (`authority`).
 
 mod admission;
-mod api_server;
 mod authority;
 mod error;
 mod identity;
+mod injector;
 mod routes;
+mod self_test;
 #[cfg(test)]
 mod tests;
 
@@ -21,20 +23,23 @@ use clap::Args;
 use futures_util::FutureExt;
 use tokio::{net::TcpListener, time::sleep};
 
-use self::{
+pub use self::{
     admission::Policy,
-    api_server::ApiServer,
+    injector::{Injector, PolicyFlags},
+    self_test::{SelfTestArguments, self_test},
+};
+use self::{
     authority::SelfManaged,
     error::WebhookError,
     identity::{Identity, TlsFiles},
     routes::Webhook,
 };
-use super::inject::InjectFlags;
+use super::api_server::{self, ApiError};
 use crate::{
     api::{VERSION, duration, terminal::CliError},
-    config::{Listen, setting::RawSettings},
+    config::Listen,
     sidecar::{
-        log::{Format, LevelFlag},
+        log::LevelFlag,
         server::{HttpServer, Incoming, Mode, Signals, bind_port},
     },
 };
@@ -42,28 +47,20 @@ use crate::{
 #[derive(Args)]
 #[group(skip)]
 pub struct Arguments {
+    #[command(flatten)]
+    server: ServerFlags,
+    #[command(flatten, next_help_heading = "Which pods, and how")]
+    policy: PolicyFlags,
+}
+
+#[derive(Args)]
+struct ServerFlags {
     /// Take the API server's calls on this port of every address, or on IP:PORT
     #[arg(long, value_name = "ADDR", default_value = "10250")]
     listen: Listen,
     /// Serve /livez, /readyz and /metrics here without TLS
     #[arg(long, value_name = "ADDR", default_value = "8080")]
     health_listen: Listen,
-    /// The webhook's own namespace, whose pods it never touches
-    #[arg(long, value_name = "NAME")]
-    namespace: Option<String>,
-    /// Another namespace never to touch, as kube-system never is. You can give several
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    exclude_namespace: Vec<String>,
-    /// Let a pod choose the sidecar's image with the annotation readylatch/image
-    #[arg(long)]
-    allow_image_annotation: bool,
-    /// Add this Secret of the pod's namespace to its imagePullSecrets. You can give several
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    pull_secret: Vec<String>,
-    /// Read each pod's Namespace, LimitRanges and ResourceQuotas, to fit the sidecar to them, and
-    /// leave it out where they would refuse it
-    #[arg(long)]
-    read_namespace_rules: bool,
     /// After SIGTERM, go on taking calls for this long
     #[arg(long, value_name = "D", default_value = "5s", value_parser = duration::parse)]
     shutdown_delay: Duration,
@@ -71,8 +68,6 @@ pub struct Arguments {
     log_level: LevelFlag,
     #[command(flatten, next_help_heading = "Certificate")]
     tls: TlsFlags,
-    #[command(flatten, next_help_heading = "Defaults for each pod")]
-    defaults: InjectFlags,
 }
 
 #[derive(Args)]
@@ -98,28 +93,31 @@ struct TlsFlags {
     configuration: String,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), CliError> {
-    let Arguments { namespace, tls, .. } = &arguments;
-    let defaults = arguments.defaults.settings()?;
+pub async fn run(Arguments { server, policy }: Arguments) -> Result<(), CliError> {
+    let (policy, tls) = (policy.into_policy()?, &server.tls);
     if tls.tls_cert.is_none() && tls.ca_lifetime < SelfManaged::MIN_LIFETIME {
         let least = duration::exact(SelfManaged::MIN_LIFETIME);
         return Err(CliError::Usage(format!("--ca-lifetime: use {least} or more")));
     }
-    if tls.tls_cert.is_none() && namespace.is_none() {
+    if tls.tls_cert.is_none() && policy.own_namespace.is_none() {
         let why =
             "give --tls-cert and --tls-key, or else --namespace for a CA of the webhook's own";
         return Err(CliError::Usage(why.into()));
     }
-    let is_json = defaults.get("log-format").is_some_and(|format| format == "json");
-    arguments.log_level.install(if is_json { Format::Json } else { Format::Text });
-    serve(arguments, defaults).await.map_err(|error| match error {
-        WebhookError::NotPem(..) | WebhookError::Tls(_) | WebhookError::Malformed(_) | WebhookError::Unreadable(..) => CliError::Usage(error.to_string()),
-        WebhookError::NotInCluster => CliError::Usage(format!("{error}; outside a cluster, give --tls-cert and --tls-key, and no --read-namespace-rules")),
+    server.log_level.install(policy.log_format());
+    serve(server, policy).await.map_err(|error| match error {
+        WebhookError::NotPem(..)
+        | WebhookError::Tls(_)
+        | WebhookError::Malformed(_)
+        | WebhookError::Unreadable(..) => CliError::Usage(error.to_string()),
+        WebhookError::Api(ApiError::NotInCluster) => CliError::Usage(format!(
+            "{error}; outside a cluster, give --tls-cert and --tls-key, and neither --read-namespace-rules nor --back-out"
+        )),
         _ => CliError::cannot_start(error),
     })
 }
 
-async fn serve(config: Arguments, defaults: RawSettings) -> Result<(), WebhookError> {
+async fn serve(config: ServerFlags, policy: Policy) -> Result<(), WebhookError> {
     let (mut signals, identity) = (Signals::listen()?, Arc::new(Identity::default()));
     let TlsFlags {
         tls_cert,
@@ -134,18 +132,16 @@ async fn serve(config: Arguments, defaults: RawSettings) -> Result<(), WebhookEr
         identity.serve(files.read()?);
         files.keep_loaded(identity.clone()).boxed()
     } else {
-        let namespace = config.namespace.clone().unwrap_or_default();
+        let namespace = policy.own_namespace.clone().unwrap_or_default();
         let names = SelfManaged { namespace, service, secret, configuration, lifetime };
-        names.keep_renewed(ApiServer::in_cluster()?, identity.clone()).boxed()
+        names.keep_renewed(api_server::connect().await?, identity.clone()).boxed()
     };
-    let policy = Policy {
-        defaults,
-        allows_image: config.allow_image_annotation,
-        pull_secrets: config.pull_secret,
-        excluded_namespaces: config.exclude_namespace.into_iter().chain(config.namespace).collect(),
+    let client = match policy.reads_namespace_rules || policy.backs_out {
+        true => Some(api_server::connect().await?),
+        false => None,
     };
-    let rules = config.read_namespace_rules.then(ApiServer::in_cluster).transpose()?;
-    let [with_tls, without] = Webhook::new(policy, rules, identity.clone())?.routers();
+    let injector = Injector::start(policy, client.as_ref());
+    let [with_tls, without] = Webhook::new(injector, identity.clone())?.routers();
     let (port, health_port) = (
         TcpListener::from_std(bind_port(config.listen)?)?,
         TcpListener::from_std(bind_port(config.health_listen)?)?,

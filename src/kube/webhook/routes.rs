@@ -2,7 +2,10 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -22,13 +25,16 @@ use strum::IntoEnumIterator;
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
-    admission::{Outcome, Policy, SkipReason},
-    api_server::ApiServer,
-    identity::{Identity, UnixTime, wall_clock},
+    admission::{Outcome, SkipReason},
+    identity::Identity,
+    injector::Injector,
 };
 use crate::{
     api::{routes, text},
-    kube::inject::{Cluster, Get},
+    kube::{
+        inject::{self, Get},
+        time::{self, UnixTime},
+    },
 };
 
 /// A pod that is larger is admitted as it is.
@@ -36,27 +42,27 @@ const MAX_BODY_BYTES: usize = 1024 * 1024;
 /// Anyone in the cluster can call us, so only a few bodies beyond this size are held at a time.
 const USUAL_BODY_BYTES: u64 = 64 * 1024;
 const MAX_LARGE_BODIES: usize = 2;
-/// Each is well within the API server's patience, which the chart sets to 5 s.
+/// This is well within the API server's patience, which the chart sets to 5 s.
 const BODY_TIMEOUT: Duration = Duration::from_secs(2);
-const RULES_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Webhook {
-    policy: Policy,
-    /// To read a namespace's rules from, if we may.
-    api_server: Option<ApiServer>,
+    injector: Injector,
     identity: Arc<Identity>,
     metrics: Metrics,
     large_bodies: Semaphore,
+    has_been_ready: AtomicBool,
 }
 
 impl Webhook {
-    pub fn new(
-        policy: Policy,
-        api_server: Option<ApiServer>,
-        identity: Arc<Identity>,
-    ) -> prometheus::Result<Self> {
+    pub fn new(injector: Injector, identity: Arc<Identity>) -> prometheus::Result<Self> {
         let large_bodies = Semaphore::new(MAX_LARGE_BODIES);
-        Ok(Self { policy, api_server, identity, metrics: Metrics::new()?, large_bodies })
+        Ok(Self {
+            injector,
+            identity,
+            metrics: Metrics::new()?,
+            large_bodies,
+            has_been_ready: false.into(),
+        })
     }
 
     /// The routes for the port with TLS, and those for the port without.
@@ -88,8 +94,10 @@ impl Webhook {
         let Review { request } = serde_json::from_slice(&bytes)
             .or(Err((StatusCode::BAD_REQUEST, "invalid AdmissionReview\n")))?;
         drop(bytes);
-        let outcome = self.decide(&request).await;
-        self.metrics.count(outcome.skipped);
+        let outcome = self.decide(&request);
+        if !outcome.is_repeat && request.dry_run != Some(true) {
+            self.metrics.count(outcome.skipped);
+        }
         let (pod, reason) = (request.pod_name(), outcome.skipped.map(|reason| reason.into_str()));
         match &outcome.warning {
             Some(warning) => tracing::warn!(pod, reason, "{warning}"),
@@ -99,28 +107,13 @@ impl Webhook {
             .into_response())
     }
 
-    async fn decide(&self, request: &Request) -> Outcome {
-        let Request { object: pod, namespace, .. } = request;
-        if !request.creates_a_pod() {
-            return Outcome::untouched(SkipReason::Excluded);
+    fn decide(&self, request: &Request) -> Outcome {
+        let Request { object: pod, old_object: live, namespace, .. } = request;
+        match request.operation_on_a_pod() {
+            Some("CREATE") => unless_it_panics(pod, || self.injector.review(pod, namespace)),
+            Some("UPDATE") => Outcome::repeat(pod, &inject::keep_injected(live, pod)),
+            _ => Outcome::untouched(SkipReason::Excluded),
         }
-        if let Some(outcome) = self.policy.screen(pod, namespace) {
-            return outcome;
-        }
-        match self.rules_of(namespace).await {
-            Ok(cluster) => unless_it_panics(pod, || self.policy.inject(pod, namespace, &cluster)),
-            Err(why) => Outcome::skipped(
-                pod,
-                SkipReason::Error,
-                &format!("its namespace's rules can't be read: {why}"),
-            ),
-        }
-    }
-
-    async fn rules_of(&self, namespace: &str) -> Result<Cluster, String> {
-        let Some(api_server) = &self.api_server else { return Ok(Cluster::default()) };
-        let rules = timeout(RULES_TIMEOUT, api_server.rules_of(namespace)).await;
-        rules.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
     }
 }
 
@@ -135,14 +128,15 @@ async fn mutate(State(webhook): State<Arc<Webhook>>, body: Body) -> impl IntoRes
 }
 
 async fn readyz(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
-    match webhook.identity.expires_at() {
-        Some(expiry) if expiry > wall_clock() => (StatusCode::OK, "ok\n"),
-        Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "the certificate has expired\n"),
-        None => (
-            StatusCode::SERVICE_UNAVAILABLE,
-            "there is no certificate that the API server trusts yet\n",
-        ),
-    }
+    let ready = match webhook.identity.expires_at() {
+        None => Err("there is no certificate that the API server trusts yet".into()),
+        Some(expiry) if expiry <= time::now() => Err("the certificate has expired".into()),
+        // Once we have been ready we stay so, because only a call can tell a pod why it was left alone.
+        Some(_) if webhook.has_been_ready.load(Relaxed) => Ok(()),
+        Some(_) => webhook.injector.check_caches().map_err(|error| error.to_string()),
+    };
+    webhook.has_been_ready.fetch_or(ready.is_ok(), Relaxed);
+    ready.map(|()| "ok\n").map_err(|why: String| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"))
 }
 
 async fn metrics(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
@@ -167,14 +161,16 @@ pub struct Request {
     pub namespace: String,
     #[serde(default)]
     pub object: Value,
+    #[serde(default)]
+    old_object: Value,
+    dry_run: Option<bool>,
 }
 
 impl Request {
-    /// Our configuration asks for nothing else, but someone may have edited it.
-    pub fn creates_a_pod(&self) -> bool {
-        self.operation.as_deref() == Some("CREATE")
-            && self.sub_resource.as_deref().is_none_or(str::is_empty)
-            && self.object.at("kind") == "Pod"
+    /// Our configuration asks only about pods themselves, but someone may have edited it.
+    fn operation_on_a_pod(&self) -> Option<&str> {
+        let is_whole = self.sub_resource.as_deref().is_none_or(str::is_empty);
+        self.operation.as_deref().filter(|_| is_whole && self.object.at("kind") == "Pod")
     }
 
     /// For the log. A controller's pod has only the start of its name yet.

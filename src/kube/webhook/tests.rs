@@ -4,13 +4,16 @@ use serde_json::{Value, json};
 
 use super::{
     admission::{
-        Outcome, Policy,
+        Known, Outcome, Policy,
         SkipReason::{self, *},
     },
     authority::Authority,
     routes::unless_it_panics,
 };
-use crate::kube::inject::Cluster;
+use crate::kube::{
+    inject::{Cluster, keep_injected},
+    view,
+};
 
 fn pod(changes: &str) -> Value {
     let app = json!({"name": "app", "livenessProbe": {"tcpSocket": {"port": 80}}, "resources": {"requests": {"cpu": "100m"}}});
@@ -23,7 +26,7 @@ fn policy() -> Policy {
     let defaults = [("image", "ours:1"), ("port", "7400"), ("enforce-after", "1h")];
     Policy {
         defaults: defaults.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
-        excluded_namespaces: vec!["readylatch".into()],
+        own_namespace: Some("readylatch".into()),
         ..Policy::default()
     }
 }
@@ -33,18 +36,39 @@ fn admitted(
     policy: &Policy,
     namespace: &str,
     pod: &Value,
-    cluster: &Cluster,
+    known: Result<Known, String>,
 ) -> (Option<SkipReason>, Value) {
-    let Outcome { skipped, patch, .. } =
-        policy.screen(pod, namespace).unwrap_or_else(|| policy.inject(pod, namespace, cluster));
+    let Outcome { skipped, patch, .. } = policy.review(pod, namespace, known);
     let mut patched = pod.clone();
     json_patch::patch(&mut patched, &patch).unwrap();
     (skipped, patched)
 }
 
 fn in_shop(policy: &Policy, pod: &Value) -> (Option<SkipReason>, Value) {
-    admitted(policy, "shop", pod, &Cluster::default())
+    admitted(policy, "shop", pod, Ok(Known::default()))
 }
+
+fn beside(kind: &str, object: Value) -> Result<Known, String> {
+    let mut cluster = Cluster::default();
+    cluster.add("v1", kind, &object);
+    Ok(Known { cluster, report: None })
+}
+
+fn with_cpu_quota(used: &str) -> Result<Known, String> {
+    let hard = json!({"cpu": "1"});
+    let quota = json!({"spec": {"hard": hard}, "status": {"hard": hard, "used": {"cpu": used}}});
+    beside("ResourceQuota", quota)
+}
+
+fn annotated_namespace(annotations: Value) -> Result<Known, String> {
+    beside("Namespace", json!({"metadata": {"name": "shop", "annotations": annotations}}))
+}
+
+fn why_skipped(pod: &Value) -> &str {
+    pod["metadata"]["annotations"]["readylatch/skipped"].as_str().unwrap()
+}
+
+const OWNED: &str = "metadata: {labels: {pod-template-hash: a}, ownerReferences: [{kind: ReplicaSet, name: shop-a, uid: u, controller: true}]}";
 
 #[test]
 fn a_pod_that_is_left_alone_gains_only_the_annotation_that_says_why() {
@@ -58,6 +82,11 @@ fn a_pod_that_is_left_alone_gains_only_the_annotation_that_says_why() {
             "readylatch/max-hold: expected",
         ),
         ("metadata: {annotations: {readylatch/styl: grpc}}", BadSettings, "the nearest is `style`"),
+        (
+            "spec: {containers: [{name: a, readinessProbe: {grpc: {port: 1}}}]}",
+            NoLiveness,
+            "no_liveness: ",
+        ),
         ("spec: {hostNetwork: true}", Unsupported, "a readylatch/port of its own"),
         (
             "{metadata: {annotations: {readylatch/memory-limit: 1Gi, readylatch/memory-request: 16Mi}}, spec: {resources: {limits: {memory: 128Mi}}}}",
@@ -91,6 +120,16 @@ fn a_pod_that_is_left_alone_gains_only_the_annotation_that_says_why() {
     }
     let asked_for = pod("metadata: {labels: {cnpg.io/cluster: a, readylatch/inject: 'true'}}");
     assert_eq!(in_shop(&policy(), &asked_for).0, None);
+    for asks in
+        ["labels: {readylatch/inject: 'true'}", "annotations: {readylatch/live: 'tcp://:1'}"]
+    {
+        let container = "{name: a, readinessProbe: {grpc: {port: 1}}}";
+        let only_ready =
+            pod(&format!("{{metadata: {{{asks}}}, spec: {{containers: [{container}]}}}}"));
+        assert_eq!(in_shop(&policy(), &only_ready).0, None, "{asks}");
+    }
+    let (skipped, patched) = admitted(&policy(), "shop", &pod("{}"), Err("not ready".into()));
+    assert_eq!((skipped, why_skipped(&patched)), (Some(Error), "error: not ready"));
 }
 
 #[test]
@@ -105,7 +144,8 @@ fn some_pods_get_no_patch_at_all() {
         ("shop", &crowded, WouldBeRefused),
     ] {
         assert!(
-            admitted(&policy(), namespace, pod, &Cluster::default()) == (Some(reason), pod.clone()),
+            admitted(&policy(), namespace, pod, Ok(Known::default()))
+                == (Some(reason), pod.clone()),
             "{reason:?}"
         );
     }
@@ -135,15 +175,101 @@ fn annotations_outrank_the_defaults_except_for_the_image() {
 
 #[test]
 fn a_pod_that_a_known_rule_would_refuse_with_the_sidecar_goes_without() {
-    for (used, skipped) in [("800m", None), ("900m", Some(WouldBeRefused))] {
-        let (mut cluster, hard) = (Cluster::default(), json!({"cpu": "1"}));
-        cluster.add(
-            "v1",
-            "ResourceQuota",
-            &json!({"spec": {"hard": hard}, "status": {"hard": hard, "used": {"cpu": used}}}),
-        );
-        assert_eq!(admitted(&policy(), "shop", &pod("{}"), &cluster).0, skipped);
+    for (used, changes, skipped) in [
+        ("800m", "{}", None),
+        ("900m", "{}", Some(WouldBeRefused)),
+        ("800m", "spec: {overhead: {cpu: 100m}}", Some(WouldBeRefused)),
+    ] {
+        assert_eq!(admitted(&policy(), "shop", &pod(changes), with_cpu_quota(used)).0, skipped);
     }
+}
+
+#[test]
+fn a_namespaces_annotations_outrank_the_defaults_and_a_pods_outrank_both() {
+    let of_namespace = json!({"readylatch/enforce-after": "2h", "readylatch/max-hold.other": "1m"});
+    for (changes, limit) in
+        [("{}", "2h"), ("metadata: {annotations: {readylatch/enforce-after: 3h}}", "3h")]
+    {
+        let known = annotated_namespace(of_namespace.clone());
+        let (_, patched) = admitted(&policy(), "shop", &pod(changes), known);
+        let arguments = patched["spec"]["initContainers"][0]["args"].to_string();
+        assert!(arguments.contains(&format!(r#""--enforce-after","{limit}""#)), "{arguments}");
+    }
+    let misspelt = annotated_namespace(json!({"readylatch/obsrve": "true"}));
+    let (_, patched) = admitted(&policy(), "shop", &pod("{}"), misspelt);
+    let why = why_skipped(&patched);
+    assert!(why.starts_with("bad_settings: its namespace's annotation readylatch/obsrve"), "{why}");
+}
+
+#[test]
+fn a_mark_applies_until_the_template_or_our_settings_change() {
+    let revision = policy().revision(&pod(OWNED), "shop", &Cluster::default());
+    let review = |policy: &Policy, pod: &Value, state: &str, known: Result<Known, String>| {
+        let mark = json!({"revision": revision, "state": state, "cause": "pod_refused", "message": "why", "at": ""});
+        let metadata = json!({"namespace": "shop", "name": "deployment-shop"});
+        let report = Some(view::of(&json!({"metadata": metadata, "status": {"marks": [mark]}})));
+        admitted(policy, "shop", pod, known.map(|known| Known { report, ..known }))
+    };
+    let nothing = || Ok(Known::default());
+    let (skipped, native) = review(&policy(), &pod(OWNED), "backed_out", nothing());
+    assert_eq!((skipped, &native["spec"]), (Some(BackedOut), &pod(OWNED)["spec"]));
+    let why = why_skipped(&native);
+    assert!(
+        why.starts_with("backed_out: why; ") && why.contains("delete probereport deployment-shop")
+    );
+
+    let with_secret = Policy { pull_secrets: vec!["a".into()], ..policy() };
+    let annotated = annotated_namespace(json!({"readylatch/style": "exec"}));
+    for (skipped, _) in [
+        review(&policy(), &pod(OWNED), "reported", nothing()),
+        review(&policy(), &pod(OWNED), "withdrawn", nothing()),
+        review(&policy(), &pod(&OWNED.replace("hash: a", "hash: b")), "backed_out", nothing()),
+        review(&with_secret, &pod(OWNED), "backed_out", nothing()),
+        review(&policy(), &pod(OWNED), "backed_out", annotated),
+    ] {
+        assert_eq!(skipped, None);
+    }
+}
+
+#[test]
+fn a_second_call_repairs_what_a_later_webhook_has_done_and_reverses_no_skip() {
+    let mut best_effort = pod(OWNED);
+    best_effort["spec"]["containers"][0]["resources"] = json!({});
+    let (_, injected) = in_shop(&policy(), &best_effort);
+    let mut changed = injected.clone();
+    changed["spec"]["initContainers"][0].as_object_mut().unwrap().remove("restartPolicy");
+    assert_eq!(in_shop(&policy(), &changed).1, injected);
+    assert_eq!(admitted(&policy(), "shop", &changed, Err("not ready".into())).1, injected);
+
+    changed["spec"]["containers"][0]["resources"] = json!({"requests": {"cpu": "100m"}});
+    let cpu = |pod: &Value| {
+        in_shop(&policy(), pod).1["spec"]["initContainers"][0]["resources"]["requests"]["cpu"]
+            .take()
+    };
+    assert_eq!(cpu(&changed), "10m");
+    let (skipped, ejected) = admitted(&policy(), "shop", &changed, with_cpu_quota("900m"));
+    assert_eq!((skipped, &ejected["spec"]), (Some(WouldBeRefused), &pod(OWNED)["spec"]));
+    changed["spec"]["initContainers"][0]["resources"] = json!({"requests": {"cpu": "1"}});
+    assert_eq!(cpu(&changed), "1", "someone has given the sidecar more");
+
+    let outcome = policy().review(&ejected, "shop", Ok(Known::default()));
+    assert!(outcome.is_repeat && outcome.patch.is_empty());
+}
+
+#[test]
+fn a_second_apply_keeps_our_probes_but_a_real_change_is_left_to_be_refused() {
+    let original = pod("{}");
+    let (_, live) = in_shop(&policy(), &original);
+    let applied = |probe: &Value| {
+        let mut updated = live.clone();
+        json_patch::merge(&mut updated["spec"]["containers"][0]["livenessProbe"], probe);
+        updated
+    };
+    assert_eq!(keep_injected(&live, &applied(&json!({"tcpSocket": {"port": 80}}))), live);
+    for change in [json!({"tcpSocket": {"port": 81}}), json!({"periodSeconds": 1}), json!(null)] {
+        assert_eq!(keep_injected(&live, &applied(&change)), applied(&change));
+    }
+    assert_eq!(keep_injected(&original, &live), live, "it was never injected");
 }
 
 #[test]

@@ -226,7 +226,6 @@ fn integer(text: &str) -> Option<Number> {
 
 #[cfg(test)]
 mod tests {
-
     use serde_json::json;
 
     use super::*;

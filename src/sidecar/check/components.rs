@@ -183,7 +183,6 @@ fn without_markup(page: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

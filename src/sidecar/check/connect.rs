@@ -138,14 +138,12 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(provider)
 }
 
-/// A client that trusts the certificates in this PEM text and no others. reqwest's own set-up would
-/// look for the system's, which our image does not have.
-pub fn reqwest_trusting(pem: &[u8]) -> Result<reqwest::ClientBuilder, Error> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
+/// A client for plain HTTP. reqwest's own set-up would look for the system's certificates, which our
+/// image does not have.
+pub fn plain_reqwest() -> Result<reqwest::ClientBuilder, Error> {
     let builder =
         ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    let config = builder.with_root_certificates(roots).with_no_client_auth();
+    let config = builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth();
     Ok(reqwest::Client::builder()
         .tls_backend_preconfigured(config)
         .no_proxy()

@@ -127,7 +127,6 @@ async fn until_answered<F: Future<Output = CheckResult>>(
 
 #[cfg(test)]
 mod tests {
-
     use std::cell::RefCell;
 
     use super::*;

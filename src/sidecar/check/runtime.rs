@@ -162,7 +162,6 @@ impl<'a> Deadline<'a> {
 
 #[cfg(test)]
 mod tests {
-
     use std::sync::{
         RwLock,
         atomic::{AtomicUsize, Ordering::SeqCst},

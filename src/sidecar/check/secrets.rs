@@ -129,7 +129,6 @@ fn escaped_forms(secret: &str, text: &str) -> Option<Regex> {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     fn shown(name: &'static str, value: &str, body: &str) -> String {

@@ -279,7 +279,6 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
 
 #[cfg(test)]
 mod tests {
-
     use tokio::time::sleep;
 
     use super::*;

@@ -135,7 +135,9 @@ impl HttpServer {
                 http.http1().max_buf_size(2 * MAX_HEAD_BYTES as usize).keep_alive(false);
             }
         }
-        let (limiter, graceful) = (ConnectionLimiter::new(), GracefulShutdown::new());
+        // An API server may have 600 requests in flight, and calls a webhook for each of them at once.
+        let connections = if matches!(mode, Mode::OneCall(Some(_))) { 1024 } else { 256 };
+        let (limiter, graceful) = (ConnectionLimiter::new(connections), GracefulShutdown::new());
         Self { service: CatchPanic::new(router), http: http.into(), mode, limiter, graceful }
     }
 
@@ -248,7 +250,6 @@ async fn read_body(request: &mut Request, caller: Caller, permit: Permit) -> Opt
 
 #[cfg(test)]
 mod tests {
-
     use axum::{http::Uri, routing::get};
     use tokio::io::AsyncWriteExt;
 

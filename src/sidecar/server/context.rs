@@ -330,7 +330,6 @@ fn call_kind(head: &Parts) -> CallKind {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     fn has_control(loopback_control: bool, peer: &str, local: &str) -> bool {

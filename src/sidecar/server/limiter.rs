@@ -19,7 +19,6 @@ use tokio::{
 
 use crate::api::lock;
 
-const MAX_WEIGHT: usize = 256;
 /// The time to send a whole request, or to begin the next one. hyper's own limit on a head does
 /// not cover the wait for the first bytes, a body, or HTTP/2.
 const MAX_IDLE: Duration = Duration::from_secs(5);
@@ -46,10 +45,10 @@ pub struct Expiry {
 pub struct InFlight(Permit);
 
 impl ConnectionLimiter {
-    pub fn new() -> Self {
+    pub fn new(max_weight: usize) -> Self {
         // Half the descriptors are kept for checks and files.
         let limit = getrlimit(Resource::Nofile).current.and_then(|it| usize::try_from(it).ok());
-        let capacity = (limit.unwrap_or(usize::MAX) / 2).clamp(HTTP2_WEIGHT, MAX_WEIGHT);
+        let capacity = (limit.unwrap_or(usize::MAX) / 2).clamp(HTTP2_WEIGHT, max_weight);
         Self(Arc::new(Mutex::new(Table::new(capacity))))
     }
 
@@ -221,7 +220,6 @@ impl<T> Table<T> {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     /// A full table with one connection from each of these hosts. Their IDs count from 1.

@@ -220,7 +220,6 @@ impl MarkerFile {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
     use crate::sidecar::state::Folder;
 

@@ -77,7 +77,6 @@ impl TerminationLog {
 
 #[cfg(test)]
 mod tests {
-
     use std::fs;
 
     use super::*;

@@ -44,7 +44,6 @@ fn is_loopback(address: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[test]

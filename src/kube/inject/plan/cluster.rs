@@ -5,9 +5,13 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::json::Get;
+use super::{
+    json::Get,
+    settings::{ANNOTATION_PREFIX, with_prefix},
+};
 use crate::{
     api::probe::Probe,
+    config::setting::RawSettings,
     kube::view::{self, Container, Labels, Metadata, Pod, ResourceList, Selector, views},
 };
 
@@ -145,6 +149,15 @@ impl Cluster {
                 self.load_balancers.add(namespace, services, load_balancer);
             }
             _ => {}
+        }
+    }
+
+    /// The settings in the annotations of this Namespace. `None` if the input does not have it, or
+    /// if no name is given and the input has several.
+    pub fn settings_of(&self, namespace: Option<&str>) -> Option<RawSettings> {
+        match self.namespaces.find(namespace, Subject::All)[..] {
+            [only] => Some(with_prefix(&only.annotations, ANNOTATION_PREFIX)),
+            _ => None,
         }
     }
 }

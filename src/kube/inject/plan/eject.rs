@@ -157,8 +157,7 @@ fn restore(container: &mut Object, was: &ContainerRecord, port: u16, keeps_added
 
 fn points_at_us(probe: &Value, port: u16) -> bool {
     let handler: Handler = view::of(probe);
-    handler.runs_ours("probe")
-        || handler.http_get.iter().chain(&handler.grpc).any(|it| it.port == port)
+    handler.runs_ours("probe") || handler.asks_port(port.into())
 }
 
 /// A number that is no longer the one that we wrote has been changed on purpose, and stays.

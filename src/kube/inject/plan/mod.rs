@@ -14,6 +14,7 @@ pub mod json;
 mod mesh;
 mod probe;
 mod record;
+pub mod repair;
 mod resources;
 pub mod settings;
 mod sidecar;
@@ -33,7 +34,7 @@ use self::{
     mesh::Mesh,
     probe::Route,
     record::Record,
-    settings::{InjectSettings, overlay},
+    settings::{INJECT, InjectSettings, OPT_IN, overlay},
     sidecar::Sidecar,
 };
 use crate::{
@@ -41,7 +42,8 @@ use crate::{
     kube::view::{self, Container, NAME, Pod},
 };
 
-/// The annotations override the flags, and those override the flags of an earlier inject.
+/// The workload's `annotations` override its Namespace's. Those override the flags, and the flags
+/// override those of an earlier inject.
 pub fn inject(
     template: &Value,
     flags: &RawSettings,
@@ -61,6 +63,8 @@ pub fn inject(
         }
     };
     let flags = overlay(earlier.flags.clone(), flags);
+    let of_namespace = context.cluster.settings_of(context.namespace);
+    let of_namespace = of_namespace.unwrap_or_else(|| earlier.namespace_settings.clone());
     let planner = Planner {
         template,
         given: &given,
@@ -69,6 +73,7 @@ pub fn inject(
         pod: view::of(&original),
         earlier,
         flags,
+        of_namespace,
         annotations,
         context,
     };
@@ -96,6 +101,7 @@ struct Planner<'a> {
     original: &'a Value,
     pod: Pod,
     flags: RawSettings,
+    of_namespace: RawSettings,
     annotations: &'a RawSettings,
     context: Context<'a>,
 }
@@ -173,10 +179,14 @@ impl Planner<'_> {
     }
 
     fn read_settings(&self, notes: &mut Notes) -> Result<InjectSettings, PlanError> {
+        InjectSettings::read(&self.of_namespace)
+            .map_err(|error| PlanErrorKind::NamespaceSetting(error).at(""))?;
+        let mut of_namespace = self.of_namespace.clone();
+        of_namespace.retain(|key, _| self.inherits(key));
         // A sandboxed runtime, such as gVisor or Kata, may not share the control socket between
         // containers. No resident could join then, and the pod would never be ready. So a pod that
         // names a runtime gets a resident only by its own annotation.
-        let mut flags = self.flags.clone();
+        let mut flags = overlay(self.flags.clone(), &of_namespace);
         if !self.pod.spec.runtime_class_name.is_empty()
             && flags.remove("exec-probes").is_some_and(|how| how.trim() == "resident")
             && !self.annotations.contains_key("exec-probes")
@@ -185,6 +195,17 @@ impl Planner<'_> {
         }
         InjectSettings::read(&overlay(flags, self.annotations))
             .map_err(|error| PlanErrorKind::Setting("", error).at("/metadata/annotations"))
+    }
+
+    /// Whether a setting of the whole namespace is meant for this pod.
+    fn inherits(&self, key: &str) -> bool {
+        match key.split_once('.') {
+            Some((_, container)) => self.pod.container(container).is_some(),
+            // On the host's network each pod needs a port of its own.
+            None if key == "port" => !self.pod.spec.host_network,
+            None if key == INJECT => self.pod.metadata.labels.get(OPT_IN) != Some("true"),
+            None => true,
+        }
     }
 
     fn check_eligibility(&self, settings: &InjectSettings) -> Result<(), Stop> {
@@ -220,8 +241,10 @@ impl Planner<'_> {
     /// A later inject may lack the Namespace or the Ingress in its input, so the record keeps them.
     fn new_record(&self, settings: &InjectSettings) -> Record {
         let mut record = Record::new(settings.port(), self.flags.clone());
+        record.namespace_settings = self.of_namespace.clone();
         // The image is kept on the container itself, where other tools change it.
         record.flags.remove("image");
+        record.namespace_settings.remove("image");
         let detected = mesh::detect(&self.pod, &self.context.namespaces());
         record.mesh =
             settings.mesh.or(detected).or(self.earlier.mesh).filter(|mesh| *mesh != Mesh::None);

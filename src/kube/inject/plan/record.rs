@@ -35,6 +35,9 @@ pub struct Record {
     /// So that a later `inject` without them does not undo them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub flags: RawSettings,
+    /// The same for the annotations of a Namespace that was in the input.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub namespace_settings: RawSettings,
     pub containers: BTreeMap<String, ContainerRecord>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub added_default_container: bool,

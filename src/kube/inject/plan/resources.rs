@@ -77,6 +77,18 @@ pub fn for_sidecar(
     if resources == json!({}) { Value::Null } else { resources }
 }
 
+/// For each resource, the `needed` amounts, unless someone has given the sidecar more.
+pub fn at_least(found: &Value, needed: &Value) -> Value {
+    let mut resources = found.as_object().cloned().unwrap_or_default();
+    for Resource { name, .. } in [CPU, MEMORY, STORAGE] {
+        let [found, needed] = [found, needed].map(|it| Amounts::read(&view::of(it), name));
+        if found.request <= needed.request && found.limit <= needed.limit {
+            needed.write(&mut resources, name);
+        }
+    }
+    resources.into()
+}
+
 pub fn has_pod_level_resources(pod: &Pod) -> bool {
     [CPU, MEMORY].iter().any(|it| Amounts::read(&pod.spec.resources, it.name) != Amounts::default())
 }
@@ -185,7 +197,11 @@ impl Fitter<'_> {
             && before.limits > 0
             && self.has_quota_on_limits())
             || (admitted.request.is_none() && before.requests > 0 && self.has_quota_on_requests());
-        let room = |prefix: &str| context.room_in_quotas(&format!("{prefix}{name}"));
+        // A quota also counts what the pod's RuntimeClass adds for the sandbox.
+        let overhead = self.pod.spec.overhead.get(name).map_or(0, |it| it.thousandths);
+        let room = |prefix: &str| {
+            context.room_in_quotas(&format!("{prefix}{name}"))?.checked_sub(overhead)
+        };
         let overdraws_quota = room("").is_some_and(requests_exceed)
             || room("requests.").is_some_and(requests_exceed)
             || room("limits.").is_some_and(limits_exceed);

@@ -20,12 +20,18 @@ use crate::{
         setting::{RawSettings, Setting, Settings, Takes, set},
     },
     gate::LatchOn,
-    kube::view::{Pod, Quantity},
+    kube::view::{Labels, Pod, Quantity},
 };
 
 pub const ANNOTATION_PREFIX: &str = "readylatch/";
 /// The one setting that is no flag: with "false", a workload opts out.
 pub const INJECT: &str = "inject";
+/// Both a label, which the webhook goes by, and an annotation.
+pub const OPT_IN: &str = "readylatch/inject";
+/// The webhook writes these two annotations, and they are no settings. The first says why it has left
+/// a pod alone, and the second is read by the controller.
+pub const SKIPPED_ANNOTATION: &str = "readylatch/skipped";
+pub const STAMP_ANNOTATION: &str = "readylatch/admitted";
 const PATTERN: &str = "progress-pattern";
 
 #[derive(Default)]
@@ -203,6 +209,17 @@ fn amount(text: &str, least_thousandths: u128) -> Option<Option<Quantity>> {
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(str::trim)
+}
+
+/// The entries that have the prefix, by the rest of their names. They have not been checked.
+pub fn with_prefix(entries: &Labels, prefix: &str) -> RawSettings {
+    let is_setting = |key: &str| ![SKIPPED_ANNOTATION, STAMP_ANNOTATION].contains(&key);
+    let settings =
+        entries.0.iter().filter(|(key, _)| is_setting(key)).filter_map(|(key, value)| {
+            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            Some((key.strip_prefix(prefix)?.to_owned(), text))
+        });
+    settings.collect()
 }
 
 /// The settings of `lower`, overridden by those of `upper`.

@@ -265,7 +265,6 @@ async fn skip_trailers(stream: &mut (impl AsyncBufRead + Unpin)) -> Option<()> {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     #[tokio::test]

@@ -1,0 +1,70 @@
+{{- if include "readylatch.hasController" . }}
+{{- $controller := list . "controller" }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: readylatch-controller
+  {{- include "readylatch.metadata" $controller | nindent 2 }}
+spec:
+  # Two would do no harm, since each write names a version, but they would delete pods twice as fast.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      {{- include "readylatch.selector" "controller" | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "readylatch.labels" $controller | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      serviceAccountName: readylatch-controller
+      {{- include "readylatch.podSpec" . | nindent 6 }}
+      containers:
+        - name: controller
+          {{- include "readylatch.container" . | nindent 10 }}
+          args:
+            - controller
+            - --log-level={{ .Values.logLevel }}
+            {{- include "readylatch.policy" . | trim | nindent 12 }}
+          ports:
+            - {name: health, containerPort: 8080, protocol: TCP}
+          {{- include "readylatch.probes" . | nindent 10 }}
+          resources: {{ toJson ((.Values.controller).resources | default .Values.resources) }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: readylatch-controller
+  {{- include "readylatch.metadata" $controller | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: readylatch-controller
+  labels:
+    {{- include "readylatch.labels" $controller | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch{{ if include "readylatch.backsOut" . }}, delete{{ end }}]}
+  - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
+  - {apiGroups: [readylatch.internal], resources: [probereports], verbs: [list, watch, create, patch, delete]}
+  # To know whether a pod would be replaced, and whether a refused one had been injected.
+  - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {apiGroups: [""], resources: [replicationcontrollers, namespaces], verbs: [get]}
+  {{- if .Values.readNamespaceRules }}
+  - {apiGroups: [""], resources: [namespaces, limitranges, resourcequotas], verbs: [list, watch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: readylatch-controller
+  labels:
+    {{- include "readylatch.labels" $controller | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: readylatch-controller}
+subjects:
+  - {kind: ServiceAccount, name: readylatch-controller, namespace: {{ quote .Release.Namespace }}}
+{{- end }}

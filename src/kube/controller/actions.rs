@@ -1,0 +1,192 @@
+//! Carries out what `back_out` has decided. Each write names the version that the decision was made
+//! on, so the API server refuses it if anything has changed since.
+
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, ReplicaSet, StatefulSet},
+    batch::v1::Job,
+    core::v1::{Event, Namespace, Pod as PodKind, ReplicationController},
+};
+use kube::{
+    Api, Client,
+    api::{
+        ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions,
+    },
+};
+use serde_json::{Value, json};
+
+use super::{
+    back_out::Owner,
+    evidence::{Reference, WorkloadId},
+};
+use crate::kube::{
+    api_server::{self, ApiError, FIELD_MANAGER, call, kind},
+    inject::{Get, OPT_IN, value_at},
+    pod::{self, Pod},
+    report::{self, Mark, MarkState, Report},
+    time,
+    view::{self, Metadata, views},
+    webhook::Injector,
+};
+
+pub struct Actions {
+    pub client: Client,
+    pub injector: Injector,
+}
+
+views! {
+    /// The fields of all five kinds of owner.
+    struct OwnerObject { spec: OwnerSpec, status: OwnerStatus }
+    struct OwnerSpec { replicas: Option<u64>, template: Value }
+
+    struct OwnerStatus {
+        replicas: u64,
+        update_revision: Option<String>,
+        desired_number_scheduled: Option<u64>,
+        updated_number_scheduled: u64,
+        conditions: Vec<pod::Condition>,
+    }
+}
+
+impl OwnerObject {
+    /// How many pods it has, and how many it wants.
+    fn pods(&self) -> (u64, u64) {
+        let Self { spec, status } = self;
+        match (spec.replicas, status.desired_number_scheduled) {
+            (Some(wanted), _) => (status.replicas, wanted),
+            (_, Some(wanted)) => (status.updated_number_scheduled, wanted),
+            // A Job has a condition once it has ended or is suspended.
+            _ => (0, status.conditions.iter().all(|it| it.status != "True").into()),
+        }
+    }
+}
+
+impl Actions {
+    fn api(&self, kind: &ApiResource, namespace: &str) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client.clone(), namespace, kind)
+    }
+
+    /// `None` if it has gone, or is of a kind that we may not read.
+    async fn get_owner(&self, owner: &Reference) -> Result<Option<Value>, ApiError> {
+        let kinds = [
+            kind::<ReplicaSet>(),
+            kind::<StatefulSet>(),
+            kind::<DaemonSet>(),
+            kind::<Job>(),
+            kind::<ReplicationController>(),
+        ];
+        let found =
+            kinds.iter().find(|it| it.api_version == owner.api_version && it.kind == owner.kind);
+        let Some(kind) = found else { return Ok(None) };
+        let object = call(self.api(kind, &owner.namespace).get_opt(&owner.name)).await?;
+        let is_alive = |it: &DynamicObject| {
+            it.metadata.uid.as_ref() == Some(&owner.uid) && it.metadata.deletion_timestamp.is_none()
+        };
+        Ok(object.filter(is_alive).map(api_server::untyped))
+    }
+
+    pub async fn look_up(&self, reference: &Reference) -> Result<Owner, ApiError> {
+        let Some(object) = self.get_owner(reference).await? else { return Ok(Owner::default()) };
+        let (has, wants) = view::of::<OwnerObject>(&object).pods();
+        let mut owner = Owner { is_active: wants > 0, lacks_injected_pod: None };
+        let pod = next_pod(&object, reference);
+        if has < wants && self.reaches_webhook(&pod, &reference.namespace).await? {
+            let revision = self.injector.would_inject(&pod, &reference.namespace)?;
+            owner.lacks_injected_pod = revision.map(|it| (WorkloadId::of(&view::of(&pod)), it));
+        }
+        Ok(owner)
+    }
+
+    /// Mirrors the selectors in the chart's MutatingWebhookConfiguration.
+    async fn reaches_webhook(&self, pod: &Value, namespace: &str) -> Result<bool, ApiError> {
+        let opts_in = |object: &Value| {
+            view::of::<Metadata>(object.at("metadata")).labels.get(OPT_IN) == Some("true")
+        };
+        let namespaces = Api::all_with(self.client.clone(), &kind::<Namespace>());
+        Ok(opts_in(pod) || opts_in(&api_server::untyped(call(namespaces.get(namespace)).await?)))
+    }
+
+    /// Returns the report as it is now, or `None` if it has been deleted.
+    pub async fn write_report(
+        &self,
+        WorkloadId { report: (namespace, name), title }: &WorkloadId,
+        version: Option<String>,
+        marks: &[Mark],
+    ) -> Result<Option<Report>, ApiError> {
+        let (kind, field_manager) = (report::kind(), Some(FIELD_MANAGER.into()));
+        let (reports, status) = (self.api(&kind, namespace), json!({"marks": marks}));
+        let written = if marks.is_empty() {
+            return call(reports.delete(name, &only_if(None, version))).await.map(|_| None);
+        } else if version.is_some() {
+            let patch = json!({"metadata": {"resourceVersion": version}, "status": status});
+            let parameters = PatchParams { field_manager, ..PatchParams::default() };
+            call(reports.patch(name, &parameters, &Patch::Merge(patch))).await?
+        } else {
+            let fields = json!({"spec": {"workload": title}, "status": status});
+            let report = DynamicObject::new(name, &kind).data(fields);
+            call(reports.create(&PostParams { field_manager, dry_run: false }, &report)).await?
+        };
+        Ok(Some(view::of(&api_server::untyped(written))))
+    }
+
+    /// Records the mark on the workload, where `kubectl describe` shows it. That is the `subject`, or
+    /// the Deployment or CronJob above it.
+    pub async fn record_event(
+        &self,
+        report: &Report,
+        mark: &Mark,
+        mut subject: Reference,
+    ) -> Result<(), ApiError> {
+        if let Some(object) = self.get_owner(&subject).await?
+            && let Some(above) = view::of::<Pod>(&object).metadata.owner()
+            && report.spec.workload == format!("{}/{}", above.kind.to_lowercase(), above.name)
+        {
+            subject = Reference::to(above, &subject.namespace);
+        }
+        let (severity, reason) = match mark.state {
+            MarkState::BackedOut => ("Warning", "SidecarBackedOut"),
+            MarkState::Reported => ("Warning", "SidecarBlocksStart"),
+            MarkState::Withdrawn => ("Normal", "SidecarBackOutWithdrawn"),
+        };
+        let (kind, now) = (kind::<Event>(), time::timestamp(time::now()));
+        let name = format!("readylatch.{}", pod::hash(&format!("{}{mark:?}", subject.uid)));
+        let event = DynamicObject::new(&name, &kind).data(json!({
+            "involvedObject": subject,
+            "type": severity,
+            "reason": reason,
+            "message": report.explain(mark),
+            "source": {"component": "readylatch-controller"},
+            "count": 1,
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+        }));
+        let events = self.api(&kind, &subject.namespace);
+        call(events.create(&PostParams::default(), &event)).await.map(drop)
+    }
+
+    pub async fn delete_pod(&self, pod: &Reference, version: String) -> Result<(), ApiError> {
+        let pods = self.api(&kind::<PodKind>(), &pod.namespace);
+        call(pods.delete(&pod.name, &only_if(Some(pod.uid.clone()), Some(version)))).await.map(drop)
+    }
+}
+
+fn only_if(uid: Option<String>, resource_version: Option<String>) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid, resource_version })
+}
+
+/// The pod that this owner sends to the API server, as far as the webhook's decision depends on it.
+fn next_pod(object: &Value, owner: &Reference) -> Value {
+    let OwnerObject { spec: OwnerSpec { template: mut pod, .. }, status } = view::of(object);
+    let generation =
+        value_at(object, "/metadata/annotations/deprecated.daemonset.template.generation");
+    let mut reference = json!(owner);
+    json_patch::merge(&mut reference, &json!({"controller": true}));
+    // A StatefulSet and a DaemonSet add a label that names the template's revision.
+    let labels = json!({
+        "controller-revision-hash": status.update_revision,
+        "pod-template-generation": generation.as_str().filter(|_| owner.kind == "DaemonSet"),
+    });
+    let metadata =
+        json!({"namespace": owner.namespace, "labels": labels, "ownerReferences": [reference]});
+    json_patch::merge(&mut pod, &json!({"metadata": metadata}));
+    pod
+}

@@ -1,0 +1,381 @@
+//! Decides when to back out of a workload, and which pod to delete. There is no I/O here, and time is
+//! passed in.
+//!
+//! A back-out has two steps. First the workload's report gets a *mark*, which the webhook obeys. Only
+//! when that mark has come back through the watch is a stuck pod deleted, so that its owner makes one
+//! without the sidecar. What has to last is in the report, so a restart costs only some waiting.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use super::evidence::{Fault, Pod, ProbeFailure, Reference, Refusal, Warning, WorkloadId};
+use crate::kube::{
+    api_server::Objects,
+    report::{Cause, MAX_MARKS, Mark, MarkState, Report},
+    time::{self, UnixTime},
+};
+
+/// How long a fault has to last. The kubelet and the workload controllers try at least twice in it.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+/// Between two calls about one object, whether or not the first has worked.
+pub const CALL_INTERVAL: Duration = Duration::from_secs(10);
+pub const DELETE_INTERVAL: Duration = Duration::from_secs(1);
+/// For every replica of the webhook to have heard of a mark.
+pub const SPREAD_TIME: Duration = Duration::from_secs(4);
+/// A pod that got the sidecar this long after the mark shows that the webhook does not obey it. Its
+/// replacement would be stuck too, so it is not deleted.
+pub const MAX_WEBHOOK_LAG: Duration = Duration::from_secs(20);
+/// A refusal that proved not to be ours is put to the test again after this long.
+const RETEST_AFTER: Duration = Duration::from_secs(3600);
+/// For a mark that no pod depends on.
+pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+/// These make a new pod for one that is deleted. A Job would count it as a failure.
+const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "StatefulSet", "DaemonSet"];
+
+/// What the caches hold.
+#[derive(Clone, Copy)]
+pub struct Snapshot<'a> {
+    pub pods: &'a Objects<Pod>,
+    pub warnings: &'a Objects<Warning>,
+    pub reports: &'a Objects<Report>,
+}
+
+/// A pod's controller, as the API server had it when we asked.
+#[derive(Clone, Debug, Default)]
+pub struct Owner {
+    /// It exists, is not being deleted, and wants pods.
+    pub is_active: bool,
+    /// The pod that it lacks, if the webhook would inject that: its workload and its revision.
+    pub lacks_injected_pod: Option<(WorkloadId, String)>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Read this owner, and pass it to [`BackOut::learn`].
+    LookUp(Reference),
+    /// Give the report these marks, or delete it if there are none. `version` is that of the report as
+    /// it was read, and `None` if there was none.
+    WriteReport {
+        workload: WorkloadId,
+        version: Option<String>,
+        marks: Vec<Mark>,
+        /// The owner or the bare pod that the first mark is about, if that mark is new.
+        subject: Option<Reference>,
+    },
+    /// Only if it still has this UID and this version.
+    DeletePod { pod: Reference, version: String },
+}
+
+pub struct BackOut {
+    /// If not, we only report.
+    is_enabled: bool,
+    started_at: UnixTime,
+    /// By the UID of a pod that is stuck, or of an owner that is refused.
+    suspected_since: HashMap<String, UnixTime>,
+    /// By UID, each with the time of the answer.
+    owners: HashMap<String, (UnixTime, Owner)>,
+    /// The objects that calls were lately made about. The time is `None` until the next step, when
+    /// the call has certainly ended.
+    called_at: HashMap<String, Option<UnixTime>>,
+    deleted_at: UnixTime,
+    /// When each report's workload last had a pod that one of its marks applies to.
+    in_use_at: HashMap<(String, String), UnixTime>,
+}
+
+/// All that bears on one workload's report.
+#[derive(Default)]
+struct Case<'a> {
+    pods: Vec<&'a Pod>,
+    findings: Vec<Finding<'a>>,
+}
+
+/// A fault that has lasted.
+struct Finding<'a> {
+    revision: String,
+    fault: Fault,
+    subject: &'a Reference,
+    refusal: Option<&'a Refusal>,
+}
+
+impl BackOut {
+    pub fn new(is_enabled: bool, now: UnixTime) -> Self {
+        let (suspected_since, owners, called_at, in_use_at) = Default::default();
+        Self {
+            is_enabled,
+            started_at: now,
+            suspected_since,
+            owners,
+            called_at,
+            deleted_at: now,
+            in_use_at,
+        }
+    }
+
+    pub fn learn(&mut self, uid: String, owner: Owner, now: UnixTime) {
+        self.owners.insert(uid, (now, owner));
+    }
+
+    /// The caller carries out the actions in order, and waits a second before it calls again.
+    pub fn step(&mut self, snapshot: Snapshot, now: UnixTime) -> Vec<Action> {
+        self.called_at.retain(|_, at| now < *at.get_or_insert(now) + CALL_INTERVAL);
+        let (stuck, refusals) = self.lasting_faults(snapshot, now);
+        // The controller before us may just have written a report.
+        if now < self.started_at + CALL_INTERVAL {
+            return Vec::new();
+        }
+        let mut actions = Vec::from_iter(self.choose_pod(&stuck, snapshot, now));
+        let mut cases = BTreeMap::<WorkloadId, Case>::new();
+        for (pod, fault) in stuck {
+            let revision = pod.revision.clone().unwrap_or_default();
+            let subject = pod.owner.as_ref().unwrap_or(&pod.reference);
+            let finding = Finding { revision, fault, subject, refusal: None };
+            cases.entry(pod.workload.clone()).or_default().findings.push(finding);
+        }
+        for (refusal, fault) in refusals {
+            match self.refused_pod(refusal, now) {
+                Ok(Some((workload, revision))) => {
+                    let (subject, refusal) = (&refusal.owner, Some(refusal));
+                    let finding = Finding { revision, fault, subject, refusal };
+                    cases.entry(workload).or_default().findings.push(finding);
+                }
+                Ok(None) => {}
+                Err(Unknown) => actions.extend(self.look_up(&refusal.owner)),
+            }
+        }
+        for (key, report) in snapshot.reports {
+            let workload = WorkloadId { report: key.clone(), title: report.spec.workload.clone() };
+            cases.entry(workload).or_default();
+        }
+        self.in_use_at.retain(|key, _| snapshot.reports.contains_key(key));
+        for pod in snapshot.pods.values() {
+            cases.get_mut(&pod.workload).into_iter().for_each(|case| case.pods.push(pod));
+        }
+        for (workload, case) in cases {
+            actions.extend(self.write_report(workload, &case, snapshot, now));
+        }
+        actions
+    }
+
+    /// The pods that have been stuck, and the owners that have been refused, for long enough.
+    #[expect(clippy::type_complexity, reason = "they are two lists of pairs")]
+    fn lasting_faults<'a>(
+        &mut self,
+        Snapshot { pods, warnings, .. }: Snapshot<'a>,
+        now: UnixTime,
+    ) -> (Vec<(&'a Pod, Fault)>, Vec<(&'a Refusal, Fault)>) {
+        let mut failures = HashMap::<&str, Vec<&ProbeFailure>>::new();
+        let mut refusals = BTreeMap::<&str, &Refusal>::new();
+        for warning in warnings.values() {
+            match warning {
+                Warning::ProbeFailure(it) => failures.entry(&it.pod_uid).or_default().push(it),
+                Warning::Refusal(it) => {
+                    let latest = refusals.entry(&it.owner.uid).or_insert(it);
+                    *latest = std::cmp::max_by_key(*latest, it, |it| (it.last_at, it.seen_at));
+                }
+            }
+        }
+        // An event stays for an hour, but a later pod shows that the refusals have ended.
+        for (pod, owner) in pods.values().filter_map(|pod| Some((pod, &*pod.owner.as_ref()?.uid))) {
+            if refusals.get(owner).is_some_and(|refusal| pod.created_at >= refusal.last_at) {
+                refusals.remove(owner);
+            }
+        }
+        let earlier = std::mem::take(&mut self.suspected_since);
+        let mut has_lasted = |uid: &str| {
+            let since = earlier.get(uid).copied().unwrap_or(now);
+            self.suspected_since.insert(uid.into(), since);
+            now >= since + PATIENCE
+        };
+        let stuck = pods.values().filter_map(|pod| {
+            let failures = failures.get(&*pod.reference.uid).map_or(&[][..], Vec::as_slice);
+            Some((pod, pod.why_stuck(failures)?)).filter(|_| has_lasted(&pod.reference.uid))
+        });
+        let stuck = Vec::from_iter(stuck);
+        let refused = refusals.into_values().filter_map(|refusal| {
+            Some((refusal, refusal.fault.clone()?)).filter(|_| has_lasted(&refusal.owner.uid))
+        });
+        let refused = Vec::from_iter(refused);
+        let Self { owners, suspected_since, .. } = self;
+        owners
+            .retain(|uid, (at, _)| now < *at + CALL_INTERVAL || suspected_since.contains_key(uid));
+        (stuck, refused)
+    }
+
+    /// Deletes one stuck pod, or asks for the owner of one. These conditions are all that permit a deletion.
+    fn choose_pod(
+        &mut self,
+        stuck: &[(&Pod, Fault)],
+        snapshot: Snapshot,
+        now: UnixTime,
+    ) -> Option<Action> {
+        if !self.is_enabled || now < self.deleted_at + DELETE_INTERVAL {
+            return None;
+        }
+        let mut candidates = Vec::from_iter(stuck.iter().filter_map(|(pod, _)| {
+            let mark = snapshot.reports.get(&pod.workload.report)?.mark(pod.revision.as_ref()?)?;
+            let (marked_at, owner) = (time::parse(&mark.at)?, pod.owner.as_ref()?);
+            let may_go = pod.is_injected
+                && !pod.has_been_ready
+                && owner.api_version == "apps/v1"
+                && REPLACING_KINDS.contains(&&*owner.kind)
+                && mark.state == MarkState::BackedOut
+                && now >= marked_at + SPREAD_TIME
+                && pod.created_at <= marked_at + MAX_WEBHOOK_LAG;
+            (may_go && !self.called_at.contains_key(&pod.reference.uid)).then_some((*pod, owner))
+        }));
+        // UIDs are random, so a large workload does not keep the others waiting.
+        candidates.sort_by_key(|(pod, _)| &pod.reference.uid);
+        let is_active = |owner: &Reference| self.fresh_owner(owner, now).map(|it| it.is_active);
+        if let Some((pod, _)) = candidates.iter().find(|(_, it)| is_active(it) == Some(true)) {
+            self.deleted_at = now;
+            self.called_at.insert(pod.reference.uid.clone(), None);
+            let (pod, version) = (pod.reference.clone(), pod.resource_version.clone());
+            return Some(Action::DeletePod { pod, version });
+        }
+        candidates.retain(|(_, owner)| is_active(owner).is_none());
+        candidates.into_iter().find_map(|(_, owner)| self.look_up(owner))
+    }
+
+    fn fresh_owner(&self, owner: &Reference, now: UnixTime) -> Option<&Owner> {
+        let (at, owner) = self.owners.get(&owner.uid)?;
+        (now < *at + CALL_INTERVAL).then_some(owner)
+    }
+
+    fn look_up(&mut self, owner: &Reference) -> Option<Action> {
+        self.may_call_about(&owner.uid).then(|| Action::LookUp(owner.clone()))
+    }
+
+    /// If so, the call is taken to be made.
+    fn may_call_about(&mut self, object: &str) -> bool {
+        !self.called_at.contains_key(object) && self.called_at.insert(object.into(), None).is_none()
+    }
+
+    /// The workload and the revision of the pod that was refused, or `None` if that was none of ours.
+    fn refused_pod(
+        &self,
+        refusal: &Refusal,
+        now: UnixTime,
+    ) -> Result<Option<(WorkloadId, String)>, Unknown> {
+        match self.owners.get(&refusal.owner.uid) {
+            // There is no need to ask again until it is refused again.
+            Some((at, Owner { lacks_injected_pod: None, .. })) if *at >= refusal.seen_at => {
+                Ok(None)
+            }
+            _ => {
+                Ok(self.fresh_owner(&refusal.owner, now).ok_or(Unknown)?.lacks_injected_pod.clone())
+            }
+        }
+    }
+
+    fn write_report(
+        &mut self,
+        workload: WorkloadId,
+        case: &Case,
+        snapshot: Snapshot,
+        now: UnixTime,
+    ) -> Option<Action> {
+        let report = snapshot.reports.get(&workload.report);
+        let found = report.map_or(&[][..], |report| &report.status.marks);
+        if found.iter().any(|mark| case.has_pod_of(&mark.revision)) {
+            self.in_use_at.insert(workload.report.clone(), now);
+        }
+        let in_use_at = self.in_use_at.get(&workload.report).copied().unwrap_or_default();
+        let mut marks =
+            Vec::from_iter(found.iter().filter(|it| case.needs(it, in_use_at, now)).cloned());
+        let changed = case.findings.iter().find_map(|finding| {
+            let mark = self.next_mark(&marks, finding, case, now)?;
+            Some((mark, finding.subject.clone()))
+        });
+        let subject = changed.and_then(|(mark, subject)| {
+            marks.retain(|other| other.revision != mark.revision);
+            if marks.len() >= MAX_MARKS {
+                marks.remove(marks.iter().rposition(|it| !case.has_pod_of(&it.revision))?);
+            }
+            marks.insert(0, mark);
+            Some(subject)
+        });
+        let key = format!("{}/{}", workload.report.0, workload.report.1);
+        let is_as_wanted = marks == found && marks.is_empty() == report.is_none();
+        if is_as_wanted || !self.may_call_about(&key) {
+            return None;
+        }
+        let version = report.and_then(|report| report.metadata.resource_version.clone());
+        Some(Action::WriteReport { workload, version, marks, subject })
+    }
+
+    /// `None` if the finding changes nothing.
+    fn next_mark(
+        &self,
+        marks: &[Mark],
+        Finding { revision, fault, refusal, .. }: &Finding,
+        case: &Case,
+        now: UnixTime,
+    ) -> Option<Mark> {
+        let wanted = if self.is_enabled { MarkState::BackedOut } else { MarkState::Reported };
+        let mark = |state| Mark {
+            revision: revision.clone(),
+            state,
+            cause: fault.cause,
+            message: fault.message.clone(),
+            at: time::timestamp(now),
+        };
+        let Some(found) = marks.iter().find(|it| it.revision == *revision) else {
+            return Some(mark(wanted));
+        };
+        let found_at = time::parse(&found.at).unwrap_or_default();
+        let same_refusal = refusal.filter(|refusal| {
+            let [found, new] = [&found.message, &fault.message].map(|it| gist(it, &refusal.owner));
+            found == new
+        });
+        match (found.state, same_refusal) {
+            (MarkState::Withdrawn, Some(refusal)) if refusal.seen_at < found_at + RETEST_AFTER => {
+                None
+            }
+            // We can't tell why a pod is refused, but we can see whether the back-out has helped. Two
+            // clocks have to agree that the refusal came later, since a mistake here is an outage.
+            (MarkState::BackedOut, Some(refusal))
+                if self.is_enabled
+                    && found.cause == Cause::PodRefused
+                    && !refusal.is_listed
+                    && refusal.seen_at.min(refusal.last_at) >= found_at + CALL_INTERVAL
+                    && !case.has_native_pod_of(revision) =>
+            {
+                Some(mark(MarkState::Withdrawn))
+            }
+            (state, _) => (state != wanted).then(|| mark(wanted)),
+        }
+    }
+}
+
+/// We have to ask the API server first.
+struct Unknown;
+
+/// A refusal's words, less the name of the pod, which differs each time.
+fn gist<'a>(message: &'a str, owner: &Reference) -> Vec<&'a str> {
+    message.split(' ').filter(|word| !word.contains(&owner.name)).collect()
+}
+
+impl Case<'_> {
+    /// A mark lasts while a pod depends on it. After that it goes once a later revision has become
+    /// ready with the sidecar, or else a week later.
+    fn needs(&self, mark: &Mark, in_use_at: UnixTime, now: UnixTime) -> bool {
+        let marked_at = time::parse(&mark.at).unwrap_or_default();
+        let is_superseded = self
+            .pods
+            .iter()
+            .any(|pod| pod.is_injected && pod.is_ready && pod.created_at > marked_at);
+        self.has_pod_of(&mark.revision)
+            || self.findings.iter().any(|finding| finding.revision == mark.revision)
+            || (!is_superseded && now < marked_at.max(in_use_at) + RETENTION)
+    }
+
+    fn has_pod_of(&self, revision: &str) -> bool {
+        self.pods.iter().any(|pod| pod.revision.as_deref() == Some(revision))
+    }
+
+    fn has_native_pod_of(&self, revision: &str) -> bool {
+        self.pods.iter().any(|pod| !pod.is_injected && pod.revision.as_deref() == Some(revision))
+    }
+}

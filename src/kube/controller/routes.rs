@@ -1,0 +1,108 @@
+//! The controller's health and metrics.
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::IntoResponse,
+    routing::get,
+};
+use prometheus::{IntCounter, IntGaugeVec, Opts, Registry, TextEncoder};
+
+use super::evidence::{Pod, Warning};
+use crate::{
+    api::routes,
+    kube::{
+        api_server::{Cache, NotReady},
+        report::Report,
+    },
+};
+
+pub struct Caches {
+    pub pods: Cache<Pod>,
+    pub warnings: Cache<Warning>,
+    pub reports: Cache<Report>,
+}
+
+impl Caches {
+    fn check(&self) -> Result<(), NotReady> {
+        self.pods.read().map(drop)?;
+        self.warnings.read().map(drop)?;
+        self.reports.read().map(drop)
+    }
+}
+
+#[derive(Clone)]
+pub struct Metrics {
+    registry: Registry,
+    ready: prometheus::IntGauge,
+    marks: IntGaugeVec,
+    pub report_writes: IntCounter,
+    pub deleted_pods: IntCounter,
+    pub errors: IntCounter,
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        let registry = Registry::new_custom(Some("readylatch_controller".into()), None)?;
+        let counter = |name, help| {
+            let counter = IntCounter::new(name, help)?;
+            registry.register(Box::new(counter.clone())).map(|()| counter)
+        };
+        let ready = prometheus::IntGauge::new("ready", "Whether the caches are up to date.")?;
+        let marks = IntGaugeVec::new(
+            Opts::new(
+                "back_outs",
+                "Revisions of a workload that could not start with the sidecar.",
+            ),
+            &["namespace", "workload", "state", "cause"],
+        )?;
+        registry.register(Box::new(ready.clone()))?;
+        registry.register(Box::new(marks.clone()))?;
+        Ok(Self {
+            report_writes: counter("report_writes_total", "ProbeReports written or deleted.")?,
+            deleted_pods: counter("deleted_pods_total", "Stuck pods that were deleted.")?,
+            errors: counter("errors_total", "Calls to the API server that failed.")?,
+            ready,
+            marks,
+            registry,
+        })
+    }
+
+    fn render(&self, caches: &Caches) -> prometheus::Result<String> {
+        self.ready.set(caches.check().is_ok().into());
+        if let Ok(reports) = caches.reports.read() {
+            self.marks.reset();
+            for ((namespace, _), Report { spec, status, .. }) in &reports.objects {
+                for mark in &status.marks {
+                    let labels =
+                        [&**namespace, &*spec.workload, mark.state.into(), mark.cause.into()];
+                    self.marks.with_label_values(&labels).inc();
+                }
+            }
+        }
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}
+
+type Shared = State<(Arc<Caches>, Metrics)>;
+
+pub fn router(caches: Arc<Caches>, metrics: Metrics) -> Router {
+    Router::new()
+        .route(routes::LIVEZ, get(async || "ok\n"))
+        .route(routes::READYZ, get(readyz))
+        .route(routes::METRICS, get(scrape))
+        .with_state((caches, metrics))
+}
+
+async fn readyz(State((caches, _)): Shared) -> impl IntoResponse {
+    let unready = |error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n"));
+    caches.check().map(|()| "ok\n").map_err(unready)
+}
+
+async fn scrape(State((caches, metrics)): Shared) -> impl IntoResponse {
+    let text = metrics.render(&caches).or(Err(StatusCode::INTERNAL_SERVER_ERROR));
+    text.map(|text| ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}

@@ -1,0 +1,604 @@
+//! The controller's reading of pods and events, and its decisions in a simulated cluster.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Duration,
+};
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+
+use super::{
+    back_out::{Action, BackOut, CALL_INTERVAL, DELETE_INTERVAL, Owner, RETENTION, Snapshot},
+    evidence::{Pod, Reference, Warning, WorkloadId},
+};
+use crate::kube::{
+    api_server::Objects,
+    report::{Cause, MAX_MARKS, Mark, MarkState, Report},
+    time::{UnixTime, timestamp},
+    view,
+};
+
+const START: u64 = 2_000_000_000;
+
+fn at(second: u64) -> UnixTime {
+    Duration::from_secs(START + second)
+}
+
+fn merged(mut object: Value, changes: &Value) -> Value {
+    json_patch::merge(&mut object, changes);
+    object
+}
+
+/// A pod that the webhook has injected, that started at second 0, and that has never been ready.
+fn stuck_pod(sidecar: Value, app: Value) -> Value {
+    let hook = json!({"postStart": {"exec": {"command": ["/readylatch/readylatch", "poststart"]}}});
+    let condition =
+        json!({"type": "Ready", "status": "False", "lastTransitionTime": timestamp(at(0))});
+    json!({
+        "metadata": {"namespace": "shop", "name": "a", "uid": "a", "annotations": {"readylatch/admitted": "r1/"}},
+        "spec": {
+            "initContainers": [{"name": "readylatch", "ports": [{"containerPort": 7311}]}],
+            "containers": [{
+                "name": "app", "lifecycle": hook,
+                "readinessProbe": {"httpGet": {"port": 7311}, "periodSeconds": 10},
+                "livenessProbe": {"httpGet": {"port": 8080}},
+            }],
+        },
+        "status": {
+            "startTime": timestamp(at(0)), "conditions": [condition],
+            "initContainerStatuses": [merged(json!({"name": "readylatch"}), &sidecar)],
+            "containerStatuses": [merged(json!({"name": "app"}), &app)],
+        },
+    })
+}
+
+fn running() -> Value {
+    json!({"state": {"running": {"startedAt": timestamp(at(1))}}})
+}
+
+fn waiting(reason: &str, message: &str) -> Value {
+    json!({"state": {"waiting": {"reason": reason, "message": message}}})
+}
+
+fn after_exit(status: Value, restarts: u64, code: i32) -> Value {
+    merged(
+        status,
+        &json!({"restartCount": restarts, "lastState": {"terminated": {"exitCode": code}}}),
+    )
+}
+
+fn hook_error(error: &str, exit_code: i32) -> Value {
+    let message = format!(
+        "Exec lifecycle hook ([/readylatch/readylatch poststart -- x hunter2]) for Container \"app\" \
+         in Pod \"a_shop(a)\" failed - error: {error}, message: \"\""
+    );
+    after_exit(waiting("PostStartHookError", &message), 0, exit_code)
+}
+
+fn event(reason: &str, subject: Value, message: &str, [first, last, count]: [u64; 3]) -> Value {
+    json!({
+        "metadata": {"namespace": "shop"},
+        "involvedObject": merged(json!({"namespace": "shop", "fieldPath": "spec.containers{app}"}), &subject),
+        "reason": reason, "message": message, "count": count,
+        "firstTimestamp": timestamp(at(first)), "lastTimestamp": timestamp(at(last)),
+    })
+}
+
+fn cause_of(pod: &Value) -> Option<Cause> {
+    let fault = Pod::read(pod, None).why_stuck(&[])?;
+    assert!(!fault.message.contains("hunter2"), "{fault:?}");
+    Some(fault.cause)
+}
+
+#[test]
+fn only_a_fault_of_our_own_container_points_at_us() {
+    let idle = || waiting("PodInitializing", "");
+    for (sidecar, app, cause) in [
+        (waiting("ErrImagePull", "https://me:hunter2@a"), idle(), Some(Cause::ImageNotPulled)),
+        (waiting("InvalidImageName", ""), idle(), Some(Cause::ImageNotPulled)),
+        (waiting("CreateContainerConfigError", ""), idle(), Some(Cause::SidecarFailing)),
+        (after_exit(waiting("CrashLoopBackOff", ""), 2, 2), idle(), Some(Cause::SidecarFailing)),
+        (after_exit(waiting("CrashLoopBackOff", ""), 1, 137), running(), None),
+        (after_exit(waiting("CrashLoopBackOff", ""), 0, 2), idle(), Some(Cause::SidecarFailing)),
+        (after_exit(running(), 9, 137), running(), None),
+        (idle(), idle(), None),
+        (running(), waiting("ImagePullBackOff", ""), None),
+        (running(), after_exit(waiting("CrashLoopBackOff", ""), 9, 1), None),
+    ] {
+        assert_eq!(cause_of(&stuck_pod(sidecar.clone(), app)), cause, "{sidecar}");
+    }
+    for (names, cause) in [("[readylatch vault]", Some(Cause::SidecarFailing)), ("[vault]", None)] {
+        let message = format!("containers with incomplete status: {names}");
+        let status =
+            json!({"status": {"conditions": [{"type": "Initialized", "message": message}]}});
+        assert_eq!(cause_of(&merged(stuck_pod(running(), idle()), &status)), cause);
+    }
+    let stuck = stuck_pod(waiting("ErrImagePull", ""), idle());
+    let copied = json!({"ownerReferences": [{"uid": "another", "controller": true}]});
+    for not_ours in [json!({"annotations": null}), copied] {
+        assert_eq!(cause_of(&merged(stuck.clone(), &json!({"metadata": not_ours}))), None);
+    }
+}
+
+#[test]
+fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_own_hook() {
+    let runtime = "OCI runtime exec failed: exec failed:";
+    let exited = "command '/readylatch/readylatch poststart -- x hunter2' exited with";
+    for (error, exit_code, is_ours) in [
+        (format!("{runtime} exec: \"/readylatch/readylatch\": permission denied"), 0, true),
+        (format!("{runtime} chdir to cwd (\"/gone\") failed"), 137, true),
+        (format!("{runtime} something that we have never seen"), 143, true),
+        (format!("{exited} 255: exec /readylatch/readylatch: permission denied"), 0, true),
+        (format!("{exited} 159: "), 0, true),
+        (format!("{runtime} cannot exec in a stopped container"), 137, false),
+        (format!("{runtime} error executing setns process: exit status 1"), 1, false),
+        (format!("{exited} 126: {runtime} cannot exec a container that has stopped"), 1, false),
+        (format!("{exited} 137: "), 0, false),
+        (format!("{exited} 7: readylatch: app: generation 1 began"), 137, false),
+    ] {
+        let pod = stuck_pod(running(), hook_error(&error, exit_code));
+        assert_eq!(cause_of(&pod), is_ours.then_some(Cause::HookNotRun), "{error}");
+    }
+    let first = Pod::read(&stuck_pod(running(), hook_error(&format!("{exited} 159"), 0)), None);
+    let then = |app| Pod::read(&stuck_pod(running(), app), Some(first.clone())).fault.is_some();
+    let backing_off = |restarts| after_exit(waiting("CrashLoopBackOff", ""), restarts, 0);
+    assert_eq!([backing_off(0), backing_off(2), running()].map(then), [true, false, false]);
+}
+
+#[test]
+fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
+    let pod = Pod::read(&stuck_pod(running(), running()), None);
+    let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
+    let answered = "Readiness probe failed: HTTP probe failed with statuscode: 502";
+    let combined = format!("(combined from similar events): {dropped}");
+    for (events, is_unreachable) in [
+        (&[(dropped, [2, 22, 3])][..], true),
+        (&[(&combined, [2, 8, 12])], true),
+        (&[("Readiness probe failed: HTTP probe failed with statuscode: 404", [2, 22, 3])], false),
+        (&[("Readiness probe failed: timeout: failed to connect service", [2, 22, 3])], true),
+        (&[(answered, [2, 2, 1]), (dropped, [12, 32, 3])], true),
+        (&[(dropped, [2, 6, 3])], false),
+        (&[(dropped, [20, 180, 3])], false),
+        (&[(dropped, [2, 300, 2]), (answered, [12, 250, 24])], false),
+        (&[(answered, [2, 900, 25])], false),
+        (&[(dropped, [2, 22, 3]), (answered, [32, 32, 1])], false),
+        (&[(dropped, [2, 40, 12]), (answered, [4, 38, 12])], false),
+        (&[(&dropped.replace("Readiness", "Liveness"), [2, 22, 3])], false),
+    ] {
+        let failures = Vec::from_iter(events.iter().map(|(message, times)| {
+            let event = event("Unhealthy", json!({"uid": "a"}), message, *times);
+            match Warning::read(&event, at(0), false, true) {
+                Some(Warning::ProbeFailure(failure)) => failure,
+                other => panic!("{other:?}"),
+            }
+        }));
+        let fault = pod.why_stuck(&Vec::from_iter(&failures));
+        assert_eq!(fault.is_some(), is_unreachable, "{events:?}");
+    }
+}
+
+#[test]
+fn the_text_of_an_event_stays_bounded_text_and_has_no_say_in_another_namespace() {
+    let message = format!("password=hunter2 \u{1b}[2J\n{}", "<\"".repeat(100_000));
+    let refused = event("FailedCreate", json!({}), &message, [0, 0, 1]);
+    let Some(Warning::Refusal(refusal)) = Warning::read(&refused, at(0), false, true) else {
+        panic!()
+    };
+    let message = refusal.fault.unwrap().message;
+    assert!(!message.contains(['\u{1b}', '\n']) && !message.contains("hunter2"), "{message}");
+    // Go writes `<` as six bytes, and the CRD allows 500 characters.
+    assert!(message.chars().count() <= 500 && 500 * 6 * MAX_MARKS < 60 * 1024);
+    let forged = merged(refused, &json!({"metadata": {"namespace": "other"}}));
+    assert!(Warning::read(&forged, at(0), false, true).is_none());
+}
+
+/// What is wrong with a simulated workload.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Trouble {
+    None,
+    /// The app never becomes ready, with or without us.
+    OwnCrash,
+    /// Its pods are refused, with or without us.
+    OwnRefusal,
+    Refused,
+    Stuck,
+    /// Its pods are stuck with us, and crash without us.
+    StuckAndOwnCrash,
+    /// Its pods become ready with us, and are stuck after that.
+    StuckLater,
+    /// As `Stuck`, but the sidecar is in its template.
+    StuckByInject,
+    /// As `Stuck`, but the webhook never hears of the mark.
+    StuckAndWebhookDeaf,
+}
+
+#[derive(Debug)]
+struct SimWorkload {
+    kind: &'static str,
+    trouble: Trouble,
+    replicas: usize,
+    /// It makes no more pods, as if it were being deleted.
+    is_abandoned: bool,
+    /// It tries again after a refusal at this second, and then after twice as long.
+    next_attempt: (u64, u64),
+    pods_made: usize,
+}
+
+#[derive(Clone, Debug)]
+struct SimPod {
+    workload: usize,
+    created: u64,
+    version: u64,
+    has_sidecar: bool,
+    has_stamp: bool,
+    is_ready: bool,
+    has_been_ready: bool,
+    is_stuck: bool,
+    is_deleted: bool,
+}
+
+/// What the API server holds.
+#[derive(Clone, Default)]
+struct Store {
+    pods: BTreeMap<String, SimPod>,
+    /// The second of each workload's latest refusal.
+    refusals: BTreeMap<usize, u64>,
+    reports: Objects<Report>,
+}
+
+struct Simulation {
+    random: Rng,
+    now: u64,
+    workloads: Vec<SimWorkload>,
+    store: Store,
+    /// The store as it was in the last few seconds. Watches see it late.
+    history: VecDeque<Store>,
+    controller: BackOut,
+    restarted_at: u64,
+    is_enabled: bool,
+    deleted: Vec<(u64, String)>,
+    written: Vec<(u64, String)>,
+}
+
+impl Simulation {
+    fn new(seed: u64) -> Self {
+        use Trouble::*;
+        let mut random = Rng::with_seed(seed);
+        let troubles = [
+            None,
+            OwnCrash,
+            OwnRefusal,
+            Refused,
+            Stuck,
+            StuckAndOwnCrash,
+            StuckLater,
+            StuckByInject,
+            StuckAndWebhookDeaf,
+        ];
+        let workloads = Vec::from_iter((0..4).map(|_| SimWorkload {
+            kind:
+                random.choice(["ReplicaSet", "StatefulSet", "DaemonSet", "Job", "Other"]).unwrap(),
+            trouble: random.choice(troubles).unwrap(),
+            replicas: random.usize(1..=4),
+            is_abandoned: random.u8(..8) == 0,
+            next_attempt: (0, 1),
+            pods_made: 0,
+        }));
+        let is_enabled = random.u8(..8) > 0;
+        let (controller, store) = (BackOut::new(is_enabled, at(0)), Store::default());
+        let (history, deleted, written) = Default::default();
+        Self {
+            random,
+            now: 0,
+            workloads,
+            store,
+            history,
+            controller,
+            restarted_at: 0,
+            is_enabled,
+            deleted,
+            written,
+        }
+    }
+
+    fn owner(&self, index: usize) -> Reference {
+        let (name, kind) = (format!("w{index}"), self.workloads[index].kind.into());
+        Reference {
+            api_version: "apps/v1".into(),
+            kind,
+            namespace: "shop".into(),
+            uid: name.clone(),
+            name,
+        }
+    }
+
+    fn id(&self, index: usize) -> WorkloadId {
+        let kind = self.workloads[index].kind.to_lowercase();
+        WorkloadId {
+            report: ("shop".into(), format!("{kind}-w{index}")),
+            title: format!("{kind}/w{index}"),
+        }
+    }
+
+    fn mark_in<'a>(&self, store: &'a Store, index: usize) -> Option<&'a Mark> {
+        store.reports.get(&self.id(index).report)?.mark("r1")
+    }
+
+    fn pods_of(&self, index: usize) -> impl Iterator<Item = &SimPod> {
+        self.store.pods.values().filter(move |pod| pod.workload == index && !pod.is_deleted)
+    }
+
+    /// The workload controllers, the webhook and the kubelet, for one second.
+    fn run_cluster(&mut self) {
+        use Trouble::*;
+        for index in 0..self.workloads.len() {
+            let mark = self.history.back().and_then(|store| self.mark_in(store, index));
+            let is_marked = mark.is_some_and(|mark| mark.state == MarkState::BackedOut);
+            let (count, workload) = (self.pods_of(index).count(), &mut self.workloads[index]);
+            let (trouble, (due, wait)) = (workload.trouble, workload.next_attempt);
+            let has_stopped = workload.is_abandoned && self.now > 10;
+            if count >= workload.replicas || has_stopped || self.now < due {
+                continue;
+            }
+            let has_sidecar = !is_marked || matches!(trouble, StuckByInject | StuckAndWebhookDeaf);
+            if trouble == OwnRefusal || (trouble == Refused && has_sidecar) {
+                workload.next_attempt = (self.now + wait, 2 * wait);
+                self.store.refusals.insert(index, self.now);
+                continue;
+            }
+            workload.pods_made += 1;
+            let [is_ready, has_been_ready, is_stuck, is_deleted] = [false; 4];
+            let (created, has_stamp) = (self.now, trouble != StuckByInject);
+            let pod = SimPod {
+                workload: index,
+                created,
+                version: 0,
+                has_sidecar,
+                has_stamp,
+                is_ready,
+                has_been_ready,
+                is_stuck,
+                is_deleted,
+            };
+            self.store.pods.insert(format!("{:08x}", self.random.u32(..)), pod);
+        }
+        for pod in self.store.pods.values_mut().filter(|pod| !pod.is_deleted) {
+            let (age, before) = (self.now - pod.created, (pod.is_ready, pod.is_stuck));
+            // A fault can end at any moment, also between our decision and our call.
+            let recovers = pod.is_stuck && self.random.u16(..400) == 0;
+            (pod.is_ready, pod.is_stuck) = match self.workloads[pod.workload].trouble {
+                _ if age < 2 => before,
+                OwnCrash => (false, false),
+                StuckAndOwnCrash => (false, pod.has_sidecar),
+                StuckLater if pod.has_sidecar => (age < 6, age >= 6),
+                None | OwnRefusal | Refused => (true, false),
+                _ if recovers || pod.is_ready || !pod.has_sidecar => (true, false),
+                _ => (false, true),
+            };
+            pod.has_been_ready |= pod.is_ready;
+            pod.version += u64::from(before != (pod.is_ready, pod.is_stuck));
+        }
+        self.history.push_front(self.store.clone());
+        self.history.truncate(3);
+    }
+
+    /// As the API server would send it. A restarted controller knows nothing else of the pod.
+    fn object(&self, uid: &str, pod: &SimPod) -> Value {
+        let owner = merged(json!(self.owner(pod.workload)), &json!({"controller": true}));
+        let changed = timestamp(at(pod.created + if pod.has_been_ready { 2 } else { 0 }));
+        let status = if pod.is_ready { "True" } else { "False" };
+        let sidecar = if pod.is_stuck { waiting("ImagePullBackOff", "") } else { running() };
+        json!({
+            "metadata": {
+                "namespace": "shop", "name": uid, "uid": uid, "resourceVersion": pod.version.to_string(),
+                "creationTimestamp": timestamp(at(pod.created)), "ownerReferences": [owner],
+                "deletionTimestamp": pod.is_deleted.then_some("soon"),
+                "annotations": {"readylatch/admitted": pod.has_stamp.then(|| format!("r1/w{}", pod.workload))},
+            },
+            "spec": {"initContainers": Vec::from_iter(pod.has_sidecar.then(|| json!({"name": "readylatch"})))},
+            "status": {
+                "startTime": timestamp(at(pod.created)),
+                "conditions": [{"type": "Ready", "status": status, "lastTransitionTime": changed}],
+                "initContainerStatuses": [merged(sidecar, &json!({"name": "readylatch"}))],
+            },
+        })
+    }
+
+    /// `read` saves reading one version of a pod twice.
+    fn run_controller(&mut self, has_faults: bool, read: &mut BTreeMap<(String, u64), Pod>) {
+        let seen = &self.history[self.random.usize(..self.history.len())];
+        let pods = Objects::from_iter(seen.pods.iter().map(|(uid, pod)| {
+            let entry = read.entry((uid.clone(), pod.version));
+            let pod = entry.or_insert_with(|| Pod::read(&self.object(uid, pod), None));
+            (("shop".into(), uid.clone()), pod.clone())
+        }));
+        let warnings = Objects::from_iter(seen.refusals.iter().map(|(index, second)| {
+            let message = format!("pods \"w{index}-{second}\" is forbidden: by a policy");
+            let event = event("FailedCreate", json!(self.owner(*index)), &message, [0, *second, 1]);
+            let (seen_at, is_listed) =
+                (at(self.restarted_at.max(*second)), *second < self.restarted_at);
+            (
+                ("shop".into(), index.to_string()),
+                Warning::read(&event, seen_at, is_listed, true).unwrap(),
+            )
+        }));
+        let snapshot = Snapshot { pods: &pods, warnings: &warnings, reports: &seen.reports };
+        for action in self.controller.step(snapshot, at(self.now)) {
+            // The API server is down, or else the controller dies before or after the call.
+            match if has_faults { self.random.u8(..10) } else { u8::MAX } {
+                0 | 1 => {}
+                2 => return self.restart(),
+                3 => {
+                    self.carry_out(action);
+                    return self.restart();
+                }
+                _ => self.carry_out(action),
+            }
+        }
+    }
+
+    fn restart(&mut self) {
+        (self.controller, self.restarted_at) =
+            (BackOut::new(self.is_enabled, at(self.now)), self.now);
+    }
+
+    /// The API server's part, with the limits that each call has to keep.
+    fn carry_out(&mut self, action: Action) {
+        match action {
+            Action::LookUp(owner) => {
+                let index: usize = owner.name[1..].parse().unwrap();
+                let workload = &self.workloads[index];
+                let is_active = !workload.is_abandoned && workload.kind != "Other";
+                let lacks_pod = is_active && self.pods_of(index).count() < workload.replicas;
+                let lacks_injected_pod = lacks_pod.then(|| (self.id(index), "r1".into()));
+                self.controller.learn(
+                    owner.uid,
+                    Owner { is_active, lacks_injected_pod },
+                    at(self.now),
+                );
+            }
+            Action::WriteReport { workload, version, marks, .. } => {
+                let found = self.store.reports.get(&workload.report);
+                if found.and_then(|it| it.metadata.resource_version.clone()) != version {
+                    return;
+                }
+                let last = self.written.iter().rfind(|(_, name)| *name == workload.title);
+                assert!(last.is_none_or(|(second, _)| at(self.now) >= at(*second) + CALL_INTERVAL));
+                assert!(!marks.is_empty(), "a mark is lost");
+                self.written.push((self.now, workload.title.clone()));
+                let metadata = json!({"resourceVersion": self.written.len().to_string()});
+                let report = json!({"metadata": metadata, "spec": {"workload": workload.title}, "status": {"marks": marks}});
+                self.store.reports.insert(workload.report, view::of(&report));
+            }
+            Action::DeletePod { pod: Reference { uid, .. }, version } => {
+                let pod = self.store.pods[&uid].clone();
+                if pod.version.to_string() != version {
+                    return;
+                }
+                let workload = &self.workloads[pod.workload];
+                assert!(self.is_enabled && pod.is_stuck && !pod.is_deleted, "{pod:?}");
+                assert!(!pod.has_been_ready, "it has been ready");
+                assert!(pod.has_sidecar && pod.has_stamp, "the webhook did not inject it");
+                assert!(
+                    !workload.is_abandoned && !["Job", "Other"].contains(&workload.kind),
+                    "nothing replaces it"
+                );
+                let mark = self.mark_in(self.history.back().unwrap(), pod.workload);
+                assert_eq!(
+                    mark.map(|it| it.state),
+                    Some(MarkState::BackedOut),
+                    "the webhook has not heard"
+                );
+                assert!(
+                    self.deleted
+                        .last()
+                        .is_none_or(|(second, _)| at(self.now) >= at(*second) + DELETE_INTERVAL)
+                );
+                self.deleted.push((self.now, uid.clone()));
+                self.store
+                    .pods
+                    .insert(uid, SimPod { is_deleted: true, version: pod.version + 1, ..pod });
+            }
+        }
+    }
+
+    /// How each workload has to end up. `is_settled` says that owners have had time to try again.
+    fn check_outcome(&self, is_settled: bool) {
+        use Trouble::*;
+        for (index, workload) in self.workloads.iter().enumerate() {
+            let state = self.mark_in(&self.store, index).map(|mark| mark.state);
+            let ready = self.pods_of(index).filter(|pod| pod.is_ready).count();
+            let is_helped = self.is_enabled && !workload.is_abandoned && workload.kind != "Other";
+            let is_replaced = is_helped && workload.kind != "Job";
+            let most_rounds = if workload.trouble == StuckAndWebhookDeaf { 3 } else { 2 };
+            assert!(
+                workload.pods_made <= most_rounds * workload.replicas,
+                "it loops: {workload:?}"
+            );
+            match workload.trouble {
+                None | OwnCrash | StuckByInject => assert_eq!(state, Option::None, "{workload:?}"),
+                OwnRefusal if is_helped && is_settled => {
+                    assert_eq!(state, Some(MarkState::Withdrawn))
+                }
+                Refused if is_helped => assert_eq!(state, Some(MarkState::BackedOut)),
+                StuckLater => assert!(state.is_some() && workload.pods_made == workload.replicas),
+                Stuck if is_replaced => assert_eq!(ready, workload.replicas, "{workload:?}"),
+                _ => {}
+            }
+            if workload.trouble == Refused && is_helped && is_settled {
+                assert_eq!(ready, workload.replicas, "{workload:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn in_any_cluster_it_deletes_only_what_it_may_and_the_workloads_that_we_broke_recover() {
+    let seeds = std::env::var("BACK_OUT_SEEDS").map_or(100, |count| count.parse().unwrap());
+    let (mut deletions, mut states) = (0, BTreeSet::new());
+    for seed in 0..seeds {
+        println!("seed {seed}");
+        let (mut simulation, mut read) = (Simulation::new(seed), BTreeMap::new());
+        // Half of the runs begin with failed calls and restarts. The others have two minutes.
+        let faults_until = if seed % 2 == 0 { 0 } else { 150 };
+        let mut run_until = |simulation: &mut Simulation, end: u64| {
+            while simulation.now < end {
+                simulation.now += 1;
+                simulation.run_cluster();
+                simulation.run_controller(simulation.now < faults_until, &mut read);
+            }
+        };
+        run_until(&mut simulation, faults_until + 120);
+        simulation.check_outcome(faults_until == 0);
+        let calls = |it: &Simulation| (it.written.len(), it.deleted.len());
+        let before = calls(&simulation);
+        run_until(&mut simulation, faults_until + 200);
+        assert!(
+            faults_until > 0 || calls(&simulation) == before,
+            "it writes although nothing changes"
+        );
+        deletions += simulation.deleted.len();
+        let marks = simulation.store.reports.values().flat_map(|it| &it.status.marks);
+        states.extend(marks.map(|mark| <&str>::from(mark.state)));
+    }
+    assert!(deletions as u64 > seeds / 2 && states.len() == 3, "{deletions} {states:?}");
+}
+
+#[test]
+fn a_report_goes_when_no_pod_depends_on_it_and_it_is_old_or_superseded() {
+    let mark = json!({"revision": "r1", "state": "backed_out", "cause": "pod_refused", "message": "", "at": timestamp(at(0))});
+    let workload = WorkloadId { report: ("shop".into(), "pod-a".into()), title: "pod/a".into() };
+    let report = view::of(&json!({"spec": {"workload": "pod/a"}, "status": {"marks": [mark]}}));
+    let reports = Objects::from([(workload.report.clone(), report)]);
+    let native = Pod { workload, revision: Some("r1".into()), created_at: at(5), ..Pod::default() };
+    let later =
+        Pod { revision: Some("r2".into()), is_injected: true, is_ready: true, ..native.clone() };
+    for (pods, age, is_deleted) in [
+        (vec![], RETENTION / 2, false),
+        (vec![], RETENTION, true),
+        (vec![&native], 2 * RETENTION, false),
+        (vec![&native, &later], RETENTION / 2, false),
+        (vec![&later], RETENTION / 2, true),
+    ] {
+        let pods = pods
+            .into_iter()
+            .enumerate()
+            .map(|(n, pod)| ((n.to_string(), String::new()), pod.clone()));
+        let snapshot =
+            Snapshot { pods: &pods.collect(), warnings: &Objects::new(), reports: &reports };
+        let actions = BackOut::new(true, at(0)).step(snapshot, at(0) + age);
+        let deletes =
+            matches!(&actions[..], [Action::WriteReport { marks, .. }] if marks.is_empty());
+        assert!(deletes == is_deleted && deletes != actions.is_empty(), "{age:?} {actions:?}");
+    }
+    let unused = Snapshot { pods: &Objects::new(), warnings: &Objects::new(), reports: &reports };
+    let just_started = BackOut::new(true, at(0) + RETENTION).step(unused, at(9) + RETENTION);
+    assert!(just_started.is_empty(), "the controller before it may just have written");
+    let (mut controller, warnings) = (BackOut::new(true, at(0)), &Objects::new());
+    for pods in [&Objects::from([(native.workload.report.clone(), native)]), &Objects::new()] {
+        let actions =
+            controller.step(Snapshot { pods, warnings, reports: &reports }, at(0) + 2 * RETENTION);
+        assert!(actions.is_empty(), "an old mark outlasts the moment between two pods");
+    }
+}

@@ -1,0 +1,147 @@
+//! The administrator's policy, together with the caches that it needs. So no pod costs a call to the
+//! API server.
+
+use clap::Args;
+use k8s_openapi::api::core::v1::{LimitRange, Namespace, ResourceQuota};
+use kube::Client;
+use serde_json::{Value, json};
+
+use super::admission::{IMAGE_ANNOTATION, Known, Outcome, Policy};
+use crate::{
+    api::terminal::CliError,
+    kube::{
+        api_server::{Cache, NotReady, Update, kind},
+        inject::{ANNOTATION_PREFIX, Cluster, Get, InjectFlags},
+        pod::Pod,
+        report::{self, Report},
+        view::{self, Metadata},
+    },
+    sidecar::log::Format,
+};
+
+/// The controller takes these too, because it has to know what the webhook does with a pod.
+#[derive(Args)]
+pub struct PolicyFlags {
+    /// The webhook's own namespace, whose pods it never touches
+    #[arg(long, value_name = "NAME")]
+    namespace: Option<String>,
+    /// Another namespace never to touch, as kube-system never is. You can give several
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    exclude_namespace: Vec<String>,
+    /// Let a pod or a namespace choose the sidecar's image with the annotation readylatch/image
+    #[arg(long)]
+    allow_image_annotation: bool,
+    /// Add this Secret of the pod's namespace to its imagePullSecrets. You can give several
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pull_secret: Vec<String>,
+    /// Watch Namespaces, LimitRanges and ResourceQuotas, to apply a namespace's settings, to fit the
+    /// sidecar to its rules, and to leave it out where they would refuse it
+    #[arg(long)]
+    read_namespace_rules: bool,
+    /// Take the sidecar out of a workload that can't start with it. Both the webhook and the
+    /// controller need this flag, and without it the controller only reports
+    #[arg(long)]
+    back_out: bool,
+    #[command(flatten, next_help_heading = "Defaults for each pod")]
+    defaults: InjectFlags,
+}
+
+impl PolicyFlags {
+    pub fn into_policy(self) -> Result<Policy, CliError> {
+        Ok(Policy {
+            defaults: self.defaults.settings()?,
+            allows_image: self.allow_image_annotation,
+            pull_secrets: self.pull_secret,
+            own_namespace: self.namespace,
+            excluded_namespaces: self.exclude_namespace,
+            reads_namespace_rules: self.read_namespace_rules,
+            backs_out: self.back_out,
+        })
+    }
+}
+
+impl Policy {
+    /// Our own log has the form that was chosen for the sidecars'.
+    pub fn log_format(&self) -> Format {
+        let is_json = self.defaults.get("log-format").is_some_and(|format| format == "json");
+        if is_json { Format::Json } else { Format::Text }
+    }
+}
+
+pub struct Injector {
+    pub policy: Policy,
+    /// By kind. A cluster may have thousands of these objects, so each is kept as text.
+    rules: Vec<(String, Cache<Box<str>>)>,
+    reports: Option<Cache<Report>>,
+}
+
+impl Injector {
+    /// Starts the watches that the policy needs. It needs none without a client.
+    pub fn start(policy: Policy, client: Option<&Client>) -> Self {
+        let allows_image = policy.allows_image;
+        let keep = move |update: Update<_>| Some(as_rule(&update.object, allows_image));
+        let kinds = [kind::<Namespace>(), kind::<LimitRange>(), kind::<ResourceQuota>()];
+        let rules =
+            client.filter(|_| policy.reads_namespace_rules).into_iter().flat_map(|client| {
+                kinds.iter().map(move |it| (it.kind.clone(), Cache::watch(client, it, "", keep)))
+            });
+        let reports = client.filter(|_| policy.backs_out).map(report::watch);
+        Self { rules: rules.collect(), reports, policy }
+    }
+
+    pub fn check_caches(&self) -> Result<(), NotReady> {
+        self.rules.iter().try_for_each(|(_, cache)| cache.read().map(drop))?;
+        self.reports.iter().try_for_each(|cache| cache.read().map(drop))
+    }
+
+    pub fn review(&self, pod: &Value, namespace: &str) -> Outcome {
+        let known = self
+            .rules_of(namespace)
+            .and_then(|cluster| Ok(Known { cluster, report: self.report_of(pod, namespace)? }));
+        self.policy.review(pod, namespace, known.map_err(|error| error.to_string()))
+    }
+
+    /// The pod's revision, if it would get the sidecar were there no back-out.
+    pub fn would_inject(&self, pod: &Value, namespace: &str) -> Result<Option<String>, NotReady> {
+        let cluster = self.rules_of(namespace)?;
+        let revision = self.policy.revision(pod, namespace, &cluster);
+        let outcome = self.policy.review(pod, namespace, Ok(Known { cluster, report: None }));
+        Ok(outcome.skipped.is_none().then_some(revision))
+    }
+
+    fn rules_of(&self, namespace: &str) -> Result<Cluster, NotReady> {
+        let mut cluster = Cluster::default();
+        for (kind, cache) in &self.rules {
+            let objects = &cache.read()?.objects;
+            let own = objects.get(&(String::new(), namespace.into()));
+            let from_here = objects.range((namespace.to_owned(), String::new())..);
+            let within = from_here.take_while(|((of, _), _)| of == namespace).map(|(_, it)| it);
+            for text in own.into_iter().chain(within) {
+                cluster.add("v1", kind, &serde_json::from_str(text).unwrap_or_default());
+            }
+        }
+        Ok(cluster)
+    }
+
+    fn report_of(&self, pod: &Value, namespace: &str) -> Result<Option<Report>, NotReady> {
+        let Some(reports) = &self.reports else { return Ok(None) };
+        let key = (namespace.to_owned(), report::name_for(view::of::<Pod>(pod).workload()));
+        Ok(reports.read()?.objects.get(&key).cloned())
+    }
+}
+
+/// What the planner reads of a Namespace, a LimitRange or a ResourceQuota.
+fn as_rule(object: &Value, allows_image: bool) -> Box<str> {
+    let Metadata { name, namespace, labels, mut annotations, .. } = view::of(object.at("metadata"));
+    annotations.0.retain(|key, _| !key.starts_with("kubectl.kubernetes.io/"));
+    if !allows_image && annotations.0.shift_remove(IMAGE_ANNOTATION).is_some() {
+        tracing::warn!(
+            namespace = name,
+            "{ANNOTATION_PREFIX}image is ignored, because the webhook does not allow it"
+        );
+    }
+    let metadata = json!({"name": name, "namespace": namespace, "labels": labels.0, "annotations": annotations.0});
+    let rule =
+        json!({"metadata": metadata, "spec": object.at("spec"), "status": object.at("status")});
+    rule.to_string().into()
+}
