@@ -45,9 +45,9 @@ fn a_dependency_is_asked_only_after_a_failure_and_holds_liveness_alone() {
     db.answer(200, "");
     assert_eq!(sidecar.verdict("/livez"), "500 fail bad_status");
     assert_eq!(sidecar.status()["hold"], json!(null));
+    assert_eq!(db.requests().len(), 2);
     app.answer(200, "");
     assert_eq!(sidecar.verdict("/livez"), "200 pass");
-    assert_eq!(db.requests().len(), 2);
 }
 
 #[test]
