@@ -17,6 +17,8 @@ use tokio::{
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
+const AS_READYLATCH: &str = "DEMO_AS_READYLATCH";
+
 #[derive(Clone, Copy)]
 enum App {
     Booting { percent: u32 },
@@ -32,8 +34,8 @@ struct Pod {
 }
 
 fn main() -> Result<ExitCode> {
-    // Cargo builds no binary for an example, so with arguments this program is `readylatch`.
-    if std::env::args_os().len() > 1 {
+    // Cargo builds no binary for an example, so with this variable the program is `readylatch`.
+    if std::env::var_os(AS_READYLATCH).is_some() {
         return Ok(readylatch::main());
     }
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(demo())?;
@@ -42,7 +44,7 @@ fn main() -> Result<ExitCode> {
 
 fn readylatch(arguments: &str) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(arguments.split(' ')).env_clear().kill_on_drop(true);
+    command.args(arguments.split(' ')).env_clear().env(AS_READYLATCH, "1").kill_on_drop(true);
     Ok(command)
 }
 
