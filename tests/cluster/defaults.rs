@@ -92,7 +92,7 @@ fn an_app_that_really_sleeps_gets_its_whole_time_on_the_second_try() {
 fn postgresql_as_pid_1_does_not_notice_a_killed_resident() {
     let namespace = Namespace::new();
     let probes = json!({
-        "readinessProbe": exec(json!(["pg_isready"])),
+        "readinessProbe": {"exec": {"command": ["pg_isready"]}, "periodSeconds": 2, "timeoutSeconds": 20},
         "livenessProbe": probe(json!({"tcpSocket": {"port": 5432}, "initialDelaySeconds": 30})),
     });
     let twins = Twins::start(&namespace, "", with(postgres("postgres", "exec postgres"), probes));

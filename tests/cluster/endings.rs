@@ -65,8 +65,12 @@ fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static st
 fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
     let namespace = Namespace::new();
     let hook = shell("sleep 1; [ -e /data/4 ] || exit 7");
-    let [none, startup, memory, own_hook] = [
+    // A run that outlasts the kubelet's back-off is restarted at once, and is never seen to be down.
+    let mut impatient = get("/live");
+    impatient["failureThreshold"] = 2.into();
+    let [none, quick, startup, memory, own_hook] = [
         json!({}),
+        json!({"livenessProbe": impatient}),
         json!({"startupProbe": get("/")}),
         json!({"resources": {"limits": {"memory": "32Mi"}}}),
         json!({"lifecycle": {"postStart": {"exec": {"command": hook}}}}),
@@ -74,7 +78,7 @@ fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
     let words = "answered 503: dial postgres://[redacted]@db/shop failed";
     let cases = [
         ("unwell", ":", "fail", &none, "liveness", 143, words),
-        ("hung", ":", ": >/tmp/answer", &none, "liveness", 143, "timed out"),
+        ("hung", ":", ": >/tmp/answer", &quick, "liveness", 143, "timed out"),
         ("slow", "fail", ":", &startup, "startup", 143, words),
         ("done", ":", "exit 0", &none, "exited", 0, "it exited with code 0"),
         ("crash", ":", "exit 1", &none, "exited", 1, "it exited with code 1"),

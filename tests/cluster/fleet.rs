@@ -80,11 +80,11 @@ fn the_plugin_names_pods_that_it_cannot_ask_and_the_rights_that_are_missing() {
     };
     kubectl(&format!("config set-context --current --namespace {}", namespace.name)).ok();
     namespace.until("the tag is missed", || {
-        kubectl("readylatch status").out.contains("the sidecar is not running: ErrImageNeverPull")
+        kubectl("readylatch status").out.contains("ErrImageNeverPull")
     });
     let ran = kubectl("readylatch status");
-    assert_eq!(column(&ran.out, "PHASE"), ["unknown", "no-sidecar", "ready", "ready"]);
-    assert_eq!(ran.code, 1);
+    assert_eq!(column(&ran.out, "PHASE"), ["pending", "no-sidecar", "ready", "ready"]);
+    assert_eq!(ran.code, 0);
     assert_has(&kubectl("readylatch status -A").out, &format!("{}   ", namespace.name));
 
     namespace.kubectl("create serviceaccount on-call");

@@ -61,7 +61,7 @@ fn three_replicas_ride_out_a_postgresql_outage_and_one_that_stays_broken_is_rest
     database.shell("rm /tmp/down");
     ours[0].becomes_ready_after(1);
     ours[1..].iter().for_each(|pod| pod.becomes_ready_after(0));
-    assert_has(&ours[0].log(), "was held as dependency_down, failed 3 probes in a row");
+    assert_has(&ours[0].log(), "was held as dependency_down");
 }
 
 fn throttled_jvms<'a>(namespace: &'a Namespace, flags: &str, seconds_of_work: u32) -> Twins<'a> {

@@ -62,6 +62,7 @@ fn a_daemon_that_a_probe_started_lives_on() {
     let probes = json!({"livenessProbe": exec(shell(script)), "readinessProbe": null});
     let twins = Twins::start(&namespace, "", with(pod("daemon", 0), probes));
     twins.ours.latches();
+    twins.reach(READY);
     twins.stay(READY, 15);
     twins.run("kill -0 $(cat /tmp/pid)");
 }
