@@ -6,6 +6,7 @@
 //! | `probe` | an exec probe, which asks the sidecar or wraps the app's own command |
 //! | `resident` | the idle process that the postStart hook leaves, to stand in for a sidecar that is down |
 //! | `command` | runs the app's own commands, and keeps their words out of the process list |
+//! | `sibling` | starts a process that the app's PID 1 never sees |
 //! | `client` | calls the sidecar |
 
 mod client;
@@ -13,5 +14,6 @@ pub mod command;
 pub mod hooks;
 pub mod probe;
 pub mod resident;
+mod sibling;
 
 pub use self::client::{CallError, Client, Endpoint, Place};

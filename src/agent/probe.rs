@@ -6,21 +6,24 @@
 use std::{
     cell::Cell,
     ffi::{OsStr, OsString},
-    io,
+    io::{self, BufReader, Write},
     sync::Arc,
     time::Duration,
 };
 
+use rustix::process::getppid;
 use serde::de::DeserializeOwned;
+use serde_json::json;
 use tokio::time::Instant;
 
 use super::{
     client::{Call, CallError, Endpoint},
     command::{self, Keep},
+    sibling,
 };
 use crate::{
     api::{
-        control::ExecStep,
+        control::{Ending, ExecResult, ExecStep},
         duration::exact,
         probe::{Detail, Probe, Report, Sender, Status},
         redact, routes, text,
@@ -104,7 +107,14 @@ impl Prober {
         let result = match step {
             ExecStep::Decided(report) => return Ok(probe_output(&report, error.as_ref())),
             ExecStep::Run { generation } => {
-                command::run(program, arguments, self.timeout, Keep::Start, generation)
+                let run =
+                    || command::run(program, arguments, self.timeout, Keep::Start, generation);
+                // To answer without the sidecar we may have started a thread.
+                error
+                    .is_none()
+                    .then(|| self.run_in_sibling(run, generation))
+                    .flatten()
+                    .unwrap_or_else(run)
             }
         };
         // They also get whatever time the command has left.
@@ -154,6 +164,25 @@ impl Prober {
             timeout: within + self.grace,
             ..Call::default()
         })
+    }
+
+    /// The runtime kills us if a starved node makes us overrun the probe's timeout, and our command would
+    /// then pass to the app's PID 1. So a sibling runs it, which outlives us and reaps it.
+    ///
+    /// `None` if nothing was run. A parent within the container, unlike the runtime, may never reap a sibling.
+    fn run_in_sibling(&self, run: impl Fn() -> ExecResult, generation: u64) -> Option<ExecResult> {
+        let (reader, writer) = getppid().is_none().then(io::pipe)?.ok()?;
+        let report = move || {
+            let report = json!([run(), command::cpu_micros()]).to_string();
+            (&writer).write_all(report.as_bytes()).is_err().into()
+        };
+        sibling::start(report).ok()?;
+        let killed =
+            || ExecResult { generation, ..ExecResult::bare(Ending::Signalled(9), String::new()) };
+        let (result, cpu) =
+            serde_json::from_reader(BufReader::new(reader)).unwrap_or_else(|_| (killed(), 0_i64));
+        self.reported_cpu.update(|reported| reported - cpu);
+        Some(result)
     }
 
     /// Takes one step on the gate in the state folder, and leaves there what it has learned.

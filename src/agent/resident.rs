@@ -14,7 +14,7 @@ use std::{
     io::{self, BufRead, BufReader, PipeReader, Read},
     os::{
         fd::{AsFd, OwnedFd},
-        unix::{fs::MetadataExt, net::UnixStream},
+        unix::{fs::MetadataExt, net::UnixStream, process::CommandExt},
     },
     path::PathBuf,
     process::{Command, Stdio},
@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     client::{Call, CallError, Endpoint, Place},
     command::{self, Keep},
-    hooks,
+    hooks, sibling,
 };
 use crate::{
     api::{
@@ -85,7 +85,11 @@ impl Resident {
             standby: name.as_ref().and_then(|name| monitor::inherited_standby(folder, name)),
         };
         let mut command = resident.command(STAY, "")?;
-        spawn_sibling(&mut command).or_else(|error| {
+        let exec = || {
+            drop(command.exec());
+            1
+        };
+        sibling::start(exec).or_else(|error| {
             // A child of the app's PID 1 is a risk to the app, which only its commands are worth.
             let checks = name.and_then(|name| folder.load_checks(&name));
             match checks.is_some_and(|checks| checks.has_commands()) {
@@ -276,41 +280,4 @@ pub fn run_and_print(job: &str) -> Option<()> {
 /// The runtime could not have started a process either, and the kubelet discards such a probe.
 pub fn not_started(error: std::io::Error) -> ExecResult {
     ExecResult::bare(Ending::NotStarted(error.to_string()), String::new())
-}
-
-/// Starts a process that the app's PID 1 never sees.
-///
-/// A hook's parent is the container runtime, but a child that outlives the hook would pass to the
-/// app's PID 1. That may wait for all its children before it exits, or take the death of one for a
-/// crash of its own, as PostgreSQL does. A sibling of the hook belongs to the runtime instead. It is
-/// still in the container's namespaces and cgroup, and ends with the container.
-#[cfg(target_os = "linux")]
-fn spawn_sibling(command: &mut Command) -> io::Result<()> {
-    use std::os::unix::process::CommandExt;
-
-    use nix::{
-        sched::{CloneFlags, clone},
-        sys::signal::Signal,
-    };
-
-    /// The new process only has to get as far as its `exec`.
-    const STACK_BYTES: usize = 256 * 1024;
-
-    let exec = Box::new(|| {
-        drop(command.exec());
-        1
-    });
-    let (mut stack, signal) = (vec![0; STACK_BYTES], Some(Signal::SIGCHLD as i32));
-    // SAFETY: Without `CLONE_VM` the new process gets a copy of our memory, as after a fork, so it
-    // can change nothing of ours. The commands that call this have a single thread, so no lock is
-    // held in that copy. `exec` needs only a small part of the stack.
-    #[expect(unsafe_code, reason = "the standard library can't start a sibling")]
-    unsafe { clone(exec, &mut stack, CloneFlags::CLONE_PARENT, signal) }?;
-    Ok(())
-}
-
-/// On other systems we run in no container.
-#[cfg(not(target_os = "linux"))]
-fn spawn_sibling(command: &mut Command) -> io::Result<()> {
-    command.spawn().map(drop)
 }

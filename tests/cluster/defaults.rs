@@ -89,7 +89,7 @@ fn an_app_that_really_sleeps_gets_its_whole_time_on_the_second_try() {
 }
 
 #[test]
-fn postgresql_as_pid_1_does_not_notice_a_killed_resident() {
+fn postgresql_as_pid_1_does_not_notice_a_killed_resident_or_a_killed_exec_probe() {
     let namespace = Namespace::new();
     let probes = json!({
         "readinessProbe": {"exec": {"command": ["pg_isready"]}, "periodSeconds": 2, "timeoutSeconds": 20},
@@ -105,6 +105,10 @@ fn postgresql_as_pid_1_does_not_notice_a_killed_resident() {
     );
     twins.ours.shell(&format!("kill -KILL {resident}"));
     namespace.until("it is missed", || twins.ours.gate()["resident_connected"] == false);
+    // The runtime does this to a probe that overruns its timeout.
+    let probe = "/readylatch/readylatch probe ready --state-dir /readylatch --timeout 20s";
+    let script = format!(r#"exec {probe} -- sh -c "kill -KILL $$; sleep 1; exit 3""#);
+    assert_eq!(twins.ours.exec("app", &["sh", "-c", &script]).code, 137);
     twins.stay(READY, 10);
     twins.each(|pod| {
         let sleepers =
