@@ -130,6 +130,47 @@ groups:
 
   - name: readylatch-controller
     rules:
+      # A series begins with its first restart, which `increase` would miss. So in these three, one that
+      # is new counts with its whole value.
+      - alert: ReadylatchProbesKeepKilling
+        expr: |
+          sum by (namespace, workload, container, cause) (
+            (readylatch_controller_restarts_total{cause=~"liveness|startup"}
+             unless readylatch_controller_restarts_total offset 15m)
+            or increase(readylatch_controller_restarts_total{cause=~"liveness|startup"}[15m])
+          ) > 2.5
+        labels:
+          severity: warning
+        annotations:
+          summary: "The {{ $labels.cause }} probe has restarted {{ $labels.container }} of {{ $labels.workload }} in {{ $labels.namespace }} 3 times or more in 15 minutes"
+          description: "`readylatch history -n {{ $labels.namespace }} {{ $labels.workload }}` says why, and `readylatch advise -n {{ $labels.namespace }} {{ $labels.workload }}` says what to change."
+
+      - alert: ReadylatchContainerKeepsEnding
+        expr: |
+          sum by (namespace, workload, container, cause) (
+            (readylatch_controller_restarts_total{cause=~"exited|hook_failed|unknown"}
+             unless readylatch_controller_restarts_total offset 15m)
+            or increase(readylatch_controller_restarts_total{cause=~"exited|hook_failed|unknown"}[15m])
+          ) > 2.5
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.container }} of {{ $labels.workload }} in {{ $labels.namespace }} has ended 3 times or more in 15 minutes ({{ $labels.cause }})"
+          description: "No probe is known to have killed it. `readylatch history -n {{ $labels.namespace }} {{ $labels.workload }}` has the exit codes."
+
+      - alert: ReadylatchOutOfMemory
+        expr: |
+          sum by (namespace, workload, container, cause) (
+            (readylatch_controller_restarts_total{cause="oom_killed"}
+             unless readylatch_controller_restarts_total offset 15m)
+            or increase(readylatch_controller_restarts_total{cause="oom_killed"}[15m])
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.container }} of {{ $labels.workload }} in {{ $labels.namespace }} was OOMKilled"
+          description: "`readylatch advise -n {{ $labels.namespace }} {{ $labels.workload }}` gives a higher limit."
+
       - alert: ReadylatchBackedOut
         expr: max by (namespace, workload, state, cause) (readylatch_controller_back_outs{state!="withdrawn"}) > 0
         for: 5m
@@ -149,7 +190,7 @@ groups:
           severity: warning
         annotations:
           summary: "The readylatch controller does not answer, or can't watch the cluster"
-          description: "A workload that can't start with the sidecar stays stuck. The controller's log says why."
+          description: "Restarts are not recorded, and a workload that can't start with the sidecar stays stuck. The controller's log says why."
 
       - alert: ReadylatchControllerFailing
         expr: rate(readylatch_controller_errors_total[5m]) > 0
@@ -158,4 +199,4 @@ groups:
           severity: warning
         annotations:
           summary: "The readylatch controller's calls to the API server keep failing"
-          description: "A back-out may not have been carried out. The controller's log has the API server's answers."
+          description: "A restart may not have been recorded, or a back-out carried out. The controller's log has the API server's answers."

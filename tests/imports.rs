@@ -31,11 +31,12 @@ fn imports(code: &str, prefix: &str) -> BTreeSet<String> {
 
 /// The product's code in a file or below a folder, without comments and tests.
 fn code(path: &Path) -> String {
-    if path.is_dir() {
+    if path.file_stem().unwrap() == "tests" {
+        return String::new();
+    } else if path.is_dir() {
         return fs::read_dir(path).unwrap().map(|entry| code(&entry.unwrap().path())).collect();
     }
-    let is_test = path.ends_with("tests.rs");
-    let text = if is_test { String::new() } else { fs::read_to_string(path).unwrap() };
+    let text = fs::read_to_string(path).unwrap();
     let lines = text.lines().take_while(|line| *line != "mod tests {");
     lines.filter(|line| !line.trim().starts_with("//")).flat_map(|line| [line, "\n"]).collect()
 }
@@ -44,6 +45,9 @@ fn assert_no_circle(folder: &Path) {
     let mut left = Vec::new();
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
+        if name == "tests" {
+            continue;
+        }
         let needs = if path.is_dir() {
             assert_no_circle(&path);
             // The files of a subfolder reach ours by a whole path, such as `crate::check::dial`.

@@ -3,6 +3,7 @@
 use std::{
     io::{BufRead, BufReader, Write},
     net::{IpAddr, SocketAddr, TcpStream},
+    ops::Range,
     process::{Command, Stdio},
     sync::Barrier,
     thread,
@@ -16,8 +17,8 @@ use crate::{
     release::Release,
     support::{
         http,
-        process::{Running, run, status_of},
-        sleep_ms,
+        process::{Running, binary, run, status_of},
+        sleep_ms, wall_clock,
         webhook::{client_trusting, connect, head, review},
     },
 };
@@ -25,7 +26,8 @@ use crate::{
 const BURST: usize = 500;
 const CALLS_A_SECOND: u32 = 200;
 const SECONDS: u32 = 30;
-const CALLERS: u32 = 8;
+const CALLERS: usize = 8;
+const FLEET: usize = 1000;
 const QUIET_TIME: Duration = Duration::from_secs(30);
 
 /// It is never scheduled.
@@ -67,18 +69,57 @@ impl Creator {
         Self { address: line.rsplit(' ').next().unwrap().parse().unwrap(), path, _proxy: proxy }
     }
 
-    fn create(&self, number: usize, query: &str) -> Value {
-        let pod = typical_pod(number);
-        let (body, mut stream) = (pod.to_string(), TcpStream::connect(self.address).unwrap());
+    fn send(&self, method: &str, below: &str, body: &Value) -> Value {
+        let (body, mut stream) = (body.to_string(), TcpStream::connect(self.address).unwrap());
+        let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
         let head = format!(
-            "POST {}{query} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/json",
+            "{method} {}{below} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/{kind}",
             self.path
         );
         write!(stream, "{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         let answer = std::io::read_to_string(stream).unwrap();
-        assert!(answer.contains(" 201 "), "{answer}");
+        assert!(answer.starts_with("HTTP/1.0 20"), "{answer}");
         serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap()
     }
+
+    fn create(&self, number: usize, query: &str) -> Value {
+        self.send("POST", query, &typical_pod(number))
+    }
+}
+
+/// Does the work for each number on several threads. With a `pace`, number n is due after n times that,
+/// and its time in ms is counted from then, so that a slow call can't hide those behind it.
+fn paced(numbers: Range<usize>, pace: Duration, work: impl Fn(usize) + Sync) -> Vec<f64> {
+    let started = Instant::now();
+    let call = |number: usize| {
+        let due = started + pace * number as u32;
+        thread::sleep(due.saturating_duration_since(Instant::now()));
+        work(number);
+        due.elapsed().as_secs_f64() * 1e3
+    };
+    thread::scope(|scope| {
+        let calls = |first| numbers.clone().skip(first).step_by(CALLERS);
+        let caller = |first| scope.spawn(move || Vec::from_iter(calls(first).map(call)));
+        let callers = Vec::from_iter((0..CALLERS).map(caller));
+        Vec::from_iter(callers.into_iter().flat_map(|it| it.join().unwrap()))
+    })
+}
+
+fn median_and_p99(mut times: Vec<f64>) -> [f64; 2] {
+    times.sort_by(f64::total_cmp);
+    [50, 99].map(|percent| times[times.len() * percent / 100])
+}
+
+fn cpu_ms(command: &str) -> f64 {
+    crate::read_number(&format!("/proc/{}/schedstat", process_of(command))) / 1e6
+}
+
+/// The sum of the controller's series whose names end so.
+fn counted(release: &Release, name: &str) -> u64 {
+    let metrics =
+        http::request(address_of(release, "controller", 8080), "GET /metrics", "").unwrap().body;
+    let series = metrics.lines().filter(|line| !line.starts_with('#') && line.contains(name));
+    series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }
 
 /// One replica, in a namespace with a LimitRange and a quota.
@@ -118,65 +159,107 @@ fn steady_stream(release: &Release) -> [f64; 2] {
     let (address, client) = (address_of(release, "webhook", 10250), client_trusting(&release.ca()));
     let name = format!("readylatch.{}.svc", release.own.name);
     let body = review(&typical_pod(0)).replace("\"shop\"", &json!(release.shop.name).to_string());
-    let started = Instant::now();
-    // A call is timed from when it was due, so that a slow one can't hide those behind it.
-    let call = |number| {
-        let due = started + Duration::from_secs(1) * number / CALLS_A_SECOND;
-        thread::sleep(due.saturating_duration_since(Instant::now()));
+    let calls = 0..(CALLS_A_SECOND * SECONDS) as usize;
+    median_and_p99(paced(calls, Duration::from_secs(1) / CALLS_A_SECOND, |_| {
         let mut stream = connect(address, &name, &client).unwrap();
         stream.write_all(format!("{}{body}", head(body.len())).as_bytes()).unwrap();
         let answer = http::read_answer(stream).unwrap().body;
         assert!(answer.contains("JSONPatch") && !answer.contains("warnings"), "{answer}");
-        due.elapsed().as_secs_f64() * 1e3
-    };
-    let mut times = thread::scope(|scope| {
-        let calls = |first| (first..CALLS_A_SECOND * SECONDS).step_by(CALLERS as usize);
-        let caller = |first| scope.spawn(move || Vec::from_iter(calls(first).map(call)));
-        let callers = Vec::from_iter((0..CALLERS).map(caller));
-        Vec::from_iter(callers.into_iter().flat_map(|it| it.join().unwrap()))
-    });
-    times.sort_by(f64::total_cmp);
-    [50, 99].map(|percent| times[times.len() * percent / 100])
+    }))
+}
+
+/// A thousand containers restart within a minute: first each in a workload of its own, and then all in
+/// one. No kubelet runs the pods, so we write their status.
+pub fn history() {
+    let release = Release::prepare("helm");
+    release.install("");
+    let creator = Creator::start(&release);
+    println!(
+        "\n| workloads | restarts counted | writes | the controller's CPU, s | its peak memory, MiB | `history -A`, s | its peak memory, MiB |\n|---|---|---|---|---|---|---|"
+    );
+    for (round, workloads) in [FLEET, 1].into_iter().enumerate() {
+        let name = |number| format!("p{}", round * FLEET + number);
+        let report = |number, restarts: u64| {
+            let now = humantime::format_rfc3339_seconds(wall_clock()).to_string();
+            let message = "readylatch: liveness failed 3 times in a row: GET http://10.0.3.7:8080/live timed out";
+            let ending =
+                json!({"exitCode": 137, "startedAt": now, "finishedAt": now, "message": message});
+            let status = json!({
+                "name": "app", "image": "a", "imageID": "a", "ready": false, "restartCount": restarts,
+                "state": {"running": {"startedAt": now}}, "lastState": {"terminated": (restarts > 0).then_some(ending)},
+            });
+            creator.send(
+                "PATCH",
+                &format!("/{}/status", name(number)),
+                &json!({"status": {"containerStatuses": [status]}}),
+            );
+        };
+        paced(0..FLEET, Duration::ZERO, |number| {
+            creator.send(
+                "POST",
+                "",
+                &replica(round * FLEET + number, &format!("w{round}-{}", number % workloads)),
+            );
+            report(number, 0);
+        });
+        let figures = || {
+            (
+                counted(&release, "restarts_total"),
+                counted(&release, "writes_total"),
+                cpu_ms("controller"),
+            )
+        };
+        let before = figures();
+        paced(0..FLEET, Duration::from_secs(55) / FLEET as u32, |number| report(number, 1));
+        sleep_ms(20_000);
+        let after = figures();
+        let timed =
+            run(Command::new("time").args(["-f", "%e %M", &binary(), "history", "-A", "--json"]));
+        let history: Value = serde_json::from_str(&timed.out).unwrap();
+        let counts =
+            history["restarts"].as_array().unwrap().iter().map(|it| it["count"].as_u64().unwrap());
+        assert_eq!(counts.sum::<u64>(), after.0);
+        let (seconds, kib) = timed.err.lines().last().unwrap().split_once(' ').unwrap();
+        println!(
+            "| {workloads} | {} | {} | {:.1} | {:.1} | {seconds} | {} |",
+            after.0 - before.0,
+            after.1 - before.1,
+            (after.2 - before.2) / 1e3,
+            peak_mib("controller"),
+            kib.parse::<u64>().unwrap() / 1024
+        );
+    }
+}
+
+/// Its owner is of a kind that the cluster does not know, so nothing collects it as garbage.
+fn replica(number: usize, workload: &str) -> Value {
+    let mut pod = typical_pod(number);
+    let owner = json!({"apiVersion": "test.invalid/v1", "kind": "Set", "name": workload, "uid": workload, "controller": true});
+    pod["metadata"]["ownerReferences"] = json!([owner]);
+    pod
 }
 
 pub fn controller() {
     let release = Release::prepare("helm");
     release.install("");
     release.injects();
-    let (own, creator, mut created) = (&release.own, Creator::start(&release), 0);
-    let selector = "-l app.kubernetes.io/component=controller";
+    let (creator, mut created) = (Creator::start(&release), 0);
     let peak = || peak_mib("controller");
     println!(
         "\n| pods | peak memory, MiB | the same after a restart | writes in {QUIET_TIME:?} | CPU meanwhile, ms a second |\n|---|---|---|---|---|"
     );
     for pods in [0, 1000, 10_000] {
-        thread::scope(|scope| {
-            for first in created..created + 8 {
-                let creator = &creator;
-                scope.spawn(move || {
-                    (first..pods)
-                        .step_by(8)
-                        .for_each(|n| assert!(has_sidecar(&creator.create(n, ""))))
-                });
-            }
-        });
+        paced(created..pods, Duration::ZERO, |n| assert!(has_sidecar(&creator.create(n, ""))));
         created = pods;
         let watched = peak();
-        own.kubectl(&format!("delete pod {selector}"));
-        own.kubectl("rollout status deployment/readylatch-controller --timeout 240s");
-        let (address, process) =
-            (address_of(&release, "controller", 8080), process_of("controller"));
-        let cpu = || crate::read_number(&format!("/proc/{process}/schedstat")) / 1e6;
-        let (before, started) = (cpu(), Instant::now());
+        release.restart_controller();
+        let (before, started) = (cpu_ms("controller"), Instant::now());
         thread::sleep(QUIET_TIME);
-        let cpu = (cpu() - before) / started.elapsed().as_secs_f64();
-        let metrics = http::request(address, "GET /metrics", "").unwrap().body;
-        let counters =
-            metrics.lines().filter_map(|line| line.split_once("_total ")?.1.parse::<u64>().ok());
+        let cpu = (cpu_ms("controller") - before) / started.elapsed().as_secs_f64();
         println!(
             "| {pods} | {watched:.1} | {:.1} | {} | {cpu:.1} |",
             peak(),
-            counters.sum::<u64>()
+            counted(&release, "_total")
         );
     }
     // To delete the pods would take longer than to create them, and the node is about to go.

@@ -1,5 +1,5 @@
 //! What we add to a pod's start, what each style of probe costs the node, and what the chart's servers
-//! cost. Start this with `tests/cluster/run --bench [start] [cost] [limits] [webhook] [controller]`.
+//! cost. Start this with `tests/cluster/run --bench [start] [cost] [limits] [webhook] [history] [controller]`.
 
 // The cluster tests use the rest of these.
 #![allow(dead_code)]
@@ -16,21 +16,22 @@ mod support;
 mod chart;
 mod cpu;
 
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use manifest::{injected, pod, with};
 use namespace::Namespace;
 use serde_json::{Value, json};
-use support::{http, median, sleep_ms};
+use support::{http, median, sleep_ms, wall_clock};
 
 const STARTS: usize = 15;
 
 fn main() {
-    let sections: [(&str, fn()); 5] = [
+    let sections: [(&str, fn()); 6] = [
         ("start", pod_start),
         ("cost", cpu::probe_cost),
         ("limits", cpu_limits),
         ("webhook", chart::webhook),
+        ("history", chart::history),
         ("controller", chart::controller),
     ];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
@@ -63,8 +64,7 @@ fn pod_start() {
         let mut manifest = variant(flags, with(pod("timed", 0), command));
         // Nearly every pod has this volume, and the kubelet waits 0.3 s for a pod that has any.
         manifest["spec"]["automountServiceAccountToken"] = true.into();
-        #[expect(clippy::disallowed_methods, reason = "the runtime stamps a log by the wall clock")]
-        let created = SystemTime::now();
+        let created = wall_clock();
         namespace.start(manifest);
         // Asking sooner would take CPU from the start that is being timed. The random part keeps the
         // starts out of step with the kubelet's look at its containers, which comes once a second.

@@ -47,7 +47,8 @@ excludeNamespaces: []
 # settings, fits the sidecar to its rules, and leaves it out where they would refuse the pod.
 readNamespaceRules: true
 
-# The controller notices a workload that can't start because of the sidecar, and writes a ProbeReport.
+# The controller records every restart in a ProbeReport, and notices a workload that can't start
+# because of the sidecar.
 controller:
   enabled: true
   resources:

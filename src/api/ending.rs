@@ -12,7 +12,9 @@ use super::{probe::Probe, redact, text};
 /// Begins our line in the app's termination message, which goes on with [`Ending::message`].
 pub const TERMINATION_PREFIX: &str = "readylatch: ";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum EndCause {
@@ -57,6 +59,8 @@ pub struct Termination {
     pub message: String,
     pub started_at: Option<String>,
     pub finished_at: Option<String>,
+    #[serde(rename = "containerID")]
+    pub container_id: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,6 +90,9 @@ impl Ending {
                     "the pod's sandbox was replaced, which stops every container".into(),
                 )
             }),
+            termination
+                .and_then(Termination::never_exited)
+                .map(|why| (EndCause::Unknown, why.into())),
         ];
         let (causes, mut parts): (Vec<_>, Vec<_>) = causes.into_iter().flatten().unzip();
         let cause = match (causes.first(), exit_code) {
@@ -107,6 +114,19 @@ impl Ending {
             }
         };
         Self { cause, exit_code, message: parts.join("; ") }
+    }
+}
+
+impl Termination {
+    /// With these reasons the exit code is made up by the runtime or the kubelet, and is not the app's.
+    fn never_exited(&self) -> Option<&'static str> {
+        match self.reason.as_str() {
+            "Unknown" | "ContainerStatusUnknown" => {
+                Some("the runtime lost it, as when its node restarts")
+            }
+            "StartError" | "ContainerCannotRun" => Some("the runtime could not start it"),
+            _ => None,
+        }
     }
 }
 
@@ -175,6 +195,8 @@ mod tests {
             (&outage, Some((1, "Error", "")), "exited", "it exited with code 1; the sidecar was"),
             (&nothing(), Some((0, "Completed", "")), "exited", "it exited with code 0"),
             (&nothing(), Some((143, "Error", "")), "unknown", "it was ended by SIGTERM"),
+            (&nothing(), Some((255, "Unknown", "")), "unknown", "the runtime lost it"),
+            (&nothing(), Some((128, "StartError", "")), "unknown", "the runtime could not start"),
             (&nothing(), None, "unknown", "the sidecar did not see why"),
             (
                 &nothing(),

@@ -57,6 +57,12 @@ pub fn inert_json(json: &str) -> String {
     escaped
 }
 
+/// The words that hold no digit. Texts that differ only in a counter, a time or an ID say the
+/// same thing.
+pub fn words_without_digits(text: &str) -> impl Iterator<Item = &str> {
+    text.split([' ', '"', ',']).filter(|word| !word.contains(|c: char| c.is_ascii_digit()))
+}
+
 /// The first few names, and how many more there are.
 pub fn first_few(names: &[impl Borrow<str>]) -> String {
     match names.split_at_checked(5) {

@@ -59,6 +59,12 @@ enum Command {
     Probe(hooks::ProbeArguments),
     /// Show what state each container is in, why, and why it was restarted
     Status(status::Arguments),
+    /// List the restarts that the controller has recorded, with their causes
+    #[cfg(feature = "kube")]
+    History(fleet::HistoryArguments),
+    /// Say what to change in the workloads that have been restarted, or nearly so
+    #[cfg(feature = "kube")]
+    Advise(fleet::RecordFlags),
     /// Print what the on-kill command found before each of the last restarts
     Dump(control::DumpArguments),
     /// Let liveness pass for a while, whatever the app does
@@ -78,7 +84,7 @@ enum Command {
     /// Run the admission webhook, which injects pods as they are created. deploy/chart installs it
     #[cfg(feature = "kube")]
     Webhook(Box<webhook::Arguments>),
-    /// Run the controller, which takes the sidecar out of a workload that can't start with it. deploy/chart installs it
+    /// Run the controller, which records restarts, and takes the sidecar out of a workload that can't start with it. deploy/chart installs it
     #[cfg(feature = "kube")]
     Controller(Box<controller::Arguments>),
     /// Say whether this pod has got the sidecar. This is what `helm test` runs
@@ -132,6 +138,10 @@ fn run(command: Command) -> Result<(), CliError> {
             block_on(control::intervene(Intervention::Resume, arguments, false))
         }
         Command::Check(arguments) => block_on(check::run(arguments)),
+        #[cfg(feature = "kube")]
+        Command::History(arguments) => block_on(fleet::history(arguments)),
+        #[cfg(feature = "kube")]
+        Command::Advise(arguments) => block_on(fleet::advise(arguments)),
         #[cfg(feature = "kube")]
         Command::Inject(arguments) => inject::inject(*arguments),
         #[cfg(feature = "kube")]
@@ -195,7 +205,9 @@ fn parse(arguments: &[OsString]) -> Result<Option<Command>, CliError> {
 fn where_to_look(arguments: &[OsString], error: ErrorKind) -> &'static str {
     let command = arguments.first().and_then(|command| command.to_str()).unwrap_or_default();
     let is_left_out = match command {
-        "inject" | "eject" | "webhook" | "controller" | "completions" => true,
+        "inject" | "eject" | "webhook" | "controller" | "completions" | "history" | "advise" => {
+            true
+        }
         "status" | "dump" | "pause" | "drain" | "resume" => error == ErrorKind::UnknownArgument,
         _ => false,
     };

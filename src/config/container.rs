@@ -159,8 +159,6 @@ impl Container {
         let (limits, holds) = (self.limits, self.holds);
         let joined = |words: Vec<String>| Some(words.join(",")).filter(|it| !it.is_empty());
         let limit = |limit: Option<Duration>| limit.map_or("never".into(), exact);
-        let conditions = [("busy", holds.busy), ("progress", holds.progress)].into_iter();
-        let conditions = conditions.filter(|(_, is_on)| *is_on).map(|(name, _)| name.into());
         let dependencies = self.dependencies.iter().map(|it| it.check.target.to_string());
         let progress = self.progress.as_ref().map(|progress| match &progress.source {
             ProgressSource::Check(check) => check.target.to_string(),
@@ -176,7 +174,7 @@ impl Container {
             ("stall-timeout", limits.stall_timeout.map(exact)),
             ("latch-on", (self.latch_on == LatchOn::Live).then(|| "live".into())),
             ("depends-on", joined(dependencies.collect())),
-            ("hold-when", joined(conditions.collect())),
+            ("hold-when", joined(holds.conditions().map(String::from).collect())),
             ("max-hold", has_hold.then(|| limit(holds.max))),
             ("observe", holds.observe.then(|| "true".into())),
         ];

@@ -30,6 +30,14 @@ pub struct Holds {
     pub observe: bool,
 }
 
+impl Holds {
+    /// Those that are on, as the setting `hold-when` names them.
+    pub fn conditions(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let all = [("busy", self.busy), ("progress", self.progress)];
+        all.into_iter().filter_map(|(name, is_on)| is_on.then_some(name))
+    }
+}
+
 /// Which probe's first pass sets the latch, where there are no startup checks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(inline))]

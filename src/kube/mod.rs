@@ -3,14 +3,15 @@
 //!
 //! | folder | job |
 //! |---|---|
-//! | `controller` | takes the sidecar out of a workload that can't start with it |
+//! | `controller` | records restarts, and takes the sidecar out of a workload that can't start with it |
 //! | `webhook` | injects pods as they are created |
 //! | `fleet` | runs `status`, `pause` and the like in many pods, through kubectl |
 //! | `inject` | decides how a pod changes, and rewrites manifests |
 //! | `yaml` | edits YAML text in place |
 //!
-//! They read a pod's spec through the typed `view`s, and its state through `pod`. The first two watch
-//! the `api_server`, and the controller tells the others what it has found in a `report`.
+//! They read a pod's spec through the typed `view`s, its state through `pod`, and a container's probes
+//! and settings through `setup`. The first two watch the `api_server`, and the controller tells the
+//! others what it has found in a `report`.
 
 mod api_server;
 pub mod controller;
@@ -18,6 +19,7 @@ pub mod fleet;
 pub mod inject;
 mod pod;
 mod report;
+mod setup;
 mod time;
 pub mod view;
 pub mod webhook;

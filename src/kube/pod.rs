@@ -6,6 +6,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     inject::OPT_IN,
+    time::{self, UnixTime},
     view::{NAME, views},
 };
 use crate::api::ending::{Ending, Observed, Termination};
@@ -31,7 +32,7 @@ pub struct Metadata {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
-    pub creation_timestamp: Option<String>,
+    creation_timestamp: Option<String>,
     pub labels: BTreeMap<String, String>,
     annotations: Annotations,
     owner_references: Vec<Owner>,
@@ -63,7 +64,6 @@ views! {
     }
 
     struct Condition { r#type: String, status: String, last_transition_time: String, message: Option<String> }
-    struct KubeletStatus { name: String, ready: bool, restart_count: u64, state: State, last_state: State }
 
     /// At most one field is set.
     struct State { waiting: Option<Waiting>, running: Option<Running>, terminated: Option<Termination> }
@@ -71,11 +71,33 @@ views! {
     struct Waiting { reason: String, message: Option<String> }
 }
 
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeletStatus {
+    pub name: String,
+    /// That of its newest run, whether or not that has ended.
+    #[serde(rename = "containerID")]
+    container_id: String,
+    pub started: Option<bool>,
+    pub ready: bool,
+    pub restart_count: u64,
+    pub state: State,
+    last_state: State,
+}
+
 impl fmt::Display for Waiting {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}", self.reason)?;
         self.message.iter().try_for_each(|message| write!(f, ": {message}"))
     }
+}
+
+/// What a container waits with when its postStart hook has failed.
+pub const HOOK_ERROR: &str = "PostStartHookError";
+
+/// Whether the runtime's error says that the container was no longer there to run a hook in.
+pub fn had_stopped(error: &str) -> bool {
+    ["stopped", "EXITED", "no running task", "setns"].iter().any(|it| error.contains(it))
 }
 
 impl KubeletStatus {
@@ -90,6 +112,15 @@ impl KubeletStatus {
     /// That of the newest run that has ended.
     pub fn termination(&self) -> Option<&Termination> {
         self.state.terminated.as_ref().or(self.last_state.terminated.as_ref())
+    }
+
+    /// How the run before the newest ended, and how the newest did. While the kubelet backs off, it
+    /// shows the newest run as the last state, and the one before is no longer there.
+    pub fn last_two_endings(&self) -> [Option<&Termination>; 2] {
+        match (&self.last_state.terminated, self.waiting()) {
+            (Some(last), Some(_)) if last.container_id == self.container_id => [None, Some(last)],
+            (last, _) => [last.as_ref(), self.state.terminated.as_ref()],
+        }
     }
 
     /// How many times the container has been started.
@@ -139,6 +170,10 @@ impl Metadata {
     /// The owner that is its controller. A bare pod has none.
     pub fn owner(&self) -> Option<&Owner> {
         self.owner_references.iter().find(|owner| owner.controller)
+    }
+
+    pub fn created_at(&self) -> UnixTime {
+        self.creation_timestamp.as_deref().and_then(time::parse).unwrap_or_default()
     }
 
     pub fn owner_uid(&self) -> &str {
@@ -202,6 +237,10 @@ impl Pod {
         self.condition("Ready").is_some_and(|it| it.status == "True")
     }
 
+    pub fn ready_since(&self) -> Option<UnixTime> {
+        time::parse(&self.condition("Ready").filter(|_| self.is_ready())?.last_transition_time)
+    }
+
     pub fn has_sidecar(&self) -> bool {
         self.has_container(NAME)
     }
@@ -217,6 +256,12 @@ impl Pod {
         let was_skipped = self.metadata.annotations.skipped.is_some();
         !marks.contains(&Some("false"))
             && (marks.contains(&Some("true")) || self.namespace_opts_in || was_skipped)
+    }
+
+    /// It has no sidecar, and nothing is known that would keep the label from giving it one.
+    pub fn could_be_injected(&self) -> bool {
+        let marks = [self.label(), self.metadata.annotations.opt_in.as_deref()];
+        !self.has_sidecar() && self.skipped().is_none() && !marks.contains(&Some("false"))
     }
 
     pub fn why_no_sidecar(&self) -> &str {
@@ -287,8 +332,12 @@ impl Pod {
     }
 
     pub fn container(&self, name: &str) -> Option<&KubeletStatus> {
-        let Status { init_container_statuses, container_statuses, .. } = &self.status;
-        init_container_statuses.iter().chain(container_statuses).find(|it| it.name == name)
+        self.containers().find(|it| it.name == name)
+    }
+
+    /// The init containers, and then the others.
+    pub fn containers(&self) -> impl Iterator<Item = &KubeletStatus> {
+        self.status.init_container_statuses.iter().chain(&self.status.container_statuses)
     }
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {

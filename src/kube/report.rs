@@ -1,41 +1,153 @@
 //! The ProbeReport, in which the controller keeps what it has found out about one workload. The
-//! webhook and `status` read it.
+//! webhook, `status`, `history` and `advise` read it.
 //!
 //! It is stored data, and its version is that of its API. `deploy/chart/templates/crd.yaml` has its schema.
 
-use kube::{
-    Client,
-    api::{ApiResource, GroupVersionKind},
-};
+use std::{collections::BTreeMap, time::Duration};
+
+use kube::api::{ApiResource, GroupVersionKind};
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 use super::{
-    api_server::Cache,
     pod::Workload,
-    view::{self, Metadata, views},
+    time::{UnixTime, rfc3339},
+    view::{Metadata, views},
 };
+use crate::api::{ending::EndCause, redact, text};
 
-/// As kubectl takes it.
+/// As kubectl takes it. This is also the name of its CustomResourceDefinition.
 pub const RESOURCE: &str = "probereports.readylatch.internal";
-/// With these two bounds, a report stays under 64 KiB even if JSON escapes every character.
+/// With these two bounds, the marks take under 26 KiB even if JSON escapes every character.
 pub const MAX_MARKS: usize = 8;
 pub const MAX_MESSAGE_CHARS: usize = 500;
+/// How long an entry is kept.
+pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub fn kind() -> ApiResource {
     ApiResource::from_gvk(&GroupVersionKind::gvk("readylatch.internal", "v1", "ProbeReport"))
-}
-
-pub fn watch(client: &Client) -> Cache<Report> {
-    Cache::watch(client, &kind(), "", |update| Some(view::of(&update.object)))
 }
 
 views! {
     struct Report { metadata: Metadata, spec: ReportSpec, status: ReportStatus }
     /// The workload is written as `deployment/shop`.
     struct ReportSpec { workload: String }
-    /// The newest comes first, which is the one that kubectl's columns show.
-    struct ReportStatus { marks: Vec<Mark> }
+}
+
+/// In each list the newest comes first, which is the one that kubectl's columns show.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ReportStatus {
+    pub marks: Vec<Mark>,
+    pub restarts: Vec<Restarts>,
+    /// The sum of their counts.
+    pub restart_count: u64,
+    pub boots: Vec<Boot>,
+    /// The `restartCount` up to which each container has been recorded, by a hash of its pod's UID and
+    /// its name. It is written together with the entries, so no restart is counted twice.
+    pub counted: BTreeMap<String, u64>,
+    /// When `counted` last had no room for every container. Those restarts may be missing from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overflowed_at: Option<String>,
+}
+
+/// Equal restarts of one container. Each time is that at which a run ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Restarts {
+    /// `None` once the entries of several pods have been joined to save room.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    pub container: String,
+    #[serde(with = "rfc3339")]
+    pub first_at: UnixTime,
+    #[serde(with = "rfc3339")]
+    pub at: UnixTime,
+    pub count: u64,
+    pub cause: EndCause,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    pub message: String,
+    #[serde(default)]
+    pub facts: Facts,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub together: Option<Together>,
+}
+
+/// What `advise` goes by.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Facts {
+    /// How far the run had come when a probe killed it. `None` if none did, or if we can't tell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stage: Option<Stage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub symptom: Option<Symptom>,
+    /// The setting that ended the boot, unless that was `enforce-after`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<String>,
+    /// This run was killed in its boot, but an earlier one of the same pod had become Ready.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub had_booted: bool,
+    /// See [`Setup::fingerprint`](super::setup::Setup::fingerprint).
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub probes: String,
+    /// The limit that the run met, of memory or of CPU, in thousandths.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource_limit: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// It had never been Ready.
+    Booting,
+    /// It had booted, but its liveness probe had not passed yet.
+    Booted,
+    /// Its liveness probe had passed.
+    Healthy,
+}
+
+/// How the probe's last check failed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Symptom {
+    Refused,
+    NotFound,
+    /// It timed out while the app used no CPU.
+    Hung,
+    /// It timed out while the app was throttled.
+    Throttled,
+}
+
+/// Liveness restarted half of the replicas or more, within two minutes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Together {
+    pub restarted: usize,
+    pub replicas: usize,
+}
+
+/// A boot that has come to its end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Boot {
+    pub pod: String,
+    pub container: String,
+    #[serde(with = "rfc3339")]
+    pub at: UnixTime,
+    pub seconds: u64,
+    /// It used over 70% of the time that its probes allow.
+    pub is_slow: bool,
+    /// As in [`Facts`].
+    pub probes: String,
+}
+
+impl ReportStatus {
+    /// The time of its last entry. Marks have rules of their own, and a quick boot is no news.
+    pub fn last_entry_at(&self) -> Option<UnixTime> {
+        let slow_boots = self.boots.iter().filter(|boot| boot.is_slow).map(|boot| boot.at);
+        slow_boots.chain(self.restarts.first().map(|entry| entry.at)).max()
+    }
 }
 
 /// Says that one revision of a workload could not start with the sidecar.
@@ -72,6 +184,29 @@ pub enum Cause {
     PortUnreachable,
 }
 
+/// Why a pod can't start because of us.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fault {
+    pub cause: Cause,
+    pub message: String,
+}
+
+impl Fault {
+    /// `detail` is someone else's text.
+    pub fn new(cause: Cause, detail: &str) -> Self {
+        let what = match cause {
+            Cause::PodRefused => "the cluster refuses its pods with the sidecar",
+            Cause::ImageNotPulled => "the sidecar's image can't be pulled",
+            Cause::SidecarFailing => "the sidecar can't run",
+            Cause::HookNotRun => "our hook can't be run in the app's container",
+            Cause::PortUnreachable => "the kubelet's probes don't reach the sidecar's port",
+        };
+        let detail = redact::credentials(&text::one_line(detail, 4 * MAX_MESSAGE_CHARS));
+        // The ellipsis takes one character.
+        Self { cause, message: text::one_line(&format!("{what}: {detail}"), MAX_MESSAGE_CHARS - 1) }
+    }
+}
+
 /// A kind has no dash, so two workloads never share a name.
 pub fn name_for(workload: Workload) -> String {
     let name = format!("{}-{}", workload.kind.to_lowercase(), workload.name);
@@ -87,10 +222,16 @@ impl Report {
         self.status.marks.iter().find(|mark| mark.revision == revision)
     }
 
+    /// Its namespace and its name.
+    pub fn key(&self) -> (String, String) {
+        [&self.metadata.namespace, &self.metadata.name]
+            .map(|it| it.clone().unwrap_or_default())
+            .into()
+    }
+
     /// The reason for one of its marks, and the way out.
     pub fn explain(&self, mark: &Mark) -> String {
-        let Metadata { namespace, name, .. } = &self.metadata;
-        let [namespace, name] = [namespace, name].map(|it| it.as_deref().unwrap_or_default());
+        let (namespace, name) = self.key();
         let delete = format!("run `kubectl -n {namespace} delete probereport {name}`");
         // Only for these kinds does the webhook notice every change of the template.
         let kinds = ["deployment/", "statefulset/", "daemonset/", "rollout/"];
@@ -118,7 +259,7 @@ mod tests {
             serde_json::from_str(include_str!("../../tests/fixtures/probereport-v1.json")).unwrap();
         let report: Report = crate::kube::view::of(&stored);
         assert_eq!(report.spec.workload, "deployment/shop");
-        assert_eq!(serde_json::json!(report.status.marks), stored["status"]["marks"]);
+        assert_eq!(serde_json::json!(report.status), stored["status"]);
     }
 
     #[test]

@@ -15,7 +15,27 @@ pub fn parse(timestamp: &str) -> Option<UnixTime> {
     humantime::parse_rfc3339(timestamp).ok()?.duration_since(UNIX_EPOCH).ok()
 }
 
+/// What is left of a time once it has been stored.
+pub fn whole_seconds(time: UnixTime) -> UnixTime {
+    Duration::from_secs(time.as_secs())
+}
+
 /// In whole seconds, as Kubernetes writes it.
 pub fn timestamp(time: UnixTime) -> String {
     humantime::format_rfc3339_seconds(UNIX_EPOCH + time).to_string()
+}
+
+/// For serde's `with`.
+pub mod rfc3339 {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    use super::UnixTime;
+
+    pub fn serialize<S: Serializer>(time: &UnixTime, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&super::timestamp(*time))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<UnixTime, D::Error> {
+        super::parse(&String::deserialize(from)?).ok_or(D::Error::custom("not a time in RFC 3339"))
+    }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, process::Command, time::Instant};
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{app_of, has_sidecar, pod, shell, with, workload},
+    manifest::{app_of, deployment, has_sidecar, pod, shell, with, with_setting, workload},
     namespace::Namespace,
     other_webhook::OtherWebhook,
     release::Release,
@@ -14,16 +14,6 @@ use crate::{
 
 const BLOCKED_PORT: &str = "7399";
 const NO_IMAGE: &str = "localhost:1/readylatch:none";
-
-fn with_setting(name: &str, value: &str, mut workload: Value) -> Value {
-    workload["spec"]["template"]["metadata"]["annotations"][format!("readylatch/{name}")] =
-        value.into();
-    workload
-}
-
-fn deployment(pod: Value) -> Value {
-    workload("apps/v1", "Deployment", pod)
-}
 
 fn others_rule(pod: &mut Value) -> Result<(), &'static str> {
     match pod["metadata"]["labels"]["app"].as_str().unwrap_or_default() {
@@ -74,7 +64,8 @@ fn marks(shop: &Namespace) -> BTreeMap<String, Value> {
     let name = |report: &Value| {
         report["spec"]["workload"].as_str().unwrap().split('/').nth(1).unwrap().into()
     };
-    reports.map(|report| (name(&report), report["status"]["marks"][0].clone())).collect()
+    let marks = reports.map(|report| (name(&report), report["status"]["marks"][0].clone()));
+    marks.filter(|(_, mark)| !mark.is_null()).collect()
 }
 
 fn pods_by_app(shop: &Namespace) -> BTreeMap<String, Value> {
@@ -93,7 +84,7 @@ fn is_ready(pod: &Value) -> bool {
 fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_itself_keeps_its_pods()
  {
     let release = Release::prepare("helm");
-    let (own, shop) = (&release.own, &release.shop);
+    let shop = &release.shop;
     release.install("--set allowImageAnnotation=true");
     release.injects();
     let _other = OtherWebhook::start(shop, others_rule);
@@ -135,8 +126,7 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
     assert_has(column(&table, "REASON")[2], "delete probereport deployment-no-image");
 
     // A restart loses nothing, and each of the three ways to end a mark works.
-    own.kubectl("delete pod -l app.kubernetes.io/component=controller");
-    own.kubectl("rollout status deployment/readylatch-controller --timeout 240s");
+    release.restart_controller();
     assert_eq!(marks(shop), found);
     drop(_other);
     shop.kubectl("delete probereport deployment-refused");
@@ -154,7 +144,7 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
     });
     shop.kubectl("delete pod refused-set-0");
     has_it_again("refused-set");
-    shop.until("the report of a cured workload goes", || !marks(shop).contains_key("no-hook"));
+    shop.until("the mark of a cured workload goes", || !marks(shop).contains_key("no-hook"));
 
     let last_pods = pods_by_app(shop);
     for (name, pod) in first_pods {
@@ -167,5 +157,5 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
         [true, false, false, false, false]
     );
     shop.kubectl("create rolebinding viewer --clusterrole view --user viewer");
-    assert_has(&shop.kubectl("get probereports --as viewer"), "image_not_pulled");
+    assert_has(&shop.kubectl("get probereports --as viewer"), "image can't be pulled");
 }

@@ -1,55 +1,31 @@
 //! Failures that a restart would not mend, beside twins that are restarted for them.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
-    manifest::{exec, get, injected, jvm, pod, postgres, shell, with, workload},
+    database::Database,
+    manifest::{exec, get, injected, jvm, pod, shell, web_replicas, with},
     namespace::{Namespace, Pod},
     support::{assert_has, sleep_ms},
     twins::{READY, Twins},
 };
 
-/// Debian's httpd, whose health page asks the database, and fails for good after /tmp/break.
-fn web_replicas(name: &str, database: &str) -> Value {
-    let script = "mkdir -p /tmp/cgi-bin && cd /tmp && cat >cgi-bin/health <<END\n#!/bin/sh\n\
-        [ ! -e /tmp/break ] && psql -h $DB -U postgres -c 'select 1' >&2 || echo HTTP/1.0 500 Down\n\
-        printf '\\r\\n'\nEND\nchmod +x cgi-bin/health && exec httpd -f -p 8080";
-    let health = get("/cgi-bin/health");
-    let fields = json!({
-        "image": "readylatch-test-postgres:1", "command": shell(script),
-        "env": [{"name": "DB", "value": database}],
-        "readinessProbe": health, "livenessProbe": health,
-    });
-    let mut deployment = workload("apps/v1", "Deployment", with(pod(name, 0), fields));
-    deployment["spec"]["replicas"] = 3.into();
-    deployment
-}
-
 #[test]
 fn three_replicas_ride_out_a_postgresql_outage_and_one_that_stays_broken_is_restarted() {
     let namespace = Namespace::new();
-    let script = "while :; do [ -e /tmp/down ] || postgres; sleep 1; done";
-    let database = namespace.start(postgres("db", script));
-    database.becomes_ready_after(0);
-    namespace.until("it serves", || database.exec("app", &["pg_isready"]).code == 0);
-    let address = database.object()["status"]["podIP"].as_str().unwrap().to_owned();
-    namespace.apply(web_replicas("native", &address));
+    let database = Database::start(&namespace);
+    let address = &database.address;
+    namespace.apply(web_replicas("native", 3, address));
     let flags = format!("--depends-on tcp://{address}:5432");
-    namespace.apply(injected(&flags, web_replicas("ours", &address)));
-    let [native, ours] = ["native", "ours"].map(|name| {
-        namespace.kubectl(&format!("rollout status deployment/{name} --timeout 240s"));
-        let pods = namespace.items(&format!("pods -l app={name}"));
-        Vec::from_iter(
-            pods.iter().map(|it| namespace.pod(it["metadata"]["name"].as_str().unwrap())),
-        )
-    });
+    namespace.apply(injected(&flags, web_replicas("ours", 3, address)));
+    let [native, ours] = ["native", "ours"].map(|name| namespace.replicas(name));
     let all_are_unready = || {
         let apps = Vec::from_iter(ours.iter().map(Pod::app));
         assert!(apps.iter().all(|app| app["restartCount"] == 0), "{apps:#?}");
         apps.iter().all(|app| app["ready"] == false)
     };
 
-    database.shell("touch /tmp/down; kill -INT $(head -n1 $PGDATA/postmaster.pid)");
+    database.go_down();
     namespace.until("ours are unready", all_are_unready);
     ours[0].shell("touch /tmp/break");
     namespace.until("each twin is restarted twice", || {
@@ -58,7 +34,7 @@ fn three_replicas_ride_out_a_postgresql_outage_and_one_that_stays_broken_is_rest
     });
     assert_has(&ours[1].readylatch("status"), "hold dependency_down, ");
 
-    database.shell("rm /tmp/down");
+    database.come_back();
     ours[0].becomes_ready_after(1);
     ours[1..].iter().for_each(|pod| pod.becomes_ready_after(0));
     assert_has(&ours[0].log(), "was held as dependency_down");

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod database;
 mod manifest;
 mod namespace;
 mod other_webhook;
@@ -17,6 +18,7 @@ mod defaults;
 mod endings;
 mod evidence;
 mod fleet;
+mod history;
 mod holds;
 mod latch;
 mod live;

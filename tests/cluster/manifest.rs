@@ -79,6 +79,22 @@ pub fn postgres(name: &str, script: &str) -> Value {
     pod
 }
 
+/// Debian's httpd, whose health page asks the database, and fails for good after /tmp/break.
+pub fn web_replicas(name: &str, count: u32, database: &str) -> Value {
+    let script = "mkdir -p /tmp/cgi-bin && cd /tmp && cat >cgi-bin/health <<END\n#!/bin/sh\n\
+        [ ! -e /tmp/break ] && psql -h $DB -U postgres -c 'select 1' >&2 || echo HTTP/1.0 500 Down\n\
+        printf '\\r\\n'\nEND\nchmod +x cgi-bin/health && exec httpd -f -p 8080";
+    let health = get("/cgi-bin/health");
+    let fields = json!({
+        "image": "readylatch-test-postgres:1", "command": shell(script),
+        "env": [{"name": "DB", "value": database}],
+        "readinessProbe": health, "livenessProbe": health,
+    });
+    let mut deployment = deployment(with(pod(name, 0), fields));
+    deployment["spec"]["replicas"] = count.into();
+    deployment
+}
+
 /// `Shop.java` on Debian's JVM, as PID 1.
 pub fn jvm(name: &str) -> Value {
     let mut startup = get("/ready");
@@ -139,6 +155,16 @@ pub fn workload(api_version: &str, kind: &str, mut pod: Value) -> Value {
         spec["selector"] = json!({"matchLabels": metadata["labels"]});
     }
     json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
+}
+
+pub fn with_setting(name: &str, value: &str, mut workload: Value) -> Value {
+    workload["spec"]["template"]["metadata"]["annotations"][format!("readylatch/{name}")] =
+        value.into();
+    workload
+}
+
+pub fn deployment(pod: Value) -> Value {
+    workload("apps/v1", "Deployment", pod)
 }
 
 #[track_caller]

@@ -125,6 +125,14 @@ impl Namespace {
         Pod { namespace: self, name: name.into() }
     }
 
+    /// The pods of a Deployment, once they are all Ready.
+    pub fn replicas(&self, name: &str) -> Vec<Pod<'_>> {
+        self.kubectl(&format!("rollout status deployment/{name} --timeout 240s"));
+        let pods = self.items(&format!("pods -l app={name}")).into_iter();
+        let live = pods.filter(|it| it["metadata"]["deletionTimestamp"].is_null());
+        live.map(|it| self.pod(it["metadata"]["name"].as_str().unwrap())).collect()
+    }
+
     pub fn pod_names(&self) -> Vec<String> {
         self.items("pods")
             .iter()

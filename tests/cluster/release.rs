@@ -53,6 +53,11 @@ impl Release {
         self.own.kubectl("rollout status deployment/readylatch-controller --timeout 240s");
     }
 
+    pub fn restart_controller(&self) {
+        self.own.kubectl("delete pod -l app.kubernetes.io/component=controller");
+        self.own.kubectl("rollout status deployment/readylatch-controller --timeout 240s");
+    }
+
     /// The names of the webhook's pods.
     pub fn replicas(&self) -> Vec<Value> {
         let pods = self.own.items("pods -l app.kubernetes.io/component=webhook");

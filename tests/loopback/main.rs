@@ -13,6 +13,8 @@ mod exec;
 #[cfg(feature = "kube")]
 mod fleet;
 mod heartbeat;
+#[cfg(feature = "kube")]
+mod history;
 mod holds;
 mod hooks;
 mod latch;

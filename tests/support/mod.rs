@@ -77,3 +77,8 @@ pub fn yaml_blocks(page: &str) -> Vec<String> {
     let text = std::fs::read_to_string(in_project(page)).unwrap();
     text.split("```yaml\n").skip(1).map(|rest| rest.split("```").next().unwrap().into()).collect()
 }
+
+#[expect(clippy::disallowed_methods, reason = "Kubernetes' timestamps go by it")]
+pub fn wall_clock() -> std::time::SystemTime {
+    std::time::SystemTime::now()
+}

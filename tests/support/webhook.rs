@@ -119,7 +119,7 @@ impl Controller {
         let (mut command, _log) =
             (readylatch("controller --health-listen 127.0.0.1:0"), NamedTempFile::new().unwrap());
         let (_process, [health]) =
-            start(command.env("KUBECONFIG", kubeconfig), _log.path(), r"health=(\S+) ");
+            start(command.env("KUBECONFIG", kubeconfig), _log.path(), r#""health":"([^"]+)""#);
         Self { health, _process, _log }
     }
 

@@ -142,3 +142,20 @@ tests:
           - {value: 1, labels: '{alertname="ReadylatchControllerFailing"}'}
       - {expr: *firing, eval_time: 29m, exp_samples: []}
       - {expr: *firing, eval_time: 39m, exp_samples: [{value: 1, labels: '{alertname="ReadylatchControllerDown"}'}]}
+
+  - name: restarts by their causes, from the first one on
+    interval: 1m
+    input_series:
+      - {series: 'readylatch_controller_restarts_total{workload="a",cause="liveness"}', values: _x20 3x40}
+      - {series: 'readylatch_controller_restarts_total{workload="b",cause="startup"}', values: 9x20 10x40}
+      - {series: 'readylatch_controller_restarts_total{workload="c",cause="exited"}', values: 9x20 12x40}
+      - {series: 'readylatch_controller_restarts_total{workload="d",cause="oom_killed"}', values: _x20 1x40}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 19m, exp_samples: []}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {value: 1, labels: '{alertname="ReadylatchProbesKeepKilling",workload="a",cause="liveness"}'}
+          - {value: 1, labels: '{alertname="ReadylatchContainerKeepsEnding",workload="c",cause="exited"}'}
+          - {value: 1, labels: '{alertname="ReadylatchOutOfMemory",workload="d",cause="oom_killed"}'}
+      - {expr: *firing, eval_time: 40m, exp_samples: []}

@@ -48,18 +48,50 @@ fn scrape_config(monitor: &Value, pods: &[(&str, SocketAddr)]) -> Value {
     })
 }
 
-/// Its API server has one report, with a mark, and nothing else.
+/// Its API server has one report, with marks, and one pod, whose containers have each restarted once.
+/// This returns when the controller has recorded those restarts.
 fn controller() -> (Controller, App) {
-    let report: Value =
+    let mut report: Value =
         serde_json::from_str(include_str!("../fixtures/probereport-v1.json")).unwrap();
+    let endings =
+        [("a", "OOMKilled", ""), ("b", "Error", ""), ("c", "Error", "readylatch: liveness failed")];
+    let statuses = endings.map(|(name, reason, message)| {
+        let ending = json!({"exitCode": 1, "reason": reason, "message": message});
+        json!({"name": name, "restartCount": 1, "lastState": {"terminated": ending}})
+    });
+    let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "shop", "uid": "d", "controller": true});
+    let pod = json!({
+        "metadata": {"namespace": "shop", "name": "shop-1", "uid": "p", "ownerReferences": [owner]},
+        "spec": {"initContainers": [{"name": "readylatch"}]},
+        "status": {"containerStatuses": statuses},
+    });
+    report["metadata"]["resourceVersion"] = "1".into();
     let list = |items| json!({"status": 200, "body": json!({"metadata": {"resourceVersion": "1"}, "items": items}).to_string()});
-    let api_server = App::with_routes(&json!({
-        "/apis/readylatch.internal/v1/probereports?&limit=100": list(vec![report]),
-        "/api/v1/pods?&limit=100": list(vec![]),
+    let mut routes = json!({
+        "/apis/readylatch.internal/v1/probereports?&limit=100": list(vec![report.clone()]),
+        "/api/v1/pods?&limit=100": list(vec![pod]),
         "/api/v1/events?&fieldSelector=type%3DWarning&limit=100": list(vec![]),
-        "*": {"then": "stall"},
-    }));
-    (Controller::start(kubeconfig_of(&api_server.url("")).path()), api_server)
+        "/api/v1/events?&fieldSelector=reason%3DKilling&limit=100": list(vec![]),
+        "*": {"status": 200, "delay_ms": 500},
+    });
+    let api_server = App::with_routes(&routes);
+    let controller = Controller::start(kubeconfig_of(&api_server.url("")).path());
+    let request = |part: &str| {
+        api_server.requests().into_iter().map(|mut it| it.remove(0)).find(|it| it.contains(part))
+    };
+    let happens = |is_true: &dyn Fn() -> bool| {
+        becomes_true(Duration::from_secs(60), Duration::from_millis(200), is_true)
+    };
+    assert!(happens(&|| request("PUT ").is_some()));
+    // These keys are stored data, so they must stay the same in every release.
+    report["status"]["counted"] = json!({"827de4936c": 1, "9a8b360f1f": 1, "9254f6b2ae": 1});
+    let change = format!("{}\n", json!({"type": "MODIFIED", "object": report}));
+    let watch = request("probereports?&watch").unwrap();
+    routes[watch.split(' ').nth(1).unwrap()] =
+        json!({"status": 200, "delay_ms": 500, "body": change});
+    api_server.set_routes(&routes);
+    assert!(happens(&|| controller.get("/metrics").body.contains("restarts_total")));
+    (controller, api_server)
 }
 
 struct Prometheus {
@@ -161,7 +193,7 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
         .map(|target| target["expr"].as_str().unwrap().replace(" or vector(0)", "")))
     .chain(variables.map(|it| in_label_values.replace(it["query"].as_str().unwrap(), "$1").into()));
     for query in queries {
-        let query = query.replace("$namespace", "prod").replace("$pod", ".*");
+        let query = query.replace("$namespace", "prod|shop").replace("$pod", ".*");
         prometheus.has_data(&query.replace("$__rate_interval", "1m"), traffic);
     }
     let by_workload =
@@ -177,6 +209,8 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
         prometheus.has_data(selector.as_str(), traffic);
     }
     let firing = r#"ALERTS{alertname="ReadylatchHoldEnding", pod="held", container="app", alertstate="firing"}"#;
+    prometheus.has_data(firing, traffic);
+    let firing = r#"ALERTS{alertname="ReadylatchOutOfMemory", namespace="shop", workload="deployment/shop", container="a"}"#;
     prometheus.has_data(firing, traffic);
 }
 

@@ -49,7 +49,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch{{ if include "readylatch.backsOut" . }}, delete{{ end }}]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
-  - {apiGroups: [readylatch.internal], resources: [probereports], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [readylatch.internal], resources: [probereports], verbs: [list, watch, create, update, delete]}
   # To know whether a pod would be replaced, and whether a refused one had been injected.
   - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}

@@ -16,14 +16,15 @@ spec:
       storage: true
       additionalPrinterColumns:
         - {name: Workload, type: string, jsonPath: .spec.workload}
-        - {name: State, type: string, jsonPath: ".status.marks[0].state"}
-        - {name: Cause, type: string, jsonPath: ".status.marks[0].cause"}
-        - {name: Since, type: date, jsonPath: ".status.marks[0].at"}
-        - {name: Message, type: string, jsonPath: ".status.marks[0].message"}
+        - {name: Restarts, type: integer, jsonPath: .status.restartCount}
+        - {name: Last, type: date, jsonPath: ".status.restarts[0].at"}
+        - {name: Cause, type: string, jsonPath: ".status.restarts[0].cause"}
+        - {name: Sidecar, type: string, jsonPath: ".status.marks[0].state"}
+        - {name: Because, type: string, jsonPath: ".status.marks[0].message"}
       schema:
         openAPIV3Schema:
           type: object
-          description: What readylatch's controller has found out about one workload. Delete it to end a back-out.
+          description: What readylatch's controller has found out about one workload. To delete it ends a back-out, and loses its history.
           properties:
             spec:
               type: object
@@ -55,6 +56,58 @@ spec:
                         enum: [pod_refused, image_not_pulled, sidecar_failing, hook_not_run, port_unreachable]
                       message: {type: string, maxLength: 500}
                       at: {type: string, format: date-time}
+                restarts:
+                  type: array
+                  description: The restarts of the last 7 days, the newest first. Equal ones are one entry with a count.
+                  items:
+                    type: object
+                    required: [container, firstAt, at, count, cause, message]
+                    properties:
+                      pod: {type: string, description: It is left out of an entry that is about several pods.}
+                      container: {type: string}
+                      firstAt: {type: string, format: date-time}
+                      at: {type: string, format: date-time}
+                      count: {type: integer, minimum: 0}
+                      cause: {type: string, enum: [liveness, startup, oom_killed, exited, hook_failed, unknown]}
+                      exitCode: {type: integer, format: int32}
+                      message: {type: string, maxLength: 500}
+                      together:
+                        type: object
+                        description: Liveness restarted half of the replicas or more within two minutes.
+                        required: [restarted, replicas]
+                        properties:
+                          restarted: {type: integer, minimum: 0}
+                          replicas: {type: integer, minimum: 0}
+                      facts:
+                        type: object
+                        description: What `readylatch advise` goes by.
+                        properties:
+                          stage: {type: string, enum: [booting, booted, healthy]}
+                          symptom: {type: string, enum: [refused, not_found, hung, throttled]}
+                          limit: {type: string, enum: [startup-deadline, stall-timeout, enforce-if-idle]}
+                          hadBooted: {type: boolean}
+                          probes: {type: string, description: A hash of the container's probes.}
+                          resourceLimit: {type: integer, minimum: 0, description: In thousandths of a byte or of a core.}
+                restartCount: {type: integer, minimum: 0}
+                boots:
+                  type: array
+                  description: How long recent boots took, the newest first.
+                  items:
+                    type: object
+                    required: [pod, container, at, seconds, isSlow, probes]
+                    properties:
+                      pod: {type: string}
+                      container: {type: string}
+                      at: {type: string, format: date-time}
+                      seconds: {type: integer, minimum: 0}
+                      isSlow: {type: boolean, description: It used over 70% of the time that its probes allow.}
+                      probes: {type: string}
+                counted:
+                  type: object
+                  description: The restartCount up to which each container has been recorded, by a hash of its pod's UID and its name.
+                  x-kubernetes-map-type: atomic
+                  additionalProperties: {type: integer, minimum: 0}
+                overflowedAt: {type: string, format: date-time, description: When `counted` last had no room for every container.}
 {{- range $role, $verbs := dict "view" "get, list, watch" "edit" "delete" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

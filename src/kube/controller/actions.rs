@@ -1,4 +1,4 @@
-//! Carries out what `back_out` has decided. Each write names the version that the decision was made
+//! Carries out what the `reconciler` has decided. Each write names the version that the decision was made
 //! on, so the API server refuses it if anything has changed since.
 
 use k8s_openapi::api::{
@@ -8,21 +8,19 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, Client,
-    api::{
-        ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions,
-    },
+    api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions},
 };
 use serde_json::{Value, json};
 
 use super::{
     back_out::Owner,
-    evidence::{Reference, WorkloadId},
+    reference::{Reference, WorkloadId},
 };
 use crate::kube::{
     api_server::{self, ApiError, FIELD_MANAGER, call, kind},
     inject::{Get, OPT_IN, value_at},
     pod::{self, Pod},
-    report::{self, Mark, MarkState, Report},
+    report::{self, Mark, MarkState, Report, ReportStatus},
     time,
     view::{self, Metadata, views},
     webhook::Injector,
@@ -110,20 +108,20 @@ impl Actions {
         &self,
         WorkloadId { report: (namespace, name), title }: &WorkloadId,
         version: Option<String>,
-        marks: &[Mark],
+        status: Option<ReportStatus>,
     ) -> Result<Option<Report>, ApiError> {
         let (kind, field_manager) = (report::kind(), Some(FIELD_MANAGER.into()));
-        let (reports, status) = (self.api(&kind, namespace), json!({"marks": marks}));
-        let written = if marks.is_empty() {
+        let (reports, parameters) =
+            (self.api(&kind, namespace), PostParams { field_manager, dry_run: false });
+        let Some(status) = status else {
             return call(reports.delete(name, &only_if(None, version))).await.map(|_| None);
-        } else if version.is_some() {
-            let patch = json!({"metadata": {"resourceVersion": version}, "status": status});
-            let parameters = PatchParams { field_manager, ..PatchParams::default() };
-            call(reports.patch(name, &parameters, &Patch::Merge(patch))).await?
-        } else {
-            let fields = json!({"spec": {"workload": title}, "status": status});
-            let report = DynamicObject::new(name, &kind).data(fields);
-            call(reports.create(&PostParams { field_manager, dry_run: false }, &report)).await?
+        };
+        let fields = json!({"spec": {"workload": title}, "status": status});
+        let mut report = DynamicObject::new(name, &kind).data(fields);
+        report.metadata.resource_version = version;
+        let written = match report.metadata.resource_version {
+            Some(_) => call(reports.replace(name, &parameters, &report)).await?,
+            None => call(reports.create(&parameters, &report)).await?,
         };
         Ok(Some(view::of(&api_server::untyped(written))))
     }

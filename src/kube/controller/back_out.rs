@@ -10,17 +10,19 @@ use std::{
     time::Duration,
 };
 
-use super::evidence::{Fault, Pod, ProbeFailure, Reference, Refusal, Warning, WorkloadId};
+use super::{
+    events::{ProbeFailure, Refusal, Warning},
+    evidence::Pod,
+    reference::{Reference, WorkloadId},
+    step::{Action, CALL_INTERVAL, RecentCalls, Snapshot},
+};
 use crate::kube::{
-    api_server::Objects,
-    report::{Cause, MAX_MARKS, Mark, MarkState, Report},
+    report::{Cause, Fault, MAX_MARKS, Mark, MarkState, RETENTION},
     time::{self, UnixTime},
 };
 
 /// How long a fault has to last. The kubelet and the workload controllers try at least twice in it.
 pub const PATIENCE: Duration = Duration::from_secs(30);
-/// Between two calls about one object, whether or not the first has worked.
-pub const CALL_INTERVAL: Duration = Duration::from_secs(10);
 pub const DELETE_INTERVAL: Duration = Duration::from_secs(1);
 /// For every replica of the webhook to have heard of a mark.
 pub const SPREAD_TIME: Duration = Duration::from_secs(4);
@@ -29,18 +31,8 @@ pub const SPREAD_TIME: Duration = Duration::from_secs(4);
 pub const MAX_WEBHOOK_LAG: Duration = Duration::from_secs(20);
 /// A refusal that proved not to be ours is put to the test again after this long.
 const RETEST_AFTER: Duration = Duration::from_secs(3600);
-/// For a mark that no pod depends on.
-pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// These make a new pod for one that is deleted. A Job would count it as a failure.
 const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "StatefulSet", "DaemonSet"];
-
-/// What the caches hold.
-#[derive(Clone, Copy)]
-pub struct Snapshot<'a> {
-    pub pods: &'a Objects<Pod>,
-    pub warnings: &'a Objects<Warning>,
-    pub reports: &'a Objects<Report>,
-}
 
 /// A pod's controller, as the API server had it when we asked.
 #[derive(Clone, Debug, Default)]
@@ -51,34 +43,22 @@ pub struct Owner {
     pub lacks_injected_pod: Option<(WorkloadId, String)>,
 }
 
-#[derive(Clone, Debug)]
-pub enum Action {
-    /// Read this owner, and pass it to [`BackOut::learn`].
-    LookUp(Reference),
-    /// Give the report these marks, or delete it if there are none. `version` is that of the report as
-    /// it was read, and `None` if there was none.
-    WriteReport {
-        workload: WorkloadId,
-        version: Option<String>,
-        marks: Vec<Mark>,
-        /// The owner or the bare pod that the first mark is about, if that mark is new.
-        subject: Option<Reference>,
-    },
-    /// Only if it still has this UID and this version.
-    DeletePod { pod: Reference, version: String },
+/// The marks that a report should have in place of its own.
+pub struct NewMarks {
+    pub marks: Vec<Mark>,
+    /// The owner or the bare pod that the first is about, if that mark is new.
+    pub subject: Option<Reference>,
 }
 
 pub struct BackOut {
     /// If not, we only report.
     is_enabled: bool,
-    started_at: UnixTime,
     /// By the UID of a pod that is stuck, or of an owner that is refused.
     suspected_since: HashMap<String, UnixTime>,
     /// By UID, each with the time of the answer.
     owners: HashMap<String, (UnixTime, Owner)>,
-    /// The objects that calls were lately made about. The time is `None` until the next step, when
-    /// the call has certainly ended.
-    called_at: HashMap<String, Option<UnixTime>>,
+    /// By UID.
+    calls: RecentCalls,
     deleted_at: UnixTime,
     /// When each report's workload last had a pod that one of its marks applies to.
     in_use_at: HashMap<(String, String), UnixTime>,
@@ -101,30 +81,23 @@ struct Finding<'a> {
 
 impl BackOut {
     pub fn new(is_enabled: bool, now: UnixTime) -> Self {
-        let (suspected_since, owners, called_at, in_use_at) = Default::default();
-        Self {
-            is_enabled,
-            started_at: now,
-            suspected_since,
-            owners,
-            called_at,
-            deleted_at: now,
-            in_use_at,
-        }
+        let (suspected_since, owners, calls, in_use_at) = Default::default();
+        Self { is_enabled, suspected_since, owners, calls, deleted_at: now, in_use_at }
     }
 
     pub fn learn(&mut self, uid: String, owner: Owner, now: UnixTime) {
         self.owners.insert(uid, (now, owner));
     }
 
-    /// The caller carries out the actions in order, and waits a second before it calls again.
-    pub fn step(&mut self, snapshot: Snapshot, now: UnixTime) -> Vec<Action> {
-        self.called_at.retain(|_, at| now < *at.get_or_insert(now) + CALL_INTERVAL);
+    /// Returns the calls to make, and the marks that should change. It gives those again at each step,
+    /// until the reports have them.
+    pub fn step(
+        &mut self,
+        snapshot: Snapshot,
+        now: UnixTime,
+    ) -> (Vec<Action>, BTreeMap<WorkloadId, NewMarks>) {
+        self.calls.begin_step(now);
         let (stuck, refusals) = self.lasting_faults(snapshot, now);
-        // The controller before us may just have written a report.
-        if now < self.started_at + CALL_INTERVAL {
-            return Vec::new();
-        }
         let mut actions = Vec::from_iter(self.choose_pod(&stuck, snapshot, now));
         let mut cases = BTreeMap::<WorkloadId, Case>::new();
         for (pod, fault) in stuck {
@@ -144,18 +117,17 @@ impl BackOut {
                 Err(Unknown) => actions.extend(self.look_up(&refusal.owner)),
             }
         }
-        for (key, report) in snapshot.reports {
-            let workload = WorkloadId { report: key.clone(), title: report.spec.workload.clone() };
-            cases.entry(workload).or_default();
+        for report in snapshot.reports.values().filter(|it| !it.status.marks.is_empty()) {
+            cases.entry(WorkloadId::of_report(report)).or_default();
         }
         self.in_use_at.retain(|key, _| snapshot.reports.contains_key(key));
         for pod in snapshot.pods.values() {
             cases.get_mut(&pod.workload).into_iter().for_each(|case| case.pods.push(pod));
         }
-        for (workload, case) in cases {
-            actions.extend(self.write_report(workload, &case, snapshot, now));
-        }
-        actions
+        let marks = cases.into_iter().filter_map(|(workload, case)| {
+            self.new_marks(&workload, &case, snapshot, now).map(|marks| (workload, marks))
+        });
+        (actions, marks.collect())
     }
 
     /// The pods that have been stuck, and the owners that have been refused, for long enough.
@@ -223,14 +195,14 @@ impl BackOut {
                 && mark.state == MarkState::BackedOut
                 && now >= marked_at + SPREAD_TIME
                 && pod.created_at <= marked_at + MAX_WEBHOOK_LAG;
-            (may_go && !self.called_at.contains_key(&pod.reference.uid)).then_some((*pod, owner))
+            (may_go && !self.calls.has(&pod.reference.uid)).then_some((*pod, owner))
         }));
         // UIDs are random, so a large workload does not keep the others waiting.
         candidates.sort_by_key(|(pod, _)| &pod.reference.uid);
         let is_active = |owner: &Reference| self.fresh_owner(owner, now).map(|it| it.is_active);
         if let Some((pod, _)) = candidates.iter().find(|(_, it)| is_active(it) == Some(true)) {
             self.deleted_at = now;
-            self.called_at.insert(pod.reference.uid.clone(), None);
+            self.calls.admit(&pod.reference.uid);
             let (pod, version) = (pod.reference.clone(), pod.resource_version.clone());
             return Some(Action::DeletePod { pod, version });
         }
@@ -244,12 +216,7 @@ impl BackOut {
     }
 
     fn look_up(&mut self, owner: &Reference) -> Option<Action> {
-        self.may_call_about(&owner.uid).then(|| Action::LookUp(owner.clone()))
-    }
-
-    /// If so, the call is taken to be made.
-    fn may_call_about(&mut self, object: &str) -> bool {
-        !self.called_at.contains_key(object) && self.called_at.insert(object.into(), None).is_none()
+        self.calls.admit(&owner.uid).then(|| Action::LookUp(owner.clone()))
     }
 
     /// The workload and the revision of the pod that was refused, or `None` if that was none of ours.
@@ -269,13 +236,14 @@ impl BackOut {
         }
     }
 
-    fn write_report(
+    /// `None` if the report has the right ones.
+    fn new_marks(
         &mut self,
-        workload: WorkloadId,
+        workload: &WorkloadId,
         case: &Case,
         snapshot: Snapshot,
         now: UnixTime,
-    ) -> Option<Action> {
+    ) -> Option<NewMarks> {
         let report = snapshot.reports.get(&workload.report);
         let found = report.map_or(&[][..], |report| &report.status.marks);
         if found.iter().any(|mark| case.has_pod_of(&mark.revision)) {
@@ -296,13 +264,7 @@ impl BackOut {
             marks.insert(0, mark);
             Some(subject)
         });
-        let key = format!("{}/{}", workload.report.0, workload.report.1);
-        let is_as_wanted = marks == found && marks.is_empty() == report.is_none();
-        if is_as_wanted || !self.may_call_about(&key) {
-            return None;
-        }
-        let version = report.and_then(|report| report.metadata.resource_version.clone());
-        Some(Action::WriteReport { workload, version, marks, subject })
+        (marks != found).then_some(NewMarks { marks, subject })
     }
 
     /// `None` if the finding changes nothing.

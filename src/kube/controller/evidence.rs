@@ -1,83 +1,31 @@
-//! What pods and events show, and whether that points at us.
+//! What a pod shows, and whether that points at us.
 //!
 //! A pod can fail for many reasons of its own. So nothing counts unless it is about a part that we
 //! have added: our container, our hook, our volume or our port.
 
 use std::time::Duration;
 
-use serde::Serialize;
 use serde_json::Value;
 
+use super::{
+    events::ProbeFailure,
+    reference::{Reference, WorkloadId},
+    runs::{self, News, Run, Sighting},
+};
 use crate::{
     api::{
         ending::{Ending, Observed},
         probe::Probe,
-        redact, terminal, text,
+        terminal,
     },
     kube::{
-        pod::{self, KubeletStatus},
-        report::{self, Cause, MAX_MESSAGE_CHARS},
+        inject::value_at,
+        pod::{self, HOOK_ERROR, KubeletStatus, had_stopped},
+        report::{Cause, Fault},
         time::{self, UnixTime},
-        view::{self, BINARY, NAME, views},
+        view::{self, BINARY, NAME},
     },
 };
-
-/// Names an object, as an event's `involvedObject` does.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, serde::Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Reference {
-    pub api_version: String,
-    pub kind: String,
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-}
-
-impl Reference {
-    pub fn to(owner: &pod::Owner, namespace: &str) -> Self {
-        let pod::Owner { api_version, kind, name, uid, .. } = owner.clone();
-        Self { api_version, kind, namespace: namespace.into(), name, uid }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct WorkloadId {
-    /// The namespace and the name of its report.
-    pub report: (String, String),
-    /// Such as `deployment/shop`.
-    pub title: String,
-}
-
-impl WorkloadId {
-    pub fn of(pod: &pod::Pod) -> Self {
-        let workload = pod.workload();
-        let report = (workload.namespace.into(), report::name_for(workload));
-        Self { report, title: workload.title() }
-    }
-}
-
-/// Why a pod can't start because of us.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
-    pub cause: Cause,
-    pub message: String,
-}
-
-impl Fault {
-    /// `detail` is someone else's text.
-    pub fn new(cause: Cause, detail: &str) -> Self {
-        let what = match cause {
-            Cause::PodRefused => "the cluster refuses its pods with the sidecar",
-            Cause::ImageNotPulled => "the sidecar's image can't be pulled",
-            Cause::SidecarFailing => "the sidecar can't run",
-            Cause::HookNotRun => "our hook can't be run in the app's container",
-            Cause::PortUnreachable => "the kubelet's probes don't reach the sidecar's port",
-        };
-        let detail = redact::credentials(&text::one_line(detail, 4 * MAX_MESSAGE_CHARS));
-        // The ellipsis takes one character.
-        Self { cause, message: text::one_line(&format!("{what}: {detail}"), MAX_MESSAGE_CHARS - 1) }
-    }
-}
 
 /// What the controller keeps of a pod.
 #[derive(Clone, Debug, Default)]
@@ -104,6 +52,8 @@ pub struct Pod {
     /// `None` while the sidecar is not running.
     pub sidecar_started_at: Option<UnixTime>,
     pub probes: Vec<OurProbe>,
+    /// The newest run of each container.
+    pub runs: Vec<Run>,
 }
 
 /// A probe that asks the sidecar's port, in a container that is not ready.
@@ -117,6 +67,16 @@ pub struct OurProbe {
 }
 
 impl Pod {
+    /// Takes in one update of a pod, and gives what is new in it.
+    pub fn follow(mut previous: Option<Self>, sighting: Sighting) -> (Self, Vec<News>) {
+        previous.take_if(|it| value_at(sighting.object, "/metadata/uid") != &*it.reference.uid);
+        let runs = previous.as_mut().map(|it| std::mem::take(&mut it.runs)).unwrap_or_default();
+        let mut pod = Self::read(sighting.object, previous);
+        let news;
+        (pod.runs, news) = runs::follow(runs, sighting, pod.has_been_ready);
+        (pod, news)
+    }
+
     pub fn read(object: &Value, previous: Option<Self>) -> Self {
         let live: pod::Pod = view::of(object);
         let (metadata, ready) = (&live.metadata, live.condition("Ready"));
@@ -130,11 +90,7 @@ impl Pod {
                 uid: metadata.uid.clone(),
             },
             resource_version: metadata.resource_version.clone(),
-            created_at: metadata
-                .creation_timestamp
-                .as_deref()
-                .and_then(time::parse)
-                .unwrap_or_default(),
+            created_at: metadata.created_at(),
             workload: WorkloadId::of(&live),
             owner: metadata.owner().map(|owner| Reference::to(owner, &metadata.namespace)),
             revision: live.revision().map(String::from),
@@ -148,7 +104,7 @@ impl Pod {
             sidecar_started_at: sidecar.and_then(|it| time::parse(&it.started_at)),
             ..Self::default()
         };
-        let previous = previous.filter(|it| it.reference == pod.reference).unwrap_or_default();
+        let previous = previous.unwrap_or_default();
         pod.has_been_ready |= previous.has_been_ready;
         if pod.is_injected && !pod.is_ready {
             pod.find_fault(&live, &view::of(object), previous);
@@ -216,11 +172,11 @@ impl Pod {
                 |it: &&&ProbeFailure| it.container == ours.container && it.probe == ours.probe;
             Vec::from_iter(failures.iter().filter(is_its))
         };
-        let answers = self.probes.iter().flat_map(of).filter(|it| it.unanswered.is_none());
+        let answers = self.probes.iter().flat_map(of).filter(|it| !it.is_unanswered());
         let since = answers.map(|it| it.last_at).fold(self.sidecar_started_at?, Ord::max);
         self.probes.iter().find_map(|ours| {
             let mut unanswered = of(ours);
-            unanswered.retain(|it| it.unanswered.is_some() && it.first_at >= since);
+            unanswered.retain(|it| it.is_unanswered() && it.first_at >= since);
             let last = unanswered.iter().max_by_key(|it| it.last_at)?;
             let span = last.last_at.saturating_sub(unanswered.iter().map(|it| it.first_at).min()?);
             let count = unanswered.iter().map(|it| it.count).fold(0, u32::saturating_add);
@@ -231,10 +187,7 @@ impl Pod {
             let is_recent = last.last_at + Duration::from_secs(60) >= self.readiness_changed_at;
             let is_blocked =
                 has_lasted && is_recent && (is_in_a_row || ours.is_container_restarting);
-            Some(Fault::new(
-                Cause::PortUnreachable,
-                last.unanswered.as_deref().filter(|_| is_blocked)?,
-            ))
+            is_blocked.then(|| Fault::new(Cause::PortUnreachable, &last.output))
         })
     }
 }
@@ -248,8 +201,6 @@ fn has_been_ready(pod: &pod::Pod) -> bool {
         ["Ready", "ContainersReady"].into_iter().filter_map(|it| pod.condition(it));
     conditions.any(|it| it.status != "False" || time::parse(&it.last_transition_time) > started_at)
 }
-
-const HOOK_ERROR: &str = "PostStartHookError";
 
 fn fault_of_sidecar(pod: &pod::Pod) -> Option<Fault> {
     let sidecar = pod.container(NAME)?;
@@ -294,7 +245,7 @@ fn why_hook_is_not_run(app: &KubeletStatus, wraps_own_hook: bool) -> Option<&str
     let error = error.trim_end_matches(", message: \"\"");
     let ended = app.termination().filter(|it| it.reason != "OOMKilled")?;
     let was_killed = matches!(ended.exit_code, 137 | 143);
-    if ["stopped", "EXITED", "no running task", "setns"].iter().any(|it| error.contains(it)) {
+    if had_stopped(error) {
         return None;
     }
     // The part before this has the command, which may hold the app's secrets.
@@ -307,112 +258,4 @@ fn why_hook_is_not_run(app: &KubeletStatus, wraps_own_hook: bool) -> Option<&str
     let died_with_app = exit.starts_with("exited with 137") && (!was_killed || wraps_own_hook);
     let has_run = exit.replace(BINARY, "").contains(terminal::PREFIX);
     (!died_with_app && !has_run).then_some(exit)
-}
-
-views! {
-    struct Event {
-        involved_object: Subject,
-        reason: String,
-        message: String,
-        count: u32,
-        first_timestamp: String,
-        last_timestamp: String,
-    }
-
-    struct Subject { field_path: String }
-}
-
-/// What the controller keeps of a Warning event.
-#[derive(Clone, Debug)]
-pub enum Warning {
-    Refusal(Refusal),
-    ProbeFailure(ProbeFailure),
-}
-
-/// A workload's controller could not create a pod.
-#[derive(Clone, Debug)]
-pub struct Refusal {
-    pub owner: Reference,
-    /// `None` if it has nothing to do with what is in the pod.
-    pub fault: Option<Fault>,
-    pub last_at: UnixTime,
-    /// When we heard of it, by our own clock.
-    pub seen_at: UnixTime,
-    /// We heard of it from a list, so it may be much older than `seen_at`.
-    pub is_listed: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct ProbeFailure {
-    pub pod_uid: String,
-    pub container: String,
-    pub probe: Probe,
-    /// The kubelet's words, unless it has had an answer.
-    pub unanswered: Option<String>,
-    pub count: u32,
-    pub first_at: UnixTime,
-    pub last_at: UnixTime,
-}
-
-/// The API server refuses a pod in these words whatever is in it, as when another webhook is down.
-const UNRELATED_REFUSALS: [&str; 11] = [
-    "error looking up service account",
-    "because it is being terminated",
-    "no PriorityClass with name",
-    "no endpoints available for service",
-    "connect: connection refused",
-    "context deadline exceeded",
-    "x509: ",
-    "etcdserver: ",
-    "Operation cannot be fulfilled",
-    "already exists",
-    "PersistentVolumeClaim",
-];
-
-impl Warning {
-    /// `checks_quotas` says that the webhook adds no sidecar for which a quota lacks room.
-    pub fn read(
-        object: &Value,
-        now: UnixTime,
-        is_listed: bool,
-        checks_quotas: bool,
-    ) -> Option<Self> {
-        let event: Event = view::of(object);
-        let subject: Reference = view::of(object.get("involvedObject")?);
-        // Whoever can write events in one namespace must have no say over another.
-        object.pointer("/metadata/namespace").filter(|it| **it == subject.namespace)?;
-        let message = event.message.trim_start_matches("(combined from similar events): ");
-        let last_at = time::parse(&event.last_timestamp)?;
-        if event.reason == "FailedCreate" {
-            let is_unrelated = UNRELATED_REFUSALS.iter().any(|it| message.contains(it))
-                || (checks_quotas && message.contains("exceeded quota"));
-            let fault = (!is_unrelated).then(|| Fault::new(Cause::PodRefused, message));
-            let refusal = Refusal { owner: subject, fault, last_at, seen_at: now, is_listed };
-            return Some(Self::Refusal(refusal));
-        }
-        let (probe, output) = message.split_once(" probe failed: ")?;
-        let container = event.involved_object.field_path.strip_prefix("spec.containers{")?;
-        (event.reason == "Unhealthy").then_some(Self::ProbeFailure(ProbeFailure {
-            pod_uid: subject.uid,
-            container: container.strip_suffix('}')?.into(),
-            probe: Probe::from_word(&probe.to_lowercase()).ok()?,
-            unanswered: is_unanswered(output).then(|| text::one_line(message, MAX_MESSAGE_CHARS)),
-            count: event.count,
-            first_at: time::parse(&event.first_timestamp)?,
-            last_at,
-        }))
-    }
-}
-
-/// By the words of pkg/probe/http and pkg/probe/grpc. The sidecar passes on the app's own status
-/// code, so any code counts as its answer.
-fn is_unanswered(output: &str) -> bool {
-    let beginnings = [
-        "Get \"",
-        "timeout: ",
-        "error: failed to connect",
-        "error: this server does not implement",
-        "error: health rpc probe failed: rpc error: code = Unavailable desc = connection error",
-    ];
-    beginnings.iter().any(|it| output.starts_with(it))
 }

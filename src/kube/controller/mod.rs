@@ -1,43 +1,72 @@
-//! `readylatch controller`: notices a workload that can't start because of the sidecar, and takes
-//! the sidecar out of it.
+//! `readylatch controller`: records every restart, and takes the sidecar out of a workload that can't
+//! start with it.
 //!
-//! Pods, Warning events and reports are watched, and `evidence` keeps what they say about us. Once a
-//! second `back_out` looks at all of it and decides, and `actions` makes the calls. No pod depends on
-//! the controller, so while it is down, nothing happens but that stuck pods stay stuck.
+//! Pods, events and reports are watched. Once a second the `reconciler` looks at all of it and decides,
+//! and `actions` makes the calls. No pod depends on the controller, so while it is down, nothing is
+//! recorded and stuck pods stay stuck.
+//!
+//! | job | what is seen | what is decided |
+//! |---|---|---|
+//! | backing out | `evidence`, `events` | `back_out` |
+//! | the history | `runs`, `events` | `diagnosis`, `recorder`, `entries` |
 
 mod actions;
 mod back_out;
+mod diagnosis;
+mod entries;
+mod events;
 mod evidence;
+mod reconciler;
+mod recorder;
+mod reference;
 mod routes;
+mod runs;
+mod step;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{
+    pin::pin,
+    sync::{Arc, mpsc},
+    time::Duration,
+};
 
 use clap::Args;
 use k8s_openapi::api::core::v1::{Event, Pod as PodKind};
-use tokio::{net::TcpListener, time::sleep};
+use tokio::{
+    net::TcpListener,
+    time::{sleep, timeout},
+};
 
 use self::{
     actions::Actions,
-    back_out::{Action, BackOut, DELETE_INTERVAL, Snapshot},
-    evidence::{Pod, Reference, Warning},
+    back_out::DELETE_INTERVAL,
+    events::{Killing, Warning},
+    evidence::Pod,
+    reconciler::Reconciler,
+    reference::{Reference, WorkloadId},
     routes::{Caches, Metrics},
+    runs::{News, Sighting},
+    step::{Action, Snapshot},
 };
 use super::{
     api_server::{self, ApiError, Cache, NotReady, Update, kind},
     inject::value_at,
-    report, time,
+    report::{self, Restarts},
+    time, view,
     webhook::{Injector, Policy, PolicyFlags},
 };
 use crate::{
     api::{VERSION, terminal::CliError},
     config::Listen,
     sidecar::{
-        log::LevelFlag,
+        log::{Format, LevelFlag},
         server::{HttpServer, Incoming, Mode, Signals, bind_port},
     },
 };
+
+/// A restart waits for its events, and then for its report's turn.
+const MAX_FLUSH_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Args)]
 #[group(skip)]
@@ -53,97 +82,137 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     let policy = arguments.policy.into_policy()?;
-    arguments.log_level.install(policy.log_format());
+    arguments.log_level.install(Format::Json);
     let mut signals = Signals::listen().map_err(CliError::cannot_start)?;
     let client = api_server::connect().await.map_err(CliError::cannot_start)?;
-    let (caches, metrics) =
-        (Arc::new(watch(&client, &policy)), Metrics::new().map_err(CliError::cannot_start)?);
+    let (sender, news) = mpsc::channel();
+    let (caches, metrics) = (
+        Arc::new(watch(&client, &policy, sender)),
+        Metrics::new().map_err(CliError::cannot_start)?,
+    );
     let port = bind_port(arguments.health_listen).map_err(CliError::cannot_start)?;
     let port = TcpListener::from_std(port).map_err(CliError::cannot_start)?;
     let address = port.local_addr().map_err(CliError::cannot_start)?;
     tracing::info!(health = %address, version = VERSION, "listening");
     let health =
         HttpServer::new(routes::router(caches.clone(), metrics.clone()), Mode::OneCall(None));
-    let back_out = BackOut::new(policy.backs_out, time::now());
+    let reconciler = Reconciler::new(policy.backs_out, time::now());
     // We have the reports already, so the injector need not watch them too.
     let injector = Injector::start(Policy { backs_out: false, ..policy }, Some(&client));
-    let controller =
-        Controller { caches, back_out, actions: Actions { client, injector }, metrics };
+    let mut controller =
+        Controller { caches, news, reconciler, actions: Actions { client, injector }, metrics };
+    let run_and_stop = async {
+        let mut signal = pin!(signals.next());
+        while timeout(DELETE_INTERVAL, &mut signal).await.is_err() {
+            controller.step().await;
+        }
+        timeout(MAX_FLUSH_TIME, controller.flush()).await.ok();
+    };
     tokio::select! {
-        never = controller.run() => match never {},
+        () = run_and_stop => tracing::info!("stopped"),
         never = health.accept(Incoming::on_port(port), || {}) => match never {},
-        _ = signals.next() => tracing::info!("stopped"),
     }
     Ok(())
 }
 
-fn watch(client: &kube::Client, policy: &Policy) -> Caches {
+/// A pod may be deleted just after a restart, so the `news` of it is not left in its cache.
+fn watch(client: &kube::Client, policy: &Policy, news: mpsc::Sender<News>) -> Caches {
     let (checks_quotas, policy) = (policy.reads_namespace_rules, policy.clone());
     let is_watched = move |object: &serde_json::Value| {
         value_at(object, "/metadata/namespace").as_str().is_some_and(|it| !policy.excludes(it))
     };
-    let is_watched_too = is_watched.clone();
-    let pod = move |Update { object, previous, .. }| {
-        is_watched(&object).then(|| Pod::read(&object, previous))
+    let [of_pod, of_warning, of_killing] = [(); 3].map(|()| is_watched.clone());
+    let pod = move |Update { object, previous, is_listed }| {
+        let sighting = Sighting {
+            object: Some(&object).filter(|it| of_pod(it))?,
+            is_listed,
+            now: time::now(),
+        };
+        let (pod, found) = Pod::follow(previous, sighting);
+        found.into_iter().for_each(|it| drop(news.send(it)));
+        Some(pod)
     };
-    let warning = move |Update { object, is_listed, .. }| {
-        Warning::read(&object, time::now(), is_listed, checks_quotas)
-            .filter(|_| is_watched_too(&object))
+    let warning = move |Update { object, previous, is_listed }| {
+        let warning = Warning::read(&object, time::now(), is_listed, checks_quotas)?;
+        of_warning(&object).then(|| warning.after(previous))
+    };
+    let killing = move |Update { object, previous, .. }| {
+        Killing::read(&object, previous).filter(|_| of_killing(&object))
     };
     Caches {
         pods: Cache::watch(client, &kind::<PodKind>(), "", pod),
         warnings: Cache::watch(client, &kind::<Event>(), "type=Warning", warning),
-        reports: report::watch(client),
+        killings: Cache::watch(client, &kind::<Event>(), "reason=Killing", killing),
+        reports: Cache::watch(client, &report::kind(), "", |update| Some(view::of(&update.object))),
     }
 }
 
 struct Controller {
     caches: Arc<Caches>,
-    back_out: BackOut,
+    news: mpsc::Receiver<News>,
+    reconciler: Reconciler,
     actions: Actions,
     metrics: Metrics,
 }
 
 impl Controller {
-    async fn run(mut self) -> ! {
-        loop {
-            // The caches log why they are not ready.
-            for action in self.decide().unwrap_or_default() {
-                match self.carry_out(action).await {
-                    // The next decision is made on what has changed.
-                    Err(error) if error.is_conflict() || error.is_not_found() => {}
-                    Err(error) => {
-                        self.metrics.errors.inc();
-                        tracing::error!("{error}");
-                    }
-                    Ok(()) => {}
+    async fn step(&mut self) {
+        // The caches log why they are not ready.
+        for action in self.decide().unwrap_or_default() {
+            match self.carry_out(action).await {
+                // The next decision is made on what has changed.
+                Err(error) if error.is_conflict() || error.is_not_found() => {}
+                Err(error) => {
+                    self.metrics.errors.inc();
+                    tracing::error!("{error}");
                 }
+                Ok(()) => {}
             }
+        }
+        self.metrics.drop_idle_series();
+    }
+
+    /// The next controller would not see the restarts of a pod that has gone, so we write them first.
+    async fn flush(&mut self) {
+        self.step().await;
+        while self.reconciler.recorder.has_news() {
             sleep(DELETE_INTERVAL).await;
+            self.step().await;
         }
     }
 
     fn decide(&mut self) -> Result<Vec<Action>, NotReady> {
-        let Caches { pods, warnings, reports } = &*self.caches;
-        let (pods, warnings, reports) = (pods.read()?, warnings.read()?, reports.read()?);
+        let (Caches { pods, warnings, killings, reports }, now) = (&*self.caches, time::now());
+        self.news.try_iter().for_each(|news| self.reconciler.recorder.hear(news, now));
+        let injector = &self.actions.injector;
+        injector.check_caches()?;
+        let (pods, warnings, killings, reports) =
+            (pods.read()?, warnings.read()?, killings.read()?, reports.read()?);
         let snapshot = Snapshot {
             pods: &pods.objects,
             warnings: &warnings.objects,
+            killings: &killings.objects,
             reports: &reports.objects,
+            withholds_text: &|namespace| {
+                !injector
+                    .setting_in(namespace, "detail")
+                    .is_ok_and(|it| it.as_deref() != Some("cause"))
+            },
         };
-        Ok(self.back_out.step(snapshot, time::now()))
+        Ok(self.reconciler.step(snapshot, now))
     }
 
     async fn carry_out(&mut self, action: Action) -> Result<(), ApiError> {
         match action {
             Action::LookUp(reference) => {
                 let owner = self.actions.look_up(&reference).await?;
-                self.back_out.learn(reference.uid, owner, time::now());
+                self.reconciler.back_out.learn(reference.uid, owner, time::now());
             }
-            Action::WriteReport { workload, version, marks, subject } => {
-                let report = self.actions.write_report(&workload, version, &marks).await?;
+            Action::WriteReport { workload, version, status, subject } => {
+                let report = self.actions.write_report(&workload, version, status).await?;
                 self.metrics.report_writes.inc();
-                if let (Some(report), Some(mark), Some(subject)) = (report, marks.first(), subject)
+                if let (Some(report), Some(subject)) = (report, subject)
+                    && let Some(mark) = report.status.marks.first()
                 {
                     let (namespace, state) = (&workload.report.0, <&str>::from(mark.state));
                     tracing::warn!(
@@ -164,6 +233,24 @@ impl Controller {
                     namespace,
                     pod = name,
                     "deleted, to be replaced without the sidecar"
+                );
+            }
+            Action::Announce(WorkloadId { report: (namespace, _), title: workload }, restarts) => {
+                let Restarts { pod, container, at, count, cause, exit_code, message, .. } =
+                    restarts;
+                let (at, cause): (_, &str) = (time::timestamp(at), cause.into());
+                self.metrics.count_restarts([&namespace, &workload, &container, cause], count);
+                tracing::info!(
+                    restart = true,
+                    namespace,
+                    workload,
+                    pod,
+                    container,
+                    at,
+                    count,
+                    cause,
+                    exit_code,
+                    "{message}"
                 );
             }
         }

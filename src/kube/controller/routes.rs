@@ -1,6 +1,10 @@
 //! The controller's health and metrics.
 
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use axum::{
     Router,
@@ -9,20 +13,28 @@ use axum::{
     response::IntoResponse,
     routing::get,
 };
-use prometheus::{IntCounter, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
+use tokio::time::Instant;
 
-use super::evidence::{Pod, Warning};
+use super::{
+    events::{Killing, Warning},
+    evidence::Pod,
+};
 use crate::{
-    api::routes,
+    api::{lock, routes},
     kube::{
         api_server::{Cache, NotReady},
         report::Report,
     },
 };
 
+/// Jobs and bare pods come and go, so a series that has not moved for this long is dropped.
+const SERIES_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+
 pub struct Caches {
     pub pods: Cache<Pod>,
     pub warnings: Cache<Warning>,
+    pub killings: Cache<Killing>,
     pub reports: Cache<Report>,
 }
 
@@ -30,6 +42,7 @@ impl Caches {
     fn check(&self) -> Result<(), NotReady> {
         self.pods.read().map(drop)?;
         self.warnings.read().map(drop)?;
+        self.killings.read().map(drop)?;
         self.reports.read().map(drop)
     }
 }
@@ -39,6 +52,9 @@ pub struct Metrics {
     registry: Registry,
     ready: prometheus::IntGauge,
     marks: IntGaugeVec,
+    restarts: IntCounterVec,
+    /// When each series of `restarts` last moved, by its labels.
+    restarted_at: Arc<Mutex<HashMap<[String; 4], Instant>>>,
     pub report_writes: IntCounter,
     pub deleted_pods: IntCounter,
     pub errors: IntCounter,
@@ -59,6 +75,11 @@ impl Metrics {
             ),
             &["namespace", "workload", "state", "cause"],
         )?;
+        let restarts = IntCounterVec::new(
+            Opts::new("restarts_total", "Restarts of containers, with or without the sidecar."),
+            &["namespace", "workload", "container", "cause"],
+        )?;
+        registry.register(Box::new(restarts.clone()))?;
         registry.register(Box::new(ready.clone()))?;
         registry.register(Box::new(marks.clone()))?;
         Ok(Self {
@@ -67,8 +88,23 @@ impl Metrics {
             errors: counter("errors_total", "Calls to the API server that failed.")?,
             ready,
             marks,
+            restarts,
+            restarted_at: Arc::default(),
             registry,
         })
+    }
+
+    pub fn count_restarts(&self, labels: [&str; 4], count: u64) {
+        self.restarts.with_label_values(&labels).inc_by(count);
+        lock(&self.restarted_at).insert(labels.map(String::from), Instant::now());
+    }
+
+    pub fn drop_idle_series(&self) {
+        for (labels, _) in
+            lock(&self.restarted_at).extract_if(|_, at| at.elapsed() > SERIES_KEPT_FOR)
+        {
+            self.restarts.remove_label_values(&labels).ok();
+        }
     }
 
     fn render(&self, caches: &Caches) -> prometheus::Result<String> {

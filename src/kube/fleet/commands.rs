@@ -17,7 +17,7 @@ use super::{
     },
     remote::{self, PodError, side_by_side},
     status::{PodStatus, Table, failure},
-    target::{Cluster, Namespaces, Target, TargetError},
+    target::{Cluster, Target, TargetError},
 };
 use crate::{
     api::{
@@ -205,10 +205,6 @@ impl Cluster {
 
     fn container(&self) -> Option<&str> {
         self.target.container.as_deref()
-    }
-
-    fn spans_namespaces(&self) -> bool {
-        matches!(self.target.namespaces, Namespaces::All)
     }
 
     fn name_of(&self, pod: &Pod) -> String {

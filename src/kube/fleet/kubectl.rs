@@ -70,6 +70,10 @@ impl Kubectl {
         Self { flags, timeout, execs: Semaphore::new(CALLS_AT_ONCE) }
     }
 
+    pub fn has_flags(&self) -> bool {
+        !self.flags.is_empty()
+    }
+
     /// Runs a command that prints JSON, such as `get`. Such a call always comes first, so this is
     /// where the user may have to log in. A list of pods can be hundreds of megabytes, and is parsed
     /// as it comes. kubectl prints nothing until it has the whole answer, so the timeout ends there.
@@ -77,9 +81,24 @@ impl Kubectl {
     where
         T: DeserializeOwned + Send + 'static,
     {
+        self.read_json(&[arguments, &["--output=json"]].concat()).await
+    }
+
+    /// The API server's own answer for this path. kubectl does not parse it, which for a long list
+    /// saves most of its time and memory.
+    pub async fn raw<T: DeserializeOwned + Send + 'static>(
+        &self,
+        path: &str,
+    ) -> Result<T, KubectlError> {
+        self.read_json(&["get", "--raw", path]).await
+    }
+
+    async fn read_json<T>(&self, arguments: &[&str]) -> Result<T, KubectlError>
+    where
+        T: DeserializeOwned + Send + 'static,
+    {
         let (reader, writer) = io::pipe()?;
-        let arguments = [arguments, &["--output=json"]].concat();
-        let mut child = self.spawn(&arguments, Stdio::inherit(), writer.into())?;
+        let mut child = self.spawn(arguments, Stdio::inherit(), writer.into())?;
         let no_thread = || io::Error::other("no thread could read its output");
         let mut stderr = child.stderr.take().ok_or_else(no_thread)?;
         let (mut reader, mut said) = (BufReader::new(reader), Vec::new());
@@ -212,7 +231,9 @@ fn failure(stderr: &str) -> KubectlError {
         error if error.contains("(Forbidden)") || error.contains(" is forbidden: ") => {
             KubectlError::Forbidden(message(error))
         }
-        error if error.contains("(NotFound)") => KubectlError::NotFound(message(error)),
+        error if error.contains("(NotFound)") || error.contains("have a resource type") => {
+            KubectlError::NotFound(message(error))
+        }
         error if error.contains(" in a completed pod") => KubectlError::PodEnded,
         error => KubectlError::Failed(message(error)),
     }

@@ -1,17 +1,28 @@
 //! The commands across pods. They work through `kubectl`, so they have the user's own login and
 //! rights, and the sidecar needs no port that is open for control.
 //!
-//! Begin at `commands`. The flags give a `target`, which is turned into its pods (`pod`). Our own
-//! command is then run in each pod's sidecar with `kubectl exec` (`remote`). `status` ranks the
-//! answers to that command, and makes a table of them.
+//! Begin at `commands`. The flags give a `target`, which is turned into its pods. Our own command is
+//! then run in each pod's sidecar with `kubectl exec` (`remote`). `status` ranks the answers to that
+//! command, and makes a `table` of them.
+//!
+//! `history` and `advise` ask no pod. They read the controller's `record`, to which `advise` applies its
+//! `rules`.
 
+mod advise;
 mod commands;
+mod history;
 mod kubectl;
+mod record;
 mod remote;
+mod rules;
 mod status;
+mod table;
 mod target;
 
 pub use self::{
+    advise::advise,
     commands::{dump, intervene, status},
+    history::{HistoryArguments, history},
+    record::RecordFlags,
     target::{TargetFlags, is_plugin},
 };

@@ -4,7 +4,10 @@ use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
-use super::remote::PodError;
+use super::{
+    remote::PodError,
+    table::{self, NONE},
+};
 use crate::{
     api::{
         VERSION,
@@ -12,7 +15,6 @@ use crate::{
         ending::{Ending, Observed},
         probe::{Cause, CheckReport, Probe, Status},
         status::{ContainerStatus, OverrideStatus, Phase, SidecarStatus},
-        text::inert_line,
     },
     kube::pod::{BACKED_OUT, KubeletStatus, Pod},
 };
@@ -238,7 +240,6 @@ const HEADINGS: [&str; 11] = [
     "SETTINGS",
     "REASON",
 ];
-const NONE: &str = "-";
 
 type Row = [String; HEADINGS.len()];
 
@@ -252,8 +253,9 @@ impl Table {
     pub fn add(&mut self, status: &PodStatus) {
         self.has_other_version |= status.answer.as_ref().is_ok_and(|it| it.version != VERSION);
         let (namespace, pod) = (status.pod.metadata.namespace.as_str(), &status.pod.metadata.name);
-        let mut add =
-            |severity, row: [&str; HEADINGS.len()]| self.rows.push((severity, row.map(inert_line)));
+        let mut add = |severity, row: [&str; HEADINGS.len()]| {
+            self.rows.push((severity, row.map(String::from)))
+        };
         let restarts = |name| status.pod.container_of_gate(name).map(|it| it.restart_count);
         if let Some(reason) = &status.pod.back_out {
             add(
@@ -302,24 +304,16 @@ impl Table {
     pub fn render(mut self, has_namespaces: bool, is_wide: bool) -> String {
         // Rows of one rank are in the order of their first cells, which name them.
         self.rows.sort();
-        let rows = self.rows.into_iter().map(|(_, row)| row);
-        let rows = Vec::from_iter([HEADINGS.map(String::from)].into_iter().chain(rows));
-        let mut lines = vec![String::new(); rows.len()];
-        for (index, heading) in HEADINGS.into_iter().enumerate() {
-            let column = || rows.iter().filter_map(|row| row.get(index));
-            let width = match heading {
-                "NAMESPACE" if !has_namespaces => continue,
-                "VERSION" if !self.has_other_version && !is_wide => continue,
-                "SETTINGS" if !is_wide => continue,
-                "REASON" => 0,
-                _ => column().map(|cell| cell.chars().count()).max().unwrap_or_default() + 3,
-            };
-            lines
-                .iter_mut()
-                .zip(column())
-                .for_each(|(line, cell)| *line += &format!("{cell:width$}"));
-        }
-        Vec::from_iter(lines.iter().map(|line| line.trim_end())).join("\n")
+        table::render(
+            HEADINGS,
+            self.rows.into_iter().map(|(_, row)| row),
+            |heading| match heading {
+                "NAMESPACE" => !has_namespaces,
+                "VERSION" => !self.has_other_version && !is_wide,
+                "SETTINGS" => !is_wide,
+                _ => false,
+            },
+        )
     }
 }
 

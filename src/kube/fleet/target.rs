@@ -63,8 +63,8 @@ pub struct Found {
 }
 
 #[derive(Deserialize)]
-struct List<T> {
-    items: Vec<T>,
+pub struct List<T> {
+    pub items: Vec<T>,
 }
 
 #[derive(Deserialize)]
@@ -121,7 +121,11 @@ impl Target {
         Ok(list.items.into_iter().filter(|pod| !pod.has_ended()).collect())
     }
 
-    async fn pods_of(&self, kubectl: &Kubectl, name: &str) -> Result<Vec<Pod>, TargetError> {
+    pub(super) async fn pods_of(
+        &self,
+        kubectl: &Kubectl,
+        name: &str,
+    ) -> Result<Vec<Pod>, TargetError> {
         let name = if name.contains('/') { name.into() } else { format!("pod/{name}") };
         let object: Value = kubectl.json(&["get", &name, &self.scope()]).await?;
         let kind = object.at("kind").as_str().unwrap_or_default();
@@ -173,9 +177,7 @@ impl Target {
         // A cluster without the controller has no such resource.
         let reports = kubectl.json::<List<Report>>(&["get", report::RESOURCE, &self.scope()]).await;
         let reports = reports.map(|list| list.items).unwrap_or_default();
-        let by_name = BTreeMap::from_iter(reports.iter().filter_map(|it| {
-            Some(((it.metadata.namespace.clone()?, it.metadata.name.clone()?), it))
-        }));
+        let by_name = BTreeMap::from_iter(reports.iter().map(|it| (it.key(), it)));
         let explain = |pod: &Pod| {
             let key = (pod.metadata.namespace.clone(), report::name_for(pod.workload()));
             let report = by_name.get(&key)?;
@@ -188,7 +190,7 @@ impl Target {
     }
 
     /// kubectl takes an empty namespace for that of the context.
-    fn scope(&self) -> String {
+    pub(super) fn scope(&self) -> String {
         match &self.namespaces {
             Namespaces::Current => "--namespace=".into(),
             Namespaces::One(name) => format!("--namespace={name}"),
@@ -294,6 +296,12 @@ pub struct Cluster {
     pub target: Target,
 }
 
+impl Cluster {
+    pub(super) fn spans_namespaces(&self) -> bool {
+        matches!(self.target.namespaces, Namespaces::All)
+    }
+}
+
 pub fn is_plugin() -> bool {
     std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(PLUGIN))
 }
@@ -301,6 +309,12 @@ pub fn is_plugin() -> bool {
 impl TargetFlags {
     /// `None` if the command is for the sidecar beside us.
     pub fn cluster(self, container: Option<String>) -> Option<Cluster> {
+        let cluster = self.into_cluster(container);
+        (cluster.target.names_pods() || cluster.kubectl.has_flags() || is_plugin())
+            .then_some(cluster)
+    }
+
+    pub(super) fn into_cluster(self, container: Option<String>) -> Cluster {
         let given = [
             ("context", self.context),
             ("kubeconfig", self.kubeconfig),
@@ -331,8 +345,7 @@ impl TargetFlags {
         };
         let target = Target { names: self.names, selector: self.selector, namespaces, container };
         let timeout = self.request_timeout.unwrap_or(Duration::from_secs(15));
-        (target.names_pods() || !flags.is_empty() || is_plugin())
-            .then(|| Cluster { kubectl: Kubectl::new(flags, timeout), target })
+        Cluster { kubectl: Kubectl::new(flags, timeout), target }
     }
 }
 

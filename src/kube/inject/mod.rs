@@ -26,6 +26,8 @@ pub use self::{
         cluster::Cluster,
         decision::Decision,
         json::{Get, items, value_at},
+        probe::Timing,
+        record::CONFIG_VARIABLE,
         repair::{Refit, keep_injected, restore_restart_policy},
         settings::{ANNOTATION_PREFIX, OPT_IN, SKIPPED_ANNOTATION, STAMP_ANNOTATION, with_prefix},
     },

@@ -13,7 +13,7 @@ use crate::{
         api_server::{Cache, NotReady, Update, kind},
         inject::{ANNOTATION_PREFIX, Cluster, Get, InjectFlags},
         pod::Pod,
-        report::{self, Report},
+        report::{self, Report, ReportStatus},
         view::{self, Metadata},
     },
     sidecar::log::Format,
@@ -85,7 +85,9 @@ impl Injector {
             client.filter(|_| policy.reads_namespace_rules).into_iter().flat_map(|client| {
                 kinds.iter().map(move |it| (it.kind.clone(), Cache::watch(client, it, "", keep)))
             });
-        let reports = client.filter(|_| policy.backs_out).map(report::watch);
+        let reports = client
+            .filter(|_| policy.backs_out)
+            .map(|client| Cache::watch(client, &report::kind(), "", only_marks));
         Self { rules: rules.collect(), reports, policy }
     }
 
@@ -109,6 +111,12 @@ impl Injector {
         Ok(outcome.skipped.is_none().then_some(revision))
     }
 
+    /// The setting that a pod of this namespace has unless it says otherwise.
+    pub fn setting_in(&self, namespace: &str, name: &str) -> Result<Option<String>, NotReady> {
+        let own = self.rules_of(namespace)?.settings_of(Some(namespace)).unwrap_or_default();
+        Ok(own.get(name).or(self.policy.defaults.get(name)).cloned())
+    }
+
     fn rules_of(&self, namespace: &str) -> Result<Cluster, NotReady> {
         let mut cluster = Cluster::default();
         for (kind, cache) in &self.rules {
@@ -128,6 +136,13 @@ impl Injector {
         let key = (namespace.to_owned(), report::name_for(view::of::<Pod>(pod).workload()));
         Ok(reports.read()?.objects.get(&key).cloned())
     }
+}
+
+/// The rest of a report can be large, and most reports have no marks.
+fn only_marks(update: Update<Report>) -> Option<Report> {
+    let report: Report = view::of(&update.object);
+    let status = ReportStatus { marks: report.status.marks, ..ReportStatus::default() };
+    (!status.marks.is_empty()).then_some(Report { status, ..report })
 }
 
 /// What the planner reads of a Namespace, a LimitRange or a ResourceQuota.

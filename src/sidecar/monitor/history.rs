@@ -12,6 +12,7 @@ use crate::{
         ending::{EndCause, Ending, FailedProbe, Observed},
         probe::{Cause, Detail, Probe, Reason, Sender, Status},
         status,
+        text::words_without_digits,
     },
     config::container::Container,
     gate::{Gate, Generation},
@@ -129,12 +130,6 @@ struct SavedChange {
     at: MonotonicMs,
     first_at: MonotonicMs,
     count: u64,
-}
-
-/// The words that hold no digit. Texts that differ only in a counter, a time or an ID say the
-/// same thing.
-pub fn words_without_digits(text: &str) -> impl Iterator<Item = &str> {
-    text.split([' ', '"', ',']).filter(|word| !word.contains(|c: char| c.is_ascii_digit()))
 }
 
 impl History {

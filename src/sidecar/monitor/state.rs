@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::{
     answer::{Answer, Observation},
     evidence::Evidence,
-    history::{ClosedBoot, History, words_without_digits},
+    history::{ClosedBoot, History},
     work::AppRun,
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         duration::{MAX_OVERRIDE, MonotonicMs, rough},
         ending::Ending,
         probe::{Detail, PerProbe, Probe, Sender, Status},
-        text,
+        text::{self, words_without_digits},
     },
     config::container::Container,
     gate::{

@@ -1,34 +1,25 @@
-//! The controller's reading of pods and events, and its decisions in a simulated cluster.
+//! What points at us in pods and events, and backing out in a simulated cluster.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::{
-    back_out::{Action, BackOut, CALL_INTERVAL, DELETE_INTERVAL, Owner, RETENTION, Snapshot},
-    evidence::{Pod, Reference, Warning, WorkloadId},
-};
+use super::{at, event, merged, snapshot};
 use crate::kube::{
     api_server::Objects,
-    report::{Cause, MAX_MARKS, Mark, MarkState, Report},
-    time::{UnixTime, timestamp},
+    controller::{
+        back_out::{DELETE_INTERVAL, Owner},
+        events::Warning,
+        evidence::Pod,
+        reconciler::Reconciler,
+        reference::{Reference, WorkloadId},
+        step::{Action, CALL_INTERVAL, Snapshot},
+    },
+    report::{Cause, MAX_MARKS, Mark, MarkState, RETENTION, Report},
+    time::timestamp,
     view,
 };
-
-const START: u64 = 2_000_000_000;
-
-fn at(second: u64) -> UnixTime {
-    Duration::from_secs(START + second)
-}
-
-fn merged(mut object: Value, changes: &Value) -> Value {
-    json_patch::merge(&mut object, changes);
-    object
-}
 
 /// A pod that the webhook has injected, that started at second 0, and that has never been ready.
 fn stuck_pod(sidecar: Value, app: Value) -> Value {
@@ -74,15 +65,6 @@ fn hook_error(error: &str, exit_code: i32) -> Value {
          in Pod \"a_shop(a)\" failed - error: {error}, message: \"\""
     );
     after_exit(waiting("PostStartHookError", &message), 0, exit_code)
-}
-
-fn event(reason: &str, subject: Value, message: &str, [first, last, count]: [u64; 3]) -> Value {
-    json!({
-        "metadata": {"namespace": "shop"},
-        "involvedObject": merged(json!({"namespace": "shop", "fieldPath": "spec.containers{app}"}), &subject),
-        "reason": reason, "message": message, "count": count,
-        "firstTimestamp": timestamp(at(first)), "lastTimestamp": timestamp(at(last)),
-    })
 }
 
 fn cause_of(pod: &Value) -> Option<Cause> {
@@ -254,7 +236,7 @@ struct Simulation {
     store: Store,
     /// The store as it was in the last few seconds. Watches see it late.
     history: VecDeque<Store>,
-    controller: BackOut,
+    controller: Reconciler,
     restarted_at: u64,
     is_enabled: bool,
     deleted: Vec<(u64, String)>,
@@ -286,7 +268,7 @@ impl Simulation {
             pods_made: 0,
         }));
         let is_enabled = random.u8(..8) > 0;
-        let (controller, store) = (BackOut::new(is_enabled, at(0)), Store::default());
+        let (controller, store) = (Reconciler::new(is_enabled, at(0)), Store::default());
         let (history, deleted, written) = Default::default();
         Self {
             random,
@@ -423,7 +405,7 @@ impl Simulation {
                 Warning::read(&event, seen_at, is_listed, true).unwrap(),
             )
         }));
-        let snapshot = Snapshot { pods: &pods, warnings: &warnings, reports: &seen.reports };
+        let snapshot = Snapshot { warnings: &warnings, ..snapshot(&pods, &seen.reports) };
         for action in self.controller.step(snapshot, at(self.now)) {
             // The API server is down, or else the controller dies before or after the call.
             match if has_faults { self.random.u8(..10) } else { u8::MAX } {
@@ -440,7 +422,7 @@ impl Simulation {
 
     fn restart(&mut self) {
         (self.controller, self.restarted_at) =
-            (BackOut::new(self.is_enabled, at(self.now)), self.now);
+            (Reconciler::new(self.is_enabled, at(self.now)), self.now);
     }
 
     /// The API server's part, with the limits that each call has to keep.
@@ -452,22 +434,23 @@ impl Simulation {
                 let is_active = !workload.is_abandoned && workload.kind != "Other";
                 let lacks_pod = is_active && self.pods_of(index).count() < workload.replicas;
                 let lacks_injected_pod = lacks_pod.then(|| (self.id(index), "r1".into()));
-                self.controller.learn(
+                self.controller.back_out.learn(
                     owner.uid,
                     Owner { is_active, lacks_injected_pod },
                     at(self.now),
                 );
             }
-            Action::WriteReport { workload, version, marks, .. } => {
+            Action::Announce(..) => panic!("nothing restarts here"),
+            Action::WriteReport { workload, version, status, .. } => {
                 let found = self.store.reports.get(&workload.report);
                 if found.and_then(|it| it.metadata.resource_version.clone()) != version {
                     return;
                 }
                 let last = self.written.iter().rfind(|(_, name)| *name == workload.title);
                 assert!(last.is_none_or(|(second, _)| at(self.now) >= at(*second) + CALL_INTERVAL));
-                assert!(!marks.is_empty(), "a mark is lost");
+                let marks = status.expect("a mark is lost").marks;
                 self.written.push((self.now, workload.title.clone()));
-                let metadata = json!({"resourceVersion": self.written.len().to_string()});
+                let metadata = json!({"namespace": "shop", "name": workload.report.1, "resourceVersion": self.written.len().to_string()});
                 let report = json!({"metadata": metadata, "spec": {"workload": workload.title}, "status": {"marks": marks}});
                 self.store.reports.insert(workload.report, view::of(&report));
             }
@@ -569,7 +552,10 @@ fn in_any_cluster_it_deletes_only_what_it_may_and_the_workloads_that_we_broke_re
 fn a_report_goes_when_no_pod_depends_on_it_and_it_is_old_or_superseded() {
     let mark = json!({"revision": "r1", "state": "backed_out", "cause": "pod_refused", "message": "", "at": timestamp(at(0))});
     let workload = WorkloadId { report: ("shop".into(), "pod-a".into()), title: "pod/a".into() };
-    let report = view::of(&json!({"spec": {"workload": "pod/a"}, "status": {"marks": [mark]}}));
+    let metadata = json!({"namespace": "shop", "name": "pod-a"});
+    let report = view::of(
+        &json!({"metadata": metadata, "spec": {"workload": "pod/a"}, "status": {"marks": [mark]}}),
+    );
     let reports = Objects::from([(workload.report.clone(), report)]);
     let native = Pod { workload, revision: Some("r1".into()), created_at: at(5), ..Pod::default() };
     let later =
@@ -585,20 +571,18 @@ fn a_report_goes_when_no_pod_depends_on_it_and_it_is_old_or_superseded() {
             .into_iter()
             .enumerate()
             .map(|(n, pod)| ((n.to_string(), String::new()), pod.clone()));
-        let snapshot =
-            Snapshot { pods: &pods.collect(), warnings: &Objects::new(), reports: &reports };
-        let actions = BackOut::new(true, at(0)).step(snapshot, at(0) + age);
-        let deletes =
-            matches!(&actions[..], [Action::WriteReport { marks, .. }] if marks.is_empty());
+        let actions =
+            Reconciler::new(true, at(0)).step(snapshot(&pods.collect(), &reports), at(0) + age);
+        let deletes = matches!(&actions[..], [Action::WriteReport { status: None, .. }]);
         assert!(deletes == is_deleted && deletes != actions.is_empty(), "{age:?} {actions:?}");
     }
-    let unused = Snapshot { pods: &Objects::new(), warnings: &Objects::new(), reports: &reports };
-    let just_started = BackOut::new(true, at(0) + RETENTION).step(unused, at(9) + RETENTION);
+    let no_pods = Objects::new();
+    let unused = snapshot(&no_pods, &reports);
+    let just_started = Reconciler::new(true, at(0) + RETENTION).step(unused, at(9) + RETENTION);
     assert!(just_started.is_empty(), "the controller before it may just have written");
-    let (mut controller, warnings) = (BackOut::new(true, at(0)), &Objects::new());
+    let mut controller = Reconciler::new(true, at(0));
     for pods in [&Objects::from([(native.workload.report.clone(), native)]), &Objects::new()] {
-        let actions =
-            controller.step(Snapshot { pods, warnings, reports: &reports }, at(0) + 2 * RETENTION);
+        let actions = controller.step(snapshot(pods, &reports), at(0) + 2 * RETENTION);
         assert!(actions.is_empty(), "an old mark outlasts the moment between two pods");
     }
 }

@@ -1,0 +1,285 @@
+//! Brings restarts and boots into the reports, each exactly once. There is no I/O here, and time is
+//! passed in.
+//!
+//! A restart waits a moment for the kubelet's events, is diagnosed, and is then *pending* until its
+//! report comes back through the watch with it. The report says up to which run each container has been
+//! counted. So neither a write whose answer is lost, nor a new controller, counts a restart again.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    ops::Range,
+    time::Duration,
+};
+
+use super::{
+    diagnosis::{Inquiry, PodEvents},
+    entries,
+    events::Warning,
+    evidence::Pod,
+    reference::WorkloadId,
+    runs::{News, Restart, Subject},
+    step::Snapshot,
+};
+use crate::{
+    api::ending::EndCause,
+    kube::{
+        pod,
+        report::{Boot, RETENTION, ReportStatus, Restarts, Stage, Symptom, Together},
+        time::{self, UnixTime},
+    },
+};
+
+/// The kubelet sends its events through a queue, so they may come after the pod's status.
+pub const SETTLING_TIME: Duration = Duration::from_secs(3);
+const TOGETHER_WITHIN: Duration = Duration::from_secs(120);
+/// A restart may follow the end of its run by a back-off of five minutes.
+const KILLS_KEPT_FOR: Duration = Duration::from_secs(600);
+/// A report has room to say how far this many containers have been counted.
+pub const MAX_COUNTED: usize = 1200;
+/// After this many writes that have not arrived, the namespace has probably gone.
+const MAX_ATTEMPTS: u32 = 360;
+/// A quick boot is written only along with other news, if that comes within this time.
+const QUICK_BOOTS_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Default)]
+pub struct Recorder {
+    /// Each with the time at which we heard it.
+    settling: VecDeque<(UnixTime, News)>,
+    pending: BTreeMap<WorkloadId, Pending>,
+    /// For each workload and container, when liveness last killed a run of each pod that had been well.
+    kills: BTreeMap<(WorkloadId, String), HashMap<String, UnixTime>>,
+}
+
+#[derive(Default)]
+struct Pending {
+    restarts: Vec<PendingRestart>,
+    boots: Vec<Boot>,
+    /// Since when it has had news that is worth a write.
+    due_since: Option<UnixTime>,
+    attempts: u32,
+}
+
+struct PendingRestart {
+    /// The container's, in [`ReportStatus::counted`].
+    key: String,
+    numbers: Range<u64>,
+    entry: Restarts,
+    is_from_before: bool,
+    is_written: bool,
+}
+
+impl Recorder {
+    pub fn hear(&mut self, news: News, now: UnixTime) {
+        self.settling.push_back((now, news));
+    }
+
+    /// Diagnoses the news that has waited long enough.
+    pub fn settle(&mut self, snapshot: Snapshot, now: UnixTime) {
+        let count = self.settling.partition_point(|(heard_at, _)| *heard_at + SETTLING_TIME <= now);
+        if count == 0 {
+            return;
+        }
+        let (events, none) = (events_by_pod(snapshot), PodEvents::default());
+        let mut restarts = Vec::new();
+        for (_, news) in self.settling.drain(..count) {
+            let (News::Restart(subject, _) | News::Boot(subject, _)) = &news;
+            let inquiry = Inquiry {
+                subject,
+                events: events.get(&*subject.pod_uid).unwrap_or(&none),
+                withholds_text: match &subject.setup.detail {
+                    Some(detail) => detail == "cause",
+                    None => (snapshot.withholds_text)(&subject.workload.report.0),
+                },
+                now,
+            };
+            match &news {
+                News::Restart(_, restart) => restarts.push((inquiry.restart(restart), news)),
+                News::Boot(_, run) => {
+                    let pending = self.pending.entry(subject.workload.clone()).or_default();
+                    if let Some(boot) = inquiry.boot(run) {
+                        pending.due_since = pending.due_since.or(boot.is_slow.then_some(now));
+                        entries::add_boot(&mut pending.boots, boot);
+                    }
+                }
+            }
+        }
+        restarts.sort_by_key(|(entry, _)| entry.at);
+        let mut replicas = HashMap::new();
+        for (mut entry, news) in restarts {
+            let News::Restart(subject, restart) = news else { continue };
+            let replicas = replicas.entry(subject.workload.report.clone()).or_insert_with(|| {
+                snapshot.pods_of(&subject.workload).filter(|it| !it.has_ended).count()
+            });
+            entry.together = self.together(&subject, &entry, *replicas);
+            self.enqueue(subject, restart, entry, snapshot, now);
+        }
+        self.kills.retain(|_, pods| {
+            pods.retain(|_, at| now < *at + KILLS_KEPT_FOR);
+            !pods.is_empty()
+        });
+    }
+
+    /// A boot that is too slow, or a probe that is wrong, also fails in every replica, and has its own cure.
+    fn together(
+        &mut self,
+        subject: &Subject,
+        entry: &Restarts,
+        replicas: usize,
+    ) -> Option<Together> {
+        let is_wrong_probe =
+            matches!(entry.facts.symptom, Some(Symptom::Refused | Symptom::NotFound));
+        let was_well = match entry.facts.stage {
+            Some(Stage::Healthy) => true,
+            Some(Stage::Booted) | None => !is_wrong_probe,
+            Some(Stage::Booting) => false,
+        };
+        if entry.cause != EndCause::Liveness || !was_well {
+            return None;
+        }
+        let pods =
+            self.kills.entry((subject.workload.clone(), entry.container.clone())).or_default();
+        pods.insert(subject.pod_uid.clone(), entry.at);
+        // A back-off can make us hear of a kill after a later one.
+        let end = pods.values().copied().filter(|at| *at <= entry.at + TOGETHER_WITHIN).max()?;
+        let restarted =
+            pods.values().filter(|at| **at <= end && **at + TOGETHER_WITHIN >= end).count();
+        let replicas = replicas.max(restarted);
+        (restarted > 1 && 2 * restarted >= replicas).then_some(Together { restarted, replicas })
+    }
+
+    fn enqueue(
+        &mut self,
+        subject: Subject,
+        restart: Restart,
+        entry: Restarts,
+        snapshot: Snapshot,
+        now: UnixTime,
+    ) {
+        let Restart { numbers, run, is_from_before, .. } = restart;
+        let key = key_of(&subject.pod_uid, &run.container);
+        let report = snapshot.reports.get(&subject.workload.report);
+        // An old pod's early restarts may have been in a report that has run out since.
+        let may_be_forgotten = is_from_before
+            && run.ending.is_none()
+            && subject.pod_created_at + RETENTION <= now
+            && report.is_none_or(|report| !report.status.counted.contains_key(&key));
+        if now < entry.at + RETENTION && !may_be_forgotten {
+            let pending = self.pending.entry(subject.workload).or_default();
+            pending.due_since.get_or_insert(now);
+            pending.restarts.push(PendingRestart {
+                key,
+                numbers,
+                entry,
+                is_from_before,
+                is_written: false,
+            });
+        }
+    }
+
+    /// Forgets what the reports now hold. Returns the restarts among that which we have written.
+    pub fn confirm(&mut self, snapshot: Snapshot, now: UnixTime) -> Vec<(WorkloadId, Restarts)> {
+        let (mut recorded, none) = (Vec::new(), ReportStatus::default());
+        self.pending.retain(|workload, pending| {
+            if pending.due_since.is_some() {
+                let status = snapshot.reports.get(&workload.report).map_or(&none, |it| &it.status);
+                recorded
+                    .extend(pending.confirm(status).into_iter().map(|it| (workload.clone(), it)));
+            }
+            let has_recent_boot = pending.boots.iter().any(|it| now < it.at + QUICK_BOOTS_KEPT_FOR);
+            pending.attempts < MAX_ATTEMPTS && (pending.due_since.is_some() || has_recent_boot)
+        });
+        recorded
+    }
+
+    pub fn has_news(&self) -> bool {
+        !self.settling.is_empty() || self.due().next().is_some()
+    }
+
+    /// The workloads that have news, each with the time since which it has waited.
+    pub fn due(&self) -> impl Iterator<Item = (&WorkloadId, UnixTime)> {
+        self.pending.iter().filter_map(|(workload, it)| Some((workload, it.due_since?)))
+    }
+
+    /// Adds the workload's news to a status that is about to be written.
+    pub fn add_to(
+        &mut self,
+        status: &mut ReportStatus,
+        workload: &WorkloadId,
+        snapshot: Snapshot,
+        now: UnixTime,
+    ) {
+        let mut counted = BTreeMap::new();
+        if let Some(pending) = self.pending.get_mut(workload) {
+            pending.attempts += 1;
+            pending.due_since = pending.due_since.and(Some(now));
+            for restart in &mut pending.restarts {
+                if counted.len() < MAX_COUNTED || counted.contains_key(&restart.key) {
+                    let count: &mut u64 = counted.entry(restart.key.clone()).or_default();
+                    (*count, restart.is_written) = (restart.numbers.end.max(*count), true);
+                    entries::add_restarts(&mut status.restarts, restart.entry.clone());
+                }
+            }
+            pending
+                .boots
+                .iter()
+                .for_each(|boot| entries::add_boot(&mut status.boots, boot.clone()));
+        }
+        let keys = |pod: &Pod| {
+            Vec::from_iter(pod.runs.iter().map(|run| key_of(&pod.reference.uid, &run.container)))
+        };
+        let live = HashSet::<String>::from_iter(snapshot.pods_of(workload).flat_map(keys));
+        for (key, count) in std::mem::take(&mut status.counted) {
+            if !live.contains(&key) || counted.contains_key(&key) {
+                continue;
+            } else if counted.len() < MAX_COUNTED {
+                counted.insert(key, count);
+            } else {
+                status.overflowed_at = Some(time::timestamp(now));
+            }
+        }
+        status.counted = counted;
+        entries::tidy(status, now);
+    }
+}
+
+impl Pending {
+    fn confirm(&mut self, status: &ReportStatus) -> Vec<Restarts> {
+        let overflowed_at = status.overflowed_at.as_deref().and_then(time::parse);
+        let counted = self.restarts.extract_if(.., |it| match status.counted.get(&it.key) {
+            Some(count) if *count >= it.numbers.end => true,
+            Some(count) => {
+                it.numbers.start = it.numbers.start.max(*count);
+                it.entry.count = it.numbers.end - it.numbers.start;
+                false
+            }
+            None => it.is_from_before && Some(it.entry.first_at) <= overflowed_at,
+        });
+        let recorded = Vec::from_iter(counted.filter(|it| it.is_written).map(|it| it.entry));
+        self.boots.retain(|boot| entries::would_keep(&status.boots, boot));
+        if self.restarts.is_empty() && !self.boots.iter().any(|boot| boot.is_slow) {
+            self.due_since = None;
+        }
+        if self.due_since.is_none() || !recorded.is_empty() {
+            self.attempts = 0;
+        }
+        recorded
+    }
+}
+
+/// Ten digits leave room for many, and two of a report's are the same once in a million times.
+fn key_of(pod_uid: &str, container: &str) -> String {
+    pod::hash(&format!("{container}/{pod_uid}/")).chars().skip(6).collect()
+}
+
+fn events_by_pod(snapshot: Snapshot<'_>) -> HashMap<&str, PodEvents<'_>> {
+    let mut events = HashMap::<&str, PodEvents>::new();
+    for killing in snapshot.killings.values() {
+        events.entry(&killing.pod_uid).or_default().killings.push(killing);
+    }
+    for warning in snapshot.warnings.values() {
+        if let Warning::ProbeFailure(failure) = warning {
+            events.entry(&failure.pod_uid).or_default().failures.push(failure);
+        }
+    }
+    events
+}

@@ -1,0 +1,50 @@
+//! How the controller names an object, and a workload.
+
+use serde::Serialize;
+
+use crate::kube::{
+    pod,
+    report::{self, Report},
+};
+
+/// Names an object, as an event's `involvedObject` does.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, serde::Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Reference {
+    pub api_version: String,
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+impl Reference {
+    pub fn to(owner: &pod::Owner, namespace: &str) -> Self {
+        let pod::Owner { api_version, kind, name, uid, .. } = owner.clone();
+        Self { api_version, kind, namespace: namespace.into(), name, uid }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WorkloadId {
+    /// The namespace and the name of its report.
+    pub report: (String, String),
+    /// Such as `deployment/shop`.
+    pub title: String,
+}
+
+impl WorkloadId {
+    pub fn of(pod: &pod::Pod) -> Self {
+        let workload = pod.workload();
+        let report = (workload.namespace.into(), report::name_for(workload));
+        Self { report, title: workload.title() }
+    }
+
+    pub fn of_report(report: &Report) -> Self {
+        Self { report: report.key(), title: report.spec.workload.clone() }
+    }
+
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.report.0, self.report.1)
+    }
+}

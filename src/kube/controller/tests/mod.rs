@@ -1,0 +1,46 @@
+//! The controller's decisions, in virtual time.
+
+mod back_out;
+mod history;
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{
+    events::{Killing, Warning},
+    evidence::Pod,
+    step::Snapshot,
+};
+use crate::kube::{
+    api_server::Objects,
+    report::Report,
+    time::{UnixTime, timestamp},
+};
+
+const START: u64 = 2_000_000_000;
+
+fn at(second: u64) -> UnixTime {
+    Duration::from_secs(START + second)
+}
+
+fn merged(mut object: Value, changes: &Value) -> Value {
+    json_patch::merge(&mut object, changes);
+    object
+}
+
+fn event(reason: &str, subject: Value, message: &str, [first, last, count]: [u64; 3]) -> Value {
+    json!({
+        "metadata": {"namespace": "shop"},
+        "involvedObject": merged(json!({"namespace": "shop", "fieldPath": "spec.containers{app}"}), &subject),
+        "reason": reason, "message": message, "count": count,
+        "firstTimestamp": timestamp(at(first)), "lastTimestamp": timestamp(at(last)),
+    })
+}
+
+/// With no events.
+fn snapshot<'a>(pods: &'a Objects<Pod>, reports: &'a Objects<Report>) -> Snapshot<'a> {
+    static WARNINGS: Objects<Warning> = Objects::new();
+    static KILLINGS: Objects<Killing> = Objects::new();
+    Snapshot { pods, warnings: &WARNINGS, killings: &KILLINGS, reports, withholds_text: &|_| false }
+}

@@ -1,0 +1,29 @@
+//! A PostgreSQL that a test can take down.
+
+use crate::{
+    manifest::postgres,
+    namespace::{Namespace, Pod},
+};
+
+pub struct Database<'a> {
+    pub address: String,
+    pod: Pod<'a>,
+}
+
+impl<'a> Database<'a> {
+    pub fn start(namespace: &'a Namespace) -> Self {
+        let pod = namespace
+            .start(postgres("db", "while :; do [ -e /tmp/down ] || postgres; sleep 1; done"));
+        pod.becomes_ready_after(0);
+        namespace.until("it serves", || pod.exec("app", &["pg_isready"]).code == 0);
+        Self { address: pod.object()["status"]["podIP"].as_str().unwrap().into(), pod }
+    }
+
+    pub fn go_down(&self) {
+        self.pod.shell("touch /tmp/down; kill -INT $(head -n1 $PGDATA/postmaster.pid)");
+    }
+
+    pub fn come_back(&self) {
+        self.pod.shell("rm /tmp/down");
+    }
+}

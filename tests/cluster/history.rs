@@ -1,0 +1,153 @@
+//! A bad night in miniature, with and without the sidecar, and what can be learned the morning after.
+
+use std::{collections::BTreeMap, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{
+    database::Database,
+    manifest::{deployment, get, pod, shell, web_replicas, with, with_setting},
+    namespace::Namespace,
+    release::Release,
+    support::{assert_has, process::run},
+};
+
+/// Each workload that restarts, with its cause and the rule that it calls for.
+const NIGHT: [(&str, &str, Option<&str>); 6] = [
+    ("crash", "exited", None),
+    ("deadlock", "liveness", Some("hung")),
+    ("greedy", "oom_killed", Some("out_of_memory")),
+    ("slow", "liveness", Some("killed_while_starting")),
+    ("web", "liveness", Some("failed_together")),
+    ("wrong-path", "liveness", Some("never_passed")),
+];
+
+fn workloads(database: &str) -> Value {
+    let ending = |name, last_words: &str| {
+        let command = shell(&format!("mkfifo /tmp/go; test-app & cat /tmp/go; {last_words}"));
+        with(pod(name, 0), json!({"command": command, "resources": {"limits": {"memory": "32Mi"}}}))
+    };
+    let httpd = shell("touch /tmp/ready; exec httpd -f -p 8080 -h /tmp");
+    let items = [
+        deployment(pod("healthy", 0)),
+        deployment(pod("deadlock", 0)),
+        deployment(ending("crash", "exit 3")),
+        deployment(ending("greedy", "exec tail /dev/zero")),
+        with_setting("enforce-after", "1s", deployment(pod("slow", 20))),
+        deployment(with(
+            pod("wrong-path", 0),
+            json!({"command": httpd, "livenessProbe": get("/typo")}),
+        )),
+        web_replicas("web", 3, database),
+    ];
+    json!({"apiVersion": "v1", "kind": "List", "items": items})
+}
+
+/// The kubelet's count for each pod that has restarted.
+fn restarts(namespace: &Namespace) -> BTreeMap<String, u64> {
+    let counts = namespace.items("pods").into_iter().map(|pod| {
+        let count = pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
+        (pod["metadata"]["name"].as_str().unwrap().to_owned(), count.unwrap_or_default())
+    });
+    counts.filter(|(_, count)| *count > 0).collect()
+}
+
+fn has_restarted(namespace: &Namespace, workload: &str, pods: usize, times: u64) -> bool {
+    restarts(namespace)
+        .iter()
+        .filter(|(pod, count)| pod.starts_with(workload) && **count >= times)
+        .count()
+        == pods
+}
+
+fn list(namespace: &Namespace, command: &str, key: &str) -> Vec<Value> {
+    let mut output: Value =
+        serde_json::from_str(&namespace.readylatch(&format!("{command} --json")).ok()).unwrap();
+    serde_json::from_value(output[key].take()).unwrap()
+}
+
+fn workload_of(item: &Value) -> &str {
+    item["workload"].as_str().unwrap().strip_prefix("deployment/").unwrap()
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
+    let release = Release::prepare("helm");
+    let (native, shop) = (&release.own.another(), &release.shop);
+    assert_has(&shop.readylatch("history").err, "the controller is not installed");
+    release.install("");
+    let database = Database::start(native);
+    release.injects();
+    let both = [native, shop];
+    both.iter().for_each(|side| side.apply(workloads(&database.address)));
+    let pods =
+        both.map(|side| ["deadlock", "crash", "greedy", "web"].map(|name| side.replicas(name)));
+    // A run that ends before liveness has passed in it is another story.
+    pods[1][3].iter().for_each(|web| web.goes_on_passing_liveness(3));
+    database.go_down();
+    for [deadlock, crash, greedy, _] in &pods {
+        deadlock[0].shell("pkill -STOP test-app");
+        [crash, greedy]
+            .iter()
+            .for_each(|pods| drop(pods[0].exec("app", &["sh", "-c", ": >/tmp/go"])));
+    }
+    shop.until("the outage has restarted every replica", || {
+        both.iter().all(|it| has_restarted(it, "web", 3, 1))
+    });
+    database.come_back();
+    for side in both {
+        for (workload, times) in
+            [("deadlock", 1), ("crash", 1), ("greedy", 1), ("slow", 2), ("wrong-path", 3)]
+        {
+            side.until(&format!("{workload} has restarted"), || {
+                has_restarted(side, workload, 1, times)
+            });
+        }
+        side.replicas("web");
+    }
+    let truth = both.map(restarts);
+    both.iter().for_each(|side| drop(side.kubectl("delete pods -l app!=db --now")));
+    release.restart_controller();
+
+    for (side, truth) in both.into_iter().zip(truth) {
+        println!("{}\n{}", side.readylatch("history").ok(), side.readylatch("advise").ok());
+        let mut recorded = BTreeMap::<String, u64>::new();
+        for item in list(side, "history", "restarts") {
+            let (_, cause, _) = NIGHT.iter().find(|it| it.0 == workload_of(&item)).unwrap();
+            assert_eq!(item["cause"], *cause, "{item}");
+            *recorded.entry(item["pod"].as_str().unwrap().into()).or_default() +=
+                item["count"].as_u64().unwrap();
+        }
+        for (pod, count) in truth {
+            // These two went on restarting while we looked.
+            let slack = u64::from(pod.starts_with("slow") || pod.starts_with("wrong-path"));
+            assert!(
+                (count..=count + slack).contains(&recorded[&pod]),
+                "{pod}: {count} {recorded:?}"
+            );
+        }
+        let advice = list(side, "advise", "advice");
+        // Only the sidecar can tell that an app used no CPU.
+        let is_given = |rule: &&str| *rule != "hung" || side.name == shop.name;
+        let expected = NIGHT
+            .iter()
+            .filter_map(|(workload, _, rule)| Some((*workload, rule.filter(is_given)?)));
+        let given = advice.iter().map(|it| (workload_of(it), it["rule"].as_str().unwrap()));
+        assert_eq!(Vec::from_iter(given), Vec::from_iter(expected));
+        let slow = advice.iter().find(|it| workload_of(it) == "slow").unwrap();
+        if side.name == native.name {
+            // This annotation was meant for its twin, and would now apply.
+            side.kubectl(r#"patch deployment/slow --type=json -p [{"op":"remove","path":"/spec/template/metadata/annotations"}]"#);
+        }
+        run(Command::new("sh").args(["-c", slow["change"].as_str().unwrap()])).ok();
+    }
+    println!("{}", shop.readylatch("history deploy/web").ok());
+    for side in both {
+        side.replicas("slow")[0].becomes_ready_after(0);
+        assert!(list(side, "advise deploy/slow", "advice").is_empty());
+    }
+    shop.kubectl("create rolebinding viewer --clusterrole view --user viewer");
+    assert_has(&shop.readylatch("history --as viewer").ok(), "deployment/greedy");
+    assert_has(&shop.readylatch("advise --as viewer").ok(), "out_of_memory");
+}
