@@ -75,7 +75,7 @@ groups:
       - alert: ReadylatchCheckHasNoResult
         expr: |
           rate(readylatch_verdicts_total{
-            status="warn", cause!~"starting|paused|not_configured|dependency_down|recovering|busy|observing"
+            status="warn", cause!~"starting|paused|not_configured|dependency_down|recovering|busy|peers_failing|observing"
           }[5m]) > 0
         for: 10m
         labels:
@@ -190,7 +190,7 @@ groups:
           severity: warning
         annotations:
           summary: "The readylatch controller does not answer, or can't watch the cluster"
-          description: "Restarts are not recorded, and a workload that can't start with the sidecar stays stuck. The controller's log says why."
+          description: "Restarts are not recorded, the hold on peers does not act, and a workload that can't start with the sidecar stays stuck. The controller's log says why."
 
       - alert: ReadylatchControllerFailing
         expr: rate(readylatch_controller_errors_total[5m]) > 0

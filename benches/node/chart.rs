@@ -5,7 +5,10 @@ use std::{
     net::{IpAddr, SocketAddr, TcpStream},
     ops::Range,
     process::{Command, Stdio},
-    sync::Barrier,
+    sync::{
+        Barrier, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -65,7 +68,7 @@ impl Creator {
         let mut proxy =
             Running::start(release.shop.command("proxy --port 0").stdout(Stdio::piped()));
         let line = BufReader::new(proxy.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        let path = format!("/api/v1/namespaces/{}/pods", release.shop.name);
+        let path = format!("/api/v1/namespaces/{}/", release.shop.name);
         Self { address: line.rsplit(' ').next().unwrap().parse().unwrap(), path, _proxy: proxy }
     }
 
@@ -83,7 +86,7 @@ impl Creator {
     }
 
     fn create(&self, number: usize, query: &str) -> Value {
-        self.send("POST", query, &typical_pod(number))
+        self.send("POST", &format!("pods{query}"), &typical_pod(number))
     }
 }
 
@@ -190,14 +193,14 @@ pub fn history() {
             });
             creator.send(
                 "PATCH",
-                &format!("/{}/status", name(number)),
+                &format!("pods/{}/status", name(number)),
                 &json!({"status": {"containerStatuses": [status]}}),
             );
         };
         paced(0..FLEET, Duration::ZERO, |number| {
             creator.send(
                 "POST",
-                "",
+                "pods",
                 &replica(round * FLEET + number, &format!("w{round}-{}", number % workloads)),
             );
             report(number, 0);
@@ -228,6 +231,49 @@ pub fn history() {
             peak_mib("controller"),
             kib.parse::<u64>().unwrap() / 1024
         );
+    }
+}
+
+/// A thousand replicas of one workload fail, each every 10 s. In the first round each token is reviewed.
+pub fn peers() {
+    let release = Release::prepare("helm");
+    release
+        .shop
+        .kubectl(&format!("annotate namespace {} readylatch/hold-when=peers", release.shop.name));
+    release.install("");
+    release.injects();
+    let (creator, tokens) = (Creator::start(&release), Mutex::new(Vec::new()));
+    paced(0..FLEET, Duration::ZERO, |number| {
+        let mut pod = replica(number, "shop");
+        app_of(&mut pod)["livenessProbe"]["periodSeconds"] = 10.into();
+        let metadata = &creator.send("POST", "pods", &pod)["metadata"];
+        let status = json!({"name": "app", "image": "a", "imageID": "a", "ready": true, "restartCount": 0, "state": {"running": {}}});
+        let status = json!({"containerStatuses": [status], "conditions": [{"type": "Ready", "status": "True"}]});
+        creator.send("PATCH", &format!("pods/p{number}/status"), &json!({"status": status}));
+        let bound_to = json!({"kind": "Pod", "apiVersion": "v1", "name": metadata["name"], "uid": metadata["uid"]});
+        let request =
+            json!({"spec": {"audiences": ["readylatch.internal"], "boundObjectRef": bound_to}});
+        let token =
+            creator.send("POST", "serviceaccounts/default/token", &request)["status"]["token"]
+                .take();
+        tokens
+            .lock()
+            .unwrap()
+            .push(format!("Authorization: Bearer {}\r\n", token.as_str().unwrap()));
+    });
+    sleep_ms(5000);
+    let (address, tokens) =
+        (address_of(&release, "controller", 8080), tokens.into_inner().unwrap());
+    println!("\n| round | held | median, ms | 99th percentile, ms |\n|---|---|---|---|");
+    for round in 1..=3 {
+        let held = AtomicUsize::new(0);
+        let [median, p99] = median_and_p99(paced(0..FLEET, Duration::from_millis(10), |number| {
+            let verdict = http::request(address, "POST /peers?container=app", &tokens[number])
+                .unwrap()
+                .json();
+            held.fetch_add((verdict["is_held"] == true).into(), Relaxed);
+        }));
+        println!("| {round} | {} | {median:.1} | {p99:.1} |", held.into_inner());
     }
 }
 

@@ -21,6 +21,7 @@ defaults:
   log-format: ""
   detail: ""
   mesh: ""
+  controller: ""  # the cluster IP of the controller's Service
   enforce-after: ""
   enforce-if-idle: ""
   startup-deadline: ""
@@ -47,8 +48,8 @@ excludeNamespaces: []
 # settings, fits the sidecar to its rules, and leaves it out where they would refuse the pod.
 readNamespaceRules: true
 
-# The controller records every restart in a ProbeReport, and notices a workload that can't start
-# because of the sidecar.
+# The controller records every restart in a ProbeReport, answers the hold on peers, and notices a
+# workload that can't start because of the sidecar.
 controller:
   enabled: true
   resources:

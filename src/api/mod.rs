@@ -6,6 +6,7 @@
 pub mod control;
 pub mod duration;
 pub mod ending;
+pub mod peers;
 pub mod probe;
 pub mod redact;
 pub mod routes;

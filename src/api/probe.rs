@@ -246,6 +246,7 @@ pub enum Cause {
     DependencyDown,
     Recovering,
     Busy,
+    PeersFailing,
     Observing,
     ResidentLost,
     LivenessFailing,
@@ -253,8 +254,14 @@ pub enum Cause {
 
 impl Cause {
     /// Those of a liveness probe that passes although the app's checks have failed, or can't be run.
-    pub const SPARED: [Self; 5] =
-        [Self::DependencyDown, Self::Recovering, Self::Busy, Self::Observing, Self::ResidentLost];
+    pub const SPARED: [Self; 6] = [
+        Self::DependencyDown,
+        Self::Recovering,
+        Self::Busy,
+        Self::PeersFailing,
+        Self::Observing,
+        Self::ResidentLost,
+    ];
 
     /// The kubelet shows only the status code of a failed HTTP probe, so the code carries meaning.
     pub fn failure_code(self, app_status: Option<u16>) -> u16 {

@@ -8,6 +8,7 @@ use strum::IntoStaticStr;
 use super::{
     duration::rough_ms,
     ending::{Ending, Observed},
+    peers::Verdict,
     probe::{Cause, CheckReport, Probe, Status},
 };
 
@@ -36,6 +37,8 @@ pub struct ContainerStatus {
     pub latched: bool,
     pub liveness_enforced: bool,
     pub hold: Option<HoldStatus>,
+    /// What the controller last said, while the container has not got over that failure of liveness.
+    pub peers: Option<Verdict>,
     /// With `latch-on live`, the times that are named `ready` are those of the first liveness pass.
     pub latches_on_live: bool,
     pub pause: Option<OverrideStatus>,
@@ -68,6 +71,12 @@ impl ContainerStatus {
         Some(format!("restarted {} ago: {}", rough_ms(current.started_ago_ms), ending.message))
     }
 
+    /// What has become of the canary, unless the reason for the hold says so already.
+    pub fn news_of_peers(&self) -> Option<String> {
+        let verdict = self.peers.as_ref().filter(|it| it.canary.is_some() && !it.is_held)?;
+        Some(format!("at its last failure it was not held: {verdict}"))
+    }
+
     pub fn settings_line(&self) -> Option<String> {
         let pairs =
             Vec::from_iter(self.settings.iter().map(|(name, value)| format!("{name}={value}")));
@@ -93,7 +102,8 @@ pub enum Phase {
 /// What keeps liveness from failing now.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct HoldStatus {
-    /// `starting`, `paused`, `dependency_down`, `recovering`, `busy`, `resident_lost` or `observing`.
+    /// `starting`, `paused`, `dependency_down`, `recovering`, `busy`, `peers_failing`, `resident_lost` or
+    /// `observing`.
     pub name: Cause,
     pub reason: String,
     /// `None` if it has no end.

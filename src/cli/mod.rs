@@ -84,7 +84,7 @@ enum Command {
     /// Run the admission webhook, which injects pods as they are created. deploy/chart installs it
     #[cfg(feature = "kube")]
     Webhook(Box<webhook::Arguments>),
-    /// Run the controller, which records restarts, and takes the sidecar out of a workload that can't start with it. deploy/chart installs it
+    /// Run the controller, which records restarts, backs out and answers the hold on peers. deploy/chart installs it
     #[cfg(feature = "kube")]
     Controller(Box<controller::Arguments>),
     /// Say whether this pod has got the sidecar. This is what `helm test` runs

@@ -82,6 +82,14 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
             container.name
         )));
     }
+    if let Some(container) =
+        containers.iter().find(|it| it.holds.peers && flags.controller.is_none())
+    {
+        let name = &container.name;
+        return Err(CliError::Usage(format!(
+            "`{name}` has the hold on peers, which needs --controller"
+        )));
+    }
     if flags.hook_token.as_ref().is_some_and(|token| token.0.is_empty()) {
         return Err(CliError::Usage(
             "--hook-token is empty; give a token or leave the flag out".into(),

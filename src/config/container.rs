@@ -165,7 +165,7 @@ impl Container {
             ProgressSource::File { path, .. } => format!("file://{}", path.display()),
             ProgressSource::Activity => "activity".into(),
         });
-        let has_hold = holds.dependency || holds.busy || holds.progress || self.has_commands();
+        let has_hold = holds.any() || self.has_commands();
         let settings = [
             ("enforce-after", Some(limit(limits.enforce_after))),
             ("enforce-if-idle", limits.enforce_if_idle.map(exact)),

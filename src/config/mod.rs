@@ -30,9 +30,10 @@ pub mod timeouts;
 use std::{convert::Infallible, net::SocketAddr, path::PathBuf, str::FromStr, time::Duration};
 
 use clap::Args;
+use url::Url;
 
-use self::check::Secret;
-use crate::api::{duration, probe::Detail};
+use self::{check::Secret, error::ConfigError};
+use crate::api::{duration, peers, probe::Detail};
 
 pub struct Config {
     pub containers: Vec<container::Container>,
@@ -68,6 +69,28 @@ pub struct Process {
     /// How much of a failure's reason is shown to callers from the network
     #[arg(long, value_enum, default_value = "auto")]
     pub detail: Detail,
+    /// The controller that --hold-when peers asks, as HOST or HOST:PORT
+    #[arg(long, value_name = "ADDR")]
+    pub controller: Option<ControllerAddress>,
+    /// The pod's token for that controller
+    #[arg(long, value_name = "FILE", default_value = peers::TOKEN_FILE)]
+    pub token_file: PathBuf,
+}
+
+#[derive(Clone)]
+pub struct ControllerAddress(pub Url);
+
+impl FromStr for ControllerAddress {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let authority = text.trim().trim_start_matches("http://").trim_end_matches('/');
+        let url = Url::parse(&format!("http://{authority}"))
+            .ok()
+            .filter(|_| !authority.contains(['/', '@', '?', '#', '$']));
+        url.map(Self)
+            .ok_or(ConfigError::Expected("HOST or HOST:PORT, such as 10.96.0.7 or [fd00::7]:8080"))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

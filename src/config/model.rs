@@ -86,7 +86,7 @@ pub struct ContainerSpec {
     /// Checks that are made after liveness has failed. If one fails too, liveness is held.
     #[cfg_attr(test, schemars(with = "Option<Vec<CheckSpec>>"))]
     pub depends_on: CheckSpecs,
-    /// Hold a failing liveness while the app is busy, or while it shows progress.
+    /// Hold a failing liveness while the app is busy, while it shows progress, or while its peers fail too.
     pub hold_when: Option<Conditions>,
     /// How long failures in a row can be held: 10m, which is the default, or never.
     pub max_hold: Option<Limit>,
@@ -189,7 +189,8 @@ impl Settings for ContainerSpec {
             name: "hold-when",
             takes: Takes::Many("WHEN"),
             help: "With busy, do not fail liveness for a timeout while the app uses its CPU. With \
-                   progress, do not fail it while --progress changes. Give both as busy,progress",
+                   progress, do not fail it while --progress changes. With peers, do not fail it while \
+                   half of the replicas fail, until a restart of one has helped. Separate several by commas",
             fill: |spec, text| set(&mut spec.hold_when, text.parse()?),
         },
         Setting {
@@ -294,6 +295,7 @@ impl ContainerSpec {
             dependency: self.depends_on.as_ref().is_some_and(|checks| !checks.is_empty()),
             progress: has(Condition::Progress),
             busy: has(Condition::Busy),
+            peers: has(Condition::Peers),
             max: self.max_hold.unwrap_or(DEFAULT_MAX_HOLD).duration(),
             observe: self.observe.unwrap_or_default(),
         }
@@ -379,6 +381,7 @@ fn resolve_checks(
 pub enum Condition {
     Busy,
     Progress,
+    Peers,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -388,7 +391,7 @@ pub struct Conditions(pub BTreeSet<Condition>);
 
 #[derive(Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(inline))]
-#[serde(untagged, expecting = "expected busy, progress, or a list of both")]
+#[serde(untagged, expecting = "expected busy, progress, peers, or a list of them")]
 enum Words {
     Joined(String),
     Listed(Vec<String>),
@@ -400,7 +403,9 @@ impl FromStr for Conditions {
     fn from_str(text: &str) -> Result<Self, ConfigError> {
         let words = text.split(',').map(str::trim).filter(|_| text != "none");
         let conditions = words.map(str::parse).collect::<Result<_, _>>();
-        conditions.map(Self).or(Err(ConfigError::Expected("busy, progress, busy,progress or none")))
+        conditions.map(Self).or(Err(ConfigError::Expected(
+            "busy, progress or peers, or several with commas, or none",
+        )))
     }
 }
 

@@ -76,7 +76,7 @@ fn holds_are_keys_of_a_container_and_one_on_progress_is_inherited_only_with_prog
         Vec::from_iter(all.iter().map(|container| (container.holds, container.latch_on))),
         [
             (
-                Holds { dependency: true, progress: false, busy: true, max: None, observe: true },
+                Holds { dependency: true, busy: true, observe: true, ..Holds::default() },
                 LatchOn::Ready
             ),
             (Holds { progress: true, busy: true, ..usual }, LatchOn::Live),

@@ -12,7 +12,8 @@ use super::{
 };
 use crate::api::probe::Probe;
 
-/// For the dependencies, which are asked side by side, and again for a look at the progress.
+/// For the dependencies, which are asked side by side, and again for a look at the progress, and for
+/// the call to the controller.
 pub const HOLD_CHECK: Duration = Duration::from_secs(1);
 
 /// A runtime starts an exec probe's timeout only once the command is running (`execInternal` in
@@ -53,7 +54,8 @@ pub fn extra_seconds(spec: &ContainerSpec, probe: Probe) -> u64 {
             let (holds, progress) = (spec.holds(), spec.progress.as_ref());
             let asks_progress =
                 holds.progress && progress.is_some_and(|it| it.value.check().is_some());
-            let checks = u64::from(holds.dependency) + u64::from(asks_progress);
+            let checks =
+                u64::from(holds.dependency) + u64::from(asks_progress) + u64::from(holds.peers);
             checks * HOLD_CHECK.as_secs() + for_resident(first(&spec.liveness))
         }
     }

@@ -18,8 +18,9 @@
 //! | 4 | the liveness checks pass | pass |
 //! | 5 | they give no result | warn |
 //! | 6 | they fail within the startup period, and have not yet passed | warn |
-//! | 7 | they have failed for less than `max_hold`, and a hold applies | warn |
-//! | 8 | otherwise | fail |
+//! | 7 | they have failed for less than `max_hold`, and a hold of the pod's own applies | warn |
+//! | 8 | they have failed for less than `max_hold`, and the controller says that the peers fail too | warn |
+//! | 9 | otherwise | fail |
 //!
 //! To the kubelet a warning is a pass. With `observe`, each failure in this table becomes a warning.
 //!
@@ -269,7 +270,7 @@ impl Gate {
                 let age_ms = self.age_ms(now);
                 self.generation.idleness.record(is_idle, age_ms);
             }
-            WorkResult::Unknown => {}
+            WorkResult::Peers { .. } | WorkResult::Unknown => {}
             _ => self.record_checks(ticket, result, now),
         }
     }
@@ -466,9 +467,12 @@ impl Gate {
         self.decide(ticket.request, ruling, now)
     }
 
-    /// Rows 7 and 8 of `/livez`. The holds are tried in the order lost resident, dependency,
-    /// progress, busy. The second and the third need work of their own, so this is called again
-    /// with each of their tickets, until it has a ruling.
+    /// Rows 7 to 9 of `/livez`. The holds are tried in the order lost resident, dependency, progress,
+    /// busy, peers. Three of them need work of their own, so this is called again with each of their
+    /// tickets, until it has a ruling.
+    ///
+    /// The peers come last. The controller picks its canary from the replicas that call it, and one that
+    /// we hold for a reason of its own would never be restarted.
     fn try_holds(
         &mut self,
         mut ticket: Ticket,
@@ -478,7 +482,7 @@ impl Gate {
         let holds = self.policy.holds;
         let fail = (Status::Fail, if self.is_idle() { Rule::IdleBoot } else { Rule::Checks });
         let is_lost = result == WorkResult::ResidentLost;
-        if !(holds.dependency || holds.progress || holds.busy || is_lost) {
+        if !(holds.any() || is_lost) {
             self.generation.failing = None;
             return Break(fail);
         }
@@ -493,6 +497,10 @@ impl Gate {
             // The caller could not wait for the dependency, so its last answer stands.
             _ => failing.hold == Some(Hold::DependencyDown),
         };
+        let are_peers_failing = match result {
+            WorkResult::Peers { is_held } => is_held,
+            _ => failing.hold == Some(Hold::PeersFailing),
+        };
         let ask = |work| Continue(Ticket { work, ..ticket });
         let hold = match ticket.work {
             Work::Checks(_) | Work::Command if is_lost => Some(Hold::ResidentLost),
@@ -502,7 +510,10 @@ impl Gate {
                 return ask(Work::Recovery);
             }
             Work::Recovery if self.is_recovering(now) => Some(Hold::Recovering),
-            _ => (holds.busy && ticket.was_busy).then_some(Hold::Busy),
+            Work::Peers => are_peers_failing.then_some(Hold::PeersFailing),
+            _ if holds.busy && ticket.was_busy => Some(Hold::Busy),
+            _ if holds.peers => return ask(Work::Peers),
+            _ => None,
         };
         self.generation.failing = Some(Failing { hold, ..failing });
         Break(hold.map_or(fail, |hold| (Status::Warn, Rule::Held(hold))))

@@ -24,16 +24,24 @@ pub struct Holds {
     pub progress: bool,
     /// The checks timed out while the app was working.
     pub busy: bool,
-    /// How long those three may last, from the first of the failures in a row. `None` is for ever.
+    /// The controller says that most replicas fail, and that another is restarted first.
+    #[serde(default)]
+    pub peers: bool,
+    /// How long those four may last, from the first of the failures in a row. `None` is for ever.
     pub max: Option<Duration>,
     /// No failure ever counts.
     pub observe: bool,
 }
 
 impl Holds {
+    /// Whether there is any that `max` bounds.
+    pub fn any(&self) -> bool {
+        self.dependency || self.progress || self.busy || self.peers
+    }
+
     /// Those that are on, as the setting `hold-when` names them.
     pub fn conditions(&self) -> impl Iterator<Item = &'static str> + use<> {
-        let all = [("busy", self.busy), ("progress", self.progress)];
+        let all = [("busy", self.busy), ("progress", self.progress), ("peers", self.peers)];
         all.into_iter().filter_map(|(name, is_on)| is_on.then_some(name))
     }
 }

@@ -78,12 +78,14 @@ pub enum Work {
     Dependencies,
     /// Liveness has failed, so look at the app's progress.
     Recovery,
+    /// Liveness has failed, and no other hold applies, so tell the controller.
+    Peers,
 }
 
 impl Work {
     /// Whether this work only tells if a failure of liveness is held.
     pub fn is_for_a_hold(self) -> bool {
-        matches!(self, Self::Dependencies | Self::Recovery)
+        matches!(self, Self::Dependencies | Self::Recovery | Self::Peers)
     }
 }
 
@@ -110,6 +112,10 @@ pub enum WorkResult {
     Dependencies {
         up: DependencySet,
         down: DependencySet,
+    },
+    /// What the controller said. With no answer, nothing is held.
+    Peers {
+        is_held: bool,
     },
     /// A fault of ours or a lack of time kept us from looking, which says nothing about the app.
     Unknown,
@@ -174,5 +180,6 @@ pub enum Hold {
     DependencyDown,
     Recovering,
     Busy,
+    PeersFailing,
     ResidentLost,
 }

@@ -276,8 +276,13 @@ fn a_lone_liveness_command_runs_even_if_it_first_comes_after_the_deadline() {
 
 /// Latched at 1 s, with every hold, a `max_hold` of 60 s and a stall timeout of 10 s.
 fn holding() -> Gate {
-    let holds =
-        Holds { dependency: true, progress: true, busy: true, max: Some(secs(60)), observe: false };
+    let holds = Holds {
+        dependency: true,
+        progress: true,
+        busy: true,
+        max: Some(secs(60)),
+        ..Holds::default()
+    };
     let limits = Limits { stall_timeout: Some(secs(10)), ..Limits::default() };
     latched().with_policy(Policy { holds, limits, ..policy() })
 }

@@ -3,7 +3,7 @@
 //!
 //! | folder | job |
 //! |---|---|
-//! | `controller` | records restarts, and takes the sidecar out of a workload that can't start with it |
+//! | `controller` | records restarts, backs out of a workload that can't start with the sidecar, and answers the hold on peers |
 //! | `webhook` | injects pods as they are created |
 //! | `fleet` | runs `status`, `pause` and the like in many pods, through kubectl |
 //! | `inject` | decides how a pod changes, and rewrites manifests |

@@ -43,6 +43,7 @@ pub struct ReportStatus {
     /// The sum of their counts.
     pub restart_count: u64,
     pub boots: Vec<Boot>,
+    pub spared: Vec<Spared>,
     /// The `restartCount` up to which each container has been recorded, by a hash of its pod's UID and
     /// its name. It is written together with the entries, so no restart is counted twice.
     pub counted: BTreeMap<String, u64>,
@@ -127,6 +128,19 @@ pub struct Together {
     pub replicas: usize,
 }
 
+/// Replicas that the hold on peers kept from a restart, and that then got well without one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spared {
+    pub container: String,
+    /// When the hold began.
+    #[serde(with = "rfc3339")]
+    pub first_at: UnixTime,
+    #[serde(with = "rfc3339")]
+    pub at: UnixTime,
+    pub count: u64,
+}
+
 /// A boot that has come to its end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -146,7 +160,8 @@ impl ReportStatus {
     /// The time of its last entry. Marks have rules of their own, and a quick boot is no news.
     pub fn last_entry_at(&self) -> Option<UnixTime> {
         let slow_boots = self.boots.iter().filter(|boot| boot.is_slow).map(|boot| boot.at);
-        slow_boots.chain(self.restarts.first().map(|entry| entry.at)).max()
+        let newest = [self.restarts.first().map(|it| it.at), self.spared.first().map(|it| it.at)];
+        slow_boots.chain(newest.into_iter().flatten()).max()
     }
 }
 

@@ -44,6 +44,8 @@ pub struct GateSetup {
     pub fronts_liveness: bool,
     /// The readiness probe is ours, and passes from the start.
     pub readiness_follows_liveness: bool,
+    /// For this long after the boot, a failure of liveness does not count.
+    pub startup_period: Duration,
 }
 
 impl Setup {
@@ -70,6 +72,7 @@ impl Setup {
                     .flatten()
                     .any(|it| *it == Probe::Liveness),
                 readiness_follows_liveness: spec.readiness_follows_liveness == Some(true),
+                startup_period: spec.startup_period.unwrap_or_default().0,
             }),
             fingerprint: pod::hash(&json!([probes, spec]).to_string()),
             detail: match spec {
@@ -98,6 +101,18 @@ impl Setup {
         let is_own = !self.gate.is_some_and(|gate| gate.readiness_follows_liveness);
         let readiness = self.probes.readiness.filter(|_| is_own).map(|it| (Probe::Readiness, it));
         self.probes.startup.map(|it| (Probe::Startup, it)).or(readiness)
+    }
+
+    /// How long after its start a container can be Ready although liveness would fail. `None` unless the
+    /// gate decides about liveness.
+    pub fn time_until_liveness_shows(&self) -> Option<Duration> {
+        let (gate, liveness) = (self.liveness_gate()?, self.probes.liveness?);
+        // Until liveness has passed once, only the readiness probe that follows it shows its failures.
+        let until_shown = match self.boot_probe() {
+            None => liveness.longest_budget(),
+            Some(_) => Duration::from_secs(liveness.delay),
+        };
+        Some(until_shown + gate.startup_period)
     }
 
     /// How long a boot may take before a probe kills it. `None` if none would.

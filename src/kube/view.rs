@@ -11,6 +11,8 @@ use crate::api::probe::Probe;
 
 /// The name of our container, our volume and our port.
 pub const NAME: &str = "readylatch";
+/// The volume with the token for the controller, which only the sidecar mounts.
+pub const TOKEN_VOLUME: &str = "readylatch-token";
 /// Where the shared emptyDir is mounted. It holds the state and the binary.
 pub const FOLDER: &str = "/readylatch";
 pub const BINARY: &str = "/readylatch/readylatch";

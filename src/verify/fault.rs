@@ -101,6 +101,7 @@ impl FaultyGate {
             (Some(HoldNeedsNoCause), ..) if ticket.work == Work::Dependencies => {
                 result = Dependencies { up: 0, down: 1 }
             }
+            (Some(HoldNeedsNoCause), _, Peers { .. }) => result = Peers { is_held: true },
             (Some(ActivityIgnored), _, Activity { .. }) => result = Activity { is_idle: true },
             _ => {}
         }

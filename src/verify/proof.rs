@@ -95,7 +95,7 @@ struct World {
     app: App,
     run: u8,
     progress: bool,
-    /// The dependency is down, or the app is busy: whichever the policy holds for.
+    /// The dependency is down, the app is busy, or the controller says to hold: whichever the policy holds for.
     has_excuse: bool,
     is_resident_lost: bool,
     gate: FaultyGate,
@@ -139,6 +139,7 @@ impl World {
                 up: (!self.has_excuse).into(),
                 down: self.has_excuse.into(),
             },
+            (Work::Peers, _) => WorkResult::Peers { is_held: self.has_excuse },
             _ if self.is_resident_lost => WorkResult::ResidentLost,
             (_, App::Hung) if self.has_excuse => WorkResult::TimedOutWhileBusy,
             // A standby is live, but never ready.
@@ -182,8 +183,8 @@ impl Search {
     }
 
     fn has_holds(&self) -> bool {
-        let Holds { dependency, progress, busy, .. } = self.policy.holds;
-        dependency || progress || busy
+        let Holds { dependency, progress, busy, peers, .. } = self.policy.holds;
+        dependency || progress || busy || peers
     }
 
     fn is_past_delay(&self, world: &World) -> bool {
@@ -274,7 +275,7 @@ impl Search {
         let is_plain = !has_stall_limit && !self.has_holds() && !self.has_resident;
         step(world.app == App::Hung && is_plain, &|w| w.app = App::Garbled);
         step(world.app == App::Hung && self.has_holds(), &|w| w.app = App::Ready);
-        step(holds.dependency || holds.busy, &|w| w.has_excuse = !w.has_excuse);
+        step(holds.dependency || holds.busy || holds.peers, &|w| w.has_excuse = !w.has_excuse);
         step(self.has_resident, &|w| w.is_resident_lost = !w.is_resident_lost);
         let may_progress = if holds.progress { App::Hung } else { App::Booting };
         step(has_stall_limit && world.app == may_progress, &|w| w.progress = !w.progress);
@@ -497,6 +498,10 @@ fn with_a_dependency() -> Search {
     with_holds(Holds { dependency: true, ..Holds::default() })
 }
 
+fn with_peers() -> Search {
+    with_holds(Holds { peers: true, ..Holds::default() })
+}
+
 fn with_a_resident() -> Search {
     Search { has_resident: true, ..with_holds(Holds::default()) }
 }
@@ -543,6 +548,11 @@ fn the_invariants_hold_with_each_hold() {
 }
 
 #[test]
+fn the_invariants_hold_with_the_hold_on_peers() {
+    prove(with_peers());
+}
+
+#[test]
 fn the_invariants_hold_with_a_resident_that_can_be_lost() {
     prove(with_a_resident());
 }
@@ -574,6 +584,8 @@ fn the_search_finds_each_fault_that_is_planted_in_the_gate() {
         (with_a_dependency(), HoldNeedsNoCause, AHungLatchedAppFails),
         (with_a_dependency(), HoldNeverEnds, NoHoldPastMaxHold),
         (with_a_dependency(), PassKeepsHoldTimer, NoFailureUnderAHold),
+        (with_peers(), HoldNeedsNoCause, AHungLatchedAppFails),
+        (with_peers(), HoldNeverEnds, NoHoldPastMaxHold),
         (with_a_resident(), HoldNeverEnds, NoHoldPastMaxHold),
         (with_a_resident(), PassKeepsHoldTimer, NoFailureUnderAHold),
     ] {

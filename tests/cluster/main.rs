@@ -26,6 +26,7 @@ mod meshes;
 mod neighbours;
 mod operations;
 mod outages;
+mod peers;
 mod policies;
 mod promise;
 mod reasons;

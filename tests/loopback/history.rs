@@ -79,7 +79,7 @@ fn the_workload_that_restarted_most_is_at_the_top_and_one_workload_has_a_timelin
         fields,
         "namespace workload pod container at first_at count cause exit_code message"
     );
-    assert_eq!(fleet.run("history -c other --json").ok().trim(), r#"{"restarts":[]}"#);
+    assert_eq!(fleet.run("history -c other --json").ok().trim(), r#"{"restarts":[],"spared":[]}"#);
     assert!(!fleet.calls().contains("exec"));
 }
 

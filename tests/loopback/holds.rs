@@ -6,17 +6,8 @@ use crate::support::{
     app::App,
     assert_has, eventually,
     process::{readylatch, run},
-    sidecar::Sidecar,
+    sidecar::{Sidecar, broken},
 };
-
-/// An app that has been ready, and now fails both of its probes.
-fn broken(start: impl Fn(&str) -> Sidecar, flags: &str) -> (App, Sidecar) {
-    let app = App::answering(200, "");
-    let sidecar = start(&format!("--ready {0} --live {0} {flags}", app.url("/")));
-    assert_eq!(sidecar.verdict("/readyz"), "200 pass");
-    app.answer(500, "no connection to the database");
-    (app, sidecar)
-}
 
 #[test]
 fn a_dependency_is_asked_only_after_a_failure_and_holds_liveness_alone() {

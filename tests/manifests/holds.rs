@@ -160,3 +160,32 @@ fn what_cannot_work_is_refused_or_warned_of_with_the_way_out() {
         assert_eq!((ran.code, ran.out.is_empty()), (code, code == 2), "{flags}");
     }
 }
+
+#[test]
+fn only_a_pod_whose_liveness_can_be_held_on_peers_gets_a_token_and_only_in_the_sidecar() {
+    let flags = "--hold-when peers --controller http://10.96.0.7:80/";
+    let held = injected(flags, &pod(&format!("{READY}, {LIVE}")));
+    assert_has(&words(&sidecar(&held)["args"]), "--controller 10.96.0.7");
+    assert_eq!(app(&held)["livenessProbe"]["timeoutSeconds"], 3);
+    let token = &held["spec"]["volumes"][1];
+    assert_eq!(
+        token["projected"]["sources"][0]["serviceAccountToken"]["audience"],
+        "readylatch.internal"
+    );
+    assert_eq!(sidecar(&held)["volumeMounts"][1]["name"], token["name"]);
+    assert_eq!(app(&held)["volumeMounts"].as_array().unwrap().len(), 1);
+    for other in [
+        injected(flags, &pod(READY)),
+        injected("--controller a", &pod(LIVE)),
+        rewritten("inject --hold-when none", &held),
+    ] {
+        let text = other.to_string();
+        assert!(!text.contains("readylatch-token") && !text.contains("--controller"), "{text}");
+    }
+    let wrapped = injected("--hold-when peers", &pod("livenessProbe: {exec: {command: [check]}}"));
+    assert_has(&words(&app(&wrapped)["livenessProbe"]["exec"]["command"]), "--hold-timeout 1s");
+    assert_has(
+        &words(&sidecar(&wrapped)["args"]),
+        "--controller readylatch-controller.readylatch.svc",
+    );
+}

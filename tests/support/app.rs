@@ -152,11 +152,15 @@ fn converse(
     script: &Mutex<Script>,
 ) -> io::Result<()> {
     let mut reader = BufReader::new(&mut stream);
-    if !reader.fill_buf()?.starts_with(b"G") {
+    let start = reader.fill_buf()?;
+    if !["G", "POST ", "PUT "].iter().any(|method| start.starts_with(method.as_bytes())) {
         return stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n");
     }
     let request: Vec<String> =
-        reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let length =
+        request.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    io::copy(&mut reader.take(length.unwrap_or_default()), &mut io::sink())?;
     let reply = {
         let mut script = script.lock().unwrap();
         let target = request[0].split(' ').nth(1).unwrap_or_default();

@@ -6,6 +6,7 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use super::{
+    app::App,
     eventually,
     http::{self, Answer},
     process::{Ran, Running, readylatch, run},
@@ -114,4 +115,13 @@ impl Sidecar {
     pub fn log(&self) -> String {
         std::fs::read_to_string(&self.log).unwrap()
     }
+}
+
+/// An app that has been ready, and now fails both of its probes.
+pub fn broken(start: impl Fn(&str) -> Sidecar, flags: &str) -> (App, Sidecar) {
+    let app = App::answering(200, "");
+    let sidecar = start(&format!("--ready {0} --live {0} {flags}", app.url("/")));
+    assert_eq!(sidecar.verdict("/readyz"), "200 pass");
+    app.answer(500, "no connection to the database");
+    (app, sidecar)
 }

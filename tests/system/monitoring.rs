@@ -16,7 +16,7 @@ use crate::support::{
     assert_has, becomes_true, http, in_project,
     process::{Running, readylatch, run, run_with_input},
     sidecar::Sidecar,
-    webhook::{Controller, Webhook, kubeconfig_of},
+    webhook::{Controller, Webhook, kubeconfig_of, listing},
 };
 
 const ALERTS: &str = include_str!("../../deploy/alerts.yaml");
@@ -66,14 +66,7 @@ fn controller() -> (Controller, App) {
         "status": {"containerStatuses": statuses},
     });
     report["metadata"]["resourceVersion"] = "1".into();
-    let list = |items| json!({"status": 200, "body": json!({"metadata": {"resourceVersion": "1"}, "items": items}).to_string()});
-    let mut routes = json!({
-        "/apis/readylatch.internal/v1/probereports?&limit=100": list(vec![report.clone()]),
-        "/api/v1/pods?&limit=100": list(vec![pod]),
-        "/api/v1/events?&fieldSelector=type%3DWarning&limit=100": list(vec![]),
-        "/api/v1/events?&fieldSelector=reason%3DKilling&limit=100": list(vec![]),
-        "*": {"status": 200, "delay_ms": 500},
-    });
+    let mut routes = listing(&[pod], &[report.clone()]);
     let api_server = App::with_routes(&routes);
     let controller = Controller::start(kubeconfig_of(&api_server.url("")).path());
     let request = |part: &str| {

@@ -6,7 +6,7 @@ metadata:
   name: readylatch-controller
   {{- include "readylatch.metadata" $controller | nindent 2 }}
 spec:
-  # Two would do no harm, since each write names a version, but they would delete pods twice as fast.
+  # Two would each hear only some of the failing replicas, and would delete pods twice as fast.
   replicas: 1
   strategy: {type: Recreate}
   selector:
@@ -34,6 +34,18 @@ spec:
           {{- include "readylatch.probes" . | nindent 10 }}
           resources: {{ toJson ((.Values.controller).resources | default .Values.resources) }}
 ---
+# Sidecars with the hold on peers call this.
+apiVersion: v1
+kind: Service
+metadata:
+  name: readylatch-controller
+  {{- include "readylatch.metadata" $controller | nindent 2 }}
+spec:
+  selector:
+    {{- include "readylatch.selector" "controller" | nindent 4 }}
+  ports:
+    - {name: http, port: 80, targetPort: health, protocol: TCP}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -50,6 +62,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch{{ if include "readylatch.backsOut" . }}, delete{{ end }}]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
   - {apiGroups: [readylatch.internal], resources: [probereports], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   # To know whether a pod would be replaced, and whether a refused one had been injected.
   - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}

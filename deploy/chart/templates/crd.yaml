@@ -102,6 +102,17 @@ spec:
                       seconds: {type: integer, minimum: 0}
                       isSlow: {type: boolean, description: It used over 70% of the time that its probes allow.}
                       probes: {type: string}
+                spared:
+                  type: array
+                  description: For each recent hold on peers, how many replicas got well with no restart.
+                  items:
+                    type: object
+                    required: [container, firstAt, at, count]
+                    properties:
+                      container: {type: string}
+                      firstAt: {type: string, format: date-time}
+                      at: {type: string, format: date-time}
+                      count: {type: integer, minimum: 0}
                 counted:
                   type: object
                   description: The restartCount up to which each container has been recorded, by a hash of its pod's UID and its name.

@@ -31,7 +31,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: readylatch}
 subjects:
   - {kind: ServiceAccount, name: readylatch, namespace: {{ quote .Release.Namespace }}}
 {{- end }}
-{{- if or $isSelfManaged .Values.readNamespaceRules (include "readylatch.backsOut" .) }}
+{{- if or $isSelfManaged .Values.readNamespaceRules (include "readylatch.hasController" .) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -49,6 +49,9 @@ rules:
   {{- if .Values.readNamespaceRules }}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list, watch]}
+  {{- end }}
+  {{- if include "readylatch.hasController" . }}
+  - {apiGroups: [""], resources: [services], resourceNames: [readylatch-controller], verbs: [list, watch]}
   {{- end }}
   {{- if include "readylatch.backsOut" . }}
   - {apiGroups: [readylatch.internal], resources: [probereports], verbs: [list, watch]}

@@ -30,7 +30,7 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: readylatch
-      automountServiceAccountToken: {{ or $isSelfManaged .Values.readNamespaceRules (ne "" (include "readylatch.backsOut" .)) }}
+      automountServiceAccountToken: {{ or $isSelfManaged .Values.readNamespaceRules (ne "" (include "readylatch.hasController" .)) }}
       {{- include "readylatch.podSpec" . | nindent 6 }}
       {{- if .Values.hostNetwork }}
       hostNetwork: true
@@ -55,6 +55,9 @@ spec:
             {{- else }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
+            {{- end }}
+            {{- if include "readylatch.hasController" . }}
+            - --controller-service=readylatch-controller
             {{- end }}
             {{- include "readylatch.policy" . | trim | nindent 12 }}
           ports:

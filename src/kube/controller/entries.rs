@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::{
     api::text::words_without_digits,
     kube::{
-        report::{Boot, Facts, RETENTION, ReportStatus, Restarts},
+        report::{Boot, Facts, RETENTION, ReportStatus, Restarts, Spared},
         time::UnixTime,
     },
 };
@@ -16,6 +16,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 /// The rest of a report's 64 KiB is for its metadata.
 const MAX_STATUS_BYTES: usize = 60 * 1024;
 const MAX_BOOTS: usize = 8;
+const MAX_HOLDS: usize = 16;
 /// This many of the newest entries keep their pod and their words for as long as possible.
 const KEPT_APART: usize = 32;
 
@@ -68,9 +69,18 @@ pub fn would_keep(boots: &[Boot], new: &Boot) -> bool {
     !boots.contains(new) && ahead.count() < MAX_BOOTS
 }
 
+/// The count is that of the whole hold so far, so to write it twice does no harm.
+pub fn set_spared(all: &mut Vec<Spared>, new: Spared) {
+    all.retain(|it| (&it.container, it.first_at) != (&new.container, new.first_at));
+    all.push(new);
+    all.sort_by_key(|it| Reverse(it.at));
+    all.truncate(MAX_HOLDS);
+}
+
 /// Drops what has run out, and joins entries until the rest fits.
 pub fn tidy(status: &mut ReportStatus, now: UnixTime) {
     status.restarts.retain(|entry| now < entry.at + RETENTION);
+    status.spared.retain(|entry| now < entry.at + RETENTION);
     status.boots.retain(|boot| now < boot.at + RETENTION);
     status.restarts.sort_by_key(|entry| Reverse(entry.at));
     for span in [HOUR / 6, HOUR, 6 * HOUR, 24 * HOUR] {

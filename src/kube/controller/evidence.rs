@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::{
+    canary::{Pace, Replica},
     events::ProbeFailure,
     reference::{Reference, WorkloadId},
     runs::{self, News, Run, Sighting},
@@ -15,13 +16,15 @@ use super::{
 use crate::{
     api::{
         ending::{Ending, Observed},
+        peers::AUDIENCE,
         probe::Probe,
         terminal,
     },
     kube::{
-        inject::value_at,
+        inject::{items, value_at},
         pod::{self, HOOK_ERROR, KubeletStatus, had_stopped},
         report::{Cause, Fault},
+        setup::Setup,
         time::{self, UnixTime},
         view::{self, BINARY, NAME},
     },
@@ -54,6 +57,8 @@ pub struct Pod {
     pub probes: Vec<OurProbe>,
     /// The newest run of each container.
     pub runs: Vec<Run>,
+    /// By name, the containers that may call for the hold on peers.
+    pub paces: Vec<(String, Pace)>,
 }
 
 /// A probe that asks the sidecar's port, in a container that is not ready.
@@ -71,7 +76,10 @@ impl Pod {
     pub fn follow(mut previous: Option<Self>, sighting: Sighting) -> (Self, Vec<News>) {
         previous.take_if(|it| value_at(sighting.object, "/metadata/uid") != &*it.reference.uid);
         let runs = previous.as_mut().map(|it| std::mem::take(&mut it.runs)).unwrap_or_default();
-        let mut pod = Self::read(sighting.object, previous);
+        let paces = previous
+            .as_mut()
+            .map_or_else(|| paces(sighting.object), |it| std::mem::take(&mut it.paces));
+        let mut pod = Self { paces, ..Self::read(sighting.object, previous) };
         let news;
         (pod.runs, news) = runs::follow(runs, sighting, pod.has_been_ready);
         (pod, news)
@@ -110,6 +118,19 @@ impl Pod {
             pod.find_fault(&live, &view::of(object), previous);
         }
         pod
+    }
+
+    /// `None` if the pod has ended, or has no such container.
+    pub fn replica(&self, container: &str) -> Option<Replica<'_>> {
+        let run = self.runs.iter().find(|run| run.container == container && !self.has_ended)?;
+        Some(Replica {
+            uid: &self.reference.uid,
+            name: &self.reference.name,
+            run: run.number,
+            started_at: run.started_at.filter(|_| run.ending.is_none()),
+            ready_at: run.ready_at.filter(|_| run.is_ready),
+            has_served: self.has_been_ready,
+        })
     }
 
     fn find_fault(&mut self, live: &pod::Pod, spec: &view::Pod, previous: Self) {
@@ -190,6 +211,27 @@ impl Pod {
             is_blocked.then(|| Fault::new(Cause::PortUnreachable, &last.output))
         })
     }
+}
+
+/// Empty unless the pod has a token for us.
+fn paces(object: &Value) -> Vec<(String, Pace)> {
+    let mut sources = items(value_at(object, "/spec/volumes"))
+        .flat_map(|it| items(value_at(it, "/projected/sources")));
+    if !sources.any(|it| value_at(it, "/serviceAccountToken/audience") == AUDIENCE) {
+        return Vec::new();
+    }
+    let pod: view::Pod = view::of(object);
+    let paces = pod.spec.containers.iter().filter_map(|container| {
+        let setup = Setup::read(object, &container.name);
+        let grace = Duration::from_secs(pod.grace_seconds(container.liveness_probe.as_ref()));
+        let pace = Pace {
+            liveness: setup.probes.liveness?,
+            grace,
+            first_call: setup.time_until_liveness_shows()?,
+        };
+        Some((container.name.clone(), pace))
+    });
+    paces.collect()
 }
 
 /// The kubelet stamps a pod's first conditions just before it sets the pod's `startTime`

@@ -1,21 +1,24 @@
-//! `readylatch controller`: records every restart, and takes the sidecar out of a workload that can't
-//! start with it.
+//! `readylatch controller`: records every restart, takes the sidecar out of a workload that can't start
+//! with it, and answers the hold on peers.
 //!
 //! Pods, events and reports are watched. Once a second the `reconciler` looks at all of it and decides,
-//! and `actions` makes the calls. No pod depends on the controller, so while it is down, nothing is
-//! recorded and stuck pods stay stuck.
+//! and `actions` makes the calls. No pod depends on the controller. While it is down, nothing is recorded
+//! or held, and stuck pods stay stuck.
 //!
 //! | job | what is seen | what is decided |
 //! |---|---|---|
 //! | backing out | `evidence`, `events` | `back_out` |
 //! | the history | `runs`, `events` | `diagnosis`, `recorder`, `entries` |
+//! | the hold on peers | `peers`, `tokens` | `canary` |
 
 mod actions;
 mod back_out;
+mod canary;
 mod diagnosis;
 mod entries;
 mod events;
 mod evidence;
+mod peers;
 mod reconciler;
 mod recorder;
 mod reference;
@@ -24,6 +27,7 @@ mod runs;
 mod step;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 use std::{
     pin::pin,
@@ -43,6 +47,7 @@ use self::{
     back_out::DELETE_INTERVAL,
     events::{Killing, Warning},
     evidence::Pod,
+    peers::Peers,
     reconciler::Reconciler,
     reference::{Reference, WorkloadId},
     routes::{Caches, Metrics},
@@ -71,7 +76,7 @@ const MAX_FLUSH_TIME: Duration = Duration::from_secs(20);
 #[derive(Args)]
 #[group(skip)]
 pub struct Arguments {
-    /// Serve /livez, /readyz and /metrics on this port of every address, or on IP:PORT
+    /// Serve /livez, /readyz, /metrics and the hold on peers on this port of every address, or on IP:PORT
     #[arg(long, value_name = "ADDR", default_value = "8080")]
     health_listen: Listen,
     #[command(flatten)]
@@ -94,13 +99,20 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     let port = TcpListener::from_std(port).map_err(CliError::cannot_start)?;
     let address = port.local_addr().map_err(CliError::cannot_start)?;
     tracing::info!(health = %address, version = VERSION, "listening");
-    let health =
-        HttpServer::new(routes::router(caches.clone(), metrics.clone()), Mode::OneCall(None));
+    let peers = Peers::new(caches.clone(), client.clone());
+    let router = routes::router(caches.clone(), metrics.clone()).merge(peers.clone().router());
+    let health = HttpServer::new(router, Mode::OneCall(None));
     let reconciler = Reconciler::new(policy.backs_out, time::now());
     // We have the reports already, so the injector need not watch them too.
     let injector = Injector::start(Policy { backs_out: false, ..policy }, Some(&client));
-    let mut controller =
-        Controller { caches, news, reconciler, actions: Actions { client, injector }, metrics };
+    let mut controller = Controller {
+        caches,
+        news,
+        peers,
+        reconciler,
+        actions: Actions { client, injector },
+        metrics,
+    };
     let run_and_stop = async {
         let mut signal = pin!(signals.next());
         while timeout(DELETE_INTERVAL, &mut signal).await.is_err() {
@@ -150,6 +162,7 @@ fn watch(client: &kube::Client, policy: &Policy, news: mpsc::Sender<News>) -> Ca
 struct Controller {
     caches: Arc<Caches>,
     news: mpsc::Receiver<News>,
+    peers: Arc<Peers>,
     reconciler: Reconciler,
     actions: Actions,
     metrics: Metrics,
@@ -188,6 +201,9 @@ impl Controller {
         injector.check_caches()?;
         let (pods, warnings, killings, reports) =
             (pods.read()?, warnings.read()?, killings.read()?, reports.read()?);
+        for (workload, spared) in self.peers.sweep(&pods.objects, now) {
+            self.reconciler.recorder.hear_of_spared(workload, spared, now);
+        }
         let snapshot = Snapshot {
             pods: &pods.objects,
             warnings: &warnings.objects,

@@ -24,7 +24,7 @@ use crate::{
     api::ending::EndCause,
     kube::{
         pod,
-        report::{Boot, RETENTION, ReportStatus, Restarts, Stage, Symptom, Together},
+        report::{Boot, RETENTION, ReportStatus, Restarts, Spared, Stage, Symptom, Together},
         time::{self, UnixTime},
     },
 };
@@ -54,6 +54,7 @@ pub struct Recorder {
 struct Pending {
     restarts: Vec<PendingRestart>,
     boots: Vec<Boot>,
+    spared: Vec<Spared>,
     /// Since when it has had news that is worth a write.
     due_since: Option<UnixTime>,
     attempts: u32,
@@ -71,6 +72,12 @@ struct PendingRestart {
 impl Recorder {
     pub fn hear(&mut self, news: News, now: UnixTime) {
         self.settling.push_back((now, news));
+    }
+
+    pub fn hear_of_spared(&mut self, workload: WorkloadId, spared: Spared, now: UnixTime) {
+        let pending = self.pending.entry(workload).or_default();
+        pending.due_since.get_or_insert(now);
+        entries::set_spared(&mut pending.spared, spared);
     }
 
     /// Diagnoses the news that has waited long enough.
@@ -223,6 +230,10 @@ impl Recorder {
                 .boots
                 .iter()
                 .for_each(|boot| entries::add_boot(&mut status.boots, boot.clone()));
+            pending
+                .spared
+                .iter()
+                .for_each(|it| entries::set_spared(&mut status.spared, it.clone()));
         }
         let keys = |pod: &Pod| {
             Vec::from_iter(pod.runs.iter().map(|run| key_of(&pod.reference.uid, &run.container)))
@@ -256,7 +267,11 @@ impl Pending {
         });
         let recorded = Vec::from_iter(counted.filter(|it| it.is_written).map(|it| it.entry));
         self.boots.retain(|boot| entries::would_keep(&status.boots, boot));
-        if self.restarts.is_empty() && !self.boots.iter().any(|boot| boot.is_slow) {
+        self.spared.retain(|it| !status.spared.contains(it));
+        if self.restarts.is_empty()
+            && self.spared.is_empty()
+            && !self.boots.iter().any(|boot| boot.is_slow)
+        {
             self.due_since = None;
         }
         if self.due_since.is_none() || !recorded.is_empty() {

@@ -12,14 +12,16 @@ use super::{
 use crate::{
     api::{
         duration::{self, rough},
-        ending::EndCause,
+        probe::Cause,
         terminal::{CliError, note, say, say_json},
     },
     kube::{
-        report::{Report, Restarts},
+        report::{Report, Restarts, Spared},
         time::{self, UnixTime, rfc3339},
     },
 };
+
+const SPARED_BY: &str = Cause::PeersFailing.into_str();
 
 #[derive(Args)]
 #[group(skip)]
@@ -35,6 +37,8 @@ pub struct HistoryArguments {
 struct History<'a> {
     /// The oldest comes first.
     restarts: Vec<Item<'a>>,
+    /// The restarts that the hold on peers has spared.
+    spared: Vec<Item<'a>>,
 }
 
 /// Equal restarts, of which the last was `at` that time.
@@ -49,9 +53,15 @@ struct Item<'a> {
     #[serde(with = "rfc3339")]
     first_at: UnixTime,
     count: u64,
-    cause: EndCause,
+    cause: &'static str,
     exit_code: Option<i32>,
     message: &'a str,
+}
+
+impl Item<'_> {
+    fn in_words(&self, count: u64) -> String {
+        if self.cause == SPARED_BY { format!("{count} spared") } else { count.to_string() }
+    }
 }
 
 pub async fn history(HistoryArguments { since, record }: HistoryArguments) -> Result<(), CliError> {
@@ -60,7 +70,7 @@ pub async fn history(HistoryArguments { since, record }: HistoryArguments) -> Re
     let history = History::of(&reports, now.saturating_sub(since));
     match cluster.target.names.len() {
         _ if is_json => say_json(&history)?,
-        _ if history.restarts.is_empty() => {
+        _ if history.items().is_empty() => {
             note(&format!("no restart was recorded here in the last {}", rough(since)))
         }
         1 => say(&history.timeline())?,
@@ -72,7 +82,7 @@ pub async fn history(HistoryArguments { since, record }: HistoryArguments) -> Re
 
 impl<'a> History<'a> {
     fn of(reports: &'a [Report], from: UnixTime) -> Self {
-        let mut restarts = Vec::new();
+        let (mut restarts, mut spared) = (Vec::new(), Vec::new());
         for Report { metadata, spec, status } in reports {
             let (namespace, workload) =
                 (metadata.namespace.as_deref().unwrap_or_default(), &spec.workload);
@@ -88,7 +98,7 @@ impl<'a> History<'a> {
                     ref message,
                     ..
                 } = *entry;
-                let pod = pod.as_deref();
+                let (pod, cause) = (pod.as_deref(), cause.into());
                 restarts.push(Item {
                     namespace,
                     workload,
@@ -102,20 +112,48 @@ impl<'a> History<'a> {
                     message,
                 });
             }
+            for &Spared { ref container, first_at, at, count } in
+                status.spared.iter().filter(|it| it.at >= from)
+            {
+                let (cause, message) = (
+                    SPARED_BY,
+                    "they were held while their peers failed too, and got well with no restart",
+                );
+                spared.push(Item {
+                    namespace,
+                    workload,
+                    pod: None,
+                    container,
+                    at,
+                    first_at,
+                    count,
+                    cause,
+                    exit_code: None,
+                    message,
+                });
+            }
         }
-        restarts.sort_by_key(|it| (it.first_at, it.at));
-        Self { restarts }
+        [&mut restarts, &mut spared]
+            .into_iter()
+            .for_each(|items| items.sort_by_key(|it| (it.first_at, it.at)));
+        Self { restarts, spared }
+    }
+
+    fn items(&self) -> Vec<&Item<'a>> {
+        let mut items = Vec::from_iter(self.restarts.iter().chain(&self.spared));
+        items.sort_by_key(|it| (it.first_at, it.at));
+        items
     }
 
     fn timeline(&self) -> String {
-        let rows = self.restarts.iter().map(|it| {
+        let rows = self.items().into_iter().map(|it| {
             [
                 time::timestamp(it.first_at),
                 if it.at > it.first_at { rough(it.at - it.first_at) } else { NONE.into() },
                 it.pod.unwrap_or("(several)").into(),
                 it.container.into(),
-                it.count.to_string(),
-                <&str>::from(it.cause).into(),
+                it.in_words(it.count),
+                it.cause.into(),
                 it.message.into(),
             ]
         });
@@ -129,14 +167,14 @@ impl<'a> History<'a> {
     /// A row for each cause in each container. The workloads that have restarted most come first.
     fn summary(&self, has_namespaces: bool, now: UnixTime) -> String {
         let (mut totals, mut groups) = (BTreeMap::<_, u64>::new(), BTreeMap::new());
-        for item in &self.restarts {
+        for item in self.items() {
             let workload = (item.namespace, item.workload);
             let (count, last) =
                 groups.entry((workload, item.container, item.cause)).or_insert((0, item));
             *last = std::cmp::max_by_key(*last, item, |it| it.at);
-            for sum in [count, totals.entry(workload).or_default()] {
-                *sum = sum.saturating_add(item.count);
-            }
+            *count = item.count.saturating_add(*count);
+            let total = totals.entry(workload).or_default();
+            *total = total.saturating_add(if item.cause == SPARED_BY { 0 } else { item.count });
         }
         let mut groups = Vec::from_iter(groups);
         groups.sort_by_key(|((workload, ..), (count, _))| {
@@ -149,8 +187,8 @@ impl<'a> History<'a> {
                 last.namespace,
                 last.workload,
                 last.container,
-                &count.to_string(),
-                last.cause.into(),
+                &last.in_words(count),
+                last.cause,
                 &ago,
                 last.message,
             ]

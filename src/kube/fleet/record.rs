@@ -163,7 +163,8 @@ impl Cluster {
             let status = &mut report.status;
             status.restarts.retain(|it| is_wanted(it.pod.as_ref(), &it.container));
             status.boots.retain(|it| is_wanted(Some(&it.pod), &it.container));
-            !status.restarts.is_empty() || !status.boots.is_empty()
+            status.spared.retain(|it| is_wanted(None, &it.container));
+            !status.restarts.is_empty() || !status.boots.is_empty() || !status.spared.is_empty()
         });
         Ok(())
     }

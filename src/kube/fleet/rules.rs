@@ -422,10 +422,18 @@ mod tests {
             (
                 injected("--hold-when busy"),
                 json!({"symptom": "hung"}),
-                together,
+                together.clone(),
                 FailedTogether,
                 set("hold-when", "busy,peers"),
                 injected("--depends-on tcp://db:1"),
+            ),
+            (
+                native(),
+                none(),
+                together,
+                FailedTogether,
+                set("hold-when", "peers"),
+                injected("--hold-when peers"),
             ),
             (
                 injected(""),

@@ -352,5 +352,12 @@ fn reason(container: &ContainerStatus, severity: Severity) -> String {
         .filter(|_| matches!(container.phase, Phase::Ready | Phase::Starting));
     let first = if severity == Severity::Down { [now, pause] } else { [pause, now] };
     let warnings = container.warnings.iter().cloned();
-    Vec::from_iter(first.into_iter().chain([drain, restart]).flatten().chain(warnings)).join("; ")
+    Vec::from_iter(
+        first
+            .into_iter()
+            .chain([drain, restart, container.news_of_peers()])
+            .flatten()
+            .chain(warnings),
+    )
+    .join("; ")
 }

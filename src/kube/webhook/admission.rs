@@ -50,6 +50,8 @@ pub struct Policy {
 pub struct Known {
     pub cluster: Cluster,
     pub report: Option<Report>,
+    /// The address of the controller's Service.
+    pub controller: Option<String>,
 }
 
 /// This is the `reason` label of a metric, and the first word of the annotation.
@@ -165,6 +167,9 @@ impl Policy {
         // On the host's network each pod needs a port of its own, which a default is not.
         if pod.at("spec").at("hostNetwork") == true {
             defaults.remove("port");
+        }
+        if let Some(address) = &known.controller {
+            defaults.entry("controller".into()).or_insert(address.clone());
         }
         let skip = |reason, why: &str| Outcome::skipped(pod, reason, why);
         let mut injected = match inject::plan_pod(&original, namespace, &defaults, &known.cluster) {

@@ -1,8 +1,10 @@
 //! The administrator's policy, together with the caches that it needs. So no pod costs a call to the
 //! API server.
 
+use std::net::{IpAddr, SocketAddr};
+
 use clap::Args;
-use k8s_openapi::api::core::v1::{LimitRange, Namespace, ResourceQuota};
+use k8s_openapi::api::core::v1::{LimitRange, Namespace, ResourceQuota, Service};
 use kube::Client;
 use serde_json::{Value, json};
 
@@ -73,6 +75,8 @@ pub struct Injector {
     /// By kind. A cluster may have thousands of these objects, so each is kept as text.
     rules: Vec<(String, Cache<Box<str>>)>,
     reports: Option<Cache<Report>>,
+    /// The controller's Service, by its name in DNS and by its cluster IP.
+    controller: Option<(String, Cache<IpAddr>)>,
 }
 
 impl Injector {
@@ -88,18 +92,40 @@ impl Injector {
         let reports = client
             .filter(|_| policy.backs_out)
             .map(|client| Cache::watch(client, &report::kind(), "", only_marks));
-        Self { rules: rules.collect(), reports, policy }
+        Self { rules: rules.collect(), reports, controller: None, policy }
+    }
+
+    /// Also watches the controller's Service, which is in our own namespace.
+    pub fn with_controller(self, client: &Client, service: &str) -> Self {
+        let namespace = self.policy.own_namespace.as_deref().unwrap_or_default();
+        let fields = format!("metadata.name={service},metadata.namespace={namespace}");
+        let cluster_ip =
+            |update: Update<_>| update.object.at("spec").at("clusterIP").as_str()?.parse().ok();
+        let cache = Cache::watch(client, &kind::<Service>(), &fields, cluster_ip);
+        Self { controller: Some((format!("{service}.{namespace}.svc"), cache)), ..self }
+    }
+
+    /// DNS may be the very thing that is down when the replicas fail, so the name is the last resort.
+    fn controller(&self) -> Option<String> {
+        let (name, cache) = self.controller.as_ref()?;
+        let ip = cache.read().ok().and_then(|it| it.objects.values().next().copied());
+        Some(ip.map_or(name.clone(), |ip| SocketAddr::new(ip, 80).to_string()))
     }
 
     pub fn check_caches(&self) -> Result<(), NotReady> {
         self.rules.iter().try_for_each(|(_, cache)| cache.read().map(drop))?;
+        self.controller.iter().try_for_each(|(_, cache)| cache.read().map(drop))?;
         self.reports.iter().try_for_each(|cache| cache.read().map(drop))
     }
 
     pub fn review(&self, pod: &Value, namespace: &str) -> Outcome {
-        let known = self
-            .rules_of(namespace)
-            .and_then(|cluster| Ok(Known { cluster, report: self.report_of(pod, namespace)? }));
+        let known = self.rules_of(namespace).and_then(|cluster| {
+            Ok(Known {
+                cluster,
+                report: self.report_of(pod, namespace)?,
+                controller: self.controller(),
+            })
+        });
         self.policy.review(pod, namespace, known.map_err(|error| error.to_string()))
     }
 
@@ -107,7 +133,7 @@ impl Injector {
     pub fn would_inject(&self, pod: &Value, namespace: &str) -> Result<Option<String>, NotReady> {
         let cluster = self.rules_of(namespace)?;
         let revision = self.policy.revision(pod, namespace, &cluster);
-        let outcome = self.policy.review(pod, namespace, Ok(Known { cluster, report: None }));
+        let outcome = self.policy.review(pod, namespace, Ok(Known { cluster, ..Known::default() }));
         Ok(outcome.skipped.is_none().then_some(revision))
     }
 

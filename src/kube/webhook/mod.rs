@@ -64,6 +64,9 @@ struct ServerFlags {
     /// After SIGTERM, go on taking calls for this long
     #[arg(long, value_name = "D", default_value = "5s", value_parser = duration::parse)]
     shutdown_delay: Duration,
+    /// Give pods with the hold on peers the cluster IP of this Service of --namespace
+    #[arg(long, value_name = "NAME", requires = "namespace")]
+    controller_service: Option<String>,
     #[command(flatten)]
     log_level: LevelFlag,
     #[command(flatten, next_help_heading = "Certificate")]
@@ -136,11 +139,17 @@ async fn serve(config: ServerFlags, policy: Policy) -> Result<(), WebhookError> 
         let names = SelfManaged { namespace, service, secret, configuration, lifetime };
         names.keep_renewed(api_server::connect().await?, identity.clone()).boxed()
     };
-    let client = match policy.reads_namespace_rules || policy.backs_out {
+    let client = match policy.reads_namespace_rules
+        || policy.backs_out
+        || config.controller_service.is_some()
+    {
         true => Some(api_server::connect().await?),
         false => None,
     };
-    let injector = Injector::start(policy, client.as_ref());
+    let mut injector = Injector::start(policy, client.as_ref());
+    if let Some((client, service)) = client.as_ref().zip(config.controller_service) {
+        injector = injector.with_controller(client, &service);
+    }
     let [with_tls, without] = Webhook::new(injector, identity.clone())?.routers();
     let (port, health_port) = (
         TcpListener::from_std(bind_port(config.listen)?)?,

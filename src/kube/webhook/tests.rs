@@ -51,7 +51,7 @@ fn in_shop(policy: &Policy, pod: &Value) -> (Option<SkipReason>, Value) {
 fn beside(kind: &str, object: Value) -> Result<Known, String> {
     let mut cluster = Cluster::default();
     cluster.add("v1", kind, &object);
-    Ok(Known { cluster, report: None })
+    Ok(Known { cluster, ..Known::default() })
 }
 
 fn with_cpu_quota(used: &str) -> Result<Known, String> {

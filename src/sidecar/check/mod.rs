@@ -10,6 +10,7 @@ pub mod connect;
 pub mod file;
 mod grpc;
 pub mod http;
+pub mod peers;
 pub mod progress;
 mod resident;
 pub mod result;

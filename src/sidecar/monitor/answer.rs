@@ -12,7 +12,10 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    api::probe::{Cause, Detail, Probe, Reason, Report, Status},
+    api::{
+        peers::Verdict,
+        probe::{Cause, Detail, Probe, Reason, Report, Status},
+    },
     gate::{WorkResult, dependency_bit},
     sidecar::{
         check::{
@@ -32,6 +35,8 @@ pub struct Observation {
     /// What the app used meanwhile, if the checks timed out and we have its vitals.
     usage: Option<Usage>,
     pub progress: Option<Result<Sample, SampleError>>,
+    /// What the controller said, or why it said nothing.
+    pub peers: Option<Arc<Result<Verdict, String>>>,
 }
 
 /// The work could not be done in time.
@@ -43,7 +48,14 @@ impl Default for Observation {
 
 impl From<WorkResult> for Observation {
     fn from(result: WorkResult) -> Self {
-        Self { result, names: Arc::default(), checks: Arc::default(), usage: None, progress: None }
+        Self {
+            result,
+            names: Arc::default(),
+            checks: Arc::default(),
+            usage: None,
+            progress: None,
+            peers: None,
+        }
     }
 }
 
@@ -65,7 +77,7 @@ impl Observation {
         } else {
             WorkResult::Passed
         };
-        Self { result, names, checks, usage: None, progress: None }
+        Self { names, checks, ..result.into() }
     }
 
     pub fn of_progress(sample: Result<Sample, SampleError>) -> Self {
@@ -75,6 +87,11 @@ impl Observation {
             Err(SampleError::Unreadable(_)) => WorkResult::Unknown,
         };
         Self { progress: Some(sample), ..result.into() }
+    }
+
+    pub fn of_peers(answer: Result<Verdict, String>) -> Self {
+        let is_held = answer.as_ref().is_ok_and(|verdict| verdict.is_held);
+        Self { peers: Some(answer.into()), ..WorkResult::Peers { is_held }.into() }
     }
 
     /// The same checks, as those of the app's dependencies.

@@ -40,6 +40,7 @@ use crate::{
     sidecar::{
         check::{
             Resident, TaskRunner,
+            peers::Controller,
             progress::{Sample, SampleError},
             runtime,
         },
@@ -91,9 +92,10 @@ impl ContainerMonitor {
         folder: Option<&Folder>,
         metrics: Arc<Metrics>,
         runner: Option<TaskRunner>,
+        controller: Option<Controller>,
     ) -> Arc<Self> {
         let (config, state) = (state.config.clone(), Arc::new(Mutex::new(state)));
-        let workers = Workers::new(config.clone(), reuse_for, metrics.clone(), runner);
+        let workers = Workers::new(config.clone(), reuse_for, metrics.clone(), runner, controller);
         let saver = folder.map(|folder| Saver::start(folder.clone(), state.clone()));
         Arc::new(Self { config, workers, saver, attaching: Arc::default(), metrics, state })
     }

@@ -48,7 +48,10 @@ use self::{
     metrics::{CallKind, Metrics, Snapshot},
     state::MonitorState,
 };
-use super::state::{Folder, now, timestamp};
+use super::{
+    check::peers::Controller,
+    state::{Folder, now, timestamp},
+};
 pub use crate::api::lock;
 use crate::{
     api::{VERSION, control::RefusalReason, probe::Probe, status::SidecarStatus},
@@ -69,12 +72,20 @@ impl Sidecar {
         reuse_for: Duration,
         folder: Option<Folder>,
         start: StartReason,
+        controller: Option<Controller>,
     ) -> prometheus::Result<Self> {
         let metrics = Arc::new(Metrics::new()?);
         let watch = |container| {
             let (gate, history) = saver::restore(folder.as_ref(), &container, start);
             let state = MonitorState::new(container, gate, history);
-            ContainerMonitor::start(state, reuse_for, folder.as_ref(), metrics.clone(), None)
+            ContainerMonitor::start(
+                state,
+                reuse_for,
+                folder.as_ref(),
+                metrics.clone(),
+                None,
+                controller.clone(),
+            )
         };
         let containers = containers.into_iter().map(watch).collect();
         let sidecar = Self { containers, metrics, folder, stray_markers: Mutex::default() };

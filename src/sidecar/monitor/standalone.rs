@@ -106,7 +106,7 @@ impl Standalone {
         let origin = folder.filter(|_| can_check).cloned().zip(Some(known(&state)));
         let runner = if let Reach::Container(runner) = reach { runner } else { None };
         let metrics = Metrics::new()?.into();
-        let monitor = ContainerMonitor::start(state, Duration::ZERO, None, metrics, runner);
+        let monitor = ContainerMonitor::start(state, Duration::ZERO, None, metrics, runner, None);
         Ok(Self { monitor, origin })
     }
 

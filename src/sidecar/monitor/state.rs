@@ -15,6 +15,7 @@ use crate::{
     api::{
         duration::{MAX_OVERRIDE, MonotonicMs, rough},
         ending::Ending,
+        peers::Verdict,
         probe::{Detail, PerProbe, Probe, Sender, Status},
         text::{self, words_without_digits},
     },
@@ -47,6 +48,8 @@ pub(super) struct MonitorState {
     pub history: History,
     pub recent: Recent,
     pub evidence: Evidence,
+    /// The last call to the controller. It outlasts a restart, which it may explain.
+    pub peers: Option<PeersCall>,
     /// The files in the markers' folder that the gate has taken in, and that are still there.
     pub marker_files: HashSet<OsString>,
     /// When the last pause or drain ended, or else when this process took up the gate. What the
@@ -54,6 +57,13 @@ pub(super) struct MonitorState {
     pub observed_since: MonotonicMs,
     /// Something has changed that the saver has not been told of.
     pub is_unsaved: bool,
+}
+
+pub(super) struct PeersCall {
+    pub at: MonotonicMs,
+    pub answer: Arc<Result<Verdict, String>>,
+    /// Liveness has passed since.
+    pub is_over: bool,
 }
 
 /// What this generation's probes have found, in words. A reset replaces it.
@@ -98,6 +108,7 @@ impl MonitorState {
             history,
             recent,
             evidence,
+            peers: None,
             marker_files,
             observed_since,
             is_unsaved: false,
@@ -139,6 +150,7 @@ impl MonitorState {
             }
             _ => found.progress.iter().for_each(|sample| self.keep_progress(sample, &before)),
         }
+        found.peers.iter().for_each(|answer| self.keep_peers(answer, now));
         if self.gate.doubted_dependencies() != doubted {
             let all_are_up = || "every dependency has now been seen up".into();
             self.announce(self.doubt().unwrap_or_else(all_are_up), now);
@@ -149,6 +161,24 @@ impl MonitorState {
             self.is_unsaved = true;
         }
         step
+    }
+
+    /// The number of failing replicas changes all the time, so only the rest is news.
+    fn keep_peers(&mut self, answer: &Arc<Result<Verdict, String>>, at: MonotonicMs) {
+        let gist = |answer: &Result<Verdict, String>| answer.clone().map(|verdict| verdict.canary);
+        let before = self.peers.replace(PeersCall { at, answer: answer.clone(), is_over: false });
+        if before.filter(|it| !it.is_over).map_or(Ok(None), |it| gist(&it.answer)) != gist(answer) {
+            let words = match &**answer {
+                Ok(verdict) => verdict.to_string(),
+                Err(why) => format!("nothing is held, because {why}"),
+            };
+            self.announce(format!("peers: {words}"), at);
+        }
+    }
+
+    /// What the controller has said of a failure that the container has not got over.
+    pub fn verdict_of_peers(&self) -> Option<&Verdict> {
+        self.peers.as_ref().filter(|call| !call.is_over)?.answer.as_ref().as_ref().ok()
     }
 
     fn keep_progress(&mut self, sample: &Result<Sample, SampleError>, before: &Generation) {
@@ -218,6 +248,11 @@ impl MonitorState {
             if answer.probe != Probe::Readiness && sender != Sender::Other {
                 self.note_failures(answer.probe, now);
             }
+        }
+        if let (Some(call), Probe::Liveness, Status::Pass) =
+            (&mut self.peers, answer.probe, answer.status)
+        {
+            call.is_over = true;
         }
         let slot = &mut self.recent.latest[answer.probe];
         let (latest, is_news) = Latest::after(slot.take(), answer.clone(), now);

@@ -1,5 +1,7 @@
 //! Builds a container's part of `/status`.
 
+use std::time::Duration;
+
 use super::{
     answer::{Answer, Observation},
     state::MonitorState,
@@ -7,13 +9,16 @@ use super::{
 };
 use crate::{
     api::{
-        duration::{MonotonicMs, millis},
+        duration::{MonotonicMs, millis, rough},
         probe::{Cause, Detail, PerProbe, Probe, Status},
         status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
     },
     gate::{LatchOn, Override, Request, Rule, Source, Step, Work},
     sidecar::{check::progress::SampleError, state::timestamp},
 };
+
+/// A healthy pod does not call the controller, so it can't learn that the fault has been mended.
+const NO_VERDICT_SHOWN_FOR: Duration = Duration::from_secs(3600);
 
 /// What a probe's checks say now, where its last answer did not ask them.
 pub(super) type Fresh = PerProbe<Option<Observation>>;
@@ -50,6 +55,7 @@ pub(super) fn of(
         latched: gate.is_latched(),
         liveness_enforced: hold.is_none(),
         hold,
+        peers: state.verdict_of_peers().cloned(),
         latches_on_live: state.config.latch_on == LatchOn::Live,
         pause: gate.pause_at(now).map(active),
         drain: gate.drain_at(now).map(active),
@@ -59,7 +65,7 @@ pub(super) fn of(
         }),
         vitals: state.evidence.vitals(now),
         resident_connected,
-        warnings: if is_down { Vec::new() } else { warnings(state, resident_connected) },
+        warnings: if is_down { Vec::new() } else { warnings(state, resident_connected, now) },
         settings: config.settings(),
         unfronted_probes: config.unfronted_probes.clone(),
         probes: probes.collect(),
@@ -90,7 +96,11 @@ pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus>
     Some(HoldStatus { name: reason.cause, reason: reason.message(Detail::Full), left_ms, until })
 }
 
-fn warnings(state: &MonitorState, resident_connected: Option<bool>) -> Vec<String> {
+fn warnings(
+    state: &MonitorState,
+    resident_connected: Option<bool>,
+    now: MonotonicMs,
+) -> Vec<String> {
     let recent = &state.recent;
     let latest = Probe::ALL.into_iter().filter_map(|probe| {
         Some((probe.into_str(), &recent.latest[probe].as_ref()?.answer.observation))
@@ -115,7 +125,16 @@ fn warnings(state: &MonitorState, resident_connected: Option<bool>) -> Vec<Strin
             state.config.name
         )
     });
-    no_results.chain(no_progress).chain(state.doubt()).chain(lost).collect()
+    let no_verdict = state.peers.as_ref().and_then(|call| {
+        let (ago, why) = (now.since(call.at), call.answer.as_ref().as_ref().err()?);
+        (ago < NO_VERDICT_SHOWN_FOR).then(|| {
+            format!(
+                "peers: when liveness failed {} ago, nothing was held, because {why}",
+                rough(ago)
+            )
+        })
+    });
+    no_results.chain(no_progress).chain(state.doubt()).chain(lost).chain(no_verdict).collect()
 }
 
 /// What a probe would be told now, unless that needs checks that we have not run.

@@ -175,6 +175,11 @@ fn why_held(state: &MonitorState, hold: Hold, now: MonotonicMs) -> (Cause, Strin
             (Cause::Recovering, format!("the app made progress {quiet} ago"))
         }
         Hold::Busy => (Cause::Busy, "the app is busy".into()),
+        // The controller's words do not outlast a restart of the sidecar.
+        Hold::PeersFailing => (
+            Cause::PeersFailing,
+            state.verdict_of_peers().map_or("its peers fail too".into(), ToString::to_string),
+        ),
         Hold::ResidentLost => (Cause::ResidentLost, "the resident is lost".into()),
     }
 }

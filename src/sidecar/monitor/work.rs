@@ -17,16 +17,18 @@ use crate::{
         control::ExecResult,
         duration::{MonotonicMs, millis},
         lock,
+        peers::Verdict,
         probe::{PerProbe, Probe},
     },
     config::{
         check::Check,
         container::{Container, NamedCheck},
     },
-    gate::Work,
+    gate::{Work, WorkResult},
     sidecar::{
         check::{
             self, App, CheckResult, Extension, Resident, TaskRunner,
+            peers::Controller,
             progress::{Sample, SampleError},
         },
         state,
@@ -58,6 +60,9 @@ pub(super) struct Workers {
     groups: PerProbe<Arc<CheckGroup>>,
     dependencies: Arc<CheckGroup>,
     progress: SingleFlight<Result<Sample, SampleError>>,
+    /// Only the sidecar has the token, so whatever stands in for it has no controller.
+    controller: Option<Controller>,
+    peers: SingleFlight<Result<Verdict, String>>,
     slots: Slots,
 }
 
@@ -86,6 +91,7 @@ impl Workers {
         reuse_for: Duration,
         metrics: Arc<Metrics>,
         runner: Option<TaskRunner>,
+        controller: Option<Controller>,
     ) -> Self {
         let mut earlier: Vec<Arc<CheckGroup>> = Vec::new();
         let mut group = |checks: Vec<NamedCheck>| {
@@ -100,9 +106,19 @@ impl Workers {
         };
         let groups = PerProbe::from_fn(|probe| group(config.checks_for(probe)));
         let dependencies = group(config.dependencies.clone());
-        let progress = SingleFlight::new(reuse_for);
+        let (progress, peers) = (SingleFlight::new(reuse_for), SingleFlight::new(reuse_for));
         let resident = Arc::new(Resident::new(state::now, runner));
-        Self { resident, config, metrics, groups, dependencies, progress, slots: Slots::default() }
+        Self {
+            resident,
+            config,
+            metrics,
+            groups,
+            dependencies,
+            progress,
+            controller,
+            peers,
+            slots: Slots::default(),
+        }
     }
 
     /// The work begins at once, and goes on whether or not its future is polled.
@@ -127,6 +143,16 @@ impl Workers {
                     }
                 });
                 sample.map(|it| it.map(Observation::of_progress).unwrap_or_default()).boxed()
+            }
+            (Work::Peers, _) => {
+                let Some(controller) = self.controller.clone() else {
+                    return ready(WorkResult::Peers { is_held: false }.into()).boxed();
+                };
+                let name = self.config.name.clone();
+                let answer = self.peers.join(run.generation, |_| async move {
+                    controller.report_failure(&name).await
+                });
+                answer.map(|it| it.map(Observation::of_peers).unwrap_or_default()).boxed()
             }
             // A command is run by the caller that wraps it, and the monitor has the vitals.
             (Work::Progress | Work::Recovery, None) | (Work::Command | Work::Activity, _) => {
@@ -193,7 +219,7 @@ impl Workers {
             Work::Progress | Work::Command => &self.slots.progress,
             Work::Activity => &self.slots.activity,
             Work::VerifyDependencies => &self.slots.verification,
-            Work::Dependencies | Work::Recovery => &self.slots.holds,
+            Work::Dependencies | Work::Recovery | Work::Peers => &self.slots.holds,
         }
     }
 

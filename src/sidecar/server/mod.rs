@@ -38,6 +38,7 @@ use tokio::{
 
 pub use self::{
     connection::{HttpServer, Incoming, Mode},
+    context::Caller,
     error::ServeError,
     sockets::bind_port,
     standby::stand_in,
@@ -49,6 +50,7 @@ use self::{
     sockets::Listeners,
     supervise::{HEARTBEAT_INTERVAL, Parent},
 };
+use super::check::peers::Controller;
 use super::{
     check,
     monitor::{Sidecar, StartReason},
@@ -111,7 +113,9 @@ async fn serve_on(
     let folder = config.process.state_dir.clone().map(Folder);
     let (repairer, new_sockets) =
         Repairer::new(folder.clone(), socket.is_some(), config.process.install_to.clone(), start);
-    let sidecar = Sidecar::start(config.containers, config.reuse_for, folder.clone(), start)?;
+    let controller = Controller::of(&config.process);
+    let sidecar =
+        Sidecar::start(config.containers, config.reuse_for, folder.clone(), start, controller)?;
     let allows_loopback_control = !config.process.no_loopback_control;
     let state = Arc::new(AppState {
         refusals: Refusals::new(sidecar.metrics.clone()),

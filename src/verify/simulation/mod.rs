@@ -149,7 +149,7 @@ fn the_promise_holds_beside_a_twin_and_each_exception_occurs_but_rarely() {
         .unwrap_or_else(|(breach, story)| panic!("{breach:?}: {story}"));
     println!("{tally:#?}");
     assert!(tally.spared > 0);
-    let rules = "Busy DependencyDown IdleBoot LivenessFailures Recovering ResidentLost Standby";
+    let rules = "Busy DependencyDown IdleBoot LivenessFailures PeersFailing Recovering ResidentLost Standby";
     assert_eq!(Vec::from_iter(tally.rules.into_keys()).join(" "), rules);
     for (exception, cap) in Exception::CAPS {
         let runs = tally.exceptions.get(&exception).copied().unwrap_or_default();

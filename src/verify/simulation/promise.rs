@@ -298,7 +298,7 @@ impl Comparison<'_> {
         match certainty {
             Certainty::Possibly => {
                 // The checks of a probe may have failed already while its holds are being tried.
-                let is_in_flight = self.policy.holds.dependency
+                let is_in_flight = (self.policy.holds.dependency || self.policy.holds.peers)
                     && later.iter().find(is_liveness).is_none_or(|it| it.began_at < before);
                 // Probes that end at the same moment do so in no set order.
                 let failures = earlier
@@ -436,6 +436,9 @@ impl Comparison<'_> {
                     && overlap(&self.disturbances.dependency_outage, &span(attempt)) > 0
             }
             Hold::ResidentLost => self.lacks_resident(attempt),
+            Hold::PeersFailing => {
+                holds.peers && overlap(&self.disturbances.peers_failing, &span(attempt)) > 0
+            }
             Hold::Busy => holds.busy && self.app.spins,
             // A change is seen at the next look, and the first look always finds one.
             Hold::Recovering => {
@@ -457,7 +460,7 @@ impl Comparison<'_> {
         has_reason && Some(lasted) < holds.max.map(millis)
     }
 
-    /// This also shows that inject has given the probe the time to ask the dependency.
+    /// This also shows that inject has given the probe the time to ask the dependency and the controller.
     fn must_be_held(&self, attempt: &Attempt) -> bool {
         let (holds, span) = (self.policy.holds, span(attempt));
         let outage = &self.disturbances.dependency_outage;
@@ -467,14 +470,16 @@ impl Comparison<'_> {
         let since = self.since_liveness_passed(attempt).last().unwrap_or(attempt).began_at;
         let has_time = Some(attempt.ended_at - since) < holds.max.map(millis);
         let is_ours = !matches!(self.injected.liveness.unwrap().handler, Handler::Native { .. });
-        let has_dependency_hold = holds.dependency
-            && is_down
+        let do_peers_fail = overlap(&self.disturbances.peers_failing, &span)
+            == span.end - span.start
+            && overlap(&self.disturbances.outage, &span) == 0;
+        let has_hold = (holds.dependency && is_down || holds.peers && do_peers_fail)
             && has_time
             && !self.is_past_a_limit(attempt)
             && !self.lacks_resident(attempt);
         is_ours
             && self.unanswered(attempt).is_none()
-            && (holds.observe || has_dependency_hold || self.is_wrongly_idle(attempt))
+            && (holds.observe || has_hold || self.is_wrongly_idle(attempt))
     }
 
     /// The limit on idleness, as the user has set it or left it.

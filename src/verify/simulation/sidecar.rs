@@ -12,7 +12,7 @@ use crate::{
         duration::{self, MonotonicMs, millis},
         probe::{PerProbe, Probe, Status},
     },
-    config::{check::Target, container::Container, file, model::Defaults},
+    config::{check::Target, container::Container, file, model::Defaults, timeouts::HOLD_CHECK},
     gate::{OverrideKind, Policy, Request, Rule, Step, Ticket, Work, WorkResult},
     verify::fault::{Fault, FaultyGate},
 };
@@ -283,6 +283,12 @@ impl Sidecar {
                     false => (WorkResult::Dependencies { up: 1, down: 0 }, 0),
                 }
             }
+            // Only the sidecar has the token. Either answer takes all the time that it may.
+            (Work::Peers, _) if self.is_down => (WorkResult::Peers { is_held: false }, 0),
+            (Work::Peers, _) => (
+                WorkResult::Peers { is_held: self.disturbances.peers_failing.contains(&now) },
+                millis(HOLD_CHECK),
+            ),
             // Only the sidecar has the vitals.
             (Work::Activity, _) => {
                 let since = std::mem::replace(&mut self.looked_at, now);

@@ -58,7 +58,7 @@ pub fn flags(random: &mut Rng) -> RawSettings {
         ("startup-deadline", &["1m", "3m", "10m"]),
         ("stall-timeout", &["10s", "1m"]),
         ("depends-on", &["tcp://db:5432"]),
-        ("hold-when", &["busy"]),
+        ("hold-when", &["busy", "peers", "busy,peers"]),
         ("max-hold", &["10s", "1m"]),
         ("observe", &["true", "false", "false"]),
         ("latch-on", &["live"]),
@@ -186,6 +186,8 @@ pub struct Disturbances {
     pub outage: Range<Time>,
     /// What the app depends on does not answer.
     pub dependency_outage: Range<Time>,
+    /// The controller says to hold. At other times it does not answer.
+    pub peers_failing: Range<Time>,
 }
 
 impl Disturbances {
@@ -197,6 +199,9 @@ impl Disturbances {
             from..from + lasts
         };
         let (pause, outage, from) = (span(), span(), time_in(random, 0..length / 2));
-        Self { pause, outage, dependency_outage: from..from + time_in(random, 0..length / 2) }
+        let lasts = time_in(random, 0..length / 2);
+        // The two overlap in part, so that each hold is seen alone and after the other.
+        let peers_failing = lasts..lasts + from;
+        Self { pause, outage, dependency_outage: from..from + lasts, peers_failing }
     }
 }

@@ -2,6 +2,7 @@
 
 mod back_out;
 mod history;
+mod peers;
 
 use std::time::Duration;
 

@@ -21,7 +21,7 @@ use crate::{
     },
     config::{
         check_spec::DurationSpec,
-        model::{ContainerSpec, DEFAULT_FAILURE_THRESHOLD, unplaced},
+        model::{Condition, ContainerSpec, DEFAULT_FAILURE_THRESHOLD, unplaced},
         timeouts,
     },
     gate::LatchOn,
@@ -254,6 +254,13 @@ impl GatedContainer<'_> {
             unfronted_probes: (!unfronted.is_empty()).then_some(unfronted),
             ..self.spec.clone()
         };
+        // This hold is often given to a whole namespace, and must bring no token where it can't act.
+        if liveness.is_none()
+            && let Some(conditions) = &mut spec.hold_when
+            && conditions.0.remove(&Condition::Peers)
+        {
+            spec.hold_when.take_if(|conditions| conditions.0.is_empty());
+        }
         for dependency in spec.depends_on.iter_mut().flatten() {
             dependency.value.timeout = Some(DurationSpec(timeouts::HOLD_CHECK));
         }
@@ -389,6 +396,7 @@ impl GatedContainer<'_> {
             ("--depends-on", holds.dependency),
             ("--hold-when busy", holds.busy),
             ("--hold-when progress", holds.progress),
+            ("--hold-when peers", holds.peers),
             ("--observe", holds.observe),
             ("--latch-on live", spec.latch_on == Some(LatchOn::Live)),
             ("--on-kill", self.own_settings.on_kill().is_some()),
@@ -410,6 +418,10 @@ impl GatedContainer<'_> {
         }
         facts.extend(self.startup.map(|startup| startup.describe(spec.limits())));
         format!("{} ({})", self.container.name, facts.join(", "))
+    }
+
+    pub fn asks_controller(&self) -> bool {
+        self.spec.holds().peers
     }
 
     pub fn grpc_probes(&self) -> impl Iterator<Item = &ProbePlan> {

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     api::{probe::Probe, routes},
     config::timeouts,
-    kube::view::{self, Container, Handler, NAME, Pod, probe_field},
+    kube::view::{self, Container, Handler, NAME, Pod, TOKEN_VOLUME, probe_field},
 };
 
 const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
@@ -93,6 +93,9 @@ fn take_out(template: &Value, record: &Record, keeps_added: bool) -> Result<Valu
             }
             None => {}
         }
+    }
+    if record.added_token {
+        remove_named(spec, "volumes", TOKEN_VOLUME, &record.blanks);
     }
     for list in CONTAINER_LISTS.into_iter().chain(["volumes"]) {
         remove_named(spec, list, NAME, &record.blanks);

@@ -40,7 +40,7 @@ pub struct ProbePlan {
 }
 
 /// In seconds, with the API server's defaults filled in.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Timing {
     pub delay: u64,
     pub period: u64,

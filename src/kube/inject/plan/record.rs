@@ -41,6 +41,8 @@ pub struct Record {
     pub containers: BTreeMap<String, ContainerRecord>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub added_default_container: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub added_token: bool,
     /// The autoscaler's annotation already named our volume.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub was_evictable: bool,

@@ -13,6 +13,7 @@ use crate::{
         text,
     },
     config::{
+        ControllerAddress,
         check_spec::{self, ACTIVITY, CheckSpec},
         check_url, container,
         error::ConfigError::{self, Expected},
@@ -44,6 +45,7 @@ pub struct InjectSettings {
     pub memory: ResourceSettings,
     pub log_format: Option<String>,
     pub detail: Option<String>,
+    pub controller: Option<String>,
     /// `None` is `auto`.
     pub mesh: Option<Mesh>,
     layout: Option<Layout>,
@@ -172,6 +174,15 @@ impl Settings for InjectSettings {
             fill: |it, text| match text {
                 "auto" | "full" | "cause" => set(&mut it.detail, text.into()),
                 _ => Err(Expected("auto, full or cause")),
+            },
+        },
+        Setting {
+            name: "controller",
+            takes: Takes::One("ADDR"),
+            help: "The controller that --hold-when peers asks, as HOST or HOST:PORT [default: \
+                   readylatch-controller.readylatch.svc; the webhook writes its cluster IP]",
+            fill: |it, text| {
+                set(&mut it.controller, text.parse::<ControllerAddress>()?.0.authority().into())
             },
         },
         Setting {

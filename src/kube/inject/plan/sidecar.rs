@@ -17,13 +17,13 @@ use super::{
     settings::InjectSettings,
 };
 use crate::{
-    api::{DEFAULT_PORT, POD_UID_VARIABLE, VERSION, duration::Limit},
+    api::{DEFAULT_PORT, POD_UID_VARIABLE, VERSION, duration::Limit, peers},
     config::{
         check_spec::CheckDefaults,
         model::{ConfigFile, ContainerSpec, unplaced},
     },
     kube::{
-        view::{self, Container, FOLDER, NAME, Pod, SecurityContext},
+        view::{self, Container, FOLDER, NAME, Pod, SecurityContext, TOKEN_VOLUME},
         yaml::emit,
     },
 };
@@ -31,6 +31,8 @@ use crate::{
 /// Linux won't start a process with a longer variable.
 const MAX_VARIABLE_BYTES: usize = 127 * 1024;
 const IMAGE_BINARY: &str = "/usr/local/bin/readylatch";
+/// Where the README installs the chart.
+const DEFAULT_CONTROLLER: &str = "readylatch-controller.readylatch.svc";
 /// The user that our image names.
 const OUR_ID: u64 = 65_532;
 
@@ -50,15 +52,31 @@ pub struct Sidecar<'a> {
     pub tuned: Option<&'a Value>,
 }
 
+impl Sidecar<'_> {
+    fn asks_controller(&self) -> bool {
+        self.gated.iter().any(GatedContainer::asks_controller)
+    }
+}
+
+/// It has the API server's defaults, which would otherwise show in `--diff`.
+fn token_volume() -> Value {
+    let token = json!({"audience": peers::AUDIENCE, "expirationSeconds": 3600, "path": "token"});
+    json!({"name": TOKEN_VOLUME, "projected": {"defaultMode": 0o644, "sources": [{"serviceAccountToken": token}]}})
+}
+
 pub fn add(template: &mut Value, sidecar: &Sidecar, mut record: Record) -> Result<(), PlanError> {
     let mut container = container(template, sidecar)?;
+    record.added_token = sidecar.asks_controller();
     record.checksum = record::checksum(&view::of(&container));
     let container = object_at(&mut container, "")?;
     let (spec, is_classic) = (object_at(template, "/spec")?, sidecar.settings.is_classic());
     let list = if is_classic { "containers" } else { "initContainers" };
     open_list(spec, "/spec", list, &mut record.blanks)?;
-    open_list(spec, "/spec", "volumes", &mut record.blanks)?
-        .push(json!({"name": NAME, "emptyDir": {}}));
+    open_list(spec, "/spec", "volumes", &mut record.blanks)?.extend(
+        [json!({"name": NAME, "emptyDir": {}})]
+            .into_iter()
+            .chain(record.added_token.then(token_volume)),
+    );
 
     let variables = open_list(container, "", "env", &mut Object::new())?;
     variables.push(json!({"name": record::VARIABLE, "value": record.to_variable()}));
@@ -101,6 +119,13 @@ fn container(template: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
         args.extend(["--outlast-app".into(), limit]);
     }
     let mut mounts = vec![json!({"name": NAME, "mountPath": FOLDER})];
+    if sidecar.asks_controller() {
+        args.extend([
+            "--controller".into(),
+            settings.controller.as_deref().unwrap_or(DEFAULT_CONTROLLER).into(),
+        ]);
+        mounts.push(json!({"name": TOKEN_VOLUME, "mountPath": Path::new(peers::TOKEN_FILE).parent(), "readOnly": true}));
+    }
     for container in gated {
         for file in container.spec.checks().filter_map(|check| check.file.as_ref()) {
             add_mount(&mut mounts, &file.path, template, &container.at)?;

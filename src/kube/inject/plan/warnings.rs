@@ -11,7 +11,9 @@ use super::{
     resources::{self, Amounts},
     settings::InjectSettings,
 };
-use crate::kube::view::{FOLDER, Labels, Mount, NAME, Pod, PodSpec, Resources, Selector};
+use crate::kube::view::{
+    FOLDER, Labels, Mount, NAME, Pod, PodSpec, Resources, Selector, TOKEN_VOLUME,
+};
 
 const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
 
@@ -43,6 +45,10 @@ pub fn obstacle(
         format!("a classic sidecar would keep it from completing; use {prefix}layout native")
     } else if spec.volumes.iter().any(|volume| volume.name == NAME) || mounts.any(is_in_our_place) {
         format!("it already has a volume named {NAME}, or one mounted at {FOLDER}")
+    } else if gated.iter().any(GatedContainer::asks_controller)
+        && spec.volumes.iter().any(|it| it.name == TOKEN_VOLUME)
+    {
+        format!("it already has a volume named {TOKEN_VOLUME}")
     } else {
         return None;
     })

@@ -1,0 +1,54 @@
+//! The call of the hold on peers: a sidecar tells the controller that liveness has failed, and is told
+//! whether to hold.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The call is `POST ROUTE?container=NAME`, with the pod's token as its bearer token.
+pub const ROUTE: &str = "/peers";
+/// The token is made for this audience, so it is of no use with the API server.
+pub const AUDIENCE: &str = "readylatch.internal";
+pub const TOKEN_FILE: &str = "/var/run/secrets/readylatch/token";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub is_held: bool,
+    pub failing: usize,
+    pub replicas: usize,
+    /// `None` while too few are failing for anything to be held.
+    pub canary: Option<Canary>,
+}
+
+/// The one replica that is restarted, to see whether that helps.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Canary {
+    pub pod: String,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Restarting,
+    NotReady,
+    /// It is Ready again, but not yet for long enough to tell.
+    Watched,
+    FailedAgain,
+    Cured,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} of {} replicas are failing", self.failing, self.replicas)?;
+        let Some(Canary { pod, outcome }) = &self.canary else { return Ok(()) };
+        let what = match outcome {
+            Outcome::Restarting => "is being restarted first",
+            Outcome::NotReady => "was restarted and has not become ready",
+            Outcome::Watched => "was restarted and has just become ready",
+            Outcome::FailedAgain => "was restarted and has failed again",
+            Outcome::Cured => "was cured by its restart",
+        };
+        write!(f, ", and the canary {} {what}", super::text::one_line(pod, 253))
+    }
+}

@@ -1,0 +1,290 @@
+//! The hold on peers, for one container of one workload. There is no I/O here, and time is passed in.
+//!
+//! Sidecars call only while liveness fails, so a replica is failing for as long as its calls keep coming.
+//! Once half of the replicas fail, one of them, the *canary*, is left to the kubelet and the others are
+//! held. If the canary comes back and stays well while they still fail, restarts help, and they are
+//! *released*. Otherwise it is restarted again and again, and each time is another try.
+//!
+//! Nothing here has to last. A new controller hears from every failing replica within one period.
+
+use std::{collections::HashMap, time::Duration};
+
+use crate::{
+    api::peers::{self, Outcome, Verdict},
+    kube::{inject::Timing, time::UnixTime},
+};
+
+/// For the calls on their way, and for the kubelet's own delays.
+const SLACK: Duration = Duration::from_secs(1);
+
+/// One pod's container, as the API server has it.
+#[derive(Clone, Copy)]
+pub struct Replica<'a> {
+    pub uid: &'a str,
+    pub name: &'a str,
+    /// Its `restartCount`.
+    pub run: u64,
+    /// `None` unless it is running.
+    pub started_at: Option<UnixTime>,
+    /// `None` unless it is Ready.
+    pub ready_at: Option<UnixTime>,
+    /// The pod has been Ready at some time.
+    pub has_served: bool,
+}
+
+/// When a replica's failures would show.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    pub liveness: Timing,
+    pub grace: Duration,
+    /// From a start until the sidecar would call about a failure, if the app were Ready at once.
+    pub first_call: Duration,
+}
+
+impl Pace {
+    /// The longest time between two calls of a replica that goes on failing.
+    fn interval(&self) -> Duration {
+        let Timing { period, timeout, .. } = self.liveness;
+        Duration::from_secs(period + timeout) + SLACK
+    }
+
+    /// How many probes have come from the first time to the last. We go by the time and not by the
+    /// calls, since one may be lost, and anybody's request for `/livez` causes one too.
+    fn probes(&self, [first, last]: [UnixTime; 2]) -> u64 {
+        (last.saturating_sub(first).as_secs_f64() / self.liveness.period as f64).round() as u64 + 1
+    }
+
+    /// After this much silence, a replica that is still in its run has not been killed.
+    fn aftermath(&self) -> Duration {
+        Timing { delay: 0, ..self.liveness }.longest_budget() + self.grace + self.interval()
+    }
+}
+
+#[derive(Default)]
+pub struct Group {
+    /// By UID, the replicas that have failed lately.
+    members: HashMap<String, Member>,
+    /// `None` while nothing is held.
+    canary: Option<Canary>,
+    /// When a replica was first held, and how many have since got well with no restart.
+    spared: Option<(UnixTime, u64)>,
+}
+
+/// Failures in a row of one run.
+struct Member {
+    name: String,
+    run: u64,
+    pace: Pace,
+    /// The first call and the last.
+    failed: [UnixTime; 2],
+    /// The same for the last calls in a row that were not held, which are those that the kubelet counts.
+    unheld: Option<[UnixTime; 2]>,
+    was_held: bool,
+    /// The canary whose cure has released it.
+    released_by: Option<String>,
+}
+
+struct Canary {
+    uid: String,
+    name: String,
+    has_failed_again: bool,
+}
+
+impl Member {
+    fn is_silent(&self, intervals: u32, now: UnixTime) -> bool {
+        now > self.failed[1] + intervals * self.pace.interval()
+    }
+
+    fn unheld_probes(&self) -> u64 {
+        self.unheld.map_or(0, |span| self.pace.probes(span))
+    }
+
+    /// The kubelet has had enough failures to restart it.
+    fn is_doomed(&self) -> bool {
+        self.unheld_probes() >= self.pace.liveness.threshold
+    }
+}
+
+impl Group {
+    /// Liveness has failed in `caller`. `replicas` are the workload's pods that have not ended.
+    pub fn report(
+        &mut self,
+        caller: Replica,
+        pace: Pace,
+        replicas: &[Replica],
+        now: UnixTime,
+    ) -> Verdict {
+        self.end_if_silent(now);
+        self.note_failure(caller, pace, now);
+        if self.outcome(replicas, now) == Some(Outcome::Cured) {
+            self.release();
+        }
+        let failing = Vec::from_iter(replicas.iter().filter(|it| self.is_failing(it, now)));
+        // Pods that have never served can't fail liveness, and an autoscaler may add many in an outage.
+        let total =
+            replicas.iter().filter(|it| it.has_served || self.members.contains_key(it.uid)).count();
+        if failing.len() < 2 || 2 * failing.len() < total {
+            self.canary = None;
+        } else if self.outcome(replicas, now).is_none() {
+            self.canary = self.choose_canary(&failing, caller, now);
+        }
+        let canary = self.canary.as_ref().zip(self.outcome(replicas, now));
+        let mut verdict = Verdict {
+            is_held: canary.is_some_and(|(canary, _)| canary.uid != caller.uid),
+            failing: failing.len(),
+            replicas: total,
+            canary: canary
+                .map(|(canary, outcome)| peers::Canary { pod: canary.name.clone(), outcome }),
+        };
+        let released =
+            self.members.values().filter(|it| it.released_by.is_some() && !it.is_silent(1, now));
+        verdict.failing += released.count();
+        if let Some(member) = self.members.get_mut(caller.uid) {
+            if let Some(pod) = member.released_by.clone() {
+                (verdict.is_held, verdict.canary) =
+                    (false, Some(peers::Canary { pod, outcome: Outcome::Cured }));
+            }
+            member.was_held |= verdict.is_held;
+            member.unheld =
+                (!verdict.is_held).then(|| [member.unheld.map_or(now, |[first, _]| first), now]);
+        }
+        if verdict.is_held {
+            self.spared.get_or_insert((now, 0));
+        }
+        verdict
+    }
+
+    /// One call may be lost without ending anything.
+    fn end_if_silent(&mut self, now: UnixTime) {
+        if self.members.values().all(|member| member.is_silent(2, now)) {
+            self.canary = None;
+        }
+    }
+
+    fn note_failure(&mut self, caller: Replica, pace: Pace, now: UnixTime) {
+        let earlier = self.members.get_mut(caller.uid);
+        if let Some(canary) = self.canary.as_mut().filter(|it| it.uid == caller.uid) {
+            canary.has_failed_again |= earlier.as_ref().is_some_and(|it| it.run != caller.run);
+        }
+        match earlier.filter(|it| it.run == caller.run && !it.is_silent(2, now)) {
+            Some(member) => member.failed[1] = now,
+            None => {
+                let (name, run, failed) = (caller.name.into(), caller.run, [now; 2]);
+                let member = Member {
+                    name,
+                    run,
+                    pace,
+                    failed,
+                    unheld: None,
+                    was_held: false,
+                    released_by: None,
+                };
+                self.members.insert(caller.uid.into(), member);
+            }
+        }
+    }
+
+    /// A replica that has been restarted makes no calls while it boots. During a hold it still counts,
+    /// since nothing shows that it is well.
+    fn is_failing(&self, replica: &Replica, now: UnixTime) -> bool {
+        let Some(member) = self.members.get(replica.uid).filter(|it| it.released_by.is_none())
+        else {
+            return false;
+        };
+        let is_out = |canary: &Canary| canary.uid == replica.uid || replica.ready_at.is_none();
+        !member.is_silent(1, now) || self.canary.as_ref().is_some_and(is_out)
+    }
+
+    /// The one that is nearest to its restart, so that the try begins as soon as it can. Among equals it
+    /// is the caller, so that another replica's stray failure does not delay it.
+    fn choose_canary(
+        &self,
+        failing: &[&Replica],
+        caller: Replica,
+        now: UnixTime,
+    ) -> Option<Canary> {
+        let candidates = failing.iter().filter_map(|replica| {
+            let (member, is_caller) = (self.members.get(replica.uid)?, replica.uid == caller.uid);
+            let probes = match member.unheld {
+                _ if !is_caller => member.unheld_probes(),
+                unheld => member.pace.probes([unheld.map_or(now, |[first, _]| first), now]),
+            };
+            (!member.is_silent(1, now))
+                .then_some(((member.is_doomed(), probes, is_caller), replica))
+        });
+        let (_, replica) = candidates.max_by_key(|(rank, _)| *rank)?;
+        Some(Canary { uid: replica.uid.into(), name: replica.name.into(), has_failed_again: false })
+    }
+
+    /// `None` if there is no canary, or if it can tell us nothing: its pod has gone, or it has stopped
+    /// failing with no restart.
+    fn outcome(&self, replicas: &[Replica], now: UnixTime) -> Option<Outcome> {
+        let canary = self.canary.as_ref()?;
+        let (replica, member) =
+            (replicas.iter().find(|it| it.uid == canary.uid)?, self.members.get(&canary.uid)?);
+        let Pace { liveness, grace, first_call } = member.pace;
+        if replica.run == member.run {
+            // The kubelet sends no liveness probe to a container that it is stopping.
+            let is_stopping = member.is_doomed() && !member.is_silent(2, now.saturating_sub(grace));
+            let is_on_its_way =
+                !member.is_silent(2, now) || is_stopping || replica.started_at.is_none();
+            let outcome =
+                if canary.has_failed_again { Outcome::FailedAgain } else { Outcome::Restarting };
+            return is_on_its_way.then_some(outcome);
+        }
+        let Some((started_at, ready_at)) = replica.started_at.zip(replica.ready_at) else {
+            return Some(Outcome::NotReady);
+        };
+        let proof = member.pace.interval().max(Duration::from_secs(2 * liveness.period));
+        Some(if now >= ready_at.max(started_at + first_call) + proof {
+            Outcome::Cured
+        } else {
+            Outcome::Watched
+        })
+    }
+
+    /// Each gets one restart. If it fails after that, it is the beginning of another story.
+    fn release(&mut self) {
+        let Some(canary) = self.canary.take() else { return };
+        self.members.remove(&canary.uid);
+        self.members.values_mut().for_each(|member| member.released_by = Some(canary.name.clone()));
+    }
+
+    /// Forgets the replicas that have long been silent. `find` gives one by its name. If any of them has
+    /// been spared a restart, this returns since when replicas have been held, and how many were spared.
+    pub fn sweep<'a>(
+        &mut self,
+        find: impl Fn(&str) -> Option<Replica<'a>>,
+        now: UnixTime,
+    ) -> Option<(UnixTime, u64)> {
+        self.end_if_silent(now);
+        let mut spared = 0;
+        self.members.retain(|uid, member| {
+            let Some(replica) = find(&member.name).filter(|it| it.uid == uid) else { return false };
+            let is_out = |canary: &Canary| canary.uid == *uid || replica.ready_at.is_none();
+            if now <= member.failed[1] + member.pace.aftermath()
+                || self.canary.as_ref().is_some_and(is_out)
+            {
+                return true;
+            }
+            let (Timing { period, timeout, threshold, .. }, [first, last]) =
+                (member.pace.liveness, member.failed);
+            let was_due =
+                last + SLACK >= first + Duration::from_secs((threshold - 1) * period.max(timeout));
+            spared += u64::from(
+                member.was_held
+                    && was_due
+                    && replica.run == member.run
+                    && replica.started_at.is_some(),
+            );
+            false
+        });
+        let (since, total) = self.spared.as_mut().filter(|_| spared > 0)?;
+        *total += spared;
+        Some((*since, *total))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+}

@@ -1,0 +1,369 @@
+//! The hold on peers, with the real gates and the real state machine, beside twins that lack them.
+
+use std::{ops::Range, time::Duration};
+
+use fastrand::Rng;
+
+use super::at;
+use crate::{
+    api::{
+        duration::MonotonicMs,
+        probe::{PerProbe, Probe, Status},
+    },
+    gate::{Gate, Holds, Policy, Request, Rule, Source, Step, Work, WorkResult},
+    kube::{
+        controller::canary::{Group, Pace, Replica},
+        inject::Timing,
+    },
+};
+
+const TROUBLE_AT: u64 = 60;
+const MAX_HOLD: u64 = 600;
+const DEFAULT_TIMING: Timing = Timing { delay: 0, period: 10, timeout: 1, threshold: 3 };
+
+#[derive(Clone, Debug, PartialEq)]
+enum Trouble {
+    OneHangs,
+    AllHang,
+    /// A dependency is down then, and liveness asks it.
+    Outage(Range<u64>),
+}
+
+/// All times are in seconds.
+#[derive(Clone, Debug)]
+struct Story {
+    seed: u64,
+    replicas: usize,
+    trouble: Trouble,
+    liveness: Timing,
+    boot: u64,
+    /// From the kubelet's SIGTERM until the container has gone.
+    stop: u64,
+    readiness_asks_dependency: bool,
+    /// With rollouts, scaling, lost calls and restarts of the controller.
+    is_disturbed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Running,
+    Stopping { until: u64 },
+    BackingOff { until: u64 },
+}
+
+struct SimPod {
+    name: String,
+    /// Where in its period each probe falls.
+    phase: u64,
+    run: u64,
+    state: State,
+    started: u64,
+    back_off: u64,
+    is_hung: bool,
+    failures: PerProbe<u64>,
+    ready_at: Option<u64>,
+    is_ready: bool,
+    has_served: bool,
+    gate: Gate,
+    held_since: Option<u64>,
+}
+
+#[derive(Debug, Default)]
+struct Outcome {
+    /// When each kill came, and to which pod.
+    kills: Vec<(u64, String)>,
+    /// For each second, how many replicas were well and Ready, and how many there were.
+    ready: Vec<(usize, usize)>,
+    longest_hold: u64,
+    spared: u64,
+}
+
+impl Outcome {
+    /// The first second from `from` on at which all but `less` of the replicas are well.
+    fn well_at(&self, from: u64, less: usize) -> Option<u64> {
+        (from..self.ready.len() as u64)
+            .find(|it| matches!(self.ready[*it as usize], (ready, all) if ready + less >= all))
+    }
+}
+
+impl SimPod {
+    fn new(name: String, random: &mut Rng, now: u64) -> Self {
+        let holds =
+            Holds { peers: true, max: Some(Duration::from_secs(MAX_HOLD)), ..Holds::default() };
+        let mut sources = PerProbe::from_fn(Source::Checks);
+        sources.startup = sources.readiness;
+        let gate =
+            Gate::new(Policy { holds, sources, ..Policy::default() }, MonotonicMs(1000 * now));
+        let (failures, [is_hung, is_ready, has_served]) = Default::default();
+        let (phase, state, [ready_at, held_since]) = (random.u64(..60), State::Running, [None; 2]);
+        Self {
+            name,
+            phase,
+            run: 0,
+            state,
+            started: now,
+            back_off: 0,
+            is_hung,
+            failures,
+            ready_at,
+            is_ready,
+            has_served,
+            gate,
+            held_since,
+        }
+    }
+
+    fn replica(&self) -> Replica<'_> {
+        let is_running = !matches!(self.state, State::BackingOff { .. });
+        Replica {
+            uid: &self.name,
+            name: &self.name,
+            run: self.run,
+            started_at: is_running.then_some(at(self.started)),
+            ready_at: self.ready_at.filter(|_| self.is_ready).map(at),
+            has_served: self.has_served,
+        }
+    }
+
+    /// The kubelet's first restart is immediate, and later ones wait from 10 s to 5 minutes.
+    fn advance(&mut self, now: u64) {
+        if self.state == (State::Stopping { until: now }) {
+            (self.state, self.is_ready) = (State::BackingOff { until: now + self.back_off }, false);
+            self.back_off = (2 * self.back_off).clamp(10, 300);
+        }
+        if self.state == (State::BackingOff { until: now }) {
+            (self.state, self.run, self.started) = (State::Running, self.run + 1, now);
+            (self.is_hung, self.failures, self.ready_at) = Default::default();
+            self.gate.reset(None, MonotonicMs(1000 * now));
+        }
+    }
+}
+
+impl Story {
+    fn random(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let outage =
+            Trouble::Outage(TROUBLE_AT..TROUBLE_AT + random.choice([100, 300, 800]).unwrap());
+        let liveness = Timing {
+            delay: 20,
+            period: random.choice([2, 5, 10]).unwrap(),
+            threshold: random.choice([1, 3, 3, 5]).unwrap(),
+            ..DEFAULT_TIMING
+        };
+        Self {
+            seed,
+            replicas: random.choice([1, 2, 2, 3, 4, 5, 10, 30, 100]).unwrap(),
+            trouble: random.choice([Trouble::OneHangs, Trouble::AllHang, outage]).unwrap(),
+            liveness,
+            boot: random.u64(1..15),
+            stop: random.choice([1, 30]).unwrap(),
+            readiness_asks_dependency: random.bool(),
+            is_disturbed: random.bool(),
+        }
+    }
+
+    fn passes(&self, pod: &SimPod, probe: Probe, now: u64) -> bool {
+        let is_asked = probe == Probe::Liveness || self.readiness_asks_dependency;
+        let is_cut_off =
+            is_asked && matches!(&self.trouble, Trouble::Outage(span) if span.contains(&now));
+        pod.state == State::Running && now >= pod.started + self.boot && !pod.is_hung && !is_cut_off
+    }
+
+    /// Both worlds draw the same numbers from `random`, so they have the same pods and the same events.
+    fn play(&self, has_hold: bool) -> Outcome {
+        let (mut random, mut network) = (Rng::with_seed(self.seed), Rng::with_seed(!self.seed));
+        let mut pods =
+            Vec::from_iter((0..self.replicas).map(|n| SimPod::new(n.to_string(), &mut random, 0)));
+        let (mut group, mut outcome, mut controller_is_back_at) =
+            (Group::default(), Outcome::default(), 0);
+        // inject adds a second for our answer, and one for the call.
+        let liveness = Timing { timeout: self.liveness.timeout + 2, ..self.liveness };
+        let pace = Pace {
+            liveness,
+            grace: Duration::from_secs(30),
+            first_call: Duration::from_secs(liveness.delay),
+        };
+        let end = if let Trouble::Outage(span) = &self.trouble {
+            span.end + 320
+        } else {
+            TROUBLE_AT + 500
+        };
+        for now in 0..end {
+            if now == TROUBLE_AT && !matches!(self.trouble, Trouble::Outage(_)) {
+                let count = if self.trouble == Trouble::OneHangs { 1 } else { pods.len() };
+                pods.iter_mut().take(count).for_each(|pod| pod.is_hung = pod.is_ready);
+            }
+            if self.is_disturbed && now < TROUBLE_AT + 150 {
+                // Out of 100: a pod is replaced, added or removed, or the controller restarts.
+                let (event, victim) = (random.u8(..100), random.usize(..pods.len()));
+                if matches!(event, 0 | 2) && pods.len() > 1 {
+                    pods.remove(victim);
+                }
+                if matches!(event, 0 | 1) {
+                    pods.push(SimPod::new(format!("new-{now}"), &mut random, now));
+                } else if event == 3 {
+                    (group, controller_is_back_at) = (Group::default(), now + random.u64(..15));
+                }
+            }
+            for index in 0..pods.len() {
+                pods[index].advance(now);
+                for (probe, timing) in
+                    [(Probe::Readiness, DEFAULT_TIMING), (Probe::Liveness, self.liveness)]
+                {
+                    let pod = &pods[index];
+                    let is_due = (now + pod.phase).is_multiple_of(timing.period)
+                        && now >= pod.started + timing.delay;
+                    if !is_due || (probe == Probe::Liveness && pod.state != State::Running) {
+                        continue;
+                    }
+                    let (mut passes, mut gate, mut is_held) =
+                        (self.passes(pod, probe, now), pod.gate.clone(), false);
+                    if has_hold {
+                        let call = || {
+                            let is_lost = now < controller_is_back_at
+                                || (self.is_disturbed && network.u8(..20) == 0);
+                            let replicas = Vec::from_iter(pods.iter().map(SimPod::replica));
+                            !is_lost
+                                && group.report(pod.replica(), pace, &replicas, at(now)).is_held
+                        };
+                        (passes, is_held) = ask(&mut gate, probe, passes, call, now);
+                    }
+                    let pod = &mut pods[index];
+                    (pod.gate, pod.failures[probe]) =
+                        (gate, if passes { 0 } else { pod.failures[probe] + 1 });
+                    let has_failed = pod.failures[probe] >= timing.threshold;
+                    if probe == Probe::Readiness {
+                        pod.is_ready = passes || (pod.is_ready && !has_failed);
+                        pod.ready_at = pod.ready_at.or(passes.then_some(now));
+                        pod.has_served |= passes;
+                    } else if has_failed {
+                        (pod.state, pod.held_since) =
+                            (State::Stopping { until: now + self.stop }, None);
+                        outcome.kills.push((now, pod.name.clone()));
+                    } else if is_held {
+                        outcome.longest_hold =
+                            outcome.longest_hold.max(now - *pod.held_since.get_or_insert(now));
+                    } else if passes {
+                        pod.held_since = None;
+                    }
+                }
+            }
+            let find = |name: &str| pods.iter().find(|pod| pod.name == name).map(SimPod::replica);
+            if now % 5 == 0 {
+                outcome.spared =
+                    group.sweep(find, at(now)).map_or(outcome.spared, |(_, count)| count);
+            }
+            let well =
+                pods.iter().filter(|pod| pod.is_ready && self.passes(pod, Probe::Liveness, now));
+            outcome.ready.push((well.count(), pods.len()));
+        }
+        outcome
+    }
+}
+
+/// Whether the gate passes the probe, and whether that is by a hold.
+fn ask(
+    gate: &mut Gate,
+    probe: Probe,
+    check_passes: bool,
+    mut call: impl FnMut() -> bool,
+    now: u64,
+) -> (bool, bool) {
+    let now = MonotonicMs(1000 * now);
+    let mut step = gate.begin(Request::by_checks(probe), now);
+    loop {
+        step = match step {
+            Step::Answer(it) => {
+                return (it.status != Status::Fail, matches!(it.rule, Rule::Held(_)));
+            }
+            Step::Run(ticket) if ticket.work == Work::Peers => {
+                gate.finish(ticket, WorkResult::Peers { is_held: call() }, now)
+            }
+            Step::Run(ticket) => gate.finish(
+                ticket,
+                if check_passes { WorkResult::Passed } else { WorkResult::Failed },
+                now,
+            ),
+        };
+    }
+}
+
+#[test]
+fn a_lone_failure_is_not_delayed_no_hold_outlasts_its_limit_and_a_cure_reaches_every_replica() {
+    let (mut longest_hold, mut spared) = (0, 0);
+    for seed in 0..std::env::var("PEERS_SEEDS").map_or(150, |count| count.parse().unwrap()) {
+        let story = Story::random(seed);
+        let [twin, ours] = [false, true].map(|has_hold| story.play(has_hold));
+        assert!(ours.longest_hold < MAX_HOLD, "{story:?}");
+        (longest_hold, spared) = (longest_hold.max(ours.longest_hold), spared + ours.spared);
+        let mut killed = Vec::from_iter(ours.kills.iter().map(|(_, pod)| pod));
+        killed.sort();
+        killed.dedup();
+        match &story.trouble {
+            Trouble::OneHangs => {
+                assert_eq!((&ours.kills, ours.longest_hold), (&twin.kills, 0), "{story:?}")
+            }
+            // The story ends before `max-hold` could have cured them.
+            Trouble::AllHang => {
+                assert!(ours.well_at(TROUBLE_AT + 150, 0).is_some(), "{story:?} {:?}", ours.kills);
+                assert_eq!(
+                    (killed.len(), ours.spared),
+                    (ours.kills.len(), 0),
+                    "{story:?} {:?}",
+                    ours.kills
+                );
+            }
+            // With a threshold of 1, a replica is restarted before the others have been heard.
+            Trouble::Outage(_) if story.is_disturbed || story.liveness.threshold == 1 => {}
+            Trouble::Outage(span) if span.end < MAX_HOLD => {
+                assert_eq!((killed.len(), ours.spared), (1, story.replicas as u64 - 1), "{story:?}")
+            }
+            Trouble::Outage(_) => {
+                assert_eq!(killed.len(), story.replicas, "{story:?}")
+            }
+        }
+    }
+    assert!(longest_hold + 10 >= MAX_HOLD && spared > 0, "{longest_hold} {spared}");
+}
+
+/// This prints the figures in docs/development.md.
+#[test]
+fn ten_replicas_ride_out_an_outage_and_are_cured_of_a_hang_not_much_later_than_their_twins() {
+    let (outage, boot) = (TROUBLE_AT..TROUBLE_AT + 300, 10);
+    for stop in [1, 30] {
+        let (mut kills, mut back_after, mut cured_later) = ([0; 2], [0; 2], 0);
+        for seed in 0..20 {
+            let (replicas, liveness, readiness_asks_dependency) =
+                (10, DEFAULT_TIMING, seed % 2 == 0);
+            let play = |trouble: Trouble| {
+                let story = Story {
+                    seed,
+                    replicas,
+                    trouble,
+                    liveness,
+                    boot,
+                    stop,
+                    readiness_asks_dependency,
+                    is_disturbed: false,
+                };
+                [false, true].map(|has_hold| story.play(has_hold))
+            };
+            let both = play(Trouble::Outage(outage.clone()));
+            assert!(5 * both[1].kills.len() <= both[0].kills.len(), "seed {seed}");
+            for (side, outcome) in both.iter().enumerate() {
+                kills[side] += outcome.kills.len();
+                back_after[side] = back_after[side]
+                    .max(outcome.well_at(outage.end, 1).unwrap_or(u64::MAX) - outage.end);
+            }
+            let [twin, ours] = play(Trouble::AllHang).map(|it| it.well_at(TROUBLE_AT, 0).unwrap());
+            cured_later = cured_later.max(ours - twin);
+        }
+        println!(
+            "with a stop of {stop} s, for twins and ours: {kills:?} restarts in 20 outages, nine Ready after {back_after:?} s at worst, and a hang cured {cured_later} s later at worst"
+        );
+        assert!(
+            back_after[1] <= 15
+                && cured_later <= stop + boot + 2 * DEFAULT_TIMING.budget().as_secs()
+        );
+    }
+}

@@ -1,0 +1,68 @@
+//! Tells the controller that liveness has failed, for the hold on peers.
+
+use std::{error::Error, fs, path::PathBuf};
+
+use tokio::time::timeout;
+use url::Url;
+
+use super::{connect, result::root_cause, runtime};
+use crate::{
+    api::{
+        duration::rough,
+        peers::{ROUTE, Verdict},
+        redact,
+    },
+    config::{Process, timeouts::HOLD_CHECK},
+};
+
+const MAX_ANSWER_BYTES: u64 = 4096;
+
+#[derive(Clone)]
+pub struct Controller {
+    url: Url,
+    token_file: PathBuf,
+}
+
+impl Controller {
+    pub fn of(process: &Process) -> Option<Self> {
+        let url = process.controller.as_ref()?.0.join(ROUTE).ok()?;
+        Some(Self { url, token_file: process.token_file.clone() })
+    }
+
+    /// The error says why there is no verdict.
+    pub async fn report_failure(&self, container: &str) -> Result<Verdict, String> {
+        let why = match timeout(HOLD_CHECK, self.call(container)).await {
+            Ok(Ok(verdict)) => return Ok(verdict),
+            Ok(Err(error)) => match error.downcast_ref::<reqwest::Error>() {
+                Some(error) => format!("can't be reached: {}", root_cause(error)),
+                None => error.to_string(),
+            },
+            Err(_) => format!(
+                "can't be reached within {}; does a NetworkPolicy block it?",
+                rough(HOLD_CHECK)
+            ),
+        };
+        Err(format!("the controller at {} {why}", self.url.authority()))
+    }
+
+    async fn call(&self, container: &str) -> Result<Verdict, Box<dyn Error + Send + Sync>> {
+        // The kubelet replaces the token before it runs out, so it is read for each call.
+        let token = runtime::for_file(&self.token_file, |path| fs::read_to_string(path)).await;
+        let token = token.map_err(|error| {
+            format!("was not asked, for lack of {}: {error}", self.token_file.display())
+        })?;
+        // reqwest's own lookups could pile up threads while DNS is down.
+        let host = self.url.host_str().unwrap_or_default();
+        let addresses = runtime::lookup_host(host.trim_matches(['[', ']']), 0).await;
+        let addresses = addresses.map_err(|error| format!("can't be reached: {error}"))?;
+        let client = connect::plain_reqwest()?.resolve_to_addrs(host, &addresses).build()?;
+        let request = client.post(self.url.clone()).query(&[("container", container)]);
+        let answer = request.bearer_auth(token.trim()).send().await?;
+        let (status, is_short) =
+            (answer.status(), answer.content_length().is_some_and(|it| it <= MAX_ANSWER_BYTES));
+        let body = if is_short { answer.text().await? } else { String::new() };
+        let verdict = serde_json::from_str(&body).ok().filter(|_| status.is_success());
+        let words = || redact::quote(&body).unwrap_or("no verdict".into());
+        Ok(verdict.ok_or_else(|| format!("answered {}: {}", status.as_u16(), words()))?)
+    }
+}
