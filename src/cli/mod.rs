@@ -41,7 +41,7 @@ const IN_THE_POD: [&str; 5] = ["serve", "wait", "probe", "poststart", "prestop"]
 ///
 /// The sidecar answers the kubelet's probes by making checks of the app. It enforces liveness only
 /// once the app has been ready, which sets the latch. The app's postStart hook clears the latch at
-/// each start. Begin with `readylatch inject`, which sets all of this up in a manifest.
+/// each start. The chart's webhook sets all of this up in a cluster, and `readylatch inject` in a manifest.
 #[derive(Parser)]
 #[command(name = "readylatch", version, defer = true)]
 enum Command {

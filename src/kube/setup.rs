@@ -31,6 +31,8 @@ pub struct Setup {
     pub resources: Resources,
     /// The setting `detail`, where the pod has one of its own.
     pub detail: Option<String>,
+    /// Our hook passes the sidecar its termination log, so a kill by the gate leaves our line there.
+    pub has_our_hook: bool,
     pub has_on_kill: bool,
     pub is_init: bool,
     /// It declares ports, and its liveness or startup probe asks another.
@@ -58,6 +60,9 @@ impl Setup {
         let flags = sidecar.map(flags_of).unwrap_or_default();
         let spec = sidecar.and_then(|sidecar| spec_of(sidecar, name, &flags));
         let probes = PerProbe::from_fn(|probe| untyped.at(probe_field(probe)));
+        // kubectl sorts the keys of an object, and the API server does not.
+        let mut checked = json!([probes, spec]);
+        checked.sort_all_objects();
         let annotation = pod.metadata.annotations.get("readylatch/detail").map(String::from);
         Self {
             probes: PerProbe::from_fn(|it| {
@@ -74,11 +79,16 @@ impl Setup {
                 readiness_follows_liveness: spec.readiness_follows_liveness == Some(true),
                 startup_period: spec.startup_period.unwrap_or_default().0,
             }),
-            fingerprint: pod::hash(&json!([probes, spec]).to_string()),
+            fingerprint: pod::hash(&checked.to_string()),
             detail: match spec {
                 Some(_) => flags.get("detail").cloned().or(Some("auto".into())),
                 None => annotation,
             },
+            has_our_hook: container
+                .lifecycle
+                .post_start
+                .as_ref()
+                .is_some_and(|it| it.runs_ours("poststart")),
             has_on_kill: container
                 .lifecycle
                 .pre_stop
@@ -103,16 +113,14 @@ impl Setup {
         self.probes.startup.map(|it| (Probe::Startup, it)).or(readiness)
     }
 
-    /// How long after its start a container can be Ready although liveness would fail. `None` unless the
-    /// gate decides about liveness.
+    /// How long after its start a container can be Ready although liveness would fail.
     pub fn time_until_liveness_shows(&self) -> Option<Duration> {
-        let (gate, liveness) = (self.liveness_gate()?, self.probes.liveness?);
+        let liveness = self.probes.liveness?;
         // Until liveness has passed once, only the readiness probe that follows it shows its failures.
-        let until_shown = match self.boot_probe() {
+        Some(match self.boot_probe() {
             None => liveness.longest_budget(),
             Some(_) => Duration::from_secs(liveness.delay),
-        };
-        Some(until_shown + gate.startup_period)
+        })
     }
 
     /// How long a boot may take before a probe kills it. `None` if none would.

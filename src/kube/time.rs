@@ -29,13 +29,13 @@ pub fn timestamp(time: UnixTime) -> String {
 pub mod rfc3339 {
     use serde::{Deserialize, Deserializer, Serializer, de::Error};
 
-    use super::UnixTime;
+    use crate::kube::time::{self, UnixTime};
 
-    pub fn serialize<S: Serializer>(time: &UnixTime, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(&super::timestamp(*time))
+    pub fn serialize<S: Serializer>(at: &UnixTime, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&time::timestamp(*at))
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<UnixTime, D::Error> {
-        super::parse(&String::deserialize(from)?).ok_or(D::Error::custom("not a time in RFC 3339"))
+        time::parse(&String::deserialize(from)?).ok_or(D::Error::custom("not a time in RFC 3339"))
     }
 }

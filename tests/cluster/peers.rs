@@ -45,7 +45,7 @@ impl Sides<'_> {
         });
         let canary = restarted(&self.ours, &ours)[0];
         let reason = format!(
-            "4 of 4 replicas are failing, and the canary {} was restarted",
+            "because 4 of 4 replicas are failing, and the canary {} was restarted",
             self.ours[canary].name
         );
         let status = || self.namespace.readylatch("status deploy/web").out;

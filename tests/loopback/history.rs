@@ -133,3 +133,24 @@ fn advice_is_a_command_to_paste_and_goes_by_the_newest_pod() {
     fleet.add(with_memory(pod_without_sidecar("cart-2"), "128Mi", 0));
     assert_eq!(fleet.run("advise").ok(), "");
 }
+
+#[test]
+fn a_change_is_no_command_where_a_patch_would_not_do_and_a_stuck_statefulset_loses_its_pod() {
+    for (kind, name, expected) in [
+        ("StatefulSet", "db", "}}}}' && kubectl -n prod delete pod db-0"),
+        ("StatefulSet", "db;reboot", "Merge this into"),
+        ("Job", "db", "Merge this into"),
+    ] {
+        let (mut fleet, mut pod) = (Fleet::new(), pod_without_sidecar("db-0"));
+        pod["metadata"]["ownerReferences"] =
+            json!([{"kind": kind, "name": name, "controller": true}]);
+        pod["spec"]["containers"][0]["resources"] = json!({"limits": {"memory": "64Mi"}});
+        pod["status"]["conditions"] = json!([]);
+        fleet.add(pod);
+        let metadata =
+            json!({"namespace": "prod", "name": format!("{}-{name}", kind.to_lowercase())});
+        let report = json!({"metadata": metadata, "status": {"restarts": [entry("db-0", 1, 1, "oom_killed")]}});
+        fleet.write(&format!("{REPORTS}.json"), json!({"items": [report]}));
+        assert_has(&fleet.run("advise").ok(), expected);
+    }
+}

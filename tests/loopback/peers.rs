@@ -84,7 +84,10 @@ fn with_no_verdict_nothing_is_held_and_status_says_why() {
     let controller = App::answering(200, &verdict(true, "restarting"));
     let (_app, sidecar, folder) = calling(&controller);
     for (reply, why) in [
-        (json!({"then": "stall"}), "can't be reached within 1s; does a NetworkPolicy block it?"),
+        (
+            json!({"raw": "", "then": "stall"}),
+            "can't be reached within 1s; does a NetworkPolicy block it?",
+        ),
         (json!({"then": "reset"}), "can't be reached: "),
         (json!({"status": 401, "body": "not yours"}), "answered 401: not yours"),
         (json!({"status": 500, "body": verdict(true, "restarting")}), "answered 500"),
@@ -131,7 +134,7 @@ fn a_pod_speaks_only_for_itself_and_a_flood_of_tokens_does_not_reach_the_api_ser
 
     use crate::support::{
         fleet, http,
-        webhook::{Controller, kubeconfig_of, listing},
+        webhook::{Controller, api_answer, kubeconfig_of, listing},
     };
 
     let pods = ["shop-1", "shop-2", "shop-3"].map(|name| {
@@ -147,8 +150,7 @@ fn a_pod_speaks_only_for_itself_and_a_flood_of_tokens_does_not_reach_the_api_ser
         let user = json!({"extra": {"authentication.kubernetes.io/pod-uid": [uid]}});
         let review = json!({"metadata": {}, "status": {"authenticated": true, "audiences": ["readylatch.internal"], "user": user}});
         let mut routes = listing(&pods, &[]);
-        routes["/apis/authentication.k8s.io/v1/tokenreviews?"] =
-            json!({"status": 201, "body": review.to_string()});
+        routes["/apis/authentication.k8s.io/v1/tokenreviews?"] = api_answer(&review);
         api_server.set_routes(&routes);
     };
     let reviews =

@@ -178,3 +178,16 @@ fn the_pods_build_says_where_the_other_commands_are() {
     }
     assert_has(&run(&mut readylatch("serve --nonsense")).err, "(see --help)");
 }
+
+#[test]
+fn each_commands_help_begins_with_its_line_in_the_list() {
+    let list = run(&mut readylatch("-h")).ok();
+    let row = regex_lite::Regex::new(r"(?m)^  ([a-z]+) +(.*)$").unwrap();
+    let rows =
+        row.captures_iter(&list).map(|found| found.extract().1).filter(|[name, _]| *name != "help");
+    let rows = Vec::from_iter(rows);
+    assert!(rows.len() > 10, "{list}");
+    for [name, about] in rows {
+        assert_eq!(run(&mut readylatch(&format!("{name} -h"))).ok().lines().next(), Some(about));
+    }
+}

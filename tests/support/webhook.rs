@@ -108,15 +108,22 @@ pub fn kubeconfig_of_a_closed_port() -> NamedTempFile {
     kubeconfig_of("http://127.0.0.1:1")
 }
 
+/// The stand-in answers one request on each connection, and the client has to be told.
+pub fn api_answer(body: &Value) -> Value {
+    json!({"status": 200, "headers": {"Connection": "close"}, "body": format!("{body}\n"), "delay_ms": 100})
+}
+
 /// The routes of an API server that has these objects and no events, and whose watches bring nothing.
 pub fn listing(pods: &[Value], reports: &[Value]) -> Value {
-    let list = |items: &[Value]| json!({"status": 200, "body": json!({"metadata": {"resourceVersion": "1"}, "items": items}).to_string()});
+    let list = |items: &[Value]| {
+        api_answer(&json!({"metadata": {"resourceVersion": "1"}, "items": items}))
+    };
     json!({
-        "/apis/readylatch.internal/v1/probereports?&limit=100": list(reports),
-        "/api/v1/pods?&limit=100": list(pods),
+        "/apis/readylatch.internal/v1/probereports?&fieldSelector=&limit=100": list(reports),
+        "/api/v1/pods?&fieldSelector=&limit=100": list(pods),
         "/api/v1/events?&fieldSelector=type%3DWarning&limit=100": list(&[]),
         "/api/v1/events?&fieldSelector=reason%3DKilling&limit=100": list(&[]),
-        "*": {"status": 200, "delay_ms": 500},
+        "*": {"status": 200, "headers": {"Connection": "close"}, "delay_ms": 500},
     })
 }
 

@@ -80,7 +80,7 @@ fn each_setting_of_inject_has_a_default_that_reaches_the_webhook() {
     let defaults = json!({"port": 7400, "observe": true, "cpu-limit": 0.5, "depends-on": ["tcp://a:1", "tcp://b:1"], "on-kill": ["a", "$(B)"], "hold-when": [], "standby": false});
     let values = json!({"defaults": defaults, "sidecarPullSecrets": ["s"], "excludeNamespaces": ["n"], "allowImageAnnotation": true, "readNamespaceRules": false, "backOut": false});
     let objects = objects("--kube-version 1.28.0", &values);
-    let flags = arguments(&objects)[5..].join(" ");
+    let flags = arguments(&objects)[6..].join(" ");
     assert_eq!(arguments_of("readylatch-controller", &objects)[2..].join(" "), flags);
     assert!(!json!(objects).to_string().contains(r#"["pods"],"verbs":["list","watch","delete"]"#));
     assert_eq!(

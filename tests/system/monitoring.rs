@@ -16,7 +16,7 @@ use crate::support::{
     assert_has, becomes_true, http, in_project,
     process::{Running, readylatch, run, run_with_input},
     sidecar::Sidecar,
-    webhook::{Controller, Webhook, kubeconfig_of, listing},
+    webhook::{Controller, Webhook, api_answer, kubeconfig_of, listing},
 };
 
 const ALERTS: &str = include_str!("../../deploy/alerts.yaml");
@@ -78,10 +78,9 @@ fn controller() -> (Controller, App) {
     assert!(happens(&|| request("PUT ").is_some()));
     // These keys are stored data, so they must stay the same in every release.
     report["status"]["counted"] = json!({"827de4936c": 1, "9a8b360f1f": 1, "9254f6b2ae": 1});
-    let change = format!("{}\n", json!({"type": "MODIFIED", "object": report}));
+    let change = json!({"type": "MODIFIED", "object": report});
     let watch = request("probereports?&watch").unwrap();
-    routes[watch.split(' ').nth(1).unwrap()] =
-        json!({"status": 200, "delay_ms": 500, "body": change});
+    routes[watch.split(' ').nth(1).unwrap()] = api_answer(&change);
     api_server.set_routes(&routes);
     assert!(happens(&|| controller.get("/metrics").body.contains("restarts_total")));
     (controller, api_server)

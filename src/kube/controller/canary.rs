@@ -39,6 +39,8 @@ pub struct Pace {
     pub grace: Duration,
     /// From a start until the sidecar would call about a failure, if the app were Ready at once.
     pub first_call: Duration,
+    /// For this long after its boot, the sidecar does not call either.
+    pub startup_period: Duration,
 }
 
 impl Pace {
@@ -222,7 +224,7 @@ impl Group {
         let canary = self.canary.as_ref()?;
         let (replica, member) =
             (replicas.iter().find(|it| it.uid == canary.uid)?, self.members.get(&canary.uid)?);
-        let Pace { liveness, grace, first_call } = member.pace;
+        let Pace { liveness, grace, first_call, startup_period } = member.pace;
         if replica.run == member.run {
             // The kubelet sends no liveness probe to a container that it is stopping.
             let is_stopping = member.is_doomed() && !member.is_silent(2, now.saturating_sub(grace));
@@ -235,7 +237,8 @@ impl Group {
         let Some((started_at, ready_at)) = replica.started_at.zip(replica.ready_at) else {
             return Some(Outcome::NotReady);
         };
-        let proof = member.pace.interval().max(Duration::from_secs(2 * liveness.period));
+        let proof =
+            startup_period + member.pace.interval().max(Duration::from_secs(2 * liveness.period));
         Some(if now >= ready_at.max(started_at + first_call) + proof {
             Outcome::Cured
         } else {

@@ -192,7 +192,7 @@ impl Inquiry<'_> {
         shown.into()
     }
 
-    /// Whether a probe of the kubelet's own may have killed this run, although we have no event of it.
+    /// Whether a probe may have killed this run, although we have no event of it.
     fn may_have_lost_killing(&self, run: &Run, exit_code: i32) -> bool {
         let setup = &self.subject.setup;
         let lasted =
@@ -201,8 +201,11 @@ impl Inquiry<'_> {
             let soonest = timing.budget().saturating_sub(Duration::from_secs(timing.period + 1));
             lasted.is_none_or(|lasted| lasted >= soonest)
         };
-        let liveness = setup.probes.liveness.filter(|_| setup.liveness_gate().is_none());
-        let startup = setup.probes.startup.filter(|_| setup.gate.is_none());
+        let liveness = setup
+            .probes
+            .liveness
+            .filter(|_| !setup.has_our_hook || setup.liveness_gate().is_none());
+        let startup = setup.probes.startup.filter(|_| !setup.has_our_hook);
         let PodEvents { killings, failures } = self.events;
         let counts = killings.iter().map(|it| it.count).chain(failures.iter().map(|it| it.count));
         let sent = counts
@@ -211,13 +214,11 @@ impl Inquiry<'_> {
             .saturating_add(run.number.saturating_add(1).saturating_mul(3));
         let have_expired = run.finished_at().is_none_or(|end| self.now > end + EVENTS_KEPT_FOR);
         let has_killed = killings.iter().any(|it| matches!(it.motive, Motive::Probe(_)));
-        let has_failed = self.failures(run).any(|it| it.probe != Probe::Readiness);
-        // An app that is told to stop mostly exits with 0. Another code is in doubt only once a probe
-        // has been seen to kill it.
-        let is_suspect = has_killed || (exit_code == 0 && (has_failed || have_expired));
+        // An app that is told to stop mostly exits with 0. While the events are there, another code is
+        // in doubt only once a probe has been seen to kill it.
+        let is_suspect = has_killed || exit_code == 0;
         [liveness, startup].iter().flatten().any(is_possible)
-            && is_suspect
-            && (sent >= EVENT_BURST || have_expired)
+            && (have_expired || (is_suspect && sent >= EVENT_BURST))
     }
 
     /// `None` if we can't tell how long it took.
@@ -253,19 +254,25 @@ fn stage(setup: &Setup, run: &Run, killed_at: UnixTime) -> Option<Stage> {
         let from = since.max(started_at + Duration::from_secs(liveness.delay));
         killed_at > from + Timing { delay: 0, ..liveness }.budget() + SLACK
     };
+    let limit = setup.boot_allowance().map(|allowed| started_at + allowed);
+    let tolerance = Duration::from_secs(liveness.period) + SLACK;
     let after_boot = |since| if has_outlived(since) { Stage::Healthy } else { Stage::Booted };
     match setup.boot_probe().map(|(probe, _)| (probe, run.passed_at(probe))) {
         Some((Probe::Readiness, Some(_))) if !is_gated => Some(after_boot(started_at)),
         Some((_, Some(booted_at))) => Some(after_boot(booted_at)),
+        // Before its limit the gate lets liveness fail only if something else has set the latch.
+        Some((Probe::Readiness, None)) if run.is_watched && is_gated => {
+            Some(if limit.is_some_and(|limit| killed_at + tolerance >= limit) {
+                Stage::Booting
+            } else {
+                Stage::Booted
+            })
+        }
         Some((Probe::Readiness, None)) if run.is_watched => Some(Stage::Booting),
-        Some(_) => (!is_gated && has_outlived(started_at + setup.boot_allowance()?))
-            .then_some(Stage::Healthy),
+        Some(_) => (!is_gated && has_outlived(limit?)).then_some(Stage::Healthy),
         // The gate fails no boot before its limit, and then at once.
         None if is_gated => {
-            let off_by =
-                setup.boot_allowance().map(|allowed| killed_at.abs_diff(started_at + allowed));
-            let is_at_limit =
-                off_by.is_some_and(|it| it <= Duration::from_secs(liveness.period) + SLACK);
+            let is_at_limit = limit.is_some_and(|limit| killed_at.abs_diff(limit) <= tolerance);
             Some(if is_at_limit { Stage::Booting } else { Stage::Healthy })
         }
         None => Some(if has_outlived(started_at) { Stage::Healthy } else { Stage::Booting }),

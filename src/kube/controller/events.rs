@@ -178,6 +178,9 @@ impl Warning {
             return Some(Self::Refusal(refusal));
         }
         let (probe, output) = message.split_once(" probe failed: ")?;
+        // The kubelet quotes a command that has timed out, and its arguments may hold a password.
+        let is_timeout = output.starts_with("command ") && output.contains(" timed out");
+        let output = if is_timeout { "its command timed out" } else { output };
         (event.reason == "Unhealthy").then_some(Self::ProbeFailure(ProbeFailure {
             pod_uid: subject.uid,
             container: event.container()?,

@@ -228,6 +228,7 @@ fn paces(object: &Value) -> Vec<(String, Pace)> {
             liveness: setup.probes.liveness?,
             grace,
             first_call: setup.time_until_liveness_shows()?,
+            startup_period: setup.liveness_gate()?.startup_period,
         };
         Some((container.name.clone(), pace))
     });

@@ -73,6 +73,9 @@ use crate::{
 /// A restart waits for its events, and then for its report's turn.
 const MAX_FLUSH_TIME: Duration = Duration::from_secs(20);
 
+/// A new install finds last week's restarts, and no alert should fire for those.
+const MAX_AGE_IN_METRICS: Duration = Duration::from_secs(3600);
+
 #[derive(Args)]
 #[group(skip)]
 pub struct Arguments {
@@ -252,10 +255,13 @@ impl Controller {
                 );
             }
             Action::Announce(WorkloadId { report: (namespace, _), title: workload }, restarts) => {
-                let Restarts { pod, container, at, count, cause, exit_code, message, .. } =
-                    restarts;
+                let Restarts {
+                    pod, container, first_at, at, count, cause, exit_code, message, ..
+                } = restarts;
                 let (at, cause): (_, &str) = (time::timestamp(at), cause.into());
-                self.metrics.count_restarts([&namespace, &workload, &container, cause], count);
+                if time::now() < first_at + MAX_AGE_IN_METRICS {
+                    self.metrics.count_restarts([&namespace, &workload, &container, cause], count);
+                }
                 tracing::info!(
                     restart = true,
                     namespace,

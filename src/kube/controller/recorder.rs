@@ -31,6 +31,8 @@ use crate::{
 
 /// The kubelet sends its events through a queue, so they may come after the pod's status.
 pub const SETTLING_TIME: Duration = Duration::from_secs(3);
+/// Nothing settles while a cache is not ready, and that may last.
+const MAX_SETTLING: usize = 50_000;
 const TOGETHER_WITHIN: Duration = Duration::from_secs(120);
 /// A restart may follow the end of its run by a back-off of five minutes.
 const KILLS_KEPT_FOR: Duration = Duration::from_secs(600);
@@ -71,7 +73,9 @@ struct PendingRestart {
 
 impl Recorder {
     pub fn hear(&mut self, news: News, now: UnixTime) {
-        self.settling.push_back((now, news));
+        if self.settling.len() < MAX_SETTLING {
+            self.settling.push_back((now, news));
+        }
     }
 
     pub fn hear_of_spared(&mut self, workload: WorkloadId, spared: Spared, now: UnixTime) {

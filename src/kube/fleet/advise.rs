@@ -18,7 +18,7 @@ use crate::{
         text::inert_lines,
     },
     kube::{
-        inject::{ANNOTATION_PREFIX, Get, OPT_IN, with_prefix},
+        inject::{ANNOTATION_PREFIX, Get, OPT_IN, is_proxy, with_prefix},
         pod::Pod,
         report::{self, RETENTION, Report},
         setup::Setup,
@@ -117,7 +117,7 @@ fn advice_for(report: &Report, pods: &[LivePod], now: UnixTime) -> Vec<Advice> {
                 .collect(),
             boots: report.status.boots.iter().filter(|it| it.container == *container).collect(),
             setup,
-            can_inject: newest.pod.could_be_injected() && !setup.is_init,
+            can_inject: newest.pod.could_be_injected() && !setup.is_init && !is_proxy(container),
             ready_for: alike.filter_map(|it| Some(now.saturating_sub(it.pod.ready_since()?))).max(),
         };
         advice.extend(rules::apply(&case).into_iter().map(|Finding { rule, evidence, change }| {
@@ -127,7 +127,7 @@ fn advice_for(report: &Report, pods: &[LivePod], now: UnixTime) -> Vec<Advice> {
                 container: container.clone(),
                 rule,
                 evidence,
-                change: newest.spell_out(&change, container, setup),
+                change: newest.spell_out(&change, container, setup, pods),
             }
         }));
     }
@@ -135,7 +135,13 @@ fn advice_for(report: &Report, pods: &[LivePod], now: UnixTime) -> Vec<Advice> {
 }
 
 impl LivePod {
-    fn spell_out(&self, change: &Change, container: &str, setup: &Setup) -> String {
+    fn spell_out(
+        &self,
+        change: &Change,
+        container: &str,
+        setup: &Setup,
+        replicas: &[Self],
+    ) -> String {
         let list = if setup.is_init { "initContainers" } else { "containers" };
         let in_container =
             |field: &str, value| json!({"spec": {list: [{"name": container, field: value}]}});
@@ -172,6 +178,11 @@ impl LivePod {
             }
             Change::ByHand(what) => return what.clone(),
         };
+        if is_proxy(container) {
+            return format!(
+                "Your mesh adds this container, so make this change through its settings: {template}"
+            );
+        }
         // The webhook injects each pod anew, but what `inject` has written stays as it is.
         if is_for_inject && self.pod.has_sidecar() && self.pod.revision().is_none() {
             return format!(
@@ -179,16 +190,32 @@ impl LivePod {
             );
         }
         let workload = self.pod.workload();
+        // The API server does not check the name of a pod's owner, and this one is going into a shell.
+        let is_plain =
+            workload.name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it));
         let patch = match workload.kind {
-            "Deployment" | "StatefulSet" | "DaemonSet" => json!({"spec": {"template": template}}),
-            "CronJob" => json!({"spec": {"jobTemplate": {"spec": {"template": template}}}}),
+            "Deployment" | "StatefulSet" | "DaemonSet" if is_plain => {
+                json!({"spec": {"template": template}})
+            }
+            "CronJob" if is_plain => {
+                json!({"spec": {"jobTemplate": {"spec": {"template": template}}}})
+            }
             _ => {
                 return format!(
                     "Merge this into the pod's template, and create the pod again: {template}"
                 );
             }
         };
-        format!("kubectl -n {} patch {} -p '{patch}'", workload.namespace, workload.title())
+        let kubectl = format!("kubectl -n {}", workload.namespace);
+        let mut command = format!("{kubectl} patch {} -p '{patch}'", workload.title());
+        // A StatefulSet does not roll out while one of its pods is not Ready.
+        let unready =
+            replicas.iter().filter(|it| workload.kind == "StatefulSet" && !it.pod.is_ready());
+        let unready = Vec::from_iter(unready.map(|it| &*it.pod.metadata.name));
+        if !unready.is_empty() {
+            command += &format!(" && {kubectl} delete pod {}", unready.join(" "));
+        }
+        command
     }
 
     /// A setting is given for one container if the pod has others, or has given it that way before.

@@ -117,6 +117,15 @@ impl Case<'_> {
         })
     }
 
+    /// Whatever made liveness kill a healthy run, such as an outage, may keep the next from booting too.
+    fn follows_a_failure(&self, entry: &Restarts) -> bool {
+        let mut failures = self
+            .restarts
+            .iter()
+            .filter(|it| it.pod == entry.pod && it.facts.stage == Some(Stage::Healthy));
+        failures.any(|it| (it.first_at..=it.at + AFTER_OUTAGE).contains(&entry.first_at))
+    }
+
     /// A slow boot is refused too, and some servers answer 404 until the app is deployed. So something
     /// has to show that the app was up, or at least that it has never got anywhere.
     fn never_passed(&self) -> Option<Finding> {
@@ -162,6 +171,7 @@ impl Case<'_> {
             self.has_these_probes(it)
                 && it.facts.stage == Some(Stage::Booting)
                 && !self.is_part_of_outage(it)
+                && !self.follows_a_failure(it)
         });
         let last = killed.first()?;
         let (probe, limit) = (probe_of(last), last.facts.limit.as_deref());
@@ -494,6 +504,7 @@ mod tests {
                 vec![of(json!({"stage": "booting", "symptom": "not_found", "hadBooted": true}))],
                 &[Rule::KilledWhileStarting],
             ),
+            (&native, vec![of(json!({"stage": "booting"})), of(json!({"stage": "healthy"}))], &[]),
             (&native, vec![of(json!({"stage": "booting"})), outage], &[Rule::FailedTogether]),
             (
                 &idle,

@@ -26,6 +26,7 @@ pub use self::{
         cluster::Cluster,
         decision::Decision,
         json::{Get, items, value_at},
+        mesh::is_proxy,
         probe::Timing,
         record::CONFIG_VARIABLE,
         repair::{Refit, keep_injected, restore_restart_policy},

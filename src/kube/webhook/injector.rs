@@ -21,7 +21,8 @@ use crate::{
     sidecar::log::Format,
 };
 
-/// The controller takes these too, because it has to know what the webhook does with a pod.
+// The controller takes these too, because it has to know what the webhook does with a pod. clap would
+// take a doc comment here for the commands' help.
 #[derive(Args)]
 pub struct PolicyFlags {
     /// The webhook's own namespace, whose pods it never touches

@@ -208,6 +208,7 @@ fn a_cause_comes_from_the_status_and_the_events_and_is_never_guessed() {
     use EndCause::*;
     let failure = "Liveness probe failed: dial postgres://app:hunter2@db failed\u{1b}[2J";
     let forged = json!({"exitCode": 1, "message": "readylatch: liveness failed: hunter2"});
+    let timeout = r#"Liveness probe failed: command timed out: "redis-cli -a hunter2 ping" timed out after 1s"#;
     let startup = "Container app failed startup probe, will be restarted";
     for (ending, events, cause, words) in [
         (
@@ -217,6 +218,13 @@ fn a_cause_comes_from_the_status_and_the_events_and_is_never_guessed() {
             "liveness failed: dial postgres://",
         ),
         (exit(137), &[(KILL, [70, 70, 1])], Liveness, "the reason is lost; exit code 137"),
+        (
+            exit(137),
+            &[(KILL, [99, 99, 1]), (timeout, [99, 99, 1])],
+            Liveness,
+            "its command timed out",
+        ),
+        (exit(0), &[("Readiness probe failed: no", [5, 50, 25])], Unknown, "or a probe stopped it"),
         (exit(143), &[(startup, [99, 99, 1])], Startup, "startup failed"),
         (
             json!({"exitCode": 137, "reason": "OOMKilled"}),
@@ -285,6 +293,7 @@ fn a_kill_is_noted_with_how_far_the_run_had_come_and_how_its_check_failed() {
         (false, true, 30, "HTTP probe failed with statuscode: 404".into(), Booted, Some(NotFound)),
         (false, true, 40, "psql: connection refused".into(), Healthy, None),
         (true, false, 1830, format!("{get} failed: connection refused"), Booting, Some(Refused)),
+        (true, false, 40, format!("{get} answered 500"), Booted, None),
         (true, true, 30, format!("{get} answered 404: no"), Booted, Some(NotFound)),
         (
             true,

@@ -10,7 +10,7 @@ use crate::{
         duration::MonotonicMs,
         probe::{PerProbe, Probe, Status},
     },
-    gate::{Gate, Holds, Policy, Request, Rule, Source, Step, Work, WorkResult},
+    gate::{Gate, Holds, Policy, Request, Rule, Source, StartupProbe, Step, Work, WorkResult},
     kube::{
         controller::canary::{Group, Pace, Replica},
         inject::Timing,
@@ -37,6 +37,8 @@ struct Story {
     trouble: Trouble,
     liveness: Timing,
     boot: u64,
+    /// That of a startupProbe that has moved into the gate. The twin has no such probe.
+    startup_period: u64,
     /// From the kubelet's SIGTERM until the container has gone.
     stop: u64,
     readiness_asks_dependency: bool,
@@ -87,13 +89,19 @@ impl Outcome {
 }
 
 impl SimPod {
-    fn new(name: String, random: &mut Rng, now: u64) -> Self {
+    fn new(name: String, story: &Story, random: &mut Rng, now: u64) -> Self {
         let holds =
             Holds { peers: true, max: Some(Duration::from_secs(MAX_HOLD)), ..Holds::default() };
         let mut sources = PerProbe::from_fn(Source::Checks);
         sources.startup = sources.readiness;
-        let gate =
-            Gate::new(Policy { holds, sources, ..Policy::default() }, MonotonicMs(1000 * now));
+        let startup = StartupProbe {
+            period: Duration::from_secs(story.startup_period),
+            ..StartupProbe::default()
+        };
+        let gate = Gate::new(
+            Policy { holds, sources, startup, ..Policy::default() },
+            MonotonicMs(1000 * now),
+        );
         let (failures, [is_hung, is_ready, has_served]) = Default::default();
         let (phase, state, [ready_at, held_since]) = (random.u64(..60), State::Running, [None; 2]);
         Self {
@@ -159,6 +167,7 @@ impl Story {
             stop: random.choice([1, 30]).unwrap(),
             readiness_asks_dependency: random.bool(),
             is_disturbed: random.bool(),
+            startup_period: random.choice([0, 0, 25]).unwrap(),
         }
     }
 
@@ -172,8 +181,9 @@ impl Story {
     /// Both worlds draw the same numbers from `random`, so they have the same pods and the same events.
     fn play(&self, has_hold: bool) -> Outcome {
         let (mut random, mut network) = (Rng::with_seed(self.seed), Rng::with_seed(!self.seed));
-        let mut pods =
-            Vec::from_iter((0..self.replicas).map(|n| SimPod::new(n.to_string(), &mut random, 0)));
+        let mut pods = Vec::from_iter(
+            (0..self.replicas).map(|n| SimPod::new(n.to_string(), self, &mut random, 0)),
+        );
         let (mut group, mut outcome, mut controller_is_back_at) =
             (Group::default(), Outcome::default(), 0);
         // inject adds a second for our answer, and one for the call.
@@ -182,6 +192,7 @@ impl Story {
             liveness,
             grace: Duration::from_secs(30),
             first_call: Duration::from_secs(liveness.delay),
+            startup_period: Duration::from_secs(self.startup_period),
         };
         let end = if let Trouble::Outage(span) = &self.trouble {
             span.end + 320
@@ -200,7 +211,7 @@ impl Story {
                     pods.remove(victim);
                 }
                 if matches!(event, 0 | 1) {
-                    pods.push(SimPod::new(format!("new-{now}"), &mut random, now));
+                    pods.push(SimPod::new(format!("new-{now}"), self, &mut random, now));
                 } else if event == 3 {
                     (group, controller_is_back_at) = (Group::default(), now + random.u64(..15));
                 }
@@ -345,6 +356,7 @@ fn ten_replicas_ride_out_an_outage_and_are_cured_of_a_hang_not_much_later_than_t
                     stop,
                     readiness_asks_dependency,
                     is_disturbed: false,
+                    startup_period: 0,
                 };
                 [false, true].map(|has_hold| story.play(has_hold))
             };

@@ -11,7 +11,7 @@ mod container;
 pub mod decision;
 mod eject;
 pub mod json;
-mod mesh;
+pub mod mesh;
 pub mod probe;
 pub mod record;
 pub mod repair;
