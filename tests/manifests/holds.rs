@@ -180,7 +180,7 @@ fn only_a_pod_whose_liveness_can_be_held_on_peers_gets_a_token_and_only_in_the_s
         rewritten("inject --hold-when none", &held),
     ] {
         let text = other.to_string();
-        assert!(!text.contains("readylatch-token") && !text.contains("--controller"), "{text}");
+        assert!(!text.contains("readylatch-token") && !text.contains("controller"), "{text}");
     }
     let wrapped = injected("--hold-when peers", &pod("livenessProbe: {exec: {command: [check]}}"));
     assert_has(&words(&app(&wrapped)["livenessProbe"]["exec"]["command"]), "--hold-timeout 1s");

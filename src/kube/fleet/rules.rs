@@ -135,8 +135,12 @@ impl Case<'_> {
                 && matches!(it.facts.symptom, Some(Symptom::Refused | Symptom::NotFound))
         });
         let (last, probe) = wrong.first().map(|it| (it, probe_of(it)))?;
-        let has_passed = kills.iter().any(|it| it.facts.stage == Some(Stage::Healthy))
-            || self.ready_for > Some(setup.probes[probe]?.longest_budget());
+        // A pass is inferred from how long a run lasted, and a busy kubelet is late with a kill now and then.
+        let healthy =
+            self.select(|it| self.has_these_probes(it) && it.facts.stage == Some(Stage::Healthy));
+        let has_passed = healthy.iter().any(|it| !wrong.contains(it))
+            || count(&healthy) >= count(&wrong).div_ceil(2)
+            || self.ready_for > Some(2 * setup.probes[probe]?.longest_budget());
         let was_up = wrong.iter().any(|it| it.facts.stage == Some(Stage::Booted));
         let has_booted = self.boots.iter().any(|it| it.probes == setup.fingerprint)
             || kills.iter().any(|it| it.facts.had_booted)
@@ -498,6 +502,12 @@ mod tests {
             (&native, vec![of(json!({"stage": "healthy"}))], &[][..]),
             (&native, vec![kills(&native, json!({}), json!({"cause": "exited"}))], &[]),
             (&native, vec![Restarts { count: 2, ..not_found("booted") }], &[]),
+            (&native, vec![not_found("booted"), not_found("healthy")], &[]),
+            (
+                &native,
+                vec![not_found("booted"), Restarts { count: 1, ..not_found("healthy") }],
+                &[Rule::NeverPassed],
+            ),
             (&native, vec![not_found("booted"), of(json!({"stage": "healthy"}))], &[]),
             (
                 &native,
@@ -522,7 +532,7 @@ mod tests {
                 "{restarts:?}"
             );
         }
-        let (restarts, ready_for) = ([not_found("booted")], Some(Duration::from_secs(60)));
+        let (restarts, ready_for) = ([not_found("booted")], Some(Duration::from_secs(90)));
         assert_eq!(found(&Case { ready_for, ..case(&native, &restarts) }), [], "it passes now");
     }
 

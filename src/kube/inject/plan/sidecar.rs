@@ -67,6 +67,8 @@ fn token_volume() -> Value {
 pub fn add(template: &mut Value, sidecar: &Sidecar, mut record: Record) -> Result<(), PlanError> {
     let mut container = container(template, sidecar)?;
     record.added_token = sidecar.asks_controller();
+    // The webhook has the address for every pod, and one that makes no call should not carry it.
+    record.flags.retain(|name, _| name != "controller" || record.added_token);
     record.checksum = record::checksum(&view::of(&container));
     let container = object_at(&mut container, "")?;
     let (spec, is_classic) = (object_at(template, "/spec")?, sidecar.settings.is_classic());
