@@ -118,15 +118,14 @@ impl Settings for ContainerSpec {
             name: "enforce-after",
             takes: Takes::One("D"),
             help: "Run the liveness checks after this long, even if the app has never been ready \
-                   [default: never; inject writes 30m unless it is given a limit]",
+                   [default: 30m if no other limit is set; for serve, never]",
             fill: |spec, text| set(&mut spec.enforce_after, text.to_owned().try_into()?),
         },
         Setting {
             name: "enforce-if-idle",
             takes: Takes::One("D"),
             help: "Run the liveness checks once a boot has been idle for this long, except in the \
-                   boot after such a restart [default: never; inject writes 2m unless it is given a \
-                   limit]",
+                   boot after such a restart [default: 2m if no other limit is set; for serve, never]",
             fill: |spec, text| {
                 set(&mut spec.enforce_if_idle, positive(text.to_owned().try_into()?)?)
             },
@@ -167,7 +166,7 @@ impl Settings for ContainerSpec {
             name: "latch-on",
             takes: Takes::One("PROBE"),
             help: "Whose first pass ends the boot, if there is no startup check: ready, or live \
-                   for a standby that may never be ready [default: ready]",
+                   for a passive replica that may never be ready [default: ready]",
             fill: |spec, text| match Probe::from_word(text.trim()) {
                 Ok(Probe::Readiness) => set(&mut spec.latch_on, LatchOn::Ready),
                 Ok(Probe::Liveness) => set(&mut spec.latch_on, LatchOn::Live),

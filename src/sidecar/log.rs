@@ -26,7 +26,7 @@ pub struct LogFlags {
 
 #[derive(Args)]
 pub struct LevelFlag {
-    /// debug, info, warn, error or off. debug adds a line for each check and each decision
+    /// debug, info, warn, error or off. In the sidecar, debug adds a line for each check and each decision
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
 }

@@ -66,6 +66,11 @@ fn list(namespace: &Namespace, command: &str, key: &str) -> Vec<Value> {
     serde_json::from_value(output[key].take()).unwrap()
 }
 
+/// Whether this workload or pod goes on restarting while we look.
+fn loops(name: &str) -> bool {
+    name.starts_with("slow") || name.starts_with("wrong-path")
+}
+
 fn workload_of(item: &Value) -> &str {
     item["workload"].as_str().unwrap().strip_prefix("deployment/").unwrap()
 }
@@ -115,13 +120,17 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
         let mut recorded = BTreeMap::<String, u64>::new();
         for item in list(side, "history", "restarts") {
             let (_, cause, _) = NIGHT.iter().find(|it| it.0 == workload_of(&item)).unwrap();
-            assert_eq!(item["cause"], *cause, "{item}");
+            // The kubelet drops the events of a long crash loop, and without the sidecar nothing else tells.
+            let may_be_unknown = side.name == native.name && loops(workload_of(&item));
+            assert!(
+                item["cause"] == *cause || (may_be_unknown && item["cause"] == "unknown"),
+                "{item}"
+            );
             *recorded.entry(item["pod"].as_str().unwrap().into()).or_default() +=
                 item["count"].as_u64().unwrap();
         }
         for (pod, count) in truth {
-            // These two went on restarting while we looked.
-            let slack = u64::from(pod.starts_with("slow") || pod.starts_with("wrong-path"));
+            let slack = u64::from(loops(&pod));
             assert!(
                 (count..=count + slack).contains(&recorded[&pod]),
                 "{pod}: {count} {recorded:?}"

@@ -151,6 +151,9 @@ pub fn workload(api_version: &str, kind: &str, mut pod: Value) -> Value {
     let metadata = pod["metadata"].take();
     let template = json!({"metadata": {"labels": metadata["labels"]}, "spec": pod["spec"]});
     let mut spec = json!({"template": template});
+    if kind == "StatefulSet" {
+        spec["serviceName"] = metadata["name"].clone();
+    }
     if kind != "Job" {
         spec["selector"] = json!({"matchLabels": metadata["labels"]});
     }

@@ -140,9 +140,10 @@ impl Namespace {
             .collect()
     }
 
-    /// The restarts of every container of every pod.
+    /// The restarts of every container of every pod that is not being deleted.
     pub fn restarts(&self) -> u64 {
-        let pods = self.items("pods");
+        let mut pods = self.items("pods");
+        pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
         pods.iter().flat_map(statuses).map(|status| status["restartCount"].as_u64().unwrap()).sum()
     }
 

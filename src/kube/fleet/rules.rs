@@ -17,7 +17,7 @@ use crate::{
     kube::{
         report::{Boot, Restarts, Stage, Symptom, Together},
         setup::Setup,
-        time,
+        time::{self, UnixTime},
         view::probe_field,
     },
 };
@@ -110,20 +110,16 @@ impl Case<'_> {
         entry.facts.probes == self.setup.fingerprint
     }
 
-    fn is_part_of_outage(&self, entry: &Restarts) -> bool {
+    fn is_part_of_outage(&self, first_at: UnixTime, at: UnixTime) -> bool {
         let mut outages = self.restarts.iter().filter(|it| it.together.is_some());
-        outages.any(|it| {
-            entry.at + BEFORE_OUTAGE >= it.first_at && entry.first_at <= it.at + AFTER_OUTAGE
-        })
+        outages.any(|it| at + BEFORE_OUTAGE >= it.first_at && first_at <= it.at + AFTER_OUTAGE)
     }
 
-    /// Whatever made liveness kill a healthy run, such as an outage, may keep the next from booting too.
-    fn follows_a_failure(&self, entry: &Restarts) -> bool {
-        let mut failures = self
-            .restarts
-            .iter()
-            .filter(|it| it.pod == entry.pod && it.facts.stage == Some(Stage::Healthy));
-        failures.any(|it| (it.first_at..=it.at + AFTER_OUTAGE).contains(&entry.first_at))
+    /// Whatever made liveness kill a healthy run, such as an outage, may hold up the next boots too.
+    fn follows_a_failure(&self, pod: Option<&String>, at: UnixTime) -> bool {
+        let of_pod = self.restarts.iter().filter(|it| it.pod.as_ref() == pod);
+        let mut failures = of_pod.filter(|it| it.facts.stage == Some(Stage::Healthy));
+        failures.any(|it| (it.first_at..=it.at + AFTER_OUTAGE).contains(&at))
     }
 
     /// A slow boot is refused too, and some servers answer 404 until the app is deployed. So something
@@ -174,8 +170,8 @@ impl Case<'_> {
         let killed = self.select(|it| {
             self.has_these_probes(it)
                 && it.facts.stage == Some(Stage::Booting)
-                && !self.is_part_of_outage(it)
-                && !self.follows_a_failure(it)
+                && !self.is_part_of_outage(it.first_at, it.at)
+                && !self.follows_a_failure(it.pod.as_ref(), it.first_at)
         });
         let last = killed.first()?;
         let (probe, limit) = (probe_of(last), last.facts.limit.as_deref());
@@ -204,7 +200,12 @@ impl Case<'_> {
     }
 
     fn slow_boot(&self) -> Option<Finding> {
-        let slow = self.boots.iter().filter(|it| it.is_slow && it.probes == self.setup.fingerprint);
+        let slow = self.boots.iter().filter(|it| {
+            it.is_slow
+                && it.probes == self.setup.fingerprint
+                && !self.is_part_of_outage(it.at, it.at)
+                && !self.follows_a_failure(Some(&it.pod), it.at)
+        });
         let (took, allowed) = (slow.map(|it| it.seconds).max()?, self.setup.boot_allowance()?);
         Some(Finding {
             rule: Rule::SlowBoot,
@@ -312,7 +313,7 @@ impl Case<'_> {
         let kills = self.select(|it| {
             it.facts.symptom == Some(Symptom::Hung)
                 && it.facts.stage != Some(Stage::Booting)
-                && !self.is_part_of_outage(it)
+                && !self.is_part_of_outage(it.first_at, it.at)
         });
         (!kills.is_empty() && self.setup.liveness_gate().is_some() && !self.setup.has_on_kill).then(|| Finding {
             rule: Rule::Hung,
@@ -534,6 +535,16 @@ mod tests {
         }
         let (restarts, ready_for) = ([not_found("booted")], Some(Duration::from_secs(90)));
         assert_eq!(found(&Case { ready_for, ..case(&native, &restarts) }), [], "it passes now");
+        let restarts = [kills(&native, json!({"stage": "healthy"}), json!({"pod": "a"}))];
+        for (pod, advice) in [("a", 0), ("b", 1)] {
+            let (container, at, probes) =
+                ("app".into(), restarts[0].at, native.fingerprint.clone());
+            let boot = Boot { pod: pod.into(), container, at, seconds: 25, is_slow: true, probes };
+            assert_eq!(
+                found(&Case { boots: vec![&boot], ..case(&native, &restarts) }).len(),
+                advice
+            );
+        }
     }
 
     #[test]
