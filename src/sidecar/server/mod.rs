@@ -36,9 +36,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+#[cfg(feature = "kube")]
+pub use self::context::Caller;
 pub use self::{
     connection::{HttpServer, Incoming, Mode},
-    context::Caller,
     error::ServeError,
     sockets::bind_port,
     standby::stand_in,
