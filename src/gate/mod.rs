@@ -328,8 +328,13 @@ impl Gate {
     /// A boot whose checks can't be run will never end, so `max_hold` bounds its protection too.
     fn follow_resident_in_boot(&mut self, result: WorkResult, now: MonotonicMs) {
         let lost = Failing { since_ms: self.age_ms(now), hold: Some(Hold::ResidentLost) };
+        let is_enforced =
+            self.policy.limits.enforce_after.is_some_and(|limit| self.age(now) >= limit)
+                || self.is_idle();
         match result {
             WorkResult::ResidentLost => _ = self.generation.failing.get_or_insert(lost),
+            // The timer is then that of liveness, which may need the resident although this check does not.
+            _ if is_enforced => {}
             _ => _ = self.generation.failing.take_if(|failing| failing.hold == lost.hold),
         }
     }
