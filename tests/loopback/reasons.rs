@@ -198,10 +198,11 @@ fn metrics_count_what_happened_under_labels_that_no_caller_chooses() {
 #[test]
 fn a_hint_is_given_only_where_it_is_likely_to_be_right() {
     let app = App::answering(404, "");
-    let sidecar = Sidecar::start(&format!("--ready {} --timeout 4s", app.url("/")));
+    let sidecar = Sidecar::start(&format!("--ready {} --timeout 7s", app.url("/")));
     let hint = || sidecar.get("/readyz").json()["hint"].to_string();
     assert_has(&hint(), "`httpGet.path`");
-    app.set_routes(&json!({"*": {"status": 200, "delay_ms": 2000}}));
+    // This is well over half of the timeout and well within it, so a stall changes nothing.
+    app.set_routes(&json!({"*": {"status": 200, "delay_ms": 4700}}));
     assert_eq!(sidecar.verdict("/readyz"), "200 pass");
     app.answer(404, "");
     assert_eq!(hint(), "null");
