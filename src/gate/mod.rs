@@ -328,13 +328,10 @@ impl Gate {
     /// A boot whose checks can't be run will never end, so `max_hold` bounds its protection too.
     fn follow_resident_in_boot(&mut self, result: WorkResult, now: MonotonicMs) {
         let lost = Failing { since_ms: self.age_ms(now), hold: Some(Hold::ResidentLost) };
-        let is_enforced =
-            self.policy.limits.enforce_after.is_some_and(|limit| self.age(now) >= limit)
-                || self.is_idle();
         match result {
             WorkResult::ResidentLost => _ = self.generation.failing.get_or_insert(lost),
             // The timer is then that of liveness, which may need the resident although this check does not.
-            _ if is_enforced => {}
+            _ if self.is_boot_overdue(now) => {}
             _ => _ = self.generation.failing.take_if(|failing| failing.hold == lost.hold),
         }
     }
@@ -414,11 +411,10 @@ impl Gate {
     /// Rows 1 to 3 of `/livez`, which need no check.
     fn overrule_liveness(&self, now: MonotonicMs) -> Option<Ruling> {
         let limits = self.policy.limits;
-        let has_passed = |limit: Option<_>| limit.is_some_and(|limit| self.age(now) >= limit);
         // An app that has finished its boot stands still, and can't say so until the delay is over.
         let still_for = self.generation.progress.seen_still_since(self.policy.startup.delay);
         let has_stalled = limits.stall_timeout.is_some_and(|limit| still_for >= limit);
-        let missed = if has_passed(limits.startup_deadline) {
+        let missed = if self.has_outlived(limits.startup_deadline, now) {
             Some(Rule::StartupDeadline)
         } else {
             has_stalled.then_some(Rule::Stalled)
@@ -432,10 +428,7 @@ impl Gate {
             let lacks_checks =
                 matches!(self.source(Probe::Startup), Source::Unknown | Source::Unavailable);
             (!lacks_checks).then_some((Status::Fail, missed))
-        } else if has_passed(limits.enforce_after)
-            || self.is_idle()
-            || self.has_given_up_on_resident(now)
-        {
+        } else if self.is_boot_overdue(now) || self.has_given_up_on_resident(now) {
             None
         } else {
             Some((Status::Warn, Rule::Starting))
@@ -575,7 +568,7 @@ impl Gate {
         let looks_at_activity = is_booting
             && self.idle_limit().is_some()
             && request.probe != Probe::Startup
-            && self.policy.limits.enforce_after.is_none_or(|limit| self.age(now) < limit);
+            && !self.has_outlived(self.policy.limits.enforce_after, now);
         let verifies_dependencies = (request.probe, status) == (Probe::Liveness, Status::Pass)
             && self.has_unverified_dependencies();
         let follow = |work| self.ticket(Request::by_checks(Probe::Startup), work, now);
@@ -761,6 +754,15 @@ impl Gate {
 
     fn is_idle(&self) -> bool {
         self.idle_limit().is_some_and(|limit| self.generation.idleness.duration() >= limit)
+    }
+
+    /// Whether the boot has lost its protection from liveness.
+    fn is_boot_overdue(&self, now: MonotonicMs) -> bool {
+        self.has_outlived(self.policy.limits.enforce_after, now) || self.is_idle()
+    }
+
+    fn has_outlived(&self, limit: Option<Duration>, now: MonotonicMs) -> bool {
+        limit.is_some_and(|limit| self.age(now) >= limit)
     }
 
     fn suspects_stall(&self, now: MonotonicMs) -> bool {

@@ -341,6 +341,20 @@ fn max_hold_runs_from_the_first_failure_in_a_row_less_pauses_whichever_holds_app
 }
 
 #[test]
+fn a_startup_check_renews_the_hold_of_a_lost_resident_only_while_the_boot_is_protected() {
+    let ran_out = (Fail, Rule::HoldRanOut);
+    for (enforce_after, at_the_end) in [(5, ran_out), (999, STARTING)] {
+        let limits = Limits { enforce_after: Some(secs(enforce_after)), ..Limits::default() };
+        let holds = Holds { max: Some(secs(60)), ..Holds::default() };
+        let mut gate = Gate::new(Policy { limits, holds, ..policy() }, at(0));
+        ask(&mut gate, Startup, ResidentLost, 10);
+        ask(&mut gate, Startup, Failed, 40);
+        assert_eq!(ask(&mut gate, Liveness, ResidentLost, 69).0, Warn);
+        assert_eq!(ask(&mut gate, Liveness, ResidentLost, 70), at_the_end);
+    }
+}
+
+#[test]
 fn progress_that_changed_long_before_the_failure_is_no_recovery() {
     let mut gate = holding();
     let passing = gate.begin(Request::by_checks(Liveness), at(5));
