@@ -109,12 +109,11 @@ impl Prober {
             ExecStep::Run { generation } => {
                 let run =
                     || command::run(program, arguments, self.timeout, Keep::Start, generation);
-                // To answer without the sidecar we may have started a thread.
-                error
-                    .is_none()
-                    .then(|| self.run_in_sibling(run, generation))
-                    .flatten()
-                    .unwrap_or_else(run)
+                match error {
+                    None => self.run_in_sibling(run, generation).unwrap_or_else(run),
+                    // To answer without the sidecar we may have started a thread.
+                    Some(_) => run(),
+                }
             }
         };
         // They also get whatever time the command has left.

@@ -222,14 +222,15 @@ impl Fault {
     }
 }
 
-/// A kind has no dash, so two workloads never share a name.
-pub fn name_for(workload: Workload) -> String {
+/// The namespace and the name of a workload's report. A kind has no dash, so two never share a name.
+pub fn key_of(workload: Workload) -> (String, String) {
     let name = format!("{}-{}", workload.kind.to_lowercase(), workload.name);
     // An object's name has 253 characters at most, and so may the workload's alone.
-    match name.get(..230).filter(|_| name.len() > 253) {
+    let name = match name.get(..230).filter(|_| name.len() > 253) {
         Some(start) => format!("{}-{}", start.trim_end_matches('.'), super::pod::hash(&name)),
         None => name,
-    }
+    };
+    (workload.namespace.into(), name)
 }
 
 impl Report {
@@ -281,7 +282,7 @@ mod tests {
     fn the_longest_names_stay_valid_and_apart() {
         let [a, b] = ["a", "b"].map(|last| {
             let name = &format!("{}{last}", "x.".repeat(126));
-            name_for(Workload { namespace: "", kind: "Job", name })
+            key_of(Workload { namespace: "", kind: "Job", name }).1
         });
         assert!(a != b && a.len() <= 253 && !a.contains(".-"), "{a}");
     }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     inject::{CONFIG_VARIABLE, Get, Timing, items, value_at},
     pod,
-    view::{self, Container, NAME, Pod, Resources, probe_field},
+    view::{self, Container, NAME, Resources, probe_field},
 };
 use crate::{
     api::probe::{PerProbe, Probe},
@@ -52,18 +52,20 @@ pub struct GateSetup {
 
 impl Setup {
     pub fn read(object: &Value, name: &str) -> Self {
-        let [inits, apps] = ["/spec/initContainers", "/spec/containers"]
-            .map(|list| items(value_at(object, list)).find(|it| it.at("name") == name));
-        let (pod, untyped): (Pod, _) = (view::of(object), apps.or(inits).unwrap_or(&Value::Null));
+        let find = |list, name| items(value_at(object, list)).find(|it| it.at("name") == name);
+        let container_named =
+            |name| find("/spec/containers", name).or_else(|| find("/spec/initContainers", name));
+        let untyped = container_named(name).unwrap_or(&Value::Null);
         let container: Container = view::of(untyped);
-        let sidecar = pod.container(NAME).filter(|_| name != NAME);
-        let flags = sidecar.map(flags_of).unwrap_or_default();
-        let spec = sidecar.and_then(|sidecar| spec_of(sidecar, name, &flags));
+        let sidecar = container_named(NAME).filter(|_| name != NAME).map(view::of::<Container>);
+        let flags = sidecar.as_ref().map(flags_of).unwrap_or_default();
+        let spec = sidecar.and_then(|sidecar| spec_of(&sidecar, name, &flags));
         let probes = PerProbe::from_fn(|probe| untyped.at(probe_field(probe)));
         // kubectl sorts the keys of an object, and the API server does not.
         let mut checked = json!([probes, spec]);
         checked.sort_all_objects();
-        let annotation = pod.metadata.annotations.get("readylatch/detail").map(String::from);
+        let annotation =
+            value_at(object, "/metadata/annotations/readylatch~1detail").as_str().map(String::from);
         Self {
             probes: PerProbe::from_fn(|it| {
                 Timing::read(probes[it], "").ok().filter(|_| !probes[it].is_null())
@@ -94,7 +96,7 @@ impl Setup {
                 .pre_stop
                 .as_ref()
                 .is_some_and(|it| it.runs_ours("prestop")),
-            is_init: apps.is_none(),
+            is_init: find("/spec/containers", name).is_none(),
             probes_undeclared_port: spec.is_none() && probes_undeclared_port(&container),
             resources: container.resources,
         }

@@ -79,14 +79,14 @@ impl Pod {
         let paces = previous
             .as_mut()
             .map_or_else(|| paces(sighting.object), |it| std::mem::take(&mut it.paces));
-        let mut pod = Self { paces, ..Self::read(sighting.object, previous) };
+        let live: pod::Pod = view::of(sighting.object);
+        let mut pod = Self { paces, ..Self::read(&live, sighting.object, previous) };
         let news;
-        (pod.runs, news) = runs::follow(runs, sighting, pod.has_been_ready);
+        (pod.runs, news) = runs::follow(runs, &live, sighting, pod.has_been_ready);
         (pod, news)
     }
 
-    pub fn read(object: &Value, previous: Option<Self>) -> Self {
-        let live: pod::Pod = view::of(object);
+    fn read(live: &pod::Pod, object: &Value, previous: Option<Self>) -> Self {
         let (metadata, ready) = (&live.metadata, live.condition("Ready"));
         let sidecar = live.container(NAME).and_then(|it| it.state.running.as_ref());
         let mut pod = Self {
@@ -99,13 +99,13 @@ impl Pod {
             },
             resource_version: metadata.resource_version.clone(),
             created_at: metadata.created_at(),
-            workload: WorkloadId::of(&live),
+            workload: WorkloadId::of(live),
             owner: metadata.owner().map(|owner| Reference::to(owner, &metadata.namespace)),
             revision: live.revision().map(String::from),
             is_injected: live.revision().is_some() && live.has_sidecar(),
             has_ended: live.has_ended(),
             is_ready: live.is_ready(),
-            has_been_ready: has_been_ready(&live),
+            has_been_ready: has_been_ready(live),
             readiness_changed_at: ready
                 .and_then(|it| time::parse(&it.last_transition_time))
                 .unwrap_or_default(),
@@ -115,7 +115,7 @@ impl Pod {
         let previous = previous.unwrap_or_default();
         pod.has_been_ready |= previous.has_been_ready;
         if pod.is_injected && !pod.is_ready {
-            pod.find_fault(&live, &view::of(object), previous);
+            pod.find_fault(live, &view::of(object), previous);
         }
         pod
     }

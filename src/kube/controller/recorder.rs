@@ -18,7 +18,7 @@ use super::{
     evidence::Pod,
     reference::WorkloadId,
     runs::{News, Restart, Subject},
-    step::Snapshot,
+    step::{Snapshot, pods_of},
 };
 use crate::{
     api::ending::EndCause,
@@ -119,7 +119,7 @@ impl Recorder {
         for (mut entry, news) in restarts {
             let News::Restart(subject, restart) = news else { continue };
             let replicas = replicas.entry(subject.workload.report.clone()).or_insert_with(|| {
-                snapshot.pods_of(&subject.workload).filter(|it| !it.has_ended).count()
+                pods_of(snapshot.pods, &subject.workload).filter(|it| !it.has_ended).count()
             });
             entry.together = self.together(&subject, &entry, *replicas);
             self.enqueue(subject, restart, entry, snapshot, now);
@@ -242,7 +242,7 @@ impl Recorder {
         let keys = |pod: &Pod| {
             Vec::from_iter(pod.runs.iter().map(|run| key_of(&pod.reference.uid, &run.container)))
         };
-        let live = HashSet::<String>::from_iter(snapshot.pods_of(workload).flat_map(keys));
+        let live = HashSet::<String>::from_iter(pods_of(snapshot.pods, workload).flat_map(keys));
         for (key, count) in std::mem::take(&mut status.counted) {
             if !live.contains(&key) || counted.contains_key(&key) {
                 continue;

@@ -36,8 +36,7 @@ pub struct WorkloadId {
 impl WorkloadId {
     pub fn of(pod: &pod::Pod) -> Self {
         let workload = pod.workload();
-        let report = (workload.namespace.into(), report::name_for(workload));
-        Self { report, title: workload.title() }
+        Self { report: report::key_of(workload), title: workload.title() }
     }
 
     pub fn of_report(report: &Report) -> Self {

@@ -18,7 +18,6 @@ use crate::{
         pod::{HOOK_ERROR, KubeletStatus, Pod, had_stopped},
         setup::Setup,
         time::{self, UnixTime},
-        view,
     },
 };
 
@@ -79,18 +78,18 @@ pub struct Sighting<'a> {
 /// Returns the newest run of each container. `earlier` are those that the pod had when we last saw it.
 pub fn follow(
     mut earlier: Vec<Run>,
+    live: &Pod,
     sighting: Sighting,
     has_pod_been_ready: bool,
 ) -> (Vec<Run>, Vec<News>) {
-    let (live, mut runs, mut news): (Pod, _, _) =
-        (view::of(sighting.object), Vec::new(), Vec::new());
+    let (mut runs, mut news) = (Vec::new(), Vec::new());
     let pod_created_at = live.metadata.created_at();
     // With one app, a pod that has never been Ready says as much as if we had watched.
     let is_never_ready = !has_pod_been_ready && live.apps().count() == 1;
     for status in live.containers() {
         let before = earlier.extract_if(.., |run| run.container == status.name).next();
         let subject = || Subject {
-            workload: WorkloadId::of(&live),
+            workload: WorkloadId::of(live),
             pod: live.metadata.name.clone(),
             pod_uid: live.metadata.uid.clone(),
             pod_created_at,
@@ -106,7 +105,7 @@ pub fn follow(
             News::Restart(subject(), restart)
         }));
         let was = same.unwrap_or_else(|| Run { is_watched: true, ..Run::unseen(status) });
-        let run = was.updated(status, &live, sighting);
+        let run = was.updated(status, live, sighting);
         let passes = |run: &Run| [run.passed_startup_at, run.ready_at].map(|it| it.is_some());
         if run.is_watched && passes(&run) != passes(&was) {
             let subject = subject();

@@ -27,12 +27,6 @@ pub struct Snapshot<'a> {
     pub withholds_text: &'a dyn Fn(&str) -> bool,
 }
 
-impl<'a> Snapshot<'a> {
-    pub fn pods_of(self, workload: &WorkloadId) -> impl Iterator<Item = &'a Pod> {
-        pods_of(self.pods, workload)
-    }
-}
-
 pub fn pods_of<'a>(pods: &'a Objects<Pod>, workload: &WorkloadId) -> impl Iterator<Item = &'a Pod> {
     let namespace = &workload.report.0;
     let from_here = pods.range((namespace.clone(), String::new())..);

@@ -71,8 +71,7 @@ pub async fn advise(flags: RecordFlags) -> Result<(), CliError> {
             other => other.into(),
         })?;
         for live in list.items.into_iter().filter(|it| !it.pod.has_ended()) {
-            let key = (live.pod.metadata.namespace.clone(), report::name_for(live.pod.workload()));
-            pods.entry(key).or_default().push(live);
+            pods.entry(report::key_of(live.pod.workload())).or_default().push(live);
         }
     }
     let mut advice = Vec::new();

@@ -128,7 +128,7 @@ impl Cluster {
     /// Leaves only what the target names.
     async fn narrow(&self, reports: &mut Vec<Report>) -> Result<(), TargetError> {
         let (kubectl, target) = (&self.kubectl, &self.target);
-        let key_of = |pod: &Pod| (pod.metadata.namespace.clone(), report::name_for(pod.workload()));
+        let key_of = |pod: &Pod| report::key_of(pod.workload());
         let (mut workloads, mut pods) = (BTreeSet::new(), BTreeSet::new());
         for name in &target.names {
             let title = title_of(name);

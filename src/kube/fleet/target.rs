@@ -179,8 +179,7 @@ impl Target {
         let reports = reports.map(|list| list.items).unwrap_or_default();
         let by_name = BTreeMap::from_iter(reports.iter().map(|it| (it.key(), it)));
         let explain = |pod: &Pod| {
-            let key = (pod.metadata.namespace.clone(), report::name_for(pod.workload()));
-            let report = by_name.get(&key)?;
+            let report = by_name.get(&report::key_of(pod.workload()))?;
             let mark = report.mark(pod.revision()?)?;
             (mark.state != MarkState::Withdrawn).then(|| report.explain(mark))
         };

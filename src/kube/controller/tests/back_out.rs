@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
+use strum::VariantArray;
 
 use super::{at, event, merged, snapshot};
 use crate::kube::{
@@ -14,12 +15,17 @@ use crate::kube::{
         evidence::Pod,
         reconciler::Reconciler,
         reference::{Reference, WorkloadId},
+        runs::Sighting,
         step::{Action, CALL_INTERVAL, Snapshot},
     },
     report::{Cause, MAX_MARKS, Mark, MarkState, RETENTION, Report},
     time::timestamp,
     view,
 };
+
+fn followed(object: &Value, previous: Option<Pod>) -> Pod {
+    Pod::follow(previous, Sighting { object, is_listed: false, now: at(0) }).0
+}
 
 /// A pod that the webhook has injected, that started at second 0, and that has never been ready.
 fn stuck_pod(sidecar: Value, app: Value) -> Value {
@@ -68,7 +74,7 @@ fn hook_error(error: &str, exit_code: i32) -> Value {
 }
 
 fn cause_of(pod: &Value) -> Option<Cause> {
-    let fault = Pod::read(pod, None).why_stuck(&[])?;
+    let fault = followed(pod, None).why_stuck(&[])?;
     assert!(!fault.message.contains("hunter2"), "{fault:?}");
     Some(fault.cause)
 }
@@ -122,15 +128,15 @@ fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_ow
         let pod = stuck_pod(running(), hook_error(&error, exit_code));
         assert_eq!(cause_of(&pod), is_ours.then_some(Cause::HookNotRun), "{error}");
     }
-    let first = Pod::read(&stuck_pod(running(), hook_error(&format!("{exited} 159"), 0)), None);
-    let then = |app| Pod::read(&stuck_pod(running(), app), Some(first.clone())).fault.is_some();
+    let first = followed(&stuck_pod(running(), hook_error(&format!("{exited} 159"), 0)), None);
+    let then = |app| followed(&stuck_pod(running(), app), Some(first.clone())).fault.is_some();
     let backing_off = |restarts| after_exit(waiting("CrashLoopBackOff", ""), restarts, 0);
     assert_eq!([backing_off(0), backing_off(2), running()].map(then), [true, false, false]);
 }
 
 #[test]
 fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
-    let pod = Pod::read(&stuck_pod(running(), running()), None);
+    let pod = followed(&stuck_pod(running(), running()), None);
     let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
     let answered = "Readiness probe failed: HTTP probe failed with statuscode: 502";
     let combined = format!("(combined from similar events): {dropped}");
@@ -176,7 +182,7 @@ fn the_text_of_an_event_stays_bounded_text_and_has_no_say_in_another_namespace()
 }
 
 /// What is wrong with a simulated workload.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, VariantArray)]
 enum Trouble {
     None,
     /// The app never becomes ready, with or without us.
@@ -245,23 +251,11 @@ struct Simulation {
 
 impl Simulation {
     fn new(seed: u64) -> Self {
-        use Trouble::*;
         let mut random = Rng::with_seed(seed);
-        let troubles = [
-            None,
-            OwnCrash,
-            OwnRefusal,
-            Refused,
-            Stuck,
-            StuckAndOwnCrash,
-            StuckLater,
-            StuckByInject,
-            StuckAndWebhookDeaf,
-        ];
         let workloads = Vec::from_iter((0..4).map(|_| SimWorkload {
             kind:
                 random.choice(["ReplicaSet", "StatefulSet", "DaemonSet", "Job", "Other"]).unwrap(),
-            trouble: random.choice(troubles).unwrap(),
+            trouble: *random.choice(Trouble::VARIANTS).unwrap(),
             replicas: random.usize(1..=4),
             is_abandoned: random.u8(..8) == 0,
             next_attempt: (0, 1),
@@ -392,7 +386,7 @@ impl Simulation {
         let seen = &self.history[self.random.usize(..self.history.len())];
         let pods = Objects::from_iter(seen.pods.iter().map(|(uid, pod)| {
             let entry = read.entry((uid.clone(), pod.version));
-            let pod = entry.or_insert_with(|| Pod::read(&self.object(uid, pod), None));
+            let pod = entry.or_insert_with(|| followed(&self.object(uid, pod), None));
             (("shop".into(), uid.clone()), pod.clone())
         }));
         let warnings = Objects::from_iter(seen.refusals.iter().map(|(index, second)| {
