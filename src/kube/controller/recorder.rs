@@ -33,6 +33,9 @@ use crate::{
 pub const SETTLING_TIME: Duration = Duration::from_secs(3);
 /// Nothing settles while a cache is not ready, and that may last.
 const MAX_SETTLING: usize = 50_000;
+/// If a node's clock is ahead, a restart gets the time at which we heard of it, and two controllers that
+/// overlap hear of it a little apart.
+const CLOCK_SLACK: Duration = Duration::from_secs(10);
 const TOGETHER_WITHIN: Duration = Duration::from_secs(120);
 /// A restart may follow the end of its run by a back-off of five minutes.
 const KILLS_KEPT_FOR: Duration = Duration::from_secs(600);
@@ -68,6 +71,8 @@ struct PendingRestart {
     numbers: Range<u64>,
     entry: Restarts,
     is_from_before: bool,
+    /// We have watched it happen, and the pod says when its run ended.
+    is_dated: bool,
     is_written: bool,
 }
 
@@ -169,10 +174,9 @@ impl Recorder {
         let Restart { numbers, run, is_from_before, .. } = restart;
         let key = key_of(&subject.pod_uid, &run.container);
         let report = snapshot.reports.get(&subject.workload.report);
-        // An old pod's early restarts may have been in a report that has run out since.
+        // Restarts that may be over a week old may have been in a report that has run out since.
         let may_be_forgotten = is_from_before
-            && run.ending.is_none()
-            && subject.pod_created_at + RETENTION <= now
+            && entry.first_at + RETENTION <= now
             && report.is_none_or(|report| !report.status.counted.contains_key(&key));
         if now < entry.at + RETENTION && !may_be_forgotten {
             let pending = self.pending.entry(subject.workload).or_default();
@@ -182,6 +186,7 @@ impl Recorder {
                 numbers,
                 entry,
                 is_from_before,
+                is_dated: !is_from_before && run.finished_at().is_some(),
                 is_written: false,
             });
         }
@@ -261,7 +266,8 @@ impl Pending {
     fn confirm(&mut self, status: &ReportStatus) -> Vec<Restarts> {
         let overflowed_at = status.overflowed_at.as_deref().and_then(time::parse);
         let counted = self.restarts.extract_if(.., |it| match status.counted.get(&it.key) {
-            Some(count) if *count >= it.numbers.end => true,
+            // The kubelet's count may have fallen below ours.
+            Some(count) if *count >= it.numbers.end => !it.is_later_than(&status.restarts),
             Some(count) => {
                 it.numbers.start = it.numbers.start.max(*count);
                 it.entry.count = it.numbers.end - it.numbers.start;
@@ -282,6 +288,19 @@ impl Pending {
             self.attempts = 0;
         }
         recorded
+    }
+}
+
+impl PendingRestart {
+    /// Whether its time alone shows that it is not among these entries.
+    fn is_later_than(&self, entries: &[Restarts]) -> bool {
+        let Restarts { pod, container, at, .. } = &self.entry;
+        let may_hold_it = |it: &Restarts| {
+            (it.pod.is_none() || it.pod == *pod)
+                && it.container == *container
+                && it.at + CLOCK_SLACK >= *at
+        };
+        self.is_dated && !entries.iter().any(may_hold_it)
     }
 }
 

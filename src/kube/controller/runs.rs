@@ -46,7 +46,6 @@ pub struct Subject {
     pub workload: WorkloadId,
     pub pod: String,
     pub pod_uid: String,
-    pub pod_created_at: UnixTime,
     pub has_pod_been_ready: bool,
     pub setup: Arc<Setup>,
 }
@@ -92,7 +91,6 @@ pub fn follow(
             workload: WorkloadId::of(live),
             pod: live.metadata.name.clone(),
             pod_uid: live.metadata.uid.clone(),
-            pod_created_at,
             has_pod_been_ready,
             setup: Setup::read(sighting.object, &status.name).into(),
         };
@@ -129,8 +127,10 @@ fn restarts_since(
     Sighting { is_listed, now, .. }: Sighting,
 ) -> Vec<Restart> {
     let (count, is_from_before) = (status.restart_count, before.is_none());
+    // A node that loses its containers and their logs counts from 0 again.
+    let before = before.filter(|run| run.number < count);
     let first = before.as_ref().map_or(0, |run| run.number);
-    let Some(last) = count.checked_sub(1).filter(|last| *last >= first) else { return Vec::new() };
+    let Some(last) = count.checked_sub(1) else { return Vec::new() };
     let mut known = Vec::from_iter(before);
     known.iter_mut().for_each(|run| run.is_watched &= !is_listed);
     if let [Some(ending), _] = status.last_two_endings() {
@@ -143,8 +143,11 @@ fn restarts_since(
     let (mut restarts, mut next, mut earliest) = (Vec::new(), first, pod_created_at);
     for run in known.into_iter().chain([newest]) {
         let latest = run.started_at.unwrap_or(now).min(now);
-        if next < run.number {
-            let (numbers, between) = (next..run.number, [earliest.min(latest), latest]);
+        // Of the restarts that we have missed, the last has a time, which is the start of this run.
+        let dated = run.number.saturating_sub(run.started_at.is_some().into()).max(next);
+        let missed =
+            [(next..dated, [earliest.min(latest), latest]), (dated..run.number, [latest; 2])];
+        for (numbers, between) in missed.into_iter().filter(|(numbers, _)| !numbers.is_empty()) {
             restarts.push(Restart { numbers, run: Run::unseen(status), between, is_from_before });
         }
         if run.number < count {

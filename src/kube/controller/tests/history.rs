@@ -475,6 +475,52 @@ fn every_restart_is_counted_once_through_lost_writes_late_watches_and_restarts_o
     assert!(unknown > 0, "no restart was missed, so the outages are too short");
 }
 
+/// The container is in this run since `now`, and the one before lasted for a minute.
+fn crashed(run: u64, now: u64) -> Value {
+    pod("a", merged(running(run, now, true), &ended(run - 1, [now - 60, now], &exit(1))))
+}
+
+#[test]
+fn of_an_old_pod_the_restarts_that_have_a_time_are_counted_and_none_from_a_report_that_ran_out() {
+    let mut cluster = Cluster { now: 100, ..Cluster::new() };
+    cluster.update(crashed(5, cluster.now));
+    assert_eq!(cluster.run_for(20).restart_count, 5);
+    cluster.now += 2 * RETENTION.as_secs();
+    assert_eq!(cluster.run_for(20).restart_count, 0);
+    cluster.is_up = false;
+    cluster.update(crashed(7, cluster.now));
+    for _ in 0..2 {
+        cluster.restart_controller();
+        assert_eq!(cluster.run_for(20).restart_count, 2);
+    }
+}
+
+#[test]
+fn restarts_are_still_counted_once_after_the_kubelets_count_has_fallen() {
+    for (before, is_watched) in [(1, true), (5, true), (5, false)] {
+        let mut cluster = Cluster { now: 100, ..Cluster::new() };
+        cluster.update(crashed(before, cluster.now));
+        cluster.run_for(60);
+        cluster.is_up = is_watched;
+        cluster.update(pod("a", running(0, cluster.now, true)));
+        if !is_watched {
+            cluster.restart_controller();
+        }
+        for run in 1..=2 {
+            cluster.run_for(60);
+            cluster.update(crashed(run, cluster.now));
+            // The first write is lost.
+            (0..5).for_each(|_| cluster.step(&cluster.reports.clone(), || true));
+            assert_eq!(cluster.run_for(20).restart_count, before + run);
+            cluster.restart_controller();
+        }
+        assert_eq!(
+            (cluster.run_for(30).restart_count, cluster.announced),
+            (before + 2, before + 2)
+        );
+    }
+}
+
 #[test]
 fn a_huge_workload_with_long_messages_is_counted_exactly_within_the_size_of_a_report() {
     let (mut cluster, replicas) = (Cluster::new(), MAX_COUNTED as u64 + 100);
