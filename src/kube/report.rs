@@ -23,6 +23,9 @@ pub const MAX_MARKS: usize = 8;
 pub const MAX_MESSAGE_CHARS: usize = 500;
 /// How long an entry is kept.
 pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+/// A check that fails for this long is more likely wrong than early. It is also how long a Deployment
+/// waits for a pod by default.
+pub const AMPLE_BOOT: Duration = Duration::from_secs(600);
 
 pub fn kind() -> ApiResource {
     ApiResource::from_gvk(&GroupVersionKind::gvk("readylatch.internal", "v1", "ProbeReport"))
@@ -141,7 +144,7 @@ pub struct Spared {
     pub count: u64,
 }
 
-/// A boot that has come to its end.
+/// A boot that has come to its end, or is stuck.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Boot {
@@ -152,16 +155,26 @@ pub struct Boot {
     pub seconds: u64,
     /// It used over 70% of the time that its probes allow.
     pub is_slow: bool,
+    /// How its readiness check failed, if it had not ended after [`AMPLE_BOOT`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stuck_on: Option<Symptom>,
     /// As in [`Facts`].
     pub probes: String,
 }
 
+impl Boot {
+    /// Whether it is reason enough to write a report, and to keep one.
+    pub fn is_news(&self) -> bool {
+        self.is_slow || self.stuck_on.is_some()
+    }
+}
+
 impl ReportStatus {
-    /// The time of its last entry. Marks have rules of their own, and a quick boot is no news.
+    /// The time of its last entry. Marks have rules of their own.
     pub fn last_entry_at(&self) -> Option<UnixTime> {
-        let slow_boots = self.boots.iter().filter(|boot| boot.is_slow).map(|boot| boot.at);
+        let boots = self.boots.iter().filter(|boot| boot.is_news()).map(|boot| boot.at);
         let newest = [self.restarts.first().map(|it| it.at), self.spared.first().map(|it| it.at)];
-        slow_boots.chain(newest.into_iter().flatten()).max()
+        boots.chain(newest.into_iter().flatten()).max()
     }
 }
 

@@ -35,8 +35,8 @@ pub struct Setup {
     pub has_our_hook: bool,
     pub has_on_kill: bool,
     pub is_init: bool,
-    /// It declares ports, and its liveness or startup probe asks another.
-    pub probes_undeclared_port: bool,
+    /// It declares ports, and this probe asks another.
+    pub asks_undeclared_port: PerProbe<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -97,7 +97,9 @@ impl Setup {
                 .as_ref()
                 .is_some_and(|it| it.runs_ours("prestop")),
             is_init: find("/spec/containers", name).is_none(),
-            probes_undeclared_port: spec.is_none() && probes_undeclared_port(&container),
+            asks_undeclared_port: PerProbe::from_fn(|probe| {
+                spec.is_none() && asks_undeclared_port(&container, probe)
+            }),
             resources: container.resources,
         }
     }
@@ -169,9 +171,9 @@ fn spec_of(sidecar: &Container, name: &str, flags: &RawSettings) -> Option<Conta
     spec.fill(|name| flags.get(name)).ok().map(|()| spec)
 }
 
-fn probes_undeclared_port(container: &Container) -> bool {
-    let probes = container.startup_probe.iter().chain(&container.liveness_probe);
-    let mut ports = probes.flat_map(|it| it.network_actions()).filter_map(|it| it.port.as_u64());
+fn asks_undeclared_port(container: &Container, probe: Probe) -> bool {
+    let actions = container.probe(probe).into_iter().flat_map(|it| it.network_actions());
+    let mut ports = actions.filter_map(|it| it.port.as_u64());
     let is_declared = |port| container.ports.iter().any(|it| it.container_port == Some(port));
     !container.ports.is_empty() && ports.any(|port| !is_declared(port))
 }

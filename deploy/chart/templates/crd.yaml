@@ -101,6 +101,10 @@ spec:
                       at: {type: string, format: date-time}
                       seconds: {type: integer, minimum: 0}
                       isSlow: {type: boolean, description: It used over 70% of the time that its probes allow.}
+                      stuckOn:
+                        type: string
+                        enum: [refused, not_found]
+                        description: It had not ended after 10 minutes, and this is how its readiness check failed.
                       probes: {type: string}
                 spared:
                   type: array

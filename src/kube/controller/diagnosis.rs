@@ -1,4 +1,4 @@
-//! Says why a run ended, and whether a boot was slow, from the pod's status and the kubelet's events.
+//! Says why a run ended, and whether a boot was slow or is stuck, from the pod's status and the kubelet's events.
 //!
 //! The status has only an exit code, and an app that handles SIGTERM may exit with any. So without our
 //! own line in the termination message, only an event tells a probe's kill from an exit. The kubelet
@@ -18,7 +18,7 @@ use crate::{
     },
     kube::{
         inject::Timing,
-        report::{Boot, Facts, MAX_MESSAGE_CHARS, Restarts, Stage, Symptom},
+        report::{AMPLE_BOOT, Boot, Facts, MAX_MESSAGE_CHARS, Restarts, Stage, Symptom},
         setup::Setup,
         time::{self, UnixTime},
     },
@@ -240,8 +240,28 @@ impl Inquiry<'_> {
         };
         let allowed = setup.boot_allowance().unwrap_or(Duration::MAX).as_secs_f64();
         let is_slow = is_measured && is_at_risk && (SLOW_SHARE * allowed..=allowed).contains(&used);
+        Some(Boot { is_slow, ..self.boot_entry(run, at, seconds) })
+    }
+
+    /// For a run that is not Ready after an ample time. `None` unless its readiness check looks wrong.
+    pub fn stuck_boot(&self, run: &Run) -> Option<Boot> {
+        let setup = &self.subject.setup;
+        let symptom =
+            kubelets_symptom(&self.last_failure(run, Probe::Readiness, self.now)?.output)?;
+        let looks_wrong = match symptom {
+            // The sidecar passes on the app's status code, but that may be of a startup check.
+            Symptom::NotFound => setup.gate.is_none_or(|gate| gate.startup_period.is_zero()),
+            // An app may keep its port closed for as long as it waits for a database.
+            _ => setup.asks_undeclared_port[Probe::Readiness],
+        };
+        let boot = self.boot_entry(run, run.started_at? + AMPLE_BOOT, AMPLE_BOOT.as_secs());
+        looks_wrong.then_some(Boot { stuck_on: Some(symptom), ..boot })
+    }
+
+    fn boot_entry(&self, run: &Run, at: UnixTime, seconds: u64) -> Boot {
         let (pod, container) = (self.subject.pod.clone(), run.container.clone());
-        Some(Boot { pod, container, at, seconds, is_slow, probes: setup.fingerprint.clone() })
+        let probes = self.subject.setup.fingerprint.clone();
+        Boot { pod, container, at, seconds, is_slow: false, stuck_on: None, probes }
     }
 }
 

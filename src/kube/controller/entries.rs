@@ -53,11 +53,11 @@ fn join(entry: &mut Restarts, mut other: Restarts) {
     }
 }
 
-/// Slow boots are kept before quick ones, and then newer before older.
+/// Slow and stuck boots are kept before quick ones, and then newer before older.
 pub fn add_boot(boots: &mut Vec<Boot>, new: Boot) {
     if would_keep(boots, &new) {
         boots.push(new);
-        boots.sort_by_key(|boot| Reverse((boot.is_slow, boot.at)));
+        boots.sort_by_key(|boot| Reverse((boot.is_news(), boot.at)));
         boots.truncate(MAX_BOOTS);
         boots.sort_by_key(|boot| Reverse(boot.at));
     }
@@ -65,7 +65,7 @@ pub fn add_boot(boots: &mut Vec<Boot>, new: Boot) {
 
 /// False if it is among them already, or is too old to find a place.
 pub fn would_keep(boots: &[Boot], new: &Boot) -> bool {
-    let ahead = boots.iter().filter(|boot| (boot.is_slow, boot.at) >= (new.is_slow, new.at));
+    let ahead = boots.iter().filter(|boot| (boot.is_news(), boot.at) >= (new.is_news(), new.at));
     !boots.contains(new) && ahead.count() < MAX_BOOTS
 }
 

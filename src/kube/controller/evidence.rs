@@ -127,7 +127,7 @@ impl Pod {
             uid: &self.reference.uid,
             name: &self.reference.name,
             run: run.number,
-            started_at: run.started_at.filter(|_| run.ending.is_none()),
+            started_at: run.started_at.filter(|_| run.is_running()),
             ready_at: run.ready_at.filter(|_| run.is_ready),
             has_served: self.has_been_ready,
         })

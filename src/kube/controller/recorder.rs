@@ -17,14 +17,16 @@ use super::{
     events::Warning,
     evidence::Pod,
     reference::WorkloadId,
-    runs::{News, Restart, Subject},
+    runs::{News, Restart, Run, Subject},
     step::{Snapshot, pods_of},
 };
 use crate::{
     api::ending::EndCause,
     kube::{
         pod,
-        report::{Boot, RETENTION, ReportStatus, Restarts, Spared, Stage, Symptom, Together},
+        report::{
+            AMPLE_BOOT, Boot, RETENTION, ReportStatus, Restarts, Spared, Stage, Symptom, Together,
+        },
         time::{self, UnixTime},
     },
 };
@@ -50,6 +52,8 @@ const QUICK_BOOTS_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 pub struct Recorder {
     /// Each with the time at which we heard it.
     settling: VecDeque<(UnixTime, News)>,
+    /// Runs that have started, each with the time at which to look whether its boot is stuck.
+    starts: Vec<(UnixTime, News)>,
     pending: BTreeMap<WorkloadId, Pending>,
     /// For each workload and container, when liveness last killed a run of each pod that had been well.
     kills: BTreeMap<(WorkloadId, String), HashMap<String, UnixTime>>,
@@ -78,8 +82,14 @@ struct PendingRestart {
 
 impl Recorder {
     pub fn hear(&mut self, news: News, now: UnixTime) {
-        if self.settling.len() < MAX_SETTLING {
-            self.settling.push_back((now, news));
+        match &news {
+            News::Start(_, run) if self.starts.len() < MAX_SETTLING => {
+                self.starts.push((run.started_at.unwrap_or(now).min(now) + AMPLE_BOOT, news));
+            }
+            News::Boot(..) | News::Restart(..) if self.settling.len() < MAX_SETTLING => {
+                self.settling.push_back((now, news));
+            }
+            _ => {}
         }
     }
 
@@ -92,13 +102,16 @@ impl Recorder {
     /// Diagnoses the news that has waited long enough.
     pub fn settle(&mut self, snapshot: Snapshot, now: UnixTime) {
         let count = self.settling.partition_point(|(heard_at, _)| *heard_at + SETTLING_TIME <= now);
-        if count == 0 {
+        let starts = self.starts.extract_if(.., |(due_at, _)| *due_at <= now);
+        let all_news = Vec::from_iter(self.settling.drain(..count).chain(starts));
+        if all_news.is_empty() {
             return;
         }
         let (events, none) = (events_by_pod(snapshot), PodEvents::default());
         let mut restarts = Vec::new();
-        for (_, news) in self.settling.drain(..count) {
-            let (News::Restart(subject, _) | News::Boot(subject, _)) = &news;
+        for (_, news) in all_news {
+            let (News::Start(subject, _) | News::Boot(subject, _) | News::Restart(subject, _)) =
+                &news;
             let inquiry = Inquiry {
                 subject,
                 events: events.get(&*subject.pod_uid).unwrap_or(&none),
@@ -109,14 +122,12 @@ impl Recorder {
                 now,
             };
             match &news {
-                News::Restart(_, restart) => restarts.push((inquiry.restart(restart), news)),
-                News::Boot(_, run) => {
-                    let pending = self.pending.entry(subject.workload.clone()).or_default();
-                    if let Some(boot) = inquiry.boot(run) {
-                        pending.due_since = pending.due_since.or(boot.is_slow.then_some(now));
-                        entries::add_boot(&mut pending.boots, boot);
-                    }
+                News::Start(_, run) if is_still_booting(subject, run, snapshot) => {
+                    self.add_boot(subject, inquiry.stuck_boot(run), now);
                 }
+                News::Start(..) => {}
+                News::Boot(_, run) => self.add_boot(subject, inquiry.boot(run), now),
+                News::Restart(_, restart) => restarts.push((inquiry.restart(restart), news)),
             }
         }
         restarts.sort_by_key(|(entry, _)| entry.at);
@@ -133,6 +144,13 @@ impl Recorder {
             pods.retain(|_, at| now < *at + KILLS_KEPT_FOR);
             !pods.is_empty()
         });
+    }
+
+    fn add_boot(&mut self, subject: &Subject, boot: Option<Boot>, now: UnixTime) {
+        let Some(boot) = boot.filter(|it| now < it.at + RETENTION) else { return };
+        let pending = self.pending.entry(subject.workload.clone()).or_default();
+        pending.due_since = pending.due_since.or(boot.is_news().then_some(now));
+        entries::add_boot(&mut pending.boots, boot);
     }
 
     /// A boot that is too slow, or a probe that is wrong, also fails in every replica, and has its own cure.
@@ -280,7 +298,7 @@ impl Pending {
         self.spared.retain(|it| !status.spared.contains(it));
         if self.restarts.is_empty()
             && self.spared.is_empty()
-            && !self.boots.iter().any(|boot| boot.is_slow)
+            && !self.boots.iter().any(Boot::is_news)
         {
             self.due_since = None;
         }
@@ -302,6 +320,13 @@ impl PendingRestart {
         };
         self.is_dated && !entries.iter().any(may_hold_it)
     }
+}
+
+fn is_still_booting(subject: &Subject, run: &Run, snapshot: Snapshot) -> bool {
+    let pod = snapshot.pods.get(&(subject.workload.report.0.clone(), subject.pod.clone()));
+    let pod = pod.filter(|it| it.reference.uid == subject.pod_uid && !it.has_been_ready);
+    let replica = pod.and_then(|it| it.replica(&run.container));
+    replica.is_some_and(|it| it.started_at == run.started_at && it.ready_at.is_none())
 }
 
 /// Ten digits leave room for many, and two of a report's are the same once in a million times.

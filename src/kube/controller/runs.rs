@@ -1,5 +1,5 @@
-//! Follows the runs of a pod's containers from one update of the pod to the next, and gives each
-//! restart and each finished boot as [`News`].
+//! Follows the runs of a pod's containers from one update of the pod to the next, and gives their
+//! boots and their restarts as [`News`].
 //!
 //! A restart is a step of the kubelet's `restartCount`, so our counts are its counts. Runs are numbered
 //! by it too: run 0 is the first, and its end becomes a restart when the count is 1.
@@ -52,6 +52,8 @@ pub struct Subject {
 
 pub enum News {
     Restart(Subject, Restart),
+    /// The run has begun, in a pod that has never been Ready.
+    Start(Subject, Run),
     /// The run has just finished its boot.
     Boot(Subject, Run),
 }
@@ -104,6 +106,9 @@ pub fn follow(
         }));
         let was = same.unwrap_or_else(|| Run { is_watched: true, ..Run::unseen(status) });
         let run = was.updated(status, live, sighting);
+        if !has_pod_been_ready && was.started_at.is_none() && run.is_running() {
+            news.push(News::Start(subject(), run.clone()));
+        }
         let passes = |run: &Run| [run.passed_startup_at, run.ready_at].map(|it| it.is_some());
         if run.is_watched && passes(&run) != passes(&was) {
             let subject = subject();
@@ -197,6 +202,10 @@ impl Run {
         self.started_at = started_at.filter(|time| !time.is_zero());
         self.ending =
             Some(Termination { message: line.unwrap_or_default().into(), ..ending.clone() }.into());
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.started_at.is_some() && self.ending.is_none()
     }
 
     pub fn finished_at(&self) -> Option<UnixTime> {

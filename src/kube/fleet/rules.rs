@@ -15,7 +15,7 @@ use crate::{
         probe::Probe,
     },
     kube::{
-        report::{Boot, Restarts, Stage, Symptom, Together},
+        report::{AMPLE_BOOT, Boot, Restarts, Stage, Symptom, Together},
         setup::Setup,
         time::{self, UnixTime},
         view::probe_field,
@@ -23,8 +23,6 @@ use crate::{
 };
 
 const RUNS_FOR_NEVER_PASSED: u64 = 3;
-/// A port that stays closed for this long is more likely wrong than late.
-const AMPLE_BOOT: Duration = Duration::from_secs(600);
 /// Replicas are killed within this time of each other, and the boots after an outage fail for as long.
 const BEFORE_OUTAGE: Duration = Duration::from_secs(120);
 const AFTER_OUTAGE: Duration = Duration::from_secs(6 * 3600);
@@ -74,7 +72,7 @@ pub enum Change {
 }
 
 pub fn apply(case: &Case) -> Vec<Finding> {
-    let of_probes = match case.never_passed() {
+    let of_probes = match case.never_passed().or_else(|| case.never_ready()) {
         Some(finding) => vec![Some(finding)],
         None => vec![
             case.failed_together(),
@@ -99,6 +97,24 @@ fn runs(entries: &[&Restarts]) -> String {
 
 fn probe_of(entry: &Restarts) -> Probe {
     if entry.cause == EndCause::Startup { Probe::Startup } else { Probe::Liveness }
+}
+
+/// `None` if it has failed in too few runs.
+fn wrong_check(probe: Probe, symptom: Symptom, runs: u64) -> Option<Finding> {
+    let (what, part) = match symptom {
+        Symptom::NotFound => ("got a 404", "path"),
+        _ => ("was refused", "port"),
+    };
+    let field = probe_field(probe);
+    (runs >= RUNS_FOR_NEVER_PASSED).then(|| Finding {
+        rule: Rule::NeverPassed,
+        evidence: format!(
+            "Its {probe} check {what} in {runs} runs, and has never been seen to pass."
+        ),
+        change: Change::ByHand(format!(
+            "Correct the {part} of its {field}; no other probe setting will help."
+        )),
+    })
 }
 
 impl Case<'_> {
@@ -138,32 +154,27 @@ impl Case<'_> {
             || count(&healthy) >= count(&wrong).div_ceil(2)
             || self.ready_for > Some(2 * setup.probes[probe]?.longest_budget());
         let was_up = wrong.iter().any(|it| it.facts.stage == Some(Stage::Booted));
-        let has_booted = self.boots.iter().any(|it| it.probes == setup.fingerprint)
+        let has_booted = self.finished_boots().any(|it| it.probes == setup.fingerprint)
             || kills.iter().any(|it| it.facts.had_booted)
             || (self.ready_for.is_some() && setup.boot_probe().is_some());
-        let is_not_found = last.facts.symptom == Some(Symptom::NotFound);
-        let is_no_slow_boot = is_not_found
-            || setup.probes_undeclared_port
+        let symptom = last.facts.symptom?;
+        let is_no_slow_boot = symptom == Symptom::NotFound
+            || setup.asks_undeclared_port[probe]
             || setup.boot_allowance().is_none_or(|allowed| allowed >= AMPLE_BOOT);
-        if count(&wrong) < RUNS_FOR_NEVER_PASSED
-            || has_passed
-            || !(was_up || is_no_slow_boot && !has_booted)
-        {
-            return None;
-        }
-        let (what, part) =
-            if is_not_found { ("got a 404", "path") } else { ("was refused", "port") };
-        Some(Finding {
-            rule: Rule::NeverPassed,
-            evidence: format!(
-                "Its {probe} check {what} in {}, and has never been seen to pass.",
-                runs(&wrong)
-            ),
-            change: Change::ByHand(format!(
-                "Correct the {part} of its {}; no other probe setting will help.",
-                probe_field(probe)
-            )),
-        })
+        let is_wrong = !has_passed && (was_up || is_no_slow_boot && !has_booted);
+        wrong_check(probe, symptom, count(&wrong)).filter(|_| is_wrong)
+    }
+
+    /// The same for a readiness check, which restarts nothing.
+    fn never_ready(&self) -> Option<Finding> {
+        let setup = self.setup;
+        let boots = self.boots.iter().filter(|it| it.probes == setup.fingerprint);
+        let symptoms = Vec::from_iter(boots.clone().filter_map(|it| it.stuck_on));
+        // A boot ends when readiness passes, unless there is a startup probe.
+        let has_passed = self.ready_for.is_some()
+            || (setup.probes.startup.is_none() && boots.count() > symptoms.len());
+        wrong_check(Probe::Readiness, *symptoms.first()?, symptoms.len() as u64)
+            .filter(|_| !has_passed)
     }
 
     fn killed_while_starting(&self) -> Option<Finding> {
@@ -218,8 +229,14 @@ impl Case<'_> {
         })
     }
 
+    fn finished_boots(&self) -> impl Iterator<Item = &&Boot> {
+        self.boots.iter().filter(|boot| boot.stuck_on.is_none())
+    }
+
     fn longest_boot(&self) -> Duration {
-        Duration::from_secs(self.boots.iter().map(|boot| boot.seconds).max().unwrap_or_default())
+        Duration::from_secs(
+            self.finished_boots().map(|boot| boot.seconds).max().unwrap_or_default(),
+        )
     }
 
     /// We can't know how long a boot that was killed would have taken, so the new limit is generous.
@@ -380,6 +397,12 @@ mod tests {
         serde_json::from_value(entry).unwrap()
     }
 
+    fn slow_boot(then: &Setup) -> Boot {
+        let (pod, container, at, stuck_on) = Default::default();
+        let probes = then.fingerprint.clone();
+        Boot { pod, container, at, seconds: 25, is_slow: true, stuck_on, probes }
+    }
+
     fn case<'a>(setup: &'a Setup, restarts: &'a [Restarts]) -> Case<'a> {
         let restarts = restarts.iter().collect();
         Case {
@@ -537,13 +560,29 @@ mod tests {
         assert_eq!(found(&Case { ready_for, ..case(&native, &restarts) }), [], "it passes now");
         let restarts = [kills(&native, json!({"stage": "healthy"}), json!({"pod": "a"}))];
         for (pod, advice) in [("a", 0), ("b", 1)] {
-            let (container, at, probes) =
-                ("app".into(), restarts[0].at, native.fingerprint.clone());
-            let boot = Boot { pod: pod.into(), container, at, seconds: 25, is_slow: true, probes };
+            let boot = Boot { pod: pod.into(), at: restarts[0].at, ..slow_boot(&native) };
             assert_eq!(
                 found(&Case { boots: vec![&boot], ..case(&native, &restarts) }).len(),
                 advice
             );
+        }
+    }
+
+    #[test]
+    fn a_readiness_check_is_wrong_if_three_boots_are_stuck_on_it_and_none_has_ended() {
+        let (native, mended) = (native(), setup(None, json!({"readinessProbe": {"httpGet": {}}})));
+        let quick = Boot { is_slow: false, ..slow_boot(&native) };
+        let stuck = Boot { stuck_on: Some(Symptom::NotFound), ..quick.clone() };
+        let three = || Case { boots: vec![&stuck; 3], ..case(&native, &[]) };
+        let change = "Correct the path of its readinessProbe; no other probe setting will help.";
+        assert_eq!(found(&three()), [(Rule::NeverPassed, Change::ByHand(change.into()))]);
+        for case in [
+            Case { boots: vec![&stuck; 2], ..three() },
+            Case { boots: vec![&stuck, &stuck, &stuck, &quick], ..three() },
+            Case { ready_for: Some(Duration::ZERO), ..three() },
+            Case { setup: &mended, ..three() },
+        ] {
+            assert_eq!(found(&case), []);
         }
     }
 
@@ -556,15 +595,8 @@ mod tests {
                 Change::Probe(Probe::Startup, "failureThreshold", 120),
             ),
         ] {
-            let (setup, [pod, container]) = (setup(None, fields), Default::default());
-            let boot = Boot {
-                pod,
-                container,
-                at: Duration::ZERO,
-                seconds: 25,
-                is_slow: true,
-                probes: setup.fingerprint.clone(),
-            };
+            let setup = setup(None, fields);
+            let boot = slow_boot(&setup);
             assert_eq!(
                 found(&Case { boots: vec![&boot], can_inject: false, ..case(&setup, &[]) }),
                 [(Rule::SlowBoot, change)]

@@ -379,6 +379,34 @@ fn a_boot_is_slow_only_if_it_came_near_to_being_killed() {
     }
 }
 
+#[test]
+fn a_boot_is_stuck_if_after_ten_minutes_its_readiness_check_looks_wrong() {
+    use Symptom::*;
+    let not_found = "HTTP probe failed with statuscode: 404";
+    let refused = "dial tcp 10.0.0.1:81: connect: connection refused";
+    for (words, declared_port, becomes_ready, symptom) in [
+        (not_found, 81, false, Some(NotFound)),
+        (not_found, 81, true, None),
+        (refused, 80, false, Some(Refused)),
+        (refused, 81, false, None),
+        ("HTTP probe failed with statuscode: 503", 80, false, None),
+    ] {
+        let app = json!({"name": "app", "ports": [{"containerPort": declared_port}], "readinessProbe": {"httpGet": {"port": 81}}});
+        let spec = json!({"spec": {"containers": [app]}});
+        let mut cluster = Cluster::new();
+        cluster.update(merged(pod("a", running(0, 0, false)), &spec));
+        cluster.record_event("a", &format!("Readiness probe failed: {words}"), [0, 300, 26]);
+        assert_eq!(cluster.run_for(590).boots, []);
+        cluster.update(merged(pod("a", running(0, 0, becomes_ready)), &spec));
+        for _ in 0..2 {
+            let stuck_on = Vec::from_iter(cluster.run_for(30).boots.iter().map(|it| it.stuck_on));
+            assert_eq!(stuck_on, Vec::from_iter(symptom.map(Some)), "{words}");
+            assert_eq!(cluster.written_at.len(), stuck_on.len());
+            cluster.restart_controller();
+        }
+    }
+}
+
 /// A container that crashes again and again, with the kubelet's ways of showing that.
 #[derive(Default)]
 struct Crasher {
