@@ -5,11 +5,19 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The call is `POST ROUTE?container=NAME`, with the pod's token as its bearer token.
+/// A call is a POST with a [`Call`] as its query, and the pod's token as its bearer token.
 pub const ROUTE: &str = "/peers";
 /// The token is made for this audience, so it is of no use with the API server.
 pub const AUDIENCE: &str = "readylatch.internal";
 pub const TOKEN_FILE: &str = "/var/run/secrets/readylatch/token";
+
+#[derive(Serialize, Deserialize)]
+pub struct Call {
+    pub container: String,
+    /// It tells of no failure, but that the container is still in its boot. There is then no verdict.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_booting: bool,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {

@@ -175,7 +175,10 @@ impl Gate {
     pub fn finish(&mut self, ticket: Ticket, result: WorkResult, now: MonotonicMs) -> Step {
         self.record(ticket, result, now);
         let Ticket { request, work, .. } = ticket;
-        if matches!(work, Work::Progress | Work::Activity | Work::VerifyDependencies) {
+        if matches!(
+            work,
+            Work::Progress | Work::Activity | Work::VerifyDependencies | Work::ReportBoot
+        ) {
             return self.next_step(request, now);
         }
         // The result is about an earlier run of the container, so it says nothing about this one.
@@ -571,12 +574,17 @@ impl Gate {
             && !self.has_outlived(self.policy.limits.enforce_after, now);
         let verifies_dependencies = (request.probe, status) == (Probe::Liveness, Status::Pass)
             && self.has_unverified_dependencies();
+        let reports_boot = (request.probe, rule) == (Probe::Liveness, Rule::Starting)
+            && self.policy.holds.peers
+            && self.generation.number > 1
+            && !self.readiness_guards_boot();
         let follow = |work| self.ticket(Request::by_checks(Probe::Startup), work, now);
         let background = [
             (checks_startup && is_booting).then(|| follow(Work::Checks(Probe::Startup))),
             looks_at_progress.then(|| follow(Work::Progress)),
             looks_at_activity.then(|| follow(Work::Activity)),
             verifies_dependencies.then(|| follow(Work::VerifyDependencies)),
+            reports_boot.then(|| follow(Work::ReportBoot)),
         ];
         let is_observed =
             self.policy.holds.observe && request.probe == Probe::Liveness && status == Status::Fail;

@@ -74,6 +74,9 @@ pub enum Work {
     Activity,
     /// Liveness has passed, so the checks of what the app depends on should pass too.
     VerifyDependencies,
+    /// The container has been restarted, and the pod's readiness won't show when its boot ends. So tell
+    /// the controller, which would otherwise take a canary that stays in its boot for cured.
+    ReportBoot,
     /// Liveness has failed, so run the checks of what the app depends on.
     Dependencies,
     /// Liveness has failed, so look at the app's progress.
@@ -137,7 +140,7 @@ pub struct Decision {
     pub is_observed: bool,
     /// Nothing polls, so a boot is followed whenever a probe comes. The caller starts this work
     /// without waiting for it, gives the result to `finish`, and drops the step that follows.
-    pub background: [Option<Ticket>; 4],
+    pub background: [Option<Ticket>; 5],
 }
 
 /// Why a probe got its status.

@@ -226,7 +226,7 @@ fn a_startup_probe_that_moved_into_the_gate_keeps_its_delay_and_its_period() {
     let mut gate = Gate::new(Policy { startup, ..policy() }, at(0));
     assert_eq!(ask(&mut gate, Readiness, Passed, 24), (Fail, Rule::StartupDelay));
     let Step::Answer(decision) = gate.begin(Request::by_checks(Liveness), at(24)) else { panic!() };
-    assert_eq!(decision.background, [None; 4]);
+    assert_eq!(decision.background, [None; 5]);
     assert_eq!(ask(&mut gate, Readiness, Passed, 25).0, Pass);
     assert_eq!(ask(&mut gate.clone(), Liveness, Failed, 34), (Warn, Rule::StartupPeriod));
     assert_eq!(ask(&mut gate.clone(), Liveness, Failed, 35), FAILS);
@@ -438,6 +438,27 @@ fn a_dependency_that_is_down_while_the_app_is_healthy_grants_no_hold_until_it_is
 }
 
 /// It has only a liveness probe, with a threshold of 2.
+#[test]
+fn a_boot_is_reported_to_the_peers_only_after_a_restart_and_if_readiness_will_not_show_its_end() {
+    for (peers, readiness, resets, is_reported) in [
+        (true, Liveness, 2, true),
+        (false, Liveness, 2, false),
+        (true, Readiness, 2, false),
+        (true, Liveness, 1, false),
+    ] {
+        let mut policy = Policy { holds: Holds { peers, ..Holds::default() }, ..policy() };
+        policy.sources.readiness = Source::Checks(readiness);
+        let mut gate = Gate::new(policy, at(0));
+        (0..resets).for_each(|_| _ = gate.reset(None, at(0)));
+        assert_eq!(
+            background(&mut gate, Liveness, Failed, Work::ReportBoot, 1).is_some(),
+            is_reported
+        );
+        ask(&mut gate, Startup, Passed, 2);
+        assert_eq!(background(&mut gate, Liveness, Passed, Work::ReportBoot, 3), None);
+    }
+}
+
 fn without_readiness(startup: Source) -> Policy {
     let sources = PerProbe { startup, readiness: Source::LivenessFailures(2), ..policy().sources };
     Policy { sources, ..policy() }

@@ -121,7 +121,7 @@ impl FaultyGate {
 }
 
 fn answer(status: Status, rule: Rule) -> Step {
-    Step::Answer(Decision { status, rule, is_observed: false, background: [None; 4] })
+    Step::Answer(Decision { status, rule, is_observed: false, background: [None; 5] })
 }
 
 impl Deref for FaultyGate {

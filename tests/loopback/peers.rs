@@ -105,6 +105,23 @@ fn with_no_verdict_nothing_is_held_and_status_says_why() {
 }
 
 #[test]
+fn a_restarted_app_with_no_readiness_check_tells_the_controller_of_its_boot() {
+    let (controller, app) = (App::answering(200, "null"), App::answering(503, ""));
+    let token = tempfile::NamedTempFile::new().unwrap();
+    let sidecar = Sidecar::start(&format!(
+        "--live {} --hold-when peers --controller {} --token-file {}",
+        app.url("/"),
+        controller.address,
+        token.path().display()
+    ));
+    (0..2).for_each(|_| drop(sidecar.post("/poststart")));
+    eventually("it calls", || {
+        sidecar.verdict("/livez") == "200 warn starting" && !controller.requests().is_empty()
+    });
+    assert_has(&controller.requests()[0][0], "POST /peers?container=app&is_booting=true ");
+}
+
+#[test]
 fn a_wrapped_command_is_held_but_not_while_the_sidecar_is_down() {
     let controller = App::answering(200, &verdict(true, "restarting"));
     let (_app, sidecar, folder) = calling(&controller);
@@ -157,16 +174,17 @@ fn a_pod_speaks_only_for_itself_and_a_flood_of_tokens_does_not_reach_the_api_ser
         || api_server.requests().iter().filter(|it| it[0].contains("tokenreviews")).count();
     let controller = Controller::start(kubeconfig_of(&api_server.url("")).path());
     eventually("it is ready", || controller.get("/readyz").code == 200);
-    let call = |pod: &str, signature: usize| {
+    let post = |query: &str, pod: &str, signature: usize| {
         let claims = json!({"exp": u32::MAX, "kubernetes.io": {"namespace": "prod", "pod": {"name": pod, "uid": pod}}});
         let token = format!("a.{}.{signature}", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()));
         http::request(
             controller.health,
-            "POST /peers?container=app",
+            &format!("POST /peers?{query}"),
             &format!("Authorization: Bearer {token}\r\n"),
         )
         .unwrap()
     };
+    let call = |pod: &str, signature| post("container=app", pod, signature);
 
     assert_eq!(
         http::request(controller.health, "POST /peers?container=app", "").unwrap().code,
@@ -187,6 +205,10 @@ fn a_pod_speaks_only_for_itself_and_a_flood_of_tokens_does_not_reach_the_api_ser
     );
 
     vouch_for("shop-2");
-    eventually("a genuine token is heard", || call("shop-2", 0).code == 200);
+    eventually("a genuine token is heard", || {
+        post("container=app&is_booting=true", "shop-2", 0).code == 200
+    });
+    assert_eq!(call("shop-1", 0).json()["failing"], 1, "a boot is no failure");
+    call("shop-2", 0);
     assert_eq!(call("shop-1", 0).json()["failing"], 2);
 }

@@ -79,7 +79,9 @@ struct Member {
     pace: Pace,
     /// The first call and the last.
     failed: [UnixTime; 2],
-    /// The same for the last calls in a row that were not held, which are those that the kubelet counts.
+    /// The first call since one last failed to come.
+    unbroken_since: UnixTime,
+    /// The first and the last of the calls in a row that were not held, which are those that the kubelet counts.
     unheld: Option<[UnixTime; 2]>,
     was_held: bool,
     /// The canary whose cure has released it.
@@ -90,11 +92,19 @@ struct Canary {
     uid: String,
     name: String,
     has_failed_again: bool,
+    /// When it last said that it is still in its boot.
+    booting_at: Option<UnixTime>,
 }
 
 impl Member {
     fn is_silent(&self, intervals: u32, now: UnixTime) -> bool {
         now > self.failed[1] + intervals * self.pace.interval()
+    }
+
+    /// After a pause in an outage, the canary is well until its next probe. This is true only once that
+    /// probe would have come.
+    fn keeps_failing(&self, now: UnixTime) -> bool {
+        !self.is_silent(1, now) && self.failed[1] >= self.unbroken_since + self.pace.interval()
     }
 
     fn unheld_probes(&self) -> u64 {
@@ -156,6 +166,13 @@ impl Group {
         verdict
     }
 
+    /// `caller` is still in its boot, although its pod may be Ready.
+    pub fn report_boot(&mut self, caller: Replica, now: UnixTime) {
+        if let Some(canary) = self.canary.as_mut().filter(|it| it.uid == caller.uid) {
+            canary.booting_at = Some(now);
+        }
+    }
+
     /// One call may be lost without ending anything.
     fn end_if_silent(&mut self, now: UnixTime) {
         if self.members.values().all(|member| member.is_silent(2, now)) {
@@ -169,7 +186,12 @@ impl Group {
             canary.has_failed_again |= earlier.as_ref().is_some_and(|it| it.run != caller.run);
         }
         match earlier.filter(|it| it.run == caller.run && !it.is_silent(2, now)) {
-            Some(member) => member.failed[1] = now,
+            Some(member) => {
+                if member.is_silent(1, now) {
+                    member.unbroken_since = now;
+                }
+                member.failed[1] = now;
+            }
             None => {
                 let (name, run, failed) = (caller.name.into(), caller.run, [now; 2]);
                 let member = Member {
@@ -177,6 +199,7 @@ impl Group {
                     run,
                     pace,
                     failed,
+                    unbroken_since: now,
                     unheld: None,
                     was_held: false,
                     released_by: None,
@@ -215,7 +238,12 @@ impl Group {
                 .then_some(((member.is_doomed(), probes, is_caller), replica))
         });
         let (_, replica) = candidates.max_by_key(|(rank, _)| *rank)?;
-        Some(Canary { uid: replica.uid.into(), name: replica.name.into(), has_failed_again: false })
+        Some(Canary {
+            uid: replica.uid.into(),
+            name: replica.name.into(),
+            has_failed_again: false,
+            booting_at: None,
+        })
     }
 
     /// `None` if there is no canary, or if it can tell us nothing: its pod has gone, or it has stopped
@@ -234,16 +262,16 @@ impl Group {
                 if canary.has_failed_again { Outcome::FailedAgain } else { Outcome::Restarting };
             return is_on_its_way.then_some(outcome);
         }
-        let Some((started_at, ready_at)) = replica.started_at.zip(replica.ready_at) else {
+        let booted_at = canary.booting_at.map_or(UnixTime::ZERO, |at| at + member.pace.interval());
+        let ready_at = replica.ready_at.filter(|_| booted_at <= now).map(|at| at.max(booted_at));
+        let Some((started_at, ready_at)) = replica.started_at.zip(ready_at) else {
             return Some(Outcome::NotReady);
         };
         let proof =
             startup_period + member.pace.interval().max(Duration::from_secs(2 * liveness.period));
-        Some(if now >= ready_at.max(started_at + first_call) + proof {
-            Outcome::Cured
-        } else {
-            Outcome::Watched
-        })
+        let is_cured = now >= ready_at.max(started_at + first_call) + proof
+            && self.members.values().any(|other| other.keeps_failing(now));
+        Some(if is_cured { Outcome::Cured } else { Outcome::Watched })
     }
 
     /// Each gets one restart. If it fails after that, it is the beginning of another story.

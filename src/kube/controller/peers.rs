@@ -13,7 +13,6 @@ use axum::{
     response::{IntoResponse, Response},
     routing::post,
 };
-use serde::Deserialize;
 use serde_json::json;
 
 use super::{
@@ -27,7 +26,7 @@ use super::{
 use crate::{
     api::{
         lock,
-        peers::{ROUTE, Verdict},
+        peers::{Call, ROUTE, Verdict},
     },
     kube::{
         api_server::{NotReady, Objects},
@@ -42,11 +41,6 @@ pub struct Peers {
     tokens: Arc<Tokens>,
     /// By workload and container.
     groups: Mutex<BTreeMap<(WorkloadId, String), Group>>,
-}
-
-#[derive(Deserialize)]
-struct Call {
-    container: String,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -71,14 +65,14 @@ impl IntoResponse for Refusal {
 async fn answer(
     State(peers): State<Arc<Peers>>,
     Extension(caller): Extension<Caller>,
-    Query(Call { container }): Query<Call>,
+    Query(call): Query<Call>,
     headers: HeaderMap,
 ) -> Result<String, Refusal> {
     let token = headers.get(AUTHORIZATION).and_then(|it| it.to_str().ok()?.strip_prefix("Bearer "));
     let (token, claims) = token.zip(token.and_then(Claims::of)).ok_or(TokenError::Invalid)?;
-    find(&peers.caches.pods.read()?.objects, &claims.bound_to, &container)?;
+    find(&peers.caches.pods.read()?.objects, &claims.bound_to, &call.container)?;
     peers.tokens.clone().verify(token.into(), claims.clone(), caller.address).await?;
-    Ok(json!(peers.decide(&claims.bound_to, &container)?).to_string())
+    Ok(json!(peers.decide(&claims.bound_to, &call)?).to_string())
 }
 
 impl Peers {
@@ -90,14 +84,19 @@ impl Peers {
         Router::new().route(ROUTE, post(answer)).with_state(self)
     }
 
-    fn decide(&self, caller: &BoundTo, container: &str) -> Result<Verdict, Refusal> {
+    fn decide(&self, caller: &BoundTo, call: &Call) -> Result<Option<Verdict>, Refusal> {
+        let Call { container, is_booting } = call;
         let pods = &self.caches.pods.read()?.objects;
         let (pod, caller, pace) = find(pods, caller, container)?;
         let replicas =
             Vec::from_iter(pods_of(pods, &pod.workload).filter_map(|it| it.replica(container)));
         let mut groups = lock(&self.groups);
         let group = groups.entry((pod.workload.clone(), container.into())).or_default();
-        Ok(group.report(caller, pace, &replicas, time::now()))
+        if *is_booting {
+            group.report_boot(caller, time::now());
+            return Ok(None);
+        }
+        Ok(Some(group.report(caller, pace, &replicas, time::now())))
     }
 
     /// Forgets what is over, and returns the counts of spared restarts that have risen.

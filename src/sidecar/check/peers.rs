@@ -9,7 +9,7 @@ use super::{connect, result::root_cause, runtime};
 use crate::{
     api::{
         duration::rough,
-        peers::{ROUTE, Verdict},
+        peers::{Call, ROUTE, Verdict},
         redact,
     },
     config::{Process, timeouts::HOLD_CHECK},
@@ -31,7 +31,8 @@ impl Controller {
 
     /// The error says why there is no verdict.
     pub async fn report_failure(&self, container: &str) -> Result<Verdict, String> {
-        let why = match timeout(HOLD_CHECK, self.call(container)).await {
+        let call = Call { container: container.into(), is_booting: false };
+        let why = match timeout(HOLD_CHECK, self.call(call)).await {
             Ok(Ok(verdict)) => return Ok(verdict),
             Ok(Err(error)) => match error.downcast_ref::<reqwest::Error>() {
                 Some(error) => format!("can't be reached: {}", root_cause(error)),
@@ -45,7 +46,13 @@ impl Controller {
         Err(format!("the controller at {} {why}", self.url.authority()))
     }
 
-    async fn call(&self, container: &str) -> Result<Verdict, Box<dyn Error + Send + Sync>> {
+    /// Nothing here depends on the answer.
+    pub async fn report_boot(&self, container: &str) {
+        let call = Call { container: container.into(), is_booting: true };
+        timeout(HOLD_CHECK, self.call(call)).await.ok();
+    }
+
+    async fn call(&self, call: Call) -> Result<Verdict, Box<dyn Error + Send + Sync>> {
         // The kubelet replaces the token before it runs out, so it is read for each call.
         let token = runtime::for_file(&self.token_file, |path| fs::read_to_string(path)).await;
         let token = token.map_err(|error| {
@@ -56,7 +63,7 @@ impl Controller {
         let addresses = runtime::lookup_host(host.trim_matches(['[', ']']), 0).await;
         let addresses = addresses.map_err(|error| format!("can't be reached: {error}"))?;
         let client = connect::plain_reqwest()?.resolve_to_addrs(host, &addresses).build()?;
-        let request = client.post(self.url.clone()).query(&[("container", container)]);
+        let request = client.post(self.url.clone()).query(&call);
         let answer = request.bearer_auth(token.trim()).send().await?;
         let (status, is_short) =
             (answer.status(), answer.content_length().is_some_and(|it| it <= MAX_ANSWER_BYTES));

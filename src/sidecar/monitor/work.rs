@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, Shared, join_all, ready},
+    future::{BoxFuture, OptionFuture, Shared, join_all, ready},
 };
 use tokio::time::Instant;
 
@@ -154,6 +154,11 @@ impl Workers {
                 });
                 answer.map(|it| it.map(Observation::of_peers).unwrap_or_default()).boxed()
             }
+            (Work::ReportBoot, _) => {
+                let (controller, name) = (self.controller.clone(), self.config.name.clone());
+                let call = controller.map(|it| async move { it.report_boot(&name).await });
+                OptionFuture::from(call).map(|_| Observation::default()).boxed()
+            }
             // A command is run by the caller that wraps it, and the monitor has the vitals.
             (Work::Progress | Work::Recovery, None) | (Work::Command | Work::Activity, _) => {
                 ready(Observation::default()).boxed()
@@ -219,7 +224,9 @@ impl Workers {
             Work::Progress | Work::Command => &self.slots.progress,
             Work::Activity => &self.slots.activity,
             Work::VerifyDependencies => &self.slots.verification,
-            Work::Dependencies | Work::Recovery | Work::Peers => &self.slots.holds,
+            Work::Dependencies | Work::Recovery | Work::Peers | Work::ReportBoot => {
+                &self.slots.holds
+            }
         }
     }
 

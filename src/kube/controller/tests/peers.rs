@@ -1,9 +1,10 @@
 //! The hold on peers, with the real gates and the real state machine, beside twins that lack them.
 
-use std::{ops::Range, time::Duration};
+use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use fastrand::Rng;
 
+use self::Readiness::*;
 use super::at;
 use crate::{
     api::{
@@ -29,19 +30,29 @@ enum Trouble {
     Outage(Range<u64>),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Readiness {
+    AsksDependency,
+    AsksOnlyTheApp,
+    /// The container is Ready whenever it runs.
+    NoProbe,
+}
+
 /// All times are in seconds.
 #[derive(Clone, Debug)]
 struct Story {
     seed: u64,
     replicas: usize,
     trouble: Trouble,
+    /// After an outage, the dependency is down again then.
+    relapse: Range<u64>,
     liveness: Timing,
     boot: u64,
     /// That of a startupProbe that has moved into the gate. The twin has no such probe.
     startup_period: u64,
     /// From the kubelet's SIGTERM until the container has gone.
     stop: u64,
-    readiness_asks_dependency: bool,
+    readiness: Readiness,
     /// With rollouts, scaling, lost calls and restarts of the controller.
     is_disturbed: bool,
 }
@@ -93,15 +104,19 @@ impl SimPod {
         let holds =
             Holds { peers: true, max: Some(Duration::from_secs(MAX_HOLD)), ..Holds::default() };
         let mut sources = PerProbe::from_fn(Source::Checks);
+        if story.readiness == NoProbe {
+            sources.readiness = sources.liveness;
+        }
         sources.startup = sources.readiness;
         let startup = StartupProbe {
             period: Duration::from_secs(story.startup_period),
             ..StartupProbe::default()
         };
-        let gate = Gate::new(
+        let mut gate = Gate::new(
             Policy { holds, sources, startup, ..Policy::default() },
             MonotonicMs(1000 * now),
         );
+        gate.reset(None, MonotonicMs(1000 * now));
         let (failures, [is_hung, is_ready, has_served]) = Default::default();
         let (phase, state, [ready_at, held_since]) = (random.u64(..60), State::Running, [None; 2]);
         Self {
@@ -148,6 +163,21 @@ impl SimPod {
 }
 
 impl Story {
+    fn plain(seed: u64, replicas: usize, trouble: Trouble) -> Self {
+        Self {
+            seed,
+            replicas,
+            trouble,
+            relapse: 0..0,
+            liveness: DEFAULT_TIMING,
+            boot: 10,
+            startup_period: 0,
+            stop: 1,
+            readiness: [AsksDependency, AsksOnlyTheApp][seed as usize % 2],
+            is_disturbed: false,
+        }
+    }
+
     fn random(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let outage =
@@ -162,19 +192,20 @@ impl Story {
             seed,
             replicas: random.choice([1, 2, 2, 3, 4, 5, 10, 30, 100]).unwrap(),
             trouble: random.choice([Trouble::OneHangs, Trouble::AllHang, outage]).unwrap(),
+            relapse: 0..0,
             liveness,
             boot: random.u64(1..15),
             stop: random.choice([1, 30]).unwrap(),
-            readiness_asks_dependency: random.bool(),
+            readiness: random.choice([AsksDependency, AsksOnlyTheApp, NoProbe]).unwrap(),
             is_disturbed: random.bool(),
             startup_period: random.choice([0, 0, 25]).unwrap(),
         }
     }
 
     fn passes(&self, pod: &SimPod, probe: Probe, now: u64) -> bool {
-        let is_asked = probe == Probe::Liveness || self.readiness_asks_dependency;
-        let is_cut_off =
-            is_asked && matches!(&self.trouble, Trouble::Outage(span) if span.contains(&now));
+        let is_asked = probe == Probe::Liveness || self.readiness == AsksDependency;
+        let is_cut_off = is_asked
+            && matches!(&self.trouble, Trouble::Outage(span) if span.contains(&now) || self.relapse.contains(&now));
         pod.state == State::Running && now >= pod.started + self.boot && !pod.is_hung && !is_cut_off
     }
 
@@ -202,7 +233,12 @@ impl Story {
         for now in 0..end {
             if now == TROUBLE_AT && !matches!(self.trouble, Trouble::Outage(_)) {
                 let count = if self.trouble == Trouble::OneHangs { 1 } else { pods.len() };
-                pods.iter_mut().take(count).for_each(|pod| pod.is_hung = pod.is_ready);
+                // With no readiness probe, only a pass of liveness ends the boot.
+                let boot =
+                    if self.readiness == NoProbe { liveness.delay + liveness.period } else { 0 };
+                for pod in pods.iter_mut().take(count) {
+                    pod.is_hung = pod.is_ready && now > pod.started + boot;
+                }
             }
             if self.is_disturbed && now < TROUBLE_AT + 150 {
                 // Out of 100: a pod is replaced, added or removed, or the controller restarts.
@@ -229,12 +265,18 @@ impl Story {
                     }
                     let (mut passes, mut gate, mut is_held) =
                         (self.passes(pod, probe, now), pod.gate.clone(), false);
-                    if has_hold {
-                        let call = || {
+                    if (probe, self.readiness) == (Probe::Readiness, NoProbe) {
+                        passes = !matches!(pod.state, State::BackingOff { .. });
+                    } else if has_hold {
+                        let call = |work| {
                             let is_lost = now < controller_is_back_at
                                 || (self.is_disturbed && network.u8(..20) == 0);
                             let replicas = Vec::from_iter(pods.iter().map(SimPod::replica));
-                            !is_lost
+                            if work == Work::ReportBoot && !is_lost {
+                                group.report_boot(pod.replica(), at(now));
+                            }
+                            work == Work::Peers
+                                && !is_lost
                                 && group.report(pod.replica(), pace, &replicas, at(now)).is_held
                         };
                         (passes, is_held) = ask(&mut gate, probe, passes, call, now);
@@ -277,24 +319,28 @@ fn ask(
     gate: &mut Gate,
     probe: Probe,
     check_passes: bool,
-    mut call: impl FnMut() -> bool,
+    mut call: impl FnMut(Work) -> bool,
     now: u64,
 ) -> (bool, bool) {
     let now = MonotonicMs(1000 * now);
+    let found = if check_passes { WorkResult::Passed } else { WorkResult::Failed };
     let mut step = gate.begin(Request::by_checks(probe), now);
     loop {
         step = match step {
             Step::Answer(it) => {
+                for ticket in it.background.into_iter().flatten() {
+                    if ticket.work == Work::ReportBoot {
+                        call(ticket.work);
+                    } else if gate.source(Probe::Startup) == Source::Checks(probe) {
+                        gate.finish(ticket, found, now);
+                    }
+                }
                 return (it.status != Status::Fail, matches!(it.rule, Rule::Held(_)));
             }
             Step::Run(ticket) if ticket.work == Work::Peers => {
-                gate.finish(ticket, WorkResult::Peers { is_held: call() }, now)
+                gate.finish(ticket, WorkResult::Peers { is_held: call(ticket.work) }, now)
             }
-            Step::Run(ticket) => gate.finish(
-                ticket,
-                if check_passes { WorkResult::Passed } else { WorkResult::Failed },
-                now,
-            ),
+            Step::Run(ticket) => gate.finish(ticket, found, now),
         };
     }
 }
@@ -337,6 +383,18 @@ fn a_lone_failure_is_not_delayed_no_hold_outlasts_its_limit_and_a_cure_reaches_e
     assert!(longest_hold + 10 >= MAX_HOLD && spared > 0, "{longest_hold} {spared}");
 }
 
+#[test]
+fn a_pause_between_two_outages_is_not_taken_for_a_cure() {
+    let outage = TROUBLE_AT..TROUBLE_AT + 100;
+    for (seed, pause) in (0..20).flat_map(|seed| (10..35).map(move |pause| (seed, pause))) {
+        let relapse = outage.end + pause..outage.end + pause + 100;
+        let story =
+            Story { relapse, boot: 1, ..Story::plain(seed, 4, Trouble::Outage(outage.clone())) };
+        let killed = BTreeSet::from_iter(story.play(true).kills.into_iter().map(|(_, pod)| pod));
+        assert!(killed.len() <= 2, "{story:?}");
+    }
+}
+
 /// This prints the figures in docs/development.md.
 #[test]
 fn ten_replicas_ride_out_an_outage_and_are_cured_of_a_hang_not_much_later_than_their_twins() {
@@ -344,20 +402,8 @@ fn ten_replicas_ride_out_an_outage_and_are_cured_of_a_hang_not_much_later_than_t
     for stop in [1, 30] {
         let (mut kills, mut back_after, mut cured_later) = ([0; 2], [0; 2], 0);
         for seed in 0..20 {
-            let (replicas, liveness, readiness_asks_dependency) =
-                (10, DEFAULT_TIMING, seed % 2 == 0);
             let play = |trouble: Trouble| {
-                let story = Story {
-                    seed,
-                    replicas,
-                    trouble,
-                    liveness,
-                    boot,
-                    stop,
-                    readiness_asks_dependency,
-                    is_disturbed: false,
-                    startup_period: 0,
-                };
+                let story = Story { stop, boot, ..Story::plain(seed, 10, trouble) };
                 [false, true].map(|has_hold| story.play(has_hold))
             };
             let both = play(Trouble::Outage(outage.clone()));
