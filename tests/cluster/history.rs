@@ -1,6 +1,6 @@
 //! A bad night in miniature, with and without the sidecar, and what can be learned the morning after.
 
-use std::{collections::BTreeMap, process::Command};
+use std::{collections::BTreeMap, process::Command, thread};
 
 use serde_json::{Value, json};
 
@@ -66,7 +66,12 @@ fn list(namespace: &Namespace, command: &str, key: &str) -> Vec<Value> {
     serde_json::from_value(output[key].take()).unwrap()
 }
 
-/// Whether this workload or pod goes on restarting while we look.
+/// Of events, or of entries of the history.
+fn total<'a>(items: impl Iterator<Item = &'a Value>) -> u64 {
+    items.map(|it| it["count"].as_u64().unwrap()).sum()
+}
+
+/// Whether this pod goes on restarting while we look.
 fn loops(name: &str) -> bool {
     name.starts_with("slow") || name.starts_with("wrong-path")
 }
@@ -111,29 +116,42 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
         }
         side.replicas("web");
     }
-    let truth = both.map(restarts);
-    both.iter().for_each(|side| drop(side.kubectl("delete pods -l app!=db --now")));
+    // Side by side, since the loops go on until their pods are deleted.
+    let truth = thread::scope(|scope| {
+        let end =
+            |side: &Namespace| (restarts(side), side.kubectl("delete pods -l app!=db --now")).0;
+        both.map(|side| scope.spawn(move || end(side))).map(|it| it.join().unwrap())
+    });
     release.restart_controller();
 
     for (side, truth) in both.into_iter().zip(truth) {
         println!("{}\n{}", side.readylatch("history").ok(), side.readylatch("advise").ok());
-        let mut recorded = BTreeMap::<String, u64>::new();
-        for item in list(side, "history", "restarts") {
-            let (_, cause, _) = NIGHT.iter().find(|it| it.0 == workload_of(&item)).unwrap();
-            // The kubelet drops the events of a long crash loop, and without the sidecar nothing else tells.
-            let may_be_unknown = side.name == native.name && loops(workload_of(&item));
+        let (history, kills) = (
+            list(side, "history", "restarts"),
+            side.items("events --field-selector reason=Killing"),
+        );
+        for item in &history {
+            let (_, cause, _) = NIGHT.iter().find(|it| it.0 == workload_of(item)).unwrap();
+            let pod = item["pod"].as_str().unwrap();
+            let of_pod = || history.iter().filter(|it| it["pod"] == pod);
+            // The kubelet drops the events of a long crash loop, and without the sidecar nothing else
+            // tells. So a cause may be unknown only if there is one for each kill that it did tell of.
+            let told = total(kills.iter().filter(|it| {
+                it["involvedObject"]["name"] == pod
+                    && it["message"].to_string().contains("failed liveness probe")
+            }));
+            let known = total(of_pod().filter(|it| it["cause"] == *cause));
+            let may_be_unknown = side.name == native.name && (1..=known).contains(&told);
             assert!(
                 item["cause"] == *cause || (may_be_unknown && item["cause"] == "unknown"),
-                "{item}"
+                "{item} {told}"
             );
-            *recorded.entry(item["pod"].as_str().unwrap().into()).or_default() +=
-                item["count"].as_u64().unwrap();
         }
         for (pod, count) in truth {
-            let slack = u64::from(loops(&pod));
+            let recorded = total(history.iter().filter(|it| it["pod"] == pod));
             assert!(
-                (count..=count + slack).contains(&recorded[&pod]),
-                "{pod}: {count} {recorded:?}"
+                (count..=count + u64::from(loops(&pod))).contains(&recorded),
+                "{pod}: {count} {recorded}"
             );
         }
         let advice = list(side, "advise", "advice");
