@@ -9,7 +9,7 @@ use crate::{
     namespace::Namespace,
     other_webhook::OtherWebhook,
     release::Release,
-    support::{assert_has, fleet::column, process::run},
+    support::{assert_has, fleet::column, process::run, sleep_ms},
 };
 
 const BLOCKED_PORT: &str = "7399";
@@ -110,7 +110,7 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
         waiting.is_empty()
     });
     shop.until("the mark that has not helped is withdrawn", || {
-        marks(shop)["own-refusal"]["state"] == "withdrawn"
+        marks(shop).get("own-refusal").is_some_and(|mark| mark["state"] == "withdrawn")
     });
     let found = marks(shop);
     println!("{}", shop.kubectl("get probereports"));
@@ -131,6 +131,8 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
     drop(_other);
     shop.kubectl("delete probereport deployment-refused");
     shop.kubectl("rollout restart deployment/no-hook");
+    // Nothing shows when each replica of the webhook has heard of that.
+    sleep_ms(4000);
     shop.kubectl("delete pod -l app=refused");
     let has_it_again = |name| {
         shop.until(name, || {

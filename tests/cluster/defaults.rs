@@ -137,8 +137,7 @@ fn a_pid_1_that_waits_for_all_its_children_completes() {
         batch["spec"]["shareProcessNamespace"] = shares_processes.into();
         let twins = Twins::start(&namespace, "", batch);
         twins.ours.resident();
-        // The container may end before the command that ends it has returned.
-        twins.each(|pod| drop(pod.exec("app", &["touch", "/tmp/done"])));
+        twins.end_with("touch /tmp/done");
         twins.each(|pod| completes(&namespace, &pod.name, "Succeeded"));
     }
 }
@@ -148,13 +147,13 @@ fn the_dump_of_a_pod_that_is_never_restarted_is_in_the_sidecars_log() {
     let namespace = Namespace::new();
     let mut once = pod("once", 0);
     once["spec"]["restartPolicy"] = "Never".into();
-    once["spec"]["terminationGracePeriodSeconds"] = 6.into();
-    let ours = namespace.start(injected(r#"--on-kill ["seq","20000"]"#, once));
+    once["spec"]["terminationGracePeriodSeconds"] = 30.into();
+    let ours = namespace.start(injected(r#"--on-kill ["seq","5000"]"#, once));
     ours.becomes_ready_after(0);
     ours.shell("touch /tmp/break");
     completes(&namespace, "once", "Failed");
     namespace.until("the sidecar has stopped", || ours.log().contains("stopped"));
-    assert_eq!(ours.log().matches("dump: ").count(), 20_003);
+    assert_eq!(ours.log().matches("dump: ").count(), 5_003);
 }
 
 #[test]

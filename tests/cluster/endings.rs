@@ -36,15 +36,16 @@ fn containers(namespace: &Namespace) -> Vec<(String, Value)> {
     answered.map(|it| (it["name"].as_str().unwrap().into(), it["containers"][0].clone())).collect()
 }
 
-/// For each pod, what `status` says while it is down, and once its fifth run is ready. The kubelet
-/// backs off after only some of a probe's kills, so any of the first four runs will do.
+/// For each pod, what `status` says while it is down, and once its last run is ready. The kubelet
+/// backs off after only some of a probe's kills, so any of the earlier runs will do.
 fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static str), Value> {
     let mut seen = BTreeMap::new();
     namespace.until("each pod has been down and has come back", || {
         for (name, mut container) in containers(namespace) {
+            let last = if name == "hung" { 6 } else { 5 };
             let phase = match (container["generation"].as_u64(), container["phase"].as_str()) {
-                (Some(..=4), Some("down")) => "down",
-                (Some(5), Some("ready")) => "ready",
+                (Some(run), Some("down")) if run < last => "down",
+                (Some(run), Some("ready")) if run == last => "ready",
                 _ => continue,
             };
             // The kubelet reports the exit code a moment later than the sidecar sees the end.
@@ -66,6 +67,7 @@ fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
     let namespace = Namespace::new();
     let hook = shell("sleep 1; [ -e /data/4 ] || exit 7");
     // A run that outlasts the kubelet's back-off is restarted at once, and is never seen to be down.
+    // So the hung app gets a lower threshold, and one more run.
     let mut impatient = get("/live");
     impatient["failureThreshold"] = 2.into();
     let [none, quick, startup, memory, own_hook] = [
@@ -75,10 +77,11 @@ fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
         json!({"resources": {"limits": {"memory": "32Mi"}}}),
         json!({"lifecycle": {"postStart": {"exec": {"command": hook}}}}),
     ];
+    let hang_five_times = "{ mkdir /data/.again && rm /data/0; : >/tmp/answer; }";
     let words = "answered 503: dial postgres://[redacted]@db/shop failed";
     let cases = [
         ("unwell", ":", "fail", &none, "liveness", 143, words),
-        ("hung", ":", ": >/tmp/answer", &quick, "liveness", 143, "timed out"),
+        ("hung", ":", hang_five_times, &quick, "liveness", 143, "timed out"),
         ("slow", "fail", ":", &startup, "startup", 143, words),
         ("done", ":", "exit 0", &none, "exited", 0, "it exited with code 0"),
         ("crash", ":", "exit 1", &none, "exited", 1, "it exited with code 1"),

@@ -63,7 +63,7 @@ fn failures_short_of_the_threshold_are_not_blamed_for_a_crash_and_a_fallback_to_
         namespace.until("liveness fails", || twins.ours.gate()["phase"] == "failing");
     }
     for (twins, words) in [(&plain, ""), (&fallback, "the log\n")] {
-        twins.run("touch /tmp/crash");
+        twins.end_with("touch /tmp/crash");
         twins.reach(READY_AGAIN);
         twins.each(|pod| assert_eq!(last_words(pod), words));
     }

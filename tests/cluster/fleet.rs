@@ -17,6 +17,8 @@ use crate::{
 fn roll_out_shop(namespace: &Namespace, flags: &str) -> [String; 2] {
     let mut shop = workload("apps/v1", "Deployment", pod("shop", 0));
     shop["spec"]["replicas"] = 2.into();
+    // A dump gets half of this.
+    shop["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 30.into();
     namespace.apply(injected(flags, shop));
     namespace.kubectl("rollout status deployment/shop --timeout 240s");
     namespace.pod_names().try_into().unwrap()

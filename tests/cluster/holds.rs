@@ -25,6 +25,8 @@ fn three_replicas_ride_out_a_postgresql_outage_and_one_that_stays_broken_is_rest
         apps.iter().all(|app| app["ready"] == false)
     };
 
+    // A dependency grants a hold only once it has been seen up.
+    ours.iter().for_each(|pod| pod.goes_on_passing_liveness(2));
     database.go_down();
     namespace.until("ours are unready", all_are_unready);
     ours[0].shell("touch /tmp/break");
@@ -52,8 +54,8 @@ fn throttled_jvms<'a>(namespace: &'a Namespace, flags: &str, seconds_of_work: u3
 fn an_overloaded_and_throttled_jvm_is_held_and_recovers() {
     let namespace = Namespace::new();
     let twins = throttled_jvms(&namespace, "--hold-when busy", 30);
-    twins.native.is_restarted();
     namespace.until("ours is unready", || twins.ours.app()["ready"] == false);
+    twins.native.is_restarted();
     twins.ours.becomes_ready_after(0);
     for part in ["because the app is busy", " of 0.15 CPU and was throttled "] {
         assert_has(&twins.ours.log(), part);
@@ -113,7 +115,7 @@ fn a_workers_heartbeat_from_before_a_restart_does_not_set_the_latch() {
     twins.run("touch /data/go");
     twins.reach(READY);
 
-    twins.run("touch /tmp/crash");
+    twins.end_with("touch /tmp/crash");
     twins.native.becomes_ready_after(1);
     namespace
         .until("it is found stale", || twins.ours.log().contains("before the container started"));

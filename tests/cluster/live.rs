@@ -86,10 +86,12 @@ fn a_rollout_is_changed_by_replace() {
         },
     });
     namespace.apply(definition);
-    namespace.kubectl("wait --for condition=Established crd/rollouts.argoproj.io");
     let mut rollout = deployment("shop");
     (rollout["apiVersion"], rollout["kind"]) = ("argoproj.io/v1alpha1".into(), "Rollout".into());
-    namespace.pipe("create -f -", &rollout);
+    namespace.until("the new kind is served", || {
+        run_with_input(&mut namespace.command("create -f -"), rollout.to_string().as_bytes()).code
+            == 0
+    });
     namespace.pipe("replace -f -", injected("", namespace.get("rollouts/shop")));
     assert_asks_us_plainly(&namespace.get("rollouts/shop"));
 }

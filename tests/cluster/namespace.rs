@@ -279,11 +279,14 @@ impl Pod<'_> {
         ids.trim().into()
     }
 
-    /// Both of its processes. The second may have ended with the first.
+    /// Both of its processes. The second may end with the first, and the app may be restarting.
     pub fn signal_sidecar(&self, signal: &str) {
-        let ids = self.sidecar_processes();
-        assert!(ids.len() >= 2, "{ids:?}");
-        self.shell(&format!("kill -{signal} {}; true", ids.join(" ")));
+        let ids = Self::list_ours("/usr/local/bin/readylatch");
+        let script =
+            format!("set -- $({ids}); [ $# -ge 2 ] && {{ kill -{signal} $@; echo sent; }}");
+        self.namespace.until("the sidecar is signalled", || {
+            self.exec("app", &["sh", "-c", &script]).out.contains("sent")
+        });
     }
 
     /// The first restart is immediate. The kubelet holds the next back for 10 s, and then for 20 s.

@@ -63,7 +63,8 @@ fn with_the_sidecar_in_back_off_an_exec_probed_app_lives_and_its_reset_is_not_lo
     let ours = namespace.start(injected("--style exec", both));
     ours.becomes_ready_after(0);
     // The 10 s between the second kill and the third are more than the app's liveness allows.
-    ours.kill_sidecar(3);
+    // The fourth leaves 40 s for the rest.
+    ours.kill_sidecar(4);
     assert_eq!(ours.restarts(), 0);
 
     ours.exec("other", &["sh", "-c", "kill -KILL $(pidof test-app)"]).ok();
@@ -71,7 +72,7 @@ fn with_the_sidecar_in_back_off_an_exec_probed_app_lives_and_its_reset_is_not_lo
         !ours.exec("app", &["ls", "/readylatch/markers"]).out.is_empty()
     });
     assert!(ours.container("readylatch")["state"]["running"].is_null());
-    sidecar_comes_back(&namespace, &ours, 3);
+    sidecar_comes_back(&namespace, &ours, 4);
     assert_eq!(ours.gate()["generation"], 2);
     ours.becomes_ready_after(1);
     assert!(!ours.events().contains("FailedPostStartHook"));

@@ -9,7 +9,7 @@ use crate::{
     manifest::{deployment, pod, web_replicas},
     namespace::{Namespace, Pod},
     release::{Release, admitted},
-    support::assert_has,
+    support::{assert_has, sleep_ms},
 };
 
 /// The four replicas of one workload, and their twins.
@@ -107,6 +107,8 @@ fn one_restart_is_tried_first_and_the_others_follow_only_if_it_helps() {
             assert_eq!(hangs.holds_in_the_log(), 3);
         });
         web.ride_out(&database, |it| it.go_down());
+        // After this much silence the controller begins anew, with another canary.
+        sleep_ms(15_000);
         web.ride_out(&database, |it| it.run_out_of_connections());
     });
     shop.until("history shows what was spared", || {

@@ -99,6 +99,9 @@ impl Drop for Release {
             );
         }
         self.helm("uninstall readylatch");
+        run(&mut self
+            .own
+            .command("wait --for delete crd/probereports.readylatch.internal --timeout 60s"));
     }
 }
 

@@ -53,6 +53,11 @@ impl<'a> Twins<'a> {
         self.each(|pod| drop(pod.shell(script)));
     }
 
+    /// For a script that ends the container, which may happen before the script has returned.
+    pub fn end_with(&self, script: &str) {
+        self.each(|pod| drop(pod.exec("app", &["sh", "-c", script])));
+    }
+
     /// Both come to this state, and neither is restarted more often on the way.
     #[track_caller]
     pub fn reach(&self, wanted: State) {

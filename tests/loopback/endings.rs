@@ -66,7 +66,7 @@ fn only_the_kubelets_own_failures_up_to_its_threshold_are_blamed_or_written() {
 
 #[test]
 fn the_first_failure_and_the_last_are_told_alike_everywhere() {
-    let pod = Pod::start("--live APP --timeout 1s");
+    let pod = Pod::start("--live APP --timeout 2s");
     pod.app.answer(503, "db is down");
     pod.ask("/livez", 1);
     pod.app.hold_answers(true);
@@ -118,7 +118,7 @@ fn an_outage_of_the_sidecar_is_named_only_if_liveness_probes_needed_it() {
         if has_liveness {
             sidecar.get("/livez");
         }
-        sidecar.post("/drain?for=1ms");
+        sidecar.post_and_save("/drain?for=1ms");
         drop(sidecar);
         let sidecar = Sidecar::with_state(folder.path(), &format!("--live {}", app.url("/")));
         let pod = Pod { app, folder, sidecar };

@@ -8,16 +8,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use rustix::{
-    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
-    process::{Signal, kill_process},
-};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::json;
 
 use crate::support::{
     app::App,
     assert_has, eventually, in_project,
-    process::{processes_in, readylatch, run},
+    process::{kill_all_in, readylatch, run},
     sidecar::Sidecar,
 };
 
@@ -74,9 +71,7 @@ fn a_restarted_sidecar_takes_its_line_out_and_detail_cause_keeps_the_apps_text_o
     app.answer(200, "");
     let sidecar = start();
     eventually("it is taken out", || sidecar.verdict("/livez") == "200 pass" && !has_our_line());
-    processes_in(folder.path())
-        .iter()
-        .for_each(|(pid, _)| kill_process(*pid, Signal::KILL).unwrap());
+    kill_all_in(folder.path());
 }
 
 #[test]

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::support::{
     app::App,
     assert_has,
-    process::{Ran, readylatch, run},
+    process::{Ran, answered, readylatch, run},
     sidecar::Sidecar,
 };
 
@@ -29,7 +29,7 @@ pub fn start(flags: &str) -> (Sidecar, TempDir) {
 #[test]
 fn the_liveness_command_does_not_run_until_the_readiness_command_has_passed() {
     let (sidecar, folder) = start("--exec-readiness");
-    let probe = |arguments, script| probe(folder.path(), arguments, Some(script));
+    let probe = |arguments, script| answered(|| probe(folder.path(), arguments, Some(script)));
     assert_eq!(probe("live", "touch ran; false").code, 0);
     let loading = probe("ready", "echo LOADING; exit 3");
     assert_eq!((loading.code, loading.out.as_str()), (1, "`sh` exited with code 3: LOADING\n"));
@@ -79,7 +79,7 @@ fn a_failures_output_is_never_empty() {
 fn alone_it_gives_the_gates_verdict_and_a_slow_check_does_not_pass_for_a_dead_sidecar() {
     let app = App::answering(503, "rebuilding index, 42%");
     let (_sidecar, folder) = start(&format!("--live {}", app.url("/")));
-    let ran = probe(folder.path(), "ready", None);
+    let ran = answered(|| probe(folder.path(), "ready", None));
     assert_eq!(
         (ran.code, ran.out),
         (1, format!("GET {} answered 503: rebuilding index, 42%\n", app.url("/")))

@@ -396,8 +396,8 @@ fn a_check_that_gives_no_result_shows_in_the_table_above_the_healthy_pods() {
     let mut fleet = Fleet::new();
     let sidecars = ["shop-a", "shop-b"].map(|name| fleet.start(name, "--exec-readiness"));
     for (sidecar, command) in sidecars.iter().zip(["true", "no-such-program"]) {
-        sidecar.run("probe ready -- true").ok();
-        sidecar.run(&format!("probe live -- {command}")).ok();
+        sidecar.probe("ready -- true").ok();
+        sidecar.probe(&format!("live -- {command}")).ok();
     }
     let table = fleet.run("status deploy/shop").ok();
     assert_eq!(column(&table, "POD"), ["shop-b", "shop-a"]);

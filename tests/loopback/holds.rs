@@ -48,7 +48,7 @@ fn a_hold_ends_at_max_hold_although_the_sidecar_keeps_restarting() {
     let start = |flags: &str| Sidecar::with_state(folder.path(), flags);
     let (app, sidecar) = broken(start, &flags);
     assert_eq!(sidecar.verdict("/livez"), "200 warn dependency_down");
-    eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+    sidecar.post_and_save("/resume");
     drop(sidecar);
     eventually("the hold runs out", || {
         let answer = start(&format!("--live {} {flags}", app.url("/"))).get("/livez");
@@ -95,12 +95,19 @@ fn a_recovery_is_held_until_its_progress_stands_still() {
     let log = App::answering(200, "redo at 0%");
     let flags = format!("--progress {} --stall-timeout 300ms --hold-when progress", log.url("/"));
     let (_app, sidecar) = broken(Sidecar::start, &flags);
-    for percent in [10, 20] {
+    let mut step = 0;
+    for _ in 0..2 {
         eventually("it stands still", || sidecar.verdict("/livez") == "500 fail bad_status");
-        log.answer(200, &format!("redo at {percent}%"));
-        eventually("it is held", || sidecar.verdict("/livez") == "200 warn recovering");
+        eventually("it is held", || {
+            step += 1;
+            log.answer(200, &format!("redo at {step}%"));
+            sidecar.verdict("/livez") == "200 warn recovering"
+        });
     }
-    assert_eq!(sidecar.status()["progress"]["last_seen"], "redo at 20%");
+    eventually("the last step is shown", || {
+        sidecar.get("/livez");
+        sidecar.status()["progress"]["last_seen"] == format!("redo at {step}%")
+    });
 }
 
 #[test]

@@ -24,7 +24,7 @@ fn left_by(flags: &str) -> TempDir {
 }
 
 fn is_saved(sidecar: &Sidecar) {
-    eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+    sidecar.post_and_save("/resume");
 }
 
 /// Of startup, readiness and liveness.
@@ -85,7 +85,7 @@ fn a_pause_in_a_marker_and_a_saved_drain_are_honoured() {
     let app = App::answering(200, "");
     let (sidecar, folder) = start(&format!("--live {} --enforce-after 1ms", app.url("/")));
     sidecar.post("/drain?for=1h");
-    eventually("the drain is saved", || sidecar.post("/poststart").json()["saved"] == true);
+    sidecar.post_and_save("/poststart");
     drop(sidecar);
     assert_has(&probe(folder.path(), "ready", None).out, "draining for another");
     app.answer(500, "");

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::{
     app::App,
-    assert_has, eventually,
+    assert_has,
     process::{Ran, readylatch, run},
     sidecar::Sidecar,
 };
@@ -69,7 +69,7 @@ fn failures_before_a_restart_of_the_sidecar_count() {
     for _ in 0..2 {
         let (_app, sidecar) = failing(folder.path());
         sidecar.get("/livez");
-        eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+        sidecar.post_and_save("/resume");
     }
     let _both = failing(folder.path());
     assert_has(&prestop(folder.path(), "--failure-threshold 5", "true").err, "has run");

@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::support::{app::App, assert_has, eventually, process::Running, sidecar::Sidecar};
+use crate::support::{app::App, assert_has, process::Running, sidecar::Sidecar};
 
 const TEXT: &str = "rebuilding index, 42%";
 
@@ -120,7 +120,7 @@ fn status_says_why_the_app_was_restarted_even_after_the_sidecar_was() {
     // The kubelet kills it, and probes its readiness meanwhile.
     app.stop_accepting();
     sidecar.get("/readyz");
-    eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+    sidecar.post_and_save("/resume");
     drop(sidecar);
 
     let sidecar = start();

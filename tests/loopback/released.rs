@@ -48,10 +48,10 @@ fn a_saved_gate_opens_whole_and_every_route_metric_and_field_is_still_there() {
             assert_has(&status["timeline"].to_string(), change["message"].as_str().unwrap());
         }
 
-        for command in ["probe ready -- true", "probe live -- true", "pause 1h", "drain 1h"] {
-            sidecar.run("resume").ok();
-            sidecar.run(command).ok();
-        }
+        sidecar.run("resume").ok();
+        sidecar.probe("ready -- true").ok();
+        sidecar.probe("live -- true").ok();
+        sidecar.run("drain 1h").ok();
         sidecar.run("pause 1h").ok();
         let status = sidecar.get("/status").json();
         for field in fixture(release, "status-fields.txt").lines() {
@@ -70,7 +70,7 @@ fn a_saved_gate_opens_whole_and_every_route_metric_and_field_is_still_there() {
 #[test]
 fn all_that_0_2_saved_is_saved_again() {
     let (folder, old) = folder_of("0.2.0");
-    Sidecar::with_state(folder.path(), "").run("pause 1h").ok();
+    Sidecar::with_state(folder.path(), "").post_and_save("/pause?for=1h");
     let new = fs::read_to_string(folder.path().join("app.gate.json")).unwrap();
     let new: Value = serde_json::from_str(&new).unwrap();
     // The others change with this start, with the pause, or with the time since the node booted.

@@ -59,7 +59,7 @@ impl Pod {
             self.run_hook(name);
             self.joins(&sidecar, name);
             sidecar.get(&format!("/readyz?container={name}"));
-            sidecar.post(&format!("/resume?container={name}"));
+            sidecar.post_and_save(&format!("/resume?container={name}"));
         }
         sidecar
     }
@@ -182,7 +182,7 @@ fn one_standby_answers_for_all_containers_and_runs_the_commands_of_its_own_alone
     }));
     let sidecar = pod.start("", &["db", "queue"]);
     assert_eq!(sidecar.verdict("/readyz?container=web"), "200 pass");
-    sidecar.post("/resume?container=web");
+    sidecar.post_and_save("/resume?container=web");
     drop(sidecar);
     pod.is_served_by_a_standby();
     let verdicts =

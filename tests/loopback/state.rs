@@ -28,7 +28,7 @@ fn the_latch_and_holds_survive_a_kill() {
     let sidecar = start();
     assert_eq!(sidecar.verdict("/livez"), "500 fail bad_status");
     sidecar.post("/pause?for=1h");
-    eventually("the holds are saved", || sidecar.post("/drain?for=1h").json()["saved"] == true);
+    sidecar.post_and_save("/drain?for=1h");
     drop(sidecar);
     let sidecar = start();
     assert_eq!(
@@ -152,7 +152,7 @@ fn each_of_many_markers_resets_once() {
         (0..count).for_each(|n| leave_marker(folder.path(), n));
         let sidecar = start();
         sidecar.get("/readyz");
-        eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+        sidecar.post_and_save("/resume");
         assert_eq!(markers(folder.path()), 0);
         drop(sidecar);
         let status = start().status();
@@ -199,10 +199,11 @@ fn damage(folder: &Path, how: &str) {
 
 /// The installed binary reaches the sidecar, which saves what it is told.
 fn assert_is_whole(sidecar: &Sidecar, folder: &Path, how: &str) {
-    let hook =
-        run(Command::new(folder.join("readylatch")).args(["poststart", "--state-dir"]).arg(folder));
-    assert_has(&hook.err, "began");
-    eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+    eventually("the hook gets through", || {
+        let mut hook = Command::new(folder.join("readylatch"));
+        run(hook.args(["poststart", "--state-dir"]).arg(folder)).err.contains("began")
+    });
+    sidecar.post_and_save("/resume");
     assert!(folder.join("app.checks.json").is_file() && markers(folder) == 0, "{how}");
     if how.contains("precious") {
         let kept = fs::read_dir(folder)
@@ -219,12 +220,13 @@ fn a_damaged_folder_is_put_in_order_by_a_ping() {
     let sidecar = Sidecar::with_state(folder.path(), &flags);
     for how in DAMAGE {
         sidecar.get("/readyz");
-        eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+        sidecar.post_and_save("/resume");
         damage(folder.path(), how);
         // One ping begins the repair. A debug binary on a busy machine may take longer to copy.
         sidecar.get("/ping");
-        let is_installed =
-            || folder.path().join("readylatch").metadata().is_ok_and(|m| m.len() > 999);
+        let is_installed = || {
+            folder.path().join("readylatch").metadata().is_ok_and(|m| m.is_file() && m.len() > 999)
+        };
         eventually("the binary is back", is_installed);
         eventually("the gate is back", || {
             folder.path().join("app.gate.json").is_file()
@@ -253,7 +255,7 @@ fn state_that_was_restored_from_another_pod_is_set_aside_with_its_markers_and_du
     };
     let command = |words| run(readylatch(words).env("READYLATCH_STATE_DIR", folder.path()));
     let first = start("a");
-    command("drain 1h").ok();
+    first.post_and_save("/drain?for=1h");
     drop(first);
     assert_eq!(start("a").status()["phase"], "draining");
 

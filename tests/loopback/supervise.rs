@@ -22,7 +22,7 @@ fn a_killed_worker_is_replaced_with_its_gate_and_a_waiting_probe_is_answered() {
         Sidecar::with_state(folder.path(), &format!("--supervise --live {}", app.url("/")));
     sidecar.post("/poststart");
     sidecar.get("/readyz");
-    eventually("all is saved", || sidecar.post("/resume").json()["saved"] == true);
+    sidecar.post_and_save("/resume");
     // More often than it would put up with if these were failures to start.
     for _ in 0..15 {
         let worker = worker_of(&sidecar);
@@ -126,6 +126,7 @@ fn a_wiped_folder_is_put_back_with_no_call() {
     let flags = format!("--supervise --install-to {}", folder.path().display());
     let _sidecar = Sidecar::with_state(folder.path(), &flags);
     let files = ["readylatch", "control.sock", "app.checks.json"].map(|it| folder.path().join(it));
+    eventually("all is there", || files.iter().all(|file| file.exists()));
     files.iter().for_each(|file| fs::remove_file(file).unwrap());
     eventually("all is back", || files.iter().all(|file| file.exists()));
 }

@@ -8,7 +8,7 @@ use crate::{
     exec::{probe, start},
     support::{
         eventually,
-        process::{is_running, readylatch, run, state_of},
+        process::{answered, is_running, readylatch, run, state_of},
         sidecar::Sidecar,
     },
 };
@@ -23,9 +23,7 @@ fn no_process_shows_the_commands_words_or_the_containers_name() {
     let name = format!("my-worker-{:08x}", fastrand::u32(..));
     let sidecar =
         Sidecar::with_config(&format!("{{version: 1, containers: {{{name}: {{}}}}}}"), "");
-    let wrapped = |command: &str| {
-        sidecar.run(&format!("probe ready --timeout 20s --container {name} -- {command}"))
-    };
+    let wrapped = |command: &str| sidecar.probe(&format!("ready --container {name} -- {command}"));
     let search = wrapped(&format!("pgrep -f {name}"));
     assert_eq!((search.code, search.out.as_str()), (1, "`pgrep` exited with code 1\n"));
     assert_eq!(wrapped("pgrep -f readylatch").code, 0);
@@ -49,7 +47,8 @@ fn a_command_and_a_hook_get_the_environment_and_descriptors_that_we_got() {
                   grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -c 18-";
     let seen = |mut command: Command| {
         command.args(["-c", script]).current_dir(&folder).env_clear();
-        run(command.envs([("PATH", "/usr/bin:/bin"), ("TWO_LINES", "a\nb"), ("EMPTY", "")])).ok()
+        command.envs([("PATH", "/usr/bin:/bin"), ("TWO_LINES", "a\nb"), ("EMPTY", "")]);
+        answered(|| run(&mut command)).ok()
     };
     let native = seen(Command::new("sh"));
     assert_eq!(seen(readylatch("probe ready --state-dir . --timeout 20s -- sh")), native);
@@ -60,7 +59,8 @@ fn a_command_and_a_hook_get_the_environment_and_descriptors_that_we_got() {
 fn empty_words_and_line_breaks_reach_the_command_as_they_were() {
     let (sidecar, _folder) = start("");
     let mut command = sidecar.command("probe ready --timeout 20s -- printf [%s]");
-    assert_eq!(run(command.args(["", "a\nb", "--", ""])).ok(), "[][a\nb][--][]\n");
+    command.args(["", "a\nb", "--", ""]);
+    assert_eq!(answered(|| run(&mut command)).ok(), "[][a\nb][--][]\n");
 }
 
 #[test]
@@ -89,7 +89,8 @@ fn on_a_timeout_all_that_the_command_started_is_killed_and_reaped() {
 #[test]
 fn the_wrapper_shows_as_a_process_named_readylatch() {
     let (_sidecar, folder) = start("");
-    assert_eq!(probe(folder.path(), "ready", Some("ps -o args= -p $PPID")).ok(), "readylatch\n");
+    let parent = answered(|| probe(folder.path(), "ready", Some("ps -o args= -p $PPID")));
+    assert_eq!(parent.ok(), "readylatch\n");
 }
 
 #[test]

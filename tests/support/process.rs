@@ -49,6 +49,15 @@ pub fn run(command: &mut Command) -> Ran {
     run_with_input(command, b"")
 }
 
+/// A probe waits 400 ms at most for the sidecar, and then decides alone. This runs it until it has not.
+pub fn answered(mut probe: impl FnMut() -> Ran) -> Ran {
+    let mut ran = None;
+    super::eventually("the sidecar answers", || {
+        !ran.insert(probe()).out.contains("the sidecar does not answer")
+    });
+    ran.unwrap()
+}
+
 pub fn run_with_input(command: &mut Command, input: &[u8]) -> Ran {
     let spawned =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
@@ -88,6 +97,11 @@ pub fn processes_in(folder: &Path) -> Vec<(Pid, String)> {
         (std::fs::read_link(entry.path().join("cwd")).ok()? == folder).then_some((pid, words))
     });
     found.collect()
+}
+
+/// Some may end by themselves meanwhile.
+pub fn kill_all_in(folder: &Path) {
+    processes_in(folder).into_iter().for_each(|(pid, _)| _ = kill_process(pid, Signal::KILL));
 }
 
 pub fn is_running(pid: Pid) -> bool {

@@ -9,7 +9,7 @@ use super::{
     app::App,
     eventually,
     http::{self, Answer},
-    process::{Ran, Running, readylatch, run},
+    process::{Ran, Running, answered, readylatch, run},
 };
 
 pub struct Sidecar {
@@ -110,6 +110,15 @@ impl Sidecar {
 
     pub fn run(&self, arguments: &str) -> Ran {
         run(&mut self.command(arguments))
+    }
+
+    pub fn probe(&self, arguments: &str) -> Ran {
+        answered(|| self.run(&format!("probe --timeout 20s {arguments}")))
+    }
+
+    /// A call is answered after half a second whether or not it is on disk, so this repeats it until it is.
+    pub fn post_and_save(&self, target: &str) {
+        eventually("it is saved", || self.post(target).json()["saved"] == true);
     }
 
     pub fn log(&self) -> String {

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::support::{
     app::App,
     assert_has, eventually,
-    process::{binary, processes_in, readylatch, run},
+    process::{binary, kill_all_in, processes_in, readylatch, run},
     sidecar::{Sidecar, with_test_defaults},
 };
 
@@ -191,9 +191,7 @@ fn a_file_that_only_the_apps_user_may_see_is_read_by_the_resident() {
     });
     fs::File::open(&beat).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     eventually("the hung worker fails", || sidecar.verdict("/livez") == "503 fail stale");
-    processes_in(folder.path())
-        .iter()
-        .for_each(|(pid, _)| kill_process(*pid, Signal::KILL).unwrap());
+    kill_all_in(folder.path());
 }
 
 #[test]

@@ -158,8 +158,8 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
         (Sidecar::start(&format!("--ready {}", healthy.url("/"))), Sidecar::start(""));
     held.get("/readyz");
     app.answer(503, "");
-    no_result.run("probe live -- true").ok();
-    no_result.run("probe live -- no-such-program").ok();
+    no_result.probe("live -- true").ok();
+    no_result.probe("live -- no-such-program").ok();
     let [of_sidecars, of_webhook, of_controller] = pod_monitors();
     let (controller, _api_server) = controller();
     let pods = [("held", &held), ("shop-5d9c7b6f4-b4m9t", &restarting), ("no-result", &no_result)];
