@@ -1,5 +1,5 @@
 //! The call of the hold on peers: a sidecar tells the controller that liveness has failed, and is told
-//! whether to hold.
+//! whether to hold. Where readiness does not show it, the sidecar also tells of a boot.
 
 use std::fmt;
 

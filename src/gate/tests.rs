@@ -437,7 +437,6 @@ fn a_dependency_that_is_down_while_the_app_is_healthy_grants_no_hold_until_it_is
     assert_eq!(verify(&mut gate, 0, 0b11), None);
 }
 
-/// It has only a liveness probe, with a threshold of 2.
 #[test]
 fn a_boot_is_reported_to_the_peers_only_after_a_restart_and_if_readiness_will_not_show_its_end() {
     for (peers, readiness, resets, is_reported) in [
@@ -459,6 +458,7 @@ fn a_boot_is_reported_to_the_peers_only_after_a_restart_and_if_readiness_will_no
     }
 }
 
+/// It has only a liveness probe, with a threshold of 2.
 fn without_readiness(startup: Source) -> Policy {
     let sources = PerProbe { startup, readiness: Source::LivenessFailures(2), ..policy().sources };
     Policy { sources, ..policy() }

@@ -237,6 +237,17 @@ impl Pod {
         self.condition("Ready").is_some_and(|it| it.status == "True")
     }
 
+    /// The kubelet stamps a pod's first conditions just before it sets the pod's `startTime`
+    /// (`updateStatusInternal` in pkg/kubelet/status). So a condition that is false with a later stamp has
+    /// been true in between, and we need not have watched.
+    pub fn has_been_ready(&self) -> bool {
+        let started_at = time::parse(&self.status.start_time);
+        let mut conditions =
+            ["Ready", "ContainersReady"].into_iter().filter_map(|it| self.condition(it));
+        conditions
+            .any(|it| it.status != "False" || time::parse(&it.last_transition_time) > started_at)
+    }
+
     pub fn ready_since(&self) -> Option<UnixTime> {
         time::parse(&self.condition("Ready").filter(|_| self.is_ready())?.last_transition_time)
     }

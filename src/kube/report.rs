@@ -163,9 +163,10 @@ pub struct Boot {
 }
 
 impl Boot {
-    /// Whether it is reason enough to write a report, and to keep one.
+    /// Whether it is reason enough to write a report, and to keep one. That goes for a boot that is stuck,
+    /// and also for its end, which shows that the check was right after all.
     pub fn is_news(&self) -> bool {
-        self.is_slow || self.stuck_on.is_some()
+        self.is_slow || self.seconds >= AMPLE_BOOT.as_secs()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The hold on peers, for one container of one workload. There is no I/O here, and time is passed in.
 //!
-//! Sidecars call only while liveness fails, so a replica is failing for as long as its calls keep coming.
+//! Sidecars report each failure of liveness, so a replica is failing for as long as its calls keep coming.
 //! Once half of the replicas fail, one of them, the *canary*, is left to the kubelet and the others are
 //! held. If the canary comes back and stays well while they still fail, restarts help, and they are
 //! *released*. Otherwise it is restarted again and again, and each time is another try.
@@ -209,7 +209,7 @@ impl Group {
         }
     }
 
-    /// A replica that has been restarted makes no calls while it boots. During a hold it still counts,
+    /// A replica that has been restarted reports no failure while it boots. During a hold it still counts,
     /// since nothing shows that it is well.
     fn is_failing(&self, replica: &Replica, now: UnixTime) -> bool {
         let Some(member) = self.members.get(replica.uid).filter(|it| it.released_by.is_none())
@@ -269,8 +269,12 @@ impl Group {
         };
         let proof =
             startup_period + member.pace.interval().max(Duration::from_secs(2 * liveness.period));
-        let is_cured = now >= ready_at.max(started_at + first_call) + proof
-            && self.members.values().any(|other| other.keeps_failing(now));
+        let proven_at = ready_at.max(started_at + first_call) + proof;
+        // If the others fail only now and then, it takes longer to rule out a pause in an outage.
+        let is_cured = match self.members.values().any(|other| other.keeps_failing(now)) {
+            true => now >= proven_at,
+            false => now >= proven_at + 2 * member.pace.interval(),
+        };
         Some(if is_cured { Outcome::Cured } else { Outcome::Watched })
     }
 

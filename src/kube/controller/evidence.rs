@@ -105,7 +105,7 @@ impl Pod {
             is_injected: live.revision().is_some() && live.has_sidecar(),
             has_ended: live.has_ended(),
             is_ready: live.is_ready(),
-            has_been_ready: has_been_ready(live),
+            has_been_ready: live.has_been_ready(),
             readiness_changed_at: ready
                 .and_then(|it| time::parse(&it.last_transition_time))
                 .unwrap_or_default(),
@@ -233,16 +233,6 @@ fn paces(object: &Value) -> Vec<(String, Pace)> {
         Some((container.name.clone(), pace))
     });
     paces.collect()
-}
-
-/// The kubelet stamps a pod's first conditions just before it sets the pod's `startTime`
-/// (`updateStatusInternal` in pkg/kubelet/status). So a condition that is false with a later stamp has
-/// been true in between, and the answer outlasts a restart of the controller.
-fn has_been_ready(pod: &pod::Pod) -> bool {
-    let started_at = time::parse(&pod.status.start_time);
-    let mut conditions =
-        ["Ready", "ContainersReady"].into_iter().filter_map(|it| pod.condition(it));
-    conditions.any(|it| it.status != "False" || time::parse(&it.last_transition_time) > started_at)
 }
 
 fn fault_of_sidecar(pod: &pod::Pod) -> Option<Fault> {

@@ -88,14 +88,14 @@ impl Peers {
         let Call { container, is_booting } = call;
         let pods = &self.caches.pods.read()?.objects;
         let (pod, caller, pace) = find(pods, caller, container)?;
-        let replicas =
-            Vec::from_iter(pods_of(pods, &pod.workload).filter_map(|it| it.replica(container)));
         let mut groups = lock(&self.groups);
         let group = groups.entry((pod.workload.clone(), container.into())).or_default();
         if *is_booting {
             group.report_boot(caller, time::now());
             return Ok(None);
         }
+        let replicas =
+            Vec::from_iter(pods_of(pods, &pod.workload).filter_map(|it| it.replica(container)));
         Ok(Some(group.report(caller, pace, &replicas, time::now())))
     }
 

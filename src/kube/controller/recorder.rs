@@ -75,7 +75,7 @@ struct PendingRestart {
     numbers: Range<u64>,
     entry: Restarts,
     is_from_before: bool,
-    /// We have watched it happen, and the pod says when its run ended.
+    /// The pod says when its run ended.
     is_dated: bool,
     is_written: bool,
 }
@@ -204,7 +204,7 @@ impl Recorder {
                 numbers,
                 entry,
                 is_from_before,
-                is_dated: !is_from_before && run.finished_at().is_some(),
+                is_dated: run.finished_at().is_some(),
                 is_written: false,
             });
         }
@@ -284,6 +284,8 @@ impl Pending {
     fn confirm(&mut self, status: &ReportStatus) -> Vec<Restarts> {
         let overflowed_at = status.overflowed_at.as_deref().and_then(time::parse);
         let counted = self.restarts.extract_if(.., |it| match status.counted.get(&it.key) {
+            // A new controller finds the last restart of each container again.
+            Some(count) if *count == it.numbers.end && it.is_from_before => true,
             // The kubelet's count may have fallen below ours.
             Some(count) if *count >= it.numbers.end => !it.is_later_than(&status.restarts),
             Some(count) => {

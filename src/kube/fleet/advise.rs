@@ -117,6 +117,7 @@ fn advice_for(report: &Report, pods: &[LivePod], now: UnixTime) -> Vec<Advice> {
             boots: report.status.boots.iter().filter(|it| it.container == *container).collect(),
             setup,
             can_inject: newest.pod.could_be_injected() && !setup.is_init && !is_proxy(container),
+            has_been_ready: alike.clone().any(|it| it.pod.has_been_ready()),
             ready_for: alike.filter_map(|it| Some(now.saturating_sub(it.pod.ready_since()?))).max(),
         };
         advice.extend(rules::apply(&case).into_iter().map(|Finding { rule, evidence, change }| {

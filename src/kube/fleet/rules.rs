@@ -52,6 +52,8 @@ pub struct Case<'a> {
     pub can_inject: bool,
     /// The longest that a pod with these probes has now been Ready. `None` if none is.
     pub ready_for: Option<Duration>,
+    /// A pod with these probes is Ready, or has been.
+    pub has_been_ready: bool,
 }
 
 pub struct Finding {
@@ -171,7 +173,7 @@ impl Case<'_> {
         let boots = self.boots.iter().filter(|it| it.probes == setup.fingerprint);
         let symptoms = Vec::from_iter(boots.clone().filter_map(|it| it.stuck_on));
         // A boot ends when readiness passes, unless there is a startup probe.
-        let has_passed = self.ready_for.is_some()
+        let has_passed = self.has_been_ready
             || (setup.probes.startup.is_none() && boots.count() > symptoms.len());
         wrong_check(Probe::Readiness, *symptoms.first()?, symptoms.len() as u64)
             .filter(|_| !has_passed)
@@ -411,6 +413,7 @@ mod tests {
             setup,
             can_inject: setup.gate.is_none(),
             ready_for: None,
+            has_been_ready: false,
         }
     }
 
@@ -579,7 +582,7 @@ mod tests {
         for case in [
             Case { boots: vec![&stuck; 2], ..three() },
             Case { boots: vec![&stuck, &stuck, &stuck, &quick], ..three() },
-            Case { ready_for: Some(Duration::ZERO), ..three() },
+            Case { has_been_ready: true, ..three() },
             Case { setup: &mended, ..three() },
         ] {
             assert_eq!(found(&case), []);

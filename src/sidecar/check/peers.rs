@@ -1,4 +1,4 @@
-//! Tells the controller that liveness has failed, for the hold on peers.
+//! The calls to the controller, for the hold on peers.
 
 use std::{error::Error, fs, path::PathBuf};
 

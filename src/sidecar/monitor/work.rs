@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, OptionFuture, Shared, join_all, ready},
+    future::{BoxFuture, Shared, join_all, ready},
 };
 use tokio::time::Instant;
 
@@ -63,6 +63,7 @@ pub(super) struct Workers {
     /// Only the sidecar has the token, so whatever stands in for it has no controller.
     controller: Option<Controller>,
     peers: SingleFlight<Result<Verdict, String>>,
+    boot_report: SingleFlight<()>,
     slots: Slots,
 }
 
@@ -117,6 +118,7 @@ impl Workers {
             progress,
             controller,
             peers,
+            boot_report: SingleFlight::new(reuse_for),
             slots: Slots::default(),
         }
     }
@@ -156,8 +158,12 @@ impl Workers {
             }
             (Work::ReportBoot, _) => {
                 let (controller, name) = (self.controller.clone(), self.config.name.clone());
-                let call = controller.map(|it| async move { it.report_boot(&name).await });
-                OptionFuture::from(call).map(|_| Observation::default()).boxed()
+                let call = self.boot_report.join(run.generation, |_| async move {
+                    if let Some(controller) = controller {
+                        controller.report_boot(&name).await;
+                    }
+                });
+                call.map(|_| Observation::default()).boxed()
             }
             // A command is run by the caller that wraps it, and the monitor has the vitals.
             (Work::Progress | Work::Recovery, None) | (Work::Command | Work::Activity, _) => {

@@ -404,6 +404,9 @@ fn a_boot_is_stuck_if_after_ten_minutes_its_readiness_check_looks_wrong() {
             assert_eq!(cluster.written_at.len(), stuck_on.len());
             cluster.restart_controller();
         }
+        cluster.update(merged(pod("a", running(0, 0, true)), &spec));
+        let has_ended = cluster.run_for(30).boots.first().is_some_and(|it| it.stuck_on.is_none());
+        assert_eq!(has_ended, !becomes_ready, "the end of so long a boot is written too");
     }
 }
 
@@ -546,6 +549,12 @@ fn restarts_are_still_counted_once_after_the_kubelets_count_has_fallen() {
             (cluster.run_for(30).restart_count, cluster.announced),
             (before + 2, before + 2)
         );
+        cluster.is_up = false;
+        cluster.update(crashed(1, cluster.now));
+        for _ in 0..2 {
+            cluster.restart_controller();
+            assert_eq!(cluster.run_for(20).restart_count, before + 3);
+        }
     }
 }
 

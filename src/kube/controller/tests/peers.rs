@@ -395,6 +395,27 @@ fn a_pause_between_two_outages_is_not_taken_for_a_cure() {
     }
 }
 
+#[test]
+fn a_replica_that_fails_only_now_and_then_is_not_held_for_ever_beside_a_cured_canary() {
+    let (grace, first_call, startup_period) = Default::default();
+    let pace = Pace { liveness: DEFAULT_TIMING, grace, first_call, startup_period };
+    let replica = |name, run| {
+        let since = Some(at(30 * run));
+        Replica { uid: name, name, run, started_at: since, ready_at: since, has_served: true }
+    };
+    let (mut group, before) = (Group::default(), [replica("a", 0), replica("b", 0)]);
+    for (caller, now) in [(0, 0), (1, 1), (0, 10), (1, 11), (0, 20), (1, 21)] {
+        assert_eq!(
+            group.report(before[caller], pace, &before, at(now)).is_held,
+            now % 10 == 0 && now > 0
+        );
+    }
+    let after = [replica("a", 0), replica("b", 1)];
+    let held =
+        [30, 40, 60, 70, 90].map(|now| group.report(after[0], pace, &after, at(now)).is_held);
+    assert_eq!(held, [true, true, true, true, false]);
+}
+
 /// This prints the figures in docs/development.md.
 #[test]
 fn ten_replicas_ride_out_an_outage_and_are_cured_of_a_hang_not_much_later_than_their_twins() {
