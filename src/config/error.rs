@@ -48,7 +48,7 @@ pub enum ConfigError {
     NoProgress,
     #[error("a hold on progress needs `progress` and `stall-timeout`")]
     NoProgressToHoldOn,
-    #[error("`progress-pattern` needs `progress`, with a check or a file")]
+    #[error("`progress-pattern` needs `progress`, with a file or a check that gives text")]
     NoTextToMatch,
     #[error("progress takes a file or a handler, not both")]
     FileAndHandler,

@@ -15,6 +15,8 @@ pub const NAME: &str = "readylatch";
 pub const TOKEN_VOLUME: &str = "readylatch-token";
 /// Where the shared emptyDir is mounted. It holds the state and the binary.
 pub const FOLDER: &str = "/readylatch";
+/// Where the state goes if one of several containers has to write in [`FOLDER`].
+pub const STATE_SUBFOLDER: &str = "/readylatch/state";
 pub const BINARY: &str = "/readylatch/readylatch";
 
 /// Declares structs with public fields, which are named in camel case in the JSON.

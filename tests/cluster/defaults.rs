@@ -178,6 +178,30 @@ fn one_container_cannot_change_what_another_runs() {
 }
 
 #[test]
+fn a_container_with_its_heartbeat_in_our_folder_cannot_change_what_another_runs() {
+    let namespace = Namespace::new();
+    let beat = "until [ -e /tmp/hang ]; do touch /readylatch/next; mv /readylatch/next /readylatch/beat; sleep 1; done; sleep 1d";
+    let mut both = pod("both", 0);
+    push(&mut both["spec"]["containers"], container("worker", &["sh", "-c", beat]));
+    both["metadata"]["annotations"] =
+        json!({"readylatch/ready.worker": "file:///readylatch/beat?max-age=8s"});
+    let ours = namespace.start(injected("", both));
+    ours.becomes_ready_after(0);
+    namespace.until("the worker is ready", || ours.container("worker")["ready"] == true);
+    for attack in
+        ["rm readylatch", "mv state old", "rm state/control.sock", "rm state/app.checks.json"]
+    {
+        let refused = ours.exec("worker", &["sh", "-c", &format!("cd /readylatch; {attack}")]).err;
+        assert!(refused.contains("Read-only") || refused.contains("busy"), "{attack}: {refused}");
+    }
+    ours.exec("worker", &["touch", "/tmp/hang"]).ok();
+    ours.shell("touch /tmp/break");
+    ours.becomes_ready_after(1);
+    assert_eq!(ours.gate()["generation"], 2);
+    namespace.until("the worker is stale", || ours.container("worker")["ready"] == false);
+}
+
+#[test]
 #[ignore = "needs the throwaway node"]
 fn a_seccomp_profile_that_allows_only_what_the_app_needs_does_not_stop_the_sidecar() {
     let namespace = Namespace::new();

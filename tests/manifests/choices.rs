@@ -173,6 +173,7 @@ fn a_pattern_with_no_text_to_match_is_refused() {
     for (flags, annotations) in [
         (&*format!("{activity} --progress-pattern x"), "{}"),
         ("--progress-pattern x", "{}"),
+        ("--stall-timeout 1m --progress tcp://:80 --progress-pattern x", "{}"),
         (activity, "readylatch/progress-pattern.app: x"),
     ] {
         let refused = ran(&format!("inject {flags}"), &annotated(annotations, pod(LIVE)));

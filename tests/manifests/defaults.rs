@@ -70,7 +70,7 @@ fn a_standby_is_left_where_liveness_goes_to_our_port_and_the_sidecar_has_no_prob
 }
 
 #[test]
-fn where_containers_share_our_folder_none_can_write_to_the_binary() {
+fn where_containers_share_our_folder_none_can_write_to_the_binary_or_the_state() {
     let two = pod_with("", &format!("{{name: a, {LIVE}}}, {{name: b, {LIVE}}}"));
     let writable = |pod: &Value, index: usize| {
         let mounts = pod["spec"]["containers"][index]["volumeMounts"].as_array().unwrap().iter();
@@ -81,10 +81,14 @@ fn where_containers_share_our_folder_none_can_write_to_the_binary() {
     assert_eq!([0, 1].map(|index| writable(&injected("", &two), index)), [protected; 2]);
 
     let beating = annotated("readylatch/live.b: 'file:///readylatch/beat?max-age=1m'", two);
-    let (out, warnings) = injected_among("", &beating, &[]);
-    assert_eq!(writable(&out, 0), protected);
-    assert_eq!(writable(&out, 1), "/readylatch true, /readylatch/readylatch false");
-    assert_has(&warnings[0], "put the file on a volume of its own");
+    let out = injected("", &beating);
+    let parts = "/readylatch/state/markers true, /readylatch/state/dumps true";
+    assert_eq!(writable(&out, 0), format!("/readylatch false, {parts}"));
+    assert_eq!(
+        writable(&out, 1),
+        format!("/readylatch true, /readylatch/readylatch false, /readylatch/state false, {parts}")
+    );
+    assert_eq!(out.to_string().matches(r#""--state-dir","/readylatch/state""#).count(), 2);
 }
 
 #[test]

@@ -44,6 +44,28 @@ fn the_readiness_probe_stays_only_behind_an_ingress_that_reads_it() {
 }
 
 #[test]
+fn an_ingress_class_in_the_input_says_who_serves_an_ingress() {
+    let original = shop(&format!("{LIVE}, {READY}"));
+    for (class, controller, stays) in
+        [("a", "azure/application-gateway", true), ("", "k8s.io/ingress-nginx", false)]
+    {
+        let default = object(
+            "networking.k8s.io/v1",
+            "IngressClass",
+            &format!("{{controller: {controller}}}"),
+        );
+        let default = annotated("ingressclass.kubernetes.io/is-default-class: 'true'", default);
+        let (out, _) =
+            injected_among("", &original, &[&ingress(class, "shop")[..], &[default]].concat());
+        assert_eq!(
+            app(&out)["readinessProbe"] == app(&original)["readinessProbe"],
+            stays,
+            "{controller}"
+        );
+    }
+}
+
+#[test]
 fn a_service_that_is_not_in_the_input_is_known_by_its_name_and_inject_says_why() {
     let ingress =
         object("networking.k8s.io/v1", "Ingress", "defaultBackend: {service: {name: shop}}");

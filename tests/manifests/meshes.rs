@@ -123,3 +123,22 @@ fn in_ambient_mode_a_closed_port_and_a_tcp_dependency_are_pointed_out() {
         assert_eq!(has, [is_ambient; 2], "{said}");
     }
 }
+
+#[test]
+fn in_ambient_mode_only_a_rule_that_admits_the_kubelets_address_opens_our_port() {
+    let original = with_metadata("labels: {istio.io/dataplane-mode: ambient}", pod(LIVE));
+    for (flags, from, would_fail) in [
+        ("", "{podSelector: {}}", true),
+        ("", "{ipBlock: {cidr: 169.254.7.127/32}}", false),
+        ("", "{ipBlock: {cidr: 0.0.0.0/0, except: [169.254.0.0/16]}}", true),
+        ("--style exec", "{podSelector: {}}", false),
+    ] {
+        let policy = object(
+            "networking.k8s.io/v1",
+            "NetworkPolicy",
+            &format!("{{ingress: [{{from: [{from}]}}]}}"),
+        );
+        let said = injected_among(flags, &original, &[policy]).1.join("\n");
+        assert_eq!(said.contains("would then all fail"), would_fail, "{flags} {from}");
+    }
+}

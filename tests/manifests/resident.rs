@@ -84,4 +84,11 @@ fn a_pod_with_a_runtime_class_gets_a_resident_for_its_commands_only_by_its_own_a
         |pod| app(&injected("--exec-probes resident", pod))["livenessProbe"]["exec"].is_object();
     let asking = annotated("readylatch/exec-probes: resident", sandboxed.clone());
     assert_eq!([&sandboxed, &asking].map(is_wrapped), [true, false]);
+    for setting in ["readylatch/exec-probes.app: resident", r#"readylatch/live: 'exec:["b"]'"#] {
+        let namespace = [annotated(setting, object("v1", "Namespace", "{}"))];
+        let has_command = |pod| {
+            gates(&injected_among("", pod, &namespace).0)["app"].to_string().contains("command")
+        };
+        assert_eq!([&sandboxed, &asking].map(has_command), [false, true], "{setting}");
+    }
 }

@@ -457,7 +457,8 @@ impl ContainerMonitor {
         let fresh = PerProbe { startup: None, readiness, liveness };
         self.with_state(|state, now| {
             state.notice_stop(now);
-            status::of(state, &fresh, self.is_resident_connected(state), now)
+            let folder = self.saver.as_ref().map(|saver| &saver.folder);
+            status::of(state, &fresh, self.is_resident_connected(state), folder, now)
         })
     }
 

@@ -26,7 +26,7 @@ use crate::{
 
 /// Counts the changes made and the changes written.
 pub struct Saver {
-    folder: Folder,
+    pub folder: Folder,
     wanted: watch::Sender<u64>,
     /// The newest change whose write has ended, and whether it succeeded.
     written: watch::Sender<(u64, bool)>,

@@ -14,7 +14,10 @@ use crate::{
         status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
     },
     gate::{LatchOn, Override, Request, Rule, Source, Step, Work},
-    sidecar::{check::progress::SampleError, state::timestamp},
+    sidecar::{
+        check::progress::SampleError,
+        state::{Folder, timestamp},
+    },
 };
 
 /// A healthy pod does not call the controller, so it can't learn that the fault has been mended.
@@ -27,6 +30,7 @@ pub(super) fn of(
     state: &MonitorState,
     fresh: &Fresh,
     resident_connected: Option<bool>,
+    folder: Option<&Folder>,
     now: MonotonicMs,
 ) -> ContainerStatus {
     let is_down = state.history.stopped_at.is_some();
@@ -65,7 +69,11 @@ pub(super) fn of(
         }),
         vitals: state.evidence.vitals(now),
         resident_connected,
-        warnings: if is_down { Vec::new() } else { warnings(state, resident_connected, now) },
+        warnings: if is_down {
+            Vec::new()
+        } else {
+            warnings(state, resident_connected, folder, now)
+        },
         settings: config.settings(),
         unfronted_probes: config.unfronted_probes.clone(),
         probes: probes.collect(),
@@ -99,6 +107,7 @@ pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus>
 fn warnings(
     state: &MonitorState,
     resident_connected: Option<bool>,
+    folder: Option<&Folder>,
     now: MonotonicMs,
 ) -> Vec<String> {
     let recent = &state.recent;
@@ -114,14 +123,15 @@ fn warnings(
         Some(SampleError::Unreadable(why)) => Some(format!("progress is unknown, because {why}")),
         _ => None,
     };
-    let lost = (resident_connected == Some(false)).then(|| {
+    let lost = folder.filter(|_| resident_connected == Some(false)).map(|Folder(path)| {
         let cost = match state.config.has_commands() {
             true => "no command can be run",
             false => "nothing would stand in for a sidecar that is down",
         };
         format!(
             "resident: not connected, so {cost}; in the app's container, run \
-             `/readylatch/readylatch resident --state-dir /readylatch --container {}`",
+             `/readylatch/readylatch resident --state-dir {} --container {}`",
+            path.display(),
             state.config.name
         )
     });

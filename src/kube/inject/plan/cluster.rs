@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The kinds that bear on the sidecar.
-pub const KINDS: [&str; 7] = [
+pub const KINDS: [&str; 8] = [
     "LimitRange",
     "ResourceQuota",
     "HorizontalPodAutoscaler",
@@ -24,6 +24,7 @@ pub const KINDS: [&str; 7] = [
     "Namespace",
     "Service",
     "Ingress",
+    "IngressClass",
 ];
 
 views! {
@@ -46,7 +47,9 @@ views! {
     struct ResourceMetric { name: String, target: MetricTarget }
     struct MetricTarget { r#type: String }
     struct NetworkPolicy { pod_selector: Selector, policy_types: Vec<String>, ingress: Vec<PolicyRule> }
-    struct PolicyRule { ports: Vec<PolicyPort> }
+    struct PolicyRule { ports: Vec<PolicyPort>, from: Vec<PolicyPeer> }
+    struct PolicyPeer { ip_block: IpBlock }
+    struct IpBlock { cidr: String, except: Vec<String> }
     struct PolicyPort { protocol: Option<String>, port: Value, end_port: Option<u64> }
     struct Service { selector: Labels }
     struct Ingress { ingress_class_name: Option<String>, default_backend: Backend, rules: Vec<IngressRule> }
@@ -65,8 +68,10 @@ pub struct Cluster {
     policies: Index<NetworkPolicy>,
     /// Each with its name.
     services: Index<(String, Selector)>,
-    /// Those of the Ingresses, by the Services that they lead to.
-    load_balancers: Index<LoadBalancer>,
+    /// The classes of the Ingresses, by the Services that they lead to.
+    ingresses: Index<Option<String>>,
+    /// The controller of each IngressClass. That of the default class is also under `None`.
+    ingress_controllers: HashMap<Option<String>, String>,
 }
 
 /// The input may have objects for each of thousands of workloads. They are indexed by what they apply
@@ -138,15 +143,19 @@ impl Cluster {
             "Ingress" => {
                 let ingress: Ingress = view::of(spec);
                 let class = metadata.annotations.get("kubernetes.io/ingress.class");
-                let Some(load_balancer) =
-                    LoadBalancer::of_class(class.or(ingress.ingress_class_name.as_deref()))
-                else {
-                    return;
-                };
+                let class = class.map(String::from).or(ingress.ingress_class_name);
                 let paths = ingress.rules.into_iter().flat_map(|rule| rule.http.paths);
                 let backends = paths.map(|path| path.backend).chain([ingress.default_backend]);
                 let services = backends.filter_map(|it| it.service.name).map(Subject::Name);
-                self.load_balancers.add(namespace, services, load_balancer);
+                self.ingresses.add(namespace, services, class);
+            }
+            "IngressClass" => {
+                let controller = spec.at("controller").as_str().unwrap_or_default();
+                let is_default =
+                    metadata.annotations.get("ingressclass.kubernetes.io/is-default-class")
+                        == Some("true");
+                let classes = metadata.name.map(Some).into_iter().chain(is_default.then_some(None));
+                self.ingress_controllers.extend(classes.map(|class| (class, controller.into())));
             }
             _ => {}
         }
@@ -269,7 +278,7 @@ impl<'a> Context<'a> {
 
     /// The one that an Ingress in the input puts in front of this pod.
     pub fn load_balancer(self, pod: &Pod) -> Option<LoadBalancer> {
-        let (Cluster { services, load_balancers, .. }, labels) =
+        let (Cluster { services, ingresses, ingress_controllers, .. }, labels) =
             (self.cluster, &pod.metadata.labels);
         let candidates = services.candidates(self.namespace, labels).into_iter();
         let selecting =
@@ -278,7 +287,9 @@ impl<'a> Context<'a> {
         let likely = (labels.0.values().filter_map(Value::as_str).chain([self.name]))
             .filter(|name| services.find(self.namespace, Subject::Name((*name).into())).is_empty());
         let names = selecting.chain(likely).map(|name| Subject::Name(name.into()));
-        names.flat_map(|name| load_balancers.find(self.namespace, name)).copied().max()
+        let classes = names.flat_map(|name| ingresses.find(self.namespace, name));
+        let serving = classes.map(|class| ingress_controllers.get(class).or(class.as_ref()));
+        serving.filter_map(|name| LoadBalancer::named(name.map(String::as_str))).max()
     }
 }
 
@@ -297,8 +308,9 @@ pub enum LoadBalancer {
 }
 
 impl LoadBalancer {
-    fn of_class(ingress_class: Option<&str>) -> Option<Self> {
-        match ingress_class {
+    /// By an Ingress's controller, or by its class if the input has no IngressClass for that.
+    fn named(name: Option<&str>) -> Option<Self> {
+        match name {
             // GKE serves every Ingress that names no class.
             None | Some("gce" | "gce-internal" | "gce-regional-external") => Some(Self::Gke),
             Some("azure/application-gateway" | "azure-application-gateway") => Some(Self::Azure),
@@ -319,5 +331,24 @@ impl LoadBalancer {
             (Self::Azure, Probe::Liveness) => !is_http,
             _ => false,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_workload_looks_at_only_a_few_of_thousands_of_policies() {
+        let (mut cluster, labels) =
+            (Cluster::default(), |n: u32| json!({"chart": "shop", "app": n.to_string()}));
+        for n in 0..3000 {
+            let policy = json!({"spec": {"podSelector": {"matchLabels": labels(n)}}});
+            cluster.add("networking.k8s.io/v1", "NetworkPolicy", &policy);
+        }
+        let found = cluster.policies.candidates(None, &view::of(&labels(2999))).len();
+        assert!((1..=3).contains(&found), "{found}");
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     cluster::LoadBalancer,
     decision::{PlanError, PlanErrorKind},
-    json::{object_at, open, open_list, value_at},
+    json::{object_at, open, open_list, value_at, without_nulls},
     probe::{self, ProbePlan, Route, THRESHOLD, Target, Timing},
     record::{ContainerRecord, Record},
     settings::{ContainerSettings, InjectSettings, Style},
@@ -25,7 +25,7 @@ use crate::{
         timeouts,
     },
     gate::LatchOn,
-    kube::view::{Container, FOLDER, NAME, Pod, probe_field},
+    kube::view::{BINARY, Container, FOLDER, NAME, Pod, STATE_SUBFOLDER, probe_field},
 };
 
 /// Decides which probes of a pod's containers we front.
@@ -202,6 +202,14 @@ impl<'a> Chooser<'a> {
     }
 }
 
+/// A container that can write beside the state could replace it, and so tell the others what to run.
+pub fn state_dir(gated: &[GatedContainer]) -> &'static str {
+    match gated.len() > 1 && gated.iter().any(GatedContainer::writes_to_our_folder) {
+        true => STATE_SUBFOLDER,
+        false => FOLDER,
+    }
+}
+
 /// A container that will have a gate in the sidecar.
 pub struct GatedContainer<'a> {
     pub container: &'a Container,
@@ -329,26 +337,30 @@ impl GatedContainer<'_> {
             was.pre_stop = probe::wrap(template, &self.at, "preStop", prestop, &mut was)?;
         }
         open_list(object_at(template, &self.at)?, &self.at, "volumeMounts", &mut was.blanks)?
-            .extend(self.mounts(route.container.is_some()));
+            .extend(self.mounts(route));
         Ok(was)
     }
 
     /// The folder has the binary that each container's hook runs, and the socket and the checks that
     /// tell its resident what to run. So where several containers share it, they may write only to
     /// the parts that are meant for them.
-    fn mounts(&self, is_one_of_several: bool) -> Vec<Value> {
-        let part =
-            |name| json!({"name": NAME, "mountPath": format!("{FOLDER}/{name}"), "subPath": name});
-        let read_only = |mut mount: Value| {
-            mount.as_object_mut().map(|mount| mount.insert("readOnly".into(), true.into()));
-            mount
+    fn mounts(&self, Route { container, state_dir, .. }: &Route) -> Vec<Value> {
+        let mount = |path: &str, is_read_only: bool| {
+            let part = path.strip_prefix(FOLDER).and_then(|rest| rest.strip_prefix('/'));
+            without_nulls(
+                json!({"name": NAME, "mountPath": path, "subPath": part, "readOnly": is_read_only.then_some(true)}),
+            )
         };
-        let whole = json!({"name": NAME, "mountPath": FOLDER});
-        match (is_one_of_several, self.writes_to_our_folder()) {
-            (false, _) => vec![whole],
-            (true, false) => vec![read_only(whole), part("markers"), part("dumps")],
-            (true, true) => vec![whole, read_only(part(NAME))],
-        }
+        let mut mounts = match (container, self.writes_to_our_folder()) {
+            (None, _) => return vec![mount(FOLDER, false)],
+            (Some(_), false) => vec![mount(FOLDER, true)],
+            (Some(_), true) => {
+                vec![mount(FOLDER, false), mount(BINARY, true), mount(state_dir, true)]
+            }
+        };
+        mounts
+            .extend(["markers", "dumps"].map(|name| mount(&format!("{state_dir}/{name}"), false)));
+        mounts
     }
 
     /// Changes the grpc style to http.
@@ -428,6 +440,10 @@ impl GatedContainer<'_> {
         self.sent_probes().filter(|(.., style)| *style == Style::Grpc).map(|(_, plan, _)| plan)
     }
 
+    pub fn is_probed_on_our_port(&self) -> bool {
+        self.sent_probes().any(|(.., style)| style != Style::Exec)
+    }
+
     pub fn checks_port(&self, port: u16) -> bool {
         let mut checks =
             Probe::ALL.into_iter().filter_map(|probe| self.probes[probe].as_ref()?.check());
@@ -435,7 +451,7 @@ impl GatedContainer<'_> {
     }
 
     /// Whether the app keeps a heartbeat or its progress in our folder.
-    pub fn writes_to_our_folder(&self) -> bool {
+    fn writes_to_our_folder(&self) -> bool {
         self.spec
             .checks()
             .filter_map(|check| check.file.as_ref())

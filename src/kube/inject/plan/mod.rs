@@ -148,6 +148,7 @@ impl Planner<'_> {
         let resources = resources::for_sidecar(pod, kept_resources, settings, *context, &mut notes);
         notes.warnings.extend(warnings::about_the_cluster(
             pod,
+            &gated,
             &view::of(&resources),
             record.port,
             mesh,
@@ -160,10 +161,14 @@ impl Planner<'_> {
         notes.warnings.extend(warnings::about_the_containers(&gated, mesh));
 
         // Change the template.
-        let mut template = self.original.clone();
+        let (mut template, state_dir) = (self.original.clone(), container::state_dir(&gated));
         for it in &gated {
             let name = &it.container.name;
-            let route = Route { port: record.port, container: (gated.len() > 1).then_some(name) };
+            let route = Route {
+                port: record.port,
+                container: (gated.len() > 1).then_some(name),
+                state_dir,
+            };
             record.containers.insert(name.clone(), it.rewire(&mut template, pod, &route)?);
         }
         let mesh_rewrites_probes = annotations::add(&mut template, settings, mesh, &mut record)?;
@@ -187,11 +192,13 @@ impl Planner<'_> {
         // containers. No resident could join then, and the pod would never be ready. So a pod that
         // names a runtime gets a resident only by its own annotation.
         let mut flags = overlay(self.flags.clone(), &of_namespace);
-        if !self.pod.spec.runtime_class_name.is_empty()
-            && flags.remove("exec-probes").is_some_and(|how| how.trim() == "resident")
-            && !self.annotations.contains_key("exec-probes")
-        {
-            notes.summary.push("it has a runtimeClassName, so its exec probes stay wrapped unless it has the annotation readylatch/exec-probes".into());
+        let is_asked_for =
+            self.annotations.get("exec-probes").is_some_and(|how| how.trim() == "resident");
+        if !self.pod.spec.runtime_class_name.is_empty() && !is_asked_for {
+            let dropped = flags.extract_if(.., |key, text| settings::needs_resident(key, text));
+            notes.summary.extend(dropped.map(|(key, _)| {
+                format!("it has a runtimeClassName, so the setting `{key}` applies only with the annotation readylatch/exec-probes: resident")
+            }));
         }
         InjectSettings::read(&overlay(flags, self.annotations))
             .map_err(|error| PlanErrorKind::Setting("", error).at("/metadata/annotations"))

@@ -18,7 +18,7 @@ use crate::{
         check_spec::{self, CheckSpec, DurationSpec, ExecAction},
         timeouts,
     },
-    kube::view::{self, BINARY, Container, FOLDER, Handler, NetworkAction, Pod},
+    kube::view::{self, BINARY, Container, Handler, NetworkAction, Pod},
 };
 
 pub const HANDLERS: [&str; 4] = ["httpGet", "tcpSocket", "grpc", "exec"];
@@ -99,6 +99,7 @@ pub struct Route<'a> {
     pub port: u16,
     /// Left out when the sidecar has one gate.
     pub container: Option<&'a str>,
+    pub state_dir: &'a str,
 }
 
 impl ProbePlan {
@@ -182,7 +183,7 @@ impl ProbePlan {
         route: &Route,
         extra_seconds: u64,
     ) -> Object {
-        let Route { port, container } = *route;
+        let Route { port, container, .. } = *route;
         let (name, fields) = match style {
             Style::Http => {
                 let query = container.map(|name| format!("?container={name}")).unwrap_or_default();
@@ -272,7 +273,7 @@ impl Target {
 impl Route<'_> {
     pub fn command(&self, words: &[&str]) -> Vec<Value> {
         let container = self.container.into_iter().flat_map(|name| ["--container", name]);
-        let words = [&[BINARY], words, &["--state-dir", FOLDER]].concat();
+        let words = [&[BINARY], words, &["--state-dir", self.state_dir]].concat();
         words.into_iter().chain(container).map(Value::from).collect()
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     },
     config::{
         ControllerAddress,
-        check_spec::{self, ACTIVITY, CheckSpec},
+        check_spec::{self, ACTIVITY, CheckSpec, ProgressSpec},
         check_url, container,
         error::ConfigError::{self, Expected},
         model::ContainerSpec,
@@ -243,6 +243,15 @@ pub fn overlay(mut lower: RawSettings, upper: &RawSettings) -> RawSettings {
     lower
 }
 
+/// Whether a probe would depend on the resident with this setting.
+pub fn needs_resident(key: &str, text: &str) -> bool {
+    match key.split('.').next() {
+        Some("exec-probes") => text.trim() == "resident",
+        Some("ready" | "live" | "startup") => check(text).is_ok_and(|it| it.exec.is_some()),
+        _ => false,
+    }
+}
+
 impl InjectSettings {
     pub fn read(written: &RawSettings) -> Result<Self, ConfigError> {
         let mut settings = Self::default();
@@ -383,9 +392,12 @@ impl InjectSettings {
 
     /// A pattern for all containers is meant for those whose progress is a check or a file.
     fn has_unused_pattern(&self, container: &str, spec: &ContainerSpec) -> bool {
-        let has_text = spec.progress.as_ref().is_some_and(|it| it.value.check().is_some());
+        let gives_text =
+            |spec: &ProgressSpec| spec.check().is_some_and(|it| it.tcp_socket.is_none());
+        let has_text = spec.progress.as_ref().is_some_and(|it| gives_text(&it.value));
         let any_has_text = self.of_containers.iter().any(|(key, text)| {
-            key.split('.').next() == Some("progress") && text.trim() != ACTIVITY
+            key.split('.').next() == Some("progress")
+                && text.parse().is_ok_and(|it| gives_text(&it))
         });
         let is_inherited = self.of_containers.contains_key(PATTERN);
         !has_text && (self.own(container, PATTERN).is_some() || (is_inherited && !any_has_text))

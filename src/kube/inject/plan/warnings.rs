@@ -2,10 +2,12 @@
 //!
 //! No warning names the workload, so that all the workloads with one cause share one line.
 
-use std::path::Path;
+use std::{net::Ipv4Addr, path::Path};
+
+use ipnet::Ipv4Net;
 
 use super::{
-    cluster::{Context, PolicyPort},
+    cluster::{Context, PolicyPeer, PolicyPort},
     container::GatedContainer,
     mesh::Mesh,
     resources::{self, Amounts},
@@ -16,6 +18,8 @@ use crate::kube::view::{
 };
 
 const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
+/// The address from which Istio's ambient mode makes the kubelet's probes come.
+const AMBIENT_KUBELET: Ipv4Addr = Ipv4Addr::new(169, 254, 7, 127);
 
 /// Why the pod can't have the sidecar, although it has probes.
 pub fn obstacle(
@@ -70,6 +74,7 @@ fn runs_on_windows(spec: &PodSpec) -> bool {
 /// For autoscalers, quotas, network policies and node drains. `ours` are the sidecar's resources.
 pub fn about_the_cluster(
     pod: &Pod,
+    gated: &[GatedContainer],
     ours: &Resources,
     port: u16,
     mesh: Mesh,
@@ -90,11 +95,14 @@ pub fn about_the_cluster(
     if ["cpu", "memory", "ephemeral-storage"].into_iter().any(is_counted) {
         warnings.push("a ResourceQuota counts the sidecar's resources too, so a full one will refuse new pods; leave room for them, or see --cpu-request and --memory-request".into());
     }
-    if is_port_closed(&pod.metadata.labels, port, context) {
-        warnings.push(match mesh {
-            Mesh::Ambient => format!("a NetworkPolicy does not admit port {port}, and in Istio's ambient mode some networks apply it to the kubelet's probes, which would then all fail; add the port to it, or use --style exec"),
-            _ => format!("a NetworkPolicy does not admit port {port}; most networks let the kubelet's probes through anyway, but not Prometheus, so add the port to it"),
-        });
+    let is_closed_to = |source| is_port_closed(&pod.metadata.labels, port, source, context);
+    if mesh == Mesh::Ambient
+        && gated.iter().any(GatedContainer::is_probed_on_our_port)
+        && is_closed_to(Some(AMBIENT_KUBELET))
+    {
+        warnings.push(format!("a NetworkPolicy does not admit port {port} from {AMBIENT_KUBELET}, and in Istio's ambient mode some networks apply it to the kubelet's probes, which would then all fail; add the port to it, or use --style exec"));
+    } else if is_closed_to(None) {
+        warnings.push(format!("a NetworkPolicy does not admit port {port}; most networks let the kubelet's probes through anyway, but not Prometheus, so add the port to it"));
     }
     // kubectl never evicts a DaemonSet's pods.
     if context.kind != "DaemonSet"
@@ -112,9 +120,6 @@ pub fn about_the_containers(gated: &[GatedContainer], mesh: Mesh) -> Vec<String>
     let mut dependencies = gated.iter().flat_map(|it| it.spec.depends_on.iter().flatten());
     if mesh != Mesh::None && dependencies.any(|check| check.value.tcp_socket.is_some()) {
         warnings.push("the mesh's proxy accepts every connection, so a tcp:// dependency never looks down; use an http:// or grpc:// check, or exclude its port from the mesh".into());
-    }
-    if gated.len() > 1 && gated.iter().any(GatedContainer::writes_to_our_folder) {
-        warnings.push("a container keeps a file in /readylatch, so it can write there and change the checks that the others run; put the file on a volume of its own".into());
     }
     warnings
 }
@@ -143,7 +148,8 @@ fn autoscalers(ours: &Resources, context: Context) -> impl Iterator<Item = Strin
     })
 }
 
-fn is_port_closed(labels: &Labels, port: u16, context: Context) -> bool {
+/// With no `source`, whether it is closed to everyone.
+fn is_port_closed(labels: &Labels, port: u16, source: Option<Ipv4Addr>, context: Context) -> bool {
     let mut isolating = (context.network_policies(labels))
         .filter(|policy| {
             policy.policy_types.is_empty() || policy.policy_types.iter().any(|it| it == "Ingress")
@@ -157,8 +163,17 @@ fn is_port_closed(labels: &Labels, port: u16, context: Context) -> bool {
                 || entry.port == NAME
                 || entry.port.as_u64().is_some_and(is_in_range))
     };
+    let has_source = |cidr: &String| {
+        cidr.parse::<Ipv4Net>().is_ok_and(|net| source.is_some_and(|it| net.contains(&it)))
+    };
+    let is_source = |PolicyPeer { ip_block }: &PolicyPeer| {
+        has_source(&ip_block.cidr) && !ip_block.except.iter().any(has_source)
+    };
     isolating.peek().is_some()
         && !isolating
             .flat_map(|policy| &policy.ingress)
+            .filter(|rule| {
+                source.is_none() || rule.from.is_empty() || rule.from.iter().any(is_source)
+            })
             .any(|rule| rule.ports.is_empty() || rule.ports.iter().any(is_ours))
 }
