@@ -43,6 +43,8 @@ const TOKEN_PREFIXES: [&str; 13] = [
 const STATUS_WORDS: &str = "up down ok pass fail failed failing error healthy unhealthy degraded \
     unavailable unknown yes no not true false null none nil expired invalid missing required \
     empty revoked timeout denied refused rejected unauthorized forbidden authentication";
+/// Punctuation that follows a URL in a sentence.
+const AFTER_URL: [char; 7] = [':', ',', '.', ';', ')', '\'', '\\'];
 /// How far to look ahead for the end of a password that has spaces in it.
 const MAX_PASSWORD_BYTES: usize = 64;
 
@@ -67,11 +69,12 @@ pub fn request_target(target: &str) -> String {
 /// The parts of a URL's path and query that may be credentials, unlike the `1` of `?full=1`.
 pub fn credentials_in_target(target: &str) -> impl Iterator<Item = &str> {
     target_parts(target).filter_map(|(name, range)| {
-        let value = target.get(range)?;
+        let (is_in_path, value) = (!target.get(..range.start)?.contains('?'), target.get(range)?);
         let is_option = |word: &str| {
             word.len() <= 4 || (word.len() <= 15 && word.chars().all(|c| c.is_ascii_lowercase()))
         };
-        let is_credential = suggests_a_credential(name)
+        let is_credential = is_in_path
+            || suggests_a_credential(name)
             || name == "code"
             || !value.split([',', '-', '_']).all(is_option);
         is_credential.then_some(value)
@@ -138,20 +141,37 @@ fn urls(text: &str) -> Vec<Range<usize>> {
             continue;
         }
         let Some(scheme) = word.find("://") else {
-            found.extend(dsn_password(word).map(|it| at + it.start..at + it.end));
+            let password = dsn_password(word).unwrap_or_default();
+            let values = query_values(word).filter(|it| it.start >= password.end);
+            found.extend(
+                [password.clone()].into_iter().chain(values).map(|it| at + it.start..at + it.end),
+            );
             continue;
         };
         let (start, end) = (at + scheme + 3, at + word.len());
         let login = start + login_length(after(word, scheme + 3), after(text, end));
         found.push(start..login);
         let rest = text.get(login..end).unwrap_or_default();
-        let rest = rest.trim_end_matches([':', ',', '.', ';', ')', '\'', '\\']);
+        let rest = rest.trim_end_matches(AFTER_URL);
         if let Some(path) = rest.find(['/', '?']) {
             let parts = target_parts(after(rest, path));
             found.extend(parts.map(|(_, it)| login + path + it.start..login + path + it.end));
         }
     }
     found
+}
+
+/// Many errors quote only a URL's path and query, as in `Cannot GET /a?code=PW`.
+fn query_values(word: &str) -> impl Iterator<Item = Range<usize>> {
+    let word = word.trim_end_matches(AFTER_URL);
+    let at = query_start(word).unwrap_or(word.len());
+    target_parts(after(word, at)).map(move |(_, it)| at + it.start..at + it.end)
+}
+
+/// The first `?` that follows a path.
+fn query_start(text: &str) -> Option<usize> {
+    let path = text.find('/')?;
+    Some(path + after(text, path).find('?')?)
 }
 
 /// `url` is what follows the scheme, up to a space or a quote, and `later` is the text after that. A
@@ -162,7 +182,11 @@ fn login_length(url: &str, later: &str) -> usize {
         let rest = rest.trim_start_matches(|c: char| c.is_ascii_digit());
         !rest.starts_with(|c: char| c.is_alphanumeric() || "!#$%&*-_^~".contains(c))
     };
-    match (url.rfind('@'), url.split_once(':')) {
+    // The query may have an `@` of its own, as in an address.
+    let query = query_start(url)
+        .filter(|at| after(url, *at).split('@').next().is_some_and(|it| it.contains('=')));
+    match (url.get(..query.unwrap_or(url.len())).and_then(|it| it.rfind('@')), url.split_once(':'))
+    {
         (Some(at), _) if url.get(..at).is_some_and(|it| it.contains(':') || !it.contains('/')) => {
             at
         }
@@ -191,6 +215,10 @@ fn target_parts(target: &str) -> impl Iterator<Item = (&str, Range<usize>)> {
         let mut runs = segment.split(|c: char| !c.is_ascii_alphanumeric());
         runs.any(|run| run.len() >= 24 || (run.len() >= 12 && digits(run) > 0))
             || (segment.len() >= 20 && digits(segment) >= 4)
+            || (segment.len() >= 16 && is_scrambled(segment))
+            || segment
+                .split_once(';')
+                .is_some_and(|(name, rest)| !name.is_empty() && rest.contains('='))
     };
     let tokens = pieces(path, |c| c == '/').filter(move |(_, segment)| is_token(segment));
     let values = pieces(query, |c| c == '&').map(|(at, pair)| {
@@ -201,6 +229,14 @@ fn target_parts(target: &str) -> impl Iterator<Item = (&str, Range<usize>)> {
     });
     let tokens = tokens.map(|(at, segment)| ("", at..at + segment.len()));
     tokens.chain(values).filter(|(_, range)| !range.is_empty())
+}
+
+/// It has both cases, and more capitals and digits than a name in camel case.
+fn is_scrambled(text: &str) -> bool {
+    let [lower, upper, digits] =
+        [char::is_ascii_lowercase, char::is_ascii_uppercase, char::is_ascii_digit]
+            .map(|is_counted| text.chars().filter(is_counted).count());
+    lower > 0 && upper > 0 && 3 * (upper + digits) >= text.len()
 }
 
 /// How strongly a name suggests that a credential follows it.
@@ -219,6 +255,12 @@ impl Name {
     fn of(word: &str) -> Option<Self> {
         let name = word.to_ascii_lowercase().replace(['_', '-', '.'], "");
         let name = name.trim_end_matches(|c: char| c.is_ascii_digit());
+        // As in `DB_PASSWORD_PROD` or `SECRET_KEY_V2`.
+        let mut qualifiers = "value prod production staging dev test old new v".split(' ');
+        let name = qualifiers
+            .find_map(|it| name.strip_suffix(it))
+            .filter(|rest| rest.len() > 4)
+            .unwrap_or(name);
         let ends = |endings: &str| {
             endings
                 .split(' ')
@@ -232,7 +274,7 @@ impl Name {
             Self::Ambiguous
         } else if ends("secret token credential key keybase pass signature bearer passwordhash") {
             Self::Secret
-        } else if ends("auth sig jwt sas session sessionid") {
+        } else if ends("auth sig jwt sas session sessionid") || name.contains("password") {
             Self::Ambiguous
         } else {
             return None;
@@ -250,6 +292,8 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
         let name = match last_name.take() {
             // As in `{"name": "DB_PASSWORD", "value": "PW"}`, or `IDENTIFIED BY 'PW'`.
             Some(name) if word.eq_ignore_ascii_case("value") => Some(name),
+            // ioredis prints a command as `name: 'auth', args: ['PW']`.
+            Some(_) if word == "args" => Some(Name::Secret),
             _ if word.eq_ignore_ascii_case("by") => {
                 let is_sql = before.ends_with("IDENTIFIED ") || before.ends_with("identified ");
                 is_sql.then_some(Name::Password)
@@ -259,7 +303,12 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
         let Some(name) = name else { continue };
         let end = at + word.len();
         match value_after(name, before, word, after(text, end)) {
-            Some(value) => found.push(end + value.start..end + value.end),
+            Some(value) => {
+                let value = end + value.start..end + value.end;
+                // As in `{"key": "DB_PASSWORD", "value": "PW"}`.
+                last_name = text.get(value.clone()).and_then(Name::of);
+                found.push(value);
+            }
             None => last_name = Some(name),
         }
     }
@@ -273,14 +322,20 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
     let separators = ["=>", "=", ":", ">", ",", "is ", "was "];
     let separator = separators.into_iter().find(|it| spaced.starts_with(it)).unwrap_or(" ");
     let value = spaced.strip_prefix(separator).unwrap_or(spaced).trim_start_matches([' ', '\t']);
+    // JSON may have the value on the next line, and Go prints its type before it.
+    let value = Some(value.trim_start()).filter(|it| it.starts_with('"')).unwrap_or(value);
+    let value = value.strip_prefix("[]string").unwrap_or(value);
     let (start, has_space) = (rest.len() - value.len(), spaced.len() < unquoted.len());
     let is_assigned = match separator {
         "=>" | "=" | ":" => true,
         ">" if before.ends_with('<') => {
             return Some(start..start + value.find('<').unwrap_or(value.len()));
         }
-        // Python prints a header as a pair in parentheses.
-        "," if before.ends_with("('") => true,
+        // A header is often printed as a pair, and a command as a list of words.
+        "," if before.ends_with(['"', '\'']) => {
+            let opening = before.trim_end_matches(['"', '\'', '\\', 'b']);
+            (opening.ends_with(['(', '[']) || word.starts_with("--")).then_some(true)?
+        }
         " " | "is " | "was " if has_space => word.starts_with("--"),
         _ => return None,
     };
@@ -288,11 +343,14 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
     let range = match enclosed.clone() {
         Some(range) => range,
         None if name == Name::Header && is_assigned => 0..line_length(value),
-        None => 0..bare_length(value, separator == "=" && before.trim_end().ends_with(';')),
+        None => 0..bare_length(value, separator == "=" && is_among_semicolons(before, value)),
     };
     let content = value.get(range.clone())?;
     let first_word = content.split([' ', ':', ',']).next().unwrap_or_default();
-    let is_status = STATUS_WORDS.split(' ').any(|it| it.eq_ignore_ascii_case(first_word));
+    // A password that is set off from the sentence may begin with any word.
+    let is_set_off = name == Name::Password && (enclosed.is_some() || separator == "=");
+    let status = if is_set_off { content } else { first_word };
+    let is_status = STATUS_WORDS.split(' ').any(|it| it.eq_ignore_ascii_case(status));
     let is_word = first_word.chars().skip(1).all(|c| c.is_lowercase() || "-_.".contains(c));
     let looks_random = !is_word && first_word.len() >= 6 && !first_word.contains("://");
     let begins_sentence = is_word && enclosed.is_none() && after(value, range.end).starts_with(' ');
@@ -311,11 +369,22 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
         (_, false) => {
             enclosed.is_none() && looks_random && (name > Name::Ambiguous || is_scheme(word))
         }
+        (_, true) if word == "pass" && enclosed.is_some() => true,
+        (_, true) if word == "auth" && content.contains(':') && !content.contains(' ') => true,
         (Name::Ambiguous, true) => separator == "=" || looks_random && !content.contains(' '),
         (Name::Secret, true) => separator == "=" || !begins_sentence,
         (Name::Header | Name::Password, true) => true,
     };
     is_credential.then_some(start + range.start..start + range.end)
+}
+
+/// Whether the value is in a connection string of .NET's kind, as its first part or as a later one.
+fn is_among_semicolons(before: &str, value: &str) -> bool {
+    let near = value.get(..value.floor_char_boundary(MAX_PASSWORD_BYTES)).unwrap_or_default();
+    let is_first = near.split_once(';').is_some_and(|(own, next)| {
+        !own.contains('=') && next.starts_with(char::is_uppercase) && next.contains('=')
+    });
+    is_first || before.trim_end().ends_with(';')
 }
 
 /// HTTP's Basic scheme, or Redis' AUTH command.
@@ -415,6 +484,7 @@ mod tests {
             "{&quot;password&quot;: &quot;hunter2&quot;}",
             "next=postgres%3A%2F%2Fapp%3Ahunter2%40db",
             "postgres://app:hunter2",
+            "{\"password\":\n  \"hunter2\"}",
             r#"{"password":"my hunter2"#,
             "-----BEGIN RSA PRIVATE KEY-----\nhunter2\nab",
         ] {
@@ -428,6 +498,10 @@ mod tests {
             ("/actuator/health/readiness", "/actuator/health/readiness", 0),
             ("/ready?full=1&exclude=etcd", "/ready?full=[redacted]&exclude=[redacted]", 0),
             ("/ready?code=secret", "/ready?code=[redacted]", 1),
+            ("/ping/xK9-f2Qa_7bLm-Zp0w", "/ping/[redacted]", 1),
+            ("/ping/abcdefghijKLMNOPQRstuv", "/ping/[redacted]", 1),
+            ("/health/livenessStateCheck", "/health/livenessStateCheck", 0),
+            ("/a/b;token=secret", "/a/[redacted]", 1),
             ("/ready?c2VjcmV0MQ==", "/ready?[redacted]", 1),
             ("/ping/5b1f0c9e-77aa-4c1d-9e02-3f6d8a41c7be/fail", "/ping/[redacted]/fail", 1),
         ] {

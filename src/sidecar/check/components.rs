@@ -34,7 +34,9 @@ pub fn failing(body: &str) -> Option<String> {
     let mut found = IndexSet::new();
     match parse(body) {
         Some(report) => collect(None, &report, &mut found),
-        None if body.starts_with('<') => found.extend(failing_in_page(body)),
+        None if body.starts_with('<') || body.to_ascii_lowercase().contains("<html") => {
+            found.extend(failing_in_page(body))
+        }
         None => found.extend(body.lines().filter(|it| it.starts_with("[-]")).map(String::from)),
     }
     // One long stack trace must not push out the other components.
@@ -49,10 +51,15 @@ pub fn failing(body: &str) -> Option<String> {
 fn failing_in_page(page: &str) -> Vec<String> {
     // Taking out the tags also takes the name from `<password>PW</password>`.
     let text = without_markup(&redact::credentials(page));
-    let tells_of_failure = |line: &&str| {
-        line.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| is_one_of(word, FAILING))
+    let has = |line: &str, words| {
+        line.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| is_one_of(word, words))
     };
-    let failing = Vec::from_iter(text.lines().filter(tells_of_failure).map(String::from));
+    let lines = text.lines().filter(|it| !it.trim().is_empty());
+    let mut failing = Vec::from_iter(lines.clone().filter(|it| has(it, FAILING)).map(String::from));
+    // A row may give its error in words of its own, among rows that all say that they pass.
+    if failing.is_empty() && lines.clone().filter(|it| has(it, PASSING)).count() > 1 {
+        failing.extend(lines.filter(|it| !has(it, PASSING)).map(String::from));
+    }
     let whole = one_line(&text, usize::MAX);
     if failing.is_empty() || whole.len() <= MAX_QUOTE_CHARS { vec![whole] } else { failing }
 }
@@ -132,7 +139,23 @@ fn flatten<'a>(name: &'a str, value: &'a Value, into: &mut Vec<(&'a str, String)
     match value {
         Value::Null => {}
         Value::String(_) if suggests_a_credential(name) => into.push((name, REDACTED.into())),
-        Value::Object(fields) => fields.iter().for_each(|(name, it)| flatten(name, it, into)),
+        Value::Object(fields) => {
+            // The name of a credential goes for all that is under it, or beside it as `value`.
+            let is_pair =
+                field(fields, "key").and_then(Value::as_str).is_some_and(suggests_a_credential);
+            let credential = if is_pair {
+                Some("key")
+            } else {
+                Some(name).filter(|it| suggests_a_credential(it))
+            };
+            for (own, value) in fields {
+                flatten(
+                    credential.filter(|_| !is_among(own, &MESSAGE_KEYS)).unwrap_or(own),
+                    value,
+                    into,
+                );
+            }
+        }
         Value::Array(items) => items.iter().for_each(|item| flatten(name, item, into)),
         Value::String(text) => into.push((name, text.clone())),
         other => into.push((name, other.to_string())),
@@ -165,8 +188,8 @@ fn is_one_of(word: &str, words: &str) -> bool {
 /// The page may have been cut short anywhere.
 static MARKUP: LazyLock<Option<Regex>> = LazyLock::new(|| {
     let unseen = r"<style.*?(?:</style>|$)|<script.*?(?:</script>|$)|<!--.*?(?:-->|$)";
-    let block = r"</?(?:tr|p|li|div|h\d|br|title)\b[^>]*>";
-    Regex::new(&format!(r"(?is){unseen}|({block})|<[a-z/!?][^>]*>?|[\r\n]")).ok()
+    let block = r"<(/?(?:tr|p|li|div|h\d|br|title))\b[^>]*>";
+    Regex::new(&format!(r"(?is){unseen}|{block}|<[a-z/!?][^>]*>?|[\r\n]")).ok()
 });
 #[rustfmt::skip]
 const ENTITIES: [(&str, &str); 8] = [
@@ -176,7 +199,19 @@ const ENTITIES: [(&str, &str); 8] = [
 
 /// The text, with a line for each row or paragraph.
 fn without_markup(page: &str) -> String {
-    let gap = |found: &Captures| if found.get(1).is_some() { "\n" } else { " " };
+    let mut is_in_row = false;
+    let gap = |found: &Captures| match found
+        .get(1)
+        .map(|tag| tag.as_str().to_ascii_lowercase())
+        .as_deref()
+    {
+        Some(tag @ ("tr" | "/tr")) => {
+            is_in_row = tag == "tr";
+            "\n"
+        }
+        Some(_) if !is_in_row => "\n",
+        _ => " ",
+    };
     let text = MARKUP.as_ref().map(|markup| markup.replace_all(page, gap)).unwrap_or_default();
     ENTITIES.iter().fold(text.into_owned(), |text, (from, to)| text.replace(from, to))
 }
@@ -191,6 +226,10 @@ mod tests {
             (
                 r#"{"db":{"status":"DOWN","details":{"url":"postgres://u:hunter2@db/x","password":"hunter2"}}}"#,
                 "db is DOWN: url=postgres://[redacted]@db/x, password=[redacted]",
+            ),
+            (
+                r#"{"db":{"status":"DOWN","details":{"password":{"value":"hunter2"},"env":[{"key":"PW_SECRET","value":"hunter2"}]}}}"#,
+                "db is DOWN: password=[redacted], key=[redacted]",
             ),
             (
                 r#"{"status":"DOWN","components":{"ping":{"status":"UP","details":{"last":"failed"}},"db":{"status":"DOWN",
@@ -263,6 +302,12 @@ mod tests {
                 "Sorry 1 < 2 & more",
             ),
             (format!("{head}<script>cut('short"), ""),
+            (format!("{head}{passing}<tr><td>Database<td>no route</tr>"), "Database no route"),
+            (
+                format!("{head}{passing}<tr><td><p>Database</p><td><div>DOWN</div></tr>"),
+                "Database DOWN",
+            ),
+            (format!("Warning: x\n<html>{head}<p>Sorry"), "Warning: x Sorry"),
         ] {
             assert_eq!(failing(&page).unwrap(), quoted);
         }
