@@ -100,6 +100,7 @@ fn the_chart_of_the_last_release_is_upgraded_with_its_values() {
             .ok();
         release.injects();
         release.install("--reuse-values");
+        assert!(release.helm("get notes readylatch").ok().contains("readNamespaceRules is off"));
         let version = env!("CARGO_PKG_VERSION");
         release.shop.until("pods get the new sidecar", || {
             admitted(&release.shop, &pod("a", 0))

@@ -120,17 +120,19 @@ fn with_cert_manager_the_webhook_can_do_without_rights_and_a_token() {
 #[test]
 fn helm_refuses_by_name_the_defaults_that_the_webhook_would_refuse_and_no_others() {
     for (name, values) in [
-        ("hold-when", &["bussy", "busy", "busy, progress", "none"][..]),
+        ("hold-when", &["bussy", "busy", "busy, progress", "none", "none,busy"][..]),
         ("enforce-after", &["30", "5M", "soon", "1h30m", "1h 30min", "never"]),
         ("style", &["htp", "alive=exec", "grpc", "live=exec,readiness=grpc"]),
         ("probes", &["all", "live,startup"]),
         ("containers", &["App", "a,b-1"]),
-        ("port", &["80", "http", "7400"]),
-        ("cpu-limit", &["1 core", "0.5", "50m", "none"]),
+        ("port", &["80", "1023", "1024", "http", "7400", "70000"]),
+        ("cpu-limit", &["1 core", "0", "0.5", "50m", "none"]),
         ("memory-limit", &["32m", "32MB", "32", "32Mi", "1G", "none"]),
-        ("depends-on", &["db:5432", "postgres://db:1", "TCP://a:1,tcp://b:1", "none"]),
+        ("depends-on", &["db:5432", "tcp://db", "postgres://db:1", "TCP://a:1,tcp://b:1", "none"]),
         ("progress", &["active", "activity", "file:///a"]),
-        ("on-kill", &["jcmd 1", r#"["a"]"#, "none"]),
+        ("live", &["activity", "exec:true", r#"exec:["true"]"#, "grpc://:1", "http://:1/"]),
+        ("controller", &["a:b", "a", "a:1", "[::1]:1"]),
+        ("on-kill", &["jcmd 1", "[]", r#"["a"]"#, "none"]),
     ] {
         for value in values {
             let by_helm = render("helm", "", &json!({"defaults": {name: value}}));
