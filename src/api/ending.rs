@@ -12,6 +12,21 @@ use super::{probe::Probe, redact, text};
 /// Begins our line in the app's termination message, which goes on with [`Ending::message`].
 pub const TERMINATION_PREFIX: &str = "readylatch: ";
 
+/// That line is all that the controller gets from a sidecar, and it goes by these parts of it. Pods keep
+/// their sidecar when the controller is upgraded, so they must not be reworded.
+pub mod phrase {
+    pub const ANSWERED: &str = "answered";
+    pub const EXITED: &str = "exited with code";
+    pub const REFUSED: &str = "failed: connection refused";
+    pub const TIMED_OUT: &str = "timed out";
+    pub const USED_NO_CPU: &str = "the app used no CPU";
+    pub const THROTTLED: &str = "was throttled";
+    pub const LAST: &str = "; last";
+    pub const PAST_DEADLINE: &str = "within the startup deadline of";
+    pub const STALLED: &str = "the boot has stalled for";
+    pub const IDLE: &str = "the boot has been idle for";
+}
+
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
 )]
@@ -149,8 +164,9 @@ impl FailedProbe {
         let Self { probe, count, first, last } = self;
         let times =
             count.filter(|count| *count > 1).map(|count| format!(" {count} times in a row"));
-        let why =
-            first.as_ref().map_or(last.clone(), |first| format!("first {first}; last {last}"));
+        let why = first
+            .as_ref()
+            .map_or(last.clone(), |first| format!("first {first}{} {last}", phrase::LAST));
         let cause = if *probe == Probe::Startup { EndCause::Startup } else { EndCause::Liveness };
         (cause, format!("{probe} failed{}: {why}", times.unwrap_or_default()))
     }

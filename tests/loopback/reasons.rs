@@ -208,6 +208,9 @@ fn a_hint_is_given_only_where_it_is_likely_to_be_right() {
     assert_eq!(hint(), "null");
     app.hold_answers(true);
     assert_has(&hint(), "raise the readinessProbe's timeoutSeconds");
+    app.hold_answers(false);
+    sidecar.post("/poststart");
+    assert_eq!(hint(), "null");
 }
 
 #[test]

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     api::{
-        ending::{EndCause, Ending, FailedProbe, Observed, Termination},
+        ending::{EndCause, Ending, FailedProbe, Observed, Termination, phrase},
         probe::Probe,
         text,
     },
@@ -299,29 +299,32 @@ fn stage(setup: &Setup, run: &Run, killed_at: UnixTime) -> Option<Stage> {
     }
 }
 
-/// The setting that our line names, by the words of `sidecar::monitor::wording`.
+/// The setting that has ended the boot, if our line names one.
 fn boot_limit(line: &str) -> Option<&'static str> {
     let limits = [
-        ("within the startup deadline of", "startup-deadline"),
-        ("the boot has stalled for", "stall-timeout"),
-        ("the boot has been idle for", "enforce-if-idle"),
+        (phrase::PAST_DEADLINE, "startup-deadline"),
+        (phrase::STALLED, "stall-timeout"),
+        (phrase::IDLE, "enforce-if-idle"),
     ];
     limits.into_iter().find(|(words, _)| line.contains(words)).map(|(_, setting)| setting)
 }
 
 /// Our own words come before the app's, so the first of these verbs is ours.
 fn our_symptom(line: &str) -> Option<Symptom> {
-    let last = line.split_once("; last ").map_or(line, |(_, last)| last);
-    let verbs = [" answered ", " exited ", " failed: connection refused", " timed out"];
-    let rest = last.get(verbs.iter().filter_map(|verb| last.find(verb)).min()?..)?;
-    let throttled =
-        rest.rsplit_once("was throttled ").and_then(|(_, it)| it.split_once('%')?.0.parse().ok());
-    match rest {
-        _ if rest.starts_with(" answered 404") => Some(Symptom::NotFound),
-        _ if rest.starts_with(" failed") => Some(Symptom::Refused),
-        _ if !rest.starts_with(" timed out") => None,
-        _ if rest.contains("the app used no CPU") => Some(Symptom::Hung),
-        _ => (throttled >= Some(THROTTLED_PERCENT)).then_some(Symptom::Throttled),
+    let last = line.split_once(phrase::LAST).map_or(line, |(_, last)| last);
+    let verbs = [phrase::ANSWERED, phrase::EXITED, phrase::REFUSED, phrase::TIMED_OUT];
+    let found =
+        verbs.into_iter().filter_map(|verb| Some((verb, last.split_once(&format!(" {verb}"))?.1)));
+    let (verb, rest) = found.max_by_key(|(_, rest)| rest.len())?;
+    let throttled = rest
+        .rsplit_once(phrase::THROTTLED)
+        .and_then(|(_, it)| it.split_once('%')?.0.trim().parse().ok());
+    match verb {
+        phrase::ANSWERED if rest.starts_with(" 404") => Some(Symptom::NotFound),
+        phrase::REFUSED => Some(Symptom::Refused),
+        phrase::TIMED_OUT if rest.contains(phrase::USED_NO_CPU) => Some(Symptom::Hung),
+        phrase::TIMED_OUT if throttled >= Some(THROTTLED_PERCENT) => Some(Symptom::Throttled),
+        _ => None,
     }
 }
 

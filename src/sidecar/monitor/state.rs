@@ -364,7 +364,9 @@ impl MonitorState {
             return;
         }
         let closed = self.history.close_boot(&ended, &self.config, at);
-        (self.recent, self.evidence) = (Recent::default(), Evidence::default());
+        // A check that has passed in an earlier run is not set up wrongly in this one.
+        self.recent = Recent { last_pass_took: self.recent.last_pass_took, ..Recent::default() };
+        self.evidence = Evidence::default();
         let (container, generation) = (&self.config.name, self.gate.generation().number);
         let began = format!(
             "postStart: generation {generation} began, latch cleared, so liveness waits until the app is {}",

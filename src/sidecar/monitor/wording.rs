@@ -9,6 +9,7 @@ use super::{
 use crate::{
     api::{
         duration::{MonotonicMs, rough},
+        ending::phrase::{IDLE, PAST_DEADLINE, STALLED},
         probe::{Cause, Probe, Reason, Status},
     },
     gate::{Decision, Hold, Override, Rule, dependency_bit},
@@ -122,7 +123,7 @@ pub(super) fn reason(
         }
         Rule::IdleBoot => {
             let idle = rough(config.limits.enforce_if_idle?);
-            let fact = format!("not yet {latching}, and the boot has been idle for over {idle}");
+            let fact = format!("not yet {latching}, and {IDLE} over {idle}");
             adding(observation.reason()?.cause, fact, "liveness check")
         }
         Rule::LivenessFailures => {
@@ -140,7 +141,7 @@ pub(super) fn reason(
         }
         Rule::StartupDeadline => {
             let deadline = rough(config.limits.startup_deadline.unwrap_or_default());
-            let fact = format!("not {latching} within the startup deadline of {deadline}");
+            let fact = format!("not {latching} {PAST_DEADLINE} {deadline}");
             adding(Cause::StartupDeadline, fact, "last startup check")
         }
         Rule::Stalled => stalled(state, config.limits.stall_timeout.unwrap_or_default(), now),
@@ -185,7 +186,7 @@ fn why_held(state: &MonitorState, hold: Hold, now: MonotonicMs) -> (Cause, Strin
 }
 
 fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason {
-    let mut stalled = format!("the boot has stalled for longer than {}", rough(timeout));
+    let mut stalled = format!("{STALLED} longer than {}", rough(timeout));
     if let Some(SampleError::NoOutput(why)) = &state.recent.sample_error {
         stalled = format!("{stalled} ({why})");
     }

@@ -3,7 +3,10 @@
 use std::{collections::VecDeque, fmt, time::Duration};
 
 use super::cgroup::{Cgroup, Counters, CpuLimit, Memory};
-use crate::api::duration::{MonotonicMs, millis, rough};
+use crate::api::{
+    duration::{MonotonicMs, millis, rough},
+    ending::phrase::{THROTTLED, USED_NO_CPU},
+};
 
 const MAX_SAMPLES: usize = 16;
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -184,12 +187,12 @@ impl fmt::Display for Usage {
         let (Self { cores, .. }, window) = (self, rough(self.window));
         let percent = (self.throttled * 100.0).round();
         match self.limit_cores {
-            _ if self.is_idle() => write!(f, "the app used no CPU in the last {window}"),
+            _ if self.is_idle() => write!(f, "{USED_NO_CPU} in the last {window}"),
             None => write!(f, "the app used {cores:.2} CPU in the last {window}"),
             // A window that is no whole number of periods can catch a little more than the limit.
             Some(limit) if percent > 0.0 => write!(
                 f,
-                "the app used {:.2} of {limit:.2} CPU and was throttled {percent}% of the time",
+                "the app used {:.2} of {limit:.2} CPU and {THROTTLED} {percent}% of the time",
                 cores.min(limit)
             ),
             Some(limit) => {

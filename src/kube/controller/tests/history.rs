@@ -294,6 +294,7 @@ fn a_kill_is_noted_with_how_far_the_run_had_come_and_how_its_check_failed() {
         (false, true, 40, "psql: connection refused".into(), Healthy, None),
         (true, false, 1830, format!("{get} failed: connection refused"), Booting, Some(Refused)),
         (true, false, 40, format!("{get} answered 500"), Booted, None),
+        (true, false, 40, "the boot has stalled for longer than 10s".into(), Booting, None),
         (true, true, 30, format!("{get} answered 404: no"), Booted, Some(NotFound)),
         (
             true,
