@@ -149,7 +149,7 @@ fn a_slow_a_broken_or_a_stopped_pod_hides_no_other() {
     ended["status"]["phase"] = "Succeeded".into();
     [waiting, ended].into_iter().for_each(|pod| fleet.add(pod));
 
-    let status = fleet.run("status deploy/shop --request-timeout 8s");
+    let status = fleet.run("status deploy/shop --request-timeout 8");
     assert_eq!(
         column(&status.out, "PHASE"),
         ["unknown", "unknown", "unknown", "unknown", "starting"]

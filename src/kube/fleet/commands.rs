@@ -35,7 +35,7 @@ const CLEAR_LINE: &str = "\r\x1b[K";
 
 /// A watch needs a target that works at first. After that it goes on through any failure.
 pub async fn status(cluster: &Cluster, output: &OutputFlags) -> Result<(), CliError> {
-    let mut found = Ok(cluster.pods().await?);
+    let mut found = Ok(pods_of(cluster).await?);
     loop {
         match async { show_pods(cluster, &found?, output).await }.await {
             Ok(()) if output.watch => {}
@@ -43,7 +43,7 @@ pub async fn status(cluster: &Cluster, output: &OutputFlags) -> Result<(), CliEr
             result => return result,
         }
         sleep(Duration::from_secs(2)).await;
-        found = cluster.pods().await;
+        found = pods_of(cluster).await;
     }
 }
 
@@ -81,7 +81,7 @@ async fn show_pods(cluster: &Cluster, pods: &[Pod], output: &OutputFlags) -> Res
 
 /// Returns how many pods had dumps.
 pub async fn dump(cluster: &Cluster) -> Result<usize, CliError> {
-    let pods = cluster.pods().await?;
+    let pods = pods_of(cluster).await?;
     let (mut failures, mut count) = (Failures::among(&pods), 0);
     let call = |pod| remote::dump(&cluster.kubectl, pod, cluster.container());
     for_each_pod(&pods, call, |pod, result| {
@@ -127,7 +127,7 @@ pub async fn intervene(
         return Err(CliError::Failed(why.into()));
     }
     // One after the other, so that the user is asked to log in only once.
-    let (pods, user) = (cluster.pods().await?, kubectl.user().await);
+    let (pods, user) = (pods_of(cluster).await?, kubectl.user().await);
     if matches!(what, Intervention::Drain(_)) && !is_forced {
         refuse_to_cut_off(cluster, &pods).await?;
     }
@@ -194,23 +194,12 @@ fn outcome(error: &PodError) -> &'static str {
     }
 }
 
-impl Cluster {
-    async fn pods(&self) -> Result<Vec<Pod>, CliError> {
-        let found = self.target.find(&self.kubectl).await?;
-        if let Some(error) = found.unread_namespaces {
-            note(&format!("can't tell whether a namespace has opted in: {error}"));
-        }
-        Ok(found.pods)
+async fn pods_of(cluster: &Cluster) -> Result<Vec<Pod>, CliError> {
+    let found = cluster.target.find(&cluster.kubectl).await?;
+    if let Some(error) = found.unread_namespaces {
+        note(&format!("can't tell whether a namespace has opted in: {error}"));
     }
-
-    fn container(&self) -> Option<&str> {
-        self.target.container.as_deref()
-    }
-
-    fn name_of(&self, pod: &Pod) -> String {
-        let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
-        if self.spans_namespaces() { format!("{namespace}/{name}") } else { name.clone() }
-    }
+    Ok(found.pods)
 }
 
 /// Makes the call for each pod, and passes on each result as it comes. On a terminal, a line on

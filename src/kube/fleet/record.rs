@@ -64,110 +64,113 @@ pub struct Record {
 impl RecordFlags {
     pub async fn read(self, now: UnixTime) -> Result<Record, CliError> {
         let cluster = self.target.into_cluster(self.container);
-        let mut reports = cluster.reports().await?;
+        let mut reports = read_reports(&cluster).await?;
         // By now the user has logged in, so these can be asked side by side.
         let (beginning, is_down) =
-            tokio::join!(cluster.beginning(now), cluster.is_controller_down());
+            tokio::join!(beginning(&cluster, now), is_controller_down(&cluster));
         if is_down {
             note("the controller is not running, so the newest restarts may be missing");
         }
-        cluster.narrow(&mut reports).await?;
+        narrow(&cluster, &mut reports).await?;
         Ok(Record { cluster, is_json: self.json || self.output.is_some(), reports, beginning })
     }
 }
 
-impl Cluster {
-    async fn reports(&self) -> Result<Vec<Report>, CliError> {
-        let (kubectl, kind) = (&self.kubectl, report::kind());
-        let list: Result<List<Report>, _> = match self.spans_namespaces() {
-            true => kubectl.raw(&format!("/apis/{}/{}", kind.api_version, kind.plural)).await,
-            false => kubectl.json(&["get", report::RESOURCE, &self.target.scope()]).await,
-        };
-        list.map(|list| list.items).map_err(|error| match error {
-            KubectlError::NotFound(_) => CliError::Failed(
-                "the controller is not installed in this cluster, so no restart has been recorded; \
+async fn read_reports(cluster: &Cluster) -> Result<Vec<Report>, CliError> {
+    let (kubectl, kind) = (&cluster.kubectl, report::kind());
+    let list: Result<List<Report>, _> = match cluster.spans_namespaces() {
+        true => kubectl.raw(&format!("/apis/{}/{}", kind.api_version, kind.plural)).await,
+        false => kubectl.json(&["get", report::RESOURCE, &cluster.target.scope()]).await,
+    };
+    list.map(|list| list.items).map_err(|error| match error {
+        KubectlError::NotFound(_) => CliError::Failed(
+            "the controller is not installed in this cluster, so no restart has been recorded; \
                  install the chart, with controller.enabled=true"
-                    .into(),
-            ),
-            KubectlError::Forbidden(_) => {
-                CliError::Failed(format!("{error}; you need the right to list probereports, as the role view has it"))
-            }
-            other => other.into(),
-        })
-    }
-
-    /// The chart installs the resource's definition together with the controller.
-    async fn beginning(&self, now: UnixTime) -> String {
-        let definition =
-            self.kubectl.json::<Value>(&["get", "crd", report::RESOURCE]).await.unwrap_or_default();
-        match value_at(&definition, "/metadata/creationTimestamp").as_str().and_then(time::parse) {
-            Some(at) if now < at + RETENTION => format!(
-                "the record begins at {}, when the controller was installed; of earlier restarts it has only those that pods still showed",
-                time::timestamp(at)
-            ),
-            Some(_) => format!("the record begins at {}, since it is kept for 7 days", time::timestamp(now - RETENTION)),
-            None => "the record begins 7 days ago, or when the controller was installed if that is later; \
-                     to see when, you need the right to get customresourcedefinitions"
                 .into(),
-        }
-    }
+        ),
+        KubectlError::Forbidden(_) => CliError::Failed(format!(
+            "{error}; you need the right to list probereports, as the role view has it"
+        )),
+        other => other.into(),
+    })
+}
 
-    /// False if the user may not look.
-    async fn is_controller_down(&self) -> bool {
-        let list = self
-            .kubectl
-            .json::<Value>(&["get", "deployments", "--all-namespaces", OF_CONTROLLER])
-            .await;
-        let has_pod = |it: &Value| value_at(it, "/status/readyReplicas").as_u64() > Some(0);
-        list.is_ok_and(|list| {
-            let mut found = items(value_at(&list, "/items")).peekable();
-            found.peek().is_some() && !found.any(has_pod)
-        })
+/// The chart installs the resource's definition together with the controller.
+async fn beginning(cluster: &Cluster, now: UnixTime) -> String {
+    let definition =
+        cluster.kubectl.json::<Value>(&["get", "crd", report::RESOURCE]).await.unwrap_or_default();
+    match value_at(&definition, "/metadata/creationTimestamp").as_str().and_then(time::parse) {
+        Some(at) if now < at + RETENTION => format!(
+            "the record begins at {}, when the controller was installed; of earlier restarts it has only those that pods still showed",
+            time::timestamp(at)
+        ),
+        Some(_) => format!(
+            "the record begins at {}, since it is kept for 7 days",
+            time::timestamp(now - RETENTION)
+        ),
+        None => {
+            "the record begins 7 days ago, or when the controller was installed if that is later; \
+                     to see when, you need the right to get customresourcedefinitions"
+                .into()
+        }
     }
+}
 
-    /// Leaves only what the target names.
-    async fn narrow(&self, reports: &mut Vec<Report>) -> Result<(), TargetError> {
-        let (kubectl, target) = (&self.kubectl, &self.target);
-        let key_of = |pod: &Pod| report::key_of(pod.workload());
-        let (mut workloads, mut pods) = (BTreeSet::new(), BTreeSet::new());
-        for name in &target.names {
-            let title = title_of(name);
-            let pod = title.strip_prefix("pod/").map(String::from);
-            let has_pod =
-                |it: &Report| it.status.restarts.iter().any(|it| pod.is_some() && it.pod == pod);
-            let found = match reports.iter().find(|it| it.spec.workload == title || has_pod(it)) {
-                Some(report) => vec![report.key()],
-                None => match target.pods_of(kubectl, name).await {
-                    Err(TargetError::NoPods(_) | TargetError::NoSelector(_)) => Vec::new(),
-                    pods => pods?.iter().map(key_of).collect(),
-                },
-            };
-            match pod {
-                Some(pod) => pods.extend(found.into_iter().map(|key| (key, pod.clone()))),
-                None => workloads.extend(found),
-            }
+/// False if the user may not look.
+async fn is_controller_down(cluster: &Cluster) -> bool {
+    let list = cluster
+        .kubectl
+        .json::<Value>(&["get", "deployments", "--all-namespaces", OF_CONTROLLER])
+        .await;
+    let has_pod = |it: &Value| value_at(it, "/status/readyReplicas").as_u64() > Some(0);
+    list.is_ok_and(|list| {
+        let mut found = items(value_at(&list, "/items")).peekable();
+        found.peek().is_some() && !found.any(has_pod)
+    })
+}
+
+/// Leaves only what the target names.
+async fn narrow(cluster: &Cluster, reports: &mut Vec<Report>) -> Result<(), TargetError> {
+    let (kubectl, target) = (&cluster.kubectl, &cluster.target);
+    let key_of = |pod: &Pod| report::key_of(pod.workload());
+    let (mut workloads, mut pods) = (BTreeSet::new(), BTreeSet::new());
+    for name in &target.names {
+        let title = title_of(name);
+        let pod = title.strip_prefix("pod/").map(String::from);
+        let has_pod =
+            |it: &Report| it.status.restarts.iter().any(|it| pod.is_some() && it.pod == pod);
+        let found = match reports.iter().find(|it| it.spec.workload == title || has_pod(it)) {
+            Some(report) => vec![report.key()],
+            None => match target.pods_of(kubectl, name).await {
+                Err(TargetError::NoPods(_) | TargetError::NoSelector(_)) => Vec::new(),
+                pods => pods?.iter().map(key_of).collect(),
+            },
+        };
+        match pod {
+            Some(pod) => pods.extend(found.into_iter().map(|key| (key, pod.clone()))),
+            None => workloads.extend(found),
         }
-        if let Some(selector) = &target.selector {
-            let selected = target.list(kubectl, Some(selector)).await?;
-            workloads.extend(selected.iter().map(key_of));
-            workloads.first().ok_or(TargetError::NoMatch)?;
-        }
-        let takes_all = target.names.is_empty() && target.selector.is_none();
-        reports.retain_mut(|report| {
-            let key = report.key();
-            let is_wanted = |pod: Option<&String>, container: &String| {
-                let is_named = pod.is_some_and(|pod| pods.contains(&(key.clone(), pod.clone())));
-                (takes_all || is_named || workloads.contains(&key))
-                    && target.container.as_ref().is_none_or(|wanted| wanted == container)
-            };
-            let status = &mut report.status;
-            status.restarts.retain(|it| is_wanted(it.pod.as_ref(), &it.container));
-            status.boots.retain(|it| is_wanted(Some(&it.pod), &it.container));
-            status.spared.retain(|it| is_wanted(None, &it.container));
-            !status.restarts.is_empty() || !status.boots.is_empty() || !status.spared.is_empty()
-        });
-        Ok(())
     }
+    if let Some(selector) = &target.selector {
+        let selected = target.list(kubectl, Some(selector)).await?;
+        workloads.extend(selected.iter().map(key_of));
+        workloads.first().ok_or(TargetError::NoMatch)?;
+    }
+    let takes_all = target.names.is_empty() && target.selector.is_none();
+    reports.retain_mut(|report| {
+        let key = report.key();
+        let is_wanted = |pod: Option<&String>, container: &String| {
+            let is_named = pod.is_some_and(|pod| pods.contains(&(key.clone(), pod.clone())));
+            (takes_all || is_named || workloads.contains(&key))
+                && target.container.as_ref().is_none_or(|wanted| wanted == container)
+        };
+        let status = &mut report.status;
+        status.restarts.retain(|it| is_wanted(it.pod.as_ref(), &it.container));
+        status.boots.retain(|it| is_wanted(Some(&it.pod), &it.container));
+        status.spared.retain(|it| is_wanted(None, &it.container));
+        !status.restarts.is_empty() || !status.boots.is_empty() || !status.spared.is_empty()
+    });
+    Ok(())
 }
 
 /// Each of kubectl's spellings, such as `deploy/shop` or `deployments.apps/shop`, as a report has it.

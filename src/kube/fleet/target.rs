@@ -281,13 +281,22 @@ pub struct TargetFlags {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_short_help = true)]
     insecure_skip_tls_verify: Option<String>,
     /// How long each call of kubectl may take [default: 15s]
-    #[arg(long, value_name = "D", value_parser = duration::parse_positive)]
+    #[arg(long, value_name = "D", value_parser = request_timeout)]
     request_timeout: Option<Duration>,
 }
 
 /// kubectl takes an empty value for none, so an unset shell variable would widen the target.
 fn not_empty(text: &str) -> Result<String, &'static str> {
     if text.trim().is_empty() { Err("it must not be empty") } else { Ok(text.into()) }
+}
+
+/// kubectl also takes bare seconds, and 0 for no limit.
+fn request_timeout(text: &str) -> Result<Duration, String> {
+    match text.parse() {
+        Ok(0) => Ok(duration::MAX),
+        Ok(seconds) => Ok(Duration::from_secs(seconds).min(duration::MAX)),
+        Err(_) => duration::parse_positive(text).map_err(|error| error.to_string()),
+    }
 }
 
 pub struct Cluster {
@@ -298,6 +307,15 @@ pub struct Cluster {
 impl Cluster {
     pub(super) fn spans_namespaces(&self) -> bool {
         matches!(self.target.namespaces, Namespaces::All)
+    }
+
+    pub(super) fn container(&self) -> Option<&str> {
+        self.target.container.as_deref()
+    }
+
+    pub(super) fn name_of(&self, pod: &Pod) -> String {
+        let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
+        if self.spans_namespaces() { format!("{namespace}/{name}") } else { name.clone() }
     }
 }
 
