@@ -181,6 +181,7 @@ impl ReportStatus {
 
 /// Says that one revision of a workload could not start with the sidecar.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Mark {
     /// A hash of the pod template and of our settings for it. See [`Stamp`](super::pod::Stamp).
     pub revision: String,
@@ -188,6 +189,9 @@ pub struct Mark {
     pub cause: Cause,
     pub message: String,
     pub at: String,
+    /// Since when no pod has depended on it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unused_since: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr)]

@@ -68,6 +68,8 @@ views! {
         termination_grace_period_seconds: Option<u64>,
         restart_policy: String,
         runtime_class_name: String,
+        priority_class_name: Option<Value>,
+        active_deadline_seconds: Option<u64>,
         host_network: bool,
         os: Os,
         node_selector: Labels,

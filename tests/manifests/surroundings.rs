@@ -288,6 +288,23 @@ fn a_second_inject_keeps_a_request_of_zero_and_does_not_doubt_an_earlier_fit() {
 }
 
 #[test]
+fn a_full_quota_matters_only_to_the_pods_in_its_scopes() {
+    let app = format!("{{name: app, {LIVE}, resources: {{requests: {{cpu: 100m}}}}}}");
+    let high = "scopeSelector: {matchExpressions: [{scopeName: PriorityClass, operator: In, values: [high]}]}";
+    for (scope, field, matters) in [
+        (high, "", false),
+        (high, "priorityClassName: high", true),
+        ("scopes: [Terminating]", "", false),
+        ("scopes: [Terminating]", "activeDeadlineSeconds: 5", true),
+    ] {
+        let mut quota = object("v1", "ResourceQuota", &format!("{{hard: {{cpu: 1}}, {scope}}}"));
+        quota["status"] = json!({"hard": {"cpu": "1"}, "used": {"cpu": "900m"}});
+        let said = injected_among("", &pod_with(field, &app), &[quota]).1.join("\n");
+        assert_eq!(said.contains("has room for the pod's cpu"), matters, "{scope} {field}");
+    }
+}
+
+#[test]
 fn a_live_quota_with_room_for_the_pod_but_not_for_the_sidecar_is_pointed_out() {
     let original = pod(&format!("{LIVE}, resources: {{requests: {{cpu: 100m}}}}"));
     let is_pointed_out = |used: &str| {

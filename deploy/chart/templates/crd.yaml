@@ -56,6 +56,7 @@ spec:
                         enum: [pod_refused, image_not_pulled, sidecar_failing, hook_not_run, port_unreachable]
                       message: {type: string, maxLength: 500}
                       at: {type: string, format: date-time}
+                      unusedSince: {type: string, format: date-time, description: Since when no pod has depended on it.}
                 restarts:
                   type: array
                   description: The restarts of the last 7 days, the newest first. Equal ones are one entry with a count.

@@ -34,10 +34,14 @@ pub struct Actions {
 views! {
     /// The fields of all five kinds of owner.
     struct OwnerObject { spec: OwnerSpec, status: OwnerStatus }
-    struct OwnerSpec { replicas: Option<u64>, template: Value }
+    struct OwnerSpec { replicas: Option<u64>, template: Value, update_strategy: UpdateStrategy }
+    struct UpdateStrategy { rolling_update: RollingUpdate }
+    struct RollingUpdate { partition: u64 }
 
     struct OwnerStatus {
         replicas: u64,
+        current_replicas: u64,
+        current_revision: Option<String>,
         update_revision: Option<String>,
         desired_number_scheduled: Option<u64>,
         updated_number_scheduled: u64,
@@ -173,18 +177,80 @@ fn only_if(uid: Option<String>, resource_version: Option<String>) -> DeleteParam
 
 /// The pod that this owner sends to the API server, as far as the webhook's decision depends on it.
 fn next_pod(object: &Value, owner: &Reference) -> Value {
-    let OwnerObject { spec: OwnerSpec { template: mut pod, .. }, status } = view::of(object);
+    let OwnerObject { spec: OwnerSpec { template: mut pod, update_strategy, .. }, status } =
+        view::of(object);
+    // A StatefulSet makes its lowest pods first, and below the partition they keep the old revision.
+    let is_below_partition = status.current_replicas < update_strategy.rolling_update.partition;
+    let revision =
+        if is_below_partition { status.current_revision } else { status.update_revision };
     let generation =
         value_at(object, "/metadata/annotations/deprecated.daemonset.template.generation");
     let mut reference = json!(owner);
     json_patch::merge(&mut reference, &json!({"controller": true}));
     // A StatefulSet and a DaemonSet add a label that names the template's revision.
     let labels = json!({
-        "controller-revision-hash": status.update_revision,
+        "controller-revision-hash": revision,
         "pod-template-generation": generation.as_str().filter(|_| owner.kind == "DaemonSet"),
     });
     let metadata =
         json!({"namespace": owner.namespace, "labels": labels, "ownerReferences": [reference]});
     json_patch::merge(&mut pod, &json!({"metadata": metadata}));
     pod
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{convert::Infallible, sync::mpsc};
+
+    use axum::http::{Request, Response};
+    use kube::client::Body;
+
+    use super::*;
+    use crate::kube::webhook::Policy;
+
+    #[test]
+    fn each_kind_of_owner_shows_whether_it_lacks_a_pod_and_of_which_revision() {
+        let set = |partition| {
+            json!({
+                "spec": {"replicas": 3, "updateStrategy": {"rollingUpdate": {"partition": partition}}},
+                "status": {"replicas": 2, "currentReplicas": 1, "currentRevision": "old", "updateRevision": "new"},
+            })
+        };
+        let daemons = json!({
+            "metadata": {"annotations": {"deprecated.daemonset.template.generation": "7"}},
+            "status": {"desiredNumberScheduled": 5, "updatedNumberScheduled": 4},
+        });
+        let ended = json!({"status": {"conditions": [{"type": "Complete", "status": "True"}]}});
+        for (kind, object, pods, labels) in [
+            ("StatefulSet", set(0), (2, 3), json!({"controller-revision-hash": "new"})),
+            ("StatefulSet", set(2), (2, 3), json!({"controller-revision-hash": "old"})),
+            ("DaemonSet", daemons, (4, 5), json!({"pod-template-generation": "7"})),
+            ("Job", json!({}), (0, 1), json!({})),
+            ("Job", ended, (0, 0), json!({})),
+        ] {
+            let pod = next_pod(&object, &Reference { kind: kind.into(), ..Reference::default() });
+            assert_eq!(
+                (view::of::<OwnerObject>(&object).pods(), &pod["metadata"]["labels"]),
+                (pods, &labels)
+            );
+        }
+    }
+
+    #[tokio::test]
+    async fn a_pod_is_deleted_only_if_it_still_has_its_uid_and_its_version() {
+        let (sender, bodies) = mpsc::channel();
+        let api_server = tower::service_fn(move |request: Request<Body>| {
+            let sender = sender.clone();
+            async move {
+                sender.send(request.into_body().collect_bytes().await.unwrap()).unwrap();
+                Ok::<_, Infallible>(Response::new(Body::from(b"{}".to_vec())))
+            }
+        });
+        let injector = Injector::start(Policy::default(), None);
+        let actions = Actions { client: Client::new(api_server, "shop"), injector };
+        let pod = Reference { name: "a".into(), uid: "b".into(), ..Reference::default() };
+        actions.delete_pod(&pod, "7".into()).await.ok();
+        let body: Value = serde_json::from_slice(&bodies.try_recv().unwrap()).unwrap();
+        assert_eq!(body["preconditions"], json!({"uid": "b", "resourceVersion": "7"}));
+    }
 }

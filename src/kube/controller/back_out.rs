@@ -31,6 +31,8 @@ pub const SPREAD_TIME: Duration = Duration::from_secs(4);
 pub const MAX_WEBHOOK_LAG: Duration = Duration::from_secs(20);
 /// A refusal that proved not to be ours is put to the test again after this long.
 const RETEST_AFTER: Duration = Duration::from_secs(3600);
+/// Pods come and go after a back-out. While its mark is this new, that is not worth a write.
+const NEW_MARK: Duration = Duration::from_secs(3600);
 /// These make a new pod for one that is deleted. A Job would count it as a failure.
 const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "StatefulSet", "DaemonSet"];
 
@@ -60,8 +62,6 @@ pub struct BackOut {
     /// By UID.
     calls: RecentCalls,
     deleted_at: UnixTime,
-    /// When each report's workload last had a pod that one of its marks applies to.
-    in_use_at: HashMap<(String, String), UnixTime>,
 }
 
 /// All that bears on one workload's report.
@@ -81,8 +81,8 @@ struct Finding<'a> {
 
 impl BackOut {
     pub fn new(is_enabled: bool, now: UnixTime) -> Self {
-        let (suspected_since, owners, calls, in_use_at) = Default::default();
-        Self { is_enabled, suspected_since, owners, calls, deleted_at: now, in_use_at }
+        let (suspected_since, owners, calls) = Default::default();
+        Self { is_enabled, suspected_since, owners, calls, deleted_at: now }
     }
 
     pub fn learn(&mut self, uid: String, owner: Owner, now: UnixTime) {
@@ -120,7 +120,6 @@ impl BackOut {
         for report in snapshot.reports.values().filter(|it| !it.status.marks.is_empty()) {
             cases.entry(WorkloadId::of_report(report)).or_default();
         }
-        self.in_use_at.retain(|key, _| snapshot.reports.contains_key(key));
         for pod in snapshot.pods.values() {
             cases.get_mut(&pod.workload).into_iter().for_each(|case| case.pods.push(pod));
         }
@@ -238,7 +237,7 @@ impl BackOut {
 
     /// `None` if the report has the right ones.
     fn new_marks(
-        &mut self,
+        &self,
         workload: &WorkloadId,
         case: &Case,
         snapshot: Snapshot,
@@ -246,12 +245,7 @@ impl BackOut {
     ) -> Option<NewMarks> {
         let report = snapshot.reports.get(&workload.report);
         let found = report.map_or(&[][..], |report| &report.status.marks);
-        if found.iter().any(|mark| case.has_pod_of(&mark.revision)) {
-            self.in_use_at.insert(workload.report.clone(), now);
-        }
-        let in_use_at = self.in_use_at.get(&workload.report).copied().unwrap_or_default();
-        let mut marks =
-            Vec::from_iter(found.iter().filter(|it| case.needs(it, in_use_at, now)).cloned());
+        let mut marks = Vec::from_iter(found.iter().filter_map(|mark| case.keep(mark, now)));
         let changed = case.findings.iter().find_map(|finding| {
             let mark = self.next_mark(&marks, finding, case, now)?;
             Some((mark, finding.subject.clone()))
@@ -282,6 +276,7 @@ impl BackOut {
             cause: fault.cause,
             message: fault.message.clone(),
             at: time::timestamp(now),
+            unused_since: None,
         };
         let Some(found) = marks.iter().find(|it| it.revision == *revision) else {
             return Some(mark(wanted));
@@ -314,23 +309,27 @@ impl BackOut {
 /// We have to ask the API server first.
 struct Unknown;
 
-/// A refusal's words, less the name of the pod, which differs each time.
+/// A refusal's words, less the name of the pod and a quota's figures, which differ each time.
 fn gist<'a>(message: &'a str, owner: &Reference) -> Vec<&'a str> {
-    message.split(' ').filter(|word| !word.contains(&owner.name)).collect()
+    message.split(' ').filter(|word| !word.contains(&owner.name) && !word.contains('=')).collect()
 }
 
 impl Case<'_> {
     /// A mark lasts while a pod depends on it. After that it goes once a later revision has become
     /// ready with the sidecar, or else a week later.
-    fn needs(&self, mark: &Mark, in_use_at: UnixTime, now: UnixTime) -> bool {
+    fn keep(&self, mark: &Mark, now: UnixTime) -> Option<Mark> {
         let marked_at = time::parse(&mark.at).unwrap_or_default();
         let is_superseded = self
             .pods
             .iter()
             .any(|pod| pod.is_injected && pod.is_ready && pod.created_at > marked_at);
-        self.has_pod_of(&mark.revision)
-            || self.findings.iter().any(|finding| finding.revision == mark.revision)
-            || (!is_superseded && now < marked_at.max(in_use_at) + RETENTION)
+        let is_used = self.has_pod_of(&mark.revision)
+            || self.findings.iter().any(|finding| finding.revision == mark.revision);
+        let unused_since = mark.unused_since.as_deref().and_then(time::parse).unwrap_or(now);
+        let is_noted = !is_used && now >= marked_at + NEW_MARK;
+        let mark =
+            Mark { unused_since: is_noted.then(|| time::timestamp(unused_since)), ..mark.clone() };
+        (is_used || (!is_superseded && now < unused_since + RETENTION)).then_some(mark)
     }
 
     fn has_pod_of(&self, revision: &str) -> bool {

@@ -9,9 +9,10 @@ use super::reference::Reference;
 use crate::{
     api::{probe::Probe, redact, text},
     kube::{
+        inject::most_for_sidecar,
         report::{Cause, Fault, MAX_MESSAGE_CHARS},
         time::{self, UnixTime},
-        view::{self, views},
+        view::{self, Quantity, views},
     },
 };
 
@@ -159,6 +160,35 @@ const UNRELATED_REFUSALS: [&str; 11] = [
     "PersistentVolumeClaim",
 ];
 
+fn may_be_ours(refusal: &str, checks_quotas: bool) -> bool {
+    match refusal.split_once("exceeded quota") {
+        // A policy has looked at the pod, whatever error its words go on to quote.
+        _ if refusal.contains("denied the request") || refusal.contains("denied request") => true,
+        // A later webhook, such as Istio's, can take the room that we have counted on.
+        Some((_, figures)) if checks_quotas => {
+            lacks_only_a_sidecars_room(figures).unwrap_or_default()
+        }
+        _ => !UNRELATED_REFUSALS.iter().any(|it| refusal.contains(it)),
+    }
+}
+
+/// The figures are as in `requested: cpu=2,memory=2Gi, used: cpu=1,memory=1Gi, limited: …`, for the
+/// resources that are exceeded (`CheckRequest` in k8s.io/apiserver's resourcequota).
+fn lacks_only_a_sidecars_room(figures: &str) -> Option<bool> {
+    let list = |title: &str| {
+        let entries = figures.split_once(title)?.1.split(' ').next()?.split(',');
+        let amount = |text: &str| Quantity::read(&text.into()).map_or(0, |it| it.thousandths);
+        Some(Vec::from_iter(
+            entries.filter_map(|it| it.split_once('=')).map(|(name, it)| (name, amount(it))),
+        ))
+    };
+    let (requested, used, limited) = (list("requested: ")?, list("used: ")?, list("limited: ")?);
+    let mut rows = requested.into_iter().zip(used).zip(limited);
+    Some(rows.all(|(((name, requested), (_, used)), (_, limited))| {
+        requested.saturating_add(used).saturating_sub(limited) <= most_for_sidecar(name)
+    }))
+}
+
 impl Warning {
     /// `checks_quotas` says that the webhook adds no sidecar for which a quota lacks room.
     pub fn read(
@@ -171,9 +201,8 @@ impl Warning {
         let message = event.message();
         let last_at = time::parse(&event.last_timestamp)?;
         if event.reason == "FailedCreate" {
-            let is_unrelated = UNRELATED_REFUSALS.iter().any(|it| message.contains(it))
-                || (checks_quotas && message.contains("exceeded quota"));
-            let fault = (!is_unrelated).then(|| Fault::new(Cause::PodRefused, message));
+            let fault =
+                may_be_ours(message, checks_quotas).then(|| Fault::new(Cause::PodRefused, message));
             let refusal = Refusal { owner: subject, fault, last_at, seen_at: now, is_listed };
             return Some(Self::Refusal(refusal));
         }

@@ -16,6 +16,7 @@ use crate::{
         report::{MarkState, Report},
         view::{self, Container, Labels, Pod},
     },
+    sidecar::log::Format,
 };
 
 pub const IMAGE_ANNOTATION: &str = "readylatch/image";
@@ -120,6 +121,12 @@ impl Outcome {
 }
 
 impl Policy {
+    /// Our own log has the form that was chosen for the sidecars'.
+    pub fn log_format(&self) -> Format {
+        let is_json = self.defaults.get("log-format").is_some_and(|format| format == "json");
+        if is_json { Format::Json } else { Format::Text }
+    }
+
     pub fn excludes(&self, namespace: &str) -> bool {
         let mut excluded = self.excluded_namespaces.iter().chain(&self.own_namespace);
         namespace == "kube-system" || excluded.any(|it| it == namespace)
@@ -219,7 +226,9 @@ impl Policy {
     pub fn revision(&self, pod: &Value, namespace: &str, cluster: &Cluster) -> String {
         let pod: Pod = view::of(pod);
         let template = REVISION_LABELS.iter().find_map(|label| pod.metadata.labels.get(label));
-        let images = Vec::from_iter(pod.containers().map(|it| (&it.name, &it.image)));
+        let images = template
+            .is_none()
+            .then(|| Vec::from_iter(pod.containers().map(|it| (&it.name, &it.image))));
         let settings = [
             &self.defaults,
             &cluster.settings_of(Some(namespace)).unwrap_or_default(),

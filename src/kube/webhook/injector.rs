@@ -18,7 +18,6 @@ use crate::{
         report::{self, Report, ReportStatus},
         view::{self, Metadata},
     },
-    sidecar::log::Format,
 };
 
 // The controller takes these too, because it has to know what the webhook does with a pod. clap would
@@ -60,14 +59,6 @@ impl PolicyFlags {
             reads_namespace_rules: self.read_namespace_rules,
             backs_out: self.back_out,
         })
-    }
-}
-
-impl Policy {
-    /// Our own log has the form that was chosen for the sidecars'.
-    pub fn log_format(&self) -> Format {
-        let is_json = self.defaults.get("log-format").is_some_and(|format| format == "json");
-        if is_json { Format::Json } else { Format::Text }
     }
 }
 

@@ -19,7 +19,7 @@ use crate::kube::{
         step::{Action, CALL_INTERVAL, Snapshot},
     },
     report::{Cause, MAX_MARKS, Mark, MarkState, RETENTION, Report},
-    time::timestamp,
+    time::{UnixTime, timestamp},
     view,
 };
 
@@ -163,6 +163,34 @@ fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
         }));
         let fault = pod.why_stuck(&Vec::from_iter(&failures));
         assert_eq!(fault.is_some(), is_unreachable, "{events:?}");
+    }
+}
+
+#[test]
+fn a_refusal_may_be_ours_unless_its_words_rule_that_out() {
+    let quota = |name: &str, [requested, used, limited]: [&str; 3]| {
+        format!(
+            "exceeded quota: q, requested: {name}={requested}, used: {name}={used}, limited: {name}={limited}"
+        )
+    };
+    for (message, may_be_ours) in [
+        ("violates PodSecurity".into(), true),
+        ("failed calling webhook \"a\": context deadline exceeded".into(), false),
+        (
+            "webhook \"a\" denied the request: can't verify the image: x509: unknown authority"
+                .into(),
+            true,
+        ),
+        (quota("requests.cpu", ["210m", "800m", "1"]), true),
+        (quota("limits.memory", ["1056Mi", "0", "1Gi"]), true),
+        (quota("requests.cpu", ["510m", "800m", "1"]), false),
+        (quota("pods", ["1", "4", "4"]), false),
+    ] {
+        let refused = event("FailedCreate", json!({}), &message, [0, 0, 1]);
+        let Some(Warning::Refusal(refusal)) = Warning::read(&refused, at(0), false, true) else {
+            panic!()
+        };
+        assert_eq!(refusal.fault.is_some(), may_be_ours, "{message}");
     }
 }
 
@@ -544,39 +572,46 @@ fn in_any_cluster_it_deletes_only_what_it_may_and_the_workloads_that_we_broke_re
 
 #[test]
 fn a_report_goes_when_no_pod_depends_on_it_and_it_is_old_or_superseded() {
-    let mark = json!({"revision": "r1", "state": "backed_out", "cause": "pod_refused", "message": "", "at": timestamp(at(0))});
     let workload = WorkloadId { report: ("shop".into(), "pod-a".into()), title: "pod/a".into() };
-    let metadata = json!({"namespace": "shop", "name": "pod-a"});
-    let report = view::of(
-        &json!({"metadata": metadata, "spec": {"workload": "pod/a"}, "status": {"marks": [mark]}}),
-    );
-    let reports = Objects::from([(workload.report.clone(), report)]);
-    let native = Pod { workload, revision: Some("r1".into()), created_at: at(5), ..Pod::default() };
+    let reports = |unused_since: Option<UnixTime>| {
+        let mark = json!({"revision": "r1", "state": "backed_out", "cause": "pod_refused", "message": "", "at": timestamp(at(0))});
+        let marks = [merged(mark, &json!({"unusedSince": unused_since.map(timestamp)}))];
+        let metadata = json!({"namespace": "shop", "name": "pod-a"});
+        let report = json!({"metadata": metadata, "spec": {"workload": "pod/a"}, "status": {"marks": marks}});
+        Objects::from([(workload.report.clone(), view::of::<Report>(&report))])
+    };
+    let native = Pod {
+        workload: workload.clone(),
+        revision: Some("r1".into()),
+        created_at: at(5),
+        ..Pod::default()
+    };
     let later =
         Pod { revision: Some("r2".into()), is_injected: true, is_ready: true, ..native.clone() };
-    for (pods, age, is_deleted) in [
-        (vec![], RETENTION / 2, false),
-        (vec![], RETENTION, true),
-        (vec![&native], 2 * RETENTION, false),
-        (vec![&native, &later], RETENTION / 2, false),
-        (vec![&later], RETENTION / 2, true),
+    let now = at(0) + 2 * RETENTION;
+    let [lately, long_ago] = [RETENTION / 2, RETENTION].map(|age| Some(now - age));
+    // Each row has a new controller. The last column is the mark's time afterwards, if it is still there.
+    for (pods, unused_since, afterwards) in [
+        (vec![], None, Some(Some(now))),
+        (vec![], lately, Some(lately)),
+        (vec![], long_ago, None),
+        (vec![&native], long_ago, Some(None)),
+        (vec![&native, &later], None, Some(None)),
+        (vec![&later], lately, None),
     ] {
         let pods = pods
             .into_iter()
             .enumerate()
             .map(|(n, pod)| ((n.to_string(), String::new()), pod.clone()));
-        let actions =
-            Reconciler::new(true, at(0)).step(snapshot(&pods.collect(), &reports), at(0) + age);
-        let deletes = matches!(&actions[..], [Action::WriteReport { status: None, .. }]);
-        assert!(deletes == is_deleted && deletes != actions.is_empty(), "{age:?} {actions:?}");
+        let actions = Reconciler::new(true, at(0))
+            .step(snapshot(&pods.collect(), &reports(unused_since)), now);
+        let expected = afterwards.map(|since| reports(since)[&workload.report].status.clone());
+        match &actions[..] {
+            [Action::WriteReport { status, .. }] => assert_eq!(*status, expected),
+            other => assert!(other.is_empty() && afterwards == Some(unused_since), "{other:?}"),
+        }
     }
-    let no_pods = Objects::new();
-    let unused = snapshot(&no_pods, &reports);
-    let just_started = Reconciler::new(true, at(0) + RETENTION).step(unused, at(9) + RETENTION);
+    let just_started = Reconciler::new(true, now)
+        .step(snapshot(&Objects::new(), &reports(long_ago)), now + CALL_INTERVAL / 2);
     assert!(just_started.is_empty(), "the controller before it may just have written");
-    let mut controller = Reconciler::new(true, at(0));
-    for pods in [&Objects::from([(native.workload.report.clone(), native)]), &Objects::new()] {
-        let actions = controller.step(snapshot(pods, &reports), at(0) + 2 * RETENTION);
-        assert!(actions.is_empty(), "an old mark outlasts the moment between two pods");
-    }
 }

@@ -12,7 +12,9 @@ use super::{
 use crate::{
     api::probe::Probe,
     config::setting::RawSettings,
-    kube::view::{self, Container, Labels, Metadata, Pod, ResourceList, Selector, views},
+    kube::view::{
+        self, Container, Expression, Labels, Metadata, Pod, ResourceList, Selector, views,
+    },
 };
 
 /// The kinds that bear on the sidecar.
@@ -39,7 +41,10 @@ views! {
         max_limit_request_ratio: ResourceList,
     }
 
-    struct Quota { spec: QuotaAmounts, status: QuotaAmounts }
+    struct Quota { spec: QuotaSpec, status: QuotaAmounts }
+    struct QuotaSpec { hard: ResourceList, scopes: Vec<String>, scope_selector: ScopeSelector }
+    struct ScopeSelector { match_expressions: Vec<Scope> }
+    struct Scope { scope_name: String, operator: String, values: Vec<Value> }
     struct QuotaAmounts { hard: ResourceList, used: ResourceList }
     struct Autoscaler { scale_target_ref: ScaleTarget, metrics: Vec<Metric> }
     struct ScaleTarget { kind: String, name: String }
@@ -171,6 +176,31 @@ impl Cluster {
     }
 }
 
+impl QuotaSpec {
+    /// Mirrors `podMatchesScopeFunc` in pkg/quota/v1/evaluator/core. Any other scope is taken to match.
+    fn counts(&self, Pod { spec, .. }: &Pod) -> bool {
+        let listed = self.scopes.iter().map(|name| (name, "Exists", &[][..]));
+        let selected = self
+            .scope_selector
+            .match_expressions
+            .iter()
+            .map(|it| (&it.scope_name, &*it.operator, &it.values[..]));
+        listed.chain(selected).all(|(name, operator, values)| match name.as_str() {
+            "Terminating" => spec.active_deadline_seconds.is_some(),
+            "NotTerminating" => spec.active_deadline_seconds.is_none(),
+            "PriorityClass" => {
+                let expression = Expression {
+                    key: name.clone(),
+                    operator: operator.into(),
+                    values: values.into(),
+                };
+                expression.accepts(spec.priority_class_name.as_ref())
+            }
+            _ => true,
+        })
+    }
+}
+
 impl<T> Default for Index<T> {
     fn default() -> Self {
         Self { objects: Vec::new(), positions: HashMap::new() }
@@ -254,8 +284,13 @@ impl<'a> Context<'a> {
 
     /// The least that a ResourceQuota has left of this, in thousandths. Only a quota that was read
     /// from a cluster has the status that tells.
-    pub fn room_in_quotas(self, key: &str) -> Option<u128> {
-        let quotas = self.cluster.quotas.find(self.namespace, Subject::All).into_iter();
+    pub fn room_in_quotas(self, key: &str, pod: &Pod) -> Option<u128> {
+        let quotas = self
+            .cluster
+            .quotas
+            .find(self.namespace, Subject::All)
+            .into_iter()
+            .filter(|it| it.spec.counts(pod));
         let amount = |list: &ResourceList| {
             list.has(key).then(|| list.get(key).map_or(0, |it| it.thousandths))
         };

@@ -15,7 +15,7 @@ pub mod mesh;
 pub mod probe;
 pub mod record;
 pub mod repair;
-mod resources;
+pub(super) mod resources;
 pub mod settings;
 mod sidecar;
 mod startup;

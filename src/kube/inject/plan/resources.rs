@@ -31,6 +31,13 @@ const MEMORY: Resource = Resource { name: "memory", request: "16Mi", limit: "32M
 /// Room for our binary, a second copy while it is repaired, the saved state and the log.
 const STORAGE: Resource = Resource { name: "ephemeral-storage", request: "16Mi", limit: "48Mi" };
 
+/// The most that the sidecar takes by default of what a quota counts, such as `limits.cpu`, in thousandths.
+pub fn most_for_sidecar(key: &str) -> u128 {
+    let resource =
+        [CPU, MEMORY, STORAGE].into_iter().find(|it| key.rsplit('.').next() == Some(it.name));
+    resource.and_then(|it| Quantity::read(&it.limit.into())).map_or(0, |it| it.thousandths)
+}
+
 /// Mirrors `ComputePodQOS` in pkg/apis/core/v1/helper/qos/qos.go.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 enum QosClass {
@@ -200,7 +207,7 @@ impl Fitter<'_> {
         // A quota also counts what the pod's RuntimeClass adds for the sandbox.
         let overhead = self.pod.spec.overhead.get(name).map_or(0, |it| it.thousandths);
         let room = |prefix: &str| {
-            context.room_in_quotas(&format!("{prefix}{name}"))?.checked_sub(overhead)
+            context.room_in_quotas(&format!("{prefix}{name}"), self.pod)?.checked_sub(overhead)
         };
         let overdraws_quota = room("").is_some_and(requests_exceed)
             || room("requests.").is_some_and(requests_exceed)
