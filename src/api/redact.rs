@@ -18,10 +18,11 @@ pub const REDACTED: &str = "[redacted]";
 
 /// How JSON, HTML and URLs spell the characters that the passes go by.
 #[rustfmt::skip]
-const ESCAPES: [(&str, &str); 19] = [
+const ESCAPES: [(&str, &str); 21] = [
     (r"\/", "/"), (r"\u0022", "\\\""), (r"\u0026", "&"), (r"\u0027", "'"), (r"\u003d", "="),
     (r"\u003D", "="), (r"\u0040", "@"), (r"\u003c", "<"), (r"\u003e", ">"),
-    ("&quot;", "\""), ("&#34;", "\""), ("&#39;", "'"), ("&#x27;", "'"), ("&amp;", "&"),
+    ("&quot;", "\""), ("&#34;", "\""), ("&#39;", "'"), ("&#x27;", "'"), ("&lt;", "<"), ("&gt;", ">"),
+    ("&amp;", "&"),
     ("%3A", ":"), ("%2F", "/"), ("%40", "@"), ("%3D", "="), ("%3B", ";"),
 ];
 const TOKEN_PREFIXES: [&str; 13] = [
@@ -482,6 +483,7 @@ mod tests {
             r"Server\u003ddb;Password\u003dhunter2;",
             r"{\u0022password\u0022:\u0022hunter2\u0022}",
             "{&quot;password&quot;: &quot;hunter2&quot;}",
+            "{&quot;password&quot;=&gt;&quot;hunter2&quot;}",
             "next=postgres%3A%2F%2Fapp%3Ahunter2%40db",
             "postgres://app:hunter2",
             "{\"password\":\n  \"hunter2\"}",
