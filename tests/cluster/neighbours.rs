@@ -59,7 +59,7 @@ fn a_second_apply_a_later_webhook_and_helm_test_all_work() {
         for helm in ["helm", "helm3"] {
             run(Command::new(helm)
                 .args(["upgrade", "--install", helm, "-n", &shop.name])
-                .arg(&chart.path()))
+                .arg(chart.path()))
             .ok();
         }
     }

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::support::{
     app::App,
     assert_has, eventually,
-    process::{binary, kill_all_in, processes_in, readylatch, run},
+    process::{binary, kill_all_in, readylatch, run},
     sidecar::{Sidecar, with_test_defaults},
 };
 
