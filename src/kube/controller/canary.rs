@@ -79,6 +79,7 @@ struct Member {
     pace: Pace,
     /// The first call and the last.
     failed: [UnixTime; 2],
+    calls: u64,
     /// The first call since one last failed to come.
     unbroken_since: UnixTime,
     /// The first and the last of the calls in a row that were not held, which are those that the kubelet counts.
@@ -190,7 +191,7 @@ impl Group {
                 if member.is_silent(1, now) {
                     member.unbroken_since = now;
                 }
-                member.failed[1] = now;
+                (member.failed[1], member.calls) = (now, member.calls + 1);
             }
             None => {
                 let (name, run, failed) = (caller.name.into(), caller.run, [now; 2]);
@@ -199,6 +200,7 @@ impl Group {
                     run,
                     pace,
                     failed,
+                    calls: 1,
                     unbroken_since: now,
                     unheld: None,
                     was_held: false,
@@ -302,10 +304,9 @@ impl Group {
             {
                 return true;
             }
-            let (Timing { period, timeout, threshold, .. }, [first, last]) =
-                (member.pace.liveness, member.failed);
-            let was_due =
-                last + SLACK >= first + Duration::from_secs((threshold - 1) * period.max(timeout));
+            // Probes that time out come less often than their period, so the time alone would say too much.
+            let was_due = member.calls.min(member.pace.probes(member.failed))
+                >= member.pace.liveness.threshold;
             spared += u64::from(
                 member.was_held
                     && was_due

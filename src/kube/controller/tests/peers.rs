@@ -233,9 +233,12 @@ impl Story {
         for now in 0..end {
             if now == TROUBLE_AT && !matches!(self.trouble, Trouble::Outage(_)) {
                 let count = if self.trouble == Trouble::OneHangs { 1 } else { pods.len() };
-                // With no readiness probe, only a pass of liveness ends the boot.
-                let boot =
-                    if self.readiness == NoProbe { liveness.delay + liveness.period } else { 0 };
+                // In these cases the boot is protected until liveness has passed once.
+                let boot = if self.readiness == NoProbe || self.startup_period > 0 {
+                    liveness.delay + liveness.period
+                } else {
+                    0
+                };
                 for pod in pods.iter_mut().take(count) {
                     pod.is_hung = pod.is_ready && now > pod.started + boot;
                 }
@@ -395,14 +398,16 @@ fn a_pause_between_two_outages_is_not_taken_for_a_cure() {
     }
 }
 
+/// Each run begins 30 s after the one before, and is Ready at once.
+fn replica(name: &str, run: u64) -> Replica<'_> {
+    let since = Some(at(30 * run));
+    Replica { uid: name, name, run, started_at: since, ready_at: since, has_served: true }
+}
+
 #[test]
 fn a_replica_that_fails_only_now_and_then_is_not_held_for_ever_beside_a_cured_canary() {
     let (grace, first_call, startup_period) = Default::default();
     let pace = Pace { liveness: DEFAULT_TIMING, grace, first_call, startup_period };
-    let replica = |name, run| {
-        let since = Some(at(30 * run));
-        Replica { uid: name, name, run, started_at: since, ready_at: since, has_served: true }
-    };
     let (mut group, before) = (Group::default(), [replica("a", 0), replica("b", 0)]);
     for (caller, now) in [(0, 0), (1, 1), (0, 10), (1, 11), (0, 20), (1, 21)] {
         assert_eq!(
@@ -414,6 +419,26 @@ fn a_replica_that_fails_only_now_and_then_is_not_held_for_ever_beside_a_cured_ca
     let held =
         [30, 40, 60, 70, 90].map(|now| group.report(after[0], pace, &after, at(now)).is_held);
     assert_eq!(held, [true, true, true, true, false]);
+}
+
+#[test]
+fn a_replica_was_spared_if_it_failed_as_often_as_its_threshold_however_long_its_timeout_is() {
+    let (grace, first_call, startup_period) = Default::default();
+    let pace = Pace {
+        liveness: Timing { timeout: 30, ..DEFAULT_TIMING },
+        grace,
+        first_call,
+        startup_period,
+    };
+    let replicas = ["a", "b"].map(|name| replica(name, 0));
+    for (calls, spared) in [(&[0, 10, 20][..], Some(1)), (&[0, 30], None), (&[0, 1, 2], None)] {
+        let mut group = Group::default();
+        for (now, caller) in calls.iter().flat_map(|now| replicas.map(|it| (*now, it))) {
+            group.report(caller, pace, &replicas, at(now));
+        }
+        let find = |name: &str| replicas.into_iter().find(|it| it.name == name);
+        assert_eq!(group.sweep(find, at(999)).map(|(_, count)| count), spared, "{calls:?}");
+    }
 }
 
 /// This prints the figures in docs/development.md.
