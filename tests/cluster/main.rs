@@ -22,6 +22,7 @@ mod history;
 mod holds;
 mod latch;
 mod live;
+mod long;
 mod meshes;
 mod neighbours;
 mod operations;
