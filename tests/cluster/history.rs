@@ -141,7 +141,9 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
                     && it["message"].to_string().contains("failed liveness probe")
             }));
             let known = total(of_pod().filter(|it| it["cause"] == *cause));
-            let may_be_unknown = side.name == native.name && (1..=known).contains(&told);
+            let has_lost_events = side.name == native.name && (1..=known).contains(&told);
+            // The pods that replace the night's may restart several times while the controller is down.
+            let may_be_unknown = has_lost_events || !truth.contains_key(pod);
             assert!(
                 item["cause"] == *cause || (may_be_unknown && item["cause"] == "unknown"),
                 "{item} {told}"
