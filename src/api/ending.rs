@@ -7,25 +7,11 @@
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
-use super::{probe::Probe, redact, text};
+use super::{probe::Probe, redact, tags::Tags, text};
 
-/// Begins our line in the app's termination message, which goes on with [`Ending::message`].
+/// Begins our line in the app's termination message, which goes on with [`Ending::message`] and
+/// ends with its [`Tags`].
 pub const TERMINATION_PREFIX: &str = "readylatch: ";
-
-/// That line is all that the controller gets from a sidecar, and it goes by these parts of it. Pods keep
-/// their sidecar when the controller is upgraded, so they must not be reworded.
-pub mod phrase {
-    pub const ANSWERED: &str = "answered";
-    pub const EXITED: &str = "exited with code";
-    pub const REFUSED: &str = "failed: connection refused";
-    pub const TIMED_OUT: &str = "timed out";
-    pub const USED_NO_CPU: &str = "the app used no CPU";
-    pub const THROTTLED: &str = "was throttled";
-    pub const LAST: &str = "; last";
-    pub const PAST_DEADLINE: &str = "within the startup deadline of";
-    pub const STALLED: &str = "the boot has stalled for";
-    pub const IDLE: &str = "the boot has been idle for";
-}
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
@@ -90,7 +76,7 @@ impl Ending {
     pub fn of(observed: &Observed, termination: Option<&Termination>) -> Self {
         let exit_code = termination.map(|it| it.exit_code);
         let probe = observed.failed_probe.as_ref().map(FailedProbe::describe);
-        let probe = probe.or_else(|| our_line(&termination?.message));
+        let probe = probe.or_else(|| termination?.failed_probe());
         let causes = [
             (termination.is_some_and(|it| it.reason == "OOMKilled"))
                 .then(|| (EndCause::OomKilled, "it was OOMKilled".into())),
@@ -133,6 +119,24 @@ impl Ending {
 }
 
 impl Termination {
+    /// The message and the tags of our line in the termination message, if there is one.
+    pub fn our_line(&self) -> Option<(&str, Tags)> {
+        let mut lines = self.message.lines().rev();
+        lines.find_map(|line| line.strip_prefix(TERMINATION_PREFIX)).map(Tags::split_off)
+    }
+
+    /// Our line begins with the probe's name, and outlasts the sidecar. The app can write such a line
+    /// too, so credentials are removed from it again.
+    fn failed_probe(&self) -> Option<(EndCause, String)> {
+        let (message, _) = self.our_line()?;
+        let cause = match Probe::from_word(message.split(' ').next()?).ok()? {
+            Probe::Liveness => EndCause::Liveness,
+            Probe::Startup => EndCause::Startup,
+            Probe::Readiness => return None,
+        };
+        Some((cause, text::one_line(&redact::credentials(message), 1024)))
+    }
+
     /// With these reasons the exit code is made up by the runtime or the kubelet, and is not the app's.
     fn never_exited(&self) -> Option<&'static str> {
         match self.reason.as_str() {
@@ -164,23 +168,11 @@ impl FailedProbe {
         let Self { probe, count, first, last } = self;
         let times =
             count.filter(|count| *count > 1).map(|count| format!(" {count} times in a row"));
-        let why = first
-            .as_ref()
-            .map_or(last.clone(), |first| format!("first {first}{} {last}", phrase::LAST));
+        let why =
+            first.as_ref().map_or(last.clone(), |first| format!("first {first}; last {last}"));
         let cause = if *probe == Probe::Startup { EndCause::Startup } else { EndCause::Liveness };
         (cause, format!("{probe} failed{}: {why}", times.unwrap_or_default()))
     }
-}
-
-/// The termination message outlasts the sidecar. The app can write there too, so it is cleaned again.
-fn our_line(message: &str) -> Option<(EndCause, String)> {
-    let line = message.lines().rev().find_map(|line| line.strip_prefix(TERMINATION_PREFIX))?;
-    let cause = match Probe::from_word(line.split(' ').next()?).ok()? {
-        Probe::Liveness => EndCause::Liveness,
-        Probe::Startup => EndCause::Startup,
-        Probe::Readiness => return None,
-    };
-    Some((cause, text::one_line(&redact::credentials(line), 1024)))
 }
 
 #[cfg(test)]
@@ -216,7 +208,7 @@ mod tests {
             (&nothing(), None, "unknown", "the sidecar did not see why"),
             (
                 &nothing(),
-                Some((1, "", "own\nreadylatch: startup failed: 500\n")),
+                Some((1, "", "own\nreadylatch: startup failed: 500 [limit=stall-timeout]\n")),
                 "startup",
                 "startup failed: 500; exit code 1",
             ),

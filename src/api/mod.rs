@@ -11,6 +11,7 @@ pub mod probe;
 pub mod redact;
 pub mod routes;
 pub mod status;
+pub mod tags;
 pub mod terminal;
 pub mod text;
 

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
-use super::routes;
+use super::{routes, tags::Tags};
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display, IntoStaticStr,
@@ -142,11 +142,21 @@ pub struct Reason {
     pub vitals: Option<Box<str>>,
     /// A guess at what to do; never part of the message.
     pub hint: Option<String>,
+    #[serde(default)]
+    pub tags: Tags,
 }
 
 impl Reason {
     pub fn new(cause: Cause, fact: impl Into<String>) -> Self {
-        Self { cause, fact: fact.into(), quote: None, is_private: false, vitals: None, hint: None }
+        Self {
+            cause,
+            fact: fact.into(),
+            quote: None,
+            is_private: false,
+            vitals: None,
+            hint: None,
+            tags: Tags::default(),
+        }
     }
 
     pub fn quoting(self, quote: Option<String>) -> Self {

@@ -14,7 +14,12 @@ use super::{
     time::{UnixTime, rfc3339},
     view::{Metadata, views},
 };
-use crate::api::{ending::EndCause, redact, text};
+use crate::api::{
+    ending::EndCause,
+    redact,
+    tags::{BootLimit, Symptom},
+    text,
+};
 
 /// As kubectl takes it. This is also the name of its CustomResourceDefinition.
 pub const RESOURCE: &str = "probereports.readylatch.internal";
@@ -87,9 +92,8 @@ pub struct Facts {
     pub stage: Option<Stage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub symptom: Option<Symptom>,
-    /// The setting that ended the boot, unless that was `enforce-after`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub limit: Option<String>,
+    pub limit: Option<BootLimit>,
     /// This run was killed in its boot, but an earlier one of the same pod had become Ready.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub had_booted: bool,
@@ -110,18 +114,6 @@ pub enum Stage {
     Booted,
     /// Its liveness probe had passed.
     Healthy,
-}
-
-/// How the probe's last check failed.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Symptom {
-    Refused,
-    NotFound,
-    /// It timed out while the app used no CPU.
-    Hung,
-    /// It timed out while the app was throttled.
-    Throttled,
 }
 
 /// Liveness restarted half of the replicas or more, within two minutes.

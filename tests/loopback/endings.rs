@@ -87,6 +87,21 @@ fn the_first_failure_and_the_last_are_told_alike_everywhere() {
 }
 
 #[test]
+fn the_termination_message_ends_with_tags_for_the_controller_which_status_leaves_out() {
+    for (flags, tags) in [
+        ("--ready APP --live APP", "[symptom=not_found]"),
+        ("--ready APP --live tcp://127.0.0.1:1", "[symptom=refused]"),
+        ("--ready tcp://127.0.0.1:1 --live APP --startup-deadline 1ms", "[limit=startup-deadline]"),
+    ] {
+        let pod = Pod::start(flags);
+        pod.app.answer(404, "");
+        pod.ask("/livez", 3);
+        eventually(tags, || pod.termination_log().ends_with(&format!(" {tags}\n")));
+        assert!(!pod.restart().to_string().contains(tags));
+    }
+}
+
+#[test]
 fn a_startup_probe_is_blamed_once_it_has_run_out() {
     let pod = Pod::start("--live APP --startup-failure-threshold 4");
     pod.app.answer(503, "");

@@ -108,6 +108,23 @@ fn a_timeout_is_held_only_while_the_app_works_and_says_what_it_used() {
 }
 
 #[test]
+fn the_termination_message_tags_a_timeout_as_hung_or_as_throttled() {
+    let app = App::answering(200, "");
+    let container =
+        Container::start(&format!("--live {} --timeout 1s --enforce-after 0s", app.url("/")));
+    let is_tagged = |tag| {
+        eventually(tag, || {
+            container.sidecar.get("/livez");
+            fs::read_to_string(container.log()).unwrap().ends_with(tag)
+        })
+    };
+    app.hold_answers(true);
+    is_tagged(" [symptom=hung]\n");
+    let _work = container.spin();
+    is_tagged(" [symptom=throttled]\n");
+}
+
+#[test]
 fn a_boot_stalls_when_its_work_ends_however_much_its_probes_use() {
     let container = Container::start("--exec-readiness --progress activity --stall-timeout 6s");
     let work = container.spin();

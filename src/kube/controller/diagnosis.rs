@@ -12,13 +12,14 @@ use super::{
 };
 use crate::{
     api::{
-        ending::{EndCause, Ending, FailedProbe, Observed, Termination, phrase},
+        ending::{EndCause, Ending, FailedProbe, Observed, Termination},
         probe::Probe,
+        tags::Symptom,
         text,
     },
     kube::{
         inject::Timing,
-        report::{AMPLE_BOOT, Boot, Facts, MAX_MESSAGE_CHARS, Restarts, Stage, Symptom},
+        report::{AMPLE_BOOT, Boot, Facts, MAX_MESSAGE_CHARS, Restarts, Stage},
         setup::Setup,
         time::{self, UnixTime},
     },
@@ -31,7 +32,6 @@ const EVENTS_KEPT_FOR: Duration = Duration::from_secs(1800);
 /// The kubelet sends 25 events of a pod in a row, and each start of a container takes three.
 const EVENT_BURST: u64 = 25;
 const SLOW_SHARE: f64 = 0.7;
-const THROTTLED_PERCENT: u32 = 25;
 
 /// The events of one pod.
 #[derive(Default)]
@@ -80,6 +80,7 @@ impl Inquiry<'_> {
             termination.message.clear();
         }
         let of_status = Ending::of(&Observed::default(), Some(&termination));
+        let (_, tags) = termination.our_line().unwrap_or_default();
         let killing = self.killing(run);
         let killed_at = killing.map(|(at, _)| at).or(run.finished_at()).unwrap_or(self.now);
         let with_cause = |cause, why: &str| Ending {
@@ -89,9 +90,7 @@ impl Inquiry<'_> {
         };
         let (ending, symptom) = match (of_status.cause, killing.map(|(_, motive)| motive)) {
             (EndCause::OomKilled, _) => (of_status, None),
-            (EndCause::Liveness | EndCause::Startup, _) => {
-                (of_status, our_symptom(&termination.message))
-            }
+            (EndCause::Liveness | EndCause::Startup, _) => (of_status, tags.symptom),
             (_, Some(Motive::Probe(probe))) => {
                 let output = self.last_failure(run, probe, killed_at).map(|it| &*it.output);
                 let failed_probe =
@@ -132,14 +131,13 @@ impl Inquiry<'_> {
         let facts = match ending.cause {
             EndCause::OomKilled => Facts { resource_limit: limit_of("memory"), ..Facts::default() },
             EndCause::Liveness | EndCause::Startup => {
-                let limit = boot_limit(&termination.message);
-                let is_booting = ending.cause == EndCause::Startup || limit.is_some();
+                let is_booting = ending.cause == EndCause::Startup || tags.limit.is_some();
                 let stage =
                     if is_booting { Some(Stage::Booting) } else { stage(setup, run, killed_at) };
                 Facts {
                     stage,
                     symptom,
-                    limit: limit.map(String::from),
+                    limit: tags.limit,
                     had_booted: stage == Some(Stage::Booting)
                         && self.subject.has_pod_been_ready
                         && setup.boot_probe().is_some(),
@@ -296,35 +294,6 @@ fn stage(setup: &Setup, run: &Run, killed_at: UnixTime) -> Option<Stage> {
             Some(if is_at_limit { Stage::Booting } else { Stage::Healthy })
         }
         None => Some(if has_outlived(started_at) { Stage::Healthy } else { Stage::Booting }),
-    }
-}
-
-/// The setting that has ended the boot, if our line names one.
-fn boot_limit(line: &str) -> Option<&'static str> {
-    let limits = [
-        (phrase::PAST_DEADLINE, "startup-deadline"),
-        (phrase::STALLED, "stall-timeout"),
-        (phrase::IDLE, "enforce-if-idle"),
-    ];
-    limits.into_iter().find(|(words, _)| line.contains(words)).map(|(_, setting)| setting)
-}
-
-/// Our own words come before the app's, so the first of these verbs is ours.
-fn our_symptom(line: &str) -> Option<Symptom> {
-    let last = line.split_once(phrase::LAST).map_or(line, |(_, last)| last);
-    let verbs = [phrase::ANSWERED, phrase::EXITED, phrase::REFUSED, phrase::TIMED_OUT];
-    let found =
-        verbs.into_iter().filter_map(|verb| Some((verb, last.split_once(&format!(" {verb}"))?.1)));
-    let (verb, rest) = found.max_by_key(|(_, rest)| rest.len())?;
-    let throttled = rest
-        .rsplit_once(phrase::THROTTLED)
-        .and_then(|(_, it)| it.split_once('%')?.0.trim().parse().ok());
-    match verb {
-        phrase::ANSWERED if rest.starts_with(" 404") => Some(Symptom::NotFound),
-        phrase::REFUSED => Some(Symptom::Refused),
-        phrase::TIMED_OUT if rest.contains(phrase::USED_NO_CPU) => Some(Symptom::Hung),
-        phrase::TIMED_OUT if throttled >= Some(THROTTLED_PERCENT) => Some(Symptom::Throttled),
-        _ => None,
     }
 }
 

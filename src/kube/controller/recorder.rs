@@ -21,12 +21,10 @@ use super::{
     step::{Snapshot, pods_of},
 };
 use crate::{
-    api::ending::EndCause,
+    api::{ending::EndCause, tags::Symptom},
     kube::{
         pod,
-        report::{
-            AMPLE_BOOT, Boot, RETENTION, ReportStatus, Restarts, Spared, Stage, Symptom, Together,
-        },
+        report::{AMPLE_BOOT, Boot, RETENTION, ReportStatus, Restarts, Spared, Stage, Together},
         time::{self, UnixTime},
     },
 };

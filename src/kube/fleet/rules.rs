@@ -13,9 +13,10 @@ use crate::{
         duration::{exact, rough},
         ending::EndCause,
         probe::Probe,
+        tags::{BootLimit, Symptom},
     },
     kube::{
-        report::{AMPLE_BOOT, Boot, Restarts, Stage, Symptom, Together},
+        report::{AMPLE_BOOT, Boot, Restarts, Stage, Together},
         setup::Setup,
         time::{self, UnixTime},
         view::probe_field,
@@ -187,15 +188,15 @@ impl Case<'_> {
                 && !self.follows_a_failure(it.pod.as_ref(), it.first_at)
         });
         let last = killed.first()?;
-        let (probe, limit) = (probe_of(last), last.facts.limit.as_deref());
+        let (probe, limit) = (probe_of(last), last.facts.limit);
         let limits = self.setup.gate.map(|gate| gate.limits).unwrap_or_default();
         let allowed = match limit {
             // That restart is meant to cure a boot that hangs. It is a fault only if boots do take that long.
-            Some("enforce-if-idle") => {
+            Some(BootLimit::EnforceIfIdle) => {
                 limits.enforce_if_idle.filter(|limit| self.longest_boot() > *limit)
             }
-            Some("stall-timeout") => limits.stall_timeout,
-            Some(_) => limits.startup_deadline,
+            Some(BootLimit::StallTimeout) => limits.stall_timeout,
+            Some(BootLimit::StartupDeadline) => limits.startup_deadline,
             None => self.setup.boot_allowance(),
         }?;
         Some(Finding {
@@ -206,7 +207,7 @@ impl Case<'_> {
                 rough(allowed)
             ),
             change: match limit {
-                Some(setting) => self.raised(setting, allowed),
+                Some(setting) => self.raised(&setting.to_string(), allowed),
                 None => self.more_time_to_boot()?,
             },
         })

@@ -48,7 +48,7 @@ use super::{
     secrets,
 };
 use crate::{
-    api::{ending::phrase::REFUSED, probe::Cause},
+    api::probe::Cause,
     config::check::{Address, Tls},
 };
 
@@ -63,7 +63,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 pub async fn tcp(address: &Address) -> Result<TcpStream, CheckError> {
     connect_to_any(address).await.map_err(|error| match Errno::from_io_error(&error) {
         Some(Errno::CONNREFUSED) => {
-            CheckError::new(Cause::ConnectionRefused, REFUSED).of_kind(ErrorKind::Unanswered)
+            CheckError::new(Cause::ConnectionRefused, "failed: connection refused")
+                .of_kind(ErrorKind::Unanswered)
         }
         Some(Errno::CONNRESET) => CheckError::reset(),
         Some(Errno::TIMEDOUT) => CheckError::timeout("before it could connect"),

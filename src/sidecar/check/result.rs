@@ -8,7 +8,6 @@ use rustls::InvalidMessage;
 use crate::api::{
     control::{Ending, ExecResult},
     duration::{self, millis},
-    ending::phrase::{EXITED, TIMED_OUT},
     probe::{Cause, CheckReport, Detail, Reason, Status},
     redact, text,
 };
@@ -135,7 +134,7 @@ impl CheckError {
     }
 
     pub fn timeout(when: &str) -> Self {
-        Self::new(Cause::Timeout, format!("{TIMED_OUT} {when}")).of_kind(ErrorKind::Unfinished)
+        Self::new(Cause::Timeout, format!("timed out {when}")).of_kind(ErrorKind::Unfinished)
     }
 
     /// A fault of ours says nothing about the app, so it must not kill it.
@@ -238,7 +237,7 @@ pub(super) fn of_attempted_command(result: &ExecResult) -> CheckResult {
         |error| failed(format!("could not be started: {}", text::one_line(error, 100)));
     let error = match &result.ending {
         Ending::Exited(0) => None,
-        Ending::Exited(code) => failed(format!("{EXITED} {code}")),
+        Ending::Exited(code) => failed(format!("exited with code {code}")),
         Ending::Signalled(signal) => failed(format!("was killed by signal {signal}")),
         Ending::TimedOut { after_ms } => Some(CheckError::timeout(&format!(
             "after {}",

@@ -7,7 +7,7 @@
 //! | `gate::WorkResult` | the part of that which the gate is told |
 //! | `gate::Decision` | the status that the gate gives, and the rule that gave it |
 //! | [`Answer`] | the decision with its reason in words |
-//! | `api::report::Report` | the answer as JSON, less what its caller may not see
+//! | `api::probe::Report` | the answer as JSON, less what its caller may not see
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,6 +15,7 @@ use crate::{
     api::{
         peers::Verdict,
         probe::{Cause, Detail, Probe, Reason, Report, Status},
+        tags::{Symptom, Tags},
     },
     gate::{WorkResult, dependency_bit},
     sidecar::{
@@ -139,7 +140,14 @@ impl Observation {
 
     pub fn reason(&self) -> Option<Reason> {
         let vitals = self.usage.map(|usage| usage.to_string().into());
-        Some(Reason { vitals, ..self.decisive()?.reason()?.clone() })
+        let check = self.decisive()?;
+        let reason = check.reason()?.clone();
+        let symptom = match (reason.cause, check.http_status) {
+            (Cause::ConnectionRefused, _) => Some(Symptom::Refused),
+            (Cause::BadStatus, Some(404)) => Some(Symptom::NotFound),
+            _ => self.usage.and_then(|usage| usage.symptom()),
+        };
+        Some(Reason { vitals, tags: Tags { symptom, limit: None }, ..reason })
     }
 }
 

@@ -274,6 +274,19 @@ impl History {
         }
     }
 
+    /// Our line for the app's termination message. `None` until a probe has reached its threshold.
+    pub fn termination_line(
+        &self,
+        config: &Container,
+        detail: Detail,
+        now: MonotonicMs,
+    ) -> Option<String> {
+        let observed = self.observed(config, detail, now);
+        let last = &self.trouble(observed.failed_probe.as_ref()?.probe)?.last;
+        let tags = last.as_ref().map(|(_, reason)| reason.tags).unwrap_or_default();
+        Some(format!("{}{tags}", Ending::of(&observed, None).message))
+    }
+
     /// Files a generation among the past boots. The result is `None` if no app ran in it.
     pub fn close_boot(
         &mut self,

@@ -269,8 +269,7 @@ impl MonitorState {
         self.is_unsaved |= (1..=SAVED_FAILURES).contains(&failures)
             || self.config.failure_threshold(probe) == Some(failures);
         self.evidence.set_termination_message(|detail| {
-            let observed = self.history.observed(&self.config, detail, now);
-            observed.failed_probe.is_some().then(|| Ending::of(&observed, None).message)
+            self.history.termination_line(&self.config, detail, now)
         });
     }
 

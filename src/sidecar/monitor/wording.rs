@@ -9,8 +9,8 @@ use super::{
 use crate::{
     api::{
         duration::{MonotonicMs, rough},
-        ending::phrase::{IDLE, PAST_DEADLINE, STALLED},
         probe::{Cause, Probe, Reason, Status},
+        tags::BootLimit,
     },
     gate::{Decision, Hold, Override, Rule, dependency_bit},
     sidecar::check::progress::{self, SampleError},
@@ -38,6 +38,7 @@ pub(super) fn answer(
     let mut reason = reason(state, probe, rule, &observation, now);
     if let Some(reason) = &mut reason {
         reason.hint = hint(reason, probe, &observation, state.recent.last_pass_took[probe]);
+        reason.tags.limit = boot_limit(rule);
     }
     if let Some(reason) = &mut reason
         && (probe, rule, generation) == (Probe::Liveness, Rule::Checks, 0)
@@ -49,6 +50,15 @@ pub(super) fn answer(
     }
     let reason = reason.filter(|_| status != Status::Pass);
     Answer { probe, status, reason, observation, latched: state.gate.is_latched(), generation }
+}
+
+fn boot_limit(rule: Rule) -> Option<BootLimit> {
+    match rule {
+        Rule::StartupDeadline => Some(BootLimit::StartupDeadline),
+        Rule::Stalled => Some(BootLimit::StallTimeout),
+        Rule::IdleBoot => Some(BootLimit::EnforceIfIdle),
+        _ => None,
+    }
 }
 
 /// A check's own hint is about how it was set up, which is no longer in doubt once it has passed.
@@ -123,7 +133,7 @@ pub(super) fn reason(
         }
         Rule::IdleBoot => {
             let idle = rough(config.limits.enforce_if_idle?);
-            let fact = format!("not yet {latching}, and {IDLE} over {idle}");
+            let fact = format!("not yet {latching}, and the boot has been idle for over {idle}");
             adding(observation.reason()?.cause, fact, "liveness check")
         }
         Rule::LivenessFailures => {
@@ -141,7 +151,7 @@ pub(super) fn reason(
         }
         Rule::StartupDeadline => {
             let deadline = rough(config.limits.startup_deadline.unwrap_or_default());
-            let fact = format!("not {latching} {PAST_DEADLINE} {deadline}");
+            let fact = format!("not {latching} within the startup deadline of {deadline}");
             adding(Cause::StartupDeadline, fact, "last startup check")
         }
         Rule::Stalled => stalled(state, config.limits.stall_timeout.unwrap_or_default(), now),
@@ -186,7 +196,7 @@ fn why_held(state: &MonitorState, hold: Hold, now: MonotonicMs) -> (Cause, Strin
 }
 
 fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason {
-    let mut stalled = format!("{STALLED} longer than {}", rough(timeout));
+    let mut stalled = format!("the boot has stalled for longer than {}", rough(timeout));
     if let Some(SampleError::NoOutput(why)) = &state.recent.sample_error {
         stalled = format!("{stalled} ({why})");
     }

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, fmt, time::Duration};
 use super::cgroup::{Cgroup, Counters, CpuLimit, Memory};
 use crate::api::{
     duration::{MonotonicMs, millis, rough},
-    ending::phrase::{THROTTLED, USED_NO_CPU},
+    tags::Symptom,
 };
 
 const MAX_SAMPLES: usize = 16;
@@ -111,7 +111,7 @@ impl Meter {
 const NO_CPU: f64 = 0.01;
 /// An idle app's log stays under this many bytes a second.
 pub(super) const NO_IO: f64 = 32.0 * 1024.0;
-/// Beyond this share of the time, waiting for a CPU is worth a mention.
+/// Beyond this share of the time, waiting for a CPU may be why a check timed out.
 const NOTABLE_WAIT: f64 = 0.25;
 /// Beyond this share of its limit, memory is worth a mention.
 const NEARLY_FULL: f64 = 0.9;
@@ -177,6 +177,15 @@ impl Usage {
         self.cores >= self.limit_cores.unwrap_or(1.0).min(1.0) / 2.0 || is_starved
     }
 
+    /// What this usage says about a check that timed out meanwhile.
+    pub fn symptom(&self) -> Option<Symptom> {
+        if self.is_idle() {
+            Some(Symptom::Hung)
+        } else {
+            (self.throttled >= NOTABLE_WAIT).then_some(Symptom::Throttled)
+        }
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.cores < NO_CPU && !self.is_working()
     }
@@ -187,12 +196,12 @@ impl fmt::Display for Usage {
         let (Self { cores, .. }, window) = (self, rough(self.window));
         let percent = (self.throttled * 100.0).round();
         match self.limit_cores {
-            _ if self.is_idle() => write!(f, "{USED_NO_CPU} in the last {window}"),
+            _ if self.is_idle() => write!(f, "the app used no CPU in the last {window}"),
             None => write!(f, "the app used {cores:.2} CPU in the last {window}"),
             // A window that is no whole number of periods can catch a little more than the limit.
             Some(limit) if percent > 0.0 => write!(
                 f,
-                "the app used {:.2} of {limit:.2} CPU and {THROTTLED} {percent}% of the time",
+                "the app used {:.2} of {limit:.2} CPU and was throttled {percent}% of the time",
                 cores.min(limit)
             ),
             Some(limit) => {

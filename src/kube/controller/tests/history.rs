@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{at, event, merged, snapshot};
 use crate::{
-    api::ending::EndCause,
+    api::{ending::EndCause, tags::Symptom},
     kube::{
         api_server::Objects,
         controller::{
@@ -19,7 +19,7 @@ use crate::{
             runs::Sighting,
             step::{Action, CALL_INTERVAL, Snapshot},
         },
-        report::{RETENTION, Report, ReportStatus, Stage, Symptom, Together},
+        report::{RETENTION, Report, ReportStatus, Stage, Together},
         time::timestamp,
         view,
     },
@@ -279,48 +279,23 @@ fn with_detail_cause_none_of_the_apps_text_is_kept() {
 #[test]
 fn a_kill_is_noted_with_how_far_the_run_had_come_and_how_its_check_failed() {
     use {Stage::*, Symptom::*};
-    let get = "GET http://10.0.0.1:8080/live";
-    let idle = "the app used no CPU in the last 9s";
     for (is_injected, is_ready, end, words, stage, symptom) in [
         (
             false,
             false,
             30,
-            "Get \"http://a\": dial tcp a: connect: connection refused".into(),
+            "Get \"http://a\": dial tcp a: connect: connection refused",
             Booting,
             Some(Refused),
         ),
-        (false, true, 30, "HTTP probe failed with statuscode: 404".into(), Booted, Some(NotFound)),
-        (false, true, 40, "psql: connection refused".into(), Healthy, None),
-        (true, false, 1830, format!("{get} failed: connection refused"), Booting, Some(Refused)),
-        (true, false, 40, format!("{get} answered 500"), Booted, None),
-        (true, false, 40, "the boot has stalled for longer than 10s".into(), Booting, None),
-        (true, true, 30, format!("{get} answered 404: no"), Booted, Some(NotFound)),
-        (
-            true,
-            true,
-            99,
-            format!("first {get} answered 404; last {get} timed out; {idle}"),
-            Healthy,
-            Some(Hung),
-        ),
-        (
-            true,
-            true,
-            99,
-            format!("{get} timed out; it was throttled 96% of the time"),
-            Healthy,
-            Some(Throttled),
-        ),
-        (
-            true,
-            true,
-            99,
-            format!("{get} timed out; it was throttled 3% of the time"),
-            Healthy,
-            None,
-        ),
-        (true, true, 99, format!("{get} answered 503: db timed out; {idle}"), Healthy, None),
+        (false, true, 30, "HTTP probe failed with statuscode: 404", Booted, Some(NotFound)),
+        (false, true, 40, "psql: connection refused", Healthy, None),
+        (true, false, 1830, "a [symptom=refused]", Booting, Some(Refused)),
+        (true, false, 40, "a", Booted, None),
+        (true, false, 40, "a [limit=stall-timeout]", Booting, None),
+        (true, true, 30, "a [symptom=not_found]", Booted, Some(NotFound)),
+        (true, true, 99, "a [symptom=hung]", Healthy, Some(Hung)),
+        (true, true, 99, "a timed out; the app used no CPU", Healthy, None),
     ] {
         let mut cluster = Cluster::new();
         let ending =

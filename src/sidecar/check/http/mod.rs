@@ -25,7 +25,7 @@ use super::{
     secrets::Secrets,
 };
 use crate::{
-    api::{ending::phrase::ANSWERED, probe::Cause},
+    api::probe::Cause,
     config::check::{Expect, Http, Pattern},
 };
 
@@ -114,7 +114,7 @@ impl Expect {
         } else {
             self.names_status(status)
         };
-        let answered = || format!("{ANSWERED} {status}");
+        let answered = || format!("answered {status}");
         Some(match status {
             _ if is_accepted => return None,
             429 => CheckError::new(Cause::Throttled, answered())

@@ -1,0 +1,86 @@
+//! The facts about a probe's kill that `advise` goes by.
+//!
+//! Our line in the app's termination message is all that the controller gets from a sidecar. Its words
+//! are for people and may change, so the line ends with these tags, as in `… timed out [symptom=hung]`.
+//! Pods keep their sidecar when the controller is upgraded, so a tag must not be renamed.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tags {
+    pub symptom: Option<Symptom>,
+    pub limit: Option<BootLimit>,
+}
+
+/// How the probe's last check failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Symptom {
+    Refused,
+    NotFound,
+    /// It timed out while the app used no CPU.
+    Hung,
+    /// It timed out while the app was throttled.
+    Throttled,
+}
+
+/// The setting that has ended a boot. `enforce-after` is not among them, because from then on
+/// liveness fails like any other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum BootLimit {
+    StartupDeadline,
+    StallTimeout,
+    EnforceIfIdle,
+}
+
+/// Each tag has a space before it, so that they can follow a message.
+impl fmt::Display for Tags {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.symptom.iter().try_for_each(|symptom| write!(f, " [symptom={symptom}]"))?;
+        self.limit.iter().try_for_each(|limit| write!(f, " [limit={limit}]"))
+    }
+}
+
+impl Tags {
+    /// Splits a line into its message and its tags.
+    pub fn split_off(mut line: &str) -> (&str, Self) {
+        let limit = take_last(&mut line, "limit");
+        let symptom = take_last(&mut line, "symptom");
+        (line, Self { symptom, limit })
+    }
+}
+
+fn take_last<T: FromStr>(line: &mut &str, key: &str) -> Option<T> {
+    let (rest, value) = line.strip_suffix(']')?.rsplit_once(&format!(" [{key}="))?;
+    value.parse().ok().inspect(|_| *line = rest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tags_are_read_back_from_the_end_of_a_line_and_from_nowhere_else() {
+        let message = "answered 503: [symptom=hung] [limit=none]";
+        for (symptom, limit, written) in [
+            (None, None, ""),
+            (Some(Symptom::NotFound), None, " [symptom=not_found]"),
+            (None, Some(BootLimit::StallTimeout), " [limit=stall-timeout]"),
+            (
+                Some(Symptom::Refused),
+                Some(BootLimit::EnforceIfIdle),
+                " [symptom=refused] [limit=enforce-if-idle]",
+            ),
+        ] {
+            let tags = Tags { symptom, limit };
+            assert_eq!(tags.to_string(), written);
+            assert_eq!(Tags::split_off(&format!("{message}{written}")), (message, tags));
+        }
+    }
+}
