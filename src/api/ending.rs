@@ -85,12 +85,8 @@ impl Ending {
                 .failed_hook
                 .as_ref()
                 .map(|how| (EndCause::HookFailed, format!("its own postStart hook failed: {how}"))),
-            (observed.sandbox_replaced).then(|| {
-                (
-                    EndCause::Unknown,
-                    "the pod's sandbox was replaced, which stops every container".into(),
-                )
-            }),
+            (observed.sandbox_replaced)
+                .then(|| (EndCause::Unknown, with_sandbox(exit_code).into())),
             termination
                 .and_then(Termination::never_exited)
                 .map(|why| (EndCause::Unknown, why.into())),
@@ -149,6 +145,15 @@ impl Termination {
     }
 }
 
+/// An app that is told to stop mostly exits with 0, or dies of the signal. With any other code it may
+/// have crashed just before, or at a time when we could not watch it.
+fn with_sandbox(exit_code: Option<i32>) -> &'static str {
+    match exit_code {
+        None | Some(0 | 137 | 143) => "the pod's sandbox was replaced, which stops every container",
+        Some(_) => "it exited, either by itself or because the pod's sandbox was replaced",
+    }
+}
+
 /// The kubelet stops a container with SIGTERM and then SIGKILL, but so can anybody else.
 fn by_exit_code(code: Option<i32>) -> (EndCause, String) {
     let killed = |signal, code| format!("it was ended by {signal}, with exit code {code}");
@@ -200,6 +205,7 @@ mod tests {
                 "its own postStart hook failed: exit 7",
             ),
             (&sandbox, Some((137, "Error", "")), "unknown", "the pod's sandbox was replaced"),
+            (&sandbox, Some((1, "Error", "")), "unknown", "it exited, either by itself or"),
             (&outage, Some((1, "Error", "")), "exited", "it exited with code 1; the sidecar was"),
             (&nothing(), Some((0, "Completed", "")), "exited", "it exited with code 0"),
             (&nothing(), Some((143, "Error", "")), "unknown", "it was ended by SIGTERM"),

@@ -2,13 +2,14 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::support::{
     app::App,
     assert_has, eventually,
     process::{Running, binary, run},
-    sidecar::Sidecar,
+    sidecar::{Sidecar, serve},
 };
 
 /// A cgroup below our own, with a limit of 0.1 CPU, and a sidecar that has been passed its files.
@@ -162,6 +163,22 @@ fn a_probe_that_comes_after_a_crash_is_not_blamed_for_it() {
         assert_eq!(container.sidecar.verdict("/livez"), "500 fail bad_status");
         assert_has(&blamed(), "alive");
         assert_has(&fs::read_to_string(container.log()).unwrap(), "alive");
+    }
+}
+
+#[test]
+fn a_new_sandbox_is_not_blamed_for_a_crash_that_the_sidecar_saw() {
+    for (signal, is_blamed) in [(Signal::TERM, true), (Signal::KILL, false)] {
+        let mut container = Container::start("");
+        container.app = None;
+        eventually("it is down", || container.sidecar.status()["phase"] == "down");
+        container.sidecar.post_and_save("/drain?for=1ms");
+        container.sidecar.process.signal(signal);
+        container.sidecar.process.0.wait().unwrap();
+        let mut serve = serve(&format!("--state-dir {}", container.folder.path().display()));
+        let ending =
+            Sidecar::spawn(serve.env("POD_IP", "127.0.0.2")).status()["ending"].to_string();
+        assert_eq!(ending.contains("sandbox"), is_blamed, "{ending}");
     }
 }
 

@@ -27,8 +27,9 @@ const REPEAT_DEPTH: usize = 4;
 /// The kubelet restarts a container within its grace period and its back-off, which is five minutes
 /// at most. A later restart has nothing to do with an outage.
 const OUTAGE_AFTERMATH: Duration = Duration::from_secs(600);
-/// The kubelet stops the app and then us, and starts us again in a new sandbox, within about this long.
-const SANDBOX_REPLACEMENT: Duration = Duration::from_secs(60);
+/// When the kubelet stops a whole pod, it signals a native sidecar as soon as the app has exited. An app
+/// that stopped earlier than this had another reason.
+const POD_STOP: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -54,6 +55,8 @@ pub struct History {
     /// Tells the pod's present sandbox from another.
     sandbox: Option<String>,
     sandbox_replaced: bool,
+    /// When the sidecar was told to stop. The next one takes this out.
+    signalled_at: Option<MonotonicMs>,
     #[serde(rename = "trouble")]
     liveness_trouble: Option<Trouble>,
     startup_trouble: Option<Trouble>,
@@ -162,12 +165,21 @@ impl History {
         self.outage_ended_at = was_felt.then_some(ended_at);
     }
 
-    /// Returns whether the pod had another sandbox before. The app has then stopped with it.
+    /// The sidecar has been told to stop.
+    pub fn note_signal(&mut self, now: MonotonicMs) {
+        self.signalled_at = Some(now);
+    }
+
+    /// Returns whether the pod had another sandbox before. The app has then stopped with that one,
+    /// unless we saw it stop earlier.
     pub fn note_sandbox(&mut self, sandbox: String, now: MonotonicMs) -> bool {
         let is_new = self.sandbox.replace(sandbox.clone()).is_some_and(|old| old != sandbox);
+        let signalled_at = self.signalled_at.take();
         if is_new {
-            self.sandbox_replaced =
-                now.since(*self.stopped_at.get_or_insert(now)) < SANDBOX_REPLACEMENT;
+            let is_with_pod =
+                |stopped_at| signalled_at.is_some_and(|at| at.since(stopped_at) < POD_STOP);
+            self.sandbox_replaced |= self.stopped_at.is_none_or(is_with_pod);
+            self.stopped_at.get_or_insert(now);
         }
         is_new
     }
@@ -419,4 +431,29 @@ fn story(ended: &Generation, trouble: Option<&Trouble>, now: MonotonicMs) -> Str
         parts.extend(last_hold.map(|hold| format!("was held as {hold}")));
     }
     format!("{}, and was replaced after {}", parts.join(", "), rough(now.since(started_at)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_sandbox_is_blamed_only_for_an_app_that_stopped_with_the_pod() {
+        let at = |second: u64| MonotonicMs(1000 * second);
+        for (stopped_at, signalled_at, is_blamed) in [
+            (None, None, true),
+            (Some(99), Some(100), true),
+            (Some(102), Some(100), true),
+            (Some(90), Some(100), false),
+            (Some(99), None, false),
+        ] {
+            let mut history = History { stopped_at: stopped_at.map(at), ..History::default() };
+            assert!(!history.note_sandbox("first".into(), at(0)));
+            history.signalled_at = signalled_at.map(at);
+            for sandbox in ["second", "third"] {
+                assert!(history.note_sandbox(sandbox.into(), at(105)));
+                assert_eq!(history.sandbox_replaced, is_blamed, "{stopped_at:?} {signalled_at:?}");
+            }
+        }
+    }
 }

@@ -124,6 +124,16 @@ impl Sidecar {
         }
     }
 
+    /// We have been told to stop, perhaps because the whole pod has.
+    pub fn note_signal(&self) {
+        for monitor in &self.containers {
+            monitor.with_state(|state, now| {
+                state.history.note_signal(now);
+                state.is_unsaved = true;
+            });
+        }
+    }
+
     /// Puts back any saved gate or checks that have been removed or changed.
     pub async fn repair_files(&self, limit: Duration) {
         let repairs = self

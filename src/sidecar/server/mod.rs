@@ -165,7 +165,9 @@ async fn beat(supervisor: Arc<Parent>, state: Arc<AppState>) {
 }
 
 async fn time_to_stop(mut signals: Signals, outlast_app: Option<Duration>, sidecar: &Sidecar) {
-    if let (Signal::TERM, Some(limit)) = (signals.next().await, outlast_app) {
+    let signal = signals.next().await;
+    sidecar.note_signal();
+    if let (Signal::TERM, Some(limit)) = (signal, outlast_app) {
         let most = rough(limit);
         tracing::info!(
             "told to stop; serving until the app has closed its ports, for {most} at most"
