@@ -44,6 +44,9 @@ const TOKEN_PREFIXES: [&str; 13] = [
 const STATUS_WORDS: &str = "up down ok pass fail failed failing error healthy unhealthy degraded \
     unavailable unknown yes no not true false null none nil expired invalid missing required \
     empty revoked timeout denied refused rejected unauthorized forbidden authentication";
+/// With one of these, the text after a value is a sentence and not the rest of a password.
+const SENTENCE_WORDS: &str = "is was has not no cannot could at to failed failure error timed timeout \
+    refused rejected denied invalid wrong expired unreachable unavailable down reset closed retrying";
 /// Punctuation that follows a URL in a sentence.
 const AFTER_URL: [char; 7] = [':', ',', '.', ';', ')', '\'', '\\'];
 /// How far to look ahead for the end of a password that has spaces in it.
@@ -344,7 +347,12 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
     let range = match enclosed.clone() {
         Some(range) => range,
         None if name == Name::Header && is_assigned => 0..line_length(value),
-        None => 0..bare_length(value, separator == "=" && is_among_semicolons(before, value)),
+        None => {
+            let is_dotnet = separator == "=" && is_among_semicolons(before, value);
+            let length = bare_length(value, is_dotnet);
+            let allows_spaces = name == Name::Password && (is_dotnet || separator == ":");
+            0..length + if allows_spaces { rest_of_passphrase(after(value, length)) } else { 0 }
+        }
     };
     let content = value.get(range.clone())?;
     let first_word = content.split([' ', ':', ',']).next().unwrap_or_default();
@@ -450,6 +458,20 @@ fn bare_length(value: &str, allows_spaces: bool) -> usize {
     };
     let end = value.char_indices().find(is_end).map_or(value.len(), |(at, _)| at);
     value.get(..end).unwrap_or_default().trim_end_matches([')', '}', '\'', '\\']).len()
+}
+
+/// In YAML and in .NET's strings a password may hold spaces, and nothing marks its end if it comes last.
+/// So a few more words up to the end of the line go with it, unless they read as a sentence.
+fn rest_of_passphrase(rest: &str) -> usize {
+    let near = rest.get(..rest.floor_char_boundary(MAX_PASSWORD_BYTES)).unwrap_or_default();
+    let length = line_length(near);
+    let words = near.get(..length).unwrap_or_default().trim_end_matches([' ', '\\', '\'']);
+    let is_sentence = words.contains([':', '=', '(', ',', ';'])
+        || words
+            .split([' ', '.'])
+            .any(|word| SENTENCE_WORDS.split(' ').any(|it| it.eq_ignore_ascii_case(word)));
+    let ends_nearby = length < near.len() || near.len() == rest.len();
+    if words.starts_with(' ') && ends_nearby && !is_sentence { words.len() } else { 0 }
 }
 
 fn ends_string(text: &str) -> bool {
