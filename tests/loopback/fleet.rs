@@ -535,6 +535,17 @@ fn kubectls_own_flags_its_path_and_a_login_prompt_work_as_they_do_there() {
 }
 
 #[test]
+fn kubectls_log_is_shown_with_v_and_is_not_taken_for_a_pods_words() {
+    let mut fleet = Fleet::new();
+    let _sidecar = fleet.start("shop-1", "");
+    fleet.write("every-exec", "trap 'echo I0102 closed >&2' EXIT");
+    assert_eq!(fleet.run("status shop-1").err, "");
+    assert_eq!(fleet.run("status shop-1 -v 6").err, "I0102 closed\n");
+    assert_eq!(fleet.calls().matches("--v=6 ").count(), 2);
+    assert_has(&fleet.run("status shop-1 -v=6 --container other").out, "other");
+}
+
+#[test]
 fn json_escapes_what_a_terminal_would_act_on() {
     let mut fleet = Fleet::new();
     let (_sidecar, mut skipped) = (fleet.start("shop-1", ""), pod_without_sidecar("shop-2"));

@@ -113,12 +113,23 @@ impl Kubectl {
         });
         let parsed = parse.await.ok_or_else(no_thread)??;
         let status = timeout(self.timeout, child.wait()).await;
-        if status.or(Err(KubectlError::TimedOut(self.timeout)))??.success() {
-            return Ok(parsed?);
-        }
+        let status = status.or(Err(KubectlError::TimedOut(self.timeout)))??;
         // A browser that a login plugin has opened may still hold the pipe.
         timeout(PROMPT_DELAY, stderr.read_to_end(&mut said)).await.ok();
-        Err(failure(&String::from_utf8_lossy(&said)))
+        let said = self.without_log(&String::from_utf8_lossy(&said));
+        if status.success() { Ok(parsed?) } else { Err(failure(&said)) }
+    }
+
+    /// With `-v`, shows kubectl's log and gives the rest of its standard error.
+    fn without_log(&self, stderr: &str) -> String {
+        if !self.flags.iter().any(|flag| flag.starts_with("--v=")) {
+            return stderr.into();
+        }
+        // klog indents the further lines of an entry with a tab.
+        let is_logged = |line: &&str| is_log(line) || line.starts_with('\t');
+        let (log, rest): (String, String) = stderr.split_inclusive('\n').partition(is_logged);
+        terminal::prompt(&log);
+        rest
     }
 
     /// Collects standard error in `said`, and returns only when the call has timed out.
@@ -158,6 +169,7 @@ impl Kubectl {
         };
         let finished = timeout(self.timeout, finished).await;
         let (stdout, stderr, status) = finished.or(Err(KubectlError::TimedOut(self.timeout)))??;
+        let stderr = self.without_log(&stderr);
         if status.success() { Ok(stdout) } else { Err(failure(&stderr)) }
     }
 

@@ -280,6 +280,9 @@ pub struct TargetFlags {
     /// Do not check the API server's certificate
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_short_help = true)]
     insecure_skip_tls_verify: Option<String>,
+    /// Show kubectl's log at this level
+    #[arg(short, long, value_name = "LEVEL", hide_short_help = true)]
+    v: Option<u8>,
     /// How long each call of kubectl may take [default: 15s]
     #[arg(long, value_name = "D", value_parser = request_timeout)]
     request_timeout: Option<Duration>,
@@ -347,6 +350,7 @@ impl TargetFlags {
             ("tls-server-name", self.tls_server_name),
             ("cache-dir", self.cache_dir),
             ("insecure-skip-tls-verify", self.insecure_skip_tls_verify),
+            ("v", self.v.map(|level| level.to_string())),
         ];
         let groups = self.as_group.into_iter().map(|group| ("as-group", Some(group)));
         let flags = Vec::from_iter(
