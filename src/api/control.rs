@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumIter, IntoStaticStr};
 
 use super::{
-    probe::{Detail, Report},
+    probe::{Detail, Probe, Report},
     routes,
 };
 
@@ -163,4 +163,12 @@ impl Intervention {
             Self::Resume => ("resume", routes::RESUME, None),
         }
     }
+}
+
+/// A pause acts through the liveness probe, and a drain through the readiness probe.
+#[derive(Debug, thiserror::Error)]
+#[error("it would have no effect, because {container} has no {probe}Probe that asks the sidecar")]
+pub struct NotOurProbe {
+    pub probe: Probe,
+    pub container: String,
 }

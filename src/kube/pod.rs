@@ -2,14 +2,18 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 
 use super::{
-    inject::OPT_IN,
+    inject::{OPT_IN, is_proxy},
     time::{self, UnixTime},
-    view::{NAME, views},
+    view::{Handler, NAME, Port, views},
 };
-use crate::api::ending::{Ending, Observed, Termination};
+use crate::api::{
+    DEFAULT_PORT,
+    ending::{Ending, Observed, Termination},
+    probe::Probe,
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -53,7 +57,15 @@ struct Annotations {
 views! {
     struct Owner { api_version: String, kind: String, name: String, uid: String, controller: bool }
     struct Spec { init_containers: Vec<Container>, containers: Vec<Container> }
-    struct Container { name: String, liveness_probe: Option<IgnoredAny> }
+
+    /// The probes are boxed, because most containers lack some and we may hold every pod of a cluster.
+    struct Container {
+        name: String,
+        ports: Vec<Port>,
+        startup_probe: Option<Box<Handler>>,
+        readiness_probe: Option<Box<Handler>>,
+        liveness_probe: Option<Box<Handler>>,
+    }
 
     struct Status {
         phase: String,
@@ -83,6 +95,23 @@ pub struct KubeletStatus {
     pub restart_count: u64,
     pub state: State,
     last_state: State,
+}
+
+impl Spec {
+    /// The init containers, and then the others.
+    fn containers(&self) -> impl Iterator<Item = &Container> {
+        self.init_containers.iter().chain(&self.containers)
+    }
+}
+
+impl Container {
+    fn probe(&self, probe: Probe) -> Option<&Handler> {
+        match probe {
+            Probe::Startup => self.startup_probe.as_deref(),
+            Probe::Readiness => self.readiness_probe.as_deref(),
+            Probe::Liveness => self.liveness_probe.as_deref(),
+        }
+    }
 }
 
 impl fmt::Display for Waiting {
@@ -257,8 +286,11 @@ impl Pod {
     }
 
     pub fn has_container(&self, name: &str) -> bool {
-        let Spec { init_containers, containers } = &self.spec;
-        init_containers.iter().chain(containers).any(|it| it.name == name)
+        self.spec_of(name).is_some()
+    }
+
+    fn spec_of(&self, container: &str) -> Option<&Container> {
+        self.spec.containers().find(|it| it.name == container)
     }
 
     /// Whether someone has asked for the sidecar, even if in a way that does not work.
@@ -330,6 +362,29 @@ impl Pod {
 
     pub fn has_liveness_probe(&self, container: &str) -> bool {
         self.spec.containers.iter().any(|it| it.name == container && it.liveness_probe.is_some())
+    }
+
+    /// The name of the gate's container, if the spec shows that this probe of it is missing or does
+    /// not ask the sidecar. With no `gate`, that is the only container whose probes ask the sidecar.
+    ///
+    /// A sidecar that was written by hand can be asked in many ways, so we say nothing of a container
+    /// unless another of its probes looks like ours. A mesh rewrites network probes, so there any may be ours.
+    pub fn bypasses_sidecar(&self, gate: Option<&str>, probe: Probe) -> Option<&str> {
+        let declared = self.spec_of(NAME)?.ports.first().and_then(|it| it.container_port);
+        let port = declared.unwrap_or(DEFAULT_PORT.into());
+        let is_in_mesh = self.spec.containers().any(|it| is_proxy(&it.name));
+        let names_us = |word: &str| word.contains(NAME) || word.contains(&port.to_string());
+        let may_be_ours = |handler: &Handler| match handler.command() {
+            Some(command) => command.iter().filter_map(|word| word.as_str()).any(names_us),
+            None => handler.asks_port(port) || is_in_mesh,
+        };
+        let named = gate.filter(|name| self.has_container(name));
+        let gated = self.spec.containers.iter().filter(|app| {
+            named.map_or(app.name != NAME && !is_proxy(&app.name), |name| name == app.name)
+                && Probe::ALL.into_iter().filter_map(|it| app.probe(it)).any(may_be_ours)
+        });
+        let [app] = Vec::from_iter(gated)[..] else { return None };
+        (!app.probe(probe).is_some_and(may_be_ours)).then_some(&app.name)
     }
 
     /// The containers other than ours, less the init containers.

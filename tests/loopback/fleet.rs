@@ -505,6 +505,31 @@ fn a_change_that_would_have_no_effect_is_refused() {
 }
 
 #[test]
+fn the_pods_spec_shows_a_probe_that_is_not_ours_where_the_sidecar_was_not_told() {
+    let get = |port: u16| json!({"httpGet": {"path": "/readyz", "port": port}});
+    let exec = |script: &str| json!({"exec": {"command": ["sh", "-c", script]}});
+    let cases = [
+        (json!(null), "other", 1),
+        (get(8080), "other", 1),
+        (exec("pg_isready"), "istio-proxy", 1),
+        (get(15020), "istio-proxy", 0),
+        (get(7311), "other", 0),
+        (exec("wget 127.0.0.1:7311/readyz"), "other", 0),
+    ];
+    for (readiness, neighbour, code) in cases {
+        let (mut fleet, mut pod) = (Fleet::new(), pod("shop-1"));
+        let app = json!({"name": "app", "livenessProbe": get(7311), "readinessProbe": readiness});
+        pod["spec"]["containers"] = json!([app, {"name": neighbour, "readinessProbe": get(1)}]);
+        let sidecar = fleet.start_as(pod, &mut serve(""));
+        let ran = fleet.run("drain 1h --force shop-1");
+        assert_eq!(ran.code, code, "{readiness}: {}", ran.err);
+        assert_eq!(ran.err.contains("app has no readinessProbe that asks the sidecar"), code == 1);
+        assert_eq!(sidecar.status()["drain"].is_null(), code == 1);
+        fleet.run("pause 1h shop-1").ok();
+    }
+}
+
+#[test]
 fn status_gives_the_limits_and_holds_of_each_container() {
     let mut fleet = Fleet::new();
     let sidecar = fleet.start("shop-1", "--enforce-after 1h --hold-when busy");

@@ -5,6 +5,7 @@ use futures_util::{Stream, StreamExt, stream};
 use super::kubectl::{CALLS_AT_ONCE, Kubectl, KubectlError};
 use crate::{
     api::{
+        control::NotOurProbe,
         probe::Probe,
         status::{ContainerStatus, SidecarStatus},
         text,
@@ -25,6 +26,8 @@ pub enum PodError {
     Ended(String),
     #[error("the sidecar is not running: {0}")]
     SidecarDown(String),
+    #[error(transparent)]
+    NotOurProbe(#[from] NotOurProbe),
     #[error(transparent)]
     Kubectl(#[from] KubectlError),
 }
@@ -80,7 +83,15 @@ pub async fn change(
     probe: Option<Probe>,
     container: Option<&str>,
 ) -> Vec<Result<String, PodError>> {
-    let result = run(kubectl, pod, command, container).await;
+    // A sidecar knows which probes ask it only if inject has told it, which 0.2.0 did not.
+    let bypassing = |gate: Option<&str>| pod.bypasses_sidecar(gate, probe?);
+    let change_gate = async |gate: Option<&str>| match probe.zip(bypassing(gate)) {
+        Some((probe, name)) if obstacle(pod).is_none() => {
+            Err(NotOurProbe { probe, container: name.into() }.into())
+        }
+        _ => run(kubectl, pod, command, gate).await,
+    };
+    let result = change_gate(container).await;
     // Nearly all sidecars have one gate, and take one call. One that has several refuses that call as
     // bad usage, and we then ask it for their names.
     if let (None, Err(PodError::Kubectl(KubectlError::Exited { code: 2, .. }))) =
@@ -90,14 +101,16 @@ pub async fn change(
     {
         // One unready container makes the pod unready, and one with no liveness probe needs no pause.
         let matters = |it: &&ContainerStatus| match probe {
-            Some(probe) if it.unfronted_probes.contains(&probe) => {
+            Some(probe)
+                if it.unfronted_probes.contains(&probe) || bypassing(Some(&it.name)).is_some() =>
+            {
                 probe == Probe::Liveness && pod.has_liveness_probe(&it.name)
             }
             _ => true,
         };
         let none_matters = !containers.iter().any(|it| matters(&it));
         let chosen = containers.iter().filter(|it| none_matters || matters(it));
-        let each = stream::iter(chosen).then(|it| run(kubectl, pod, command, Some(&it.name)));
+        let each = stream::iter(chosen).then(|it| change_gate(Some(&it.name)));
         return each.collect().await;
     }
     vec![result]

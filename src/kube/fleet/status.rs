@@ -130,7 +130,9 @@ impl<'a> PodStatus<'a> {
             PodError::NoSidecar(_) => ("no-sidecar", Severity::NoSidecar),
             PodError::Pending(_) => ("pending", Severity::Pending),
             PodError::Ended(_) => ("ended", Severity::Ended),
-            PodError::SidecarDown(_) | PodError::Kubectl(_) => ("unknown", Severity::Unknown),
+            PodError::SidecarDown(_) | PodError::NotOurProbe(_) | PodError::Kubectl(_) => {
+                ("unknown", Severity::Unknown)
+            }
         };
         Some((phase, severity, error))
     }

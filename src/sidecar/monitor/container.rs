@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     api::{
-        control::{Ack, ExecResult, ExecStep, LivenessFailures, StandbySettings},
+        control::{Ack, ExecResult, ExecStep, LivenessFailures, NotOurProbe, StandbySettings},
         duration::MonotonicMs,
         ending::{Ending, Observed},
         lock,
@@ -57,16 +57,6 @@ const SAVE_WAIT: Duration = Duration::from_millis(500);
 const ATTACH_WAIT: Duration = Duration::from_millis(200);
 /// A paused app is often stopped in a debugger, and `status` must still answer.
 const CHECK_WAIT: Duration = Duration::from_secs(2);
-
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "{what} would have no effect, because {container} has no {probe}Probe that asks the sidecar"
-)]
-pub struct NotOurProbe {
-    what: &'static str,
-    probe: Probe,
-    container: String,
-}
 
 pub struct ContainerMonitor {
     pub(super) config: Arc<Container>,
@@ -404,12 +394,12 @@ impl ContainerMonitor {
         span: Duration,
         reason: Option<&str>,
     ) -> Result<Ack, NotOurProbe> {
-        let (what, probe) = match kind {
-            OverrideKind::Pause => ("a pause", Probe::Liveness),
-            OverrideKind::Drain => ("a drain", Probe::Readiness),
+        let probe = match kind {
+            OverrideKind::Pause => Probe::Liveness,
+            OverrideKind::Drain => Probe::Readiness,
         };
         if self.config.unfronted_probes.contains(&probe) {
-            return Err(NotOurProbe { what, probe, container: self.name().into() });
+            return Err(NotOurProbe { probe, container: self.name().into() });
         }
         let message = self.with_state(|state, now| state.begin_override(kind, span, reason, now));
         Ok(self.acknowledge(message).await)
