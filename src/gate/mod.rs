@@ -175,10 +175,7 @@ impl Gate {
     pub fn finish(&mut self, ticket: Ticket, result: WorkResult, now: MonotonicMs) -> Step {
         self.record(ticket, result, now);
         let Ticket { request, work, .. } = ticket;
-        if matches!(
-            work,
-            Work::Progress | Work::Activity | Work::VerifyDependencies | Work::ReportBoot
-        ) {
+        if work.only_updates_state() {
             return self.next_step(request, now);
         }
         // The result is about an earlier run of the container, so it says nothing about this one.
@@ -574,6 +571,8 @@ impl Gate {
             && !self.has_outlived(self.policy.limits.enforce_after, now);
         let verifies_dependencies = (request.probe, status) == (Probe::Liveness, Status::Pass)
             && self.has_unverified_dependencies();
+        // The controller sees the end of a boot in the pod's readiness. Where that passes from the start,
+        // it has to be told that a restarted container is still booting.
         let reports_boot = (request.probe, rule) == (Probe::Liveness, Rule::Starting)
             && self.policy.holds.peers
             && self.generation.number > 1

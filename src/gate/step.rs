@@ -86,6 +86,14 @@ pub enum Work {
 }
 
 impl Work {
+    /// Whether the result of this work only updates the gate, and says nothing about a probe.
+    pub fn only_updates_state(self) -> bool {
+        matches!(
+            self,
+            Self::Progress | Self::Activity | Self::VerifyDependencies | Self::ReportBoot
+        )
+    }
+
     /// Whether this work only tells if a failure of liveness is held.
     pub fn is_for_a_hold(self) -> bool {
         matches!(self, Self::Dependencies | Self::Recovery | Self::Peers)

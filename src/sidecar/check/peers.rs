@@ -1,8 +1,10 @@
 //! The calls to the controller, for the hold on peers.
 
-use std::{error::Error, fs, path::PathBuf};
+use std::{fs, path::PathBuf};
 
+use reqwest::Response;
 use tokio::time::timeout;
+use tower::BoxError;
 use url::Url;
 
 use super::{connect, result::root_cause, runtime};
@@ -32,7 +34,8 @@ impl Controller {
     /// The error says why there is no verdict.
     pub async fn report_failure(&self, container: &str) -> Result<Verdict, String> {
         let call = Call { container: container.into(), is_booting: false };
-        let why = match timeout(HOLD_CHECK, self.call(call)).await {
+        let ask = async { read_verdict(self.send(call).await?).await };
+        let why = match timeout(HOLD_CHECK, ask).await {
             Ok(Ok(verdict)) => return Ok(verdict),
             Ok(Err(error)) => match error.downcast_ref::<reqwest::Error>() {
                 Some(error) => format!("can't be reached: {}", root_cause(error)),
@@ -49,10 +52,10 @@ impl Controller {
     /// Nothing here depends on the answer.
     pub async fn report_boot(&self, container: &str) {
         let call = Call { container: container.into(), is_booting: true };
-        timeout(HOLD_CHECK, self.call(call)).await.ok();
+        timeout(HOLD_CHECK, self.send(call)).await.ok();
     }
 
-    async fn call(&self, call: Call) -> Result<Verdict, Box<dyn Error + Send + Sync>> {
+    async fn send(&self, call: Call) -> Result<Response, BoxError> {
         // The kubelet replaces the token before it runs out, so it is read for each call.
         let token = runtime::for_file(&self.token_file, |path| fs::read_to_string(path)).await;
         let token = token.map_err(|error| {
@@ -64,12 +67,15 @@ impl Controller {
         let addresses = addresses.map_err(|error| format!("can't be reached: {error}"))?;
         let client = connect::plain_reqwest()?.resolve_to_addrs(host, &addresses).build()?;
         let request = client.post(self.url.clone()).query(&call);
-        let answer = request.bearer_auth(token.trim()).send().await?;
-        let (status, is_short) =
-            (answer.status(), answer.content_length().is_some_and(|it| it <= MAX_ANSWER_BYTES));
-        let body = if is_short { answer.text().await? } else { String::new() };
-        let verdict = serde_json::from_str(&body).ok().filter(|_| status.is_success());
-        let words = || redact::quote(&body).unwrap_or("no verdict".into());
-        Ok(verdict.ok_or_else(|| format!("answered {}: {}", status.as_u16(), words()))?)
+        Ok(request.bearer_auth(token.trim()).send().await?)
     }
+}
+
+async fn read_verdict(answer: Response) -> Result<Verdict, BoxError> {
+    let (status, is_short) =
+        (answer.status(), answer.content_length().is_some_and(|it| it <= MAX_ANSWER_BYTES));
+    let body = if is_short { answer.text().await? } else { String::new() };
+    let verdict = serde_json::from_str(&body).ok().filter(|_| status.is_success());
+    let words = || redact::quote(&body).unwrap_or("no verdict".into());
+    Ok(verdict.ok_or_else(|| format!("answered {}: {}", status.as_u16(), words()))?)
 }

@@ -343,7 +343,8 @@ impl GatedContainer<'_> {
 
     /// The folder has the binary that each container's hook runs, and the socket and the checks that
     /// tell its resident what to run. So where several containers share it, they may write only to
-    /// the parts that are meant for them.
+    /// the parts that are meant for them. One that keeps a file of its own there gets the folder
+    /// writable, with the binary and the state read-only on top.
     fn mounts(&self, Route { container, state_dir, .. }: &Route) -> Vec<Value> {
         let mount = |path: &str, is_read_only: bool| {
             let part = path.strip_prefix(FOLDER).and_then(|rest| rest.strip_prefix('/'));

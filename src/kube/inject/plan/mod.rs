@@ -175,8 +175,16 @@ impl Planner<'_> {
         if mesh == Mesh::Istio && mesh_rewrites_probes && has_grpc(&gated) {
             notes.warnings.push(warnings::NO_REASON_IN_ISTIO.into());
         }
-        let sidecar =
-            Sidecar { pod, gated: &gated, settings, image, resources, mesh, tuned: tuned.as_ref() };
+        let sidecar = Sidecar {
+            pod,
+            gated: &gated,
+            settings,
+            image,
+            resources,
+            mesh,
+            state_dir,
+            tuned: tuned.as_ref(),
+        };
         sidecar::add(&mut template, &sidecar, record)?;
 
         notes.summary.splice(..0, gated.iter().map(GatedContainer::summary));

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{
-    container::{GatedContainer, state_dir},
+    container::GatedContainer,
     decision::{PlanError, PlanErrorKind},
     json::{
         Get, Object, escape_dollars, field_variable, is_part_of, items, object_at, open_list,
@@ -48,6 +48,7 @@ pub struct Sidecar<'a> {
     pub image: &'a str,
     pub resources: Value,
     pub mesh: Mesh,
+    pub state_dir: &'a str,
     /// The container that an earlier inject left, which people and other tools may have tuned since.
     pub tuned: Option<&'a Value>,
 }
@@ -142,7 +143,7 @@ fn container(template: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
             field_variable("POD_IP", "status.podIP"),
             field_variable(POD_UID_VARIABLE, "metadata.uid"),
             // A variable, so that `kubectl exec … readylatch status` finds the socket too.
-            {"name": "READYLATCH_STATE_DIR", "value": state_dir(gated)},
+            {"name": "READYLATCH_STATE_DIR", "value": sidecar.state_dir},
             {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated, specs)?)},
         ],
         "ports": [{"name": NAME, "containerPort": port}],
