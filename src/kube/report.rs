@@ -30,7 +30,7 @@ pub const MAX_MESSAGE_CHARS: usize = 500;
 pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// A check that fails for this long is more likely wrong than early. It is also how long a Deployment
 /// waits for a pod by default.
-pub const AMPLE_BOOT: Duration = Duration::from_secs(600);
+pub const LONG_BOOT: Duration = Duration::from_secs(600);
 
 pub fn kind() -> ApiResource {
     ApiResource::from_gvk(&GroupVersionKind::gvk("readylatch.internal", "v1", "ProbeReport"))
@@ -147,7 +147,7 @@ pub struct Boot {
     pub seconds: u64,
     /// It used over 70% of the time that its probes allow.
     pub is_slow: bool,
-    /// How its readiness check failed, if it had not ended after [`AMPLE_BOOT`].
+    /// How its readiness check failed, if it had not ended after [`LONG_BOOT`].
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stuck_on: Option<Symptom>,
     /// As in [`Facts`].
@@ -158,7 +158,7 @@ impl Boot {
     /// Whether it is reason enough to write a report, and to keep one. That goes for a boot that is stuck,
     /// and also for its end, which shows that the check was right after all.
     pub fn is_news(&self) -> bool {
-        self.is_slow || self.seconds >= AMPLE_BOOT.as_secs()
+        self.is_slow || self.seconds >= LONG_BOOT.as_secs()
     }
 }
 

@@ -19,7 +19,7 @@ use crate::{
     },
     kube::{
         inject::Timing,
-        report::{AMPLE_BOOT, Boot, Facts, MAX_MESSAGE_CHARS, Restarts, Stage},
+        report::{Boot, Facts, LONG_BOOT, MAX_MESSAGE_CHARS, Restarts, Stage},
         setup::Setup,
         time::{self, UnixTime},
     },
@@ -241,7 +241,7 @@ impl Inquiry<'_> {
         Some(Boot { is_slow, ..self.boot_entry(run, at, seconds) })
     }
 
-    /// For a run that is not Ready after an ample time. `None` unless its readiness check looks wrong.
+    /// For a run that is not Ready after [`LONG_BOOT`]. `None` unless its readiness check looks wrong.
     pub fn stuck_boot(&self, run: &Run) -> Option<Boot> {
         let setup = &self.subject.setup;
         let symptom =
@@ -252,7 +252,7 @@ impl Inquiry<'_> {
             // An app may keep its port closed for as long as it waits for a database.
             _ => setup.asks_undeclared_port[Probe::Readiness],
         };
-        let boot = self.boot_entry(run, run.started_at? + AMPLE_BOOT, AMPLE_BOOT.as_secs());
+        let boot = self.boot_entry(run, run.started_at? + LONG_BOOT, LONG_BOOT.as_secs());
         looks_wrong.then_some(Boot { stuck_on: Some(symptom), ..boot })
     }
 

@@ -24,7 +24,7 @@ use crate::{
     api::{ending::EndCause, tags::Symptom},
     kube::{
         pod,
-        report::{AMPLE_BOOT, Boot, RETENTION, ReportStatus, Restarts, Spared, Stage, Together},
+        report::{Boot, LONG_BOOT, RETENTION, ReportStatus, Restarts, Spared, Stage, Together},
         time::{self, UnixTime},
     },
 };
@@ -82,7 +82,7 @@ impl Recorder {
     pub fn hear(&mut self, news: News, now: UnixTime) {
         match &news {
             News::Start(_, run) if self.starts.len() < MAX_SETTLING => {
-                self.starts.push((run.started_at.unwrap_or(now).min(now) + AMPLE_BOOT, news));
+                self.starts.push((run.started_at.unwrap_or(now).min(now) + LONG_BOOT, news));
             }
             News::Boot(..) | News::Restart(..) if self.settling.len() < MAX_SETTLING => {
                 self.settling.push_back((now, news));

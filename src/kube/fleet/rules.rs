@@ -16,7 +16,7 @@ use crate::{
         tags::{BootLimit, Symptom},
     },
     kube::{
-        report::{AMPLE_BOOT, Boot, Restarts, Stage, Together},
+        report::{Boot, LONG_BOOT, Restarts, Stage, Together},
         setup::Setup,
         time::{self, UnixTime},
         view::probe_field,
@@ -163,7 +163,7 @@ impl Case<'_> {
         let symptom = last.facts.symptom?;
         let is_no_slow_boot = symptom == Symptom::NotFound
             || setup.asks_undeclared_port[probe]
-            || setup.boot_allowance().is_none_or(|allowed| allowed >= AMPLE_BOOT);
+            || setup.boot_allowance().is_none_or(|allowed| allowed >= LONG_BOOT);
         let is_wrong = !has_passed && (was_up || is_no_slow_boot && !has_booted);
         wrong_check(probe, symptom, count(&wrong)).filter(|_| is_wrong)
     }
@@ -243,12 +243,12 @@ impl Case<'_> {
     }
 
     /// We can't know how long a boot that was killed would have taken, so the new limit is generous.
-    fn ample(&self, limit: Duration) -> Duration {
-        limit.max(self.longest_boot()).saturating_mul(2).max(AMPLE_BOOT)
+    fn raised_limit(&self, limit: Duration) -> Duration {
+        limit.max(self.longest_boot()).saturating_mul(2).max(LONG_BOOT)
     }
 
     fn raised(&self, setting: &str, limit: Duration) -> Change {
-        let minutes = self.ample(limit).as_secs().div_ceil(60);
+        let minutes = self.raised_limit(limit).as_secs().div_ceil(60);
         Change::Set(setting.into(), exact(Duration::from_secs(minutes.saturating_mul(60))))
     }
 
@@ -256,7 +256,7 @@ impl Case<'_> {
         let (setup, allowed) = (self.setup, self.setup.boot_allowance()?);
         let gate = if setup.probes.startup.is_some() { setup.gate } else { setup.liveness_gate() };
         Some(match (gate.map(|gate| gate.limits), setup.probes.startup) {
-            _ if self.can_inject && allowed < AMPLE_BOOT => Change::Inject,
+            _ if self.can_inject && allowed < LONG_BOOT => Change::Inject,
             (Some(limits), _)
                 if limits
                     .startup_deadline
@@ -268,11 +268,13 @@ impl Case<'_> {
             (None, Some(startup)) => Change::Probe(
                 Probe::Startup,
                 "failureThreshold",
-                self.ample(allowed).as_secs().div_ceil(startup.period),
+                self.raised_limit(allowed).as_secs().div_ceil(startup.period),
             ),
-            (None, None) => {
-                Change::Probe(Probe::Liveness, "initialDelaySeconds", self.ample(allowed).as_secs())
-            }
+            (None, None) => Change::Probe(
+                Probe::Liveness,
+                "initialDelaySeconds",
+                self.raised_limit(allowed).as_secs(),
+            ),
         })
     }
 
