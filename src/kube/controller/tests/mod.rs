@@ -1,6 +1,7 @@
 //! The controller's decisions, in virtual time.
 
 mod back_out;
+mod evidence;
 mod history;
 mod peers;
 

@@ -1,0 +1,196 @@
+//! What points at us in pods and events.
+
+use serde_json::{Value, json};
+
+use super::{at, event, merged};
+use crate::kube::{
+    controller::{events::Warning, evidence::Pod, runs::Sighting},
+    report::{Cause, MAX_MARKS},
+    time::timestamp,
+};
+
+pub(super) fn followed(object: &Value, previous: Option<Pod>) -> Pod {
+    Pod::follow(previous, Sighting { object, is_listed: false, now: at(0) }).0
+}
+
+/// A pod that the webhook has injected, that started at second 0, and that has never been ready.
+fn stuck_pod(sidecar: Value, app: Value) -> Value {
+    let hook = json!({"postStart": {"exec": {"command": ["/readylatch/readylatch", "poststart"]}}});
+    let condition =
+        json!({"type": "Ready", "status": "False", "lastTransitionTime": timestamp(at(0))});
+    json!({
+        "metadata": {"namespace": "shop", "name": "a", "uid": "a", "annotations": {"readylatch/admitted": "r1/"}},
+        "spec": {
+            "initContainers": [{"name": "readylatch", "ports": [{"containerPort": 7311}]}],
+            "containers": [{
+                "name": "app", "lifecycle": hook,
+                "readinessProbe": {"httpGet": {"port": 7311}, "periodSeconds": 10},
+                "livenessProbe": {"httpGet": {"port": 8080}},
+            }],
+        },
+        "status": {
+            "startTime": timestamp(at(0)), "conditions": [condition],
+            "initContainerStatuses": [merged(json!({"name": "readylatch"}), &sidecar)],
+            "containerStatuses": [merged(json!({"name": "app"}), &app)],
+        },
+    })
+}
+
+pub(super) fn running() -> Value {
+    json!({"state": {"running": {"startedAt": timestamp(at(1))}}})
+}
+
+pub(super) fn waiting(reason: &str, message: &str) -> Value {
+    json!({"state": {"waiting": {"reason": reason, "message": message}}})
+}
+
+fn after_exit(status: Value, restarts: u64, code: i32) -> Value {
+    merged(
+        status,
+        &json!({"restartCount": restarts, "lastState": {"terminated": {"exitCode": code}}}),
+    )
+}
+
+fn hook_error(error: &str, exit_code: i32) -> Value {
+    let message = format!(
+        "Exec lifecycle hook ([/readylatch/readylatch poststart -- x hunter2]) for Container \"app\" \
+         in Pod \"a_shop(a)\" failed - error: {error}, message: \"\""
+    );
+    after_exit(waiting("PostStartHookError", &message), 0, exit_code)
+}
+
+fn cause_of(pod: &Value) -> Option<Cause> {
+    let fault = followed(pod, None).why_stuck(&[])?;
+    assert!(!fault.message.contains("hunter2"), "{fault:?}");
+    Some(fault.cause)
+}
+
+#[test]
+fn only_a_fault_of_our_own_container_points_at_us() {
+    let idle = || waiting("PodInitializing", "");
+    for (sidecar, app, cause) in [
+        (waiting("ErrImagePull", "https://me:hunter2@a"), idle(), Some(Cause::ImageNotPulled)),
+        (waiting("InvalidImageName", ""), idle(), Some(Cause::ImageNotPulled)),
+        (waiting("CreateContainerConfigError", ""), idle(), Some(Cause::SidecarFailing)),
+        (after_exit(waiting("CrashLoopBackOff", ""), 2, 2), idle(), Some(Cause::SidecarFailing)),
+        (after_exit(waiting("CrashLoopBackOff", ""), 1, 137), running(), None),
+        (after_exit(waiting("CrashLoopBackOff", ""), 0, 2), idle(), Some(Cause::SidecarFailing)),
+        (after_exit(running(), 9, 137), running(), None),
+        (idle(), idle(), None),
+        (running(), waiting("ImagePullBackOff", ""), None),
+        (running(), after_exit(waiting("CrashLoopBackOff", ""), 9, 1), None),
+    ] {
+        assert_eq!(cause_of(&stuck_pod(sidecar.clone(), app)), cause, "{sidecar}");
+    }
+    for (names, cause) in [("[readylatch vault]", Some(Cause::SidecarFailing)), ("[vault]", None)] {
+        let message = format!("containers with incomplete status: {names}");
+        let status =
+            json!({"status": {"conditions": [{"type": "Initialized", "message": message}]}});
+        assert_eq!(cause_of(&merged(stuck_pod(running(), idle()), &status)), cause);
+    }
+    let stuck = stuck_pod(waiting("ErrImagePull", ""), idle());
+    let copied = json!({"ownerReferences": [{"uid": "another", "controller": true}]});
+    for not_ours in [json!({"annotations": null}), copied] {
+        assert_eq!(cause_of(&merged(stuck.clone(), &json!({"metadata": not_ours}))), None);
+    }
+}
+
+#[test]
+fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_own_hook() {
+    let runtime = "OCI runtime exec failed: exec failed:";
+    let exited = "command '/readylatch/readylatch poststart -- x hunter2' exited with";
+    for (error, exit_code, is_ours) in [
+        (format!("{runtime} exec: \"/readylatch/readylatch\": permission denied"), 0, true),
+        (format!("{runtime} chdir to cwd (\"/gone\") failed"), 137, true),
+        (format!("{runtime} something that we have never seen"), 143, true),
+        (format!("{exited} 255: exec /readylatch/readylatch: permission denied"), 0, true),
+        (format!("{exited} 159: "), 0, true),
+        (format!("{runtime} cannot exec in a stopped container"), 137, false),
+        (format!("{runtime} error executing setns process: exit status 1"), 1, false),
+        (format!("{exited} 126: {runtime} cannot exec a container that has stopped"), 1, false),
+        (format!("{exited} 137: "), 0, false),
+        (format!("{exited} 7: readylatch: app: generation 1 began"), 137, false),
+    ] {
+        let pod = stuck_pod(running(), hook_error(&error, exit_code));
+        assert_eq!(cause_of(&pod), is_ours.then_some(Cause::HookNotRun), "{error}");
+    }
+    let first = followed(&stuck_pod(running(), hook_error(&format!("{exited} 159"), 0)), None);
+    let then = |app| followed(&stuck_pod(running(), app), Some(first.clone())).fault.is_some();
+    let backing_off = |restarts| after_exit(waiting("CrashLoopBackOff", ""), restarts, 0);
+    assert_eq!([backing_off(0), backing_off(2), running()].map(then), [true, false, false]);
+}
+
+#[test]
+fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
+    let pod = followed(&stuck_pod(running(), running()), None);
+    let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
+    let answered = "Readiness probe failed: HTTP probe failed with statuscode: 502";
+    let combined = format!("(combined from similar events): {dropped}");
+    for (events, is_unreachable) in [
+        (&[(dropped, [2, 22, 3])][..], true),
+        (&[(&combined, [2, 8, 12])], true),
+        (&[("Readiness probe failed: HTTP probe failed with statuscode: 404", [2, 22, 3])], false),
+        (&[("Readiness probe failed: timeout: failed to connect service", [2, 22, 3])], true),
+        (&[(answered, [2, 2, 1]), (dropped, [12, 32, 3])], true),
+        (&[(dropped, [2, 6, 3])], false),
+        (&[(dropped, [20, 180, 3])], false),
+        (&[(dropped, [2, 300, 2]), (answered, [12, 250, 24])], false),
+        (&[(answered, [2, 900, 25])], false),
+        (&[(dropped, [2, 22, 3]), (answered, [32, 32, 1])], false),
+        (&[(dropped, [2, 40, 12]), (answered, [4, 38, 12])], false),
+        (&[(&dropped.replace("Readiness", "Liveness"), [2, 22, 3])], false),
+    ] {
+        let failures = Vec::from_iter(events.iter().map(|(message, times)| {
+            let event = event("Unhealthy", json!({"uid": "a"}), message, *times);
+            match Warning::read(&event, at(0), false, true) {
+                Some(Warning::ProbeFailure(failure)) => failure,
+                other => panic!("{other:?}"),
+            }
+        }));
+        let fault = pod.why_stuck(&Vec::from_iter(&failures));
+        assert_eq!(fault.is_some(), is_unreachable, "{events:?}");
+    }
+}
+
+#[test]
+fn a_refusal_may_be_ours_unless_its_words_rule_that_out() {
+    let quota = |name: &str, [requested, used, limited]: [&str; 3]| {
+        format!(
+            "exceeded quota: q, requested: {name}={requested}, used: {name}={used}, limited: {name}={limited}"
+        )
+    };
+    for (message, may_be_ours) in [
+        ("violates PodSecurity".into(), true),
+        ("failed calling webhook \"a\": context deadline exceeded".into(), false),
+        (
+            "webhook \"a\" denied the request: can't verify the image: x509: unknown authority"
+                .into(),
+            true,
+        ),
+        (quota("requests.cpu", ["210m", "800m", "1"]), true),
+        (quota("limits.memory", ["1056Mi", "0", "1Gi"]), true),
+        (quota("requests.cpu", ["510m", "800m", "1"]), false),
+        (quota("pods", ["1", "4", "4"]), false),
+    ] {
+        let refused = event("FailedCreate", json!({}), &message, [0, 0, 1]);
+        let Some(Warning::Refusal(refusal)) = Warning::read(&refused, at(0), false, true) else {
+            panic!()
+        };
+        assert_eq!(refusal.fault.is_some(), may_be_ours, "{message}");
+    }
+}
+
+#[test]
+fn the_text_of_an_event_stays_bounded_text_and_has_no_say_in_another_namespace() {
+    let message = format!("password=hunter2 \u{1b}[2J\n{}", "<\"".repeat(100_000));
+    let refused = event("FailedCreate", json!({}), &message, [0, 0, 1]);
+    let Some(Warning::Refusal(refusal)) = Warning::read(&refused, at(0), false, true) else {
+        panic!()
+    };
+    let message = refusal.fault.unwrap().message;
+    assert!(!message.contains(['\u{1b}', '\n']) && !message.contains("hunter2"), "{message}");
+    // Go writes `<` as six bytes, and the CRD allows 500 characters.
+    assert!(message.chars().count() <= 500 && 500 * 6 * MAX_MARKS < 60 * 1024);
+    let forged = merged(refused, &json!({"metadata": {"namespace": "other"}}));
+    assert!(Warning::read(&forged, at(0), false, true).is_none());
+}
