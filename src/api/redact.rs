@@ -2,11 +2,12 @@
 //! is kept, logged or shown, and usually by way of [`quote`].
 //!
 //! The text may be JSON, a stack trace or a fragment that was cut short, so nothing here parses it.
-//! Three passes each look for one shape, in linear time:
+//! Each pass looks for one shape, in linear time, and all that any of them finds is hidden:
 //!
 //! 1. A token that gives itself away, such as a private key or a JWT.
 //! 2. The login and the query of a URL or a DSN, as in `postgres://app:PW@db` or `app:PW@tcp(db)`.
 //! 3. A value after a name that suggests a credential, as in `Password=PW;` or `"apiKey": "PW"`.
+//! 4. A password that a known error or a known command line repeats, as in `redis-cli -a PW`.
 //!
 //! A password that stands in a sentence with no such name before it can't be told from a word.
 
@@ -18,12 +19,13 @@ pub const REDACTED: &str = "[redacted]";
 
 /// How JSON, HTML and URLs spell the characters that the passes go by.
 #[rustfmt::skip]
-const ESCAPES: [(&str, &str); 21] = [
+const ESCAPES: [(&str, &str); 25] = [
     (r"\/", "/"), (r"\u0022", "\\\""), (r"\u0026", "&"), (r"\u0027", "'"), (r"\u003d", "="),
-    (r"\u003D", "="), (r"\u0040", "@"), (r"\u003c", "<"), (r"\u003e", ">"),
+    (r"\u003D", "="), (r"\u0040", "@"), (r"\u003c", "<"), (r"\u003e", ">"), (r"\u0060", "`"),
     ("&quot;", "\""), ("&#34;", "\""), ("&#39;", "'"), ("&#x27;", "'"), ("&lt;", "<"), ("&gt;", ">"),
     ("&amp;", "&"),
     ("%3A", ":"), ("%2F", "/"), ("%40", "@"), ("%3D", "="), ("%3B", ";"),
+    ("%3a", ":"), ("%2f", "/"), ("%3d", "="),
 ];
 const TOKEN_PREFIXES: [&str; 13] = [
     "eyJ",
@@ -43,10 +45,24 @@ const TOKEN_PREFIXES: [&str; 13] = [
 /// These follow a name such as `token` in an ordinary error, and are worth reading.
 const STATUS_WORDS: &str = "up down ok pass fail failed failing error healthy unhealthy degraded \
     unavailable unknown yes no not true false null none nil expired invalid missing required \
-    empty revoked timeout denied refused rejected unauthorized forbidden authentication";
+    empty revoked timeout denied refused rejected unauthorized forbidden authentication \
+    working passing dial open permission connection access context request timed unable cannot could";
 /// With one of these, the text after a value is a sentence and not the rest of a password.
 const SENTENCE_WORDS: &str = "is was has not no cannot could at to failed failure error timed timeout \
     refused rejected denied invalid wrong expired unreachable unavailable down reset closed retrying";
+/// In Go and in Python, a `#` or a `/` in a URL's password makes its start look like a port.
+const BEFORE_A_FALSE_PORT: [&str; 2] = ["invalid port ", "cast to integer value as "];
+/// Redis repeats the arguments of a command that it does not know, which may be AUTH or HELLO.
+const BEFORE_REDIS_ARGUMENTS: &str = "with args beginning with: ";
+/// Programs that health checks run, each with its short flag for a password.
+const PASSWORD_FLAGS: [(&str, &str); 6] = [
+    ("mysql", "-p"),
+    ("mariadb", "-p"),
+    ("mongo", "-p"),
+    ("redis-cli", "-a"),
+    ("sqlcmd", "-P"),
+    ("curl", "-u"),
+];
 /// Punctuation that follows a URL in a sentence.
 const AFTER_URL: [char; 7] = [':', ',', '.', ';', ')', '\'', '\\'];
 /// How far to look ahead for the end of a password that has spaces in it.
@@ -59,15 +75,36 @@ pub fn quote(text: &str) -> Option<String> {
 
 /// Text that has no credential comes back unchanged.
 pub fn credentials(text: &str) -> String {
-    let plain = ESCAPES.iter().fold(text.to_owned(), |text, (from, to)| text.replace(from, to));
-    let passes = [private_keys, tokens, urls, named_values];
-    let cleaned = passes.iter().fold(plain.clone(), |text, find| hide(&text, find(&text)));
+    let plain = unescape(text);
+    let passes = [private_keys, tokens, urls, named_values, echoes, command_lines];
+    let cleaned = hide(&plain, passes.iter().flat_map(|find| find(&plain)).collect());
     if cleaned == plain { text.to_owned() } else { cleaned }
+}
+
+/// Only in JSON is `\n` a line break. Elsewhere it may be part of a password.
+fn unescape(text: &str) -> String {
+    let plain = ESCAPES.iter().fold(text.to_owned(), |text, (from, to)| text.replace(from, to));
+    if !plain.trim_start().starts_with(['{', '[']) || !plain.contains("\":") {
+        return plain;
+    }
+    let with_breaks =
+        |part: &str| part.replace(r"\n", "\n").replace(r"\r", "\r").replace(r"\t", "\t");
+    Vec::from_iter(plain.split(r"\\").map(with_breaks)).join(r"\\")
+}
+
+/// Whether a field of this name holds a credential, as `password` does and `keyspace` does not.
+pub fn names_a_credential(name: &str) -> bool {
+    name.rsplit([' ', ':']).next().and_then(Name::of) > Some(Name::Ambiguous)
 }
 
 /// A URL's path and query, without the query's values or a token in the path.
 pub fn request_target(target: &str) -> String {
     hide(target, target_parts(target).map(|(_, range)| range).collect())
+}
+
+/// Each token in a URL's path and each value of its query, with its name if it has one.
+pub fn values_in_target(target: &str) -> impl Iterator<Item = (&str, &str)> {
+    target_parts(target).filter_map(|(name, range)| Some((name, target.get(range)?)))
 }
 
 /// The parts of a URL's path and query that may be credentials, unlike the `1` of `?full=1`.
@@ -85,21 +122,30 @@ pub fn credentials_in_target(target: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// For the name of a header, a query parameter or a JSON field, whose value is known exactly.
+/// For the name of a header or a query parameter that a check sends. It errs towards yes.
 pub fn suggests_a_credential(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     let words = "token key secret pass pwd auth sig credential cookie session jwt";
     words.split(' ').any(|word| name.contains(word))
 }
 
-/// `ranges` are in order and do not overlap.
-fn hide(text: &str, ranges: Vec<Range<usize>>) -> String {
+/// Ranges that overlap or touch are hidden as one.
+fn hide(text: &str, mut ranges: Vec<Range<usize>>) -> String {
+    ranges.retain(|range| !range.is_empty());
+    ranges.sort_by_key(|range| range.start);
     let (mut shown, mut from) = (String::with_capacity(text.len()), 0);
-    for range in ranges.into_iter().filter(|range| !range.is_empty()) {
-        shown.extend([text.get(from..range.start).unwrap_or_default(), REDACTED]);
-        from = range.end;
+    for range in ranges {
+        if range.start > from || shown.is_empty() {
+            shown.extend([text.get(from..range.start).unwrap_or_default(), REDACTED]);
+        }
+        from = from.max(range.end);
     }
     shown + after(text, from)
+}
+
+/// The start of the text, as far as a password may go.
+fn near(text: &str) -> &str {
+    text.get(..text.floor_char_boundary(MAX_PASSWORD_BYTES)).unwrap_or_default()
 }
 
 fn after(text: &str, at: usize) -> &str {
@@ -132,7 +178,9 @@ fn tokens(text: &str) -> Vec<Range<usize>> {
     };
     let words = pieces(text, |c| c.is_ascii() && !c.is_alphanumeric() && !"_-.+".contains(c));
     let tokens = words.filter(|(_, word)| {
-        let has_prefix = TOKEN_PREFIXES.iter().any(|prefix| word.starts_with(prefix));
+        // A host's name may begin with `sk-` too, but is all in small letters.
+        let has_prefix = TOKEN_PREFIXES.iter().any(|prefix| word.starts_with(prefix))
+            && word.contains(|c: char| c.is_ascii_uppercase() || c.is_ascii_digit());
         word.len() >= 16 && (has_prefix || word.split('.').any(is_random))
     });
     tokens.map(|(at, word)| at..at + word.trim_end_matches('.').len()).collect()
@@ -145,11 +193,13 @@ fn urls(text: &str) -> Vec<Range<usize>> {
             continue;
         }
         let Some(scheme) = word.find("://") else {
-            let password = dsn_password(word).unwrap_or_default();
-            let values = query_values(word).filter(|it| it.start >= password.end);
-            found.extend(
-                [password.clone()].into_iter().chain(values).map(|it| at + it.start..at + it.end),
-            );
+            // Oracle puts a password that has marks in it between quotes.
+            let is_quoted = word.contains("oracle:") && word.trim_end_matches('\\').ends_with('/');
+            let quoted = near(after(text, at + word.len())).rfind("\"@").filter(|_| is_quoted);
+            let quoted = quoted.map(|end| word.len() + 1..word.len() + end);
+            let password = quoted.or_else(|| dsn_password(word)).unwrap_or_default();
+            let values = query_values(word);
+            found.extend([password].into_iter().chain(values).map(|it| at + it.start..at + it.end));
             continue;
         };
         let (start, end) = (at + scheme + 3, at + word.len());
@@ -191,21 +241,30 @@ fn login_length(url: &str, later: &str) -> usize {
         .filter(|at| after(url, *at).split('@').next().is_some_and(|it| it.contains('=')));
     match (url.get(..query.unwrap_or(url.len())).and_then(|it| it.rfind('@')), url.split_once(':'))
     {
+        (Some(at), _) if url.get(..at).is_some_and(has_properties) => 0,
         (Some(at), _) if url.get(..at).is_some_and(|it| it.contains(':') || !it.contains('/')) => {
             at
         }
         // The password has a space or a quote in it, or the text was cut short.
         (None, Some((user, rest))) if is_user(user) && !user.contains(';') && !is_port(rest) => {
-            let near = later.get(..later.floor_char_boundary(MAX_PASSWORD_BYTES));
-            url.len() + near.and_then(|near| near.find('@')).unwrap_or_default()
+            url.len() + near(later).find('@').unwrap_or_default()
         }
         _ => 0,
     }
 }
 
+/// In `db:1433;user=a@srv;password=P@ss`, an `@` belongs to a property and does not end a login.
+fn has_properties(text: &str) -> bool {
+    let mut names = text.split([';', ',']).skip(1).filter_map(|it| Some(it.split_once('=')?.0));
+    names.any(|name| names_a_credential(name) || name.to_ascii_lowercase().starts_with("user"))
+}
+
 /// Go's MySQL driver writes `user:PW@tcp(host)`, and Oracle writes `jdbc:oracle:thin:user/PW@host`.
 fn dsn_password(word: &str) -> Option<Range<usize>> {
-    let login = word.get(..word.rfind('@')?)?;
+    let login = word.get(..word.rfind('@')?).filter(|it| !has_properties(it))?;
+    if login.starts_with('/') {
+        return None;
+    }
     let is_oracle = login.contains("oracle:") || login.matches(['/', '.', ':']).count() == 1;
     let separator = login.find('/').filter(|_| is_oracle).or_else(|| login.find(':'))?;
     Some(separator + 1..login.len())
@@ -243,6 +302,39 @@ fn is_scrambled(text: &str) -> bool {
     lower > 0 && upper > 0 && 3 * (upper + digits) >= text.len()
 }
 
+fn echoes(text: &str) -> Vec<Range<usize>> {
+    let ends_of =
+        |phrase: &'static str| text.match_indices(phrase).map(move |(at, _)| at + phrase.len());
+    let ports = BEFORE_A_FALSE_PORT.into_iter().flat_map(ends_of).filter_map(|at| {
+        enclosed(near(after(text, at)), false, false).map(|it| at + it.start..at + it.end)
+    });
+    let arguments =
+        ends_of(BEFORE_REDIS_ARGUMENTS).map(|at| at..at + line_length(near(after(text, at))));
+    ports.chain(arguments).collect()
+}
+
+/// An error may quote a command as a line, or as a list of words.
+fn command_lines(text: &str) -> Vec<Range<usize>> {
+    let (mut found, mut flag, mut is_next) = (Vec::new(), None, false);
+    for (at, piece) in pieces(text, |c| c.is_ascii_whitespace()) {
+        let opened = piece.trim_start_matches(['\\', '"', '\'', '`', '[']);
+        let word = opened.trim_end_matches(['\\', '"', '\'', '`', ']', '}', ',']);
+        let (start, program) =
+            (at + piece.len() - opened.len(), word.rsplit(['/', '"']).next().unwrap_or_default());
+        if piece.contains(REDACTED) {
+            is_next = false;
+        } else if std::mem::take(&mut is_next) && !word.starts_with('-') {
+            found.push(start..start + word.len());
+        } else if let Some(value) = flag.and_then(|flag| word.strip_prefix(flag)) {
+            found.push(start + word.len() - value.len()..start + word.len());
+            (flag, is_next) = (None, value.is_empty());
+        } else if let Some((_, its)) = PASSWORD_FLAGS.iter().find(|it| program.starts_with(it.0)) {
+            flag = Some(*its);
+        }
+    }
+    found
+}
+
 /// How strongly a name suggests that a credential follows it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Name {
@@ -260,7 +352,8 @@ impl Name {
         let name = word.to_ascii_lowercase().replace(['_', '-', '.'], "");
         let name = name.trim_end_matches(|c: char| c.is_ascii_digit());
         // As in `DB_PASSWORD_PROD` or `SECRET_KEY_V2`.
-        let mut qualifiers = "value prod production staging dev test old new v".split(' ');
+        let mut qualifiers =
+            "value string hash prod production staging dev test old new v".split(' ');
         let name = qualifiers
             .find_map(|it| name.strip_suffix(it))
             .filter(|rest| rest.len() > 4)
@@ -276,7 +369,7 @@ impl Name {
             Self::Header
         } else if matches!(name, "key" | "keys" | "pass" | "basic" | "by") {
             Self::Ambiguous
-        } else if ends("secret token credential key keybase pass signature bearer passwordhash") {
+        } else if ends("secret token credential key keybase pass signature bearer userinfo") {
             Self::Secret
         } else if ends("auth sig jwt sas session sessionid") || name.contains("password") {
             Self::Ambiguous
@@ -324,21 +417,31 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
     let unquoted = rest.trim_start_matches(['\\', '"', '\'']);
     let spaced = unquoted.trim_start_matches([' ', '\t']);
     let separators = ["=>", "=", ":", ">", ",", "is ", "was "];
-    let separator = separators.into_iter().find(|it| spaced.starts_with(it)).unwrap_or(" ");
-    let value = spaced.strip_prefix(separator).unwrap_or(spaced).trim_start_matches([' ', '\t']);
+    let separator = separators.into_iter().find(|it| spaced.starts_with(it));
+    // In a table, the value is in the next cell.
+    let separator = separator.or(spaced.starts_with("</t").then_some(":")).unwrap_or(" ");
+    let value = after_inline_tags(spaced.strip_prefix(separator).unwrap_or(spaced));
+    // As in `HTTPBasicAuth('app', 'PW')`.
+    if ["('", "(\"", "(\\\""].iter().any(|it| rest.starts_with(it)) {
+        return enclosed(rest, true, true).filter(|_| !after(rest, 1).starts_with(REDACTED));
+    }
     // JSON may have the value on the next line, and Go prints its type before it.
     let value = Some(value.trim_start()).filter(|it| it.starts_with('"')).unwrap_or(value);
     let value = value.strip_prefix("[]string").unwrap_or(value);
     let (start, has_space) = (rest.len() - value.len(), spaced.len() < unquoted.len());
+    let is_attribute = before.trim_end_matches(['"', '\\']).ends_with("name=");
     let is_assigned = match separator {
         "=>" | "=" | ":" => true,
-        ">" if before.ends_with('<') => {
+        ">" if before.ends_with('<') || (is_attribute && name > Name::Ambiguous) => {
             return Some(start..start + value.find('<').unwrap_or(value.len()));
         }
         // A header is often printed as a pair, and a command as a list of words.
         "," if before.ends_with(['"', '\'']) => {
             let opening = before.trim_end_matches(['"', '\'', '\\', 'b']);
-            (opening.ends_with(['(', '[']) || word.starts_with("--")).then_some(true)?
+            let is_listed_header =
+                opening.trim_end().ends_with(',') && (name == Name::Header || word.contains('-'));
+            (opening.ends_with(['(', '[']) || word.starts_with("--") || is_listed_header)
+                .then_some(true)?
         }
         " " | "is " | "was " if has_space => word.starts_with("--"),
         _ => return None,
@@ -373,6 +476,9 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
         {
             false
         }
+        _ if separator == ":" && enclosed.is_none() && is_part_of_an_error(first_word, name) => {
+            false
+        }
         _ if is_status || is_hidden || content.contains("\"status\"") => false,
         (Name::Password, false) => enclosed.is_some() || looks_random,
         (_, false) => {
@@ -387,10 +493,44 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
     is_credential.then_some(start + range.start..start + range.end)
 }
 
+/// Skips spaces, and the tags of HTML that do not end a row or a paragraph.
+fn after_inline_tags(mut text: &str) -> &str {
+    loop {
+        text = text.trim_start_matches([' ', '\t']);
+        let tag = near(text).strip_prefix('<').and_then(|it| it.split_once('>')).map(|it| it.0);
+        let name = tag.and_then(|it| it.trim_start_matches('/').split(' ').next());
+        match (tag, name) {
+            (
+                Some(tag),
+                Some("td" | "th" | "dt" | "dd" | "b" | "strong" | "em" | "span" | "code" | "pre"),
+            ) => {
+                text = after(text, tag.len() + "<>".len());
+            }
+            _ => return text,
+        }
+    }
+}
+
+/// Errors are often chained with colons, as in `can't get token: 401 Unauthorized`. What follows the
+/// name is then a status code, an errno, an exception, the name of a variable or a path.
+fn is_part_of_an_error(word: &str, name: Name) -> bool {
+    let is_all = |is_allowed: fn(char) -> bool| word.chars().all(is_allowed);
+    let is_code = word.len() == 3 && word.starts_with(['4', '5']) && is_all(|c| c.is_ascii_digit());
+    let is_constant = is_all(|c| c.is_ascii_uppercase() || c == '_')
+        && (word.starts_with('E') || word.contains('_'));
+    let is_path = word.starts_with('/') && is_all(|c| c.is_ascii_lowercase() || "/._-".contains(c));
+    word.starts_with("</")
+        || (name != Name::Password
+            && (is_code
+                || is_constant
+                || is_path
+                || word.ends_with("Error")
+                || word.ends_with("Exception")))
+}
+
 /// Whether the value is in a connection string of .NET's kind, as its first part or as a later one.
 fn is_among_semicolons(before: &str, value: &str) -> bool {
-    let near = value.get(..value.floor_char_boundary(MAX_PASSWORD_BYTES)).unwrap_or_default();
-    let is_first = near.split_once(';').is_some_and(|(own, next)| {
+    let is_first = near(value).split_once(';').is_some_and(|(own, next)| {
         !own.contains('=') && next.starts_with(char::is_uppercase) && next.contains('=')
     });
     is_first || before.trim_end().ends_with(';')
@@ -411,10 +551,11 @@ fn enclosed(value: &str, follows_equals: bool, allows_brackets: bool) -> Option<
         quote @ (b'"' | b'\'' | b'`') => quote,
         b'{' if follows_equals || allows_brackets => b'}',
         b'[' if allows_brackets => b']',
+        b'(' if follows_equals => b')',
         _ => return None,
     };
     // SQL and ODBC escape the closing character by doubling it.
-    let can_double = close != b']' && (close != b'}' || follows_equals);
+    let can_double = !b"])".contains(&close) && (close != b'}' || follows_equals);
     let start = prefix + escapes + 1;
     let (mut bytes, mut backslashes) = (value.bytes().enumerate().skip(start).peekable(), 0);
     while let Some((at, byte)) = bytes.next() {
@@ -442,18 +583,19 @@ fn line_length(value: &str) -> usize {
 /// A password may hold the very marks that separate a connection string's parts, so a mark ends it
 /// only if another part follows. In .NET's strings it may hold spaces too.
 fn bare_length(value: &str, allows_spaces: bool) -> usize {
-    let near = |text: &str| text.floor_char_boundary(MAX_PASSWORD_BYTES);
-    let has_semicolon = value.get(..near(value)).is_some_and(|it| it.contains(';'));
+    let has_semicolon = near(value).contains(';');
     let is_end = |&(at, c): &(usize, char)| match c {
         ' ' => !(allows_spaces && has_semicolon),
+        ',' | '&' if allows_spaces && has_semicolon => false,
         ';' | ',' | '&' => {
             let next = after(value, at + 1);
-            let name = next.get(..near(next)).unwrap_or_default();
+            let name = near(next);
             let marks =
                 if allows_spaces || name.starts_with(char::is_uppercase) { " _-." } else { "_-." };
             let rest = name.trim_start_matches(|c: char| c.is_alphanumeric() || marks.contains(c));
             next.is_empty() || next.starts_with([' ', '"', '\'', '\n']) || rest.starts_with('=')
         }
+        '<' => after(value, at).starts_with("</"),
         _ => c.is_whitespace() || ends_string(after(value, at)),
     };
     let end = value.char_indices().find(is_end).map_or(value.len(), |(at, _)| at);
@@ -463,10 +605,10 @@ fn bare_length(value: &str, allows_spaces: bool) -> usize {
 /// In YAML and in .NET's strings a password may hold spaces, and nothing marks its end if it comes last.
 /// So a few more words up to the end of the line go with it, unless they read as a sentence.
 fn rest_of_passphrase(rest: &str) -> usize {
-    let near = rest.get(..rest.floor_char_boundary(MAX_PASSWORD_BYTES)).unwrap_or_default();
+    let near = near(rest);
     let length = line_length(near);
     let words = near.get(..length).unwrap_or_default().trim_end_matches([' ', '\\', '\'']);
-    let is_sentence = words.contains([':', '=', '(', ',', ';'])
+    let is_sentence = words.contains([':', '=', '(', ',', ';', '"'])
         || words
             .split([' ', '.'])
             .any(|word| SENTENCE_WORDS.split(' ').any(|it| it.eq_ignore_ascii_case(word)));
@@ -508,6 +650,8 @@ mod tests {
             "{&quot;password&quot;=&gt;&quot;hunter2&quot;}",
             "next=postgres%3A%2F%2Fapp%3Ahunter2%40db",
             "postgres://app:hunter2",
+            r#"{"error":"sent\nBasic YXBwhunter2"}"#,
+            r#"{"error":"Server=db;Password=a\\nhunter2"}"#,
             "{\"password\":\n  \"hunter2\"}",
             r#"{"password":"my hunter2"#,
             "-----BEGIN RSA PRIVATE KEY-----\nhunter2\nab",
@@ -536,8 +680,7 @@ mod tests {
 
     #[test]
     fn no_mixture_of_the_marks_that_it_goes_by_makes_it_panic() {
-        let parts =
-            "password|token|cookie|value|://|:|=|@|/|?|&|;|,| |\"|'|\\|{|}|[|<|>|é|\u{2003}|b|1";
+        let parts = "password|token|cookie|value|curl|-u|</td>|(|oracle:|://|:|=|@|/|?|&|;|,| |\"|'|\\|{|}|[|<|>|é|\u{2003}|b|1";
         let (parts, mut random) = (Vec::from_iter(parts.split('|')), fastrand::Rng::with_seed(1));
         for _ in 0..5000 {
             let text = String::from_iter((0..12).map(|_| *random.choice(&parts).unwrap()));

@@ -205,10 +205,10 @@ fn a_hint_is_given_only_where_it_is_likely_to_be_right() {
     app.set_routes(&json!({"*": {"status": 200, "delay_ms": 4700}}));
     assert_eq!(sidecar.verdict("/readyz"), "200 pass");
     app.answer(404, "");
-    assert_eq!(hint(), "null");
     app.hold_answers(true);
     assert_has(&hint(), "raise the readinessProbe's timeoutSeconds");
     app.hold_answers(false);
+    assert_eq!(hint(), "null");
     sidecar.post("/poststart");
     assert_eq!(hint(), "null");
 }

@@ -16,7 +16,10 @@ use crate::support::{
 fn body_with(secret: &str, random: &mut fastrand::Rng) -> String {
     let forms = include_str!("../fixtures/credentials.txt").lines();
     let forms = Vec::from_iter(forms.filter(|form| form.contains("hunter2")));
-    let text = random.choice(forms).unwrap().replace(['«', '»'], "").replace("hunter2", secret);
+    let form = random.choice(forms).unwrap().replace(['«', '»'], "");
+    // After a slash, as in a URL with no user or in an Oracle login, another slash would begin a path.
+    let secret = if form.contains("/hunter2") { &secret.replace('/', "") } else { secret };
+    let text = form.replace("hunter2", secret);
     // Some of these lengths put the secret where a quote is cut short.
     let text = format!("the reason {}\n{text}", "is long ".repeat(random.usize(..32)));
     let escaped =
@@ -46,10 +49,9 @@ fn a_planted_secret_is_in_no_output() {
     };
     for seed in 0..scale("SECRET_SEEDS", 40) {
         let mut random = fastrand::Rng::with_seed(seed as u64);
-        let secret = format!(
-            "Zq7{}",
-            String::from_iter((0..random.usize(4..20)).map(|_| random.alphanumeric()))
-        );
+        let middle = String::from_iter((0..random.usize(1..16)).map(|_| random.alphanumeric()));
+        let secret =
+            format!("Zq7{middle}{}Zq7", random.choice(["", "@", "#", "/", "!", "$", "+"]).unwrap());
         let body = body_with(&secret, &mut random);
         app.answer(503, &body);
         fs::write(folder.path().join("log"), "").unwrap();
@@ -85,6 +87,9 @@ fn a_caller_from_the_network_is_shown_only_what_it_could_have_asked_the_app() {
         ("/", json!([]), "auto", true),
         ("/?full=1", header("X-Probe", "ready"), "auto", true),
         ("/", header("Authorization", "Bearer SECRET1"), "auto", false),
+        ("/?verbose&exclude=database", header("Custom-Header", "Awesome"), "auto", true),
+        ("/", header("X-Access", "swordfish"), "auto", false),
+        ("/?opensesame", json!([]), "auto", false),
         ("/?code=SECRET", json!([]), "auto", false),
         ("/?SECRET", json!([]), "auto", false),
         ("/ping/SECRET0123456789abc", json!([]), "auto", false),

@@ -12,14 +12,24 @@ use regex_lite::{Captures, Regex};
 use serde_json::{Map, Value};
 
 use crate::api::{
-    redact::{self, REDACTED, suggests_a_credential},
+    redact::{self, REDACTED, names_a_credential},
     text::{MAX_QUOTE_CHARS, one_line},
 };
 
 const STATUS_KEYS: [&str; 5] = ["status", "state", "healthy", "ok", "success"];
 const NAME_KEYS: [&str; 3] = ["name", "component", "id"];
-const MESSAGE_KEYS: [&str; 6] =
-    ["error", "message", "description", "output", "reason", "exception"];
+const MESSAGE_KEYS: [&str; 10] = [
+    "error",
+    "err",
+    "message",
+    "msg",
+    "description",
+    "output",
+    "reason",
+    "cause",
+    "detail",
+    "exception",
+];
 const PASSING: &str = "up ok pass passing healthy working green true";
 const FAILING: &str =
     "down fail failed failing error unhealthy unavailable out_of_service critical red false";
@@ -107,6 +117,14 @@ fn collect(key: Option<&str>, value: &Value, found: &mut IndexSet<String>) {
             _ => collect(Some(name), value, &mut members),
         }
     }
+    // A group may give the error itself, and list its members with nothing but their status.
+    let error = ["error", "message"].iter().find_map(|name| field(fields, name)?.as_str());
+    if let Some(error) = error
+        && !members.is_empty()
+        && !members.iter().any(|it| it.contains(error))
+    {
+        members.insert(error.into());
+    }
     if let (Some(key), Some(status), true) = (key, status, members.is_empty())
         && says(status, FAILING)
     {
@@ -134,20 +152,16 @@ fn describe(key: &str, status: &Value, fields: &Map<String, Value>) -> String {
     format!("{name} is {status}{colon}{}", Vec::from_iter(details).join(", "))
 }
 
-/// Each value at any depth, with the name nearest to it.
+/// Each value at any depth, with the name nearest to it. The result has no quotes to show where a value
+/// ends, so one whose name gives it away is hidden here.
 fn flatten<'a>(name: &'a str, value: &'a Value, into: &mut Vec<(&'a str, String)>) {
     match value {
         Value::Null => {}
-        Value::String(_) if suggests_a_credential(name) => into.push((name, REDACTED.into())),
+        Value::String(_) if names_a_credential(name) => into.push((name, REDACTED.into())),
         Value::Object(fields) => {
             // The name of a credential goes for all that is under it, or beside it as `value`.
-            let is_pair =
-                field(fields, "key").and_then(Value::as_str).is_some_and(suggests_a_credential);
-            let credential = if is_pair {
-                Some("key")
-            } else {
-                Some(name).filter(|it| suggests_a_credential(it))
-            };
+            let of_pair = ["key", "name"].iter().filter_map(|it| field(fields, it)?.as_str());
+            let credential = of_pair.chain([name]).find(|it| names_a_credential(it));
             for (own, value) in fields {
                 flatten(
                     credential.filter(|_| !is_among(own, &MESSAGE_KEYS)).unwrap_or(own),
@@ -156,8 +170,13 @@ fn flatten<'a>(name: &'a str, value: &'a Value, into: &mut Vec<(&'a str, String)
                 );
             }
         }
-        Value::Array(items) => items.iter().for_each(|item| flatten(name, item, into)),
+        Value::Array(items)
+            if items.iter().any(Value::is_object) || is_among(name, &MESSAGE_KEYS) =>
+        {
+            items.iter().for_each(|item| flatten(name, item, into));
+        }
         Value::String(text) => into.push((name, text.clone())),
+        // A list stays whole, because one of its items may name the next as a credential.
         other => into.push((name, other.to_string())),
     }
 }
@@ -229,7 +248,23 @@ mod tests {
             ),
             (
                 r#"{"db":{"status":"DOWN","details":{"password":{"value":"hunter2"},"env":[{"key":"PW_SECRET","value":"hunter2"}]}}}"#,
-                "db is DOWN: password=[redacted], key=[redacted]",
+                "db is DOWN: password=[redacted], PW_SECRET=[redacted]",
+            ),
+            (
+                r#"{"db":{"status":"DOWN","command":{"name":"auth","args":["a","hunter2"]},"headers":[["x-api-key","hunter2"]]}}"#,
+                r#"db is DOWN: name=auth, args=[[redacted]], headers=[["x-api-key","[redacted]"]]"#,
+            ),
+            (
+                r#"{"sso":{"status":"DOWN","data":{"Keycloak":"connection refused"}}}"#,
+                "sso is DOWN: Keycloak=connection refused",
+            ),
+            (
+                r#"{"status":"DOWN","error":"no route","details":{"db":{"status":"DOWN"}}}"#,
+                "db is DOWN; no route",
+            ),
+            (
+                r#"{"db":{"status":"down","err":"refused","description":"orders"}}"#,
+                "db is down: refused, orders",
             ),
             (
                 r#"{"status":"DOWN","components":{"ping":{"status":"UP","details":{"last":"failed"}},"db":{"status":"DOWN",

@@ -11,6 +11,7 @@ use crate::{
     api::{
         probe::Cause,
         redact::{self, REDACTED},
+        text,
     },
     config::container::{Progress, ProgressSource},
 };
@@ -60,8 +61,12 @@ pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleE
         }
         ProgressSource::File { path, timeout } => {
             let FileState { size, tail: text, .. } = read(path, *timeout, app).await?;
-            let last_line =
-                text.lines().rev().find_map(redact::quote).filter(|_| !text.contains('\0'));
+            // A credential's name may be on the line before it.
+            let last_line = redact::credentials(&text)
+                .lines()
+                .rev()
+                .find_map(text::quote)
+                .filter(|_| !text.contains('\0'));
             let summary = last_line.unwrap_or_else(|| format!("{size} bytes"));
             (size, text, summary)
         }

@@ -13,7 +13,7 @@ use super::{
     resident::Resident,
     result::{CheckError, CheckResult, ErrorKind},
     runtime::{Deadline, Extension},
-    secrets::is_credential,
+    secrets::{is_credential, is_guessable},
 };
 use crate::{
     api::{control::Task, redact},
@@ -74,10 +74,16 @@ pub fn is_private(target: &Target) -> bool {
     let is_in_pod = || env::var("POD_IP").is_ok_and(|ip| !is_loopback(&ip));
     let has_credential = match target {
         Target::Http(http) => {
-            let is_secret = |it: &Header| it.file.is_some() || is_credential(&it.name, &it.value.0);
+            let is_secret = |it: &Header| {
+                it.file.is_some()
+                    || is_credential(&it.name, &it.value.0)
+                    || !is_guessable(it.name.as_str(), &it.value.0)
+            };
+            let target = http.location.target.as_str();
             http.tls.identity.is_some()
                 || http.headers.iter().any(is_secret)
-                || redact::credentials_in_target(http.location.target.as_str()).next().is_some()
+                || redact::credentials_in_target(target).next().is_some()
+                || redact::values_in_target(target).any(|(name, value)| !is_guessable(name, value))
         }
         Target::Grpc(grpc) => grpc.tls.as_ref().is_some_and(|tls| tls.identity.is_some()),
         _ => false,

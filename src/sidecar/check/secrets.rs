@@ -21,6 +21,8 @@ const MAX_WORD_BYTES: usize = 15;
 /// Headers whose values describe the request, and are no secret however they look.
 const DESCRIPTIVE_HEADERS: &str = "host user-agent accept accept-encoding accept-language \
     cache-control content-type origin x-forwarded-for x-forwarded-host";
+const USUAL_WORDS: &str = "probe kube health live readi ready start check verbose detail include exclude \
+    format type mode group forwarded custom false https close";
 /// The ways in which JSON, a URL or HTML spells a character that is no letter or digit. A URL
 /// inside another is encoded twice.
 const ESCAPE: &str =
@@ -92,14 +94,26 @@ impl Secrets {
     }
 }
 
+/// Whether anyone could have guessed this header or query value. A password may be a plain word too, so
+/// a word counts only if it or its name is usual in a health check.
+pub fn is_guessable(name: &str, value: &str) -> bool {
+    let both = format!("{name} {value}").to_ascii_lowercase();
+    value.len() <= MIN_SECRET_BYTES
+        || is_descriptive(name)
+        || USUAL_WORDS.split(' ').any(|word| both.contains(word))
+}
+
+fn is_descriptive(header: &str) -> bool {
+    DESCRIPTIVE_HEADERS.split(' ').any(|known| header == known)
+}
+
 pub fn is_credential(name: &HeaderName, value: &str) -> bool {
-    let is_descriptive = DESCRIPTIVE_HEADERS.split(' ').any(|known| name == known);
     let is_a_word = |word: &str| {
         word.len() <= MAX_WORD_BYTES
             && word.chars().all(|c| c.is_ascii_alphabetic() || " -_".contains(c))
             && !suggests_a_credential(word)
     };
-    let is_plain = is_descriptive || value.split(',').all(is_a_word);
+    let is_plain = is_descriptive(name.as_str()) || value.split(',').all(is_a_word);
     suggests_a_credential(name.as_str()) || !is_plain
 }
 

@@ -84,6 +84,8 @@ pub(super) struct Recent {
     pub failing_since: PerProbe<Option<MonotonicMs>>,
     /// How long each probe's checks took when they last passed.
     pub last_pass_took: PerProbe<Option<Duration>>,
+    /// Since then they have failed in another way than by timing out, so the app is not merely slow.
+    pub has_failed_outright: PerProbe<bool>,
     /// Why the last attempt to sample the boot's progress gave nothing.
     pub sample_error: Option<SampleError>,
 }
@@ -436,10 +438,12 @@ impl Recent {
     fn keep_checks(&mut self, ticket: Ticket, found: &Observation, is_for_the_latch: bool) {
         let probe = ticket.request.probe;
         if found.result == WorkResult::Passed {
-            self.failing_since[probe] = None;
+            (self.failing_since[probe], self.has_failed_outright[probe]) = (None, false);
             self.last_pass_took[probe] = found.checks.iter().map(|check| check.took).max();
         } else {
             self.failing_since[probe].get_or_insert(ticket.issued_at);
+            self.has_failed_outright[probe] |=
+                found.has_failed() && found.timed_out_after().is_none();
         }
         match (probe, ticket.work) {
             (Probe::Liveness, _) => self.liveness = found.clone(),

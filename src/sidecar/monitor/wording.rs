@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     answer::{Answer, Observation},
-    state::MonitorState,
+    state::{MonitorState, Recent},
 };
 use crate::{
     api::{
@@ -37,7 +37,7 @@ pub(super) fn answer(
     let generation = state.gate.generation().number;
     let mut reason = reason(state, probe, rule, &observation, now);
     if let Some(reason) = &mut reason {
-        reason.hint = hint(reason, probe, &observation, state.recent.last_pass_took[probe]);
+        reason.hint = hint(reason, probe, &observation, &state.recent);
         reason.tags.limit = boot_limit(rule);
     }
     if let Some(reason) = &mut reason
@@ -62,14 +62,16 @@ fn boot_limit(rule: Rule) -> Option<BootLimit> {
 }
 
 /// A check's own hint is about how it was set up, which is no longer in doubt once it has passed.
-/// And a longer timeout helps only an app that was already slow while it was well.
+/// And a longer timeout helps only an app that was already slow while it was well, and that has
+/// not said since that it is unwell.
 fn hint(
     reason: &Reason,
     probe: Probe,
     observation: &Observation,
-    last_pass: Option<Duration>,
+    recent: &Recent,
 ) -> Option<String> {
-    match (last_pass, observation.timed_out_after()) {
+    let timeout = observation.timed_out_after().filter(|_| !recent.has_failed_outright[probe]);
+    match (recent.last_pass_took[probe], timeout) {
         (Some(took), Some(timeout)) if took >= timeout / 2 => Some(format!(
             "even its last pass took {}; if the app is only slow, raise the {probe}Probe's timeoutSeconds in your manifest",
             rough(took)
@@ -215,4 +217,25 @@ fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason 
 fn overridden(cause: Cause, active: &Override, now: MonotonicMs) -> Reason {
     let fact = format!("{cause} for another {}", rough(active.until.since(now)));
     Reason::new(cause, fact).quoting(active.reason.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sidecar::check::CheckResult;
+
+    #[test]
+    fn a_longer_timeout_is_advised_only_for_an_app_that_was_slow_and_has_not_failed_outright() {
+        let timed_out = CheckResult::overdue(&"GET /", Duration::from_secs(1));
+        let observation = Observation::of_checks(["a".into()].into(), [timed_out].into());
+        let (reason, probe) = (observation.reason().unwrap(), Probe::Liveness);
+        for (took_ms, has_failed_outright, is_advised) in
+            [(600, false, true), (100, false, false), (600, true, false)]
+        {
+            let mut recent = Recent::default();
+            recent.last_pass_took[probe] = Some(Duration::from_millis(took_ms));
+            recent.has_failed_outright[probe] = has_failed_outright;
+            assert_eq!(hint(&reason, probe, &observation, &recent).is_some(), is_advised);
+        }
+    }
 }
