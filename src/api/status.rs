@@ -56,7 +56,7 @@ pub struct ContainerStatus {
     pub settings: IndexMap<String, String>,
     /// The probes that the container lacks, or that do not ask the sidecar.
     #[serde(default)]
-    pub unfronted_probes: Vec<Probe>,
+    pub probes_not_redirected: Vec<Probe>,
     pub probes: Vec<ProbeStatus>,
     /// Oldest first; the last is the current one.
     pub boots: Vec<Boot>,
@@ -72,7 +72,7 @@ impl ContainerStatus {
     }
 
     /// What has become of the canary, unless the reason for the hold says so already.
-    pub fn news_of_peers(&self) -> Option<String> {
+    pub fn peers_summary(&self) -> Option<String> {
         let verdict = self.peers.as_ref().filter(|it| it.canary.is_some() && !it.is_held)?;
         Some(format!("at its last failure it was not held: {verdict}"))
     }

@@ -150,7 +150,7 @@ impl Screen {
             _ => container.last_restart(),
         };
         self.lines.extend(ending.map(|line| format!("  {}", inert_line(&line))));
-        self.lines.extend(container.news_of_peers().map(|line| format!("  {}", inert_line(&line))));
+        self.lines.extend(container.peers_summary().map(|line| format!("  {}", inert_line(&line))));
         self.pause_or_drain("pause", container.pause.as_ref());
         self.pause_or_drain("drain", container.drain.as_ref());
         if let Some(progress) = &container.progress {

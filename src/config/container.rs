@@ -30,7 +30,7 @@ pub struct Container {
     pub liveness_failure_threshold: u32,
     pub startup_failure_threshold: Option<u32>,
     /// The probes that the container lacks, or that do not ask the sidecar.
-    pub unfronted_probes: Vec<Probe>,
+    pub probes_not_redirected: Vec<Probe>,
     /// A resident is to have our port served while the sidecar is down.
     pub standby: bool,
     pub startup_probe: StartupProbe,

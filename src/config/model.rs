@@ -109,7 +109,7 @@ pub struct ContainerSpec {
     /// The probes that the container lacks, or that do not ask the sidecar: liveness, readiness or
     /// both. A pause or a drain that would have no effect is then refused.
     #[cfg_attr(test, schemars(with = "Option<Vec<String>>"))]
-    pub unfronted_probes: Option<Vec<Probe>>,
+    pub probes_not_redirected: Option<Vec<Probe>>,
 }
 
 impl Settings for ContainerSpec {
@@ -337,7 +337,7 @@ impl ContainerSpec {
             liveness_failure_threshold: (self.liveness_failure_threshold)
                 .map_or(DEFAULT_FAILURE_THRESHOLD, NonZeroU32::get),
             startup_failure_threshold: self.startup_failure_threshold.map(NonZeroU32::get),
-            unfronted_probes: self.unfronted_probes.unwrap_or_default(),
+            probes_not_redirected: self.probes_not_redirected.unwrap_or_default(),
             standby: self.standby.unwrap_or(true),
             startup_probe: StartupProbe {
                 delay: self.startup_delay.unwrap_or_default().0,

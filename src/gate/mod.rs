@@ -275,7 +275,6 @@ impl Gate {
         }
     }
 
-    /// This is where the latch is set.
     fn record_checks(&mut self, ticket: Ticket, result: WorkResult, now: MonotonicMs) {
         let (health, can_latch) = (Health::of(ticket, result), self.can_latch(ticket));
         if can_latch && !self.is_latched() {
@@ -286,10 +285,14 @@ impl Gate {
             self.count_liveness(ticket, health);
         }
         if can_latch && health == Health::Healthy && !self.is_delayed(now) {
-            self.generation.latched_at.get_or_insert(now);
-            self.generation.startup_command_passed |=
-                ticket.request == Request::by_command(Probe::Startup);
+            self.set_latch(ticket.request, now);
         }
+    }
+
+    /// The app has passed the check that ends its boot. Only a reset clears the latch again.
+    fn set_latch(&mut self, request: Request, now: MonotonicMs) {
+        self.generation.latched_at.get_or_insert(now);
+        self.generation.startup_command_passed |= request == Request::by_command(Probe::Startup);
     }
 
     fn count_liveness(&mut self, ticket: Ticket, health: Health) {
@@ -656,7 +659,7 @@ impl Gate {
             (Work::Checks(probe), _) => self.source(probe) == startup,
             (Work::Command, Probe::Startup) => true,
             // The kubelet sends readiness only after its startup probe, which may be a command
-            // that we don't front.
+            // that we don't redirect.
             (Work::Command, Probe::Readiness) => startup != Source::Checks(Probe::Startup),
             (Work::Command, Probe::Liveness) => startup == Source::None,
             _ => false,

@@ -17,7 +17,7 @@ use crate::api::{
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Pod {
+pub struct LivePod {
     pub metadata: Metadata,
     spec: Spec,
     pub status: Status,
@@ -217,7 +217,7 @@ impl Workload<'_> {
     }
 }
 
-impl Pod {
+impl LivePod {
     pub fn controller(&self) -> Workload<'_> {
         let Metadata { namespace, name, .. } = &self.metadata;
         match self.metadata.owner() {
@@ -346,7 +346,7 @@ impl Pod {
         self.status.phase == "Pending"
     }
 
-    /// For a pod that [has ended](Pod::has_ended), how it did.
+    /// For a pod that [has ended](LivePod::has_ended), how it did.
     pub fn how_it_ended(&self) -> String {
         let what = match self.status.phase.as_str() {
             "Succeeded" => "the pod has completed",

@@ -157,7 +157,7 @@ pub struct Boot {
 impl Boot {
     /// Whether it is reason enough to write a report, and to keep one. That goes for a boot that is stuck,
     /// and also for its end, which shows that the check was right after all.
-    pub fn is_news(&self) -> bool {
+    pub fn is_notable(&self) -> bool {
         self.is_slow || self.seconds >= LONG_BOOT.as_secs()
     }
 }
@@ -165,7 +165,7 @@ impl Boot {
 impl ReportStatus {
     /// The time of its last entry. Marks have rules of their own.
     pub fn last_entry_at(&self) -> Option<UnixTime> {
-        let boots = self.boots.iter().filter(|boot| boot.is_news()).map(|boot| boot.at);
+        let boots = self.boots.iter().filter(|boot| boot.is_notable()).map(|boot| boot.at);
         let newest = [self.restarts.first().map(|it| it.at), self.spared.first().map(|it| it.at)];
         boots.chain(newest.into_iter().flatten()).max()
     }

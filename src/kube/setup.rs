@@ -43,7 +43,7 @@ pub struct Setup {
 pub struct GateSetup {
     pub limits: Limits,
     pub holds: Holds,
-    pub fronts_liveness: bool,
+    pub redirects_liveness: bool,
     /// The readiness probe is ours, and passes from the start.
     pub readiness_follows_liveness: bool,
     /// For this long after the boot, a failure of liveness does not count.
@@ -73,8 +73,8 @@ impl Setup {
             gate: spec.as_ref().map(|spec| GateSetup {
                 limits: spec.limits(),
                 holds: spec.holds(),
-                fronts_liveness: !spec
-                    .unfronted_probes
+                redirects_liveness: !spec
+                    .probes_not_redirected
                     .iter()
                     .flatten()
                     .any(|it| *it == Probe::Liveness),
@@ -106,7 +106,7 @@ impl Setup {
 
     /// The gate, if it is what decides about liveness.
     pub fn liveness_gate(&self) -> Option<GateSetup> {
-        self.gate.filter(|gate| gate.fronts_liveness && self.probes.liveness.is_some())
+        self.gate.filter(|gate| gate.redirects_liveness && self.probes.liveness.is_some())
     }
 
     /// The probe whose first pass shows that the boot is over. With no such probe, a container is Ready

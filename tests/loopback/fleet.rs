@@ -491,7 +491,7 @@ fn a_change_that_would_have_no_effect_is_refused() {
         let config = format!("{{version: 1, containers: {{{containers}}}}}");
         fleet.start_with(name, serve("").env("READYLATCH_CONFIG_INLINE", config))
     };
-    let neither = "{unfrontedProbes: [readiness, liveness]}";
+    let neither = "{probesNotRedirected: [readiness, liveness]}";
     let one = start(&mut fleet, "shop-1", &format!("app: {neither}"));
     let _two = start(&mut fleet, "shop-2", &format!("app: {{}}, helper: {neither}"));
     for (command, probe) in [("pause 1h", "livenessProbe"), ("drain 1h --force", "readinessProbe")]

@@ -6,7 +6,7 @@ use super::*;
 use crate::support::assert_has;
 
 #[test]
-fn liveness_alone_can_be_fronted_and_readiness_still_sets_the_latch() {
+fn liveness_alone_can_be_redirected_and_readiness_still_sets_the_latch() {
     let original = pod(&format!("{LIVE}, {READY}"));
     let out = injected("--probes live", &original);
     assert_eq!(app(&out)["readinessProbe"], app(&original)["readinessProbe"]);

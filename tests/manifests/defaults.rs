@@ -96,9 +96,12 @@ fn the_sidecar_is_told_the_startup_threshold_and_which_probes_are_not_ours() {
     let startup = "startupProbe: {tcpSocket: {port: 80}, periodSeconds: 60}";
     let gate = gates(&injected("", &pod(startup)))["app"].take();
     assert_eq!(gate["startupFailureThreshold"], 30);
-    assert_eq!(gate["unfrontedProbes"], json!(["readiness", "liveness"]));
-    for (flags, unfronted) in [("", json!(null)), ("--probes live", json!(["readiness"]))] {
-        assert_eq!(gates(&injected(flags, &pod(LIVE)))["app"]["unfrontedProbes"], unfronted);
+    assert_eq!(gate["probesNotRedirected"], json!(["readiness", "liveness"]));
+    for (flags, not_redirected) in [("", json!(null)), ("--probes live", json!(["readiness"]))] {
+        assert_eq!(
+            gates(&injected(flags, &pod(LIVE)))["app"]["probesNotRedirected"],
+            not_redirected
+        );
     }
 }
 

@@ -4,7 +4,7 @@
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, ReplicaSet, StatefulSet},
     batch::v1::Job,
-    core::v1::{Event, Namespace, Pod as PodKind, ReplicationController},
+    core::v1::{Event, Namespace, Pod, ReplicationController},
 };
 use kube::{
     Api, Client,
@@ -19,7 +19,7 @@ use super::{
 use crate::kube::{
     api_server::{self, ApiError, FIELD_MANAGER, call, kind},
     inject::{Get, OPT_IN, value_at},
-    pod::{self, Pod},
+    pod::{self, LivePod},
     report::{self, Mark, MarkState, Report, ReportStatus},
     time,
     view::{self, Metadata, views},
@@ -139,7 +139,7 @@ impl Actions {
         mut subject: Reference,
     ) -> Result<(), ApiError> {
         if let Some(object) = self.get_owner(&subject).await?
-            && let Some(above) = view::of::<Pod>(&object).metadata.owner()
+            && let Some(above) = view::of::<LivePod>(&object).metadata.owner()
             && report.spec.workload == format!("{}/{}", above.kind.to_lowercase(), above.name)
         {
             subject = Reference::to(above, &subject.namespace);
@@ -166,7 +166,7 @@ impl Actions {
     }
 
     pub async fn delete_pod(&self, pod: &Reference, version: String) -> Result<(), ApiError> {
-        let pods = self.api(&kind::<PodKind>(), &pod.namespace);
+        let pods = self.api(&kind::<Pod>(), &pod.namespace);
         call(pods.delete(&pod.name, &only_if(Some(pod.uid.clone()), Some(version)))).await.map(drop)
     }
 }

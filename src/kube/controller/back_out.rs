@@ -12,7 +12,7 @@ use std::{
 
 use super::{
     events::{ProbeFailure, Refusal, Warning},
-    evidence::Pod,
+    evidence::TrackedPod,
     reference::{Reference, WorkloadId},
     step::{Action, CALL_INTERVAL, RecentCalls, Snapshot},
 };
@@ -67,7 +67,7 @@ pub struct BackOut {
 /// All that bears on one workload's report.
 #[derive(Default)]
 struct Case<'a> {
-    pods: Vec<&'a Pod>,
+    pods: Vec<&'a TrackedPod>,
     findings: Vec<Finding<'a>>,
 }
 
@@ -135,7 +135,7 @@ impl BackOut {
         &mut self,
         Snapshot { pods, warnings, .. }: Snapshot<'a>,
         now: UnixTime,
-    ) -> (Vec<(&'a Pod, Fault)>, Vec<(&'a Refusal, Fault)>) {
+    ) -> (Vec<(&'a TrackedPod, Fault)>, Vec<(&'a Refusal, Fault)>) {
         let mut failures = HashMap::<&str, Vec<&ProbeFailure>>::new();
         let mut refusals = BTreeMap::<&str, &Refusal>::new();
         for warning in warnings.values() {
@@ -177,7 +177,7 @@ impl BackOut {
     /// Deletes one stuck pod, or asks for the owner of one. These conditions are all that permit a deletion.
     fn choose_pod(
         &mut self,
-        stuck: &[(&Pod, Fault)],
+        stuck: &[(&TrackedPod, Fault)],
         snapshot: Snapshot,
         now: UnixTime,
     ) -> Option<Action> {

@@ -57,7 +57,7 @@ fn join(entry: &mut Restarts, mut other: Restarts) {
 pub fn add_boot(boots: &mut Vec<Boot>, new: Boot) {
     if would_keep(boots, &new) {
         boots.push(new);
-        boots.sort_by_key(|boot| Reverse((boot.is_news(), boot.at)));
+        boots.sort_by_key(|boot| Reverse((boot.is_notable(), boot.at)));
         boots.truncate(MAX_BOOTS);
         boots.sort_by_key(|boot| Reverse(boot.at));
     }
@@ -65,7 +65,8 @@ pub fn add_boot(boots: &mut Vec<Boot>, new: Boot) {
 
 /// False if it is among them already, or is too old to find a place.
 pub fn would_keep(boots: &[Boot], new: &Boot) -> bool {
-    let ahead = boots.iter().filter(|boot| (boot.is_news(), boot.at) >= (new.is_news(), new.at));
+    let ahead =
+        boots.iter().filter(|boot| (boot.is_notable(), boot.at) >= (new.is_notable(), new.at));
     !boots.contains(new) && ahead.count() < MAX_BOOTS
 }
 

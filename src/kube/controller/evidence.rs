@@ -11,7 +11,7 @@ use super::{
     canary::{Pace, Replica},
     events::ProbeFailure,
     reference::{Reference, WorkloadId},
-    runs::{self, News, Run, Sighting},
+    runs::{self, Run, RunEvent, Sighting},
 };
 use crate::{
     api::{
@@ -22,7 +22,7 @@ use crate::{
     },
     kube::{
         inject::{items, value_at},
-        pod::{self, HOOK_ERROR, KubeletStatus, had_stopped},
+        pod::{HOOK_ERROR, KubeletStatus, LivePod, had_stopped},
         report::{Cause, Fault},
         setup::Setup,
         time::{self, UnixTime},
@@ -32,7 +32,7 @@ use crate::{
 
 /// What the controller keeps of a pod.
 #[derive(Clone, Debug, Default)]
-pub struct Pod {
+pub struct TrackedPod {
     pub reference: Reference,
     pub resource_version: String,
     pub created_at: UnixTime,
@@ -71,22 +71,22 @@ pub struct OurProbe {
     is_container_restarting: bool,
 }
 
-impl Pod {
+impl TrackedPod {
     /// Takes in one update of a pod, and gives what is new in it.
-    pub fn follow(mut previous: Option<Self>, sighting: Sighting) -> (Self, Vec<News>) {
+    pub fn follow(mut previous: Option<Self>, sighting: Sighting) -> (Self, Vec<RunEvent>) {
         previous.take_if(|it| value_at(sighting.object, "/metadata/uid") != &*it.reference.uid);
         let runs = previous.as_mut().map(|it| std::mem::take(&mut it.runs)).unwrap_or_default();
         let paces = previous
             .as_mut()
             .map_or_else(|| paces(sighting.object), |it| std::mem::take(&mut it.paces));
-        let live: pod::Pod = view::of(sighting.object);
+        let live: LivePod = view::of(sighting.object);
         let mut pod = Self { paces, ..Self::read(&live, sighting.object, previous) };
-        let news;
-        (pod.runs, news) = runs::follow(runs, &live, sighting, pod.has_been_ready);
-        (pod, news)
+        let run_events;
+        (pod.runs, run_events) = runs::follow(runs, &live, sighting, pod.has_been_ready);
+        (pod, run_events)
     }
 
-    fn read(live: &pod::Pod, object: &Value, previous: Option<Self>) -> Self {
+    fn read(live: &LivePod, object: &Value, previous: Option<Self>) -> Self {
         let (metadata, ready) = (&live.metadata, live.condition("Ready"));
         let sidecar = live.container(NAME).and_then(|it| it.state.running.as_ref());
         let mut pod = Self {
@@ -133,7 +133,7 @@ impl Pod {
         })
     }
 
-    fn find_fault(&mut self, live: &pod::Pod, spec: &view::Pod, previous: Self) {
+    fn find_fault(&mut self, live: &LivePod, spec: &view::Pod, previous: Self) {
         let port = spec.container(NAME).and_then(|it| it.ports.first()?.container_port);
         for app in live.apps().filter(|app| !app.ready) {
             self.probes.extend(Probe::ALL.into_iter().filter_map(|probe| {
@@ -235,7 +235,7 @@ fn paces(object: &Value) -> Vec<(String, Pace)> {
     paces.collect()
 }
 
-fn fault_of_sidecar(pod: &pod::Pod) -> Option<Fault> {
+fn fault_of_sidecar(pod: &LivePod) -> Option<Fault> {
     let sidecar = pod.container(NAME)?;
     if sidecar.state.running.is_some() {
         // A kubelet that does not know native sidecars waits for ours to exit.

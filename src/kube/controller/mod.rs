@@ -36,7 +36,7 @@ use std::{
 };
 
 use clap::Args;
-use k8s_openapi::api::core::v1::{Event, Pod as PodKind};
+use k8s_openapi::api::core::v1::{Event, Pod};
 use tokio::{
     net::TcpListener,
     time::{sleep, timeout},
@@ -46,12 +46,12 @@ use self::{
     actions::Actions,
     back_out::DELETE_INTERVAL,
     events::{Killing, Warning},
-    evidence::Pod,
+    evidence::TrackedPod,
     peers::Peers,
     reconciler::Reconciler,
     reference::{Reference, WorkloadId},
     routes::{Caches, Metrics},
-    runs::{News, Sighting},
+    runs::{RunEvent, Sighting},
     step::{Action, Snapshot},
 };
 use super::{
@@ -93,7 +93,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     arguments.log_level.install(Format::Json);
     let mut signals = Signals::listen().map_err(CliError::cannot_start)?;
     let client = api_server::connect().await.map_err(CliError::cannot_start)?;
-    let (sender, news) = mpsc::channel();
+    let (sender, run_events) = mpsc::channel();
     let (caches, metrics) = (
         Arc::new(watch(&client, &policy, sender)),
         Metrics::new().map_err(CliError::cannot_start)?,
@@ -110,7 +110,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     let injector = Injector::start(Policy { backs_out: false, ..policy }, Some(&client));
     let mut controller = Controller {
         caches,
-        news,
+        run_events,
         peers,
         reconciler,
         actions: Actions { client, injector },
@@ -131,7 +131,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
 }
 
 /// A pod may be deleted just after a restart, so the `news` of it is not left in its cache.
-fn watch(client: &kube::Client, policy: &Policy, news: mpsc::Sender<News>) -> Caches {
+fn watch(client: &kube::Client, policy: &Policy, run_events: mpsc::Sender<RunEvent>) -> Caches {
     let (checks_quotas, policy) = (policy.reads_namespace_rules, policy.clone());
     let is_watched = move |object: &serde_json::Value| {
         value_at(object, "/metadata/namespace").as_str().is_some_and(|it| !policy.excludes(it))
@@ -143,8 +143,8 @@ fn watch(client: &kube::Client, policy: &Policy, news: mpsc::Sender<News>) -> Ca
             is_listed,
             now: time::now(),
         };
-        let (pod, found) = Pod::follow(previous, sighting);
-        found.into_iter().for_each(|it| drop(news.send(it)));
+        let (pod, found) = TrackedPod::follow(previous, sighting);
+        found.into_iter().for_each(|it| drop(run_events.send(it)));
         Some(pod)
     };
     let warning = move |Update { object, previous, is_listed }| {
@@ -155,7 +155,7 @@ fn watch(client: &kube::Client, policy: &Policy, news: mpsc::Sender<News>) -> Ca
         Killing::read(&object, previous).filter(|_| of_killing(&object))
     };
     Caches {
-        pods: Cache::watch(client, &kind::<PodKind>(), "", pod),
+        pods: Cache::watch(client, &kind::<Pod>(), "", pod),
         warnings: Cache::watch(client, &kind::<Event>(), "type=Warning", warning),
         killings: Cache::watch(client, &kind::<Event>(), "reason=Killing", killing),
         reports: Cache::watch(client, &report::kind(), "", |update| Some(view::of(&update.object))),
@@ -164,7 +164,7 @@ fn watch(client: &kube::Client, policy: &Policy, news: mpsc::Sender<News>) -> Ca
 
 struct Controller {
     caches: Arc<Caches>,
-    news: mpsc::Receiver<News>,
+    run_events: mpsc::Receiver<RunEvent>,
     peers: Arc<Peers>,
     reconciler: Reconciler,
     actions: Actions,
@@ -191,7 +191,7 @@ impl Controller {
     /// The next controller would not see the restarts of a pod that has gone, so we write them first.
     async fn flush(&mut self) {
         self.step().await;
-        while self.reconciler.recorder.has_news() {
+        while self.reconciler.recorder.has_unwritten() {
             sleep(DELETE_INTERVAL).await;
             self.step().await;
         }
@@ -199,7 +199,7 @@ impl Controller {
 
     fn decide(&mut self) -> Result<Vec<Action>, NotReady> {
         let (Caches { pods, warnings, killings, reports }, now) = (&*self.caches, time::now());
-        self.news.try_iter().for_each(|news| self.reconciler.recorder.hear(news, now));
+        self.run_events.try_iter().for_each(|event| self.reconciler.recorder.hear(event, now));
         let injector = &self.actions.injector;
         injector.check_caches()?;
         let (pods, warnings, killings, reports) =

@@ -17,7 +17,7 @@ use serde_json::json;
 
 use super::{
     canary::{Group, Pace, Replica},
-    evidence::Pod,
+    evidence::TrackedPod,
     reference::WorkloadId,
     routes::Caches,
     step::pods_of,
@@ -100,31 +100,31 @@ impl Peers {
     }
 
     /// Forgets what is over, and returns the counts of spared restarts that have risen.
-    pub fn sweep(&self, pods: &Objects<Pod>, now: UnixTime) -> Vec<(WorkloadId, Spared)> {
+    pub fn sweep(&self, pods: &Objects<TrackedPod>, now: UnixTime) -> Vec<(WorkloadId, Spared)> {
         self.tokens.forget_the_old(now);
-        let mut news = Vec::new();
+        let mut spared_groups = Vec::new();
         lock(&self.groups).retain(|(workload, container), group| {
             let find = |name: &str| {
                 pods.get(&(workload.report.0.clone(), name.into()))?.replica(container)
             };
             if let Some((first_at, count)) = group.sweep(find, now) {
                 let [first_at, at] = [first_at, now].map(time::whole_seconds);
-                news.push((
+                spared_groups.push((
                     workload.clone(),
                     Spared { container: container.clone(), first_at, at, count },
                 ));
             }
             !group.is_empty()
         });
-        news
+        spared_groups
     }
 }
 
 fn find<'a>(
-    pods: &'a Objects<Pod>,
+    pods: &'a Objects<TrackedPod>,
     BoundTo { namespace, pod: claim }: &BoundTo,
     container: &str,
-) -> Result<(&'a Pod, Replica<'a>, Pace), TokenError> {
+) -> Result<(&'a TrackedPod, Replica<'a>, Pace), TokenError> {
     let pod = pods
         .get(&(namespace.clone(), claim.name.clone()))
         .filter(|it| it.reference.uid == claim.uid);

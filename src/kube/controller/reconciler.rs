@@ -56,7 +56,7 @@ impl Reconciler {
                 subject
             });
             self.recorder.add_to(&mut status, &workload, snapshot, now);
-            let status = Some(status).filter(|status| has_news(status, now));
+            let status = Some(status).filter(|status| is_worth_keeping(status, now));
             let version = report.and_then(|report| report.metadata.resource_version.clone());
             if status.as_ref() != report.map(|report| &report.status) {
                 actions.push(Action::WriteReport { workload, version, status, subject });
@@ -73,13 +73,14 @@ impl Reconciler {
         snapshot: Snapshot,
         now: UnixTime,
     ) -> BTreeMap<WorkloadId, UnixTime> {
-        let spent = snapshot.reports.values().filter(|report| !has_news(&report.status, now));
+        let spent =
+            snapshot.reports.values().filter(|report| !is_worth_keeping(&report.status, now));
         let spent = spent.map(|report| (WorkloadId::of_report(report), now));
-        let news = self.recorder.due().map(|(workload, since)| (workload.clone(), since));
-        spent.chain(news).chain(marks.keys().map(|it| (it.clone(), UnixTime::ZERO))).collect()
+        let recorded = self.recorder.due().map(|(workload, since)| (workload.clone(), since));
+        spent.chain(recorded).chain(marks.keys().map(|it| (it.clone(), UnixTime::ZERO))).collect()
     }
 }
 
-fn has_news(status: &ReportStatus, now: UnixTime) -> bool {
+fn is_worth_keeping(status: &ReportStatus, now: UnixTime) -> bool {
     !status.marks.is_empty() || status.last_entry_at().is_some_and(|at| now < at + RETENTION)
 }

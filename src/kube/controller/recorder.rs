@@ -15,9 +15,9 @@ use super::{
     diagnosis::{Inquiry, PodEvents},
     entries,
     events::Warning,
-    evidence::Pod,
+    evidence::TrackedPod,
     reference::WorkloadId,
-    runs::{News, Restart, Run, Subject},
+    runs::{Restart, Run, RunEvent, Subject},
     step::{Snapshot, pods_of},
 };
 use crate::{
@@ -49,9 +49,9 @@ const QUICK_BOOTS_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 #[derive(Default)]
 pub struct Recorder {
     /// Each with the time at which we heard it.
-    settling: VecDeque<(UnixTime, News)>,
+    settling: VecDeque<(UnixTime, RunEvent)>,
     /// Runs that have started, each with the time at which to look whether its boot is stuck.
-    starts: Vec<(UnixTime, News)>,
+    starts: Vec<(UnixTime, RunEvent)>,
     pending: BTreeMap<WorkloadId, Pending>,
     /// For each workload and container, when liveness last killed a run of each pod that had been well.
     kills: BTreeMap<(WorkloadId, String), HashMap<String, UnixTime>>,
@@ -79,13 +79,13 @@ struct PendingRestart {
 }
 
 impl Recorder {
-    pub fn hear(&mut self, news: News, now: UnixTime) {
-        match &news {
-            News::Start(_, run) if self.starts.len() < MAX_SETTLING => {
-                self.starts.push((run.started_at.unwrap_or(now).min(now) + LONG_BOOT, news));
+    pub fn hear(&mut self, event: RunEvent, now: UnixTime) {
+        match &event {
+            RunEvent::Start(_, run) if self.starts.len() < MAX_SETTLING => {
+                self.starts.push((run.started_at.unwrap_or(now).min(now) + LONG_BOOT, event));
             }
-            News::Boot(..) | News::Restart(..) if self.settling.len() < MAX_SETTLING => {
-                self.settling.push_back((now, news));
+            RunEvent::Boot(..) | RunEvent::Restart(..) if self.settling.len() < MAX_SETTLING => {
+                self.settling.push_back((now, event));
             }
             _ => {}
         }
@@ -101,15 +101,16 @@ impl Recorder {
     pub fn settle(&mut self, snapshot: Snapshot, now: UnixTime) {
         let count = self.settling.partition_point(|(heard_at, _)| *heard_at + SETTLING_TIME <= now);
         let starts = self.starts.extract_if(.., |(due_at, _)| *due_at <= now);
-        let all_news = Vec::from_iter(self.settling.drain(..count).chain(starts));
-        if all_news.is_empty() {
+        let due = Vec::from_iter(self.settling.drain(..count).chain(starts));
+        if due.is_empty() {
             return;
         }
         let (events, none) = (events_by_pod(snapshot), PodEvents::default());
         let mut restarts = Vec::new();
-        for (_, news) in all_news {
-            let (News::Start(subject, _) | News::Boot(subject, _) | News::Restart(subject, _)) =
-                &news;
+        for (_, event) in due {
+            let (RunEvent::Start(subject, _)
+            | RunEvent::Boot(subject, _)
+            | RunEvent::Restart(subject, _)) = &event;
             let inquiry = Inquiry {
                 subject,
                 events: events.get(&*subject.pod_uid).unwrap_or(&none),
@@ -119,19 +120,19 @@ impl Recorder {
                 },
                 now,
             };
-            match &news {
-                News::Start(_, run) if is_still_booting(subject, run, snapshot) => {
+            match &event {
+                RunEvent::Start(_, run) if is_still_booting(subject, run, snapshot) => {
                     self.add_boot(subject, inquiry.stuck_boot(run), now);
                 }
-                News::Start(..) => {}
-                News::Boot(_, run) => self.add_boot(subject, inquiry.boot(run), now),
-                News::Restart(_, restart) => restarts.push((inquiry.restart(restart), news)),
+                RunEvent::Start(..) => {}
+                RunEvent::Boot(_, run) => self.add_boot(subject, inquiry.boot(run), now),
+                RunEvent::Restart(_, restart) => restarts.push((inquiry.restart(restart), event)),
             }
         }
         restarts.sort_by_key(|(entry, _)| entry.at);
         let mut replicas = HashMap::new();
-        for (mut entry, news) in restarts {
-            let News::Restart(subject, restart) = news else { continue };
+        for (mut entry, event) in restarts {
+            let RunEvent::Restart(subject, restart) = event else { continue };
             let replicas = replicas.entry(subject.workload.report.clone()).or_insert_with(|| {
                 pods_of(snapshot.pods, &subject.workload).filter(|it| !it.has_ended).count()
             });
@@ -147,7 +148,7 @@ impl Recorder {
     fn add_boot(&mut self, subject: &Subject, boot: Option<Boot>, now: UnixTime) {
         let Some(boot) = boot.filter(|it| now < it.at + RETENTION) else { return };
         let pending = self.pending.entry(subject.workload.clone()).or_default();
-        pending.due_since = pending.due_since.or(boot.is_news().then_some(now));
+        pending.due_since = pending.due_since.or(boot.is_notable().then_some(now));
         entries::add_boot(&mut pending.boots, boot);
     }
 
@@ -223,7 +224,7 @@ impl Recorder {
         recorded
     }
 
-    pub fn has_news(&self) -> bool {
+    pub fn has_unwritten(&self) -> bool {
         !self.settling.is_empty() || self.due().next().is_some()
     }
 
@@ -260,7 +261,7 @@ impl Recorder {
                 .iter()
                 .for_each(|it| entries::set_spared(&mut status.spared, it.clone()));
         }
-        let keys = |pod: &Pod| {
+        let keys = |pod: &TrackedPod| {
             Vec::from_iter(pod.runs.iter().map(|run| key_of(&pod.reference.uid, &run.container)))
         };
         let live = HashSet::<String>::from_iter(pods_of(snapshot.pods, workload).flat_map(keys));
@@ -298,7 +299,7 @@ impl Pending {
         self.spared.retain(|it| !status.spared.contains(it));
         if self.restarts.is_empty()
             && self.spared.is_empty()
-            && !self.boots.iter().any(Boot::is_news)
+            && !self.boots.iter().any(Boot::is_notable)
         {
             self.due_since = None;
         }

@@ -34,7 +34,7 @@ pub struct WorkloadId {
 }
 
 impl WorkloadId {
-    pub fn of(pod: &pod::Pod) -> Self {
+    pub fn of(pod: &pod::LivePod) -> Self {
         let workload = pod.workload();
         Self { report: report::key_of(workload), title: workload.title() }
     }

@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use super::{
     events::{Killing, Warning},
-    evidence::Pod,
+    evidence::TrackedPod,
 };
 use crate::{
     api::{lock, routes},
@@ -32,7 +32,7 @@ use crate::{
 const SERIES_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Caches {
-    pub pods: Cache<Pod>,
+    pub pods: Cache<TrackedPod>,
     pub warnings: Cache<Warning>,
     pub killings: Cache<Killing>,
     pub reports: Cache<Report>,

@@ -1,5 +1,5 @@
 //! Follows the runs of a pod's containers from one update of the pod to the next, and gives their
-//! boots and their restarts as [`News`].
+//! boots and their restarts as [`RunEvent`].
 //!
 //! A restart is a step of the kubelet's `restartCount`, so our counts are its counts. Runs are numbered
 //! by it too: run 0 is the first, and its end becomes a restart when the count is 1.
@@ -15,7 +15,7 @@ use crate::{
         probe::Probe,
     },
     kube::{
-        pod::{HOOK_ERROR, KubeletStatus, Pod, had_stopped},
+        pod::{HOOK_ERROR, KubeletStatus, LivePod, had_stopped},
         setup::Setup,
         time::{self, UnixTime},
     },
@@ -50,7 +50,7 @@ pub struct Subject {
     pub setup: Arc<Setup>,
 }
 
-pub enum News {
+pub enum RunEvent {
     Restart(Subject, Restart),
     /// The run has begun, in a pod that has never been Ready.
     Start(Subject, Run),
@@ -79,11 +79,11 @@ pub struct Sighting<'a> {
 /// Returns the newest run of each container. `earlier` are those that the pod had when we last saw it.
 pub fn follow(
     mut earlier: Vec<Run>,
-    live: &Pod,
+    live: &LivePod,
     sighting: Sighting,
     has_pod_been_ready: bool,
-) -> (Vec<Run>, Vec<News>) {
-    let (mut runs, mut news) = (Vec::new(), Vec::new());
+) -> (Vec<Run>, Vec<RunEvent>) {
+    let (mut runs, mut run_events) = (Vec::new(), Vec::new());
     let pod_created_at = live.metadata.created_at();
     // With one app, a pod that has never been Ready says as much as if we had watched.
     let is_never_ready = !has_pod_been_ready && live.apps().count() == 1;
@@ -100,14 +100,14 @@ pub fn follow(
             Some(run) if run.number == status.restart_count => (Some(run), Vec::new()),
             before => (None, restarts_since(before, status, pod_created_at, sighting)),
         };
-        news.extend(restarts.into_iter().map(|mut restart| {
+        run_events.extend(restarts.into_iter().map(|mut restart| {
             restart.run.is_watched |= is_never_ready;
-            News::Restart(subject(), restart)
+            RunEvent::Restart(subject(), restart)
         }));
         let was = same.unwrap_or_else(|| Run { is_watched: true, ..Run::unseen(status) });
         let run = was.updated(status, live, sighting);
         if !has_pod_been_ready && was.started_at.is_none() && run.is_running() {
-            news.push(News::Start(subject(), run.clone()));
+            run_events.push(RunEvent::Start(subject(), run.clone()));
         }
         let passes = |run: &Run| [run.passed_startup_at, run.ready_at].map(|it| it.is_some());
         if run.is_watched && passes(&run) != passes(&was) {
@@ -116,12 +116,12 @@ pub fn follow(
             if boot_probe
                 .is_some_and(|it| was.passed_at(it).is_none() && run.passed_at(it).is_some())
             {
-                news.push(News::Boot(subject, run.clone()));
+                run_events.push(RunEvent::Boot(subject, run.clone()));
             }
         }
         runs.push(Run { is_watched: run.is_watched || is_never_ready, ..run });
     }
-    (runs, news)
+    (runs, run_events)
 }
 
 /// The restarts from the run that we knew `before` to the container's newest.
@@ -179,7 +179,7 @@ impl Run {
         self
     }
 
-    fn updated(&self, status: &KubeletStatus, pod: &Pod, sighting: Sighting) -> Self {
+    fn updated(&self, status: &KubeletStatus, pod: &LivePod, sighting: Sighting) -> Self {
         let mut run = self.clone().with_times_of(status);
         // The pod's condition has the node's own time, and is not made late by a slow watch.
         let now = pod.ready_since().map_or(sighting.now, |since| since.min(sighting.now));

@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use super::{
     events::{Killing, Warning},
-    evidence::Pod,
+    evidence::TrackedPod,
     reference::{Reference, WorkloadId},
 };
 use crate::kube::{
@@ -19,7 +19,7 @@ pub const CALL_INTERVAL: Duration = Duration::from_secs(10);
 /// What the caches hold.
 #[derive(Clone, Copy)]
 pub struct Snapshot<'a> {
-    pub pods: &'a Objects<Pod>,
+    pub pods: &'a Objects<TrackedPod>,
     pub warnings: &'a Objects<Warning>,
     pub killings: &'a Objects<Killing>,
     pub reports: &'a Objects<Report>,
@@ -27,7 +27,10 @@ pub struct Snapshot<'a> {
     pub withholds_text: &'a dyn Fn(&str) -> bool,
 }
 
-pub fn pods_of<'a>(pods: &'a Objects<Pod>, workload: &WorkloadId) -> impl Iterator<Item = &'a Pod> {
+pub fn pods_of<'a>(
+    pods: &'a Objects<TrackedPod>,
+    workload: &WorkloadId,
+) -> impl Iterator<Item = &'a TrackedPod> {
     let namespace = &workload.report.0;
     let from_here = pods.range((namespace.clone(), String::new())..);
     let within = from_here.take_while(move |((of, _), _)| of == namespace);

@@ -19,7 +19,7 @@ use crate::{
     },
     kube::{
         inject::{ANNOTATION_PREFIX, Get, OPT_IN, is_proxy, with_prefix},
-        pod::Pod,
+        pod::LivePod,
         report::{self, RETENTION, Report},
         setup::Setup,
         time::{self, UnixTime},
@@ -40,14 +40,14 @@ struct Advice {
 /// What is kept of each pod of a list, which may be long.
 #[derive(Deserialize)]
 #[serde(from = "Value")]
-struct LivePod {
-    pod: Pod,
+struct PodWithSetup {
+    pod: LivePod,
     setups: BTreeMap<String, Setup>,
     /// The names of its own annotations that are our settings.
     settings: Vec<String>,
 }
 
-impl From<Value> for LivePod {
+impl From<Value> for PodWithSetup {
     fn from(object: Value) -> Self {
         let spec: view::Pod = view::of(&object);
         let setups = spec.containers().map(|it| (it.name.clone(), Setup::read(&object, &it.name)));
@@ -60,10 +60,12 @@ impl From<Value> for LivePod {
 pub async fn advise(flags: RecordFlags) -> Result<(), CliError> {
     let now = time::now();
     let Record { cluster, is_json, mut reports, beginning } = flags.read(now).await?;
-    let mut pods = BTreeMap::<_, Vec<LivePod>>::new();
+    let mut pods = BTreeMap::<_, Vec<PodWithSetup>>::new();
     if !reports.is_empty() {
-        let list =
-            cluster.kubectl.json::<List<LivePod>>(&["get", "pods", &cluster.target.scope()]).await;
+        let list = cluster
+            .kubectl
+            .json::<List<PodWithSetup>>(&["get", "pods", &cluster.target.scope()])
+            .await;
         let list = list.map_err(|error| match error {
             KubectlError::Forbidden(_) => {
                 CliError::Failed(format!("{error}; you need the right to list pods"))
@@ -98,7 +100,7 @@ pub async fn advise(flags: RecordFlags) -> Result<(), CliError> {
 }
 
 /// The newest pod shows how the workload is set up now. One that has no pod gets no advice.
-fn advice_for(report: &Report, pods: &[LivePod], now: UnixTime) -> Vec<Advice> {
+fn advice_for(report: &Report, pods: &[PodWithSetup], now: UnixTime) -> Vec<Advice> {
     let Some(newest) = pods.iter().max_by_key(|it| it.pod.metadata.created_at()) else {
         return Vec::new();
     };
@@ -134,7 +136,7 @@ fn advice_for(report: &Report, pods: &[LivePod], now: UnixTime) -> Vec<Advice> {
     advice
 }
 
-impl LivePod {
+impl PodWithSetup {
     fn spell_out(
         &self,
         change: &Change,

@@ -28,7 +28,7 @@ use crate::{
         terminal::{CliError, OutputFlags, emit, note, say, to_json},
         text::{self, inert_line},
     },
-    kube::pod::Pod,
+    kube::pod::LivePod,
 };
 
 const CLEAR_LINE: &str = "\r\x1b[K";
@@ -48,7 +48,11 @@ pub async fn status(cluster: &Cluster, output: &OutputFlags) -> Result<(), CliEr
 }
 
 /// Of each answer only what will be printed is kept, since there may be many thousands.
-async fn show_pods(cluster: &Cluster, pods: &[Pod], output: &OutputFlags) -> Result<(), CliError> {
+async fn show_pods(
+    cluster: &Cluster,
+    pods: &[LivePod],
+    output: &OutputFlags,
+) -> Result<(), CliError> {
     let (mut table, mut items, mut failures) =
         (Table::default(), Vec::new(), Failures::among(pods));
     let call = |pod| remote::status(&cluster.kubectl, pod, cluster.container());
@@ -169,7 +173,7 @@ pub async fn intervene(
     failures.into_result()
 }
 
-async fn refuse_to_cut_off(cluster: &Cluster, pods: &[Pod]) -> Result<(), CliError> {
+async fn refuse_to_cut_off(cluster: &Cluster, pods: &[LivePod]) -> Result<(), CliError> {
     let workloads = cut_off(&cluster.kubectl, &cluster.target, pods).await?;
     let names = text::first_few(&workloads);
     match workloads.is_empty() {
@@ -195,7 +199,7 @@ fn outcome(error: &PodError) -> &'static str {
     }
 }
 
-async fn pods_of(cluster: &Cluster) -> Result<Vec<Pod>, CliError> {
+async fn pods_of(cluster: &Cluster) -> Result<Vec<LivePod>, CliError> {
     let found = cluster.target.find(&cluster.kubectl).await?;
     if let Some(error) = found.unread_namespaces {
         note(&format!("can't tell whether a namespace has opted in: {error}"));
@@ -206,9 +210,9 @@ async fn pods_of(cluster: &Cluster) -> Result<Vec<Pod>, CliError> {
 /// Makes the call for each pod, and passes on each result as it comes. On a terminal, a line on
 /// standard error counts them meanwhile.
 async fn for_each_pod<'a, T, F: Future<Output = T>>(
-    pods: &'a [Pod],
-    call: impl Fn(&'a Pod) -> F,
-    mut on_result: impl FnMut(&'a Pod, T) -> Result<(), CliError>,
+    pods: &'a [LivePod],
+    call: impl Fn(&'a LivePod) -> F,
+    mut on_result: impl FnMut(&'a LivePod, T) -> Result<(), CliError>,
 ) -> Result<(), CliError> {
     let show = |line: &str| {
         if io::stderr().is_terminal() {
@@ -259,17 +263,17 @@ fn way_out(error: &KubectlError) -> &'static str {
 
 /// The pods for which a command has failed. Each has been named already, and this sums them up.
 struct Failures<'a> {
-    pods: &'a [Pod],
+    pods: &'a [LivePod],
     failed: BTreeSet<(&'a str, &'a str)>,
     ways_out: BTreeSet<&'static str>,
 }
 
 impl<'a> Failures<'a> {
-    fn among(pods: &'a [Pod]) -> Self {
+    fn among(pods: &'a [LivePod]) -> Self {
         Self { pods, failed: BTreeSet::new(), ways_out: BTreeSet::new() }
     }
 
-    fn add(&mut self, pod: &'a Pod, error: &PodError) {
+    fn add(&mut self, pod: &'a LivePod, error: &PodError) {
         self.failed.insert((&pod.metadata.namespace, &pod.metadata.name));
         if let PodError::Kubectl(error) = error {
             self.ways_out.insert(way_out(error));
@@ -277,7 +281,7 @@ impl<'a> Failures<'a> {
     }
 
     fn into_result(self) -> Result<(), CliError> {
-        if !self.pods.iter().any(Pod::has_sidecar) {
+        if !self.pods.iter().any(LivePod::has_sidecar) {
             return Err(CliError::Failed("none of these pods has the sidecar".into()));
         }
         let (total, ways_out) = (self.pods.len(), String::from_iter(self.ways_out));
@@ -292,7 +296,7 @@ impl<'a> Failures<'a> {
 pub async fn cut_off(
     kubectl: &Kubectl,
     target: &Target,
-    pods: &[Pod],
+    pods: &[LivePod],
 ) -> Result<Vec<String>, KubectlError> {
     let drained = || pods.iter().filter(|pod| pod.has_sidecar());
     let names = BTreeSet::from_iter(drained().map(|pod| (pod.workload(), &pod.metadata.name)));
@@ -314,7 +318,7 @@ pub async fn cut_off(
 
 /// A pod that was drained or has broken a moment ago is Ready until its probe has failed often
 /// enough, so we ask its sidecar. One that does not answer can't be counted on.
-async fn stays_ready(kubectl: &Kubectl, pod: &Pod) -> bool {
+async fn stays_ready(kubectl: &Kubectl, pod: &LivePod) -> bool {
     match remote::status(kubectl, pod, None).await {
         Ok(status) => status.containers.iter().all(|container| {
             let fails = |probe| failure(container, probe).is_some();

@@ -16,7 +16,7 @@ use crate::{
     api::terminal::{CliError, note},
     kube::{
         inject::{items, value_at},
-        pod::Pod,
+        pod::LivePod,
         report::{self, RETENTION, Report},
         time::{self, UnixTime},
     },
@@ -132,7 +132,7 @@ async fn is_controller_down(cluster: &Cluster) -> bool {
 /// Leaves only what the target names.
 async fn narrow(cluster: &Cluster, reports: &mut Vec<Report>) -> Result<(), TargetError> {
     let (kubectl, target) = (&cluster.kubectl, &cluster.target);
-    let key_of = |pod: &Pod| report::key_of(pod.workload());
+    let key_of = |pod: &LivePod| report::key_of(pod.workload());
     let (mut workloads, mut pods) = (BTreeSet::new(), BTreeSet::new());
     for name in &target.names {
         let title = title_of(name);

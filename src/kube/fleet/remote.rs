@@ -10,7 +10,7 @@ use crate::{
         status::{ContainerStatus, SidecarStatus},
         text,
     },
-    kube::{pod::Pod, view::NAME},
+    kube::{pod::LivePod, view::NAME},
 };
 
 /// The name of the user gets at most this much of a reason's length.
@@ -41,9 +41,9 @@ impl PodError {
 
 /// Gives each pod's result as it comes, so that a slow pod holds up no other.
 pub fn side_by_side<'a, T, F: Future<Output = T>>(
-    pods: impl IntoIterator<Item = &'a Pod>,
-    call: impl Fn(&'a Pod) -> F,
-) -> impl Stream<Item = (&'a Pod, T)> {
+    pods: impl IntoIterator<Item = &'a LivePod>,
+    call: impl Fn(&'a LivePod) -> F,
+) -> impl Stream<Item = (&'a LivePod, T)> {
     let calls = stream::iter(pods).map(move |pod| {
         let result = call(pod);
         async move { (pod, result.await) }
@@ -53,7 +53,7 @@ pub fn side_by_side<'a, T, F: Future<Output = T>>(
 
 pub async fn status(
     kubectl: &Kubectl,
-    pod: &Pod,
+    pod: &LivePod,
     container: Option<&str>,
 ) -> Result<SidecarStatus, PodError> {
     let output = run(kubectl, pod, &["status", "--json"], container).await?;
@@ -63,7 +63,7 @@ pub async fn status(
 /// `None` if it has no dump.
 pub async fn dump(
     kubectl: &Kubectl,
-    pod: &Pod,
+    pod: &LivePod,
     container: Option<&str>,
 ) -> Result<Option<String>, PodError> {
     match run(kubectl, pod, &["dump"], container).await {
@@ -78,7 +78,7 @@ pub async fn dump(
 /// `probe` is the one that the command acts through.
 pub async fn change(
     kubectl: &Kubectl,
-    pod: &Pod,
+    pod: &LivePod,
     command: &[&str],
     probe: Option<Probe>,
     container: Option<&str>,
@@ -102,7 +102,8 @@ pub async fn change(
         // One unready container makes the pod unready, and one with no liveness probe needs no pause.
         let matters = |it: &&ContainerStatus| match probe {
             Some(probe)
-                if it.unfronted_probes.contains(&probe) || bypassing(Some(&it.name)).is_some() =>
+                if it.probes_not_redirected.contains(&probe)
+                    || bypassing(Some(&it.name)).is_some() =>
             {
                 probe == Probe::Liveness && pod.has_liveness_probe(&it.name)
             }
@@ -130,7 +131,7 @@ pub fn signed_reason(reason: Option<&str>, user: Option<&str>) -> String {
 
 async fn run(
     kubectl: &Kubectl,
-    pod: &Pod,
+    pod: &LivePod,
     command: &[&str],
     container: Option<&str>,
 ) -> Result<String, PodError> {
@@ -156,7 +157,7 @@ async fn run(
 }
 
 /// Why no command can be run in the pod's sidecar.
-fn obstacle(pod: &Pod) -> Option<PodError> {
+fn obstacle(pod: &LivePod) -> Option<PodError> {
     if !pod.has_sidecar() {
         return Some(PodError::NoSidecar(pod.why_no_sidecar().into()));
     }

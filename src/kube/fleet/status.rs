@@ -16,11 +16,11 @@ use crate::{
         probe::{Cause, CheckReport, Probe, Status},
         status::{ContainerStatus, OverrideStatus, Phase, SidecarStatus},
     },
-    kube::pod::{BACKED_OUT, KubeletStatus, Pod},
+    kube::pod::{BACKED_OUT, KubeletStatus, LivePod},
 };
 
 pub struct PodStatus<'a> {
-    pub pod: &'a Pod,
+    pub pod: &'a LivePod,
     pub answer: Result<SidecarStatus, PodError>,
 }
 
@@ -109,7 +109,7 @@ pub struct DownContainer<'a> {
 
 impl<'a> PodStatus<'a> {
     /// Adds what the kubelet knows to the sidecar's answer.
-    pub fn new(pod: &'a Pod, mut answer: Result<SidecarStatus, PodError>) -> Self {
+    pub fn new(pod: &'a LivePod, mut answer: Result<SidecarStatus, PodError>) -> Self {
         if let Ok(SidecarStatus { containers, now, .. }) = &mut answer {
             for container in containers {
                 if let Some(kubelet) = pod.container_of_gate(&container.name) {
@@ -357,7 +357,7 @@ fn reason(container: &ContainerStatus, severity: Severity) -> String {
     Vec::from_iter(
         first
             .into_iter()
-            .chain([drain, restart, container.news_of_peers()])
+            .chain([drain, restart, container.peers_summary()])
             .flatten()
             .chain(warnings),
     )

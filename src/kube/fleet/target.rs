@@ -15,7 +15,7 @@ use crate::{
     api::duration,
     kube::{
         inject::{Get, OPT_IN},
-        pod::{Metadata, Pod},
+        pod::{LivePod, Metadata},
         report::{self, MarkState, Report},
         view::{self, Expression, Selector},
     },
@@ -57,7 +57,7 @@ pub enum TargetError {
 
 pub struct Found {
     /// By namespace and name. There is at least one.
-    pub pods: Vec<Pod>,
+    pub pods: Vec<LivePod>,
     /// Why we can't tell which namespaces have opted in.
     pub unread_namespaces: Option<KubectlError>,
 }
@@ -90,7 +90,7 @@ impl Target {
         if self.names.is_empty() {
             pods = self.list(kubectl, self.selector.as_deref()).await?;
         }
-        let key = |pod: &Pod| (pod.metadata.namespace.clone(), pod.metadata.name.clone());
+        let key = |pod: &LivePod| (pod.metadata.namespace.clone(), pod.metadata.name.clone());
         pods.sort_by_cached_key(key);
         pods.dedup_by_key(|pod| key(pod));
         let unread_namespaces = self.read_namespaces(kubectl, &mut pods).await.err();
@@ -115,9 +115,9 @@ impl Target {
         &self,
         kubectl: &Kubectl,
         selector: Option<&str>,
-    ) -> Result<Vec<Pod>, KubectlError> {
+    ) -> Result<Vec<LivePod>, KubectlError> {
         let selector = format!("--selector={}", selector.unwrap_or_default());
-        let list: List<Pod> = kubectl.json(&["get", "pods", &self.scope(), &selector]).await?;
+        let list: List<LivePod> = kubectl.json(&["get", "pods", &self.scope(), &selector]).await?;
         Ok(list.items.into_iter().filter(|pod| !pod.has_ended()).collect())
     }
 
@@ -125,12 +125,12 @@ impl Target {
         &self,
         kubectl: &Kubectl,
         name: &str,
-    ) -> Result<Vec<Pod>, TargetError> {
+    ) -> Result<Vec<LivePod>, TargetError> {
         let name = if name.contains('/') { name.into() } else { format!("pod/{name}") };
         let object: Value = kubectl.json(&["get", &name, &self.scope()]).await?;
         let kind = object.at("kind").as_str().unwrap_or_default();
         if kind == "Pod" {
-            return Ok(vec![Pod::deserialize(&object).map_err(KubectlError::from)?]);
+            return Ok(vec![LivePod::deserialize(&object).map_err(KubectlError::from)?]);
         }
         let selector = selector_of(object.at("spec").at("selector"));
         if selector.is_empty() {
@@ -149,7 +149,7 @@ impl Target {
     async fn read_namespaces(
         &self,
         kubectl: &Kubectl,
-        pods: &mut [Pod],
+        pods: &mut [LivePod],
     ) -> Result<(), KubectlError> {
         let Some(pod) = pods.iter().find(|pod| !pod.has_sidecar()) else { return Ok(()) };
         // Who has rights in one namespace can usually get it, but not list namespaces.
@@ -169,8 +169,8 @@ impl Target {
 
     /// A pod that was created after a back-out has the reason in an annotation. One that was injected
     /// before, and that the controller may not delete, has it only in its workload's report.
-    async fn read_reports(&self, kubectl: &Kubectl, pods: &mut [Pod]) {
-        let may_be_stuck = |pod: &Pod| pod.has_sidecar() && !pod.is_ready();
+    async fn read_reports(&self, kubectl: &Kubectl, pods: &mut [LivePod]) {
+        let may_be_stuck = |pod: &LivePod| pod.has_sidecar() && !pod.is_ready();
         if !pods.iter().any(|pod| may_be_stuck(pod) && pod.revision().is_some()) {
             return;
         }
@@ -178,7 +178,7 @@ impl Target {
         let reports = kubectl.json::<List<Report>>(&["get", report::RESOURCE, &self.scope()]).await;
         let reports = reports.map(|list| list.items).unwrap_or_default();
         let by_name = BTreeMap::from_iter(reports.iter().map(|it| (it.key(), it)));
-        let explain = |pod: &Pod| {
+        let explain = |pod: &LivePod| {
             let report = by_name.get(&report::key_of(pod.workload()))?;
             let mark = report.mark(pod.revision()?)?;
             (mark.state != MarkState::Withdrawn).then(|| report.explain(mark))
@@ -316,7 +316,7 @@ impl Cluster {
         self.target.container.as_deref()
     }
 
-    pub(super) fn name_of(&self, pod: &Pod) -> String {
+    pub(super) fn name_of(&self, pod: &LivePod) -> String {
         let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
         if self.spans_namespaces() { format!("{namespace}/{name}") } else { name.clone() }
     }

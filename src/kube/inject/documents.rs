@@ -16,7 +16,10 @@ use super::{
 };
 use crate::{
     config::file::MIB,
-    kube::yaml::parse::{Documents, MAX_VALUES, YamlError},
+    kube::yaml::{
+        edit,
+        parse::{Documents, MAX_VALUES, YamlError},
+    },
 };
 
 pub const MAX_INPUT_BYTES: u64 = 256 * MIB;
@@ -160,7 +163,7 @@ impl Rewritten {
                     .map_err(|e| (document.line_of(&e.pointer), InjectErrorKind::Plan(e.kind)))?;
             }
             if is_changed {
-                let text = document.rewrite(&value, self.is_json);
+                let text = edit::rewrite(&document, &value, self.is_json);
                 self.text.push_str(source.get(done..document.range.start).unwrap_or_default());
                 self.text.push_str(&text.ok_or_else(|| whole(InjectErrorKind::NotEditable))?);
                 done = document.range.end;

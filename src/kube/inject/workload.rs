@@ -156,7 +156,7 @@ pub fn rewrite(
         }
     };
     let in_workload = |PlanError { pointer, kind }| {
-        PlanErrorKind::In { workload: subject.clone(), source: kind.into() }.at(pointer)
+        PlanErrorKind::In { workload: subject.clone(), source: kind.into() }.located_at(pointer)
     };
     let (mut changed, notes) = match decision.map_err(in_workload)? {
         Decision::Change { template, notes } => (template, notes),
@@ -264,7 +264,7 @@ fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, 
         InjectSettings::read(&RawSettings::from([(key.clone(), text.clone())])).map_err(
             |error| {
                 let escaped = format!("{prefix}{key}").replace('/', "~1");
-                PlanErrorKind::Setting(prefix, error).at(format!("{at}/{escaped}"))
+                PlanErrorKind::Setting(prefix, error).located_at(format!("{at}/{escaped}"))
             },
         )?;
     }

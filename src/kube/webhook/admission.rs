@@ -12,7 +12,7 @@ use crate::{
             self, ANNOTATION_PREFIX, Cluster, Decision, Get, OPT_IN, Refit, SKIPPED_ANNOTATION,
             STAMP_ANNOTATION, items, with_prefix,
         },
-        pod::{self, Stamp},
+        pod::{self, LivePod, Stamp},
         report::{MarkState, Report},
         view::{self, Container, Labels, Pod},
     },
@@ -137,7 +137,7 @@ impl Policy {
     /// The API server calls us a second time if a later webhook has changed the pod. That call only
     /// repairs our own part, and never reverses a skip, since a mesh's proxy may be in the pod by then.
     pub fn review(&self, pod: &Value, namespace: &str, known: Result<Known, String>) -> Outcome {
-        let (view, live): (Pod, pod::Pod) = (view::of(pod), view::of(pod));
+        let (view, live): (Pod, LivePod) = (view::of(pod), view::of(pod));
         let (labels, annotations) = (&view.metadata.labels, &view.metadata.annotations);
         // A mirror pod only shows a static one, which the kubelet runs from its own file.
         let is_mirror = annotations.has("kubernetes.io/config.mirror");

@@ -14,7 +14,7 @@ use crate::{
     kube::{
         api_server::{Cache, NotReady, Update, kind},
         inject::{ANNOTATION_PREFIX, Cluster, Get, InjectFlags},
-        pod::{Pod, Workload},
+        pod::{LivePod, Workload},
         report::{self, Report, ReportStatus},
         view::{self, Metadata},
     },
@@ -151,7 +151,7 @@ impl Injector {
 
     fn report_of(&self, pod: &Value, namespace: &str) -> Result<Option<Report>, NotReady> {
         let Some(reports) = &self.reports else { return Ok(None) };
-        let key = report::key_of(Workload { namespace, ..view::of::<Pod>(pod).workload() });
+        let key = report::key_of(Workload { namespace, ..view::of::<LivePod>(pod).workload() });
         Ok(reports.read()?.objects.get(&key).cloned())
     }
 }

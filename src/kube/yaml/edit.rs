@@ -10,24 +10,22 @@ use super::{
     tree::{Anchors, Document, Key, Member, Node, NodeKind, line_before, line_end, merged, slice},
 };
 
-impl Document<'_> {
-    /// The document's text, changed to mean `wanted`. `None` unless reading it back proves that.
-    pub fn rewrite(&self, wanted: &Value, is_json: bool) -> Option<String> {
-        let mut original = Anchors::new();
-        if self.source.get(self.range.clone())?.contains('&') {
-            self.root.value(&Anchors::new(), &mut original);
-        }
-        let mut editor =
-            Editor { splicer: Splicer::new(self, is_json), original, live: Anchors::new() };
-        if !editor.edit_within(&self.root, wanted) {
-            editor.splicer.replace_root(wanted);
-        }
-        let text = editor.splicer.finish()?;
-        let mut reread = Documents::without_comments(&text);
-        let is_right =
-            reread.next_document().ok()??.means(wanted) && reread.next_document().ok()?.is_none();
-        is_right.then_some(text)
+/// The document's text, changed to mean `wanted`. `None` unless reading it back proves that.
+pub fn rewrite(document: &Document, wanted: &Value, is_json: bool) -> Option<String> {
+    let mut original = Anchors::new();
+    if document.source.get(document.range.clone())?.contains('&') {
+        document.root.value(&Anchors::new(), &mut original);
     }
+    let mut editor =
+        Editor { splicer: Splicer::new(document, is_json), original, live: Anchors::new() };
+    if !editor.edit_within(&document.root, wanted) {
+        editor.splicer.replace_root(wanted);
+    }
+    let text = editor.splicer.finish()?;
+    let mut reread = Documents::without_comments(&text);
+    let is_right =
+        reread.next_document().ok()??.means(wanted) && reread.next_document().ok()?.is_none();
+    is_right.then_some(text)
 }
 
 struct Editor<'a> {

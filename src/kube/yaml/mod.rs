@@ -7,7 +7,7 @@
 //! The editing crates that we know of follow YAML 1.2, where `on`, `0400` and merge keys mean other
 //! things than they do to kubectl.
 
-mod edit;
+pub mod edit;
 pub mod emit;
 pub mod parse;
 mod tree;

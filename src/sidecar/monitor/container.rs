@@ -398,7 +398,7 @@ impl ContainerMonitor {
             OverrideKind::Pause => Probe::Liveness,
             OverrideKind::Drain => Probe::Readiness,
         };
-        if self.config.unfronted_probes.contains(&probe) {
+        if self.config.probes_not_redirected.contains(&probe) {
             return Err(NotOurProbe { probe, container: self.name().into() });
         }
         let message = self.with_state(|state, now| state.begin_override(kind, span, reason, now));

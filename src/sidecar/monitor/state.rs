@@ -257,9 +257,9 @@ impl MonitorState {
             call.is_over = true;
         }
         let slot = &mut self.recent.latest[answer.probe];
-        let (latest, is_news) = Latest::after(slot.take(), answer.clone(), now);
+        let (latest, should_log) = Latest::after(slot.take(), answer.clone(), now);
         *slot = Some(latest);
-        if is_news {
+        if should_log {
             let line = self.log(answer);
             self.history.note_or_count(line, self.gate.generation().started_at, now);
             self.is_unsaved = true;
@@ -464,16 +464,16 @@ impl Latest {
         let state = |answer: &Answer| (answer.status, answer.cause(), answer.http_code());
         let logged = answer.message(Detail::Full);
         let same = previous.filter(|previous| state(&previous.answer) == state(&answer));
-        let news =
+        let fresh =
             Self { answer, since: now, asked_at: now, logged, logged_at: now, rewordings: 0 };
         let Some(Self { since, logged, logged_at, rewordings, .. }) = same else {
-            return (news, true);
+            return (fresh, true);
         };
         let may_log = rewordings < FREE_REWORDINGS || now.since(logged_at) >= REWORDING_INTERVAL;
-        if may_log && !words_without_digits(&news.logged).eq(words_without_digits(&logged)) {
-            (Self { since, rewordings: rewordings.saturating_add(1), ..news }, true)
+        if may_log && !words_without_digits(&fresh.logged).eq(words_without_digits(&logged)) {
+            (Self { since, rewordings: rewordings.saturating_add(1), ..fresh }, true)
         } else {
-            (Self { since, logged, logged_at, rewordings, ..news }, false)
+            (Self { since, logged, logged_at, rewordings, ..fresh }, false)
         }
     }
 }

@@ -75,7 +75,7 @@ pub(super) fn of(
             warnings(state, resident_connected, folder, now)
         },
         settings: config.settings(),
-        unfronted_probes: config.unfronted_probes.clone(),
+        probes_not_redirected: config.probes_not_redirected.clone(),
         probes: probes.collect(),
         boots,
         timeline: state.history.timeline(now),

@@ -16,7 +16,7 @@ use crate::kube::{
     controller::{
         back_out::{DELETE_INTERVAL, Owner},
         events::Warning,
-        evidence::Pod,
+        evidence::TrackedPod,
         reconciler::Reconciler,
         reference::{Reference, WorkloadId},
         step::{Action, CALL_INTERVAL, Snapshot},
@@ -227,7 +227,7 @@ impl Simulation {
     }
 
     /// `read` saves reading one version of a pod twice.
-    fn run_controller(&mut self, has_faults: bool, read: &mut BTreeMap<(String, u64), Pod>) {
+    fn run_controller(&mut self, has_faults: bool, read: &mut BTreeMap<(String, u64), TrackedPod>) {
         let seen = &self.history[self.random.usize(..self.history.len())];
         let pods = Objects::from_iter(seen.pods.iter().map(|(uid, pod)| {
             let entry = read.entry((uid.clone(), pod.version));
@@ -397,14 +397,18 @@ fn a_report_goes_when_no_pod_depends_on_it_and_it_is_old_or_superseded() {
         let report = json!({"metadata": metadata, "spec": {"workload": "pod/a"}, "status": {"marks": marks}});
         Objects::from([(workload.report.clone(), view::of::<Report>(&report))])
     };
-    let native = Pod {
+    let native = TrackedPod {
         workload: workload.clone(),
         revision: Some("r1".into()),
         created_at: at(5),
-        ..Pod::default()
+        ..TrackedPod::default()
     };
-    let later =
-        Pod { revision: Some("r2".into()), is_injected: true, is_ready: true, ..native.clone() };
+    let later = TrackedPod {
+        revision: Some("r2".into()),
+        is_injected: true,
+        is_ready: true,
+        ..native.clone()
+    };
     let now = at(0) + 2 * RETENTION;
     let [lately, long_ago] = [RETENTION / 2, RETENTION].map(|age| Some(now - age));
     // Each row has a new controller. The last column is the mark's time afterwards, if it is still there.

@@ -4,13 +4,13 @@ use serde_json::{Value, json};
 
 use super::{at, event, merged};
 use crate::kube::{
-    controller::{events::Warning, evidence::Pod, runs::Sighting},
+    controller::{events::Warning, evidence::TrackedPod, runs::Sighting},
     report::{Cause, MAX_MARKS},
     time::timestamp,
 };
 
-pub(super) fn followed(object: &Value, previous: Option<Pod>) -> Pod {
-    Pod::follow(previous, Sighting { object, is_listed: false, now: at(0) }).0
+pub(super) fn followed(object: &Value, previous: Option<TrackedPod>) -> TrackedPod {
+    TrackedPod::follow(previous, Sighting { object, is_listed: false, now: at(0) }).0
 }
 
 /// A pod that the webhook has injected, that started at second 0, and that has never been ready.
@@ -54,7 +54,7 @@ fn after_exit(status: Value, restarts: u64, code: i32) -> Value {
 fn hook_error(error: &str, exit_code: i32) -> Value {
     let message = format!(
         "Exec lifecycle hook ([/readylatch/readylatch poststart -- x hunter2]) for Container \"app\" \
-         in Pod \"a_shop(a)\" failed - error: {error}, message: \"\""
+         in TrackedPod \"a_shop(a)\" failed - error: {error}, message: \"\""
     );
     after_exit(waiting("PostStartHookError", &message), 0, exit_code)
 }

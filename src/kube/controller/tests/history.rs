@@ -13,7 +13,7 @@ use crate::{
         controller::{
             entries,
             events::{Killing, Warning},
-            evidence::Pod,
+            evidence::TrackedPod,
             reconciler::Reconciler,
             recorder::MAX_COUNTED,
             runs::Sighting,
@@ -35,7 +35,7 @@ struct Cluster {
     withholds_text: bool,
     // The controller's own.
     reconciler: Reconciler,
-    pods: Objects<Pod>,
+    pods: Objects<TrackedPod>,
     warnings: Objects<Warning>,
     killings: Objects<Killing>,
     is_up: bool,
@@ -71,9 +71,9 @@ impl Cluster {
         let (key, now) = (("shop".to_owned(), name.to_owned()), at(self.now));
         if self.is_up {
             let sighting = Sighting { object: &self.objects[name], is_listed, now };
-            let (pod, news) = Pod::follow(self.pods.remove(&key), sighting);
+            let (pod, run_events) = TrackedPod::follow(self.pods.remove(&key), sighting);
             self.pods.insert(key, pod);
-            news.into_iter().for_each(|news| self.reconciler.recorder.hear(news, now));
+            run_events.into_iter().for_each(|event| self.reconciler.recorder.hear(event, now));
         }
     }
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     events::{Killing, Warning},
-    evidence::Pod,
+    evidence::TrackedPod,
     step::Snapshot,
 };
 use crate::kube::{
@@ -41,7 +41,7 @@ fn event(reason: &str, subject: Value, message: &str, [first, last, count]: [u64
 }
 
 /// With no events.
-fn snapshot<'a>(pods: &'a Objects<Pod>, reports: &'a Objects<Report>) -> Snapshot<'a> {
+fn snapshot<'a>(pods: &'a Objects<TrackedPod>, reports: &'a Objects<Report>) -> Snapshot<'a> {
     static WARNINGS: Objects<Warning> = Objects::new();
     static KILLINGS: Objects<Killing> = Objects::new();
     Snapshot { pods, warnings: &WARNINGS, killings: &KILLINGS, reports, withholds_text: &|_| false }

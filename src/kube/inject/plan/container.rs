@@ -1,4 +1,4 @@
-//! One of the app's containers: which of its probes we front, its part of the sidecar's config, and
+//! One of the app's containers: which of its probes we redirect, its part of the sidecar's config, and
 //! the changes to the container itself.
 
 use std::{num::NonZeroU32, time::Duration};
@@ -28,7 +28,7 @@ use crate::{
     kube::view::{BINARY, Container, FOLDER, NAME, Pod, STATE_SUBFOLDER, probe_field},
 };
 
-/// Decides which probes of a pod's containers we front.
+/// Decides which probes of a pod's containers we redirect.
 pub struct Chooser<'a> {
     /// The pod without us.
     pub template: &'a Value,
@@ -41,15 +41,15 @@ pub struct Chooser<'a> {
 }
 
 impl<'a> Chooser<'a> {
-    /// `unfronted` gets a line for each probe that can't be fronted.
+    /// `not_redirected` gets a line for each probe that can't be redirected.
     pub fn choose(
         &self,
-        unfronted: &mut Vec<String>,
+        not_redirected: &mut Vec<String>,
     ) -> Result<Vec<GatedContainer<'a>>, PlanError> {
         let (settings, spec) = (self.settings, &self.pod.spec);
         for container @ Container { name, .. } in &spec.init_containers {
             if settings.chooses_container(name) && container.is_probed() {
-                unfronted.push(format!(
+                not_redirected.push(format!(
                     "init container {name} starts before us, so it keeps its own probes"
                 ));
             }
@@ -58,11 +58,11 @@ impl<'a> Chooser<'a> {
         for (index, container @ Container { name, .. }) in spec.containers.iter().enumerate() {
             let at = format!("/spec/containers/{index}");
             if name.is_empty() {
-                return Err(PlanErrorKind::UnnamedContainer.at(at));
+                return Err(PlanErrorKind::UnnamedContainer.located_at(at));
             } else if gated.iter().any(|earlier| earlier.container.name == *name) {
-                return Err(PlanErrorKind::DuplicateContainer(name.clone()).at(at));
+                return Err(PlanErrorKind::DuplicateContainer(name.clone()).located_at(at));
             } else if settings.chooses_container(name) {
-                gated.extend(self.read(container, at, unfronted)?);
+                gated.extend(self.read(container, at, not_redirected)?);
             }
         }
         self.refuse_ambiguous_settings(&gated).map(|()| gated)
@@ -78,7 +78,7 @@ impl<'a> Chooser<'a> {
             .filter(|it| inherits(it, "progress"))
             .filter_map(|it| it.spec.progress.as_ref()?.value.check());
         if shares_progress.count() > 1 {
-            return Err(PlanErrorKind::AmbiguousProgress.at("/spec/containers"));
+            return Err(PlanErrorKind::AmbiguousProgress.located_at("/spec/containers"));
         }
         let is_for_all = |probe: &Probe| {
             gated
@@ -89,7 +89,7 @@ impl<'a> Chooser<'a> {
             self.pod.spec.containers.iter().filter(|it| self.settings.chooses_container(&it.name));
         match Probe::ALL.into_iter().find(is_for_all) {
             Some(probe) if chosen.count() > 1 => {
-                Err(PlanErrorKind::AmbiguousCheck(probe.word()).at("/spec/containers"))
+                Err(PlanErrorKind::AmbiguousCheck(probe.word()).located_at("/spec/containers"))
             }
             _ => Ok(()),
         }
@@ -100,9 +100,10 @@ impl<'a> Chooser<'a> {
         &self,
         container: &'a Container,
         at: String,
-        unfronted: &mut Vec<String>,
+        not_redirected: &mut Vec<String>,
     ) -> Result<Option<GatedContainer<'a>>, PlanError> {
-        let (settings, bad_setting) = (self.settings, |error| PlanErrorKind::Config(error).at(&at));
+        let (settings, bad_setting) =
+            (self.settings, |error| PlanErrorKind::Config(error).located_at(&at));
         let own_settings = settings.of_container(&container.name).map_err(bad_setting)?;
         let mut probes = PerProbe::<Option<ProbePlan>>::default();
         for probe in Probe::ALL {
@@ -113,7 +114,7 @@ impl<'a> Chooser<'a> {
                 continue;
             }
             if let Some(why) = self.why_it_stays(probe, plan, container).filter(|_| !is_replaced) {
-                unfronted.push(format!("{}'s {} {why}", container.name, probe_field(probe)));
+                not_redirected.push(format!("{}'s {} {why}", container.name, probe_field(probe)));
                 continue;
             }
             // The exec style is chosen to do without the sidecar, which a resident can't.
@@ -232,20 +233,20 @@ impl GatedContainer<'_> {
             Some(vec![unplaced(check.clone())])
         };
         let is_wrapped =
-            |probe| matches!(self.fronted(probe)?.target, Target::Command(_)).then_some(true);
+            |probe| matches!(self.redirected(probe)?.target, Target::Command(_)).then_some(true);
         let seconds = |count| {
             (count > 0).then_some(DurationSpec(Duration::from_secs(count).min(duration::MAX)))
         };
         let threshold = |count: u64| NonZeroU32::new(count.try_into().ok()?);
         let startup_threshold = match self.startup.map(|startup| startup.placement) {
             Some(Placement::Stays { failure_threshold, .. }) => {
-                self.fronted(Probe::Startup).and(threshold(failure_threshold))
+                self.redirected(Probe::Startup).and(threshold(failure_threshold))
             }
             _ => None,
         };
-        let liveness = self.fronted(Probe::Liveness);
-        let mut unfronted = vec![Probe::Readiness, Probe::Liveness];
-        unfronted.retain(|probe| self.fronted(*probe).is_none());
+        let liveness = self.redirected(Probe::Liveness);
+        let mut not_redirected = vec![Probe::Readiness, Probe::Liveness];
+        not_redirected.retain(|probe| self.redirected(*probe).is_none());
         let mut spec = ContainerSpec {
             startup: checks(Probe::Startup),
             exec_startup: is_wrapped(Probe::Startup),
@@ -259,7 +260,7 @@ impl GatedContainer<'_> {
                 .and_then(|it| threshold(it.timing.threshold))
                 .filter(|it| it.get() != DEFAULT_FAILURE_THRESHOLD),
             startup_failure_threshold: startup_threshold,
-            unfronted_probes: (!unfronted.is_empty()).then_some(unfronted),
+            probes_not_redirected: (!not_redirected.is_empty()).then_some(not_redirected),
             ..self.spec.clone()
         };
         // This hold is often given to a whole namespace, and must bring no token where it can't act.
@@ -280,16 +281,16 @@ impl GatedContainer<'_> {
         spec
     }
 
-    /// A probe that we don't front is in the config too, since it still tells when the app has
+    /// A probe that we don't redirect is in the config too, since it still tells when the app has
     /// been ready. There are two exceptions.
     fn tells_gate_of(&self, probe: Probe) -> bool {
-        let is_fronted = |probe| self.fronted(probe).is_some();
+        let is_redirected = |probe| self.redirected(probe).is_some();
         match probe {
-            _ if is_fronted(probe) => true,
+            _ if is_redirected(probe) => true,
             // Our readiness would run the startup check again, which may pass only once.
-            Probe::Startup => !is_fronted(Probe::Readiness),
+            Probe::Startup => !is_redirected(Probe::Readiness),
             // The gate would take it for a probe of ours, and let a pause pass the startupProbe.
-            Probe::Readiness => !is_fronted(Probe::Startup),
+            Probe::Readiness => !is_redirected(Probe::Startup),
             Probe::Liveness => true,
         }
     }
@@ -330,7 +331,7 @@ impl GatedContainer<'_> {
         let poststart = probe::poststart(self.container, route);
         was.post_start = probe::wrap(template, &self.at, "postStart", poststart, &mut was)?;
         if let Some((on_kill, liveness)) =
-            self.own_settings.on_kill().zip(self.fronted(Probe::Liveness))
+            self.own_settings.on_kill().zip(self.redirected(Probe::Liveness))
         {
             let prestop =
                 probe::prestop(on_kill, liveness.timing.threshold, self.container, pod, route);
@@ -378,7 +379,7 @@ impl GatedContainer<'_> {
     /// What the user is told of this container.
     pub fn summary(&self) -> String {
         let (spec, holds) = (&self.spec, self.spec.holds());
-        let has_liveness = self.fronted(Probe::Liveness).is_some();
+        let has_liveness = self.redirected(Probe::Liveness).is_some();
         let mut facts = Vec::from_iter(
             self.sent_probes().map(|(probe, _, style)| format!("{probe} by {style}")),
         );
@@ -400,7 +401,7 @@ impl GatedContainer<'_> {
         ] {
             facts.extend(limit.map(|limit| format!("{flag} {}", String::from(limit))));
         }
-        if self.was_given_a_limit && !has_liveness && self.fronted(Probe::Startup).is_none() {
+        if self.was_given_a_limit && !has_liveness && self.redirected(Probe::Startup).is_none() {
             facts
                 .push("but no limit can act, since no liveness probe points at the sidecar".into());
         }
@@ -459,11 +460,11 @@ impl GatedContainer<'_> {
             .any(|file| file.path.starts_with(FOLDER))
     }
 
-    fn fronted(&self, probe: Probe) -> Option<&ProbePlan> {
+    fn redirected(&self, probe: Probe) -> Option<&ProbePlan> {
         self.probes[probe].as_ref().filter(|plan| plan.style.is_some())
     }
 
-    /// The fronted probes that the kubelet will still send.
+    /// The redirected probes that the kubelet will still send.
     fn sent_probes(&self) -> impl Iterator<Item = (Probe, &ProbePlan, Style)> {
         let sent = Probe::ALL
             .into_iter()

@@ -104,7 +104,7 @@ pub enum PlanErrorKind {
 }
 
 impl PlanErrorKind {
-    pub fn at(self, pointer: impl Into<String>) -> PlanError {
+    pub fn located_at(self, pointer: impl Into<String>) -> PlanError {
         PlanError { pointer: pointer.into(), kind: self }
     }
 }
@@ -112,11 +112,11 @@ impl PlanErrorKind {
 impl PlanError {
     /// `expected` completes "must be", as in "a list".
     pub fn wrong_type(parent: &str, key: &str, expected: &'static str) -> Self {
-        PlanErrorKind::WrongType(key.into(), expected).at(format!("{parent}/{key}"))
+        PlanErrorKind::WrongType(key.into(), expected).located_at(format!("{parent}/{key}"))
     }
 
     /// The same error, seen from the object that holds the template at `prefix`.
     pub fn below(self, prefix: &str) -> Self {
-        self.kind.at(format!("{prefix}{}", self.pointer))
+        self.kind.located_at(format!("{prefix}{}", self.pointer))
     }
 }

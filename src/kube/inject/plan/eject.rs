@@ -89,7 +89,7 @@ fn take_out(template: &Value, record: &Record, keeps_added: bool) -> Result<Valu
             Some(was) => restore(container, was, record.port, keeps_added),
             None if has_our_hook => {
                 let at = format!("/spec/containers/{index}");
-                return Err(PlanErrorKind::UnrecordedContainer(name).at(at));
+                return Err(PlanErrorKind::UnrecordedContainer(name).located_at(at));
             }
             None => {}
         }

@@ -1,7 +1,7 @@
 //! Decides what to do with one pod template: a template in, the changed template out. It does no
 //! I/O, and knows nothing of the text that the template was read from.
 //!
-//! To *front* a probe is to point it at the sidecar and move its handler into the sidecar's config.
+//! To *redirect* a probe is to point it at the sidecar and move its handler into the sidecar's config.
 //! Begin at [`Planner::steps`], which calls the other files in order. Pods are read through the
 //! typed `view`s, and changed as untyped `json`.
 
@@ -86,7 +86,7 @@ pub fn inject(
         }
         Err(Stop::NotWanted(why)) => Ok(Decision::NotWanted(why.into())),
         Err(Stop::Blocked(why)) if existing.is_some() => Ok(Decision::NotWanted(why)),
-        Err(Stop::Blocked(why) | Stop::NothingToFront(why)) => Ok(Decision::Skipped(why)),
+        Err(Stop::Blocked(why) | Stop::NothingToRedirect(why)) => Ok(Decision::Skipped(why)),
     }
 }
 
@@ -111,7 +111,7 @@ enum Stop {
     NotWanted(&'static str),
     /// The sidecar can't be added. One that is there already stays as it is.
     Blocked(String),
-    NothingToFront(String),
+    NothingToRedirect(String),
     Error(PlanError),
 }
 
@@ -193,7 +193,7 @@ impl Planner<'_> {
 
     fn read_settings(&self, notes: &mut Notes) -> Result<InjectSettings, PlanError> {
         InjectSettings::read(&self.of_namespace)
-            .map_err(|error| PlanErrorKind::NamespaceSetting(error).at(""))?;
+            .map_err(|error| PlanErrorKind::NamespaceSetting(error).located_at(""))?;
         let mut of_namespace = self.of_namespace.clone();
         of_namespace.retain(|key, _| self.inherits(key));
         // A sandboxed runtime, such as gVisor or Kata, may not share the control socket between
@@ -209,7 +209,7 @@ impl Planner<'_> {
             }));
         }
         InjectSettings::read(&overlay(flags, self.annotations))
-            .map_err(|error| PlanErrorKind::Setting("", error).at("/metadata/annotations"))
+            .map_err(|error| PlanErrorKind::Setting("", error).located_at("/metadata/annotations"))
     }
 
     /// Whether a setting of the whole namespace is meant for this pod.
@@ -274,14 +274,14 @@ impl Planner<'_> {
         chooser: &Chooser<'c>,
         notes: &mut Notes,
     ) -> Result<Vec<GatedContainer<'c>>, Stop> {
-        let mut unfronted = Vec::new();
-        let gated = chooser.choose(&mut unfronted)?;
-        if gated.is_empty() && unfronted.is_empty() {
+        let mut not_redirected = Vec::new();
+        let gated = chooser.choose(&mut not_redirected)?;
+        if gated.is_empty() && not_redirected.is_empty() {
             return Err(Stop::NotWanted("none of its probes was chosen"));
         } else if gated.is_empty() {
-            return Err(Stop::NothingToFront(unfronted.join("; ")));
+            return Err(Stop::NothingToRedirect(not_redirected.join("; ")));
         }
-        notes.summary.splice(..0, unfronted);
+        notes.summary.splice(..0, not_redirected);
         warnings::obstacle(&self.pod, chooser.settings, &gated, self.context)
             .map_or(Ok(gated), |why| Err(Stop::Blocked(why)))
     }

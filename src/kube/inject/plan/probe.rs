@@ -246,7 +246,7 @@ impl Target {
     fn read(spec: &Value, container: &Container, at: &str) -> Result<Self, PlanError> {
         let mut present = HANDLERS.into_iter().filter(|name| !spec.at(name).is_null());
         let (Some(name), None) = (present.next(), present.next()) else {
-            return Err(PlanErrorKind::NotOneHandler.at(at));
+            return Err(PlanErrorKind::NotOneHandler.located_at(at));
         };
         let (handler, at): (Handler, _) = (view::of(spec), format!("{at}/{name}"));
         if name == "exec" {
@@ -288,7 +288,7 @@ pub fn resolved(handler: &Value, container: &Container, at: &str) -> Result<Obje
             declared.and_then(|port| port.container_port).or(name.parse().ok()).ok_or_else(
                 || {
                     PlanErrorKind::UnknownPort { container: container.name.clone(), port: name }
-                        .at(format!("{at}/port"))
+                        .located_at(format!("{at}/port"))
                 },
             )?
         }
@@ -377,7 +377,7 @@ pub fn wrap(
         command
             .extend(["--then".into(), json!({"sleep": {"seconds": seconds}}).to_string().into()]);
     } else if !original.is_null() {
-        return Err(PlanErrorKind::UnknownHook.at(hook_at));
+        return Err(PlanErrorKind::UnknownHook.located_at(hook_at));
     }
     let recorded = (!original.is_null() && own.command().is_none()).then(|| original.clone());
     object_at(&mut hook, "/exec")?.insert("command".into(), command.into());

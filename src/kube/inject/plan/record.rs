@@ -134,8 +134,8 @@ impl Record {
         };
         match serde_json::from_str::<Self>(&json) {
             Ok(record) if record.version == FORMAT_VERSION => Ok(Some(record)),
-            Ok(_) => Err(PlanErrorKind::LaterRecord.at("/spec")),
-            Err(_) => Err(PlanErrorKind::DamagedRecord.at("/spec")),
+            Ok(_) => Err(PlanErrorKind::LaterRecord.located_at("/spec")),
+            Err(_) => Err(PlanErrorKind::DamagedRecord.located_at("/spec")),
         }
     }
 

@@ -38,11 +38,11 @@ pub fn restore_restart_policy(pod: &mut Value) {
 /// Fits the sidecar's resources again, after a later webhook, such as VPA's, has changed the apps'.
 pub fn refit(pod: &Value, annotations: &RawSettings, context: Context) -> Result<Refit, PlanError> {
     let (given, mut fitted, mut notes) = (view::of(pod), pod.clone(), Notes::default());
-    let record = read_record(&given).ok_or(PlanErrorKind::DamagedRecord.at("/spec"))?;
+    let record = read_record(&given).ok_or(PlanErrorKind::DamagedRecord.located_at("/spec"))?;
     let original = eject::undo(pod, &record)?;
     let defaults = overlay(record.flags.clone(), &record.namespace_settings);
     let settings = InjectSettings::read(&overlay(defaults, annotations))
-        .map_err(|error| PlanErrorKind::Setting("", error).at("/metadata/annotations"))?;
+        .map_err(|error| PlanErrorKind::Setting("", error).located_at("/metadata/annotations"))?;
     let needed = resources::for_sidecar(&view::of(&original), None, &settings, context, &mut notes);
     // Istio may have pointed the probes at its proxy by now, and we could not give them back.
     if let Some(why) = notes.refusals.pop().filter(|_| !mesh::is_injected_by_istio(&given)) {

@@ -413,7 +413,8 @@ impl InjectSettings {
             |name: &str| pod.spec.containers.iter().any(|container| container.name == name);
         match named.filter(|name| !is_app(name)).chain(chosen.filter(|it| !exists(it))).next() {
             Some(name) => {
-                Err(PlanErrorKind::UnknownContainer(name.into()).at("/metadata/annotations"))
+                Err(PlanErrorKind::UnknownContainer(name.into())
+                    .located_at("/metadata/annotations"))
             }
             None => Ok(()),
         }

@@ -84,7 +84,7 @@ pub fn add(template: &mut Value, sidecar: &Sidecar, mut record: Record) -> Resul
     let variables = open_list(container, "", "env", &mut Object::new())?;
     variables.push(json!({"name": record::VARIABLE, "value": record.to_variable()}));
     if variables.iter().any(|it| it.at("value").as_str().map(str::len) > Some(MAX_VARIABLE_BYTES)) {
-        return Err(PlanErrorKind::ConfigTooLarge.at("/spec/containers"));
+        return Err(PlanErrorKind::ConfigTooLarge.located_at("/spec/containers"));
     }
     if let (Some(found), Some(volumes)) = (sidecar.tuned, spec.get("volumes")) {
         keep_tuning(container, found, volumes);
@@ -212,7 +212,7 @@ fn config(gated: &[GatedContainer], specs: Vec<ContainerSpec>) -> Result<String,
     for (container, spec) in gated.iter().zip(specs) {
         // What the sidecar would refuse at start is better refused now.
         let resolved = spec.clone().resolve(&container.container.name, &CheckDefaults::default());
-        resolved.map_err(|error| PlanErrorKind::Config(error).at(&container.at))?;
+        resolved.map_err(|error| PlanErrorKind::Config(error).located_at(&container.at))?;
         file.containers.insert(container.container.name.clone(), unplaced(spec));
     }
     Ok(emit::document(&without_nulls(json!(file))))
@@ -232,13 +232,13 @@ fn add_mount(
     let (folder, mount) = match holders.max_by_key(|(folder, _)| folder.len()) {
         Some((_, mount)) if mount.name == NAME => return Ok(()),
         Some((folder, mount)) if mount.sub_path_expr.is_none() => (folder, mount),
-        _ => return Err(PlanErrorKind::UnsharedFile(file.into()).at(at)),
+        _ => return Err(PlanErrorKind::UnsharedFile(file.into()).located_at(at)),
     };
     let mount = json!({"name": mount.name, "mountPath": folder, "subPath": mount.sub_path, "readOnly": true});
     match ours.iter().find(|own| own.at("mountPath") == folder) {
         None => ours.push(mount),
         Some(own) if *own == mount => {}
-        Some(_) => return Err(PlanErrorKind::MountClash(folder.into()).at(at)),
+        Some(_) => return Err(PlanErrorKind::MountClash(folder.into()).located_at(at)),
     }
     Ok(())
 }
@@ -260,7 +260,7 @@ pub fn choose_image(
         (Some(image), _) => Ok(image.into()),
         (None, None) => Ok(default),
         (None, Some(image)) if earlier.is_of_this_release() => Ok(image.into()),
-        (None, Some(_)) => Err(PlanErrorKind::ImageOfEarlierRelease.at("/spec")),
+        (None, Some(_)) => Err(PlanErrorKind::ImageOfEarlierRelease.located_at("/spec")),
     }
 }
 

@@ -49,16 +49,16 @@ pub fn plan(probes: &PerProbe<Option<ProbePlan>>, spec: &mut ContainerSpec) -> O
         spec.enforce_if_idle.get_or_insert(Limit::After(DEFAULT_ENFORCE_IF_IDLE));
     }
     let ProbePlan { target, timing, .. } = probes.startup.as_ref()?;
-    let fronted =
+    let redirected =
         PerProbe::from_fn(|probe| probes[probe].as_ref().is_some_and(|it| it.style.is_some()));
     let limits = spec.limits();
     let needs_liveness = limits.startup_deadline.is_some() || limits.stall_timeout.is_some();
     let is_late = limits.startup_deadline.is_some_and(|limit| limit.as_secs() <= timing.delay);
     let placement =
-        match obstacle(target, fronted).or(is_late.then_some("it begins after the deadline")) {
+        match obstacle(target, redirected).or(is_late.then_some("it begins after the deadline")) {
             None if needs_liveness => Placement::Moves,
             because => Placement::Stays {
-                failure_threshold: if fronted.startup {
+                failure_threshold: if redirected.startup {
                     timing.threshold.max(threshold_to_reach(spec, timing))
                 } else {
                     timing.threshold
@@ -68,7 +68,7 @@ pub fn plan(probes: &PerProbe<Option<ProbePlan>>, spec: &mut ContainerSpec) -> O
         };
     // Once the probe has moved, or a pause has passed it, nothing else keeps liveness away from a
     // boot that the user allowed this long.
-    if fronted.startup && fronted.readiness {
+    if redirected.startup && redirected.readiness {
         for given in [&mut spec.enforce_after, &mut spec.enforce_if_idle] {
             if let Some(Limit::After(span)) = *given {
                 *given = limit(span.max(timing.longest_budget()));
@@ -88,12 +88,12 @@ fn limit(span: Duration) -> Option<Limit> {
 }
 
 /// Why the probe can't move into the gate.
-fn obstacle(target: &Target, fronted: PerProbe<bool>) -> Option<&'static str> {
+fn obstacle(target: &Target, redirected: PerProbe<bool>) -> Option<&'static str> {
     Some(match target {
-        _ if !fronted.startup => "it does not point at the sidecar",
+        _ if !redirected.startup => "it does not point at the sidecar",
         Target::Command(_) => "it is a command",
-        _ if !fronted.readiness => "no readiness probe of ours would hold traffic back",
-        _ if !fronted.liveness => "no liveness probe points at the sidecar",
+        _ if !redirected.readiness => "no readiness probe of ours would hold traffic back",
+        _ if !redirected.liveness => "no liveness probe points at the sidecar",
         _ => return None,
     })
 }
