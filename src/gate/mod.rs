@@ -53,8 +53,8 @@ use crate::api::{
     probe::{Probe, Sender, Status},
 };
 
-/// A name comes back only while its marker exists. A container in back-off restarts 288 times a
-/// day, so this covers markers that can't be removed for several days.
+/// Each reset has a name, which we remember so that a marker file that is read again resets nothing. A
+/// container in back-off restarts 288 times a day, so this covers markers that can't be removed for several days.
 const REMEMBERED_RESETS: usize = 1024;
 
 /// One watched container. It is saved as it stands, less its policy.
@@ -321,7 +321,8 @@ impl Gate {
         }
     }
 
-    /// Only the first verification can raise a doubt, and any pass settles it for good.
+    /// A dependency that is down while the app is healthy may be misspelt, so it is *doubted* and grants no
+    /// hold. Only the first verification marks one so, and any later pass clears that for good.
     fn record_dependencies(&mut self, work: Work, up: DependencySet, down: DependencySet) {
         let first = (work == Work::VerifyDependencies).then_some(down);
         self.doubted_dependencies =
@@ -333,7 +334,8 @@ impl Gate {
         let lost = Failing { since_ms: self.age_ms(now), hold: Some(Hold::ResidentLost) };
         match result {
             WorkResult::ResidentLost => _ = self.generation.failing.get_or_insert(lost),
-            // The timer is then that of liveness, which may need the resident although this check does not.
+            // Once the boot is overdue, `failing` times the hold on liveness. Liveness may need the resident
+            // although this check does not, so the timer keeps running.
             _ if self.is_boot_overdue(now) => {}
             _ => _ = self.generation.failing.take_if(|failing| failing.hold == lost.hold),
         }

@@ -24,14 +24,15 @@ use crate::kube::{
 /// How long a fault has to last. The kubelet and the workload controllers try at least twice in it.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const DELETE_INTERVAL: Duration = Duration::from_secs(1);
-/// For every replica of the webhook to have heard of a mark.
+/// How long we wait after writing a mark, so that the watch brings it to every replica of the webhook.
 pub const SPREAD_TIME: Duration = Duration::from_secs(4);
 /// A pod that got the sidecar this long after the mark shows that the webhook does not obey it. Its
 /// replacement would be stuck too, so it is not deleted.
 pub const MAX_WEBHOOK_LAG: Duration = Duration::from_secs(20);
 /// A refusal that proved not to be ours is put to the test again after this long.
 const RETEST_AFTER: Duration = Duration::from_secs(3600);
-/// Pods come and go after a back-out. While its mark is this new, that is not worth a write.
+/// A workload has no pod for moments while a back-out replaces them. To save those writes, a mark that is
+/// younger than this is never noted as unused.
 const NEW_MARK: Duration = Duration::from_secs(3600);
 /// These make a new pod for one that is deleted. A Job would count it as a failure.
 const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "StatefulSet", "DaemonSet"];
@@ -48,7 +49,7 @@ pub struct Owner {
 /// The marks that a report should have in place of its own.
 pub struct NewMarks {
     pub marks: Vec<Mark>,
-    /// The owner or the bare pod that the first is about, if that mark is new.
+    /// If the first mark is new, the owner or the bare pod on which to record an event about it.
     pub subject: Option<Reference>,
 }
 
@@ -218,7 +219,7 @@ impl BackOut {
         self.calls.admit(&owner.uid).then(|| Action::LookUp(owner.clone()))
     }
 
-    /// The workload and the revision of the pod that was refused, or `None` if that was none of ours.
+    /// The workload and the revision of the pod that was refused, or `None` if the webhook would not inject it.
     fn refused_pod(
         &self,
         refusal: &Refusal,
@@ -290,8 +291,9 @@ impl BackOut {
             (MarkState::Withdrawn, Some(refusal)) if refusal.seen_at < found_at + RETEST_AFTER => {
                 None
             }
-            // We can't tell why a pod is refused, but we can see whether the back-out has helped. Two
-            // clocks have to agree that the refusal came later, since a mistake here is an outage.
+            // We can't tell why a pod is refused, but the same refusal after the back-out shows that we are
+            // not the cause. A wrong withdrawal would stall the workload again, so the refusal has to be
+            // later than the mark both by our clock and by the event's.
             (MarkState::BackedOut, Some(refusal))
                 if self.is_enabled
                     && found.cause == Cause::PodRefused
@@ -309,7 +311,7 @@ impl BackOut {
 /// We have to ask the API server first.
 struct Unknown;
 
-/// A refusal's words, less the name of the pod and a quota's figures, which differ each time.
+/// A refusal's message, less the name of the pod and a quota's figures, which differ each time.
 fn gist<'a>(message: &'a str, owner: &Reference) -> Vec<&'a str> {
     message.split(' ').filter(|word| !word.contains(&owner.name) && !word.contains('=')).collect()
 }

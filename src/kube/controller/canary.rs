@@ -14,7 +14,7 @@ use crate::{
     kube::{inject::Timing, time::UnixTime},
 };
 
-/// For the calls on their way, and for the kubelet's own delays.
+/// Added to each wait, since a call takes time to arrive and the kubelet may send a probe late.
 const SLACK: Duration = Duration::from_secs(1);
 
 /// One pod's container, as the API server has it.
@@ -32,7 +32,7 @@ pub struct Replica<'a> {
     pub has_served: bool,
 }
 
-/// When a replica's failures would show.
+/// The timing of a container's probes, which tells how soon a failing replica would call us.
 #[derive(Clone, Copy, Debug)]
 pub struct Pace {
     pub liveness: Timing,
@@ -80,12 +80,12 @@ struct Member {
     /// The first call and the last.
     failed: [UnixTime; 2],
     calls: u64,
-    /// The first call since one last failed to come.
+    /// The time of the first call after the last one that was expected and did not come.
     unbroken_since: UnixTime,
     /// The first and the last of the calls in a row that were not held, which are those that the kubelet counts.
     unheld: Option<[UnixTime; 2]>,
     was_held: bool,
-    /// The canary whose cure has released it.
+    /// The canary whose successful restart has ended this replica's hold.
     released_by: Option<String>,
 }
 
@@ -280,7 +280,7 @@ impl Group {
         Some(if is_cured { Outcome::Cured } else { Outcome::Watched })
     }
 
-    /// Each gets one restart. If it fails after that, it is the beginning of another story.
+    /// Lets the kubelet restart each held replica once. If one fails again after that, it counts as a new failure.
     fn release(&mut self) {
         let Some(canary) = self.canary.take() else { return };
         self.members.remove(&canary.uid);
@@ -304,7 +304,7 @@ impl Group {
             {
                 return true;
             }
-            // Probes that time out come less often than their period, so the time alone would say too much.
+            // Probes that time out come less often than their period, so a count that went by the time alone would be too high.
             let was_due = member.calls.min(member.pace.probes(member.failed))
                 >= member.pace.liveness.threshold;
             spared += u64::from(

@@ -212,8 +212,8 @@ impl Inquiry<'_> {
             .saturating_add(run.number.saturating_add(1).saturating_mul(3));
         let have_expired = run.finished_at().is_none_or(|end| self.now > end + EVENTS_KEPT_FOR);
         let has_killed = killings.iter().any(|it| matches!(it.motive, Motive::Probe(_)));
-        // An app that is told to stop mostly exits with 0. While the events are there, another code is
-        // in doubt only once a probe has been seen to kill it.
+        // An app that gets SIGTERM mostly exits with 0, so that code may hide a probe's kill. We suspect
+        // the same of another code only if a probe has killed this container before.
         let is_suspect = has_killed || exit_code == 0;
         [liveness, startup].iter().flatten().any(is_possible)
             && (have_expired || (is_suspect && sent >= EVENT_BURST))

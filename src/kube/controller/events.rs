@@ -90,7 +90,7 @@ pub enum Motive {
 }
 
 impl Killing {
-    /// The words are those of `computePodActions` and `startContainer` in pkg/kubelet/kuberuntime.
+    /// The messages are those of `computePodActions` and `startContainer` in pkg/kubelet/kuberuntime.
     pub fn read(object: &Value, previous: Option<Self>) -> Option<Self> {
         let (event, subject) = Event::read(object)?;
         let has_failed =
@@ -137,7 +137,7 @@ pub struct ProbeFailure {
     pub pod_uid: String,
     pub container: String,
     pub probe: Probe,
-    /// The kubelet's words, with no credentials. For a command they are the app's.
+    /// The kubelet's message, with no credentials. For a command it is the app's output.
     pub output: String,
     pub count: u32,
     pub first_at: UnixTime,
@@ -145,7 +145,7 @@ pub struct ProbeFailure {
     pub times: Times,
 }
 
-/// The API server refuses a pod in these words whatever is in it, as when another webhook is down.
+/// The API server refuses a pod with these messages whatever is in it, as when another webhook is down.
 const UNRELATED_REFUSALS: [&str; 11] = [
     "error looking up service account",
     "because it is being terminated",
@@ -162,7 +162,7 @@ const UNRELATED_REFUSALS: [&str; 11] = [
 
 fn may_be_ours(refusal: &str, checks_quotas: bool) -> bool {
     match refusal.split_once("exceeded quota") {
-        // A policy has looked at the pod, whatever error its words go on to quote.
+        // A policy has looked at the pod, whatever error its message goes on to quote.
         _ if refusal.contains("denied the request") || refusal.contains("denied request") => true,
         // A later webhook, such as Istio's, can take the room that we have counted on.
         Some((_, figures)) if checks_quotas => {
@@ -235,7 +235,7 @@ impl Warning {
 }
 
 impl ProbeFailure {
-    /// By the words of pkg/probe/http and pkg/probe/grpc. The sidecar passes on the app's own status
+    /// By the messages of pkg/probe/http and pkg/probe/grpc. The sidecar passes on the app's own status
     /// code, so any code counts as its answer.
     pub fn is_unanswered(&self) -> bool {
         let beginnings = [

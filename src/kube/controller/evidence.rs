@@ -72,7 +72,7 @@ pub struct OurProbe {
 }
 
 impl TrackedPod {
-    /// Takes in one update of a pod, and gives what is new in it.
+    /// Takes in one update of a pod, and gives the starts, boots and restarts that it shows.
     pub fn follow(mut previous: Option<Self>, sighting: Sighting) -> (Self, Vec<RunEvent>) {
         previous.take_if(|it| value_at(sighting.object, "/metadata/uid") != &*it.reference.uid);
         let runs = previous.as_mut().map(|it| std::mem::take(&mut it.runs)).unwrap_or_default();
@@ -264,7 +264,7 @@ fn fault_of_sidecar(pod: &LivePod) -> Option<Fault> {
 }
 
 /// A hook also fails if the app exits before it has run, or if the app's own hook fails within ours.
-/// The kubelet reports all three alike, so we go by the runtime's words and by how the app ended.
+/// The kubelet reports all three alike, so we go by the runtime's message and by how the app ended.
 fn why_hook_is_not_run(app: &KubeletStatus, wraps_own_hook: bool) -> Option<&str> {
     let waiting = app.waiting().map(|it| (&*it.reason, it.message.as_deref().unwrap_or_default()));
     let Some((HOOK_ERROR, message)) = waiting else {

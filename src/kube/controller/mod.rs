@@ -130,7 +130,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     Ok(())
 }
 
-/// A pod may be deleted just after a restart, so the `news` of it is not left in its cache.
+/// A pod may be deleted just after a restart, so each restart is sent to `run_events` and not left in the pod's cache entry.
 fn watch(client: &kube::Client, policy: &Policy, run_events: mpsc::Sender<RunEvent>) -> Caches {
     let (checks_quotas, policy) = (policy.reads_namespace_rules, policy.clone());
     let is_watched = move |object: &serde_json::Value| {

@@ -31,7 +31,7 @@ use crate::{
 
 /// The kubelet sends its events through a queue, so they may come after the pod's status.
 pub const SETTLING_TIME: Duration = Duration::from_secs(3);
-/// Nothing settles while a cache is not ready, and that may last.
+/// No restart is diagnosed while a cache is not ready. That may last long, so the queue is bounded.
 const MAX_SETTLING: usize = 50_000;
 /// If a node's clock is ahead, a restart gets the time at which we heard of it, and two controllers that
 /// overlap hear of it a little apart.
@@ -43,12 +43,12 @@ const KILLS_KEPT_FOR: Duration = Duration::from_secs(600);
 pub const MAX_COUNTED: usize = 1200;
 /// After this many writes that have not arrived, the namespace has probably gone.
 const MAX_ATTEMPTS: u32 = 360;
-/// A quick boot is written only along with other news, if that comes within this time.
+/// A quick boot causes no write. It is kept for this long, in case its report is written for another reason.
 const QUICK_BOOTS_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]
 pub struct Recorder {
-    /// Each with the time at which we heard it.
+    /// Boots and restarts that wait out [`SETTLING_TIME`], each with the time at which we saw it.
     settling: VecDeque<(UnixTime, RunEvent)>,
     /// Runs that have started, each with the time at which to look whether its boot is stuck.
     starts: Vec<(UnixTime, RunEvent)>,
@@ -62,7 +62,7 @@ struct Pending {
     restarts: Vec<PendingRestart>,
     boots: Vec<Boot>,
     spared: Vec<Spared>,
-    /// Since when it has had news that is worth a write.
+    /// Since when it has had an entry that is reason enough to write the report.
     due_since: Option<UnixTime>,
     attempts: u32,
 }
@@ -97,7 +97,7 @@ impl Recorder {
         entries::set_spared(&mut pending.spared, spared);
     }
 
-    /// Diagnoses the news that has waited long enough.
+    /// Diagnoses the boots and the restarts that have waited long enough for the kubelet's events.
     pub fn settle(&mut self, snapshot: Snapshot, now: UnixTime) {
         let count = self.settling.partition_point(|(heard_at, _)| *heard_at + SETTLING_TIME <= now);
         let starts = self.starts.extract_if(.., |(due_at, _)| *due_at <= now);
@@ -152,7 +152,8 @@ impl Recorder {
         entries::add_boot(&mut pending.boots, boot);
     }
 
-    /// A boot that is too slow, or a probe that is wrong, also fails in every replica, and has its own cure.
+    /// Whether liveness restarted half of the replicas together. A slow boot or a wrong probe also
+    /// fails in every replica, but needs other advice, so those kills are not counted.
     fn together(
         &mut self,
         subject: &Subject,
@@ -191,7 +192,7 @@ impl Recorder {
         let Restart { numbers, run, is_from_before, .. } = restart;
         let key = key_of(&subject.pod_uid, &run.container);
         let report = snapshot.reports.get(&subject.workload.report);
-        // Restarts that may be over a week old may have been in a report that has run out since.
+        // A report is deleted after a week. An older restart may have been in one, and is not counted again.
         let may_be_forgotten = is_from_before
             && entry.first_at + RETENTION <= now
             && report.is_none_or(|report| !report.status.counted.contains_key(&key));
@@ -228,12 +229,12 @@ impl Recorder {
         !self.settling.is_empty() || self.due().next().is_some()
     }
 
-    /// The workloads that have news, each with the time since which it has waited.
+    /// The workloads whose reports are to be written, each with the time since which it has waited.
     pub fn due(&self) -> impl Iterator<Item = (&WorkloadId, UnixTime)> {
         self.pending.iter().filter_map(|(workload, it)| Some((workload, it.due_since?)))
     }
 
-    /// Adds the workload's news to a status that is about to be written.
+    /// Adds the workload's pending entries to a status that is about to be written.
     pub fn add_to(
         &mut self,
         status: &mut ReportStatus,
@@ -330,7 +331,8 @@ fn is_still_booting(subject: &Subject, run: &Run, snapshot: Snapshot) -> bool {
     replica.is_some_and(|it| it.started_at == run.started_at && it.ready_at.is_none())
 }
 
-/// Ten digits leave room for many, and two of a report's are the same once in a million times.
+/// The key is cut to ten hex digits, so that a report has room for [`MAX_COUNTED`] of them. Two keys then
+/// collide in about one full report in a million.
 fn key_of(pod_uid: &str, container: &str) -> String {
     pod::hash(&format!("{container}/{pod_uid}/")).chars().skip(6).collect()
 }

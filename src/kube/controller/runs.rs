@@ -1,5 +1,5 @@
 //! Follows the runs of a pod's containers from one update of the pod to the next, and gives their
-//! boots and their restarts as [`RunEvent`].
+//! boots and their restarts, each as a [`RunEvent`].
 //!
 //! A restart is a step of the kubelet's `restartCount`, so our counts are its counts. Runs are numbered
 //! by it too: run 0 is the first, and its end becomes a restart when the count is 1.
@@ -40,7 +40,7 @@ pub struct Run {
     pub ending: Option<Box<Termination>>,
 }
 
-/// A container, and what we knew of its pod when there was news of it.
+/// A container, and what we knew of its pod when a run of it started, booted or restarted.
 #[derive(Clone)]
 pub struct Subject {
     pub workload: WorkloadId,
@@ -85,7 +85,7 @@ pub fn follow(
 ) -> (Vec<Run>, Vec<RunEvent>) {
     let (mut runs, mut run_events) = (Vec::new(), Vec::new());
     let pod_created_at = live.metadata.created_at();
-    // With one app, a pod that has never been Ready says as much as if we had watched.
+    // If a pod with one app has never been Ready, then no run of that app has, even one that we missed.
     let is_never_ready = !has_pod_been_ready && live.apps().count() == 1;
     for status in live.containers() {
         let before = earlier.extract_if(.., |run| run.container == status.name).next();

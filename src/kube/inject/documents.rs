@@ -17,7 +17,7 @@ use super::{
 use crate::{
     config::file::MIB,
     kube::yaml::{
-        edit,
+        self,
         parse::{Documents, MAX_VALUES, YamlError},
     },
 };
@@ -163,7 +163,7 @@ impl Rewritten {
                     .map_err(|e| (document.line_of(&e.pointer), InjectErrorKind::Plan(e.kind)))?;
             }
             if is_changed {
-                let text = edit::rewrite(&document, &value, self.is_json);
+                let text = yaml::rewrite(&document, &value, self.is_json);
                 self.text.push_str(source.get(done..document.range.start).unwrap_or_default());
                 self.text.push_str(&text.ok_or_else(|| whole(InjectErrorKind::NotEditable))?);
                 done = document.range.end;

@@ -7,7 +7,9 @@
 //! The editing crates that we know of follow YAML 1.2, where `on`, `0400` and merge keys mean other
 //! things than they do to kubectl.
 
-pub mod edit;
+mod edit;
 pub mod emit;
 pub mod parse;
 mod tree;
+
+pub use self::edit::rewrite;

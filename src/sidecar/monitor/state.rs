@@ -165,7 +165,7 @@ impl MonitorState {
         step
     }
 
-    /// The number of failing replicas changes all the time, so only the rest is news.
+    /// The number of failing replicas changes all the time, so only a change of the rest is logged.
     fn keep_peers(&mut self, answer: &Arc<Result<Verdict, String>>, at: MonotonicMs) {
         let gist = |answer: &Result<Verdict, String>| answer.clone().map(|verdict| verdict.canary);
         let before = self.peers.replace(PeersCall { at, answer: answer.clone(), is_over: false });
@@ -339,7 +339,8 @@ impl MonitorState {
                 let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
                 self.reset(Some(&marker.name), marker.pause, at.unwrap_or(now));
                 if self.gate.generation().number != before.number {
-                    // An earlier time is not that of a new container, but of a hook outside any.
+                    // A hook that is run by hand gives the start of a container that was already running,
+                    // so we keep only a time that is later than the previous reset.
                     self.history.container_started_at =
                         marker.container_started_at().filter(|at| *at > before.started_at);
                 }

@@ -243,7 +243,7 @@ fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, Monot
     let Some(latched_at) = generation.latched_at else {
         return (Phase::Starting, generation.started_at);
     };
-    // A failure from before the latch was set is old news.
+    // A failure from before the latch was set no longer says anything about the app.
     let readiness = latest.readiness.as_ref();
     let is_unready = match &fresh.readiness {
         Some(observation) => observation.has_failed(),

@@ -58,6 +58,7 @@ views! {
     struct PolicyPort { protocol: Option<String>, port: Value, end_port: Option<u64> }
     struct Service { selector: Labels }
     struct Ingress { ingress_class_name: Option<String>, default_backend: Backend, rules: Vec<IngressRule> }
+    struct IngressClass { controller: String }
     struct IngressRule { http: IngressPaths }
     struct IngressPaths { paths: Vec<IngressPath> }
     struct IngressPath { backend: Backend }
@@ -155,12 +156,12 @@ impl Cluster {
                 self.ingresses.add(namespace, services, class);
             }
             "IngressClass" => {
-                let controller = spec.at("controller").as_str().unwrap_or_default();
+                let IngressClass { controller } = view::of(spec);
                 let is_default =
                     metadata.annotations.get("ingressclass.kubernetes.io/is-default-class")
                         == Some("true");
                 let classes = metadata.name.map(Some).into_iter().chain(is_default.then_some(None));
-                self.ingress_controllers.extend(classes.map(|class| (class, controller.into())));
+                self.ingress_controllers.extend(classes.map(|class| (class, controller.clone())));
             }
             _ => {}
         }

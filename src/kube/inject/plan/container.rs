@@ -117,7 +117,8 @@ impl<'a> Chooser<'a> {
                 not_redirected.push(format!("{}'s {} {why}", container.name, probe_field(probe)));
                 continue;
             }
-            // The exec style is chosen to do without the sidecar, which a resident can't.
+            // A user chooses the exec style so that the probe works while the sidecar is down. A resident
+            // takes its commands from the sidecar, so such a probe is not given to it.
             if own_settings.is_resident() && settings.styles[probe] != Some(Style::Exec) {
                 plan.give_to_resident(container);
             }

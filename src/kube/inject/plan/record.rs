@@ -32,7 +32,7 @@ pub struct Record {
     /// The release that wrote it. It is empty for those before 0.3.
     release: String,
     pub port: u16,
-    /// So that a later `inject` without them does not undo them.
+    /// The flags that inject was given. A later `inject` that lacks one goes on applying it.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub flags: RawSettings,
     /// The same for the annotations of a Namespace that was in the input.
@@ -51,7 +51,7 @@ pub struct Record {
     pub excluded_port: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub stopped_probe_rewrite: bool,
-    /// So that a later `inject` without the Namespace in its input still knows.
+    /// The mesh that was detected. A later `inject` uses it if the Namespace is not in its input.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mesh: Option<Mesh>,
     /// The same for the Ingress.
@@ -60,7 +60,7 @@ pub struct Record {
     /// Release 0.1 wrote a larger CPU limit and always a seccomp profile. Where this is
     /// false, those are our old defaults and not someone's choice.
     pub fitted: bool,
-    /// Of the sidecar's arguments and config as we wrote them.
+    /// A checksum of the sidecar's arguments and config as we wrote them, which shows an edit by hand.
     pub checksum: u32,
     #[serde(skip_serializing_if = "Object::is_empty")]
     pub blanks: EmptyFields,

@@ -235,7 +235,8 @@ pub fn with_prefix(entries: &Labels, prefix: &str) -> RawSettings {
 
 /// The settings of `lower`, overridden by those of `upper`.
 pub fn overlay(mut lower: RawSettings, upper: &RawSettings) -> RawSettings {
-    // No value turns a pattern off, so it ends with the progress that it was given for.
+    // `progress-pattern` has no value that turns it off, and `activity` has no text to search. So a level
+    // that chooses `activity` also drops the pattern that it would inherit.
     if upper.get("progress").is_some_and(|progress| progress.trim() == ACTIVITY) {
         lower.remove(PATTERN);
     }

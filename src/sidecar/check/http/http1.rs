@@ -145,7 +145,7 @@ impl Head {
             CheckError::new(Cause::BadResponse, format!("answered {}{what}", self.status))
         };
         if self.status < 200 {
-            return Err(broken(", which is no final status"));
+            return Err(broken(", which is not a final HTTP status"));
         }
         let mut codings = self.values("transfer-encoding").filter(|_| !self.is_before_1_1);
         let is_chunked = match (codings.next(), codings.next()) {

@@ -124,7 +124,7 @@ impl Expect {
             ),
             400..600 => CheckError::new(Cause::BadStatus, answered()),
             200..400 => CheckError::new(Cause::BadStatus, format!("answered {status}, not an expected status")),
-            _ => CheckError::new(Cause::BadResponse, format!("answered {status}, which is no final status")),
+            _ => CheckError::new(Cause::BadResponse, format!("answered {status}, which is not a final HTTP status")),
         })
     }
 
