@@ -85,8 +85,10 @@ fn a_second_apply_a_later_webhook_and_helm_test_all_work() {
     release.helm("test readylatch").ok();
     own.kubectl("scale deployment/readylatch --replicas 0");
     own.until("the webhook is down", || release.replicas().is_empty());
-    assert_ne!(release.helm("test readylatch").code, 0);
-    assert_has(&own.kubectl("logs readylatch-test -c test"), "On EKS Fargate");
+    let failed = release.helm("test readylatch");
+    assert_ne!(failed.code, 0);
+    assert_has(&format!("{}{}", failed.out, failed.err), "On EKS Fargate");
+    own.until("the test's pod has gone", || !own.kubectl("get pods").contains("readylatch-test"));
 }
 
 #[test]

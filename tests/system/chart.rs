@@ -55,8 +55,10 @@ fn every_render_is_the_same_and_has_neither_a_key_nor_a_ca_bundle() {
         render(helm, "--kube-version 1.34.0", &json!({})).ok()
     });
     assert_eq!(renders[0], renders[1]);
-    let [by_4, _, by_3] =
-        renders.each_ref().map(|text| serde_saphyr::from_multiple::<Value>(text).unwrap());
+    // Only a Helm that prints the log of a failed test deletes that pod.
+    let [by_4, _, by_3] = renders.each_ref().map(|text| {
+        serde_saphyr::from_multiple::<Value>(&text.replace(",hook-failed", "")).unwrap()
+    });
     assert_eq!(by_3, by_4);
     assert!(!renders[0].contains("caBundle") && !renders[0].contains("\ndata:"));
 }
@@ -105,7 +107,7 @@ fn with_cert_manager_the_webhook_can_do_without_rights_and_a_token() {
         &json!({"tls": {"mode": "cert-manager"}, "readNamespaceRules": false, "controller": {"enabled": false}}),
     );
     let kinds = BTreeSet::from_iter(objects.iter().map(|it| it["kind"].as_str().unwrap()));
-    let expected = "Certificate Deployment Issuer MutatingWebhookConfiguration Pod PodDisruptionBudget Service ServiceAccount";
+    let expected = "Certificate Deployment Issuer MutatingWebhookConfiguration Pod PodDisruptionBudget Secret Service ServiceAccount";
     assert_eq!(Vec::from_iter(kinds).join(" "), expected);
     for part in [
         r#""automountServiceAccountToken":false"#,
@@ -121,16 +123,25 @@ fn with_cert_manager_the_webhook_can_do_without_rights_and_a_token() {
 fn helm_refuses_by_name_the_defaults_that_the_webhook_would_refuse_and_no_others() {
     for (name, values) in [
         ("hold-when", &["bussy", "busy", "busy, progress", "none", "none,busy"][..]),
-        ("enforce-after", &["30", "5M", "soon", "1h30m", "1h 30min", "never"]),
+        (
+            "enforce-after",
+            &["30", "5M", "soon", "1h30m", "1h 30min", "never", "0s", "1.5h", "365d", "366d", "2y"],
+        ),
+        ("enforce-if-idle", &["0s", "10s", "never"]),
+        ("progress-pattern", &["(", "(?=a)", r"step (\d+)"]),
         ("style", &["htp", "alive=exec", "grpc", "live=exec,readiness=grpc"]),
-        ("probes", &["all", "live,startup"]),
+        ("probes", &["all", "live,startup", "live,"]),
         ("containers", &["App", "a,b-1"]),
         ("port", &["80", "1023", "1024", "http", "7400", "70000"]),
         ("cpu-limit", &["1 core", "0", "0.5", "50m", "none"]),
-        ("memory-limit", &["32m", "32MB", "32", "32Mi", "1G", "none"]),
+        ("memory-limit", &["32m", "32MB", "32", "32Ki", "32768Ki", "32Mi", "1G", "none"]),
         ("depends-on", &["db:5432", "tcp://db", "postgres://db:1", "TCP://a:1,tcp://b:1", "none"]),
         ("progress", &["active", "activity", "file:///a"]),
-        ("live", &["activity", "exec:true", r#"exec:["true"]"#, "grpc://:1", "http://:1/"]),
+        (
+            "live",
+            &["activity", "exec:true", r#"exec:["true"]"#, "exec:[", "grpc://:1", "http://:1/"],
+        ),
+        ("ready", &["http://db:80/", "tcp://db:1", "http://localhost:80", "tcp://[::1]:1"]),
         ("controller", &["a:b", "a", "a:1", "[::1]:1"]),
         ("on-kill", &["jcmd 1", "[]", r#"["a"]"#, "none"]),
     ] {

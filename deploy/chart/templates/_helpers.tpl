@@ -26,6 +26,10 @@ labels:
 {{ if ne (toString .Values.backOut) "false" }}{{ include "readylatch.hasController" . }}{{ end }}
 {{- end }}
 
+{{- define "readylatch.printsHookLogs" -}}
+{{ if semverCompare ">=3.18.0-0" .Capabilities.HelmVersion.Version }}yes{{ end }}
+{{- end }}
+
 {{/* What all our pods have in common. */}}
 {{- define "readylatch.podSpec" -}}
 enableServiceLinks: false

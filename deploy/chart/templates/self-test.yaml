@@ -8,8 +8,8 @@ metadata:
     readylatch/inject: "true"
   annotations:
     helm.sh/hook: test
-    # A pod that has failed stays, because its log says why.
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    # The log says why the test has failed. Before 3.18 Helm does not print it, so there the pod stays.
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded{{ if include "readylatch.printsHookLogs" . }},hook-failed{{ end }}
     helm.sh/hook-output-log-policy: hook-failed
     readylatch/containers: test
     readylatch/probes: live
