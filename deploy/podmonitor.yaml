@@ -7,6 +7,8 @@ spec:
   # Every pod, of which only those with a port of this name are scraped.
   namespaceSelector: {any: true}
   selector: {}
+  # The dashboard tells a workload by its pods' names, and those of an indexed Job are not enough.
+  podTargetLabels: [job-name]
   podMetricsEndpoints:
     - port: readylatch
       interval: 30s

@@ -38,12 +38,16 @@ fn pod_monitors() -> [Value; 3] {
 fn scrape_config(monitor: &Value, pods: &[(&str, SocketAddr)]) -> Value {
     let endpoint = &monitor["podMetricsEndpoints"][0];
     let (relabel, pods) = (&endpoint["relabelings"][0], pods.iter());
+    let copies_job = monitor["podTargetLabels"] == json!(["job-name"]);
+    let job_of =
+        |pod: &str| if copies_job && pod.starts_with("index-") { "index-29000000" } else { "" };
     json!({
         "job_name": relabel["replacement"],
         "honor_labels": endpoint["honorLabels"] == true,
         "relabel_configs": [{"target_label": relabel["targetLabel"], "replacement": relabel["replacement"]}],
         "static_configs": Vec::from_iter(pods.map(|(pod, address)| json!({
-            "targets": [address], "labels": {"namespace": "prod", "pod": pod, "container": "readylatch"},
+            "targets": [address],
+            "labels": {"namespace": "prod", "pod": pod, "container": "readylatch", "job_name": job_of(pod)},
         }))),
     })
 }
@@ -162,7 +166,12 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
     no_result.probe("live -- no-such-program").ok();
     let [of_sidecars, of_webhook, of_controller] = pod_monitors();
     let (controller, _api_server) = controller();
-    let pods = [("held", &held), ("shop-5d9c7b6f4-b4m9t", &restarting), ("no-result", &no_result)];
+    let pods = [
+        ("held", &held),
+        ("shop-5d9c7b6f4-b4m9t", &restarting),
+        ("no-result", &no_result),
+        ("index-29000000-3-b4m9t", &held),
+    ];
     let prometheus = Prometheus::start(&[
         scrape_config(&of_sidecars, &pods.map(|(name, sidecar)| (name, sidecar.address))),
         scrape_config(&of_webhook, &[("webhook", webhook.health)]),
@@ -194,8 +203,12 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
         by_workload.unwrap()["targets"][0]["expr"].as_str().unwrap().replace("$namespace", "prod");
     let two_lines = format!("count({}) == 2", query.replace("$pod", "held|shop-.*"));
     prometheus.has_data(&two_lines, traffic);
-    let is_shop = r#"and on (workload) label_replace(vector(1), "workload", "shop", "", "")"#;
-    prometheus.has_data(&format!("{} {is_shop}", query.replace("$pod", ".*")), traffic);
+    for workload in ["shop", "index"] {
+        let is_it = format!(
+            r#"and on (workload) label_replace(vector(1), "workload", "{workload}", "", "")"#
+        );
+        prometheus.has_data(&format!("{} {is_it}", query.replace("$pod", ".*")), traffic);
+    }
     for selector in Regex::new(r"readylatch_\w+(\{[^}]*\})?|up\{[^}]*\}").unwrap().find_iter(ALERTS)
     {
         prometheus.has_data(selector.as_str(), traffic);
