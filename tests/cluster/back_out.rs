@@ -41,10 +41,11 @@ fn broken_by_us() -> [(Value, &'static str); 7] {
     ]
 }
 
-fn broken_by_themselves() -> [Value; 6] {
+fn broken_by_themselves() -> [Value; 7] {
     let own_hook = json!({"lifecycle": {"postStart": {"exec": {"command": ["false"]}}}});
     [
         with(pod("exits-at-once", 0), json!({"command": ["false"]})),
+        with(pod("completes", 0), json!({"command": ["true"]})),
         with(pod("crashes", 0), json!({"command": shell("sleep 2; exit 1")})),
         with(pod("own-hook", 600), own_hook),
         pod("slow", 600),
@@ -59,7 +60,7 @@ fn broken_by_themselves() -> [Value; 6] {
 }
 
 /// The first mark of each report, by the workload's name.
-fn marks(shop: &Namespace) -> BTreeMap<String, Value> {
+pub fn marks(shop: &Namespace) -> BTreeMap<String, Value> {
     let reports = shop.items("probereports").into_iter();
     let name = |report: &Value| {
         report["spec"]["workload"].as_str().unwrap().split('/').nth(1).unwrap().into()
@@ -79,6 +80,19 @@ fn is_ready(pod: &Value) -> bool {
     conditions.any(|it| it["type"] == "Ready" && it["status"] == "True")
 }
 
+/// Waits until each of these apps is ready, which it has to be without the sidecar.
+pub fn become_ready_natively(shop: &Namespace, mut waiting: Vec<String>) {
+    let started = Instant::now();
+    shop.until("each is ready without the sidecar", || {
+        let pods = pods_by_app(shop);
+        for name in waiting.extract_if(.., |name| pods.get(name).is_some_and(is_ready)) {
+            assert!(!has_sidecar(&pods[&name]), "{name}");
+            println!("{name} was ready after {} s", started.elapsed().as_secs());
+        }
+        waiting.is_empty()
+    });
+}
+
 #[test]
 #[ignore = "needs the throwaway node"]
 fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_itself_keeps_its_pods()
@@ -96,19 +110,11 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
     bare["metadata"]["annotations"] = json!({"readylatch/image": NO_IMAGE});
     let kept = broken_by_themselves().into_iter().chain([bare]);
     shop.apply(json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(kept)}));
-    shop.until("all but one have a pod", || pods_by_app(shop).len() == 6);
-    let (first_pods, started) = (pods_by_app(shop), Instant::now());
+    shop.until("all but one have a pod", || pods_by_app(shop).len() == 7);
+    let first_pods = pods_by_app(shop);
     shop.apply(json!({"apiVersion": "v1", "kind": "List", "items": broken_by_us().map(|it| it.0)}));
     let name = |workload: &Value| workload["metadata"]["name"].as_str().unwrap().to_owned();
-    let mut waiting = Vec::from(broken_by_us().map(|(workload, _)| name(&workload)));
-    shop.until("each is ready without the sidecar", || {
-        let pods = pods_by_app(shop);
-        for name in waiting.extract_if(.., |name| pods.get(name).is_some_and(is_ready)) {
-            assert!(!has_sidecar(&pods[&name]), "{name}");
-            println!("{name} was ready after {} s", started.elapsed().as_secs());
-        }
-        waiting.is_empty()
-    });
+    become_ready_natively(shop, broken_by_us().map(|(workload, _)| name(&workload)).into());
     shop.until("the mark that has not helped is withdrawn", || {
         marks(shop).get("own-refusal").is_some_and(|mark| mark["state"] == "withdrawn")
     });

@@ -3,10 +3,15 @@
 use serde_json::{Value, json};
 
 use crate::{
+    back_out::{become_ready_natively, marks},
     database::Database,
-    manifest::{deployment, get, pod, shell, web_replicas, with, with_setting},
-    release::Release,
-    support::{assert_has, sleep_ms},
+    manifest::{
+        app_of, deployment, get, has_sidecar, pod, push, shell, web_replicas, with, with_setting,
+        workload,
+    },
+    other_webhook::OtherWebhook,
+    release::{Release, admitted},
+    support::{assert_has, in_project, sleep_ms},
 };
 
 #[test]
@@ -48,4 +53,108 @@ fn a_canary_that_is_ready_all_through_its_boot_is_not_taken_for_cured() {
     sleep_ms(60_000);
     assert_eq!(shop.restarts(), 1);
     assert_has(&shop.readylatch("status").ok(), "was restarted and has not become ready");
+}
+
+fn break_in_rarer_ways(pod: &mut Value) -> Result<(), &'static str> {
+    match pod["metadata"]["labels"]["app"].as_str().unwrap_or_default() {
+        _ if !has_sidecar(pod) => {}
+        "partitioned" => return Err("only one container is allowed"),
+        "unverified" => return Err("can't verify the image: connect: connection refused"),
+        // The API server waits 10 s for a webhook.
+        "slow-policy" => sleep_ms(11_000),
+        "killed-hook" => {
+            let volume =
+                json!({"name": "killed", "configMap": {"name": "killed", "defaultMode": 0o755}});
+            push(&mut pod["spec"]["volumes"], volume);
+            app_of(pod)["volumeMounts"] = json!([{"name": "killed", "mountPath": "/readylatch"}]);
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn rarer_faults_of_ours_are_backed_out_of_too() {
+    let release = Release::prepare("helm");
+    let shop = &release.shop;
+    release.install("");
+    release.injects();
+    // Below its partition, a StatefulSet makes pods from its earlier template.
+    shop.apply(workload("apps/v1", "StatefulSet", pod("partitioned", 0)));
+    shop.kubectl("rollout status statefulset/partitioned --timeout 240s");
+    let template = json!({"metadata": {"labels": {"release": "2"}}});
+    let update = json!({"spec": {"updateStrategy": {"rollingUpdate": {"partition": 1}}, "template": template}});
+    shop.kubectl(&format!("patch statefulset/partitioned -p {update}"));
+    let _other = OtherWebhook::start(shop, break_in_rarer_ways);
+    shop.until("the other webhook acts", || release.try_to_create(&pod("unverified", 0)).code != 0);
+    shop.kubectl("delete pod partitioned-0");
+
+    let data = json!({"readylatch": "#!/bin/sh\nkill -9 $$"});
+    shop.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "killed"}, "data": data}));
+    let causes = [
+        ("partitioned", "pod_refused"),
+        ("unverified", "pod_refused"),
+        ("slow-policy", "pod_refused"),
+        ("killed-hook", "hook_not_run"),
+    ];
+    let graceful = json!({"command": shell("trap 'exit 0' TERM; test-app & wait")});
+    for (name, _) in &causes[1..] {
+        shop.apply(deployment(with(pod(name, 0), graceful.clone())));
+    }
+    become_ready_natively(shop, causes.map(|(name, _)| name.into()).into());
+    let found = marks(shop);
+    for (name, cause) in causes {
+        assert_eq!([&found[name]["state"], &found[name]["cause"]], ["backed_out", cause]);
+    }
+}
+
+#[test]
+#[ignore = "needs the throwaway node"]
+fn a_quota_keeps_the_sidecar_out_only_of_the_pods_in_its_scope() {
+    let release = Release::prepare("helm");
+    let shop = &release.shop;
+    release.install("");
+    let spec = json!({"hard": {"requests.memory": "100Mi"}, "scopes": ["Terminating"]});
+    shop.apply(json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "a"}, "spec": spec}));
+    let lasting = with(pod("a", 0), json!({"resources": {"requests": {"memory": "99Mi"}}}));
+    let mut terminating = lasting.clone();
+    terminating["spec"]["activeDeadlineSeconds"] = 600.into();
+    shop.until("the quota applies", || {
+        release.try_to_create(&terminating).out.contains("would_be_refused")
+    });
+    assert!(has_sidecar(&admitted(shop, &lasting)));
+}
+
+/// cert-manager is not installed, so the test defines its kinds and makes its Secrets.
+#[test]
+#[ignore = "needs the throwaway node"]
+fn an_uninstall_removes_the_secrets_of_cert_manager() {
+    for helm in ["helm3", "helm"] {
+        let release = Release::prepare(helm);
+        let (own, chart) = (&release.own, in_project("deploy/chart"));
+        for kind in ["Issuer", "Certificate"] {
+            let plural = format!("{}s", kind.to_lowercase());
+            let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+            own.apply(json!({
+                "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+                "metadata": {"name": format!("{plural}.cert-manager.io")},
+                "spec": {
+                    "group": "cert-manager.io", "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+                    "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+                },
+            }));
+            own.kubectl(&format!("wait --for condition=Established crd/{plural}.cert-manager.io"));
+        }
+        release
+            .helm(&format!(
+                "install readylatch {chart} --set image=localhost:1/none,tls.mode=cert-manager"
+            ))
+            .ok();
+        for name in ["readylatch-issuer", "readylatch-tls"] {
+            own.kubectl(&format!("create secret generic {name} --type kubernetes.io/tls --from-literal tls.crt= --from-literal tls.key="));
+        }
+        release.helm("uninstall readylatch").ok();
+        assert_eq!(own.kubectl("get secrets -o name"), "");
+    }
 }

@@ -23,6 +23,8 @@ use crate::kube::{
 
 /// How long a fault has to last. The kubelet and the workload controllers try at least twice in it.
 pub const PATIENCE: Duration = Duration::from_secs(30);
+/// A sidecar that keeps exiting runs in between. If it fails again within this time, that is the same fault.
+const SHORT_RUN: Duration = Duration::from_secs(20);
 pub const DELETE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long we wait after writing a mark, so that the watch brings it to every replica of the webhook.
 pub const SPREAD_TIME: Duration = Duration::from_secs(4);
@@ -57,12 +59,20 @@ pub struct BackOut {
     /// If not, we only report.
     is_enabled: bool,
     /// By the UID of a pod that is stuck, or of an owner that is refused.
-    suspected_since: HashMap<String, UnixTime>,
+    suspicions: HashMap<String, Suspicion>,
     /// By UID, each with the time of the answer.
     owners: HashMap<String, (UnixTime, Owner)>,
     /// By UID.
     calls: RecentCalls,
     deleted_at: UnixTime,
+}
+
+/// A fault that may not have lasted for long enough yet.
+#[derive(Clone, Copy)]
+struct Suspicion {
+    since: UnixTime,
+    /// It is forgotten at this time, unless the fault is seen again.
+    until: UnixTime,
 }
 
 /// All that bears on one workload's report.
@@ -82,8 +92,8 @@ struct Finding<'a> {
 
 impl BackOut {
     pub fn new(is_enabled: bool, now: UnixTime) -> Self {
-        let (suspected_since, owners, calls) = Default::default();
-        Self { is_enabled, suspected_since, owners, calls, deleted_at: now }
+        let (suspicions, owners, calls) = Default::default();
+        Self { is_enabled, suspicions, owners, calls, deleted_at: now }
     }
 
     pub fn learn(&mut self, uid: String, owner: Owner, now: UnixTime) {
@@ -154,24 +164,27 @@ impl BackOut {
                 refusals.remove(owner);
             }
         }
-        let earlier = std::mem::take(&mut self.suspected_since);
-        let mut has_lasted = |uid: &str| {
-            let since = earlier.get(uid).copied().unwrap_or(now);
-            self.suspected_since.insert(uid.into(), since);
+        let earlier = self.suspicions.clone();
+        self.suspicions.retain(|_, it| now < it.until);
+        let mut has_lasted = |uid: &str, fault: &Fault, so_far: Duration| {
+            let since = earlier.get(uid).map_or(now.saturating_sub(so_far), |it| it.since);
+            let until = if fault.cause == Cause::SidecarFailing { now + SHORT_RUN } else { now };
+            self.suspicions.insert(uid.into(), Suspicion { since, until });
             now >= since + PATIENCE
         };
         let stuck = pods.values().filter_map(|pod| {
             let failures = failures.get(&*pod.reference.uid).map_or(&[][..], Vec::as_slice);
-            Some((pod, pod.why_stuck(failures)?)).filter(|_| has_lasted(&pod.reference.uid))
+            let (fault, so_far) = pod.why_stuck(failures)?;
+            has_lasted(&pod.reference.uid, &fault, so_far).then_some((pod, fault))
         });
         let stuck = Vec::from_iter(stuck);
         let refused = refusals.into_values().filter_map(|refusal| {
-            Some((refusal, refusal.fault.clone()?)).filter(|_| has_lasted(&refusal.owner.uid))
+            let fault = refusal.fault.clone()?;
+            has_lasted(&refusal.owner.uid, &fault, Duration::ZERO).then_some((refusal, fault))
         });
         let refused = Vec::from_iter(refused);
-        let Self { owners, suspected_since, .. } = self;
-        owners
-            .retain(|uid, (at, _)| now < *at + CALL_INTERVAL || suspected_since.contains_key(uid));
+        let Self { owners, suspicions, .. } = self;
+        owners.retain(|uid, (at, _)| now < *at + CALL_INTERVAL || suspicions.contains_key(uid));
         (stuck, refused)
     }
 

@@ -146,13 +146,13 @@ pub struct ProbeFailure {
 }
 
 /// The API server refuses a pod with these messages whatever is in it, as when another webhook is down.
-const UNRELATED_REFUSALS: [&str; 11] = [
+/// A timeout is not among them, because a policy may be slow only over our image.
+const UNRELATED_REFUSALS: [&str; 10] = [
     "error looking up service account",
     "because it is being terminated",
     "no PriorityClass with name",
     "no endpoints available for service",
     "connect: connection refused",
-    "context deadline exceeded",
     "x509: ",
     "etcdserver: ",
     "Operation cannot be fulfilled",

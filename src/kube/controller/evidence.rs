@@ -159,7 +159,8 @@ impl TrackedPod {
                 continue;
             };
             let wraps_own = hook.command().unwrap_or_default().iter().any(|word| word == "--");
-            if let Some(detail) = why_hook_is_not_run(app, wraps_own) {
+            let has_always_failed = app.restart_count <= 1 || previous.failed_hook.is_some();
+            if let Some(detail) = why_hook_is_not_run(app, wraps_own, has_always_failed) {
                 self.fault = Some(Fault::new(Cause::HookNotRun, detail));
                 self.failed_hook = Some((app.name.clone(), app.restart_count));
             // The kubelet soon replaces the error with CrashLoopBackOff, until the next run has failed.
@@ -174,12 +175,14 @@ impl TrackedPod {
         }
     }
 
-    /// What keeps it from starting, by its status or else by its `failures` of probes.
-    pub fn why_stuck(&self, failures: &[&ProbeFailure]) -> Option<Fault> {
+    /// What keeps it from starting, by its status or else by its `failures` of probes. Those also
+    /// show for how long it has done so.
+    pub fn why_stuck(&self, failures: &[&ProbeFailure]) -> Option<(Fault, Duration)> {
         if !self.is_injected || self.is_ready || self.has_ended {
             return None;
         }
-        self.fault.clone().or_else(|| self.unreachable_port(failures))
+        let of_status = self.fault.clone().map(|fault| (fault, Duration::ZERO));
+        of_status.or_else(|| self.unreachable_port(failures))
     }
 
     /// The sidecar answers within the probe's timeout even if the app hangs. So a probe that goes on
@@ -187,7 +190,7 @@ impl TrackedPod {
     ///
     /// A probe that passes leaves no event. So it is by their number that we tell failures in a row
     /// from a few strays on a busy node.
-    fn unreachable_port(&self, failures: &[&ProbeFailure]) -> Option<Fault> {
+    fn unreachable_port(&self, failures: &[&ProbeFailure]) -> Option<(Fault, Duration)> {
         let of = |ours: &OurProbe| {
             let is_its =
                 |it: &&&ProbeFailure| it.container == ours.container && it.probe == ours.probe;
@@ -208,7 +211,8 @@ impl TrackedPod {
             let is_recent = last.last_at + Duration::from_secs(60) >= self.readiness_changed_at;
             let is_blocked =
                 has_lasted && is_recent && (is_in_a_row || ours.is_container_restarting);
-            is_blocked.then(|| Fault::new(Cause::PortUnreachable, &last.output))
+            let so_far = if is_in_a_row { span } else { Duration::ZERO };
+            is_blocked.then(|| (Fault::new(Cause::PortUnreachable, &last.output), so_far))
         })
     }
 }
@@ -265,7 +269,11 @@ fn fault_of_sidecar(pod: &LivePod) -> Option<Fault> {
 
 /// A hook also fails if the app exits before it has run, or if the app's own hook fails within ours.
 /// The kubelet reports all three alike, so we go by the runtime's message and by how the app ended.
-fn why_hook_is_not_run(app: &KubeletStatus, wraps_own_hook: bool) -> Option<&str> {
+fn why_hook_is_not_run(
+    app: &KubeletStatus,
+    wraps_own_hook: bool,
+    has_always_failed: bool,
+) -> Option<&str> {
     let waiting = app.waiting().map(|it| (&*it.reason, it.message.as_deref().unwrap_or_default()));
     let Some((HOOK_ERROR, message)) = waiting else {
         // The hook's binary is on our volume, and the runtime may fail to mount that.
@@ -287,8 +295,11 @@ fn why_hook_is_not_run(app: &KubeletStatus, wraps_own_hook: bool) -> Option<&str
         return (was_killed || names_cause).then_some(error);
     };
     let exit = error.get(at + 2..)?;
-    // A container whose first process ends takes the hook with it.
-    let died_with_app = exit.starts_with("exited with 137") && (!was_killed || wraps_own_hook);
+    // A container whose first process ends takes the hook with it. But a security agent may kill the hook
+    // too, and an app that handles the kubelet's SIGTERM then exits with 0. Our hook is over in moments, so
+    // an app that exits by itself does not catch it in every run.
+    let was_stopped = was_killed || (ended.exit_code == 0 && has_always_failed);
+    let died_with_app = exit.starts_with("exited with 137") && (!was_stopped || wraps_own_hook);
     let has_run = exit.replace(BINARY, "").contains(terminal::PREFIX);
     (!died_with_app && !has_run).then_some(exit)
 }

@@ -2,9 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{at, event, merged};
+use super::{at, event, merged, snapshot};
 use crate::kube::{
-    controller::{events::Warning, evidence::TrackedPod, runs::Sighting},
+    api_server::Objects,
+    controller::{
+        back_out::BackOut, events::Warning, evidence::TrackedPod, runs::Sighting, step::Snapshot,
+    },
     report::{Cause, MAX_MARKS},
     time::timestamp,
 };
@@ -60,7 +63,7 @@ fn hook_error(error: &str, exit_code: i32) -> Value {
 }
 
 fn cause_of(pod: &Value) -> Option<Cause> {
-    let fault = followed(pod, None).why_stuck(&[])?;
+    let (fault, _) = followed(pod, None).why_stuck(&[])?;
     assert!(!fault.message.contains("hunter2"), "{fault:?}");
     Some(fault.cause)
 }
@@ -108,7 +111,8 @@ fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_ow
         (format!("{runtime} cannot exec in a stopped container"), 137, false),
         (format!("{runtime} error executing setns process: exit status 1"), 1, false),
         (format!("{exited} 126: {runtime} cannot exec a container that has stopped"), 1, false),
-        (format!("{exited} 137: "), 0, false),
+        (format!("{exited} 137: "), 0, true),
+        (format!("{exited} 137: "), 1, false),
         (format!("{exited} 7: readylatch: app: generation 1 began"), 137, false),
     ] {
         let pod = stuck_pod(running(), hook_error(&error, exit_code));
@@ -118,6 +122,11 @@ fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_ow
     let then = |app| followed(&stuck_pod(running(), app), Some(first.clone())).fault.is_some();
     let backing_off = |restarts| after_exit(waiting("CrashLoopBackOff", ""), restarts, 0);
     assert_eq!([backing_off(0), backing_off(2), running()].map(then), [true, false, false]);
+
+    // A killed hook beside an app that exits with 0 counts only if no run has ended otherwise.
+    let killed = merged(hook_error(&format!("{exited} 137: "), 0), &json!({"restartCount": 5}));
+    assert_eq!(cause_of(&stuck_pod(running(), killed.clone())), None);
+    assert!(then(killed));
 }
 
 #[test]
@@ -152,6 +161,40 @@ fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
     }
 }
 
+/// The second at which the pod's workload is first marked. `seen` gives its sidecar's status and its events.
+fn marked_at(seen: impl Fn(u64) -> (Value, Option<Value>)) -> Option<u64> {
+    let (mut back_out, key) = (BackOut::new(true, at(0)), <(String, String)>::default());
+    (0..200).find(|second| {
+        let (sidecar, event) = seen(*second);
+        let pods = Objects::from([(key.clone(), followed(&stuck_pod(sidecar, running()), None))]);
+        let warning = event.and_then(|it| Warning::read(&it, at(*second), false, true));
+        let warnings = &Objects::from_iter(warning.map(|it| (key.clone(), it)));
+        let reports = Objects::new();
+        !back_out.step(Snapshot { warnings, ..snapshot(&pods, &reports) }, at(*second)).1.is_empty()
+    })
+}
+
+#[test]
+fn a_fault_is_timed_from_its_first_sign_and_across_the_short_runs_of_a_sidecar() {
+    let is_down_in = |spans: [std::ops::Range<u64>; 2]| {
+        marked_at(|second| {
+            let is_down = spans.iter().any(|it| it.contains(&second));
+            let state = if is_down { waiting("CrashLoopBackOff", "") } else { running() };
+            (after_exit(state, 2, 137), None)
+        })
+    };
+    assert_eq!(is_down_in([0..20, 25..45]), Some(30));
+    assert_eq!(is_down_in([0..20, 35..45]), Some(35));
+    assert_eq!(is_down_in([0..20, 60..80]), None);
+
+    let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
+    let every_ten_seconds = |second: u64| {
+        let times = [10, second / 10 * 10, second / 10];
+        (running(), (second >= 10).then(|| event("Unhealthy", json!({"uid": "a"}), dropped, times)))
+    };
+    assert_eq!(marked_at(every_ten_seconds), Some(40));
+}
+
 #[test]
 fn a_refusal_may_be_ours_unless_its_words_rule_that_out() {
     let quota = |name: &str, [requested, used, limited]: [&str; 3]| {
@@ -161,7 +204,8 @@ fn a_refusal_may_be_ours_unless_its_words_rule_that_out() {
     };
     for (message, may_be_ours) in [
         ("violates PodSecurity".into(), true),
-        ("failed calling webhook \"a\": context deadline exceeded".into(), false),
+        ("failed calling webhook \"a\": context deadline exceeded".into(), true),
+        ("failed calling webhook \"a\": connect: connection refused".into(), false),
         (
             "webhook \"a\" denied the request: can't verify the image: x509: unknown authority"
                 .into(),
