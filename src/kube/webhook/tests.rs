@@ -195,6 +195,17 @@ fn a_namespaces_annotations_outrank_the_defaults_and_a_pods_outrank_both() {
         let arguments = patched["spec"]["initContainers"][0]["args"].to_string();
         assert!(arguments.contains(&format!(r#""--enforce-after","{limit}""#)), "{arguments}");
     }
+    let labels = json!({"readylatch/inject": "true", "readylatch/team": "a", "readylatch/image": "other", "readylatch/enforce-after": "4h", "readylatch/port": "7500"});
+    let metadata =
+        json!({"name": "shop", "labels": labels, "annotations": {"readylatch/port": "7600"}});
+    let known = beside("Namespace", json!({"metadata": metadata}));
+    let sidecar =
+        admitted(&policy(), "shop", &pod("{}"), known).1["spec"]["initContainers"][0].take();
+    assert!(sidecar["args"].to_string().contains(r#""--enforce-after","4h""#), "{sidecar}");
+    assert_eq!(
+        json!([sidecar["image"], sidecar["ports"][0]["containerPort"]]),
+        json!(["ours:1", 7600])
+    );
     let misspelt = annotated_namespace(json!({"readylatch/obsrve": "true"}));
     let (_, patched) = admitted(&policy(), "shop", &pod("{}"), misspelt);
     let why = why_skipped(&patched);

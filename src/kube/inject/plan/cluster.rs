@@ -5,10 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{
-    json::Get,
-    settings::{ANNOTATION_PREFIX, with_prefix},
-};
+use super::{json::Get, settings};
 use crate::{
     api::probe::Probe,
     config::setting::RawSettings,
@@ -167,11 +164,11 @@ impl Cluster {
         }
     }
 
-    /// The settings in the annotations of this Namespace. `None` if the input does not have it, or
+    /// The settings of this Namespace. `None` if the input does not have it, or
     /// if no name is given and the input has several.
     pub fn settings_of(&self, namespace: Option<&str>) -> Option<RawSettings> {
         match self.namespaces.find(namespace, Subject::All)[..] {
-            [only] => Some(with_prefix(&only.annotations, ANNOTATION_PREFIX)),
+            [only] => Some(settings::of_namespace(only)),
             _ => None,
         }
     }

@@ -21,7 +21,7 @@ use crate::{
         setting::{RawSettings, Setting, Settings, Takes, set},
     },
     gate::LatchOn,
-    kube::view::{Labels, Pod, Quantity},
+    kube::view::{Labels, Metadata, Pod, Quantity},
 };
 
 pub const ANNOTATION_PREFIX: &str = "readylatch/";
@@ -233,6 +233,22 @@ pub fn with_prefix(entries: &Labels, prefix: &str) -> RawSettings {
     settings.collect()
 }
 
+/// A Namespace opts in by a label, so people give it settings as labels too. Those count, below its
+/// annotations. Any other label of ours may be someone's own, and is no error.
+pub fn of_namespace(Metadata { labels, annotations, .. }: &Metadata) -> RawSettings {
+    let mut by_label = with_prefix(labels, ANNOTATION_PREFIX);
+    // The webhook guards only the annotation that chooses an image.
+    by_label.retain(|key, _| key != "image" && names().any(|it| key.split('.').next() == Some(it)));
+    overlay(by_label, &with_prefix(annotations, ANNOTATION_PREFIX))
+}
+
+/// Of every setting but [`INJECT`].
+fn names() -> impl Iterator<Item = &'static str> {
+    (InjectSettings::SETTINGS.iter().map(|setting| setting.name))
+        .chain(ContainerSpec::SETTINGS.iter().map(|setting| setting.name))
+        .chain(ContainerSettings::SETTINGS.iter().map(|setting| setting.name))
+}
+
 /// The settings of `lower`, overridden by those of `upper`.
 pub fn overlay(mut lower: RawSettings, upper: &RawSettings) -> RawSettings {
     // `progress-pattern` has no value that turns it off, and `activity` has no text to search. So a level
@@ -291,15 +307,8 @@ impl InjectSettings {
                 set(&mut self.inject, text.parse().or(Err(Expected("\"true\" or \"false\"")))?)
             }
             None if name != INJECT => {
-                let of_pods = Self::SETTINGS.iter().map(|setting| setting.name).chain([INJECT]);
-                let names = of_pods
-                    .chain(ContainerSpec::SETTINGS.iter().map(|setting| setting.name))
-                    .chain(ContainerSettings::SETTINGS.iter().map(|setting| setting.name));
-                Err(ConfigError::UnknownSetting(text::suggestion(
-                    name,
-                    &Vec::from_iter(names),
-                    "the nearest is",
-                )))
+                let names = Vec::from_iter(names().chain([INJECT]));
+                Err(ConfigError::UnknownSetting(text::suggestion(name, &names, "the nearest is")))
             }
             _ => Err(ConfigError::NotPerContainer),
         }
