@@ -24,6 +24,9 @@ pub struct LivePod {
     /// Whether its namespace has the webhook's label.
     #[serde(skip)]
     pub namespace_opts_in: bool,
+    /// Whether its namespace has that as an annotation, which the webhook is not called for.
+    #[serde(skip)]
+    pub namespace_is_annotated: bool,
     /// What its workload's report says, if the pod has the sidecar and can't start with it.
     #[serde(skip)]
     pub back_out: Option<String>,
@@ -201,6 +204,11 @@ impl Metadata {
         self.owner_references.iter().find(|owner| owner.controller)
     }
 
+    /// `readylatch/inject` as a label, and as an annotation.
+    pub fn opt_in(&self) -> [Option<&str>; 2] {
+        [self.labels.get(OPT_IN).map(String::as_str), self.annotations.opt_in.as_deref()]
+    }
+
     pub fn created_at(&self) -> UnixTime {
         self.creation_timestamp.as_deref().and_then(time::parse).unwrap_or_default()
     }
@@ -295,15 +303,15 @@ impl LivePod {
 
     /// Whether someone has asked for the sidecar, even if in a way that does not work.
     pub fn opts_in(&self) -> bool {
-        let marks = [self.label(), self.metadata.annotations.opt_in.as_deref()];
-        let was_skipped = self.metadata.annotations.skipped.is_some();
+        let marks = self.metadata.opt_in();
+        let by_namespace = self.namespace_opts_in || self.namespace_is_annotated;
         !marks.contains(&Some("false"))
-            && (marks.contains(&Some("true")) || self.namespace_opts_in || was_skipped)
+            && (marks.contains(&Some("true")) || by_namespace || self.skipped().is_some())
     }
 
     /// It has no sidecar, and nothing is known that would keep the label from giving it one.
     pub fn could_be_injected(&self) -> bool {
-        let marks = [self.label(), self.metadata.annotations.opt_in.as_deref()];
+        let marks = self.metadata.opt_in();
         !self.has_sidecar() && self.skipped().is_none() && !marks.contains(&Some("false"))
     }
 
@@ -311,8 +319,8 @@ impl LivePod {
         match &self.metadata.annotations.skipped {
             Some(why) => why,
             None if !self.opts_in() => "it was not injected",
-            None if self.label().is_none() && !self.namespace_opts_in => {
-                "readylatch/inject is an annotation here, and the webhook needs it as a label"
+            None if self.metadata.opt_in()[0].is_none() && !self.namespace_opts_in => {
+                "readylatch/inject is an annotation of the pod or its namespace, and the webhook needs it as a label"
             }
             None => {
                 "it was created before the label, or while the webhook could not be reached; \
@@ -408,9 +416,5 @@ impl LivePod {
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.status.conditions.iter().find(|it| it.r#type == kind)
-    }
-
-    fn label(&self) -> Option<&str> {
-        self.metadata.labels.get(OPT_IN).map(String::as_str)
     }
 }

@@ -110,10 +110,31 @@ fn status_says_why_a_pod_that_opted_in_has_no_sidecar() {
         let table = fleet.run(&format!("status {target}")).ok();
         assert_eq!(column(&table, "POD")[3..], ["c-annotated", "shop-plain"]);
     }
+    let annotated = json!({"name": "prod", "annotations": {"readylatch/inject": "true"}});
+    fleet.write("get-namespace.json", json!({"metadata": annotated}));
+    assert_has(column(&fleet.run("status -n prod").ok(), "REASON")[4], "needs it as a label");
     fs::remove_file(fleet.path("get-namespaces.json")).unwrap();
     let ran = fleet.run("status -A");
     assert_has(&ran.err, "can't tell whether a namespace has opted in");
     assert_eq!(column(&ran.ok(), "POD").len(), 4);
+}
+
+#[test]
+fn status_gives_the_mark_of_a_workload_whose_pods_are_refused() {
+    let fleet = Fleet::new();
+    let spec = json!({"selector": {"matchLabels": {"app": "shop"}}});
+    let metadata = |name| json!({"namespace": "prod", "name": name});
+    fleet.write(
+        "get-deploy-shop.json",
+        json!({"kind": "Deployment", "metadata": metadata("shop"), "spec": spec}),
+    );
+    let mark = json!({"revision": "a", "state": "reported", "cause": "pod_refused", "message": "refused \u{1b}[2J", "at": ""});
+    let report = json!({"metadata": metadata("deployment-shop"), "status": {"marks": [mark]}});
+    fleet.write("get-probereports.readylatch.internal.json", json!({"items": [report]}));
+    let ran = fleet.run("status deploy/shop");
+    assert_has(&ran.err, "deploy/shop has no pods: refused");
+    assert_has(&ran.err, "backOut is off");
+    assert!(ran.code == 1 && !ran.err.contains('\u{1b}'));
 }
 
 #[test]

@@ -242,7 +242,7 @@ impl From<TargetError> for CliError {
             TargetError::NoSelector(_) => {
                 format!("{error}; name a workload, a Service or a pod, or use -l")
             }
-            TargetError::NoPods(_) => error.to_string(),
+            TargetError::NoPods(_) | TargetError::Refused(..) => inert_line(&error.to_string()),
             TargetError::NoMatch | TargetError::NoSidecars => {
                 format!("{error}; look elsewhere with -n or -A")
             }

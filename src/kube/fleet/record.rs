@@ -142,7 +142,9 @@ async fn narrow(cluster: &Cluster, reports: &mut Vec<Report>) -> Result<(), Targ
         let found = match reports.iter().find(|it| it.spec.workload == title || has_pod(it)) {
             Some(report) => vec![report.key()],
             None => match target.pods_of(kubectl, name).await {
-                Err(TargetError::NoPods(_) | TargetError::NoSelector(_)) => Vec::new(),
+                Err(
+                    TargetError::NoPods(_) | TargetError::Refused(..) | TargetError::NoSelector(_),
+                ) => Vec::new(),
                 pods => pods?.iter().map(key_of).collect(),
             },
         };

@@ -1,10 +1,6 @@
 //! The flags that aim a command at pods in a cluster, and the search for those pods.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use clap::Args;
 use serde::Deserialize;
@@ -14,9 +10,9 @@ use super::kubectl::{Kubectl, KubectlError};
 use crate::{
     api::duration,
     kube::{
-        inject::{Get, OPT_IN},
-        pod::{LivePod, Metadata},
-        report::{self, MarkState, Report},
+        inject::Get,
+        pod::{LivePod, Metadata, Workload},
+        report::{self, Cause, MarkState, Report},
         view::{self, Expression, Selector},
     },
 };
@@ -49,6 +45,8 @@ pub enum TargetError {
     NoSelector(String),
     #[error("{0} has no pods that are still running")]
     NoPods(String),
+    #[error("{0} has no pods: {1}")]
+    Refused(String, String),
     #[error("no pod matches")]
     NoMatch,
     #[error("no pod here has the sidecar, or has opted in to it")]
@@ -142,7 +140,27 @@ impl Target {
             !OWNERS.contains(&kind)
                 || owners.any(|it| it.kind == kind && object.at("metadata").at("name") == it.name)
         });
-        if pods.is_empty() { Err(TargetError::NoPods(name)) } else { Ok(pods) }
+        if !pods.is_empty() {
+            return Ok(pods);
+        }
+        // A workload whose pods are refused has none that could show its mark.
+        let metadata: Metadata = view::of(object.at("metadata"));
+        let key =
+            report::key_of(Workload { namespace: &metadata.namespace, kind, name: &metadata.name });
+        let why = self.reports(kubectl).await.get(&key).and_then(|report| {
+            let mark = report.status.marks.first().filter(|it| it.cause == Cause::PodRefused)?;
+            Some(report.explain(mark))
+        });
+        Err(match why {
+            Some(why) => TargetError::Refused(name, why),
+            None => TargetError::NoPods(name),
+        })
+    }
+
+    /// By namespace and name. A cluster without the controller has no such resource, and so none.
+    async fn reports(&self, kubectl: &Kubectl) -> BTreeMap<(String, String), Report> {
+        let reports = kubectl.json::<List<Report>>(&["get", report::RESOURCE, &self.scope()]).await;
+        reports.into_iter().flat_map(|list| list.items).map(|it| (it.key(), it)).collect()
     }
 
     /// A namespace's label matters only to a pod that has no sidecar.
@@ -157,12 +175,13 @@ impl Target {
             Namespaces::All => kubectl.json::<List<Namespace>>(&["get", "namespaces"]).await?.items,
             _ => vec![kubectl.json(&["get", "namespace", &pod.metadata.namespace]).await?],
         };
-        let labelled = namespaces.iter().map(|it| &it.metadata).filter_map(|it| {
-            it.labels.get(OPT_IN).is_some_and(|value| value == "true").then_some(&it.name)
-        });
-        let labelled = BTreeSet::from_iter(labelled);
+        let by_name = BTreeMap::from_iter(
+            namespaces.iter().map(|it| (&it.metadata.name, it.metadata.opt_in())),
+        );
         for pod in pods {
-            pod.namespace_opts_in = labelled.contains(&pod.metadata.namespace);
+            let marks = by_name.get(&pod.metadata.namespace).copied().unwrap_or_default();
+            [pod.namespace_opts_in, pod.namespace_is_annotated] =
+                marks.map(|it| it == Some("true"));
         }
         Ok(())
     }
@@ -174,12 +193,9 @@ impl Target {
         if !pods.iter().any(|pod| may_be_stuck(pod) && pod.revision().is_some()) {
             return;
         }
-        // A cluster without the controller has no such resource.
-        let reports = kubectl.json::<List<Report>>(&["get", report::RESOURCE, &self.scope()]).await;
-        let reports = reports.map(|list| list.items).unwrap_or_default();
-        let by_name = BTreeMap::from_iter(reports.iter().map(|it| (it.key(), it)));
+        let reports = self.reports(kubectl).await;
         let explain = |pod: &LivePod| {
-            let report = by_name.get(&report::key_of(pod.workload()))?;
+            let report = reports.get(&report::key_of(pod.workload()))?;
             let mark = report.mark(pod.revision()?)?;
             (mark.state != MarkState::Withdrawn).then(|| report.explain(mark))
         };
