@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::{
-    manifest::{SLOW_BOOT, container, injected, pod, push, shell, with, with_data},
+    manifest::{SLOW_BOOT, container, injected, pod, push, shell, sidecar_of, with, with_data},
     namespace::{Namespace, Pod},
     support::assert_has,
     twins::{READY, Twins},
@@ -29,6 +29,20 @@ fn a_killed_sidecar_comes_back_latched_and_the_app_is_not_restarted() {
     assert_eq!((&gate["latched"], &gate["generation"]), (&json!(true), &json!(1)));
     ours.shell("rm /tmp/busy");
     ours.becomes_ready_after(0);
+}
+
+#[test]
+fn a_sidecar_that_cannot_start_says_why_in_its_status() {
+    let namespace = Namespace::new();
+    let mut broken = injected("", pod("ours", 0));
+    push(&mut sidecar_of(&mut broken)["args"], "--ready=tcp://nowhere".into());
+    let ours = namespace.start(broken);
+    let message = || ours.container("readylatch")["lastState"]["terminated"]["message"].take();
+    namespace.until("it has exited", || {
+        message()
+            .as_str()
+            .is_some_and(|it| it.starts_with("readylatch: ") && it.contains("--ready"))
+    });
 }
 
 #[test]
