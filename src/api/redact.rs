@@ -67,6 +67,8 @@ const PASSWORD_FLAGS: [(&str, &str); 6] = [
 const AFTER_URL: [char; 7] = [':', ',', '.', ';', ')', '\'', '\\'];
 /// How far to look ahead for the end of a password that has spaces in it.
 const MAX_PASSWORD_BYTES: usize = 64;
+/// Enough of the text after a name to tell whether a credential begins there.
+const LOOKAHEAD_BYTES: usize = 512;
 
 /// The app's text as it is quoted in a message, if there is any.
 pub fn quote(text: &str) -> Option<String> {
@@ -399,7 +401,10 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
         };
         let Some(name) = name else { continue };
         let end = at + word.len();
-        match value_after(name, before, word, after(text, end)) {
+        // A text may be full of names with no credential, so each is first judged by the start of the rest.
+        let (rest, value_in) = (after(text, end), |rest| value_after(name, before, word, rest));
+        let start = rest.get(..rest.floor_char_boundary(LOOKAHEAD_BYTES)).unwrap_or_default();
+        match value_in(start).and_then(|_| value_in(rest)) {
             Some(value) => {
                 let value = end + value.start..end + value.end;
                 // As in `{"key": "DB_PASSWORD", "value": "PW"}`.
