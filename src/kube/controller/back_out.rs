@@ -71,6 +71,8 @@ pub struct BackOut {
 #[derive(Clone, Copy)]
 struct Suspicion {
     since: UnixTime,
+    /// The fault was there at the last step.
+    is_present: bool,
     /// It is forgotten at this time, unless the fault is seen again.
     until: UnixTime,
 }
@@ -166,10 +168,13 @@ impl BackOut {
         }
         let earlier = self.suspicions.clone();
         self.suspicions.retain(|_, it| now < it.until);
+        self.suspicions.values_mut().for_each(|it| it.is_present = false);
         let mut has_lasted = |uid: &str, fault: &Fault, so_far: Duration| {
-            let since = earlier.get(uid).map_or(now.saturating_sub(so_far), |it| it.since);
-            let until = if fault.cause == Cause::SidecarFailing { now + SHORT_RUN } else { now };
-            self.suspicions.insert(uid.into(), Suspicion { since, until });
+            let comes_and_goes = fault.cause == Cause::SidecarFailing;
+            let earlier = earlier.get(uid).filter(|it| it.is_present || comes_and_goes);
+            let since = earlier.map_or(now.saturating_sub(so_far), |it| it.since);
+            let until = if comes_and_goes { now + SHORT_RUN } else { now };
+            self.suspicions.insert(uid.into(), Suspicion { since, is_present: true, until });
             now >= since + PATIENCE
         };
         let stuck = pods.values().filter_map(|pod| {

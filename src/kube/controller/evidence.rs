@@ -3,7 +3,7 @@
 //! A pod can fail for many reasons of its own. So nothing counts unless it is about a part that we
 //! have added: our container, our hook, our volume or our port.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::Value;
 
@@ -52,6 +52,8 @@ pub struct TrackedPod {
     pub fault: Option<Fault>,
     /// The container and the run in which our hook last could not be run.
     pub failed_hook: Option<(String, u64)>,
+    /// By container, the last run in which our hook was killed, and in how many runs it has been.
+    pub killed_hooks: BTreeMap<String, (u64, u64)>,
     /// `None` while the sidecar is not running.
     pub sidecar_started_at: Option<UnixTime>,
     pub probes: Vec<OurProbe>,
@@ -134,6 +136,7 @@ impl TrackedPod {
     }
 
     fn find_fault(&mut self, live: &LivePod, spec: &view::Pod, previous: Self) {
+        self.killed_hooks = previous.killed_hooks;
         let port = spec.container(NAME).and_then(|it| it.ports.first()?.container_port);
         for app in live.apps().filter(|app| !app.ready) {
             self.probes.extend(Probe::ALL.into_iter().filter_map(|probe| {
@@ -159,8 +162,9 @@ impl TrackedPod {
                 continue;
             };
             let wraps_own = hook.command().unwrap_or_default().iter().any(|word| word == "--");
-            let has_always_failed = app.restart_count <= 1 || previous.failed_hook.is_some();
-            if let Some(detail) = why_hook_is_not_run(app, wraps_own, has_always_failed) {
+            if !wraps_own && self.is_hook_always_killed(app) {
+                self.fault = Some(Fault::new(Cause::HookNotRun, "it is killed in every run"));
+            } else if let Some(detail) = why_hook_is_not_run(app, wraps_own) {
                 self.fault = Some(Fault::new(Cause::HookNotRun, detail));
                 self.failed_hook = Some((app.name.clone(), app.restart_count));
             // The kubelet soon replaces the error with CrashLoopBackOff, until the next run has failed.
@@ -173,6 +177,24 @@ impl TrackedPod {
                     (previous.fault.clone(), previous.failed_hook.clone());
             }
         }
+    }
+
+    /// A security agent may kill our hook, and an app that handles the kubelet's SIGTERM then exits with 0.
+    /// It looks the same when an app exits with 0 by itself and takes the hook with it. But the hook is
+    /// over in moments, so such an app does not catch it in run after run. We may have missed the first run.
+    fn is_hook_always_killed(&mut self, app: &KubeletStatus) -> bool {
+        let error =
+            app.waiting().filter(|it| it.reason == HOOK_ERROR).and_then(|it| it.message.as_ref());
+        let run = app.restart_count;
+        if error.is_some_and(|it| it.contains("' exited with 137"))
+            && app.termination().is_some_and(|it| it.exit_code == 0)
+        {
+            let (last, count) = self.killed_hooks.entry(app.name.clone()).or_insert((run, 1));
+            (*last, *count) = (run, *count + u64::from(*last < run));
+        }
+        self.killed_hooks
+            .get(&app.name)
+            .is_some_and(|(last, count)| *last == run && *count >= run.max(3))
     }
 
     /// What keeps it from starting, by its status or else by its `failures` of probes. Those also
@@ -269,11 +291,7 @@ fn fault_of_sidecar(pod: &LivePod) -> Option<Fault> {
 
 /// A hook also fails if the app exits before it has run, or if the app's own hook fails within ours.
 /// The kubelet reports all three alike, so we go by the runtime's message and by how the app ended.
-fn why_hook_is_not_run(
-    app: &KubeletStatus,
-    wraps_own_hook: bool,
-    has_always_failed: bool,
-) -> Option<&str> {
+fn why_hook_is_not_run(app: &KubeletStatus, wraps_own_hook: bool) -> Option<&str> {
     let waiting = app.waiting().map(|it| (&*it.reason, it.message.as_deref().unwrap_or_default()));
     let Some((HOOK_ERROR, message)) = waiting else {
         // The hook's binary is on our volume, and the runtime may fail to mount that.
@@ -295,11 +313,8 @@ fn why_hook_is_not_run(
         return (was_killed || names_cause).then_some(error);
     };
     let exit = error.get(at + 2..)?;
-    // A container whose first process ends takes the hook with it. But a security agent may kill the hook
-    // too, and an app that handles the kubelet's SIGTERM then exits with 0. Our hook is over in moments, so
-    // an app that exits by itself does not catch it in every run.
-    let was_stopped = was_killed || (ended.exit_code == 0 && has_always_failed);
-    let died_with_app = exit.starts_with("exited with 137") && (!was_stopped || wraps_own_hook);
+    // A container whose first process ends takes the hook with it.
+    let died_with_app = exit.starts_with("exited with 137") && (!was_killed || wraps_own_hook);
     let has_run = exit.replace(BINARY, "").contains(terminal::PREFIX);
     (!died_with_app && !has_run).then_some(exit)
 }

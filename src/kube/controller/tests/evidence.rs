@@ -111,8 +111,7 @@ fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_ow
         (format!("{runtime} cannot exec in a stopped container"), 137, false),
         (format!("{runtime} error executing setns process: exit status 1"), 1, false),
         (format!("{exited} 126: {runtime} cannot exec a container that has stopped"), 1, false),
-        (format!("{exited} 137: "), 0, true),
-        (format!("{exited} 137: "), 1, false),
+        (format!("{exited} 137: "), 0, false),
         (format!("{exited} 7: readylatch: app: generation 1 began"), 137, false),
     ] {
         let pod = stuck_pod(running(), hook_error(&error, exit_code));
@@ -123,10 +122,20 @@ fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_ow
     let backing_off = |restarts| after_exit(waiting("CrashLoopBackOff", ""), restarts, 0);
     assert_eq!([backing_off(0), backing_off(2), running()].map(then), [true, false, false]);
 
-    // A killed hook beside an app that exits with 0 counts only if no run has ended otherwise.
-    let killed = merged(hook_error(&format!("{exited} 137: "), 0), &json!({"restartCount": 5}));
-    assert_eq!(cause_of(&stuck_pod(running(), killed.clone())), None);
-    assert!(then(killed));
+    // A killed hook beside an app that exits with 0 counts only if that goes on from the first runs.
+    for (runs_with_a_kill, last_run, is_ours) in [
+        (&[0, 1, 2][..], 2, true),
+        (&[1, 2, 3], 3, true),
+        (&[0, 1, 1, 1], 1, false),
+        (&[0, 1, 2], 3, false),
+        (&[4, 5, 6], 6, false),
+    ] {
+        let killed =
+            |run| merged(hook_error(&format!("{exited} 137: "), 0), &json!({"restartCount": run}));
+        let statuses = runs_with_a_kill.iter().map(killed).chain([backing_off(last_run)]);
+        let pod = statuses.fold(None, |pod, app| Some(followed(&stuck_pod(running(), app), pod)));
+        assert_eq!(pod.unwrap().fault.is_some(), is_ours, "{runs_with_a_kill:?}");
+    }
 }
 
 #[test]
@@ -186,6 +195,13 @@ fn a_fault_is_timed_from_its_first_sign_and_across_the_short_runs_of_a_sidecar()
     assert_eq!(is_down_in([0..20, 25..45]), Some(30));
     assert_eq!(is_down_in([0..20, 35..45]), Some(35));
     assert_eq!(is_down_in([0..20, 60..80]), None);
+
+    let another_fault_follows = |second| match second {
+        0 => (waiting("CreateContainerError", ""), None),
+        15..35 => (waiting("ErrImagePull", ""), None),
+        _ => (running(), None),
+    };
+    assert_eq!(marked_at(another_fault_follows), None);
 
     let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
     let every_ten_seconds = |second: u64| {
