@@ -124,10 +124,8 @@ fn status_gives_the_mark_of_a_workload_whose_pods_are_refused() {
     let fleet = Fleet::new();
     let spec = json!({"selector": {"matchLabels": {"app": "shop"}}});
     let metadata = |name| json!({"namespace": "prod", "name": name});
-    fleet.write(
-        "get-deploy-shop.json",
-        json!({"kind": "Deployment", "metadata": metadata("shop"), "spec": spec}),
-    );
+    let mut shop = json!({"kind": "Deployment", "metadata": metadata("shop"), "spec": spec});
+    fleet.write("get-deploy-shop.json", &shop);
     let mark = json!({"revision": "a", "state": "reported", "cause": "pod_refused", "message": "refused \u{1b}[2J", "at": ""});
     let report = json!({"metadata": metadata("deployment-shop"), "status": {"marks": [mark]}});
     fleet.write("get-probereports.readylatch.internal.json", json!({"items": [report]}));
@@ -135,6 +133,9 @@ fn status_gives_the_mark_of_a_workload_whose_pods_are_refused() {
     assert_has(&ran.err, "deploy/shop has no pods: refused");
     assert_has(&ran.err, "backOut is off");
     assert!(ran.code == 1 && !ran.err.contains('\u{1b}'));
+    shop["spec"]["replicas"] = 0.into();
+    fleet.write("get-deploy-shop.json", shop);
+    assert_has(&fleet.run("status deploy/shop").err, "has no pods that are still running");
 }
 
 #[test]

@@ -223,6 +223,6 @@ fn a_namespace_in_the_input_outranks_the_flags_and_is_outranked_by_the_pod() {
     }
     let items = [pod(LIVE), namespace("{readylatch/observe: maybe}")];
     let refused = ran("inject", &json!({"apiVersion": "v1", "kind": "List", "items": items}));
-    assert_has(&refused.err, "Pod/shop: its namespace's annotation readylatch/observe: ");
+    assert_has(&refused.err, "Pod/shop: its namespace's setting readylatch/observe: ");
     assert_eq!(refused.code, 2);
 }

@@ -149,7 +149,8 @@ impl Target {
             report::key_of(Workload { namespace: &metadata.namespace, kind, name: &metadata.name });
         let why = self.reports(kubectl).await.get(&key).and_then(|report| {
             let mark = report.status.marks.first().filter(|it| it.cause == Cause::PodRefused)?;
-            Some(report.explain(mark))
+            let wants_pods = *object.at("spec").at("replicas") != 0;
+            (wants_pods && mark.unused_since.is_none()).then(|| report.explain(mark))
         });
         Err(match why {
             Some(why) => TargetError::Refused(name, why),

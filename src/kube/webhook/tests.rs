@@ -209,7 +209,7 @@ fn a_namespaces_annotations_outrank_the_defaults_and_a_pods_outrank_both() {
     let misspelt = annotated_namespace(json!({"readylatch/obsrve": "true"}));
     let (_, patched) = admitted(&policy(), "shop", &pod("{}"), misspelt);
     let why = why_skipped(&patched);
-    assert!(why.starts_with("bad_settings: its namespace's annotation readylatch/obsrve"), "{why}");
+    assert!(why.starts_with("bad_settings: its namespace's setting readylatch/obsrve"), "{why}");
 }
 
 #[test]

@@ -64,7 +64,7 @@ pub enum PlanErrorKind {
     UnknownHook,
     #[error("{0}{1}")]
     Setting(&'static str, #[source] ConfigError),
-    #[error("its namespace's annotation readylatch/{0}")]
+    #[error("its namespace's setting readylatch/{0}")]
     NamespaceSetting(#[source] ConfigError),
     #[error("a setting names the container `{0}`, but no container has that name")]
     UnknownContainer(String),

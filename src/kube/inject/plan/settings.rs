@@ -238,7 +238,7 @@ pub fn with_prefix(entries: &Labels, prefix: &str) -> RawSettings {
 pub fn of_namespace(Metadata { labels, annotations, .. }: &Metadata) -> RawSettings {
     let mut by_label = with_prefix(labels, ANNOTATION_PREFIX);
     // The webhook guards only the annotation that chooses an image.
-    by_label.retain(|key, _| key != "image" && names().any(|it| key.split('.').next() == Some(it)));
+    by_label.retain(|key, _| names().any(|it| it != "image" && key.split('.').next() == Some(it)));
     overlay(by_label, &with_prefix(annotations, ANNOTATION_PREFIX))
 }
 
