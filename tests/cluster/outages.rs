@@ -121,6 +121,8 @@ fn with_no_standby_a_sidecar_in_back_off_costs_a_restart_and_status_says_why() {
     let namespace = Namespace::new();
     let ours = namespace.start(injected("--standby false", pod("ours", 0)));
     ours.becomes_ready_after(0);
+    // Only from a liveness probe does the sidecar learn that the kubelet needs its port.
+    ours.goes_on_passing_liveness(2);
     ours.kill_sidecar(2);
     sidecar_comes_back(&namespace, &ours, 2);
     namespace.until("the app runs again", || ours.gate()["generation"].as_u64() > Some(1));
