@@ -143,7 +143,10 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
             let known = total(of_pod().filter(|it| it["cause"] == *cause));
             let has_lost_events = side.name == native.name && (1..=known).contains(&told);
             // The pods that replace the night's may restart several times while the controller is down.
-            let may_be_unknown = has_lost_events || !truth.contains_key(pod);
+            let is_replacement = !truth.contains_key(pod);
+            // A busy kubelet may post no status between two quick restarts, so that one ending is never shown.
+            let was_never_shown = item["exit_code"].is_null() && item["count"] == 1 && known > 1;
+            let may_be_unknown = has_lost_events || is_replacement || was_never_shown;
             assert!(
                 item["cause"] == *cause || (may_be_unknown && item["cause"] == "unknown"),
                 "{item} {told}"
