@@ -147,7 +147,11 @@ fn hide(text: &str, mut ranges: Vec<Range<usize>>) -> String {
 
 /// The start of the text, as far as a password may go.
 fn near(text: &str) -> &str {
-    text.get(..text.floor_char_boundary(MAX_PASSWORD_BYTES)).unwrap_or_default()
+    first_bytes(text, MAX_PASSWORD_BYTES)
+}
+
+fn first_bytes(text: &str, count: usize) -> &str {
+    text.get(..text.floor_char_boundary(count)).unwrap_or_default()
 }
 
 fn after(text: &str, at: usize) -> &str {
@@ -403,8 +407,7 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
         let end = at + word.len();
         // A text may be full of names with no credential, so each is first judged by the start of the rest.
         let (rest, value_in) = (after(text, end), |rest| value_after(name, before, word, rest));
-        let start = rest.get(..rest.floor_char_boundary(LOOKAHEAD_BYTES)).unwrap_or_default();
-        match value_in(start).and_then(|_| value_in(rest)) {
+        match value_in(first_bytes(rest, LOOKAHEAD_BYTES)).and_then(|_| value_in(rest)) {
             Some(value) => {
                 let value = end + value.start..end + value.end;
                 // As in `{"key": "DB_PASSWORD", "value": "PW"}`.

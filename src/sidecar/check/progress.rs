@@ -57,24 +57,18 @@ pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleE
             })?;
             let status = outcome.http_status.map(|status| format!("status {status}"));
             let summary = redact::quote(&text).or(status).unwrap_or_else(|| "an answer".into());
-            (outcome.http_status.unwrap_or_default().into(), text, summary)
+            (outcome.http_status.unwrap_or_default().into(), text, Some(summary))
         }
         ProgressSource::File { path, timeout } => {
-            let FileState { size, tail: text, .. } = read(path, *timeout, app).await?;
-            // A credential's name may be on the line before it.
-            let last_line = redact::credentials(&text)
-                .lines()
-                .rev()
-                .find_map(text::quote)
-                .filter(|_| !text.contains('\0'));
-            let summary = last_line.unwrap_or_else(|| format!("{size} bytes"));
-            (size, text, summary)
+            let FileState { size, tail, .. } = read(path, *timeout, app).await?;
+            (size, tail, None)
         }
         // Only the holder of the app's vitals can sample this.
         ProgressSource::Activity => return Err(SampleError::no_vitals()),
     };
     let Some(pattern) = &progress.pattern else {
-        return Ok(Sample { fingerprint: fingerprint(number, &text), quote: summary });
+        let quote = summary.unwrap_or_else(|| summary_of_file(&text, number));
+        return Ok(Sample { fingerprint: fingerprint(number, &text), quote });
     };
     let last = pattern.0.find_iter(&text).filter(|found| !found.is_empty()).last();
     let last =
@@ -82,6 +76,12 @@ pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleE
     // The match may be part of a credential that only its surroundings give away.
     let quote = redact::quote(last).filter(|_| redact::credentials(&text).contains(last));
     Ok(Sample { fingerprint: fingerprint(0, last), quote: quote.unwrap_or(REDACTED.into()) })
+}
+
+/// Its last line, or else its size. A credential's name may be on the line before, so the whole tail is redacted.
+fn summary_of_file(tail: &str, size: u64) -> String {
+    let last_line = redact::credentials(tail).lines().rev().find_map(text::quote);
+    last_line.filter(|_| !tail.contains('\0')).unwrap_or_else(|| format!("{size} bytes"))
 }
 
 /// Whether a caller from the network could not have had the sample from the app itself.
