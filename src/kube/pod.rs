@@ -319,7 +319,7 @@ impl LivePod {
         match &self.metadata.annotations.skipped {
             Some(why) => why,
             None if !self.opts_in() => "it was not injected",
-            None if self.metadata.opt_in()[0].is_none() && !self.namespace_opts_in => {
+            None if !self.metadata.labels.contains_key(OPT_IN) && !self.namespace_opts_in => {
                 "readylatch/inject is an annotation of the pod or its namespace, and the webhook needs it as a label"
             }
             None => {

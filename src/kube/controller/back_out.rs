@@ -23,7 +23,8 @@ use crate::kube::{
 
 /// How long a fault has to last. The kubelet and the workload controllers try at least twice in it.
 pub const PATIENCE: Duration = Duration::from_secs(30);
-/// A sidecar that keeps exiting runs in between. If it fails again within this time, that is the same fault.
+/// A sidecar in a crash loop runs for a moment after each restart, and shows no fault meanwhile. If it
+/// fails again within this time, that is the same fault.
 const SHORT_RUN: Duration = Duration::from_secs(20);
 pub const DELETE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long we wait after writing a mark, so that the watch brings it to every replica of the webhook.

@@ -162,7 +162,7 @@ impl TrackedPod {
                 continue;
             };
             let wraps_own = hook.command().unwrap_or_default().iter().any(|word| word == "--");
-            if !wraps_own && self.is_hook_always_killed(app) {
+            if !wraps_own && self.count_killed_hook(app) {
                 self.fault = Some(Fault::new(Cause::HookNotRun, "it is killed in every run"));
             } else if let Some(detail) = why_hook_is_not_run(app, wraps_own) {
                 self.fault = Some(Fault::new(Cause::HookNotRun, detail));
@@ -179,10 +179,12 @@ impl TrackedPod {
         }
     }
 
+    /// Counts this run if our hook was killed in it, and returns whether that has happened in every run.
+    ///
     /// A security agent may kill our hook, and an app that handles the kubelet's SIGTERM then exits with 0.
     /// It looks the same when an app exits with 0 by itself and takes the hook with it. But the hook is
     /// over in moments, so such an app does not catch it in run after run. We may have missed the first run.
-    fn is_hook_always_killed(&mut self, app: &KubeletStatus) -> bool {
+    fn count_killed_hook(&mut self, app: &KubeletStatus) -> bool {
         let error =
             app.waiting().filter(|it| it.reason == HOOK_ERROR).and_then(|it| it.message.as_ref());
         let run = app.restart_count;
