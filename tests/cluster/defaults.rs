@@ -15,27 +15,28 @@ use crate::{
 #[test]
 fn a_dead_release_with_only_a_liveness_probe_stalls_its_rollout() {
     let namespace = Namespace::new();
-    let release = |script: &str| {
+    let release = |script: &str, min_ready_seconds: u32| {
         for name in ["native", "ours"] {
             let fields = json!({"command": shell(script), "readinessProbe": null});
             let mut deployment = workload("apps/v1", "Deployment", with(pod(name, 0), fields));
-            deployment["spec"]["minReadySeconds"] = 20.into();
+            deployment["spec"]["minReadySeconds"] = min_ready_seconds.into();
             deployment["spec"]["strategy"] = json!({"rollingUpdate": {"maxUnavailable": 0}});
             namespace.apply(if name == "ours" { injected("", deployment) } else { deployment });
         }
     };
-    release("exec test-app");
+    release("exec test-app", 0);
     namespace.kubectl("rollout status deployment --timeout 240s");
     let good = namespace.pod_names();
 
-    release("exec sleep 1d");
+    // The twin stays Ready through its first three runs, which take 18 s on an idle node.
+    release("exec sleep 1d", 45);
     let dead = |name: &str| {
         let mut names = namespace.pod_names().into_iter();
         names.find(|it| it.starts_with(name) && !good.contains(it)).map(|it| namespace.pod(&it))
     };
     namespace.until("both have a new pod", || dead("native").and(dead("ours")).is_some());
+    sleep_ms(55_000);
     namespace.until("the twin crash-loops", || dead("native").unwrap().restarts() >= 3);
-    sleep_ms(20_000);
     for name in ["native", "ours"] {
         let status = namespace.get(&format!("deployment/{name}"))["status"].take();
         assert_eq!((&status["replicas"], &status["availableReplicas"]), (&json!(2), &json!(1)));
