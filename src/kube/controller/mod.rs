@@ -7,7 +7,7 @@
 //!
 //! | job | what is seen | what is decided |
 //! |---|---|---|
-//! | backing out | `evidence`, `events` | `back_out` |
+//! | backing out | `evidence`, `port`, `events` | `back_out` |
 //! | the history | `runs`, `events` | `diagnosis`, `recorder`, `entries` |
 //! | the hold on peers | `peers`, `tokens` | `canary` |
 
@@ -19,6 +19,7 @@ mod entries;
 mod events;
 mod evidence;
 mod peers;
+mod port;
 mod reconciler;
 mod recorder;
 mod reference;
