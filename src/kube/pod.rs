@@ -368,6 +368,12 @@ impl LivePod {
         [what.to_owned()].into_iter().chain(endings).collect()
     }
 
+    /// This probe of a container, if it asks the port that the sidecar declares.
+    pub fn probe_on_our_port(&self, container: &str, probe: Probe) -> Option<&Handler> {
+        let port = self.spec_of(NAME)?.ports.first()?.container_port?;
+        self.spec_of(container)?.probe(probe).filter(|it| it.asks_port(port))
+    }
+
     pub fn has_liveness_probe(&self, container: &str) -> bool {
         self.spec.containers.iter().any(|it| it.name == container && it.liveness_probe.is_some())
     }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::{
-    events::{ProbeFailure, Refusal, Warning},
+    events::{PodEvents, Refusal, Warning},
     evidence::TrackedPod,
     reference::{Reference, WorkloadId},
     step::{Action, CALL_INTERVAL, RecentCalls, Snapshot},
@@ -147,18 +147,14 @@ impl BackOut {
     #[expect(clippy::type_complexity, reason = "they are two lists of pairs")]
     fn lasting_faults<'a>(
         &mut self,
-        Snapshot { pods, warnings, .. }: Snapshot<'a>,
+        snapshot @ Snapshot { pods, warnings, .. }: Snapshot<'a>,
         now: UnixTime,
     ) -> (Vec<(&'a TrackedPod, Fault)>, Vec<(&'a Refusal, Fault)>) {
-        let mut failures = HashMap::<&str, Vec<&ProbeFailure>>::new();
         let mut refusals = BTreeMap::<&str, &Refusal>::new();
         for warning in warnings.values() {
-            match warning {
-                Warning::ProbeFailure(it) => failures.entry(&it.pod_uid).or_default().push(it),
-                Warning::Refusal(it) => {
-                    let latest = refusals.entry(&it.owner.uid).or_insert(it);
-                    *latest = std::cmp::max_by_key(*latest, it, |it| (it.last_at, it.seen_at));
-                }
+            if let Warning::Refusal(it) = warning {
+                let latest = refusals.entry(&it.owner.uid).or_insert(it);
+                *latest = std::cmp::max_by_key(*latest, it, |it| (it.last_at, it.seen_at));
             }
         }
         // An event stays for an hour, but a later pod shows that the refusals have ended.
@@ -173,14 +169,15 @@ impl BackOut {
         let mut has_lasted = |uid: &str, fault: &Fault, so_far: Duration| {
             let comes_and_goes = fault.cause == Cause::SidecarFailing;
             let earlier = earlier.get(uid).filter(|it| it.is_present || comes_and_goes);
-            let since = earlier.map_or(now.saturating_sub(so_far), |it| it.since);
+            let since = earlier.map_or(now, |it| it.since).min(now.saturating_sub(so_far));
             let until = if comes_and_goes { now + SHORT_RUN } else { now };
             self.suspicions.insert(uid.into(), Suspicion { since, is_present: true, until });
             now >= since + PATIENCE
         };
+        let mut events = PodEvents::by_pod_uid(snapshot);
         let stuck = pods.values().filter_map(|pod| {
-            let failures = failures.get(&*pod.reference.uid).map_or(&[][..], Vec::as_slice);
-            let (fault, so_far) = pod.why_stuck(failures)?;
+            let events = events.remove(&*pod.reference.uid).unwrap_or_default();
+            let (fault, so_far) = pod.why_stuck(&events, now)?;
             has_lasted(&pod.reference.uid, &fault, so_far).then_some((pod, fault))
         });
         let stuck = Vec::from_iter(stuck);
@@ -209,6 +206,7 @@ impl BackOut {
             let (marked_at, owner) = (time::parse(&mark.at)?, pod.owner.as_ref()?);
             let may_go = pod.is_injected
                 && !pod.has_been_ready
+                && !pod.has_ended
                 && owner.api_version == "apps/v1"
                 && REPLACING_KINDS.contains(&&*owner.kind)
                 && mark.state == MarkState::BackedOut

@@ -3,20 +3,27 @@
 //! An event that comes again is one object with a count and its latest time. To tell which run of a
 //! container it is about, we keep the last few of those times as the watch delivers them.
 
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
+
 use serde_json::Value;
 
-use super::reference::Reference;
+use super::{reference::Reference, step::Snapshot};
 use crate::{
     api::{probe::Probe, redact, text},
     kube::{
         inject::most_for_sidecar,
         report::{Cause, Fault, MAX_MESSAGE_CHARS},
         time::{self, UnixTime},
-        view::{self, Quantity, views},
+        view::{self, NAME, Quantity, views},
     },
 };
 
 const MAX_TIMES: usize = 8;
+/// How long a large image may hold up the pulls behind it.
+const LONG_PULL: Duration = Duration::from_secs(900);
 
 views! {
     struct Event {
@@ -26,8 +33,10 @@ views! {
         count: u32,
         first_timestamp: String,
         last_timestamp: String,
+        source: Source,
     }
 
+    struct Source { host: String }
     struct Subject { field_path: String }
 }
 
@@ -112,11 +121,39 @@ impl Killing {
     }
 }
 
+/// The kubelet has set out to pull an image.
+#[derive(Clone, Debug)]
+pub struct Pull {
+    node: String,
+    /// The UID of the pod, if the image is for a native sidecar of ours. The kubelet reports a classic
+    /// one as started only with the app, so there the status can't show when the pull has ended.
+    sidecar_of: Option<String>,
+    at: UnixTime,
+}
+
+impl Pull {
+    pub fn read(object: &Value) -> Option<Self> {
+        let (event, subject) = Event::read(object)?;
+        let is_ours = event.involved_object.field_path == format!("spec.initContainers{{{NAME}}}");
+        let at = time::parse(&event.last_timestamp)?;
+        Some(Self { node: event.source.host, sidecar_of: is_ours.then_some(subject.uid), at })
+    }
+}
+
 /// What the controller keeps of a Warning event.
 #[derive(Clone, Debug)]
 pub enum Warning {
     Refusal(Refusal),
     ProbeFailure(ProbeFailure),
+    Eviction(Eviction),
+}
+
+/// The kubelet has evicted a pod over a limit of our volume or our container.
+#[derive(Clone, Debug)]
+pub struct Eviction {
+    pod_uid: String,
+    pub fault: Fault,
+    pub at: UnixTime,
 }
 
 /// A workload's controller could not create a pod.
@@ -206,6 +243,18 @@ impl Warning {
             let refusal = Refusal { owner: subject, fault, last_at, seen_at: now, is_listed };
             return Some(Self::Refusal(refusal));
         }
+        if event.reason == "Evicted" {
+            // These are from pkg/kubelet/eviction. A node under pressure names our container too, but
+            // in other words, and only as one of those that use more than they request.
+            let limits = [
+                format!("Usage of EmptyDir volume \"{NAME}\""),
+                format!("Container {NAME} exceeded"),
+            ];
+            let is_ours = limits.iter().any(|it| message.starts_with(it));
+            let fault = Fault::new(Cause::SidecarFailing, &format!("Evicted: {message}"));
+            let eviction = Eviction { pod_uid: subject.uid, fault, at: last_at };
+            return is_ours.then_some(Self::Eviction(eviction));
+        }
         let (probe, output) = message.split_once(" probe failed: ")?;
         // The kubelet quotes a command that has timed out, and its arguments may hold a password.
         let is_timeout = output.starts_with("command ") && output.contains(" timed out");
@@ -246,5 +295,43 @@ impl ProbeFailure {
             "error: health rpc probe failed: rpc error: code = Unavailable desc = connection error",
         ];
         beginnings.iter().any(|it| self.output.starts_with(it))
+    }
+}
+
+/// The events that bear on whether we keep one pod from running.
+#[derive(Default)]
+pub struct PodEvents<'a> {
+    pub failures: Vec<&'a ProbeFailure>,
+    pub killings: Vec<&'a Killing>,
+    pub eviction: Option<&'a Eviction>,
+    /// When the kubelet began to pull the sidecar's image. It pulls one image at a time by default, so
+    /// this is `None` if another may have been ahead of ours.
+    pub pull_began_at: Option<UnixTime>,
+}
+
+impl<'a> PodEvents<'a> {
+    pub fn by_pod_uid(snapshot: Snapshot<'a>) -> HashMap<&'a str, Self> {
+        let mut pods = HashMap::<&str, Self>::new();
+        for warning in snapshot.warnings.values() {
+            match warning {
+                Warning::ProbeFailure(it) => pods.entry(&it.pod_uid).or_default().failures.push(it),
+                Warning::Eviction(it) => pods.entry(&it.pod_uid).or_default().eviction = Some(it),
+                Warning::Refusal(_) => {}
+            }
+        }
+        for killing in snapshot.killings.values() {
+            pods.entry(&killing.pod_uid).and_modify(|it| it.killings.push(killing));
+        }
+        let pulls = snapshot.pulls.values();
+        let others = pulls.clone().filter(|it| it.sidecar_of.is_none());
+        let others = BTreeSet::from_iter(others.map(|it| (&it.node, it.at)));
+        for Pull { node, sidecar_of, at } in pulls {
+            let ahead = (node, at.saturating_sub(LONG_PULL))..=(node, *at);
+            if let Some(uid) = sidecar_of.as_ref().filter(|_| others.range(ahead).next().is_none())
+            {
+                pods.entry(uid).or_default().pull_began_at = Some(*at);
+            }
+        }
+        pods
     }
 }

@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::{
     canary::{Pace, Replica},
-    events::ProbeFailure,
-    port::OurProbe,
+    events::PodEvents,
+    port::{self, OurProbe},
     reference::{Reference, WorkloadId},
     runs::{self, Run, RunEvent, Sighting},
 };
@@ -18,7 +18,6 @@ use crate::{
     api::{
         ending::{Ending, Observed},
         peers::AUDIENCE,
-        probe::Probe,
         terminal,
     },
     kube::{
@@ -30,6 +29,11 @@ use crate::{
         view::{self, BINARY, NAME},
     },
 };
+
+/// An event stays for an hour. One that is older than this must not bring back a mark that someone has removed.
+const RECENT: Duration = Duration::from_secs(60);
+/// Our image is a few megabytes.
+const SLOW_PULL: Duration = Duration::from_secs(30);
 
 /// What the controller keeps of a pod.
 #[derive(Clone, Debug, Default)]
@@ -57,6 +61,8 @@ pub struct TrackedPod {
     pub killed_hooks: BTreeMap<String, (u64, u64)>,
     /// `None` while the sidecar is not running.
     pub sidecar_started_at: Option<UnixTime>,
+    /// The sidecar has never been started.
+    pub is_sidecar_pending: bool,
     pub probes: Vec<OurProbe>,
     /// The newest run of each container.
     pub runs: Vec<Run>,
@@ -103,6 +109,8 @@ impl TrackedPod {
                 .and_then(|it| time::parse(&it.last_transition_time))
                 .unwrap_or_default(),
             sidecar_started_at: sidecar.and_then(|it| time::parse(&it.started_at)),
+            is_sidecar_pending: live.container(NAME).is_some_and(|it| it.runs() == 0),
+            probes: OurProbe::all_of(live),
             ..Self::default()
         };
         let previous = previous.unwrap_or_default();
@@ -128,19 +136,6 @@ impl TrackedPod {
 
     fn find_fault(&mut self, live: &LivePod, spec: &view::Pod, previous: Self) {
         self.killed_hooks = previous.killed_hooks;
-        let port = spec.container(NAME).and_then(|it| it.ports.first()?.container_port);
-        for app in live.apps().filter(|app| !app.ready) {
-            self.probes.extend(Probe::ALL.into_iter().filter_map(|probe| {
-                let handler = spec.container(&app.name)?.probe(probe)?;
-                let seconds = handler.period_seconds.saturating_add(handler.timeout_seconds);
-                handler.asks_port(port?).then(|| OurProbe {
-                    container: app.name.clone(),
-                    probe,
-                    interval: Duration::from_secs(seconds),
-                    is_container_restarting: app.restart_count >= 2,
-                })
-            }));
-        }
         // While the pod has no sandbox, its containers are down through no fault of theirs.
         if live.condition("PodReadyToStartContainers").is_some_and(|it| it.status == "False") {
             return;
@@ -190,14 +185,25 @@ impl TrackedPod {
             .is_some_and(|(last, count)| *last == run && *count >= run.max(3))
     }
 
-    /// What keeps it from starting, by its status or else by its `failures` of probes. Those also
-    /// show for how long it has done so.
-    pub fn why_stuck(&self, failures: &[&ProbeFailure]) -> Option<(Fault, Duration)> {
-        if !self.is_injected || self.is_ready || self.has_ended {
+    /// How we keep it from running, and for how long its events show that we have. Harm that has been
+    /// done counts as having lasted for ever.
+    pub fn why_stuck(&self, events: &PodEvents, now: UnixTime) -> Option<(Fault, Duration)> {
+        if !self.is_injected {
             return None;
         }
-        let of_status = self.fault.clone().map(|fault| (fault, Duration::ZERO));
-        of_status.or_else(|| self.unreachable_port(failures))
+        let since = now.saturating_sub(RECENT);
+        let eviction = events.eviction.filter(|it| it.at >= since).map(|it| it.fault.clone());
+        if let Some(harm) = eviction.or_else(|| port::has_killed(self, events, since)) {
+            return Some((harm, Duration::MAX));
+        }
+        if self.is_ready || self.has_ended {
+            return None;
+        }
+        let is_pull_slow =
+            self.is_sidecar_pending && events.pull_began_at.is_some_and(|at| now >= at + SLOW_PULL);
+        let of_pull = is_pull_slow.then(|| Fault::new(Cause::ImageNotPulled, "the pull hangs"));
+        let fault = self.fault.clone().or(of_pull).map(|fault| (fault, Duration::ZERO));
+        fault.or_else(|| port::keeps_unready(self, events))
     }
 }
 

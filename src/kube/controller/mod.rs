@@ -46,7 +46,7 @@ use tokio::{
 use self::{
     actions::Actions,
     back_out::DELETE_INTERVAL,
-    events::{Killing, Warning},
+    events::{Killing, Pull, Warning},
     evidence::TrackedPod,
     peers::Peers,
     reconciler::Reconciler,
@@ -159,6 +159,10 @@ fn watch(client: &kube::Client, policy: &Policy, run_events: mpsc::Sender<RunEve
         pods: Cache::watch(client, &kind::<Pod>(), "", pod),
         warnings: Cache::watch(client, &kind::<Event>(), "type=Warning", warning),
         killings: Cache::watch(client, &kind::<Event>(), "reason=Killing", killing),
+        // A pull for an excluded namespace holds up the others too.
+        pulls: Cache::watch(client, &kind::<Event>(), "reason=Pulling", |it| {
+            Pull::read(&it.object)
+        }),
         reports: Cache::watch(client, &report::kind(), "", |update| Some(view::of(&update.object))),
     }
 }
@@ -199,12 +203,13 @@ impl Controller {
     }
 
     fn decide(&mut self) -> Result<Vec<Action>, NotReady> {
-        let (Caches { pods, warnings, killings, reports }, now) = (&*self.caches, time::now());
+        let (Caches { pods, warnings, killings, pulls, reports }, now) =
+            (&*self.caches, time::now());
         self.run_events.try_iter().for_each(|event| self.reconciler.recorder.hear(event, now));
         let injector = &self.actions.injector;
         injector.check_caches()?;
-        let (pods, warnings, killings, reports) =
-            (pods.read()?, warnings.read()?, killings.read()?, reports.read()?);
+        let (pods, warnings, killings, pulls, reports) =
+            (pods.read()?, warnings.read()?, killings.read()?, pulls.read()?, reports.read()?);
         for (workload, spared) in self.peers.sweep(&pods.objects, now) {
             self.reconciler.recorder.hear_of_spared(workload, spared, now);
         }
@@ -212,6 +217,7 @@ impl Controller {
             pods: &pods.objects,
             warnings: &warnings.objects,
             killings: &killings.objects,
+            pulls: &pulls.objects,
             reports: &reports.objects,
             withholds_text: &|namespace| {
                 !injector

@@ -17,7 +17,7 @@ use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, TextEnc
 use tokio::time::Instant;
 
 use super::{
-    events::{Killing, Warning},
+    events::{Killing, Pull, Warning},
     evidence::TrackedPod,
 };
 use crate::{
@@ -35,6 +35,7 @@ pub struct Caches {
     pub pods: Cache<TrackedPod>,
     pub warnings: Cache<Warning>,
     pub killings: Cache<Killing>,
+    pub pulls: Cache<Pull>,
     pub reports: Cache<Report>,
 }
 
@@ -43,6 +44,7 @@ impl Caches {
         self.pods.read().map(drop)?;
         self.warnings.read().map(drop)?;
         self.killings.read().map(drop)?;
+        self.pulls.read().map(drop)?;
         self.reports.read().map(drop)
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use super::{
-    events::{Killing, Warning},
+    events::{Killing, Pull, Warning},
     evidence::TrackedPod,
     reference::{Reference, WorkloadId},
 };
@@ -22,6 +22,7 @@ pub struct Snapshot<'a> {
     pub pods: &'a Objects<TrackedPod>,
     pub warnings: &'a Objects<Warning>,
     pub killings: &'a Objects<Killing>,
+    pub pulls: &'a Objects<Pull>,
     pub reports: &'a Objects<Report>,
     /// Whether the setting `detail` is `cause` in a namespace.
     pub withholds_text: &'a dyn Fn(&str) -> bool,

@@ -234,7 +234,7 @@ impl Simulation {
             let pod = entry.or_insert_with(|| followed(&self.object(uid, pod), None));
             (("shop".into(), uid.clone()), pod.clone())
         }));
-        let warnings = Objects::from_iter(seen.refusals.iter().map(|(index, second)| {
+        let mut warnings = Objects::from_iter(seen.refusals.iter().map(|(index, second)| {
             let message = format!("pods \"w{index}-{second}\" is forbidden: by a policy");
             let event = event("FailedCreate", json!(self.owner(*index)), &message, [0, *second, 1]);
             let (seen_at, is_listed) =
@@ -244,6 +244,13 @@ impl Simulation {
                 Warning::read(&event, seen_at, is_listed, true).unwrap(),
             )
         }));
+        // An eviction points at us even after the pod has ended, which must not get it deleted again.
+        for (uid, _) in seen.pods.iter().filter(|(_, pod)| pod.is_deleted) {
+            let message = "Container readylatch exceeded its local ephemeral storage limit";
+            let event = event("Evicted", json!({"uid": uid}), message, [0, self.now, 1]);
+            let warning = Warning::read(&event, at(self.now), false, true).unwrap();
+            warnings.insert(("shop".into(), uid.clone()), warning);
+        }
         let snapshot = Snapshot { warnings: &warnings, ..snapshot(&pods, &seen.reports) };
         for action in self.controller.step(snapshot, at(self.now)) {
             // The API server is down, or else the controller dies before or after the call.

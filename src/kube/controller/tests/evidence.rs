@@ -6,7 +6,11 @@ use super::{at, event, merged, snapshot};
 use crate::kube::{
     api_server::Objects,
     controller::{
-        back_out::BackOut, events::Warning, evidence::TrackedPod, runs::Sighting, step::Snapshot,
+        back_out::BackOut,
+        events::{Killing, PodEvents, Pull, Warning},
+        evidence::TrackedPod,
+        runs::Sighting,
+        step::Snapshot,
     },
     report::{Cause, MAX_MARKS},
     time::timestamp,
@@ -63,7 +67,7 @@ fn hook_error(error: &str, exit_code: i32) -> Value {
 }
 
 fn cause_of(pod: &Value) -> Option<Cause> {
-    let (fault, _) = followed(pod, None).why_stuck(&[])?;
+    let (fault, _) = followed(pod, None).why_stuck(&PodEvents::default(), at(0))?;
     assert!(!fault.message.contains("hunter2"), "{fault:?}");
     Some(fault.cause)
 }
@@ -165,22 +169,39 @@ fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
                 other => panic!("{other:?}"),
             }
         }));
-        let fault = pod.why_stuck(&Vec::from_iter(&failures));
+        let failures = Vec::from_iter(&failures);
+        let fault = pod.why_stuck(&PodEvents { failures, ..PodEvents::default() }, at(0));
         assert_eq!(fault.is_some(), is_unreachable, "{events:?}");
     }
 }
 
-/// The second at which the pod's workload is first marked. `seen` gives its sidecar's status and its events.
+/// The seconds at which the pod's workload would be marked. `seen` gives the pod and the events.
+fn marked_in(seen: impl Fn(u64) -> (Value, Vec<Value>)) -> Vec<u64> {
+    fn cache<T>(objects: impl Iterator<Item = T>) -> Objects<T> {
+        objects.enumerate().map(|(n, it)| ((String::new(), n.to_string()), it)).collect()
+    }
+    let (mut back_out, reports) = (BackOut::new(true, at(0)), Objects::new());
+    Vec::from_iter((0..500).filter(|second| {
+        let ((pod, events), now) = (seen(*second), at(*second));
+        let pods = cache([followed(&pod, None)].into_iter());
+        let of = |reason: &'static str| events.iter().filter(move |it| it["reason"] == reason);
+        let snapshot = Snapshot {
+            warnings: &cache(events.iter().filter_map(|it| Warning::read(it, now, false, true))),
+            killings: &cache(of("Killing").filter_map(|it| Killing::read(it, None))),
+            pulls: &cache(of("Pulling").filter_map(Pull::read)),
+            ..snapshot(&pods, &reports)
+        };
+        !back_out.step(snapshot, now).1.is_empty()
+    }))
+}
+
+/// The first of those. `seen` gives the sidecar's status and an event.
 fn marked_at(seen: impl Fn(u64) -> (Value, Option<Value>)) -> Option<u64> {
-    let (mut back_out, key) = (BackOut::new(true, at(0)), <(String, String)>::default());
-    (0..200).find(|second| {
-        let (sidecar, event) = seen(*second);
-        let pods = Objects::from([(key.clone(), followed(&stuck_pod(sidecar, running()), None))]);
-        let warning = event.and_then(|it| Warning::read(&it, at(*second), false, true));
-        let warnings = &Objects::from_iter(warning.map(|it| (key.clone(), it)));
-        let reports = Objects::new();
-        !back_out.step(Snapshot { warnings, ..snapshot(&pods, &reports) }, at(*second)).1.is_empty()
-    })
+    let seconds = marked_in(|second| {
+        let (sidecar, event) = seen(second);
+        (stuck_pod(sidecar, running()), Vec::from_iter(event))
+    });
+    seconds.first().copied()
 }
 
 #[test]
@@ -209,6 +230,79 @@ fn a_fault_is_timed_from_its_first_sign_and_across_the_short_runs_of_a_sidecar()
         (running(), (second >= 10).then(|| event("Unhealthy", json!({"uid": "a"}), dropped, times)))
     };
     assert_eq!(marked_at(every_ten_seconds), Some(40));
+}
+
+#[test]
+fn a_ready_pod_is_marked_when_probes_that_have_never_got_through_kill_its_app() {
+    let dropped = "Liveness probe failed: Get \"http://10.0.0.1:7311/livez\": i/o timeout";
+    let answered = "Liveness probe failed: HTTP probe failed with statuscode: 503";
+    let (exec, http) = (json!({"exec": {}}), json!({"httpGet": {"port": 7311}}));
+    for (readiness, failures, killed_at, is_marked) in [
+        (&exec, &[(dropped, [10, 30, 3])][..], 30, true),
+        (&exec, &[(answered, [10, 30, 3])], 30, false),
+        (&exec, &[(dropped, [10, 20, 2]), (answered, [30, 30, 1])], 30, false),
+        (&exec, &[(dropped, [10, 10, 1])], 100, false),
+        (&exec, &[(dropped, [10, 30, 3])], 1000, false),
+        (&exec, &[(dropped, [380, 400, 3])], 400, false),
+        (&http, &[(dropped, [10, 30, 3])], 30, false),
+    ] {
+        let mut pod = stuck_pod(running(), merged(running(), &json!({"ready": true})));
+        pod["status"]["conditions"][0]["status"] = "True".into();
+        let app = &mut pod["spec"]["containers"][0];
+        app["readinessProbe"] = readiness.clone();
+        app["livenessProbe"] = json!({"httpGet": {"port": 7311}, "periodSeconds": 10});
+        let about_it = |reason, message, times| event(reason, json!({"uid": "a"}), message, times);
+        let seconds = marked_in(|second| {
+            let killing = "Container app failed liveness probe, will be restarted";
+            let killing = about_it("Killing", killing, [killed_at, killed_at, 1]);
+            let failures =
+                failures.iter().map(|(words, times)| about_it("Unhealthy", words, *times));
+            (pod.clone(), failures.chain((second >= killed_at).then_some(killing)).collect())
+        });
+        let expected = Vec::from_iter((30..=90).filter(|_| is_marked));
+        assert_eq!(seconds, expected, "{readiness} {failures:?} {killed_at}");
+    }
+}
+
+#[test]
+fn a_pull_hangs_only_if_no_other_may_be_ahead_of_it() {
+    let pull = |container: &str, node: &str, second| {
+        let subject = json!({"uid": "a", "fieldPath": container});
+        let event = event("Pulling", subject, "", [second, second, 1]);
+        merged(event, &json!({"source": {"host": node}}))
+    };
+    let (native, classic) = ("spec.initContainers{readylatch}", "spec.containers{readylatch}");
+    let other = "spec.containers{app}";
+    for (pulls, started_at, marked_at) in [
+        (vec![pull(native, "n1", 5)], 1000, Some(65)),
+        (vec![pull(native, "n1", 5)], 60, None),
+        (vec![pull(native, "n1", 5), pull(other, "n1", 4)], 1000, None),
+        (vec![pull(native, "n1", 5), pull(other, "n1", 6), pull(other, "n2", 4)], 1000, Some(65)),
+        (vec![pull(classic, "n1", 5)], 1000, None),
+        (vec![pull(other, "n1", 5)], 1000, None),
+    ] {
+        let idle = || waiting("PodInitializing", "");
+        let seconds = marked_in(|second| {
+            (stuck_pod(if second < started_at { idle() } else { running() }, idle()), pulls.clone())
+        });
+        assert_eq!(seconds.first().copied(), marked_at, "{pulls:?}");
+    }
+}
+
+#[test]
+fn an_eviction_counts_for_a_minute_if_it_is_over_a_limit_of_ours() {
+    let failed = merged(stuck_pod(running(), running()), &json!({"status": {"phase": "Failed"}}));
+    for (message, is_ours) in [
+        ("Usage of EmptyDir volume \"readylatch\" exceeds the limit \"1Mi\". ", true),
+        ("Container readylatch exceeded its local ephemeral storage limit \"1Mi\". ", true),
+        ("Usage of EmptyDir volume \"readylatch-2\" exceeds the limit \"1Mi\". ", false),
+        ("Container app exceeded its local ephemeral storage limit \"1Mi\". ", false),
+        ("The node was low on resource: memory. Container readylatch was using 3Mi", false),
+    ] {
+        let eviction = event("Evicted", json!({"uid": "a"}), message, [0, 0, 1]);
+        let seconds = marked_in(|_| (failed.clone(), vec![eviction.clone()]));
+        assert_eq!(seconds, Vec::from_iter((0..=60).filter(|_| is_ours)), "{message}");
+    }
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{
-    events::{Killing, Warning},
+    events::{Killing, Pull, Warning},
     evidence::TrackedPod,
     step::Snapshot,
 };
@@ -44,5 +44,13 @@ fn event(reason: &str, subject: Value, message: &str, [first, last, count]: [u64
 fn snapshot<'a>(pods: &'a Objects<TrackedPod>, reports: &'a Objects<Report>) -> Snapshot<'a> {
     static WARNINGS: Objects<Warning> = Objects::new();
     static KILLINGS: Objects<Killing> = Objects::new();
-    Snapshot { pods, warnings: &WARNINGS, killings: &KILLINGS, reports, withholds_text: &|_| false }
+    static PULLS: Objects<Pull> = Objects::new();
+    Snapshot {
+        pods,
+        warnings: &WARNINGS,
+        killings: &KILLINGS,
+        pulls: &PULLS,
+        reports,
+        withholds_text: &|_| false,
+    }
 }
