@@ -14,7 +14,7 @@ use crate::{
         },
         pod::{self, LivePod, Stamp},
         report::{MarkState, Report},
-        view::{self, Container, Labels, Pod},
+        view::{self, Container, Labels, NAME, Pod},
     },
     sidecar::log::Format,
 };
@@ -148,7 +148,7 @@ impl Policy {
         if is_mirror || (self.excludes(namespace) && !is_self_test) {
             Outcome::untouched(SkipReason::Excluded)
         } else if live.has_sidecar() {
-            repair(pod, namespace, live.revision().is_some(), known.ok())
+            self.repair(pod, &live, namespace, known.ok())
         } else if live.skipped().is_some() && is_no_copy {
             Outcome::repeat(pod, pod)
         } else if [labels, annotations].iter().any(|it| it.get(OPT_IN) == Some("false")) {
@@ -218,6 +218,38 @@ impl Policy {
         }
     }
 
+    /// For a pod that has the sidecar already.
+    fn repair(
+        &self,
+        pod: &Value,
+        live: &LivePod,
+        namespace: &str,
+        known: Option<Known>,
+    ) -> Outcome {
+        let (mut repaired, mut is_stamped) = (pod.clone(), live.revision().is_some());
+        inject::restore_restart_policy(&mut repaired);
+        // A careless webhook replaces all annotations, and with no stamp we would never back out.
+        // Only a revision that goes by a label is still the same as at the first call.
+        if let Some(known) = known.as_ref().filter(|_| !is_stamped && live.skipped().is_none())
+            && template_label(&view::of(pod)).is_some()
+            && was_sent_without_sidecar(pod)
+        {
+            let revision = &self.revision(pod, namespace, &known.cluster);
+            let stamp = Stamp { revision, owner_uid: live.metadata.owner_uid() };
+            annotate(&mut repaired, STAMP_ANNOTATION, Some(stamp.to_string()));
+            is_stamped = true;
+        }
+        let known = known.filter(|_| is_stamped);
+        match known.and_then(|it| inject::refit_pod(&repaired, namespace, &it.cluster).ok()) {
+            Some(Refit::Fitted(fitted)) => Outcome::repeat(pod, &fitted),
+            Some(Refit::Ejected(mut native, why)) => {
+                annotate(&mut native, STAMP_ANNOTATION, None);
+                Outcome::skipped_as(pod, native, SkipReason::WouldBeRefused, &why)
+            }
+            None => Outcome { is_repeat: is_stamped, ..Outcome::repeat(pod, &repaired) },
+        }
+    }
+
     /// A hash that changes when the pod's template or our settings for it do.
     ///
     /// The API server has added to the pod by now, and adds something else to each. So we go by the
@@ -225,17 +257,16 @@ impl Policy {
     /// and are told by their images and their annotations.
     pub fn revision(&self, pod: &Value, namespace: &str, cluster: &Cluster) -> String {
         let pod: Pod = view::of(pod);
-        let template = REVISION_LABELS.iter().find_map(|label| pod.metadata.labels.get(label));
-        let images = template
-            .is_none()
-            .then(|| Vec::from_iter(pod.containers().map(|it| (&it.name, &it.image))));
-        let settings = [
-            &self.defaults,
-            &cluster.settings_of(Some(namespace)).unwrap_or_default(),
-            &with_prefix(&pod.metadata.annotations, ANNOTATION_PREFIX),
-        ];
+        let template = match template_label(&pod) {
+            Some(label) => json!(label),
+            None => json!([
+                Vec::from_iter(pod.containers().map(|it| (&it.name, &it.image))),
+                with_prefix(&pod.metadata.annotations, ANNOTATION_PREFIX),
+            ]),
+        };
+        let settings = [&self.defaults, &cluster.settings_of(Some(namespace)).unwrap_or_default()];
         let ours = json!([VERSION, self.allows_image, self.pull_secrets]);
-        pod::hash(&json!([template, images, settings, ours]).to_string())
+        pod::hash(&json!([template, settings, ours]).to_string())
     }
 
     /// Those of the pod's service account have been added before we are called, and stay.
@@ -252,19 +283,18 @@ impl Policy {
     }
 }
 
-/// For a pod that has the sidecar already. `is_stamped` says that we have put it there.
-fn repair(pod: &Value, namespace: &str, is_stamped: bool, known: Option<Known>) -> Outcome {
-    let mut repaired = pod.clone();
-    inject::restore_restart_policy(&mut repaired);
-    let known = known.filter(|_| is_stamped);
-    match known.and_then(|it| inject::refit_pod(&repaired, namespace, &it.cluster).ok()) {
-        Some(Refit::Fitted(fitted)) => Outcome::repeat(pod, &fitted),
-        Some(Refit::Ejected(mut native, why)) => {
-            annotate(&mut native, STAMP_ANNOTATION, None);
-            Outcome::skipped_as(pod, native, SkipReason::WouldBeRefused, &why)
-        }
-        None => Outcome { is_repeat: is_stamped, ..Outcome::repeat(pod, &repaired) },
-    }
+fn template_label(pod: &Pod) -> Option<&str> {
+    REVISION_LABELS.iter().find_map(|label| pod.metadata.labels.get(label))
+}
+
+/// The API server notes which fields the pod's creator has sent before it calls any webhook.
+fn was_sent_without_sidecar(pod: &Value) -> bool {
+    let entries = pod.at("metadata").at("managedFields");
+    let has_sidecar = |entry: &Value| {
+        let (spec, key) = (entry.at("fieldsV1").at("f:spec"), format!(r#"k:{{"name":"{NAME}"}}"#));
+        ["f:initContainers", "f:containers"].iter().any(|list| spec.at(list).get(&key).is_some())
+    };
+    items(entries).next().is_some() && !items(entries).any(has_sidecar)
 }
 
 /// Only liveness and startup probes kill. So a pod that has neither gets the sidecar only if it has

@@ -268,6 +268,30 @@ fn a_second_call_repairs_what_a_later_webhook_has_done_and_reverses_no_skip() {
 }
 
 #[test]
+fn a_second_call_brings_back_a_lost_stamp_only_if_the_sidecar_is_our_own() {
+    let mut original = pod(OWNED);
+    original["metadata"]["annotations"] = json!({"readylatch/max-hold": "1m"});
+    let (_, injected) = in_shop(&policy(), &original);
+    let stamp = |pod: &Value| pod["metadata"]["annotations"]["readylatch/admitted"].clone();
+    let sent = |list: &str, name: &str| json!([{"fieldsV1": {"f:spec": {list: {format!(r#"k:{{"name":"{name}"}}"#): {}}}}}]);
+    let (with_label, without) = (&injected["metadata"]["labels"], &json!({}));
+    for (managed_fields, labels, expected) in [
+        (sent("f:containers", "app"), with_label, stamp(&injected)),
+        (sent("f:containers", "app"), without, Value::Null),
+        (sent("f:containers", "readylatch"), with_label, Value::Null),
+        (sent("f:initContainers", "readylatch"), with_label, Value::Null),
+        (Value::Null, with_label, Value::Null),
+    ] {
+        let mut wiped = injected.clone();
+        wiped["metadata"]["annotations"] = json!({"other": "yes"});
+        wiped["metadata"]["labels"] = labels.clone();
+        wiped["metadata"]["managedFields"] = managed_fields;
+        let (_, repaired) = in_shop(&policy(), &wiped);
+        assert_eq!((stamp(&repaired), &repaired["spec"]), (expected, &injected["spec"]), "{wiped}");
+    }
+}
+
+#[test]
 fn a_second_apply_keeps_our_probes_but_a_real_change_is_left_to_be_refused() {
     let original = pod("{}");
     let (_, live) = in_shop(&policy(), &original);
