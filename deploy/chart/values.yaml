@@ -6,7 +6,7 @@ imagePullSecrets: []
 sidecarPullSecrets: []
 
 # The settings of `readylatch inject`, which the annotations of a namespace or a pod override. An
-# empty one keeps inject's own default.
+# empty one keeps inject's own default. If any is set, Helm 3.18 and later first run a pod that checks them.
 defaults:
   image: ""  # the webhook's own
   layout: ""  # native, or classic before Kubernetes 1.29

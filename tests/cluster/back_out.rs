@@ -12,7 +12,7 @@ use crate::{
     support::{assert_has, fleet::column, process::run, sleep_ms},
 };
 
-const BLOCKED_PORT: &str = "7399";
+pub const BLOCKED_PORT: &str = "7399";
 const NO_IMAGE: &str = "localhost:1/readylatch:none";
 
 fn others_rule(pod: &mut Value) -> Result<(), &'static str> {
@@ -25,6 +25,11 @@ fn others_rule(pod: &mut Value) -> Result<(), &'static str> {
         _ => {}
     }
     Ok(())
+}
+
+pub fn block_port() {
+    let firewall = format!("-A OUTPUT -p tcp --dport {BLOCKED_PORT} -j DROP");
+    run(Command::new("iptables").args(firewall.split(' '))).ok();
 }
 
 /// Each workload that we break, and the cause that its report should give.
@@ -103,8 +108,7 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
     release.injects();
     let _other = OtherWebhook::start(shop, others_rule);
     shop.until("the other webhook acts", || release.try_to_create(&pod("refused", 0)).code != 0);
-    let firewall = format!("-A OUTPUT -p tcp --dport {BLOCKED_PORT} -j DROP");
-    run(Command::new("iptables").args(firewall.split(' '))).ok();
+    block_port();
 
     let mut bare = pod("bare", 0);
     bare["metadata"]["annotations"] = json!({"readylatch/image": NO_IMAGE});

@@ -25,7 +25,7 @@ fn drop_restart_policy_and_add_requests(pod: &mut Value) -> Result<(), &'static 
 
 #[test]
 #[ignore = "needs the throwaway node"]
-fn a_second_apply_a_later_webhook_and_helm_test_all_work() {
+fn a_second_apply_a_later_webhook_and_helms_hooks_all_work() {
     let release = Release::prepare("helm");
     let (own, shop) = (&release.own, &release.shop);
     release.install("");
@@ -82,13 +82,23 @@ fn a_second_apply_a_later_webhook_and_helm_test_all_work() {
     );
     drop(other);
 
+    let chart = crate::support::in_project("deploy/chart");
+    let refused = release
+        .helm(&format!("upgrade readylatch {chart} --reuse-values --set defaults.max-hold=53w"));
+    assert_ne!(refused.code, 0);
+    assert_has(
+        &format!("{}{}", refused.out, refused.err),
+        "--max-hold: a duration is at most 365d",
+    );
+    assert_eq!(own.get("deployment/readylatch")["metadata"]["generation"], 1);
+
     release.helm("test readylatch").ok();
     own.kubectl("scale deployment/readylatch --replicas 0");
     own.until("the webhook is down", || release.replicas().is_empty());
     let failed = release.helm("test readylatch");
     assert_ne!(failed.code, 0);
     assert_has(&format!("{}{}", failed.out, failed.err), "On EKS Fargate");
-    own.until("the test's pod has gone", || !own.kubectl("get pods").contains("readylatch-test"));
+    own.until("only the controller has a pod", || own.pod_names().len() == 1);
 }
 
 #[test]

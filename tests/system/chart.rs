@@ -55,10 +55,8 @@ fn every_render_is_the_same_and_has_neither_a_key_nor_a_ca_bundle() {
         render(helm, "--kube-version 1.34.0", &json!({})).ok()
     });
     assert_eq!(renders[0], renders[1]);
-    // Only a Helm that prints the log of a failed test deletes that pod.
-    let [by_4, _, by_3] = renders.each_ref().map(|text| {
-        serde_saphyr::from_multiple::<Value>(&text.replace(",hook-failed", "")).unwrap()
-    });
+    let [by_4, _, by_3] =
+        renders.each_ref().map(|text| serde_saphyr::from_multiple::<Value>(text).unwrap());
     assert_eq!(by_3, by_4);
     assert!(!renders[0].contains("caBundle") && !renders[0].contains("\ndata:"));
 }
@@ -119,6 +117,39 @@ fn with_cert_manager_the_webhook_can_do_without_rights_and_a_token() {
     }
 }
 
+/// The pod that checks the values before Helm changes anything.
+fn check_in(objects: &[Value]) -> Option<&Value> {
+    objects.iter().find(|it| it["metadata"]["labels"]["app.kubernetes.io/component"] == "check")
+}
+
+/// How `helm install` would end, by the schema or else by that pod's command.
+fn verdict_on(values: &Value) -> Ran {
+    let rendered = render("helm", "", values);
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered.out).unwrap();
+    let Some(check) = check_in(&objects) else { return rendered };
+    let arguments = check["spec"]["containers"][0]["args"].as_array().unwrap();
+    run(readylatch("").args(arguments.iter().map(|it| it.as_str().unwrap())))
+}
+
+#[test]
+fn what_the_schema_cannot_judge_is_checked_by_a_pod_with_a_name_for_each_set_of_values() {
+    for (values, name) in [
+        (json!({"defaults": {"memory-request": "1Gi", "memory-limit": "64Mi"}}), "memory-request"),
+        (json!({"tls": {"caLifetime": "10s"}}), "ca-lifetime"),
+    ] {
+        let verdict = verdict_on(&values);
+        assert_eq!(verdict.code, 2);
+        assert_has(&verdict.err, name);
+    }
+    let name = |defaults| {
+        let objects = objects("", &json!({"defaults": defaults}));
+        check_in(&objects).map(|it| it["metadata"]["name"].clone())
+    };
+    assert_eq!(name(json!({})), None);
+    assert_eq!(name(json!({"port": 7400})), name(json!({"port": 7400})));
+    assert_ne!(name(json!({"port": 7400})), name(json!({"port": 7401})));
+}
+
 #[test]
 fn helm_refuses_by_name_the_defaults_that_the_webhook_would_refuse_and_no_others() {
     for (name, values) in [
@@ -127,26 +158,27 @@ fn helm_refuses_by_name_the_defaults_that_the_webhook_would_refuse_and_no_others
             "enforce-after",
             &["30", "5M", "soon", "1h30m", "1h 30min", "never", "0s", "1.5h", "365d", "366d", "2y"],
         ),
-        ("enforce-if-idle", &["0s", "10s", "never"]),
+        ("enforce-if-idle", &["0s", "10s", "never", "53w", "10000h"]),
+        ("image", &["a b", "a:1"]),
         ("progress-pattern", &["(", "(?=a)", r"step (\d+)"]),
         ("style", &["htp", "alive=exec", "grpc", "live=exec,readiness=grpc"]),
         ("probes", &["all", "live,startup", "live,"]),
         ("containers", &["App", "a,b-1"]),
-        ("port", &["80", "1023", "1024", "http", "7400", "70000"]),
+        ("port", &["80", "1023", "1024", "http", "7400", "65535", "65999", "70000"]),
         ("cpu-limit", &["1 core", "0", "0.5", "50m", "none"]),
         ("memory-limit", &["32m", "32MB", "32", "32Ki", "32768Ki", "32Mi", "1G", "none"]),
         ("depends-on", &["db:5432", "tcp://db", "postgres://db:1", "TCP://a:1,tcp://b:1", "none"]),
-        ("progress", &["active", "activity", "file:///a"]),
+        ("progress", &["active", "activity", "file:///a", "http://:99999/"]),
         (
             "live",
             &["activity", "exec:true", r#"exec:["true"]"#, "exec:[", "grpc://:1", "http://:1/"],
         ),
         ("ready", &["http://db:80/", "tcp://db:1", "http://localhost:80", "tcp://[::1]:1"]),
-        ("controller", &["a:b", "a", "a:1", "[::1]:1"]),
-        ("on-kill", &["jcmd 1", "[]", r#"["a"]"#, "none"]),
+        ("controller", &["a:b", "a", "a:1", "a:99999", "[::1]:1"]),
+        ("on-kill", &["jcmd 1", "[]", r#"["a"]"#, r#"["a",1]"#, "none"]),
     ] {
         for value in values {
-            let by_helm = render("helm", "", &json!({"defaults": {name: value}}));
+            let by_helm = verdict_on(&json!({"defaults": {name: value}}));
             let by_us = run_with_input(readylatch("inject").arg(format!("--{name}={value}")), b"");
             assert_eq!(by_helm.code == 0, by_us.code == 0, "{name}={value}: {}", by_helm.err);
             assert!(by_helm.code == 0 || by_helm.err.contains(name), "{}", by_helm.err);

@@ -30,6 +30,25 @@ labels:
 {{ if semverCompare ">=3.18.0-0" .Capabilities.HelmVersion.Version }}yes{{ end }}
 {{- end }}
 
+{{/* For a pod that Helm waits for. A mesh's proxy would keep it from ending. */}}
+{{- define "readylatch.hookAnnotations" -}}
+helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+helm.sh/hook-output-log-policy: hook-failed
+sidecar.istio.io/inject: "false"
+linkerd.io/inject: disabled
+consul.hashicorp.com/connect-inject: "false"
+{{- end }}
+
+{{/* Why the API server may not reach the webhook. */}}
+{{- define "readylatch.usualCauses" -}}
+The usual causes:
+- The webhook is not ready. See `kubectl -n {{ .Release.Namespace }} logs deployment/readylatch`.
+- On EKS Fargate, port 10250 is the kubelet's. Set port=10260.
+- A firewall, a security group or a NetworkPolicy keeps the API server from the webhook's port. Admit it.
+- The API server can't reach pods, as on EKS with an overlay network. Set hostNetwork=true, and other ports.
+- The webhook's certificate is not from the CA that 00-readylatch names. Check the values under tls.
+{{- end }}
+
 {{/* What all our pods have in common. */}}
 {{- define "readylatch.podSpec" -}}
 enableServiceLinks: false

@@ -8,9 +8,7 @@ metadata:
     readylatch/inject: "true"
   annotations:
     helm.sh/hook: test
-    # The log says why the test has failed. Before 3.18 Helm does not print it, so there the pod stays.
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded{{ if include "readylatch.printsHookLogs" . }},hook-failed{{ end }}
-    helm.sh/hook-output-log-policy: hook-failed
+    {{- include "readylatch.hookAnnotations" . | nindent 4 }}
     readylatch/containers: test
     readylatch/probes: live
 spec:
@@ -22,7 +20,7 @@ spec:
   containers:
     - name: test
       {{- include "readylatch.container" . | nindent 6 }}
-      args: [self-test]
+      args: [self-test, --advice, {{ include "readylatch.usualCauses" . | toJson }}]
       env:
         - name: READYLATCH_SKIPPED
           valueFrom:

@@ -47,6 +47,9 @@ use crate::{
 #[derive(Args)]
 #[group(skip)]
 pub struct Arguments {
+    /// Check the flags, and exit
+    #[arg(long)]
+    check: bool,
     #[command(flatten)]
     server: ServerFlags,
     #[command(flatten, next_help_heading = "Which pods, and how")]
@@ -96,7 +99,7 @@ struct TlsFlags {
     configuration: String,
 }
 
-pub async fn run(Arguments { server, policy }: Arguments) -> Result<(), CliError> {
+pub async fn run(Arguments { check, server, policy }: Arguments) -> Result<(), CliError> {
     let (policy, tls) = (policy.into_policy()?, &server.tls);
     if tls.tls_cert.is_none() && tls.ca_lifetime < SelfManaged::MIN_LIFETIME {
         let least = duration::exact(SelfManaged::MIN_LIFETIME);
@@ -106,6 +109,9 @@ pub async fn run(Arguments { server, policy }: Arguments) -> Result<(), CliError
         let why =
             "give --tls-cert and --tls-key, or else --namespace for a CA of the webhook's own";
         return Err(CliError::Usage(why.into()));
+    }
+    if check {
+        return Ok(());
     }
     server.log_level.install(policy.log_format());
     serve(server, policy).await.map_err(|error| match error {
