@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// The kubelet sends its events through a queue, so they may come after the pod's status.
-pub const SETTLING_TIME: Duration = Duration::from_secs(3);
+const SETTLING_TIME: Duration = Duration::from_secs(6);
 /// No restart is diagnosed while a cache is not ready. That may last long, so the queue is bounded.
 const MAX_SETTLING: usize = 50_000;
 /// If a node's clock is ahead, a restart gets the time at which we heard of it, and two controllers that
