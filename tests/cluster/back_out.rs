@@ -9,7 +9,7 @@ use crate::{
     namespace::Namespace,
     other_webhook::OtherWebhook,
     release::Release,
-    support::{assert_has, fleet::column, process::run, sleep_ms},
+    support::{assert_has, fleet::column, process::run},
 };
 
 pub const BLOCKED_PORT: &str = "7399";
@@ -130,6 +130,7 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
     }
     assert_eq!(found.len(), broken_by_us().len() + ["bare", "own-refusal"].len(), "{found:#?}");
     assert_has(&shop.kubectl("describe deployment no-image"), "Warning  SidecarBackedOut");
+    shop.until("the stuck pod has gone", || shop.items("pods -l app=no-image").len() == 1);
     let table = shop.readylatch("status deploy/no-image bare").out;
     assert_eq!(column(&table, "PHASE"), ["stuck", "pending", "backed-out"], "{table}");
     assert_has(column(&table, "REASON")[2], "image can't be pulled");
@@ -139,23 +140,26 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
     release.restart_controller();
     assert_eq!(marks(shop), found);
     drop(_other);
+    shop.until("the other webhook has gone", || {
+        release.try_to_create(&pod("refused", 0)).code == 0
+    });
     shop.kubectl("delete probereport deployment-refused");
     shop.kubectl("rollout restart deployment/no-hook");
-    // Nothing shows when each replica of the webhook has heard of that.
-    sleep_ms(4000);
-    shop.kubectl("delete pod -l app=refused");
-    let has_it_again = |name| {
+    // Nothing shows when each replica of the webhook has heard of a change, so a pod may come too early.
+    let gets_it_again = |name: &str| {
         shop.until(name, || {
-            pods_by_app(shop).get(name).is_some_and(|pod| is_ready(pod) && has_sidecar(pod))
+            let Some(pod) = pods_by_app(shop).remove(name) else { return false };
+            if !has_sidecar(&pod) {
+                shop.kubectl(&format!("delete pod {}", pod["metadata"]["name"].as_str().unwrap()));
+            }
+            has_sidecar(&pod) && is_ready(&pod)
         })
     };
-    ["refused", "no-hook"].into_iter().for_each(has_it_again);
+    gets_it_again("refused");
+    shop.replicas("no-hook");
+    assert!(has_sidecar(&pods_by_app(shop)["no-hook"]));
     shop.kubectl(&format!("annotate namespace {} readylatch/observe=true", shop.name));
-    shop.until("the setting applies", || {
-        release.try_to_create(&pod("a", 0)).out.contains("observe: true")
-    });
-    shop.kubectl("delete pod refused-set-0");
-    has_it_again("refused-set");
+    gets_it_again("refused-set");
     shop.until("the mark of a cured workload goes", || !marks(shop).contains_key("no-hook"));
 
     let last_pods = pods_by_app(shop);
@@ -168,6 +172,6 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
         rights.map(|what| release.may("readylatch-controller", what)),
         [true, false, false, false, false]
     );
-    shop.kubectl("create rolebinding viewer --clusterrole view --user viewer");
+    shop.add_viewer();
     assert_has(&shop.kubectl("get probereports --as viewer"), "image can't be pulled");
 }

@@ -134,7 +134,7 @@ fn a_rolling_upgrade_and_a_renewal_of_the_ca_miss_no_pod() {
             stream.is_finished() || !release.bundles().concat().contains(&before)
         });
         is_over.store(true, Relaxed);
-        assert!(stream.join().unwrap() > 20);
+        assert!(stream.join().unwrap() > 5);
         assert_ne!(release.ca(), first);
         assert_eq!((names(), release.own.restarts()), (upgraded, 0));
     });

@@ -12,8 +12,10 @@ pub struct Database<'a> {
 
 impl<'a> Database<'a> {
     pub fn start(namespace: &'a Namespace) -> Self {
-        let pod = namespace
-            .start(postgres("db", "while :; do [ -e /tmp/down ] || postgres -N 25; sleep 1; done"));
+        let pod = namespace.start(postgres(
+            "db",
+            "while :; do [ -e /tmp/down ] || postgres -F -N 25; sleep 1; done",
+        ));
         pod.becomes_ready_after(0);
         namespace.until("it serves", || pod.exec("app", &["pg_isready"]).code == 0);
         Self { address: pod.object()["status"]["podIP"].as_str().unwrap().into(), pod }

@@ -28,14 +28,14 @@ fn a_dead_release_with_only_a_liveness_probe_stalls_its_rollout() {
     namespace.kubectl("rollout status deployment --timeout 240s");
     let good = namespace.pod_names();
 
-    // The twin stays Ready through its first three runs, which take 18 s on an idle node.
-    release("exec sleep 1d", 45);
+    // The twin stays Ready through its first three or four runs, which take 6 s each on an idle node.
+    release("exec sleep 1d", 60);
     let dead = |name: &str| {
         let mut names = namespace.pod_names().into_iter();
         names.find(|it| it.starts_with(name) && !good.contains(it)).map(|it| namespace.pod(&it))
     };
     namespace.until("both have a new pod", || dead("native").and(dead("ours")).is_some());
-    sleep_ms(55_000);
+    sleep_ms(70_000);
     namespace.until("the twin crash-loops", || dead("native").unwrap().restarts() >= 3);
     for name in ["native", "ours"] {
         let status = namespace.get(&format!("deployment/{name}"))["status"].take();

@@ -42,7 +42,7 @@ fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static st
     let mut seen = BTreeMap::new();
     namespace.until("each pod has been down and has come back", || {
         for (name, mut container) in containers(namespace) {
-            let last = if name == "hung" { 6 } else { 5 };
+            let last = if ["unwell", "hung", "slow"].contains(&&*name) { 6 } else { 5 };
             let phase = match (container["generation"].as_u64(), container["phase"].as_str()) {
                 (Some(run), Some("down")) if run < last => "down",
                 (Some(run), Some("ready")) if run == last => "ready",
@@ -65,9 +65,10 @@ fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static st
 #[test]
 fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
     let namespace = Namespace::new();
-    let hook = shell("sleep 1; [ -e /data/4 ] || exit 7");
+    let hook =
+        shell("until [ -e /tmp/answer ]; do sleep 0.1; done; sleep 1; [ -e /data/4 ] || exit 7");
     // A run that outlasts the kubelet's back-off is restarted at once, and is never seen to be down.
-    // So the hung app gets a lower threshold, and one more run.
+    // So each app that a probe kills gets one more run, and the hung one a lower threshold.
     let mut impatient = get("/live");
     impatient["failureThreshold"] = 2.into();
     let [none, quick, startup, memory, own_hook] = [
@@ -78,11 +79,12 @@ fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
         json!({"lifecycle": {"postStart": {"exec": {"command": hook}}}}),
     ];
     let hang_five_times = "{ mkdir /data/.again && rm /data/0; : >/tmp/answer; }";
+    let fail_five_times = "{ mkdir /data/.again && rm /data/0; fail; }";
     let words = "answered 503: dial postgres://[redacted]@db/shop failed";
     let cases = [
-        ("unwell", ":", "fail", &none, "liveness", 143, words),
+        ("unwell", ":", fail_five_times, &none, "liveness", 143, words),
         ("hung", ":", hang_five_times, &quick, "liveness", 143, "timed out"),
-        ("slow", "fail", ":", &startup, "startup", 143, words),
+        ("slow", fail_five_times, ":", &startup, "startup", 143, words),
         ("done", ":", "exit 0", &none, "exited", 0, "it exited with code 0"),
         ("crash", ":", "exit 1", &none, "exited", 1, "it exited with code 1"),
         ("greedy", ":", "exec tail /dev/zero", &memory, "oom_killed", 137, "it was OOMKilled"),

@@ -28,16 +28,16 @@ fn workloads(database: &str) -> Value {
         with(pod(name, 0), json!({"command": command, "resources": {"limits": {"memory": "32Mi"}}}))
     };
     let httpd = shell("touch /tmp/ready; exec httpd -f -p 8080 -h /tmp");
+    // Without a delay, a busy kubelet begins to probe so late that the run seems to have passed once.
+    let mut typo = get("/typo");
+    typo["initialDelaySeconds"] = 5.into();
     let items = [
         deployment(pod("healthy", 0)),
         deployment(pod("deadlock", 0)),
         deployment(ending("crash", "exit 3")),
         deployment(ending("greedy", "exec tail /dev/zero")),
         with_setting("enforce-after", "1s", deployment(pod("slow", 20))),
-        deployment(with(
-            pod("wrong-path", 0),
-            json!({"command": httpd, "livenessProbe": get("/typo")}),
-        )),
+        deployment(with(pod("wrong-path", 0), json!({"command": httpd, "livenessProbe": typo}))),
         web_replicas("web", 3, database),
     ];
     json!({"apiVersion": "v1", "kind": "List", "items": items})
@@ -145,7 +145,7 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
             // The pods that replace the night's may restart several times while the controller is down.
             let is_replacement = !truth.contains_key(pod);
             // A busy kubelet may post no status between two quick restarts, so that one ending is never shown.
-            let was_never_shown = item["exit_code"].is_null() && item["count"] == 1 && known > 1;
+            let was_never_shown = item["exit_code"].is_null() && item["count"] == 1 && known > 0;
             let may_be_unknown = has_lost_events || is_replacement || was_never_shown;
             assert!(
                 item["cause"] == *cause || (may_be_unknown && item["cause"] == "unknown"),
@@ -179,7 +179,7 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
         side.replicas("slow")[0].becomes_ready_after(0);
         assert!(list(side, "advise deploy/slow", "advice").is_empty());
     }
-    shop.kubectl("create rolebinding viewer --clusterrole view --user viewer");
+    shop.add_viewer();
     assert_has(&shop.readylatch("history --as viewer").ok(), "deployment/greedy");
     assert_has(&shop.readylatch("advise --as viewer").ok(), "out_of_memory");
 }

@@ -117,6 +117,7 @@ fn a_workers_heartbeat_from_before_a_restart_does_not_set_the_latch() {
 
     twins.end_with("touch /tmp/crash");
     twins.native.becomes_ready_after(1);
+    twins.ours.is_restarted();
     namespace
         .until("it is found stale", || twins.ours.log().contains("before the container started"));
     sleep_ms(6000);

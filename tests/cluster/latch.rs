@@ -11,8 +11,8 @@ use crate::{
 #[test]
 fn a_slow_app_is_not_killed_while_it_boots_is_restarted_once_broken_and_is_protected_again() {
     let namespace = Namespace::new();
-    let native = namespace.start(pod("native", SLOW_BOOT));
-    let ours = namespace.start(injected("", pod("ours", SLOW_BOOT)));
+    let native = namespace.start(pod("native", 2 * SLOW_BOOT));
+    let ours = namespace.start(injected("", pod("ours", 2 * SLOW_BOOT)));
     ours.becomes_ready_after(0);
     ours.shell("touch /tmp/break");
     native.crash_loops();

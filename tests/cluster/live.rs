@@ -41,11 +41,18 @@ fn server_side_apply_works_once_the_live_object_has_been_replaced() {
     let (namespace, original) = (Namespace::new(), deployment("shop"));
     namespace.pipe("create -f -", &original);
     let live = namespace.get("deployment/shop");
-    namespace.pipe("replace -f -", injected("", live.clone()));
+    // A replace is refused if the Deployment's controller has written its status in between.
+    let replace = |command| {
+        namespace.until("it is replaced", || {
+            let new = rewritten(command, &namespace.get("deployment/shop")).to_string();
+            run_with_input(&mut namespace.command("replace -f -"), new.as_bytes()).code == 0
+        })
+    };
+    replace("inject --strict");
     assert_asks_us_plainly(&namespace.get("deployment/shop"));
     namespace.pipe("apply --server-side --force-conflicts -f -", injected("", original));
     assert_asks_us_plainly(&namespace.get("deployment/shop"));
-    namespace.pipe("replace -f -", rewritten("eject", &namespace.get("deployment/shop")));
+    replace("eject");
     assert_eq!(namespace.get("deployment/shop")["spec"], live["spec"]);
 }
 

@@ -96,6 +96,8 @@ fn under_istios_rules_a_pod_needs_our_annotation_even_if_it_runs_as_the_proxys_u
     let [ours, without] = [("ours", "istio"), ("without", "none")].map(|(name, mesh)| {
         let mut pod = pod(name, SLOW_BOOT);
         pod["spec"]["securityContext"]["runAsUser"] = 1337.into();
+        // The kubelet sends only 25 events of a pod, and the boot must leave some for liveness.
+        app_of(&mut pod)["readinessProbe"]["periodSeconds"] = 5.into();
         start_in_istio(&namespace, injected(&format!("--style grpc --mesh {mesh}"), pod))
     });
     is_ready_and_protected(&ours);

@@ -70,6 +70,13 @@ impl Namespace {
         self.kubectl(&format!("label --overwrite namespace {} {level}", self.name));
     }
 
+    /// Gives the user `viewer` the role `view`.
+    pub fn add_viewer(&self) {
+        self.kubectl("create rolebinding viewer --clusterrole view --user viewer");
+        let may_look = || run(&mut self.command("auth can-i list pods --as viewer")).code == 0;
+        self.until("the binding applies", may_look);
+    }
+
     /// kubectl, with arguments that are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut kubectl = Command::new("kubectl");

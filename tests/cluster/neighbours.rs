@@ -112,6 +112,7 @@ fn the_chart_of_the_last_release_is_upgraded_with_its_values() {
             .ok();
         release.injects();
         release.install("--reuse-values");
+        release.own.until("the old replicas have gone", || release.replicas().len() == 2);
         assert!(release.helm("get notes readylatch").ok().contains("readNamespaceRules is off"));
         let version = env!("CARGO_PKG_VERSION");
         release.shop.until("pods get the new sidecar", || {

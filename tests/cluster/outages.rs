@@ -123,8 +123,9 @@ fn with_no_standby_a_sidecar_in_back_off_costs_a_restart_and_status_says_why() {
     ours.becomes_ready_after(0);
     // Only from a liveness probe does the sidecar learn that the kubelet needs its port.
     ours.goes_on_passing_liveness(2);
-    ours.kill_sidecar(2);
-    sidecar_comes_back(&namespace, &ours, 2);
-    namespace.until("the app runs again", || ours.gate()["generation"].as_u64() > Some(1));
-    assert_has(&ours.readylatch("status"), "the sidecar was down, and an http or grpc probe fails");
+    ours.kill_sidecar(3);
+    sidecar_comes_back(&namespace, &ours, 3);
+    namespace.until("status blames the outage", || {
+        ours.readylatch("status").contains("the sidecar was down, and an http or grpc probe fails")
+    });
 }

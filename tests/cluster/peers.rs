@@ -107,8 +107,8 @@ fn one_restart_is_tried_first_and_the_others_follow_only_if_it_helps() {
             assert_eq!(hangs.holds_in_the_log(), 3);
         });
         web.ride_out(&database, |it| it.go_down());
-        // After this much silence the controller begins anew, with another canary.
-        sleep_ms(15_000);
+        // After 16 s of silence the controller begins anew, with another canary.
+        sleep_ms(25_000);
         web.ride_out(&database, |it| it.run_out_of_connections());
     });
     shop.until("history shows what was spared", || {

@@ -156,7 +156,7 @@ fn a_boot_that_outlasts_its_startup_probe_lives_where_the_twin_is_killed() {
     let mut startup = get("/ready");
     startup["failureThreshold"] = 5.into();
     let twins =
-        Twins::start(&namespace, "", with(pod("slow", 20), json!({"startupProbe": startup})));
+        Twins::start(&namespace, "", with(pod("slow", 40), json!({"startupProbe": startup})));
     twins.native.crash_loops();
     twins.ours.becomes_ready_after(0);
 }
@@ -188,7 +188,7 @@ fn with_its_own_defaults_a_probe_ends_within_the_kubelets_default_second() {
     let namespace = Namespace::new();
     let by_hand = |words: &str| {
         let command = format!("/readylatch/readylatch probe {words}");
-        json!({"exec": {"command": Vec::from_iter(command.split(' '))}, "periodSeconds": 2, "failureThreshold": 1000})
+        json!({"exec": {"command": Vec::from_iter(command.split(' '))}, "periodSeconds": 5, "failureThreshold": 1000})
     };
     // A pod for each probe, because the kubelet drops a pod's events after the first 25.
     let start = |name, probes| namespace.start(with(injected("", pod(name, 0)), probes));
@@ -196,8 +196,12 @@ fn with_its_own_defaults_a_probe_ends_within_the_kubelets_default_second() {
         "command",
         json!({"readinessProbe": by_hand("ready --state-dir /readylatch -- sleep 60")}),
     );
-    let hung_app = start("app", json!({"livenessProbe": by_hand("live --state-dir /readylatch")}));
+    let hung_app = start(
+        "app",
+        json!({"livenessProbe": by_hand("live --state-dir /readylatch"), "readinessProbe": null}),
+    );
     hung_app.becomes_ready_after(0);
+    hung_app.latches();
     hung_app.shell("kill -STOP $(pidof test-app)");
     hung_command.gets_event("timed out after 700ms");
     hung_app.gets_event("the probe's own deadline");

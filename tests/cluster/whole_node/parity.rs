@@ -69,7 +69,7 @@ fn every_case_gets_the_same_verdict_and_the_same_requests_from_the_kubelet_and_f
     // A busy machine can turn any pass into a timeout, on either side, so a pass counts once seen.
     let mut passed = vec![[false; 2]; cases.len()];
     let mut differences = Vec::new();
-    for _ in 0..4 {
+    for _ in 0..12 {
         let ours = pod.shell(&ask_each);
         let native = pod.object()["status"]["containerStatuses"].take();
         let requests: [Vec<Requests>; 2] =

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::{
     manifest::{injected, pod, with},
     namespace::{Namespace, Pod},
-    support::{assert_has, http, process::run, sleep_ms},
+    support::{http, process::run, sleep_ms},
 };
 
 /// A Guaranteed pod in each style, so the sidecar has its CPU limit. The probes have the default
@@ -61,8 +61,9 @@ fn no_healthy_app_is_restarted_under_our_limits_with_every_core_busy() {
     });
     let burner = namespace.start(with(pod("burner", 0), fields));
     burner.becomes_ready_after(0);
-    sleep_ms(2000);
-    assert_has(&burner.shell("top -bn2 -d1 | grep ^CPU: | tail -n1"), " 0% idle");
+    namespace.until("every core is busy", || {
+        burner.shell("top -bn2 -d1 | grep ^CPU: | tail -n1").contains(" 0% idle")
+    });
     pods.iter().for_each(|pod| pod.goes_on_passing_liveness(7));
     assert_eq!(namespace.restarts(), 0);
 }
