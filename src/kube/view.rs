@@ -102,8 +102,10 @@ views! {
         grpc: Option<NetworkAction>,
         exec: Option<ExecAction>,
         sleep: Option<SleepAction>,
+        initial_delay_seconds: u64,
         period_seconds: u64,
         timeout_seconds: u64,
+        failure_threshold: u32,
         termination_grace_period_seconds: Option<u64>,
     }
 

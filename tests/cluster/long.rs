@@ -148,8 +148,13 @@ fn a_workload_whose_pods_we_harm_after_they_are_ready_is_marked_and_keeps_them()
     let found = marks(shop);
     assert_eq!(found["blocked"]["cause"], "port_unreachable");
     assert_has(found["evicted"]["message"].as_str().unwrap(), "exceeds the limit \"1Mi\"");
-    blocked.gets_event("failed liveness probe");
-    println!("{}", shop.readylatch("status").out);
+    blocked.becomes_ready_after(1);
+    for (name, words) in [("blocked", "don't reach the sidecar's port"), ("evicted", "Evicted: ")] {
+        shop.until("status gives the reason and the way out", || {
+            let table = shop.readylatch(&format!("status deploy/{name}")).out;
+            table.contains(words) && table.contains("to try again")
+        });
+    }
     shop.kubectl(&format!("delete pod {}", blocked.name));
     become_ready_natively(shop, vec!["blocked".into()]);
     shop.until("a pod with no sidecar has followed the evicted ones", || {

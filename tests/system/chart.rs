@@ -122,11 +122,10 @@ fn check_in(objects: &[Value]) -> Option<&Value> {
     objects.iter().find(|it| it["metadata"]["labels"]["app.kubernetes.io/component"] == "check")
 }
 
-/// How `helm install` would end, by the schema or else by that pod's command.
+/// Runs that pod's command.
 fn verdict_on(values: &Value) -> Ran {
-    let rendered = render("helm", "", values);
-    let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered.out).unwrap();
-    let Some(check) = check_in(&objects) else { return rendered };
+    let objects = objects("", values);
+    let check = check_in(&objects).unwrap();
     let arguments = check["spec"]["containers"][0]["args"].as_array().unwrap();
     run(readylatch("").args(arguments.iter().map(|it| it.as_str().unwrap())))
 }
@@ -135,12 +134,17 @@ fn verdict_on(values: &Value) -> Ran {
 fn what_the_schema_cannot_judge_is_checked_by_a_pod_with_a_name_for_each_set_of_values() {
     for (values, name) in [
         (json!({"defaults": {"memory-request": "1Gi", "memory-limit": "64Mi"}}), "memory-request"),
+        (json!({"defaults": {"max-hold": "53w"}}), "max-hold"),
+        (json!({"defaults": {"image": "a b"}}), "image"),
+        (json!({"defaults": {"live": "http://:99999/"}}), "live"),
+        (json!({"defaults": {"on-kill": r#"["a",1]"#}}), "on-kill"),
         (json!({"tls": {"caLifetime": "10s"}}), "ca-lifetime"),
     ] {
         let verdict = verdict_on(&values);
         assert_eq!(verdict.code, 2);
         assert_has(&verdict.err, name);
     }
+    assert_eq!(verdict_on(&json!({"defaults": {"max-hold": "52w"}})).code, 0);
     let name = |defaults| {
         let objects = objects("", &json!({"defaults": defaults}));
         check_in(&objects).map(|it| it["metadata"]["name"].clone())
@@ -158,8 +162,7 @@ fn helm_refuses_by_name_the_defaults_that_the_webhook_would_refuse_and_no_others
             "enforce-after",
             &["30", "5M", "soon", "1h30m", "1h 30min", "never", "0s", "1.5h", "365d", "366d", "2y"],
         ),
-        ("enforce-if-idle", &["0s", "10s", "never", "53w", "10000h"]),
-        ("image", &["a b", "a:1"]),
+        ("enforce-if-idle", &["0s", "10s", "never"]),
         ("progress-pattern", &["(", "(?=a)", r"step (\d+)"]),
         ("style", &["htp", "alive=exec", "grpc", "live=exec,readiness=grpc"]),
         ("probes", &["all", "live,startup", "live,"]),
@@ -168,17 +171,17 @@ fn helm_refuses_by_name_the_defaults_that_the_webhook_would_refuse_and_no_others
         ("cpu-limit", &["1 core", "0", "0.5", "50m", "none"]),
         ("memory-limit", &["32m", "32MB", "32", "32Ki", "32768Ki", "32Mi", "1G", "none"]),
         ("depends-on", &["db:5432", "tcp://db", "postgres://db:1", "TCP://a:1,tcp://b:1", "none"]),
-        ("progress", &["active", "activity", "file:///a", "http://:99999/"]),
+        ("progress", &["active", "activity", "file:///a"]),
         (
             "live",
             &["activity", "exec:true", r#"exec:["true"]"#, "exec:[", "grpc://:1", "http://:1/"],
         ),
         ("ready", &["http://db:80/", "tcp://db:1", "http://localhost:80", "tcp://[::1]:1"]),
-        ("controller", &["a:b", "a", "a:1", "a:99999", "[::1]:1"]),
-        ("on-kill", &["jcmd 1", "[]", r#"["a"]"#, r#"["a",1]"#, "none"]),
+        ("controller", &["a:b", "a", "a:1", "[::1]:1"]),
+        ("on-kill", &["jcmd 1", "[]", r#"["a"]"#, "none"]),
     ] {
         for value in values {
-            let by_helm = verdict_on(&json!({"defaults": {name: value}}));
+            let by_helm = render("helm3", "", &json!({"defaults": {name: value}}));
             let by_us = run_with_input(readylatch("inject").arg(format!("--{name}={value}")), b"");
             assert_eq!(by_helm.code == 0, by_us.code == 0, "{name}={value}: {}", by_helm.err);
             assert!(by_helm.code == 0 || by_helm.err.contains(name), "{}", by_helm.err);

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::{
-    events::{Killing, Motive, ProbeFailure},
+    events::{Killing, Motive, PodEvents, ProbeFailure},
     runs::{Restart, Run, Subject},
 };
 use crate::{
@@ -32,13 +32,6 @@ const EVENTS_KEPT_FOR: Duration = Duration::from_secs(1800);
 /// The kubelet sends 25 events of a pod in a row, and each start of a container takes three.
 const EVENT_BURST: u64 = 25;
 const SLOW_SHARE: f64 = 0.7;
-
-/// The events of one pod.
-#[derive(Default)]
-pub struct PodEvents<'a> {
-    pub killings: Vec<&'a Killing>,
-    pub failures: Vec<&'a ProbeFailure>,
-}
 
 pub struct Inquiry<'a> {
     pub subject: &'a Subject,
@@ -204,7 +197,7 @@ impl Inquiry<'_> {
             .liveness
             .filter(|_| !setup.has_our_hook || setup.liveness_gate().is_none());
         let startup = setup.probes.startup.filter(|_| !setup.has_our_hook);
-        let PodEvents { killings, failures } = self.events;
+        let PodEvents { killings, failures, .. } = self.events;
         let counts = killings.iter().map(|it| it.count).chain(failures.iter().map(|it| it.count));
         let sent = counts
             .map(u64::from)

@@ -3,17 +3,15 @@
 //! An event that comes again is one object with a count and its latest time. To tell which run of a
 //! container it is about, we keep the last few of those times as the watch delivers them.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    time::Duration,
-};
+use std::{collections::HashMap, time::Duration};
 
 use serde_json::Value;
 
-use super::{reference::Reference, step::Snapshot};
+use super::{evidence::TrackedPod, reference::Reference, step::Snapshot};
 use crate::{
     api::{probe::Probe, redact, text},
     kube::{
+        api_server::Objects,
         inject::most_for_sidecar,
         report::{Cause, Fault, MAX_MESSAGE_CHARS},
         time::{self, UnixTime},
@@ -22,7 +20,7 @@ use crate::{
 };
 
 const MAX_TIMES: usize = 8;
-/// How long a large image may hold up the pulls behind it.
+/// How long we take a pull to last if we do not see its pod.
 const LONG_PULL: Duration = Duration::from_secs(900);
 
 views! {
@@ -125,18 +123,35 @@ impl Killing {
 #[derive(Clone, Debug)]
 pub struct Pull {
     node: String,
-    /// The UID of the pod, if the image is for a native sidecar of ours. The kubelet reports a classic
-    /// one as started only with the app, so there the status can't show when the pull has ended.
-    sidecar_of: Option<String>,
+    /// Its namespace and its name.
+    pod: (String, String),
+    pod_uid: String,
+    /// The image is for a native sidecar of ours. The kubelet reports a classic one as started only with
+    /// the app, so there the status can't show when the pull has ended.
+    is_ours: bool,
     at: UnixTime,
 }
 
 impl Pull {
     pub fn read(object: &Value) -> Option<Self> {
-        let (event, subject) = Event::read(object)?;
-        let is_ours = event.involved_object.field_path == format!("spec.initContainers{{{NAME}}}");
-        let at = time::parse(&event.last_timestamp)?;
-        Some(Self { node: event.source.host, sidecar_of: is_ours.then_some(subject.uid), at })
+        let (event, Reference { namespace, name, uid, .. }) = Event::read(object)?;
+        Some(Self {
+            is_ours: event.involved_object.field_path == format!("spec.initContainers{{{NAME}}}"),
+            at: time::parse(&event.last_timestamp)?,
+            node: event.source.host,
+            pod: (namespace, name),
+            pod_uid: uid,
+        })
+    }
+
+    /// Whether the node's pull `other` may still be ahead of this one in the kubelet's queue.
+    fn may_wait_for(&self, other: &Self, pods: &Objects<TrackedPod>) -> bool {
+        let may_go_on = || match pods.get(&other.pod).filter(|it| it.reference.uid == other.pod_uid)
+        {
+            Some(pod) => !pod.is_ready && !pod.has_ended,
+            None => self.at < other.at + LONG_PULL,
+        };
+        !other.is_ours && other.pod_uid != self.pod_uid && other.at <= self.at && may_go_on()
     }
 }
 
@@ -298,14 +313,14 @@ impl ProbeFailure {
     }
 }
 
-/// The events that bear on whether we keep one pod from running.
+/// The events of one pod.
 #[derive(Default)]
 pub struct PodEvents<'a> {
     pub failures: Vec<&'a ProbeFailure>,
     pub killings: Vec<&'a Killing>,
     pub eviction: Option<&'a Eviction>,
-    /// When the kubelet began to pull the sidecar's image. It pulls one image at a time by default, so
-    /// this is `None` if another may have been ahead of ours.
+    /// When the kubelet began to pull the image of a sidecar that has not started yet. It pulls one image
+    /// at a time by default, so this is `None` while another may be ahead of ours.
     pub pull_began_at: Option<UnixTime>,
 }
 
@@ -320,16 +335,18 @@ impl<'a> PodEvents<'a> {
             }
         }
         for killing in snapshot.killings.values() {
-            pods.entry(&killing.pod_uid).and_modify(|it| it.killings.push(killing));
+            pods.entry(&killing.pod_uid).or_default().killings.push(killing);
         }
-        let pulls = snapshot.pulls.values();
-        let others = pulls.clone().filter(|it| it.sidecar_of.is_none());
-        let others = BTreeSet::from_iter(others.map(|it| (&it.node, it.at)));
-        for Pull { node, sidecar_of, at } in pulls {
-            let ahead = (node, at.saturating_sub(LONG_PULL))..=(node, *at);
-            if let Some(uid) = sidecar_of.as_ref().filter(|_| others.range(ahead).next().is_none())
-            {
-                pods.entry(uid).or_default().pull_began_at = Some(*at);
+        let is_pending = |pull: &&Pull| {
+            pull.is_ours && snapshot.pods.get(&pull.pod).is_some_and(|it| it.is_sidecar_pending)
+        };
+        let mut by_node = HashMap::<&str, Vec<&Pull>>::new();
+        snapshot.pulls.values().for_each(|it| by_node.entry(&it.node).or_default().push(it));
+        for pulls in by_node.values() {
+            for ours in pulls.iter().copied().filter(is_pending) {
+                if !pulls.iter().any(|other| ours.may_wait_for(other, snapshot.pods)) {
+                    pods.entry(&ours.pod_uid).or_default().pull_began_at = Some(ours.at);
+                }
             }
         }
         pods

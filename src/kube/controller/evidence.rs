@@ -199,8 +199,7 @@ impl TrackedPod {
         if self.is_ready || self.has_ended {
             return None;
         }
-        let is_pull_slow =
-            self.is_sidecar_pending && events.pull_began_at.is_some_and(|at| now >= at + SLOW_PULL);
+        let is_pull_slow = events.pull_began_at.is_some_and(|at| now >= at + SLOW_PULL);
         let of_pull = is_pull_slow.then(|| Fault::new(Cause::ImageNotPulled, "the pull hangs"));
         let fault = self.fault.clone().or(of_pull).map(|fault| (fault, Duration::ZERO));
         fault.or_else(|| port::keeps_unready(self, events))

@@ -18,8 +18,8 @@ use crate::{
     },
 };
 
-/// Probes that have done no harm for this long have been getting through.
-const TRIAL_TIME: Duration = Duration::from_secs(300);
+/// The longest that we expect from the sidecar's start until the kubelet begins to probe the app.
+const START_TIME: Duration = Duration::from_secs(120);
 
 /// A probe that asks the sidecar's port.
 #[derive(Clone, Debug)]
@@ -28,6 +28,8 @@ pub struct OurProbe {
     probe: Probe,
     /// The longest time from one attempt to the next, while the container runs.
     interval: Duration,
+    /// The longest time from there until a probe that never passes has killed the container.
+    budget: Duration,
     is_container_ready: bool,
     is_container_restarting: bool,
 }
@@ -38,10 +40,13 @@ impl OurProbe {
         Vec::from_iter(pairs.filter_map(|(app, probe)| {
             let handler = pod.probe_on_our_port(&app.name, probe)?;
             let seconds = handler.period_seconds.saturating_add(handler.timeout_seconds);
+            let (interval, delay) =
+                (Duration::from_secs(seconds), Duration::from_secs(handler.initial_delay_seconds));
             Some(Self {
                 container: app.name.clone(),
                 probe,
-                interval: Duration::from_secs(seconds),
+                interval,
+                budget: interval.saturating_mul(handler.failure_threshold).saturating_add(delay),
                 is_container_ready: app.ready,
                 is_container_restarting: app.restart_count >= 2,
             })
@@ -54,18 +59,10 @@ impl OurProbe {
     }
 }
 
-/// Each probe of ours, with its failures since the sidecar started or last gave any of them an answer.
-fn unanswered<'a>(
-    pod: &'a TrackedPod,
-    events: &PodEvents<'a>,
-) -> Option<impl Iterator<Item = (&'a OurProbe, Vec<&'a ProbeFailure>)>> {
+/// When the sidecar last failed a probe with an answer.
+fn last_answer_at(pod: &TrackedPod, events: &PodEvents) -> Option<UnixTime> {
     let failures = pod.probes.iter().flat_map(|ours| ours.failures(events));
-    let answers = failures.filter(|it| !it.is_unanswered());
-    let since = answers.map(|it| it.last_at).fold(pod.sidecar_started_at?, Ord::max);
-    Some(pod.probes.iter().map(move |ours| {
-        let failures = ours.failures(events);
-        (ours, failures.filter(|it| it.is_unanswered() && it.first_at >= since).collect())
-    }))
+    failures.filter(|it| !it.is_unanswered()).map(|it| it.last_at).max()
 }
 
 /// The fault of a pod that is not ready because its port is blocked, and for how long it has been so.
@@ -73,8 +70,11 @@ fn unanswered<'a>(
 /// A probe that passes leaves no event. So it is by their number that we tell failures in a row from a
 /// few strays on a busy node.
 pub fn keeps_unready(pod: &TrackedPod, events: &PodEvents) -> Option<(Fault, Duration)> {
-    let mut probes = unanswered(pod, events)?.filter(|(ours, _)| !ours.is_container_ready);
-    probes.find_map(|(ours, failures)| {
+    let since = pod.sidecar_started_at?.max(last_answer_at(pod, events).unwrap_or_default());
+    pod.probes.iter().filter(|ours| !ours.is_container_ready).find_map(|ours| {
+        let failures = ours.failures(events);
+        let failures =
+            Vec::from_iter(failures.filter(|it| it.is_unanswered() && it.first_at >= since));
         let last = failures.iter().max_by_key(|it| it.last_at)?;
         let span = last.last_at.saturating_sub(failures.iter().map(|it| it.first_at).min()?);
         let count = failures.iter().map(|it| it.count).fold(0, u32::saturating_add);
@@ -89,20 +89,25 @@ pub fn keeps_unready(pod: &TrackedPod, events: &PodEvents) -> Option<(Fault, Dur
     })
 }
 
-/// The fault of a new pod whose app has been killed, at `since` or later, by a probe that got no answer.
+/// The fault of a pod whose liveness probe has never got through, and has killed its app at `since` or later.
 ///
 /// An exec readiness probe does not use our port, so such a pod becomes ready although the port is blocked.
+/// One that outlives its probe's budget has been reached.
 pub fn has_killed(pod: &TrackedPod, events: &PodEvents, since: UnixTime) -> Option<Fault> {
-    if !pod.has_been_ready || pod.probes.iter().any(|ours| ours.probe == Probe::Readiness) {
+    let started_at = pod.sidecar_started_at.filter(|_| pod.has_been_ready)?;
+    if !pod.probes.iter().all(|ours| ours.probe == Probe::Liveness)
+        || last_answer_at(pod, events).is_some()
+    {
         return None;
     }
-    let span = since..=pod.sidecar_started_at? + TRIAL_TIME;
-    unanswered(pod, events)?.find_map(|(ours, failures)| {
+    pod.probes.iter().find_map(|ours| {
         let mut killings = events.killings.iter();
         let killing = killings
             .find(|it| it.container == ours.container && it.motive == Motive::Probe(ours.probe))?;
-        let killed_at = killing.times.last_within(&span)?;
-        let last = failures.iter().find(|it| it.last_at + ours.interval >= killed_at)?;
+        let deadline = ours.budget.saturating_add(started_at + START_TIME);
+        let killed_at = killing.times.last_within(&(since..=deadline))?;
+        let mut failures = ours.failures(events).filter(|it| it.first_at >= started_at);
+        let last = failures.find(|it| it.last_at + ours.interval >= killed_at)?;
         Some(Fault::new(Cause::PortUnreachable, &last.output))
     })
 }

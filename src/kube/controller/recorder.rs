@@ -12,9 +12,9 @@ use std::{
 };
 
 use super::{
-    diagnosis::{Inquiry, PodEvents},
+    diagnosis::Inquiry,
     entries,
-    events::Warning,
+    events::PodEvents,
     evidence::TrackedPod,
     reference::WorkloadId,
     runs::{Restart, Run, RunEvent, Subject},
@@ -105,7 +105,7 @@ impl Recorder {
         if due.is_empty() {
             return;
         }
-        let (events, none) = (events_by_pod(snapshot), PodEvents::default());
+        let (events, none) = (PodEvents::by_pod_uid(snapshot), PodEvents::default());
         let mut restarts = Vec::new();
         for (_, event) in due {
             let (RunEvent::Start(subject, _)
@@ -335,17 +335,4 @@ fn is_still_booting(subject: &Subject, run: &Run, snapshot: Snapshot) -> bool {
 /// collide in about one full report in a million.
 fn key_of(pod_uid: &str, container: &str) -> String {
     pod::hash(&format!("{container}/{pod_uid}/")).chars().skip(6).collect()
-}
-
-fn events_by_pod(snapshot: Snapshot<'_>) -> HashMap<&str, PodEvents<'_>> {
-    let mut events = HashMap::<&str, PodEvents>::new();
-    for killing in snapshot.killings.values() {
-        events.entry(&killing.pod_uid).or_default().killings.push(killing);
-    }
-    for warning in snapshot.warnings.values() {
-        if let Warning::ProbeFailure(failure) = warning {
-            events.entry(&failure.pod_uid).or_default().failures.push(failure);
-        }
-    }
-    events
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::kubectl::{Kubectl, KubectlError};
 use crate::{
-    api::duration,
+    api::{duration, probe::Probe},
     kube::{
         inject::Get,
         pod::{LivePod, Metadata, Workload},
@@ -190,7 +190,15 @@ impl Target {
     /// A pod that was created after a back-out has the reason in an annotation. One that was injected
     /// before, and that the controller may not delete, has it only in its workload's report.
     async fn read_reports(&self, kubectl: &Kubectl, pods: &mut [LivePod]) {
-        let may_be_stuck = |pod: &LivePod| pod.has_sidecar() && !pod.is_ready();
+        // With a blocked port and an exec readiness probe, a pod is ready between its restarts.
+        let may_be_blocked = |pod: &LivePod| {
+            pod.apps().any(|app| {
+                let asks_us = |probe| pod.probe_on_our_port(&app.name, probe).is_some();
+                app.restart_count > 0 && asks_us(Probe::Liveness) && !asks_us(Probe::Readiness)
+            })
+        };
+        let may_be_stuck =
+            |pod: &LivePod| pod.has_sidecar() && (!pod.is_ready() || may_be_blocked(pod));
         if !pods.iter().any(|pod| may_be_stuck(pod) && pod.revision().is_some()) {
             return;
         }
@@ -198,7 +206,8 @@ impl Target {
         let explain = |pod: &LivePod| {
             let report = reports.get(&report::key_of(pod.workload()))?;
             let mark = report.mark(pod.revision()?)?;
-            (mark.state != MarkState::Withdrawn).then(|| report.explain(mark))
+            let applies = !pod.is_ready() || mark.cause == Cause::PortUnreachable;
+            (applies && mark.state != MarkState::Withdrawn).then(|| report.explain(mark))
         };
         for pod in pods.iter_mut().filter(|pod| may_be_stuck(pod)) {
             pod.back_out = explain(pod);

@@ -176,14 +176,21 @@ fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
 }
 
 /// The seconds at which the pod's workload would be marked. `seen` gives the pod and the events.
+///
+/// Two pods without the sidecar are there too, of which one is ready and one is starting.
 fn marked_in(seen: impl Fn(u64) -> (Value, Vec<Value>)) -> Vec<u64> {
     fn cache<T>(objects: impl Iterator<Item = T>) -> Objects<T> {
         objects.enumerate().map(|(n, it)| ((String::new(), n.to_string()), it)).collect()
     }
     let (mut back_out, reports) = (BackOut::new(true, at(0)), Objects::new());
+    let others = ["ready", "starting"].map(|name| {
+        let pod = followed(&json!({"metadata": {"name": name, "uid": name}}), None);
+        TrackedPod { is_ready: name == "ready", ..pod }
+    });
     Vec::from_iter((0..500).filter(|second| {
         let ((pod, events), now) = (seen(*second), at(*second));
-        let pods = cache([followed(&pod, None)].into_iter());
+        let pods = others.clone().into_iter().chain([followed(&pod, None)]);
+        let pods = pods.map(|it| (("shop".into(), it.reference.name.clone()), it)).collect();
         let of = |reason: &'static str| events.iter().filter(move |it| it["reason"] == reason);
         let snapshot = Snapshot {
             warnings: &cache(events.iter().filter_map(|it| Warning::read(it, now, false, true))),
@@ -236,21 +243,29 @@ fn a_fault_is_timed_from_its_first_sign_and_across_the_short_runs_of_a_sidecar()
 fn a_ready_pod_is_marked_when_probes_that_have_never_got_through_kill_its_app() {
     let dropped = "Liveness probe failed: Get \"http://10.0.0.1:7311/livez\": i/o timeout";
     let answered = "Liveness probe failed: HTTP probe failed with statuscode: 503";
-    let (exec, http) = (json!({"exec": {}}), json!({"httpGet": {"port": 7311}}));
-    for (readiness, failures, killed_at, is_marked) in [
-        (&exec, &[(dropped, [10, 30, 3])][..], 30, true),
-        (&exec, &[(answered, [10, 30, 3])], 30, false),
-        (&exec, &[(dropped, [10, 20, 2]), (answered, [30, 30, 1])], 30, false),
-        (&exec, &[(dropped, [10, 10, 1])], 100, false),
-        (&exec, &[(dropped, [10, 30, 3])], 1000, false),
-        (&exec, &[(dropped, [380, 400, 3])], 400, false),
-        (&http, &[(dropped, [10, 30, 3])], 30, false),
+    let ours = json!({"httpGet": {"port": 7311}, "periodSeconds": 10, "failureThreshold": 3});
+    let [plain, delayed, with_readiness, with_startup] = [
+        json!({}),
+        json!({"livenessProbe": {"initialDelaySeconds": 300}}),
+        json!({"readinessProbe": ours}),
+        json!({"startupProbe": ours}),
+    ];
+    for (probes, failures, killed_at, is_marked) in [
+        (&plain, &[(dropped, [10, 30, 3])][..], 30, true),
+        (&plain, &[(answered, [10, 30, 3])], 30, false),
+        (&plain, &[(dropped, [10, 20, 2]), (answered, [30, 30, 1])], 30, false),
+        (&plain, &[(answered, [10, 20, 2]), (dropped, [30, 30, 1])], 30, false),
+        (&plain, &[(dropped, [10, 10, 1])], 100, false),
+        (&plain, &[(dropped, [10, 30, 3])], 1000, false),
+        (&plain, &[(dropped, [310, 330, 3])], 330, false),
+        (&delayed, &[(dropped, [310, 330, 3])], 330, true),
+        (&with_readiness, &[(dropped, [10, 30, 3])], 30, false),
+        (&with_startup, &[(dropped, [10, 30, 3])], 30, false),
     ] {
         let mut pod = stuck_pod(running(), merged(running(), &json!({"ready": true})));
         pod["status"]["conditions"][0]["status"] = "True".into();
-        let app = &mut pod["spec"]["containers"][0];
-        app["readinessProbe"] = readiness.clone();
-        app["livenessProbe"] = json!({"httpGet": {"port": 7311}, "periodSeconds": 10});
+        pod["spec"]["containers"][0] =
+            merged(json!({"name": "app", "livenessProbe": ours}), probes);
         let about_it = |reason, message, times| event(reason, json!({"uid": "a"}), message, times);
         let seconds = marked_in(|second| {
             let killing = "Container app failed liveness probe, will be restarted";
@@ -259,27 +274,29 @@ fn a_ready_pod_is_marked_when_probes_that_have_never_got_through_kill_its_app() 
                 failures.iter().map(|(words, times)| about_it("Unhealthy", words, *times));
             (pod.clone(), failures.chain((second >= killed_at).then_some(killing)).collect())
         });
-        let expected = Vec::from_iter((30..=90).filter(|_| is_marked));
-        assert_eq!(seconds, expected, "{readiness} {failures:?} {killed_at}");
+        let expected = Vec::from_iter((killed_at..=killed_at + 60).filter(|_| is_marked));
+        assert_eq!(seconds, expected, "{probes} {failures:?} {killed_at}");
     }
 }
 
 #[test]
 fn a_pull_hangs_only_if_no_other_may_be_ahead_of_it() {
-    let pull = |container: &str, node: &str, second| {
-        let subject = json!({"uid": "a", "fieldPath": container});
+    let pull = |pod: &str, container: &str, node: &str, second| {
+        let subject = json!({"name": pod, "uid": pod, "fieldPath": container});
         let event = event("Pulling", subject, "", [second, second, 1]);
         merged(event, &json!({"source": {"host": node}}))
     };
-    let (native, classic) = ("spec.initContainers{readylatch}", "spec.containers{readylatch}");
-    let other = "spec.containers{app}";
+    let ours = || pull("a", "spec.initContainers{readylatch}", "n1", 5);
+    let of = |pod, node, second| pull(pod, "spec.initContainers{setup}", node, second);
     for (pulls, started_at, marked_at) in [
-        (vec![pull(native, "n1", 5)], 1000, Some(65)),
-        (vec![pull(native, "n1", 5)], 60, None),
-        (vec![pull(native, "n1", 5), pull(other, "n1", 4)], 1000, None),
-        (vec![pull(native, "n1", 5), pull(other, "n1", 6), pull(other, "n2", 4)], 1000, Some(65)),
-        (vec![pull(classic, "n1", 5)], 1000, None),
-        (vec![pull(other, "n1", 5)], 1000, None),
+        (vec![ours()], 1000, Some(65)),
+        (vec![ours()], 60, None),
+        (vec![ours(), of("starting", "n1", 4)], 1000, None),
+        (vec![ours(), of("excluded", "n1", 4)], 1000, None),
+        (vec![ours(), of("ready", "n1", 4), of("a", "n1", 4)], 1000, Some(65)),
+        (vec![ours(), of("starting", "n1", 6), of("starting", "n2", 4)], 1000, Some(65)),
+        (vec![pull("a", "spec.containers{readylatch}", "n1", 5)], 1000, None),
+        (vec![of("a", "n1", 5)], 1000, None),
     ] {
         let idle = || waiting("PodInitializing", "");
         let seconds = marked_in(|second| {

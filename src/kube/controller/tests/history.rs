@@ -246,7 +246,7 @@ fn a_cause_comes_from_the_status_and_the_events_and_is_never_guessed() {
         restart(&mut cluster, |status| pod("a", status), true, 100, &ending);
         cluster.run_for(1);
         events.iter().for_each(|(message, times)| cluster.record_event("a", message, *times));
-        let [entry] = &cluster.run_for(5).restarts[..] else { panic!("{ending}") };
+        let [entry] = &cluster.run_for(8).restarts[..] else { panic!("{ending}") };
         assert_eq!(
             (entry.cause, json!(entry.exit_code), entry.at),
             (cause, ending["exitCode"].clone(), at(100))
@@ -272,7 +272,7 @@ fn with_detail_cause_none_of_the_apps_text_is_kept() {
         restart(&mut cluster, |status| merged(pod("a", status), &metadata), true, 100, &exit(143));
         cluster.record_event("a", KILL, [99, 99, 1]);
         cluster.record_event("a", "Liveness probe failed: order 4711 is stuck", [79, 99, 3]);
-        assert_eq!(json!(cluster.run_for(5)).to_string().contains("order 4711"), is_shown);
+        assert_eq!(json!(cluster.run_for(8)).to_string().contains("order 4711"), is_shown);
     }
 }
 
@@ -304,7 +304,7 @@ fn a_kill_is_noted_with_how_far_the_run_had_come_and_how_its_check_failed() {
         restart(&mut cluster, make, is_ready, end, &ending);
         cluster.record_event("a", KILL, [end, end, 1]);
         cluster.record_event("a", &format!("Liveness probe failed: {words}"), [end, end, 1]);
-        let facts = cluster.run_for(5).restarts.remove(0).facts;
+        let facts = cluster.run_for(8).restarts.remove(0).facts;
         assert_eq!((facts.stage, facts.symptom), (Some(stage), symptom), "{words}");
     }
 }
