@@ -19,11 +19,11 @@ use crate::support::{
 /// Tests share the node, except those that would starve the others' probes.
 static NODE: RwLock<()> = RwLock::new(());
 
-/// Two cores carry six tests. More threads than that are started, because the tests of the chart
-/// spend most of their time waiting for each other.
-static PLACES: Semaphore = Semaphore::const_new(6);
+/// Two cores carry six tests. The tests of the chart run one at a time, and together take the longest,
+/// so the sixth place is kept for them.
+static PLACES: Semaphore = Semaphore::const_new(5);
 
-type Share = (SemaphorePermit<'static>, RwLockReadGuard<'static, ()>);
+type Share = (Option<SemaphorePermit<'static>>, RwLockReadGuard<'static, ()>);
 
 pub struct Namespace {
     pub name: String,
@@ -38,7 +38,14 @@ pub struct Pod<'a> {
 
 impl Namespace {
     pub fn new() -> Self {
-        let place = block_on(PLACES.acquire()).unwrap();
+        Self::sharing(Some(block_on(PLACES.acquire()).unwrap()))
+    }
+
+    pub fn in_the_charts_place() -> Self {
+        Self::sharing(None)
+    }
+
+    fn sharing(place: Option<SemaphorePermit<'static>>) -> Self {
         Self::create(Some((place, NODE.read().unwrap_or_else(PoisonError::into_inner))), None)
     }
 

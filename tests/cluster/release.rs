@@ -32,8 +32,10 @@ pub struct Release {
 
 impl Release {
     pub fn prepare(helm: &'static str) -> Self {
-        let (_turn, own) =
-            (INSTALLED.lock().unwrap_or_else(PoisonError::into_inner), Namespace::new());
+        let (_turn, own) = (
+            INSTALLED.lock().unwrap_or_else(PoisonError::into_inner),
+            Namespace::in_the_charts_place(),
+        );
         let shop = own.another();
         shop.kubectl(&format!("label namespace {} readylatch/inject=true", shop.name));
         Self { helm, own, shop, _turn }
