@@ -11,10 +11,11 @@ use std::{
 };
 
 use super::{
-    events::{PodEvents, Refusal, Warning},
+    events::{Refusal, Warning},
     evidence::TrackedPod,
     reference::{Reference, WorkloadId},
     step::{Action, CALL_INTERVAL, RecentCalls, Snapshot},
+    stuck::stuck_pods,
 };
 use crate::kube::{
     report::{Cause, Fault, MAX_MARKS, Mark, MarkState, RETENTION},
@@ -174,10 +175,7 @@ impl BackOut {
             self.suspicions.insert(uid.into(), Suspicion { since, is_present: true, until });
             now >= since + PATIENCE
         };
-        let mut events = PodEvents::by_pod_uid(snapshot);
-        let stuck = pods.values().filter_map(|pod| {
-            let events = events.remove(&*pod.reference.uid).unwrap_or_default();
-            let (fault, so_far) = pod.why_stuck(&events, now)?;
+        let stuck = stuck_pods(snapshot, now).filter_map(|(pod, fault, so_far)| {
             has_lasted(&pod.reference.uid, &fault, so_far).then_some((pod, fault))
         });
         let stuck = Vec::from_iter(stuck);

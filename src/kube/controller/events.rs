@@ -3,15 +3,12 @@
 //! An event that comes again is one object with a count and its latest time. To tell which run of a
 //! container it is about, we keep the last few of those times as the watch delivers them.
 
-use std::{collections::HashMap, time::Duration};
-
 use serde_json::Value;
 
-use super::{evidence::TrackedPod, reference::Reference, step::Snapshot};
+use super::reference::Reference;
 use crate::{
     api::{probe::Probe, redact, text},
     kube::{
-        api_server::Objects,
         inject::most_for_sidecar,
         report::{Cause, Fault, MAX_MESSAGE_CHARS},
         time::{self, UnixTime},
@@ -20,8 +17,6 @@ use crate::{
 };
 
 const MAX_TIMES: usize = 8;
-/// How long we take a pull to last if we do not see its pod.
-const LONG_PULL: Duration = Duration::from_secs(900);
 
 views! {
     struct Event {
@@ -122,14 +117,14 @@ impl Killing {
 /// The kubelet has set out to pull an image.
 #[derive(Clone, Debug)]
 pub struct Pull {
-    node: String,
+    pub node: String,
     /// Its namespace and its name.
-    pod: (String, String),
-    pod_uid: String,
+    pub pod: (String, String),
+    pub pod_uid: String,
     /// The image is for a native sidecar of ours. The kubelet reports a classic one as started only with
     /// the app, so there the status can't show when the pull has ended.
-    is_ours: bool,
-    at: UnixTime,
+    pub is_ours: bool,
+    pub at: UnixTime,
 }
 
 impl Pull {
@@ -142,16 +137,6 @@ impl Pull {
             pod: (namespace, name),
             pod_uid: uid,
         })
-    }
-
-    /// Whether the node's pull `other` may still be ahead of this one in the kubelet's queue.
-    fn may_wait_for(&self, other: &Self, pods: &Objects<TrackedPod>) -> bool {
-        let may_go_on = || match pods.get(&other.pod).filter(|it| it.reference.uid == other.pod_uid)
-        {
-            Some(pod) => !pod.is_ready && !pod.has_ended,
-            None => self.at < other.at + LONG_PULL,
-        };
-        !other.is_ours && other.pod_uid != self.pod_uid && other.at <= self.at && may_go_on()
     }
 }
 
@@ -166,7 +151,7 @@ pub enum Warning {
 /// The kubelet has evicted a pod over a limit of our volume or our container.
 #[derive(Clone, Debug)]
 pub struct Eviction {
-    pod_uid: String,
+    pub pod_uid: String,
     pub fault: Fault,
     pub at: UnixTime,
 }
@@ -319,36 +304,4 @@ pub struct PodEvents<'a> {
     pub failures: Vec<&'a ProbeFailure>,
     pub killings: Vec<&'a Killing>,
     pub eviction: Option<&'a Eviction>,
-    /// When the kubelet began to pull the image of a sidecar that has not started yet. It pulls one image
-    /// at a time by default, so this is `None` while another may be ahead of ours.
-    pub pull_began_at: Option<UnixTime>,
-}
-
-impl<'a> PodEvents<'a> {
-    pub fn by_pod_uid(snapshot: Snapshot<'a>) -> HashMap<&'a str, Self> {
-        let mut pods = HashMap::<&str, Self>::new();
-        for warning in snapshot.warnings.values() {
-            match warning {
-                Warning::ProbeFailure(it) => pods.entry(&it.pod_uid).or_default().failures.push(it),
-                Warning::Eviction(it) => pods.entry(&it.pod_uid).or_default().eviction = Some(it),
-                Warning::Refusal(_) => {}
-            }
-        }
-        for killing in snapshot.killings.values() {
-            pods.entry(&killing.pod_uid).or_default().killings.push(killing);
-        }
-        let is_pending = |pull: &&Pull| {
-            pull.is_ours && snapshot.pods.get(&pull.pod).is_some_and(|it| it.is_sidecar_pending)
-        };
-        let mut by_node = HashMap::<&str, Vec<&Pull>>::new();
-        snapshot.pulls.values().for_each(|it| by_node.entry(&it.node).or_default().push(it));
-        for pulls in by_node.values() {
-            for ours in pulls.iter().copied().filter(is_pending) {
-                if !pulls.iter().any(|other| ours.may_wait_for(other, snapshot.pods)) {
-                    pods.entry(&ours.pod_uid).or_default().pull_began_at = Some(ours.at);
-                }
-            }
-        }
-        pods
-    }
 }

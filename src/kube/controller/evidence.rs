@@ -9,8 +9,6 @@ use serde_json::Value;
 
 use super::{
     canary::{Pace, Replica},
-    events::PodEvents,
-    port::{self, OurProbe},
     reference::{Reference, WorkloadId},
     runs::{self, Run, RunEvent, Sighting},
 };
@@ -18,6 +16,7 @@ use crate::{
     api::{
         ending::{Ending, Observed},
         peers::AUDIENCE,
+        probe::Probe,
         terminal,
     },
     kube::{
@@ -29,11 +28,6 @@ use crate::{
         view::{self, BINARY, NAME},
     },
 };
-
-/// An event stays for an hour. One that is older than this must not bring back a mark that someone has removed.
-const RECENT: Duration = Duration::from_secs(60);
-/// Our image is a few megabytes.
-const SLOW_PULL: Duration = Duration::from_secs(30);
 
 /// What the controller keeps of a pod.
 #[derive(Clone, Debug, Default)]
@@ -68,6 +62,39 @@ pub struct TrackedPod {
     pub runs: Vec<Run>,
     /// By name, the containers that may call for the hold on peers.
     pub paces: Vec<(String, Pace)>,
+}
+
+/// A probe that asks the sidecar's port.
+#[derive(Clone, Debug)]
+pub struct OurProbe {
+    pub container: String,
+    pub probe: Probe,
+    /// The longest time from one attempt to the next, while the container runs.
+    pub interval: Duration,
+    /// The longest time from there until a probe that never passes has killed the container.
+    pub budget: Duration,
+    pub is_container_ready: bool,
+    pub is_container_restarting: bool,
+}
+
+impl OurProbe {
+    fn all_of(pod: &LivePod) -> Vec<Self> {
+        let pairs = pod.apps().flat_map(|app| Probe::ALL.map(|probe| (app, probe)));
+        Vec::from_iter(pairs.filter_map(|(app, probe)| {
+            let handler = pod.probe_on_our_port(&app.name, probe)?;
+            let seconds = handler.period_seconds.saturating_add(handler.timeout_seconds);
+            let (interval, delay) =
+                (Duration::from_secs(seconds), Duration::from_secs(handler.initial_delay_seconds));
+            Some(Self {
+                container: app.name.clone(),
+                probe,
+                interval,
+                budget: interval.saturating_mul(handler.failure_threshold).saturating_add(delay),
+                is_container_ready: app.ready,
+                is_container_restarting: app.restart_count >= 2,
+            })
+        }))
+    }
 }
 
 impl TrackedPod {
@@ -183,26 +210,6 @@ impl TrackedPod {
         self.killed_hooks
             .get(&app.name)
             .is_some_and(|(last, count)| *last == run && *count >= run.max(3))
-    }
-
-    /// How we keep it from running, and for how long its events show that we have. Harm that has been
-    /// done counts as having lasted for ever.
-    pub fn why_stuck(&self, events: &PodEvents, now: UnixTime) -> Option<(Fault, Duration)> {
-        if !self.is_injected {
-            return None;
-        }
-        let since = now.saturating_sub(RECENT);
-        let eviction = events.eviction.filter(|it| it.at >= since).map(|it| it.fault.clone());
-        if let Some(harm) = eviction.or_else(|| port::has_killed(self, events, since)) {
-            return Some((harm, Duration::MAX));
-        }
-        if self.is_ready || self.has_ended {
-            return None;
-        }
-        let is_pull_slow = events.pull_began_at.is_some_and(|at| now >= at + SLOW_PULL);
-        let of_pull = is_pull_slow.then(|| Fault::new(Cause::ImageNotPulled, "the pull hangs"));
-        let fault = self.fault.clone().or(of_pull).map(|fault| (fault, Duration::ZERO));
-        fault.or_else(|| port::keeps_unready(self, events))
     }
 }
 

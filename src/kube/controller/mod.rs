@@ -7,7 +7,7 @@
 //!
 //! | job | what is seen | what is decided |
 //! |---|---|---|
-//! | backing out | `evidence`, `port`, `events` | `back_out` |
+//! | backing out | `evidence`, `events` | `stuck`, `back_out` |
 //! | the history | `runs`, `events` | `diagnosis`, `recorder`, `entries` |
 //! | the hold on peers | `peers`, `tokens` | `canary` |
 
@@ -19,13 +19,13 @@ mod entries;
 mod events;
 mod evidence;
 mod peers;
-mod port;
 mod reconciler;
 mod recorder;
 mod reference;
 mod routes;
 mod runs;
 mod step;
+mod stuck;
 #[cfg(test)]
 mod tests;
 mod tokens;

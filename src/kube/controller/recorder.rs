@@ -105,7 +105,7 @@ impl Recorder {
         if due.is_empty() {
             return;
         }
-        let (events, none) = (PodEvents::by_pod_uid(snapshot), PodEvents::default());
+        let (events, none) = (snapshot.events_by_pod(), PodEvents::default());
         let mut restarts = Vec::new();
         for (_, event) in due {
             let (RunEvent::Start(subject, _)

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use super::{
-    events::{Killing, Pull, Warning},
+    events::{Killing, PodEvents, Pull, Warning},
     evidence::TrackedPod,
     reference::{Reference, WorkloadId},
 };
@@ -26,6 +26,24 @@ pub struct Snapshot<'a> {
     pub reports: &'a Objects<Report>,
     /// Whether the setting `detail` is `cause` in a namespace.
     pub withholds_text: &'a dyn Fn(&str) -> bool,
+}
+
+impl<'a> Snapshot<'a> {
+    /// By the pod's UID.
+    pub fn events_by_pod(self) -> HashMap<&'a str, PodEvents<'a>> {
+        let mut pods = HashMap::<&str, PodEvents>::new();
+        for warning in self.warnings.values() {
+            match warning {
+                Warning::ProbeFailure(it) => pods.entry(&it.pod_uid).or_default().failures.push(it),
+                Warning::Eviction(it) => pods.entry(&it.pod_uid).or_default().eviction = Some(it),
+                Warning::Refusal(_) => {}
+            }
+        }
+        for killing in self.killings.values() {
+            pods.entry(&killing.pod_uid).or_default().killings.push(killing);
+        }
+        pods
+    }
 }
 
 pub fn pods_of<'a>(

@@ -7,12 +7,13 @@ use crate::kube::{
     api_server::Objects,
     controller::{
         back_out::BackOut,
-        events::{Killing, PodEvents, Pull, Warning},
+        events::{Killing, Pull, Warning},
         evidence::TrackedPod,
         runs::Sighting,
         step::Snapshot,
+        stuck::stuck_pods,
     },
-    report::{Cause, MAX_MARKS},
+    report::{Cause, Fault, MAX_MARKS},
     time::timestamp,
 };
 
@@ -66,8 +67,18 @@ fn hook_error(error: &str, exit_code: i32) -> Value {
     after_exit(waiting("PostStartHookError", &message), 0, exit_code)
 }
 
+fn cache<T>(objects: impl Iterator<Item = T>) -> Objects<T> {
+    objects.enumerate().map(|(n, it)| ((String::new(), n.to_string()), it)).collect()
+}
+
+fn fault_of(pod: &Value, events: &[Value]) -> Option<Fault> {
+    let (pods, reports) = (cache([followed(pod, None)].into_iter()), Objects::new());
+    let warnings = &cache(events.iter().map(|it| Warning::read(it, at(0), false, true).unwrap()));
+    stuck_pods(Snapshot { warnings, ..snapshot(&pods, &reports) }, at(0)).next().map(|it| it.1)
+}
+
 fn cause_of(pod: &Value) -> Option<Cause> {
-    let (fault, _) = followed(pod, None).why_stuck(&PodEvents::default(), at(0))?;
+    let fault = fault_of(pod, &[])?;
     assert!(!fault.message.contains("hunter2"), "{fault:?}");
     Some(fault.cause)
 }
@@ -144,7 +155,7 @@ fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_ow
 
 #[test]
 fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
-    let pod = followed(&stuck_pod(running(), running()), None);
+    let pod = stuck_pod(running(), running());
     let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
     let answered = "Readiness probe failed: HTTP probe failed with statuscode: 502";
     let combined = format!("(combined from similar events): {dropped}");
@@ -162,15 +173,10 @@ fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
         (&[(dropped, [2, 40, 12]), (answered, [4, 38, 12])], false),
         (&[(&dropped.replace("Readiness", "Liveness"), [2, 22, 3])], false),
     ] {
-        let failures = Vec::from_iter(events.iter().map(|(message, times)| {
-            let event = event("Unhealthy", json!({"uid": "a"}), message, *times);
-            match Warning::read(&event, at(0), false, true) {
-                Some(Warning::ProbeFailure(failure)) => failure,
-                other => panic!("{other:?}"),
-            }
-        }));
-        let failures = Vec::from_iter(&failures);
-        let fault = pod.why_stuck(&PodEvents { failures, ..PodEvents::default() }, at(0));
+        let failures = events
+            .iter()
+            .map(|(words, times)| event("Unhealthy", json!({"uid": "a"}), words, *times));
+        let fault = fault_of(&pod, &Vec::from_iter(failures));
         assert_eq!(fault.is_some(), is_unreachable, "{events:?}");
     }
 }
@@ -179,9 +185,6 @@ fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
 ///
 /// Two pods without the sidecar are there too, of which one is ready and one is starting.
 fn marked_in(seen: impl Fn(u64) -> (Value, Vec<Value>)) -> Vec<u64> {
-    fn cache<T>(objects: impl Iterator<Item = T>) -> Objects<T> {
-        objects.enumerate().map(|(n, it)| ((String::new(), n.to_string()), it)).collect()
-    }
     let (mut back_out, reports) = (BackOut::new(true, at(0)), Objects::new());
     let others = ["ready", "starting"].map(|name| {
         let pod = followed(&json!({"metadata": {"name": name, "uid": name}}), None);
