@@ -123,6 +123,7 @@ pub fn listing(pods: &[Value], reports: &[Value]) -> Value {
         "/api/v1/pods?&fieldSelector=&limit=100": list(pods),
         "/api/v1/events?&fieldSelector=type%3DWarning&limit=100": list(&[]),
         "/api/v1/events?&fieldSelector=reason%3DKilling&limit=100": list(&[]),
+        "/api/v1/events?&fieldSelector=reason%3DPulling&limit=100": list(&[]),
         "*": {"status": 200, "headers": {"Connection": "close"}, "delay_ms": 500},
     })
 }
