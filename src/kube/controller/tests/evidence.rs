@@ -62,7 +62,7 @@ fn after_exit(status: Value, restarts: u64, code: i32) -> Value {
 fn hook_error(error: &str, exit_code: i32) -> Value {
     let message = format!(
         "Exec lifecycle hook ([/readylatch/readylatch poststart -- x hunter2]) for Container \"app\" \
-         in TrackedPod \"a_shop(a)\" failed - error: {error}, message: \"\""
+         in Pod \"a_shop(a)\" failed - error: {error}, message: \"\""
     );
     after_exit(waiting("PostStartHookError", &message), 0, exit_code)
 }
