@@ -44,8 +44,13 @@ pub fn failing(body: &str) -> Option<String> {
     let mut found = IndexSet::new();
     match parse(body) {
         Some(report) => collect(None, &report, &mut found),
-        None if body.starts_with('<') || body.to_ascii_lowercase().contains("<html") => {
+        None if body.starts_with("<!") || body.to_ascii_lowercase().contains("<html") => {
             found.extend(failing_in_page(body))
+        }
+        // Python prints errors such as `<urlopen error timed out>`, which have no closing tag. And XML
+        // may say all that it has to in its attributes.
+        None if body.starts_with('<') && body.contains("</") => {
+            found.extend(failing_in_page(body).into_iter().filter(|it| !it.is_empty()))
         }
         None => found.extend(body.lines().filter(|it| it.starts_with("[-]")).map(String::from)),
     }
@@ -315,6 +320,9 @@ mod tests {
         for body in [
             "",
             "database down",
+            "<urlopen error [Errno 111] Connection refused>",
+            "<class 'redis.exceptions.ConnectionError'>",
+            r#"<health><check name="db" status="down"/></health>"#,
             r#"{"status":"DOWN","error":"failed to connect"}"#,
             r#"{"status":"DOWN","components":{"db":{"status":"UP"}}}"#,
             r#"{"a":"}, "#,
@@ -337,6 +345,7 @@ mod tests {
                 "Sorry 1 < 2 & more",
             ),
             (format!("{head}<script>cut('short"), ""),
+            ("<h1>Sorry</h1>".into(), "Sorry"),
             (format!("{head}{passing}<tr><td>Database<td>no route</tr>"), "Database no route"),
             (
                 format!("{head}{passing}<tr><td><p>Database</p><td><div>DOWN</div></tr>"),
