@@ -43,15 +43,35 @@ const TOKEN_PREFIXES: [&str; 13] = [
     "xoxp-",
 ];
 /// These follow a name such as `token` in an ordinary error, and are worth reading.
-const STATUS_WORDS: &str = "up down ok pass fail failed failing error healthy unhealthy degraded \
-    unavailable unknown yes no not true false null none nil expired invalid missing required \
+const STATUS_WORDS: &str = "up down ok pass fail failed failing error fatal healthy unhealthy \
+    degraded unavailable unknown yes no not true false null none nil expired invalid missing required \
     empty revoked timeout denied refused rejected unauthorized forbidden authentication \
-    working passing dial open permission connection access context request timed unable cannot could";
+    working passing unreachable sealed dial open permission connection access context request \
+    timed unable cannot could";
 /// With one of these, the text after a value is a sentence and not the rest of a password.
 const SENTENCE_WORDS: &str = "is was has not no cannot could at to failed failure error timed timeout \
     refused rejected denied invalid wrong expired unreachable unavailable down reset closed retrying";
-/// In Go and in Python, a `#` or a `/` in a URL's password makes its start look like a port.
-const BEFORE_A_FALSE_PORT: [&str; 2] = ["invalid port ", "cast to integer value as "];
+/// Errors that go on to quote a value that may be a password. In Go and in Python, a `#` or a `/` in a
+/// URL's password makes its start look like a port. pydantic and Spring quote any setting that they
+/// reject, and Kafka takes the rest of a password with a quote in it for a key.
+const BEFORE_A_VALUE: [&str; 7] = [
+    "invalid port ",
+    "cast to integer value as ",
+    "input_value=",
+    "'input': ",
+    "\"input\":",
+    "rejected value ",
+    "Value not specified for key ",
+];
+/// An `@` in a URL's password makes its end look like a part of the host or the port, which these errors name.
+const BEFORE_A_HOST: [&str; 6] = [
+    "host name ",
+    "resolve host ",
+    "nonnumeric port: ",
+    "For input string: ",
+    "UnknownHostException: ",
+    "ENOTFOUND ",
+];
 /// Redis repeats the arguments of a command that it does not know, which may be AUTH or HELLO.
 const BEFORE_REDIS_ARGUMENTS: &str = "with args beginning with: ";
 /// Programs that health checks run, each with its short flag for a password.
@@ -309,14 +329,26 @@ fn is_scrambled(text: &str) -> bool {
 }
 
 fn echoes(text: &str) -> Vec<Range<usize>> {
-    let ends_of =
-        |phrase: &'static str| text.match_indices(phrase).map(move |(at, _)| at + phrase.len());
-    let ports = BEFORE_A_FALSE_PORT.into_iter().flat_map(ends_of).filter_map(|at| {
-        enclosed(near(after(text, at)), false, false).map(|it| at + it.start..at + it.end)
+    let mut found = Vec::new();
+    let mut after_each = |phrases: &[&str], find: fn(&str) -> Option<Range<usize>>| {
+        for (at, phrase) in phrases.iter().flat_map(|it| text.match_indices(it)) {
+            let end = at + phrase.len();
+            found.extend(find(near(after(text, end))).map(|it| end + it.start..end + it.end));
+        }
+    };
+    after_each(&BEFORE_A_VALUE, |rest| {
+        enclosed(rest, true, true).filter(|it| !is_hidden(rest, it))
     });
-    let arguments =
-        ends_of(BEFORE_REDIS_ARGUMENTS).map(|at| at..at + line_length(near(after(text, at))));
-    ports.chain(arguments).collect()
+    // .NET takes what follows a `;` in a password for the start of the next keyword.
+    after_each(&["Keyword not supported: '"], |rest| Some(0..rest.split('\'').next()?.rfind(';')?));
+    after_each(&BEFORE_A_HOST, |rest| {
+        let host = rest.split(' ').next()?;
+        Some(host.find(|c| !"\\\"'".contains(c))?..host.rfind('@')?)
+    });
+    after_each(&[BEFORE_REDIS_ARGUMENTS], |rest| Some(0..line_length(rest)));
+    // redis-py names the command of a pipeline that has failed.
+    after_each(&["(AUTH "], |rest| Some(0..rest.find(") ")?));
+    found
 }
 
 /// An error may quote a command as a line, or as a list of words.
@@ -369,13 +401,15 @@ impl Name {
                 .split(' ')
                 .any(|it| name.ends_with(it) || name.trim_end_matches('s').ends_with(it))
         };
-        Some(if ends("password passwd pwd passphrase passcode") || name == "pw" {
+        Some(if ends("password passwd pwd psw pswd passphrase passcode") || name == "pw" {
             Self::Password
         } else if ends("authorization cookie") {
             Self::Header
         } else if matches!(name, "key" | "keys" | "pass" | "basic" | "by") {
             Self::Ambiguous
-        } else if ends("secret token credential key keybase pass signature bearer userinfo") {
+        } else if ends(
+            "secret secretid token credential key keybase pass signature bearer userinfo",
+        ) {
             Self::Secret
         } else if ends("auth sig jwt sas session sessionid") || name.contains("password") {
             Self::Ambiguous
@@ -397,6 +431,10 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
             Some(name) if word.eq_ignore_ascii_case("value") => Some(name),
             // ioredis prints a command as `name: 'auth', args: ['PW']`.
             Some(_) if word == "args" => Some(Name::Secret),
+            // As in `Incorrect API key provided: PW`.
+            Some(_) if word == "provided" => Some(Name::Secret),
+            // Redis' AUTH command may name the user first.
+            _ if word == "default" && before.ends_with("AUTH ") => Some(Name::Secret),
             _ if word.eq_ignore_ascii_case("by") => {
                 let is_sql = before.ends_with("IDENTIFIED ") || before.ends_with("identified ");
                 is_sql.then_some(Name::Password)
@@ -436,12 +474,19 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
     // JSON may have the value on the next line, and Go prints its type before it.
     let value = Some(value.trim_start()).filter(|it| it.starts_with('"')).unwrap_or(value);
     let value = value.strip_prefix("[]string").unwrap_or(value);
+    let dumped = near(value).strip_prefix("(string) (len=").and(near(value).find('"'));
+    let value = after(value, dumped.unwrap_or_default());
     let (start, has_space) = (rest.len() - value.len(), spaced.len() < unquoted.len());
     let is_attribute = before.trim_end_matches(['"', '\\']).ends_with("name=");
     let is_assigned = match separator {
         "=>" | "=" | ":" => true,
         ">" if before.ends_with('<') || (is_attribute && name > Name::Ambiguous) => {
             return Some(start..start + value.find('<').unwrap_or(value.len()));
+        }
+        // .NET prints an entry of a dictionary as `[Password, PW]`.
+        "," if before.ends_with('[') && name > Name::Ambiguous && !value.starts_with(REDACTED) => {
+            let end = near(value).find("], ").or(near(value).rfind(']'));
+            return Some(start..start + end.unwrap_or_else(|| bare_length(value, false)));
         }
         // A header is often printed as a pair, and a command as a list of words.
         "," if before.ends_with(['"', '\'']) => {
@@ -451,9 +496,21 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
             (opening.ends_with(['(', '[']) || word.starts_with("--") || is_listed_header)
                 .then_some(true)?
         }
-        " " | "is " | "was " if has_space => word.starts_with("--"),
+        " " | "is " | "was " if has_space && !word.ends_with('.') => word.starts_with("--"),
         _ => return None,
     };
+    let is_auth = word.to_ascii_lowercase().ends_with("auth");
+    // The fields of such an object are judged by their own names.
+    if is_auth && value.starts_with("{\"") {
+        return None;
+    }
+    let may_be_login = is_auth || (name > Name::Ambiguous && value.starts_with('('));
+    if separator == ":"
+        && may_be_login
+        && let Some(length) = pair_length(value)
+    {
+        return Some(start..start + length);
+    }
     let enclosed = enclosed(value, separator == "=", name > Name::Ambiguous);
     let range = match enclosed.clone() {
         Some(range) => range,
@@ -473,8 +530,12 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
     let is_status = STATUS_WORDS.split(' ').any(|it| it.eq_ignore_ascii_case(status));
     let is_word = first_word.chars().skip(1).all(|c| c.is_lowercase() || "-_.".contains(c));
     let looks_random = !is_word && first_word.len() >= 6 && !first_word.contains("://");
-    let begins_sentence = is_word && enclosed.is_none() && after(value, range.end).starts_with(' ');
-    let is_hidden = value.starts_with(REDACTED) || after(value, range.start).starts_with(REDACTED);
+    // A struct's field has no space after its colon, as in `{Token:word Port:80}`, or a brace after it.
+    let is_field = start == ":".len() || after(value, range.end).starts_with(" }");
+    let begins_sentence =
+        is_word && !is_field && enclosed.is_none() && after(value, range.end).starts_with(' ');
+
+    let ends_with_a_digit = |text: &str| text.ends_with(|c: char| c.is_ascii_digit());
     let is_credential = match (name, is_assigned) {
         // This is a shell's working directory, unless it is part of an ODBC string.
         _ if word.ends_with("PWD")
@@ -487,7 +548,11 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
         _ if separator == ":" && enclosed.is_none() && is_part_of_an_error(first_word, name) => {
             false
         }
-        _ if is_status || is_hidden || content.contains("\"status\"") => false,
+        // In an ARN, the name of a secret follows the account's number.
+        _ if word == "secret" && before.strip_suffix(':').is_some_and(ends_with_a_digit) => false,
+        // A server names what it wants in `Bearer error="invalid_token"`.
+        (_, false) if ["error=", "realm="].iter().any(|it| content.starts_with(it)) => false,
+        _ if is_status || is_hidden(value, &range) || content.contains("\"status\"") => false,
         (Name::Password, false) => enclosed.is_some() || looks_random,
         (_, false) => {
             enclosed.is_none() && looks_random && (name > Name::Ambiguous || is_scheme(word))
@@ -499,6 +564,20 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
         (Name::Header | Name::Password, true) => true,
     };
     is_credential.then_some(start + range.start..start + range.end)
+}
+
+/// Text may pass through here twice, and the brackets of [`REDACTED`] must not be taken for a value's own.
+fn is_hidden(value: &str, content: &Range<usize>) -> bool {
+    value.starts_with(REDACTED) || after(value, content.start).starts_with(REDACTED)
+}
+
+/// The length of the pair that `value` begins with, such as `('app', 'PW')` or `["app","PW"]`.
+fn pair_length(value: &str) -> Option<usize> {
+    let (first, _) = near(value.strip_prefix(['(', '['])?).split_once(',')?;
+    let second = after(value, first.len() + "(,".len()).trim_start();
+    let end = enclosed(second, false, false).filter(|_| !first.ends_with([')', ']']))?.end;
+    let rest = after(second, end).trim_start_matches(['\\', '"', '\'']);
+    Some(value.len() - rest.strip_prefix([')', ']']).unwrap_or(rest).len())
 }
 
 /// Skips spaces, and the tags of HTML that do not end a row or a paragraph.
