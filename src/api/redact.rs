@@ -474,8 +474,8 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
     // JSON may have the value on the next line, and Go prints its type before it.
     let value = Some(value.trim_start()).filter(|it| it.starts_with('"')).unwrap_or(value);
     let value = value.strip_prefix("[]string").unwrap_or(value);
-    let dumped = near(value).strip_prefix("(string) (len=").and(near(value).find('"'));
-    let value = after(value, dumped.unwrap_or_default());
+    let quote_at = near(value).find('"').filter(|_| value.starts_with("(string) (len="));
+    let value = after(value, quote_at.unwrap_or_default());
     let (start, has_space) = (rest.len() - value.len(), spaced.len() < unquoted.len());
     let is_attribute = before.trim_end_matches(['"', '\\']).ends_with("name=");
     let is_assigned = match separator {
@@ -499,71 +499,112 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
         " " | "is " | "was " if has_space && !word.ends_with('.') => word.starts_with("--"),
         _ => return None,
     };
-    let is_auth = word.to_ascii_lowercase().ends_with("auth");
-    // The fields of such an object are judged by their own names.
-    if is_auth && value.starts_with("{\"") {
-        return None;
-    }
-    let may_be_login = is_auth || (name > Name::Ambiguous && value.starts_with('('));
-    if separator == ":"
-        && may_be_login
-        && let Some(length) = pair_length(value)
-    {
-        return Some(start..start + length);
-    }
-    let enclosed = enclosed(value, separator == "=", name > Name::Ambiguous);
-    let range = match enclosed.clone() {
-        Some(range) => range,
-        None if name == Name::Header && is_assigned => 0..line_length(value),
-        None => {
-            let is_dotnet = separator == "=" && is_among_semicolons(before, value);
-            let length = bare_length(value, is_dotnet);
-            let allows_spaces = name == Name::Password && (is_dotnet || separator == ":");
-            0..length + if allows_spaces { rest_of_passphrase(after(value, length)) } else { 0 }
-        }
-    };
-    let content = value.get(range.clone())?;
-    let first_word = content.split([' ', ':', ',']).next().unwrap_or_default();
-    // A password that is set off from the sentence may begin with any word.
-    let is_set_off = name == Name::Password && (enclosed.is_some() || separator == "=");
-    let status = if is_set_off { content } else { first_word };
-    let is_status = STATUS_WORDS.split(' ').any(|it| it.eq_ignore_ascii_case(status));
-    let is_word = first_word.chars().skip(1).all(|c| c.is_lowercase() || "-_.".contains(c));
-    let looks_random = !is_word && first_word.len() >= 6 && !first_word.contains("://");
-    // A struct's field has no space after its colon, as in `{Token:word Port:80}`, or a brace after it.
-    let is_field = start == ":".len() || after(value, range.end).starts_with(" }");
-    let begins_sentence =
-        is_word && !is_field && enclosed.is_none() && after(value, range.end).starts_with(' ');
+    let is_attached = start == separator.len();
+    let candidate = Candidate { name, before, word, separator, is_assigned, is_attached, value };
+    candidate.credential().map(|it| start + it.start..start + it.end)
+}
 
-    let ends_with_a_digit = |text: &str| text.ends_with(|c: char| c.is_ascii_digit());
-    let is_credential = match (name, is_assigned) {
-        // This is a shell's working directory, unless it is part of an ODBC string.
-        _ if word.ends_with("PWD")
+/// A name that suggests a credential, with the text around it.
+struct Candidate<'a> {
+    name: Name,
+    before: &'a str,
+    word: &'a str,
+    separator: &'a str,
+    /// The value belongs to the name, and does not just follow it in a sentence.
+    is_assigned: bool,
+    /// Nothing but the separator stands between them.
+    is_attached: bool,
+    /// From the start of the value to the end of the text.
+    value: &'a str,
+}
+
+impl Candidate<'_> {
+    /// Where in `value` the credential is, if it is one.
+    fn credential(&self) -> Option<Range<usize>> {
+        let Self { name, word, separator, value, .. } = *self;
+        let is_auth = word.to_ascii_lowercase().ends_with("auth");
+        // The fields of such an object are judged by their own names.
+        if is_auth && value.starts_with("{\"") {
+            return None;
+        }
+        let may_be_login = is_auth || (name > Name::Ambiguous && value.starts_with('('));
+        if separator == ":"
+            && may_be_login
+            && let Some(length) = pair_length(value)
+        {
+            return Some(0..length);
+        }
+        let enclosed = enclosed(value, separator == "=", name > Name::Ambiguous);
+        let range = enclosed.clone().unwrap_or_else(|| 0..self.unquoted_length());
+        let (content, is_enclosed) = (value.get(range.clone())?, enclosed.is_some());
+        let is_credential = !is_hidden(value, &range)
+            && !self.is_harmless(content, is_enclosed)
+            && self.is_likely(content, is_enclosed);
+        is_credential.then_some(range)
+    }
+
+    fn unquoted_length(&self) -> usize {
+        let Self { name, before, separator, value, .. } = *self;
+        if name == Name::Header && self.is_assigned {
+            return line_length(value);
+        }
+        let is_dotnet = separator == "=" && is_among_semicolons(before, value);
+        let length = bare_length(value, is_dotnet);
+        let allows_spaces = name == Name::Password && (is_dotnet || separator == ":");
+        length + if allows_spaces { rest_of_passphrase(after(value, length)) } else { 0 }
+    }
+
+    /// Whether the value is one of the things that follow such a name in ordinary errors.
+    fn is_harmless(&self, content: &str, is_enclosed: bool) -> bool {
+        let Self { name, before, word, separator, .. } = *self;
+        // A password that is set off from the sentence may begin with any word.
+        let is_set_off = name == Name::Password && (is_enclosed || separator == "=");
+        let status = if is_set_off { content } else { first_word(content) };
+        let is_status = STATUS_WORDS.split(' ').any(|it| it.eq_ignore_ascii_case(status))
+            || content.contains("\"status\"");
+        let is_error =
+            separator == ":" && !is_enclosed && is_part_of_an_error(first_word(content), name);
+        // A shell has a `PWD` too, but that does not stand in an ODBC string.
+        let is_directory = word.ends_with("PWD")
             && content.starts_with('/')
             && !before.ends_with(';')
-            && !word.contains('_') =>
-        {
-            false
-        }
-        _ if separator == ":" && enclosed.is_none() && is_part_of_an_error(first_word, name) => {
-            false
-        }
+            && !word.contains('_');
         // In an ARN, the name of a secret follows the account's number.
-        _ if word == "secret" && before.strip_suffix(':').is_some_and(ends_with_a_digit) => false,
-        // A server names what it wants in `Bearer error="invalid_token"`.
-        (_, false) if ["error=", "realm="].iter().any(|it| content.starts_with(it)) => false,
-        _ if is_status || is_hidden(value, &range) || content.contains("\"status\"") => false,
-        (Name::Password, false) => enclosed.is_some() || looks_random,
-        (_, false) => {
-            enclosed.is_none() && looks_random && (name > Name::Ambiguous || is_scheme(word))
+        let is_arn = word == "secret"
+            && before
+                .strip_suffix(':')
+                .is_some_and(|it| it.ends_with(|c: char| c.is_ascii_digit()));
+        // A server says what it wants in `Bearer error="invalid_token"`.
+        let is_challenge =
+            !self.is_assigned && ["error=", "realm="].iter().any(|it| content.starts_with(it));
+        is_status || is_error || is_directory || is_arn || is_challenge
+    }
+
+    /// The less the name says, the more the value has to look like a credential.
+    fn is_likely(&self, content: &str, is_enclosed: bool) -> bool {
+        let Self { name, word, separator, is_assigned, value, .. } = *self;
+        let (first, later) = (first_word(content), after(value, content.len()));
+        let is_word = first.chars().skip(1).all(|c| c.is_lowercase() || "-_.".contains(c));
+        let looks_random = !is_word && first.len() >= 6 && !first.contains("://");
+        // A struct's field has no space after its colon, as in `{Token:word Port:80}`, or a brace after it.
+        let is_field = self.is_attached || later.starts_with(" }");
+        let begins_sentence = is_word && !is_field && !is_enclosed && later.starts_with(' ');
+        match (name, is_assigned) {
+            (Name::Password, false) => is_enclosed || looks_random,
+            (_, false) => {
+                !is_enclosed && looks_random && (name > Name::Ambiguous || is_scheme(word))
+            }
+            (_, true) if word == "pass" && is_enclosed => true,
+            (_, true) if word == "auth" && content.contains(':') && !content.contains(' ') => true,
+            (Name::Ambiguous, true) => separator == "=" || looks_random && !content.contains(' '),
+            (Name::Secret, true) => separator == "=" || !begins_sentence,
+            (Name::Header | Name::Password, true) => true,
         }
-        (_, true) if word == "pass" && enclosed.is_some() => true,
-        (_, true) if word == "auth" && content.contains(':') && !content.contains(' ') => true,
-        (Name::Ambiguous, true) => separator == "=" || looks_random && !content.contains(' '),
-        (Name::Secret, true) => separator == "=" || !begins_sentence,
-        (Name::Header | Name::Password, true) => true,
-    };
-    is_credential.then_some(start + range.start..start + range.end)
+    }
+}
+
+fn first_word(text: &str) -> &str {
+    text.split([' ', ':', ',']).next().unwrap_or_default()
 }
 
 /// Text may pass through here twice, and the brackets of [`REDACTED`] must not be taken for a value's own.
@@ -573,9 +614,10 @@ fn is_hidden(value: &str, content: &Range<usize>) -> bool {
 
 /// The length of the pair that `value` begins with, such as `('app', 'PW')` or `["app","PW"]`.
 fn pair_length(value: &str) -> Option<usize> {
-    let (first, _) = near(value.strip_prefix(['(', '['])?).split_once(',')?;
+    let first = near(value.strip_prefix(['(', '['])?).split_once(',').map(|it| it.0);
+    let first = first.filter(|it| !it.ends_with([')', ']']))?;
     let second = after(value, first.len() + "(,".len()).trim_start();
-    let end = enclosed(second, false, false).filter(|_| !first.ends_with([')', ']']))?.end;
+    let end = enclosed(second, false, false)?.end;
     let rest = after(second, end).trim_start_matches(['\\', '"', '\'']);
     Some(value.len() - rest.strip_prefix([')', ']']).unwrap_or(rest).len())
 }
