@@ -181,6 +181,30 @@ fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
     }
 }
 
+#[test]
+fn unanswered_probes_count_only_in_a_pod_of_ours_that_they_keep_from_being_ready() {
+    let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
+    let failures = [event("Unhealthy", json!({"uid": "a"}), dropped, [2, 22, 3])];
+    let unready_since = |second| {
+        let ready = json!({"type": "Ready", "status": "False", "lastTransitionTime": timestamp(at(second))});
+        json!({"status": {"conditions": [ready]}})
+    };
+    let (plain, restarting) = (json!({}), json!({"restartCount": 2}));
+    for (change, app, is_unreachable) in [
+        (json!({}), &plain, true),
+        (json!({"metadata": {"annotations": null}}), &plain, false),
+        (json!({"status": {"phase": "Failed"}}), &plain, false),
+        (json!({}), &json!({"ready": true}), false),
+        // It has been ready, so the failures count only if they are recent and restart the app.
+        (unready_since(60), &plain, false),
+        (unready_since(60), &restarting, true),
+        (unready_since(300), &restarting, false),
+    ] {
+        let pod = merged(stuck_pod(running(), merged(running(), app)), &change);
+        assert_eq!(fault_of(&pod, &failures).is_some(), is_unreachable, "{change} {app}");
+    }
+}
+
 /// The seconds at which the pod's workload would be marked. `seen` gives the pod and the events.
 ///
 /// Two pods without the sidecar are there too, of which one is ready and one is starting.
@@ -253,20 +277,22 @@ fn a_ready_pod_is_marked_when_probes_that_have_never_got_through_kill_its_app() 
         json!({"readinessProbe": ours}),
         json!({"startupProbe": ours}),
     ];
-    for (probes, failures, killed_at, is_marked) in [
-        (&plain, &[(dropped, [10, 30, 3])][..], 30, true),
-        (&plain, &[(answered, [10, 30, 3])], 30, false),
-        (&plain, &[(dropped, [10, 20, 2]), (answered, [30, 30, 1])], 30, false),
-        (&plain, &[(answered, [10, 20, 2]), (dropped, [30, 30, 1])], 30, false),
-        (&plain, &[(dropped, [10, 10, 1])], 100, false),
-        (&plain, &[(dropped, [10, 30, 3])], 1000, false),
-        (&plain, &[(dropped, [310, 330, 3])], 330, false),
-        (&delayed, &[(dropped, [310, 330, 3])], 330, true),
-        (&with_readiness, &[(dropped, [10, 30, 3])], 30, false),
-        (&with_startup, &[(dropped, [10, 30, 3])], 30, false),
+    for (probes, ready, failures, killed_at, is_marked) in [
+        (&plain, "True", &[(dropped, [10, 30, 3])][..], 30, true),
+        (&plain, "True", &[(answered, [10, 30, 3])], 30, false),
+        (&plain, "True", &[(dropped, [10, 20, 2]), (answered, [30, 30, 1])], 30, false),
+        (&plain, "True", &[(answered, [10, 20, 2]), (dropped, [30, 30, 1])], 30, false),
+        (&plain, "True", &[(dropped, [10, 10, 1])], 100, false),
+        (&plain, "True", &[(dropped, [10, 30, 3])], 1000, false),
+        (&plain, "True", &[(dropped, [310, 330, 3])], 330, false),
+        (&plain, "True", &[(dropped, [10, 12, 3])], 12, true),
+        (&plain, "False", &[(dropped, [10, 12, 3])], 12, false),
+        (&delayed, "True", &[(dropped, [310, 330, 3])], 330, true),
+        (&with_readiness, "True", &[(dropped, [10, 30, 3])], 30, false),
+        (&with_startup, "True", &[(dropped, [10, 30, 3])], 30, false),
     ] {
         let mut pod = stuck_pod(running(), merged(running(), &json!({"ready": true})));
-        pod["status"]["conditions"][0]["status"] = "True".into();
+        pod["status"]["conditions"][0]["status"] = ready.into();
         pod["spec"]["containers"][0] =
             merged(json!({"name": "app", "livenessProbe": ours}), probes);
         let about_it = |reason, message, times| event(reason, json!({"uid": "a"}), message, times);
@@ -278,7 +304,7 @@ fn a_ready_pod_is_marked_when_probes_that_have_never_got_through_kill_its_app() 
             (pod.clone(), failures.chain((second >= killed_at).then_some(killing)).collect())
         });
         let expected = Vec::from_iter((killed_at..=killed_at + 60).filter(|_| is_marked));
-        assert_eq!(seconds, expected, "{probes} {failures:?} {killed_at}");
+        assert_eq!(seconds, expected, "{probes} {ready} {failures:?} {killed_at}");
     }
 }
 
