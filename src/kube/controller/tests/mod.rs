@@ -3,6 +3,7 @@
 mod back_out;
 mod evidence;
 mod history;
+mod marks;
 mod peers;
 
 use std::time::Duration;
