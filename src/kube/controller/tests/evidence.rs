@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{at, event, merged, snapshot};
+use super::{at, cache, event, merged, snapshot};
 use crate::kube::{
     api_server::Objects,
     controller::{
@@ -67,12 +67,8 @@ fn hook_error(error: &str, exit_code: i32) -> Value {
     after_exit(waiting("PostStartHookError", &message), 0, exit_code)
 }
 
-fn cache<T>(objects: impl Iterator<Item = T>) -> Objects<T> {
-    objects.enumerate().map(|(n, it)| ((String::new(), n.to_string()), it)).collect()
-}
-
 fn fault_of(pod: &Value, events: &[Value]) -> Option<Fault> {
-    let (pods, reports) = (cache([followed(pod, None)].into_iter()), Objects::new());
+    let (pods, reports) = (cache([followed(pod, None)]), Objects::new());
     let warnings = &cache(events.iter().map(|it| Warning::read(it, at(0), false, true).unwrap()));
     stuck_pods(Snapshot { warnings, ..snapshot(&pods, &reports) }, at(0)).next().map(|it| it.1)
 }
@@ -136,17 +132,20 @@ fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_ow
     let then = |app| followed(&stuck_pod(running(), app), Some(first.clone())).fault.is_some();
     let backing_off = |restarts| after_exit(waiting("CrashLoopBackOff", ""), restarts, 0);
     assert_eq!([backing_off(0), backing_off(2), running()].map(then), [true, false, false]);
+    assert!(!then(hook_error(&format!("{exited} 7: readylatch: app: generation 2 began"), 137)));
 
     // A killed hook beside an app that exits with 0 counts only if that goes on from the first runs.
-    for (runs_with_a_kill, last_run, is_ours) in [
-        (&[0, 1, 2][..], 2, true),
-        (&[1, 2, 3], 3, true),
-        (&[0, 1, 1, 1], 1, false),
-        (&[0, 1, 2], 3, false),
-        (&[4, 5, 6], 6, false),
+    for (runs_with_a_kill, exit_code, last_run, is_ours) in [
+        (&[0, 1, 2][..], 0, 2, true),
+        (&[1, 2, 3], 0, 3, true),
+        (&[0, 1, 2], 1, 2, false),
+        (&[0, 1, 1, 1], 0, 1, false),
+        (&[0, 1, 2], 0, 3, false),
+        (&[4, 5, 6], 0, 6, false),
     ] {
-        let killed =
-            |run| merged(hook_error(&format!("{exited} 137: "), 0), &json!({"restartCount": run}));
+        let killed = |run| {
+            merged(hook_error(&format!("{exited} 137: "), exit_code), &json!({"restartCount": run}))
+        };
         let statuses = runs_with_a_kill.iter().map(killed).chain([backing_off(last_run)]);
         let pod = statuses.fold(None, |pod, app| Some(followed(&stuck_pod(running(), app), pod)));
         assert_eq!(pod.unwrap().fault.is_some(), is_ours, "{runs_with_a_kill:?}");
@@ -207,12 +206,12 @@ fn unanswered_probes_count_only_in_a_pod_of_ours_that_they_keep_from_being_ready
 
 /// The seconds at which the pod's workload would be marked. `seen` gives the pod and the events.
 ///
-/// Two pods without the sidecar are there too, of which one is ready and one is starting.
+/// Three pods without the sidecar are there too, each named for its state.
 fn marked_in(seen: impl Fn(u64) -> (Value, Vec<Value>)) -> Vec<u64> {
     let (mut back_out, reports) = (BackOut::new(true, at(0)), Objects::new());
-    let others = ["ready", "starting"].map(|name| {
+    let others = ["ready", "starting", "ended"].map(|name| {
         let pod = followed(&json!({"metadata": {"name": name, "uid": name}}), None);
-        TrackedPod { is_ready: name == "ready", ..pod }
+        TrackedPod { is_ready: name == "ready", has_ended: name == "ended", ..pod }
     });
     Vec::from_iter((0..500).filter(|second| {
         let ((pod, events), now) = (seen(*second), at(*second));
@@ -322,7 +321,11 @@ fn a_pull_hangs_only_if_no_other_may_be_ahead_of_it() {
         (vec![ours()], 60, None),
         (vec![ours(), of("starting", "n1", 4)], 1000, None),
         (vec![ours(), of("excluded", "n1", 4)], 1000, None),
-        (vec![ours(), of("ready", "n1", 4), of("a", "n1", 4)], 1000, Some(65)),
+        (
+            vec![ours(), of("ready", "n1", 4), of("ended", "n1", 4), of("a", "n1", 4)],
+            1000,
+            Some(65),
+        ),
         (vec![ours(), of("starting", "n1", 6), of("starting", "n2", 4)], 1000, Some(65)),
         (vec![pull("a", "spec.containers{readylatch}", "n1", 5)], 1000, None),
         (vec![of("a", "n1", 5)], 1000, None),

@@ -41,6 +41,10 @@ fn event(reason: &str, subject: Value, message: &str, [first, last, count]: [u64
     })
 }
 
+fn cache<T>(objects: impl IntoIterator<Item = T>) -> Objects<T> {
+    objects.into_iter().enumerate().map(|(n, it)| ((String::new(), n.to_string()), it)).collect()
+}
+
 /// With no events.
 fn snapshot<'a>(pods: &'a Objects<TrackedPod>, reports: &'a Objects<Report>) -> Snapshot<'a> {
     static WARNINGS: Objects<Warning> = Objects::new();
