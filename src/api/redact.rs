@@ -469,7 +469,7 @@ fn value_after(name: Name, before: &str, word: &str, rest: &str) -> Option<Range
     let value = after_inline_tags(spaced.strip_prefix(separator).unwrap_or(spaced));
     // As in `HTTPBasicAuth('app', 'PW')`.
     if ["('", "(\"", "(\\\""].iter().any(|it| rest.starts_with(it)) {
-        return enclosed(rest, true, true).filter(|_| !after(rest, 1).starts_with(REDACTED));
+        return enclosed(rest, true, true).filter(|it| !is_hidden(rest, it));
     }
     // JSON may have the value on the next line, and Go prints its type before it.
     let value = Some(value.trim_start()).filter(|it| it.starts_with('"')).unwrap_or(value);

@@ -17,6 +17,9 @@ use crate::kube::{
     time::timestamp,
 };
 
+/// The kubelet's event when a firewall drops its readiness probe.
+const DROPPED: &str = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
+
 pub(super) fn followed(object: &Value, previous: Option<TrackedPod>) -> TrackedPod {
     TrackedPod::follow(previous, Sighting { object, is_listed: false, now: at(0) }).0
 }
@@ -155,22 +158,21 @@ fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_ow
 #[test]
 fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
     let pod = stuck_pod(running(), running());
-    let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
     let answered = "Readiness probe failed: HTTP probe failed with statuscode: 502";
-    let combined = format!("(combined from similar events): {dropped}");
+    let combined = format!("(combined from similar events): {DROPPED}");
     for (events, is_unreachable) in [
-        (&[(dropped, [2, 22, 3])][..], true),
+        (&[(DROPPED, [2, 22, 3])][..], true),
         (&[(&combined, [2, 8, 12])], true),
         (&[("Readiness probe failed: HTTP probe failed with statuscode: 404", [2, 22, 3])], false),
         (&[("Readiness probe failed: timeout: failed to connect service", [2, 22, 3])], true),
-        (&[(answered, [2, 2, 1]), (dropped, [12, 32, 3])], true),
-        (&[(dropped, [2, 6, 3])], false),
-        (&[(dropped, [20, 180, 3])], false),
-        (&[(dropped, [2, 300, 2]), (answered, [12, 250, 24])], false),
+        (&[(answered, [2, 2, 1]), (DROPPED, [12, 32, 3])], true),
+        (&[(DROPPED, [2, 6, 3])], false),
+        (&[(DROPPED, [20, 180, 3])], false),
+        (&[(DROPPED, [2, 300, 2]), (answered, [12, 250, 24])], false),
         (&[(answered, [2, 900, 25])], false),
-        (&[(dropped, [2, 22, 3]), (answered, [32, 32, 1])], false),
-        (&[(dropped, [2, 40, 12]), (answered, [4, 38, 12])], false),
-        (&[(&dropped.replace("Readiness", "Liveness"), [2, 22, 3])], false),
+        (&[(DROPPED, [2, 22, 3]), (answered, [32, 32, 1])], false),
+        (&[(DROPPED, [2, 40, 12]), (answered, [4, 38, 12])], false),
+        (&[(&DROPPED.replace("Readiness", "Liveness"), [2, 22, 3])], false),
     ] {
         let failures = events
             .iter()
@@ -182,8 +184,7 @@ fn a_port_is_unreachable_only_if_our_probes_go_on_getting_no_answer() {
 
 #[test]
 fn unanswered_probes_count_only_in_a_pod_of_ours_that_they_keep_from_being_ready() {
-    let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
-    let failures = [event("Unhealthy", json!({"uid": "a"}), dropped, [2, 22, 3])];
+    let failures = [event("Unhealthy", json!({"uid": "a"}), DROPPED, [2, 22, 3])];
     let unready_since = |second| {
         let ready = json!({"type": "Ready", "status": "False", "lastTransitionTime": timestamp(at(second))});
         json!({"status": {"conditions": [ready]}})
@@ -257,10 +258,9 @@ fn a_fault_is_timed_from_its_first_sign_and_across_the_short_runs_of_a_sidecar()
     };
     assert_eq!(marked_at(another_fault_follows), None);
 
-    let dropped = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
     let every_ten_seconds = |second: u64| {
         let times = [10, second / 10 * 10, second / 10];
-        (running(), (second >= 10).then(|| event("Unhealthy", json!({"uid": "a"}), dropped, times)))
+        (running(), (second >= 10).then(|| event("Unhealthy", json!({"uid": "a"}), DROPPED, times)))
     };
     assert_eq!(marked_at(every_ten_seconds), Some(40));
 }
