@@ -76,6 +76,7 @@ views! {
         conditions: Vec<Condition>,
         init_container_statuses: Vec<KubeletStatus>,
         container_statuses: Vec<KubeletStatus>,
+        ephemeral_container_statuses: Vec<KubeletStatus>,
     }
 
     struct Condition { r#type: String, status: String, last_transition_time: String, message: Option<String> }
@@ -283,6 +284,12 @@ impl LivePod {
             ["Ready", "ContainersReady"].into_iter().filter_map(|it| self.condition(it));
         conditions
             .any(|it| it.status != "False" || time::parse(&it.last_transition_time) > started_at)
+    }
+
+    /// Init containers count too, and so does one that `kubectl debug` has added.
+    pub fn runs_a_users_container(&self) -> bool {
+        let mut all = self.containers().chain(&self.status.ephemeral_container_statuses);
+        all.any(|it| it.name != NAME && it.state.running.is_some())
     }
 
     pub fn ready_since(&self) -> Option<UnixTime> {

@@ -60,11 +60,11 @@ pub struct NewMarks {
 pub struct BackOut {
     /// If not, we only report.
     is_enabled: bool,
-    /// By the UID of a pod that is stuck, or of an owner that is refused.
+    /// By the key of a pod that is stuck, or of an owner that is refused.
     suspicions: HashMap<String, Suspicion>,
-    /// By UID, each with the time of the answer.
+    /// By key, each with the time of the answer.
     owners: HashMap<String, (UnixTime, Owner)>,
-    /// By UID.
+    /// By key.
     calls: RecentCalls,
     deleted_at: UnixTime,
 }
@@ -100,8 +100,8 @@ impl BackOut {
         Self { is_enabled, suspicions, owners, calls, deleted_at: now }
     }
 
-    pub fn learn(&mut self, uid: String, owner: Owner, now: UnixTime) {
-        self.owners.insert(uid, (now, owner));
+    pub fn learn(&mut self, reference: &Reference, owner: Owner, now: UnixTime) {
+        self.owners.insert(reference.key(), (now, owner));
     }
 
     /// Returns the calls to make, and the marks that should change. It gives those again at each step,
@@ -151,17 +151,17 @@ impl BackOut {
         snapshot @ Snapshot { pods, warnings, .. }: Snapshot<'a>,
         now: UnixTime,
     ) -> (Vec<(&'a TrackedPod, Fault)>, Vec<(&'a Refusal, Fault)>) {
-        let mut refusals = BTreeMap::<&str, &Refusal>::new();
+        let mut refusals = BTreeMap::<String, &Refusal>::new();
         for warning in warnings.values() {
             if let Warning::Refusal(it) = warning {
-                let latest = refusals.entry(&it.owner.uid).or_insert(it);
+                let latest = refusals.entry(it.owner.key()).or_insert(it);
                 *latest = std::cmp::max_by_key(*latest, it, |it| (it.last_at, it.seen_at));
             }
         }
         // An event stays for an hour, but a later pod shows that the refusals have ended.
-        for (pod, owner) in pods.values().filter_map(|pod| Some((pod, &*pod.owner.as_ref()?.uid))) {
-            if refusals.get(owner).is_some_and(|refusal| pod.created_at >= refusal.last_at) {
-                refusals.remove(owner);
+        for (pod, owner) in pods.values().filter_map(|pod| Some((pod, pod.owner.as_ref()?.key()))) {
+            if refusals.get(&owner).is_some_and(|refusal| pod.created_at >= refusal.last_at) {
+                refusals.remove(&owner);
             }
         }
         let earlier = self.suspicions.clone();
@@ -176,12 +176,12 @@ impl BackOut {
             now >= since + PATIENCE
         };
         let stuck = stuck_pods(snapshot, now).filter_map(|(pod, fault, so_far)| {
-            has_lasted(&pod.reference.uid, &fault, so_far).then_some((pod, fault))
+            has_lasted(&pod.reference.key(), &fault, so_far).then_some((pod, fault))
         });
         let stuck = Vec::from_iter(stuck);
         let refused = refusals.into_values().filter_map(|refusal| {
             let fault = refusal.fault.clone()?;
-            has_lasted(&refusal.owner.uid, &fault, Duration::ZERO).then_some((refusal, fault))
+            has_lasted(&refusal.owner.key(), &fault, Duration::ZERO).then_some((refusal, fault))
         });
         let refused = Vec::from_iter(refused);
         let Self { owners, suspicions, .. } = self;
@@ -205,6 +205,7 @@ impl BackOut {
             let may_go = pod.is_injected
                 && !pod.has_been_ready
                 && !pod.has_ended
+                && !pod.is_running
                 && owner.api_version == "apps/v1"
                 && REPLACING_KINDS.contains(&&*owner.kind)
                 && mark.state == MarkState::BackedOut
@@ -226,12 +227,12 @@ impl BackOut {
     }
 
     fn fresh_owner(&self, owner: &Reference, now: UnixTime) -> Option<&Owner> {
-        let (at, owner) = self.owners.get(&owner.uid)?;
+        let (at, owner) = self.owners.get(&owner.key())?;
         (now < *at + CALL_INTERVAL).then_some(owner)
     }
 
     fn look_up(&mut self, owner: &Reference) -> Option<Action> {
-        self.calls.admit(&owner.uid).then(|| Action::LookUp(owner.clone()))
+        self.calls.admit(&owner.key()).then(|| Action::LookUp(owner.clone()))
     }
 
     /// The workload and the revision of the pod that was refused, or `None` if the webhook would not inject it.
@@ -240,7 +241,7 @@ impl BackOut {
         refusal: &Refusal,
         now: UnixTime,
     ) -> Result<Option<(WorkloadId, String)>, Unknown> {
-        match self.owners.get(&refusal.owner.uid) {
+        match self.owners.get(&refusal.owner.key()) {
             // There is no need to ask again until it is refused again.
             Some((at, Owner { lacks_injected_pod: None, .. })) if *at >= refusal.seen_at => {
                 Ok(None)

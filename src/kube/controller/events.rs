@@ -76,7 +76,7 @@ impl Times {
 /// The kubelet has set out to stop a container.
 #[derive(Clone, Debug)]
 pub struct Killing {
-    pub pod_uid: String,
+    pub pod_key: String,
     pub container: String,
     pub motive: Motive,
     pub count: u32,
@@ -105,7 +105,7 @@ impl Killing {
         let mut times = event.times();
         times.add(previous.map(|it| it.times).unwrap_or_default());
         Some(Self {
-            pod_uid: subject.uid,
+            pod_key: subject.key(),
             container: event.container()?,
             motive,
             count: event.count,
@@ -151,7 +151,7 @@ pub enum Warning {
 /// The kubelet has evicted a pod over a limit of our volume or our container.
 #[derive(Clone, Debug)]
 pub struct Eviction {
-    pub pod_uid: String,
+    pub pod_key: String,
     pub fault: Fault,
     pub at: UnixTime,
 }
@@ -171,7 +171,7 @@ pub struct Refusal {
 
 #[derive(Clone, Debug)]
 pub struct ProbeFailure {
-    pub pod_uid: String,
+    pub pod_key: String,
     pub container: String,
     pub probe: Probe,
     /// The kubelet's message, with no credentials. For a command it is the app's output.
@@ -252,7 +252,7 @@ impl Warning {
             ];
             let is_ours = limits.iter().any(|it| message.starts_with(it));
             let fault = Fault::new(Cause::SidecarFailing, &format!("Evicted: {message}"));
-            let eviction = Eviction { pod_uid: subject.uid, fault, at: last_at };
+            let eviction = Eviction { pod_key: subject.key(), fault, at: last_at };
             return is_ours.then_some(Self::Eviction(eviction));
         }
         let (probe, output) = message.split_once(" probe failed: ")?;
@@ -260,7 +260,7 @@ impl Warning {
         let is_timeout = output.starts_with("command ") && output.contains(" timed out");
         let output = if is_timeout { "its command timed out" } else { output };
         (event.reason == "Unhealthy").then_some(Self::ProbeFailure(ProbeFailure {
-            pod_uid: subject.uid,
+            pod_key: subject.key(),
             container: event.container()?,
             probe: Probe::from_word(&probe.to_lowercase()).ok()?,
             output: text::one_line(

@@ -44,6 +44,8 @@ pub struct TrackedPod {
     pub is_injected: bool,
     /// It is being deleted, or has finished.
     pub has_ended: bool,
+    /// A container other than ours is running.
+    pub is_running: bool,
     pub is_ready: bool,
     pub has_been_ready: bool,
     pub readiness_changed_at: UnixTime,
@@ -130,6 +132,7 @@ impl TrackedPod {
             revision: live.revision().map(String::from),
             is_injected: live.revision().is_some() && live.has_sidecar(),
             has_ended: live.has_ended(),
+            is_running: live.runs_a_users_container(),
             is_ready: live.is_ready(),
             has_been_ready: live.has_been_ready(),
             readiness_changed_at: ready

@@ -232,7 +232,7 @@ impl Controller {
         match action {
             Action::LookUp(reference) => {
                 let owner = self.actions.look_up(&reference).await?;
-                self.reconciler.back_out.learn(reference.uid, owner, time::now());
+                self.reconciler.back_out.learn(&reference, owner, time::now());
             }
             Action::WriteReport { workload, version, status, subject } => {
                 let report = self.actions.write_report(&workload, version, status).await?;

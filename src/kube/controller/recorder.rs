@@ -113,7 +113,7 @@ impl Recorder {
             | RunEvent::Restart(subject, _)) = &event;
             let inquiry = Inquiry {
                 subject,
-                events: events.get(&*subject.pod_uid).unwrap_or(&none),
+                events: events.get(&*subject.pod_key()).unwrap_or(&none),
                 withholds_text: match &subject.setup.detail {
                     Some(detail) => detail == "cause",
                     None => (snapshot.withholds_text)(&subject.workload.report.0),

@@ -23,6 +23,17 @@ impl Reference {
         let pod::Owner { api_version, kind, name, uid, .. } = owner.clone();
         Self { api_version, kind, namespace: namespace.into(), name, uid }
     }
+
+    /// Whoever can write an event can put any UID in it, but only the namespace that the event is in. So
+    /// we tell objects apart by both, and an event has no say over another namespace.
+    pub fn key(&self) -> String {
+        key_of(&self.namespace, &self.uid)
+    }
+}
+
+/// See [`Reference::key`].
+pub fn key_of(namespace: &str, uid: &str) -> String {
+    format!("{namespace}/{uid}")
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

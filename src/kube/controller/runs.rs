@@ -8,7 +8,7 @@ use std::{ops::Range, sync::Arc};
 
 use serde_json::Value;
 
-use super::reference::WorkloadId;
+use super::reference::{self, WorkloadId};
 use crate::{
     api::{
         ending::{TERMINATION_PREFIX, Termination},
@@ -48,6 +48,12 @@ pub struct Subject {
     pub pod_uid: String,
     pub has_pod_been_ready: bool,
     pub setup: Arc<Setup>,
+}
+
+impl Subject {
+    pub fn pod_key(&self) -> String {
+        reference::key_of(&self.workload.report.0, &self.pod_uid)
+    }
 }
 
 pub enum RunEvent {

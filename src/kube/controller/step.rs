@@ -29,18 +29,18 @@ pub struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
-    /// By the pod's UID.
+    /// By the pod's [key](Reference::key).
     pub fn events_by_pod(self) -> HashMap<&'a str, PodEvents<'a>> {
         let mut pods = HashMap::<&str, PodEvents>::new();
         for warning in self.warnings.values() {
             match warning {
-                Warning::ProbeFailure(it) => pods.entry(&it.pod_uid).or_default().failures.push(it),
-                Warning::Eviction(it) => pods.entry(&it.pod_uid).or_default().eviction = Some(it),
+                Warning::ProbeFailure(it) => pods.entry(&it.pod_key).or_default().failures.push(it),
+                Warning::Eviction(it) => pods.entry(&it.pod_key).or_default().eviction = Some(it),
                 Warning::Refusal(_) => {}
             }
         }
         for killing in self.killings.values() {
-            pods.entry(&killing.pod_uid).or_default().killings.push(killing);
+            pods.entry(&killing.pod_key).or_default().killings.push(killing);
         }
         pods
     }

@@ -34,7 +34,7 @@ pub fn stuck_pods<'a>(
 ) -> impl Iterator<Item = (&'a TrackedPod, Fault, Duration)> {
     let (mut events, slow_pulls) = (snapshot.events_by_pod(), slow_pulls(snapshot, now));
     snapshot.pods.values().filter(|pod| pod.is_injected).filter_map(move |pod| {
-        let events = &events.remove(&*pod.reference.uid).unwrap_or_default();
+        let events = &events.remove(&*pod.reference.key()).unwrap_or_default();
         let since = now.saturating_sub(RECENT);
         let eviction = events.eviction.filter(|it| it.at >= since).map(|it| it.fault.clone());
         // The harm has been done, so there is nothing to wait for.

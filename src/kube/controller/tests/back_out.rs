@@ -281,7 +281,7 @@ impl Simulation {
                 let lacks_pod = is_active && self.pods_of(index).count() < workload.replicas;
                 let lacks_injected_pod = lacks_pod.then(|| (self.id(index), "r1".into()));
                 self.controller.back_out.learn(
-                    owner.uid,
+                    &owner,
                     Owner { is_active, lacks_injected_pod },
                     at(self.now),
                 );

@@ -396,4 +396,13 @@ fn the_text_of_an_event_stays_bounded_text_and_has_no_say_in_another_namespace()
     assert!(message.chars().count() <= 500 && 500 * 6 * MAX_MARKS < 60 * 1024);
     let forged = merged(refused, &json!({"metadata": {"namespace": "other"}}));
     assert!(Warning::read(&forged, at(0), false, true).is_none());
+
+    let eviction = "Container readylatch exceeded its local ephemeral storage limit";
+    for namespace in ["shop", "other"] {
+        let place = json!({"namespace": namespace});
+        let event = event("Evicted", json!({"uid": "a"}), eviction, [0, 0, 1]);
+        let event = merged(event, &json!({"metadata": place, "involvedObject": place}));
+        let fault = fault_of(&stuck_pod(running(), running()), &[event]);
+        assert_eq!(fault.is_some(), namespace == "shop");
+    }
 }

@@ -2,7 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{at, cache, event, merged, snapshot};
+use super::{
+    at, cache, event,
+    evidence::{followed, running},
+    merged, snapshot,
+};
 use crate::kube::{
     api_server::Objects,
     controller::{
@@ -53,11 +57,29 @@ fn only_a_back_out_permits_a_deletion_and_one_that_has_no_effect_is_repeated_slo
     {
         let (mut back_out, reports) = (BackOut::new(true, at(0)), marked(&json!({"state": state})));
         let seconds = Vec::from_iter((0..60).filter(|second| {
-            back_out.learn(owner().uid, Owner { is_active: true, ..Owner::default() }, at(*second));
+            back_out.learn(&owner(), Owner { is_active: true, ..Owner::default() }, at(*second));
             let (actions, _) = back_out.step(snapshot(&pods, &reports), at(*second));
             actions.iter().any(|it| matches!(it, Action::DeletePod { .. }))
         }));
         assert_eq!(seconds, expected, "{state}");
+    }
+}
+
+#[test]
+fn no_pod_is_deleted_while_a_container_of_the_users_runs() {
+    let lists = ["initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses"];
+    for (list, name) in lists.into_iter().flat_map(|it| [(it, "readylatch"), (it, "migrate")]) {
+        let status = json!({"status": {list: [merged(running(), &json!({"name": name}))]}});
+        let is_running = followed(&status, None).is_running;
+        let fault = Some(Fault::new(Cause::PortUnreachable, "timed out"));
+        let pods = cache([TrackedPod { is_injected: true, fault, is_running, ..native_pod() }]);
+        let (mut back_out, reports) = (BackOut::new(true, at(0)), marked(&json!({})));
+        let is_deleted = (0..60).any(|second| {
+            back_out.learn(&owner(), Owner { is_active: true, ..Owner::default() }, at(second));
+            let (actions, _) = back_out.step(snapshot(&pods, &reports), at(second));
+            actions.iter().any(|it| matches!(it, Action::DeletePod { .. }))
+        });
+        assert_eq!(is_deleted, name == "readylatch", "{status}");
     }
 }
 
@@ -91,7 +113,7 @@ fn a_mark_is_withdrawn_only_when_a_pod_without_the_sidecar_meets_the_same_refusa
         let mut back_out = BackOut::new(true, at(0));
         back_out.step(snapshot, at(20));
         let lacks_injected_pod = Some((workload(), "r1".into()));
-        back_out.learn(owner().uid, Owner { is_active: true, lacks_injected_pod }, at(50));
+        back_out.learn(&owner(), Owner { is_active: true, lacks_injected_pod }, at(50));
         let state = back_out.step(snapshot, at(50)).1.get(&workload()).map(|it| it.marks[0].state);
         assert_eq!(
             state,
