@@ -20,7 +20,7 @@ spec:
       containers:
         # Keep it first: the kubelet starts containers in order.
         - name: readylatch
-          image: readylatch:0.3.0
+          image: readylatch:0.4.0
           args:
             - serve
             - --supervise

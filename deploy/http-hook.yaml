@@ -22,7 +22,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: readylatch
-          image: readylatch:0.3.0
+          image: readylatch:0.4.0
           restartPolicy: Always
           args: [serve, --supervise, --no-loopback-control, --enforce-after=30m]
           env:

@@ -19,7 +19,7 @@ spec:
       initContainers:
         # Keep it last, so that a restarting app waits for it.
         - name: readylatch
-          image: readylatch:0.3.0
+          image: readylatch:0.4.0
           restartPolicy: Always
           args:
             - serve

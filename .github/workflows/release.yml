@@ -1,4 +1,4 @@
-# Publishes a release for a tag such as v0.3.0. docs/development.md says how to set it up.
+# Publishes a release for a tag such as v0.4.0. docs/development.md says how to set it up.
 name: release
 on:
   push:

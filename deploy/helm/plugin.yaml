@@ -6,7 +6,7 @@
 apiVersion: v1
 type: postrenderer/v1
 name: readylatch
-version: 0.3.0
+version: 0.4.0
 runtime: subprocess
 runtimeConfig:
   platformCommand:

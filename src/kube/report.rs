@@ -281,11 +281,15 @@ mod tests {
 
     #[test]
     fn a_report_of_version_1_opens_whole() {
-        let stored: serde_json::Value =
-            serde_json::from_str(include_str!("../../tests/fixtures/probereport-v1.json")).unwrap();
-        let report: Report = crate::kube::view::of(&stored);
-        assert_eq!(report.spec.workload, "deployment/shop");
-        assert_eq!(serde_json::json!(report.status), stored["status"]);
+        for text in [
+            include_str!("../../tests/fixtures/probereport-v1.json"),
+            include_str!("../../tests/fixtures/release-0.3.0/probereport.json"),
+        ] {
+            let stored: serde_json::Value = serde_json::from_str(text).unwrap();
+            let report: Report = crate::kube::view::of(&stored);
+            assert_eq!(report.spec.workload, stored["spec"]["workload"]);
+            assert_eq!(serde_json::json!(report.status), stored["status"]);
+        }
     }
 
     #[test]

@@ -108,12 +108,11 @@ fn the_chart_of_the_last_release_is_upgraded_with_its_values() {
         let release = Release::prepare(helm);
         let old_chart = crate::support::in_project("target/images/last-release-chart");
         release
-            .helm(&format!("install readylatch {old_chart} --set image=readylatch:0.2.0 --wait"))
+            .helm(&format!("install readylatch {old_chart} --set image=readylatch:0.3.0 --wait"))
             .ok();
         release.injects();
         release.install("--reuse-values");
         release.own.until("the old replicas have gone", || release.replicas().len() == 2);
-        assert!(release.helm("get notes readylatch").ok().contains("readNamespaceRules is off"));
         let version = env!("CARGO_PKG_VERSION");
         release.shop.until("pods get the new sidecar", || {
             admitted(&release.shop, &pod("a", 0))

@@ -16,7 +16,7 @@ use crate::{
 };
 
 const IMAGE: &str = concat!("readylatch:", env!("CARGO_PKG_VERSION"));
-const LAST_RELEASE: &str = "0.2.0";
+const LAST_RELEASE: &str = "0.3.0";
 
 /// Runs the first commands under that heading, with the namespace as the context's own. Returns
 /// what they printed.

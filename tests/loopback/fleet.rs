@@ -145,6 +145,9 @@ fn a_pod_of_the_last_release_answers_and_its_version_is_shown() {
     old["status"]["containerStatuses"][0]["restartCount"] = 7.into();
     fleet.add(old);
     fleet.write("shop-old.exec", "exec cat old.json");
+    fleet.write("old.json", include_str!("../fixtures/release-0.3.0/status.json"));
+    let table = fleet.run("status deploy/shop").ok();
+    assert_has(column(&table, "REASON")[0], "3 of 4 replicas are failing");
     fleet.write("old.json", include_str!("../fixtures/release-0.2.0/status.json"));
     let table = fleet.run("status deploy/shop").ok();
     assert_eq!(column(&table, "VERSION"), [env!("CARGO_PKG_VERSION"), "0.2.0"]);

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::support::{assert_has, in_project, sidecar::Sidecar, this_boot};
 
-const RELEASES: [&str; 2] = ["0.1.0", "0.2.0"];
+const RELEASES: [&str; 3] = ["0.1.0", "0.2.0", "0.3.0"];
 
 fn fixture(release: &str, name: &str) -> String {
     fs::read_to_string(in_project(&format!("tests/fixtures/release-{release}/{name}"))).unwrap()
@@ -68,16 +68,20 @@ fn a_saved_gate_opens_whole_and_every_route_metric_and_field_is_still_there() {
 }
 
 #[test]
-fn all_that_0_2_saved_is_saved_again() {
-    let (folder, old) = folder_of("0.2.0");
-    Sidecar::with_state(folder.path(), "").post_and_save("/pause?for=1h");
-    let new = fs::read_to_string(folder.path().join("app.gate.json")).unwrap();
-    let new: Value = serde_json::from_str(&new).unwrap();
-    // The others change with this start, with the pause, or with the time since the node booted.
-    let changes = ["pause", "drain", "timeline", "outage_ended_at"];
-    for part in ["gate", "notes"] {
-        for (key, value) in old[part].as_object().unwrap() {
-            assert!(changes.contains(&key.as_str()) || is_within(value, &new[part][key]), "{key}");
+fn all_that_a_release_saved_is_saved_again() {
+    for release in ["0.2.0", "0.3.0"] {
+        let (folder, old) = folder_of(release);
+        Sidecar::with_state(folder.path(), "").post_and_save("/pause?for=1h");
+        let new = fs::read_to_string(folder.path().join("app.gate.json")).unwrap();
+        let new: Value = serde_json::from_str(&new).unwrap();
+        // The others change with this start, with the pause, or with the time since the node booted.
+        let changes =
+            ["pause", "drain", "timeline", "outage_ended_at", "sandbox", "sandbox_replaced"];
+        for part in ["gate", "notes"] {
+            for (key, value) in old[part].as_object().unwrap() {
+                let is_kept = changes.contains(&key.as_str()) || is_within(value, &new[part][key]);
+                assert!(is_kept, "{release} {key}");
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use super::*;
 use crate::support::{assert_has, sidecar::Sidecar};
 
 /// Each release's original and injected manifests, and the flags that it was given.
-const RELEASES: [(&str, &str, &str); 2] = [
+const RELEASES: [(&str, &str, &str); 3] = [
     (
         include_str!("../fixtures/release-0.1.0/original.yaml"),
         include_str!("../fixtures/release-0.1.0/injected.yaml"),
@@ -13,6 +13,11 @@ const RELEASES: [(&str, &str, &str); 2] = [
     (
         include_str!("../fixtures/release-0.2.0/original.yaml"),
         include_str!("../fixtures/release-0.2.0/injected.yaml"),
+        "--log-format json",
+    ),
+    (
+        include_str!("../fixtures/release-0.3.0/original.yaml"),
+        include_str!("../fixtures/release-0.3.0/injected.yaml"),
         "--log-format json",
     ),
 ];
@@ -41,7 +46,7 @@ fn the_config_that_it_wrote_is_served() {
     for (_, old, _) in RELEASES {
         let (old, folder) = (yaml(old), tempfile::tempdir().unwrap());
         let config = config_text(old.pointer("/spec/template").unwrap_or(&old));
-        let flags = format!("--state-dir {}", folder.path().display());
+        let flags = format!("--controller 127.0.0.1:1 --state-dir {}", folder.path().display());
         let sidecar = Sidecar::with_config(&config, &flags);
         assert_eq!(sidecar.verdict("/livez?container=web"), "200 warn starting");
     }

@@ -37,7 +37,7 @@ const DEFAULT_CONTROLLER: &str = "readylatch-controller.readylatch.svc";
 const OUR_ID: u64 = 65_532;
 
 /// Earlier releases wrote these as the default, so nobody chose them.
-const EARLIER_DEFAULTS: [&str; 2] = ["readylatch:0.1.0", "readylatch:0.2.0"];
+const EARLIER_DEFAULTS: [&str; 3] = ["readylatch:0.1.0", "readylatch:0.2.0", "readylatch:0.3.0"];
 
 /// All that the sidecar's container is made from.
 pub struct Sidecar<'a> {
