@@ -100,12 +100,12 @@ groups:
       - alert: ReadylatchWebhookDown
         expr: |
           count(last_over_time(up{job="readylatch-webhook"}[1d]))
-          unless count(up{job="readylatch-webhook"} == 1)
+          unless count(readylatch_webhook_ready == 1)
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "No replica of the readylatch webhook answers"
+          summary: "No replica of the readylatch webhook is ready"
           description: "New pods get no sidecar. Once it is back, `readylatch status -A` names those that were missed."
 
       - alert: ReadylatchWebhookCertificateExpiring

@@ -10,10 +10,11 @@
 //! | `yaml` | edits YAML text in place |
 //!
 //! They read a pod's spec through the typed `view`s, its state through `pod`, and a container's probes
-//! and settings through `setup`. The first two watch the `api_server`, and the controller tells the
-//! others what it has found in a `report`.
+//! and settings through `setup`. The first two keep a `cache` of what the `api_server` has, and the
+//! controller tells the others what it has found in a `report`.
 
 mod api_server;
+mod cache;
 pub mod controller;
 pub mod fleet;
 pub mod inject;

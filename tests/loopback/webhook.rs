@@ -101,6 +101,7 @@ fn while_a_cache_is_not_ready_neither_server_is_and_a_pod_is_left_alone_with_the
         "the cache of namespaces is not ready",
     );
     assert_eq!([webhook.get("/readyz").code, webhook.get("/livez").code], [503, 200]);
+    assert_has(&webhook.get("/metrics").body, "readylatch_webhook_ready 0");
 
     let controller = Controller::start(kubeconfig.path());
     eventually("it says why", || controller.get("/readyz").body.contains("Connection refused"));

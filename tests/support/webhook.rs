@@ -119,8 +119,8 @@ pub fn listing(pods: &[Value], reports: &[Value]) -> Value {
         api_answer(&json!({"metadata": {"resourceVersion": "1"}, "items": items}))
     };
     json!({
-        "/apis/readylatch.internal/v1/probereports?&fieldSelector=&limit=100": list(reports),
-        "/api/v1/pods?&fieldSelector=&limit=100": list(pods),
+        "/apis/readylatch.internal/v1/probereports?&limit=10": list(reports),
+        "/api/v1/pods?&limit=100": list(pods),
         "/api/v1/events?&fieldSelector=type%3DWarning&limit=100": list(&[]),
         "/api/v1/events?&fieldSelector=reason%3DKilling&limit=100": list(&[]),
         "/api/v1/events?&fieldSelector=reason%3DPulling&limit=100": list(&[]),

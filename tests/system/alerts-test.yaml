@@ -104,7 +104,8 @@ tests:
     interval: 1m
     input_series:
       - {series: 'up{job="readylatch-webhook",pod="a"}', values: 0x30 stale}
-      - {series: 'up{job="readylatch-webhook",pod="b"}', values: 1x20 0x9 stale}
+      - {series: 'up{job="readylatch-webhook",pod="b"}', values: 1x29 stale}
+      - {series: 'readylatch_webhook_ready{pod="b"}', values: 1x20 0x9 stale}
     promql_expr_test:
       - {expr: *firing, eval_time: 20m, exp_samples: []}
       - {expr: *firing, eval_time: 28m, exp_samples: [{value: 1, labels: '{alertname="ReadylatchWebhookDown"}'}]}

@@ -56,7 +56,8 @@ use self::{
     step::{Action, Snapshot},
 };
 use super::{
-    api_server::{self, ApiError, Cache, NotReady, Update, kind},
+    api_server::{self, ApiError, NotReady, kind},
+    cache::{Cache, Update},
     inject::value_at,
     report::{self, Restarts},
     time, view,
@@ -156,14 +157,16 @@ fn watch(client: &kube::Client, policy: &Policy, run_events: mpsc::Sender<RunEve
         Killing::read(&object, previous).filter(|_| of_killing(&object))
     };
     Caches {
-        pods: Cache::watch(client, &kind::<Pod>(), "", pod),
-        warnings: Cache::watch(client, &kind::<Event>(), "type=Warning", warning),
-        killings: Cache::watch(client, &kind::<Event>(), "reason=Killing", killing),
+        pods: Cache::watch(client, &kind::<Pod>(), None, pod),
+        warnings: Cache::watch(client, &kind::<Event>(), Some("type=Warning".into()), warning),
+        killings: Cache::watch(client, &kind::<Event>(), Some("reason=Killing".into()), killing),
         // A pull for an excluded namespace holds up the others too.
-        pulls: Cache::watch(client, &kind::<Event>(), "reason=Pulling", |it| {
+        pulls: Cache::watch(client, &kind::<Event>(), Some("reason=Pulling".into()), |it| {
             Pull::read(&it.object)
         }),
-        reports: Cache::watch(client, &report::kind(), "", |update| Some(view::of(&update.object))),
+        reports: Cache::watch(client, &report::kind(), None, |update| {
+            Some(view::of(&update.object))
+        }),
     }
 }
 

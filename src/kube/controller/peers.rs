@@ -29,7 +29,8 @@ use crate::{
         peers::{Call, ROUTE, Verdict},
     },
     kube::{
-        api_server::{NotReady, Objects},
+        api_server::NotReady,
+        cache::Objects,
         report::Spared,
         time::{self, UnixTime},
     },

@@ -22,10 +22,7 @@ use super::{
 };
 use crate::{
     api::{lock, routes},
-    kube::{
-        api_server::{Cache, NotReady},
-        report::Report,
-    },
+    kube::{api_server::NotReady, cache::Cache, report::Report},
 };
 
 /// Jobs and bare pods come and go, so a series that has not moved for this long is dropped.

@@ -8,7 +8,7 @@ use super::{
     reference::{Reference, WorkloadId},
 };
 use crate::kube::{
-    api_server::Objects,
+    cache::Objects,
     report::{Report, ReportStatus, Restarts},
     time::UnixTime,
 };

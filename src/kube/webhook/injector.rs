@@ -12,7 +12,8 @@ use super::admission::{IMAGE_ANNOTATION, Known, Outcome, Policy};
 use crate::{
     api::terminal::CliError,
     kube::{
-        api_server::{Cache, NotReady, Update, kind},
+        api_server::{NotReady, kind},
+        cache::{Cache, Update, in_namespace},
         inject::{ANNOTATION_PREFIX, Cluster, Get, InjectFlags},
         pod::{LivePod, Workload},
         report::{self, Report, ReportStatus},
@@ -79,11 +80,11 @@ impl Injector {
         let kinds = [kind::<Namespace>(), kind::<LimitRange>(), kind::<ResourceQuota>()];
         let rules =
             client.filter(|_| policy.reads_namespace_rules).into_iter().flat_map(|client| {
-                kinds.iter().map(move |it| (it.kind.clone(), Cache::watch(client, it, "", keep)))
+                kinds.iter().map(move |it| (it.kind.clone(), Cache::watch(client, it, None, keep)))
             });
         let reports = client
             .filter(|_| policy.backs_out)
-            .map(|client| Cache::watch(client, &report::kind(), "", only_marks));
+            .map(|client| Cache::watch(client, &report::kind(), None, only_marks));
         Self { rules: rules.collect(), reports, controller: None, policy }
     }
 
@@ -93,7 +94,7 @@ impl Injector {
         let fields = format!("metadata.name={service},metadata.namespace={namespace}");
         let cluster_ip =
             |update: Update<_>| update.object.at("spec").at("clusterIP").as_str()?.parse().ok();
-        let cache = Cache::watch(client, &kind::<Service>(), &fields, cluster_ip);
+        let cache = Cache::watch(client, &kind::<Service>(), Some(fields), cluster_ip);
         Self { controller: Some((format!("{service}.{namespace}.svc"), cache)), ..self }
     }
 
@@ -140,8 +141,7 @@ impl Injector {
         for (kind, cache) in &self.rules {
             let objects = &cache.read()?.objects;
             let own = objects.get(&(String::new(), namespace.into()));
-            let from_here = objects.range((namespace.to_owned(), String::new())..);
-            let within = from_here.take_while(|((of, _), _)| of == namespace).map(|(_, it)| it);
+            let within = in_namespace(objects, namespace).map(|(_, it)| it);
             for text in own.into_iter().chain(within) {
                 cluster.add("v1", kind, &serde_json::from_str(text).unwrap_or_default());
             }

@@ -2,10 +2,7 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     time::Duration,
 };
 
@@ -50,19 +47,12 @@ pub struct Webhook {
     identity: Arc<Identity>,
     metrics: Metrics,
     large_bodies: Semaphore,
-    has_been_ready: AtomicBool,
 }
 
 impl Webhook {
     pub fn new(injector: Injector, identity: Arc<Identity>) -> prometheus::Result<Self> {
         let large_bodies = Semaphore::new(MAX_LARGE_BODIES);
-        Ok(Self {
-            injector,
-            identity,
-            metrics: Metrics::new()?,
-            large_bodies,
-            has_been_ready: false.into(),
-        })
+        Ok(Self { injector, identity, metrics: Metrics::new()?, large_bodies })
     }
 
     /// The routes for the port with TLS, and those for the port without.
@@ -74,6 +64,15 @@ impl Webhook {
         let webhook = Arc::new(self);
         [health.clone().route("/mutate", post(mutate)), health]
             .map(|routes| routes.with_state(webhook.clone()))
+    }
+
+    /// Without these we would inject no pod.
+    fn check_ready(&self) -> Result<(), String> {
+        match self.identity.expires_at() {
+            None => Err("there is no certificate that the API server trusts yet".into()),
+            Some(expiry) if expiry <= time::now() => Err("the certificate has expired".into()),
+            Some(_) => self.injector.check_caches().map_err(|error| error.to_string()),
+        }
     }
 
     async fn answer(&self, body: Body) -> Result<Response, (StatusCode, &'static str)> {
@@ -128,19 +127,12 @@ async fn mutate(State(webhook): State<Arc<Webhook>>, body: Body) -> impl IntoRes
 }
 
 async fn readyz(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
-    let ready = match webhook.identity.expires_at() {
-        None => Err("there is no certificate that the API server trusts yet".into()),
-        Some(expiry) if expiry <= time::now() => Err("the certificate has expired".into()),
-        // Once we have been ready we stay so, because only a call can tell a pod why it was left alone.
-        Some(_) if webhook.has_been_ready.load(Relaxed) => Ok(()),
-        Some(_) => webhook.injector.check_caches().map_err(|error| error.to_string()),
-    };
-    webhook.has_been_ready.fetch_or(ready.is_ok(), Relaxed);
-    ready.map(|()| "ok\n").map_err(|why: String| (StatusCode::SERVICE_UNAVAILABLE, why + "\n"))
+    let unready = |why: String| (StatusCode::SERVICE_UNAVAILABLE, why + "\n");
+    webhook.check_ready().map(|()| "ok\n").map_err(unready)
 }
 
 async fn metrics(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
-    let text = webhook.metrics.render(webhook.identity.expires_at());
+    let text = webhook.metrics.render(webhook.check_ready().is_ok(), webhook.identity.expires_at());
     text.map(|text| ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
         .or(Err(StatusCode::INTERNAL_SERVER_ERROR))
 }
@@ -196,6 +188,7 @@ pub struct Metrics {
     registry: Registry,
     injected: IntCounter,
     skipped: IntCounterVec,
+    ready: Gauge,
     expiry: Gauge,
 }
 
@@ -207,6 +200,8 @@ impl Metrics {
             Opts::new("skipped_total", "Calls that gave no sidecar."),
             &["reason"],
         )?;
+        let ready =
+            Gauge::new("ready", "Whether it has a certificate, and its caches are up to date.")?;
         let expiry = Gauge::new(
             "certificate_expiry_timestamp_seconds",
             "When the certificate that is served expires; 0 while there is none.",
@@ -217,8 +212,9 @@ impl Metrics {
         }
         registry.register(Box::new(injected.clone()))?;
         registry.register(Box::new(skipped.clone()))?;
+        registry.register(Box::new(ready.clone()))?;
         registry.register(Box::new(expiry.clone()))?;
-        Ok(Self { registry, injected, skipped, expiry })
+        Ok(Self { registry, injected, skipped, ready, expiry })
     }
 
     pub fn count(&self, skipped: Option<SkipReason>) {
@@ -228,7 +224,12 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, expires_at: Option<UnixTime>) -> prometheus::Result<String> {
+    pub fn render(
+        &self,
+        is_ready: bool,
+        expires_at: Option<UnixTime>,
+    ) -> prometheus::Result<String> {
+        self.ready.set(is_ready.into());
         self.expiry.set(expires_at.unwrap_or_default().as_secs_f64());
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }

@@ -12,7 +12,7 @@ use super::{
     merged, snapshot,
 };
 use crate::kube::{
-    api_server::Objects,
+    cache::Objects,
     controller::{
         back_out::{DELETE_INTERVAL, Owner},
         events::Warning,

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{at, cache, event, merged, snapshot};
 use crate::kube::{
-    api_server::Objects,
+    cache::Objects,
     controller::{
         back_out::BackOut,
         events::{Killing, Pull, Warning},

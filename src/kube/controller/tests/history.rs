@@ -9,7 +9,7 @@ use super::{at, event, merged, snapshot};
 use crate::{
     api::{ending::EndCause, tags::Symptom},
     kube::{
-        api_server::Objects,
+        cache::Objects,
         controller::{
             entries,
             events::{Killing, Warning},

@@ -8,7 +8,7 @@ use super::{
     merged, snapshot,
 };
 use crate::kube::{
-    api_server::Objects,
+    cache::Objects,
     controller::{
         back_out::{BackOut, Owner},
         events::Warning,

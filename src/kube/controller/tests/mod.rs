@@ -16,7 +16,7 @@ use super::{
     step::Snapshot,
 };
 use crate::kube::{
-    api_server::Objects,
+    cache::Objects,
     report::Report,
     time::{UnixTime, timestamp},
 };
