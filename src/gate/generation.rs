@@ -74,6 +74,15 @@ pub struct Failing {
     pub since_ms: u64,
     /// What applied when the holds were last tried.
     pub hold: Option<Hold>,
+    /// The generation's age when the controller last granted the hold on peers, unless it has refused it since.
+    #[serde(default)]
+    pub granted_at_ms: Option<u64>,
+}
+
+impl Failing {
+    pub fn since(age_ms: u64, hold: Option<Hold>) -> Self {
+        Self { since_ms: age_ms, hold, granted_at_ms: None }
+    }
 }
 
 /// Times here are ages of the generation, so that a pause does not count as a stall.

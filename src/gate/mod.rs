@@ -57,6 +57,10 @@ use crate::api::{
 /// container in back-off restarts 288 times a day, so this covers markers that can't be removed for several days.
 const REMEMBERED_RESETS: usize = 1024;
 
+/// The hold on peers goes on for this long without an answer, so that a restart of the controller costs
+/// no replica its hold.
+const GRANT_LASTS: Duration = Duration::from_secs(90);
+
 /// One watched container. It is saved as it stands, less its policy.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gate {
@@ -182,7 +186,7 @@ impl Gate {
         if !self.is_current(ticket) {
             let status = if request.probe == Probe::Liveness { Status::Warn } else { Status::Fail };
             let ruling = self.overrule(request.probe, now).unwrap_or((status, Rule::Restarted));
-            return self.decide(request, ruling, now);
+            return self.decide(request, ruling, Health::Unknown, now);
         }
         match (request.probe, work) {
             (Probe::Liveness, _) => self.judge_liveness(ticket, result, now),
@@ -192,7 +196,7 @@ impl Gate {
             }
             (Probe::Readiness | Probe::Startup, _) => {
                 let ruling = self.judge_for_traffic(request.probe, Health::of(ticket, result), now);
-                self.decide(request, ruling, now)
+                self.decide(request, ruling, Health::Unknown, now)
             }
         }
     }
@@ -331,7 +335,7 @@ impl Gate {
 
     /// A boot whose checks can't be run will never end, so `max_hold` bounds its protection too.
     fn follow_resident_in_boot(&mut self, result: WorkResult, now: MonotonicMs) {
-        let lost = Failing { since_ms: self.age_ms(now), hold: Some(Hold::ResidentLost) };
+        let lost = Failing::since(self.age_ms(now), Some(Hold::ResidentLost));
         match result {
             WorkResult::ResidentLost => _ = self.generation.failing.get_or_insert(lost),
             // Once the boot is overdue, `failing` times the hold on liveness. Liveness may need the resident
@@ -348,9 +352,9 @@ impl Gate {
     fn next_step(&self, request: Request, now: MonotonicMs) -> Step {
         let Request { probe, has_command, .. } = request;
         if let Some(ruling @ (_, rule)) = self.overrule(probe, now)
-            && !self.runs_checks_despite(rule, request)
+            && !self.runs_checks_despite(rule, request, now)
         {
-            return self.decide(request, ruling, now);
+            return self.decide(request, ruling, Health::Unknown, now);
         }
         let run = |work| Step::Run(self.ticket(request, work, now));
         let has_startup_checks = self.source(Probe::Startup) == Source::Checks(Probe::Startup);
@@ -378,18 +382,19 @@ impl Gate {
                 _ => (Status::Fail, Rule::UnknownChecks),
             },
         };
-        self.decide(request, ruling, now)
+        self.decide(request, ruling, Health::Unknown, now)
     }
 
     /// Whether a probe's checks are needed although this rule will give the answer.
-    fn runs_checks_despite(&self, rule: Rule, request: Request) -> bool {
+    fn runs_checks_despite(&self, rule: Rule, request: Request, now: MonotonicMs) -> bool {
         // With no startup check, only the liveness probe's own check can set the latch.
         let sets_the_latch = self.source(Probe::Startup) == Source::None;
         self.counts_failures_of(request)
             || match rule {
                 // The app's own command runs as often as it would without us.
                 Rule::Draining => request.has_command,
-                Rule::Starting => sets_the_latch,
+                // We can run checks in the background for the controller, but not the caller's command.
+                Rule::Starting => sets_the_latch || (request.has_command && self.reports_boot(now)),
                 Rule::StartupDeadline | Rule::Stalled => sets_the_latch && request.has_command,
                 _ => false,
             }
@@ -442,7 +447,8 @@ impl Gate {
 
     /// `/livez`, once its checks or the work of a hold have been done.
     fn judge_liveness(&mut self, ticket: Ticket, result: WorkResult, now: MonotonicMs) -> Step {
-        let ruling = match (self.overrule_liveness(now), Health::of(ticket, result)) {
+        let health = Health::of(ticket, result);
+        let ruling = match (self.overrule_liveness(now), health) {
             (Some(ruling), _) => ruling,
             (None, Health::Healthy) => {
                 (self.generation.last_passed.liveness, self.generation.failing) =
@@ -467,7 +473,7 @@ impl Gate {
         self.generation.idleness.has_failed |= self.is_idle()
             && !self.policy.holds.observe
             && matches!(ruling, (_, Rule::IdleBoot | Rule::HoldRanOut));
-        self.decide(ticket.request, ruling, now)
+        self.decide(ticket.request, ruling, health, now)
     }
 
     /// Rows 7 to 9 of `/livez`. The holds are tried in the order lost resident, dependency, progress,
@@ -489,7 +495,7 @@ impl Gate {
             self.generation.failing = None;
             return Break(fail);
         }
-        let first = Failing { since_ms: self.age_ms(now), hold: None };
+        let first = Failing::since(self.age_ms(now), None);
         let failing = *self.generation.failing.get_or_insert(first);
         if self.hold_left(now) == Some(Duration::ZERO) {
             return Break(failing.hold.map_or(fail, |_| (Status::Fail, Rule::HoldRanOut)));
@@ -500,10 +506,12 @@ impl Gate {
             // The caller could not wait for the dependency, so its last answer stands.
             _ => failing.hold == Some(Hold::DependencyDown),
         };
-        let are_peers_failing = match result {
-            WorkResult::Peers { is_held } => is_held,
-            _ => failing.hold == Some(Hold::PeersFailing),
+        let granted_at_ms = match result {
+            WorkResult::Peers { is_held } => is_held.then_some(self.age_ms(now)),
+            _ => failing.granted_at_ms,
         };
+        let are_peers_failing =
+            granted_at_ms.is_some_and(|at| self.age(now) < Duration::from_millis(at) + GRANT_LASTS);
         let ask = |work| Continue(Ticket { work, ..ticket });
         let hold = match ticket.work {
             Work::Checks(_) | Work::Command if is_lost => Some(Hold::ResidentLost),
@@ -518,7 +526,7 @@ impl Gate {
             _ if holds.peers => return ask(Work::Peers),
             _ => None,
         };
-        self.generation.failing = Some(Failing { hold, ..failing });
+        self.generation.failing = Some(Failing { hold, granted_at_ms, ..failing });
         Break(hold.map_or(fail, |hold| (Status::Warn, Rule::Held(hold))))
     }
 
@@ -558,8 +566,15 @@ impl Gate {
         }
     }
 
-    /// Completes a ruling with the work that should begin in the background.
-    fn decide(&self, request: Request, (status, rule): Ruling, now: MonotonicMs) -> Step {
+    /// Completes a ruling with the work that should begin in the background. `liveness` is what the
+    /// liveness checks have just found, if this probe has run them.
+    fn decide(
+        &self,
+        request: Request,
+        (status, rule): Ruling,
+        liveness: Health,
+        now: MonotonicMs,
+    ) -> Step {
         // Liveness may be the only probe that comes, and it does not wait for a booting app.
         let checks_startup = request.probe == Probe::Liveness
             && matches!(self.source(Probe::Startup), Source::Checks(_))
@@ -576,19 +591,18 @@ impl Gate {
             && !self.has_outlived(self.policy.limits.enforce_after, now);
         let verifies_dependencies = (request.probe, status) == (Probe::Liveness, Status::Pass)
             && self.has_unverified_dependencies();
-        // The controller sees the end of a boot in the pod's readiness. Where that passes from the start,
-        // it has to be told that a restarted container is still booting.
-        let reports_boot = (request.probe, rule) == (Probe::Liveness, Rule::Starting)
-            && self.policy.holds.peers
-            && self.generation.number > 1
-            && !self.readiness_guards_boot();
+        let is_alive = (liveness != Health::Unknown).then_some(liveness == Health::Healthy);
+        // A failure that counts has been reported already, by the call that asks for a hold.
+        let has_failed = liveness == Health::Unhealthy && rule != Rule::Starting;
+        let reports_boot =
+            request.probe != Probe::Readiness && !has_failed && self.reports_boot(now);
         let follow = |work| self.ticket(Request::by_checks(Probe::Startup), work, now);
         let background = [
             (checks_startup && is_booting).then(|| follow(Work::Checks(Probe::Startup))),
             looks_at_progress.then(|| follow(Work::Progress)),
             looks_at_activity.then(|| follow(Work::Activity)),
             verifies_dependencies.then(|| follow(Work::VerifyDependencies)),
-            reports_boot.then(|| follow(Work::ReportBoot)),
+            reports_boot.then(|| follow(Work::ReportBoot { is_alive })),
         ];
         let is_observed =
             self.policy.holds.observe && request.probe == Probe::Liveness && status == Status::Fail;
@@ -736,6 +750,15 @@ impl Gate {
             Source::Checks(Probe::Readiness) | Source::Command | Source::LivenessFailures(_)
         );
         is_ours && !self.policy.startup.is_command
+    }
+
+    /// Whether the controller may be waiting to hear how a restart has gone. It sees for itself when the
+    /// pod is Ready, and once `max_hold` has passed it holds nobody any more.
+    fn reports_boot(&self, now: MonotonicMs) -> bool {
+        self.policy.holds.peers
+            && self.generation.number > 1
+            && !(self.is_latched() && self.generation.last_passed.readiness == Some(true))
+            && !self.has_outlived(self.policy.holds.max, now)
     }
 
     fn has_started(&self) -> bool {

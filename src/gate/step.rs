@@ -74,9 +74,10 @@ pub enum Work {
     Activity,
     /// Liveness has passed, so the checks of what the app depends on should pass too.
     VerifyDependencies,
-    /// The container has been restarted, and the pod's readiness won't show when its boot ends. So tell
-    /// the controller, which would otherwise take a canary that stays in its boot for cured.
-    ReportBoot,
+    /// The container has been restarted, perhaps as the canary of the hold on peers. Its readiness may need
+    /// the very peers that are held, so tell the controller whether its liveness check passes. If we have
+    /// not just seen that, run the check first.
+    ReportBoot { is_alive: Option<bool> },
     /// Liveness has failed, so run the checks of what the app depends on.
     Dependencies,
     /// Liveness has failed, so look at the app's progress.
@@ -90,7 +91,7 @@ impl Work {
     pub fn only_updates_state(self) -> bool {
         matches!(
             self,
-            Self::Progress | Self::Activity | Self::VerifyDependencies | Self::ReportBoot
+            Self::Progress | Self::Activity | Self::VerifyDependencies | Self::ReportBoot { .. }
         )
     }
 
@@ -124,7 +125,7 @@ pub enum WorkResult {
         up: DependencySet,
         down: DependencySet,
     },
-    /// What the controller said. With no answer, nothing is held.
+    /// What the controller said. With no answer, the result is `Unknown`.
     Peers {
         is_held: bool,
     },

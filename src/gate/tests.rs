@@ -437,24 +437,62 @@ fn a_dependency_that_is_down_while_the_app_is_healthy_grants_no_hold_until_it_is
     assert_eq!(verify(&mut gate, 0, 0b11), None);
 }
 
+fn with_peers(resets: usize) -> Gate {
+    let holds = Holds { peers: true, max: Some(secs(600)), ..Holds::default() };
+    let mut gate = Gate::new(Policy { holds, ..policy() }, at(0));
+    (0..resets).for_each(|_| _ = gate.reset(None, at(0)));
+    gate
+}
+
 #[test]
-fn a_boot_is_reported_to_the_peers_only_after_a_restart_and_if_readiness_will_not_show_its_end() {
-    for (peers, readiness, resets, is_reported) in [
-        (true, Liveness, 2, true),
-        (false, Liveness, 2, false),
-        (true, Readiness, 2, false),
-        (true, Liveness, 1, false),
+fn a_boot_is_reported_to_the_peers_after_a_restart_until_it_is_ready_or_no_hold_can_be_left() {
+    let reports = |gate: &mut Gate, probe, finding, is_alive, now| {
+        background(gate, probe, finding, Work::ReportBoot { is_alive }, now).is_some()
+    };
+    assert!(!reports(&mut with_peers(1), Liveness, Failed, None, 1), "this is its first run");
+    assert!(!reports(&mut with_peers(2).with_policy(policy()), Liveness, Failed, None, 1));
+    assert!(!reports(&mut with_peers(2), Liveness, Failed, None, 600));
+    let gate = &mut with_peers(2);
+    assert!(reports(gate, Liveness, Failed, None, 1));
+    assert!(
+        reports(gate, Startup, Failed, None, 1),
+        "no liveness probe comes during a startupProbe"
+    );
+    ask(gate, Startup, Passed, 2);
+    assert!(reports(gate, Liveness, Passed, Some(true), 3));
+    assert!(!reports(gate, Liveness, Failed, Some(false), 4), "the call for a hold has said that");
+    ask(gate, Readiness, Passed, 5);
+    assert!(!reports(gate, Liveness, Passed, Some(true), 6));
+
+    let gate = &mut with_peers(2);
+    let Step::Run(command) = gate.begin(Request::by_command(Liveness), at(1)) else { panic!() };
+    let Step::Answer(decision) = gate.finish(command, Passed, at(1)) else { panic!() };
+    let mut works = decision.background.into_iter().flatten().map(|it| it.work);
+    assert!(works.any(|it| it == Work::ReportBoot { is_alive: Some(true) }));
+    assert_eq!((decision.rule, gate.is_latched()), (Rule::Starting, false));
+}
+
+#[test]
+fn a_hold_that_the_controller_has_granted_outlasts_a_minute_without_an_answer() {
+    let gate = &mut with_peers(1);
+    ask(gate, Startup, Passed, 0);
+    let [granted, refused] = [true, false].map(|is_held| Peers { is_held });
+    for (now, answer, is_held) in [
+        (1, Unknown, false),
+        (10, granted, true),
+        (99, Unknown, true),
+        (100, Unknown, false),
+        (110, granted, true),
+        (120, refused, false),
+        (130, Unknown, false),
     ] {
-        let mut policy = Policy { holds: Holds { peers, ..Holds::default() }, ..policy() };
-        policy.sources.readiness = Source::Checks(readiness);
-        let mut gate = Gate::new(policy, at(0));
-        (0..resets).for_each(|_| _ = gate.reset(None, at(0)));
+        let Step::Run(checks) = gate.begin(Request::by_checks(Liveness), at(now)) else { panic!() };
+        let step = gate.finish(checks, Failed, at(now));
         assert_eq!(
-            background(&mut gate, Liveness, Failed, Work::ReportBoot, 1).is_some(),
-            is_reported
+            drive(gate, step, answer, None, now) == held(Hold::PeersFailing),
+            is_held,
+            "{now}"
         );
-        ask(&mut gate, Startup, Passed, 2);
-        assert_eq!(background(&mut gate, Liveness, Passed, Work::ReportBoot, 3), None);
     }
 }
 

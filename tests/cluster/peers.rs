@@ -2,17 +2,17 @@
 
 use std::thread;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     database::Database,
-    manifest::{deployment, pod, web_replicas},
+    manifest::{deployment, get, pod, shell, web_replicas, with, with_data},
     namespace::{Namespace, Pod},
     release::{Release, admitted},
     support::{assert_has, sleep_ms},
 };
 
-/// The four replicas of one workload, and their twins.
+/// The replicas of one workload, and their twins.
 struct Sides<'a> {
     namespace: &'a Namespace,
     native: Vec<Pod<'a>>,
@@ -36,8 +36,13 @@ impl Sides<'_> {
         }
     }
 
-    /// Only the canary is restarted, and every twin.
-    fn ride_out(&self, database: &Database, begin_outage: impl Fn(&Database)) {
+    /// Only the canary is restarted, and every twin, whatever happens `meanwhile`.
+    fn ride_out(
+        &self,
+        database: &Database,
+        begin_outage: impl Fn(&Database),
+        meanwhile: impl Fn(),
+    ) {
         let (native, ours) = (restarts(&self.native), restarts(&self.ours));
         begin_outage(database);
         self.namespace.until("every twin and the canary are restarted", || {
@@ -51,6 +56,8 @@ impl Sides<'_> {
         let status = || self.namespace.readylatch("status deploy/web").out;
         self.namespace.until("three are held", || status().matches(&reason).count() == 3);
         println!("{}", status());
+        meanwhile();
+        self.namespace.until("three are still held", || status().matches(&reason).count() == 3);
         database.come_back();
         self.are_ready();
         assert_eq!(restarted(&self.ours, &ours), [canary]);
@@ -62,7 +69,7 @@ impl Sides<'_> {
         thread::scope(|scope| {
             for pod in replicas.iter().flat_map(|index| [&self.native[*index], &self.ours[*index]])
             {
-                scope.spawn(|| pod.shell("pkill -STOP test-app"));
+                scope.spawn(|| pod.shell("pkill -STOP -x 'test-app|httpd'"));
             }
         });
         for (pods, before) in sides {
@@ -74,6 +81,18 @@ impl Sides<'_> {
     fn holds_in_the_log(&self) -> usize {
         self.ours.iter().map(|pod| pod.log().matches("was held as peers_failing").count()).sum()
     }
+}
+
+/// Each of the three is Ready only while two of those in /data/members are alive.
+fn quorum() -> Value {
+    let script = "mkdir -p /tmp/cgi-bin && cd /tmp && touch live && cat >cgi-bin/ready <<'END'\n#!/bin/sh\n\
+        for ip in $(cat /data/members); do timeout 2 wget -qO- $ip:8080/live && echo up & done >/tmp/$$$$\n\
+        wait; [ ! -e /data/members ] || [ $(wc -l </tmp/$$$$) -ge 2 ] || echo HTTP/1.0 503 Alone\n\
+        printf '\\r\\n'\nEND\nchmod +x cgi-bin/ready && exec httpd -f -p 8080";
+    let fields = json!({"command": shell(script), "readinessProbe": get("/cgi-bin/ready")});
+    let mut members = deployment(with_data(with(pod("quorum", 0), fields)));
+    members["spec"]["replicas"] = 3.into();
+    members
 }
 
 #[test]
@@ -92,9 +111,10 @@ fn one_restart_is_tried_first_and_the_others_follow_only_if_it_helps() {
     hangs["spec"]["replicas"] = 4.into();
     for side in [native, shop] {
         side.apply(&hangs);
+        side.apply(quorum());
         side.apply(web_replicas("web", 4, &database.address));
     }
-    let [web, hangs] = ["web", "hangs"].map(|name| Sides {
+    let [web, hangs, quorum] = ["web", "hangs", "quorum"].map(|name| Sides {
         namespace: shop,
         native: native.replicas(name),
         ours: shop.replicas(name),
@@ -106,18 +126,41 @@ fn one_restart_is_tried_first_and_the_others_follow_only_if_it_helps() {
             hangs.hang(&[0, 1, 2, 3]);
             assert_eq!(hangs.holds_in_the_log(), 3);
         });
-        web.ride_out(&database, |it| it.go_down());
+        scope.spawn(|| {
+            for members in [&quorum.native, &quorum.ours] {
+                let ips =
+                    Vec::from_iter(members.iter().map(|it| it.object()["status"]["podIP"].take()));
+                let ips = Vec::from_iter(ips.iter().filter_map(Value::as_str)).join(" ");
+                members.iter().for_each(|it| drop(it.shell(&format!("echo {ips} >/data/members"))));
+            }
+            quorum.hang(&[0, 1, 2]);
+            assert_eq!(quorum.holds_in_the_log(), 2);
+            assert!(quorum.ours.iter().any(|it| it.log().contains("was cured by its restart")));
+        });
+        web.ride_out(&database, |it| it.go_down(), || {});
         // After 16 s of silence the controller begins anew, with another canary.
         sleep_ms(25_000);
-        web.ride_out(&database, |it| it.run_out_of_connections());
     });
+    let scale_controller = |replicas: u32| {
+        release
+            .own
+            .kubectl(&format!("scale deployment/readylatch-controller --replicas {replicas}"))
+    };
+    let lose_the_controller = || {
+        release.restart_controller();
+        sleep_ms(10_000);
+        scale_controller(0);
+        sleep_ms(30_000);
+        scale_controller(1);
+    };
+    web.ride_out(&database, |it| it.run_out_of_connections(), lose_the_controller);
     shop.until("history shows what was spared", || {
         let history: Value = serde_json::from_str(&shop.readylatch("history --json").ok()).unwrap();
         history["spared"][0]["workload"] == "deployment/web"
     });
     println!("{}", shop.readylatch("history").ok());
 
-    release.own.kubectl("scale deployment/readylatch-controller --replicas 0");
+    scale_controller(0);
     release
         .own
         .kubectl("wait --for delete pod -l app.kubernetes.io/component=controller --timeout 240s");

@@ -14,7 +14,7 @@ use crate::support::{
 };
 
 fn verdict(is_held: bool, outcome: &str) -> String {
-    json!({"is_held": is_held, "failing": 3, "replicas": 4, "canary": {"pod": "shop-1", "outcome": outcome}}).to_string()
+    json!({"is_held": is_held, "failing": 3, "replicas": 4, "canary": {"pod": "shop-1", "outcome": outcome, "run": 7}}).to_string()
 }
 
 /// A broken app, and the folder with its sidecar's state and token.
@@ -81,7 +81,7 @@ fn only_a_failure_of_liveness_is_reported_and_the_controller_decides_whether_it_
 
 #[test]
 fn with_no_verdict_nothing_is_held_and_status_says_why() {
-    let controller = App::answering(200, &verdict(true, "restarting"));
+    let controller = App::answering(200, &verdict(false, "restarting"));
     let (_app, sidecar, folder) = calling(&controller);
     for (reply, why) in [
         (
@@ -93,8 +93,6 @@ fn with_no_verdict_nothing_is_held_and_status_says_why() {
         (json!({"status": 500, "body": verdict(true, "restarting")}), "answered 500"),
         (json!({"status": 200, "pad": 100_000}), "answered 200: no verdict"),
     ] {
-        controller.answer(200, &verdict(true, "restarting"));
-        becomes(&sidecar, "200 warn peers_failing", "is being restarted first");
         controller.set_routes(&json!({"*": reply}));
         becomes(&sidecar, "500 fail bad_status", why);
     }
@@ -105,11 +103,29 @@ fn with_no_verdict_nothing_is_held_and_status_says_why() {
 }
 
 #[test]
-fn a_restarted_app_with_no_readiness_check_tells_the_controller_of_its_boot() {
+fn a_hold_goes_on_without_the_controller_and_the_next_one_is_told_of_its_canary() {
+    let controller = App::answering(200, &verdict(true, "restarting"));
+    let (app, sidecar, _folder) = calling(&controller);
+    becomes(&sidecar, "200 warn peers_failing", "is being restarted first");
+    controller.answer(503, "not ready");
+    becomes(&sidecar, "200 warn peers_failing", "the hold went on, although the controller");
+    let last_call = || controller.requests().pop().unwrap().remove(0);
+    sidecar.verdict("/livez");
+    assert_has(&last_call(), "?container=app&canary=shop-1&canary_run=7 ");
+
+    app.answer(200, "");
+    assert_eq!(sidecar.verdict("/livez"), "200 pass");
+    app.answer(500, "");
+    becomes(&sidecar, "500 fail bad_status", "nothing was held");
+    assert_has(&last_call(), "?container=app ");
+}
+
+#[test]
+fn a_restarted_app_tells_the_controller_whether_it_is_alive_although_it_is_not_ready() {
     let (controller, app) = (App::answering(200, "null"), App::answering(503, ""));
     let token = tempfile::NamedTempFile::new().unwrap();
     let sidecar = Sidecar::start(&format!(
-        "--live {} --hold-when peers --controller {} --token-file {}",
+        "--ready tcp://127.0.0.1:1 --live {} --hold-when peers --controller {} --token-file {}",
         app.url("/"),
         controller.address,
         token.path().display()
@@ -119,6 +135,11 @@ fn a_restarted_app_with_no_readiness_check_tells_the_controller_of_its_boot() {
         sidecar.verdict("/livez") == "200 warn starting" && !controller.requests().is_empty()
     });
     assert_has(&controller.requests()[0][0], "POST /peers?container=app&is_booting=true ");
+    app.answer(200, "");
+    eventually("it says that liveness passes", || {
+        assert_eq!(sidecar.verdict("/livez"), "200 warn starting");
+        controller.requests().pop().unwrap()[0].contains("&is_booting=true&is_alive=true ")
+    });
 }
 
 #[test]

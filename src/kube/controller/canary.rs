@@ -2,10 +2,11 @@
 //!
 //! Sidecars report each failure of liveness, so a replica is failing for as long as its calls keep coming.
 //! Once half of the replicas fail, one of them, the *canary*, is left to the kubelet and the others are
-//! held. If the canary comes back and stays well while they still fail, restarts help, and they are
+//! held. If the canary comes back, by passing its liveness check, and stays well while they still fail, restarts help, and they are
 //! *released*. Otherwise it is restarted again and again, and each time is another try.
 //!
-//! Nothing here has to last. A new controller hears from every failing replica within one period.
+//! Nothing here has to last. A new controller hears from every failing replica within one period, and
+//! those that are held tell it which one is the canary.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -86,18 +87,43 @@ struct Member {
     unheld: Option<[UnixTime; 2]>,
     was_held: bool,
     /// The canary whose successful restart has ended this replica's hold.
-    released_by: Option<String>,
+    released_by: Option<peers::Canary>,
 }
 
+#[derive(Default)]
 struct Canary {
     uid: String,
     name: String,
     has_failed_again: bool,
-    /// When it last said that it is still in its boot.
+    /// When it last said that it is in its boot, and does not pass its liveness check yet.
     booting_at: Option<UnixTime>,
+    /// The first and the last of the calls in a row that said that it does.
+    alive: Option<[UnixTime; 2]>,
+    /// We have taken over the hold, and before this time we may not have heard from every failing replica.
+    settled_at: UnixTime,
+}
+
+impl Canary {
+    fn new(replica: &Replica) -> Self {
+        Self { uid: replica.uid.into(), name: replica.name.into(), ..Self::default() }
+    }
 }
 
 impl Member {
+    fn new(name: &str, run: u64, pace: Pace, now: UnixTime) -> Self {
+        Self {
+            name: name.into(),
+            run,
+            pace,
+            failed: [now; 2],
+            calls: 1,
+            unbroken_since: now,
+            unheld: None,
+            was_held: false,
+            released_by: None,
+        }
+    }
+
     fn is_silent(&self, intervals: u32, now: UnixTime) -> bool {
         now > self.failed[1] + intervals * self.pace.interval()
     }
@@ -136,7 +162,8 @@ impl Group {
         // Pods that have never served can't fail liveness, and an autoscaler may add many in an outage.
         let total =
             replicas.iter().filter(|it| it.has_served || self.members.contains_key(it.uid)).count();
-        if failing.len() < 2 || 2 * failing.len() < total {
+        let is_settled = self.canary.as_ref().is_none_or(|it| now >= it.settled_at);
+        if is_settled && (failing.len() < 2 || 2 * failing.len() < total) {
             self.canary = None;
         } else if self.outcome(replicas, now).is_none() {
             self.canary = self.choose_canary(&failing, caller, now);
@@ -146,16 +173,17 @@ impl Group {
             is_held: canary.is_some_and(|(canary, _)| canary.uid != caller.uid),
             failing: failing.len(),
             replicas: total,
-            canary: canary
-                .map(|(canary, outcome)| peers::Canary { pod: canary.name.clone(), outcome }),
+            canary: canary.map(|(canary, outcome)| {
+                let run = self.members.get(&canary.uid).map_or(0, |it| it.run);
+                peers::Canary { pod: canary.name.clone(), outcome, run }
+            }),
         };
         let released =
             self.members.values().filter(|it| it.released_by.is_some() && !it.is_silent(1, now));
         verdict.failing += released.count();
         if let Some(member) = self.members.get_mut(caller.uid) {
-            if let Some(pod) = member.released_by.clone() {
-                (verdict.is_held, verdict.canary) =
-                    (false, Some(peers::Canary { pod, outcome: Outcome::Cured }));
+            if member.released_by.is_some() {
+                (verdict.is_held, verdict.canary) = (false, member.released_by.clone());
             }
             member.was_held |= verdict.is_held;
             member.unheld =
@@ -167,10 +195,34 @@ impl Group {
         verdict
     }
 
+    /// `caller` says that it is being held for `canary`, which last failed in that `run`. If we don't know
+    /// the caller, an earlier controller has told it so, and we go on from there.
+    pub fn resume(
+        &mut self,
+        caller: Replica,
+        canary: &Replica,
+        run: u64,
+        pace: Pace,
+        now: UnixTime,
+    ) {
+        self.end_if_silent(now);
+        let is_known = self.members.get(caller.uid).is_some_and(|it| !it.is_silent(2, now));
+        if self.canary.is_some() || is_known {
+            return;
+        }
+        let member = self.members.entry(canary.uid.into());
+        member.or_insert_with(|| Member::new(canary.name, run, pace, now));
+        self.canary = Some(Canary { settled_at: now + 2 * pace.interval(), ..Canary::new(canary) });
+    }
+
     /// `caller` is still in its boot, although its pod may be Ready.
-    pub fn report_boot(&mut self, caller: Replica, now: UnixTime) {
-        if let Some(canary) = self.canary.as_mut().filter(|it| it.uid == caller.uid) {
-            canary.booting_at = Some(now);
+    pub fn report_boot(&mut self, caller: Replica, is_alive: bool, now: UnixTime) {
+        let Some(canary) = self.canary.as_mut().filter(|it| it.uid == caller.uid) else { return };
+        if is_alive {
+            let of_this_run = canary.alive.filter(|[first, _]| Some(*first) >= caller.started_at);
+            canary.alive = Some([of_this_run.map_or(now, |[first, _]| first), now]);
+        } else {
+            (canary.alive, canary.booting_at) = (None, Some(now));
         }
     }
 
@@ -185,6 +237,7 @@ impl Group {
         let earlier = self.members.get_mut(caller.uid);
         if let Some(canary) = self.canary.as_mut().filter(|it| it.uid == caller.uid) {
             canary.has_failed_again |= earlier.as_ref().is_some_and(|it| it.run != caller.run);
+            canary.alive = None;
         }
         match earlier.filter(|it| it.run == caller.run && !it.is_silent(2, now)) {
             Some(member) => {
@@ -194,18 +247,7 @@ impl Group {
                 (member.failed[1], member.calls) = (now, member.calls + 1);
             }
             None => {
-                let (name, run, failed) = (caller.name.into(), caller.run, [now; 2]);
-                let member = Member {
-                    name,
-                    run,
-                    pace,
-                    failed,
-                    calls: 1,
-                    unbroken_since: now,
-                    unheld: None,
-                    was_held: false,
-                    released_by: None,
-                };
+                let member = Member::new(caller.name, caller.run, pace, now);
                 self.members.insert(caller.uid.into(), member);
             }
         }
@@ -239,13 +281,7 @@ impl Group {
             (!member.is_silent(1, now))
                 .then_some(((member.is_doomed(), probes, is_caller), replica))
         });
-        let (_, replica) = candidates.max_by_key(|(rank, _)| *rank)?;
-        Some(Canary {
-            uid: replica.uid.into(),
-            name: replica.name.into(),
-            has_failed_again: false,
-            booting_at: None,
-        })
+        candidates.max_by_key(|(rank, _)| *rank).map(|(_, replica)| Canary::new(replica))
     }
 
     /// `None` if there is no canary, or if it can tell us nothing: its pod has gone, or it has stopped
@@ -256,26 +292,38 @@ impl Group {
             (replicas.iter().find(|it| it.uid == canary.uid)?, self.members.get(&canary.uid)?);
         let Pace { liveness, grace, first_call, startup_period } = member.pace;
         if replica.run == member.run {
-            // The kubelet sends no liveness probe to a container that it is stopping.
-            let is_stopping = member.is_doomed() && !member.is_silent(2, now.saturating_sub(grace));
+            // The kubelet sends no liveness probe to a container that it is stopping. It may have counted
+            // failures before we took over.
+            let may_be_doomed = member.is_doomed() || member.failed[0] < canary.settled_at;
+            let is_stopping = may_be_doomed && !member.is_silent(2, now.saturating_sub(grace));
             let is_on_its_way =
                 !member.is_silent(2, now) || is_stopping || replica.started_at.is_none();
             let outcome =
                 if canary.has_failed_again { Outcome::FailedAgain } else { Outcome::Restarting };
             return is_on_its_way.then_some(outcome);
         }
-        let booted_at = canary.booting_at.map_or(UnixTime::ZERO, |at| at + member.pace.interval());
-        let ready_at = replica.ready_at.filter(|_| booted_at <= now).map(|at| at.max(booted_at));
-        let Some((started_at, ready_at)) = replica.started_at.zip(ready_at) else {
+        let (interval, Some(started_at)) = (member.pace.interval(), replica.started_at) else {
             return Some(Outcome::NotReady);
         };
-        let proof =
-            startup_period + member.pace.interval().max(Duration::from_secs(2 * liveness.period));
-        let proven_at = ready_at.max(started_at + first_call) + proof;
+        let alive =
+            canary.alive.filter(|[first, last]| *first >= started_at && now <= *last + interval);
+        // Once it is Ready, the sidecar enforces liveness and calls only if that fails. But some pods are
+        // Ready all through their boot, and one that failed before we took over may be stopping in silence.
+        let booting_at = canary.booting_at.filter(|at| Some(*at) >= replica.ready_at);
+        let booted_at = booting_at.map_or(UnixTime::ZERO, |at| at + interval);
+        let enforced_at = replica.ready_at.filter(|_| booted_at <= now).map(|at| {
+            (at.max(booted_at).max(started_at + first_call) + startup_period)
+                .max(canary.settled_at + grace)
+        });
+        let Some(back_at) = alive.map(|[first, _]| first).into_iter().chain(enforced_at).min()
+        else {
+            return Some(Outcome::NotReady);
+        };
+        let proven_at = back_at + interval.max(Duration::from_secs(2 * liveness.period));
         // If the others fail only now and then, it takes longer to rule out a pause in an outage.
         let is_cured = match self.members.values().any(|other| other.keeps_failing(now)) {
             true => now >= proven_at,
-            false => now >= proven_at + 2 * member.pace.interval(),
+            false => now >= proven_at + 2 * interval,
         };
         Some(if is_cured { Outcome::Cured } else { Outcome::Watched })
     }
@@ -283,8 +331,9 @@ impl Group {
     /// Lets the kubelet restart each held replica once. If one fails again after that, it counts as a new failure.
     fn release(&mut self) {
         let Some(canary) = self.canary.take() else { return };
-        self.members.remove(&canary.uid);
-        self.members.values_mut().for_each(|member| member.released_by = Some(canary.name.clone()));
+        let run = self.members.remove(&canary.uid).map_or(0, |it| it.run);
+        let cured = peers::Canary { pod: canary.name, outcome: Outcome::Cured, run };
+        self.members.values_mut().for_each(|member| member.released_by = Some(cured.clone()));
     }
 
     /// Forgets the replicas that have long been silent. `find` gives one by its name. If any of them has

@@ -86,17 +86,21 @@ impl Peers {
     }
 
     fn decide(&self, caller: &BoundTo, call: &Call) -> Result<Option<Verdict>, Refusal> {
-        let Call { container, is_booting } = call;
+        let Call { container, is_booting, is_alive, canary, canary_run } = call;
         let pods = &self.caches.pods.read()?.objects;
         let (pod, caller, pace) = find(pods, caller, container)?;
         let mut groups = lock(&self.groups);
         let group = groups.entry((pod.workload.clone(), container.into())).or_default();
         if *is_booting {
-            group.report_boot(caller, time::now());
+            group.report_boot(caller, *is_alive, time::now());
             return Ok(None);
         }
         let replicas =
             Vec::from_iter(pods_of(pods, &pod.workload).filter_map(|it| it.replica(container)));
+        let canary = replicas.iter().find(|it| Some(it.name) == canary.as_deref());
+        if let Some((canary, run)) = canary.zip(*canary_run) {
+            group.resume(caller, canary, run, pace, time::now());
+        }
         Ok(Some(group.report(caller, pace, &replicas, time::now())))
     }
 

@@ -11,7 +11,7 @@ use super::{connect, result::root_cause, runtime};
 use crate::{
     api::{
         duration::rough,
-        peers::{Call, ROUTE, Verdict},
+        peers::{Call, Canary, ROUTE, Verdict},
         redact,
     },
     config::{Process, timeouts::HOLD_CHECK},
@@ -31,9 +31,14 @@ impl Controller {
         Some(Self { url, token_file: process.token_file.clone() })
     }
 
-    /// The error says why there is no verdict.
-    pub async fn report_failure(&self, container: &str) -> Result<Verdict, String> {
-        let call = Call { container: container.into(), is_booting: false };
+    /// `canary` is the one that we are being held for. The error says why there is no verdict.
+    pub async fn report_failure(
+        &self,
+        container: String,
+        canary: Option<Canary>,
+    ) -> Result<Verdict, String> {
+        let (canary, canary_run) = canary.map(|it| (it.pod, it.run)).unzip();
+        let call = Call { container, canary, canary_run, ..Call::default() };
         let ask = async { read_verdict(self.send(call).await?).await };
         let why = match timeout(HOLD_CHECK, ask).await {
             Ok(Ok(verdict)) => return Ok(verdict),
@@ -50,8 +55,8 @@ impl Controller {
     }
 
     /// Nothing here depends on the answer.
-    pub async fn report_boot(&self, container: &str) {
-        let call = Call { container: container.into(), is_booting: true };
+    pub async fn report_boot(&self, container: String, is_alive: bool) {
+        let call = Call { container, is_booting: true, is_alive, ..Call::default() };
         timeout(HOLD_CHECK, self.send(call)).await.ok();
     }
 

@@ -91,8 +91,11 @@ impl Observation {
     }
 
     pub fn of_peers(answer: Result<Verdict, String>) -> Self {
-        let is_held = answer.as_ref().is_ok_and(|verdict| verdict.is_held);
-        Self { peers: Some(answer.into()), ..WorkResult::Peers { is_held }.into() }
+        let result = match answer {
+            Ok(Verdict { is_held, .. }) => WorkResult::Peers { is_held },
+            Err(_) => WorkResult::Unknown,
+        };
+        Self { peers: Some(answer.into()), ..result.into() }
     }
 
     /// The same checks, as those of the app's dependencies.

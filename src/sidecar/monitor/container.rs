@@ -202,6 +202,7 @@ impl ContainerMonitor {
                     look_at_idleness(is_still && !has_new_answer).boxed()
                 }
             },
+            (Work::Peers, _) => self.workers.ask_peers(state.held_for(), state.app_run()),
             _ => self.workers.start(ticket.work, state.app_run()),
         }
     }

@@ -15,13 +15,14 @@ use crate::{
     api::{
         duration::{MAX_OVERRIDE, MonotonicMs, rough},
         ending::Ending,
-        peers::Verdict,
+        peers::{Canary, Verdict},
         probe::{Detail, PerProbe, Probe, Sender, Status},
         text::{self, words_without_digits},
     },
     config::container::Container,
     gate::{
-        Gate, Generation, OverrideKind, Request, Step, Ticket, Work, WorkResult, dependency_bit,
+        Gate, Generation, Hold, OverrideKind, Request, Step, Ticket, Work, WorkResult,
+        dependency_bit,
     },
     sidecar::{
         check::progress::{Sample, SampleError},
@@ -62,8 +63,21 @@ pub(super) struct MonitorState {
 pub(super) struct PeersCall {
     pub at: MonotonicMs,
     pub answer: Arc<Result<Verdict, String>>,
+    /// The canary that we were held for after this call. With no answer, that is still the one before.
+    pub held_for: Option<Canary>,
     /// Liveness has passed since.
     pub is_over: bool,
+}
+
+impl PeersCall {
+    /// What has come of the call, if it got no verdict.
+    pub fn failure(&self) -> Option<String> {
+        let why = self.answer.as_ref().as_ref().err()?;
+        Some(match self.held_for {
+            Some(_) => format!("the hold went on, although {why}"),
+            None => format!("nothing was held, because {why}"),
+        })
+    }
 }
 
 /// What this generation's probes have found, in words. A reset replaces it.
@@ -167,15 +181,32 @@ impl MonitorState {
 
     /// The number of failing replicas changes all the time, so only a change of the rest is logged.
     fn keep_peers(&mut self, answer: &Arc<Result<Verdict, String>>, at: MonotonicMs) {
-        let gist = |answer: &Result<Verdict, String>| answer.clone().map(|verdict| verdict.canary);
-        let before = self.peers.replace(PeersCall { at, answer: answer.clone(), is_over: false });
-        if before.filter(|it| !it.is_over).map_or(Ok(None), |it| gist(&it.answer)) != gist(answer) {
-            let words = match &**answer {
-                Ok(verdict) => verdict.to_string(),
-                Err(why) => format!("nothing is held, because {why}"),
-            };
-            self.announce(format!("peers: {words}"), at);
+        let canary = match &**answer {
+            Ok(verdict) => verdict.canary.clone(),
+            Err(_) => self.held_for(),
+        };
+        let held_for = canary.filter(|_| self.is_held_by_peers());
+        let call = PeersCall { at, answer: answer.clone(), held_for, is_over: false };
+        let gist = |call: &PeersCall| match &*call.answer {
+            Ok(verdict) => Ok(verdict.canary.clone().map(|it| (it.pod, it.outcome))),
+            Err(_) => Err(call.failure()),
+        };
+        if self.peers.take().filter(|it| !it.is_over).map_or(Ok(None), |it| gist(&it))
+            != gist(&call)
+        {
+            let words = answer.as_ref().as_ref().map(ToString::to_string).ok().or(call.failure());
+            self.announce(format!("peers: {}", words.unwrap_or_default()), at);
         }
+        self.peers = Some(call);
+    }
+
+    /// The canary that we are being held for.
+    pub fn held_for(&self) -> Option<Canary> {
+        self.peers.as_ref().filter(|_| self.is_held_by_peers())?.held_for.clone()
+    }
+
+    fn is_held_by_peers(&self) -> bool {
+        self.gate.generation().failing.is_some_and(|it| it.hold == Some(Hold::PeersFailing))
     }
 
     /// What the controller has said of a failure that the container has not got over.

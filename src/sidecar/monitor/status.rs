@@ -136,13 +136,9 @@ fn warnings(
         )
     });
     let no_verdict = state.peers.as_ref().and_then(|call| {
-        let (ago, why) = (now.since(call.at), call.answer.as_ref().as_ref().err()?);
-        (ago < NO_VERDICT_SHOWN_FOR).then(|| {
-            format!(
-                "peers: when liveness failed {} ago, nothing was held, because {why}",
-                rough(ago)
-            )
-        })
+        let (ago, failure) = (now.since(call.at), call.failure()?);
+        (ago < NO_VERDICT_SHOWN_FOR)
+            .then(|| format!("peers: when liveness failed {} ago, {failure}", rough(ago)))
     });
     no_results.chain(no_progress).chain(state.doubt()).chain(lost).chain(no_verdict).collect()
 }

@@ -17,7 +17,7 @@ use crate::{
         control::ExecResult,
         duration::{MonotonicMs, millis},
         lock,
-        peers::Verdict,
+        peers::{Canary, Verdict},
         probe::{PerProbe, Probe},
     },
     config::{
@@ -146,30 +146,45 @@ impl Workers {
                 });
                 sample.map(|it| it.map(Observation::of_progress).unwrap_or_default()).boxed()
             }
-            (Work::Peers, _) => {
-                let Some(controller) = self.controller.clone() else {
-                    return ready(WorkResult::Peers { is_held: false }.into()).boxed();
-                };
-                let name = self.config.name.clone();
-                let answer = self.peers.join(run.generation, |_| async move {
-                    controller.report_failure(&name).await
-                });
-                answer.map(|it| it.map(Observation::of_peers).unwrap_or_default()).boxed()
-            }
-            (Work::ReportBoot, _) => {
-                let (controller, name) = (self.controller.clone(), self.config.name.clone());
-                let call = self.boot_report.join(run.generation, |_| async move {
-                    if let Some(controller) = controller {
-                        controller.report_boot(&name).await;
-                    }
-                });
-                call.map(|_| Observation::default()).boxed()
-            }
-            // A command is run by the caller that wraps it, and the monitor has the vitals.
-            (Work::Progress | Work::Recovery, None) | (Work::Command | Work::Activity, _) => {
+            (Work::ReportBoot { is_alive }, _) => self.report_boot(is_alive, run),
+            // A command is run by the caller that wraps it, and the monitor has the vitals and the canary.
+            (Work::Progress | Work::Recovery, None)
+            | (Work::Command | Work::Activity | Work::Peers, _) => {
                 ready(Observation::default()).boxed()
             }
         }
+    }
+
+    pub fn ask_peers(
+        &self,
+        canary: Option<Canary>,
+        run: AppRun,
+    ) -> BoxFuture<'static, Observation> {
+        let Some(controller) = self.controller.clone() else {
+            return ready(WorkResult::Peers { is_held: false }.into()).boxed();
+        };
+        let name = self.config.name.clone();
+        let ask = |_| async move { controller.report_failure(name, canary).await };
+        let answer = self.peers.join(run.generation, ask);
+        answer.map(|it| it.map(Observation::of_peers).unwrap_or_default()).boxed()
+    }
+
+    fn report_boot(&self, is_alive: Option<bool>, run: AppRun) -> BoxFuture<'static, Observation> {
+        let Some(controller) = self.controller.clone() else {
+            return ready(Observation::default()).boxed();
+        };
+        let call = self.boot_report.join(run.generation, |_| {
+            let is_alive = match is_alive {
+                None if !self.groups.liveness.checks.is_empty() => {
+                    let checks = self.start_checks(Probe::Liveness, run);
+                    checks.map(|it| it.result == WorkResult::Passed).boxed()
+                }
+                known => ready(known == Some(true)).boxed(),
+            };
+            let name = self.config.name.clone();
+            async move { controller.report_boot(name, is_alive.await).await }
+        });
+        call.map(|_| Observation::default()).boxed()
     }
 
     pub fn start_checks(
@@ -230,7 +245,7 @@ impl Workers {
             Work::Progress | Work::Command => &self.slots.progress,
             Work::Activity => &self.slots.activity,
             Work::VerifyDependencies => &self.slots.verification,
-            Work::Dependencies | Work::Recovery | Work::Peers | Work::ReportBoot => {
+            Work::Dependencies | Work::Recovery | Work::Peers | Work::ReportBoot { .. } => {
                 &self.slots.holds
             }
         }

@@ -289,7 +289,7 @@ impl Sidecar {
                 WorkResult::Peers { is_held: self.disturbances.peers_failing.contains(&now) },
                 millis(HOLD_CHECK),
             ),
-            (Work::ReportBoot, _) => (WorkResult::Unknown, 0),
+            (Work::ReportBoot { .. }, _) => (WorkResult::Unknown, 0),
             // Only the sidecar has the vitals.
             (Work::Activity, _) => {
                 let since = std::mem::replace(&mut self.looked_at, now);

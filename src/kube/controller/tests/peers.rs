@@ -9,6 +9,7 @@ use super::at;
 use crate::{
     api::{
         duration::MonotonicMs,
+        peers::Canary,
         probe::{PerProbe, Probe, Status},
     },
     gate::{Gate, Holds, Policy, Request, Rule, Source, StartupProbe, Step, Work, WorkResult},
@@ -34,6 +35,8 @@ enum Trouble {
 enum Readiness {
     AsksDependency,
     AsksOnlyTheApp,
+    /// It passes only while another replica is alive too.
+    NeedsAPeer,
     /// The container is Ready whenever it runs.
     NoProbe,
 }
@@ -55,6 +58,8 @@ struct Story {
     readiness: Readiness,
     /// With rollouts, scaling, lost calls and restarts of the controller.
     is_disturbed: bool,
+    /// The controller is down in each of these spans, and then knows nothing.
+    controller_is_down: Vec<Range<u64>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,6 +84,8 @@ struct SimPod {
     has_served: bool,
     gate: Gate,
     held_since: Option<u64>,
+    /// The canary of its last verdict, if that was a hold.
+    held_for: Option<Canary>,
 }
 
 #[derive(Debug, Default)]
@@ -133,6 +140,7 @@ impl SimPod {
             has_served,
             gate,
             held_since,
+            held_for: None,
         }
     }
 
@@ -175,6 +183,7 @@ impl Story {
             stop: 1,
             readiness: [AsksDependency, AsksOnlyTheApp][seed as usize % 2],
             is_disturbed: false,
+            controller_is_down: Vec::new(),
         }
     }
 
@@ -198,6 +207,7 @@ impl Story {
             stop: random.choice([1, 30]).unwrap(),
             readiness: random.choice([AsksDependency, AsksOnlyTheApp, NoProbe]).unwrap(),
             is_disturbed: random.bool(),
+            controller_is_down: Vec::new(),
             startup_period: random.choice([0, 0, 25]).unwrap(),
         }
     }
@@ -255,6 +265,9 @@ impl Story {
                     (group, controller_is_back_at) = (Group::default(), now + random.u64(..15));
                 }
             }
+            if let Some(span) = self.controller_is_down.iter().find(|span| span.start == now) {
+                (group, controller_is_back_at) = (Group::default(), span.end);
+            }
             for index in 0..pods.len() {
                 pods[index].advance(now);
                 for (probe, timing) in
@@ -268,23 +281,38 @@ impl Story {
                     }
                     let (mut passes, mut gate, mut is_held) =
                         (self.passes(pod, probe, now), pod.gate.clone(), false);
+                    let is_alive = |pod: &&SimPod| self.passes(pod, Probe::Liveness, now);
+                    if (probe, self.readiness) == (Probe::Readiness, NeedsAPeer) {
+                        passes &= pods.iter().filter(is_alive).count() >= 2;
+                    }
+                    let mut held_for = pod.held_for.clone();
                     if (probe, self.readiness) == (Probe::Readiness, NoProbe) {
                         passes = !matches!(pod.state, State::BackingOff { .. });
                     } else if has_hold {
                         let call = |work| {
-                            let is_lost = now < controller_is_back_at
-                                || (self.is_disturbed && network.u8(..20) == 0);
-                            let replicas = Vec::from_iter(pods.iter().map(SimPod::replica));
-                            if work == Work::ReportBoot && !is_lost {
-                                group.report_boot(pod.replica(), at(now));
+                            if now < controller_is_back_at
+                                || (self.is_disturbed && network.u8(..20) == 0)
+                            {
+                                return WorkResult::Unknown;
                             }
-                            work == Work::Peers
-                                && !is_lost
-                                && group.report(pod.replica(), pace, &replicas, at(now)).is_held
+                            if let Work::ReportBoot { .. } = work {
+                                group.report_boot(pod.replica(), is_alive(&pod), at(now));
+                                return WorkResult::Unknown;
+                            }
+                            let replicas = Vec::from_iter(pods.iter().map(SimPod::replica));
+                            if let Some(Canary { pod: name, run, .. }) = &held_for
+                                && let Some(canary) = replicas.iter().find(|it| it.name == name)
+                            {
+                                group.resume(pod.replica(), canary, *run, pace, at(now));
+                            }
+                            let verdict = group.report(pod.replica(), pace, &replicas, at(now));
+                            held_for = verdict.canary;
+                            WorkResult::Peers { is_held: verdict.is_held }
                         };
                         (passes, is_held) = ask(&mut gate, probe, passes, call, now);
                     }
                     let pod = &mut pods[index];
+                    pod.held_for = held_for.filter(|_| is_held || probe == Probe::Readiness);
                     (pod.gate, pod.failures[probe]) =
                         (gate, if passes { 0 } else { pod.failures[probe] + 1 });
                     let has_failed = pod.failures[probe] >= timing.threshold;
@@ -317,12 +345,16 @@ impl Story {
     }
 }
 
+fn seeds() -> u64 {
+    std::env::var("PEERS_SEEDS").map_or(150, |count| count.parse().unwrap())
+}
+
 /// Whether the gate passes the probe, and whether that is by a hold.
 fn ask(
     gate: &mut Gate,
     probe: Probe,
     check_passes: bool,
-    mut call: impl FnMut(Work) -> bool,
+    mut call: impl FnMut(Work) -> WorkResult,
     now: u64,
 ) -> (bool, bool) {
     let now = MonotonicMs(1000 * now);
@@ -332,7 +364,7 @@ fn ask(
         step = match step {
             Step::Answer(it) => {
                 for ticket in it.background.into_iter().flatten() {
-                    if ticket.work == Work::ReportBoot {
+                    if let Work::ReportBoot { .. } = ticket.work {
                         call(ticket.work);
                     } else if gate.source(Probe::Startup) == Source::Checks(probe) {
                         gate.finish(ticket, found, now);
@@ -341,7 +373,7 @@ fn ask(
                 return (it.status != Status::Fail, matches!(it.rule, Rule::Held(_)));
             }
             Step::Run(ticket) if ticket.work == Work::Peers => {
-                gate.finish(ticket, WorkResult::Peers { is_held: call(ticket.work) }, now)
+                gate.finish(ticket, call(ticket.work), now)
             }
             Step::Run(ticket) => gate.finish(ticket, found, now),
         };
@@ -351,7 +383,7 @@ fn ask(
 #[test]
 fn a_lone_failure_is_not_delayed_no_hold_outlasts_its_limit_and_a_cure_reaches_every_replica() {
     let (mut longest_hold, mut spared) = (0, 0);
-    for seed in 0..std::env::var("PEERS_SEEDS").map_or(150, |count| count.parse().unwrap()) {
+    for seed in 0..seeds() {
         let story = Story::random(seed);
         let [twin, ours] = [false, true].map(|has_hold| story.play(has_hold));
         assert!(ours.longest_hold < MAX_HOLD, "{story:?}");
@@ -395,6 +427,32 @@ fn a_pause_between_two_outages_is_not_taken_for_a_cure() {
             Story { relapse, boot: 1, ..Story::plain(seed, 4, Trouble::Outage(outage.clone())) };
         let killed = BTreeSet::from_iter(story.play(true).kills.into_iter().map(|(_, pod)| pod));
         assert!(killed.len() <= 2, "{story:?}");
+    }
+}
+
+#[test]
+fn members_that_are_ready_only_together_are_all_cured_of_a_hang() {
+    for seed in 0..20 {
+        let story = Story { readiness: NeedsAPeer, ..Story::plain(seed, 3, Trouble::AllHang) };
+        let [twin, ours] = [false, true].map(|it| story.play(it).well_at(TROUBLE_AT, 0).unwrap());
+        assert!(ours <= twin + 70, "seed {seed}: {twin} and {ours}");
+    }
+}
+
+#[test]
+fn a_new_controller_goes_on_with_the_same_canary_after_a_minute_without_one() {
+    for seed in 0..seeds() {
+        let mut random = Rng::with_seed(seed);
+        let (first, replicas) =
+            (TROUBLE_AT + random.u64(30..90), random.choice([2, 3, 10]).unwrap());
+        let story = Story {
+            stop: random.choice([1, 30]).unwrap(),
+            liveness: Timing { threshold: random.u64(2..=3), ..DEFAULT_TIMING },
+            controller_is_down: vec![first..first + 2, first + 40..first + 100, 300..305],
+            ..Story::plain(seed, replicas, Trouble::Outage(TROUBLE_AT..400))
+        };
+        let killed = BTreeSet::from_iter(story.play(true).kills.into_iter().map(|(_, pod)| pod));
+        assert_eq!(killed.len(), 1, "{story:?}");
     }
 }
 
