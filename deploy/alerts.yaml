@@ -172,7 +172,7 @@ groups:
           description: "`readylatch advise -n {{ $labels.namespace }} {{ $labels.workload }}` gives a higher limit."
 
       - alert: ReadylatchBackedOut
-        expr: max by (namespace, workload, state, cause) (readylatch_controller_back_outs{state!="withdrawn"}) > 0
+        expr: max by (namespace, workload, state, cause) (readylatch_controller_back_outs{state=~"backed_out|reported"}) > 0
         for: 5m
         labels:
           severity: warning

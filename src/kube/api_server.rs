@@ -43,6 +43,10 @@ impl ApiError {
         matches!(self, Self::Refused { status: 409, .. })
     }
 
+    pub fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Refused { status: 403, .. })
+    }
+
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Refused { status: 404, .. })
     }

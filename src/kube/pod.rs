@@ -27,7 +27,7 @@ pub struct LivePod {
     /// Whether its namespace has that as an annotation, which the webhook is not called for.
     #[serde(skip)]
     pub namespace_is_annotated: bool,
-    /// What its workload's report says, if the pod has the sidecar and can't start with it.
+    /// What its workload's report says, if the pod may start only with the sidecar added or taken out.
     #[serde(skip)]
     pub back_out: Option<String>,
 }
@@ -383,6 +383,11 @@ impl LivePod {
 
     pub fn has_liveness_probe(&self, container: &str) -> bool {
         self.spec.containers.iter().any(|it| it.name == container && it.liveness_probe.is_some())
+    }
+
+    pub fn has_killing_probe(&self, container: &str) -> bool {
+        let spec = self.spec_of(container);
+        spec.is_some_and(|it| it.liveness_probe.is_some() || it.startup_probe.is_some())
     }
 
     /// The name of the gate's container, if the spec shows that this probe of it is missing or does

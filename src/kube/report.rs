@@ -11,7 +11,7 @@ use strum::IntoStaticStr;
 
 use super::{
     pod::Workload,
-    time::{UnixTime, rfc3339},
+    time::{self, UnixTime, rfc3339},
     view::{Metadata, views},
 };
 use crate::api::{
@@ -26,8 +26,13 @@ pub const RESOURCE: &str = "probereports.readylatch.internal";
 /// With these two bounds, the marks take under 26 KiB even if JSON escapes every character.
 pub const MAX_MARKS: usize = 8;
 pub const MAX_MESSAGE_CHARS: usize = 500;
+/// Stands for the name of a container or a workload where there is more than one.
+pub const SEVERAL: &str = "(several)";
 /// How long an entry is kept.
 pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+/// How long a mark stays in force at first. The time doubles with each repeat, up to the second of these.
+const FIRST_BACK_OUT: Duration = Duration::from_secs(15 * 60);
+pub const LONGEST_BACK_OUT: Duration = Duration::from_secs(24 * 3600);
 /// A check that fails for this long is more likely wrong than early. It is also how long a Deployment
 /// waits for a pod by default.
 pub const LONG_BOOT: Duration = Duration::from_secs(600);
@@ -40,6 +45,20 @@ views! {
     struct Report { metadata: Metadata, spec: ReportSpec, status: ReportStatus }
     /// The workload is written as `deployment/shop`.
     struct ReportSpec { workload: String }
+}
+
+/// What a cache keeps of a report. The rest can take 64 KiB, and a cluster can have thousands.
+#[derive(Clone, Debug)]
+pub struct ReportSummary {
+    pub workload: String,
+    pub marks: Vec<Mark>,
+    pub last_entry_at: Option<UnixTime>,
+}
+
+impl From<Report> for ReportSummary {
+    fn from(Report { spec, status, .. }: Report) -> Self {
+        Self { workload: spec.workload, last_entry_at: status.last_entry_at(), marks: status.marks }
+    }
 }
 
 /// In each list the newest comes first, which is the one that kubectl's columns show.
@@ -171,7 +190,8 @@ impl ReportStatus {
     }
 }
 
-/// Says that one revision of a workload could not start with the sidecar.
+/// Says that one revision of a workload may be unable to start with the sidecar, and how the trial without
+/// it stands.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Mark {
@@ -180,22 +200,82 @@ pub struct Mark {
     pub state: MarkState,
     pub cause: Cause,
     pub message: String,
+    /// When it came to its state, or to the one from which it has lapsed.
     pub at: String,
-    /// Since when no pod has depended on it.
+    /// How many marks of this revision have lapsed before it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub repeats: u32,
+    /// It is withdrawn because a pod without the sidecar has met the refusal in `message`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub refused_too: bool,
+    /// Since when no new pod has depended on it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unused_since: Option<String>,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum MarkState {
-    /// The webhook leaves new pods of this revision alone.
+    /// The webhook leaves new pods of this revision alone, to see whether that helps.
+    Testing,
+    /// It has helped, and the webhook goes on with it.
     BackedOut,
-    /// The controller would have backed out, but has been told only to report.
-    Reported,
-    /// Pods without the sidecar were refused in the same words, so we were not the cause.
+    /// A pod without the sidecar has not started either.
     Withdrawn,
+    /// The controller would have begun a trial, but has been told only to report.
+    Reported,
+    /// The next pod gets the sidecar again.
+    Lapsed,
+}
+
+impl Mark {
+    pub fn time(&self) -> UnixTime {
+        time::parse(&self.at).unwrap_or_default()
+    }
+
+    /// The webhook asks this too, so a mark lapses even while the controller is down.
+    pub fn is_in_force(&self, now: UnixTime) -> bool {
+        let lasts = FIRST_BACK_OUT.saturating_mul(2_u32.saturating_pow(self.repeats));
+        self.state != MarkState::Lapsed && now < self.time() + lasts.min(LONGEST_BACK_OUT)
+    }
+
+    pub fn keeps_sidecar_out(&self, now: UnixTime) -> bool {
+        matches!(self.state, MarkState::Testing | MarkState::BackedOut) && self.is_in_force(now)
+    }
+
+    /// Its reason, and what follows from it. The pair is the namespace and the name of its report.
+    pub fn explain(&self, (namespace, name): &(String, String)) -> String {
+        let delete = format!("run `kubectl -n {namespace} delete probereport {name}`");
+        // Only for these kinds does the webhook notice every change of the template.
+        let kinds = ["deployment-", "statefulset-", "daemonset-", "rollout-"];
+        let way_out = match kinds.iter().any(|it| name.starts_with(it)) {
+            true => format!("change the pod template, or {delete} and replace the pods"),
+            false => format!("{delete} and replace the pods"),
+        };
+        let sequel = match self.state {
+            MarkState::Testing => {
+                format!(
+                    "new pods go without the sidecar as a trial; to try again with it, {way_out}"
+                )
+            }
+            MarkState::BackedOut => format!(
+                "a pod without the sidecar has become Ready, so new pods go without it for now; to try again with it, {way_out}"
+            ),
+            MarkState::Withdrawn => "a pod without the sidecar did not start either".into(),
+            MarkState::Reported => {
+                "backOut is off, so we have not tried a pod without the sidecar; \
+                                    to leave it out, label the pods readylatch/inject=false"
+                    .into()
+            }
+            MarkState::Lapsed => "new pods get the sidecar again".into(),
+        };
+        format!("{}; {sequel}", self.message)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr)]
@@ -209,7 +289,7 @@ pub enum Cause {
     PortUnreachable,
 }
 
-/// Why a pod can't start because of us.
+/// Why a pod may be unable to start because of us.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
     pub cause: Cause,
@@ -220,7 +300,7 @@ impl Fault {
     /// `detail` is someone else's text.
     pub fn new(cause: Cause, detail: &str) -> Self {
         let what = match cause {
-            Cause::PodRefused => "the cluster refuses its pods with the sidecar",
+            Cause::PodRefused => "the cluster refuses its pods",
             Cause::ImageNotPulled => "the sidecar's image can't be pulled",
             Cause::SidecarFailing => "the sidecar can't run",
             Cause::HookNotRun => "our hook can't be run in the app's container",
@@ -243,6 +323,12 @@ pub fn key_of(workload: Workload) -> (String, String) {
     (workload.namespace.into(), name)
 }
 
+/// The report that the other workloads of this one's kind share, once a namespace has too many of them.
+/// Its name is just the kind.
+pub fn shared_key((namespace, name): &(String, String)) -> (String, String) {
+    (namespace.clone(), name.split('-').next().unwrap_or_default().into())
+}
+
 impl Report {
     pub fn mark(&self, revision: &str) -> Option<&Mark> {
         self.status.marks.iter().find(|mark| mark.revision == revision)
@@ -253,25 +339,6 @@ impl Report {
         [&self.metadata.namespace, &self.metadata.name]
             .map(|it| it.clone().unwrap_or_default())
             .into()
-    }
-
-    /// The reason for one of its marks, and the way out.
-    pub fn explain(&self, mark: &Mark) -> String {
-        let (namespace, name) = self.key();
-        let delete = format!("run `kubectl -n {namespace} delete probereport {name}`");
-        // Only for these kinds does the webhook notice every change of the template.
-        let kinds = ["deployment/", "statefulset/", "daemonset/", "rollout/"];
-        let way_out = match mark.state {
-            MarkState::BackedOut if kinds.iter().any(|it| self.spec.workload.starts_with(it)) => {
-                format!("to try again, change the pod template, or {delete} and replace the pods")
-            }
-            MarkState::BackedOut => format!("to try again, {delete} and replace the pods"),
-            MarkState::Reported => "backOut is off, so new pods still get the sidecar; \
-                                    to leave it out, label them readylatch/inject=false"
-                .into(),
-            MarkState::Withdrawn => "the same happens without the sidecar".into(),
-        };
-        format!("{}; {way_out}", mark.message)
     }
 }
 

@@ -46,11 +46,10 @@ fn broken_by_us() -> [(Value, &'static str); 7] {
     ]
 }
 
-fn broken_by_themselves() -> [Value; 7] {
+fn broken_by_themselves() -> [Value; 6] {
     let own_hook = json!({"lifecycle": {"postStart": {"exec": {"command": ["false"]}}}});
     [
         with(pod("exits-at-once", 0), json!({"command": ["false"]})),
-        with(pod("completes", 0), json!({"command": ["true"]})),
         with(pod("crashes", 0), json!({"command": shell("sleep 2; exit 1")})),
         with(pod("own-hook", 600), own_hook),
         pod("slow", 600),
@@ -74,13 +73,13 @@ pub fn marks(shop: &Namespace) -> BTreeMap<String, Value> {
     marks.filter(|(_, mark)| !mark.is_null()).collect()
 }
 
-fn pods_by_app(shop: &Namespace) -> BTreeMap<String, Value> {
+pub fn pods_by_app(shop: &Namespace) -> BTreeMap<String, Value> {
     let live =
         shop.items("pods").into_iter().filter(|it| it["metadata"]["deletionTimestamp"].is_null());
     live.map(|pod| (pod["metadata"]["labels"]["app"].as_str().unwrap().into(), pod)).collect()
 }
 
-fn is_ready(pod: &Value) -> bool {
+pub fn is_ready(pod: &Value) -> bool {
     let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|it| it["type"] == "Ready" && it["status"] == "True")
 }
@@ -114,13 +113,16 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
     bare["metadata"]["annotations"] = json!({"readylatch/image": NO_IMAGE});
     let kept = broken_by_themselves().into_iter().chain([bare]);
     shop.apply(json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter(kept)}));
-    shop.until("all but one have a pod", || pods_by_app(shop).len() == 7);
+    shop.until("all but one have a pod", || pods_by_app(shop).len() == 6);
     let first_pods = pods_by_app(shop);
     shop.apply(json!({"apiVersion": "v1", "kind": "List", "items": broken_by_us().map(|it| it.0)}));
     let name = |workload: &Value| workload["metadata"]["name"].as_str().unwrap().to_owned();
     become_ready_natively(shop, broken_by_us().map(|(workload, _)| name(&workload)).into());
     shop.until("the mark that has not helped is withdrawn", || {
         marks(shop).get("own-refusal").is_some_and(|mark| mark["state"] == "withdrawn")
+    });
+    shop.until("each trial has ended", || {
+        marks(shop).iter().all(|(name, mark)| name == "bare" || mark["state"] != "testing")
     });
     let found = marks(shop);
     println!("{}", shop.kubectl("get probereports"));
@@ -129,7 +131,12 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
         assert_eq!([&mark["state"], &mark["cause"]], ["backed_out", cause], "{mark}");
     }
     assert_eq!(found.len(), broken_by_us().len() + ["bare", "own-refusal"].len(), "{found:#?}");
-    assert_has(&shop.kubectl("describe deployment no-image"), "Warning  SidecarBackedOut");
+    shop.until("the back-out has its event", || {
+        shop.kubectl("describe deployment no-image").contains("Warning  SidecarBackedOut")
+    });
+    for name in ["deployment/own-refusal", "pod/bare"] {
+        assert!(!shop.kubectl(&format!("describe {name}")).contains("readylatch-controller"));
+    }
     shop.until("the stuck pod has gone", || shop.items("pods -l app=no-image").len() == 1);
     let table = shop.readylatch("status deploy/no-image bare").out;
     assert_eq!(column(&table, "PHASE"), ["stuck", "pending", "backed-out"], "{table}");

@@ -120,9 +120,9 @@ fn rarer_faults_of_ours_are_backed_out_of_too() {
         shop.apply(deployment(with(pod(name, 0), graceful.clone())));
     }
     become_ready_natively(shop, causes.map(|(name, _)| name.into()).into());
-    let found = marks(shop);
     for (name, cause) in causes {
-        assert_eq!([&found[name]["state"], &found[name]["cause"]], ["backed_out", cause]);
+        shop.until(name, || marks(shop)[name]["state"] == "backed_out");
+        assert_eq!(marks(shop)[name]["cause"], cause);
     }
 }
 
@@ -136,19 +136,16 @@ fn a_workload_whose_pods_we_harm_after_they_are_ready_is_marked_and_keeps_them()
     let _other = OtherWebhook::start(shop, break_in_rarer_ways);
     shop.until("the other webhook acts", || release.try_to_create(&pod("unverified", 0)).code != 0);
     block_port();
-    let mut blocked = with(pod("blocked", 0), json!({"readinessProbe": exec(json!(["true"]))}));
-    app_of(&mut blocked)["livenessProbe"]["periodSeconds"] = 10.into();
+    let blocked = with(pod("blocked", 0), json!({"readinessProbe": exec(json!(["true"]))}));
     shop.apply(with_setting("port", BLOCKED_PORT, deployment(blocked)));
     shop.apply(deployment(pod("evicted", 0)));
     let blocked = shop.replicas("blocked").remove(0);
 
-    shop.until("the first kill brings the mark", || marks(shop).contains_key("blocked"));
-    assert!(blocked.restarts() <= 1);
     shop.until("the eviction brings the mark", || marks(shop).contains_key("evicted"));
+    shop.until("a long back-off brings the mark", || marks(shop).contains_key("blocked"));
     let found = marks(shop);
     assert_eq!(found["blocked"]["cause"], "port_unreachable");
     assert_has(found["evicted"]["message"].as_str().unwrap(), "exceeds the limit \"1Mi\"");
-    blocked.becomes_ready_after(1);
     for (name, words) in [("blocked", "don't reach the sidecar's port"), ("evicted", "Evicted: ")] {
         shop.until("status gives the reason and the way out", || {
             let table = shop.readylatch(&format!("status deploy/{name}")).out;

@@ -32,4 +32,5 @@ mod policies;
 mod promise;
 mod reasons;
 mod resident;
+mod suspicions;
 mod whole_node;

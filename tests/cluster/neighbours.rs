@@ -111,6 +111,12 @@ fn the_chart_of_the_last_release_is_upgraded_with_its_values() {
             .helm(&format!("install readylatch {old_chart} --set image=readylatch:0.3.0 --wait"))
             .ok();
         release.injects();
+        let stored = include_str!("../fixtures/release-0.3.0/probereport.json");
+        let today = &humantime::format_rfc3339_seconds(crate::support::wall_clock()).to_string();
+        let times = regex_lite::Regex::new(r"\d{4}-[\d:T-]+Z").unwrap();
+        let mut stored: Value = serde_json::from_str(&times.replace_all(stored, today)).unwrap();
+        stored["metadata"] = json!({"name": stored["metadata"]["name"]});
+        release.shop.apply(&stored);
         release.install("--reuse-values");
         release.own.until("the old replicas have gone", || release.replicas().len() == 2);
         let version = env!("CARGO_PKG_VERSION");
@@ -119,7 +125,8 @@ fn the_chart_of_the_last_release_is_upgraded_with_its_values() {
                 .to_string()
                 .contains(&format!("readylatch:{version}"))
         });
-        release.shop.kubectl("get probereports");
+        assert_eq!(release.shop.items("probereports")[0]["status"], stored["status"]);
+        assert_has(&release.shop.readylatch("history").ok(), "deployment/slow-app");
         release.helm("test readylatch").ok();
     }
 }

@@ -36,9 +36,11 @@ impl Release {
             INSTALLED.lock().unwrap_or_else(PoisonError::into_inner),
             Namespace::in_the_charts_place(),
         );
-        let shop = own.another();
-        shop.kubectl(&format!("label namespace {} readylatch/inject=true", shop.name));
-        Self { helm, own, shop, _turn }
+        Self { helm, shop: labelled(own.another()), own, _turn }
+    }
+
+    pub fn another_shop(&self) -> Namespace {
+        labelled(self.own.another())
     }
 
     pub fn helm(&self, arguments: &str) -> Ran {
@@ -105,6 +107,11 @@ impl Drop for Release {
             .own
             .command("wait --for delete crd/probereports.readylatch.internal --timeout 60s"));
     }
+}
+
+fn labelled(shop: Namespace) -> Namespace {
+    shop.kubectl(&format!("label namespace {} readylatch/inject=true", shop.name));
+    shop
 }
 
 fn decoded(field: &Value) -> String {

@@ -121,9 +121,7 @@ pub fn listing(pods: &[Value], reports: &[Value]) -> Value {
     json!({
         "/apis/readylatch.internal/v1/probereports?&limit=10": list(reports),
         "/api/v1/pods?&limit=100": list(pods),
-        "/api/v1/events?&fieldSelector=type%3DWarning&limit=100": list(&[]),
-        "/api/v1/events?&fieldSelector=reason%3DKilling&limit=100": list(&[]),
-        "/api/v1/events?&fieldSelector=reason%3DPulling&limit=100": list(&[]),
+        "/api/v1/events?&limit=100": list(&[]),
         "*": {"status": 200, "headers": {"Connection": "close"}, "delay_ms": 500},
     })
 }

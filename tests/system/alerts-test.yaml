@@ -132,6 +132,7 @@ tests:
     input_series:
       - {series: 'readylatch_controller_back_outs{workload="a",state="backed_out",pod="c"}', values: 1x20 stale}
       - {series: 'readylatch_controller_back_outs{workload="b",state="withdrawn"}', values: 1x20}
+      - {series: 'readylatch_controller_back_outs{workload="c",state="testing"}', values: 1x20}
       - {series: 'readylatch_controller_errors_total', values: 0+6x20 120x20}
       - {series: 'up{job="readylatch-controller"}', values: 1x40}
       - {series: 'readylatch_controller_ready', values: 1x30 0x10}

@@ -59,9 +59,9 @@ metadata:
   labels:
     {{- include "readylatch.labels" $controller | nindent 4 }}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch{{ if include "readylatch.backsOut" . }}, delete{{ end }}]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch{{ if include "readylatch.backsOut" . }}, delete{{ end }}]}
   - {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
-  - {apiGroups: [readylatch.internal], resources: [probereports], verbs: [list, watch, create, update, delete]}
+  - {apiGroups: [readylatch.internal], resources: [probereports], verbs: [get, list, watch, create, update, delete]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   # To know whether a pod would be replaced, and whether a refused one had been injected.
   - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets], verbs: [get]}

@@ -35,7 +35,7 @@ spec:
               properties:
                 marks:
                   type: array
-                  description: The revisions of the workload that could not start with the sidecar, the newest first.
+                  description: The revisions of the workload that may be unable to start with the sidecar, the newest first.
                   maxItems: 8
                   items:
                     type: object
@@ -47,16 +47,23 @@ spec:
                         description: A hash of the pod template and of readylatch's settings for it.
                       state:
                         type: string
-                        enum: [backed_out, reported, withdrawn]
+                        enum: [testing, backed_out, withdrawn, reported, lapsed]
                         description: >-
-                          With backed_out, new pods of this revision get no sidecar. With reported, they would get none
-                          if backOut were on. With withdrawn, pods without the sidecar were refused too.
+                          With testing, new pods of this revision get no sidecar, as a trial. With backed_out, such a pod
+                          has become Ready. With withdrawn, it has not started either, and new pods get the sidecar.
+                          With reported, backOut is off, so there is no trial. With lapsed, the mark's time is over.
                       cause:
                         type: string
                         enum: [pod_refused, image_not_pulled, sidecar_failing, hook_not_run, port_unreachable]
                       message: {type: string, maxLength: 500}
                       at: {type: string, format: date-time}
-                      unusedSince: {type: string, format: date-time, description: Since when no pod has depended on it.}
+                      repeats:
+                        type: integer
+                        format: int32
+                        minimum: 0
+                        description: How many marks of this revision have lapsed before. Each doubles the 15 minutes that a mark lasts, up to a day.
+                      refusedToo: {type: boolean, description: A pod without the sidecar has met the refusal in the message.}
+                      unusedSince: {type: string, format: date-time, description: Since when no new pod has depended on it.}
                 restarts:
                   type: array
                   description: The restarts of the last 7 days, the newest first. Equal ones are one entry with a count.

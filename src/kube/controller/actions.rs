@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{
     back_out::Owner,
-    reference::{Reference, WorkloadId},
+    reference::{PodVersion, Reference, WorkloadId},
 };
 use crate::kube::{
     api_server::{self, ApiError, FIELD_MANAGER, call, kind},
@@ -107,55 +107,62 @@ impl Actions {
         Ok(opts_in(pod) || opts_in(&api_server::untyped(call(namespaces.get(namespace)).await?)))
     }
 
-    /// Returns the report as it is now, or `None` if it has been deleted.
+    pub async fn read_report(&self, workload: &WorkloadId) -> Result<Option<Report>, ApiError> {
+        let (namespace, name) = &workload.report;
+        let report = call(self.api(&report::kind(), namespace).get_opt(name)).await?;
+        Ok(report.map(|it| view::of(&api_server::untyped(it))))
+    }
+
+    /// Gives the report this status, or deletes it if there is none. `version` is that of the report as
+    /// it was read, and `None` if there was none.
     pub async fn write_report(
         &self,
         WorkloadId { report: (namespace, name), title }: &WorkloadId,
         version: Option<String>,
-        status: Option<ReportStatus>,
-    ) -> Result<Option<Report>, ApiError> {
+        status: Option<&ReportStatus>,
+    ) -> Result<(), ApiError> {
         let (kind, field_manager) = (report::kind(), Some(FIELD_MANAGER.into()));
         let (reports, parameters) =
             (self.api(&kind, namespace), PostParams { field_manager, dry_run: false });
         let Some(status) = status else {
-            return call(reports.delete(name, &only_if(None, version))).await.map(|_| None);
+            return call(reports.delete(name, &only_if(None, version))).await.map(drop);
         };
         let fields = json!({"spec": {"workload": title}, "status": status});
         let mut report = DynamicObject::new(name, &kind).data(fields);
         report.metadata.resource_version = version;
-        let written = match report.metadata.resource_version {
-            Some(_) => call(reports.replace(name, &parameters, &report)).await?,
-            None => call(reports.create(&parameters, &report)).await?,
-        };
-        Ok(Some(view::of(&api_server::untyped(written))))
+        match report.metadata.resource_version {
+            Some(_) => call(reports.replace(name, &parameters, &report)).await.map(drop),
+            None => call(reports.create(&parameters, &report)).await.map(drop),
+        }
     }
 
     /// Records the mark on the workload, where `kubectl describe` shows it. That is the `subject`, or
     /// the Deployment or CronJob above it.
     pub async fn record_event(
         &self,
-        report: &Report,
+        workload: &WorkloadId,
         mark: &Mark,
         mut subject: Reference,
     ) -> Result<(), ApiError> {
+        let reason = match mark.state {
+            MarkState::BackedOut => "SidecarBackedOut",
+            MarkState::Reported => "SidecarBlocksStart",
+            // A suspicion is no reason to call anybody.
+            MarkState::Testing | MarkState::Withdrawn | MarkState::Lapsed => return Ok(()),
+        };
         if let Some(object) = self.get_owner(&subject).await?
             && let Some(above) = view::of::<LivePod>(&object).metadata.owner()
-            && report.spec.workload == format!("{}/{}", above.kind.to_lowercase(), above.name)
+            && workload.title == format!("{}/{}", above.kind.to_lowercase(), above.name)
         {
             subject = Reference::to(above, &subject.namespace);
         }
-        let (severity, reason) = match mark.state {
-            MarkState::BackedOut => ("Warning", "SidecarBackedOut"),
-            MarkState::Reported => ("Warning", "SidecarBlocksStart"),
-            MarkState::Withdrawn => ("Normal", "SidecarBackOutWithdrawn"),
-        };
         let (kind, now) = (kind::<Event>(), time::timestamp(time::now()));
         let name = format!("readylatch.{}", pod::hash(&format!("{}{mark:?}", subject.uid)));
         let event = DynamicObject::new(&name, &kind).data(json!({
             "involvedObject": subject,
-            "type": severity,
+            "type": "Warning",
             "reason": reason,
-            "message": report.explain(mark),
+            "message": mark.explain(&workload.report),
             "source": {"component": "readylatch-controller"},
             "count": 1,
             "firstTimestamp": now,
@@ -165,9 +172,23 @@ impl Actions {
         call(events.create(&PostParams::default(), &event)).await.map(drop)
     }
 
-    pub async fn delete_pod(&self, pod: &Reference, version: String) -> Result<(), ApiError> {
-        let pods = self.api(&kind::<Pod>(), &pod.namespace);
-        call(pods.delete(&pod.name, &only_if(Some(pod.uid.clone()), Some(version)))).await.map(drop)
+    /// Whether the pod is still as our cache had it.
+    pub async fn is_current(
+        &self,
+        PodVersion { pod, resource_version }: &PodVersion,
+    ) -> Result<bool, ApiError> {
+        let found = call(self.api(&kind::<Pod>(), &pod.namespace).get_opt(&pod.name)).await?;
+        Ok(found.is_some_and(|it| it.metadata.resource_version.as_ref() == Some(resource_version)))
+    }
+
+    pub async fn delete_pod(
+        &self,
+        PodVersion { pod, resource_version }: &PodVersion,
+    ) -> Result<(), ApiError> {
+        let conditions = only_if(Some(pod.uid.clone()), Some(resource_version.clone()));
+        call(self.api(&kind::<Pod>(), &pod.namespace).delete(&pod.name, &conditions))
+            .await
+            .map(drop)
     }
 }
 
@@ -249,7 +270,7 @@ mod tests {
         let injector = Injector::start(Policy::default(), None);
         let actions = Actions { client: Client::new(api_server, "shop"), injector };
         let pod = Reference { name: "a".into(), uid: "b".into(), ..Reference::default() };
-        actions.delete_pod(&pod, "7".into()).await.ok();
+        actions.delete_pod(&PodVersion { pod, resource_version: "7".into() }).await.ok();
         let body: Value = serde_json::from_slice(&bodies.try_recv().unwrap()).unwrap();
         assert_eq!(body["preconditions"], json!({"uid": "b", "resourceVersion": "7"}));
     }

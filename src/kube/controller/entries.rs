@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::{
     api::text::words_without_digits,
     kube::{
-        report::{Boot, Facts, RETENTION, ReportStatus, Restarts, Spared},
+        report::{Boot, Facts, RETENTION, ReportStatus, Restarts, SEVERAL, Spared},
         time::UnixTime,
     },
 };
@@ -47,6 +47,9 @@ fn join(entry: &mut Restarts, mut other: Restarts) {
     entry.first_at = entry.first_at.min(other.first_at);
     entry.together = entry.together.max(other.together);
     entry.pod.take_if(|pod| other.pod.as_ref() != Some(pod));
+    if entry.container != other.container {
+        entry.container = SEVERAL.into();
+    }
     entry.exit_code.take_if(|code| other.exit_code != Some(*code));
     if entry.facts != other.facts {
         entry.facts = Facts::default();
@@ -91,11 +94,8 @@ pub fn tidy(status: &mut ReportStatus, now: UnixTime) {
         join_oldest(status, kept_apart, |a, b| is_like(a, b, Duration::MAX));
     }
     join_oldest(status, 0, |a, b| (&a.container, a.cause) == (&b.container, b.cause));
-    // Only a pod with dozens of failing containers gets this far.
-    if excess(status) > 0 {
-        status.restarts.iter_mut().for_each(|entry| entry.message.clear());
-    }
-    while excess(status) > 0 && status.restarts.pop().is_some() {}
+    // A shared report can have hundreds of containers, since `kubectl run` names each after its pod.
+    join_oldest(status, 0, |a, b| a.cause == b.cause);
     status.restart_count = status.restarts.iter().map(|it| it.count).fold(0, u64::saturating_add);
 }
 

@@ -7,8 +7,8 @@
 //!
 //! | job | what is seen | what is decided |
 //! |---|---|---|
-//! | backing out | `evidence`, `events` | `stuck`, `back_out` |
-//! | the history | `runs`, `events` | `diagnosis`, `recorder`, `entries` |
+//! | backing out | `evidence`, `events` | `stuck`, `back_out`, `trial` |
+//! | the history | `runs`, `events` | `diagnosis`, `recorder`, `entries`, `quota` |
 //! | the hold on peers | `peers`, `tokens` | `canary` |
 
 mod actions;
@@ -19,6 +19,7 @@ mod entries;
 mod events;
 mod evidence;
 mod peers;
+mod quota;
 mod reconciler;
 mod recorder;
 mod reference;
@@ -29,15 +30,17 @@ mod stuck;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod trial;
 
 use std::{
+    collections::VecDeque,
     pin::pin,
     sync::{Arc, mpsc},
     time::Duration,
 };
 
 use clap::Args;
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::core::v1;
 use tokio::{
     net::TcpListener,
     time::{sleep, timeout},
@@ -46,20 +49,20 @@ use tokio::{
 use self::{
     actions::Actions,
     back_out::DELETE_INTERVAL,
-    events::{Killing, Pull, Warning},
+    events::Event,
     evidence::TrackedPod,
     peers::Peers,
     reconciler::Reconciler,
-    reference::{Reference, WorkloadId},
+    reference::WorkloadId,
     routes::{Caches, Metrics},
     runs::{RunEvent, Sighting},
-    step::{Action, Snapshot},
+    step::{Action, NewMarks, Snapshot},
 };
 use super::{
     api_server::{self, ApiError, NotReady, kind},
     cache::{Cache, Update},
     inject::value_at,
-    report::{self, Restarts},
+    report::{self, Report, Restarts, SEVERAL},
     time, view,
     webhook::{Injector, Policy, PolicyFlags},
 };
@@ -73,7 +76,7 @@ use crate::{
 };
 
 /// A restart waits for its events, and then for its report's turn.
-const MAX_FLUSH_TIME: Duration = Duration::from_secs(20);
+const MAX_FLUSH_TIME: Duration = Duration::from_secs(25);
 
 /// A new install finds last week's restarts, and no alert should fire for those.
 const MAX_AGE_IN_METRICS: Duration = Duration::from_secs(3600);
@@ -134,39 +137,27 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
 
 /// A pod may be deleted just after a restart, so each restart is sent to `run_events` and not left in the pod's cache entry.
 fn watch(client: &kube::Client, policy: &Policy, run_events: mpsc::Sender<RunEvent>) -> Caches {
-    let (checks_quotas, policy) = (policy.reads_namespace_rules, policy.clone());
+    let policy = policy.clone();
     let is_watched = move |object: &serde_json::Value| {
         value_at(object, "/metadata/namespace").as_str().is_some_and(|it| !policy.excludes(it))
     };
-    let [of_pod, of_warning, of_killing] = [(); 3].map(|()| is_watched.clone());
+    let is_pod_watched = is_watched.clone();
     let pod = move |Update { object, previous, is_listed }| {
-        let sighting = Sighting {
-            object: Some(&object).filter(|it| of_pod(it))?,
-            is_listed,
-            now: time::now(),
-        };
-        let (pod, found) = TrackedPod::follow(previous, sighting);
+        let object = Some(&object).filter(|it| is_pod_watched(it))?;
+        let (pod, found) =
+            TrackedPod::follow(previous, Sighting { object, is_listed, now: time::now() });
         found.into_iter().for_each(|it| drop(run_events.send(it)));
         Some(pod)
     };
-    let warning = move |Update { object, previous, is_listed }| {
-        let warning = Warning::read(&object, time::now(), is_listed, checks_quotas)?;
-        of_warning(&object).then(|| warning.after(previous))
+    let event = move |Update { object, previous, .. }| {
+        Event::read(Some(&object).filter(|it| is_watched(it))?, previous, time::now())
     };
-    let killing = move |Update { object, previous, .. }| {
-        Killing::read(&object, previous).filter(|_| of_killing(&object))
-    };
+    let report = |update: Update<_>| Some(view::of::<Report>(&update.object).into());
     Caches {
-        pods: Cache::watch(client, &kind::<Pod>(), None, pod),
-        warnings: Cache::watch(client, &kind::<Event>(), Some("type=Warning".into()), warning),
-        killings: Cache::watch(client, &kind::<Event>(), Some("reason=Killing".into()), killing),
-        // A pull for an excluded namespace holds up the others too.
-        pulls: Cache::watch(client, &kind::<Event>(), Some("reason=Pulling".into()), |it| {
-            Pull::read(&it.object)
-        }),
-        reports: Cache::watch(client, &report::kind(), None, |update| {
-            Some(view::of(&update.object))
-        }),
+        pods: Cache::watch(client, &kind::<v1::Pod>(), None, pod),
+        // A selector can't name several reasons, and would leave a quiet watch to expire.
+        events: Cache::watch(client, &kind::<v1::Event>(), None, event),
+        reports: Cache::watch(client, &report::kind(), None, report),
     }
 }
 
@@ -182,15 +173,20 @@ struct Controller {
 impl Controller {
     async fn step(&mut self) {
         // The caches log why they are not ready.
-        for action in self.decide().unwrap_or_default() {
-            match self.carry_out(action).await {
+        let mut actions = VecDeque::from(self.decide().unwrap_or_default());
+        while let Some(action) = actions.pop_front() {
+            match self.carry_out(&action).await {
+                Ok(sequel) => actions.extend(sequel),
                 // The next decision is made on what has changed.
                 Err(error) if error.is_conflict() || error.is_not_found() => {}
+                Err(error) if error.is_forbidden() => {
+                    tracing::warn!("giving up, because {error}");
+                    self.reconciler.give_up(&action, time::now());
+                }
                 Err(error) => {
                     self.metrics.errors.inc();
                     tracing::error!("{error}");
                 }
-                Ok(()) => {}
             }
         }
         self.metrics.drop_idle_series();
@@ -206,21 +202,15 @@ impl Controller {
     }
 
     fn decide(&mut self) -> Result<Vec<Action>, NotReady> {
-        let (Caches { pods, warnings, killings, pulls, reports }, now) =
-            (&*self.caches, time::now());
+        let (Caches { pods, events, reports }, now) = (&*self.caches, time::now());
         self.run_events.try_iter().for_each(|event| self.reconciler.recorder.hear(event, now));
         let injector = &self.actions.injector;
         injector.check_caches()?;
-        let (pods, warnings, killings, pulls, reports) =
-            (pods.read()?, warnings.read()?, killings.read()?, pulls.read()?, reports.read()?);
-        for (workload, spared) in self.peers.sweep(&pods.objects, now) {
-            self.reconciler.recorder.hear_of_spared(workload, spared, now);
-        }
+        let (pods, events, reports) = (pods.read()?, events.read()?, reports.read()?);
         let snapshot = Snapshot {
             pods: &pods.objects,
-            warnings: &warnings.objects,
-            killings: &killings.objects,
-            pulls: &pulls.objects,
+            events: &events.objects,
+            events_until: now.saturating_sub(events.silent_for()),
             reports: &reports.objects,
             withholds_text: &|namespace| {
                 !injector
@@ -228,64 +218,93 @@ impl Controller {
                     .is_ok_and(|it| it.as_deref() != Some("cause"))
             },
         };
+        for (workload, spared) in self.peers.sweep(&pods.objects, now) {
+            self.reconciler.recorder.hear_of_spared(&workload, spared, snapshot, now);
+        }
         Ok(self.reconciler.step(snapshot, now))
     }
 
-    async fn carry_out(&mut self, action: Action) -> Result<(), ApiError> {
+    /// Returns the action that has to follow, if there is one.
+    async fn carry_out(&mut self, action: &Action) -> Result<Option<Action>, ApiError> {
         match action {
             Action::LookUp(reference) => {
-                let owner = self.actions.look_up(&reference).await?;
-                self.reconciler.back_out.learn(&reference, owner, time::now());
+                let owner = self.actions.look_up(reference).await?;
+                self.reconciler.back_out.learn(reference, owner, time::now());
             }
-            Action::WriteReport { workload, version, status, subject } => {
-                let report = self.actions.write_report(&workload, version, status).await?;
-                self.metrics.report_writes.inc();
-                if let (Some(report), Some(subject)) = (report, subject)
-                    && let Some(mark) = report.status.marks.first()
-                {
-                    let (namespace, state) = (&workload.report.0, <&str>::from(mark.state));
-                    tracing::warn!(
-                        namespace,
-                        workload = workload.title,
-                        state,
-                        "{}",
-                        report.explain(mark)
-                    );
-                    self.actions.record_event(&report, mark, subject).await?;
+            Action::UpdateReport(workload, marks) => {
+                return self.update_report(workload, marks.as_ref()).await;
+            }
+            Action::RecordEvent(workload, mark, subject) => {
+                let (namespace, state) = (&workload.report.0, <&str>::from(mark.state));
+                let why = mark.explain(&workload.report);
+                tracing::warn!(namespace, workload = workload.title, state, "{why}");
+                self.actions.record_event(workload, mark, subject.clone()).await?;
+            }
+            Action::DeletePod(version) => {
+                if self.actions.is_current(version).await? {
+                    self.actions.delete_pod(version).await?;
+                    self.metrics.deleted_pods.inc();
+                    let (namespace, pod) = (&version.pod.namespace, &version.pod.name);
+                    tracing::info!(namespace, pod, "deleted, so that its owner replaces it");
                 }
             }
-            Action::DeletePod { pod, version } => {
-                self.actions.delete_pod(&pod, version).await?;
-                self.metrics.deleted_pods.inc();
-                let Reference { namespace, name, .. } = pod;
-                tracing::info!(
-                    namespace,
-                    pod = name,
-                    "deleted, to be replaced without the sidecar"
-                );
-            }
-            Action::Announce(WorkloadId { report: (namespace, _), title: workload }, restarts) => {
-                let Restarts {
-                    pod, container, first_at, at, count, cause, exit_code, message, ..
-                } = restarts;
-                let (at, cause): (_, &str) = (time::timestamp(at), cause.into());
-                if time::now() < first_at + MAX_AGE_IN_METRICS {
-                    self.metrics.count_restarts([&namespace, &workload, &container, cause], count);
-                }
-                tracing::info!(
-                    restart = true,
-                    namespace,
-                    workload,
-                    pod,
-                    container,
-                    at,
-                    count,
-                    cause,
-                    exit_code,
-                    "{message}"
-                );
-            }
+            Action::Announce(workload, restarts) => self.announce(workload, restarts),
         }
-        Ok(())
+        Ok(None)
+    }
+
+    async fn update_report(
+        &mut self,
+        workload: &WorkloadId,
+        mut marks: Option<&NewMarks>,
+    ) -> Result<Option<Action>, ApiError> {
+        let (version, found) = match self.actions.read_report(workload).await? {
+            Some(report) => (report.metadata.resource_version, Some(report.status)),
+            None => (None, None),
+        };
+        let status = found.clone().unwrap_or_default();
+        // The marks were decided on caches, which may be behind.
+        marks.take_if(|it| it.found != status.marks);
+        if let Some(pod) = marks.and_then(|it| it.pod.as_ref())
+            && !self.actions.is_current(pod).await?
+        {
+            marks = None;
+        }
+        let status = {
+            let (marks, pods) = (marks.map(|it| it.marks.clone()), self.caches.pods.read()?);
+            self.reconciler.revise(workload, status, marks, &pods.objects, time::now())
+        };
+        if status != found {
+            self.actions.write_report(workload, version, status.as_ref()).await?;
+            self.metrics.report_writes.inc();
+        }
+        self.reconciler.recorder.confirm(workload, &status.unwrap_or_default(), time::now());
+        Ok(marks.and_then(|NewMarks { marks, subject, .. }| {
+            Some(Action::RecordEvent(workload.clone(), marks.first()?.clone(), subject.clone()?))
+        }))
+    }
+
+    fn announce(&self, workload: &WorkloadId, restarts: &Restarts) {
+        let Restarts { pod, container, first_at, at, count, cause, exit_code, message, .. } =
+            restarts;
+        let (namespace, cause): (_, &str) = (&workload.report.0, (*cause).into());
+        if time::now() < *first_at + MAX_AGE_IN_METRICS {
+            // A container may have a one-off name, like its pod.
+            let container = if workload.is_shared() { SEVERAL } else { container };
+            self.metrics.count_restarts([namespace, &workload.title, container, cause], *count);
+        }
+        let (workload, at) = (&workload.title, time::timestamp(*at));
+        tracing::info!(
+            restart = true,
+            namespace,
+            workload,
+            pod,
+            container,
+            at,
+            count,
+            cause,
+            exit_code,
+            "{message}"
+        );
     }
 }

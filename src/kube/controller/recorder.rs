@@ -1,8 +1,8 @@
 //! Brings restarts and boots into the reports, each exactly once. There is no I/O here, and time is
 //! passed in.
 //!
-//! A restart waits a moment for the kubelet's events, is diagnosed, and is then *pending* until its
-//! report comes back through the watch with it. The report says up to which run each container has been
+//! A restart waits a moment for the kubelet's events, is diagnosed, and is then *pending* until we
+//! have seen it in its report. The report says up to which run each container has been
 //! counted. So neither a write whose answer is lost, nor a new controller, counts a restart again.
 
 use std::{
@@ -16,6 +16,7 @@ use super::{
     entries,
     events::PodEvents,
     evidence::TrackedPod,
+    quota::ReportQuota,
     reference::WorkloadId,
     runs::{Restart, Run, RunEvent, Subject},
     step::{Snapshot, pods_of},
@@ -23,8 +24,11 @@ use super::{
 use crate::{
     api::{ending::EndCause, tags::Symptom},
     kube::{
+        cache::{Objects, in_namespace},
         pod,
-        report::{Boot, LONG_BOOT, RETENTION, ReportStatus, Restarts, Spared, Stage, Together},
+        report::{
+            Boot, LONG_BOOT, RETENTION, ReportStatus, Restarts, SEVERAL, Spared, Stage, Together,
+        },
         time::{self, UnixTime},
     },
 };
@@ -52,7 +56,11 @@ pub struct Recorder {
     settling: VecDeque<(UnixTime, RunEvent)>,
     /// Runs that have started, each with the time at which to look whether its boot is stuck.
     starts: Vec<(UnixTime, RunEvent)>,
+    pub quota: ReportQuota,
+    /// By the report that they go to, which may be a shared one.
     pending: BTreeMap<WorkloadId, Pending>,
+    /// The restarts that are no longer pending, and have yet to be logged and counted in the metrics.
+    pub unannounced: Vec<(WorkloadId, Restarts)>,
     /// For each workload and container, when liveness last killed a run of each pod that had been well.
     kills: BTreeMap<(WorkloadId, String), HashMap<String, UnixTime>>,
 }
@@ -91,15 +99,38 @@ impl Recorder {
         }
     }
 
-    pub fn hear_of_spared(&mut self, workload: WorkloadId, spared: Spared, now: UnixTime) {
-        let pending = self.pending.entry(workload).or_default();
+    pub fn hear_of_spared(
+        &mut self,
+        workload: &WorkloadId,
+        spared: Spared,
+        snapshot: Snapshot,
+        now: UnixTime,
+    ) {
+        entries::set_spared(&mut self.make_due(workload, snapshot, now).spared, spared);
+    }
+
+    /// What is pending for the workload's report, which is now to be written.
+    fn make_due(
+        &mut self,
+        workload: &WorkloadId,
+        snapshot: Snapshot,
+        now: UnixTime,
+    ) -> &mut Pending {
+        let report = self.quota.report_for_history(workload, snapshot.reports, now);
+        let pending = self.pending.entry(report).or_default();
         pending.due_since.get_or_insert(now);
-        entries::set_spared(&mut pending.spared, spared);
+        pending
     }
 
     /// Diagnoses the boots and the restarts that have waited long enough for the kubelet's events.
     pub fn settle(&mut self, snapshot: Snapshot, now: UnixTime) {
-        let count = self.settling.partition_point(|(heard_at, _)| *heard_at + SETTLING_TIME <= now);
+        self.pending.retain(|_, pending| {
+            let has_recent_boot = pending.boots.iter().any(|it| now < it.at + QUICK_BOOTS_KEPT_FOR);
+            pending.attempts < MAX_ATTEMPTS && (pending.due_since.is_some() || has_recent_boot)
+        });
+        // If the watch of events has gone silent, a kill by a probe would look like an exit.
+        let heard_by = now.saturating_sub(SETTLING_TIME).min(snapshot.events_until);
+        let count = self.settling.partition_point(|(heard_at, _)| *heard_at <= heard_by);
         let starts = self.starts.extract_if(.., |(due_at, _)| *due_at <= now);
         let due = Vec::from_iter(self.settling.drain(..count).chain(starts));
         if due.is_empty() {
@@ -122,10 +153,10 @@ impl Recorder {
             };
             match &event {
                 RunEvent::Start(_, run) if is_still_booting(subject, run, snapshot) => {
-                    self.add_boot(subject, inquiry.stuck_boot(run), now);
+                    self.add_boot(subject, inquiry.stuck_boot(run), snapshot, now);
                 }
                 RunEvent::Start(..) => {}
-                RunEvent::Boot(_, run) => self.add_boot(subject, inquiry.boot(run), now),
+                RunEvent::Boot(_, run) => self.add_boot(subject, inquiry.boot(run), snapshot, now),
                 RunEvent::Restart(_, restart) => restarts.push((inquiry.restart(restart), event)),
             }
         }
@@ -145,10 +176,18 @@ impl Recorder {
         });
     }
 
-    fn add_boot(&mut self, subject: &Subject, boot: Option<Boot>, now: UnixTime) {
+    fn add_boot(
+        &mut self,
+        subject: &Subject,
+        boot: Option<Boot>,
+        snapshot: Snapshot,
+        now: UnixTime,
+    ) {
         let Some(boot) = boot.filter(|it| now < it.at + RETENTION) else { return };
-        let pending = self.pending.entry(subject.workload.clone()).or_default();
-        pending.due_since = pending.due_since.or(boot.is_notable().then_some(now));
+        let pending = match boot.is_notable() {
+            true => self.make_due(&subject.workload, snapshot, now),
+            false => self.pending.entry(subject.workload.clone()).or_default(),
+        };
         entries::add_boot(&mut pending.boots, boot);
     }
 
@@ -191,14 +230,8 @@ impl Recorder {
     ) {
         let Restart { numbers, run, is_from_before, .. } = restart;
         let key = key_of(&subject.pod_uid, &run.container);
-        let report = snapshot.reports.get(&subject.workload.report);
-        // A report is deleted after a week. An older restart may have been in one, and is not counted again.
-        let may_be_forgotten = is_from_before
-            && entry.first_at + RETENTION <= now
-            && report.is_none_or(|report| !report.status.counted.contains_key(&key));
-        if now < entry.at + RETENTION && !may_be_forgotten {
-            let pending = self.pending.entry(subject.workload).or_default();
-            pending.due_since.get_or_insert(now);
+        if now < entry.at + RETENTION {
+            let pending = self.make_due(&subject.workload, snapshot, now);
             pending.restarts.push(PendingRestart {
                 key,
                 numbers,
@@ -210,23 +243,26 @@ impl Recorder {
         }
     }
 
-    /// Forgets what the reports now hold. Returns the restarts among that which we have written.
-    pub fn confirm(&mut self, snapshot: Snapshot, now: UnixTime) -> Vec<(WorkloadId, Restarts)> {
-        let (mut recorded, none) = (Vec::new(), ReportStatus::default());
-        self.pending.retain(|workload, pending| {
-            if pending.due_since.is_some() {
-                let status = snapshot.reports.get(&workload.report).map_or(&none, |it| &it.status);
-                recorded
-                    .extend(pending.confirm(status).into_iter().map(|it| (workload.clone(), it)));
-            }
-            let has_recent_boot = pending.boots.iter().any(|it| now < it.at + QUICK_BOOTS_KEPT_FOR);
-            pending.attempts < MAX_ATTEMPTS && (pending.due_since.is_some() || has_recent_boot)
-        });
-        recorded
+    /// Forgets what the report holds, as it has just been read or written.
+    pub fn confirm(&mut self, workload: &WorkloadId, status: &ReportStatus, now: UnixTime) {
+        let recorded = self.pending.get_mut(workload).map(|it| it.confirm(status, now));
+        self.unannounced.extend(recorded.into_iter().flatten().map(|it| (workload.clone(), it)));
+    }
+
+    /// We may not write this report. Its restarts are still logged and counted, unless an earlier
+    /// controller may have done that.
+    pub fn give_up(&mut self, workload: &WorkloadId) {
+        let restarts = self.pending.remove(workload).into_iter().flat_map(|it| it.restarts);
+        let new = restarts.filter(|it| !it.is_from_before);
+        self.unannounced.extend(new.map(|it| (workload.clone(), it.entry)));
     }
 
     pub fn has_unwritten(&self) -> bool {
-        !self.settling.is_empty() || self.due().next().is_some()
+        !self.settling.is_empty() || !self.unannounced.is_empty() || self.due().next().is_some()
+    }
+
+    pub fn is_due(&self, workload: &WorkloadId) -> bool {
+        self.pending.get(workload).is_some_and(|it| it.due_since.is_some())
     }
 
     /// The workloads whose reports are to be written, each with the time since which it has waited.
@@ -239,7 +275,7 @@ impl Recorder {
         &mut self,
         status: &mut ReportStatus,
         workload: &WorkloadId,
-        snapshot: Snapshot,
+        pods: &Objects<TrackedPod>,
         now: UnixTime,
     ) {
         let mut counted = BTreeMap::new();
@@ -265,7 +301,9 @@ impl Recorder {
         let keys = |pod: &TrackedPod| {
             Vec::from_iter(pod.runs.iter().map(|run| key_of(&pod.reference.uid, &run.container)))
         };
-        let live = HashSet::<String>::from_iter(pods_of(snapshot.pods, workload).flat_map(keys));
+        let pods = in_namespace(pods, &workload.report.0).map(|(_, pod)| pod);
+        let own = pods.filter(|pod| pod.workload == *workload || workload.is_shared());
+        let live = HashSet::<String>::from_iter(own.flat_map(keys));
         for (key, count) in std::mem::take(&mut status.counted) {
             if !live.contains(&key) || counted.contains_key(&key) {
                 continue;
@@ -281,7 +319,7 @@ impl Recorder {
 }
 
 impl Pending {
-    fn confirm(&mut self, status: &ReportStatus) -> Vec<Restarts> {
+    fn confirm(&mut self, status: &ReportStatus, now: UnixTime) -> Vec<Restarts> {
         let overflowed_at = status.overflowed_at.as_deref().and_then(time::parse);
         let counted = self.restarts.extract_if(.., |it| match status.counted.get(&it.key) {
             // A new controller finds the last restart of each container again.
@@ -293,7 +331,12 @@ impl Pending {
                 it.entry.count = it.numbers.end - it.numbers.start;
                 false
             }
-            None => it.is_from_before && Some(it.entry.first_at) <= overflowed_at,
+            // A report is deleted after a week. An older restart may have been in one, and is not counted again.
+            None => {
+                let first_at = it.entry.first_at;
+                it.is_from_before
+                    && (Some(first_at) <= overflowed_at || first_at + RETENTION <= now)
+            }
         });
         let recorded = Vec::from_iter(counted.filter(|it| it.is_written).map(|it| it.entry));
         self.boots.retain(|boot| entries::would_keep(&status.boots, boot));
@@ -317,7 +360,7 @@ impl PendingRestart {
         let Restarts { pod, container, at, .. } = &self.entry;
         let may_hold_it = |it: &Restarts| {
             (it.pod.is_none() || it.pod == *pod)
-                && it.container == *container
+                && (it.container == SEVERAL || it.container == *container)
                 && it.at + CLOCK_SLACK >= *at
         };
         self.is_dated && !entries.iter().any(may_hold_it)

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::kube::{
     pod,
-    report::{self, Report},
+    report::{self, ReportSummary, SEVERAL},
 };
 
 /// Names an object, as an event's `involvedObject` does.
@@ -31,6 +31,13 @@ impl Reference {
     }
 }
 
+/// A pod, as it was when we made a decision about it.
+#[derive(Clone, Debug)]
+pub struct PodVersion {
+    pub pod: Reference,
+    pub resource_version: String,
+}
+
 /// See [`Reference::key`].
 pub fn key_of(namespace: &str, uid: &str) -> String {
     format!("{namespace}/{uid}")
@@ -50,8 +57,18 @@ impl WorkloadId {
         Self { report: report::key_of(workload), title: workload.title() }
     }
 
-    pub fn of_report(report: &Report) -> Self {
-        Self { report: report.key(), title: report.spec.workload.clone() }
+    pub fn of_report(key: &(String, String), report: &ReportSummary) -> Self {
+        Self { report: key.clone(), title: report.workload.clone() }
+    }
+
+    /// The report for the workloads of this kind that have none of their own.
+    pub fn shared(&self) -> Self {
+        let report = report::shared_key(&self.report);
+        Self { title: format!("{}/{SEVERAL}", report.1), report }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.title.ends_with(SEVERAL)
     }
 
     pub fn key(&self) -> String {

@@ -16,13 +16,14 @@ use axum::{
 use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 use tokio::time::Instant;
 
-use super::{
-    events::{Killing, Pull, Warning},
-    evidence::TrackedPod,
-};
+use super::{events::Event, evidence::TrackedPod};
 use crate::{
     api::{lock, routes},
-    kube::{api_server::NotReady, cache::Cache, report::Report},
+    kube::{
+        api_server::NotReady,
+        cache::Cache,
+        report::{MarkState, ReportSummary},
+    },
 };
 
 /// Jobs and bare pods come and go, so a series that has not moved for this long is dropped.
@@ -30,18 +31,14 @@ const SERIES_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Caches {
     pub pods: Cache<TrackedPod>,
-    pub warnings: Cache<Warning>,
-    pub killings: Cache<Killing>,
-    pub pulls: Cache<Pull>,
-    pub reports: Cache<Report>,
+    pub events: Cache<Event>,
+    pub reports: Cache<ReportSummary>,
 }
 
 impl Caches {
     fn check(&self) -> Result<(), NotReady> {
         self.pods.read().map(drop)?;
-        self.warnings.read().map(drop)?;
-        self.killings.read().map(drop)?;
-        self.pulls.read().map(drop)?;
+        self.events.read().map(drop)?;
         self.reports.read().map(drop)
     }
 }
@@ -70,7 +67,7 @@ impl Metrics {
         let marks = IntGaugeVec::new(
             Opts::new(
                 "back_outs",
-                "Revisions of a workload that could not start with the sidecar.",
+                "Revisions of a workload that may be unable to start with the sidecar.",
             ),
             &["namespace", "workload", "state", "cause"],
         )?;
@@ -83,7 +80,10 @@ impl Metrics {
         registry.register(Box::new(marks.clone()))?;
         Ok(Self {
             report_writes: counter("report_writes_total", "ProbeReports written or deleted.")?,
-            deleted_pods: counter("deleted_pods_total", "Stuck pods that were deleted.")?,
+            deleted_pods: counter(
+                "deleted_pods_total",
+                "Pods that were deleted, to be replaced without the sidecar or with it.",
+            )?,
             errors: counter("errors_total", "Calls to the API server that failed.")?,
             ready,
             marks,
@@ -110,10 +110,9 @@ impl Metrics {
         self.ready.set(caches.check().is_ok().into());
         if let Ok(reports) = caches.reports.read() {
             self.marks.reset();
-            for ((namespace, _), Report { spec, status, .. }) in &reports.objects {
-                for mark in &status.marks {
-                    let labels =
-                        [&**namespace, &*spec.workload, mark.state.into(), mark.cause.into()];
+            for ((namespace, _), ReportSummary { workload, marks, .. }) in &reports.objects {
+                for mark in marks.iter().filter(|it| it.state != MarkState::Lapsed) {
+                    let labels = [&**namespace, workload, mark.state.into(), mark.cause.into()];
                     self.marks.with_label_values(&labels).inc();
                 }
             }

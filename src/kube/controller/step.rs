@@ -3,27 +3,29 @@
 use std::{collections::HashMap, time::Duration};
 
 use super::{
-    events::{Killing, PodEvents, Pull, Warning},
+    events::{Event, PodEvents},
     evidence::TrackedPod,
-    reference::{Reference, WorkloadId},
+    reference::{PodVersion, Reference, WorkloadId},
 };
 use crate::kube::{
-    cache::Objects,
-    report::{Report, ReportStatus, Restarts},
+    cache::{Objects, in_namespace},
+    report::{Mark, ReportSummary, Restarts},
     time::UnixTime,
 };
 
 /// Between two calls about one object, whether or not the first has worked.
 pub const CALL_INTERVAL: Duration = Duration::from_secs(10);
+/// The same after a 403, which is a decision and no passing failure.
+const FORBIDDEN_INTERVAL: Duration = Duration::from_secs(300);
 
 /// What the caches hold.
 #[derive(Clone, Copy)]
 pub struct Snapshot<'a> {
     pub pods: &'a Objects<TrackedPod>,
-    pub warnings: &'a Objects<Warning>,
-    pub killings: &'a Objects<Killing>,
-    pub pulls: &'a Objects<Pull>,
-    pub reports: &'a Objects<Report>,
+    pub events: &'a Objects<Event>,
+    /// The watch of events was last known to be alive at this time, so later ones may be missing.
+    pub events_until: UnixTime,
+    pub reports: &'a Objects<ReportSummary>,
     /// Whether the setting `detail` is `cause` in a namespace.
     pub withholds_text: &'a dyn Fn(&str) -> bool,
 }
@@ -32,17 +34,22 @@ impl<'a> Snapshot<'a> {
     /// By the pod's [key](Reference::key).
     pub fn events_by_pod(self) -> HashMap<&'a str, PodEvents<'a>> {
         let mut pods = HashMap::<&str, PodEvents>::new();
-        for warning in self.warnings.values() {
-            match warning {
-                Warning::ProbeFailure(it) => pods.entry(&it.pod_key).or_default().failures.push(it),
-                Warning::Eviction(it) => pods.entry(&it.pod_key).or_default().eviction = Some(it),
-                Warning::Refusal(_) => {}
+        for event in self.events.values() {
+            match event {
+                Event::ProbeFailure(it) => pods.entry(&it.pod_key).or_default().failures.push(it),
+                Event::Killing(it) => pods.entry(&it.pod_key).or_default().killings.push(it),
+                Event::Pull { pod_key, at } => {
+                    pods.entry(pod_key).or_default().pull_began_at = Some(*at)
+                }
+                Event::Eviction(it) => pods.entry(&it.pod_key).or_default().eviction = Some(it),
+                Event::Refusal(_) => {}
             }
         }
-        for killing in self.killings.values() {
-            pods.entry(&killing.pod_key).or_default().killings.push(killing);
-        }
         pods
+    }
+
+    pub fn marks_of(self, workload: &WorkloadId) -> &'a [Mark] {
+        self.reports.get(&workload.report).map_or(&[], |report| &report.marks)
     }
 }
 
@@ -50,41 +57,45 @@ pub fn pods_of<'a>(
     pods: &'a Objects<TrackedPod>,
     workload: &WorkloadId,
 ) -> impl Iterator<Item = &'a TrackedPod> {
-    let namespace = &workload.report.0;
-    let from_here = pods.range((namespace.clone(), String::new())..);
-    let within = from_here.take_while(move |((of, _), _)| of == namespace);
+    let within = in_namespace(pods, &workload.report.0);
     within.map(|(_, pod)| pod).filter(move |pod| pod.workload == *workload)
+}
+
+/// The marks that a report should have in place of those that we `found` in it.
+#[derive(Clone, Debug)]
+pub struct NewMarks {
+    pub found: Vec<Mark>,
+    pub marks: Vec<Mark>,
+    /// The pod that the change goes by. Our cache may be behind, so it has to be read again first.
+    pub pod: Option<PodVersion>,
+    /// If the first mark has just come to its state, the owner or the bare pod that it is about.
+    pub subject: Option<Reference>,
 }
 
 #[derive(Clone, Debug)]
 pub enum Action {
     /// Read this owner, and pass it to `BackOut::learn`.
     LookUp(Reference),
-    /// Give the report this status, or delete it if there is none. `version` is that of the report as
-    /// it was read, and `None` if there was none.
-    WriteReport {
-        workload: WorkloadId,
-        version: Option<String>,
-        status: Option<ReportStatus>,
-        /// The owner or the bare pod that the first mark is about, if that mark is new.
-        subject: Option<Reference>,
-    },
-    /// Only if it still has this UID and this version.
-    DeletePod { pod: Reference, version: String },
+    /// Read this report, pass it to `Reconciler::revise`, and write what that returns.
+    UpdateReport(WorkloadId, Option<NewMarks>),
+    /// Tell of this mark, on the workload that is or owns the object.
+    RecordEvent(WorkloadId, Mark, Reference),
+    /// Only if it is still as it was.
+    DeletePod(PodVersion),
     /// These restarts are in their report now, so log and count them.
     Announce(WorkloadId, Restarts),
 }
 
-/// The objects that calls were lately made about.
+/// The objects that no call is to be made about for now.
 #[derive(Default)]
 pub struct RecentCalls(
-    /// The time is `None` until the next step, when the call has certainly ended.
+    /// Each with the end of its wait. That is `None` until the next step, when the call has certainly ended.
     HashMap<String, Option<UnixTime>>,
 );
 
 impl RecentCalls {
     pub fn begin_step(&mut self, now: UnixTime) {
-        self.0.retain(|_, at| now < *at.get_or_insert(now) + CALL_INTERVAL);
+        self.0.retain(|_, until| now < *until.get_or_insert(now + CALL_INTERVAL));
     }
 
     pub fn has(&self, object: &str) -> bool {
@@ -94,5 +105,10 @@ impl RecentCalls {
     /// Whether a call may be made. If so, it is taken to be made.
     pub fn admit(&mut self, object: &str) -> bool {
         !self.has(object) && self.0.insert(object.into(), None).is_none()
+    }
+
+    /// For a call that the API server has forbidden.
+    pub fn postpone(&mut self, object: String, now: UnixTime) {
+        self.0.insert(object, Some(now + FORBIDDEN_INTERVAL));
     }
 }

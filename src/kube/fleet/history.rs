@@ -16,7 +16,7 @@ use crate::{
         terminal::{CliError, note, say, say_json},
     },
     kube::{
-        report::{Report, Restarts, Spared},
+        report::{Report, Restarts, SEVERAL, Spared},
         time::{self, UnixTime, rfc3339},
     },
 };
@@ -150,7 +150,7 @@ impl<'a> History<'a> {
             [
                 time::timestamp(it.first_at),
                 if it.at > it.first_at { rough(it.at - it.first_at) } else { NONE.into() },
-                it.pod.unwrap_or("(several)").into(),
+                it.pod.unwrap_or(SEVERAL).into(),
                 it.container.into(),
                 it.in_words(it.count),
                 it.cause.into(),

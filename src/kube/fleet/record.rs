@@ -132,31 +132,39 @@ async fn is_controller_down(cluster: &Cluster) -> bool {
 /// Leaves only what the target names.
 async fn narrow(cluster: &Cluster, reports: &mut Vec<Report>) -> Result<(), TargetError> {
     let (kubectl, target) = (&cluster.kubectl, &cluster.target);
-    let key_of = |pod: &LivePod| report::key_of(pod.workload());
     let (mut workloads, mut pods) = (BTreeSet::new(), BTreeSet::new());
+    let mut live_pods = Vec::new();
     for name in &target.names {
         let title = title_of(name);
         let pod = title.strip_prefix("pod/").map(String::from);
         let has_pod =
             |it: &Report| it.status.restarts.iter().any(|it| pod.is_some() && it.pod == pod);
-        let found = match reports.iter().find(|it| it.spec.workload == title || has_pod(it)) {
-            Some(report) => vec![report.key()],
-            None => match target.pods_of(kubectl, name).await {
+        let found = reports.iter().find(|it| it.spec.workload == title || has_pod(it));
+        match (found.map(Report::key), pod) {
+            (Some(key), Some(pod)) => _ = pods.insert((key, pod)),
+            (Some(key), None) => _ = workloads.insert(key),
+            (None, pod) => match target.pods_of(kubectl, name).await {
                 Err(
                     TargetError::NoPods(_) | TargetError::Refused(..) | TargetError::NoSelector(_),
-                ) => Vec::new(),
-                pods => pods?.iter().map(key_of).collect(),
+                ) => {}
+                found if pod.is_some() => {
+                    let key_of = |it: &LivePod| report::key_of(it.workload());
+                    pods.extend(found?.into_iter().map(|it| (key_of(&it), it.metadata.name)))
+                }
+                found => live_pods.extend(found?),
             },
-        };
-        match pod {
-            Some(pod) => pods.extend(found.into_iter().map(|key| (key, pod.clone()))),
-            None => workloads.extend(found),
         }
     }
     if let Some(selector) = &target.selector {
-        let selected = target.list(kubectl, Some(selector)).await?;
-        workloads.extend(selected.iter().map(key_of));
-        workloads.first().ok_or(TargetError::NoMatch)?;
+        live_pods.extend(target.list(kubectl, Some(selector)).await?);
+        if live_pods.is_empty() && workloads.is_empty() {
+            return Err(TargetError::NoMatch);
+        }
+    }
+    for pod in live_pods {
+        let key = report::key_of(pod.workload());
+        pods.insert((report::shared_key(&key), pod.metadata.name));
+        workloads.insert(key);
     }
     let takes_all = target.names.is_empty() && target.selector.is_none();
     reports.retain_mut(|report| {

@@ -28,7 +28,7 @@ pub struct PodStatus<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
     Down,
-    /// It can't start because of the sidecar.
+    /// It waits to be replaced by a pod without the sidecar, or by one with it.
     Stuck,
     Failing,
     /// The sidecar could not be asked.

@@ -150,7 +150,7 @@ impl Target {
         let why = self.reports(kubectl).await.get(&key).and_then(|report| {
             let mark = report.status.marks.first().filter(|it| it.cause == Cause::PodRefused)?;
             let wants_pods = *object.at("spec").at("replicas") != 0;
-            (wants_pods && mark.unused_since.is_none()).then(|| report.explain(mark))
+            (wants_pods && mark.state != MarkState::Lapsed).then(|| mark.explain(&key))
         });
         Err(match why {
             Some(why) => TargetError::Refused(name, why),
@@ -187,8 +187,8 @@ impl Target {
         Ok(())
     }
 
-    /// A pod that was created after a back-out has the reason in an annotation. One that was injected
-    /// before, and that the controller may not delete, has it only in its workload's report.
+    /// A pod that the controller would replace, but may not delete, has the reason only in its workload's
+    /// report.
     async fn read_reports(&self, kubectl: &Kubectl, pods: &mut [LivePod]) {
         // With a blocked port and an exec readiness probe, a pod is ready between its restarts.
         let may_be_blocked = |pod: &LivePod| {
@@ -197,17 +197,29 @@ impl Target {
                 app.restart_count > 0 && asks_us(Probe::Liveness) && !asks_us(Probe::Readiness)
             })
         };
-        let may_be_stuck =
-            |pod: &LivePod| pod.has_sidecar() && (!pod.is_ready() || may_be_blocked(pod));
+        let may_be_stuck = |pod: &LivePod| match pod.has_sidecar() {
+            true => !pod.is_ready() || may_be_blocked(pod),
+            false => !pod.has_been_ready() && pod.apps().any(|app| app.restart_count > 0),
+        };
         if !pods.iter().any(|pod| may_be_stuck(pod) && pod.revision().is_some()) {
             return;
         }
         let reports = self.reports(kubectl).await;
         let explain = |pod: &LivePod| {
-            let report = reports.get(&report::key_of(pod.workload()))?;
-            let mark = report.mark(pod.revision()?)?;
+            let key = report::key_of(pod.workload());
+            let mark = reports.get(&key)?.mark(pod.revision()?)?;
             let applies = !pod.is_ready() || mark.cause == Cause::PortUnreachable;
-            (applies && mark.state != MarkState::Withdrawn).then(|| report.explain(mark))
+            match (pod.has_sidecar(), mark.state) {
+                (true, MarkState::Testing | MarkState::BackedOut | MarkState::Reported) => {
+                    applies.then(|| mark.explain(&key))
+                }
+                (false, MarkState::Withdrawn) => Some(
+                    "it went without the sidecar as a trial, and does not start that way; \
+                     delete the pod, and its replacement gets the sidecar"
+                        .into(),
+                ),
+                _ => None,
+            }
         };
         for pod in pods.iter_mut().filter(|pod| may_be_stuck(pod)) {
             pod.back_out = explain(pod);

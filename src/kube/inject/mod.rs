@@ -30,7 +30,6 @@ pub use self::{
         probe::Timing,
         record::CONFIG_VARIABLE,
         repair::{Refit, keep_injected, restore_restart_policy},
-        resources::most_for_sidecar,
         settings::{ANNOTATION_PREFIX, OPT_IN, SKIPPED_ANNOTATION, STAMP_ANNOTATION, with_prefix},
     },
     workload::{Action, Job, plan_pod, refit_pod},

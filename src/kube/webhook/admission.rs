@@ -13,7 +13,6 @@ use crate::{
             STAMP_ANNOTATION, items, with_prefix,
         },
         pod::{self, LivePod, Stamp},
-        report::{MarkState, Report},
         view::{self, Container, Labels, NAME, Pod},
     },
     sidecar::log::Format,
@@ -50,7 +49,8 @@ pub struct Policy {
 #[derive(Default)]
 pub struct Known {
     pub cluster: Cluster,
-    pub report: Option<Report>,
+    /// The revisions of the workload that are to go without the sidecar, each with the reason.
+    pub back_outs: Vec<(String, String)>,
     /// The address of the controller's Service.
     pub controller: Option<String>,
 }
@@ -195,12 +195,10 @@ impl Policy {
         };
         let revision = &self.revision(pod, namespace, &known.cluster);
         let stamp = Some(Stamp { revision, owner_uid }.to_string());
-        if let Some(report) = &known.report
-            && let Some(mark) = report.mark(revision).filter(|it| it.state == MarkState::BackedOut)
-        {
+        if let Some((_, why)) = known.back_outs.iter().find(|(it, _)| it == revision) {
             let mut native = pod.clone();
             annotate(&mut native, STAMP_ANNOTATION, stamp);
-            return Outcome::skipped_as(pod, native, SkipReason::BackedOut, &report.explain(mark));
+            return Outcome::skipped_as(pod, native, SkipReason::BackedOut, why);
         }
         annotate(&mut injected, STAMP_ANNOTATION, stamp);
         annotate(&mut injected, SKIPPED_ANNOTATION, None);

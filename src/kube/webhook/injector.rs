@@ -16,7 +16,8 @@ use crate::{
         cache::{Cache, Update, in_namespace},
         inject::{ANNOTATION_PREFIX, Cluster, Get, InjectFlags},
         pod::{LivePod, Workload},
-        report::{self, Report, ReportStatus},
+        report::{self, Mark},
+        time,
         view::{self, Metadata},
     },
 };
@@ -67,7 +68,7 @@ pub struct Injector {
     pub policy: Policy,
     /// By kind. A cluster may have thousands of these objects, so each is kept as text.
     rules: Vec<(String, Cache<Box<str>>)>,
-    reports: Option<Cache<Report>>,
+    reports: Option<Cache<Vec<Mark>>>,
     /// The controller's Service, by its name in DNS and by its cluster IP.
     controller: Option<(String, Cache<IpAddr>)>,
 }
@@ -84,7 +85,7 @@ impl Injector {
             });
         let reports = client
             .filter(|_| policy.backs_out)
-            .map(|client| Cache::watch(client, &report::kind(), None, only_marks));
+            .map(|client| Cache::watch(client, &report::kind(), None, only_back_outs));
         Self { rules: rules.collect(), reports, controller: None, policy }
     }
 
@@ -115,7 +116,7 @@ impl Injector {
         let known = self.rules_of(namespace).and_then(|cluster| {
             Ok(Known {
                 cluster,
-                report: self.report_of(pod, namespace)?,
+                back_outs: self.back_outs_of(pod, namespace)?,
                 controller: self.controller(),
             })
         });
@@ -149,18 +150,26 @@ impl Injector {
         Ok(cluster)
     }
 
-    fn report_of(&self, pod: &Value, namespace: &str) -> Result<Option<Report>, NotReady> {
-        let Some(reports) = &self.reports else { return Ok(None) };
+    fn back_outs_of(
+        &self,
+        pod: &Value,
+        namespace: &str,
+    ) -> Result<Vec<(String, String)>, NotReady> {
+        let Some(reports) = &self.reports else { return Ok(Vec::new()) };
         let key = report::key_of(Workload { namespace, ..view::of::<LivePod>(pod).workload() });
-        Ok(reports.read()?.objects.get(&key).cloned())
+        let (reports, now) = (reports.read()?, time::now());
+        let marks = reports.objects.get(&key).into_iter().flatten();
+        let in_force = marks.filter(|mark| mark.keeps_sidecar_out(now));
+        Ok(in_force.map(|mark| (mark.revision.clone(), mark.explain(&key))).collect())
     }
 }
 
-/// The rest of a report can be large, and most reports have no marks.
-fn only_marks(update: Update<Report>) -> Option<Report> {
-    let report: Report = view::of(&update.object);
-    let status = ReportStatus { marks: report.status.marks, ..ReportStatus::default() };
-    (!status.marks.is_empty()).then_some(Report { status, ..report })
+/// The rest of a report can be large, and most reports have none.
+fn only_back_outs(update: Update<Vec<Mark>>) -> Option<Vec<Mark>> {
+    let marks: Vec<Mark> = view::of(update.object.at("status").at("marks"));
+    let marks =
+        Vec::from_iter(marks.iter().filter(|it| it.keeps_sidecar_out(time::now())).cloned());
+    (!marks.is_empty()).then_some(marks)
 }
 
 /// What the planner reads of a Namespace, a LimitRange or a ResourceQuota.

@@ -10,10 +10,7 @@ use super::{
     authority::Authority,
     routes::unless_it_panics,
 };
-use crate::kube::{
-    inject::{Cluster, keep_injected},
-    view,
-};
+use crate::kube::inject::{Cluster, keep_injected};
 
 fn pod(changes: &str) -> Value {
     let app = json!({"name": "app", "livenessProbe": {"tcpSocket": {"port": 80}}, "resources": {"requests": {"cpu": "100m"}}});
@@ -215,28 +212,21 @@ fn a_namespaces_annotations_outrank_the_defaults_and_a_pods_outrank_both() {
 #[test]
 fn a_mark_applies_until_the_template_or_our_settings_change() {
     let revision = policy().revision(&pod(OWNED), "shop", &Cluster::default());
-    let review = |policy: &Policy, pod: &Value, state: &str, known: Result<Known, String>| {
-        let mark = json!({"revision": revision, "state": state, "cause": "pod_refused", "message": "why", "at": ""});
-        let metadata = json!({"namespace": "shop", "name": "deployment-shop"});
-        let report = Some(view::of(&json!({"metadata": metadata, "status": {"marks": [mark]}})));
-        admitted(policy, "shop", pod, known.map(|known| Known { report, ..known }))
+    let review = |policy: &Policy, pod: &Value, known: Result<Known, String>| {
+        let back_outs = vec![(revision.clone(), "why".into())];
+        admitted(policy, "shop", pod, known.map(|known| Known { back_outs, ..known }))
     };
     let nothing = || Ok(Known::default());
-    let (skipped, native) = review(&policy(), &pod(OWNED), "backed_out", nothing());
+    let (skipped, native) = review(&policy(), &pod(OWNED), nothing());
     assert_eq!((skipped, &native["spec"]), (Some(BackedOut), &pod(OWNED)["spec"]));
-    let why = why_skipped(&native);
-    assert!(
-        why.starts_with("backed_out: why; ") && why.contains("delete probereport deployment-shop")
-    );
+    assert_eq!(why_skipped(&native), "backed_out: why");
 
     let with_secret = Policy { pull_secrets: vec!["a".into()], ..policy() };
     let annotated = annotated_namespace(json!({"readylatch/style": "exec"}));
     for (skipped, _) in [
-        review(&policy(), &pod(OWNED), "reported", nothing()),
-        review(&policy(), &pod(OWNED), "withdrawn", nothing()),
-        review(&policy(), &pod(&OWNED.replace("hash: a", "hash: b")), "backed_out", nothing()),
-        review(&with_secret, &pod(OWNED), "backed_out", nothing()),
-        review(&policy(), &pod(OWNED), "backed_out", annotated),
+        review(&policy(), &pod(&OWNED.replace("hash: a", "hash: b")), nothing()),
+        review(&with_secret, &pod(OWNED), nothing()),
+        review(&policy(), &pod(OWNED), annotated),
     ] {
         assert_eq!(skipped, None);
     }

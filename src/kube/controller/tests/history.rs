@@ -12,16 +12,15 @@ use crate::{
         cache::Objects,
         controller::{
             entries,
-            events::{Killing, Warning},
+            events::Event,
             evidence::TrackedPod,
             reconciler::Reconciler,
             recorder::MAX_COUNTED,
             runs::Sighting,
             step::{Action, CALL_INTERVAL, Snapshot},
         },
-        report::{RETENTION, Report, ReportStatus, Stage, Together},
+        report::{RETENTION, ReportStatus, ReportSummary, Stage, Together},
         time::timestamp,
-        view,
     },
 };
 
@@ -29,21 +28,26 @@ use crate::{
 struct Cluster {
     now: u64,
     objects: BTreeMap<String, Value>,
-    reports: Objects<Report>,
-    written_at: Vec<u64>,
+    reports: Objects<(String, ReportStatus)>,
+    /// The API server answers each write with a 403.
+    forbids_writes: bool,
+    attempts: u64,
+    written_at: Vec<(u64, String)>,
     announced: u64,
     withholds_text: bool,
     // The controller's own.
     reconciler: Reconciler,
     pods: Objects<TrackedPod>,
-    warnings: Objects<Warning>,
-    killings: Objects<Killing>,
+    events: Objects<Event>,
+    /// The second at which the watch of events went silent.
+    events_until: Option<u64>,
     is_up: bool,
 }
 
 impl Cluster {
     fn new() -> Self {
-        let (objects, reports, written_at, pods, warnings, killings) = Default::default();
+        let (objects, reports, written_at, pods, events, events_until, forbids_writes, attempts) =
+            Default::default();
         let (reconciler, [now, announced]) = (Reconciler::new(true, at(0)), [0; 2]);
         let (withholds_text, is_up) = (false, true);
         Self {
@@ -55,8 +59,10 @@ impl Cluster {
             withholds_text,
             reconciler,
             pods,
-            warnings,
-            killings,
+            events,
+            events_until,
+            forbids_writes,
+            attempts,
             is_up,
         }
     }
@@ -96,58 +102,67 @@ impl Cluster {
 
     fn record_event(&mut self, pod: &str, message: &str, times: [u64; 3]) {
         let key = ("shop".into(), format!("{pod} {message}"));
-        let object = event("Unhealthy", json!({"uid": pod}), message, times);
-        match Warning::read(&object, at(self.now), false, true) {
-            Some(warning) => drop(self.warnings.insert(key, warning)),
-            None => drop(self.killings.insert(key, Killing::read(&object, None).unwrap())),
-        }
+        let reason = if message.contains(" probe failed: ") { "Unhealthy" } else { "Killing" };
+        let object = event(reason, json!({"uid": pod}), message, times);
+        self.events.insert(key, Event::read(&object, None, at(self.now)).unwrap());
     }
 
-    /// `seen` are the reports as the watch has delivered them.
-    fn step(&mut self, seen: &Objects<Report>, mut is_lost: impl FnMut() -> bool) {
+    fn summaries(&self) -> Objects<ReportSummary> {
+        let summary = |(workload, status): &(String, ReportStatus)| ReportSummary {
+            workload: workload.clone(),
+            marks: status.marks.clone(),
+            last_entry_at: status.last_entry_at(),
+        };
+        self.reports.iter().map(|(key, report)| (key.clone(), summary(report))).collect()
+    }
+
+    /// `seen` are the reports as the watch has delivered them. A write may be lost, or else its answer.
+    fn step(&mut self, seen: &Objects<ReportSummary>, mut is_lost: impl FnMut() -> bool) {
         self.now += 1;
-        let (warnings, killings, withholds) = (&self.warnings, &self.killings, self.withholds_text);
+        let (now, withholds) = (at(self.now), self.withholds_text);
         let snapshot = Snapshot {
-            warnings,
-            killings,
+            events: &self.events,
+            events_until: self.events_until.map_or(now, at),
             withholds_text: &|_| withholds,
             ..snapshot(&self.pods, seen)
         };
-        let actions = self.is_up.then(|| self.reconciler.step(snapshot, at(self.now)));
+        let actions = self.is_up.then(|| self.reconciler.step(snapshot, now));
         for action in actions.into_iter().flatten() {
-            match action {
-                Action::Announce(_, restarts) => self.announced += restarts.count,
-                Action::WriteReport { workload, version, status, .. } => {
-                    let found = self.reports.get(&workload.report);
-                    if is_lost()
-                        || found.and_then(|it| it.metadata.resource_version.clone()) != version
-                    {
-                        continue;
-                    }
-                    assert!(
-                        self.written_at
-                            .last()
-                            .is_none_or(|last| at(self.now) >= at(*last) + CALL_INTERVAL)
-                    );
-                    assert!(entries::size_of(&status) < 62 * 1024);
-                    self.written_at.push(self.now);
-                    let (name, version) = (&workload.report.1, self.now.to_string());
-                    let metadata =
-                        json!({"namespace": "shop", "name": name, "resourceVersion": version});
-                    let report = json!({"metadata": metadata, "spec": {"workload": workload.title}, "status": status});
-                    self.reports = status
-                        .iter()
-                        .map(|_| (workload.report.clone(), view::of(&report)))
-                        .collect();
+            let workload = match &action {
+                Action::UpdateReport(workload, None) => workload,
+                Action::Announce(_, restarts) => {
+                    self.announced += restarts.count;
+                    continue;
                 }
                 other => panic!("{other:?}"),
+            };
+            self.attempts += 1;
+            let found = self.reports.get(&workload.report).map(|(_, status)| status.clone());
+            let status = found.clone().unwrap_or_default();
+            let status = self.reconciler.revise(workload, status, None, &self.pods, now);
+            if self.forbids_writes {
+                self.reconciler.give_up(&action, now);
+                continue;
+            } else if is_lost() {
+                continue;
+            } else if status != found {
+                let last = self.written_at.iter().rfind(|(_, title)| *title == workload.title);
+                assert!(last.is_none_or(|(second, _)| now >= at(*second) + CALL_INTERVAL));
+                assert!(entries::size_of(&status) < 62 * 1024);
+                self.written_at.push((self.now, workload.title.clone()));
+                self.reports.remove(&workload.report);
+                let report = status.clone().map(|it| (workload.title.clone(), it));
+                self.reports.extend(report.map(|it| (workload.report.clone(), it)));
+            }
+            if !is_lost() {
+                self.reconciler.recorder.confirm(workload, &status.unwrap_or_default(), now);
             }
         }
     }
 
     fn run_for(&mut self, seconds: u64) -> ReportStatus {
-        (0..seconds).for_each(|_| self.step(&self.reports.clone(), || false));
-        self.reports.values().next().map(|it| it.status.clone()).unwrap_or_default()
+        (0..seconds).for_each(|_| self.step(&self.summaries(), || false));
+        self.reports.values().next().map(|(_, status)| status.clone()).unwrap_or_default()
     }
 }
 
@@ -433,10 +448,10 @@ fn every_restart_is_counted_once_through_lost_writes_late_watches_and_restarts_o
                 31 => cluster.list(),
                 32 | 33 if has_outages => cluster.is_up = false,
                 34..38 if has_outages => {
-                    seen = cluster.reports.clone();
+                    seen = cluster.summaries();
                     cluster.restart_controller();
                 }
-                38..70 => seen = cluster.reports.clone(),
+                38..70 => seen = cluster.summaries(),
                 _ => {}
             }
             cluster.step(&seen, || random.u8(..4) == 0);
@@ -517,7 +532,7 @@ fn restarts_are_still_counted_once_after_the_kubelets_count_has_fallen() {
             cluster.run_for(60);
             cluster.update(crashed(run, cluster.now));
             // The first write is lost.
-            (0..5).for_each(|_| cluster.step(&cluster.reports.clone(), || true));
+            (0..5).for_each(|_| cluster.step(&cluster.summaries(), || true));
             assert_eq!(cluster.run_for(20).restart_count, before + run);
             cluster.restart_controller();
         }
@@ -570,4 +585,49 @@ fn a_week_of_restarts_keeps_the_newest_apart_and_last_night_apart_from_the_rest(
     assert_eq!(status.restart_count, 601);
     assert!(status.restarts.iter().take(30).all(|it| it.pod.is_some()));
     assert!(entries::size_of(&status) <= 60 * 1024);
+}
+
+#[test]
+fn a_restart_is_not_diagnosed_while_the_watch_of_events_is_silent() {
+    let mut cluster = Cluster { events_until: Some(90), ..Cluster::new() };
+    restart(&mut cluster, |status| pod("a", status), true, 100, &exit(0));
+    assert_eq!(cluster.run_for(30).restarts, []);
+    cluster.record_event("a", KILL, [99, 99, 1]);
+    cluster.events_until = None;
+    assert_eq!(cluster.run_for(2).restarts[0].cause, EndCause::Liveness);
+}
+
+#[test]
+fn a_write_that_is_forbidden_is_given_up_and_its_restart_is_still_announced() {
+    let mut cluster = Cluster { forbids_writes: true, ..Cluster::new() };
+    restart(&mut cluster, |status| pod("a", status), true, 100, &exit(1));
+    cluster.run_for(600);
+    assert_eq!((cluster.attempts, cluster.announced), (1, 1));
+    cluster.forbids_writes = false;
+    cluster.update(crashed(2, cluster.now));
+    assert_eq!(cluster.run_for(10).restart_count, 1);
+}
+
+#[test]
+fn pods_with_one_off_names_share_a_report_and_are_still_counted_once() {
+    let mut cluster = Cluster { now: 100, ..Cluster::new() };
+    for name in (0..600).map(|number| format!("run-{number}")) {
+        let mut pod = crashed(1, 100);
+        pod["metadata"] = json!({"namespace": "shop", "name": name, "uid": name, "creationTimestamp": timestamp(at(0))});
+        pod["status"]["containerStatuses"][0]["name"] = name.into();
+        cluster.update(pod);
+    }
+    cluster.run_for(30);
+    cluster.update(crashed(1, cluster.now));
+    cluster.run_for(30);
+    // There is room again, but these restarts have been counted in the shared report.
+    cluster.reports.remove(&("shop".into(), "pod-run-0".into()));
+    cluster.delete("run-0");
+    cluster.restart_controller();
+    cluster.run_for(30);
+    let counts = BTreeMap::from_iter(
+        cluster.reports.values().map(|(title, it)| (&**title, it.restart_count)),
+    );
+    assert_eq!((counts["pod/(several)"], counts["statefulset/shop"]), (550, 1));
+    assert_eq!((counts.len(), cluster.announced), (49 + 2, 601));
 }

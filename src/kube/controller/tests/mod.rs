@@ -3,21 +3,17 @@
 mod back_out;
 mod evidence;
 mod history;
-mod marks;
 mod peers;
+mod simulation;
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{
-    events::{Killing, Pull, Warning},
-    evidence::TrackedPod,
-    step::Snapshot,
-};
+use super::{events::Event, evidence::TrackedPod, step::Snapshot};
 use crate::kube::{
     cache::Objects,
-    report::Report,
+    report::ReportSummary,
     time::{UnixTime, timestamp},
 };
 
@@ -45,17 +41,20 @@ fn cache<T>(objects: impl IntoIterator<Item = T>) -> Objects<T> {
     objects.into_iter().enumerate().map(|(n, it)| ((String::new(), n.to_string()), it)).collect()
 }
 
+fn running() -> Value {
+    json!({"state": {"running": {"startedAt": timestamp(at(1))}}})
+}
+
+fn waiting(reason: &str, message: &str) -> Value {
+    json!({"state": {"waiting": {"reason": reason, "message": message}}})
+}
+
 /// With no events.
-fn snapshot<'a>(pods: &'a Objects<TrackedPod>, reports: &'a Objects<Report>) -> Snapshot<'a> {
-    static WARNINGS: Objects<Warning> = Objects::new();
-    static KILLINGS: Objects<Killing> = Objects::new();
-    static PULLS: Objects<Pull> = Objects::new();
-    Snapshot {
-        pods,
-        warnings: &WARNINGS,
-        killings: &KILLINGS,
-        pulls: &PULLS,
-        reports,
-        withholds_text: &|_| false,
-    }
+fn snapshot<'a>(
+    pods: &'a Objects<TrackedPod>,
+    reports: &'a Objects<ReportSummary>,
+) -> Snapshot<'a> {
+    static EVENTS: Objects<Event> = Objects::new();
+    let events_until = Duration::MAX;
+    Snapshot { pods, events: &EVENTS, events_until, reports, withholds_text: &|_| false }
 }

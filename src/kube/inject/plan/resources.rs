@@ -31,13 +31,6 @@ const MEMORY: Resource = Resource { name: "memory", request: "16Mi", limit: "32M
 /// Room for our binary, a second copy while it is repaired, the saved state and the log.
 const STORAGE: Resource = Resource { name: "ephemeral-storage", request: "16Mi", limit: "48Mi" };
 
-/// The most that the sidecar takes by default of what a quota counts, such as `limits.cpu`, in thousandths.
-pub fn most_for_sidecar(key: &str) -> u128 {
-    let resource =
-        [CPU, MEMORY, STORAGE].into_iter().find(|it| key.rsplit('.').next() == Some(it.name));
-    resource.and_then(|it| Quantity::read(&it.limit.into())).map_or(0, |it| it.thousandths)
-}
-
 /// Mirrors `ComputePodQOS` in pkg/apis/core/v1/helper/qos/qos.go.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 enum QosClass {
