@@ -59,7 +59,7 @@ fn address_of(release: &Release, component: &str, port: u16) -> SocketAddr {
 /// Creates pods through `kubectl proxy`, which is far cheaper than a kubectl for each.
 struct Creator {
     address: SocketAddr,
-    path: String,
+    namespace: String,
     _proxy: Running,
 }
 
@@ -68,16 +68,17 @@ impl Creator {
         let mut proxy =
             Running::start(release.shop.command("proxy --port 0").stdout(Stdio::piped()));
         let line = BufReader::new(proxy.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        let path = format!("/api/v1/namespaces/{}/", release.shop.name);
-        Self { address: line.rsplit(' ').next().unwrap().parse().unwrap(), path, _proxy: proxy }
+        let address = line.rsplit(' ').next().unwrap().parse().unwrap();
+        Self { address, namespace: release.shop.name.clone(), _proxy: proxy }
     }
 
     fn send(&self, method: &str, below: &str, body: &Value) -> Value {
         let (body, mut stream) = (body.to_string(), TcpStream::connect(self.address).unwrap());
         let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
+        let api = if below == "probereports" { "apis/readylatch.internal" } else { "api" };
         let head = format!(
-            "{method} {}{below} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/{kind}",
-            self.path
+            "{method} /{api}/v1/namespaces/{}/{below} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/{kind}",
+            self.namespace
         );
         write!(stream, "{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         let answer = std::io::read_to_string(stream).unwrap();
@@ -285,6 +286,54 @@ fn replica(number: usize, workload: &str) -> Value {
     pod
 }
 
+/// It has a back-out, and as many entries and counts as a report has room for.
+fn full_report(number: usize) -> Value {
+    let now = humantime::format_rfc3339_seconds(wall_clock()).to_string();
+    let words = |length| String::from_iter((0..length).map(|_| fastrand::alphanumeric()));
+    let restarts = Vec::from_iter((0..120).map(|n| {
+        json!({"pod": format!("w{number}-{n}"), "container": "app", "firstAt": now, "at": now, "count": 1, "cause": "liveness", "exitCode": 137, "message": words(190)})
+    }));
+    let counted = Value::from_iter((0..1200).map(|_| (words(10), 1)));
+    let mark = json!({"revision": words(16), "state": "backed_out", "cause": "pod_refused", "message": words(500), "at": now});
+    json!({
+        "apiVersion": "readylatch.internal/v1", "kind": "ProbeReport",
+        "metadata": {"name": format!("deployment-w{number}")},
+        "spec": {"workload": format!("deployment/w{number}")},
+        "status": {"marks": [mark], "restarts": restarts, "restartCount": 120, "counted": counted},
+    })
+}
+
+/// Both servers first hear of the reports through their watches, and then list them after a restart.
+pub fn reports() {
+    let release = Release::prepare("helm");
+    release.install("--set replicas=1");
+    let (creator, mut created) = (Creator::start(&release), 0);
+    let peaks = || ["controller", "webhook"].map(|it| format!("{:.1}", peak_mib(it))).join(" and ");
+    println!(
+        "\n| reports of {} KiB | peak memory of the controller and the webhook, MiB | the same after a restart | until both are ready, s | the controller's CPU at rest, ms a second |\n|---|---|---|---|---|",
+        full_report(0).to_string().len() / 1024
+    );
+    for reports in [500, 5000] {
+        paced(created..reports, Duration::ZERO, |n| {
+            _ = creator.send("POST", "probereports", &full_report(n))
+        });
+        created = reports;
+        release.own.until("all are seen", || counted(&release, "back_outs{") == reports as u64);
+        let (watched, restarted) = (peaks(), Instant::now());
+        release.own.kubectl("delete pods --all");
+        release.own.kubectl("wait --for condition=Ready pods --all --timeout 600s");
+        let (took, cpu) = (restarted.elapsed().as_secs(), cpu_at_rest());
+        println!("| {reports} | {watched} | {} | {took} | {cpu:.1} |", peaks());
+    }
+}
+
+/// The controller's, in ms a second.
+fn cpu_at_rest() -> f64 {
+    let (before, started) = (cpu_ms("controller"), Instant::now());
+    thread::sleep(QUIET_TIME);
+    (cpu_ms("controller") - before) / started.elapsed().as_secs_f64()
+}
+
 pub fn controller() {
     let release = Release::prepare("helm");
     release.install("");
@@ -299,9 +348,7 @@ pub fn controller() {
         created = pods;
         let watched = peak();
         release.restart_controller();
-        let (before, started) = (cpu_ms("controller"), Instant::now());
-        thread::sleep(QUIET_TIME);
-        let cpu = (cpu_ms("controller") - before) / started.elapsed().as_secs_f64();
+        let cpu = cpu_at_rest();
         println!(
             "| {pods} | {watched:.1} | {:.1} | {} | {cpu:.1} |",
             peak(),

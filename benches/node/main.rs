@@ -1,5 +1,5 @@
 //! What we add to a pod's start, what each style of probe costs the node, and what the chart's servers
-//! cost. Start this with `tests/cluster/run --bench [start] [cost] [limits] [webhook] [history] [peers] [controller]`.
+//! cost. Start this with `tests/cluster/run --bench [start] [cost] [limits] [webhook] [history] [peers] [reports] [controller]`.
 
 // The cluster tests use the rest of these.
 #![allow(dead_code)]
@@ -26,13 +26,14 @@ use support::{http, median, sleep_ms, wall_clock};
 const STARTS: usize = 15;
 
 fn main() {
-    let sections: [(&str, fn()); 7] = [
+    let sections: [(&str, fn()); 8] = [
         ("start", pod_start),
         ("cost", cpu::probe_cost),
         ("limits", cpu_limits),
         ("webhook", chart::webhook),
         ("history", chart::history),
         ("peers", chart::peers),
+        ("reports", chart::reports),
         ("controller", chart::controller),
     ];
     let chosen: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();

@@ -55,7 +55,8 @@ controller:
   resources:
     requests: {cpu: 20m, memory: 64Mi}
     limits: {memory: 512Mi}
-# Whether it then takes the sidecar out of that workload, and deletes its stuck pods. If not, it only reports.
+# Whether it then tries that workload without the sidecar, and deletes its stuck pods if none of your
+# containers is running in them. If not, it only reports.
 backOut: true
 
 tls:
