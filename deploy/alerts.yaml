@@ -177,7 +177,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.workload }} in {{ $labels.namespace }} can't start with the sidecar ({{ $labels.cause }})"
+          summary: "{{ $labels.workload }} in {{ $labels.namespace }} may be unable to start with the sidecar ({{ $labels.cause }})"
           description: "`kubectl -n {{ $labels.namespace }} get probereports` says why. In the state backed_out, a pod without the sidecar has become Ready, and new pods have their native probes for now."
 
       # As for the webhook, this looks back a day.

@@ -172,8 +172,8 @@ fn steady_stream(release: &Release) -> [f64; 2] {
     }))
 }
 
-/// A thousand containers restart within a minute: first each in a workload of its own, and then all in
-/// one. No kubelet runs the pods, so we write their status.
+/// A thousand containers restart within a minute: first in as many workloads as a namespace has reports
+/// for, and then all in one. No kubelet runs the pods, so we write their status.
 pub fn history() {
     let release = Release::prepare("helm");
     release.install("");
@@ -181,7 +181,7 @@ pub fn history() {
     println!(
         "\n| workloads | restarts counted | writes | the controller's CPU, s | its peak memory, MiB | `history -A`, s | its peak memory, MiB |\n|---|---|---|---|---|---|---|"
     );
-    for (round, workloads) in [FLEET, 1].into_iter().enumerate() {
+    for (round, workloads) in [500, 1].into_iter().enumerate() {
         let name = |number| format!("p{}", round * FLEET + number);
         let report = |number, restarts: u64| {
             let now = humantime::format_rfc3339_seconds(wall_clock()).to_string();
@@ -281,7 +281,7 @@ pub fn peers() {
 /// Its owner is of a kind that the cluster does not know, so nothing collects it as garbage.
 fn replica(number: usize, workload: &str) -> Value {
     let mut pod = typical_pod(number);
-    let owner = json!({"apiVersion": "test.invalid/v1", "kind": "Set", "name": workload, "uid": workload, "controller": true});
+    let owner = json!({"apiVersion": "test.invalid/v1", "kind": "Rollout", "name": workload, "uid": workload, "controller": true});
     pod["metadata"]["ownerReferences"] = json!([owner]);
     pod
 }

@@ -146,6 +146,9 @@ impl<T, F: Fn(Update<T>) -> Option<T>> Watcher<T, F> {
                     }
                 }
             }
+            if lock(&self.contents).silent_for() >= OVERDUE {
+                self.version = None;
+            }
             sleep_until(began + RETRY_INTERVAL).await;
         }
     }
@@ -204,9 +207,6 @@ impl<T, F: Fn(Update<T>) -> Option<T>> Watcher<T, F> {
                     break;
                 }
             }
-        }
-        if lock(&self.contents).silent_for() >= OVERDUE {
-            self.version = None;
         }
         Ok(())
     }

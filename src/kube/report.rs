@@ -31,7 +31,7 @@ pub const SEVERAL: &str = "(several)";
 /// How long an entry is kept.
 pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How long a mark stays in force at first. The time doubles with each repeat, up to the second of these.
-const FIRST_BACK_OUT: Duration = Duration::from_secs(15 * 60);
+pub const FIRST_BACK_OUT: Duration = Duration::from_secs(15 * 60);
 pub const LONGEST_BACK_OUT: Duration = Duration::from_secs(24 * 3600);
 /// A check that fails for this long is more likely wrong than early. It is also how long a Deployment
 /// waits for a pod by default.
@@ -205,9 +205,12 @@ pub struct Mark {
     /// How many marks of this revision have lapsed before it.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub repeats: u32,
-    /// It is withdrawn because a pod without the sidecar has met the refusal in `message`.
+    /// The cluster has refused a pod without the sidecar too, during the refusal in `message`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub refused_too: bool,
+    /// It is withdrawn for the sake of one pod, after the trial had helped another.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_helped: bool,
     /// Since when no new pod has depended on it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unused_since: Option<String>,
@@ -258,18 +261,17 @@ impl Mark {
             false => format!("{delete} and replace the pods"),
         };
         let sequel = match self.state {
-            MarkState::Testing => {
-                format!(
-                    "new pods go without the sidecar as a trial; to try again with it, {way_out}"
-                )
-            }
+            MarkState::Testing => format!(
+                "this was seen at {}, and may have passed or not be our fault, so new pods go without the sidecar as a trial; to try again with it, {way_out}",
+                self.at
+            ),
             MarkState::BackedOut => format!(
                 "a pod without the sidecar has become Ready, so new pods go without it for now; to try again with it, {way_out}"
             ),
             MarkState::Withdrawn => "a pod without the sidecar did not start either".into(),
             MarkState::Reported => {
-                "backOut is off, so we have not tried a pod without the sidecar; \
-                                    to leave it out, label the pods readylatch/inject=false"
+                "this may not be our fault, but backOut is off, so we have not tried a pod without \
+                 the sidecar; to leave it out, label the pods readylatch/inject=false"
                     .into()
             }
             MarkState::Lapsed => "new pods get the sidecar again".into(),

@@ -86,8 +86,8 @@ impl Sides<'_> {
 /// Each of the three is Ready only while two of those in /data/members are alive.
 fn quorum() -> Value {
     let script = "mkdir -p /tmp/cgi-bin && cd /tmp && touch live && cat >cgi-bin/ready <<'END'\n#!/bin/sh\n\
-        for ip in $(cat /data/members); do timeout 2 wget -qO- $ip:8080/live && echo up & done >/tmp/$$$$\n\
-        wait; [ ! -e /data/members ] || [ $(wc -l </tmp/$$$$) -ge 2 ] || echo HTTP/1.0 503 Alone\n\
+        up=$(for ip in `cat /data/members`; do timeout 2 wget -qO- $ip:8080/live && echo up & done | wc -l)\n\
+        [ ! -e /data/members ] || [ $up -ge 2 ] || echo HTTP/1.0 503 Alone\n\
         printf '\\r\\n'\nEND\nchmod +x cgi-bin/ready && exec httpd -f -p 8080";
     let fields = json!({"command": shell(script), "readinessProbe": get("/cgi-bin/ready")});
     let mut members = deployment(with_data(with(pod("quorum", 0), fields)));

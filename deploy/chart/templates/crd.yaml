@@ -62,7 +62,8 @@ spec:
                         format: int32
                         minimum: 0
                         description: How many marks of this revision have lapsed before. Each doubles the 15 minutes that a mark lasts, up to a day.
-                      refusedToo: {type: boolean, description: A pod without the sidecar has met the refusal in the message.}
+                      refusedToo: {type: boolean, description: "The cluster has refused a pod without the sidecar too, during the refusal in the message."}
+                      hasHelped: {type: boolean, description: "It is withdrawn for the sake of one pod, after the trial had helped another."}
                       unusedSince: {type: string, format: date-time, description: Since when no new pod has depended on it.}
                 restarts:
                   type: array

@@ -1,6 +1,8 @@
 //! Carries out what the `reconciler` has decided. Each write names the version that the decision was made
 //! on, so the API server refuses it if anything has changed since.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, ReplicaSet, StatefulSet},
     batch::v1::Job,
@@ -28,7 +30,7 @@ use crate::kube::{
 
 pub struct Actions {
     pub client: Client,
-    pub injector: Injector,
+    pub injector: Arc<Injector>,
 }
 
 views! {
@@ -268,7 +270,8 @@ mod tests {
             }
         });
         let injector = Injector::start(Policy::default(), None);
-        let actions = Actions { client: Client::new(api_server, "shop"), injector };
+        let actions =
+            Actions { client: Client::new(api_server, "shop"), injector: injector.into() };
         let pod = Reference { name: "a".into(), uid: "b".into(), ..Reference::default() };
         actions.delete_pod(&PodVersion { pod, resource_version: "7".into() }).await.ok();
         let body: Value = serde_json::from_slice(&bodies.try_recv().unwrap()).unwrap();

@@ -29,8 +29,8 @@ const SPREAD_TIME: Duration = Duration::from_secs(4);
 /// Its replacement would be the same, so it is not deleted. A webhook that is merely behind has turned
 /// unready by then.
 const MAX_WEBHOOK_LAG: Duration = Duration::from_secs(60);
-/// These make a new pod for one that is deleted. A Job would count it as a failure.
-const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "StatefulSet", "DaemonSet"];
+/// Refusals come ever more rarely, but we hear of each within this time.
+const NEWS: Duration = Duration::from_secs(60);
 
 /// A pod's controller, as the API server had it when we asked.
 #[derive(Clone, Debug, Default)]
@@ -49,6 +49,7 @@ pub struct BackOut {
     /// By key, each with the time of the answer.
     owners: HashMap<String, (UnixTime, Owner)>,
     pub calls: RecentCalls,
+    started_at: UnixTime,
     deleted_at: UnixTime,
 }
 
@@ -57,7 +58,7 @@ type Cases<'a> = BTreeMap<WorkloadId, Case<'a>>;
 impl BackOut {
     pub fn new(is_enabled: bool, now: UnixTime) -> Self {
         let (suspected_since, owners, calls) = Default::default();
-        Self { is_enabled, suspected_since, owners, calls, deleted_at: now }
+        Self { is_enabled, suspected_since, owners, calls, started_at: now, deleted_at: now }
     }
 
     pub fn learn(&mut self, reference: &Reference, owner: Owner, now: UnixTime) {
@@ -118,7 +119,10 @@ impl BackOut {
             }
         }
         for Refusal { owner, fault, at } in current_refusals(snapshot) {
-            if !has_lasted(owner.key(), *at) {
+            // An old refusal is the last word again when the pods that followed it have been scaled away.
+            let is_revived = !earlier.contains_key(&owner.key())
+                && (self.started_at..now.saturating_sub(NEWS)).contains(at);
+            if is_revived || !has_lasted(owner.key(), *at) {
                 continue;
             }
             match (self.fresh_owner(owner, now), self.owners.get(&owner.key())) {
@@ -156,12 +160,7 @@ impl BackOut {
         let killed = cases.values().flat_map(|it| &it.killed).copied();
         let mut candidates = Vec::from_iter(stuck.chain(killed).filter_map(|pod| {
             let owner = pod.owner.as_ref()?;
-            let has_nothing_to_lose = !pod.has_been_ready
-                && !pod.is_running
-                && !pod.has_ended
-                && owner.api_version == "apps/v1"
-                && REPLACING_KINDS.contains(&&*owner.kind);
-            let may_go = has_nothing_to_lose && would_differ(pod, snapshot, now);
+            let may_go = pod.has_nothing_to_lose() && would_differ(pod, snapshot, now);
             (may_go && !self.calls.has(&pod.reference.key())).then_some((pod, owner))
         }));
         // UIDs are random, so a large workload does not keep the others waiting.

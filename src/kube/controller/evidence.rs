@@ -19,13 +19,18 @@ use crate::{
     },
     kube::{
         inject::{items, value_at},
-        pod::{HOOK_ERROR, KubeletStatus, LivePod, had_stopped},
-        report::{Cause, Fault},
+        pod::{BACKED_OUT, HOOK_ERROR, KubeletStatus, LivePod, had_stopped},
+        report::{Cause, FIRST_BACK_OUT, Fault},
         setup::Setup,
         time::{self, UnixTime},
         view::{self, BINARY, NAME},
     },
 };
+
+/// How long the kubelet and our watch may take to show that a container has ended.
+const STATUS_LAG: Duration = Duration::from_secs(10);
+/// These make a new pod for one that is deleted. A Job would count it as a failure.
+const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "StatefulSet", "DaemonSet"];
 
 /// What the controller keeps of a pod.
 #[derive(Clone, Debug, Default)]
@@ -46,7 +51,8 @@ pub struct TrackedPod {
     pub is_running: bool,
     pub is_ready: bool,
     pub has_been_ready: bool,
-    /// When it first became Ready. If we have not watched it since then, this may be a later time.
+    /// When it first became Ready. If we have not watched it since then, this may be a later time. It is
+    /// in the future while [`time_to_trust_ready`] has not passed.
     pub ready_at: Option<UnixTime>,
     /// What its status shows, if it has the sidecar.
     pub fault: Option<Fault>,
@@ -73,17 +79,29 @@ impl TrackedPod {
             .as_mut()
             .map_or_else(|| paces(sighting.object), |it| std::mem::take(&mut it.paces));
         let live: LivePod = view::of(sighting.object);
-        let mut pod =
-            Self { paces, ..Self::read(&live, sighting.object, previous.unwrap_or_default()) };
+        let mut pod = Self { paces, ..Self::read(&live, sighting, previous.unwrap_or_default()) };
         let run_events;
         (pod.runs, run_events) = runs::follow(runs, &live, sighting, pod.has_been_ready);
         (pod, run_events)
     }
 
-    fn read(live: &LivePod, object: &Value, previous: Self) -> Self {
+    fn read(live: &LivePod, Sighting { object, now, .. }: Sighting, previous: Self) -> Self {
         let metadata = &live.metadata;
         let sidecar = live.container(NAME).and_then(|it| it.state.running.as_ref());
         let is_injected = live.revision().is_some() && live.has_sidecar();
+        let is_on_trial = live.skipped().is_some_and(|it| it.starts_with(BACKED_OUT));
+        // We can't tell how long the earlier runs of an old pod lasted.
+        let is_known = !previous.reference.uid.is_empty() && !previous.has_been_ready
+            || now < metadata.created_at() + FIRST_BACK_OUT;
+        let (has_been_ready, ready_at) =
+            match (is_on_trial && is_known).then(|| time_to_trust_ready(live, object)).flatten() {
+                Some(trusted_at) => {
+                    let earlier = previous.ready_at.filter(|at| *at <= now);
+                    let ready_at = earlier.or(live.ready_since().map(|it| it.max(trusted_at)));
+                    (ready_at.is_some_and(|at| at <= now), ready_at)
+                }
+                None => (live.has_been_ready(), previous.ready_at.or(live.ready_since())),
+            };
         let probes = live.apps().flat_map(|app| Probe::ALL.map(|probe| (app.name.clone(), probe)));
         Self {
             reference: Reference {
@@ -97,13 +115,13 @@ impl TrackedPod {
             created_at: metadata.created_at(),
             workload: WorkloadId::of(live),
             owner: metadata.owner().map(|owner| Reference::to(owner, &metadata.namespace)),
-            revision: live.revision().map(String::from),
+            revision: live.revision().filter(|_| is_injected || is_on_trial).map(String::from),
             is_injected,
             has_ended: live.has_ended(),
             is_running: live.runs_a_users_container(),
             is_ready: live.is_ready(),
-            has_been_ready: previous.has_been_ready || live.has_been_ready(),
-            ready_at: previous.ready_at.or(live.ready_since()),
+            has_been_ready: previous.has_been_ready || has_been_ready,
+            ready_at,
             fault: match is_injected && !live.is_ready() {
                 true => fault_of(live, &view::of(object), previous.fault),
                 false => None,
@@ -132,6 +150,17 @@ impl TrackedPod {
         !self.has_been_ready && !self.has_ended && has_ending && (has_event || self.seems_killed)
     }
 
+    /// A pod is deleted only if this holds.
+    pub fn has_nothing_to_lose(&self) -> bool {
+        let is_replaced = |owner: &Reference| {
+            owner.api_version == "apps/v1" && REPLACING_KINDS.contains(&&*owner.kind)
+        };
+        !self.has_been_ready
+            && !self.is_running
+            && !self.has_ended
+            && self.owner.as_ref().is_some_and(is_replaced)
+    }
+
     /// One or two exits are common while an app waits for what it depends on.
     pub fn keeps_exiting(&self) -> bool {
         !self.has_been_ready && self.runs.iter().any(|run| run.number >= 2)
@@ -149,6 +178,21 @@ impl TrackedPod {
             has_served: self.has_been_ready,
         })
     }
+}
+
+/// A container with a liveness probe and no readiness probe is Ready from its start, even if it is killed
+/// in every boot. This is when liveness would have ended its present run. `None` if there is no such container.
+fn time_to_trust_ready(live: &LivePod, object: &Value) -> Option<UnixTime> {
+    let pod: view::Pod = view::of(object);
+    let ends =
+        pod.spec.containers.iter().filter(|it| it.readiness_probe.is_none()).filter_map(|it| {
+            let liveness = Setup::read(object, &it.name).probes.liveness?;
+            let grace = Duration::from_secs(pod.grace_seconds(it.liveness_probe.as_ref()));
+            let running = live.container(&it.name).and_then(|it| it.state.running.as_ref());
+            let started_at = running.and_then(|it| time::parse(&it.started_at)).unwrap_or_default();
+            Some(started_at + liveness.longest_budget() + grace + STATUS_LAG)
+        });
+    ends.max()
 }
 
 /// Empty unless the pod has a token for us.

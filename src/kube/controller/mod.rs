@@ -111,8 +111,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
     let router = routes::router(caches.clone(), metrics.clone()).merge(peers.clone().router());
     let health = HttpServer::new(router, Mode::OneCall(None));
     let reconciler = Reconciler::new(policy.backs_out, time::now());
-    // We have the reports already, so the injector need not watch them too.
-    let injector = Injector::start(Policy { backs_out: false, ..policy }, Some(&client));
+    let injector = caches.injector.clone();
     let mut controller = Controller {
         caches,
         run_events,
@@ -137,6 +136,8 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
 
 /// A pod may be deleted just after a restart, so each restart is sent to `run_events` and not left in the pod's cache entry.
 fn watch(client: &kube::Client, policy: &Policy, run_events: mpsc::Sender<RunEvent>) -> Caches {
+    // We have the reports already, so the injector need not watch them too.
+    let injector = Injector::start(Policy { backs_out: false, ..policy.clone() }, Some(client));
     let policy = policy.clone();
     let is_watched = move |object: &serde_json::Value| {
         value_at(object, "/metadata/namespace").as_str().is_some_and(|it| !policy.excludes(it))
@@ -158,6 +159,7 @@ fn watch(client: &kube::Client, policy: &Policy, run_events: mpsc::Sender<RunEve
         // A selector can't name several reasons, and would leave a quiet watch to expire.
         events: Cache::watch(client, &kind::<v1::Event>(), None, event),
         reports: Cache::watch(client, &report::kind(), None, report),
+        injector: Arc::new(injector),
     }
 }
 
@@ -202,9 +204,8 @@ impl Controller {
     }
 
     fn decide(&mut self) -> Result<Vec<Action>, NotReady> {
-        let (Caches { pods, events, reports }, now) = (&*self.caches, time::now());
+        let (Caches { pods, events, reports, injector }, now) = (&*self.caches, time::now());
         self.run_events.try_iter().for_each(|event| self.reconciler.recorder.hear(event, now));
-        let injector = &self.actions.injector;
         injector.check_caches()?;
         let (pods, events, reports) = (pods.read()?, events.read()?, reports.read()?);
         let snapshot = Snapshot {

@@ -27,7 +27,7 @@ pub struct ReportQuota {
 
 impl ReportQuota {
     /// The report that says how far a container has been counted must stay the same. So while the shared
-    /// one exists, no workload gets a new one of its own, even if there is room again.
+    /// one exists, no workload begins a history of its own, even if there is room again.
     pub fn report_for_history(
         &mut self,
         workload: &WorkloadId,
@@ -35,8 +35,13 @@ impl ReportQuota {
         now: UnixTime,
     ) -> WorkloadId {
         let shared = workload.shared();
-        let limit = if self.exists(&shared, reports) { 0 } else { limit_of(&shared) };
-        if self.claim(workload, limit, reports, now) {
+        let has_only_marks =
+            reports.get(&workload.report).is_some_and(|it| it.last_entry_at.is_none());
+        let has_own = match self.exists(&shared, reports) {
+            true => self.exists(workload, reports) && !has_only_marks,
+            false => self.claim(workload, limit_of(&shared), reports, now),
+        };
+        if has_own {
             return workload.clone();
         }
         self.claimed.insert(shared.report.clone(), now);
@@ -86,6 +91,9 @@ impl ReportQuota {
 }
 
 fn limit_of(shared: &WorkloadId) -> usize {
-    let is_lasting = LASTING_KINDS.contains(&&*shared.report.1);
-    if is_lasting { MAX_OF_A_LASTING_KIND } else { MAX_OF_ANOTHER_KIND }
+    if is_lasting(shared) { MAX_OF_A_LASTING_KIND } else { MAX_OF_ANOTHER_KIND }
+}
+
+pub fn is_lasting(workload: &WorkloadId) -> bool {
+    LASTING_KINDS.contains(&&*workload.shared().report.1)
 }

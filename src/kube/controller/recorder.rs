@@ -16,7 +16,7 @@ use super::{
     entries,
     events::PodEvents,
     evidence::TrackedPod,
-    quota::ReportQuota,
+    quota::{self, ReportQuota},
     reference::WorkloadId,
     runs::{Restart, Run, RunEvent, Subject},
     step::{Snapshot, pods_of},
@@ -49,6 +49,7 @@ pub const MAX_COUNTED: usize = 1200;
 const MAX_ATTEMPTS: u32 = 360;
 /// A quick boot causes no write. It is kept for this long, in case its report is written for another reason.
 const QUICK_BOOTS_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+const MAX_PENDING_FOR_QUICK_BOOTS: usize = 20_000;
 
 #[derive(Default)]
 pub struct Recorder {
@@ -186,6 +187,8 @@ impl Recorder {
         let Some(boot) = boot.filter(|it| now < it.at + RETENTION) else { return };
         let pending = match boot.is_notable() {
             true => self.make_due(&subject.workload, snapshot, now),
+            // A quick boot is only kept for comparison, and one-off names would have no end.
+            false if self.pending.len() >= MAX_PENDING_FOR_QUICK_BOOTS => return,
             false => self.pending.entry(subject.workload.clone()).or_default(),
         };
         entries::add_boot(&mut pending.boots, boot);
@@ -254,7 +257,9 @@ impl Recorder {
     pub fn give_up(&mut self, workload: &WorkloadId) {
         let restarts = self.pending.remove(workload).into_iter().flat_map(|it| it.restarts);
         let new = restarts.filter(|it| !it.is_from_before);
-        self.unannounced.extend(new.map(|it| (workload.clone(), it.entry)));
+        // The quota counts reports, so here it would not bound the series of one-off names.
+        let series = if quota::is_lasting(workload) { workload.clone() } else { workload.shared() };
+        self.unannounced.extend(new.map(|it| (series.clone(), it.entry)));
     }
 
     pub fn has_unwritten(&self) -> bool {

@@ -23,6 +23,7 @@ use crate::{
         api_server::NotReady,
         cache::Cache,
         report::{MarkState, ReportSummary},
+        webhook::Injector,
     },
 };
 
@@ -33,10 +34,13 @@ pub struct Caches {
     pub pods: Cache<TrackedPod>,
     pub events: Cache<Event>,
     pub reports: Cache<ReportSummary>,
+    /// It has the namespaces and their rules.
+    pub injector: Arc<Injector>,
 }
 
 impl Caches {
     fn check(&self) -> Result<(), NotReady> {
+        self.injector.check_caches()?;
         self.pods.read().map(drop)?;
         self.events.read().map(drop)?;
         self.reports.read().map(drop)

@@ -9,7 +9,7 @@
 //! | `testing` | `backed_out` | A pod without the sidecar has become Ready. |
 //! | `testing` | `withdrawn` | Such a pod is refused too, or keeps exiting. |
 //! | any | `withdrawn` | Such a pod is killed by its own probes, and so may need the latch. |
-//! | `withdrawn` | `testing` | A pod is stuck or refused, and the reason for the withdrawal has gone. |
+//! | `withdrawn` | `testing` | A pod is stuck or refused, and the reason for the withdrawal has gone, or the trial had helped before. |
 //! | any | `lapsed` | The mark's time is over, or a pod with the sidecar has become Ready and none is stuck. |
 //!
 //! If we may only report, `reported` takes the place of `testing`, and can only lapse.
@@ -22,7 +22,7 @@ use crate::kube::{
     time::{self, UnixTime},
 };
 
-/// A refusal that comes this long after the mark is taken to be of a pod without the sidecar.
+/// By then the webhook obeys a mark.
 const OBEYED_AFTER: Duration = Duration::from_secs(10);
 
 /// All that bears on one workload's marks.
@@ -60,8 +60,8 @@ impl<'a> Case<'a> {
     ) -> (Vec<Mark>, Option<Witness<'a>>) {
         let aged = found.iter().filter_map(|mark| self.aged(mark, may_back_out, now));
         let mut marks = Vec::from_iter(aged);
-        let judged = marks.iter().find_map(|mark| self.judge(mark).filter(|_| may_back_out));
-        let Some((mark, witness)) = judged.or_else(|| self.begin(&marks, may_back_out)) else {
+        let judged = marks.iter().find_map(|mark| self.judge(mark, now).filter(|_| may_back_out));
+        let Some((mark, witness)) = judged.or_else(|| self.begin(&marks, may_back_out, now)) else {
             return (marks, None);
         };
         let earlier = marks.extract_if(.., |it| it.revision == mark.revision).next();
@@ -82,7 +82,7 @@ impl<'a> Case<'a> {
     /// repeat should still count as one.
     fn aged(&self, mark: &Mark, may_back_out: bool, now: UnixTime) -> Option<Mark> {
         let is_cured = self.findings_of(&mark.revision).next().is_none()
-            && self.killed_of(&mark.revision).is_none()
+            && self.killed_under(mark).is_none()
             && self.pods.iter().any(|pod| pod.is_injected && pod.ready_at > Some(mark.time()));
         let suits_policy = (mark.state == MarkState::Reported) != may_back_out;
         if mark.is_in_force(now) && suits_policy && !is_cured {
@@ -96,50 +96,62 @@ impl<'a> Case<'a> {
     }
 
     /// What has become of the pods without the sidecar. `None` if that changes nothing.
-    fn judge(&self, mark: &Mark) -> Option<(Mark, Witness<'a>)> {
-        let with_state = |state| Mark { state, refused_too: false, ..mark.clone() };
-        if let Some(pod) = self.killed_of(&mark.revision) {
+    fn judge(&self, mark: &Mark, now: UnixTime) -> Option<(Mark, Witness<'a>)> {
+        let has_helped = mark.state == MarkState::BackedOut;
+        let with_state = |state| Mark { state, refused_too: false, has_helped, ..mark.clone() };
+        if let Some(pod) = self.killed_under(mark) {
             let is_news = mark.state != MarkState::Withdrawn || mark.refused_too;
             return is_news.then(|| (with_state(MarkState::Withdrawn), Witness::Pod(pod)));
         }
         if mark.state != MarkState::Testing {
             return None;
         }
-        if let Some(pod) = self.ready_without_sidecar(mark) {
+        // If this refusal has once struck such a pod too, it may simply have ended.
+        if let Some(pod) = self.ready_without_sidecar(mark, now).filter(|_| !mark.refused_too) {
             return Some((with_state(MarkState::BackedOut), Witness::Pod(pod)));
         }
         if let Some(pod) = self.pods_without_sidecar(&mark.revision).find(|it| it.keeps_exiting()) {
             return Some((with_state(MarkState::Withdrawn), Witness::Pod(pod)));
         }
-        let refusal = self.findings_of(&mark.revision).find(|it| {
-            it.fault.cause == Cause::PodRefused && it.seen_at >= mark.time() + OBEYED_AFTER
-        })?;
-        Some((Mark { refused_too: true, ..refusal.mark(MarkState::Withdrawn) }, refusal.witness))
+        let refusal = self
+            .findings_of(&mark.revision)
+            .find(|it| it.fault.cause == Cause::PodRefused && it.is_after(mark))?;
+        // A refusal may list the containers, so we keep the words that a pod with the sidecar gets.
+        let mark = match mark.cause {
+            Cause::PodRefused => with_state(MarkState::Withdrawn),
+            _ => refusal.mark(MarkState::Withdrawn),
+        };
+        Some((Mark { refused_too: true, ..mark }, refusal.witness))
     }
 
     /// Begins a trial for a finding that no mark has dealt with.
-    fn begin(&self, marks: &[Mark], may_back_out: bool) -> Option<(Mark, Witness<'a>)> {
-        let finding = self.findings.iter().find(|finding| {
-            let Some(mark) = marks.iter().find(|it| it.revision == finding.revision) else {
-                return true;
-            };
-            match mark.state {
-                MarkState::Lapsed => true,
-                MarkState::Withdrawn if mark.refused_too => !finding.is_same_refusal(mark),
+    fn begin(
+        &self,
+        marks: &[Mark],
+        may_back_out: bool,
+        now: UnixTime,
+    ) -> Option<(Mark, Witness<'a>)> {
+        let state = if may_back_out { MarkState::Testing } else { MarkState::Reported };
+        self.findings.iter().find_map(|finding| {
+            let mark = marks.iter().find(|it| it.revision == finding.revision);
+            let refused_too = mark.is_some_and(|it| it.refused_too && finding.is_same_refusal(it));
+            let is_news = mark.is_none_or(|mark| match mark.state {
+                MarkState::Lapsed => finding.is_after(mark),
+                MarkState::Withdrawn if mark.refused_too => !refused_too && finding.is_after(mark),
                 MarkState::Withdrawn => {
-                    self.killed_of(&mark.revision).is_none()
-                        && self.ready_without_sidecar(mark).is_some()
+                    self.killed_under(mark).is_none()
+                        && (mark.has_helped || self.ready_without_sidecar(mark, now).is_some())
                 }
                 MarkState::Testing | MarkState::BackedOut | MarkState::Reported => false,
-            }
-        })?;
-        let state = if may_back_out { MarkState::Testing } else { MarkState::Reported };
-        Some((finding.mark(state), finding.witness))
+            });
+            is_news.then(|| (Mark { refused_too, ..finding.mark(state) }, finding.witness))
+        })
     }
 
     /// A pod that has first become Ready since the mark came to its state.
-    fn ready_without_sidecar(&self, mark: &Mark) -> Option<&'a TrackedPod> {
-        self.pods_without_sidecar(&mark.revision).find(|pod| pod.ready_at >= Some(mark.time()))
+    fn ready_without_sidecar(&self, mark: &Mark, now: UnixTime) -> Option<&'a TrackedPod> {
+        let mut pods = self.pods_without_sidecar(&mark.revision);
+        pods.find(|pod| pod.ready_at.is_some_and(|at| (mark.time()..=now).contains(&at)))
     }
 
     fn pods_without_sidecar(&self, revision: &str) -> impl Iterator<Item = &'a TrackedPod> {
@@ -151,8 +163,13 @@ impl<'a> Case<'a> {
         pods.filter(move |pod| !pod.has_ended && pod.revision.as_deref() == Some(revision))
     }
 
-    fn killed_of(&self, revision: &str) -> Option<&'a TrackedPod> {
-        self.killed.iter().copied().find(|pod| pod.revision.as_deref() == Some(revision))
+    /// A pod that we can't replace counts only against the mark under which it was made. Otherwise it would
+    /// keep every later trial from beginning.
+    fn killed_under(&self, mark: &Mark) -> Option<&'a TrackedPod> {
+        self.killed.iter().copied().find(|pod| {
+            pod.revision.as_ref() == Some(&mark.revision)
+                && (pod.has_nothing_to_lose() || pod.created_at >= mark.time())
+        })
     }
 
     fn findings_of(&self, revision: &str) -> impl Iterator<Item = &Finding<'a>> {
@@ -171,8 +188,15 @@ impl Finding<'_> {
             at: String::new(),
             repeats: 0,
             refused_too: false,
+            has_helped: false,
             unused_since: None,
         }
+    }
+
+    /// It is about a pod that the webhook saw after the mark had come to its state, or had lapsed.
+    fn is_after(&self, mark: &Mark) -> bool {
+        let lapsed_at = mark.unused_since.as_deref().and_then(time::parse);
+        self.seen_at >= lapsed_at.unwrap_or(mark.time() + OBEYED_AFTER)
     }
 
     /// The name of the pod and any figures differ from one refusal to the next, so those are left out.

@@ -81,10 +81,46 @@ fn an_app_that_needs_the_latch_gets_it_back_when_the_fault_has_ended() {
         ((AllRefused, 0..100), &[Testing, Withdrawn], 0),
         ((NoImage, 0..75), &[Testing, Withdrawn], 2),
     ] {
-        let mut it = one(Slow, &[trouble]);
-        it.run_until(220);
-        assert_eq!((&*states(&it), outcome(&it)), (expected, (true, true, deletions)));
+        for app in [Slow, SlowButReady] {
+            let mut it = one(app, std::slice::from_ref(&trouble));
+            it.run_until(220);
+            assert_eq!((&*states(&it), outcome(&it)), (expected, (true, true, deletions)));
+        }
     }
+}
+
+#[test]
+fn one_pod_that_is_killed_does_not_end_a_back_out_that_the_others_need() {
+    let mut it = one(Quick, &[(NoImage, ALWAYS), (NoNetwork, 100..150)]);
+    it.run_until(100);
+    it.scale(0, 2);
+    it.run_until(220);
+    assert_eq!(states(&it), [Testing, BackedOut, Withdrawn, Testing, BackedOut]);
+    assert!(it.is_ready(0));
+}
+
+#[test]
+fn a_refusal_that_is_not_ours_earns_no_blame_whenever_it_ends() {
+    for trouble in [AllRefused, RefusedByName] {
+        for end in [100, 200, 400, 700, 1400, 2400, 3400] {
+            let mut it = one(Quick, &[(trouble, 0..end)]);
+            it.run_until(end + 1100);
+            let trials = states(&it).into_iter().filter(|it| *it == Testing).count();
+            assert!(it.is_ready(0) && !states(&it).contains(&BackedOut), "{:?}", it.workloads);
+            assert!(trials as u64 <= 1 + end / 1200, "{:?}", it.workloads);
+        }
+    }
+}
+
+#[test]
+fn an_old_refusal_does_not_make_a_short_one_seem_long() {
+    let mut it = one(Quick, &[(AllRefused, 0..3), (AllRefused, 300..324)]);
+    for (second, replicas) in [(200, 0), (300, 1)] {
+        it.run_until(second);
+        it.scale(0, replicas);
+    }
+    it.run_until(400);
+    assert_eq!((states(&it), outcome(&it)), (vec![], (true, true, 0)));
 }
 
 #[test]
@@ -200,7 +236,8 @@ fn whatever_happens_no_running_app_is_lost_deletions_are_bounded_and_all_are_rea
         it.run_until(CALM_AT + RECOVERY);
         for (index, workload) in it.workloads.iter().enumerate() {
             // We may not delete a Job's pod, so one that went without the latch can't get it back.
-            let is_beyond_help = (workload.kind, workload.app) == ("Job", Slow);
+            let is_beyond_help =
+                workload.kind == "Job" && matches!(workload.app, Slow | SlowButReady);
             assert!(it.is_ready(index) || is_beyond_help, "seed {seed}: {workload:?}");
             // Each of the four sets of pods may be replaced by the other kind and back, and once more after a lapse.
             assert!(workload.deletions <= 4 * 3 * workload.replicas, "seed {seed}: {workload:?}");

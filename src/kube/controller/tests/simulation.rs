@@ -30,6 +30,8 @@ pub enum App {
     Quick,
     /// Its liveness probe kills it in its boot, unless it has the latch.
     Slow,
+    /// The same with no readiness probe, so without the sidecar it is Ready whenever it runs.
+    SlowButReady,
     /// It boots for long, and its own probes allow far more.
     Migration,
 }
@@ -44,6 +46,8 @@ pub enum Trouble {
     SidecarRefused,
     // These strike its twin too.
     AllRefused,
+    /// The refusal names each container.
+    RefusedByName,
     /// The app exits in its boot.
     NoDatabase,
     NoNetwork,
@@ -193,6 +197,14 @@ impl Simulation {
         }
     }
 
+    /// As an autoscaler would.
+    pub fn scale(&mut self, index: usize, replicas: usize) {
+        self.workloads[index].replicas = replicas;
+        if replicas == 0 {
+            self.replace_pods(index);
+        }
+    }
+
     pub fn freeze_pod_watch(&mut self, until: u64) {
         self.pod_watch.frozen_until = until;
     }
@@ -237,6 +249,9 @@ impl Simulation {
         let has_sidecar = !report.is_some_and(|it| it.marks[0].keeps_sidecar_out(at(now)));
         let refusal = match has_sidecar && workload.has(Trouble::SidecarRefused, now) {
             _ if workload.has(Trouble::AllRefused, now) => Some("there is a freeze"),
+            _ if workload.has(Trouble::RefusedByName, now) => {
+                Some(if has_sidecar { "app and readylatch are root" } else { "app is root" })
+            }
             is_refused => is_refused.then_some("only one container is allowed"),
         };
         if let Some(why) = refusal {
@@ -265,7 +280,7 @@ impl Simulation {
         let has = |trouble| workload.has(trouble, now);
         let (boot, budget) = match workload.app {
             App::Quick => (3, 6),
-            App::Slow => (20, 6),
+            App::Slow | App::SlowButReady => (20, 6),
             App::Migration => (100, 600),
         };
         let (mut has_failed, mut events) = (false, Vec::new());
@@ -307,12 +322,16 @@ impl Simulation {
 
     fn store_pod(&mut self, name: &str, pod: Pod) {
         let owner = merged(json!(self.owner(pod.workload)), &json!({"controller": true}));
+        let has_readiness =
+            pod.has_sidecar || self.workloads[pod.workload].app != App::SlowButReady;
+        let ready_at = if has_readiness { pod.ready_at } else { pod.running_since };
+        let unready_at = if has_readiness || pod.runs == 0 { pod.created } else { self.now };
         let ready = json!({
-            "type": "Ready", "status": if pod.ready_at.is_some() { "True" } else { "False" },
-            "lastTransitionTime": timestamp(at(pod.ready_at.unwrap_or(pod.created))),
+            "type": "Ready", "status": if ready_at.is_some() { "True" } else { "False" },
+            "lastTransitionTime": timestamp(at(ready_at.unwrap_or(unready_at))),
         });
         let state = match pod.running_since {
-            Some(_) => running(),
+            Some(since) => json!({"state": {"running": {"startedAt": timestamp(at(since))}}}),
             None if pod.hook_has_failed => waiting("PostStartHookError", "no such file"),
             None => waiting("CrashLoopBackOff", ""),
         };
@@ -328,11 +347,11 @@ impl Simulation {
             "metadata": {
                 "namespace": "shop", "name": name, "uid": name, "resourceVersion": pod.version.to_string(),
                 "creationTimestamp": timestamp(at(pod.created)), "ownerReferences": [owner],
-                "annotations": {"readylatch/admitted": format!("r1/w{}", pod.workload)},
+                "annotations": {"readylatch/admitted": format!("r1/w{}", pod.workload), "readylatch/skipped": if pod.has_sidecar { "" } else { "backed_out: why" }},
             },
             "spec": {
                 "initContainers": only_ours(json!({"name": "readylatch", "ports": [{"containerPort": 7311}]})),
-                "containers": [{"name": "app", "lifecycle": hook, "readinessProbe": probe, "livenessProbe": probe}],
+                "containers": [{"name": "app", "lifecycle": hook, "readinessProbe": has_readiness.then_some(&probe), "livenessProbe": probe}],
             },
             "status": {
                 "startTime": timestamp(at(pod.created)), "conditions": [ready],
