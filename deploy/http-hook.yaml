@@ -24,29 +24,20 @@ spec:
         - name: readylatch
           image: readylatch:0.4.0
           restartPolicy: Always
-          args: [serve, --supervise, --no-loopback-control, --enforce-after=30m]
+          args:
+            - serve
+            - --ready=http://:8080/healthz
+            - --supervise
+            - --state-dir=/readylatch
+            - --no-loopback-control
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
-            - name: READYLATCH_POD_UID
-              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
-            - {name: READYLATCH_STATE_DIR, value: /readylatch}
-            - name: READYLATCH_CONFIG_INLINE
-              value: |
-                version: 1
-                containers:
-                  app:
-                    readiness:
-                      - httpGet: {path: /healthz, port: 8080}
-                    liveness:
-                      - tcpSocket: {port: 8080}
             - {name: READYLATCH_HOOK_TOKEN, value: replace-this-token}
           # Holds the app back until the sidecar listens.
           lifecycle:
             postStart:
               exec: {command: [/usr/local/bin/readylatch, wait]}
-          ports:
-            - {name: readylatch, containerPort: 7311}
           resources:
             requests: {cpu: 10m, memory: 16Mi}
             limits: {memory: 32Mi}
@@ -71,15 +62,12 @@ spec:
                 port: 7311
                 httpHeaders:
                   - {name: Authorization, value: Bearer replace-this-token}
-          # The port is a number, because the kubelet looks a name up in this container only.
           readinessProbe:
             httpGet: {path: /readyz, port: 7311}
             periodSeconds: 2
-            timeoutSeconds: 2
           livenessProbe:
             httpGet: {path: /livez, port: 7311}
             periodSeconds: 2
-            timeoutSeconds: 2
           securityContext:
             runAsUser: 1000
             allowPrivilegeEscalation: false

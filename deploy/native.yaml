@@ -23,32 +23,18 @@ spec:
           restartPolicy: Always
           args:
             - serve
+            - --ready=http://:8080/healthz
             - --supervise
             - --install-to=/readylatch
+            - --state-dir=/readylatch
             - --no-loopback-control
-            - --enforce-after=30m
-            - --enforce-if-idle=2m
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
-            - name: READYLATCH_POD_UID
-              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
-            - {name: READYLATCH_STATE_DIR, value: /readylatch}
-            - name: READYLATCH_CONFIG_INLINE
-              value: |
-                version: 1
-                containers:
-                  app:
-                    readiness:
-                      - httpGet: {path: /healthz, port: 8080}
-                    liveness:
-                      - tcpSocket: {port: 8080}
           # Holds the app back until the sidecar listens.
           lifecycle:
             postStart:
               exec: {command: [/usr/local/bin/readylatch, wait]}
-          ports:
-            - {name: readylatch, containerPort: 7311}
           resources:
             requests: {cpu: 10m, memory: 16Mi}
             limits: {memory: 32Mi}
@@ -72,15 +58,12 @@ spec:
               exec: {command: [/readylatch/readylatch, poststart, --state-dir, /readylatch]}
           volumeMounts:
             - {name: readylatch, mountPath: /readylatch}
-          # The port is a number, because the kubelet looks a name up in this container only.
           readinessProbe:
             httpGet: {path: /readyz, port: 7311}
             periodSeconds: 2
-            timeoutSeconds: 2
           livenessProbe:
             httpGet: {path: /livez, port: 7311}
             periodSeconds: 2
-            timeoutSeconds: 2
           securityContext:
             runAsUser: 1000
             allowPrivilegeEscalation: false

@@ -29,6 +29,7 @@ use rustix::{
 use crate::api::{
     control::{Ending, ExecResult},
     duration::millis,
+    redact,
 };
 
 /// The hidden command that reads its input to the end.
@@ -60,8 +61,13 @@ pub fn run(
 ) -> ExecResult {
     let (started, mut output) = (Instant::now(), Output { pipe: None, keep, kept: Vec::new() });
     let ending = run_to_end(program, arguments, limit, &mut output);
+    let is_silent = output.kept.trim_ascii().is_empty() && !matches!(ending, Ok(Ending::Exited(0)));
+    let words = || [program].into_iter().chain(arguments.iter().map(|it| &**it));
     ExecResult {
         generation,
+        silent_command: (is_silent && !arguments.is_empty())
+            .then(|| redact::quote(&Vec::from_iter(words().map(OsStr::to_string_lossy)).join(" ")))
+            .flatten(),
         program: program.to_string_lossy().into_owned(),
         ending: ending.unwrap_or_else(|error| why_not_started(program, &error)),
         output: String::from_utf8_lossy(&output.kept).into_owned(),
@@ -79,7 +85,7 @@ pub fn cpu_micros() -> i64 {
 
 fn why_not_started(program: &OsStr, error: &io::Error) -> Ending {
     let is_found = || match program.as_encoded_bytes().contains(&b'/') {
-        true => Path::new(program).is_file(),
+        true => Path::new(&env::var_os(WORKING_DIR).unwrap_or_default()).join(program).is_file(),
         false => env::split_paths(&env::var_os("PATH").unwrap_or_default())
             .any(|folder| folder.join(program).is_file()),
     };
@@ -214,6 +220,9 @@ impl Output {
 /// It is encoded, because `ps e` shows variables too.
 const VARIABLE: &str = "READYLATCH_HIDDEN_ARGUMENTS";
 
+/// The app's working directory, which the resident has left.
+pub const WORKING_DIR: &str = "READYLATCH_WORKING_DIR";
+
 /// Asked once, because the answer is of no use after the file has been replaced.
 pub static OWN_PATH: LazyLock<PathBuf> = LazyLock::new(|| env::current_exe().unwrap_or_default());
 
@@ -235,6 +244,9 @@ pub fn hidden_arguments() -> Option<Vec<OsString>> {
 /// One of the app's own commands, with the environment that the kubelet gave us.
 pub fn app_command(program: &OsStr, arguments: &[OsString]) -> Command {
     let mut command = Command::new(program);
-    command.args(arguments).env_remove(VARIABLE);
+    command.args(arguments).env_remove(VARIABLE).env_remove(WORKING_DIR);
+    if let Some(folder) = env::var_os(WORKING_DIR) {
+        command.current_dir(folder);
+    }
     command
 }

@@ -135,8 +135,11 @@ impl Prober {
             };
         let mut output = probe_output(&report, error.as_ref());
         // The command's own output is added, unless the message has said it all.
-        let said = text::inert_lines(&redact::credentials(result.output.trim()));
-        if !said.is_empty() && report.status == Status::Pass && error.is_none() {
+        // The kubelet puts it in an event only if the probe fails.
+        let has_passed = report.status == Status::Pass && error.is_none();
+        let hide = if has_passed { redact::credentials } else { redact::all };
+        let said = text::inert_lines(&hide(result.output.trim()));
+        if !said.is_empty() && has_passed {
             output.output = said;
         } else if !output.output.contains(&said) {
             output.output = format!("{}\n{said}", output.output);

@@ -37,7 +37,7 @@ use crate::{
         DEFAULT_CONTAINER,
         control::{Ending, ExecResult, Joined, RunTask, StandbySettings, Task},
         duration::millis,
-        routes,
+        redact, routes,
     },
     config::{self, Listen},
     sidecar::{
@@ -52,6 +52,8 @@ use crate::{
 pub const STAY: &str = "stay-resident";
 pub const STAND_IN: &str = "stand-in";
 pub const RUN: &str = "run-task";
+/// The state folder, for a resident and for all that it starts.
+const HERE: &str = ".";
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The bounds on the wait between attempts to join a sidecar that is down. The port may close just
 /// after the pipe does, so the first waits are short.
@@ -64,7 +66,7 @@ const WAIT_IF_OUT_OF_REACH: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 pub struct Resident {
-    folder: PathBuf,
+    runs_commands: bool,
     container: Option<String>,
     termination_log: Option<PathBuf>,
     /// `None` until a resident of this container has joined a sidecar. That shows that the two can
@@ -78,24 +80,25 @@ impl Resident {
     pub fn start(sidecar: &Endpoint, termination_log: Option<PathBuf>) -> io::Result<()> {
         let no_folder = || io::Error::other("it needs --state-dir, such as /readylatch");
         let (folder, name) = (sidecar.folder().ok_or_else(no_folder)?, sidecar.container_name());
+        let checks = name.as_ref().and_then(|name| folder.load_checks(name));
         let resident = Self {
-            folder: folder.0.clone(),
+            runs_commands: checks.is_some_and(|checks| checks.has_commands()),
             container: sidecar.container.clone(),
-            termination_log,
+            termination_log: termination_log.and_then(|it| std::path::absolute(it).ok()),
             standby: name.as_ref().and_then(|name| monitor::inherited_standby(folder, name)),
         };
         let mut command = resident.command(STAY, "")?;
+        // An app may check that nothing else uses its working directory, so ours is the state folder.
+        command
+            .current_dir(&folder.0)
+            .env(command::WORKING_DIR, env::current_dir().unwrap_or("/".into()));
         let exec = || {
             drop(command.exec());
             1
         };
         sibling::start(exec).or_else(|error| {
             // A child of the app's PID 1 is a risk to the app, which only its commands are worth.
-            let checks = name.and_then(|name| folder.load_checks(&name));
-            match checks.is_some_and(|checks| checks.has_commands()) {
-                true => command.spawn().map(drop),
-                false => Err(error),
-            }
+            if resident.runs_commands { command.spawn().map(drop) } else { Err(error) }
         })
     }
 
@@ -107,15 +110,17 @@ impl Resident {
     }
 
     fn sidecar(&self) -> Endpoint {
-        let place = Place::Folder(Folder(self.folder.clone()));
+        let place = Place::Folder(Folder(HERE.into()));
         Endpoint { place, container: self.container.clone() }
     }
 
     /// Returns when a newer resident has taken over, or the state folder has gone.
     pub fn stay(mut self) -> io::Result<()> {
-        // Scripts in the app's container use `pkill` and `kill -1`, and do not mean us. The container's
-        // end is a SIGKILL, which can't be blocked.
-        SigSet::all().thread_block()?;
+        // A shutdown script may signal every process and wait for all to leave, so we usually give way. But
+        // the app's probes must not end with a `pkill` that was meant for another.
+        if self.runs_commands {
+            SigSet::all().thread_block()?;
+        }
         setsid().ok();
         std::sync::LazyLock::force(&command::OWN_PATH);
         let reaper = start_reaper()?;
@@ -123,7 +128,7 @@ impl Resident {
         let rank = state::now().0 << 16 | u64::from(fastrand::u16(..));
         let (mut wait, mut alone_since, mut standby) = (FIRST_WAIT, Instant::now(), None);
         // A folder that has been removed can still be reached by a relative path, but has no links.
-        while self.folder.metadata().is_ok_and(|folder| folder.nlink() > 0) {
+        while std::fs::metadata(HERE).is_ok_and(|folder| folder.nlink() > 0) {
             match self.join(rank) {
                 Ok(Some(requests)) => {
                     // A sidecar on another port has not taken the standby's. This tells it to stop.
@@ -185,7 +190,7 @@ impl Resident {
     /// The standby's part.
     pub fn stand_in(self) -> Option<()> {
         let container = self.sidecar().container_name().unwrap_or(DEFAULT_CONTAINER.into());
-        let (folder, detail) = (Folder(self.folder), self.standby?.detail);
+        let (folder, detail) = (Folder(HERE.into()), self.standby?.detail);
         let serve = server::stand_in(folder, &container, detail, spawn_and_wait);
         runtime::block_on(serve).ok()?.ok()
     }
@@ -257,10 +262,13 @@ fn run_task(task: Task, limit: Duration) -> ExecResult {
         }
     };
     let value_of = |name: &str| env::vars_os().find(|(key, _)| key == name)?.1.into_string().ok();
-    let mut words =
+    let mut expanded =
         words.iter().map(|word| OsString::from(config::check_spec::expand(word, "$", value_of)));
-    let program = words.next().unwrap_or_default();
-    command::run(&program, &Vec::from_iter(words), limit, Keep::Start, 0)
+    let program = expanded.next().unwrap_or_default();
+    let result = command::run(&program, &Vec::from_iter(expanded), limit, Keep::Start, 0);
+    // A variable's value may be a secret, so the command is named as it was written.
+    let silent_command = result.silent_command.and_then(|_| redact::quote(&words.join(" ")));
+    ExecResult { silent_command, ..result }
 }
 
 /// Starts a runner and waits for its result. This is for a standby, which has no sidecar to ask.

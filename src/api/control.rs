@@ -120,6 +120,9 @@ pub struct ExecResult {
     pub generation: u64,
     /// The program's name alone: its arguments may hold a password.
     pub program: String,
+    /// The plain words of the whole command, if it has printed nothing.
+    #[serde(default)]
+    pub silent_command: Option<String>,
     pub ending: Ending,
     pub output: String,
     pub duration_ms: u64,
@@ -128,7 +131,14 @@ pub struct ExecResult {
 impl ExecResult {
     /// For a task that is no command, or whose command was never run.
     pub fn bare(ending: Ending, output: String) -> Self {
-        Self { generation: 0, program: String::new(), ending, output, duration_ms: 0 }
+        Self {
+            generation: 0,
+            program: String::new(),
+            silent_command: None,
+            ending,
+            output,
+            duration_ms: 0,
+        }
     }
 }
 

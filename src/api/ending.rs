@@ -12,6 +12,8 @@ use super::{probe::Probe, redact, tags::Tags, text};
 /// Begins our line in the app's termination message, which goes on with [`Ending::message`] and
 /// ends with its [`Tags`].
 pub const TERMINATION_PREFIX: &str = "readylatch: ";
+/// Comes before failures that may not have been the cause.
+pub const AS_CONTEXT: &str = "before it ended, ";
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
@@ -31,7 +33,11 @@ pub enum EndCause {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Observed {
+    /// It has reached its `failureThreshold`.
     pub failed_probe: Option<FailedProbe>,
+    /// Liveness was failing, but we were not told its threshold.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failing_liveness: Option<FailedProbe>,
     /// How the app's own postStart hook failed.
     pub failed_hook: Option<String>,
     /// The pod has had another network since, so the kubelet has stopped all its containers.
@@ -40,7 +46,7 @@ pub struct Observed {
     pub sidecar_was_down: bool,
 }
 
-/// A liveness or startup probe that has reached its `failureThreshold`.
+/// The failures in a row of a liveness or startup probe.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FailedProbe {
     pub probe: Probe,
@@ -102,6 +108,7 @@ impl Ending {
                 if exit_code.is_some() || !observed.sidecar_was_down {
                     parts.push(words);
                 }
+                parts.extend(observed.failing_liveness.as_ref().map(FailedProbe::as_context));
                 if observed.sidecar_was_down {
                     parts.push(
                         "the sidecar was down, and an http or grpc probe fails while it is".into(),
@@ -130,7 +137,7 @@ impl Termination {
             Probe::Startup => EndCause::Startup,
             Probe::Readiness => return None,
         };
-        Some((cause, text::one_line(&redact::credentials(message), 1024)))
+        Some((cause, text::one_line(&redact::all(message), 1024)))
     }
 
     /// With these reasons the exit code is made up by the runtime or the kubelet, and is not the app's.
@@ -169,6 +176,11 @@ fn by_exit_code(code: Option<i32>) -> (EndCause, String) {
 }
 
 impl FailedProbe {
+    /// This does not begin with the probe's name, so a line with it puts no blame on the probe.
+    pub fn as_context(&self) -> String {
+        format!("{AS_CONTEXT}{}", self.describe().1)
+    }
+
     fn describe(&self) -> (EndCause, String) {
         let Self { probe, count, first, last } = self;
         let times =

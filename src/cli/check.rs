@@ -10,6 +10,7 @@ use crate::{
     api::{
         duration::rough,
         probe::{CheckReport, Detail},
+        redact,
         terminal::{CliError, say, say_json},
     },
     config::{
@@ -53,6 +54,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
             "a command runs in the app's container; try it with `kubectl exec`".into(),
         ));
     }
+    redact::READER_IS_TRUSTED.get_or_init(|| ());
     let outcome = check::run(&check).await;
     let message = match (outcome.reason(), outcome.http_status) {
         (Some(reason), _) => reason.message(Detail::Full),

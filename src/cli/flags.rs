@@ -17,10 +17,10 @@ use crate::{
 
 #[derive(Args)]
 pub struct RetryFlags {
-    /// How long a check may take, with all its retries. Keep it under the probe's timeoutSeconds
-    #[arg(long, value_name = "D", default_value = duration::exact(RetryPolicy::DEFAULT.timeout),
-          value_parser = duration::parse_positive)]
-    timeout: Duration,
+    /// How long a check may take, with all its retries. If this is under the probe's timeoutSeconds, the
+    /// kubelet's event has our reason for a timeout [default: 900ms, or for as long as a probe waits]
+    #[arg(long, value_name = "D", value_parser = duration::parse_positive)]
+    timeout: Option<Duration>,
     /// How many more attempts to make when one is refused, reset or closed without an answer
     #[arg(long, value_name = "N", default_value_t = RetryPolicy::DEFAULT.retries,
           value_parser = clap::value_parser!(u32).range(..=i64::from(RetryPolicy::MAX_RETRIES)))]
@@ -29,7 +29,7 @@ pub struct RetryFlags {
 
 impl RetryFlags {
     pub fn retry_policy(&self) -> RetryPolicy {
-        RetryPolicy { timeout: self.timeout, retries: self.retries }
+        RetryPolicy { retries: self.retries, ..RetryPolicy::DEFAULT }.with_timeout(self.timeout)
     }
 }
 

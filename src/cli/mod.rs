@@ -195,7 +195,7 @@ fn parse(arguments: &[OsString]) -> Result<Option<Command>, CliError> {
             let lines = rendered.lines().take_while(|line| !is_footer(line));
             // clap repeats a stray argument, which may be a URL with a password.
             let words = Vec::from_iter(lines.flat_map(str::split_whitespace).skip(1));
-            let line = text::one_line(&redact::credentials(&words.join(" ")), 500);
+            let line = text::one_line(&redact::all(&words.join(" ")), 500);
             Err(CliError::Usage(format!("{line} ({})", where_to_look(arguments, error.kind()))))
         }
     })

@@ -43,7 +43,7 @@ pub struct Arguments {
     /// Readiness is the app's own command, so wait for `readylatch probe ready -- …` to pass
     #[arg(long)]
     exec_readiness: bool,
-    /// The liveness probe's failureThreshold. No restart is blamed on fewer failures [default: 3]
+    /// The liveness probe's failureThreshold. Without it, no restart is blamed on that probe
     #[arg(long, value_name = "N")]
     liveness_failure_threshold: Option<NonZeroU32>,
     /// The startup probe's failureThreshold. Without it, no restart is blamed on that probe

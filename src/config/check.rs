@@ -5,11 +5,8 @@ use std::{fmt, ops::RangeInclusive, path::PathBuf, time::Duration};
 use hyper::{header::HeaderName, http::uri::PathAndQuery};
 use serde::{Deserialize, Serialize};
 
-use super::{as_text, error::ConfigError};
-use crate::api::{
-    redact::{self, REDACTED},
-    text::one_line,
-};
+use super::{as_text, error::ConfigError, sent_secrets};
+use crate::api::{redact::REDACTED, text::one_line};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Check {
@@ -23,12 +20,20 @@ pub struct RetryPolicy {
     #[serde(with = "as_text")]
     pub timeout: Duration,
     pub retries: u32,
+    /// Nobody has given it a timeout, so past that time it goes on while a caller still waits.
+    #[serde(default)]
+    pub is_patient: bool,
 }
 
 impl RetryPolicy {
     pub const MAX_RETRIES: u32 = 100;
     /// The timeout ends just inside the kubelet's default of one second.
-    pub const DEFAULT: Self = Self { timeout: Duration::from_millis(900), retries: 3 };
+    pub const DEFAULT: Self =
+        Self { timeout: Duration::from_millis(900), retries: 3, is_patient: true };
+
+    pub fn with_timeout(self, timeout: Option<Duration>) -> Self {
+        timeout.map_or(self, |timeout| Self { timeout, is_patient: false, ..self })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -117,7 +122,7 @@ impl Location {
 
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let target = redact::request_target(self.target.as_str());
+        let target = sent_secrets::without_values(self.target.as_str());
         write!(f, "{}://{}{target}", self.scheme(), self.address)
     }
 }

@@ -279,15 +279,15 @@ impl CheckSpec {
     }
 
     fn retry_policy(&self, defaults: &CheckDefaults) -> Result<RetryPolicy, ConfigError> {
-        let timeout = self.timeout.map_or(defaults.retry_policy.timeout, |timeout| timeout.0);
-        let retries = self.retries.unwrap_or(defaults.retry_policy.retries);
-        if timeout.as_millis() == 0 {
+        let policy = defaults.retry_policy.with_timeout(self.timeout.map(|timeout| timeout.0));
+        let retries = self.retries.unwrap_or(policy.retries);
+        if policy.timeout.as_millis() == 0 {
             return Err(ConfigError::from(DurationError::Zero).under("timeout"));
         }
         if retries > RetryPolicy::MAX_RETRIES {
             return Err(ConfigError::Expected("at most 100").under("retries"));
         }
-        Ok(RetryPolicy { timeout, retries })
+        Ok(RetryPolicy { retries, ..policy })
     }
 }
 

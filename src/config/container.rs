@@ -18,6 +18,9 @@ use crate::{
     gate::{Holds, LatchOn, Limits, Policy, Source, StartupProbe},
 };
 
+/// As in `SetDefaults_Probe` in pkg/apis/core/v1/defaults.go.
+const DEFAULT_FAILURE_THRESHOLD: u32 = 3;
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Container {
     pub name: String,
@@ -27,7 +30,7 @@ pub struct Container {
     pub exec_readiness: bool,
     /// The app has no readiness probe of its own.
     pub readiness_follows_liveness: bool,
-    pub liveness_failure_threshold: u32,
+    pub liveness_failure_threshold: Option<u32>,
     pub startup_failure_threshold: Option<u32>,
     /// The probes that the container lacks, or that do not ask the sidecar.
     pub probes_not_redirected: Vec<Probe>,
@@ -88,9 +91,9 @@ impl Container {
                 self.source(Probe::Readiness)
             }
             _ if !self.checks[probe].is_empty() => Source::Checks(probe),
-            Probe::Readiness if self.readiness_follows_liveness => {
-                Source::LivenessFailures(self.liveness_failure_threshold)
-            }
+            Probe::Readiness if self.readiness_follows_liveness => Source::LivenessFailures(
+                self.liveness_failure_threshold.unwrap_or(DEFAULT_FAILURE_THRESHOLD),
+            ),
             Probe::Readiness if self.exec_readiness => Source::Command,
             Probe::Readiness if !liveness.is_empty() => Source::Checks(Probe::Liveness),
             Probe::Liveness if readiness.iter().find_map(connect_to).is_some() => {
@@ -150,7 +153,7 @@ impl Container {
         match probe {
             Probe::Startup => self.startup_failure_threshold,
             Probe::Readiness => None,
-            Probe::Liveness => Some(self.liveness_failure_threshold.max(1)),
+            Probe::Liveness => self.liveness_failure_threshold,
         }
     }
 

@@ -22,6 +22,7 @@ pub mod error;
 pub mod file;
 pub mod model;
 pub mod request_target;
+pub mod sent_secrets;
 pub mod setting;
 #[cfg(test)]
 mod tests;

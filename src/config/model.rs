@@ -32,8 +32,7 @@ use crate::{
     gate::{Holds, LatchOn, Limits, StartupProbe},
 };
 
-/// As in `SetDefaults_Probe` in pkg/apis/core/v1/defaults.go.
-pub const DEFAULT_FAILURE_THRESHOLD: u32 = 3;
+pub const DEFAULT_ENFORCE_AFTER: Duration = Duration::from_secs(30 * 60);
 const DEFAULT_MAX_HOLD: Limit = Limit::After(Duration::from_secs(600));
 
 /// The containers that one readylatch sidecar watches.
@@ -99,7 +98,7 @@ pub struct ContainerSpec {
     /// The app has no readiness probe of its own. Readiness then passes from the start, and fails
     /// while the liveness checks have failed livenessFailureThreshold times in a row.
     pub readiness_follows_liveness: Option<bool>,
-    /// The failureThreshold of the liveness probe. Default: 3.
+    /// The failureThreshold of the liveness probe. Without it, no restart is blamed on that probe.
     pub liveness_failure_threshold: Option<NonZeroU32>,
     /// The postStart hook leaves a resident, which has our port served while the sidecar is down.
     /// Default: true.
@@ -118,14 +117,14 @@ impl Settings for ContainerSpec {
             name: "enforce-after",
             takes: Takes::One("D"),
             help: "Run the liveness checks after this long, even if the app has never been ready \
-                   [default: 30m if no other limit is set; for serve, never]",
+                   [default: 30m if no other limit is set]",
             fill: |spec, text| set(&mut spec.enforce_after, text.to_owned().try_into()?),
         },
         Setting {
             name: "enforce-if-idle",
             takes: Takes::One("D"),
             help: "Run the liveness checks once a boot has been idle for this long, except in the \
-                   boot after such a restart [default: 2m if no other limit is set; for serve, never]",
+                   boot after such a restart [default: never]",
             fill: |spec, text| {
                 set(&mut spec.enforce_if_idle, positive(text.to_owned().try_into()?)?)
             },
@@ -259,12 +258,25 @@ impl ConfigFile {
 
 impl ContainerSpec {
     pub fn limits(&self) -> Limits {
+        let default = self.enforce_after.is_none().then_some(DEFAULT_ENFORCE_AFTER);
+        let [startup_deadline, stall_timeout] =
+            [self.startup_deadline, self.stall_timeout].map(|it| it.and_then(Limit::duration));
         Limits {
-            enforce_after: self.enforce_after.and_then(Limit::duration),
+            enforce_after: match self.has_limit() {
+                true => self.enforce_after.and_then(Limit::duration),
+                false => default,
+            },
             enforce_if_idle: self.enforce_if_idle.and_then(Limit::duration),
-            startup_deadline: self.startup_deadline.and_then(Limit::duration),
-            stall_timeout: self.stall_timeout.and_then(Limit::duration),
+            startup_deadline,
+            stall_timeout,
+            enforce_if_blind: stall_timeout.and(default).filter(|_| startup_deadline.is_none()),
         }
+    }
+
+    /// Whether anything takes the place of the default limit. `enforce-after: never` does, being a choice.
+    pub fn has_limit(&self) -> bool {
+        let is_set = |limit: Option<Limit>| limit.and_then(Limit::duration).is_some();
+        self.enforce_after.is_some() || is_set(self.startup_deadline) || is_set(self.stall_timeout)
     }
 
     /// A stall timeout or a hold on progress that was given for all containers is meant for those
@@ -334,8 +346,7 @@ impl ContainerSpec {
             },
             exec_readiness: self.exec_readiness.unwrap_or_default(),
             readiness_follows_liveness,
-            liveness_failure_threshold: (self.liveness_failure_threshold)
-                .map_or(DEFAULT_FAILURE_THRESHOLD, NonZeroU32::get),
+            liveness_failure_threshold: self.liveness_failure_threshold.map(NonZeroU32::get),
             startup_failure_threshold: self.startup_failure_threshold.map(NonZeroU32::get),
             probes_not_redirected: self.probes_not_redirected.unwrap_or_default(),
             standby: self.standby.unwrap_or(true),

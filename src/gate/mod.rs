@@ -693,8 +693,11 @@ impl Gate {
         }
         if let Some((status, rule)) = self.overrule_liveness(now) {
             let (age, quiet) = (self.age(now), self.quiet_for(now));
-            let left =
-                [less(enforce_after, age), less(startup_deadline, age), less(stall_timeout, quiet)];
+            let stall = match self.policy.limits.enforce_if_blind {
+                blind @ Some(_) if stall_timeout < Some(quiet) => less(blind, self.blind_for(now)),
+                _ => less(stall_timeout, quiet),
+            };
+            let left = [less(enforce_after, age), less(startup_deadline, age), stall];
             return (status == Status::Warn).then(|| (rule, left.into_iter().flatten().min()));
         }
         if self.is_within_startup_period(now) {
@@ -793,7 +796,15 @@ impl Gate {
 
     /// Whether the boot has lost its protection from liveness.
     fn is_boot_overdue(&self, now: MonotonicMs) -> bool {
-        self.has_outlived(self.policy.limits.enforce_after, now) || self.is_idle()
+        let Limits { enforce_after, enforce_if_blind, .. } = self.policy.limits;
+        self.has_outlived(enforce_after, now)
+            || enforce_if_blind.is_some_and(|limit| self.blind_for(now) >= limit)
+            || self.is_idle()
+    }
+
+    /// How long since the progress could last be read.
+    fn blind_for(&self, now: MonotonicMs) -> Duration {
+        self.age(now).saturating_sub(Duration::from_millis(self.generation.progress.looked_at_ms))
     }
 
     fn has_outlived(&self, limit: Option<Duration>, now: MonotonicMs) -> bool {

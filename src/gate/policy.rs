@@ -74,13 +74,9 @@ pub struct Limits {
     pub enforce_if_idle: Option<Duration>,
     pub startup_deadline: Option<Duration>,
     pub stall_timeout: Option<Duration>,
-}
-
-impl Limits {
-    /// `enforce_if_idle` is no bound, because a boot that keeps working never reaches it.
-    pub fn is_unbounded(&self) -> bool {
-        Self { enforce_if_idle: None, ..*self } == Self::default()
-    }
+    /// Stands in for `enforce_after` while the progress can't be read, and is timed from the last look.
+    #[serde(default)]
+    pub enforce_if_blind: Option<Duration>,
 }
 
 /// What answers a probe that brings no command of its own.

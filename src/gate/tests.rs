@@ -121,12 +121,21 @@ fn remembered_names_are_bounded() {
 }
 
 #[test]
+fn a_boot_whose_progress_can_not_be_read_is_spared_only_for_the_default_time() {
+    let (stall_timeout, enforce_if_blind) = (Some(secs(20)), Some(secs(100)));
+    let mut gate = limited(Limits { stall_timeout, enforce_if_blind, ..Limits::default() });
+    assert_eq!(gate.hold_at(at(40)), Some((Rule::Starting, Some(secs(60)))));
+    assert_eq!(gate.hold_at(at(100)), None);
+    assert_eq!(look(&mut gate, Some(1), 110), STARTING);
+}
+
+#[test]
 fn the_first_row_that_applies_wins() {
     let mut gate = limited(Limits {
         enforce_after: Some(secs(10)),
         stall_timeout: Some(secs(20)),
         startup_deadline: Some(secs(30)),
-        enforce_if_idle: None,
+        ..Limits::default()
     });
     assert_eq!(
         [9, 10, 20, 30].map(|now| look(&mut gate, None, now)),

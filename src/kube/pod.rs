@@ -55,6 +55,8 @@ struct Annotations {
     skipped: Option<String>,
     #[serde(rename = "readylatch/admitted")]
     stamp: Option<String>,
+    #[serde(rename = "readylatch/ignored")]
+    ignored: Option<String>,
 }
 
 views! {
@@ -263,6 +265,21 @@ impl LivePod {
     /// The webhook's reason, if it has left the pod alone.
     pub fn skipped(&self) -> Option<&str> {
         self.metadata.annotations.skipped.as_deref()
+    }
+
+    /// The settings of its namespace that the webhook has left out.
+    pub fn ignored_settings(&self) -> Option<&str> {
+        self.metadata.annotations.ignored.as_deref()
+    }
+
+    /// The names of the containers that have a liveness probe and no other.
+    pub fn with_only_liveness(&self) -> impl Iterator<Item = &str> {
+        let has_it = |it: &&Container| {
+            Probe::ALL
+                .into_iter()
+                .all(|probe| it.probe(probe).is_some() == (probe == Probe::Liveness))
+        };
+        self.spec.containers.iter().filter(has_it).map(|it| &*it.name).filter(|it| !is_proxy(it))
     }
 
     /// It is being deleted, or has finished, so no probe matters any more.

@@ -308,7 +308,7 @@ impl Fault {
             Cause::HookNotRun => "our hook can't be run in the app's container",
             Cause::PortUnreachable => "the kubelet's probes don't reach the sidecar's port",
         };
-        let detail = redact::credentials(&text::one_line(detail, 4 * MAX_MESSAGE_CHARS));
+        let detail = redact::all(&text::one_line(detail, 4 * MAX_MESSAGE_CHARS));
         // The ellipsis takes one character.
         Self { cause, message: text::one_line(&format!("{what}: {detail}"), MAX_MESSAGE_CHARS - 1) }
     }

@@ -278,6 +278,15 @@ pub struct Quantity {
     pub written: Value,
 }
 
+impl Metadata {
+    /// By its own label or annotation.
+    pub fn opts_in(&self) -> bool {
+        [&self.labels, &self.annotations]
+            .iter()
+            .any(|it| it.get("readylatch/inject") == Some("true"))
+    }
+}
+
 impl Quantity {
     /// `None` for anything else, and for zero, which to Kubernetes is no amount at all.
     pub fn read(value: &Value) -> Option<Self> {
@@ -297,6 +306,12 @@ impl Quantity {
         let amount = number.parse::<f64>().ok()? * scale * 1000.0;
         let thousandths = Some(amount.round() as u128).filter(|amount| *amount > 0)?;
         Some(Self { thousandths, written: value.clone() })
+    }
+
+    /// At most this amount, in millicores or in whole KiB.
+    pub fn at_most(thousandths: u128, resource: &str) -> Self {
+        let step = if resource == "cpu" { 1 } else { 1024 * 1000 };
+        Self::at_least(thousandths / step * step, resource)
     }
 
     /// At least this amount, in millicores or in whole KiB.

@@ -363,7 +363,7 @@ impl Search {
             .filter(|_| limits.stall_timeout.is_some())
             .map_or(truth.began_at, |(_, at)| at);
         let is_past_limit = !truth.has_started
-            && !limits.is_unbounded()
+            && Limits { enforce_if_idle: None, ..limits } != Limits::default()
             && truth.unpaused_ticks(counted_from, *tick) >= LIMIT_TICKS;
         let is_starting = !truth.has_started && !is_past_limit && !had_given_up;
         let has_readiness_probe = self.policy.sources.readiness != Source::None;

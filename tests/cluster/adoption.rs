@@ -86,7 +86,7 @@ fn every_hook_of_the_apps_own_still_runs_and_each_container_has_its_own_gate() {
     let namespace = Namespace::new();
     let hooked = |name: &str, command: &[&str], lifecycle: Value| {
         let mut container = container(name, command);
-        container["livenessProbe"] = get("/live");
+        (container["livenessProbe"], container["readinessProbe"]) = (get("/live"), get("/ready"));
         container["lifecycle"] = lifecycle;
         container
     };

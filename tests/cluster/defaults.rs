@@ -48,7 +48,9 @@ fn a_dead_release_with_only_a_liveness_probe_stalls_its_rollout() {
 }
 
 #[test]
-fn a_boot_that_hangs_once_recovers_while_boots_that_work_or_wait_for_a_database_live() {
+fn with_a_limit_on_idleness_a_boot_that_hangs_once_recovers_while_boots_that_work_or_wait_for_a_database_live()
+ {
+    const LIMIT: &str = "--enforce-if-idle 30s";
     let namespace = Namespace::new();
     let is_up = json!({"readinessProbe": probe(json!({"tcpSocket": {"port": 5432}}))});
     let database = namespace.start(with(postgres("database", "exec postgres"), is_up));
@@ -61,7 +63,7 @@ fn a_boot_that_hangs_once_recovers_while_boots_that_work_or_wait_for_a_database_
             "env": [{"name": "PGHOST", "value": host}],
             "resources": {"limits": {"cpu": "50m"}},
         });
-        namespace.start(injected("", with(pod(name, 0), fields)))
+        namespace.start(injected(LIMIT, with(pod(name, 0), fields)))
     };
     let patient = [
         start("migration", "psql -c 'select pg_sleep(1000)'"),
@@ -69,16 +71,45 @@ fn a_boot_that_hangs_once_recovers_while_boots_that_work_or_wait_for_a_database_
     ];
     let script = "if mkdir /data/once; then exec sleep 1d; fi; exec test-app";
     let hangs_once = with_data(with(pod("hangs", 0), json!({"command": shell(script)})));
-    let twins = Twins::start(&namespace, "", hangs_once);
+    let twins = Twins::start(&namespace, LIMIT, hangs_once);
     twins.reach(READY_AGAIN);
     let ended = &twins.ours.app()["lastState"]["terminated"];
     println!("the idle boot ran from {} to {}", ended["startedAt"], ended["finishedAt"]);
-    assert_has(ended["message"].as_str().unwrap(), "the boot has been idle for over 2m");
+    assert_has(ended["message"].as_str().unwrap(), "the boot has been idle for over 30s");
     sleep_ms(10_000);
     for pod in patient {
         pod.shell("kill $(cat /tmp/pid)");
         pod.becomes_ready_after(0);
     }
+}
+
+#[test]
+fn a_boot_that_sleeps_or_polls_for_150_seconds_is_not_killed() {
+    let namespace = Namespace::new();
+    let polls = "for n in $(seq 30); do nc -z 127.0.0.1 5432; sleep 5; done";
+    let both = [("sleeps", "sleep 150"), ("polls", polls)].map(|(name, wait)| {
+        let fields = json!({"command": shell(&format!("{wait}; exec test-app"))});
+        Twins::start(&namespace, "", with(pod(name, 0), fields))
+    });
+    for twins in both {
+        twins.ours.becomes_ready_after(0);
+        assert!(twins.native.restarts() > 0);
+    }
+}
+
+#[test]
+fn a_shutdown_script_that_waits_for_every_process_gets_to_flush() {
+    let namespace = Namespace::new();
+    let stop = "kill -TERM -1; while kill -0 -1; do sleep 0.2; done; exit 7";
+    let script = format!("trap '{stop}' USR1; test-app & wait");
+    let mut flushes = with(pod("flushes", 0), json!({"command": shell(&script)}));
+    flushes["spec"]["shareProcessNamespace"] = false.into();
+    let twins = Twins::start(&namespace, "", flushes);
+    twins.reach(READY);
+    twins.ours.resident();
+    twins.end_with("kill -USR1 1");
+    twins.reach(READY_AGAIN);
+    twins.each(|pod| assert_eq!(pod.app()["lastState"]["terminated"]["exitCode"], 7));
 }
 
 #[test]
@@ -100,10 +131,7 @@ fn postgresql_as_pid_1_does_not_notice_a_killed_resident_or_a_killed_exec_probe(
     twins.reach(READY);
     twins.run("psql -c 'select pg_sleep(1000)' >/dev/null 2>&1 &");
     let resident = twins.ours.resident();
-    assert_eq!(
-        twins.ours.shell(&format!("pkill readylatch; grep PPid /proc/{resident}/status")),
-        "PPid:\t0\n"
-    );
+    assert_eq!(twins.ours.shell(&format!("grep PPid /proc/{resident}/status")), "PPid:\t0\n");
     twins.ours.shell(&format!("kill -KILL {resident}"));
     namespace.until("it is missed", || twins.ours.gate()["resident_connected"] == false);
     // The runtime does this to a probe that overruns its timeout.
@@ -164,7 +192,7 @@ fn one_container_cannot_change_what_another_runs() {
     other["livenessProbe"] = exec(json!(["true"]));
     push(&mut both["spec"]["containers"], other);
     app_of(&mut both)["env"] = Value::Null;
-    let ours = namespace.start(injected("", both));
+    let ours = namespace.start(injected("--containers app,other", both));
     ours.becomes_ready_after(0);
     for file in ["readylatch", "control.sock", "app.checks.json"] {
         let refused = ours.exec("other", &["rm", &format!("/readylatch/{file}")]);

@@ -51,7 +51,7 @@ impl Pod {
 
 #[test]
 fn only_the_kubelets_own_failures_up_to_its_threshold_are_blamed_or_written() {
-    let pod = Pod::start("--live APP");
+    let pod = Pod::start("--live APP --liveness-failure-threshold 3");
     pod.app.answer(503, "db is down");
     pod.ask("/readyz", 5);
     pod.ask("/startupz", 5);
@@ -65,8 +65,20 @@ fn only_the_kubelets_own_failures_up_to_its_threshold_are_blamed_or_written() {
 }
 
 #[test]
+fn failures_are_told_but_not_blamed_if_we_do_not_know_the_threshold() {
+    let pod = Pod::start("--live APP");
+    pod.app.answer(503, "db is down");
+    pod.ask("/livez", 5);
+    let context = "before it ended, liveness failed 5 times in a row: GET";
+    eventually("it is written", || pod.termination_log().contains(context));
+    let ending = pod.restart();
+    assert_eq!(ending["cause"], "unknown");
+    assert_has(ending["message"].as_str().unwrap(), context);
+}
+
+#[test]
 fn the_first_failure_and_the_last_are_told_alike_everywhere() {
-    let pod = Pod::start("--live APP --timeout 2s");
+    let pod = Pod::start("--live APP --timeout 2s --liveness-failure-threshold 3");
     pod.app.answer(503, "db is down");
     pod.ask("/livez", 1);
     pod.app.hold_answers(true);

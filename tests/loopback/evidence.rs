@@ -21,7 +21,10 @@ use crate::support::{
 #[test]
 fn the_termination_log_has_the_reason_while_liveness_fails_and_keeps_it_after_a_restart() {
     let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
-    let sidecar = Sidecar::with_state(folder.path(), &format!("--live {}", app.url("/")));
+    let sidecar = Sidecar::with_state(
+        folder.path(),
+        &format!("--live {} --liveness-failure-threshold 3", app.url("/")),
+    );
     let start_with = |log: &str| {
         fs::write(folder.path().join(log), "the app's own\n").unwrap();
         let mut hook = readylatch(&format!("poststart --state-dir . --termination-log {log}"));

@@ -159,7 +159,8 @@ fn a_bad_hold_is_refused_with_the_way_out() {
 #[test]
 fn one_log_line_tells_the_whole_story_of_a_restart() {
     let db = App::answering(503, "");
-    let flags = format!("--depends-on {} --log-format json", db.url("/"));
+    let flags =
+        format!("--depends-on {} --log-format json --liveness-failure-threshold 3", db.url("/"));
     let (_app, sidecar) = broken(Sidecar::start, &flags);
     sidecar.get("/livez");
     db.answer(200, "");

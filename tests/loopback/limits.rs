@@ -21,8 +21,7 @@ fn an_app_that_is_never_ready_is_checked_once_enforce_after_has_passed() {
     eventually("liveness is enforced", || sidecar.verdict("/livez") == "200 pass");
     live.answer(500, "");
     assert_eq!(sidecar.verdict("/livez"), "500 fail bad_status");
-    assert!(!sidecar.log().contains("never restarted"));
-    assert_has(&Sidecar::start("").log(), "never restarted");
+    assert_has(&Sidecar::start("").run("status").ok(), "settings: enforce-after=30m\n");
 }
 
 #[test]

@@ -22,6 +22,7 @@ mod limits;
 mod no_sidecar;
 mod on_kill;
 mod parity;
+mod patience;
 mod peers;
 mod process;
 mod reasons;

@@ -110,7 +110,12 @@ fn the_apps_text_stays_bounded_text_everywhere() {
 #[test]
 fn status_says_why_the_app_was_restarted_even_after_the_sidecar_was() {
     let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
-    let start = || Sidecar::with_state(folder.path(), &format!("--live {}", app.url("/")));
+    let start = || {
+        Sidecar::with_state(
+            folder.path(),
+            &format!("--live {} --liveness-failure-threshold 3", app.url("/")),
+        )
+    };
     let sidecar = start();
     sidecar.post("/poststart");
     sidecar.get("/readyz");

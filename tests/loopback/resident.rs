@@ -79,7 +79,7 @@ fn a_command_has_the_hooks_environment_and_its_output_is_the_reason() {
     let words = [
         "sh",
         "-c",
-        "echo $0 $COLOUR `pwd`; env | grep READYLATCH_HID; cat; exit 3",
+        "echo $0 $COLOUR `ls app.checks.json`; env | grep -E 'READYLATCH_(HID|WORK)'; cat; exit 3",
         "$(COLOUR)-$$(COLOUR)-$(NONE)",
     ];
     let app = Container::start(json!({
@@ -89,10 +89,9 @@ fn a_command_has_the_hooks_environment_and_its_output_is_the_reason() {
     }));
     let answer = app.sidecar.get("/readyz");
     assert_eq!(answer.verdict(), "503 fail exec_failed");
-    let folder = app.folder.path().display();
     assert_eq!(
         answer.message(),
-        format!("`sh` exited with code 3: blue-$(COLOUR)-$(NONE) blue {folder}")
+        "`sh` exited with code 3: blue-$(COLOUR)-$(NONE) blue app.checks.json"
     );
     assert_eq!(app.sidecar.verdict("/livez"), "200 warn exec_failed");
     let saved = fs::read_to_string(app.file("app.checks.json")).unwrap();

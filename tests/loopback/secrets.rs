@@ -124,3 +124,17 @@ fn only_a_caller_with_control_is_shown_a_commands_output() {
     assert_has(&body, "`ls` exited with code");
     assert!(!body.contains("own-words"), "{body}");
 }
+
+#[test]
+fn the_reason_for_a_pause_or_a_drain_is_only_for_a_caller_with_control() {
+    let folder = tempfile::tempdir().unwrap();
+    let sidecar = Sidecar::with_state(folder.path(), "--no-loopback-control");
+    let as_operator = |arguments| run(readylatch(arguments).current_dir(&folder)).ok();
+    as_operator("pause 1h --reason Acme --state-dir .");
+    as_operator("drain 1h --reason Acme --state-dir .");
+    for (route, cause) in [("/livez", "paused"), ("/readyz", "draining")] {
+        let answer = sidecar.get(route).body;
+        assert!(answer.contains(cause) && !answer.contains("Acme"), "{answer}");
+    }
+    assert!(as_operator("status --state-dir .").contains("Acme"));
+}

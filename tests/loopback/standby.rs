@@ -238,17 +238,28 @@ fn a_resident_that_is_killed_or_stopped_costs_only_the_standby() {
 }
 
 #[test]
-fn the_resident_is_a_sibling_of_the_hook_and_ignores_the_signals_of_pkill() {
+fn the_resident_is_a_sibling_of_the_hook_and_holds_no_folder_of_the_apps() {
     let pod = Pod::new(json!({"app": {}}));
-    let sidecar = pod.start("", &["app"]);
-    let resident = pod.resident("app");
-    assert_eq!(status_of(resident.as_raw_pid() as u32, "PPid"), u64::from(std::process::id()));
+    let _sidecar = pod.start("", &["app"]);
+    let resident = pod.resident("app").as_raw_pid();
+    assert_eq!(status_of(resident as u32, "PPid"), u64::from(std::process::id()));
+    assert_eq!(fs::read_link(format!("/proc/{resident}/cwd")).unwrap(), pod.folder.path());
+}
+
+#[test]
+fn only_a_resident_that_runs_commands_outlasts_a_signal() {
+    let command = json!([{"exec": {"command": ["sh", "-c", "pwd >here"]}}]);
+    let pod = Pod::new(json!({"idle": {}, "runs": {"readiness": command}}));
+    let sidecar = pod.start("", &["idle", "runs"]);
+    assert!(pod.folder.path().join("runs/here").exists());
+    let [idle, runs] = ["idle", "runs"].map(|it| pod.resident(it));
     for signal in [Signal::TERM, Signal::HUP, Signal::INT, Signal::QUIT, Signal::USR1] {
-        kill_process(resident, signal).unwrap();
+        kill_process(runs, signal).unwrap();
     }
-    drop(sidecar);
-    pod.is_served_by_a_standby();
-    assert!(is_running(resident));
+    kill_process(idle, Signal::TERM).unwrap();
+    eventually("the idle one has left", || !is_running(idle));
+    assert_eq!(sidecar.verdict("/readyz?container=runs"), "200 pass");
+    assert!(is_running(runs));
 }
 
 #[test]

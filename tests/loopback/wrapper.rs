@@ -25,7 +25,8 @@ fn no_process_shows_the_commands_words_or_the_containers_name() {
         Sidecar::with_config(&format!("{{version: 1, containers: {{{name}: {{}}}}}}"), "");
     let wrapped = |command: &str| sidecar.probe(&format!("ready --container {name} -- {command}"));
     let search = wrapped(&format!("pgrep -f {name}"));
-    assert_eq!((search.code, search.out.as_str()), (1, "`pgrep` exited with code 1\n"));
+    let message = "`pgrep` exited with code 1: no output from `pgrep -f my-worker-";
+    assert!(search.code == 1 && search.out.starts_with(message), "{search:?}");
     assert_eq!(wrapped("pgrep -f readylatch").code, 0);
 }
 

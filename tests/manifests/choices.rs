@@ -85,7 +85,7 @@ fn never_for_one_container_overrides_a_limit_for_all() {
         assert_eq!(gates["web"][key], "5m");
         assert_eq!(
             Vec::from_iter(gates["db"].as_object().unwrap().keys()),
-            ["liveness", "enforceAfter", "enforceIfIdle", "readinessFollowsLiveness"]
+            ["liveness", "enforceAfter", "readinessFollowsLiveness", "livenessFailureThreshold"]
         );
     }
 }

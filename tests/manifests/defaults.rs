@@ -1,5 +1,5 @@
-//! What inject does by default so that a pod is no worse off: our readiness probe, the limit on an
-//! idle boot, the standby, and a folder that one container can't turn against another.
+//! What inject does by default so that a pod is no worse off: our readiness probe, the limit on a
+//! boot, the standby, and a folder that one container can't turn against another.
 
 use super::*;
 use crate::support::assert_has;
@@ -10,7 +10,7 @@ const COMMAND: &str = "livenessProbe: {exec: {command: [a]}}";
 fn a_container_with_only_a_liveness_probe_gets_our_readiness_probe() {
     let out = injected("", &pod("livenessProbe: {exec: {command: [a]}, failureThreshold: 5}"));
     let expected = "{httpGet: {path: /readyz, port: 7311, scheme: HTTP}, periodSeconds: 2, \
-                    timeoutSeconds: 5, failureThreshold: 1}";
+                    timeoutSeconds: 5, failureThreshold: 2}";
     assert_eq!(app(&out)["readinessProbe"], yaml(expected));
     let gate = gates(&out)["app"].take();
     assert_eq!(
@@ -26,6 +26,15 @@ fn a_container_with_only_a_liveness_probe_gets_our_readiness_probe() {
 }
 
 #[test]
+fn beside_a_container_with_a_readiness_probe_it_keeps_its_own_until_it_is_asked_for() {
+    let two = pod_with("", &format!("{{name: a, {LIVE}, {READY}}}, {{name: b, {LIVE}}}"));
+    assert_eq!(injected("", &two)["spec"]["containers"][1], two["spec"]["containers"][1]);
+    assert_has(&ran("inject", &two).err, "b has only a liveness probe, and keeps it; to give it");
+    let asked = injected("", &annotated("readylatch/latch-on.b: live", two));
+    assert_eq!(gates(&asked)["b"]["readinessFollowsLiveness"], true);
+}
+
+#[test]
 fn our_readiness_probe_keeps_its_tuning_and_gives_way_to_one_of_the_users() {
     let mut tuned = injected("", &pod(LIVE));
     tuned["spec"]["containers"][0]["readinessProbe"]["periodSeconds"] = 7.into();
@@ -38,14 +47,15 @@ fn our_readiness_probe_keeps_its_tuning_and_gives_way_to_one_of_the_users() {
 }
 
 #[test]
-fn the_limit_on_an_idle_boot_comes_with_the_default_limit_and_never_cuts_a_startup_probe_short() {
+fn the_default_limit_is_30_minutes_and_one_on_an_idle_boot_never_cuts_a_startup_probe_short() {
     let startup = format!("{LIVE}, startupProbe: {{tcpSocket: {{port: 1}}, failureThreshold: 30}}");
     for (flags, probes, limits) in [
-        ("", LIVE, " --enforce-if-idle 2m --enforce-after 30m"),
+        ("", LIVE, " --enforce-after 30m"),
+        ("", &startup, " --enforce-after 30m"),
         ("--enforce-if-idle 5m", LIVE, " --enforce-if-idle 5m --enforce-after 30m"),
         ("--enforce-if-idle never", LIVE, " --enforce-if-idle never --enforce-after 30m"),
         ("--enforce-after 2h", LIVE, " --enforce-after 2h"),
-        ("", &startup, " --enforce-if-idle 5m1s --enforce-after 30m"),
+        ("--enforce-if-idle 2m", &startup, " --enforce-if-idle 5m1s --enforce-after 30m"),
     ] {
         let args = words(&sidecar(&injected(flags, &pod(probes)))["args"]);
         assert_eq!(args.split_once("--no-loopback-control").unwrap().1, limits);

@@ -37,7 +37,17 @@ fn eject_gives_the_original_and_inject_gives_what_it_would_write_today() {
     for (original, old, flags) in RELEASES {
         let (original, old) = (yaml(original), yaml(old));
         assert_eq!(rewritten("eject", &old), original);
-        assert_eq!(rewritten("inject", &old), injected(flags, &original));
+        // A container with only a liveness probe keeps its latch, though today it has to be asked for.
+        let names = |it: &Value| {
+            let gates = gates(it.pointer("/spec/template").unwrap_or(it));
+            Vec::from_iter(gates.as_object().unwrap().keys().cloned()).join(",")
+        };
+        assert_eq!(names(&rewritten("inject", &old)), names(&old));
+        let all = format!("--containers {}", names(&old));
+        assert_eq!(
+            rewritten(&format!("inject {all}"), &old),
+            injected(&format!("{flags} {all}"), &original)
+        );
     }
 }
 

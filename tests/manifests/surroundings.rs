@@ -336,7 +336,8 @@ fn an_autoscaler_divides_by_the_pods_own_limits_where_it_has_no_requests() {
     let target = "scaleTargetRef: {kind: Pod, name: shop}";
     let autoscaler = [object("autoscaling/v1", "HorizontalPodAutoscaler", target)];
     for (resources, warnings) in [("", 1), ("resources: {limits: {cpu: 1}}", 0)] {
-        let original = pod_with(resources, &format!("{{name: app, {LIVE}}}"));
+        let app = format!("{{name: app, {LIVE}, resources: {{requests: {{cpu: 10m}}}}}}");
+        let original = pod_with(resources, &app);
         assert_eq!(injected_among("", &original, &autoscaler).1.len(), warnings);
     }
 }

@@ -89,12 +89,16 @@ pub fn status_of(id: u32, field: &str) -> u64 {
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-/// Every live process whose working directory is this folder, with its command line.
+/// Every live process whose working directory is this folder, or that is ours and has left it, with its command line.
 pub fn processes_in(folder: &Path) -> Vec<(Pid, String)> {
     let found = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         let words = std::fs::read_to_string(entry.path().join("cmdline")).ok()?;
-        (std::fs::read_link(entry.path().join("cwd")).ok()? == folder).then_some((pid, words))
+        let variables = std::fs::read_to_string(entry.path().join("environ")).unwrap_or_default();
+        let has_left =
+            variables.contains(&format!("READYLATCH_WORKING_DIR={}\0", folder.display()));
+        (has_left || std::fs::read_link(entry.path().join("cwd")).ok()? == folder)
+            .then_some((pid, words))
     });
     found.collect()
 }

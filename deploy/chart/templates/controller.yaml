@@ -68,7 +68,9 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [""], resources: [replicationcontrollers, namespaces], verbs: [get]}
   {{- if .Values.readNamespaceRules }}
-  - {apiGroups: [""], resources: [namespaces, limitranges, resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces, limitranges, resourcequotas, services], verbs: [list, watch]}
+  - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [ingresses, ingressclasses], verbs: [list, watch]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -48,7 +48,9 @@ rules:
   {{- end }}
   {{- if .Values.readNamespaceRules }}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [limitranges, resourcequotas, services], verbs: [list, watch]}
+  - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [ingresses, ingressclasses], verbs: [list, watch]}
   {{- end }}
   {{- if include "readylatch.hasController" . }}
   - {apiGroups: [""], resources: [services], resourceNames: [readylatch-controller], verbs: [list, watch]}

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     api::{
-        ending::{EndCause, Ending, FailedProbe, Observed, Termination},
+        ending::{self, EndCause, Ending, FailedProbe, Observed, Termination},
         probe::Probe,
         tags::Symptom,
         text,
@@ -72,9 +72,13 @@ impl Inquiry<'_> {
         if setup.gate.is_none() {
             termination.message.clear();
         }
+        let killing = self.killing(run);
+        // The kubelet's event settles what a sidecar that was not told the threshold could not.
+        if let Some((_, Motive::Probe(Probe::Liveness))) = killing {
+            termination.message = termination.message.replace(ending::AS_CONTEXT, "");
+        }
         let of_status = Ending::of(&Observed::default(), Some(&termination));
         let (_, tags) = termination.our_line().unwrap_or_default();
-        let killing = self.killing(run);
         let killed_at = killing.map(|(at, _)| at).or(run.finished_at()).unwrap_or(self.now);
         let with_cause = |cause, why: &str| Ending {
             cause,

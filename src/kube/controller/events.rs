@@ -193,7 +193,7 @@ impl ProbeFailure {
             container: event.container()?,
             probe: Probe::from_word(&probe.to_lowercase()).ok()?,
             output: text::one_line(
-                &redact::credentials(&text::one_line(output, 4 * MAX_MESSAGE_CHARS)),
+                &redact::all(&text::one_line(output, 4 * MAX_MESSAGE_CHARS)),
                 MAX_MESSAGE_CHARS,
             ),
             count: event.count,

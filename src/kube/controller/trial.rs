@@ -199,11 +199,11 @@ impl Finding<'_> {
         self.seen_at >= lapsed_at.unwrap_or(mark.time() + OBEYED_AFTER)
     }
 
-    /// The name of the pod and any figures differ from one refusal to the next, so those are left out.
+    /// The name of the pod, any figures and what we have redacted differ from one refusal to the next, so those are left out.
     fn is_same_refusal(&self, mark: &Mark) -> bool {
         let Witness::RefusedOwner(owner) = self.witness else { return false };
         let is_steady = |word: &&str| {
-            !word.contains(&owner.name) && !word.contains(|c: char| c.is_ascii_digit())
+            !word.contains(&owner.name) && !word.contains(|c: char| c.is_ascii_digit() || c == '[')
         };
         let [old, new] = [&mark.message, &self.fault.message].map(|it| it.split(' '));
         old.filter(is_steady).eq(new.filter(is_steady))

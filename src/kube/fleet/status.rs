@@ -1,6 +1,6 @@
 //! What `status` has found in each pod, and its table in kubectl's manner, with the worst first.
 
-use std::time::SystemTime;
+use std::{collections::BTreeSet, time::SystemTime};
 
 use serde::{Serialize, Serializer};
 
@@ -15,8 +15,12 @@ use crate::{
         ending::{Ending, Observed},
         probe::{Cause, CheckReport, Probe, Status},
         status::{ContainerStatus, OverrideStatus, Phase, SidecarStatus},
+        text,
     },
-    kube::pod::{BACKED_OUT, KubeletStatus, LivePod},
+    kube::{
+        inject,
+        pod::{BACKED_OUT, KubeletStatus, LivePod},
+    },
 };
 
 pub struct PodStatus<'a> {
@@ -137,6 +141,21 @@ impl<'a> PodStatus<'a> {
         Some((phase, severity, error))
     }
 
+    /// What the sidecar has not been given in this pod.
+    fn notes(&self) -> Vec<String> {
+        let Ok(sidecar) = &self.answer else { return Vec::new() };
+        let gated = sidecar.containers.iter().map(|it| self.pod.container_of_gate(&it.name));
+        let gated = Vec::from_iter(gated.map(|it| it.map(|it| &*it.name)));
+        let left = self
+            .pod
+            .with_only_liveness()
+            .filter(|it| !gated.contains(&Some(it)) && !gated.contains(&None));
+        let ignored = self.pod.ignored_settings().map(text::inert_line);
+        let ignored =
+            ignored.map(|it| format!("the namespace has a setting that is ignored: {it}"));
+        left.map(inject::how_to_ask).chain(ignored).collect()
+    }
+
     /// The kubelet knows these even if the sidecar could not be asked.
     pub fn down_containers(&self) -> Vec<DownContainer<'a>> {
         let is_unknown = self.answer.as_ref().is_err_and(PodError::is_failure);
@@ -212,6 +231,8 @@ impl Serialize for PodStatus<'_> {
             stuck: Option<&'a str>,
             #[serde(skip_serializing_if = "Vec::is_empty")]
             containers: Vec<DownContainer<'a>>,
+            #[serde(skip_serializing_if = "Vec::is_empty")]
+            notes: Vec<String>,
             #[serde(flatten)]
             status: Option<&'a SidecarStatus>,
         }
@@ -222,6 +243,7 @@ impl Serialize for PodStatus<'_> {
             error: self.answer.as_ref().err().map(ToString::to_string),
             phase: self.unanswered().map(|(phase, ..)| phase),
             stuck: self.pod.back_out.as_deref(),
+            notes: self.notes(),
             containers: self.down_containers(),
             status: self.answer.as_ref().ok(),
         };
@@ -249,11 +271,13 @@ type Row = [String; HEADINGS.len()];
 pub struct Table {
     rows: Vec<(Severity, Row)>,
     has_other_version: bool,
+    notes: BTreeSet<String>,
 }
 
 impl Table {
     pub fn add(&mut self, status: &PodStatus) {
         self.has_other_version |= status.answer.as_ref().is_ok_and(|it| it.version != VERSION);
+        self.notes.extend(status.notes());
         let (namespace, pod) = (status.pod.metadata.namespace.as_str(), &status.pod.metadata.name);
         let mut add = |severity, row: [&str; HEADINGS.len()]| {
             self.rows.push((severity, row.map(String::from)))
@@ -306,16 +330,15 @@ impl Table {
     pub fn render(mut self, has_namespaces: bool, is_wide: bool) -> String {
         // Rows of one rank are in the order of their first cells, which name them.
         self.rows.sort();
-        table::render(
-            HEADINGS,
-            self.rows.into_iter().map(|(_, row)| row),
-            |heading| match heading {
+        let table = table::render(HEADINGS, self.rows.into_iter().map(|(_, row)| row), |heading| {
+            match heading {
                 "NAMESPACE" => !has_namespaces,
                 "VERSION" => !self.has_other_version && !is_wide,
                 "SETTINGS" => !is_wide,
                 _ => false,
-            },
-        )
+            }
+        });
+        self.notes.iter().fold(table, |text, note| format!("{text}\nnote: {note}"))
     }
 }
 

@@ -23,14 +23,17 @@ use self::{
 };
 pub use self::{
     plan::{
-        cluster::Cluster,
+        cluster::{Cluster, Context},
         decision::Decision,
         json::{Get, items, value_at},
         mesh::is_proxy,
         probe::Timing,
         record::CONFIG_VARIABLE,
         repair::{Refit, keep_injected, restore_restart_policy},
-        settings::{ANNOTATION_PREFIX, OPT_IN, SKIPPED_ANNOTATION, STAMP_ANNOTATION, with_prefix},
+        settings::{
+            ANNOTATION_PREFIX, IGNORED_ANNOTATION, OPT_IN, SKIPPED_ANNOTATION, STAMP_ANNOTATION,
+            how_to_ask, with_prefix,
+        },
     },
     workload::{Action, Job, plan_pod, refit_pod},
 };

@@ -125,7 +125,8 @@ pub fn rewrite(
     let (metadata, kind): (Metadata, _) = (view::of(object.at("metadata")), of.kind.as_str());
     let (name, namespace) =
         (metadata.name.as_ref().unwrap_or(&metadata.generate_name), metadata.namespace.as_deref());
-    let context = Context { cluster, kind, name, namespace, setting_prefix: "--" };
+    let context =
+        Context { cluster, kind, name, namespace, setting_prefix: "--", is_admission: false };
     let subject = text::one_line(&format!("{kind}/{name}"), 300);
     let mut note =
         |text: String, kind| journal.notes.push(Note { kind, workload: subject.clone(), text });
@@ -160,7 +161,7 @@ pub fn rewrite(
     };
     let (mut changed, notes) = match decision.map_err(in_workload)? {
         Decision::Change { template, notes } => (template, notes),
-        Decision::NotWanted(why) => {
+        Decision::NotWanted(why) | Decision::NotAsked(why) => {
             note(format!("left alone: {why}"), NoteKind::Done);
             return Ok(false);
         }
@@ -169,8 +170,10 @@ pub fn rewrite(
             return Ok(false);
         }
     };
-    let (summary, is_ejected) =
-        (notes.summary.join("; "), view::of::<Pod>(&changed).container(NAME).is_none());
+    let (summary, is_ejected) = (
+        [notes.summary, notes.not_asked].concat().join("; "),
+        view::of::<Pod>(&changed).container(NAME).is_none(),
+    );
     if job.as_patch {
         // The live workload may be the original, or this input if that was injected already.
         if let (Action::Inject(_), Ok(Decision::Change { template: original, .. })) =
@@ -189,7 +192,10 @@ pub fn rewrite(
         Action::Eject { .. } => "left alone: it has neither sidecar nor probes".into(),
     };
     note(text, NoteKind::Done);
-    notes.refusals.into_iter().chain(notes.warnings).for_each(|text| note(text, NoteKind::Warning));
+    [notes.refusals, notes.changes_to_scaling, notes.warnings]
+        .concat()
+        .into_iter()
+        .for_each(|text| note(text, NoteKind::Warning));
     if let Some(template) = object.pointer_mut(pointer) {
         *template = changed;
     }
@@ -199,23 +205,17 @@ pub fn rewrite(
 /// Plans a pod that is about to be created, with its annotations over `flags`.
 pub fn plan_pod(
     pod: &Value,
-    namespace: &str,
     flags: &RawSettings,
-    cluster: &Cluster,
+    context: Context,
 ) -> Result<Decision, PlanErrorKind> {
     annotations(pod, "")
-        .and_then(|own| plan::inject(pod, flags, &own, context_of_pod(namespace, cluster)))
+        .and_then(|own| plan::inject(pod, flags, &own, context))
         .map_err(|error| error.kind)
 }
 
 /// For a pod that [`plan_pod`] has injected, and that other webhooks have changed since.
-pub fn refit_pod(pod: &Value, namespace: &str, cluster: &Cluster) -> Result<Refit, PlanError> {
-    repair::refit(pod, &annotations(pod, "")?, context_of_pod(namespace, cluster))
-}
-
-fn context_of_pod<'a>(namespace: &'a str, cluster: &'a Cluster) -> Context<'a> {
-    let (namespace, setting_prefix) = (Some(namespace), ANNOTATION_PREFIX);
-    Context { cluster, kind: "Pod", name: "", namespace, setting_prefix }
+pub fn refit_pod(pod: &Value, context: Context) -> Result<Refit, PlanError> {
+    repair::refit(pod, &annotations(pod, "")?, context)
 }
 
 /// Operators put probes anywhere in their own kinds.

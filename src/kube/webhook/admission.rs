@@ -9,10 +9,10 @@ use crate::{
     config::setting::RawSettings,
     kube::{
         inject::{
-            self, ANNOTATION_PREFIX, Cluster, Decision, Get, OPT_IN, Refit, SKIPPED_ANNOTATION,
-            STAMP_ANNOTATION, items, with_prefix,
+            self, ANNOTATION_PREFIX, Cluster, Context, Decision, Get, IGNORED_ANNOTATION, OPT_IN,
+            Refit, SKIPPED_ANNOTATION, STAMP_ANNOTATION, items, with_prefix,
         },
-        pod::{self, LivePod, Stamp},
+        pod::{self, LivePod, Stamp, Workload},
         view::{self, Container, Labels, NAME, Pod},
     },
     sidecar::log::Format,
@@ -55,6 +55,21 @@ pub struct Known {
     pub controller: Option<String>,
 }
 
+impl Known {
+    fn around<'a>(&'a self, pod: &'a LivePod, namespace: &'a str) -> Context<'a> {
+        let (Workload { kind, name, .. }, cluster, namespace) =
+            (pod.workload(), &self.cluster, Some(namespace));
+        Context {
+            cluster,
+            kind,
+            name,
+            namespace,
+            setting_prefix: ANNOTATION_PREFIX,
+            is_admission: true,
+        }
+    }
+}
+
 /// This is the `reason` label of a metric, and the first word of the annotation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "snake_case", const_into_str)]
@@ -65,11 +80,13 @@ pub enum SkipReason {
     OptedOut,
     NoProbes,
     NoLiveness,
+    NoReadiness,
     BackedOut,
     Operator,
     Unsupported,
     BadSettings,
     WouldBeRefused,
+    WouldChangeScaling,
     BadRequest,
     Error,
 }
@@ -100,8 +117,13 @@ impl Outcome {
     fn skipped_as(pod: &Value, mut native: Value, reason: SkipReason, why: &str) -> Self {
         let why = text::one_line(why, 1000);
         annotate(&mut native, SKIPPED_ANNOTATION, Some(format!("{}: {why}", reason.into_str())));
-        let is_wanted =
-            matches!(reason, SkipReason::OptedOut | SkipReason::NoProbes | SkipReason::NoLiveness);
+        let is_wanted = matches!(
+            reason,
+            SkipReason::OptedOut
+                | SkipReason::NoProbes
+                | SkipReason::NoLiveness
+                | SkipReason::NoReadiness
+        );
         Self {
             patch: if annotations_fit(&native) {
                 json_patch::diff(pod, &native)
@@ -157,13 +179,13 @@ impl Policy {
             Outcome::skipped(pod, SkipReason::Operator, why)
         } else {
             match known {
-                Ok(known) => self.inject(pod, namespace, &known, live.metadata.owner_uid()),
+                Ok(known) => self.inject(pod, namespace, &known, &live),
                 Err(why) => Outcome::skipped(pod, SkipReason::Error, &why),
             }
         }
     }
 
-    fn inject(&self, pod: &Value, namespace: &str, known: &Known, owner_uid: &str) -> Outcome {
+    fn inject(&self, pod: &Value, namespace: &str, known: &Known, live: &LivePod) -> Outcome {
         let (mut original, mut defaults) = (pod.clone(), self.defaults.clone());
         // Whoever can create a pod can run any image, but not under a name that policies trust.
         let annotations =
@@ -179,22 +201,37 @@ impl Policy {
             defaults.entry("controller".into()).or_insert(address.clone());
         }
         let skip = |reason, why: &str| Outcome::skipped(pod, reason, why);
-        let mut injected = match inject::plan_pod(&original, namespace, &defaults, &known.cluster) {
-            Ok(Decision::Change { template, .. }) if has_nothing_to_gain(pod, &template) => {
-                let why =
-                    "it has no liveness or startup probe; label the pod itself to inject it anyway";
-                return skip(SkipReason::NoLiveness, why);
-            }
-            Ok(Decision::Change { template, notes }) => match notes.refusals.first() {
-                Some(why) => return skip(SkipReason::WouldBeRefused, why),
-                None => template,
-            },
-            Ok(Decision::Skipped(why)) => return skip(SkipReason::Unsupported, &why),
-            Ok(Decision::NotWanted(why)) => return skip(SkipReason::NoProbes, &why),
-            Err(error) => return skip(SkipReason::BadSettings, &error.to_string()),
-        };
+        let (mut injected, notes) =
+            match inject::plan_pod(&original, &defaults, known.around(live, namespace)) {
+                Ok(Decision::Change { template, notes }) => (template, notes),
+                Ok(Decision::Skipped(why)) => return skip(SkipReason::Unsupported, &why),
+                Ok(Decision::NotWanted(why)) => return skip(SkipReason::NoProbes, &why),
+                Ok(Decision::NotAsked(why)) => return skip(SkipReason::NoReadiness, &why),
+                Err(error) => return skip(SkipReason::BadSettings, &error.to_string()),
+            };
+        let [before, after] = [pod, &injected].map(view::of::<Pod>);
+        let anyway = |why: &str| format!("{why}; label the pod itself to inject it anyway");
+        if has_nothing_to_gain(&before, &after) {
+            return match notes.not_asked.first() {
+                Some(why) => skip(SkipReason::NoReadiness, why),
+                None => {
+                    skip(SkipReason::NoLiveness, &anyway("it has no liveness or startup probe"))
+                }
+            };
+        } else if let Some(why) = notes.refusals.first() {
+            return skip(SkipReason::WouldBeRefused, why);
+        } else if let Some(why) =
+            notes.changes_to_scaling.first().filter(|_| !before.metadata.opts_in())
+        {
+            return skip(
+                SkipReason::WouldChangeScaling,
+                &anyway(&format!("with the sidecar, {why}")),
+            );
+        }
+        let ignored =
+            Some(text::one_line(&notes.ignored.join("; "), 1000)).filter(|it| !it.is_empty());
         let revision = &self.revision(pod, namespace, &known.cluster);
-        let stamp = Some(Stamp { revision, owner_uid }.to_string());
+        let stamp = Some(Stamp { revision, owner_uid: live.metadata.owner_uid() }.to_string());
         if let Some((_, why)) = known.back_outs.iter().find(|(it, _)| it == revision) {
             let mut native = pod.clone();
             annotate(&mut native, STAMP_ANNOTATION, stamp);
@@ -202,6 +239,7 @@ impl Policy {
         }
         annotate(&mut injected, STAMP_ANNOTATION, stamp);
         annotate(&mut injected, SKIPPED_ANNOTATION, None);
+        annotate(&mut injected, IGNORED_ANNOTATION, ignored.clone());
         self.add_pull_secrets(&mut injected);
         if !annotations_fit(&injected) {
             return skip(SkipReason::WouldBeRefused, "its annotations leave no room for ours");
@@ -209,9 +247,11 @@ impl Policy {
         Outcome {
             skipped: None,
             patch: json_patch::diff(&original, &injected),
-            warning: ignored_image.map(|_| {
+            warning: (ignored
+                .map(|it| format!("the namespace has a setting that is ignored: {it}")))
+            .or(ignored_image.map(|_| {
                 format!("{IMAGE_ANNOTATION} is ignored, because the webhook does not allow it")
-            }),
+            })),
             is_repeat: false,
         }
     }
@@ -238,7 +278,7 @@ impl Policy {
             is_stamped = true;
         }
         let known = known.filter(|_| is_stamped);
-        match known.and_then(|it| inject::refit_pod(&repaired, namespace, &it.cluster).ok()) {
+        match known.and_then(|it| inject::refit_pod(&repaired, it.around(live, namespace)).ok()) {
             Some(Refit::Fitted(fitted)) => Outcome::repeat(pod, &fitted),
             Some(Refit::Ejected(mut native, why)) => {
                 annotate(&mut native, STAMP_ANNOTATION, None);
@@ -297,11 +337,9 @@ fn was_sent_without_sidecar(pod: &Value) -> bool {
 
 /// Only liveness and startup probes kill. So a pod that has neither gets the sidecar only if it has
 /// asked for it itself, and not merely its namespace. A readiness check of ours is such a request.
-fn has_nothing_to_gain(original: &Value, injected: &Value) -> bool {
-    let [original, injected] = [original, injected].map(view::of::<Pod>);
-    let view::Metadata { labels, annotations, .. } = &original.metadata;
-    let settings = with_prefix(annotations, ANNOTATION_PREFIX);
-    let has_asked = [labels, annotations].iter().any(|it| it.get(OPT_IN) == Some("true"))
+fn has_nothing_to_gain(original: &Pod, injected: &Pod) -> bool {
+    let settings = with_prefix(&original.metadata.annotations, ANNOTATION_PREFIX);
+    let has_asked = original.metadata.opts_in()
         || settings.keys().any(|key| key.split('.').next() == Some("ready"));
     let can_kill = |it: &Container| it.liveness_probe.is_some() || it.startup_probe.is_some();
     let is_gated = |it: &&Container| it.handlers().any(|hook| hook.runs_ours("poststart"));

@@ -4,7 +4,11 @@
 use std::net::{IpAddr, SocketAddr};
 
 use clap::Args;
-use k8s_openapi::api::core::v1::{LimitRange, Namespace, ResourceQuota, Service};
+use k8s_openapi::api::{
+    autoscaling::v2::HorizontalPodAutoscaler,
+    core::v1::{LimitRange, Namespace, ResourceQuota, Service},
+    networking::v1::{Ingress, IngressClass},
+};
 use kube::Client;
 use serde_json::{Value, json};
 
@@ -38,8 +42,8 @@ pub struct PolicyFlags {
     /// Add this Secret of the pod's namespace to its imagePullSecrets. You can give several
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pull_secret: Vec<String>,
-    /// Watch Namespaces, LimitRanges and ResourceQuotas, to apply a namespace's settings, to fit the
-    /// sidecar to its rules, and to leave it out where they would refuse it
+    /// Watch Namespaces, LimitRanges, ResourceQuotas, autoscalers, Services and Ingresses, to apply a
+    /// namespace's settings, to fit the sidecar to them, and to leave it out where it would do harm
     #[arg(long)]
     read_namespace_rules: bool,
     /// Take the sidecar out of a workload that can't start with it. Both the webhook and the
@@ -77,11 +81,22 @@ impl Injector {
     /// Starts the watches that the policy needs. It needs none without a client.
     pub fn start(policy: Policy, client: Option<&Client>) -> Self {
         let allows_image = policy.allows_image;
-        let keep = move |update: Update<_>| Some(as_rule(&update.object, allows_image));
-        let kinds = [kind::<Namespace>(), kind::<LimitRange>(), kind::<ResourceQuota>()];
+        let keep =
+            |kind: String| move |it: Update<_>| Some(as_rule(&kind, &it.object, allows_image));
+        let kinds = [
+            kind::<Namespace>(),
+            kind::<LimitRange>(),
+            kind::<ResourceQuota>(),
+            kind::<HorizontalPodAutoscaler>(),
+            kind::<Service>(),
+            kind::<Ingress>(),
+            kind::<IngressClass>(),
+        ];
         let rules =
             client.filter(|_| policy.reads_namespace_rules).into_iter().flat_map(|client| {
-                kinds.iter().map(move |it| (it.kind.clone(), Cache::watch(client, it, None, keep)))
+                kinds.iter().map(move |it| {
+                    (it.kind.clone(), Cache::watch(client, it, None, keep(it.kind.clone())))
+                })
             });
         let reports = client
             .filter(|_| policy.backs_out)
@@ -113,7 +128,7 @@ impl Injector {
     }
 
     pub fn review(&self, pod: &Value, namespace: &str) -> Outcome {
-        let known = self.rules_of(namespace).and_then(|cluster| {
+        let known = self.rules_for(pod, namespace).and_then(|cluster| {
             Ok(Known {
                 cluster,
                 back_outs: self.back_outs_of(pod, namespace)?,
@@ -125,7 +140,7 @@ impl Injector {
 
     /// The pod's revision, if it would get the sidecar were there no back-out.
     pub fn would_inject(&self, pod: &Value, namespace: &str) -> Result<Option<String>, NotReady> {
-        let cluster = self.rules_of(namespace)?;
+        let cluster = self.rules_for(pod, namespace)?;
         let revision = self.policy.revision(pod, namespace, &cluster);
         let outcome = self.policy.review(pod, namespace, Ok(Known { cluster, ..Known::default() }));
         Ok(outcome.skipped.is_none().then_some(revision))
@@ -133,17 +148,39 @@ impl Injector {
 
     /// The setting that a pod of this namespace has unless it says otherwise.
     pub fn setting_in(&self, namespace: &str, name: &str) -> Result<Option<String>, NotReady> {
-        let own = self.rules_of(namespace)?.settings_of(Some(namespace)).unwrap_or_default();
+        let own = self
+            .rules_of(namespace, |kind, _| kind == "Namespace")?
+            .settings_of(Some(namespace))
+            .unwrap_or_default();
         Ok(own.get(name).or(self.policy.defaults.get(name)).cloned())
     }
 
-    fn rules_of(&self, namespace: &str) -> Result<Cluster, NotReady> {
+    /// A namespace may have thousands of autoscalers and Services, so only those that name the pod's
+    /// workload or one of its labels are parsed.
+    fn rules_for(&self, pod: &Value, namespace: &str) -> Result<Cluster, NotReady> {
+        let (live, Metadata { labels, .. }) =
+            (view::of::<LivePod>(pod), view::of(pod.at("metadata")));
+        let names = labels.0.values().filter_map(Value::as_str).chain([live.workload().name]);
+        let names = Vec::from_iter(names.map(|it| json!(it).to_string()));
+        self.rules_of(namespace, |kind, text| {
+            !matches!(kind, "HorizontalPodAutoscaler" | "Service")
+                || names.iter().any(|it| text.contains(it))
+        })
+    }
+
+    fn rules_of(
+        &self,
+        namespace: &str,
+        is_wanted: impl Fn(&str, &str) -> bool,
+    ) -> Result<Cluster, NotReady> {
         let mut cluster = Cluster::default();
         for (kind, cache) in &self.rules {
             let objects = &cache.read()?.objects;
             let own = objects.get(&(String::new(), namespace.into()));
-            let within = in_namespace(objects, namespace).map(|(_, it)| it);
-            for text in own.into_iter().chain(within) {
+            let within = in_namespace(objects, if kind == "IngressClass" { "" } else { namespace });
+            for text in
+                own.into_iter().chain(within.map(|(_, it)| it)).filter(|it| is_wanted(kind, it))
+            {
                 cluster.add("v1", kind, &serde_json::from_str(text).unwrap_or_default());
             }
         }
@@ -172,10 +209,15 @@ fn only_back_outs(update: Update<Vec<Mark>>) -> Option<Vec<Mark>> {
     (!marks.is_empty()).then_some(marks)
 }
 
-/// What the planner reads of a Namespace, a LimitRange or a ResourceQuota.
-fn as_rule(object: &Value, allows_image: bool) -> Box<str> {
-    let Metadata { name, namespace, labels, mut annotations, .. } = view::of(object.at("metadata"));
-    annotations.0.retain(|key, _| !key.starts_with("kubectl.kubernetes.io/"));
+/// What the planner reads of an object.
+fn as_rule(kind: &str, object: &Value, allows_image: bool) -> Box<str> {
+    let Metadata { name, namespace, mut labels, mut annotations, .. } =
+        view::of(object.at("metadata"));
+    labels.0.retain(|_, _| kind == "Namespace");
+    annotations.0.retain(|key, _| match kind {
+        "Namespace" => !key.starts_with("kubectl.kubernetes.io/"),
+        _ => key.ends_with("class"),
+    });
     if !allows_image && annotations.0.shift_remove(IMAGE_ANNOTATION).is_some() {
         tracing::warn!(
             namespace = name,
@@ -183,7 +225,8 @@ fn as_rule(object: &Value, allows_image: bool) -> Box<str> {
         );
     }
     let metadata = json!({"name": name, "namespace": namespace, "labels": labels.0, "annotations": annotations.0});
-    let rule =
-        json!({"metadata": metadata, "spec": object.at("spec"), "status": object.at("status")});
-    rule.to_string().into()
+    let (spec, status) =
+        (object.at("spec"), (kind == "ResourceQuota").then(|| object.at("status")));
+    let spec = if kind == "Service" { &json!({"selector": spec.at("selector")}) } else { spec };
+    json!({"metadata": metadata, "spec": spec, "status": status}).to_string().into()
 }

@@ -13,7 +13,7 @@ use super::{
 use crate::kube::inject::{Cluster, keep_injected};
 
 fn pod(changes: &str) -> Value {
-    let app = json!({"name": "app", "livenessProbe": {"tcpSocket": {"port": 80}}, "resources": {"requests": {"cpu": "100m"}}});
+    let app = json!({"name": "app", "livenessProbe": {"tcpSocket": {"port": 80}}, "readinessProbe": {"httpGet": {"port": 80}}, "resources": {"requests": {"cpu": "100m"}}});
     let mut pod = json!({"kind": "Pod", "metadata": {"generateName": "shop-"}, "spec": {"containers": [app]}});
     json_patch::merge(&mut pod, &serde_saphyr::from_str(changes).unwrap());
     pod
@@ -96,7 +96,7 @@ fn a_pod_that_is_left_alone_gains_only_the_annotation_that_says_why() {
             "at /readylatch",
         ),
         (
-            "spec: {containers: [{name: a, livenessProbe: {grpc: {port: 1}, timeoutSeconds: 2147483647}}]}",
+            "spec: {containers: [{name: a, livenessProbe: {grpc: {port: 1}, timeoutSeconds: 2147483647}, readinessProbe: {grpc: {port: 1}}}]}",
             BadSettings,
             "at most a year",
         ),
@@ -127,6 +127,97 @@ fn a_pod_that_is_left_alone_gains_only_the_annotation_that_says_why() {
     }
     let (skipped, patched) = admitted(&policy(), "shop", &pod("{}"), Err("not ready".into()));
     assert_eq!((skipped, why_skipped(&patched)), (Some(Error), "error: not ready"));
+}
+
+/// The names of the containers that have our hook.
+fn gated(pod: &Value) -> String {
+    let all = pod["spec"]["containers"].as_array().unwrap().iter();
+    all.filter(|it| it["lifecycle"].is_object()).map(|it| it["name"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn a_container_with_only_a_liveness_probe_keeps_it_unless_someone_asks() {
+    let (live, ready) = ("livenessProbe: {grpc: {port: 1}}", "readinessProbe: {grpc: {port: 1}}");
+    let alone = format!("{{name: b, {live}}}");
+    let [beside_an_app, beside_a_ready_one] =
+        [format!("{live}, {ready}"), ready.into()].map(|it| format!("{{name: a, {it}}}, {alone}"));
+    let labelled = "labels: {readylatch/inject: 'true'}";
+    for (containers, metadata, expected) in [
+        (&alone, "", ""),
+        (&alone, labelled, "b"),
+        (&alone, "annotations: {readylatch/enforce-after: 1h}", "b"),
+        (&alone, "annotations: {readylatch/observe: 'false', readylatch/log-format: json}", ""),
+        (&beside_a_ready_one, "", ""),
+        (&beside_an_app, labelled, "a"),
+        (&beside_an_app, "annotations: {readylatch/enforce-after: 1h}", "a"),
+        (&beside_an_app, "annotations: {readylatch/max-hold.b: 1h}", "ab"),
+        (&beside_an_app, "annotations: {readylatch/hold-when: busy}", "ab"),
+        (&beside_an_app, "annotations: {readylatch/containers: b}", "b"),
+    ] {
+        let original =
+            pod(&format!("{{metadata: {{{metadata}}}, spec: {{containers: [{containers}]}}}}"));
+        let known = annotated_namespace(json!({"readylatch/hold-when": "busy"}));
+        let (skipped, patched) = admitted(&policy(), "shop", &original, known);
+        assert_eq!(gated(&patched), expected, "{containers} {metadata}");
+        assert_eq!(skipped, expected.is_empty().then_some(NoReadiness));
+        assert!(
+            skipped.is_none() || why_skipped(&patched).ends_with("readylatch/latch-on.b: live")
+        );
+    }
+}
+
+#[test]
+fn the_sidecar_shifts_an_autoscaler_by_a_twentieth_at_most_or_stays_out() {
+    let autoscaler = json!({"spec": {"scaleTargetRef": {"kind": "Deployment", "name": "shop"}}});
+    let fixed = |cpu| json!({"limits": {"cpu": cpu, "memory": "1Gi"}});
+    for (resources, is_labelled, expected) in [
+        (json!({"requests": {"cpu": "1"}}), false, Some("10m")),
+        (json!({"requests": {"cpu": "110m"}}), false, Some("5m")),
+        (json!({"requests": {"cpu": "10m"}}), false, None),
+        (json!({"requests": {"cpu": "10m"}}), true, Some("1m")),
+        (fixed("1"), false, Some("50m")),
+        (fixed("500m"), false, None),
+    ] {
+        let mut original = pod(OWNED);
+        original["spec"]["containers"][0]["resources"] = resources;
+        original["metadata"]["labels"][if is_labelled { "readylatch/inject" } else { "a" }] =
+            "true".into();
+        let known = beside("HorizontalPodAutoscaler", autoscaler.clone());
+        let (skipped, patched) = admitted(&policy(), "shop", &original, known);
+        assert_eq!(
+            patched["spec"]["initContainers"][0]["resources"]["requests"]["cpu"].as_str(),
+            expected
+        );
+        assert_eq!(skipped, expected.is_none().then_some(WouldChangeScaling));
+    }
+}
+
+#[test]
+fn a_readiness_probe_that_a_load_balancer_reads_stays() {
+    let ingress = json!({"spec": {"ingressClassName": "gce", "defaultBackend": {"service": {"name": "shop"}}}});
+    let (skipped, patched) = admitted(&policy(), "shop", &pod(OWNED), beside("Ingress", ingress));
+    let app = &patched["spec"]["containers"][0];
+    assert_eq!((skipped, &app["readinessProbe"]["httpGet"]), (None, &json!({"port": 80})));
+    assert_eq!(app["livenessProbe"]["httpGet"]["port"], 7400);
+}
+
+#[test]
+fn a_bad_setting_of_a_namespace_is_left_out_and_the_others_stay() {
+    for (key, value, words) in [
+        ("readylatch/maxhold", "5m", "the nearest is `max-hold`"),
+        ("readylatch/hold-when", "peer", "readylatch/hold-when: "),
+        ("readylatch/inject", "yes", "readylatch/inject: "),
+        ("readylatch/stall-timeout", "5m", "readylatch/stall-timeout: "),
+    ] {
+        let known = annotated_namespace(json!({key: value, "readylatch/enforce-after": "2h"}));
+        let (skipped, patched) = admitted(&policy(), "shop", &pod("{}"), known);
+        let ignored = patched["metadata"]["annotations"]["readylatch/ignored"].to_string();
+        assert!(skipped.is_none() && ignored.contains(words), "{patched}");
+        assert!(patched["spec"]["initContainers"][0]["args"].to_string().contains("\"2h\""));
+    }
+    let of_its_own = pod("metadata: {annotations: {readylatch/stall-timeout: 5m}}");
+    let known = annotated_namespace(json!({"readylatch/maxhold": "5m"}));
+    assert_eq!(admitted(&policy(), "shop", &of_its_own, known).0, Some(BadSettings));
 }
 
 #[test]
@@ -203,10 +294,6 @@ fn a_namespaces_annotations_outrank_the_defaults_and_a_pods_outrank_both() {
         json!([sidecar["image"], sidecar["ports"][0]["containerPort"]]),
         json!(["ours:1", 7600])
     );
-    let misspelt = annotated_namespace(json!({"readylatch/obsrve": "true"}));
-    let (_, patched) = admitted(&policy(), "shop", &pod("{}"), misspelt);
-    let why = why_skipped(&patched);
-    assert!(why.starts_with("bad_settings: its namespace's setting readylatch/obsrve"), "{why}");
 }
 
 #[test]

@@ -16,8 +16,21 @@ use crate::api::{
     text::{MAX_QUOTE_CHARS, one_line},
 };
 
-const STATUS_KEYS: [&str; 5] = ["status", "state", "healthy", "ok", "success"];
-const NAME_KEYS: [&str; 3] = ["name", "component", "id"];
+const STATUS_KEYS: [&str; 11] = [
+    "status",
+    "state",
+    "healthy",
+    "ok",
+    "success",
+    "passed",
+    "pass",
+    "passing",
+    "isHealthy",
+    "is_healthy",
+    "up",
+];
+const NAME_KEYS: [&str; 7] =
+    ["name", "component", "checker", "check", "service", "dependency", "id"];
 const MESSAGE_KEYS: [&str; 10] = [
     "error",
     "err",
@@ -57,7 +70,8 @@ pub fn failing(body: &str) -> Option<String> {
     // One long stack trace must not push out the other components.
     let share = MAX_QUOTE_CHARS.checked_div(found.len())?.saturating_sub(3).max(MIN_CHARS_EACH);
     // A credential that is cut short may no longer look like one.
-    let shorten = |component: &String| one_line(&redact::credentials(component), share);
+    let shorten =
+        |component: &String| one_line(&redact::quote(component).unwrap_or_default(), share);
     Some(Vec::from_iter(found.iter().map(shorten)).join("; "))
 }
 
@@ -294,6 +308,10 @@ mod tests {
                 "redis is down",
             ),
             (
+                r#"{"results":[{"checker":"db","passed":true,"output":"ok"},{"checker":"redis","passed":false,"output":"refused"}]}"#,
+                "redis is failing: refused",
+            ),
+            (
                 r#"{"deadlocks":{"healthy":true},"db":{"healthy":false,"message":"gone"},"mq":{"healthy":false}}"#,
                 "db is failing: gone; mq is failing",
             ),
@@ -359,7 +377,7 @@ mod tests {
 
     #[test]
     fn a_long_message_leaves_room_for_the_next_component() {
-        let long = "x".repeat(999);
+        let long = "no route ".repeat(99);
         let body = format!(r#"{{"a":{{"ok":false,"error":"{long}"}},"b":{{"ok":false}}}}"#);
         let quoted = failing(&body).unwrap();
         assert!(quoted.ends_with("…; b is failing") && quoted.chars().count() < 256, "{quoted}");

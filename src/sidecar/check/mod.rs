@@ -23,6 +23,6 @@ pub use self::runtime::Deadline;
 pub use self::{
     resident::{Resident, TaskRunner},
     result::{CheckResult, root_cause},
-    run::{App, run, run_shared},
+    run::{App, PATIENCE, run, run_shared},
     runtime::Extension,
 };

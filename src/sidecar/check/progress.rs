@@ -74,13 +74,13 @@ pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleE
     let last =
         last.ok_or_else(|| SampleError::NoOutput("the pattern does not match".into()))?.as_str();
     // The match may be part of a credential that only its surroundings give away.
-    let quote = redact::quote(last).filter(|_| redact::credentials(&text).contains(last));
+    let quote = redact::quote(last).filter(|_| redact::all(&text).contains(last));
     Ok(Sample { fingerprint: fingerprint(0, last), quote: quote.unwrap_or(REDACTED.into()) })
 }
 
 /// Its last line, or else its size. A credential's name may be on the line before, so the whole tail is redacted.
 fn summary_of_file(tail: &str, size: u64) -> String {
-    let last_line = redact::credentials(tail).lines().rev().find_map(text::quote);
+    let last_line = redact::all(tail).lines().rev().find_map(text::quote);
     last_line.filter(|_| !tail.contains('\0')).unwrap_or_else(|| format!("{size} bytes"))
 }
 

@@ -97,6 +97,14 @@ impl Resident {
         }
     }
 
+    /// Just after the hook, or a restart of the sidecar, the resident is on its way.
+    pub(super) async fn wait_until_connected(&self, limit: Duration) {
+        let mut link = self.link.subscribe();
+        let joined =
+            link.wait_for(|link| self.runner.is_some() || link.as_ref().is_some_and(Link::is_open));
+        timeout(limit.min(RESIDENT_START), joined).await.map(drop).ok();
+    }
+
     pub(super) async fn run(&self, task: Task, limit: Duration) -> CheckResult {
         if let Some(runner) = self.runner {
             let name = serde_json::to_string(&task).unwrap_or_default();
@@ -111,10 +119,6 @@ impl Resident {
                 CheckError::new(Cause::ResidentLost, predicate).of_kind(ErrorKind::Inconclusive),
             )
         };
-        // Just after the hook, or a restart of the sidecar, the resident is on its way.
-        let mut link = self.link.subscribe();
-        let joined = link.wait_for(|link| link.as_ref().is_some_and(Link::is_open));
-        timeout(limit.min(RESIDENT_START), joined).await.map(drop).ok();
         let Some((pipe, mut result)) = self.start(task, limit) else {
             return lost("can't be run, because no resident is connected");
         };

@@ -251,5 +251,7 @@ pub(super) fn of_attempted_command(result: &ExecResult) -> CheckResult {
         Ending::NotLoaded(error) => not_started(error),
     };
     let text = matches!(result.ending, Ending::Exited(_)).then(|| result.output.clone());
-    CheckResult { error: error.map(|e| e.quoting(&result.output)), text, ..CheckResult::default() }
+    let silence = result.silent_command.as_ref().map(|it| format!("no output from `{it}`"));
+    let error = error.map(|it| it.quoting(silence.as_ref().unwrap_or(&result.output)));
+    CheckResult { error, text, ..CheckResult::default() }
 }

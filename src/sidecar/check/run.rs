@@ -16,10 +16,15 @@ use super::{
     secrets::{is_credential, is_guessable},
 };
 use crate::{
-    api::{control::Task, redact},
-    config::check::{Address, Check, Header, Target},
+    api::{control::Task, duration::rough, probe::Cause},
+    config::{
+        check::{Address, Check, Header, RetryPolicy, Target},
+        sent_secrets,
+    },
 };
 
+/// How long a patient check may take if no kubelet waits for it.
+pub const PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_WAIT: Duration = Duration::from_millis(25);
 
 /// What some checks need of the app's container.
@@ -37,7 +42,7 @@ pub async fn run(check: &Check) -> CheckResult {
 /// Runs a check whose deadline a later caller may put off.
 pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> CheckResult {
     let started = Instant::now();
-    let deadline = Deadline::after(check.retry_policy.timeout, extension);
+    let deadline = Deadline::of(check.retry_policy, extension);
     let attempt = || async {
         // Boxed, so that a TCP check does not carry an HTTP check's buffers.
         match &check.target {
@@ -50,7 +55,7 @@ pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> C
             Target::Exec(words) => match app.resident {
                 Some(resident) => {
                     let task = Task::Command(words.iter().map(|word| word.0.clone()).collect());
-                    Box::pin(resident.run(task, check.retry_policy.timeout)).await
+                    Box::pin(command(resident, task, check.retry_policy, deadline)).await
                 }
                 None => CheckError::ours("only a sidecar's resident runs commands").into(),
             },
@@ -60,10 +65,33 @@ pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> C
     if let Target::Grpc(grpc) = &check.target {
         Box::pin(grpc::look_for_tls(grpc, &mut last, deadline)).await;
     }
+    let (RetryPolicy { timeout, is_patient, .. }, took) = (check.retry_policy, started.elapsed());
+    if let Some(CheckError { reason, .. }) = &mut last.error
+        && reason.cause == Cause::Timeout
+        && (is_patient || !matches!(check.target, Target::Exec(_)))
+        && took >= timeout
+    {
+        reason.fact += &format!(" (limit {})", rough(if is_patient { took } else { timeout }));
+    }
     if last.error.is_some() && is_private(&check.target) {
         last = last.private();
     }
-    last.concluded(&check.target, attempts, started.elapsed())
+    last.concluded(&check.target, attempts, took)
+}
+
+/// A runner can't be told that its caller has left, so even a patient command has a limit.
+async fn command(
+    resident: &Resident,
+    task: Task,
+    policy: RetryPolicy,
+    deadline: Deadline<'_>,
+) -> CheckResult {
+    resident.wait_until_connected(policy.timeout).await;
+    if !policy.is_patient || !resident.is_connected() {
+        return resident.run(task, policy.timeout).await;
+    }
+    let result = deadline.bound(resident.run(task, PATIENCE)).await;
+    result.unwrap_or_else(|| CheckError::timeout("before it ended").into())
 }
 
 /// Whether the check asks what a caller from the network could not ask the app itself.
@@ -82,8 +110,9 @@ pub fn is_private(target: &Target) -> bool {
             let target = http.location.target.as_str();
             http.tls.identity.is_some()
                 || http.headers.iter().any(is_secret)
-                || redact::credentials_in_target(target).next().is_some()
-                || redact::values_in_target(target).any(|(name, value)| !is_guessable(name, value))
+                || sent_secrets::credentials(target).next().is_some()
+                || sent_secrets::query_values(target)
+                    .any(|(name, value)| !is_guessable(name, value))
         }
         Target::Grpc(grpc) => grpc.tls.as_ref().is_some_and(|tls| tls.identity.is_some()),
         _ => false,
@@ -136,7 +165,6 @@ mod tests {
     use std::cell::RefCell;
 
     use super::*;
-    use crate::api::probe::Cause;
 
     fn refused() -> CheckError {
         CheckError::new(Cause::ConnectionRefused, "refused").of_kind(ErrorKind::Unanswered)
@@ -148,7 +176,7 @@ mod tests {
         let steps = RefCell::new(script.iter().chain(script.last().into_iter().cycle()));
         let attempt = || std::future::ready(steps.borrow_mut().next().unwrap().clone().into());
         let extension = Default::default();
-        let deadline = Deadline::after(Duration::from_millis(900), &extension);
+        let deadline = Deadline::of(RetryPolicy::DEFAULT, &extension);
         let (last, attempts) = until_answered(retries, deadline, attempt).await;
         (last.error.unwrap().reason.cause, attempts, started.elapsed())
     }

@@ -21,11 +21,11 @@ use std::{
 
 use tokio::{
     runtime::{Builder, Runtime},
-    sync::{OwnedSemaphorePermit, Semaphore, oneshot},
+    sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch},
     time::{Instant, timeout_at},
 };
 
-use crate::api::duration::millis;
+use crate::{api::duration::millis, config::check::RetryPolicy};
 
 /// Runs `work` on this thread.
 /// This fails where a seccomp profile denies the calls that an event loop needs.
@@ -121,29 +121,41 @@ fn on_thread<T: Send + 'static, F: FnOnce() -> T + Send + 'static>(
     }
 }
 
-/// Time added to a running check, so that a caller who joins it late gets a whole timeout too.
+/// What the callers of a running check add to its time.
 #[derive(Default)]
-pub struct Extension(AtomicU64);
+pub struct Extension {
+    added_ms: AtomicU64,
+    waiters: watch::Sender<()>,
+}
+
+/// A patient check goes on for as long as one of these exists.
+pub type Waiter = watch::Receiver<()>;
 
 impl Extension {
+    /// So that a caller who joins late gets a whole timeout too.
     pub fn raise_to(&self, time: Duration) {
-        self.0.fetch_max(millis(time), Relaxed);
+        self.added_ms.fetch_max(millis(time), Relaxed);
+    }
+
+    pub fn waiter(&self) -> Waiter {
+        self.waiters.subscribe()
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Deadline<'a> {
     first: Instant,
+    is_patient: bool,
     extension: &'a Extension,
 }
 
 impl<'a> Deadline<'a> {
-    pub fn after(timeout: Duration, extension: &'a Extension) -> Self {
-        Self { first: Instant::now() + timeout, extension }
+    pub fn of(policy: RetryPolicy, extension: &'a Extension) -> Self {
+        Self { first: Instant::now() + policy.timeout, is_patient: policy.is_patient, extension }
     }
 
     pub fn instant(self) -> Instant {
-        self.first + Duration::from_millis(self.extension.0.load(Relaxed))
+        self.first + Duration::from_millis(self.extension.added_ms.load(Relaxed))
     }
 
     /// The work's result, or `None` if the deadline came first.
@@ -153,9 +165,14 @@ impl<'a> Deadline<'a> {
             let instant = self.instant();
             match timeout_at(instant, &mut work).await {
                 Ok(result) => return Some(result),
-                Err(_) if self.instant() == instant => return None,
+                Err(_) if self.instant() == instant => break,
                 Err(_) => {}
             }
+        }
+        tokio::select! {
+            result = work, if self.is_patient => Some(result),
+            () = self.extension.waiters.closed(), if self.is_patient => None,
+            else => None,
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Reads the credentials that a check sends, and finds them if the app says them back. `api/redact.rs`
-//! then removes those that only their shape gives away.
+//! Reads the credentials that a check sends, and finds them if the app says them back. That is the first
+//! of the three rules in `api/redact`.
 
 use std::{fs::File, io::Read, path::Path};
 
@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use regex_lite::Regex;
 
 use super::{result::CheckError, runtime};
-use crate::api::redact::{REDACTED, suggests_a_credential};
+use crate::{api::redact::REDACTED, config::sent_secrets::suggests_a_credential};
 
 const MAX_FILE_BYTES: u64 = 512 * 1024;
 /// Hiding every `1` or `on` would garble the text and protect nothing.

@@ -30,19 +30,22 @@ use crate::{
         duration::MonotonicMs,
         ending::{Ending, Observed},
         lock,
-        probe::{Detail, PerProbe, Probe, Sender},
+        probe::{Detail, PerProbe, Probe, Sender, Status},
         redact,
         status::ContainerStatus,
         text,
     },
-    config::container::{Container, ProgressSource},
+    config::{
+        check::RetryPolicy,
+        container::{Container, ProgressSource},
+    },
     gate::{OverrideKind, Request, Step, Ticket, Work, WorkResult},
     sidecar::{
         check::{
-            Resident, TaskRunner,
+            PATIENCE, Resident, TaskRunner,
             peers::Controller,
             progress::{Sample, SampleError},
-            runtime,
+            runtime::{self, Waiter},
         },
         state::{self, Folder},
         vitals,
@@ -57,6 +60,9 @@ const SAVE_WAIT: Duration = Duration::from_millis(500);
 const ATTACH_WAIT: Duration = Duration::from_millis(200);
 /// A paused app is often stopped in a debugger, and `status` must still answer.
 const CHECK_WAIT: Duration = Duration::from_secs(2);
+
+/// Ends a patient check if the kubelet's hang-up never reaches us.
+const LONGEST_PROBE: Duration = Duration::from_secs(300);
 
 pub struct ContainerMonitor {
     pub(super) config: Arc<Container>,
@@ -167,9 +173,15 @@ impl ContainerMonitor {
         let mut awaited = AwaitedWork { monitor: self, ticket, work: None };
         let work =
             awaited.work.insert(self.with_state(|state, now| self.start_work(state, ticket, now)));
-        let output = match cutoff {
-            Cutoff::Never => Some(work.await),
-            Cutoff::Timeout(at) | Cutoff::Early(at) => timeout_at(at, work).await.ok(),
+        let output = match (cutoff, self.workers.waiter(ticket.work)) {
+            (Cutoff::Never, None) => Some(work.await),
+            (Cutoff::Never, Some(waiter)) => {
+                match self.wait_patiently(ticket, work, waiter).await {
+                    Ok(output) => Some(output),
+                    Err(spared) => return spared,
+                }
+            }
+            (Cutoff::Timeout(at) | Cutoff::Early(at), _waiter) => timeout_at(at, work).await.ok(),
         };
         let Some(output) = output else {
             return self.finish_early(
@@ -179,6 +191,35 @@ impl ContainerMonitor {
         };
         awaited.work = None;
         self.finish_and_save(ticket, output).await
+    }
+
+    /// We don't know the probe's timeout, so the check goes on until the caller hangs up. That would count
+    /// as a failure, so a liveness probe that would be spared is answered within the shortest timeout.
+    async fn wait_patiently(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        work: &mut BoxFuture<'static, Observation>,
+        waiter: Waiter,
+    ) -> Result<Observation, Next> {
+        let (Request { probe, sender, .. }, shortest) =
+            (ticket.request, RetryPolicy::DEFAULT.timeout);
+        if let Ok(output) = timeout(shortest, &mut *work).await {
+            return Ok(output);
+        }
+        let overdue = self.workers.cut_short(ticket.work, Cutoff::Never, shortest);
+        if probe == Probe::Liveness
+            && let Next::Answer(answer) = self.finish_early(ticket, overdue)
+            && answer.status != Status::Fail
+        {
+            keep_waiting(waiter);
+            return Err(Next::Answer(answer));
+        }
+        let limit = if sender == Sender::Kubelet { LONGEST_PROBE } else { PATIENCE };
+        if let Ok(output) = timeout(limit - shortest, &mut *work).await {
+            return Ok(output);
+        }
+        drop(waiter);
+        Ok(work.await)
     }
 
     fn start_work(
@@ -282,7 +323,11 @@ impl ContainerMonitor {
         tracing::debug!(container, %probe, status, ?rule, "the gate has decided");
         for ticket in decision.background.into_iter().flatten() {
             let records_answer = false;
-            self.in_background(ticket, records_answer, || self.start_work(state, ticket, now));
+            self.in_background(ticket, records_answer, || {
+                let work = self.start_work(state, ticket, now);
+                self.workers.waiter(ticket.work).into_iter().for_each(keep_waiting);
+                work
+            });
         }
         let answer = wording::answer(state, probe, decision, observation, now);
         self.metrics.count_answer(container, &answer);
@@ -459,11 +504,18 @@ impl ContainerMonitor {
         let run = self.with_state(|state, now| {
             status::needs_fresh_checks(state, probe, now).then(|| state.app_run())
         })?;
-        let observation = timeout(CHECK_WAIT, self.workers.start_checks(probe, run)).await;
+        let checks = self.workers.start_checks(probe, run);
+        let _waiter = self.workers.waiter(Work::Checks(probe));
+        let observation = timeout(CHECK_WAIT, checks).await;
         Some(observation.unwrap_or_else(|_| {
             self.workers.cut_short(Work::Checks(probe), Cutoff::Never, CHECK_WAIT)
         }))
     }
+}
+
+/// For a patient check that has no caller any more, or never had one.
+fn keep_waiting(mut waiter: Waiter) {
+    tokio::spawn(async move { timeout(PATIENCE, waiter.changed()).await.map(drop) });
 }
 
 /// An app that uses nothing may still be waiting for another host, as a migration waits for its

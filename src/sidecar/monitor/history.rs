@@ -278,6 +278,9 @@ impl History {
         });
         Observed {
             failed_probe,
+            failing_liveness: (config.liveness_failure_threshold.is_none())
+                .then(|| self.failures(Probe::Liveness, detail))
+                .flatten(),
             failed_hook: self.failed_hook.clone(),
             sandbox_replaced: self.sandbox_replaced,
             sidecar_was_down: self
@@ -286,7 +289,7 @@ impl History {
         }
     }
 
-    /// Our line for the app's termination message. `None` until a probe has reached its threshold.
+    /// Our line for the app's termination message. `None` while no probe may be about to end it.
     pub fn termination_line(
         &self,
         config: &Container,
@@ -294,9 +297,13 @@ impl History {
         now: MonotonicMs,
     ) -> Option<String> {
         let observed = self.observed(config, detail, now);
-        let last = &self.trouble(observed.failed_probe.as_ref()?.probe)?.last;
+        let (probe, words) = match (&observed.failed_probe, &observed.failing_liveness) {
+            (Some(failed), _) => (failed.probe, Ending::of(&observed, None).message),
+            (None, failing) => (Probe::Liveness, failing.as_ref()?.as_context()),
+        };
+        let last = &self.trouble(probe)?.last;
         let tags = last.as_ref().map(|(_, reason)| reason.tags).unwrap_or_default();
-        Some(format!("{}{tags}", Ending::of(&observed, None).message))
+        Some(format!("{words}{tags}"))
     }
 
     /// Files a generation among the past boots. The result is `None` if no app ran in it.

@@ -216,7 +216,8 @@ fn stalled(state: &MonitorState, timeout: Duration, now: MonotonicMs) -> Reason 
 
 fn overridden(cause: Cause, active: &Override, now: MonotonicMs) -> Reason {
     let fact = format!("{cause} for another {}", rough(active.until.since(now)));
-    Reason::new(cause, fact).quoting(active.reason.clone())
+    // The reason and the operator's name are for those who have control.
+    Reason { is_private: true, ..Reason::new(cause, fact).quoting(active.reason.clone()) }
 }
 
 #[cfg(test)]

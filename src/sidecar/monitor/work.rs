@@ -30,6 +30,7 @@ use crate::{
             self, App, CheckResult, Extension, Resident, TaskRunner,
             peers::Controller,
             progress::{Sample, SampleError},
+            runtime::Waiter,
         },
         state,
     },
@@ -239,6 +240,14 @@ impl Workers {
         })
     }
 
+    /// Keeps the work that has just been started from timing out. `None` if it has no patient check.
+    pub fn waiter(&self, work: Work) -> Option<Waiter> {
+        let Work::Checks(probe) = work else { return None };
+        let group = &self.groups[probe];
+        group.checks.iter().find(|check| check.retry_policy.is_patient)?;
+        Some(lock(&group.runs.latest).as_ref()?.extension.waiter())
+    }
+
     pub fn slot(&self, work: Work) -> &Slot {
         match work {
             Work::Checks(probe) => &self.slots.checks[probe],
@@ -336,7 +345,7 @@ mod tests {
     use tokio::time::sleep;
 
     use super::*;
-    use crate::sidecar::check::Deadline;
+    use crate::{config::check::RetryPolicy, sidecar::check::Deadline};
 
     const REUSE: Duration = Duration::from_millis(100);
 
@@ -348,7 +357,7 @@ mod tests {
     fn ask(flight: &SingleFlight<u32>, generation: u64, takes: u64, answer: u32) -> Pending<u32> {
         flight.join(generation, |extension| async move {
             assert_ne!(answer, 0, "a planted panic");
-            Deadline::after(ms(1000), &extension)
+            Deadline::of(RetryPolicy::DEFAULT.with_timeout(Some(ms(1000))), &extension)
                 .bound(sleep(ms(takes)))
                 .await
                 .map_or(0, |()| answer)

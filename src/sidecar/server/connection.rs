@@ -29,6 +29,7 @@ use tower_http::catch_panic::{CatchPanic, DefaultResponseForPanic};
 
 use super::{
     context::Caller,
+    hang_up::HangUp,
     limiter::{ConnectionLimiter, InFlight, Permit},
     sockets::{Descriptors, register_socket},
 };
@@ -81,6 +82,7 @@ struct Accepted {
     caller: Caller,
     /// Only the control socket can carry any.
     descriptors: Option<Descriptors>,
+    hang_up: Option<HangUp>,
 }
 
 impl Incoming {
@@ -102,12 +104,15 @@ impl Incoming {
                     let (stream, peer) = accepted?;
                     let local = || stream.local_addr();
                     let caller = Caller::on_port(self.allows_loopback_control, peer, local);
-                    return Ok(Accepted { stream: Box::new(stream), caller, descriptors: None });
+                    let (hang_up, stream) = HangUp::watch(stream);
+                    let (stream, hang_up) = (Box::new(stream), Some(hang_up));
+                    return Ok(Accepted { stream, caller, descriptors: None, hang_up });
                 }
                 Some(accepted) = on_socket => {
                     let (caller, descriptors) = (Caller::ON_SOCKET, Descriptors::default());
                     let stream = Box::new(descriptors.receive_from(accepted?.0));
-                    return Ok(Accepted { stream, caller, descriptors: Some(descriptors) });
+                    let descriptors = Some(descriptors);
+                    return Ok(Accepted { stream, caller, descriptors, hang_up: None });
                 }
                 Some(socket) = self.new_sockets.recv() => self.socket = register_socket(socket).ok(),
             }
@@ -181,7 +186,7 @@ impl HttpServer {
         }
     }
 
-    fn spawn(&self, Accepted { mut stream, caller, descriptors }: Accepted) {
+    fn spawn(&self, Accepted { mut stream, caller, descriptors, hang_up }: Accepted) {
         let (permit, mut expiry) = self.limiter.admit(caller.address);
         let (is_for_probes, tls) = match &self.mode {
             Mode::Probes => (true, None),
@@ -196,6 +201,7 @@ impl HttpServer {
             let (service, permit, mut request) =
                 (service.clone(), permit.clone(), request.map(Body::new));
             request.extensions_mut().insert(caller);
+            request.extensions_mut().insert(hang_up.clone());
             if let Some(descriptors) = &descriptors {
                 request.extensions_mut().insert(descriptors.clone());
             }
@@ -262,6 +268,7 @@ mod tests {
         for (path, status) in [("/other", " 500 "), ("/fine", " 200 ")] {
             let (mut ours, theirs) = tokio::io::duplex(1024);
             server.spawn(Accepted {
+                hang_up: None,
                 stream: Box::new(theirs),
                 caller: Caller::ON_SOCKET,
                 descriptors: None,

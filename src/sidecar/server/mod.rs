@@ -16,6 +16,7 @@ mod connection;
 mod context;
 mod error;
 mod grpc;
+mod hang_up;
 mod limiter;
 mod repair;
 mod routes;
@@ -58,7 +59,7 @@ use super::{
     state::{self, Folder, files},
 };
 use crate::{
-    api::{VERSION, duration::rough, probe::Cause, text},
+    api::{VERSION, duration::rough, probe::Cause, redact, text},
     config::{
         Config,
         check::{Check, RetryPolicy, Target},
@@ -100,13 +101,6 @@ async fn serve_on(
     let socket = listeners.socket.map(sockets::register_socket).transpose()?;
     let address = port.local_addr()?;
     tracing::info!(%address, version = VERSION, "listening");
-    for container in config.containers.iter().filter(|container| container.limits.is_unbounded()) {
-        tracing::warn!(
-            container = container.name,
-            "no limit is set, so an app that never gets ready is never restarted; \
-             see --enforce-after, --startup-deadline and --stall-timeout"
-        );
-    }
     if socket.is_none() && config.process.no_loopback_control && config.process.hook_token.is_none()
     {
         tracing::warn!("nothing can call /poststart; add --state-dir or --hook-token");
@@ -178,7 +172,8 @@ async fn time_to_stop(mut signals: Signals, outlast_app: Option<Duration>, sidec
 
 /// A classic sidecar is signalled together with the app, whose readiness is still being probed.
 async fn app_has_gone(sidecar: &Sidecar) {
-    let retry_policy = RetryPolicy { timeout: Duration::from_secs(1), retries: 0 };
+    let retry_policy =
+        RetryPolicy { timeout: Duration::from_secs(1), retries: 0, is_patient: false };
     for address in sidecar.app_addresses() {
         let check = Check { target: Target::Tcp(address), retry_policy };
         while check::run(&check).await.reason().is_none_or(|reason| reason.cause == Cause::Timeout)
@@ -192,12 +187,13 @@ async fn app_has_gone(sidecar: &Sidecar) {
 const DUMP_LOG_TIME: Duration = Duration::from_secs(5);
 
 /// The state folder ends with the pod, and a pod that is not restarted ends as soon as liveness has
-/// killed its app. So the newest dump is copied into our log as we stop.
+/// killed its app. So the newest dump is copied into our log as we stop. A log leaves the pod, so it
+/// gets only the plain words.
 async fn log_newest_dump(folder: &Folder, container: &str) {
     let newest = folder.dumps(Some(container)).unwrap_or_default().pop();
     let Some(dump) = newest.and_then(|path| state::read_dump(&path).ok()) else { return };
     let log = async {
-        for line in text::inert_lines(&dump).lines() {
+        for line in text::inert_lines(&redact::all(&dump)).lines() {
             // The log drops a line that it can't write at once, and a dump is larger than a pipe.
             while !is_log_writable() {
                 sleep(Duration::from_millis(1)).await;

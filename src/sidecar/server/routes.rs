@@ -15,11 +15,13 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{any, get, post},
 };
+use futures_util::future::OptionFuture;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
     context::{AppState, Caller, JsonLine, RequestContext, has_hook_token, sender_of},
     grpc,
+    hang_up::HangUp,
 };
 use crate::{
     api::{
@@ -27,7 +29,7 @@ use crate::{
             Ack, ExecStep, Joined, LivenessFailures, Refusal, RefusalReason, StandbySettings,
         },
         duration,
-        probe::{Detail, Probe, Report, Status},
+        probe::{Detail, Probe, Report, Sender, Status},
         routes,
         status::SidecarStatus,
         text,
@@ -111,7 +113,16 @@ async fn close_connection(response: Response) -> impl IntoResponse {
 
 async fn answer_probe(probe: Probe, context: RequestContext) -> Result<Response, Refusal> {
     let monitor = context.monitor_for_probe()?;
-    let answer = monitor.probe(probe, sender_of(&context.head.headers), context.cutoff()?).await;
+    let (sender, cutoff) = (sender_of(&context.head.headers), context.cutoff()?);
+    let hang_up = context.head.extensions.get::<Option<HangUp>>().and_then(Option::as_ref);
+    let gives_up =
+        OptionFuture::from(hang_up.filter(|_| sender == Sender::Kubelet).map(HangUp::happened));
+    // Work that is dropped is finished in the background, where a patient check times out.
+    let answer = tokio::select! {
+        biased;
+        answer = monitor.probe(probe, sender, cutoff) => answer,
+        Some(()) = gives_up => return Ok(StatusCode::REQUEST_TIMEOUT.into_response()),
+    };
     Ok(probe_response(
         &answer,
         monitor.name(),

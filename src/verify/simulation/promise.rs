@@ -482,13 +482,9 @@ impl Comparison<'_> {
             && (holds.observe || has_hold || self.is_wrongly_idle(attempt))
     }
 
-    /// The limit on idleness, as the user has set it or left it.
+    /// The limit on idleness, if the user has set one.
     fn idle_limit(&self) -> Option<Time> {
-        let has_limit = ["enforce-after", "startup-deadline", "stall-timeout", "enforce-if-idle"]
-            .iter()
-            .any(|name| self.flags.contains_key(*name));
-        let limit = if has_limit { self.setting("enforce-if-idle") } else { Some(120 * SECOND) };
-        limit.filter(|_| !self.past.was_idle)
+        self.setting("enforce-if-idle").filter(|_| !self.past.was_idle)
     }
 
     /// The gate calls the boot idle although it has not been for that long lately, or is a second try.

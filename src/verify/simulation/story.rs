@@ -62,7 +62,7 @@ pub fn flags(random: &mut Rng) -> RawSettings {
         ("max-hold", &["10s", "1m"]),
         ("observe", &["true", "false", "false"]),
         ("latch-on", &["live"]),
-        ("enforce-if-idle", &["20s", "never"]),
+        ("enforce-if-idle", &["20s", "20s", "2m"]),
         ("standby", &["false"]),
         ("exec-probes", &["resident"]),
     ];

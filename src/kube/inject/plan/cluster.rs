@@ -105,6 +105,8 @@ pub struct Context<'a> {
     pub namespace: Option<&'a str>,
     /// What its user writes before the name of a setting: that of a flag, or that of an annotation.
     pub setting_prefix: &'a str,
+    /// The webhook has met it, perhaps only because of its namespace's label.
+    pub is_admission: bool,
 }
 
 impl Cluster {
@@ -299,9 +301,19 @@ impl<'a> Context<'a> {
             .min()
     }
 
-    pub fn autoscalers(self) -> impl Iterator<Item = &'a Autoscaler> {
+    /// Whether an autoscaler goes by how much of this resource's requests the pods use.
+    pub fn scales_on_utilization_of(self, resource: &str) -> bool {
         let named = self.cluster.autoscalers.find(self.namespace, Subject::Name(self.name.into()));
-        named.into_iter().filter(move |it| it.scale_target_ref.kind == self.kind)
+        let is_it = |it: &Metric| {
+            it.resource.name == resource && it.resource.target.r#type == "Utilization"
+        };
+        named.iter().filter(|it| it.scale_target_ref.kind == self.kind).any(|it| {
+            match &it.metrics[..] {
+                // That is autoscaling/v1, and the default of v2.
+                [] => resource == "cpu",
+                metrics => metrics.iter().any(is_it),
+            }
+        })
     }
 
     pub fn network_policies(self, labels: &Labels) -> impl Iterator<Item = &'a NetworkPolicy> {

@@ -9,9 +9,10 @@ use super::{
     cluster::LoadBalancer,
     decision::{PlanError, PlanErrorKind},
     json::{object_at, open, open_list, value_at, without_nulls},
+    mesh::is_proxy,
     probe::{self, ProbePlan, Route, THRESHOLD, Target, Timing},
     record::{ContainerRecord, Record},
-    settings::{ContainerSettings, InjectSettings, Style},
+    settings::{self, ContainerSettings, InjectSettings, Style},
     startup::{self, Placement, Startup},
 };
 use crate::{
@@ -21,12 +22,16 @@ use crate::{
     },
     config::{
         check_spec::DurationSpec,
-        model::{Condition, ContainerSpec, DEFAULT_FAILURE_THRESHOLD, unplaced},
+        model::{Condition, ContainerSpec, unplaced},
+        setting::RawSettings,
         timeouts,
     },
     gate::LatchOn,
     kube::view::{BINARY, Container, FOLDER, NAME, Pod, STATE_SUBFOLDER, probe_field},
 };
+
+/// On a pod, these are meant for any container that has a liveness probe.
+const ASKING_SETTINGS: [&str; 5] = ["latch-on", "hold-when", "depends-on", "observe", "on-kill"];
 
 /// Decides which probes of a pod's containers we redirect.
 pub struct Chooser<'a> {
@@ -38,13 +43,19 @@ pub struct Chooser<'a> {
     pub earlier: &'a Record,
     /// The pod with the probes that an earlier inject added, whose timing may have been changed since.
     pub with_added_probes: &'a Value,
+    /// The settings that were given for this pod, and not for its namespace or for all.
+    pub of_pod: RawSettings,
+    /// Someone has labelled or injected this very pod.
+    pub is_asked_for: bool,
 }
 
 impl<'a> Chooser<'a> {
-    /// `not_redirected` gets a line for each probe that can't be redirected.
+    /// `not_redirected` gets a line for each probe that can't be redirected, and `not_asked` one for each
+    /// container that keeps its liveness probe until someone asks.
     pub fn choose(
         &self,
         not_redirected: &mut Vec<String>,
+        not_asked: &mut Vec<String>,
     ) -> Result<Vec<GatedContainer<'a>>, PlanError> {
         let (settings, spec) = (self.settings, &self.pod.spec);
         for container @ Container { name, .. } in &spec.init_containers {
@@ -61,11 +72,38 @@ impl<'a> Chooser<'a> {
                 return Err(PlanErrorKind::UnnamedContainer.located_at(at));
             } else if gated.iter().any(|earlier| earlier.container.name == *name) {
                 return Err(PlanErrorKind::DuplicateContainer(name.clone()).located_at(at));
-            } else if settings.chooses_container(name) {
+            } else if !settings.chooses_container(name) {
+                continue;
+            } else if self.is_wanted(container) {
                 gated.extend(self.read(container, at, not_redirected)?);
+            } else {
+                not_asked.push(settings::how_to_ask(name));
             }
         }
         self.refuse_ambiguous_settings(&gated).map(|()| gated)
+    }
+
+    /// A container with only a liveness probe is Ready from its start. The latch would need a readiness
+    /// probe of ours, which could keep a healthy pod out of service. So someone has to ask for it.
+    fn is_wanted(&self, container: &Container) -> bool {
+        let (settings, name) = (self.settings, &*container.name);
+        let has_only_liveness = container.liveness_probe.is_some()
+            && container.readiness_probe.is_none()
+            && container.startup_probe.is_none();
+        let mut apps = self.pod.spec.containers.iter().filter(|it| !is_proxy(&it.name));
+        let is_the_point = !apps.any(|it| it.readiness_probe.is_some());
+        let is_set = |(key, text): (&String, &String)| {
+            let is_for_a_gate = is_the_point && settings::is_of_a_container(key);
+            (is_for_a_gate || ASKING_SETTINGS.contains(&&**key))
+                && !["none", "false", "ready"].contains(&text.trim())
+        };
+        !has_only_liveness
+            // Its boot may depend on the latch by now.
+            || self.earlier.containers.contains_key(name)
+            || settings.names(name)
+            || settings.of_container(name).is_ok_and(|it| it.has_a_check())
+            || self.of_pod.iter().any(is_set)
+            || (self.is_asked_for && is_the_point)
     }
 
     /// A check or a source of progress is about one app, so it can't be meant for several.
@@ -138,10 +176,18 @@ impl<'a> Chooser<'a> {
                 (settings.styles.readiness.unwrap_or(Style::Http), format!("{at}/readinessProbe"));
             let kept =
                 self.with_added_probes.pointer(&at).filter(|_| self.followed_liveness(container));
-            probes.readiness = Some(ProbePlan::following(liveness, style, kept, &at)?);
+            let mut kept = kept.cloned();
+            // Release 0.3 wrote a threshold of 1, with which one lost probe made the pod unready.
+            if let Some(Value::Object(kept)) =
+                kept.as_mut().filter(|_| self.earlier.is_of_release("0.3"))
+                && let Some(threshold) = kept.get_mut(THRESHOLD).filter(|it| **it == 1)
+            {
+                *threshold = 2.into();
+            }
+            probes.readiness = Some(ProbePlan::following(liveness, style, kept.as_ref(), &at)?);
         }
         let mut spec = settings.container_spec(&container.name).map_err(bad_setting)?;
-        let was_given_a_limit = startup::has_limit(&spec);
+        let was_given_a_limit = spec.has_limit();
         let startup = startup::plan(&probes, &mut spec);
         let mut gated = GatedContainer {
             container,
@@ -257,9 +303,7 @@ impl GatedContainer<'_> {
             startup_delay: self.moved_startup().and_then(|timing| seconds(timing.delay)),
             startup_period: self.moved_startup().and_then(|timing| seconds(timing.period)),
             readiness_follows_liveness: self.readiness_follows_liveness().then_some(true),
-            liveness_failure_threshold: liveness
-                .and_then(|it| threshold(it.timing.threshold))
-                .filter(|it| it.get() != DEFAULT_FAILURE_THRESHOLD),
+            liveness_failure_threshold: liveness.and_then(|it| threshold(it.timing.threshold)),
             startup_failure_threshold: startup_threshold,
             probes_not_redirected: (!not_redirected.is_empty()).then_some(not_redirected),
             ..self.spec.clone()

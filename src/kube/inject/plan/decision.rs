@@ -13,6 +13,8 @@ pub enum Decision {
     },
     /// It has opted out, or has nothing to gain.
     NotWanted(String),
+    /// Its containers have only liveness probes, and nobody has asked for them.
+    NotAsked(String),
     /// It has probes and has not opted out, which is what `--strict` objects to.
     Skipped(String),
 }
@@ -26,6 +28,12 @@ pub struct Notes {
     pub warnings: Vec<String>,
     /// Why the cluster will refuse the changed pod.
     pub refusals: Vec<String>,
+    /// How the sidecar will shift an autoscaler by more than a little.
+    pub changes_to_scaling: Vec<String>,
+    /// The containers that keep their liveness probes until someone asks.
+    pub not_asked: Vec<String>,
+    /// The settings of the namespace that the webhook has left out, each with the reason.
+    pub ignored: Vec<String>,
 }
 
 impl Decision {

@@ -34,13 +34,16 @@ use self::{
     mesh::Mesh,
     probe::Route,
     record::Record,
-    settings::{INJECT, InjectSettings, OPT_IN, overlay},
+    settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, OPT_IN, overlay},
     sidecar::Sidecar,
 };
 use crate::{
     config::setting::RawSettings,
     kube::view::{self, Container, NAME, Pod},
 };
+
+/// Each costs a whole plan of the pod.
+const MAX_SUSPECTS: usize = 16;
 
 /// The workload's `annotations` override its Namespace's. Those override the flags, and the flags
 /// override those of an earlier inject.
@@ -65,7 +68,7 @@ pub fn inject(
     let flags = overlay(earlier.flags.clone(), flags);
     let of_namespace = context.cluster.settings_of(context.namespace);
     let of_namespace = of_namespace.unwrap_or_else(|| earlier.namespace_settings.clone());
-    let planner = Planner {
+    let mut planner = Planner {
         template,
         given: &given,
         existing,
@@ -77,7 +80,11 @@ pub fn inject(
         annotations,
         context,
     };
-    match planner.steps() {
+    let steps = match planner.steps() {
+        Err(Stop::Error(error)) if context.is_admission => planner.without_bad_settings(error),
+        other => other,
+    };
+    match steps {
         Ok(change) => Ok(change),
         Err(Stop::Error(error)) => Err(error),
         // An earlier inject's work must not stay in force once the settings have taken it back.
@@ -85,6 +92,7 @@ pub fn inject(
             Ok(Decision::change(original, format!("ejected, because {why}")))
         }
         Err(Stop::NotWanted(why)) => Ok(Decision::NotWanted(why.into())),
+        Err(Stop::NotAsked(why)) => Ok(Decision::NotAsked(why)),
         Err(Stop::Blocked(why)) if existing.is_some() => Ok(Decision::NotWanted(why)),
         Err(Stop::Blocked(why) | Stop::NothingToRedirect(why)) => Ok(Decision::Skipped(why)),
     }
@@ -109,6 +117,7 @@ struct Planner<'a> {
 /// Why the steps have ended early.
 enum Stop {
     NotWanted(&'static str),
+    NotAsked(String),
     /// The sidecar can't be added. One that is there already stays as it is.
     Blocked(String),
     NothingToRedirect(String),
@@ -138,6 +147,11 @@ impl Planner<'_> {
             load_balancer: record.load_balancer,
             earlier,
             with_added_probes,
+            of_pod: match context.is_admission {
+                true => self.annotations.clone(),
+                false => overlay(self.flags.clone(), self.annotations),
+            },
+            is_asked_for: !context.is_admission || pod.metadata.opts_in(),
         };
         let mut gated = self.choose_containers(&chooser, &mut notes)?;
 
@@ -189,6 +203,39 @@ impl Planner<'_> {
 
         notes.summary.splice(..0, gated.iter().map(GatedContainer::summary));
         Ok(Decision::Change { template, notes })
+    }
+
+    /// One mistake on a Namespace must not cost all its pods their sidecars. So we leave out the settings
+    /// that are wrong by themselves, then one more, and then all. The error stands if none of that helps.
+    fn without_bad_settings(&mut self, error: PlanError) -> Result<Decision, Stop> {
+        let all = std::mem::take(&mut self.of_namespace);
+        let check = |key: &String, text: &String| {
+            InjectSettings::read(&[(key.clone(), text.clone())].into())
+        };
+        let mut sound = all.clone();
+        sound.retain(|key, text| check(key, text).is_ok());
+        let suspects = sound.keys().filter(|key| self.inherits(key)).take(MAX_SUSPECTS);
+        let without = |key: &String| {
+            RawSettings::from_iter(sound.clone().into_iter().filter(|it| it.0 != *key))
+        };
+        let tries = Vec::from_iter(suspects.map(without));
+        for kept in
+            [sound].into_iter().chain(tries).chain([RawSettings::new()]).filter(|it| *it != all)
+        {
+            self.of_namespace = kept;
+            let mut result = self.steps();
+            if let Ok(Decision::Change { notes, .. }) = &mut result {
+                let dropped = all.iter().filter(|(key, _)| !self.of_namespace.contains_key(*key));
+                notes.ignored.extend(dropped.map(|(key, text)| match check(key, text) {
+                    Err(why) => format!("{ANNOTATION_PREFIX}{why}"),
+                    Ok(_) => format!("{ANNOTATION_PREFIX}{key}: {}", error.kind),
+                }));
+            }
+            if !matches!(result, Err(Stop::Error(_))) {
+                return result;
+            }
+        }
+        Err(error.into())
     }
 
     fn read_settings(&self, notes: &mut Notes) -> Result<InjectSettings, PlanError> {
@@ -275,8 +322,10 @@ impl Planner<'_> {
         notes: &mut Notes,
     ) -> Result<Vec<GatedContainer<'c>>, Stop> {
         let mut not_redirected = Vec::new();
-        let gated = chooser.choose(&mut not_redirected)?;
-        if gated.is_empty() && not_redirected.is_empty() {
+        let gated = chooser.choose(&mut not_redirected, &mut notes.not_asked)?;
+        if gated.is_empty() && not_redirected.is_empty() && !notes.not_asked.is_empty() {
+            return Err(Stop::NotAsked(notes.not_asked.join("; ")));
+        } else if gated.is_empty() && not_redirected.is_empty() {
             return Err(Stop::NotWanted("none of its probes was chosen"));
         } else if gated.is_empty() {
             return Err(Stop::NothingToRedirect(not_redirected.join("; ")));

@@ -139,9 +139,9 @@ impl ProbePlan {
         // Without this probe the container would be Ready at once, so it comes often. An exec probe
         // costs the node too much to come more often than the app's own.
         let period = if style == Style::Exec { liveness.timing.period.max(2) } else { 2 };
-        // The gate answers at once, and counts the failures itself. The timeout is for a frozen
-        // serving process, until it has been replaced.
-        let usual = json!({"periodSeconds": period, "timeoutSeconds": 4, "failureThreshold": 1});
+        // The gate answers at once. The timeout is for a frozen serving process, until it has been
+        // replaced, and the threshold is for a probe that is lost.
+        let usual = json!({"periodSeconds": period, "timeoutSeconds": 4, "failureThreshold": 2});
         let added = kept.cloned().unwrap_or(usual);
         let timing = Timing::read(&added, at)?;
         Ok(Self { target: Target::FollowsLiveness, timing, style: Some(style), added: Some(added) })

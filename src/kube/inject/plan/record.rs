@@ -127,6 +127,10 @@ impl Record {
         self.release == RELEASE
     }
 
+    pub fn is_of_release(&self, release: &str) -> bool {
+        self.release == release
+    }
+
     /// `None` for a sidecar that was written by hand.
     pub fn read(sidecar: &Container) -> Result<Option<Self>, PlanError> {
         let Some(json) = sidecar.variable(VARIABLE).map(|json| json.replace("$$", "$")) else {

@@ -18,18 +18,22 @@ use crate::kube::view::{self, Container, Pod, Quantity, ResourceList, Resources}
 struct Resource {
     name: &'static str,
     request: &'static str,
+    /// For when that would shift an autoscaler.
+    least_request: &'static str,
     /// For when the sidecar has to have one.
     limit: &'static str,
 }
 
 /// The limit is the least at which no probe is late and the pod starts promptly; see
 /// docs/development.md.
-const CPU: Resource = Resource { name: "cpu", request: "10m", limit: "50m" };
+const CPU: Resource = Resource { name: "cpu", request: "10m", least_request: "1m", limit: "50m" };
 
-const MEMORY: Resource = Resource { name: "memory", request: "16Mi", limit: "32Mi" };
+const MEMORY: Resource =
+    Resource { name: "memory", request: "16Mi", least_request: "4Mi", limit: "32Mi" };
 
 /// Room for our binary, a second copy while it is repaired, the saved state and the log.
-const STORAGE: Resource = Resource { name: "ephemeral-storage", request: "16Mi", limit: "48Mi" };
+const STORAGE: Resource =
+    Resource { name: "ephemeral-storage", request: "16Mi", least_request: "16Mi", limit: "48Mi" };
 
 /// Mirrors `ComputePodQOS` in pkg/apis/core/v1/helper/qos/qos.go.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
@@ -62,6 +66,7 @@ pub fn for_sidecar(
             Some(why) => notes.refusals.push(why),
             None => notes.warnings.extend(fitter.too_small(&amounts)),
         }
+        notes.changes_to_scaling.extend(fitter.change_to_scaling(&amounts));
         amounts.write(&mut resources, resource.name);
     }
     let resources = Value::Object(resources);
@@ -89,7 +94,7 @@ pub fn at_least(found: &Value, needed: &Value) -> Value {
     resources.into()
 }
 
-pub fn has_pod_level_resources(pod: &Pod) -> bool {
+fn has_pod_level_resources(pod: &Pod) -> bool {
     [CPU, MEMORY].iter().any(|it| Amounts::read(&pod.spec.resources, it.name) != Amounts::default())
 }
 
@@ -147,7 +152,12 @@ impl Fitter<'_> {
         let mut amounts = Amounts::read(&kept.map(view::of).unwrap_or_default(), resource.name);
         // A missing request defaults to the limit, so one that was left out stays out.
         if needs_request && amounts == Amounts::default() {
-            amounts.request = Quantity::read(&resource.request.into());
+            let [usual, least] =
+                [resource.request, resource.least_request].map(|it| Quantity::read(&it.into()));
+            let small = self.most_for_autoscaler().map(|it| Quantity::at_most(it, resource.name));
+            amounts.request = small
+                .filter(|it| Some(it) < usual.as_ref())
+                .map_or(usual, |it| Some(it).max(least));
         }
         if needs_limit && amounts.limit.is_none() {
             amounts.limit = Quantity::read(&resource.limit.into());
@@ -179,6 +189,32 @@ impl Fitter<'_> {
         // A LimitRange's default was meant for an app, and would be far too much for the sidecar.
         let needs_limit = for_limit || bounds.defaults.limit.is_some() || bounds.ratio.is_some();
         (for_request || needs_limit || bounds.defaults.request.is_some(), needs_limit)
+    }
+
+    /// The largest request that shifts an autoscaler by no more than 5%. `None` if there is none to shift.
+    ///
+    /// Utilization is the use of all containers over their requests (`calculatePodRequests` in
+    /// pkg/controller/podautoscaler/replica_calculator.go). Where a pod has requests of its own, those count.
+    fn most_for_autoscaler(&self) -> Option<u128> {
+        let is_scaled = self.context.scales_on_utilization_of(self.resource.name);
+        let apps = self.pod.spec.containers.iter().filter(|_| is_scaled);
+        let requests = apps.map(|it| Some(self.admitted(it).request?.thousandths));
+        let sum = requests.sum::<Option<u128>>().filter(|_| !has_pod_level_resources(self.pod))?;
+        (sum > 0).then_some(sum / 20)
+    }
+
+    fn change_to_scaling(&self, ours: &Amounts) -> Option<String> {
+        let (name, most) = (self.resource.name, self.most_for_autoscaler()?);
+        let effect = match self.bounds.with_defaults(ours.clone()).request {
+            None => "can't compute it while the sidecar has no request",
+            Some(request) if request.thousandths <= most => return None,
+            Some(_) => {
+                "now counts the sidecar's request, which is over 5% of the app's, so it scales up later or never"
+            }
+        };
+        Some(format!(
+            "a HorizontalPodAutoscaler on {name} utilization {effect}; change its metric from Resource to ContainerResource, with the app's container"
+        ))
     }
 
     /// Why the API server will refuse the pod for these amounts, as far as we know its rules.

@@ -29,9 +29,10 @@ pub const ANNOTATION_PREFIX: &str = "readylatch/";
 pub const INJECT: &str = "inject";
 /// Both a label, which the webhook goes by, and an annotation.
 pub const OPT_IN: &str = "readylatch/inject";
-/// The webhook writes these two annotations, and they are no settings. The first says why it has left
-/// a pod alone, and the second is read by the controller.
+/// The webhook writes these annotations, and they are no settings. The first says why it has left a pod
+/// alone, the second which settings of the namespace it has left out, and the third is for the controller.
 pub const SKIPPED_ANNOTATION: &str = "readylatch/skipped";
+pub const IGNORED_ANNOTATION: &str = "readylatch/ignored";
 pub const STAMP_ANNOTATION: &str = "readylatch/admitted";
 const PATTERN: &str = "progress-pattern";
 
@@ -224,7 +225,8 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 
 /// The entries that have the prefix, by the rest of their names. They have not been checked.
 pub fn with_prefix(entries: &Labels, prefix: &str) -> RawSettings {
-    let is_setting = |key: &str| ![SKIPPED_ANNOTATION, STAMP_ANNOTATION].contains(&key);
+    let is_setting =
+        |key: &str| ![SKIPPED_ANNOTATION, IGNORED_ANNOTATION, STAMP_ANNOTATION].contains(&key);
     let settings =
         entries.0.iter().filter(|(key, _)| is_setting(key)).filter_map(|(key, value)| {
             let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
@@ -247,6 +249,19 @@ fn names() -> impl Iterator<Item = &'static str> {
     (InjectSettings::SETTINGS.iter().map(|setting| setting.name))
         .chain(ContainerSpec::SETTINGS.iter().map(|setting| setting.name))
         .chain(ContainerSettings::SETTINGS.iter().map(|setting| setting.name))
+}
+
+pub fn is_of_a_container(name: &str) -> bool {
+    ContainerSpec::SETTINGS.iter().any(|it| it.name == name)
+        || ContainerSettings::SETTINGS.iter().any(|it| it.name == name)
+}
+
+/// For a container with only a liveness probe that nobody has asked for.
+pub fn how_to_ask(container: &str) -> String {
+    format!(
+        "{container} has only a liveness probe, and keeps it; to give it the latch and a readiness probe, \
+         add the annotation {ANNOTATION_PREFIX}latch-on.{container}: live"
+    )
 }
 
 /// The settings of `lower`, overridden by those of `upper`.
@@ -350,6 +365,12 @@ impl InjectSettings {
     /// The containers that the setting `containers` names.
     pub fn named_containers(&self) -> &[String] {
         self.containers.as_deref().unwrap_or_default()
+    }
+
+    /// Whether `containers` or any other setting has this container's name in it.
+    pub fn names(&self, container: &str) -> bool {
+        let in_keys = self.of_containers.keys().filter_map(|key| Some(key.split_once('.')?.1));
+        in_keys.chain(self.named_containers().iter().map(String::as_str)).any(|it| it == container)
     }
 
     /// The text of a setting that was given for this container alone.
@@ -488,6 +509,10 @@ impl Settings for ContainerSettings {
 impl ContainerSettings {
     pub fn check(&self, probe: Probe) -> Option<&CheckSpec> {
         self.checks[probe].as_ref()?.as_ref()
+    }
+
+    pub fn has_a_check(&self) -> bool {
+        Probe::ALL.into_iter().any(|probe| self.check(probe).is_some())
     }
 
     pub fn is_resident(&self) -> bool {

@@ -13,12 +13,10 @@ use crate::{
         duration::{self, Limit, rough},
         probe::PerProbe,
     },
-    config::model::ContainerSpec,
+    config::model::{ContainerSpec, DEFAULT_ENFORCE_AFTER},
     gate::Limits,
 };
 
-const DEFAULT_ENFORCE_AFTER: Duration = Duration::from_secs(30 * 60);
-const DEFAULT_ENFORCE_IF_IDLE: Duration = Duration::from_secs(2 * 60);
 /// The most that the API server takes.
 const MAX_THRESHOLD: u64 = i32::MAX as u64;
 
@@ -39,14 +37,13 @@ pub enum Placement {
 
 /// Fills in the spec's limits. The result is `None` if there is no startupProbe.
 pub fn plan(probes: &PerProbe<Option<ProbePlan>>, spec: &mut ContainerSpec) -> Option<Startup> {
-    if !has_limit(spec) {
+    if !spec.has_limit() {
         let budget = [&probes.startup, &probes.liveness]
             .into_iter()
             .flatten()
             .map(|it| it.timing.budget())
             .sum();
         spec.enforce_after = limit(DEFAULT_ENFORCE_AFTER.max(budget));
-        spec.enforce_if_idle.get_or_insert(Limit::After(DEFAULT_ENFORCE_IF_IDLE));
     }
     let ProbePlan { target, timing, .. } = probes.startup.as_ref()?;
     let redirected =
@@ -76,11 +73,6 @@ pub fn plan(probes: &PerProbe<Option<ProbePlan>>, spec: &mut ContainerSpec) -> O
         }
     }
     Some(Startup { timing: *timing, placement })
-}
-
-/// `--enforce-after never` counts, because it is a choice that the default must not replace.
-pub fn has_limit(spec: &ContainerSpec) -> bool {
-    spec.enforce_after.is_some() || !spec.limits().is_unbounded()
 }
 
 fn limit(span: Duration) -> Option<Limit> {

@@ -33,6 +33,7 @@ fn plan(template: &Value, settings: &str, others: &[&str]) -> Decision {
         name: "",
         namespace: None,
         setting_prefix: "readylatch/",
+        is_admission: false,
     };
     let annotations = serde_saphyr::from_str(settings).unwrap();
     super::inject(template, &RawSettings::new(), &annotations, context).unwrap()

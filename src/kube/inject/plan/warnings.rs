@@ -10,7 +10,7 @@ use super::{
     cluster::{Context, PolicyPeer, PolicyPort},
     container::GatedContainer,
     mesh::Mesh,
-    resources::{self, Amounts},
+    resources::Amounts,
     settings::InjectSettings,
 };
 use crate::kube::view::{
@@ -80,12 +80,7 @@ pub fn about_the_cluster(
     mesh: Mesh,
     context: Context,
 ) -> Vec<String> {
-    // With pod-level requests, an autoscaler divides by those, and the sidecar changes nothing. The
-    // API server fills them in where only limits are given.
-    let mut warnings = match resources::has_pod_level_resources(pod) {
-        true => Vec::new(),
-        false => Vec::from_iter(autoscalers(ours, context)),
-    };
+    let mut warnings = Vec::new();
     let is_counted = |name: &str| {
         let Amounts { request, limit } = Amounts::read(ours, name);
         let counts = |prefix| context.has_quota_on(&format!("{prefix}{name}"));
@@ -126,27 +121,6 @@ pub fn about_the_containers(gated: &[GatedContainer], mesh: Mesh) -> Vec<String>
 
 pub const NO_GRPC_IN_LINKERD: &str = "Linkerd does not authorise gRPC probes, so they became http; use --style exec to have the reason in events";
 pub const NO_REASON_IN_ISTIO: &str = "Istio still rewrites the pod's probes, which drops the reason from a gRPC probe's event; use --style exec to keep it";
-
-/// Utilization is the use of all containers over the requests of all containers
-/// (`calculatePodRequests` in pkg/controller/podautoscaler/replica_calculator.go).
-fn autoscalers(ours: &Resources, context: Context) -> impl Iterator<Item = String> {
-    let scales_on = move |name: &&str| {
-        context.autoscalers().any(|autoscaler| match &autoscaler.metrics[..] {
-            // That is autoscaling/v1, and the default of v2.
-            [] => *name == "cpu",
-            metrics => metrics
-                .iter()
-                .any(|it| it.resource.name == *name && it.resource.target.r#type == "Utilization"),
-        })
-    };
-    ["cpu", "memory"].into_iter().filter(scales_on).map(|name| {
-        let effect = match Amounts::read(ours, name) == Amounts::default() {
-            true => "can't compute it while the sidecar has no request",
-            false => "now counts the sidecar's request, so it scales up later or never",
-        };
-        format!("a HorizontalPodAutoscaler on {name} utilization {effect}; change its metric from Resource to ContainerResource, with the app's container")
-    })
-}
 
 /// With no `source`, whether it is closed to everyone.
 fn is_port_closed(labels: &Labels, port: u16, source: Option<Ipv4Addr>, context: Context) -> bool {

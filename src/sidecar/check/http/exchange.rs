@@ -17,10 +17,10 @@ use url::Url;
 
 use super::http1::{self, Framing};
 use crate::{
-    api::{probe::Cause, redact},
+    api::probe::Cause,
     config::{
         check::{Address, Header, Http, Location},
-        check_url, request_target,
+        check_url, request_target, sent_secrets,
     },
     sidecar::check::{
         connect::{self, Stream},
@@ -257,8 +257,7 @@ impl Request {
         user_agent: &'static str,
     ) -> Result<(Self, Secrets), CheckError> {
         let mut secrets = Secrets::default();
-        redact::credentials_in_target(check.location.target.as_str())
-            .for_each(|it| secrets.add(it));
+        sent_secrets::credentials(check.location.target.as_str()).for_each(|it| secrets.add(it));
         let mut headers = Vec::with_capacity(check.headers.len() + 2);
         for header in &check.headers {
             let value = value_of(header, &mut secrets).await?;
