@@ -44,8 +44,8 @@ defaults:
 allowImageAnnotation: false
 # Pods in these are never touched, nor are those in kube-system or in the webhook's own namespace.
 excludeNamespaces: []
-# Lets the webhook watch Namespaces, LimitRanges and ResourceQuotas. It then applies a namespace's
-# settings, fits the sidecar to its rules, and leaves it out where they would refuse the pod.
+# Lets the webhook watch Namespaces, LimitRanges, ResourceQuotas, autoscalers, Services and Ingresses. It
+# then applies a namespace's settings, fits the sidecar to them, and leaves it out where it would do harm.
 readNamespaceRules: true
 
 # The controller records every restart in a ProbeReport, answers the hold on peers, and notices a

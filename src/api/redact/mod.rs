@@ -3,13 +3,9 @@
 //! 1. What the check itself has sent is hidden. That is in `sidecar/check/secrets.rs`.
 //! 2. A value after a credential's name is hidden, and so are a URL's login and its query's values.
 //! 3. Any other word is shown only if it is plain, as a word, a name, a number or an address is.
-//!
-//! The text may be a fragment of anything, so nothing parses it. Each look ahead is bounded.
 
-use std::{
-    ops::Range,
-    sync::{LazyLock, OnceLock},
-};
+use std::ops::Range;
+use std::sync::{LazyLock, OnceLock};
 
 use regex_lite::Regex;
 
@@ -22,7 +18,6 @@ pub static READER_IS_TRUSTED: OnceLock<()> = OnceLock::new();
 /// How JSON, HTML and URLs spell the marks that rule 2 goes by. Each is followed by its meaning.
 const ESCAPES: &str = r#"\/ / \u0022 " \u0026 & \u0027 ' \u003d = \u003D = \u0040 @ \u003c <
     \u003e > &quot; " &#34; " &#39; ' &#x27; ' &lt; < &gt; > &amp; & %3A : %2F / %40 @ %3D = %3B ;"#;
-const PASSWORDS: &str = "passwd pwd pw psw passphrase";
 const TOKENS: &str = "secret secretid token credential key auth signature bearer userinfo";
 /// These often name something else, so only a value in quotes or after `=` is hidden.
 const VAGUE_NAMES: &str = "key auth pass by value input input_value args string supported";
@@ -69,8 +64,8 @@ pub fn credentials(text: &str) -> String {
     let escapes = Vec::from_iter(ESCAPES.split_whitespace());
     let plain = escapes.as_chunks().0.iter().fold(text.to_owned(), |it, [a, b]| it.replace(a, b));
     let mut found = [logins_and_queries(&plain), named_values(&plain)].concat();
-    found
-        .retain(|it| !matches!(part(&plain, it.clone()).trim_matches(['[', ']']), "" | "redacted"));
+    let content = |range: &Range<usize>| part(&plain, range.clone()).trim_matches(['[', ']']);
+    found.retain(|it| !matches!(content(it), "" | "redacted"));
     if found.is_empty() { text.to_owned() } else { hide(&plain, found) }
 }
 
@@ -91,7 +86,7 @@ fn part(text: &str, range: Range<usize>) -> &str {
     text.get(range).unwrap_or_default()
 }
 
-/// The text from there on, as far as we look ahead.
+/// The text from there on, as far as we look ahead. That keeps the time linear.
 fn ahead(text: &str, at: usize) -> &str {
     part(text, at..text.floor_char_boundary(at + 400))
 }
@@ -154,22 +149,13 @@ fn logins_and_queries(text: &str) -> Vec<Range<usize>> {
 /// What ends the value of this name, if it is a credential's.
 fn end_of_value(word: &str) -> Option<&'static str> {
     let name = word.to_ascii_lowercase().replace(['_', '-', '.'], "");
-    let ends =
-        |all: &str| all.split(' ').any(|it| name.trim_end_matches(['s', 'v', '2']).ends_with(it));
-    if name.contains("password") && !ends("error exception file")
-        || name.ends_with("pass")
-        || ends(PASSWORDS)
-    {
-        return Some(PASSWORD_END);
+    let stem = name.trim_end_matches(['s', 'v', '2']);
+    let ends = |all: &str| all.split(' ').any(|it| stem.ends_with(it) || name.ends_with(it));
+    if ends("pass passwd pwd pw psw passphrase") || name.contains("password") {
+        return (!ends("error exception file")).then_some(PASSWORD_END);
     }
     let is_token = ends(TOKENS) || is_among(word, VAGUE_NAMES) || word == "-a" || word == "-u";
     ends("authorization cookie").then_some(HEADER_END).or(is_token.then_some(TOKEN_END))
-}
-
-/// Whether a field of this name holds a credential, as `password` does and `keyspace` does not.
-pub fn names_a_credential(name: &str) -> bool {
-    let word = name.rsplit([' ', ':']).next().unwrap_or_default();
-    end_of_value(word).is_some() && !is_among(word, VAGUE_NAMES)
 }
 
 fn named_values(text: &str) -> Vec<Range<usize>> {
@@ -215,11 +201,10 @@ fn is_a_reason(value: &str, pattern: &str) -> bool {
 fn enclosed(value: &str) -> Option<Range<usize>> {
     let start = if value.starts_with("b'") { 2 } else { value.find(|c| c != '\\')? + 1 };
     let close = *b"\"'`]})".get("\"'`[{(".find(value.get(start - 1..start)?)?)?;
-    let (mut bytes, is_nested) =
-        (value.bytes().enumerate().skip(start).peekable(), value.starts_with('\\'));
+    let is_nested = value.starts_with('\\');
+    let goes_on = |it: &(usize, u8)| it.1.is_ascii_alphanumeric() || it.1 == close && close != b']';
+    let mut bytes = value.bytes().enumerate().skip(start).peekable();
     while let Some((at, byte)) = bytes.next() {
-        let goes_on =
-            |it: &(usize, u8)| it.1.is_ascii_alphanumeric() || it.1 == close && close != b']';
         if byte == b'\\' && !is_nested {
             bytes.next();
         } else if byte == close && bytes.next_if(goes_on).is_none() {
@@ -233,89 +218,63 @@ fn enclosed(value: &str) -> Option<Range<usize>> {
 fn odd_words(text: &str) -> Vec<Range<usize>> {
     let mut found = Vec::new();
     for (at, word, is_host) in words(text) {
-        let (mut range, mut sum, mut end) = (None::<Range<usize>>, 0, 0);
-        for (piece, oddity) in pieces(word, is_host && !word.contains(char::is_uppercase))
-            .chain([(word.len()..word.len(), None)])
-        {
-            let gap = part(word, std::mem::replace(&mut end, piece.end)..piece.start);
-            let marks = |all: &str| usize::from(sum > 0 && gap.contains(|c| all.contains(c)));
-            sum += 2 * marks("!#$%&*?^~|+") + marks("{}<>()[]=@\\;");
-            match oddity {
-                // A port or a line's number stays, and so does a short word before the odd ones.
-                Some(0)
-                    if gap == ":"
-                        || sum == 0 && part(word, end..word.len()).starts_with([':', '=', '/']) => {
-                }
-                Some(oddity) => {
-                    (range, sum) =
-                        (Some(range.map_or(piece.start, |it| it.start)..end), sum + oddity)
-                }
-                None => {
-                    found.extend(
-                        range
-                            .take()
-                            .filter(|_| sum >= TOO_ODD)
-                            .map(|it| at + it.start..at + it.end),
-                    );
-                    sum = 0;
-                }
+        let (mut run, mut sum, mut end) = (None::<Range<usize>>, 0, 0);
+        for (start, piece, is_domain) in pieces(word).chain([(word.len(), "", true)]) {
+            let gap = part(word, std::mem::replace(&mut end, start + piece.len())..start);
+            let (before, rest) = (part(word, 0..start), part(word, end..word.len()));
+            let has = |all: &str| usize::from(run.is_some() && gap.contains(|c| all.contains(c)));
+            sum += 2 * has("!#$%&*?^~|+") + sum.min(has("{}<>()[]=@\\;"));
+            let Some(count) = oddities(piece, before, rest, is_host).filter(|_| !is_domain) else {
+                found.extend(run.take().filter(|_| sum >= TOO_ODD));
+                sum = 0;
+                continue;
+            };
+            // A port or a line's number stays, and so does a short name before the odd pieces.
+            if count > 0 || gap != ":" && (sum > 0 || !rest.starts_with([':', '=', '/'])) {
+                (run, sum) = (Some(run.map_or(at + start, |it| it.start)..at + end), sum + count);
             }
         }
     }
     found
 }
 
-/// The runs of letters and digits, each with its oddities. `None` stands for a plain name.
-fn pieces(word: &str, is_host: bool) -> impl Iterator<Item = (Range<usize>, Option<usize>)> {
-    runs(word, |c| c.is_ascii_alphanumeric() || ".-".contains(c)).flat_map(move |(at, name)| {
-        let is_domain =
-            name.matches('.').count() > 1 && name.rsplit('.').next().is_some_and(|it| it.len() < 9);
-        let is_address = is_domain && !name.contains(char::is_uppercase);
-        runs(name, |c| c.is_ascii_alphanumeric()).map(move |(start, piece)| {
-            let range = at + start..at + start + piece.len();
-            let (before, rest) = (part(word, 0..range.start), part(word, range.end..word.len()));
-            // The `n` of a `\n` is no part of the word.
-            let letters = piece.strip_prefix(['n', 't']).filter(|_| before.ends_with('\\'));
-            (
-                range,
-                (!is_address)
-                    .then(|| oddities(letters.unwrap_or(piece), before, rest, is_host))
-                    .flatten(),
-            )
-        })
+/// The runs of letters and digits, each with its offset and whether it is in a domain or an IP address.
+fn pieces(word: &str) -> impl Iterator<Item = (usize, &str, bool)> {
+    runs(word, |c| c.is_ascii_alphanumeric() || ".-".contains(c)).flat_map(|(at, name)| {
+        let (labels, last) = name.rsplit_once('.').unwrap_or_default();
+        let is_domain = labels.contains('.') && last.len() < 9 && name == name.to_lowercase();
+        runs(name, char::is_alphanumeric).map(move |(start, it)| (at + start, it, is_domain))
     })
 }
 
 /// An oddity is a number among letters, an acronym, a very short syllable, or a rare pair of letters.
+/// `None` stands for a plain name.
 fn oddities(piece: &str, before: &str, rest: &str, is_host: bool) -> Option<usize> {
+    // The `n` of a `\n` is no part of the word.
+    let piece = piece.strip_prefix(['n', 't']).filter(|_| before.ends_with('\\')).unwrap_or(piece);
     let is_of = |limit, all: &str| piece.len() <= limit && piece.chars().all(|c| all.contains(c));
-    let is_ipv6 = (before.ends_with(':') || rest.starts_with(':')) && is_of(4, "0123456789abcdef");
+    let is_number = (piece.starts_with(char::is_numeric) && find(NUMBER, piece).is_some())
+        || (before.ends_with('.') && is_of(20, "0123456789"))
+        || ((before.ends_with(':') || rest.starts_with(':')) && is_of(4, "0123456789abcdef"));
     let ends_pod = before.ends_with('-') && is_of(10, "bcdfghjklmnpqrstvwxz2456789");
-    let is_number = piece.starts_with(char::is_numeric) && find(NUMBER, piece).is_some();
-    let syllables = piece.as_bytes().chunk_by(|a, b| {
-        a.is_ascii_digit() == b.is_ascii_digit()
-            && !(a.is_ascii_lowercase() && b.is_ascii_uppercase())
-    });
-    let count: usize = syllables.clone().map(oddities_of_syllable).sum();
-    let is_word = |it: &&[u8]| {
-        it.len() >= 4
-            && it.iter().all(u8::is_ascii_alphabetic)
-            && oddities_of_syllable(it) <= it.len() / 7
-    };
-    let words: usize = syllables.clone().filter(is_word).map(|it| 1 + it.len() / 9).sum();
-    let is_one = syllables.count() == 1;
+    let is_hump = |a: &u8, b: &u8| a.is_ascii_lowercase() && b.is_ascii_uppercase();
+    let goes_on = |a: &u8, b: &u8| a.is_ascii_digit() == b.is_ascii_digit() && !is_hump(a, b);
+    let syllables = piece.as_bytes().chunk_by(goes_on).map(|it| (it, oddities_of_syllable(it)));
+    let is_word = |(it, count): &(&[u8], usize)| it.len() >= 4 && *count <= it.len() / 7;
+    let words: usize = syllables.clone().filter(is_word).map(|it| 1 + it.0.len() / 9).sum();
+    let (count, is_one) = (syllables.clone().map(|it| it.1).sum::<usize>(), syllables.count() == 1);
     // `psycopg2` can't be told from `hunter2`, unless it is a host, or a part of a name or a path.
-    let is_joined = is_host
-        || rest.len() > 1 && rest.starts_with(['.', '/', '_', '-', ':'])
+    let is_joined = (is_host || rest.len() > 1 && rest.starts_with(['.', '/', '_', '-', ':']))
         || before.len() > 2 && before.ends_with(['.', '/', '_', '+']);
+    let is_dated = piece.starts_with(char::is_uppercase) && piece.ends_with(char::is_numeric);
     let has_digits = piece.contains(char::is_numeric);
     let is_plain = match has_digits {
-        true if is_joined => words > 0 && count <= words + 2,
+        true if is_joined && !is_dated => words > 0 && count <= words + 2,
         true => words > 1 && count <= words && !piece.ends_with(char::is_numeric),
         false => count <= words.max(1) + usize::from(is_one && piece.len() >= 10),
     };
     match piece.len() {
-        _ if is_ipv6 || ends_pod || is_number => Some(0),
+        _ if is_number || ends_pod => Some(0),
         5.. if count == 0 => None,
         ..=6 if is_one && (piece.len() <= 2 || is_joined) => Some(0),
         ..=6 if piece.contains(char::is_uppercase) => Some(count + usize::from(!is_one)),
@@ -329,14 +288,13 @@ fn oddities(piece: &str, before: &str, rest: &str, is_host: bool) -> Option<usiz
 fn oddities_of_syllable(syllable: &[u8]) -> usize {
     let capitals = syllable.iter().take_while(|it| it.is_ascii_uppercase()).count();
     let acronym = if capitals < syllable.len() { capitals.saturating_sub(1) } else { capitals };
-    let skipped = if acronym <= 5 { acronym } else { 0 };
-    let word = syllable.get(skipped..).unwrap_or_default().to_ascii_lowercase();
-    let followers = |letter: u8| FOLLOWERS.split(' ').nth(letter.wrapping_sub(b'a').into());
-    let is_rare =
-        |(a, b): &(&u8, &u8)| followers(**a).is_some_and(|it| !it.contains(char::from(**b)));
+    let acronym = if acronym <= 5 { acronym } else { 0 };
+    let word = syllable.get(acronym..).unwrap_or_default().to_ascii_lowercase();
+    let after = |letter: u8| FOLLOWERS.split(' ').nth(letter.wrapping_sub(b'a').into());
+    let is_rare = |(a, b): &(&u8, &u8)| after(**a).is_some_and(|it| !it.contains(char::from(**b)));
+    let rare_pairs = word.iter().zip(word.iter().skip(1)).filter(is_rare).count();
     let is_short = matches!(word.len(), 1 | 2) || word.first().is_some_and(u8::is_ascii_digit);
-    skipped.min(1)
-        + if is_short { 1 } else { word.iter().zip(word.iter().skip(1)).filter(is_rare).count() }
+    acronym.min(1) + if is_short { 1 + word.len() / 7 } else { rare_pairs }
 }
 
 #[cfg(test)]

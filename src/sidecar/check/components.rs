@@ -12,7 +12,7 @@ use regex_lite::{Captures, Regex};
 use serde_json::{Map, Value};
 
 use crate::api::{
-    redact::{self, REDACTED, names_a_credential},
+    redact::{self, REDACTED},
     text::{MAX_QUOTE_CHARS, one_line},
 };
 
@@ -198,6 +198,11 @@ fn flatten<'a>(name: &'a str, value: &'a Value, into: &mut Vec<(&'a str, String)
         // A list stays whole, because one of its items may name the next as a credential.
         other => into.push((name, other.to_string())),
     }
+}
+
+/// As `password` does, and `keyspace` does not.
+fn names_a_credential(name: &str) -> bool {
+    redact::credentials(&format!("{name}: a")).ends_with(REDACTED)
 }
 
 fn field<'a>(fields: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
