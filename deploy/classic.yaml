@@ -26,13 +26,14 @@ spec:
             - --ready=http://:8080/healthz
             - --supervise
             - --install-to=/readylatch
-            - --state-dir=/readylatch
             - --no-loopback-control
             # It is signalled together with the app, whose readiness is still being probed.
             - --outlast-app=4s
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # As a variable, this is also there for `readylatch status`.
+            - {name: READYLATCH_STATE_DIR, value: /readylatch}
           # Holds the app back until the sidecar listens.
           lifecycle:
             postStart:

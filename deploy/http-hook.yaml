@@ -28,11 +28,12 @@ spec:
             - serve
             - --ready=http://:8080/healthz
             - --supervise
-            - --state-dir=/readylatch
             - --no-loopback-control
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # As a variable, this is also there for `readylatch status`.
+            - {name: READYLATCH_STATE_DIR, value: /readylatch}
             - {name: READYLATCH_HOOK_TOKEN, value: replace-this-token}
           # Holds the app back until the sidecar listens.
           lifecycle:

@@ -26,11 +26,12 @@ spec:
             - --ready=http://:8080/healthz
             - --supervise
             - --install-to=/readylatch
-            - --state-dir=/readylatch
             - --no-loopback-control
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # As a variable, this is also there for `readylatch status`.
+            - {name: READYLATCH_STATE_DIR, value: /readylatch}
           # Holds the app back until the sidecar listens.
           lifecycle:
             postStart:

@@ -66,13 +66,25 @@ pub fn run(
     ExecResult {
         generation,
         silent_command: (is_silent && !arguments.is_empty())
-            .then(|| redact::quote(&Vec::from_iter(words().map(OsStr::to_string_lossy)).join(" ")))
+            .then(|| describe(&Vec::from_iter(words().map(OsStr::to_string_lossy)).join(" ")))
             .flatten(),
         program: program.to_string_lossy().into_owned(),
         ending: ending.unwrap_or_else(|error| why_not_started(program, &error)),
         output: String::from_utf8_lossy(&output.kept).into_owned(),
         duration_ms: millis(started.elapsed()),
     }
+}
+
+/// A command line as it may be shown. Programs differ in what these flags mean, so any may bring a password.
+pub fn describe(line: &str) -> Option<String> {
+    let is_flag = |it: &str| {
+        it.starts_with('-') && (it.ends_with(['p', 'P', 'w', 'u', 'U']) || it == "--user")
+    };
+    let words = line.split_whitespace().scan("", |last, word| {
+        let is_value = is_flag(std::mem::replace(last, word)) && word.parse::<u16>().is_err();
+        Some(if is_value { redact::REDACTED } else { word })
+    });
+    redact::quote(&Vec::from_iter(words).join(" "))
 }
 
 /// The CPU time of this process and of the commands that it has run, in microseconds. It is spent

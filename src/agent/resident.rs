@@ -37,7 +37,7 @@ use crate::{
         DEFAULT_CONTAINER,
         control::{Ending, ExecResult, Joined, RunTask, StandbySettings, Task},
         duration::millis,
-        redact, routes,
+        routes,
     },
     config::{self, Listen},
     sidecar::{
@@ -52,8 +52,6 @@ use crate::{
 pub const STAY: &str = "stay-resident";
 pub const STAND_IN: &str = "stand-in";
 pub const RUN: &str = "run-task";
-/// The state folder, for a resident and for all that it starts.
-const HERE: &str = ".";
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The bounds on the wait between attempts to join a sidecar that is down. The port may close just
 /// after the pipe does, so the first waits are short.
@@ -66,6 +64,9 @@ const WAIT_IF_OUT_OF_REACH: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 pub struct Resident {
+    /// The state folder, as the resident and all that it starts see it.
+    folder: PathBuf,
+    #[serde(default)]
     runs_commands: bool,
     container: Option<String>,
     termination_log: Option<PathBuf>,
@@ -82,6 +83,7 @@ impl Resident {
         let (folder, name) = (sidecar.folder().ok_or_else(no_folder)?, sidecar.container_name());
         let checks = name.as_ref().and_then(|name| folder.load_checks(name));
         let resident = Self {
+            folder: ".".into(),
             runs_commands: checks.is_some_and(|checks| checks.has_commands()),
             container: sidecar.container.clone(),
             termination_log: termination_log.and_then(|it| std::path::absolute(it).ok()),
@@ -110,7 +112,7 @@ impl Resident {
     }
 
     fn sidecar(&self) -> Endpoint {
-        let place = Place::Folder(Folder(HERE.into()));
+        let place = Place::Folder(Folder(self.folder.clone()));
         Endpoint { place, container: self.container.clone() }
     }
 
@@ -128,7 +130,7 @@ impl Resident {
         let rank = state::now().0 << 16 | u64::from(fastrand::u16(..));
         let (mut wait, mut alone_since, mut standby) = (FIRST_WAIT, Instant::now(), None);
         // A folder that has been removed can still be reached by a relative path, but has no links.
-        while std::fs::metadata(HERE).is_ok_and(|folder| folder.nlink() > 0) {
+        while self.folder.metadata().is_ok_and(|folder| folder.nlink() > 0) {
             match self.join(rank) {
                 Ok(Some(requests)) => {
                     // A sidecar on another port has not taken the standby's. This tells it to stop.
@@ -190,7 +192,7 @@ impl Resident {
     /// The standby's part.
     pub fn stand_in(self) -> Option<()> {
         let container = self.sidecar().container_name().unwrap_or(DEFAULT_CONTAINER.into());
-        let (folder, detail) = (Folder(HERE.into()), self.standby?.detail);
+        let (folder, detail) = (Folder(self.folder), self.standby?.detail);
         let serve = server::stand_in(folder, &container, detail, spawn_and_wait);
         runtime::block_on(serve).ok()?.ok()
     }
@@ -267,7 +269,7 @@ fn run_task(task: Task, limit: Duration) -> ExecResult {
     let program = expanded.next().unwrap_or_default();
     let result = command::run(&program, &Vec::from_iter(expanded), limit, Keep::Start, 0);
     // A variable's value may be a secret, so the command is named as it was written.
-    let silent_command = result.silent_command.and_then(|_| redact::quote(&words.join(" ")));
+    let silent_command = result.silent_command.and_then(|_| command::describe(&words.join(" ")));
     ExecResult { silent_command, ..result }
 }
 

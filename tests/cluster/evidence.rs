@@ -34,7 +34,7 @@ fn a_deadlocked_jvm_is_not_held_and_leaves_its_vitals_and_a_thread_dump() {
     );
     assert_has(
         &twins.ours.describe(),
-        "timed out before it answered; the app used no CPU in the last",
+        "timed out before it answered (limit 3s); the app used no CPU in the last",
     );
     assert_eq!(last_words(&twins.native), "drained\n");
     assert!(last_words(&twins.ours).ends_with("\ndrained\n"));

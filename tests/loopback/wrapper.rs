@@ -31,6 +31,16 @@ fn no_process_shows_the_commands_words_or_the_containers_name() {
 }
 
 #[test]
+fn a_silent_command_is_named_without_its_passwords() {
+    let (sidecar, _folder) = start("");
+    let said = sidecar.probe("ready -- false -su admin:medlar -w otter -p 6379 ping").out;
+    assert!(
+        said.ends_with("no output from `false -su [redacted] -w [redacted] -p 6379 ping`\n"),
+        "{said}"
+    );
+}
+
+#[test]
 fn the_sidecars_processes_show_only_our_name() {
     let sidecar = Sidecar::start("--supervise --enforce-after 30m");
     for pid in [sidecar.process.0.id() as i32, sidecar.process.child().unwrap().as_raw_pid()] {

@@ -215,6 +215,14 @@ fn a_bad_setting_of_a_namespace_is_left_out_and_the_others_stay() {
         assert!(skipped.is_none() && ignored.contains(words), "{patched}");
         assert!(patched["spec"]["initContainers"][0]["args"].to_string().contains("\"2h\""));
     }
+    for (progress, ignored) in [(None, 3), (Some("activity"), 1)] {
+        let mut settings = json!({"readylatch/hold-when": "progress", "readylatch/stall-timeout": "5m", "readylatch/observe": "true", "readylatch/containers.app": "a"});
+        progress.inspect(|it| settings["readylatch/progress"] = json!(it));
+        let (_, patched) = admitted(&policy(), "shop", &pod("{}"), annotated_namespace(settings));
+        let said = patched["metadata"]["annotations"]["readylatch/ignored"].to_string();
+        assert!(patched["spec"].to_string().contains("observe") && !said.contains("observe"));
+        assert_eq!(said.matches("; readylatch/").count() + 1, ignored, "{said}");
+    }
     let of_its_own = pod("metadata: {annotations: {readylatch/stall-timeout: 5m}}");
     let known = annotated_namespace(json!({"readylatch/maxhold": "5m"}));
     assert_eq!(admitted(&policy(), "shop", &of_its_own, known).0, Some(BadSettings));

@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// On a pod, these are meant for any container that has a liveness probe.
-const ASKING_SETTINGS: [&str; 5] = ["latch-on", "hold-when", "depends-on", "observe", "on-kill"];
+const ASKING_SETTINGS: [&str; 4] = ["latch-on", "hold-when", "depends-on", "on-kill"];
 
 /// Decides which probes of a pod's containers we redirect.
 pub struct Chooser<'a> {

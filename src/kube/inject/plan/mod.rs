@@ -42,8 +42,8 @@ use crate::{
     kube::view::{self, Container, NAME, Pod},
 };
 
-/// Each costs a whole plan of the pod.
-const MAX_SUSPECTS: usize = 16;
+/// There are fewer names of settings than this, and each that is tried costs a whole plan of the pod.
+const MAX_SUSPECTS: usize = 48;
 
 /// The workload's `annotations` override its Namespace's. Those override the flags, and the flags
 /// override those of an earlier inject.
@@ -81,7 +81,7 @@ pub fn inject(
         context,
     };
     let steps = match planner.steps() {
-        Err(Stop::Error(error)) if context.is_admission => planner.without_bad_settings(error),
+        Err(Stop::Error(_)) if context.is_admission => planner.without_bad_settings(),
         other => other,
     };
     match steps {
@@ -205,37 +205,46 @@ impl Planner<'_> {
         Ok(Decision::Change { template, notes })
     }
 
-    /// One mistake on a Namespace must not cost all its pods their sidecars. So we leave out the settings
-    /// that are wrong by themselves, then one more, and then all. The error stands if none of that helps.
-    fn without_bad_settings(&mut self, error: PlanError) -> Result<Decision, Stop> {
-        let all = std::mem::take(&mut self.of_namespace);
-        let check = |key: &String, text: &String| {
-            InjectSettings::read(&[(key.clone(), text.clone())].into())
-        };
-        let mut sound = all.clone();
-        sound.retain(|key, text| check(key, text).is_ok());
-        let suspects = sound.keys().filter(|key| self.inherits(key)).take(MAX_SUSPECTS);
-        let without = |key: &String| {
-            RawSettings::from_iter(sound.clone().into_iter().filter(|it| it.0 != *key))
-        };
-        let tries = Vec::from_iter(suspects.map(without));
-        for kept in
-            [sound].into_iter().chain(tries).chain([RawSettings::new()]).filter(|it| *it != all)
-        {
-            self.of_namespace = kept;
-            let mut result = self.steps();
-            if let Ok(Decision::Change { notes, .. }) = &mut result {
-                let dropped = all.iter().filter(|(key, _)| !self.of_namespace.contains_key(*key));
-                notes.ignored.extend(dropped.map(|(key, text)| match check(key, text) {
-                    Err(why) => format!("{ANNOTATION_PREFIX}{why}"),
-                    Ok(_) => format!("{ANNOTATION_PREFIX}{key}: {}", error.kind),
-                }));
-            }
-            if !matches!(result, Err(Stop::Error(_))) {
-                return result;
+    /// One mistake on a Namespace must cost its pods neither their sidecars nor the other settings. So we
+    /// leave out those that are wrong by themselves. If that is not enough, we add the rest one by one.
+    fn without_bad_settings(&mut self) -> Result<Decision, Stop> {
+        let (mut sound, mut ignored) = (std::mem::take(&mut self.of_namespace), RawSettings::new());
+        sound.retain(|key, text| {
+            let error = InjectSettings::read(&[(key.clone(), text.clone())].into()).err();
+            ignored.extend(error.map(|it| (key.clone(), format!("{ANNOTATION_PREFIX}{it}"))));
+            !ignored.contains_key(key) && self.inherits(key)
+        });
+        if self.adopt(sound.clone()).is_err() {
+            // A source of progress is of no use without its timeout, and a hold may need both.
+            let mut timeouts = sound.clone();
+            timeouts.retain(|key, _| key.starts_with("stall-timeout"));
+            for (key, text) in
+                [&sound, &sound].into_iter().flat_map(|it| it.iter().take(MAX_SUSPECTS))
+            {
+                let alone = RawSettings::from([(key.clone(), text.clone())]);
+                let paired = overlay(timeouts.clone(), &alone);
+                match self.adopt(alone).or_else(|error| self.adopt(paired).or(Err(error))) {
+                    Ok(()) => ignored.remove(key),
+                    Err(why) => {
+                        ignored.insert(key.clone(), format!("{ANNOTATION_PREFIX}{key}: {why}"))
+                    }
+                };
             }
         }
-        Err(error.into())
+        let mut decision = self.steps()?;
+        if let Decision::Change { notes, .. } = &mut decision {
+            notes.ignored = ignored.into_values().collect();
+        }
+        Ok(decision)
+    }
+
+    /// Adds these to the namespace's settings, unless the pod could then not be planned.
+    fn adopt(&mut self, settings: RawSettings) -> Result<(), PlanErrorKind> {
+        let before = self.of_namespace.clone();
+        self.of_namespace.extend(settings);
+        let Err(Stop::Error(error)) = self.steps() else { return Ok(()) };
+        self.of_namespace = before;
+        Err(error.kind)
     }
 
     fn read_settings(&self, notes: &mut Notes) -> Result<InjectSettings, PlanError> {

@@ -260,7 +260,7 @@ pub fn is_of_a_container(name: &str) -> bool {
 pub fn how_to_ask(container: &str) -> String {
     format!(
         "{container} has only a liveness probe, and keeps it; to give it the latch and a readiness probe, \
-         add the annotation {ANNOTATION_PREFIX}latch-on.{container}: live"
+         see that `containers` does not leave it out, and add the annotation {ANNOTATION_PREFIX}latch-on.{container}: live"
     )
 }
 
