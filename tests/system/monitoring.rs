@@ -71,22 +71,13 @@ fn controller() -> (Controller, App) {
     });
     report["metadata"]["resourceVersion"] = "1".into();
     let mut routes = listing(&[pod], &[report.clone()]);
+    let path = "/apis/readylatch.internal/v1/namespaces/shop/probereports/deployment-shop";
+    routes[path] = api_answer(&report);
+    routes[format!("{path}?&fieldManager=readylatch")] = api_answer(&report);
     let api_server = App::with_routes(&routes);
     let controller = Controller::start(kubeconfig_of(&api_server.url("")).path());
-    let request = |part: &str| {
-        api_server.requests().into_iter().map(|mut it| it.remove(0)).find(|it| it.contains(part))
-    };
-    let happens = |is_true: &dyn Fn() -> bool| {
-        becomes_true(Duration::from_secs(60), Duration::from_millis(200), is_true)
-    };
-    assert!(happens(&|| request("PUT ").is_some()));
-    // These keys are stored data, so they must stay the same in every release.
-    report["status"]["counted"] = json!({"827de4936c": 1, "9a8b360f1f": 1, "9254f6b2ae": 1});
-    let change = json!({"type": "MODIFIED", "object": report});
-    let watch = request("probereports?&watch").unwrap();
-    routes[watch.split(' ').nth(1).unwrap()] = api_answer(&change);
-    api_server.set_routes(&routes);
-    assert!(happens(&|| controller.get("/metrics").body.contains("restarts_total")));
+    let has_recorded = || controller.get("/metrics").body.contains("restarts_total");
+    assert!(becomes_true(Duration::from_secs(60), Duration::from_millis(200), has_recorded));
     (controller, api_server)
 }
 

@@ -384,3 +384,12 @@ fn is_still_booting(subject: &Subject, run: &Run, snapshot: Snapshot) -> bool {
 fn key_of(pod_uid: &str, container: &str) -> String {
     pod::hash(&format!("{container}/{pod_uid}/")).chars().skip(6).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_keys_of_a_reports_counts_are_the_same_in_every_release() {
+        let keys = ["a", "b", "c"].map(|container| super::key_of("p", container));
+        assert_eq!(keys, ["827de4936c", "9a8b360f1f", "9254f6b2ae"]);
+    }
+}
