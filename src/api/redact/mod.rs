@@ -3,9 +3,13 @@
 //! 1. What the check itself has sent is hidden. That is in `sidecar/check/secrets.rs`.
 //! 2. A value after a credential's name is hidden, and so are a URL's login and its query's values.
 //! 3. Any other word is shown only if it is plain, as a word, a name, a number or an address is.
+//!
+//! The text may be JSON, a stack trace or a fragment that was cut short, so nothing here parses it.
 
-use std::ops::Range;
-use std::sync::{LazyLock, OnceLock};
+use std::{
+    ops::Range,
+    sync::{LazyLock, OnceLock},
+};
 
 use regex_lite::Regex;
 

@@ -91,9 +91,9 @@ impl<'a> Chooser<'a> {
             && container.readiness_probe.is_none()
             && container.startup_probe.is_none();
         let mut apps = self.pod.spec.containers.iter().filter(|it| !is_proxy(&it.name));
-        let is_the_point = !apps.any(|it| it.readiness_probe.is_some());
+        let none_has_readiness = !apps.any(|it| it.readiness_probe.is_some());
         let is_set = |(key, text): (&String, &String)| {
-            let is_for_a_gate = is_the_point && settings::is_of_a_container(key);
+            let is_for_a_gate = none_has_readiness && settings::is_of_a_container(key);
             (is_for_a_gate || ASKING_SETTINGS.contains(&&**key))
                 && !["none", "false", "ready"].contains(&text.trim())
         };
@@ -103,7 +103,7 @@ impl<'a> Chooser<'a> {
             || settings.names(name)
             || settings.of_container(name).is_ok_and(|it| it.has_a_check())
             || self.of_pod.iter().any(is_set)
-            || (self.is_asked_for && is_the_point)
+            || (self.is_asked_for && none_has_readiness)
     }
 
     /// A check or a source of progress is about one app, so it can't be meant for several.

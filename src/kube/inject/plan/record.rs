@@ -124,7 +124,7 @@ impl Record {
     }
 
     pub fn is_of_this_release(&self) -> bool {
-        self.release == RELEASE
+        self.is_of_release(RELEASE)
     }
 
     pub fn is_of_release(&self, release: &str) -> bool {

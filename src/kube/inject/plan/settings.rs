@@ -369,8 +369,13 @@ impl InjectSettings {
 
     /// Whether `containers` or any other setting has this container's name in it.
     pub fn names(&self, container: &str) -> bool {
-        let in_keys = self.of_containers.keys().filter_map(|key| Some(key.split_once('.')?.1));
-        in_keys.chain(self.named_containers().iter().map(String::as_str)).any(|it| it == container)
+        let chosen = self.named_containers().iter().map(String::as_str);
+        self.containers_in_keys().chain(chosen).any(|it| it == container)
+    }
+
+    /// The `db` of `enforce-after.db`, for each such setting.
+    fn containers_in_keys(&self) -> impl Iterator<Item = &str> {
+        self.of_containers.keys().filter_map(|key| Some(key.split_once('.')?.1))
     }
 
     /// The text of a setting that was given for this container alone.
@@ -439,7 +444,7 @@ impl InjectSettings {
     pub fn check_names(&self, pod: &Pod, must_exist: bool) -> Result<(), PlanError> {
         let exists = |name: &str| pod.container(name).is_some();
         let chosen = self.named_containers().iter().map(String::as_str).filter(|_| must_exist);
-        let named = self.of_containers.keys().filter_map(|key| Some(key.split_once('.')?.1));
+        let named = self.containers_in_keys();
         let is_app =
             |name: &str| pod.spec.containers.iter().any(|container| container.name == name);
         match named.filter(|name| !is_app(name)).chain(chosen.filter(|it| !exists(it))).next() {
