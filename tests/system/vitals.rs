@@ -91,7 +91,10 @@ fn a_timeout_is_held_only_while_the_app_works_and_says_what_it_used() {
         Container::start(&format!("--live {} --timeout 1s --hold-when busy", app.url("/")));
     eventually("it is ready", || container.sidecar.verdict("/readyz") == "200 pass");
     app.hold_answers(true);
-    container.liveness_becomes("504 fail timeout", "s); the app used no CPU in the last");
+    container.liveness_becomes(
+        "504 fail timeout",
+        "answered (limit 1s); the app used no CPU in the last",
+    );
 
     let work = container.spin();
     container.liveness_becomes("200 warn busy", " of 0.10 CPU and was throttled ");
