@@ -1,5 +1,7 @@
 //! The real sidecar in front of a sample app, with this program as the kubelet.
 
+#![allow(clippy::restriction)]
+
 use std::{
     error::Error,
     process::{ExitCode, Stdio},

@@ -1,7 +1,9 @@
 //! What the static binary costs, beside its peers. Start this with `benches/run`.
 
+#![allow(clippy::restriction)]
+
 #[path = "../../tests/support/mod.rs"]
-mod support;
+pub mod support;
 
 mod fleet;
 mod inject;

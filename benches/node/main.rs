@@ -1,17 +1,16 @@
 //! What we add to a pod's start, what each style of probe costs the node, and what the chart's servers
 //! cost. Start this with `tests/cluster/run --bench [start] [cost] [limits] [webhook] [history] [peers] [reports] [controller]`.
 
-// The cluster tests use the rest of these.
-#![allow(dead_code)]
+#![allow(clippy::restriction)]
 
 #[path = "../../tests/cluster/manifest.rs"]
-mod manifest;
+pub mod manifest;
 #[path = "../../tests/cluster/namespace.rs"]
-mod namespace;
+pub mod namespace;
 #[path = "../../tests/cluster/release.rs"]
-mod release;
+pub mod release;
 #[path = "../../tests/support/mod.rs"]
-mod support;
+pub mod support;
 
 mod chart;
 mod cpu;

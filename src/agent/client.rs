@@ -7,33 +7,28 @@
 
 use std::{
     error::Error,
-    fmt,
-    io::{self, Read, Write},
+    fmt, io,
+    io::{Read, Write},
     net::ToSocketAddrs,
     os::fd::BorrowedFd,
     time::{Duration, Instant},
 };
 
+use model::{
+    control::{Ack, Refusal},
+    duration,
+    probe::Sender,
+    routes,
+    status::SidecarStatus,
+    text,
+};
 use reqwest::{Method, RequestBuilder};
+use runtime::{root_cause, sockets};
 use serde::de::DeserializeOwned;
 use socket2::{SockAddr, Socket, Type};
 use url::form_urlencoded;
 
-use crate::{
-    api::{
-        control::{Ack, Refusal},
-        duration,
-        probe::Sender,
-        routes,
-        status::SidecarStatus,
-        text,
-    },
-    sidecar::{
-        check::{connect, root_cause},
-        server::sockets,
-        state::Folder,
-    },
-};
+use crate::{check::connect, state::Folder};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -3,8 +3,8 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
-    fs,
-    io::{self, PipeReader, Read},
+    fs, io,
+    io::{PipeReader, Read},
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
         process::{CommandExt, ExitStatusExt},
@@ -16,6 +16,11 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use model::{
+    control::{Ending, ExecResult},
+    duration::millis,
+    redact,
+};
 use nix::sys::{
     resource::{UsageWho, getrusage},
     time::TimeValLike,
@@ -24,12 +29,6 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
     process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, wait, waitpid},
-};
-
-use crate::api::{
-    control::{Ending, ExecResult},
-    duration::millis,
-    redact,
 };
 
 /// The hidden command that reads its input to the end.

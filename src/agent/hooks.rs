@@ -11,20 +11,20 @@ use std::{
     time::{Duration, Instant},
 };
 
+use model::{
+    control::{Ack, LivenessFailures, TERMINATION_LOG},
+    duration, redact, routes, text,
+};
+
 use super::{
     client::{Call, CallError, Endpoint},
-    command::{self, Keep},
+    command,
+    command::Keep,
 };
 use crate::{
-    api::{
-        control::{Ack, LivenessFailures, TERMINATION_LOG},
-        duration, redact, routes, text,
-    },
-    sidecar::{
-        check,
-        state::{self, saved::Marker, termination_log},
-        vitals,
-    },
+    check, state,
+    state::{saved::Marker, termination_log},
+    vitals,
 };
 
 /// The app's own hook waits this long for a sidecar that is frozen.

@@ -6,11 +6,20 @@
 use std::{
     cell::Cell,
     ffi::{OsStr, OsString},
-    io::{self, BufReader, Write},
+    io,
+    io::{BufReader, Write},
     sync::Arc,
     time::Duration,
 };
 
+use model::{
+    config::timeouts,
+    control::{Ending, ExecResult, ExecStep},
+    duration::exact,
+    probe::{Detail, Probe, Report, Sender, Status},
+    redact, routes, text,
+};
+use runtime::threads;
 use rustix::process::getppid;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -18,22 +27,11 @@ use tokio::time::Instant;
 
 use super::{
     client::{Call, CallError, Endpoint},
-    command::{self, Keep},
+    command,
+    command::Keep,
     sibling,
 };
-use crate::{
-    api::{
-        control::{Ending, ExecResult, ExecStep},
-        duration::exact,
-        probe::{Detail, Probe, Report, Sender, Status},
-        redact, routes, text,
-    },
-    config::timeouts,
-    sidecar::{
-        check::runtime,
-        monitor::{ContainerMonitor, Cutoff, Reach, Standalone},
-    },
-};
+use crate::monitor::{ContainerMonitor, Cutoff, Reach, Standalone};
 
 pub struct ProbeOutput {
     pub passes: bool,
@@ -197,8 +195,8 @@ impl Prober {
             standalone.finish(self.probe, self.deadline()).await;
             Ok(answer)
         };
-        runtime::block_on(run(Reach::Container(None)))
-            .or_else(|_| runtime::block_on_without_io(run(Reach::Nothing)))?
+        threads::block_on(run(Reach::Container(None)))
+            .or_else(|_| threads::block_on_without_io(run(Reach::Nothing)))?
     }
 
     /// A little over the timeout, so that the check's own comes first and gives the reason.

@@ -11,7 +11,8 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
-    io::{self, BufRead, BufReader, PipeReader, Read},
+    io,
+    io::{BufRead, BufReader, PipeReader, Read},
     os::{
         fd::{AsFd, OwnedFd},
         unix::{fs::MetadataExt, net::UnixStream, process::CommandExt},
@@ -23,30 +24,25 @@ use std::{
     time::{Duration, Instant},
 };
 
+use model::{
+    DEFAULT_CONTAINER, config,
+    config::Listen,
+    control::{Ending, ExecResult, Joined, RunTask, StandbySettings, Task},
+    duration::millis,
+    routes,
+};
 use nix::sys::signal::SigSet;
+use runtime::{sockets, threads};
 use rustix::process::{WaitOptions, setsid, wait};
 use serde::{Deserialize, Serialize};
 
 use super::{
     client::{Call, CallError, Endpoint, Place},
-    command::{self, Keep},
+    command,
+    command::Keep,
     hooks, sibling,
 };
-use crate::{
-    api::{
-        DEFAULT_CONTAINER,
-        control::{Ending, ExecResult, Joined, RunTask, StandbySettings, Task},
-        duration::millis,
-        routes,
-    },
-    config::{self, Listen},
-    sidecar::{
-        check::{self, runtime},
-        monitor,
-        server::{self, sockets},
-        state::{self, Folder},
-    },
-};
+use crate::{check, monitor, server, state, state::Folder};
 
 /// The hidden commands. Each is followed by the [`Resident`] as JSON, and a runner's by its task.
 pub const STAY: &str = "stay-resident";
@@ -181,7 +177,7 @@ impl Resident {
     /// Returns the channel to the standby. The port can be bound only if no process of the sidecar's is
     /// left, and by only one of the pod's residents, so that settles who stands in.
     fn start_standby(&self) -> Option<UnixStream> {
-        let port = server::bind_port(Listen::On(self.standby?.address)).ok()?;
+        let port = sockets::bind_port(Listen::On(self.standby?.address)).ok()?;
         let (ours, theirs) = UnixStream::pair().ok()?;
         sockets::send_files(&ours, &[0], &[port.as_fd()]).ok()?;
         ours.set_nonblocking(true).ok()?;
@@ -194,7 +190,7 @@ impl Resident {
         let container = self.sidecar().container_name().unwrap_or(DEFAULT_CONTAINER.into());
         let (folder, detail) = (Folder(self.folder), self.standby?.detail);
         let serve = server::stand_in(folder, &container, detail, spawn_and_wait);
-        runtime::block_on(serve).ok()?.ok()
+        threads::block_on(serve).ok()?.ok()
     }
 
     fn start_runner(&self, line: &str) {

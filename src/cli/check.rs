@@ -3,23 +3,21 @@
 use clap::Args;
 use futures_util::{StreamExt, future::ready, stream};
 use hyper::http::uri::PathAndQuery;
-use serde::Serialize;
-
-use super::flags::RetryFlags;
-use crate::{
-    api::{
-        duration::rough,
-        probe::{CheckReport, Detail},
-        redact,
-        terminal::{CliError, say, say_json},
-    },
+use model::{
     config::{
         check::{Check, Target},
         check_spec::CheckDefaults,
         check_url,
     },
-    sidecar::check,
+    duration::rough,
+    probe::{CheckReport, Detail},
+    redact,
 };
+use runtime::terminal::{CliError, say, say_json};
+use serde::Serialize;
+
+use super::flags::RetryFlags;
+use crate::check;
 
 const USUAL_PATHS: &str = "/healthz /readyz /livez /health /ready /live /ping /status \
     /health/ready /health/live /-/ready /-/healthy /actuator/health /api/health";

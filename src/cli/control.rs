@@ -3,19 +3,13 @@
 use std::{env, path::PathBuf, time::Duration};
 
 use clap::Args;
+#[cfg(feature = "kube")]
+use cluster::fleet::{self, TargetFlags};
+use model::{control::Intervention, duration, text};
+use runtime::terminal::{CliError, note, say};
 
 use super::flags::SidecarFlags;
-#[cfg(feature = "kube")]
-use crate::kube::fleet::{self, TargetFlags};
-use crate::{
-    api::{
-        control::Intervention,
-        duration,
-        terminal::{CliError, note, say},
-        text,
-    },
-    sidecar::state::{self, Folder},
-};
+use crate::{state, state::Folder};
 
 #[derive(Args)]
 pub struct TimedArguments {

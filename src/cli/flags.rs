@@ -3,16 +3,20 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
-
-use crate::{
-    agent::{CallError, Client, Endpoint, Place},
-    api::{control::RefusalReason, duration, terminal::CliError},
+use model::{
     config::{
         check::RetryPolicy,
         check_spec::{CheckDefaults, parse_host},
         check_url, container,
     },
-    sidecar::state::Folder,
+    control::RefusalReason,
+    duration,
+};
+use runtime::terminal::CliError;
+
+use crate::{
+    agent::{CallError, Client, Endpoint, Place},
+    state::Folder,
 };
 
 #[derive(Args)]

@@ -9,25 +9,22 @@ use std::{
 };
 
 use clap::Args;
+use model::{config, config::check_spec::HttpGet, duration, probe::Probe};
 use nix::sys::signal::SigSet;
+use runtime::terminal::{CliError, note, say};
 use serde::Deserialize;
 use tokio::time::sleep;
 
 use super::flags::{AppHostFlag, SidecarFlags};
 use crate::{
     agent::{
-        Client, Endpoint, command,
-        hooks::{self, OnKill, Reset},
+        Client, Endpoint, command, hooks,
+        hooks::{OnKill, Reset},
         probe::Prober,
         resident::Resident,
     },
-    api::{
-        duration,
-        probe::Probe,
-        terminal::{CliError, note, say},
-    },
-    config::{self, check_spec::HttpGet},
-    sidecar::{check, state::termination_log},
+    check,
+    state::termination_log,
 };
 
 #[derive(Args)]

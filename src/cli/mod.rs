@@ -16,21 +16,22 @@ use clap::{
     Arg, ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser,
     error::ErrorKind,
 };
-
 #[cfg(feature = "kube")]
-use crate::kube::{controller, fleet, inject, webhook};
+use cluster::{controller, fleet, manifests, webhook};
+use model::{control::Intervention, redact, text};
+use runtime::{
+    terminal::{CliError, note, say},
+    threads,
+};
+
 use crate::{
     agent::{
-        command::{self, DISCARD_INPUT},
-        resident::{self, RUN, RUN_AND_PRINT, Resident, STAND_IN, STAY},
+        command,
+        command::DISCARD_INPUT,
+        resident,
+        resident::{RUN, RUN_AND_PRINT, Resident, STAND_IN, STAY},
     },
-    api::{
-        control::Intervention,
-        redact,
-        terminal::{CliError, note, say},
-        text,
-    },
-    sidecar::{check::runtime, state::termination_log},
+    state::termination_log,
 };
 
 /// The commands that the kubelet runs. The app can see their processes, and those of the sidecar too
@@ -77,10 +78,10 @@ enum Command {
     Check(check::Arguments),
     /// Put the sidecar in front of the probes of the workloads in some manifests
     #[cfg(feature = "kube")]
-    Inject(Box<inject::InjectArguments>),
+    Inject(Box<manifests::InjectArguments>),
     /// Give back the manifests as they were before inject
     #[cfg(feature = "kube")]
-    Eject(inject::EjectArguments),
+    Eject(manifests::EjectArguments),
     /// Run the admission webhook, which injects pods as they are created. deploy/chart installs it
     #[cfg(feature = "kube")]
     Webhook(Box<webhook::Arguments>),
@@ -102,7 +103,7 @@ pub fn main() -> ExitCode {
         return code;
     }
     #[cfg(feature = "kube")]
-    inject::get_past_helm();
+    manifests::get_past_helm();
     let arguments = arguments();
     let (code, message) = match parse(&arguments).and_then(|command| command.map_or(Ok(()), run)) {
         Ok(()) => return ExitCode::SUCCESS,
@@ -143,9 +144,9 @@ fn run(command: Command) -> Result<(), CliError> {
         #[cfg(feature = "kube")]
         Command::Advise(arguments) => block_on(fleet::advise(arguments)),
         #[cfg(feature = "kube")]
-        Command::Inject(arguments) => inject::inject(*arguments),
+        Command::Inject(arguments) => manifests::inject(*arguments),
         #[cfg(feature = "kube")]
-        Command::Eject(arguments) => inject::eject(&arguments),
+        Command::Eject(arguments) => manifests::eject(&arguments),
         #[cfg(feature = "kube")]
         Command::Webhook(arguments) => block_on(webhook::run(*arguments)),
         #[cfg(feature = "kube")]
@@ -156,7 +157,7 @@ fn run(command: Command) -> Result<(), CliError> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "readylatch", &mut script);
-            crate::api::terminal::emit(&script)
+            runtime::terminal::emit(&script)
         }
     }
 }
@@ -248,7 +249,7 @@ fn with_variable(flag: Arg) -> Arg {
 }
 
 fn block_on(command: impl Future<Output = Result<(), CliError>>) -> Result<(), CliError> {
-    runtime::block_on(command).map_err(CliError::cannot_start)?
+    threads::block_on(command).map_err(CliError::cannot_start)?
 }
 
 /// The commands that we start for ourselves, with hidden arguments. They run for every probe or stay

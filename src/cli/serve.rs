@@ -3,10 +3,8 @@
 use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::Args;
-
-use super::flags::{AppHostFlag, RetryFlags};
-use crate::{
-    api::{DEFAULT_CONTAINER, duration, terminal::CliError},
+use model::{
+    DEFAULT_CONTAINER,
     config::{
         Config, Process,
         check_spec::CheckDefaults,
@@ -17,11 +15,12 @@ use crate::{
         model::{CheckSpecs, ContainerSpec, Defaults, unplaced},
         setting::{SettingFlags, Settings},
     },
-    sidecar::{
-        log::LogFlags,
-        server::{self, ServeError},
-    },
+    duration,
 };
+use runtime::{log::LogFlags, terminal::CliError};
+
+use super::flags::{AppHostFlag, RetryFlags};
+use crate::{server, server::ServeError};
 
 // Checks stay text here, because clap's errors repeat the value, password and all.
 #[derive(Args)]

@@ -3,24 +3,23 @@
 use std::{io::IsTerminal, time::Duration};
 
 use clap::Args;
+#[cfg(feature = "kube")]
+use cluster::fleet::{self, TargetFlags};
+use model::{
+    duration,
+    duration::rough_ms,
+    probe::{Cause, CheckReport, Status},
+    status::{
+        Boot, Change, ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus,
+        SidecarStatus, Vitals,
+    },
+    text::inert_line,
+};
+use runtime::terminal::{CliError, OutputFlags, note, say_json};
 use tokio::time::{Instant, sleep};
 
 use super::flags::SidecarFlags;
-#[cfg(feature = "kube")]
-use crate::kube::fleet::{self, TargetFlags};
-use crate::{
-    agent::CallError,
-    api::{
-        duration::{self, rough_ms},
-        probe::{Cause, CheckReport, Status},
-        status::{
-            Boot, Change, ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus,
-            SidecarStatus, Vitals,
-        },
-        terminal::{CliError, OutputFlags, note, say_json},
-        text::inert_line,
-    },
-};
+use crate::agent::CallError;
 
 #[derive(Args)]
 pub struct Arguments {

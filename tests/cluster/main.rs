@@ -1,7 +1,9 @@
 //! The real image under a real kubelet. Start these with `tests/cluster/run`.
 
+#![allow(clippy::restriction)]
+
 #[path = "../support/mod.rs"]
-mod support;
+pub mod support;
 
 mod database;
 mod manifest;

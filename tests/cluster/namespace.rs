@@ -1,8 +1,5 @@
 //! A namespace of one test's own, and the pods in it.
 
-use crate::support::block_on;
-use tokio::sync::{Semaphore, SemaphorePermit};
-
 use std::{
     process::Command,
     sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
@@ -10,9 +7,10 @@ use std::{
 };
 
 use serde_json::{Value, json};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::support::{
-    becomes_true, in_project,
+    becomes_true, block_on, in_project,
     process::{Ran, readylatch, run, run_with_input},
 };
 

@@ -1,7 +1,5 @@
 //! Someone else's mutating webhook, which the API server calls after ours.
 
-use crate::support::webhook::provider;
-
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
@@ -13,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
-use crate::namespace::Namespace;
+use crate::{namespace::Namespace, support::webhook::provider};
 
 /// Changes a pod, or refuses it.
 type Rule = fn(&mut Value) -> Result<(), &'static str>;

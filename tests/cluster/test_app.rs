@@ -11,8 +11,10 @@
 //! With `cases` it plays every recorded kind of answer twice over, for the kubelet and for the
 //! sidecar, and keeps the requests that it got in /tmp/requests.json.
 
+#![allow(clippy::restriction)]
+
 #[path = "../support/mod.rs"]
-mod support;
+pub mod support;
 
 use std::{
     net::{Ipv4Addr, SocketAddr},

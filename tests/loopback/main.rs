@@ -1,7 +1,9 @@
 //! The real binary on loopback. Needs neither root nor a cluster.
 
+#![allow(clippy::restriction)]
+
 #[path = "../support/mod.rs"]
-mod support;
+pub mod support;
 
 mod checks;
 mod control;

@@ -1,7 +1,9 @@
 //! `inject` and `eject`, as the real binary runs them.
 
+#![allow(clippy::restriction)]
+
 #[path = "../support/mod.rs"]
-mod support;
+pub mod support;
 
 mod choices;
 mod defaults;

@@ -1,7 +1,5 @@
-//! What the tests, the test app and the benchmarks share.
-
-// Each of them uses a part.
-#![allow(dead_code)]
+//! What the tests, the test app and the benchmarks share. Each uses only a part, so each declares
+//! this module `pub`.
 
 pub mod app;
 pub mod cases;

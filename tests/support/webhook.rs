@@ -1,23 +1,20 @@
 //! The real webhook and controller on loopback, and a caller that checks the webhook's certificate as the API server does.
 
-use rustls::crypto::CryptoProvider;
-
-use std::process::Command;
-use tempfile::NamedTempFile;
-
 use std::{
     io::{self, Read, Write},
     net::{SocketAddr, TcpStream},
     path::Path,
+    process::Command,
     sync::Arc,
 };
 
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned,
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, pem::PemObject},
 };
 use serde_json::{Value, json};
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 use super::{
     eventually,

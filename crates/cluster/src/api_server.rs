@@ -1,0 +1,99 @@
+//! The client for the API server, and its errors.
+
+use std::time::Duration;
+
+use kube::{
+    Client, Config, Resource,
+    api::{ApiResource, DynamicObject},
+};
+use model::redact;
+use runtime::{root_cause, tls_provider};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+/// Names us in `managedFields`.
+pub const FIELD_MANAGER: &str = "readylatch";
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("there is no API server to call, because this is no pod with a service account")]
+    NotInCluster,
+    #[error("the API server does not answer: {0}")]
+    NoAnswer(String),
+    #[error("the API server answered {status}: {message}")]
+    Refused { status: u16, message: String },
+    #[error(transparent)]
+    NotReady(#[from] NotReady),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the cache of {plural} is not ready: {why}")]
+pub struct NotReady {
+    pub plural: String,
+    pub why: String,
+}
+
+impl ApiError {
+    /// Someone else has changed the object since we read it.
+    pub fn is_conflict(&self) -> bool {
+        matches!(self, Self::Refused { status: 409, .. })
+    }
+
+    pub fn is_forbidden(&self) -> bool {
+        matches!(self, Self::Refused { status: 403, .. })
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused { status: 404, .. })
+    }
+}
+
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::Refused {
+                status: status.code,
+                message: redact::quote(&status.message).unwrap_or_default(),
+            },
+            other => Self::NoAnswer(root_cause(&other).to_string()),
+        }
+    }
+}
+
+/// With the kubeconfig's current context if there is one, and otherwise with the pod's service account.
+pub async fn connect() -> Result<Client, ApiError> {
+    // This fails only if it has been done before.
+    tls_provider().install_default().ok();
+    let mut config = Config::infer().await.or(Err(ApiError::NotInCluster))?;
+    // kube would retry a 429 or a 503 for minutes before we heard of it. Our callers try again themselves.
+    config.default_retry = false;
+    Ok(config.try_into()?)
+}
+
+/// Bounds one call. The client's own timeouts have to be long enough for a watch.
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
+    call_within(CALL_TIMEOUT, request).await
+}
+
+pub async fn call_within<T>(
+    limit: Duration,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, ApiError> {
+    let answer = timeout(limit, request).await;
+    Ok(answer.map_err(|error| ApiError::NoAnswer(error.to_string()))??)
+}
+
+/// Names one of Kubernetes' own kinds, whose objects are then read untyped.
+pub fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
+    ApiResource::erase::<K>(&())
+}
+
+/// The object as JSON, for our views.
+pub fn untyped(DynamicObject { mut metadata, mut data, .. }: DynamicObject) -> Value {
+    metadata.managed_fields = None;
+    if let Some(fields) = data.as_object_mut() {
+        fields.insert("metadata".into(), json!(metadata));
+    }
+    data
+}

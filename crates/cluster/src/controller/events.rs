@@ -1,0 +1,225 @@
+//! What the controller keeps of Kubernetes' events.
+//!
+//! An event that comes again is one object with a count and its latest time. To tell which run of a
+//! container it is about, we keep the last few of those times as the watch delivers them.
+
+use inject::{view, view::NAME, views};
+use model::{probe::Probe, redact, text};
+use serde_json::Value;
+
+use super::reference::Reference;
+use crate::{
+    report::{Cause, Fault, MAX_MESSAGE_CHARS},
+    time,
+    time::UnixTime,
+};
+
+const MAX_TIMES: usize = 8;
+
+views! {
+    struct EventView {
+        involved_object: Subject,
+        reason: String,
+        message: String,
+        count: u32,
+        first_timestamp: String,
+        last_timestamp: String,
+    }
+
+    struct Subject { field_path: String }
+}
+
+/// The events that say something which a pod's status does not.
+#[derive(Clone, Debug)]
+pub enum Event {
+    ProbeFailure(ProbeFailure),
+    Killing(Killing),
+    /// The kubelet has set out to pull the image of a native sidecar of ours. It reports a classic one as
+    /// started only with the app, so there the status can't show when the pull has ended.
+    Pull {
+        pod_key: String,
+        at: UnixTime,
+    },
+    Eviction(Eviction),
+    Refusal(Refusal),
+}
+
+impl Event {
+    /// `previous` is the same event, as it was before it came again.
+    pub fn read(object: &Value, previous: Option<Self>, now: UnixTime) -> Option<Self> {
+        let subject: Reference = view::of(object.get("involvedObject")?);
+        // Whoever can write events in one namespace must have no say over another.
+        object.pointer("/metadata/namespace").filter(|it| **it == subject.namespace)?;
+        let event: EventView = view::of(object);
+        let (pod_key, message) = (subject.key(), event.message());
+        // The sender's clock may be ahead of ours.
+        let at = time::parse(&event.last_timestamp)?.min(now);
+        let times = event.times(match previous {
+            Some(Self::ProbeFailure(it)) => it.times,
+            Some(Self::Killing(it)) => it.times,
+            _ => Times::default(),
+        });
+        match event.reason.as_str() {
+            "Unhealthy" => ProbeFailure::read(&event, pod_key, times).map(Self::ProbeFailure),
+            "Killing" => Some(Self::Killing(Killing {
+                pod_key,
+                container: event.container()?,
+                motive: Motive::of(message),
+                count: event.count,
+                times,
+            })),
+            "Pulling" => {
+                let is_ours =
+                    event.involved_object.field_path == format!("spec.initContainers{{{NAME}}}");
+                is_ours.then_some(Self::Pull { pod_key, at })
+            }
+            "Evicted" if is_over_our_limit(message) => {
+                let fault = Fault::new(Cause::SidecarFailing, &format!("Evicted: {message}"));
+                Some(Self::Eviction(Eviction { pod_key, fault, at }))
+            }
+            "FailedCreate" => {
+                let fault = Fault::new(Cause::PodRefused, message);
+                Some(Self::Refusal(Refusal { owner: subject, fault, at }))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl EventView {
+    fn message(&self) -> &str {
+        self.message.trim_start_matches("(combined from similar events): ")
+    }
+
+    fn container(&self) -> Option<String> {
+        Some(self.involved_object.field_path.split_once('{')?.1.strip_suffix('}')?.into())
+    }
+
+    fn times(&self, Times(mut times): Times) -> Times {
+        let both = [&self.first_timestamp, &self.last_timestamp];
+        times.extend(both.into_iter().filter_map(|it| time::parse(it)));
+        times.sort();
+        times.dedup();
+        times.drain(..times.len().saturating_sub(MAX_TIMES));
+        Times(times)
+    }
+}
+
+/// When an event has come, as far as we have seen. The oldest is first.
+#[derive(Clone, Debug, Default)]
+pub struct Times(pub Vec<UnixTime>);
+
+impl Times {
+    pub fn last_within(&self, span: &std::ops::RangeInclusive<UnixTime>) -> Option<UnixTime> {
+        self.0.iter().copied().rfind(|time| span.contains(time))
+    }
+}
+
+/// The kubelet has set out to stop a container.
+#[derive(Clone, Debug)]
+pub struct Killing {
+    pub pod_key: String,
+    pub container: String,
+    pub motive: Motive,
+    pub count: u32,
+    pub times: Times,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Motive {
+    Probe(Probe),
+    FailedHook,
+    /// Its image has been changed, for example, or its pod needs a new sandbox.
+    Other,
+}
+
+impl Motive {
+    /// The messages are those of `computePodActions` and `startContainer` in pkg/kubelet/kuberuntime.
+    fn of(message: &str) -> Self {
+        let has_failed = |probe: &Probe| message.contains(&format!(" failed {probe} probe"));
+        match Probe::ALL.into_iter().find(has_failed) {
+            Some(probe) => Self::Probe(probe),
+            None if message == "FailedPostStartHook" => Self::FailedHook,
+            None => Self::Other,
+        }
+    }
+}
+
+/// The kubelet has evicted a pod over a limit of our volume or our container.
+#[derive(Clone, Debug)]
+pub struct Eviction {
+    pub pod_key: String,
+    pub fault: Fault,
+    pub at: UnixTime,
+}
+
+/// The messages are from pkg/kubelet/eviction. A node under pressure names our container too, but in other
+/// words, and only as one of those that use more than they request.
+fn is_over_our_limit(message: &str) -> bool {
+    let limits =
+        [format!("Usage of EmptyDir volume \"{NAME}\""), format!("Container {NAME} exceeded")];
+    limits.iter().any(|it| message.starts_with(it))
+}
+
+/// A workload's controller could not create a pod.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub owner: Reference,
+    pub fault: Fault,
+    pub at: UnixTime,
+}
+
+#[derive(Clone, Debug)]
+pub struct ProbeFailure {
+    pub pod_key: String,
+    pub container: String,
+    pub probe: Probe,
+    /// The kubelet's message, with no credentials. For a command it is the app's output.
+    pub output: String,
+    pub count: u32,
+    pub last_at: UnixTime,
+    pub times: Times,
+}
+
+impl ProbeFailure {
+    fn read(event: &EventView, pod_key: String, times: Times) -> Option<Self> {
+        let (probe, output) = event.message().split_once(" probe failed: ")?;
+        // The kubelet quotes a command that has timed out, and its arguments may hold a password.
+        let is_timeout = output.starts_with("command ") && output.contains(" timed out");
+        let output = if is_timeout { "its command timed out" } else { output };
+        Some(Self {
+            pod_key,
+            container: event.container()?,
+            probe: Probe::from_word(&probe.to_lowercase()).ok()?,
+            output: text::one_line(
+                &redact::all(&text::one_line(output, 4 * MAX_MESSAGE_CHARS)),
+                MAX_MESSAGE_CHARS,
+            ),
+            count: event.count,
+            last_at: time::parse(&event.last_timestamp)?,
+            times,
+        })
+    }
+
+    /// By the messages of pkg/probe/http and pkg/probe/grpc. The sidecar passes on the app's own status
+    /// code, so any code counts as its answer.
+    pub fn is_unanswered(&self) -> bool {
+        let beginnings = [
+            "Get \"",
+            "timeout: ",
+            "error: failed to connect",
+            "error: this server does not implement",
+            "error: health rpc probe failed: rpc error: code = Unavailable desc = connection error",
+        ];
+        beginnings.iter().any(|it| self.output.starts_with(it))
+    }
+}
+
+/// The events of one pod.
+#[derive(Default)]
+pub struct PodEvents<'a> {
+    pub failures: Vec<&'a ProbeFailure>,
+    pub killings: Vec<&'a Killing>,
+    pub pull_began_at: Option<UnixTime>,
+    pub eviction: Option<&'a Eviction>,
+}

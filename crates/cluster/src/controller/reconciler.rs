@@ -1,0 +1,126 @@
+//! All that the controller decides each second, from what its caches hold. There is no I/O here, and
+//! time is passed in.
+//!
+//! `back_out` and the `recorder` both have things to put in a workload's report. They are joined here
+//! into one write, since a report is written at most once in 10 seconds.
+
+use std::collections::BTreeMap;
+
+use super::{
+    back_out::BackOut,
+    evidence::TrackedPod,
+    recorder::Recorder,
+    reference::WorkloadId,
+    step::{Action, CALL_INTERVAL, NewMarks, RecentCalls, Snapshot},
+};
+use crate::{
+    cache::Objects,
+    report::{Mark, RETENTION, ReportStatus},
+    time::UnixTime,
+};
+
+/// When a whole cluster restarts, this spares the API server and keeps a back-out from waiting.
+const MAX_WRITES_PER_STEP: usize = 50;
+
+pub struct Reconciler {
+    pub back_out: BackOut,
+    pub recorder: Recorder,
+    started_at: UnixTime,
+    written: RecentCalls,
+    /// The reports that we were lately forbidden to write. Only a new entry makes us try one again.
+    forbidden: RecentCalls,
+}
+
+impl Reconciler {
+    pub fn new(backs_out: bool, now: UnixTime) -> Self {
+        let (recorder, written, forbidden) = Default::default();
+        Self {
+            back_out: BackOut::new(backs_out, now),
+            recorder,
+            started_at: now,
+            written,
+            forbidden,
+        }
+    }
+
+    /// The caller carries out the actions in order, and waits a second before it calls again.
+    pub fn step(&mut self, snapshot: Snapshot, now: UnixTime) -> Vec<Action> {
+        self.written.begin_step(now);
+        self.forbidden.begin_step(now);
+        self.recorder.quota.forget_the_old(now);
+        self.recorder.settle(snapshot, now);
+        let (mut actions, mut marks) = self.back_out.step(snapshot, now);
+        marks.retain(|it, _| self.recorder.quota.admits_marks(it, snapshot.reports, now));
+        let recorded = self.recorder.unannounced.drain(..);
+        actions.extend(recorded.map(|(workload, restarts)| Action::Announce(workload, restarts)));
+        // The controller before us may just have written a report.
+        if now < self.started_at + CALL_INTERVAL {
+            return actions;
+        }
+        let mut due = Vec::from_iter(self.due(&marks, snapshot, now));
+        due.sort_by_key(|(_, since)| *since);
+        let admitted = due.into_iter().filter(|(it, _)| self.written.admit(&it.key()));
+        for (workload, _) in admitted.take(MAX_WRITES_PER_STEP) {
+            let marks = marks.remove(&workload);
+            actions.push(Action::UpdateReport(workload, marks));
+        }
+        actions
+    }
+
+    /// The reports that are to be written or deleted, each with the time since which it has waited.
+    /// Pods are stuck until their mark is written, so marks count as the oldest.
+    fn due(
+        &self,
+        marks: &BTreeMap<WorkloadId, NewMarks>,
+        snapshot: Snapshot,
+        now: UnixTime,
+    ) -> BTreeMap<WorkloadId, UnixTime> {
+        let reports = snapshot.reports.iter();
+        let spent = reports.filter(|(_, it)| !is_worth_keeping(&it.marks, it.last_entry_at, now));
+        let spent = spent.map(|(key, report)| (WorkloadId::of_report(key, report), now));
+        let marked = marks.keys().map(|it| (it.clone(), UnixTime::ZERO));
+        let mut due = BTreeMap::from_iter(
+            spent.chain(marked).filter(|(it, _)| !self.forbidden.has(&it.key())),
+        );
+        for (workload, since) in self.recorder.due() {
+            due.entry(workload.clone()).or_insert(since);
+        }
+        due
+    }
+
+    /// What a report that has just been read should become, or `None` if it should go. The caller tells
+    /// [`Recorder::confirm`] once it has written that.
+    pub fn revise(
+        &mut self,
+        workload: &WorkloadId,
+        mut status: ReportStatus,
+        marks: Option<Vec<Mark>>,
+        pods: &Objects<TrackedPod>,
+        now: UnixTime,
+    ) -> Option<ReportStatus> {
+        // An earlier write may have arrived although its answer did not.
+        self.recorder.confirm(workload, &status, now);
+        if marks.is_some() || self.recorder.is_due(workload) {
+            status.marks = marks.unwrap_or(status.marks);
+            self.recorder.add_to(&mut status, workload, pods, now);
+        }
+        is_worth_keeping(&status.marks, status.last_entry_at(), now).then_some(status)
+    }
+
+    /// The API server has answered this action with a 403, as it does in a namespace that a cloud manages.
+    pub fn give_up(&mut self, action: &Action, now: UnixTime) {
+        match action {
+            Action::UpdateReport(workload, _) => {
+                self.recorder.give_up(workload);
+                self.forbidden.postpone(workload.key(), now);
+            }
+            Action::LookUp(owner) => self.back_out.calls.postpone(owner.key(), now),
+            Action::DeletePod(it) => self.back_out.calls.postpone(it.pod.key(), now),
+            Action::RecordEvent(..) | Action::Announce(..) => {}
+        }
+    }
+}
+
+fn is_worth_keeping(marks: &[Mark], last_entry_at: Option<UnixTime>, now: UnixTime) -> bool {
+    !marks.is_empty() || last_entry_at.is_some_and(|at| now < at + RETENTION)
+}

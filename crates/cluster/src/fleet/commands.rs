@@ -1,0 +1,326 @@
+//! `status`, `dump`, `pause`, `drain` and `resume` for pods in a cluster: what they do, and what they print.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    io::{IsTerminal, Write},
+    pin::pin,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+use model::{control::Intervention, duration, probe::Probe, status::Phase, text, text::inert_line};
+use runtime::terminal::{CliError, OutputFlags, emit, note, say, to_json};
+use tokio::time::sleep;
+
+use super::{
+    kubectl::{
+        CALLS_AT_ONCE, Kubectl, KubectlError,
+        KubectlError::{Exited, Forbidden},
+    },
+    remote,
+    remote::{PodError, side_by_side},
+    status::{PodStatus, Table, failure},
+    target::{Cluster, Target, TargetError},
+};
+use crate::pod::LivePod;
+
+const CLEAR_LINE: &str = "\r\x1b[K";
+
+/// A watch needs a target that works at first. After that it goes on through any failure.
+pub async fn status(cluster: &Cluster, output: &OutputFlags) -> Result<(), CliError> {
+    let mut found = Ok(pods_of(cluster).await?);
+    loop {
+        match async { show_pods(cluster, &found?, output).await }.await {
+            Ok(()) if output.watch => {}
+            Err(CliError::Failed(message)) if output.watch => note(&message),
+            result => return result,
+        }
+        sleep(Duration::from_secs(2)).await;
+        found = pods_of(cluster).await;
+    }
+}
+
+/// Of each answer only what will be printed is kept, since there may be many thousands.
+async fn show_pods(
+    cluster: &Cluster,
+    pods: &[LivePod],
+    output: &OutputFlags,
+) -> Result<(), CliError> {
+    let (mut table, mut items, mut failures) =
+        (Table::default(), Vec::new(), Failures::among(pods));
+    let call = |pod| remote::status(&cluster.kubectl, pod, cluster.container());
+    for_each_pod(pods, call, |pod, answer| {
+        if let Some(error) = answer.as_ref().err().filter(|error| error.is_failure()) {
+            failures.add(pod, error);
+        }
+        let status = PodStatus::new(pod, answer);
+        if output.is_json() {
+            let json = to_json(&status)?.into_boxed_str();
+            items.push((status.severity(), &pod.metadata.namespace, &pod.metadata.name, json));
+        } else {
+            table.add(&status);
+        }
+        Ok(())
+    })
+    .await?;
+    if output.is_json() {
+        items.sort();
+        emit(br#"{"pods":["#)?;
+        for (index, (.., json)) in items.iter().enumerate() {
+            emit(format!("{}{json}", if index == 0 { "" } else { "," }).as_bytes())?;
+        }
+        say("]}")?;
+    } else {
+        output.draw(&table.render(cluster.spans_namespaces(), output.is_wide()))?;
+    }
+    failures.into_result()
+}
+
+/// Returns how many pods had dumps.
+pub async fn dump(cluster: &Cluster) -> Result<usize, CliError> {
+    let pods = pods_of(cluster).await?;
+    let (mut failures, mut count) = (Failures::among(&pods), 0);
+    let call = |pod| remote::dump(&cluster.kubectl, pod, cluster.container());
+    for_each_pod(&pods, call, |pod, result| {
+        let name = cluster.name_of(pod);
+        match result {
+            Ok(None) => {}
+            Ok(Some(dumps)) => {
+                count += 1;
+                say(&text::inert_lines(&format!("==> pod {name} <==\n{}\n", dumps.trim_end())))?;
+            }
+            Err(error) => {
+                note(&format!("pod {name}: {}", inert_line(&error.to_string())));
+                failures.add(pod, &error);
+            }
+        }
+        Ok(())
+    })
+    .await?;
+    failures.into_result().map(|()| count)
+}
+
+/// `pause`, `drain` or `resume`.
+pub async fn intervene(
+    cluster: &Cluster,
+    what: Intervention,
+    reason: Option<&str>,
+    is_forced: bool,
+) -> Result<(), CliError> {
+    let (kubectl, target, (name, _, span)) = (&cluster.kubectl, &cluster.target, what.parts());
+    let probe = match what {
+        Intervention::Pause(_) => Some(Probe::Liveness),
+        Intervention::Drain(_) => Some(Probe::Readiness),
+        Intervention::Resume => None,
+    };
+    if !target.names_pods() {
+        let why = "say which pods, with a target such as deploy/shop, or with -l, -n or -A";
+        return Err(CliError::Usage(why.into()));
+    }
+    let is_whole_cluster = cluster.spans_namespaces() && target.selector.is_none();
+    if matches!(what, Intervention::Pause(_)) && is_whole_cluster && !is_forced {
+        let why = "nothing was paused, because that would turn liveness off across the cluster; \
+                   name a workload or a namespace, or add --force to do it anyway";
+        return Err(CliError::Failed(why.into()));
+    }
+    // One after the other, so that the user is asked to log in only once.
+    let (pods, user) = (pods_of(cluster).await?, kubectl.user().await);
+    if matches!(what, Intervention::Drain(_)) && !is_forced {
+        refuse_to_cut_off(cluster, &pods).await?;
+    }
+    let reason = format!("--reason={}", remote::signed_reason(reason, user.as_deref()));
+    let span = span.map(duration::exact);
+    let command =
+        Vec::from_iter([Some(name), span.as_deref(), Some(&reason)].into_iter().flatten());
+    let (mut failures, mut has_changed) = (Failures::among(&pods), false);
+    let call = |pod| remote::change(kubectl, pod, &command, probe, cluster.container());
+    for_each_pod(&pods, call, |pod, results| {
+        let name = cluster.name_of(pod);
+        for result in results {
+            match result {
+                Ok(output) => {
+                    has_changed = true;
+                    // A closed pipe must not leave the other pods unchanged.
+                    say(&format!("pod {name}, container {}", inert_line(&output))).ok();
+                }
+                // A pod with no running sidecar has nothing to resume.
+                Err(error) if what == Intervention::Resume && !error.is_failure() => {}
+                Err(error) => {
+                    note(&format!(
+                        "pod {name} {}: {}",
+                        outcome(&error),
+                        inert_line(&error.to_string())
+                    ));
+                    if !matches!(error, PodError::Ended(_)) {
+                        failures.add(pod, &error);
+                    }
+                }
+            }
+        }
+        Ok(())
+    })
+    .await?;
+    if has_changed && what != Intervention::Resume {
+        note(&format!("the {name} does not cover pods that are created later"));
+    }
+    failures.into_result()
+}
+
+async fn refuse_to_cut_off(cluster: &Cluster, pods: &[LivePod]) -> Result<(), CliError> {
+    let workloads = cut_off(&cluster.kubectl, &cluster.target, pods).await?;
+    let names = text::first_few(&workloads);
+    match workloads.is_empty() {
+        true => Ok(()),
+        false => Err(CliError::Failed(format!(
+            "nothing was drained, because no ready pod would be left of {names}; add --force to do it anyway"
+        ))),
+    }
+}
+
+/// A call that was cut off may have reached the sidecar.
+fn outcome(error: &PodError) -> &'static str {
+    match error {
+        PodError::NoSidecar(_) => "has no sidecar, and was not changed",
+        PodError::Pending(_) => "is pending, and was not changed",
+        PodError::Ended(_)
+        | PodError::SidecarDown(_)
+        | PodError::NotOurProbe(_)
+        | PodError::Kubectl(Forbidden(_) | Exited { code: 2, .. }) => "was not changed",
+        // The pod's own message follows, and says which it was.
+        PodError::Kubectl(Exited { code: 1, .. }) => "failed",
+        PodError::Kubectl(_) => "may not have been changed",
+    }
+}
+
+async fn pods_of(cluster: &Cluster) -> Result<Vec<LivePod>, CliError> {
+    let found = cluster.target.find(&cluster.kubectl).await?;
+    if let Some(error) = found.unread_namespaces {
+        note(&format!("can't tell whether a namespace has opted in: {error}"));
+    }
+    Ok(found.pods)
+}
+
+/// Makes the call for each pod, and passes on each result as it comes. On a terminal, a line on
+/// standard error counts them meanwhile.
+async fn for_each_pod<'a, T, F: Future<Output = T>>(
+    pods: &'a [LivePod],
+    call: impl Fn(&'a LivePod) -> F,
+    mut on_result: impl FnMut(&'a LivePod, T) -> Result<(), CliError>,
+) -> Result<(), CliError> {
+    let show = |line: &str| {
+        if io::stderr().is_terminal() {
+            write!(io::stderr(), "{CLEAR_LINE}{line}").ok();
+        }
+    };
+    let mut results = pin!(remote::side_by_side(pods, call));
+    for done in 0..pods.len() {
+        show(&format!("{done} of {} pods done", pods.len()));
+        let next = results.next().await;
+        show("");
+        next.map_or(Ok(()), |(pod, result)| on_result(pod, result))?;
+    }
+    Ok(())
+}
+
+impl From<KubectlError> for CliError {
+    fn from(error: KubectlError) -> Self {
+        Self::Failed(format!("{error}{}", way_out(&error)))
+    }
+}
+
+impl From<TargetError> for CliError {
+    fn from(error: TargetError) -> Self {
+        Self::Failed(match error {
+            TargetError::Kubectl(error) => return error.into(),
+            TargetError::NoSelector(_) => {
+                format!("{error}; name a workload, a Service or a pod, or use -l")
+            }
+            TargetError::NoPods(_) | TargetError::Refused(..) => inert_line(&error.to_string()),
+            TargetError::NoMatch | TargetError::NoSidecars => {
+                format!("{error}; look elsewhere with -n or -A")
+            }
+        })
+    }
+}
+
+fn way_out(error: &KubectlError) -> &'static str {
+    match error {
+        KubectlError::Missing => "; install it, because we reach pods through it",
+        KubectlError::Forbidden(_) => {
+            "; you need the rights to get the target, to list pods, and to get pods and create pods/exec"
+        }
+        KubectlError::TimedOut(_) => "; --request-timeout gives each call more time",
+        _ => "",
+    }
+}
+
+/// The pods for which a command has failed. Each has been named already, and this sums them up.
+struct Failures<'a> {
+    pods: &'a [LivePod],
+    failed: BTreeSet<(&'a str, &'a str)>,
+    ways_out: BTreeSet<&'static str>,
+}
+
+impl<'a> Failures<'a> {
+    fn among(pods: &'a [LivePod]) -> Self {
+        Self { pods, failed: BTreeSet::new(), ways_out: BTreeSet::new() }
+    }
+
+    fn add(&mut self, pod: &'a LivePod, error: &PodError) {
+        self.failed.insert((&pod.metadata.namespace, &pod.metadata.name));
+        if let PodError::Kubectl(error) = error {
+            self.ways_out.insert(way_out(error));
+        }
+    }
+
+    fn into_result(self) -> Result<(), CliError> {
+        if !self.pods.iter().any(LivePod::has_sidecar) {
+            return Err(CliError::Failed("none of these pods has the sidecar".into()));
+        }
+        let (total, ways_out) = (self.pods.len(), String::from_iter(self.ways_out));
+        match self.failed.len() {
+            0 => Ok(()),
+            count => Err(CliError::Failed(format!("failed for {count} of {total} pods{ways_out}"))),
+        }
+    }
+}
+
+/// The workloads that would have no ready pod left once `pods` are drained.
+pub async fn cut_off(
+    kubectl: &Kubectl,
+    target: &Target,
+    pods: &[LivePod],
+) -> Result<Vec<String>, KubectlError> {
+    let drained = || pods.iter().filter(|pod| pod.has_sidecar());
+    let names = BTreeSet::from_iter(drained().map(|pod| (pod.workload(), &pod.metadata.name)));
+    let all = target.list(kubectl, None).await?;
+    let mut others = BTreeMap::from_iter(drained().map(|pod| (pod.workload(), Vec::new())));
+    for pod in all.iter().filter(|pod| pod.is_ready()) {
+        if !names.contains(&(pod.workload(), &pod.metadata.name)) {
+            others.get_mut(&pod.workload()).into_iter().for_each(|others| others.push(pod));
+        }
+    }
+    let verdicts = stream::iter(others).map(async |(workload, others)| {
+        let answers = side_by_side(others, |pod| stays_ready(kubectl, pod));
+        (workload, pin!(answers).any(async |(_, stays_ready)| stays_ready).await)
+    });
+    let verdicts: Vec<_> = verdicts.buffer_unordered(CALLS_AT_ONCE).collect().await;
+    let cut_off = BTreeSet::from_iter(verdicts.into_iter().filter(|it| !it.1).map(|it| it.0));
+    Ok(cut_off.iter().map(ToString::to_string).collect())
+}
+
+/// A pod that was drained or has broken a moment ago is Ready until its probe has failed often
+/// enough, so we ask its sidecar. One that does not answer can't be counted on.
+async fn stays_ready(kubectl: &Kubectl, pod: &LivePod) -> bool {
+    match remote::status(kubectl, pod, None).await {
+        Ok(status) => status.containers.iter().all(|container| {
+            let fails = |probe| failure(container, probe).is_some();
+            container.phase != Phase::Down
+                && container.drain.is_none()
+                && !fails(Probe::Readiness)
+                && !fails(Probe::Liveness)
+        }),
+        Err(error) => matches!(error, PodError::NoSidecar(_)),
+    }
+}

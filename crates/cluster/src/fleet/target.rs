@@ -1,0 +1,433 @@
+//! The flags that aim a command at pods in a cluster, and the search for those pods.
+
+use std::{collections::BTreeMap, path::Path, time::Duration};
+
+use clap::Args;
+use inject::{
+    Get, view,
+    view::{Expression, Selector},
+};
+use model::{duration, probe::Probe};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::kubectl::{Kubectl, KubectlError};
+use crate::{
+    pod::{LivePod, Metadata, Workload},
+    report,
+    report::{Cause, MarkState, Report},
+};
+
+/// The pods of these kinds are told by their owner too, because another workload's pods, such as a
+/// canary's, can match the same selector.
+const OWNERS: [&str; 5] = ["Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "Job"];
+
+pub struct Target {
+    /// Each is `TYPE/NAME`, or the name of a pod.
+    pub names: Vec<String>,
+    pub selector: Option<String>,
+    pub namespaces: Namespaces,
+    /// `None` for every container that has a gate.
+    pub container: Option<String>,
+}
+
+pub enum Namespaces {
+    /// The one that kubectl's context names.
+    Current,
+    One(String),
+    All,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum TargetError {
+    #[error(transparent)]
+    Kubectl(#[from] KubectlError),
+    #[error("{0} selects no pods")]
+    NoSelector(String),
+    #[error("{0} has no pods that are still running")]
+    NoPods(String),
+    #[error("{0} has no pods: {1}")]
+    Refused(String, String),
+    #[error("no pod matches")]
+    NoMatch,
+    #[error("no pod here has the sidecar, or has opted in to it")]
+    NoSidecars,
+}
+
+pub struct Found {
+    /// By namespace and name. There is at least one.
+    pub pods: Vec<LivePod>,
+    /// Why we can't tell which namespaces have opted in.
+    pub unread_namespaces: Option<KubectlError>,
+}
+
+#[derive(Deserialize)]
+pub struct List<T> {
+    pub items: Vec<T>,
+}
+
+#[derive(Deserialize)]
+struct Namespace {
+    metadata: Metadata,
+}
+
+impl Target {
+    /// Whether the user has said which pods, and not only which cluster.
+    pub fn names_pods(&self) -> bool {
+        !self.names.is_empty()
+            || self.selector.is_some()
+            || !matches!(self.namespaces, Namespaces::Current)
+    }
+
+    /// Pods that were named or selected are all included, so that nobody takes one without the
+    /// sidecar for paused. Of whole namespaces, those that have nothing to do with us are left out.
+    pub async fn find(&self, kubectl: &Kubectl) -> Result<Found, TargetError> {
+        let mut pods = Vec::new();
+        for name in &self.names {
+            pods.extend(self.pods_of(kubectl, name).await?);
+        }
+        if self.names.is_empty() {
+            pods = self.list(kubectl, self.selector.as_deref()).await?;
+        }
+        let key = |pod: &LivePod| (pod.metadata.namespace.clone(), pod.metadata.name.clone());
+        pods.sort_by_cached_key(key);
+        pods.dedup_by_key(|pod| key(pod));
+        let unread_namespaces = self.read_namespaces(kubectl, &mut pods).await.err();
+        let is_whole_namespace = self.names.is_empty() && self.selector.is_none();
+        pods.retain(|pod| !is_whole_namespace || pod.has_sidecar() || pod.opts_in());
+        // In a sidecar that was written by hand, a gate need not have its container's name.
+        if let Some(name) = &self.container
+            && pods.iter().any(|pod| pod.has_container(name))
+        {
+            pods.retain(|pod| pod.has_container(name));
+        }
+        self.read_reports(kubectl, &mut pods).await;
+        match (pods.is_empty(), is_whole_namespace) {
+            (false, _) => Ok(Found { pods, unread_namespaces }),
+            (true, false) => Err(TargetError::NoMatch),
+            (true, true) => Err(TargetError::NoSidecars),
+        }
+    }
+
+    /// The pods of the target's namespaces that have not ended.
+    pub(super) async fn list(
+        &self,
+        kubectl: &Kubectl,
+        selector: Option<&str>,
+    ) -> Result<Vec<LivePod>, KubectlError> {
+        let selector = format!("--selector={}", selector.unwrap_or_default());
+        let list: List<LivePod> = kubectl.json(&["get", "pods", &self.scope(), &selector]).await?;
+        Ok(list.items.into_iter().filter(|pod| !pod.has_ended()).collect())
+    }
+
+    pub(super) async fn pods_of(
+        &self,
+        kubectl: &Kubectl,
+        name: &str,
+    ) -> Result<Vec<LivePod>, TargetError> {
+        let name = if name.contains('/') { name.into() } else { format!("pod/{name}") };
+        let object: Value = kubectl.json(&["get", &name, &self.scope()]).await?;
+        let kind = object.at("kind").as_str().unwrap_or_default();
+        if kind == "Pod" {
+            return Ok(vec![LivePod::deserialize(&object).map_err(KubectlError::from)?]);
+        }
+        let selector = selector_of(object.at("spec").at("selector"));
+        if selector.is_empty() {
+            return Err(TargetError::NoSelector(name));
+        }
+        let mut pods = self.list(kubectl, Some(&selector)).await?;
+        pods.retain(|pod| {
+            let mut owners = [pod.controller(), pod.workload()].into_iter();
+            !OWNERS.contains(&kind)
+                || owners.any(|it| it.kind == kind && object.at("metadata").at("name") == it.name)
+        });
+        if !pods.is_empty() {
+            return Ok(pods);
+        }
+        // A workload whose pods are refused has none that could show its mark.
+        let metadata: Metadata = view::of(object.at("metadata"));
+        let key =
+            report::key_of(Workload { namespace: &metadata.namespace, kind, name: &metadata.name });
+        let why = self.reports(kubectl).await.get(&key).and_then(|report| {
+            let mark = report.status.marks.first().filter(|it| it.cause == Cause::PodRefused)?;
+            let wants_pods = *object.at("spec").at("replicas") != 0;
+            (wants_pods && mark.state != MarkState::Lapsed).then(|| mark.explain(&key))
+        });
+        Err(match why {
+            Some(why) => TargetError::Refused(name, why),
+            None => TargetError::NoPods(name),
+        })
+    }
+
+    /// By namespace and name. A cluster without the controller has no such resource, and so none.
+    async fn reports(&self, kubectl: &Kubectl) -> BTreeMap<(String, String), Report> {
+        let reports = kubectl.json::<List<Report>>(&["get", report::RESOURCE, &self.scope()]).await;
+        reports.into_iter().flat_map(|list| list.items).map(|it| (it.key(), it)).collect()
+    }
+
+    /// A namespace's label matters only to a pod that has no sidecar.
+    async fn read_namespaces(
+        &self,
+        kubectl: &Kubectl,
+        pods: &mut [LivePod],
+    ) -> Result<(), KubectlError> {
+        let Some(pod) = pods.iter().find(|pod| !pod.has_sidecar()) else { return Ok(()) };
+        // Who has rights in one namespace can usually get it, but not list namespaces.
+        let namespaces: Vec<Namespace> = match self.namespaces {
+            Namespaces::All => kubectl.json::<List<Namespace>>(&["get", "namespaces"]).await?.items,
+            _ => vec![kubectl.json(&["get", "namespace", &pod.metadata.namespace]).await?],
+        };
+        let by_name = BTreeMap::from_iter(
+            namespaces.iter().map(|it| (&it.metadata.name, it.metadata.opt_in())),
+        );
+        for pod in pods {
+            let marks = by_name.get(&pod.metadata.namespace).copied().unwrap_or_default();
+            [pod.namespace_opts_in, pod.namespace_is_annotated] =
+                marks.map(|it| it == Some("true"));
+        }
+        Ok(())
+    }
+
+    /// A pod that the controller would replace, but may not delete, has the reason only in its workload's
+    /// report.
+    async fn read_reports(&self, kubectl: &Kubectl, pods: &mut [LivePod]) {
+        // With a blocked port and an exec readiness probe, a pod is ready between its restarts.
+        let may_be_blocked = |pod: &LivePod| {
+            pod.apps().any(|app| {
+                let asks_us = |probe| pod.probe_on_our_port(&app.name, probe).is_some();
+                app.restart_count > 0 && asks_us(Probe::Liveness) && !asks_us(Probe::Readiness)
+            })
+        };
+        let may_be_stuck = |pod: &LivePod| match pod.has_sidecar() {
+            true => !pod.is_ready() || may_be_blocked(pod),
+            false => !pod.has_been_ready() && pod.apps().any(|app| app.restart_count > 0),
+        };
+        if !pods.iter().any(|pod| may_be_stuck(pod) && pod.revision().is_some()) {
+            return;
+        }
+        let reports = self.reports(kubectl).await;
+        let explain = |pod: &LivePod| {
+            let key = report::key_of(pod.workload());
+            let mark = reports.get(&key)?.mark(pod.revision()?)?;
+            let applies = !pod.is_ready() || mark.cause == Cause::PortUnreachable;
+            match (pod.has_sidecar(), mark.state) {
+                (true, MarkState::Testing | MarkState::BackedOut | MarkState::Reported) => {
+                    applies.then(|| mark.explain(&key))
+                }
+                (false, MarkState::Withdrawn) => Some(
+                    "it went without the sidecar as a trial, and does not start that way; \
+                     delete the pod, and its replacement gets the sidecar"
+                        .into(),
+                ),
+                _ => None,
+            }
+        };
+        for pod in pods.iter_mut().filter(|pod| may_be_stuck(pod)) {
+            pod.back_out = explain(pod);
+        }
+    }
+
+    /// kubectl takes an empty namespace for that of the context.
+    pub(super) fn scope(&self) -> String {
+        match &self.namespaces {
+            Namespaces::Current => "--namespace=".into(),
+            Namespaces::One(name) => format!("--namespace={name}"),
+            Namespaces::All => "--all-namespaces".into(),
+        }
+    }
+}
+
+/// A workload's LabelSelector, or a Service's plain map of labels, as `--selector` takes it.
+fn selector_of(selector: &Value) -> String {
+    let Selector { match_labels, match_expressions } = view::of(selector);
+    let labels = selector.as_object().into_iter().flatten().chain(&match_labels.0);
+    let labels = labels.filter_map(|(key, it)| Some(format!("{key}={}", it.as_str()?)));
+    let expressions = match_expressions.iter().map(|Expression { key, operator, values }| {
+        let values = Vec::from_iter(values.iter().filter_map(Value::as_str)).join(",");
+        match operator.as_str() {
+            "In" => format!("{key} in ({values})"),
+            "NotIn" => format!("{key} notin ({values})"),
+            "DoesNotExist" => format!("!{key}"),
+            _ => key.into(),
+        }
+    });
+    Vec::from_iter(labels.chain(expressions)).join(",")
+}
+
+/// Under this name kubectl finds us, and runs us as `kubectl readylatch`.
+const PLUGIN: &str = "kubectl-readylatch";
+
+#[derive(Args)]
+#[command(next_help_heading = "Pods in a cluster, through kubectl")]
+#[group(id = "target", conflicts_with = "state_dir")]
+pub struct TargetFlags {
+    /// A workload or a pod, such as deploy/shop or pod/shop-0. With no target, and none of -l, -n
+    /// and -A, the command is for the pod that it runs in
+    #[arg(value_name = "TARGET", help_heading = None, conflicts_with_all = ["selector", "all_namespaces"])]
+    pub names: Vec<String>,
+    /// The pods that have these labels, such as app=shop
+    #[arg(short = 'l', long, value_name = "LABELS", value_parser = not_empty)]
+    selector: Option<String>,
+    /// The namespace to look in. By itself it means all of its pods
+    #[arg(short, long, value_name = "NAME", value_parser = not_empty)]
+    namespace: Option<String>,
+    /// Look in every namespace
+    #[arg(short = 'A', long, conflicts_with = "namespace")]
+    all_namespaces: bool,
+    /// The kubeconfig context to use
+    #[arg(long, value_name = "NAME", value_parser = not_empty)]
+    context: Option<String>,
+    /// The kubeconfig file to use
+    #[arg(long, value_name = "FILE", value_parser = not_empty)]
+    kubeconfig: Option<String>,
+    /// The user to impersonate
+    #[arg(long = "as", value_name = "USER", value_parser = not_empty, hide_short_help = true)]
+    as_user: Option<String>,
+    /// The UID to impersonate
+    #[arg(long, value_name = "UID", value_parser = not_empty, hide_short_help = true)]
+    as_uid: Option<String>,
+    /// The kubeconfig user to use
+    #[arg(long, value_name = "NAME", value_parser = not_empty, hide_short_help = true)]
+    user: Option<String>,
+    /// The kubeconfig cluster to use
+    #[arg(long, value_name = "NAME", value_parser = not_empty, hide_short_help = true)]
+    cluster: Option<String>,
+    /// The API server's address
+    #[arg(short, long, value_name = "URL", value_parser = not_empty, hide_short_help = true)]
+    server: Option<String>,
+    /// A bearer token for the API server
+    #[arg(long, value_name = "TOKEN", value_parser = not_empty, hide_short_help = true)]
+    token: Option<String>,
+    /// The API server's CA
+    #[arg(long, value_name = "FILE", value_parser = not_empty, hide_short_help = true)]
+    certificate_authority: Option<String>,
+    /// A client certificate for the API server
+    #[arg(long, value_name = "FILE", value_parser = not_empty, hide_short_help = true)]
+    client_certificate: Option<String>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", value_parser = not_empty, hide_short_help = true)]
+    client_key: Option<String>,
+    /// The name in the API server's certificate
+    #[arg(long, value_name = "NAME", value_parser = not_empty, hide_short_help = true)]
+    tls_server_name: Option<String>,
+    /// kubectl's cache
+    #[arg(long, value_name = "DIR", value_parser = not_empty, hide_short_help = true)]
+    cache_dir: Option<String>,
+    /// A group to impersonate. You can give several
+    #[arg(long, value_name = "GROUP", value_parser = not_empty, hide_short_help = true)]
+    as_group: Vec<String>,
+    /// Do not check the API server's certificate
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_short_help = true)]
+    insecure_skip_tls_verify: Option<String>,
+    /// Show kubectl's log at this level
+    #[arg(short, long, value_name = "LEVEL", hide_short_help = true)]
+    v: Option<u8>,
+    /// How long each call of kubectl may take [default: 15s]
+    #[arg(long, value_name = "D", value_parser = request_timeout)]
+    request_timeout: Option<Duration>,
+}
+
+/// kubectl takes an empty value for none, so an unset shell variable would widen the target.
+fn not_empty(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() { Err("it must not be empty") } else { Ok(text.into()) }
+}
+
+/// kubectl also takes bare seconds, and 0 for no limit.
+fn request_timeout(text: &str) -> Result<Duration, String> {
+    match text.parse() {
+        Ok(0) => Ok(duration::MAX),
+        Ok(seconds) => Ok(Duration::from_secs(seconds).min(duration::MAX)),
+        Err(_) => duration::parse_positive(text).map_err(|error| error.to_string()),
+    }
+}
+
+pub struct Cluster {
+    pub kubectl: Kubectl,
+    pub target: Target,
+}
+
+impl Cluster {
+    pub(super) fn spans_namespaces(&self) -> bool {
+        matches!(self.target.namespaces, Namespaces::All)
+    }
+
+    pub(super) fn container(&self) -> Option<&str> {
+        self.target.container.as_deref()
+    }
+
+    pub(super) fn name_of(&self, pod: &LivePod) -> String {
+        let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
+        if self.spans_namespaces() { format!("{namespace}/{name}") } else { name.clone() }
+    }
+}
+
+pub fn is_plugin() -> bool {
+    std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(PLUGIN))
+}
+
+impl TargetFlags {
+    /// `None` if the command is for the sidecar beside us.
+    pub fn cluster(self, container: Option<String>) -> Option<Cluster> {
+        let cluster = self.into_cluster(container);
+        (cluster.target.names_pods() || cluster.kubectl.has_flags() || is_plugin())
+            .then_some(cluster)
+    }
+
+    pub(super) fn into_cluster(self, container: Option<String>) -> Cluster {
+        let given = [
+            ("context", self.context),
+            ("kubeconfig", self.kubeconfig),
+            ("as", self.as_user),
+            ("as-uid", self.as_uid),
+            ("user", self.user),
+            ("cluster", self.cluster),
+            ("server", self.server),
+            ("token", self.token),
+            ("certificate-authority", self.certificate_authority),
+            ("client-certificate", self.client_certificate),
+            ("client-key", self.client_key),
+            ("tls-server-name", self.tls_server_name),
+            ("cache-dir", self.cache_dir),
+            ("insecure-skip-tls-verify", self.insecure_skip_tls_verify),
+            ("v", self.v.map(|level| level.to_string())),
+        ];
+        let groups = self.as_group.into_iter().map(|group| ("as-group", Some(group)));
+        let flags = Vec::from_iter(
+            given
+                .into_iter()
+                .chain(groups)
+                .filter_map(|(flag, value)| Some(format!("--{flag}={}", value?))),
+        );
+        let namespaces = match self.namespace {
+            Some(name) => Namespaces::One(name),
+            None if self.all_namespaces => Namespaces::All,
+            None => Namespaces::Current,
+        };
+        let target = Target { names: self.names, selector: self.selector, namespaces, container };
+        let timeout = self.request_timeout.unwrap_or(Duration::from_secs(15));
+        Cluster { kubectl: Kubectl::new(flags, timeout), target }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn both_shapes_of_selector_are_written_as_kubectl_takes_them() {
+        assert_eq!(selector_of(&json!({"app": "shop", "tier": ""})), "app=shop,tier=");
+        let expressions = json!([
+            {"key": "a", "operator": "In", "values": ["1", "2"]},
+            {"key": "b", "operator": "NotIn", "values": ["3"]},
+            {"key": "c", "operator": "Exists"},
+            {"key": "d", "operator": "DoesNotExist"},
+        ]);
+        assert_eq!(
+            selector_of(&json!({"matchLabels": {"app": "shop"}, "matchExpressions": expressions})),
+            "app=shop,a in (1,2),b notin (3),c,!d"
+        );
+        assert_eq!(selector_of(&Value::Null), "");
+    }
+}

@@ -1,0 +1,456 @@
+//! What the API server says about a live pod: its state, its workload, and what the webhook made of it.
+
+use std::{collections::BTreeMap, fmt};
+
+use inject::{
+    OPT_IN, is_proxy, view,
+    view::{Handler, NAME, Port},
+    views,
+};
+use model::{
+    DEFAULT_PORT,
+    ending::{Ending, Observed, Termination},
+    probe::Probe,
+};
+use serde::Deserialize;
+
+use super::{time, time::UnixTime};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct LivePod {
+    pub metadata: Metadata,
+    spec: Spec,
+    pub status: Status,
+    /// Whether its namespace has the webhook's label.
+    #[serde(skip)]
+    pub namespace_opts_in: bool,
+    /// Whether its namespace has that as an annotation, which the webhook is not called for.
+    #[serde(skip)]
+    pub namespace_is_annotated: bool,
+    /// What its workload's report says, if the pod may start only with the sidecar added or taken out.
+    #[serde(skip)]
+    pub back_out: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    creation_timestamp: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    annotations: Annotations,
+    owner_references: Vec<Owner>,
+    deletion_timestamp: Option<String>,
+}
+
+/// Others can be large, and we may hold every pod of a cluster.
+#[derive(Default, Deserialize)]
+struct Annotations {
+    #[serde(rename = "readylatch/inject")]
+    opt_in: Option<String>,
+    #[serde(rename = "readylatch/skipped")]
+    skipped: Option<String>,
+    #[serde(rename = "readylatch/admitted")]
+    stamp: Option<String>,
+    #[serde(rename = "readylatch/ignored")]
+    ignored: Option<String>,
+}
+
+views! {
+    struct Owner { api_version: String, kind: String, name: String, uid: String, controller: bool }
+    struct Spec { init_containers: Vec<Container>, containers: Vec<Container> }
+
+    /// The probes are boxed, because most containers lack some and we may hold every pod of a cluster.
+    struct Container {
+        name: String,
+        ports: Vec<Port>,
+        startup_probe: Option<Box<Handler>>,
+        readiness_probe: Option<Box<Handler>>,
+        liveness_probe: Option<Box<Handler>>,
+    }
+
+    struct Status {
+        phase: String,
+        start_time: String,
+        conditions: Vec<Condition>,
+        init_container_statuses: Vec<KubeletStatus>,
+        container_statuses: Vec<KubeletStatus>,
+        ephemeral_container_statuses: Vec<KubeletStatus>,
+    }
+
+    struct Condition { r#type: String, status: String, last_transition_time: String, message: Option<String> }
+
+    /// At most one field is set.
+    struct State { waiting: Option<Waiting>, running: Option<Running>, terminated: Option<Termination> }
+    struct Running { started_at: String }
+    struct Waiting { reason: String, message: Option<String> }
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeletStatus {
+    pub name: String,
+    /// That of its newest run, whether or not that has ended.
+    #[serde(rename = "containerID")]
+    container_id: String,
+    pub started: Option<bool>,
+    pub ready: bool,
+    pub restart_count: u64,
+    pub state: State,
+    last_state: State,
+}
+
+impl Spec {
+    /// The init containers, and then the others.
+    fn containers(&self) -> impl Iterator<Item = &Container> {
+        self.init_containers.iter().chain(&self.containers)
+    }
+}
+
+impl Container {
+    fn probe(&self, probe: Probe) -> Option<&Handler> {
+        match probe {
+            Probe::Startup => self.startup_probe.as_deref(),
+            Probe::Readiness => self.readiness_probe.as_deref(),
+            Probe::Liveness => self.liveness_probe.as_deref(),
+        }
+    }
+}
+
+impl fmt::Display for Waiting {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.reason)?;
+        self.message.iter().try_for_each(|message| write!(f, ": {message}"))
+    }
+}
+
+/// What a container waits with when its postStart hook has failed.
+pub const HOOK_ERROR: &str = "PostStartHookError";
+
+/// Whether the runtime's error says that the container was no longer there to run a hook in.
+pub fn had_stopped(error: &str) -> bool {
+    ["stopped", "EXITED", "no running task", "setns"].iter().any(|it| error.contains(it))
+}
+
+impl KubeletStatus {
+    pub fn is_down(&self) -> bool {
+        self.state.waiting.is_some() || self.state.terminated.is_some()
+    }
+
+    pub fn waiting(&self) -> Option<&Waiting> {
+        self.state.waiting.as_ref()
+    }
+
+    /// That of the newest run that has ended.
+    pub fn termination(&self) -> Option<&Termination> {
+        self.state.terminated.as_ref().or(self.last_state.terminated.as_ref())
+    }
+
+    /// How the run before the newest ended, and how the newest did. While the kubelet backs off, it
+    /// shows the newest run as the last state, and the one before is no longer there.
+    pub fn last_two_endings(&self) -> [Option<&Termination>; 2] {
+        match (&self.last_state.terminated, self.waiting()) {
+            (Some(last), Some(_)) if last.container_id == self.container_id => [None, Some(last)],
+            (last, _) => [last.as_ref(), self.state.terminated.as_ref()],
+        }
+    }
+
+    /// How many times the container has been started.
+    pub fn runs(&self) -> u64 {
+        self.restart_count + u64::from(self.waiting().is_none() || self.termination().is_some())
+    }
+}
+
+/// What keeps a pod's replicas, such as a Deployment. A pod with no controller is its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Workload<'a> {
+    pub namespace: &'a str,
+    pub kind: &'a str,
+    pub name: &'a str,
+}
+
+impl fmt::Display for Workload<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} in {}", self.title(), self.namespace)
+    }
+}
+
+/// The annotation with which the webhook marks a pod that it has injected, or has backed out of.
+pub struct Stamp<'a> {
+    /// A hash of the pod's template and of our settings for it. A back-out applies to one revision.
+    pub revision: &'a str,
+    /// Empty for a bare pod. It tells the pod that we stamped from a copy in another workload's template.
+    pub owner_uid: &'a str,
+}
+
+impl fmt::Display for Stamp<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.revision, self.owner_uid)
+    }
+}
+
+/// FNV-1a, since unlike the standard library's hash it is the same in every build.
+pub fn hash(text: &str) -> String {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+    format!("{:016x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
+}
+
+/// The first word of `readylatch/skipped` on a pod that the webhook has backed out of.
+pub const BACKED_OUT: &str = "backed_out";
+
+impl Metadata {
+    /// The owner that is its controller. A bare pod has none.
+    pub fn owner(&self) -> Option<&Owner> {
+        self.owner_references.iter().find(|owner| owner.controller)
+    }
+
+    /// `readylatch/inject` as a label, and as an annotation.
+    pub fn opt_in(&self) -> [Option<&str>; 2] {
+        [self.labels.get(OPT_IN).map(String::as_str), self.annotations.opt_in.as_deref()]
+    }
+
+    pub fn created_at(&self) -> UnixTime {
+        self.creation_timestamp.as_deref().and_then(time::parse).unwrap_or_default()
+    }
+
+    pub fn owner_uid(&self) -> &str {
+        self.owner().map_or("", |owner| &owner.uid)
+    }
+}
+
+impl Workload<'_> {
+    /// Such as `deployment/shop`.
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.kind.to_lowercase(), self.name)
+    }
+}
+
+impl LivePod {
+    pub fn controller(&self) -> Workload<'_> {
+        let Metadata { namespace, name, .. } = &self.metadata;
+        match self.metadata.owner() {
+            Some(Owner { kind, name, .. }) => Workload { namespace, kind, name },
+            None => Workload { namespace, kind: "Pod", name },
+        }
+    }
+
+    /// A ReplicaSet is named after its Deployment and the hash in its pods' labels
+    /// (`getNewReplicaSet` in pkg/controller/deployment/sync.go), and Argo's Rollouts do the same.
+    /// A CronJob's Job is named after it and the minutes since 1970 (`getJobName` in
+    /// pkg/controller/cronjob). So nothing but the pod has to be read.
+    pub fn workload(&self) -> Workload<'_> {
+        let controller = self.controller();
+        let Some((name, suffix)) = controller.name.rsplit_once('-') else { return controller };
+        let is_label = |key| self.metadata.labels.get(key).is_some_and(|hash| hash == suffix);
+        // These are the years 2023 to 2046, and no date such as 20270101 is among them.
+        let is_minute = suffix.parse().is_ok_and(|it: u32| (28_000_000..40_000_000).contains(&it));
+        let kind = match controller.kind {
+            "ReplicaSet" if is_label("pod-template-hash") => "Deployment",
+            "ReplicaSet" if is_label("rollouts-pod-template-hash") => "Rollout",
+            "Job" if is_minute => "CronJob",
+            _ => return controller,
+        };
+        Workload { kind, name, ..controller }
+    }
+
+    /// The revision in the webhook's [`Stamp`], if that was made for this pod.
+    pub fn revision(&self) -> Option<&str> {
+        let (revision, owner_uid) = self.metadata.annotations.stamp.as_ref()?.split_once('/')?;
+        (owner_uid == self.metadata.owner_uid()).then_some(revision)
+    }
+
+    /// The webhook's reason, if it has left the pod alone.
+    pub fn skipped(&self) -> Option<&str> {
+        self.metadata.annotations.skipped.as_deref()
+    }
+
+    /// The settings of its namespace that the webhook has left out.
+    pub fn ignored_settings(&self) -> Option<&str> {
+        self.metadata.annotations.ignored.as_deref()
+    }
+
+    /// The names of the containers that have a liveness probe and no other.
+    pub fn with_only_liveness(&self) -> impl Iterator<Item = &str> {
+        let has_it = |it: &&Container| {
+            Probe::ALL
+                .into_iter()
+                .all(|probe| it.probe(probe).is_some() == (probe == Probe::Liveness))
+        };
+        self.spec.containers.iter().filter(has_it).map(|it| &*it.name).filter(|it| !is_proxy(it))
+    }
+
+    /// It is being deleted, or has finished, so no probe matters any more.
+    pub fn has_ended(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+            || matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.condition("Ready").is_some_and(|it| it.status == "True")
+    }
+
+    /// The kubelet stamps a pod's first conditions just before it sets the pod's `startTime`
+    /// (`updateStatusInternal` in pkg/kubelet/status). So a condition that is false with a later stamp has
+    /// been true in between, and we need not have watched.
+    pub fn has_been_ready(&self) -> bool {
+        let started_at = time::parse(&self.status.start_time);
+        let mut conditions =
+            ["Ready", "ContainersReady"].into_iter().filter_map(|it| self.condition(it));
+        conditions
+            .any(|it| it.status != "False" || time::parse(&it.last_transition_time) > started_at)
+    }
+
+    /// Init containers count too, and so does one that `kubectl debug` has added.
+    pub fn runs_a_users_container(&self) -> bool {
+        let mut all = self.containers().chain(&self.status.ephemeral_container_statuses);
+        all.any(|it| it.name != NAME && it.state.running.is_some())
+    }
+
+    pub fn ready_since(&self) -> Option<UnixTime> {
+        time::parse(&self.condition("Ready").filter(|_| self.is_ready())?.last_transition_time)
+    }
+
+    pub fn has_sidecar(&self) -> bool {
+        self.has_container(NAME)
+    }
+
+    pub fn has_container(&self, name: &str) -> bool {
+        self.spec_of(name).is_some()
+    }
+
+    fn spec_of(&self, container: &str) -> Option<&Container> {
+        self.spec.containers().find(|it| it.name == container)
+    }
+
+    /// Whether someone has asked for the sidecar, even if in a way that does not work.
+    pub fn opts_in(&self) -> bool {
+        let marks = self.metadata.opt_in();
+        let by_namespace = self.namespace_opts_in || self.namespace_is_annotated;
+        !marks.contains(&Some("false"))
+            && (marks.contains(&Some("true")) || by_namespace || self.skipped().is_some())
+    }
+
+    /// It has no sidecar, and nothing is known that would keep the label from giving it one.
+    pub fn could_be_injected(&self) -> bool {
+        let marks = self.metadata.opt_in();
+        !self.has_sidecar() && self.skipped().is_none() && !marks.contains(&Some("false"))
+    }
+
+    pub fn why_no_sidecar(&self) -> &str {
+        match &self.metadata.annotations.skipped {
+            Some(why) => why,
+            None if !self.opts_in() => "it was not injected",
+            None if !self.metadata.labels.contains_key(OPT_IN) && !self.namespace_opts_in => {
+                "readylatch/inject is an annotation of the pod or its namespace, and the webhook needs it as a label"
+            }
+            None => {
+                "it was created before the label, or while the webhook could not be reached; \
+                 a new pod would get the sidecar"
+            }
+        }
+    }
+
+    /// `None` if the sidecar's container runs.
+    pub fn why_sidecar_is_down(&self) -> Option<String> {
+        let sidecar = self.container(NAME);
+        if sidecar.is_some_and(|it| it.state.running.is_some()) {
+            return None;
+        }
+        let ending =
+            sidecar.and_then(KubeletStatus::termination).map(|it| match it.message.trim() {
+                "" => Ending::of(&Observed::default(), Some(it)).message,
+                own_words => own_words.into(),
+            });
+        let waiting = sidecar.and_then(KubeletStatus::waiting).map(ToString::to_string);
+        let unscheduled = self.condition("PodScheduled").and_then(|it| it.message.clone());
+        let facts = Vec::from_iter([ending, waiting, unscheduled].into_iter().flatten());
+        Some(if facts.is_empty() {
+            format!("the pod is {}", self.status.phase)
+        } else {
+            facts.join("; ")
+        })
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.status.phase == "Pending"
+    }
+
+    /// For a pod that [has ended](LivePod::has_ended), how it did.
+    pub fn how_it_ended(&self) -> String {
+        let what = match self.status.phase.as_str() {
+            "Succeeded" => "the pod has completed",
+            "Failed" => "the pod has failed",
+            _ => "the pod is being deleted",
+        };
+        let endings = self.apps().filter_map(|app| {
+            let ending = Ending::of(&Observed::default(), Some(app.state.terminated.as_ref()?));
+            Some(format!("; {}: {}", app.name, ending.message))
+        });
+        [what.to_owned()].into_iter().chain(endings).collect()
+    }
+
+    /// This probe of a container, if it asks the port that the sidecar declares.
+    pub fn probe_on_our_port(&self, container: &str, probe: Probe) -> Option<&Handler> {
+        let port = self.spec_of(NAME)?.ports.first()?.container_port?;
+        self.spec_of(container)?.probe(probe).filter(|it| it.asks_port(port))
+    }
+
+    pub fn has_liveness_probe(&self, container: &str) -> bool {
+        self.spec.containers.iter().any(|it| it.name == container && it.liveness_probe.is_some())
+    }
+
+    pub fn has_killing_probe(&self, container: &str) -> bool {
+        let spec = self.spec_of(container);
+        spec.is_some_and(|it| it.liveness_probe.is_some() || it.startup_probe.is_some())
+    }
+
+    /// The name of the gate's container, if the spec shows that this probe of it is missing or does
+    /// not ask the sidecar. With no `gate`, that is the only container whose probes ask the sidecar.
+    ///
+    /// A sidecar that was written by hand can be asked in many ways, so we say nothing of a container
+    /// unless another of its probes looks like ours. A mesh rewrites network probes, so there any may be ours.
+    pub fn bypasses_sidecar(&self, gate: Option<&str>, probe: Probe) -> Option<&str> {
+        let declared = self.spec_of(NAME)?.ports.first().and_then(|it| it.container_port);
+        let port = declared.unwrap_or(DEFAULT_PORT.into());
+        let is_in_mesh = self.spec.containers().any(|it| is_proxy(&it.name));
+        let names_us = |word: &str| word.contains(NAME) || word.contains(&port.to_string());
+        let may_be_ours = |handler: &Handler| match handler.command() {
+            Some(command) => command.iter().filter_map(|word| word.as_str()).any(names_us),
+            None => handler.asks_port(port) || is_in_mesh,
+        };
+        let named = gate.filter(|name| self.has_container(name));
+        let gated = self.spec.containers.iter().filter(|app| {
+            named.map_or(app.name != NAME && !is_proxy(&app.name), |name| name == app.name)
+                && Probe::ALL.into_iter().filter_map(|it| app.probe(it)).any(may_be_ours)
+        });
+        let [app] = Vec::from_iter(gated)[..] else { return None };
+        (!app.probe(probe).is_some_and(may_be_ours)).then_some(&app.name)
+    }
+
+    /// The containers other than ours, less the init containers.
+    pub fn apps(&self) -> impl Iterator<Item = &KubeletStatus> {
+        self.status.container_statuses.iter().filter(|it| it.name != NAME)
+    }
+
+    /// In a sidecar that was written by hand, the gate of the only app may have another name.
+    pub fn container_of_gate(&self, gate: &str) -> Option<&KubeletStatus> {
+        self.container(gate).or_else(|| self.apps().next().filter(|_| self.apps().count() == 1))
+    }
+
+    pub fn container(&self, name: &str) -> Option<&KubeletStatus> {
+        self.containers().find(|it| it.name == name)
+    }
+
+    /// The init containers, and then the others.
+    pub fn containers(&self) -> impl Iterator<Item = &KubeletStatus> {
+        self.status.init_container_statuses.iter().chain(&self.status.container_statuses)
+    }
+
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.status.conditions.iter().find(|it| it.r#type == kind)
+    }
+}

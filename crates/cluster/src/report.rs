@@ -1,0 +1,373 @@
+//! The ProbeReport, in which the controller keeps what it has found out about one workload. The
+//! webhook, `status`, `history` and `advise` read it.
+//!
+//! It is stored data, and its version is that of its API. `deploy/chart/templates/crd.yaml` has its schema.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use inject::{view, view::Metadata, views};
+use kube::api::{ApiResource, GroupVersionKind};
+use model::{
+    ending::EndCause,
+    redact,
+    tags::{BootLimit, Symptom},
+    text,
+};
+use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
+
+use super::{
+    pod::Workload,
+    time,
+    time::{UnixTime, rfc3339},
+};
+
+/// As kubectl takes it. This is also the name of its CustomResourceDefinition.
+pub const RESOURCE: &str = "probereports.readylatch.internal";
+/// With these two bounds, the marks take under 26 KiB even if JSON escapes every character.
+pub const MAX_MARKS: usize = 8;
+pub const MAX_MESSAGE_CHARS: usize = 500;
+/// Stands for the name of a container or a workload where there is more than one.
+pub const SEVERAL: &str = "(several)";
+/// How long an entry is kept.
+pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+/// How long a mark stays in force at first. The time doubles with each repeat, up to the second of these.
+pub const FIRST_BACK_OUT: Duration = Duration::from_secs(15 * 60);
+pub const LONGEST_BACK_OUT: Duration = Duration::from_secs(24 * 3600);
+/// A check that fails for this long is more likely wrong than early. It is also how long a Deployment
+/// waits for a pod by default.
+pub const LONG_BOOT: Duration = Duration::from_secs(600);
+
+pub fn kind() -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk("readylatch.internal", "v1", "ProbeReport"))
+}
+
+views! {
+    struct Report { metadata: Metadata, spec: ReportSpec, status: ReportStatus }
+    /// The workload is written as `deployment/shop`.
+    struct ReportSpec { workload: String }
+}
+
+/// What a cache keeps of a report. The rest can take 64 KiB, and a cluster can have thousands.
+#[derive(Clone, Debug)]
+pub struct ReportSummary {
+    pub workload: String,
+    pub marks: Vec<Mark>,
+    pub last_entry_at: Option<UnixTime>,
+}
+
+impl From<Report> for ReportSummary {
+    fn from(Report { spec, status, .. }: Report) -> Self {
+        Self { workload: spec.workload, last_entry_at: status.last_entry_at(), marks: status.marks }
+    }
+}
+
+/// In each list the newest comes first, which is the one that kubectl's columns show.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ReportStatus {
+    pub marks: Vec<Mark>,
+    pub restarts: Vec<Restarts>,
+    /// The sum of their counts.
+    pub restart_count: u64,
+    pub boots: Vec<Boot>,
+    pub spared: Vec<Spared>,
+    /// The `restartCount` up to which each container has been recorded, by a hash of its pod's UID and
+    /// its name. It is written together with the entries, so no restart is counted twice.
+    pub counted: BTreeMap<String, u64>,
+    /// When `counted` last had no room for every container. Those restarts may be missing from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overflowed_at: Option<String>,
+}
+
+/// Equal restarts of one container. Each time is that at which a run ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Restarts {
+    /// `None` once the entries of several pods have been joined to save room.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    pub container: String,
+    #[serde(with = "rfc3339")]
+    pub first_at: UnixTime,
+    #[serde(with = "rfc3339")]
+    pub at: UnixTime,
+    pub count: u64,
+    pub cause: EndCause,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    pub message: String,
+    #[serde(default)]
+    pub facts: Facts,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub together: Option<Together>,
+}
+
+/// What `advise` goes by.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Facts {
+    /// How far the run had come when a probe killed it. `None` if none did, or if we can't tell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stage: Option<Stage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub symptom: Option<Symptom>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<BootLimit>,
+    /// This run was killed in its boot, but an earlier one of the same pod had become Ready.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub had_booted: bool,
+    /// See [`Setup::fingerprint`](super::setup::Setup::fingerprint).
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub probes: String,
+    /// The limit that the run met, of memory or of CPU, in thousandths.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource_limit: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// It had never been Ready.
+    Booting,
+    /// It had booted, but its liveness probe had not passed yet.
+    Booted,
+    /// Its liveness probe had passed.
+    Healthy,
+}
+
+/// Liveness restarted half of the replicas or more, within two minutes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Together {
+    pub restarted: usize,
+    pub replicas: usize,
+}
+
+/// Replicas that the hold on peers kept from a restart, and that then got well without one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spared {
+    pub container: String,
+    /// When the hold began.
+    #[serde(with = "rfc3339")]
+    pub first_at: UnixTime,
+    #[serde(with = "rfc3339")]
+    pub at: UnixTime,
+    pub count: u64,
+}
+
+/// A boot that has come to its end, or is stuck.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Boot {
+    pub pod: String,
+    pub container: String,
+    #[serde(with = "rfc3339")]
+    pub at: UnixTime,
+    pub seconds: u64,
+    /// It used over 70% of the time that its probes allow.
+    pub is_slow: bool,
+    /// How its readiness check failed, if it had not ended after [`LONG_BOOT`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stuck_on: Option<Symptom>,
+    /// As in [`Facts`].
+    pub probes: String,
+}
+
+impl Boot {
+    /// Whether it is reason enough to write a report, and to keep one. That goes for a boot that is stuck,
+    /// and also for its end, which shows that the check was right after all.
+    pub fn is_notable(&self) -> bool {
+        self.is_slow || self.seconds >= LONG_BOOT.as_secs()
+    }
+}
+
+impl ReportStatus {
+    /// The time of its last entry. Marks have rules of their own.
+    pub fn last_entry_at(&self) -> Option<UnixTime> {
+        let boots = self.boots.iter().filter(|boot| boot.is_notable()).map(|boot| boot.at);
+        let newest = [self.restarts.first().map(|it| it.at), self.spared.first().map(|it| it.at)];
+        boots.chain(newest.into_iter().flatten()).max()
+    }
+}
+
+/// Says that one revision of a workload may be unable to start with the sidecar, and how the trial without
+/// it stands.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mark {
+    /// A hash of the pod template and of our settings for it. See [`Stamp`](super::pod::Stamp).
+    pub revision: String,
+    pub state: MarkState,
+    pub cause: Cause,
+    pub message: String,
+    /// When it came to its state, or to the one from which it has lapsed.
+    pub at: String,
+    /// How many marks of this revision have lapsed before it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub repeats: u32,
+    /// The cluster has refused a pod without the sidecar too, during the refusal in `message`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub refused_too: bool,
+    /// It is withdrawn for the sake of one pod, after the trial had helped another.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_helped: bool,
+    /// Since when no new pod has depended on it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unused_since: Option<String>,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum MarkState {
+    /// The webhook leaves new pods of this revision alone, to see whether that helps.
+    Testing,
+    /// It has helped, and the webhook goes on with it.
+    BackedOut,
+    /// A pod without the sidecar has not started either.
+    Withdrawn,
+    /// The controller would have begun a trial, but has been told only to report.
+    Reported,
+    /// The next pod gets the sidecar again.
+    Lapsed,
+}
+
+impl Mark {
+    pub fn time(&self) -> UnixTime {
+        time::parse(&self.at).unwrap_or_default()
+    }
+
+    /// The webhook asks this too, so a mark lapses even while the controller is down.
+    pub fn is_in_force(&self, now: UnixTime) -> bool {
+        let lasts = FIRST_BACK_OUT.saturating_mul(2_u32.saturating_pow(self.repeats));
+        self.state != MarkState::Lapsed && now < self.time() + lasts.min(LONGEST_BACK_OUT)
+    }
+
+    pub fn keeps_sidecar_out(&self, now: UnixTime) -> bool {
+        matches!(self.state, MarkState::Testing | MarkState::BackedOut) && self.is_in_force(now)
+    }
+
+    /// Its reason, and what follows from it. The pair is the namespace and the name of its report.
+    pub fn explain(&self, (namespace, name): &(String, String)) -> String {
+        let delete = format!("run `kubectl -n {namespace} delete probereport {name}`");
+        // Only for these kinds does the webhook notice every change of the template.
+        let kinds = ["deployment-", "statefulset-", "daemonset-", "rollout-"];
+        let way_out = match kinds.iter().any(|it| name.starts_with(it)) {
+            true => format!("change the pod template, or {delete} and replace the pods"),
+            false => format!("{delete} and replace the pods"),
+        };
+        let sequel = match self.state {
+            MarkState::Testing => format!(
+                "this was seen at {}, and may have passed or not be our fault, so new pods go without the sidecar as a trial; to try again with it, {way_out}",
+                self.at
+            ),
+            MarkState::BackedOut => format!(
+                "a pod without the sidecar has become Ready, so new pods go without it for now; to try again with it, {way_out}"
+            ),
+            MarkState::Withdrawn => "a pod without the sidecar did not start either".into(),
+            MarkState::Reported => {
+                "this may not be our fault, but backOut is off, so we have not tried a pod without \
+                 the sidecar; to leave it out, label the pods readylatch/inject=false"
+                    .into()
+            }
+            MarkState::Lapsed => "new pods get the sidecar again".into(),
+        };
+        format!("{}; {sequel}", self.message)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Cause {
+    PodRefused,
+    ImageNotPulled,
+    SidecarFailing,
+    HookNotRun,
+    PortUnreachable,
+}
+
+/// Why a pod may be unable to start because of us.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fault {
+    pub cause: Cause,
+    pub message: String,
+}
+
+impl Fault {
+    /// `detail` is someone else's text.
+    pub fn new(cause: Cause, detail: &str) -> Self {
+        let what = match cause {
+            Cause::PodRefused => "the cluster refuses its pods",
+            Cause::ImageNotPulled => "the sidecar's image can't be pulled",
+            Cause::SidecarFailing => "the sidecar can't run",
+            Cause::HookNotRun => "our hook can't be run in the app's container",
+            Cause::PortUnreachable => "the kubelet's probes don't reach the sidecar's port",
+        };
+        let detail = redact::all(&text::one_line(detail, 4 * MAX_MESSAGE_CHARS));
+        // The ellipsis takes one character.
+        Self { cause, message: text::one_line(&format!("{what}: {detail}"), MAX_MESSAGE_CHARS - 1) }
+    }
+}
+
+/// The namespace and the name of a workload's report. A kind has no dash, so two never share a name.
+pub fn key_of(workload: Workload) -> (String, String) {
+    let name = format!("{}-{}", workload.kind.to_lowercase(), workload.name);
+    // An object's name has 253 characters at most, and so may the workload's alone.
+    let name = match name.get(..230).filter(|_| name.len() > 253) {
+        Some(start) => format!("{}-{}", start.trim_end_matches('.'), super::pod::hash(&name)),
+        None => name,
+    };
+    (workload.namespace.into(), name)
+}
+
+/// The report that the other workloads of this one's kind share, once a namespace has too many of them.
+/// Its name is just the kind.
+pub fn shared_key((namespace, name): &(String, String)) -> (String, String) {
+    (namespace.clone(), name.split('-').next().unwrap_or_default().into())
+}
+
+impl Report {
+    pub fn mark(&self, revision: &str) -> Option<&Mark> {
+        self.status.marks.iter().find(|mark| mark.revision == revision)
+    }
+
+    /// Its namespace and its name.
+    pub fn key(&self) -> (String, String) {
+        [&self.metadata.namespace, &self.metadata.name]
+            .map(|it| it.clone().unwrap_or_default())
+            .into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_of_version_1_opens_whole() {
+        for text in [
+            include_str!("../../../tests/fixtures/probereport-v1.json"),
+            include_str!("../../../tests/fixtures/release-0.3.0/probereport.json"),
+        ] {
+            let stored: serde_json::Value = serde_json::from_str(text).unwrap();
+            let report: Report = inject::view::of(&stored);
+            assert_eq!(report.spec.workload, stored["spec"]["workload"]);
+            assert_eq!(serde_json::json!(report.status), stored["status"]);
+        }
+    }
+
+    #[test]
+    fn the_longest_names_stay_valid_and_apart() {
+        let [a, b] = ["a", "b"].map(|last| {
+            let name = &format!("{}{last}", "x.".repeat(126));
+            key_of(Workload { namespace: "", kind: "Job", name }).1
+        });
+        assert!(a != b && a.len() <= 253 && !a.contains(".-"), "{a}");
+    }
+}

@@ -1,0 +1,28 @@
+//! Asks the app, as the kubelet would, and says what it found in a [`CheckResult`].
+//!
+//! Begin at `run`. It hands each attempt to the file for its kind, which is `http`, `grpc`, `file`
+//! or `resident`; a TCP check is no more than `connect`. `progress` samples a boot's progress.
+//! `secrets` hides a check's own credentials in the app's answer, and `components` finds the part of
+//! a long answer that is worth quoting.
+
+mod components;
+pub mod connect;
+pub mod deadline;
+pub mod file;
+mod grpc;
+pub mod http;
+pub mod peers;
+pub mod progress;
+mod resident;
+pub mod result;
+mod run;
+mod secrets;
+
+#[cfg(test)]
+pub use self::deadline::Deadline;
+pub use self::{
+    deadline::Extension,
+    resident::{Resident, TaskRunner},
+    result::CheckResult,
+    run::{App, PATIENCE, run, run_shared},
+};

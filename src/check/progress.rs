@@ -1,0 +1,113 @@
+//! Samples a boot's progress.
+
+use std::{io, path::Path, time::Duration};
+
+use model::{
+    config::container::{Progress, ProgressSource},
+    probe::Cause,
+    redact,
+    redact::REDACTED,
+    text,
+};
+
+use super::{
+    file,
+    file::FileState,
+    run,
+    run::{App, run_shared},
+};
+use crate::check::deadline::Extension;
+
+/// A log grows at its end, so that is the part of a large file that we read.
+const MAX_TAIL_BYTES: u64 = 16 * 1024;
+
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub fingerprint: u64,
+    pub quote: String,
+}
+
+/// Why there is no sample.
+#[derive(Clone, Debug, PartialEq)]
+pub enum SampleError {
+    /// No answer, no file or no match, which is no progress.
+    NoOutput(String),
+    /// A fault of ours, which says nothing about the boot.
+    Unreadable(String),
+}
+
+impl SampleError {
+    pub fn no_vitals() -> Self {
+        Self::Unreadable("the app's vitals are not available".into())
+    }
+}
+
+pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleError> {
+    // Beside its text, an answer has a status and a file has a size.
+    let (number, text, summary) = match &progress.source {
+        ProgressSource::Check(check) => {
+            let outcome = run_shared(check, app, &Extension::default()).await;
+            let is_our_fault = outcome.is_inconclusive()
+                && matches!(
+                    outcome.cause(),
+                    Some(Cause::SidecarError | Cause::ResidentLost | Cause::ExecFailed)
+                );
+            let why = outcome.reason().map(|reason| reason.fact.clone()).unwrap_or_default();
+            let text = outcome.text.ok_or(match is_our_fault {
+                true => SampleError::Unreadable(why),
+                false => SampleError::NoOutput(why),
+            })?;
+            let status = outcome.http_status.map(|status| format!("status {status}"));
+            let summary = redact::quote(&text).or(status).unwrap_or_else(|| "an answer".into());
+            (outcome.http_status.unwrap_or_default().into(), text, Some(summary))
+        }
+        ProgressSource::File { path, timeout } => {
+            let FileState { size, tail, .. } = read(path, *timeout, app).await?;
+            (size, tail, None)
+        }
+        // Only the holder of the app's vitals can sample this.
+        ProgressSource::Activity => return Err(SampleError::no_vitals()),
+    };
+    let Some(pattern) = &progress.pattern else {
+        let quote = summary.unwrap_or_else(|| summary_of_file(&text, number));
+        return Ok(Sample { fingerprint: fingerprint(number, &text), quote });
+    };
+    let last = pattern.0.find_iter(&text).filter(|found| !found.is_empty()).last();
+    let last =
+        last.ok_or_else(|| SampleError::NoOutput("the pattern does not match".into()))?.as_str();
+    // The match may be part of a credential that only its surroundings give away.
+    let quote = redact::quote(last).filter(|_| redact::all(&text).contains(last));
+    Ok(Sample { fingerprint: fingerprint(0, last), quote: quote.unwrap_or(REDACTED.into()) })
+}
+
+/// Its last line, or else its size. A credential's name may be on the line before, so the whole tail is redacted.
+fn summary_of_file(tail: &str, size: u64) -> String {
+    let last_line = redact::all(tail).lines().rev().find_map(text::quote);
+    last_line.filter(|_| !tail.contains('\0')).unwrap_or_else(|| format!("{size} bytes"))
+}
+
+/// Whether a caller from the network could not have had the sample from the app itself.
+pub fn is_private(progress: &Progress) -> bool {
+    match &progress.source {
+        ProgressSource::Check(check) => run::is_private(&check.target),
+        ProgressSource::File { .. } => true,
+        ProgressSource::Activity => false,
+    }
+}
+
+async fn read(path: &Path, timeout: Duration, app: App<'_>) -> Result<FileState, SampleError> {
+    let read = file::look(path, MAX_TAIL_BYTES, timeout, app.resident);
+    let read = async { tokio::time::timeout(timeout, read).await? };
+    read.await.map_err(|error: io::Error| match error.kind() {
+        io::ErrorKind::NotFound => {
+            SampleError::NoOutput(format!("{} does not exist", path.display()))
+        }
+        _ => SampleError::Unreadable(format!("{} can't be read: {error}", path.display())),
+    })
+}
+
+/// The hash may change with the compiler. That looks like one step of progress, which is harmless.
+fn fingerprint(number: u64, text: &str) -> u64 {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    BuildHasherDefault::<DefaultHasher>::default().hash_one((number, text))
+}

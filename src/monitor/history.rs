@@ -1,0 +1,464 @@
+//! What has happened to one container: bounded, and saved with its gate.
+
+use std::{collections::VecDeque, mem, time::Duration};
+
+use gate::{Gate, Generation};
+use model::{
+    config::container::Container,
+    control::StandbySettings,
+    duration::{MonotonicMs, rough},
+    ending::{EndCause, Ending, FailedProbe, Observed},
+    probe::{Cause, Detail, Probe, Reason, Sender, Status},
+    status,
+    text::words_without_digits,
+};
+use serde::{Deserialize, Serialize};
+
+use super::answer::Answer;
+use crate::state::timestamp;
+
+const MAX_CHANGES: usize = 32;
+const MAX_PAST_BOOTS: usize = 8;
+/// How far back a repeated entry is looked for. If two probes each flap between two answers, the
+/// same entry comes back after three others.
+const REPEAT_DEPTH: usize = 4;
+/// The kubelet restarts a container within its grace period and its back-off, which is five minutes
+/// at most. A later restart has nothing to do with an outage.
+const OUTAGE_AFTERMATH: Duration = Duration::from_secs(600);
+/// When the kubelet stops a whole pod, it signals a native sidecar as soon as the app has exited. An app
+/// that stopped earlier than this had another reason.
+const POD_STOP: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    /// Only release 0.1.0 wrote this. It is now part of the gate's generation.
+    #[serde(skip_serializing)]
+    pub has_exec_readiness: bool,
+    pub progress: Option<String>,
+    /// The app runs for a moment before its hook does, which begins the generation.
+    pub container_started_at: Option<MonotonicMs>,
+    /// What a resident of this container was told when it joined. The next one may begin while the
+    /// sidecar is down, and then takes this over.
+    pub standby: Option<StandbySettings>,
+    /// When we noticed that the container had stopped.
+    pub stopped_at: Option<MonotonicMs>,
+    pub failed_hook: Option<String>,
+    last_failure: Option<SavedFailure>,
+    /// Liveness probes come to our port, and so fail while nothing serves it.
+    liveness_needs_port: bool,
+    /// When the sidecar came back, if nothing has shown since that the app outlived the outage. The
+    /// kubelet sends no liveness probe to a container that it has decided to restart.
+    outage_ended_at: Option<MonotonicMs>,
+    /// Tells the pod's present sandbox from another.
+    sandbox: Option<String>,
+    sandbox_replaced: bool,
+    /// When the sidecar was told to stop. The next one takes this out.
+    signalled_at: Option<MonotonicMs>,
+    #[serde(rename = "trouble")]
+    liveness_trouble: Option<Trouble>,
+    startup_trouble: Option<Trouble>,
+    past_boots: VecDeque<SavedBoot>,
+    timeline: VecDeque<SavedChange>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct SavedFailure {
+    probe: Probe,
+    cause: Cause,
+    message: String,
+    at: MonotonicMs,
+    recovered: bool,
+}
+
+/// What the kubelet's probes of one kind have found since their checks last passed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trouble {
+    since: MonotonicMs,
+    last_hold: Option<Cause>,
+    /// The probes that have failed in a row, as the kubelet counts them.
+    pub failures: u32,
+    /// A failure that was held counts as the first too. Each has its status code.
+    first: Option<(u16, Reason)>,
+    last: Option<(u16, Reason)>,
+}
+
+/// A generation that has been filed among the past boots.
+pub struct ClosedBoot {
+    pub ending: Ending,
+    /// Why the probe failed, if one ended it.
+    pub probe_cause: Option<Cause>,
+    /// The whole generation in one sentence.
+    pub story: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct SavedBoot {
+    generation: u64,
+    started_at: MonotonicMs,
+    latched_at: Option<MonotonicMs>,
+    last_failure: Option<SavedFailure>,
+    /// Only release 0.2.0 set this. It is now part of `observed`.
+    #[serde(default)]
+    sidecar_was_down: bool,
+    observed: Option<Observed>,
+}
+
+impl SavedBoot {
+    /// Releases before 0.3.0 kept only the last failure.
+    fn observed(&self) -> Observed {
+        self.observed.clone().unwrap_or_else(|| {
+            let failure = self.last_failure.as_ref();
+            let fatal = failure.filter(|it| it.probe == Probe::Liveness && !it.recovered);
+            let failed_probe = fatal.map(|SavedFailure { probe, message, .. }| FailedProbe {
+                probe: *probe,
+                count: None,
+                first: None,
+                last: message.clone(),
+            });
+            Observed {
+                failed_probe,
+                sidecar_was_down: self.sidecar_was_down,
+                ..Observed::default()
+            }
+        })
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct SavedChange {
+    message: String,
+    at: MonotonicMs,
+    first_at: MonotonicMs,
+    count: u64,
+}
+
+impl History {
+    pub fn note(&mut self, message: String, at: MonotonicMs) {
+        self.timeline.push_back(SavedChange { message, at, first_at: at, count: 1 });
+        if self.timeline.len() > MAX_CHANGES {
+            self.timeline.pop_front();
+        }
+    }
+
+    /// Moves a recent entry that says the same to the end, instead of adding another.
+    pub fn note_or_count(&mut self, message: String, since: MonotonicMs, at: MonotonicMs) {
+        let recent = self.timeline.iter().enumerate().rev().take(REPEAT_DEPTH);
+        let mut this_boot = recent.take_while(|(_, change)| change.at >= since);
+        let same = this_boot.find(|(_, change)| {
+            words_without_digits(&change.message).eq(words_without_digits(&message))
+        });
+        match same.map(|(index, _)| index).and_then(|index| self.timeline.remove(index)) {
+            Some(same) => {
+                let count = same.count.saturating_add(1);
+                self.timeline.push_back(SavedChange { message, at, count, ..same });
+            }
+            None => self.note(message, at),
+        }
+    }
+
+    /// The sidecar's container has started again. That matters to the app only if nothing stood in.
+    pub fn note_outage(&mut self, ended_at: MonotonicMs) {
+        let was_felt = self.liveness_needs_port && self.standby.is_none();
+        self.outage_ended_at = was_felt.then_some(ended_at);
+    }
+
+    /// The sidecar has been told to stop.
+    pub fn note_signal(&mut self, now: MonotonicMs) {
+        self.signalled_at = Some(now);
+    }
+
+    /// Returns whether the pod had another sandbox before. The app has then stopped with that one,
+    /// unless we saw it stop earlier.
+    pub fn note_sandbox(&mut self, sandbox: String, now: MonotonicMs) -> bool {
+        let is_new = self.sandbox.replace(sandbox.clone()).is_some_and(|old| old != sandbox);
+        let signalled_at = self.signalled_at.take();
+        if is_new {
+            let is_with_pod =
+                |stopped_at| signalled_at.is_some_and(|at| at.since(stopped_at) < POD_STOP);
+            self.sandbox_replaced |= self.stopped_at.is_none_or(is_with_pod);
+            self.stopped_at.get_or_insert(now);
+        }
+        is_new
+    }
+
+    /// The container runs, although it seemed to have stopped.
+    pub fn note_running(&mut self) {
+        (self.stopped_at, self.sandbox_replaced) = (None, false);
+    }
+
+    /// Takes in what a `readylatch probe` or a standby found while it answered that probe for us.
+    pub fn merge(&mut self, copy: Self, probe: Probe) {
+        match probe {
+            Probe::Readiness => return,
+            Probe::Startup => self.startup_trouble = copy.startup_trouble,
+            Probe::Liveness => self.liveness_trouble = copy.liveness_trouble,
+        }
+        if let Some(failure) = copy.last_failure.filter(|failure| failure.probe == probe) {
+            self.last_failure = Some(failure);
+        }
+    }
+
+    pub fn track_failure(&mut self, answer: &Answer, sender: Sender, at: MonotonicMs) {
+        if answer.probe != Probe::Readiness || answer.status == Status::Pass {
+            self.outage_ended_at = None;
+        }
+        if answer.probe == Probe::Liveness && sender != Sender::Other {
+            self.liveness_needs_port = sender == Sender::Kubelet;
+        }
+        let trouble = match answer.probe {
+            _ if sender == Sender::Other => None,
+            Probe::Startup => Some(&mut self.startup_trouble),
+            Probe::Readiness => None,
+            Probe::Liveness => Some(&mut self.liveness_trouble),
+        };
+        if let Some(trouble) = trouble {
+            *trouble = Trouble::after(trouble.take(), answer, at);
+        }
+        let standing = self.last_failure.as_mut().filter(|failure| !failure.recovered);
+        match (answer.status, answer.cause(), standing) {
+            // Readiness goes on being probed while the kubelet kills the container, and its
+            // "connection refused" must not bury the reason for the kill.
+            (Status::Fail, _, Some(fatal))
+                if answer.probe == Probe::Readiness && fatal.probe != Probe::Readiness => {}
+            (Status::Fail, Some(Cause::Starting | Cause::Draining | Cause::LivenessFailing), _) => {
+            }
+            (Status::Fail, Some(cause), _) => {
+                let message = answer.message(Detail::Full);
+                self.last_failure = Some(SavedFailure {
+                    probe: answer.probe,
+                    cause,
+                    message,
+                    at,
+                    recovered: false,
+                });
+            }
+            (Status::Pass, _, Some(failure))
+                if failure.probe == answer.probe || failure.probe == Probe::Startup =>
+            {
+                failure.recovered = true;
+            }
+            // To the kubelet this is a pass, so it begins its count of failures again.
+            (Status::Warn, Some(cause), Some(failure))
+                if failure.probe == answer.probe && Cause::SPARED.contains(&cause) =>
+            {
+                failure.recovered = true;
+            }
+            _ => {}
+        }
+    }
+
+    pub fn trouble(&self, probe: Probe) -> Option<&Trouble> {
+        match probe {
+            Probe::Startup => self.startup_trouble.as_ref(),
+            Probe::Readiness => None,
+            Probe::Liveness => self.liveness_trouble.as_ref(),
+        }
+    }
+
+    /// The failures in a row of that probe, whether or not they have reached its threshold.
+    pub fn failures(&self, probe: Probe, detail: Detail) -> Option<FailedProbe> {
+        let Trouble { failures, first, last, .. } = self.trouble(probe)?;
+        let message = |(_, reason): &(u16, Reason)| reason.message(detail);
+        let first =
+            first.as_ref().filter(|first| last.as_ref().is_some_and(|last| differ(first, last)));
+        // Release 0.2.0 kept the words only with the last failure.
+        let last =
+            last.as_ref().map(message).or_else(|| Some(self.last_failure.clone()?.message))?;
+        Some(FailedProbe { probe, count: Some(*failures), first: first.map(message), last })
+    }
+
+    /// What we know of why the current generation has ended, or is about to.
+    pub fn observed(&self, config: &Container, detail: Detail, now: MonotonicMs) -> Observed {
+        let failed_probe = [Probe::Liveness, Probe::Startup].into_iter().find_map(|probe| {
+            let has_reached = self.trouble(probe)?.failures >= config.failure_threshold(probe)?;
+            has_reached.then(|| self.failures(probe, detail))?
+        });
+        Observed {
+            failed_probe,
+            failing_liveness: (config.liveness_failure_threshold.is_none())
+                .then(|| self.failures(Probe::Liveness, detail))
+                .flatten(),
+            failed_hook: self.failed_hook.clone(),
+            sandbox_replaced: self.sandbox_replaced,
+            sidecar_was_down: self
+                .outage_ended_at
+                .is_some_and(|at| now.since(at) < OUTAGE_AFTERMATH),
+        }
+    }
+
+    /// Our line for the app's termination message. `None` while no probe may be about to end it.
+    pub fn termination_line(
+        &self,
+        config: &Container,
+        detail: Detail,
+        now: MonotonicMs,
+    ) -> Option<String> {
+        let observed = self.observed(config, detail, now);
+        let (probe, words) = match (&observed.failed_probe, &observed.failing_liveness) {
+            (Some(failed), _) => (failed.probe, Ending::of(&observed, None).message),
+            (None, failing) => (Probe::Liveness, failing.as_ref()?.as_context()),
+        };
+        let last = &self.trouble(probe)?.last;
+        let tags = last.as_ref().map(|(_, reason)| reason.tags).unwrap_or_default();
+        Some(format!("{words}{tags}"))
+    }
+
+    /// Files a generation among the past boots. The result is `None` if no app ran in it.
+    pub fn close_boot(
+        &mut self,
+        ended: &Generation,
+        config: &Container,
+        now: MonotonicMs,
+    ) -> Option<ClosedBoot> {
+        let boot = self.current_boot(ended, config, now);
+        let ending = Ending::of(&boot.observed(), None);
+        let trouble = match ending.cause {
+            EndCause::Liveness => self.liveness_trouble.as_ref(),
+            EndCause::Startup => self.startup_trouble.as_ref(),
+            _ => None,
+        };
+        let probe_cause = trouble.and_then(|it| Some(it.last.as_ref()?.1.cause));
+        let closed = ClosedBoot { ending, probe_cause, story: story(ended, trouble, now) };
+        *self = Self {
+            standby: self.standby,
+            liveness_needs_port: self.liveness_needs_port,
+            sandbox: self.sandbox.take(),
+            past_boots: mem::take(&mut self.past_boots),
+            timeline: mem::take(&mut self.timeline),
+            ..Self::default()
+        };
+        // Before the first hook there was usually no app at all.
+        if boot.generation == 0 && boot.latched_at.is_none() && boot.last_failure.is_none() {
+            return None;
+        }
+        self.past_boots.push_back(boot);
+        if self.past_boots.len() > MAX_PAST_BOOTS {
+            self.past_boots.pop_front();
+        }
+        Some(closed)
+    }
+
+    fn current_boot(
+        &self,
+        generation: &Generation,
+        config: &Container,
+        now: MonotonicMs,
+    ) -> SavedBoot {
+        let Generation { number, started_at, latched_at, .. } = *generation;
+        SavedBoot {
+            generation: number,
+            started_at,
+            latched_at,
+            last_failure: self.last_failure.clone(),
+            sidecar_was_down: false,
+            observed: Some(self.observed(config, Detail::Full, now)),
+        }
+    }
+
+    pub fn boots(&self, gate: &Gate, config: &Container, now: MonotonicMs) -> Vec<status::Boot> {
+        let current = self.current_boot(gate.generation(), config, now);
+        let past = self.past_boots.iter().map(|boot| (boot, true));
+        let failure = |SavedFailure { probe, cause, message, at, recovered }| {
+            let ago_ms = now.ms_since(at);
+            status::Failure { probe, cause, message, ago_ms, at: timestamp(at), recovered }
+        };
+        let shown = past.chain([(&current, self.stopped_at.is_some())]).map(|(boot, has_ended)| {
+            status::Boot {
+                generation: boot.generation,
+                started_ago_ms: now.ms_since(boot.started_at),
+                started_at: timestamp(boot.started_at),
+                ready_at: boot.latched_at.map(timestamp),
+                ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
+                ending: has_ended.then(|| Ending::of(&boot.observed(), None)),
+                last_failure: boot.last_failure.clone().map(failure),
+                observed: boot.observed(),
+            }
+        });
+        shown.collect()
+    }
+
+    pub fn timeline(&self, now: MonotonicMs) -> Vec<status::Change> {
+        let shown = self.timeline.iter().map(|change| status::Change {
+            message: change.message.clone(),
+            ago_ms: now.ms_since(change.at),
+            at: timestamp(change.at),
+            count: change.count,
+            first_ago_ms: now.ms_since(change.first_at),
+            first_at: timestamp(change.first_at),
+        });
+        shown.collect()
+    }
+}
+
+impl Trouble {
+    /// To the kubelet a warning is a pass, after which it begins its count of failures again.
+    fn after(earlier: Option<Self>, answer: &Answer, at: MonotonicMs) -> Option<Self> {
+        let or_new = |earlier: Option<Self>, first: Option<Reason>| {
+            let first = first.map(|reason| (answer.failure_code(reason.cause), reason));
+            earlier.unwrap_or(Self { since: at, last_hold: None, failures: 0, first, last: None })
+        };
+        match (answer.status, answer.cause()) {
+            (Status::Pass, _) => None,
+            (Status::Fail, _) => {
+                let earlier = or_new(earlier, answer.reason.clone());
+                let last = answer.reason.clone().map(|reason| (answer.http_code(), reason));
+                Some(Self { failures: earlier.failures.saturating_add(1), last, ..earlier })
+            }
+            (Status::Warn, last_hold @ Some(cause)) if Cause::SPARED.contains(&cause) => {
+                Some(Self {
+                    last_hold,
+                    failures: 0,
+                    ..or_new(earlier, answer.observation.reason())
+                })
+            }
+            (Status::Warn, _) => earlier.map(|trouble| Self { failures: 0, ..trouble }),
+        }
+    }
+}
+
+/// Whether two failures differ in more than their figures.
+fn differ((code, one): &(u16, Reason), (other_code, other): &(u16, Reason)) -> bool {
+    let [quote, other_quote] = [one, other].map(|it| it.quote.as_deref().unwrap_or_default());
+    (code, one.cause) != (other_code, other.cause)
+        || !words_without_digits(quote).eq(words_without_digits(other_quote))
+}
+
+/// The log outlives the pod, so this has to be understood without `status`.
+fn story(ended: &Generation, trouble: Option<&Trouble>, now: MonotonicMs) -> String {
+    let Generation { number, started_at, latched_at, .. } = *ended;
+    let mut parts = vec![format!("generation {number} began at {}", timestamp(started_at))];
+    parts.push(latched_at.map_or("never latched".into(), |at| {
+        format!("latched after {}", rough(at.since(started_at)))
+    }));
+    if let Some(Trouble { since, last_hold, .. }) = trouble {
+        parts.push(format!("failed its checks from {}", timestamp(*since)));
+        parts.extend(last_hold.map(|hold| format!("was held as {hold}")));
+    }
+    format!("{}, and was replaced after {}", parts.join(", "), rough(now.since(started_at)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_sandbox_is_blamed_only_for_an_app_that_stopped_with_the_pod() {
+        let at = |second: u64| MonotonicMs(1000 * second);
+        for (stopped_at, signalled_at, is_blamed) in [
+            (None, None, true),
+            (Some(99), Some(100), true),
+            (Some(102), Some(100), true),
+            (Some(90), Some(100), false),
+            (Some(99), None, false),
+        ] {
+            let mut history = History { stopped_at: stopped_at.map(at), ..History::default() };
+            assert!(!history.note_sandbox("first".into(), at(0)));
+            history.signalled_at = signalled_at.map(at);
+            for sandbox in ["second", "third"] {
+                assert!(history.note_sandbox(sandbox.into(), at(105)));
+                assert_eq!(history.sandbox_replaced, is_blamed, "{stopped_at:?} {signalled_at:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Does what the gates ask: runs and shares checks, words the answers, and keeps history and
+//! metrics. It decides nothing about a probe.
+//!
+//! A [`Sidecar`] has one [`ContainerMonitor`] for each container. Begin at `container.rs`, which
+//! takes a probe through the gate and uses the others in this order:
+//!
+//! | file | job |
+//! |---|---|
+//! | `state` | holds the gate, and logs and remembers what happens to it, in a `history` |
+//! | `work` | runs the checks that the gate asks for, and shares them between callers |
+//! | `evidence` | adds the app's vitals to a timeout, and keeps a failure in its termination log |
+//! | `wording` | puts the gate's decision into words, which makes it an `answer` |
+//! | `saver` | keeps the state on disk, off the probe's path |
+//!
+//! `standalone` builds a monitor in the app's container, for when the sidecar is down.
+
+mod answer;
+mod container;
+mod evidence;
+mod history;
+pub mod metrics;
+mod saver;
+mod standalone;
+mod state;
+mod status;
+mod wording;
+mod work;
+
+use std::{
+    collections::HashSet,
+    ffi::OsString,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use model::{
+    VERSION,
+    config::{check::Address, container::Container},
+    control::RefusalReason,
+    probe::Probe,
+    status::SidecarStatus,
+};
+use runtime::lock;
+
+#[cfg(any(test, fuzzing))]
+pub use self::history::History;
+pub use self::{
+    answer::Answer,
+    container::{ContainerMonitor, UnknownContainer},
+    saver::StartReason,
+    standalone::{Reach, Standalone, Standby, inherited_standby},
+    work::Cutoff,
+};
+use self::{
+    metrics::{CallKind, Metrics, Snapshot},
+    state::MonitorState,
+};
+use crate::{
+    check::peers::Controller,
+    state::{Folder, now, timestamp},
+};
+
+pub struct Sidecar {
+    pub containers: Vec<Arc<ContainerMonitor>>,
+    pub metrics: Arc<Metrics>,
+    folder: Option<Folder>,
+    /// Files in the markers' folder that fit no gate and can't be removed.
+    stray_markers: Mutex<HashSet<OsString>>,
+}
+
+impl Sidecar {
+    pub fn start(
+        containers: Vec<Container>,
+        reuse_for: Duration,
+        folder: Option<Folder>,
+        start: StartReason,
+        controller: Option<Controller>,
+    ) -> prometheus::Result<Self> {
+        let metrics = Arc::new(Metrics::new()?);
+        let watch = |container| {
+            let (gate, history) = saver::restore(folder.as_ref(), &container, start);
+            let state = MonitorState::new(container, gate, history);
+            ContainerMonitor::start(
+                state,
+                reuse_for,
+                folder.as_ref(),
+                metrics.clone(),
+                None,
+                controller.clone(),
+            )
+        };
+        let containers = containers.into_iter().map(watch).collect();
+        let sidecar = Self { containers, metrics, folder, stray_markers: Mutex::default() };
+        sidecar.read_markers();
+        Ok(sidecar)
+    }
+
+    /// Takes in what hooks and probes have left in the state folder, and says whether it could be
+    /// read. This comes before every request, because a hook's call may never have reached us.
+    /// The folder is nearly always empty and in the kernel's cache, so the read does not wait.
+    pub fn read_markers(&self) -> bool {
+        let Some(folder) = &self.folder else { return true };
+        let Ok(marker_files) = folder.marker_files() else { return false };
+        for file in marker_files {
+            match self.find(file.container()) {
+                Ok(monitor) => monitor.with_state(|state, now| state.apply_marker_file(&file, now)),
+                Err(_) if lock(&self.stray_markers).contains(&file.file_name) => {}
+                Err(error) => {
+                    tracing::error!(
+                        "a postStart hook left a marker for a container that we do not watch: {error}"
+                    );
+                    self.metrics.count_refusal(CallKind::Hook, RefusalReason::UnknownContainer);
+                    if !folder.remove_marker_file(&file.file_name) {
+                        lock(&self.stray_markers).insert(file.file_name);
+                    }
+                }
+            }
+        }
+        true
+    }
+
+    /// The kubelet sends no probe to a container that has stopped, so we have to look.
+    pub fn notice_stops(&self) {
+        for monitor in &self.containers {
+            monitor.with_state(MonitorState::notice_stop);
+        }
+    }
+
+    /// We have been told to stop, perhaps because the whole pod has.
+    pub fn note_signal(&self) {
+        for monitor in &self.containers {
+            monitor.with_state(|state, now| {
+                state.history.note_signal(now);
+                state.is_unsaved = true;
+            });
+        }
+    }
+
+    /// Puts back any saved gate or checks that have been removed or changed.
+    pub async fn repair_files(&self, limit: Duration) {
+        let repairs = self
+            .containers
+            .iter()
+            .filter_map(|monitor| Some(monitor.saver.as_ref()?.repair(monitor.name(), limit)));
+        join_all(repairs).await;
+    }
+
+    pub async fn status(&self, container: Option<&str>) -> Result<SidecarStatus, UnknownContainer> {
+        let chosen = match container {
+            Some(_) => std::slice::from_ref(self.find(container)?),
+            None => &self.containers,
+        };
+        let containers = join_all(chosen.iter().map(|monitor| monitor.status())).await;
+        Ok(SidecarStatus { version: VERSION.into(), now: timestamp(now()), containers })
+    }
+
+    pub fn render_metrics(&self) -> prometheus::Result<String> {
+        let snapshots = self.containers.iter().map(|monitor| {
+            monitor.with_state(|state, now| Snapshot {
+                name: monitor.name(),
+                gate: state.gate.clone(),
+                hold: status::hold(state, now),
+                vitals: state.evidence.vitals(now),
+                resident_connected: monitor.is_resident_connected(state),
+            })
+        });
+        self.metrics.render(&Vec::from_iter(snapshots), now())
+    }
+
+    pub fn find(&self, name: Option<&str>) -> Result<&Arc<ContainerMonitor>, UnknownContainer> {
+        container::find_container(&self.containers, name, |monitor| monitor.name())
+    }
+
+    /// Where the apps listen, as far as the checks tell.
+    pub fn app_addresses(&self) -> HashSet<Address> {
+        let configs = self.containers.iter().map(|monitor| &monitor.config);
+        let checks = configs.flat_map(|config| Probe::ALL.map(|probe| &config.checks[probe]));
+        checks.flatten().filter_map(|named| named.check.target.address().cloned()).collect()
+    }
+}

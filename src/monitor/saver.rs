@@ -1,0 +1,187 @@
+//! Keeps a gate and its checks on disk without ever making a probe wait for long.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs, io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use gate::Gate;
+use model::config::container::Container;
+use runtime::{lock, threads};
+use tokio::{sync::watch, time::timeout};
+
+use super::{history::History, state::MonitorState};
+use crate::{
+    state,
+    state::{
+        Folder, Stamp,
+        saved::{LoadError, Saved},
+    },
+};
+
+/// Counts the changes made and the changes written.
+pub struct Saver {
+    pub folder: Folder,
+    wanted: watch::Sender<u64>,
+    /// The newest change whose write has ended, and whether it succeeded.
+    written: watch::Sender<(u64, bool)>,
+    stamps: Mutex<Stamps>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Stamps {
+    gate: Option<Stamp>,
+    checks: Option<Stamp>,
+}
+
+impl Saver {
+    pub(super) fn start(folder: Folder, state: Arc<Mutex<MonitorState>>) -> Arc<Self> {
+        // Even a new gate is saved, because its timers have begun.
+        let (wanted, written) = (watch::Sender::new(1), watch::Sender::new((0, true)));
+        let saver = Arc::new(Self { folder, wanted, written, stamps: Mutex::default() });
+        tokio::spawn(saver.clone().run(state));
+        saver
+    }
+
+    pub fn changed(&self) {
+        self.wanted.send_modify(|change| *change += 1);
+    }
+
+    /// Saves again if someone has removed or changed our files.
+    pub async fn repair(&self, container: &str, limit: Duration) {
+        let Stamps { gate, checks } = *lock(&self.stamps);
+        let is_intact = Stamp::matches(gate, &self.folder.gate_file(container))
+            && Stamp::matches(checks, &self.folder.checks_file(container));
+        if !is_intact {
+            self.changed();
+            self.flush(limit).await;
+        }
+    }
+
+    /// Whether every change so far is on disk within that time.
+    pub async fn flush(&self, limit: Duration) -> bool {
+        let wanted = *self.wanted.borrow();
+        let mut written = self.written.subscribe();
+        let caught_up = timeout(limit, written.wait_for(|(change, _)| *change >= wanted)).await;
+        caught_up.is_ok_and(|written| written.is_ok_and(|written| written.1))
+    }
+
+    /// One write at a time, each of the newest state, so an old one can't overtake a new one.
+    async fn run(self: Arc<Self>, state: Arc<Mutex<MonitorState>>) {
+        let (mut wanted, config) = (self.wanted.subscribe(), lock(&state).config.clone());
+        loop {
+            let (done, was_working) = *self.written.borrow();
+            let Ok(change) = wanted.wait_for(|change| *change > done).await.map(|change| *change)
+            else {
+                return;
+            };
+            // The markers are listed first, so that the saved gate has taken in each of them.
+            let marker_files = Vec::from_iter(lock(&state).marker_files.iter().cloned());
+            let (saver, copy, saved) = (self.clone(), config.clone(), lock(&state).snapshot());
+            let write = move || saver.write(&copy, &saved, marker_files);
+            let result =
+                threads::unblock(write).await.unwrap_or_else(|| Err(io::Error::other("a panic")));
+            let container = config.name.as_str();
+            match &result {
+                Ok(removed) => {
+                    lock(&state).marker_files.retain(|file_name| !removed.contains(file_name));
+                    if !was_working {
+                        tracing::info!(container, "the state is being saved again");
+                    }
+                }
+                Err(error) if was_working => tracing::warn!(
+                    container,
+                    "can't save the state, so it would not survive a restart of the sidecar: {error}"
+                ),
+                Err(_) => {}
+            }
+            self.written.send_replace((change, result.is_ok()));
+        }
+    }
+
+    /// Returns the markers that it has removed. Until the gate is on disk, they are the only
+    /// record of what they say.
+    fn write(
+        &self,
+        config: &Container,
+        saved: &Saved<History>,
+        mut marker_files: Vec<OsString>,
+    ) -> io::Result<Vec<OsString>> {
+        let folder = &self.folder;
+        folder.save(&config.name, saved)?;
+        let (gate, checks) =
+            (Stamp::of(&folder.gate_file(&config.name)), lock(&self.stamps).checks);
+        let checks_file = folder.checks_file(&config.name);
+        if !Stamp::matches(checks, &checks_file) {
+            folder.save_checks(config)?;
+        }
+        let checks = Stamp::of(&checks_file);
+        *lock(&self.stamps) = Stamps { gate, checks };
+        marker_files.retain(|file_name| folder.remove_marker_file(file_name));
+        Ok(marker_files)
+    }
+}
+
+/// How this process came to be serving.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StartReason {
+    /// The sidecar's container has started, so nothing answered for some time before.
+    Container,
+    /// The supervisor has replaced a process that died, and kept the probes waiting meanwhile.
+    Replacement,
+}
+
+/// The gate as it was saved, or a new one.
+pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) -> (Gate, History) {
+    let container = config.name.as_str();
+    let saved = folder.and_then(|folder| {
+        folder.load(container).unwrap_or_else(|why| {
+            if matches!(why, LoadError::OtherPod) {
+                folder.set_aside_leftovers(container);
+            }
+            let kept = match folder.set_aside(container) {
+                Ok(path) => format!("set aside as {}", path.display()),
+                Err(error) => format!("ignored ({error})"),
+            };
+            tracing::warn!(container, "the saved state was {kept}: {why}");
+            None
+        })
+    });
+    let now = state::now();
+    let is_new = saved.is_none();
+    let (gate, mut history) =
+        saved.map_or_else(|| (Gate::new(config.policy(), now), History::default()), unpack);
+    let has_new_sandbox = history.note_sandbox(sandbox(), now);
+    let message = match start {
+        _ if is_new => return (gate, history),
+        _ if has_new_sandbox => "the pod has a new sandbox; the sidecar has loaded its saved state",
+        StartReason::Container => {
+            history.note_outage(now);
+            "the sidecar was down; it has restarted and loaded its saved state"
+        }
+        StartReason::Replacement => {
+            "the serving process died; its replacement loaded the saved state"
+        }
+    };
+    let (generation, latched) = (gate.generation(), gate.is_latched());
+    tracing::info!(container, generation = generation.number, latched, "{message}");
+    history.note_or_count(message.into(), generation.started_at, now);
+    (gate.with_policy(config.policy()), history)
+}
+
+/// A new sandbox has a new network. Its number and its address can both be reused, and the change
+/// then goes unnoticed.
+fn sandbox() -> String {
+    let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    format!("{} {}", network.display(), env::var("POD_IP").unwrap_or_default())
+}
+
+pub fn unpack(Saved { mut gate, notes: history, .. }: Saved<History>) -> (Gate, History) {
+    if history.has_exec_readiness {
+        gate.recall_readiness_command();
+    }
+    (gate, history)
+}

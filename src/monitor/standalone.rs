@@ -1,0 +1,195 @@
+//! One container's part of a sidecar, inside a `readylatch probe` or a standby, while the sidecar
+//! does not answer.
+//!
+//! It is rebuilt from the state folder and runs the same gate and the same checks, so it reaches
+//! the same verdict. What it learns is left in the folder, for the next probe and for the sidecar.
+
+use std::{sync::Arc, time::Duration};
+
+use gate::{Gate, Source};
+use model::{
+    DEFAULT_CONTAINER,
+    config::container::Container,
+    control::StandbySettings,
+    probe::{PerProbe, Probe, Sender},
+};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    answer::Answer,
+    container,
+    container::{ContainerMonitor, UnknownContainer},
+    history::History,
+    metrics::Metrics,
+    saver,
+    state::MonitorState,
+    work::{Cutoff, SingleFlight},
+};
+use crate::{check::TaskRunner, state, state::Folder};
+
+pub struct Standalone {
+    pub monitor: Arc<ContainerMonitor>,
+    /// Where a change is left, and what it would be a change from. `None` if the checks can't
+    /// be run, so that what we learn is not to be trusted.
+    origin: Option<(Folder, Known)>,
+}
+
+/// The gate, and each probe's count of failures, which tells the sidecar why the app was restarted.
+type Known = (Gate, PerProbe<Option<u32>>);
+
+fn known(state: &MonitorState) -> Known {
+    let failures = PerProbe::from_fn(|probe| state.history.trouble(probe).map(|it| it.failures));
+    (state.gate.clone(), failures)
+}
+
+/// Which of the container's checks this process can run.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    /// None, because it may not open the connections that they need.
+    Nothing,
+    /// It is in another container of the pod, and shares only the network and the state folder.
+    Pod,
+    /// It is in that container, and can run commands too if it has a runner.
+    Container(Option<TaskRunner>),
+}
+
+impl Reach {
+    fn covers(self, config: &Container, folder: &Folder) -> bool {
+        match self {
+            Self::Nothing => false,
+            Self::Pod => {
+                !config.has_commands() && config.watched_files().all(|it| it.starts_with(&folder.0))
+            }
+            Self::Container(_) => true,
+        }
+    }
+}
+
+/// What an earlier resident of this container was told, if one has ever joined the sidecar.
+pub fn inherited_standby(folder: &Folder, container: &str) -> Option<StandbySettings> {
+    folder.load::<History>(container).ok()??.notes.standby
+}
+
+impl Standalone {
+    pub fn load(
+        folder: Option<&Folder>,
+        container: Option<&str>,
+        reach: Reach,
+    ) -> prometheus::Result<Self> {
+        let name = container.map(String::from).or_else(|| folder?.only_container());
+        let name = name.unwrap_or_else(|| DEFAULT_CONTAINER.into());
+        // Markers first: one is removed only after the gate that has taken it in is saved.
+        let marker_files = folder.and_then(|folder| folder.marker_files().ok()).unwrap_or_default();
+        let saved = folder.and_then(|folder| folder.load::<History>(&name).ok()?);
+        let checks = folder.and_then(|folder| folder.load_checks(&name));
+        let can_check = checks.as_ref().zip(folder).is_some_and(|(it, at)| reach.covers(it, at));
+
+        let limits = saved.as_ref().map(|saved| saved.limits).unwrap_or_default();
+        let config = checks.unwrap_or_else(|| Container { name, limits, ..Container::default() });
+        let mut policy = config.policy();
+        if !can_check {
+            let source = if folder.is_some() { Source::Unavailable } else { Source::Unknown };
+            policy.sources = PerProbe::from_fn(|_| source);
+        }
+        let (gate, history) = saved
+            .map_or_else(|| (Gate::new(policy, state::now()), History::default()), saver::unpack);
+        let mut state = MonitorState::new(config, gate.with_policy(policy), history);
+        for file in &marker_files {
+            if file.container().is_none_or(|name| name == state.config.name) {
+                state.apply_marker_file(file, state::now());
+            }
+        }
+        let origin = folder.filter(|_| can_check).cloned().zip(Some(known(&state)));
+        let runner = if let Reach::Container(runner) = reach { runner } else { None };
+        let metrics = Metrics::new()?.into();
+        let monitor = ContainerMonitor::start(state, Duration::ZERO, None, metrics, runner, None);
+        Ok(Self { monitor, origin })
+    }
+
+    /// Waits for background work until the deadline, and saves.
+    pub async fn finish(&mut self, probe: Probe, deadline: Instant) {
+        timeout_at(deadline, self.monitor.workers.finish_background_work()).await.ok();
+        self.save(probe);
+    }
+
+    /// Leaves what has been learned for this probe in the folder. If that fails, the next probe
+    /// learns the same again.
+    pub fn save(&mut self, probe: Probe) {
+        let (saved, now_known) =
+            self.monitor.with_state(|state, _| (state.snapshot(), known(state)));
+        if let Some((folder, known)) = &mut self.origin
+            && now_known != *known
+        {
+            folder.leave_gate_copy(self.monitor.name(), probe, &saved).ok();
+            *known = now_known;
+        }
+    }
+}
+
+/// Our work is charged to the app, so a flood of probes shares its answers for this long.
+const REUSE_FOR: Duration = Duration::from_millis(100);
+/// Checks have timeouts of their own, so this only bounds what a fault could leave behind.
+const MAX_BACKGROUND_TIME: Duration = Duration::from_secs(60);
+
+/// Answers the probes of every container in the sidecar's place. Each answer comes from a new
+/// [`Standalone`], so a hook or an exec probe that has changed the state folder meanwhile is seen.
+pub struct Standby {
+    folder: Folder,
+    containers: Vec<Watched>,
+}
+
+struct Watched {
+    name: String,
+    reach: Reach,
+    /// The kubelet's probes are counted, so they share no answer with those of other callers.
+    for_kubelet: PerProbe<SingleFlight<Option<Answer>>>,
+    for_others: PerProbe<SingleFlight<Option<Answer>>>,
+}
+
+impl Standby {
+    /// `own` is the container that this process is in.
+    pub fn new(folder: Folder, own: &str, runner: TaskRunner) -> Self {
+        let mut names = folder.containers();
+        names.insert(own.into());
+        let watch = |name: String| Watched {
+            reach: if name == own { Reach::Container(Some(runner)) } else { Reach::Pod },
+            for_kubelet: PerProbe::from_fn(|_| SingleFlight::new(REUSE_FOR)),
+            for_others: PerProbe::from_fn(|_| SingleFlight::new(REUSE_FOR)),
+            name,
+        };
+        Self { folder, containers: names.into_iter().map(watch).collect() }
+    }
+
+    /// The container's name, and the verdict unless a fault of ours left none.
+    pub async fn probe(
+        &self,
+        container: Option<&str>,
+        probe: Probe,
+        sender: Sender,
+    ) -> Result<(&str, Option<Answer>), UnknownContainer> {
+        let watched =
+            container::find_container(&self.containers, container, |watched| &watched.name)?;
+        let answers =
+            if sender == Sender::Other { &watched.for_others } else { &watched.for_kubelet };
+        let answer = answers[probe].join(0, |_| {
+            answer(self.folder.clone(), watched.name.clone(), watched.reach, probe, sender)
+        });
+        Ok((&watched.name, answer.await.flatten()))
+    }
+}
+
+async fn answer(
+    folder: Folder,
+    container: String,
+    reach: Reach,
+    probe: Probe,
+    sender: Sender,
+) -> Option<Answer> {
+    let mut standalone = Standalone::load(Some(&folder), Some(&container), reach).ok()?;
+    let answer = standalone.monitor.probe(probe, sender, Cutoff::Never).await;
+    standalone.save(probe);
+    // Background work follows the boot. Saved for this probe, it could undo what a later one learned.
+    let deadline = Instant::now() + MAX_BACKGROUND_TIME;
+    tokio::spawn(async move { standalone.finish(Probe::Startup, deadline).await });
+    Some(answer)
+}

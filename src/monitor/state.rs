@@ -1,0 +1,507 @@
+//! All that the sidecar knows about one container: its gate, and the record of what has happened.
+//! Each change of state is logged here, and put in the timeline.
+
+use std::{collections::HashSet, ffi::OsString, mem, sync::Arc, time::Duration};
+
+use gate::{
+    Gate, Generation, Hold, OverrideKind, Request, Step, Ticket, Work, WorkResult, dependency_bit,
+};
+use model::{
+    config::container::Container,
+    duration::{MAX_OVERRIDE, MonotonicMs, rough},
+    ending::Ending,
+    peers::{Canary, Verdict},
+    probe::{Detail, PerProbe, Probe, Sender, Status},
+    text,
+    text::words_without_digits,
+};
+use serde::Deserialize;
+
+use super::{
+    answer::{Answer, Observation},
+    evidence::Evidence,
+    history::{ClosedBoot, History},
+    work::AppRun,
+};
+use crate::{
+    check::progress::{Sample, SampleError},
+    state,
+    state::saved::{Content, MarkerFile, Saved},
+};
+
+/// An app may reword its answer for every probe. After this many times we log it once a minute.
+const FREE_REWORDINGS: u32 = 5;
+const REWORDING_INTERVAL: Duration = Duration::from_secs(60);
+
+/// The count of failures in a row has to outlast us. A startupProbe can fail hundreds of times in a
+/// good boot, so beyond this many only the count that reaches the threshold is saved.
+const SAVED_FAILURES: u32 = 30;
+/// The kubelet probes a container that has stopped only until it notices, which is well within this.
+const PROBED_AFTER_STOP: Duration = Duration::from_secs(30);
+
+pub(super) struct MonitorState {
+    pub config: Arc<Container>,
+    pub gate: Gate,
+    pub history: History,
+    pub recent: Recent,
+    pub evidence: Evidence,
+    /// The last call to the controller. It outlasts a restart, which it may explain.
+    pub peers: Option<PeersCall>,
+    /// The files in the markers' folder that the gate has taken in, and that are still there.
+    pub marker_files: HashSet<OsString>,
+    /// When the last pause or drain ended, or else when this process took up the gate. What the
+    /// app did before then is not known.
+    pub observed_since: MonotonicMs,
+    /// Something has changed that the saver has not been told of.
+    pub is_unsaved: bool,
+}
+
+pub(super) struct PeersCall {
+    pub at: MonotonicMs,
+    pub answer: Arc<Result<Verdict, String>>,
+    /// The canary that we were held for after this call. With no answer, that is still the one before.
+    pub held_for: Option<Canary>,
+    /// Liveness has passed since.
+    pub is_over: bool,
+}
+
+impl PeersCall {
+    /// What has come of the call, if it got no verdict.
+    pub fn failure(&self) -> Option<String> {
+        let why = self.answer.as_ref().as_ref().err()?;
+        Some(match self.held_for {
+            Some(_) => format!("the hold went on, although {why}"),
+            None => format!("nothing was held, because {why}"),
+        })
+    }
+}
+
+/// What this generation's probes have found, in words. A reset replaces it.
+#[derive(Default)]
+pub(super) struct Recent {
+    pub latest: PerProbe<Option<Latest>>,
+    /// What the startup checks last found, for `/livez` to say what it is waiting for.
+    pub waiting_for: Observation,
+    /// That has changed since we last looked whether the boot is idle.
+    pub has_new_answer: bool,
+    /// The last result of the app's own readiness command.
+    pub readiness_command: Option<Observation>,
+    /// What the liveness checks last found, for the answer that comes after a hold's own work.
+    pub liveness: Observation,
+    /// What the checks of the app's dependencies last found.
+    pub dependencies: Observation,
+    /// When the first of each probe's failing checks in a row began.
+    pub failing_since: PerProbe<Option<MonotonicMs>>,
+    /// How long each probe's checks took when they last passed.
+    pub last_pass_took: PerProbe<Option<Duration>>,
+    /// Since then they have failed in another way than by timing out, so the app is not merely slow.
+    pub has_failed_outright: PerProbe<bool>,
+    /// Why the last attempt to sample the boot's progress gave nothing.
+    pub sample_error: Option<SampleError>,
+}
+
+/// A probe's most recent answer.
+pub(super) struct Latest {
+    pub answer: Answer,
+    pub since: MonotonicMs,
+    pub asked_at: MonotonicMs,
+    logged: String,
+    logged_at: MonotonicMs,
+    rewordings: u32,
+}
+
+impl MonitorState {
+    pub fn new(config: Container, gate: Gate, history: History) -> Self {
+        let (config, (recent, evidence, marker_files)) = (Arc::new(config), Default::default());
+        let observed_since = state::now();
+        Self {
+            config,
+            gate,
+            history,
+            recent,
+            evidence,
+            peers: None,
+            marker_files,
+            observed_since,
+            is_unsaved: false,
+        }
+    }
+
+    pub fn app_run(&self) -> AppRun {
+        let Generation { number, started_at, .. } = *self.gate.generation();
+        let started_at =
+            self.history.container_started_at.map_or(started_at, |at| at.min(started_at));
+        // Before the first hook, the generation's start is only our own.
+        AppRun { generation: number, started_at: (number > 0).then_some(started_at) }
+    }
+
+    /// Gives a probe to the gate.
+    pub fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
+        let before = *self.gate.generation();
+        self.evidence.sample(now);
+        // A probe never overlaps itself, so its last command has ended even if we were not told.
+        self.evidence.runs_command[request.probe] &= !request.has_command;
+        let step = self.gate.begin(request, now);
+        self.is_unsaved |= *self.gate.generation() != before;
+        step
+    }
+
+    /// Gives the result to the gate, and keeps the words that later answers will need.
+    pub fn finish(&mut self, ticket: Ticket, found: &Observation, now: MonotonicMs) -> Step {
+        let (before, doubted) = (*self.gate.generation(), self.gate.doubted_dependencies());
+        let is_startup_result = self.gate.can_latch(ticket) && !self.gate.is_latched();
+        let step = self.gate.finish(ticket, found.result, now);
+        let after = *self.gate.generation();
+        match ticket.work {
+            _ if ticket.generation != after.number => {}
+            Work::Checks(_) | Work::Command => {
+                self.recent.keep_checks(ticket, found, is_startup_result)
+            }
+            Work::Dependencies | Work::VerifyDependencies if !found.checks.is_empty() => {
+                self.recent.dependencies = found.clone();
+            }
+            _ => found.progress.iter().for_each(|sample| self.keep_progress(sample, &before)),
+        }
+        found.peers.iter().for_each(|answer| self.keep_peers(answer, now));
+        if self.gate.doubted_dependencies() != doubted {
+            let all_are_up = || "every dependency has now been seen up".into();
+            self.announce(self.doubt().unwrap_or_else(all_are_up), now);
+        }
+        if after.latched_at != before.latched_at {
+            self.announce_latch(now);
+        } else if after != before {
+            self.is_unsaved = true;
+        }
+        step
+    }
+
+    /// The number of failing replicas changes all the time, so only a change of the rest is logged.
+    fn keep_peers(&mut self, answer: &Arc<Result<Verdict, String>>, at: MonotonicMs) {
+        let canary = match &**answer {
+            Ok(verdict) => verdict.canary.clone(),
+            Err(_) => self.held_for(),
+        };
+        let held_for = canary.filter(|_| self.is_held_by_peers());
+        let call = PeersCall { at, answer: answer.clone(), held_for, is_over: false };
+        let gist = |call: &PeersCall| match &*call.answer {
+            Ok(verdict) => Ok(verdict.canary.clone().map(|it| (it.pod, it.outcome))),
+            Err(_) => Err(call.failure()),
+        };
+        if self.peers.take().filter(|it| !it.is_over).map_or(Ok(None), |it| gist(&it))
+            != gist(&call)
+        {
+            let words = answer.as_ref().as_ref().map(ToString::to_string).ok().or(call.failure());
+            self.announce(format!("peers: {}", words.unwrap_or_default()), at);
+        }
+        self.peers = Some(call);
+    }
+
+    /// The canary that we are being held for.
+    pub fn held_for(&self) -> Option<Canary> {
+        self.peers.as_ref().filter(|_| self.is_held_by_peers())?.held_for.clone()
+    }
+
+    fn is_held_by_peers(&self) -> bool {
+        self.gate.generation().failing.is_some_and(|it| it.hold == Some(Hold::PeersFailing))
+    }
+
+    /// What the controller has said of a failure that the container has not got over.
+    pub fn verdict_of_peers(&self) -> Option<&Verdict> {
+        self.peers.as_ref().filter(|call| !call.is_over)?.answer.as_ref().as_ref().ok()
+    }
+
+    fn keep_progress(&mut self, sample: &Result<Sample, SampleError>, before: &Generation) {
+        let earlier = mem::replace(&mut self.recent.sample_error, sample.clone().err());
+        match sample {
+            Ok(sample) if !before.shows_progress(sample.fingerprint) => {
+                self.history.progress = Some(sample.quote.clone())
+            }
+            Err(SampleError::Unreadable(why)) if earlier != self.recent.sample_error => {
+                let container = self.config.name.as_str();
+                tracing::error!(container, "the stall timeout can't act, because {why}");
+            }
+            _ => {}
+        }
+    }
+
+    /// Says which dependencies grant no hold, if there are any.
+    pub fn doubt(&self) -> Option<String> {
+        let dependencies = self.config.dependencies.iter().enumerate();
+        let doubted = dependencies
+            .filter(|(position, _)| {
+                self.gate.doubted_dependencies() & dependency_bit(*position) != 0
+            })
+            .map(|(_, named)| named.check.target.to_string());
+        let names = Some(Vec::from_iter(doubted).join(", ")).filter(|names| !names.is_empty())?;
+        Some(format!(
+            "the dependency {names} was down while the app was healthy, so it grants no hold until \
+             it has been seen up; is the address in `readylatch/depends-on` right?"
+        ))
+    }
+
+    /// Adds the app's vitals to a timeout of its own checks.
+    pub fn explain(&self, ticket: Ticket, mut found: Observation, now: MonotonicMs) -> Observation {
+        if matches!(ticket.work, Work::Checks(_) | Work::Command) {
+            let since = self.recent.failing_since[ticket.request.probe];
+            self.evidence.explain(&mut found, since.unwrap_or(ticket.issued_at), now);
+        }
+        found
+    }
+
+    /// The results that an answer after this ticket is about.
+    pub fn results_of(&self, ticket: Ticket, output: Observation) -> Observation {
+        if ticket.work.is_for_a_hold() { self.recent.liveness.clone() } else { output }
+    }
+
+    /// Looks whether the container has stopped, and returns whether it has.
+    pub fn notice_stop(&mut self, now: MonotonicMs) -> bool {
+        if self.history.stopped_at.is_none() && self.evidence.has_app_exited() {
+            self.history.stopped_at = Some(now);
+            let ending = Ending::of(&self.history.observed(&self.config, Detail::Full, now), None);
+            self.announce(format!("the container has stopped: {}", ending.message), now);
+        }
+        self.history.stopped_at.is_some()
+    }
+
+    /// Keeps an answer, and logs it if it differs from the last.
+    pub fn record(&mut self, answer: &Answer, sender: Sender, now: MonotonicMs) {
+        // The container has been started again, and the kubelet died before it ran our hook.
+        let is_long_stopped = |at| now.since(at) > PROBED_AFTER_STOP;
+        if sender != Sender::Other && self.history.stopped_at.is_some_and(is_long_stopped) {
+            self.history.note_running();
+            self.evidence = Evidence::default();
+        }
+        // A failure after the container has stopped is not the reason for the restart.
+        if answer.status != Status::Fail || !self.notice_stop(now) {
+            self.history.track_failure(answer, sender, now);
+            if answer.probe != Probe::Readiness && sender != Sender::Other {
+                self.note_failures(answer.probe, now);
+            }
+        }
+        if let (Some(call), Probe::Liveness, Status::Pass) =
+            (&mut self.peers, answer.probe, answer.status)
+        {
+            call.is_over = true;
+        }
+        let slot = &mut self.recent.latest[answer.probe];
+        let (latest, should_log) = Latest::after(slot.take(), answer.clone(), now);
+        *slot = Some(latest);
+        if should_log {
+            let line = self.log(answer);
+            self.history.note_or_count(line, self.gate.generation().started_at, now);
+            self.is_unsaved = true;
+        }
+    }
+
+    fn note_failures(&mut self, probe: Probe, now: MonotonicMs) {
+        let failures = self.history.trouble(probe).map_or(0, |trouble| trouble.failures);
+        self.is_unsaved |= (1..=SAVED_FAILURES).contains(&failures)
+            || self.config.failure_threshold(probe) == Some(failures);
+        self.evidence.set_termination_message(|detail| {
+            self.history.termination_line(&self.config, detail, now)
+        });
+    }
+
+    fn log(&self, answer: &Answer) -> String {
+        let probe = answer.probe.into_str();
+        let line = match answer.status {
+            Status::Pass => format!("{probe} passes"),
+            Status::Warn => {
+                format!("{probe} passes with a warning: {}", answer.message(Detail::Full))
+            }
+            Status::Fail => format!("{probe} fails: {}", answer.message(Detail::Full)),
+        };
+        let (container, generation, status) =
+            (self.config.name.as_str(), answer.generation, answer.status.into_str());
+        let cause = answer.cause().map(|cause| cause.into_str());
+        let hint = answer.reason.as_ref().and_then(|reason| reason.hint.as_deref());
+        if answer.status == Status::Fail {
+            tracing::warn!(container, generation, probe, status, cause, hint, "{line}");
+        } else {
+            tracing::info!(container, generation, probe, status, cause, hint, "{line}");
+        }
+        line
+    }
+
+    /// Logs a change of the gate, and puts it in the timeline and on disk.
+    pub fn announce(&mut self, message: String, at: MonotonicMs) {
+        let (container, generation) = (&self.config.name, self.gate.generation().number);
+        tracing::info!(container, generation, "{message}");
+        self.history.note(message, at);
+        self.is_unsaved = true;
+    }
+
+    pub fn announce_latch(&mut self, at: MonotonicMs) {
+        let took = rough(at.since(self.gate.generation().started_at));
+        let passed = self.config.latch_on.word();
+        let effect = if self.config.holds.observe { "observed" } else { "enforced" };
+        self.announce(format!("latched: {passed} after {took}, so liveness is {effect}"), at);
+    }
+
+    /// No timer runs while we are idle, so the end of a pause or a drain is noticed afterwards.
+    pub fn clear_expired(&mut self, now: MonotonicMs) {
+        for (kind, message) in
+            [(OverrideKind::Pause, "the pause ran out"), (OverrideKind::Drain, "the drain ran out")]
+        {
+            if let Some(at) = self.gate.clear_expired(kind, now) {
+                self.observed_since = at;
+                self.announce(message.into(), at);
+            }
+        }
+    }
+
+    pub fn snapshot(&self) -> Saved<History> {
+        Saved::new(self.config.limits, self.gate.clone(), self.history.clone())
+    }
+
+    /// Applies a file from the markers' folder, unless that has been done already.
+    pub fn apply_marker_file(&mut self, file: &MarkerFile, now: MonotonicMs) {
+        if !self.marker_files.insert(file.file_name.clone()) {
+            return;
+        }
+        let before = *self.gate.generation();
+        match &file.content {
+            Content::Reset(marker) => {
+                // The boot began when the hook ran, however late we hear of it.
+                let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
+                self.reset(Some(&marker.name), marker.pause, at.unwrap_or(now));
+                if self.gate.generation().number != before.number {
+                    // A hook that is run by hand gives the start of a container that was already running,
+                    // so we keep only a time that is later than the previous reset.
+                    self.history.container_started_at =
+                        marker.container_started_at().filter(|at| *at > before.started_at);
+                }
+            }
+            Content::GateCopy { probe, saved, .. } => {
+                if self.gate.merge(&saved.gate, *probe)
+                    && let Ok(copy) = History::deserialize(&saved.notes)
+                {
+                    self.history.merge(copy, *probe);
+                }
+                if let (None, Some(at)) = (before.latched_at, self.gate.generation().latched_at) {
+                    self.announce_latch(at);
+                }
+            }
+        }
+        // The next save removes the file.
+        self.is_unsaved = true;
+    }
+
+    pub fn reset(&mut self, name: Option<&str>, pause: Option<Duration>, at: MonotonicMs) {
+        let ended = *self.gate.generation();
+        if !self.gate.reset(name, at) {
+            return;
+        }
+        let closed = self.history.close_boot(&ended, &self.config, at);
+        // A check that has passed in an earlier run is not set up wrongly in this one.
+        self.recent = Recent { last_pass_took: self.recent.last_pass_took, ..Recent::default() };
+        self.evidence = Evidence::default();
+        let (container, generation) = (&self.config.name, self.gate.generation().number);
+        let began = format!(
+            "postStart: generation {generation} began, latch cleared, so liveness waits until the app is {}",
+            self.config.latch_on.word()
+        );
+        match closed {
+            Some(ClosedBoot {
+                ending: Ending { cause: ended_by, message, .. },
+                probe_cause,
+                story,
+            }) => {
+                let (ended_by, cause): (&str, _) =
+                    (ended_by.into(), probe_cause.map(|it| it.into_str()));
+                let line = format!("restarted: {message}");
+                tracing::info!(
+                    container,
+                    generation,
+                    restart = true,
+                    ended_by,
+                    cause,
+                    "{line}; {story}; {began}"
+                );
+                self.history.note(format!("{line}; {began}"), at);
+                self.is_unsaved = true;
+            }
+            None => self.announce(began, at),
+        }
+        if let Some(span) = pause.map(|span| span.min(MAX_OVERRIDE)) {
+            self.begin_override(OverrideKind::Pause, span, Some("READYLATCH_PAUSE"), at);
+        }
+    }
+
+    pub fn begin_override(
+        &mut self,
+        kind: OverrideKind,
+        span: Duration,
+        reason: Option<&str>,
+        now: MonotonicMs,
+    ) -> String {
+        let what = match kind {
+            OverrideKind::Pause => "liveness paused",
+            OverrideKind::Drain => "draining",
+        };
+        self.gate.begin_override(kind, span, reason.and_then(text::quote), now);
+        self.announce_with_reason(format!("{what} for {}", rough(span)), reason, now)
+    }
+
+    pub fn resume(&mut self, reason: Option<&str>, now: MonotonicMs) -> String {
+        let kinds = [OverrideKind::Pause, OverrideKind::Drain];
+        let ended = match kinds.map(|kind| self.gate.end_override(kind, now)) {
+            [true, true] => "the pause and the drain",
+            [true, false] => "the pause",
+            [false, true] => "the drain",
+            [false, false] => return "neither paused nor draining".into(),
+        };
+        self.observed_since = now;
+        self.announce_with_reason(format!("resumed, which ended {ended}"), reason, now)
+    }
+
+    fn announce_with_reason(&mut self, what: String, why: Option<&str>, at: MonotonicMs) -> String {
+        let message = why.and_then(text::quote).map(|why| format!("{what}: {why}")).unwrap_or(what);
+        self.announce(message.clone(), at);
+        message
+    }
+}
+
+impl Recent {
+    fn keep_checks(&mut self, ticket: Ticket, found: &Observation, is_for_the_latch: bool) {
+        let probe = ticket.request.probe;
+        if found.result == WorkResult::Passed {
+            (self.failing_since[probe], self.has_failed_outright[probe]) = (None, false);
+            self.last_pass_took[probe] = found.checks.iter().map(|check| check.took).max();
+        } else {
+            self.failing_since[probe].get_or_insert(ticket.issued_at);
+            self.has_failed_outright[probe] |=
+                found.has_failed() && found.timed_out_after().is_none();
+        }
+        match (probe, ticket.work) {
+            (Probe::Liveness, _) => self.liveness = found.clone(),
+            (Probe::Readiness, Work::Command) => self.readiness_command = Some(found.clone()),
+            _ => {}
+        }
+        if is_for_the_latch {
+            let earlier = mem::replace(&mut self.waiting_for, found.clone());
+            self.has_new_answer |=
+                !earlier.checks.is_empty() && !earlier.have_the_same_answers(found);
+        }
+    }
+}
+
+impl Latest {
+    /// Also says whether the verdict is a change of state, and so worth a line in the log.
+    fn after(previous: Option<Self>, answer: Answer, now: MonotonicMs) -> (Self, bool) {
+        let state = |answer: &Answer| (answer.status, answer.cause(), answer.http_code());
+        let logged = answer.message(Detail::Full);
+        let same = previous.filter(|previous| state(&previous.answer) == state(&answer));
+        let fresh =
+            Self { answer, since: now, asked_at: now, logged, logged_at: now, rewordings: 0 };
+        let Some(Self { since, logged, logged_at, rewordings, .. }) = same else {
+            return (fresh, true);
+        };
+        let may_log = rewordings < FREE_REWORDINGS || now.since(logged_at) >= REWORDING_INTERVAL;
+        if may_log && !words_without_digits(&fresh.logged).eq(words_without_digits(&logged)) {
+            (Self { since, rewordings: rewordings.saturating_add(1), ..fresh }, true)
+        } else {
+            (Self { since, logged, logged_at, rewordings, ..fresh }, false)
+        }
+    }
+}

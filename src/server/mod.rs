@@ -1,0 +1,209 @@
+//! The sidecar's process and its HTTP server, from a validated config to a clean exit.
+//!
+//! A probe goes through these files in order, and then on to `monitor/container.rs`:
+//!
+//! | file | job |
+//! |---|---|
+//! | `connection` | accepts it, within the bounds of the `limiter` |
+//! | `context` | takes in any reset from the state folder, parses the query and finds the container |
+//! | `routes`, or `grpc` | asks that container's monitor, and makes the response |
+//!
+//! The rest is about the process. It binds its `sockets`, may run under a parent (`supervise`), and
+//! puts back what is removed from the shared folder (`repair`). While it is down, a `standby` in the
+//! app's container serves the probes.
+
+mod context;
+mod error;
+mod grpc;
+mod repair;
+mod routes;
+pub mod sockets;
+mod standby;
+mod supervise;
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::{OptionFuture, join_all};
+use model::{
+    VERSION,
+    config::{
+        Config,
+        check::{Check, RetryPolicy, Target},
+    },
+    duration::rough,
+    probe::Cause,
+    redact, text,
+};
+use runtime::{
+    Signals,
+    server::{HttpServer, Incoming, Mode},
+    sockets::register_socket,
+};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::Signal,
+};
+use tokio::{
+    net::TcpListener,
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+
+use self::{
+    context::{AppState, Refusals},
+    repair::Repairer,
+    sockets::Listeners,
+    supervise::{HEARTBEAT_INTERVAL, Parent},
+};
+pub use self::{error::ServeError, standby::stand_in};
+use crate::{
+    check,
+    check::peers::Controller,
+    monitor::{Sidecar, StartReason},
+    state,
+    state::{Folder, files},
+};
+
+/// A scrape is our one large answer, and a caller need not read it.
+const MAX_UNREAD_SCRAPES: usize = 16;
+
+pub async fn serve(config: Config) -> Result<(), ServeError> {
+    // First of all: PID 1 has no default action, so an earlier SIGTERM would be lost.
+    let signals = Signals::listen()?;
+    let attached = Parent::of_worker().map_err(ServeError::Attach)?;
+    if let Some((supervisor, listeners, start)) = attached {
+        return serve_on(listeners, config, start, Some(supervisor), signals).await;
+    }
+    // Before listening, because `wait` then lets the app start, and its hook is this binary.
+    if let Some(folder) = &config.process.install_to {
+        files::install_to(folder).map_err(|error| ServeError::Install(folder.clone(), error))?;
+    }
+    let listeners = Listeners::bind(
+        config.process.listen,
+        config.process.state_dir.clone().map(Folder).as_ref(),
+    )?;
+    if config.process.supervise {
+        return supervise::supervise(&listeners, signals).await;
+    }
+    serve_on(listeners, config, StartReason::Container, None, signals).await
+}
+
+async fn serve_on(
+    listeners: Listeners,
+    config: Config,
+    start: StartReason,
+    supervisor: Option<Parent>,
+    signals: Signals,
+) -> Result<(), ServeError> {
+    let port = TcpListener::from_std(listeners.port)?;
+    let socket = listeners.socket.map(register_socket).transpose()?;
+    let address = port.local_addr()?;
+    tracing::info!(%address, version = VERSION, "listening");
+    if socket.is_none() && config.process.no_loopback_control && config.process.hook_token.is_none()
+    {
+        tracing::warn!("nothing can call /poststart; add --state-dir or --hook-token");
+    }
+    let folder = config.process.state_dir.clone().map(Folder);
+    let (repairer, new_sockets) =
+        Repairer::new(folder.clone(), socket.is_some(), config.process.install_to.clone(), start);
+    let controller = Controller::of(&config.process);
+    let sidecar =
+        Sidecar::start(config.containers, config.reuse_for, folder.clone(), start, controller)?;
+    let allows_loopback_control = !config.process.no_loopback_control;
+    let state = Arc::new(AppState {
+        refusals: Refusals::new(sidecar.metrics.clone()),
+        sidecar,
+        address,
+        process: config.process,
+        scrapes: Arc::new(Semaphore::new(MAX_UNREAD_SCRAPES)),
+        repairer,
+    });
+    // The parent's socket is the first one, which an earlier worker may have had to replace.
+    if start == StartReason::Replacement {
+        state.start_repair();
+    }
+    let supervisor = supervisor.map(Arc::new);
+    if let Some(supervisor) = &supervisor {
+        tokio::spawn(beat(supervisor.clone(), state.clone()));
+    }
+
+    let server = HttpServer::new(routes::router(state.clone()), Mode::Probes);
+    let incoming = Incoming { port, socket, new_sockets, allows_loopback_control };
+    let report_serving = || supervisor.iter().for_each(|it| it.report_serving());
+    // A worker that outlived its parent would keep the port from the next sidecar.
+    let is_orphaned = OptionFuture::from(supervisor.as_deref().map(Parent::has_gone));
+    tokio::select! {
+        never = server.accept(incoming, report_serving) => match never {},
+        Some(()) = is_orphaned => return Err(ServeError::Orphaned),
+        () = time_to_stop(signals, state.process.outlast_app, &state.sidecar) => {}
+    }
+    server.shutdown().await;
+    join_all(state.sidecar.containers.iter().map(|it| it.flush(Duration::from_secs(1)))).await;
+    for (folder, monitor) in folder.iter().cycle().zip(&state.sidecar.containers) {
+        log_newest_dump(folder, monitor.name()).await;
+    }
+    tracing::info!("stopped");
+    Ok(())
+}
+
+/// Tells the supervisor that our event loop runs, until we exit. We are awake then anyway, so that
+/// is also when the state folder is looked after.
+async fn beat(supervisor: Arc<Parent>, state: Arc<AppState>) {
+    loop {
+        supervisor.report_alive();
+        sleep(HEARTBEAT_INTERVAL).await;
+        state.start_repair();
+    }
+}
+
+async fn time_to_stop(mut signals: Signals, outlast_app: Option<Duration>, sidecar: &Sidecar) {
+    let signal = signals.next().await;
+    sidecar.note_signal();
+    if let (Signal::TERM, Some(limit)) = (signal, outlast_app) {
+        let most = rough(limit);
+        tracing::info!(
+            "told to stop; serving until the app has closed its ports, for {most} at most"
+        );
+        timeout(limit, app_has_gone(sidecar)).await.ok();
+    }
+}
+
+/// A classic sidecar is signalled together with the app, whose readiness is still being probed.
+async fn app_has_gone(sidecar: &Sidecar) {
+    let retry_policy =
+        RetryPolicy { timeout: Duration::from_secs(1), retries: 0, is_patient: false };
+    for address in sidecar.app_addresses() {
+        let check = Check { target: Target::Tcp(address), retry_policy };
+        while check::run(&check).await.reason().is_none_or(|reason| reason.cause == Cause::Timeout)
+        {
+            sleep(Duration::from_millis(200)).await;
+        }
+    }
+}
+
+/// It comes out of the pod's grace period.
+const DUMP_LOG_TIME: Duration = Duration::from_secs(5);
+
+/// The state folder ends with the pod, and a pod that is not restarted ends as soon as liveness has
+/// killed its app. So the newest dump is copied into our log as we stop. A log leaves the pod, so it
+/// gets only the plain words.
+async fn log_newest_dump(folder: &Folder, container: &str) {
+    let newest = folder.dumps(Some(container)).unwrap_or_default().pop();
+    let Some(dump) = newest.and_then(|path| state::read_dump(&path).ok()) else { return };
+    let log = async {
+        for line in text::inert_lines(&redact::all(&dump)).lines() {
+            // The log drops a line that it can't write at once, and a dump is larger than a pipe.
+            while !is_log_writable() {
+                sleep(Duration::from_millis(1)).await;
+            }
+            tracing::warn!(container, "dump: {line}");
+            tokio::task::consume_budget().await;
+        }
+    };
+    timeout(DUMP_LOG_TIME, log).await.ok();
+}
+
+fn is_log_writable() -> bool {
+    let mut stderr = [PollFd::from_borrowed_fd(rustix::stdio::stderr(), PollFlags::OUT)];
+    poll(&mut stderr, Some(&Timespec::default())) == Ok(1)
+}
