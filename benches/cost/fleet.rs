@@ -12,8 +12,8 @@ use crate::support::{
 
 const PODS: usize = 100;
 
-pub fn against_a_loop() {
-    let mut fleet = Fleet::new();
+pub(crate) fn against_a_loop() {
+    let mut fleet = Fleet::with_shop();
     let _sidecars = Vec::from_iter((0..PODS).map(|n| fleet.start(&format!("shop-{n}"), "")));
     fleet.write("every-exec", "sleep 0.2");
     let seconds = |mut command| {
@@ -33,8 +33,9 @@ pub fn against_a_loop() {
 }
 
 /// Every pod has 16 kB of spec, and gives the status of an app in a restart loop, which is the longest.
-pub fn a_large_cluster() {
-    let (mut fleet, app) = (Fleet::new(), App::answering(503, &"the database is down ".repeat(6)));
+pub(crate) fn a_large_cluster() {
+    let (mut fleet, app) =
+        (Fleet::with_shop(), App::answering(503, &"the database is down ".repeat(6)));
     let sidecar = fleet.start("shop-0", &format!("--live {} --enforce-after 0s", app.url("/")));
     for route in ["/poststart", "/readyz", "/livez", "/livez", "/livez"].repeat(12) {
         sidecar.get(route);

@@ -13,7 +13,7 @@ fn other_objects() -> String {
     format!("---\n{head}rules:\n{}", rule.repeat(4)).repeat(4)
 }
 
-pub fn sizes() {
+pub(crate) fn sizes() {
     println!("| input | seconds | peak memory, MiB |\n|---|---|---|");
     let workload = format!("---\n{WORKLOAD}");
     let item = format!("- {}\n", WORKLOAD.trim_end().replace('\n', "\n  "));

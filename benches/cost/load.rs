@@ -25,7 +25,7 @@ const CROWD: usize = 3000;
 const FLOODERS: usize = 32;
 const SIEGE: Duration = Duration::from_secs(8);
 
-pub fn containers() {
+pub(crate) fn containers() {
     let check = json!([{"httpGet": {"port": start_app(|| {}).port()}}]);
     let sidecars = [1, 10, 25, 50].map(|count| {
         let gates = (0..count).map(|n| (format!("c{n}"), json!({"readiness": check})));
@@ -45,7 +45,7 @@ pub fn containers() {
     }
 }
 
-pub fn crowds() {
+pub(crate) fn crowds() {
     println!(
         "| load | slowest probe, ms | peak memory, MiB | checks a second |\n|---|---|---|---|"
     );

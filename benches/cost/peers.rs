@@ -89,7 +89,7 @@ impl Proxy {
     }
 }
 
-pub fn compare() {
+pub(crate) fn compare() {
     let app = start_app(|| {});
     let start_ms = |name| Proxy::start(name, app).started_in.as_secs_f64() * 1e3;
     let starts: Vec<_> = (0..STARTS).map(|_| NAMES.map(start_ms)).collect();

@@ -127,7 +127,7 @@ fn counted(release: &Release, name: &str) -> u64 {
 }
 
 /// One replica, in a namespace with a LimitRange and a quota.
-pub fn webhook() {
+pub(crate) fn webhook() {
     let release = Release::prepare("helm");
     let limits = json!({"limits": [{"type": "Container", "min": {"cpu": "25m"}}]});
     for (kind, spec) in
@@ -174,7 +174,7 @@ fn steady_stream(release: &Release) -> [f64; 2] {
 
 /// A thousand containers restart within a minute: first in as many workloads as a namespace has reports
 /// for, and then all in one. No kubelet runs the pods, so we write their status.
-pub fn history() {
+pub(crate) fn history() {
     let release = Release::prepare("helm");
     release.install("");
     let creator = Creator::start(&release);
@@ -236,7 +236,7 @@ pub fn history() {
 }
 
 /// A thousand replicas of one workload fail, each every 10 s. In the first round each token is reviewed.
-pub fn peers() {
+pub(crate) fn peers() {
     let release = Release::prepare("helm");
     release
         .shop
@@ -304,7 +304,7 @@ fn full_report(number: usize) -> Value {
 }
 
 /// Both servers first hear of the reports through their watches, and then list them after a restart.
-pub fn reports() {
+pub(crate) fn reports() {
     let release = Release::prepare("helm");
     release.install("--set replicas=1");
     let (creator, mut created) = (Creator::start(&release), 0);
@@ -334,7 +334,7 @@ fn cpu_at_rest() -> f64 {
     (cpu_ms("controller") - before) / started.elapsed().as_secs_f64()
 }
 
-pub fn controller() {
+pub(crate) fn controller() {
     let release = Release::prepare("helm");
     release.install("");
     release.injects();

@@ -71,7 +71,7 @@ fn used_so_far() -> Cpu {
 /// The CPU in a second before the pods' probes begin, and the CPU that one probe then adds. The
 /// handler gets a word that makes a pod's two probes differ, so that they share no check.
 fn measure(flags: Option<&str>, handler: fn(&str) -> Value) -> [Cpu; 2] {
-    let namespace = Namespace::new();
+    let namespace = Namespace::create();
     let probe = |word| {
         let mut probe = handler(word);
         (probe["periodSeconds"], probe["initialDelaySeconds"]) =
@@ -107,7 +107,7 @@ fn less(more: Cpu, fewer: Cpu, divisor: f64) -> Cpu {
     [0, 1, 2, 3].map(|part| (more[part] - fewer[part]) / divisor)
 }
 
-pub fn probe_cost() {
+pub(crate) fn probe_cost() {
     let http: fn(&str) -> Value =
         |word| json!({"httpGet": {"path": format!("/{word}"), "port": 8080}});
     let tcp: fn(&str) -> Value =

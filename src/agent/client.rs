@@ -7,8 +7,8 @@
 
 use std::{
     error::Error,
-    fmt, io,
-    io::{Read, Write},
+    fmt,
+    io::{self, Read, Write},
     net::ToSocketAddrs,
     os::fd::BorrowedFd,
     time::{Duration, Instant},
@@ -32,13 +32,13 @@ use crate::{check::connect, state::Folder};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Client {
+pub(crate) struct Client {
     http: reqwest::Client,
     endpoint: Endpoint,
 }
 
 impl Client {
-    pub fn new(endpoint: Endpoint) -> Result<Self, Box<dyn Error>> {
+    pub(crate) fn new(endpoint: Endpoint) -> Result<Self, Box<dyn Error>> {
         // The sidecar speaks no TLS.
         let mut builder = connect::plain_reqwest()?;
         if let Some(folder) = endpoint.folder() {
@@ -47,12 +47,12 @@ impl Client {
         Ok(Self { http: builder.build()?, endpoint })
     }
 
-    pub async fn status(&self) -> Result<SidecarStatus, CallError> {
+    pub(crate) async fn status(&self) -> Result<SidecarStatus, CallError> {
         self.send(self.request(Method::GET, routes::STATUS, CALL_TIMEOUT)).await
     }
 
     /// Calls `/pause`, `/drain` or `/resume`.
-    pub async fn control(
+    pub(crate) async fn control(
         &self,
         route: &str,
         span: Option<Duration>,
@@ -75,7 +75,7 @@ impl Client {
         self.endpoint.decode(status, &body)
     }
 
-    pub async fn ping(&self, timeout: Duration) -> Result<(), CallError> {
+    pub(crate) async fn ping(&self, timeout: Duration) -> Result<(), CallError> {
         let ping = self.request(Method::GET, routes::PING, timeout).send().await;
         ping.and_then(reqwest::Response::error_for_status).map(drop).map_err(|it| self.down(&it))
     }
@@ -87,14 +87,14 @@ impl Client {
 
 /// One container's gate in one sidecar.
 #[derive(Clone)]
-pub struct Endpoint {
+pub(crate) struct Endpoint {
     pub place: Place,
     /// May be left out when the sidecar has one gate.
     pub container: Option<String>,
 }
 
 #[derive(Clone)]
-pub enum Place {
+pub(crate) enum Place {
     /// The socket in this state folder.
     Folder(Folder),
     /// `HOST:PORT`.
@@ -113,7 +113,7 @@ pub enum CallError {
 }
 
 impl Endpoint {
-    pub fn folder(&self) -> Option<&Folder> {
+    pub(crate) fn folder(&self) -> Option<&Folder> {
         match &self.place {
             Place::Folder(folder) => Some(folder),
             Place::Address(_) => None,
@@ -121,7 +121,7 @@ impl Endpoint {
     }
 
     /// The name that was given, or else that of the only container in the state folder.
-    pub fn container_name(&self) -> Option<String> {
+    pub(crate) fn container_name(&self) -> Option<String> {
         self.container.clone().or_else(|| self.folder()?.only_container())
     }
 
@@ -162,7 +162,7 @@ const MAX_ANSWER_BYTES: usize = 1024 * 1024;
 const MIN_TIMEOUT: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
-pub struct Call<'a> {
+pub(crate) struct Call<'a> {
     pub route: &'a str,
     pub query: &'a [(&'a str, &'a str)],
     pub token: Option<&'a str>,

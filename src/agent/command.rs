@@ -3,8 +3,8 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
-    fs, io,
-    io::{PipeReader, Read},
+    fs,
+    io::{self, PipeReader, Read},
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
         process::{CommandExt, ExitStatusExt},
@@ -32,7 +32,7 @@ use rustix::{
 };
 
 /// The hidden command that reads its input to the end.
-pub const DISCARD_INPUT: &str = "discard-input";
+pub(crate) const DISCARD_INPUT: &str = "discard-input";
 const MAX_OUTPUT_BYTES: usize = 10 * 1024;
 const GAP: &[u8] = b"\n[readylatch left out the middle of this output]\n";
 /// For output that is on its way when the command ends. A helper may never close the pipe.
@@ -43,7 +43,7 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Which part of a long output is kept.
 #[derive(Clone, Copy)]
-pub enum Keep {
+pub(crate) enum Keep {
     /// As much of its start as the kubelet would keep.
     Start,
     /// This many bytes, with the middle left out. A thread dump ends with its deadlocks.
@@ -51,7 +51,7 @@ pub enum Keep {
 }
 
 /// `generation` is only passed on.
-pub fn run(
+pub(crate) fn run(
     program: &OsStr,
     arguments: &[OsString],
     limit: Duration,
@@ -75,7 +75,7 @@ pub fn run(
 }
 
 /// A command line as it may be shown. Programs differ in what these flags mean, so any may bring a password.
-pub fn describe(line: &str) -> Option<String> {
+pub(crate) fn describe(line: &str) -> Option<String> {
     let is_flag = |it: &str| {
         it.starts_with('-') && (it.ends_with(['p', 'P', 'w', 'u', 'U']) || it == "--user")
     };
@@ -88,7 +88,7 @@ pub fn describe(line: &str) -> Option<String> {
 
 /// The CPU time of this process and of the commands that it has run, in microseconds. It is spent
 /// in the app's cgroup, so the sidecar has to be told that it is not the app's.
-pub fn cpu_micros() -> i64 {
+pub(crate) fn cpu_micros() -> i64 {
     let usages = [UsageWho::RUSAGE_SELF, UsageWho::RUSAGE_CHILDREN].map(getrusage);
     let times = usages.into_iter().flatten().flat_map(|it| [it.user_time(), it.system_time()]);
     times.map(|time| time.num_microseconds()).sum()
@@ -232,13 +232,14 @@ impl Output {
 const VARIABLE: &str = "READYLATCH_HIDDEN_ARGUMENTS";
 
 /// The app's working directory, which the resident has left.
-pub const WORKING_DIR: &str = "READYLATCH_WORKING_DIR";
+pub(crate) const WORKING_DIR: &str = "READYLATCH_WORKING_DIR";
 
 /// Asked once, because the answer is of no use after the file has been replaced.
-pub static OWN_PATH: LazyLock<PathBuf> = LazyLock::new(|| env::current_exe().unwrap_or_default());
+pub(crate) static OWN_PATH: LazyLock<PathBuf> =
+    LazyLock::new(|| env::current_exe().unwrap_or_default());
 
 /// This binary, with arguments that only [`hidden_arguments`] can see.
-pub fn this_program(arguments: &[impl AsRef<OsStr>]) -> Command {
+pub(crate) fn this_program(arguments: &[impl AsRef<OsStr>]) -> Command {
     let words = Vec::from_iter(arguments.iter().map(|word| word.as_ref().as_bytes()));
     let mut command = Command::new(&*OWN_PATH);
     command.arg0("readylatch").env(VARIABLE, BASE64_STANDARD.encode(words.join(&0)));
@@ -246,14 +247,14 @@ pub fn this_program(arguments: &[impl AsRef<OsStr>]) -> Command {
 }
 
 /// `None` unless this process was started by [`this_program`].
-pub fn hidden_arguments() -> Option<Vec<OsString>> {
+pub(crate) fn hidden_arguments() -> Option<Vec<OsString>> {
     let encoded = env::var_os(VARIABLE).filter(|_| env::args_os().len() == 1)?;
     let bytes = BASE64_STANDARD.decode(encoded.as_bytes()).ok()?;
     Some(bytes.split(|byte| *byte == 0).map(|word| OsString::from_vec(word.into())).collect())
 }
 
 /// One of the app's own commands, with the environment that the kubelet gave us.
-pub fn app_command(program: &OsStr, arguments: &[OsString]) -> Command {
+pub(crate) fn app_command(program: &OsStr, arguments: &[OsString]) -> Command {
     let mut command = Command::new(program);
     command.args(arguments).env_remove(VARIABLE).env_remove(WORKING_DIR);
     if let Some(folder) = env::var_os(WORKING_DIR) {

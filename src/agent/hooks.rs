@@ -18,12 +18,11 @@ use model::{
 
 use super::{
     client::{Call, CallError, Endpoint},
-    command,
-    command::Keep,
+    command::{self, Keep},
 };
 use crate::{
-    check, state,
-    state::{saved::Marker, termination_log},
+    check,
+    state::{self, saved::Marker, termination_log},
     vitals,
 };
 
@@ -33,13 +32,13 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_FOR_WITH_MARKER: Duration = Duration::from_millis(300);
 const RETRY_FOR_WITHOUT_MARKER: Duration = Duration::from_secs(2);
 
-pub enum Reset {
+pub(crate) enum Reset {
     Done(Ack),
     /// The sidecar did not answer, and will find the marker when it is back.
     LeftAsMarker(CallError),
 }
 
-pub fn reset(
+pub(crate) fn reset(
     sidecar: &Endpoint,
     token: Option<&str>,
     pause: Option<&str>,
@@ -72,7 +71,7 @@ pub fn reset(
 }
 
 /// Tells the sidecar how the app's own hook failed. If it is down, it never learns.
-pub fn report_failure(sidecar: &Endpoint, how: &str) {
+pub(crate) fn report_failure(sidecar: &Endpoint, how: &str) {
     let (route, how) = (routes::HOOK_FAILED, redact::quote(how).unwrap_or_default());
     let call = Call {
         route,
@@ -85,7 +84,7 @@ pub fn report_failure(sidecar: &Endpoint, how: &str) {
 }
 
 /// A sidecar that is down has left the container's checks in the state folder.
-pub fn needs_resident(sidecar: &Endpoint, reset: &Result<Reset, CallError>) -> bool {
+pub(crate) fn needs_resident(sidecar: &Endpoint, reset: &Result<Reset, CallError>) -> bool {
     if let Ok(Reset::Done(ack)) = reset {
         return ack.needs_resident;
     }
@@ -104,7 +103,7 @@ pub(super) fn open_evidence(termination_log: Option<&Path>) -> Vec<(&'static str
 const HEADING_BYTES: usize = 8 * 1024;
 
 /// The command that keeps the evidence, before the kubelet ends a hung app.
-pub struct OnKill<'a> {
+pub(crate) struct OnKill<'a> {
     pub program: &'a OsStr,
     pub arguments: &'a [OsString],
     /// The liveness probe's `failureThreshold`.
@@ -113,7 +112,7 @@ pub struct OnKill<'a> {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum OnKillError {
+pub(crate) enum OnKillError {
     #[error("there is no --state-dir to keep its output in")]
     NoFolder,
     #[error(transparent)]
@@ -125,7 +124,7 @@ pub enum OnKillError {
 impl OnKill<'_> {
     /// Says whether the command was run. The kubelet does not tell a hook why it stops the container
     /// (`killContainer` in pkg/kubelet/kuberuntime/kuberuntime_container.go), so we count as it does.
-    pub fn run_if_killed(&self, sidecar: &Endpoint) -> Result<bool, OnKillError> {
+    pub(crate) fn run_if_killed(&self, sidecar: &Endpoint) -> Result<bool, OnKillError> {
         let (started, folder) = (Instant::now(), sidecar.folder().ok_or(OnKillError::NoFolder)?);
         let timeout = CALL_TIMEOUT.min(self.timeout);
         let LivenessFailures { container, generation, in_a_row, message } =

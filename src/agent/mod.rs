@@ -10,10 +10,10 @@
 //! | `client` | calls the sidecar |
 
 mod client;
-pub mod command;
-pub mod hooks;
-pub mod probe;
-pub mod resident;
+pub(crate) mod command;
+pub(crate) mod hooks;
+pub(crate) mod probe;
+pub(crate) mod resident;
 mod sibling;
 
-pub use self::client::{CallError, Client, Endpoint, Place};
+pub(crate) use self::client::{CallError, Client, Endpoint, Place};

@@ -6,8 +6,7 @@
 use std::{
     cell::Cell,
     ffi::{OsStr, OsString},
-    io,
-    io::{BufReader, Write},
+    io::{self, BufReader, Write},
     sync::Arc,
     time::Duration,
 };
@@ -27,19 +26,18 @@ use tokio::time::Instant;
 
 use super::{
     client::{Call, CallError, Endpoint},
-    command,
-    command::Keep,
+    command::{self, Keep},
     sibling,
 };
 use crate::monitor::{ContainerMonitor, Cutoff, Reach, Standalone};
 
-pub struct ProbeOutput {
+pub(crate) struct ProbeOutput {
     pub passes: bool,
     /// Never empty: the kubelet puts it in the event.
     pub output: String,
 }
 
-pub struct Prober {
+pub(crate) struct Prober {
     sidecar: Endpoint,
     probe: Probe,
     /// For the command, or for the checks.
@@ -52,13 +50,13 @@ pub struct Prober {
 }
 
 impl Prober {
-    pub fn new(sidecar: Endpoint, probe: Probe, timeout: Duration) -> Self {
+    pub(crate) fn new(sidecar: Endpoint, probe: Probe, timeout: Duration) -> Self {
         let grace = timeouts::exec_call(timeout);
         Self { sidecar, probe, timeout, grace, started: Instant::now(), reported_cpu: Cell::new(0) }
     }
 
     /// Gives the verdict of the probe's checks.
-    pub fn ask(&self) -> io::Result<ProbeOutput> {
+    pub(crate) fn ask(&self) -> io::Result<ProbeOutput> {
         // A frozen sidecar has to be found out while there is still time to run the checks here.
         let pinged = self.sidecar.folder().map_or(Ok(()), |_| self.sidecar.ping(self.grace));
         // Time that we have lost, to the app's CPU limit for one, is not taken from the checks.
@@ -80,7 +78,7 @@ impl Prober {
     /// Gives the verdict of the app's own command, unless the gate decides without it.
     /// `startup_timeout` is for the startup checks, which readiness may have to run first, and
     /// `hold_timeout` is for the checks that tell whether a failure of liveness is held.
-    pub fn wrap(
+    pub(crate) fn wrap(
         &self,
         program: &OsStr,
         arguments: &[OsString],

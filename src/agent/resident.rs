@@ -11,8 +11,7 @@
 use std::{
     env,
     ffi::{OsStr, OsString},
-    io,
-    io::{BufRead, BufReader, PipeReader, Read},
+    io::{self, BufRead, BufReader, PipeReader, Read},
     os::{
         fd::{AsFd, OwnedFd},
         unix::{fs::MetadataExt, net::UnixStream, process::CommandExt},
@@ -25,8 +24,8 @@ use std::{
 };
 
 use model::{
-    DEFAULT_CONTAINER, config,
-    config::Listen,
+    DEFAULT_CONTAINER,
+    config::{self, Listen},
     control::{Ending, ExecResult, Joined, RunTask, StandbySettings, Task},
     duration::millis,
     routes,
@@ -38,16 +37,18 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     client::{Call, CallError, Endpoint, Place},
-    command,
-    command::Keep,
+    command::{self, Keep},
     hooks, sibling,
 };
-use crate::{check, monitor, server, state, state::Folder};
+use crate::{
+    check, monitor, server,
+    state::{self, Folder},
+};
 
 /// The hidden commands. Each is followed by the [`Resident`] as JSON, and a runner's by its task.
-pub const STAY: &str = "stay-resident";
-pub const STAND_IN: &str = "stand-in";
-pub const RUN: &str = "run-task";
+pub(crate) const STAY: &str = "stay-resident";
+pub(crate) const STAND_IN: &str = "stand-in";
+pub(crate) const RUN: &str = "run-task";
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The bounds on the wait between attempts to join a sidecar that is down. The port may close just
 /// after the pipe does, so the first waits are short.
@@ -59,7 +60,7 @@ const LONGEST_OUTAGE: Duration = Duration::from_secs(360);
 const WAIT_IF_OUT_OF_REACH: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
-pub struct Resident {
+pub(crate) struct Resident {
     /// The state folder, as the resident and all that it starts see it.
     folder: PathBuf,
     #[serde(default)]
@@ -74,7 +75,7 @@ pub struct Resident {
 impl Resident {
     /// Leaves a resident, and returns at once. It holds none of our output, which the runtime would
     /// wait for.
-    pub fn start(sidecar: &Endpoint, termination_log: Option<PathBuf>) -> io::Result<()> {
+    pub(crate) fn start(sidecar: &Endpoint, termination_log: Option<PathBuf>) -> io::Result<()> {
         let no_folder = || io::Error::other("it needs --state-dir, such as /readylatch");
         let (folder, name) = (sidecar.folder().ok_or_else(no_folder)?, sidecar.container_name());
         let checks = name.as_ref().and_then(|name| folder.load_checks(name));
@@ -113,7 +114,7 @@ impl Resident {
     }
 
     /// Returns when a newer resident has taken over, or the state folder has gone.
-    pub fn stay(mut self) -> io::Result<()> {
+    pub(crate) fn stay(mut self) -> io::Result<()> {
         // A shutdown script may signal every process and wait for all to leave, so we usually give way. But
         // the app's probes must not end with a `pkill` that was meant for another.
         if self.runs_commands {
@@ -186,7 +187,7 @@ impl Resident {
     }
 
     /// The standby's part.
-    pub fn stand_in(self) -> Option<()> {
+    pub(crate) fn stand_in(self) -> Option<()> {
         let container = self.sidecar().container_name().unwrap_or(DEFAULT_CONTAINER.into());
         let (folder, detail) = (Folder(self.folder), self.standby?.detail);
         let serve = server::stand_in(folder, &container, detail, spawn_and_wait);
@@ -203,7 +204,7 @@ impl Resident {
     }
 
     /// The runner's part.
-    pub fn run(&self, line: &str) -> Option<()> {
+    pub(crate) fn run(&self, line: &str) -> Option<()> {
         let RunTask { id, task, timeout_ms, .. } = serde_json::from_str(line).ok()?;
         let result = run_task(task, Duration::from_millis(timeout_ms));
         self.report(id, &result, command::cpu_micros());
@@ -245,7 +246,7 @@ fn start_reaper() -> io::Result<mpsc::Sender<()>> {
 }
 
 /// The hidden command of a runner that prints its result. The task and its time follow.
-pub const RUN_AND_PRINT: &str = "run-and-print";
+pub(crate) const RUN_AND_PRINT: &str = "run-and-print";
 
 /// A *runner* is this binary again, which does one task and exits. With a process for each task,
 /// several can run side by side, and a timeout kills all that one of them has started and nothing else.
@@ -270,7 +271,7 @@ fn run_task(task: Task, limit: Duration) -> ExecResult {
 }
 
 /// Starts a runner and waits for its result. This is for a standby, which has no sidecar to ask.
-pub fn spawn_and_wait(task: Task, limit: Duration) -> ExecResult {
+pub(crate) fn spawn_and_wait(task: Task, limit: Duration) -> ExecResult {
     let job = serde_json::to_string(&(task, millis(limit))).unwrap_or_default();
     let output = command::this_program(&[RUN_AND_PRINT, &job]).stdin(Stdio::null()).output();
     let result = output.and_then(|output| Ok(serde_json::from_slice(&output.stdout)?));
@@ -278,12 +279,12 @@ pub fn spawn_and_wait(task: Task, limit: Duration) -> ExecResult {
 }
 
 /// The other side of [`spawn_and_wait`].
-pub fn run_and_print(job: &str) -> Option<()> {
+pub(crate) fn run_and_print(job: &str) -> Option<()> {
     let (task, limit_ms) = serde_json::from_str(job).ok()?;
     serde_json::to_writer(std::io::stdout(), &run_task(task, Duration::from_millis(limit_ms))).ok()
 }
 
 /// The runtime could not have started a process either, and the kubelet discards such a probe.
-pub fn not_started(error: std::io::Error) -> ExecResult {
+pub(crate) fn not_started(error: std::io::Error) -> ExecResult {
     ExecResult::bare(Ending::NotStarted(error.to_string()), String::new())
 }

@@ -9,8 +9,7 @@ use std::sync::LazyLock;
 
 use indexmap::IndexSet;
 use model::{
-    redact,
-    redact::REDACTED,
+    redact::{self, REDACTED},
     text::{MAX_QUOTE_CHARS, one_line},
 };
 use regex_lite::{Captures, Regex};
@@ -51,7 +50,7 @@ const MIN_CHARS_EACH: usize = 48;
 const MAX_OPEN_BRACKETS: usize = 16;
 
 /// The components that fail, or `None` if the body names none.
-pub fn failing(body: &str) -> Option<String> {
+pub(crate) fn failing(body: &str) -> Option<String> {
     let body = body.trim_start_matches('\u{feff}').trim();
     // A set, because Terminus lists each failure twice.
     let mut found = IndexSet::new();

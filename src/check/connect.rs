@@ -1,8 +1,10 @@
 //! Connections to the app: TCP, TLS and HTTP/2. Nothing of TLS is set up until it is needed.
 
 use std::{
-    io,
-    io::ErrorKind::{BrokenPipe, ConnectionReset},
+    io::{
+        self,
+        ErrorKind::{BrokenPipe, ConnectionReset},
+    },
     net::SocketAddr,
     path::Path,
     pin::Pin,
@@ -51,14 +53,14 @@ use super::{
 };
 
 /// Apps and their access logs tell probes from traffic by this prefix.
-pub const USER_AGENT: &str = "kube-probe/1.34";
+pub(crate) const USER_AGENT: &str = "kube-probe/1.34";
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 /// Each check makes a new connection, as the kubelet does (`NewWithTLSConfig` in
 /// pkg/probe/http/http.go). A pooled one would hide a dead accept loop.
-pub async fn tcp(address: &Address) -> Result<TcpStream, CheckError> {
+pub(crate) async fn tcp(address: &Address) -> Result<TcpStream, CheckError> {
     connect_to_any(address).await.map_err(|error| match Errno::from_io_error(&error) {
         Some(Errno::CONNREFUSED) => {
             CheckError::new(Cause::ConnectionRefused, "failed: connection refused")
@@ -104,10 +106,10 @@ async fn connect_to(ip: SocketAddr) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-pub const H2: &[u8] = b"h2";
-pub const HTTP1: &[u8] = b"http/1.1";
+pub(crate) const H2: &[u8] = b"h2";
+pub(crate) const HTTP1: &[u8] = b"http/1.1";
 
-pub async fn tls(
+pub(crate) async fn tls(
     address: &Address,
     tls: &Tls,
     alpn: &[&[u8]],
@@ -134,7 +136,7 @@ fn provider() -> Arc<CryptoProvider> {
 
 /// A client for plain HTTP. reqwest's own set-up would look for the system's certificates, which our
 /// image does not have.
-pub fn plain_reqwest() -> Result<reqwest::ClientBuilder, Error> {
+pub(crate) fn plain_reqwest() -> Result<reqwest::ClientBuilder, Error> {
     let builder =
         ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     let config = builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth();
@@ -228,7 +230,7 @@ impl ServerCertVerifier for AnyCertificate {
 /// Key exchange on P-521, which Go offers and ring lacks. In TLS 1.2 a server with a P-521 key turns
 /// away any client that does not offer it.
 #[derive(Debug)]
-pub struct Secp521r1;
+pub(crate) struct Secp521r1;
 
 struct Exchange {
     secret: EphemeralSecret,
@@ -263,7 +265,7 @@ impl ActiveKeyExchange for Exchange {
 }
 
 /// The connection closes once the response is dropped.
-pub async fn send_http2(
+pub(crate) async fn send_http2(
     stream: Box<dyn Stream>,
     request: Request<Body>,
 ) -> Result<Response<Incoming>, CheckError> {

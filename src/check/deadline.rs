@@ -14,43 +14,43 @@ use tokio::{
 
 /// What the callers of a running check add to its time.
 #[derive(Default)]
-pub struct Extension {
+pub(crate) struct Extension {
     added_ms: AtomicU64,
     waiters: watch::Sender<()>,
 }
 
 /// A patient check goes on for as long as one of these exists.
-pub type Waiter = watch::Receiver<()>;
+pub(crate) type Waiter = watch::Receiver<()>;
 
 impl Extension {
     /// So that a caller who joins late gets a whole timeout too.
-    pub fn raise_to(&self, time: Duration) {
+    pub(crate) fn raise_to(&self, time: Duration) {
         self.added_ms.fetch_max(millis(time), Relaxed);
     }
 
-    pub fn waiter(&self) -> Waiter {
+    pub(crate) fn waiter(&self) -> Waiter {
         self.waiters.subscribe()
     }
 }
 
 #[derive(Clone, Copy)]
-pub struct Deadline<'a> {
+pub(crate) struct Deadline<'a> {
     first: Instant,
     is_patient: bool,
     extension: &'a Extension,
 }
 
 impl<'a> Deadline<'a> {
-    pub fn of(policy: RetryPolicy, extension: &'a Extension) -> Self {
+    pub(crate) fn of(policy: RetryPolicy, extension: &'a Extension) -> Self {
         Self { first: Instant::now() + policy.timeout, is_patient: policy.is_patient, extension }
     }
 
-    pub fn instant(self) -> Instant {
+    pub(crate) fn instant(self) -> Instant {
         self.first + Duration::from_millis(self.extension.added_ms.load(Relaxed))
     }
 
     /// The work's result, or `None` if the deadline came first.
-    pub async fn bound<T>(self, work: impl Future<Output = T>) -> Option<T> {
+    pub(crate) async fn bound<T>(self, work: impl Future<Output = T>) -> Option<T> {
         let mut work = pin!(work);
         loop {
             let instant = self.instant();

@@ -2,8 +2,7 @@
 
 use std::{
     fs::File,
-    io,
-    io::{Read, Seek, SeekFrom},
+    io::{self, Read, Seek, SeekFrom},
     path::Path,
     time::{Duration, SystemTime},
 };
@@ -20,7 +19,7 @@ use super::{
 use crate::check::deadline::Deadline;
 
 #[derive(Serialize, Deserialize)]
-pub struct FileState {
+pub(crate) struct FileState {
     pub modified: SystemTime,
     pub size: u64,
     pub tail: String,
@@ -51,7 +50,7 @@ pub(super) async fn look(
 }
 
 /// The resident's part. This blocks.
-pub fn look_for_sidecar(path: &Path, tail_bytes: u64) -> String {
+pub(crate) fn look_for_sidecar(path: &Path, tail_bytes: u64) -> String {
     let found: Found = read(path, tail_bytes).map_err(|error| error.raw_os_error());
     serde_json::to_string(&found).unwrap_or_default()
 }

@@ -16,16 +16,14 @@ use tonic_health::pb::{
 };
 
 use super::{
-    connect,
-    connect::Stream,
-    result,
-    result::{CheckError, CheckResult},
+    connect::{self, Stream},
+    result::{self, CheckError, CheckResult},
 };
 use crate::check::deadline::Deadline;
 
 const MAX_MESSAGE_BYTES: usize = 64 * 1024;
 
-pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> CheckResult {
+pub(crate) async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> CheckResult {
     match deadline.bound(call(check)).await {
         Some(Ok(status)) => {
             let name = status.as_str_name();
@@ -46,7 +44,7 @@ pub async fn attempt(check: &Grpc, deadline: Deadline<'_>) -> CheckResult {
 }
 
 /// A TLS server hangs up on plain text without a word, so only a handshake can tell.
-pub async fn look_for_tls(check: &Grpc, last: &mut CheckResult, deadline: Deadline<'_>) {
+pub(crate) async fn look_for_tls(check: &Grpc, last: &mut CheckResult, deadline: Deadline<'_>) {
     let has_hung_up = last.error.as_ref().is_some_and(|p| p.reason.cause == Cause::ConnectionReset);
     if has_hung_up && check.tls.is_none() {
         let any_certificate = Tls::default();

@@ -6,21 +6,21 @@
 //! a long answer that is worth quoting.
 
 mod components;
-pub mod connect;
-pub mod deadline;
-pub mod file;
+pub(crate) mod connect;
+pub(crate) mod deadline;
+pub(crate) mod file;
 mod grpc;
-pub mod http;
-pub mod peers;
-pub mod progress;
+pub(crate) mod http;
+pub(crate) mod peers;
+pub(crate) mod progress;
 mod resident;
-pub mod result;
+pub(crate) mod result;
 mod run;
 mod secrets;
 
 #[cfg(test)]
-pub use self::deadline::Deadline;
-pub use self::{
+pub(crate) use self::deadline::Deadline;
+pub(crate) use self::{
     deadline::Extension,
     resident::{Resident, TaskRunner},
     result::CheckResult,

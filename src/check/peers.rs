@@ -19,19 +19,19 @@ use super::connect;
 const MAX_ANSWER_BYTES: u64 = 4096;
 
 #[derive(Clone)]
-pub struct Controller {
+pub(crate) struct Controller {
     url: Url,
     token_file: PathBuf,
 }
 
 impl Controller {
-    pub fn of(process: &Process) -> Option<Self> {
+    pub(crate) fn of(process: &Process) -> Option<Self> {
         let url = process.controller.as_ref()?.0.join(ROUTE).ok()?;
         Some(Self { url, token_file: process.token_file.clone() })
     }
 
     /// `canary` is the one that we are being held for. The error says why there is no verdict.
-    pub async fn report_failure(
+    pub(crate) async fn report_failure(
         &self,
         container: String,
         canary: Option<Canary>,
@@ -54,7 +54,7 @@ impl Controller {
     }
 
     /// Nothing here depends on the answer.
-    pub async fn report_boot(&self, container: String, is_alive: bool) {
+    pub(crate) async fn report_boot(&self, container: String, is_alive: bool) {
         let call = Call { container, is_booting: true, is_alive, ..Call::default() };
         timeout(HOLD_CHECK, self.send(call)).await.ok();
     }

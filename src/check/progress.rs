@@ -5,16 +5,13 @@ use std::{io, path::Path, time::Duration};
 use model::{
     config::container::{Progress, ProgressSource},
     probe::Cause,
-    redact,
-    redact::REDACTED,
+    redact::{self, REDACTED},
     text,
 };
 
 use super::{
-    file,
-    file::FileState,
-    run,
-    run::{App, run_shared},
+    file::{self, FileState},
+    run::{self, App, run_shared},
 };
 use crate::check::deadline::Extension;
 
@@ -22,14 +19,14 @@ use crate::check::deadline::Extension;
 const MAX_TAIL_BYTES: u64 = 16 * 1024;
 
 #[derive(Clone, Debug)]
-pub struct Sample {
+pub(crate) struct Sample {
     pub fingerprint: u64,
     pub quote: String,
 }
 
 /// Why there is no sample.
 #[derive(Clone, Debug, PartialEq)]
-pub enum SampleError {
+pub(crate) enum SampleError {
     /// No answer, no file or no match, which is no progress.
     NoOutput(String),
     /// A fault of ours, which says nothing about the boot.
@@ -37,12 +34,12 @@ pub enum SampleError {
 }
 
 impl SampleError {
-    pub fn no_vitals() -> Self {
+    pub(crate) fn no_vitals() -> Self {
         Self::Unreadable("the app's vitals are not available".into())
     }
 }
 
-pub async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleError> {
+pub(crate) async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleError> {
     // Beside its text, an answer has a status and a file has a size.
     let (number, text, summary) = match &progress.source {
         ProgressSource::Check(check) => {
@@ -87,7 +84,7 @@ fn summary_of_file(tail: &str, size: u64) -> String {
 }
 
 /// Whether a caller from the network could not have had the sample from the app itself.
-pub fn is_private(progress: &Progress) -> bool {
+pub(crate) fn is_private(progress: &Progress) -> bool {
     match &progress.source {
         ProgressSource::Check(check) => run::is_private(&check.target),
         ProgressSource::File { .. } => true,

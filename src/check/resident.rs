@@ -16,16 +16,13 @@ use runtime::threads;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::{net::unix::pipe, sync::watch, time::timeout};
 
-use super::{
-    result,
-    result::{CheckError, CheckResult, ErrorKind},
-};
+use super::result::{self, CheckError, CheckResult, ErrorKind};
 
 /// The kubelet's three probes may all be one command. A flood of probes must not start more.
 const MAX_RUNS_OF_A_COMMAND: usize = 3;
 
 /// Our end of one container's resident.
-pub struct Resident {
+pub(crate) struct Resident {
     link: watch::Sender<Option<Link>>,
     /// The clock that the resident reads too.
     now: fn() -> MonotonicMs,
@@ -34,7 +31,7 @@ pub struct Resident {
 }
 
 /// Does a task in this process's own container, within that time. It blocks.
-pub type TaskRunner = fn(Task, Duration) -> ExecResult;
+pub(crate) type TaskRunner = fn(Task, Duration) -> ExecResult;
 
 struct Link {
     /// Greater for a resident that was started later.
@@ -63,12 +60,12 @@ impl Link {
 }
 
 impl Resident {
-    pub fn new(now: fn() -> MonotonicMs, runner: Option<TaskRunner>) -> Self {
+    pub(crate) fn new(now: fn() -> MonotonicMs, runner: Option<TaskRunner>) -> Self {
         Self { link: watch::Sender::new(None), now, runner }
     }
 
     /// Says whether this is now the container's resident. Each hook leaves one, and the newest wins.
-    pub fn join(&self, rank: u64, pipe: OwnedFd) -> std::io::Result<bool> {
+    pub(crate) fn join(&self, rank: u64, pipe: OwnedFd) -> std::io::Result<bool> {
         let pipe = Arc::new(pipe::Sender::from_owned_fd(pipe)?);
         Ok(self.link.send_if_modified(|link| {
             let is_newest = link.as_ref().is_none_or(|old| old.rank <= rank || !old.is_open());
@@ -79,16 +76,16 @@ impl Resident {
         }))
     }
 
-    pub fn is_connected(&self) -> bool {
+    pub(crate) fn is_connected(&self) -> bool {
         self.link.borrow().as_ref().is_some_and(Link::is_open)
     }
 
-    pub fn is_running_a_command(&self) -> bool {
+    pub(crate) fn is_running_a_command(&self) -> bool {
         self.link.borrow().as_ref().is_some_and(|link| link.awaited().next().is_some())
     }
 
     /// Takes the result of the command with this ID.
-    pub fn report(&self, id: u64, result: ExecResult) {
+    pub(crate) fn report(&self, id: u64, result: ExecResult) {
         if let Some(run) =
             self.link.borrow().iter().flat_map(Link::awaited).find(|run| run.id == id)
         {

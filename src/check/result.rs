@@ -5,8 +5,7 @@ use std::{error::Error, fmt, io, time::Duration};
 
 use model::{
     control::{Ending, ExecResult},
-    duration,
-    duration::millis,
+    duration::{self, millis},
     probe::{Cause, CheckReport, Detail, Reason, Status},
     redact, text,
 };
@@ -15,7 +14,7 @@ use rustls::InvalidMessage;
 
 /// The default is a pass.
 #[derive(Debug, Default)]
-pub struct CheckResult {
+pub(crate) struct CheckResult {
     pub error: Option<CheckError>,
     pub http_status: Option<u16>,
     /// What the app said, less any secrets. `None` if it gave no whole answer.
@@ -54,43 +53,43 @@ impl CheckResult {
     }
 
     /// For a caller who could not wait for the check to end.
-    pub fn overdue(subject: &dyn fmt::Display, waited: Duration) -> Self {
+    pub(crate) fn overdue(subject: &dyn fmt::Display, waited: Duration) -> Self {
         Self::from(CheckError::timeout("before the probe's own deadline"))
             .concluded(subject, 1, waited)
     }
 
     /// For a check whose task died, or that a fault of ours left too little time.
-    pub fn lost(subject: &dyn fmt::Display) -> Self {
+    pub(crate) fn lost(subject: &dyn fmt::Display) -> Self {
         let error = CheckError::ours("the check ended without a result");
         Self::from(error).concluded(subject, 0, Duration::ZERO)
     }
 
-    pub fn reason(&self) -> Option<&Reason> {
+    pub(crate) fn reason(&self) -> Option<&Reason> {
         self.error.as_ref().map(|error| &error.reason)
     }
 
-    pub fn is_unread(&self) -> bool {
+    pub(crate) fn is_unread(&self) -> bool {
         self.error.as_ref().is_some_and(|error| error.kind == ErrorKind::Unread)
     }
 
-    pub fn cause(&self) -> Option<Cause> {
+    pub(crate) fn cause(&self) -> Option<Cause> {
         self.reason().map(|reason| reason.cause)
     }
 
-    pub fn has_passed(&self) -> bool {
+    pub(crate) fn has_passed(&self) -> bool {
         self.error.is_none()
     }
 
     /// A check that gave no result has neither passed nor failed.
-    pub fn is_inconclusive(&self) -> bool {
+    pub(crate) fn is_inconclusive(&self) -> bool {
         self.error.as_ref().is_some_and(|error| error.kind == ErrorKind::Inconclusive)
     }
 
-    pub fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         !self.has_passed() && !self.is_inconclusive()
     }
 
-    pub fn report(&self, name: &str, detail: Detail) -> CheckReport {
+    pub(crate) fn report(&self, name: &str, detail: Detail) -> CheckReport {
         let reason = self.reason();
         CheckReport {
             name: name.to_owned(),
@@ -108,7 +107,7 @@ impl CheckResult {
 /// It is an `Error`, because it has to travel through hyper and tonic as one.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", reason.fact)]
-pub struct CheckError {
+pub(crate) struct CheckError {
     /// Its fact is a predicate, such as "answered 503", until the check's name is put before it.
     pub reason: Reason,
     pub kind: ErrorKind,
@@ -116,7 +115,7 @@ pub struct CheckError {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ErrorKind {
+pub(crate) enum ErrorKind {
     /// The connection was refused, reset or closed before the first byte, so it is tried again.
     Unanswered,
     /// The deadline cut the attempt short.
@@ -130,49 +129,49 @@ pub enum ErrorKind {
 }
 
 impl CheckError {
-    pub fn new(cause: Cause, predicate: impl Into<String>) -> Self {
+    pub(crate) fn new(cause: Cause, predicate: impl Into<String>) -> Self {
         Self { reason: Reason::new(cause, predicate), kind: ErrorKind::Final, retry_after: None }
     }
 
-    pub fn timeout(when: &str) -> Self {
+    pub(crate) fn timeout(when: &str) -> Self {
         Self::new(Cause::Timeout, format!("timed out {when}")).of_kind(ErrorKind::Unfinished)
     }
 
     /// A fault of ours says nothing about the app, so it must not kill it.
-    pub fn ours(error: impl fmt::Display) -> Self {
+    pub(crate) fn ours(error: impl fmt::Display) -> Self {
         Self::new(Cause::SidecarError, format!("could not be checked: {error}"))
             .of_kind(ErrorKind::Inconclusive)
     }
 
-    pub fn of_kind(self, kind: ErrorKind) -> Self {
+    pub(crate) fn of_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }
     }
 
-    pub fn quoting(mut self, text: &str) -> Self {
+    pub(crate) fn quoting(mut self, text: &str) -> Self {
         self.reason.quote = redact::quote(text);
         self
     }
 
-    pub fn hinting(self, hint: &str) -> Self {
+    pub(crate) fn hinting(self, hint: &str) -> Self {
         Self { reason: self.reason.hinting(hint), ..self }
     }
 
-    pub fn closed() -> Self {
+    pub(crate) fn closed() -> Self {
         Self::new(Cause::ConnectionReset, "failed: connection closed without an answer")
             .of_kind(ErrorKind::Unanswered)
     }
 
-    pub fn reset() -> Self {
+    pub(crate) fn reset() -> Self {
         Self::new(Cause::ConnectionReset, "failed: connection reset").of_kind(ErrorKind::Unanswered)
     }
 
-    pub fn only_tls() -> Self {
+    pub(crate) fn only_tls() -> Self {
         Self::new(Cause::Tls, "speaks only TLS")
             .hinting("give the probe `scheme: HTTPS`, or write the check as https:// or grpcs://")
     }
 
     /// Names the error of a connection that broke before the app had answered.
-    pub fn classify(error: &(dyn Error + 'static)) -> Self {
+    pub(crate) fn classify(error: &(dyn Error + 'static)) -> Self {
         if let Some(ours) = find::<Self>(error) {
             return ours.clone();
         }
@@ -203,11 +202,11 @@ impl CheckError {
     }
 }
 
-pub fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
+pub(crate) fn find<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
     runtime::error_chain(error).find_map(|error| error.downcast_ref())
 }
 
-pub fn of_command(result: &ExecResult) -> CheckResult {
+pub(crate) fn of_command(result: &ExecResult) -> CheckResult {
     let subject = format!("`{}`", text::one_line(&result.program, 100));
     of_attempted_command(result).private().concluded(
         &subject,

@@ -26,23 +26,23 @@ use super::{
 use crate::check::deadline::{Deadline, Extension};
 
 /// How long a patient check may take if no kubelet waits for it.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_WAIT: Duration = Duration::from_millis(25);
 
 /// What some checks need of the app's container.
 #[derive(Clone, Copy, Default)]
-pub struct App<'a> {
+pub(crate) struct App<'a> {
     /// When the container started, if that is known.
     pub started: Option<SystemTime>,
     pub resident: Option<&'a Resident>,
 }
 
-pub async fn run(check: &Check) -> CheckResult {
+pub(crate) async fn run(check: &Check) -> CheckResult {
     run_shared(check, App::default(), &Extension::default()).await
 }
 
 /// Runs a check whose deadline a later caller may put off.
-pub async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> CheckResult {
+pub(crate) async fn run_shared(check: &Check, app: App<'_>, extension: &Extension) -> CheckResult {
     let started = Instant::now();
     let deadline = Deadline::of(check.retry_policy, extension);
     let attempt = || async {
@@ -97,7 +97,7 @@ async fn command(
 }
 
 /// Whether the check asks what a caller from the network could not ask the app itself.
-pub fn is_private(target: &Target) -> bool {
+pub(crate) fn is_private(target: &Target) -> bool {
     let is_loopback =
         |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     // In a pod, an app that is asked on loopback may listen nowhere else.

@@ -30,7 +30,7 @@ const ESCAPE: &str =
     r"(?:\\+u[[:xdigit:]]{4}){1,2}|\\+t|(?:%(?:25)*[[:xdigit:]]{2}){1,4}|&#?\w+;|\+";
 
 /// By path and for each check, because the kubelet rotates a mounted Secret by swapping a symlink.
-pub async fn read(path: &Path) -> Result<Vec<u8>, CheckError> {
+pub(crate) async fn read(path: &Path) -> Result<Vec<u8>, CheckError> {
     let read = threads::for_file(path, |path| {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
@@ -40,12 +40,12 @@ pub async fn read(path: &Path) -> Result<Vec<u8>, CheckError> {
 
 /// Longest first, so that a part of a secret never breaks up the whole.
 #[derive(Default)]
-pub struct Secrets(Vec<String>);
+pub(crate) struct Secrets(Vec<String>);
 
 impl Secrets {
     /// Adds a header's value, unless it is plainly no credential: to hide the `ready` of
     /// `X-Probe: ready` would garble the reason `database not ready`.
-    pub fn add_header(&mut self, name: &HeaderName, value: &str) {
+    pub(crate) fn add_header(&mut self, name: &HeaderName, value: &str) {
         if is_credential(name, value) {
             self.add(value);
         }
@@ -53,7 +53,7 @@ impl Secrets {
 
     /// Adds a credential, and the parts of it that an app may echo by themselves: the token after
     /// a scheme, each cookie or parameter of several, and the password of a Basic login.
-    pub fn add(&mut self, value: &str) {
+    pub(crate) fn add(&mut self, value: &str) {
         self.add_part(value);
         if let Some((_scheme, token)) = value.split_once(' ') {
             self.add_part(token);
@@ -82,7 +82,7 @@ impl Secrets {
         }
     }
 
-    pub fn scrub(&self, bytes: &[u8]) -> String {
+    pub(crate) fn scrub(&self, bytes: &[u8]) -> String {
         let text = String::from_utf8_lossy(bytes).into_owned();
         self.0.iter().fold(text, |text, secret| {
             let text = text.replace(secret, REDACTED);
@@ -97,7 +97,7 @@ impl Secrets {
 
 /// Whether anyone could have guessed this header or query value. A password may be a plain word too, so
 /// a word counts only if it or its name is usual in a health check.
-pub fn is_guessable(name: &str, value: &str) -> bool {
+pub(crate) fn is_guessable(name: &str, value: &str) -> bool {
     let both = format!("{name} {value}").to_ascii_lowercase();
     value.len() <= MIN_SECRET_BYTES
         || is_descriptive(name)
@@ -108,7 +108,7 @@ fn is_descriptive(header: &str) -> bool {
     DESCRIPTIVE_HEADERS.split(' ').any(|known| header == known)
 }
 
-pub fn is_credential(name: &HeaderName, value: &str) -> bool {
+pub(crate) fn is_credential(name: &HeaderName, value: &str) -> bool {
     let is_a_word = |word: &str| {
         word.len() <= MAX_WORD_BYTES
             && word.chars().all(|c| c.is_ascii_alphabetic() || " -_".contains(c))

@@ -9,10 +9,10 @@ use model::{control::Intervention, duration, text};
 use runtime::terminal::{CliError, note, say};
 
 use super::flags::SidecarFlags;
-use crate::{state, state::Folder};
+use crate::state::{self, Folder};
 
 #[derive(Args)]
-pub struct TimedArguments {
+pub(crate) struct TimedArguments {
     /// How long it lasts, such as 30m. The most is 24h
     #[arg(value_name = "D")]
     duration: String,
@@ -24,7 +24,7 @@ pub struct TimedArguments {
 }
 
 #[derive(Args)]
-pub struct Arguments {
+pub(crate) struct Arguments {
     /// A reason to show in the log and in `status`
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
@@ -36,7 +36,7 @@ pub struct Arguments {
 }
 
 #[derive(Args)]
-pub struct DumpArguments {
+pub(crate) struct DumpArguments {
     /// The sidecar's state folder
     #[arg(long, value_name = "DIR", default_value = "/readylatch")]
     state_dir: PathBuf,
@@ -49,7 +49,7 @@ pub struct DumpArguments {
 }
 
 /// `kind` makes a pause or a drain.
-pub async fn pause_or_drain(
+pub(crate) async fn pause_or_drain(
     kind: fn(Duration) -> Intervention,
     arguments: TimedArguments,
 ) -> Result<(), CliError> {
@@ -75,7 +75,7 @@ impl TimedArguments {
 }
 
 #[cfg_attr(not(feature = "kube"), expect(unused_variables))]
-pub async fn intervene(
+pub(crate) async fn intervene(
     what: Intervention,
     arguments: Arguments,
     is_forced: bool,
@@ -102,7 +102,7 @@ pub async fn intervene(
 }
 
 /// Exit code 1 means that there is no dump, which the command across pods relies on.
-pub async fn dump(arguments: DumpArguments) -> Result<(), CliError> {
+pub(crate) async fn dump(arguments: DumpArguments) -> Result<(), CliError> {
     let container = arguments.container.as_deref();
     #[cfg(feature = "kube")]
     if let Some(cluster) = arguments.target.cluster(arguments.container.clone()) {

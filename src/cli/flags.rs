@@ -20,7 +20,7 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct RetryFlags {
+pub(crate) struct RetryFlags {
     /// How long a check may take, with all its retries. If this is under the probe's timeoutSeconds, the
     /// kubelet's event has our reason for a timeout [default: 900ms, or for as long as a probe waits]
     #[arg(long, value_name = "D", value_parser = duration::parse_positive)]
@@ -32,13 +32,13 @@ pub struct RetryFlags {
 }
 
 impl RetryFlags {
-    pub fn retry_policy(&self) -> RetryPolicy {
+    pub(crate) fn retry_policy(&self) -> RetryPolicy {
         RetryPolicy { retries: self.retries, ..RetryPolicy::DEFAULT }.with_timeout(self.timeout)
     }
 }
 
 #[derive(Args)]
-pub struct AppHostFlag {
+pub(crate) struct AppHostFlag {
     /// The host to dial when a handler names none [default: $POD_IP, else 127.0.0.1]
     #[arg(long, value_name = "HOST")]
     app_host: Option<String>,
@@ -46,7 +46,7 @@ pub struct AppHostFlag {
 
 impl AppHostFlag {
     /// The kubelet dials the pod's IP, never localhost.
-    pub fn host(&self) -> Result<String, CliError> {
+    pub(crate) fn host(&self) -> Result<String, CliError> {
         match (&self.app_host, std::env::var("POD_IP").ok().filter(|ip| !ip.is_empty())) {
             (Some(host), _) => parse_host(host).map_err(CliError::usage("--app-host")),
             (None, Some(ip)) => parse_host(&ip).map_err(CliError::usage("POD_IP")),
@@ -57,7 +57,7 @@ impl AppHostFlag {
 
 // The values are checked later and not by clap, because a bad one must not fail a hook.
 #[derive(Args)]
-pub struct SidecarFlags {
+pub(crate) struct SidecarFlags {
     /// The sidecar's state folder. The socket in it is used instead of --addr
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
@@ -70,15 +70,15 @@ pub struct SidecarFlags {
 }
 
 impl SidecarFlags {
-    pub fn without_folder(&self) -> Self {
+    pub(crate) fn without_folder(&self) -> Self {
         Self { state_dir: None, addr: self.addr.clone(), container: self.container.clone() }
     }
 
-    pub fn client(self) -> Result<Client, CliError> {
+    pub(crate) fn client(self) -> Result<Client, CliError> {
         Client::new(self.endpoint()?).map_err(CliError::cannot_start)
     }
 
-    pub fn endpoint(self) -> Result<Endpoint, CliError> {
+    pub(crate) fn endpoint(self) -> Result<Endpoint, CliError> {
         let container = self.container();
         let place = match self.state_dir {
             Some(folder) => Place::Folder(Folder(folder)),
@@ -92,7 +92,7 @@ impl SidecarFlags {
         Ok(Endpoint { place, container: container? })
     }
 
-    pub fn container(&self) -> Result<Option<String>, CliError> {
+    pub(crate) fn container(&self) -> Result<Option<String>, CliError> {
         let name = self.container.as_deref().map(container::parse_name).transpose();
         name.map_err(CliError::usage("--container"))
     }

@@ -9,7 +9,11 @@ use std::{
 };
 
 use clap::Args;
-use model::{config, config::check_spec::HttpGet, duration, probe::Probe};
+use model::{
+    config::{self, check_spec::HttpGet},
+    duration,
+    probe::Probe,
+};
 use nix::sys::signal::SigSet;
 use runtime::terminal::{CliError, note, say};
 use serde::Deserialize;
@@ -18,8 +22,8 @@ use tokio::time::sleep;
 use super::flags::{AppHostFlag, SidecarFlags};
 use crate::{
     agent::{
-        Client, Endpoint, command, hooks,
-        hooks::{OnKill, Reset},
+        Client, Endpoint, command,
+        hooks::{self, OnKill, Reset},
         probe::Prober,
         resident::Resident,
     },
@@ -28,7 +32,7 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct PoststartArguments {
+pub(crate) struct PoststartArguments {
     /// Also pause liveness for this long
     #[arg(long, value_name = "D")]
     pause: Option<String>,
@@ -42,7 +46,7 @@ pub struct PoststartArguments {
 }
 
 #[derive(Args)]
-pub struct InTheApp {
+pub(crate) struct InTheApp {
     /// The container's terminationMessagePath, where the sidecar is to say why liveness fails. With
     /// `none` it says nothing there, as FallbackToLogsOnError needs
     #[arg(long, value_name = "PATH", default_value = termination_log::DEFAULT_PATH)]
@@ -51,7 +55,7 @@ pub struct InTheApp {
     sidecar: SidecarFlags,
 }
 
-pub fn poststart(arguments: PoststartArguments) -> Result<(), CliError> {
+pub(crate) fn poststart(arguments: PoststartArguments) -> Result<(), CliError> {
     let pause = arguments.pause.as_deref().filter(|pause| !pause.is_empty());
     let InTheApp { termination_log, sidecar } = arguments.in_the_app;
     let (token, log) = (arguments.hook_token.as_deref(), unless_none(&termination_log));
@@ -82,7 +86,9 @@ pub fn poststart(arguments: PoststartArguments) -> Result<(), CliError> {
     })
 }
 
-pub async fn resident(InTheApp { termination_log, sidecar }: InTheApp) -> Result<(), CliError> {
+pub(crate) async fn resident(
+    InTheApp { termination_log, sidecar }: InTheApp,
+) -> Result<(), CliError> {
     let sidecar = sidecar.endpoint()?;
     let client = Client::new(sidecar.clone()).map_err(CliError::cannot_start)?;
     let Some(folder) = sidecar.folder() else {
@@ -118,7 +124,7 @@ fn unless_none(path: &OsString) -> Option<&Path> {
 }
 
 #[derive(Args)]
-pub struct PrestopArguments {
+pub(crate) struct PrestopArguments {
     /// The command to run if liveness is what ends the app, as a JSON array
     #[arg(long, value_name = "JSON")]
     on_kill: Option<String>,
@@ -134,7 +140,7 @@ pub struct PrestopArguments {
     own_hook: OwnHook,
 }
 
-pub fn prestop(arguments: PrestopArguments) -> Result<(), CliError> {
+pub(crate) fn prestop(arguments: PrestopArguments) -> Result<(), CliError> {
     let PrestopArguments { on_kill, failure_threshold: threshold, timeout, sidecar, own_hook } =
         arguments;
     let keep_evidence = |json: String| {
@@ -155,7 +161,7 @@ pub fn prestop(arguments: PrestopArguments) -> Result<(), CliError> {
 }
 
 #[derive(Args)]
-pub struct OwnHook {
+pub(crate) struct OwnHook {
     /// The app's own httpGet or sleep hook, as JSON, to run afterwards
     #[arg(long, value_name = "JSON", conflicts_with = "command")]
     then: Option<String>,
@@ -175,7 +181,7 @@ enum Handler {
 
 impl OwnHook {
     /// Like [`OwnHook::run`], but returns once a command has ended too.
-    pub fn run_as_child(self) -> Result<(), CliError> {
+    pub(crate) fn run_as_child(self) -> Result<(), CliError> {
         let Some((program, rest)) = self.command.split_first() else { return self.run() };
         // At the pod's limit of processes, the command can still take our place.
         let Ok(mut child) = command::app_command(program, rest).spawn() else { return self.run() };
@@ -193,7 +199,7 @@ impl OwnHook {
         ))
     }
 
-    pub fn run(self) -> Result<(), CliError> {
+    pub(crate) fn run(self) -> Result<(), CliError> {
         if let Some((program, rest)) = self.command.split_first() {
             let error = command::app_command(program, rest).exec();
             return Err(CliError::Failed(format!("can't run {}: {error}", program.display())));
@@ -217,7 +223,7 @@ impl OwnHook {
 }
 
 #[derive(Args)]
-pub struct ProbeArguments {
+pub(crate) struct ProbeArguments {
     /// live, ready or startup
     #[arg(value_parser = Probe::from_word)]
     probe: Probe,
@@ -239,7 +245,7 @@ pub struct ProbeArguments {
     command: Vec<OsString>,
 }
 
-pub fn probe(arguments: ProbeArguments) -> Result<(), CliError> {
+pub(crate) fn probe(arguments: ProbeArguments) -> Result<(), CliError> {
     let prober = Prober::new(arguments.sidecar.endpoint()?, arguments.probe, arguments.timeout);
     let result = match arguments.command.split_first() {
         Some((program, rest)) => {

@@ -26,10 +26,8 @@ use runtime::{
 
 use crate::{
     agent::{
-        command,
-        command::DISCARD_INPUT,
-        resident,
-        resident::{RUN, RUN_AND_PRINT, Resident, STAND_IN, STAY},
+        command::{self, DISCARD_INPUT},
+        resident::{self, RUN, RUN_AND_PRINT, Resident, STAND_IN, STAY},
     },
     state::termination_log,
 };

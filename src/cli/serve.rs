@@ -20,13 +20,13 @@ use model::{
 use runtime::{log::LogFlags, terminal::CliError};
 
 use super::flags::{AppHostFlag, RetryFlags};
-use crate::{server, server::ServeError};
+use crate::server::{self, ServeError};
 
 // Checks stay text here, because clap's errors repeat the value, password and all.
 #[derive(Args)]
 #[group(skip)]
 #[command(next_help_heading = "Checks")]
-pub struct Arguments {
+pub(crate) struct Arguments {
     /// A readiness check: http://…, https://…, h2c://…, tcp://HOST:PORT,
     /// grpc://HOST:PORT[/SERVICE], grpcs://…, file:///PATH?max-age=D or exec:["PROGRAM", …]. If
     /// you give several, all must pass
@@ -69,7 +69,7 @@ pub struct Arguments {
     log: LogFlags,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), CliError> {
+pub(crate) async fn run(arguments: Arguments) -> Result<(), CliError> {
     let containers = arguments.containers()?;
     let flags = arguments.process;
     if let Some(container) =

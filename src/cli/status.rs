@@ -6,8 +6,7 @@ use clap::Args;
 #[cfg(feature = "kube")]
 use cluster::fleet::{self, TargetFlags};
 use model::{
-    duration,
-    duration::rough_ms,
+    duration::{self, rough_ms},
     probe::{Cause, CheckReport, Status},
     status::{
         Boot, Change, ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus,
@@ -22,7 +21,7 @@ use super::flags::SidecarFlags;
 use crate::agent::CallError;
 
 #[derive(Args)]
-pub struct Arguments {
+pub(crate) struct Arguments {
     #[command(flatten)]
     output: OutputFlags,
     #[command(flatten)]
@@ -32,7 +31,7 @@ pub struct Arguments {
     target: TargetFlags,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), CliError> {
+pub(crate) async fn run(arguments: Arguments) -> Result<(), CliError> {
     let output = &arguments.output;
     #[cfg(feature = "kube")]
     if let Some(cluster) = arguments.target.cluster(arguments.sidecar.container()?) {
@@ -57,7 +56,7 @@ pub async fn run(arguments: Arguments) -> Result<(), CliError> {
 }
 
 #[derive(Args)]
-pub struct WaitArguments {
+pub(crate) struct WaitArguments {
     /// Give up after this long
     // It runs in the sidecar's container, where READYLATCH_TIMEOUT is meant for checks.
     #[arg(long, value_name = "D", default_value = "30s", value_parser = duration::parse, env = "READYLATCH_WAIT_TIMEOUT")]
@@ -67,7 +66,9 @@ pub struct WaitArguments {
 }
 
 /// The state folder of a sandboxed pod may hold no socket, so the port counts too.
-pub async fn wait(WaitArguments { timeout, sidecar }: WaitArguments) -> Result<(), CliError> {
+pub(crate) async fn wait(
+    WaitArguments { timeout, sidecar }: WaitArguments,
+) -> Result<(), CliError> {
     let (by_address, preferred) = (sidecar.without_folder().client()?, sidecar.client()?);
     let started = Instant::now();
     loop {
@@ -103,7 +104,7 @@ struct Screen {
     lines: Vec<String>,
 }
 
-pub fn render(status: &SidecarStatus, has_colour: bool) -> String {
+pub(crate) fn render(status: &SidecarStatus, has_colour: bool) -> String {
     let containers = status.containers.iter().map(|container| {
         let mut screen = Screen { has_colour, lines: Vec::new() };
         screen.container(container);

@@ -27,7 +27,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug)]
-pub struct Observation {
+pub(crate) struct Observation {
     pub result: WorkResult,
     /// One for each of `checks`. Probes that share a run of their checks may name them differently.
     names: Arc<[String]>,
@@ -60,7 +60,7 @@ impl From<WorkResult> for Observation {
 }
 
 impl Observation {
-    pub fn of_checks(names: Arc<[String]>, checks: Arc<[CheckResult]>) -> Self {
+    pub(crate) fn of_checks(names: Arc<[String]>, checks: Arc<[CheckResult]>) -> Self {
         let mut failures = checks.iter().filter(|it| it.has_failed()).peekable();
         let has_no_resident = |it: &CheckResult| it.cause() == Some(Cause::ResidentLost);
         let result = if failures.peek().is_some() {
@@ -80,7 +80,7 @@ impl Observation {
         Self { names, checks, ..result.into() }
     }
 
-    pub fn of_progress(sample: Result<Sample, SampleError>) -> Self {
+    pub(crate) fn of_progress(sample: Result<Sample, SampleError>) -> Self {
         let result = match &sample {
             Ok(sample) => WorkResult::Progress(Some(sample.fingerprint)),
             Err(SampleError::NoOutput(_)) => WorkResult::Progress(None),
@@ -89,7 +89,7 @@ impl Observation {
         Self { progress: Some(sample), ..result.into() }
     }
 
-    pub fn of_peers(answer: Result<Verdict, String>) -> Self {
+    pub(crate) fn of_peers(answer: Result<Verdict, String>) -> Self {
         let result = match answer {
             Ok(Verdict { is_held, .. }) => WorkResult::Peers { is_held },
             Err(_) => WorkResult::Unknown,
@@ -98,7 +98,7 @@ impl Observation {
     }
 
     /// The same checks, as those of the app's dependencies.
-    pub fn into_dependencies(self) -> Self {
+    pub(crate) fn into_dependencies(self) -> Self {
         let set_of = |is_in: fn(&CheckResult) -> bool| {
             let members = self.checks.iter().enumerate().filter(|(_, it)| is_in(it));
             members.fold(0, |set, (position, _)| set | dependency_bit(position))
@@ -108,7 +108,7 @@ impl Observation {
     }
 
     /// Adds what the app used while its checks timed out.
-    pub fn add_usage(&mut self, usage: Usage) {
+    pub(crate) fn add_usage(&mut self, usage: Usage) {
         let mut failures = self.checks.iter().filter(|it| it.has_failed());
         if self.has_failed() && usage.is_working() && failures.all(is_timeout) {
             self.result = WorkResult::TimedOutWhileBusy;
@@ -117,17 +117,17 @@ impl Observation {
     }
 
     /// The first check that failed, or else the first that gave no result.
-    pub fn decisive(&self) -> Option<&CheckResult> {
+    pub(crate) fn decisive(&self) -> Option<&CheckResult> {
         let failed = self.checks.iter().find(|it| it.has_failed());
         failed.or_else(|| self.checks.iter().find(|it| it.is_inconclusive()))
     }
 
-    pub fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         self.checks.iter().any(CheckResult::has_failed)
     }
 
     /// Whether the app said the same in both.
-    pub fn have_the_same_answers(&self, other: &Self) -> bool {
+    pub(crate) fn have_the_same_answers(&self, other: &Self) -> bool {
         fn answer(it: &CheckResult) -> (Option<Cause>, Option<u16>, Option<&str>, Option<&str>) {
             let quote = it.reason().and_then(|reason| reason.quote.as_deref());
             (it.cause(), it.http_status, it.text.as_deref(), quote)
@@ -136,11 +136,11 @@ impl Observation {
     }
 
     /// How long the decisive check took, if it timed out.
-    pub fn timed_out_after(&self) -> Option<Duration> {
+    pub(crate) fn timed_out_after(&self) -> Option<Duration> {
         self.decisive().filter(|outcome| is_timeout(outcome)).map(|outcome| outcome.took)
     }
 
-    pub fn reason(&self) -> Option<Reason> {
+    pub(crate) fn reason(&self) -> Option<Reason> {
         let vitals = self.usage.map(|usage| usage.to_string().into());
         let check = self.decisive()?;
         let reason = check.reason()?.clone();
@@ -158,7 +158,7 @@ fn is_timeout(outcome: &CheckResult) -> bool {
 }
 
 #[derive(Clone, Debug)]
-pub struct Answer {
+pub(crate) struct Answer {
     pub probe: Probe,
     pub status: Status,
     pub reason: Option<Reason>,
@@ -168,11 +168,11 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn cause(&self) -> Option<Cause> {
+    pub(crate) fn cause(&self) -> Option<Cause> {
         self.reason.as_ref().map(|reason| reason.cause)
     }
 
-    pub fn http_code(&self) -> u16 {
+    pub(crate) fn http_code(&self) -> u16 {
         match self.cause() {
             Some(cause) if self.status == Status::Fail => self.failure_code(cause),
             _ => 200,
@@ -180,20 +180,20 @@ impl Answer {
     }
 
     /// The status code that a failure of this cause has, given what the app answered.
-    pub fn failure_code(&self, cause: Cause) -> u16 {
+    pub(crate) fn failure_code(&self, cause: Cause) -> u16 {
         cause.failure_code(self.observation.decisive().and_then(|outcome| outcome.http_status))
     }
 
-    pub fn retry_after(&self) -> Option<&str> {
+    pub(crate) fn retry_after(&self) -> Option<&str> {
         let error = self.observation.decisive()?.error.as_ref()?;
         error.retry_after.as_deref().filter(|_| self.cause() == Some(Cause::Throttled))
     }
 
-    pub fn message(&self, detail: Detail) -> String {
+    pub(crate) fn message(&self, detail: Detail) -> String {
         self.reason.as_ref().map_or_else(|| "ok".to_owned(), |reason| reason.message(detail))
     }
 
-    pub fn report(&self, container: &str, detail: Detail) -> Report {
+    pub(crate) fn report(&self, container: &str, detail: Detail) -> Report {
         let checks = self.observation.names.iter().zip(self.observation.checks.iter());
         Report {
             status: self.status,

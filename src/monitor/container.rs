@@ -32,8 +32,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
     answer::{Answer, Observation},
-    evidence,
-    evidence::Evidence,
+    evidence::{self, Evidence},
     metrics::Metrics,
     saver::Saver,
     state::MonitorState,
@@ -47,8 +46,7 @@ use crate::{
         peers::Controller,
         progress::{Sample, SampleError},
     },
-    state,
-    state::Folder,
+    state::{self, Folder},
     vitals,
 };
 
@@ -64,7 +62,7 @@ const CHECK_WAIT: Duration = Duration::from_secs(2);
 /// Ends a patient check if the kubelet's hang-up never reaches us.
 const LONGEST_PROBE: Duration = Duration::from_secs(300);
 
-pub struct ContainerMonitor {
+pub(crate) struct ContainerMonitor {
     pub(super) config: Arc<Container>,
     pub(super) workers: Workers,
     pub(super) saver: Option<Arc<Saver>>,
@@ -96,11 +94,11 @@ impl ContainerMonitor {
         Arc::new(Self { config, workers, saver, attaching: Arc::default(), metrics, state })
     }
 
-    pub fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         &self.config.name
     }
 
-    pub fn resident(&self) -> &Resident {
+    pub(crate) fn resident(&self) -> &Resident {
         &self.workers.resident
     }
 
@@ -112,16 +110,21 @@ impl ContainerMonitor {
     }
 
     /// Takes note of CPU time that an exec probe has used in the app's container.
-    pub fn discount(&self, cpu: Duration) {
+    pub(crate) fn discount(&self, cpu: Duration) {
         self.with_state(|state, _| state.evidence.discount(cpu));
     }
 
-    pub async fn probe(self: &Arc<Self>, probe: Probe, sender: Sender, cutoff: Cutoff) -> Answer {
+    pub(crate) async fn probe(
+        self: &Arc<Self>,
+        probe: Probe,
+        sender: Sender,
+        cutoff: Cutoff,
+    ) -> Answer {
         self.run_to_answer(self.begin(Request::by_checks(probe).sent_by(sender)), cutoff).await
     }
 
     /// The first half of `readylatch probe … -- COMMAND`: all that comes before the command.
-    pub async fn begin_exec(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> ExecStep {
+    pub(crate) async fn begin_exec(self: &Arc<Self>, probe: Probe, cutoff: Cutoff) -> ExecStep {
         let mut next = self.begin(Request::by_command(probe));
         loop {
             match next {
@@ -138,7 +141,7 @@ impl ContainerMonitor {
     }
 
     /// The second half, which brings the command's result. `cutoff` is for the work of a hold.
-    pub async fn end_exec(
+    pub(crate) async fn end_exec(
         self: &Arc<Self>,
         probe: Probe,
         result: &ExecResult,
@@ -376,7 +379,7 @@ impl ContainerMonitor {
     }
 
     /// Whether the gate is on disk within that time.
-    pub async fn flush(&self, limit: Duration) -> bool {
+    pub(crate) async fn flush(&self, limit: Duration) -> bool {
         match &self.saver {
             Some(saver) => saver.flush(limit).await,
             None => false,
@@ -384,14 +387,14 @@ impl ContainerMonitor {
     }
 
     /// The container has started. `pause` is the app's `READYLATCH_PAUSE`.
-    pub async fn reset(&self, name: Option<&str>, pause: Option<Duration>) -> Ack {
+    pub(crate) async fn reset(&self, name: Option<&str>, pause: Option<Duration>) -> Ack {
         self.with_state(|state, now| state.reset(name, pause, now));
         self.acknowledge("the latch was reset".into()).await
     }
 
     /// Takes the files that this generation's hook has passed, with a name for each. If their
     /// validation takes over 200 ms, it finishes in the background.
-    pub async fn attach(
+    pub(crate) async fn attach(
         self: &Arc<Self>,
         names: String,
         descriptors: Vec<OwnedFd>,
@@ -415,7 +418,7 @@ impl ContainerMonitor {
     }
 
     /// A resident has joined. Returns the settings if it is to stand in for us.
-    pub fn offer_standby(&self, settings: StandbySettings) -> Option<StandbySettings> {
+    pub(crate) fn offer_standby(&self, settings: StandbySettings) -> Option<StandbySettings> {
         self.with_state(|state, _| {
             (state.history.standby, state.is_unsaved) =
                 (self.config.standby.then_some(settings), true);
@@ -424,7 +427,7 @@ impl ContainerMonitor {
     }
 
     /// The app's own postStart hook has failed, so the kubelet is about to kill the app.
-    pub async fn note_failed_hook(&self, how: &str) -> Ack {
+    pub(crate) async fn note_failed_hook(&self, how: &str) -> Ack {
         let how = redact::quote(how).unwrap_or_default();
         let message = format!("the app's own postStart hook failed: {how}");
         self.with_state(|state, now| {
@@ -434,7 +437,7 @@ impl ContainerMonitor {
         self.acknowledge(message).await
     }
 
-    pub async fn begin_override(
+    pub(crate) async fn begin_override(
         &self,
         kind: OverrideKind,
         span: Duration,
@@ -451,11 +454,11 @@ impl ContainerMonitor {
         Ok(self.acknowledge(message).await)
     }
 
-    pub async fn resume(&self, reason: Option<&str>) -> Ack {
+    pub(crate) async fn resume(&self, reason: Option<&str>) -> Ack {
         self.acknowledge(self.with_state(|state, now| state.resume(reason, now))).await
     }
 
-    pub fn liveness_failures(&self) -> LivenessFailures {
+    pub(crate) fn liveness_failures(&self) -> LivenessFailures {
         self.with_state(|state, _| {
             let failed_probe = state.history.failures(Probe::Liveness, Detail::Full);
             let in_a_row = failed_probe.as_ref().and_then(|it| it.count).unwrap_or_default();
@@ -485,7 +488,7 @@ impl ContainerMonitor {
         }
     }
 
-    pub async fn status(&self) -> ContainerStatus {
+    pub(crate) async fn status(&self) -> ContainerStatus {
         let (readiness, liveness) = tokio::join!(
             self.check_if_overridden(Probe::Readiness),
             self.check_if_overridden(Probe::Liveness)
@@ -544,7 +547,7 @@ impl Drop for AwaitedWork<'_> {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum UnknownContainer {
+pub(crate) enum UnknownContainer {
     #[error("no container is named `{name}`; this sidecar watches: {known}")]
     NoSuchName { name: String, known: String },
     #[error("name a container with ?container= or --container; this sidecar watches: {known}")]

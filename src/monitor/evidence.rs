@@ -51,7 +51,7 @@ pub(super) fn accept(names: &str, descriptors: Vec<OwnedFd>) -> AcceptedFiles {
 impl Evidence {
     /// `detail` is the sidecar's own. The termination log is seen by those who may read pods, as the
     /// kubelet's events are, so only `Cause` keeps the app's text out of it.
-    pub fn new(
+    pub(crate) fn new(
         AcceptedFiles(cgroup, log): AcceptedFiles,
         detail: Detail,
         now: MonotonicMs,
@@ -65,17 +65,22 @@ impl Evidence {
         Self { meter: Meter::new(cgroup, now), last_words, runs_command: PerProbe::default() }
     }
 
-    pub fn sample(&mut self, now: MonotonicMs) {
+    pub(crate) fn sample(&mut self, now: MonotonicMs) {
         self.meter.iter_mut().for_each(|meter| meter.sample(now));
     }
 
-    pub fn discount(&mut self, cpu: Duration) {
+    pub(crate) fn discount(&mut self, cpu: Duration) {
         self.meter.iter_mut().for_each(|meter| meter.discount(cpu));
     }
 
     /// Adds what the app used meanwhile to results that timed out. `since` is when the checks began
     /// to fail. An app may have been idle and well before that.
-    pub fn explain(&self, observation: &mut Observation, since: MonotonicMs, now: MonotonicMs) {
+    pub(crate) fn explain(
+        &self,
+        observation: &mut Observation,
+        since: MonotonicMs,
+        now: MonotonicMs,
+    ) {
         let usage = |took| self.meter.as_ref()?.usage(took, Some(since), now);
         if let Some(usage) = observation.timed_out_after().and_then(usage) {
             observation.add_usage(usage);
@@ -84,7 +89,7 @@ impl Evidence {
 
     /// What the app has used since the last look. It is `None` while a probe's command is running, since
     /// its CPU would be taken for the app's. The probe's end brings the next look.
-    pub fn activity(&mut self, now: MonotonicMs) -> Option<Result<Sample, SampleError>> {
+    pub(crate) fn activity(&mut self, now: MonotonicMs) -> Option<Result<Sample, SampleError>> {
         if Probe::ALL.into_iter().any(|probe| self.runs_command[probe]) {
             return None;
         }
@@ -96,12 +101,12 @@ impl Evidence {
     }
 
     /// This is false if we can't tell.
-    pub fn has_app_exited(&self) -> bool {
+    pub(crate) fn has_app_exited(&self) -> bool {
         self.meter.as_ref().is_some_and(|meter| meter.cgroup.is_vacant())
     }
 
     /// With `None`, our line is taken out again. A restarted kubelet forgets its count of failures.
-    pub fn set_termination_message(&self, message: impl FnOnce(Detail) -> Option<String>) {
+    pub(crate) fn set_termination_message(&self, message: impl FnOnce(Detail) -> Option<String>) {
         if let Some((last_words, detail)) = &self.last_words {
             let message = message(*detail);
             last_words.send_if_modified(|line| std::mem::replace(line, message.clone()) != message);
@@ -109,7 +114,7 @@ impl Evidence {
     }
 
     /// `None` if there are none, or if the container has gone.
-    pub fn vitals(&self, now: MonotonicMs) -> Option<Vitals> {
+    pub(crate) fn vitals(&self, now: MonotonicMs) -> Option<Vitals> {
         let meter = self.meter.as_ref()?;
         let (counters, memory) = (meter.cgroup.counters()?, meter.cgroup.memory());
         let usage = meter.usage(STATUS_SPAN, None, now);

@@ -31,7 +31,7 @@ const POD_STOP: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct History {
+pub(crate) struct History {
     /// Only release 0.1.0 wrote this. It is now part of the gate's generation.
     #[serde(skip_serializing)]
     pub has_exec_readiness: bool,
@@ -73,7 +73,7 @@ struct SavedFailure {
 
 /// What the kubelet's probes of one kind have found since their checks last passed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Trouble {
+pub(crate) struct Trouble {
     since: MonotonicMs,
     last_hold: Option<Cause>,
     /// The probes that have failed in a row, as the kubelet counts them.
@@ -84,7 +84,7 @@ pub struct Trouble {
 }
 
 /// A generation that has been filed among the past boots.
-pub struct ClosedBoot {
+pub(crate) struct ClosedBoot {
     pub ending: Ending,
     /// Why the probe failed, if one ended it.
     pub probe_cause: Option<Cause>,
@@ -134,7 +134,7 @@ struct SavedChange {
 }
 
 impl History {
-    pub fn note(&mut self, message: String, at: MonotonicMs) {
+    pub(crate) fn note(&mut self, message: String, at: MonotonicMs) {
         self.timeline.push_back(SavedChange { message, at, first_at: at, count: 1 });
         if self.timeline.len() > MAX_CHANGES {
             self.timeline.pop_front();
@@ -142,7 +142,7 @@ impl History {
     }
 
     /// Moves a recent entry that says the same to the end, instead of adding another.
-    pub fn note_or_count(&mut self, message: String, since: MonotonicMs, at: MonotonicMs) {
+    pub(crate) fn note_or_count(&mut self, message: String, since: MonotonicMs, at: MonotonicMs) {
         let recent = self.timeline.iter().enumerate().rev().take(REPEAT_DEPTH);
         let mut this_boot = recent.take_while(|(_, change)| change.at >= since);
         let same = this_boot.find(|(_, change)| {
@@ -158,19 +158,19 @@ impl History {
     }
 
     /// The sidecar's container has started again. That matters to the app only if nothing stood in.
-    pub fn note_outage(&mut self, ended_at: MonotonicMs) {
+    pub(crate) fn note_outage(&mut self, ended_at: MonotonicMs) {
         let was_felt = self.liveness_needs_port && self.standby.is_none();
         self.outage_ended_at = was_felt.then_some(ended_at);
     }
 
     /// The sidecar has been told to stop.
-    pub fn note_signal(&mut self, now: MonotonicMs) {
+    pub(crate) fn note_signal(&mut self, now: MonotonicMs) {
         self.signalled_at = Some(now);
     }
 
     /// Returns whether the pod had another sandbox before. The app has then stopped with that one,
     /// unless we saw it stop earlier.
-    pub fn note_sandbox(&mut self, sandbox: String, now: MonotonicMs) -> bool {
+    pub(crate) fn note_sandbox(&mut self, sandbox: String, now: MonotonicMs) -> bool {
         let is_new = self.sandbox.replace(sandbox.clone()).is_some_and(|old| old != sandbox);
         let signalled_at = self.signalled_at.take();
         if is_new {
@@ -183,12 +183,12 @@ impl History {
     }
 
     /// The container runs, although it seemed to have stopped.
-    pub fn note_running(&mut self) {
+    pub(crate) fn note_running(&mut self) {
         (self.stopped_at, self.sandbox_replaced) = (None, false);
     }
 
     /// Takes in what a `readylatch probe` or a standby found while it answered that probe for us.
-    pub fn merge(&mut self, copy: Self, probe: Probe) {
+    pub(crate) fn merge(&mut self, copy: Self, probe: Probe) {
         match probe {
             Probe::Readiness => return,
             Probe::Startup => self.startup_trouble = copy.startup_trouble,
@@ -199,7 +199,7 @@ impl History {
         }
     }
 
-    pub fn track_failure(&mut self, answer: &Answer, sender: Sender, at: MonotonicMs) {
+    pub(crate) fn track_failure(&mut self, answer: &Answer, sender: Sender, at: MonotonicMs) {
         if answer.probe != Probe::Readiness || answer.status == Status::Pass {
             self.outage_ended_at = None;
         }
@@ -248,7 +248,7 @@ impl History {
         }
     }
 
-    pub fn trouble(&self, probe: Probe) -> Option<&Trouble> {
+    pub(crate) fn trouble(&self, probe: Probe) -> Option<&Trouble> {
         match probe {
             Probe::Startup => self.startup_trouble.as_ref(),
             Probe::Readiness => None,
@@ -257,7 +257,7 @@ impl History {
     }
 
     /// The failures in a row of that probe, whether or not they have reached its threshold.
-    pub fn failures(&self, probe: Probe, detail: Detail) -> Option<FailedProbe> {
+    pub(crate) fn failures(&self, probe: Probe, detail: Detail) -> Option<FailedProbe> {
         let Trouble { failures, first, last, .. } = self.trouble(probe)?;
         let message = |(_, reason): &(u16, Reason)| reason.message(detail);
         let first =
@@ -269,7 +269,12 @@ impl History {
     }
 
     /// What we know of why the current generation has ended, or is about to.
-    pub fn observed(&self, config: &Container, detail: Detail, now: MonotonicMs) -> Observed {
+    pub(crate) fn observed(
+        &self,
+        config: &Container,
+        detail: Detail,
+        now: MonotonicMs,
+    ) -> Observed {
         let failed_probe = [Probe::Liveness, Probe::Startup].into_iter().find_map(|probe| {
             let has_reached = self.trouble(probe)?.failures >= config.failure_threshold(probe)?;
             has_reached.then(|| self.failures(probe, detail))?
@@ -288,7 +293,7 @@ impl History {
     }
 
     /// Our line for the app's termination message. `None` while no probe may be about to end it.
-    pub fn termination_line(
+    pub(crate) fn termination_line(
         &self,
         config: &Container,
         detail: Detail,
@@ -305,7 +310,7 @@ impl History {
     }
 
     /// Files a generation among the past boots. The result is `None` if no app ran in it.
-    pub fn close_boot(
+    pub(crate) fn close_boot(
         &mut self,
         ended: &Generation,
         config: &Container,
@@ -356,7 +361,12 @@ impl History {
         }
     }
 
-    pub fn boots(&self, gate: &Gate, config: &Container, now: MonotonicMs) -> Vec<status::Boot> {
+    pub(crate) fn boots(
+        &self,
+        gate: &Gate,
+        config: &Container,
+        now: MonotonicMs,
+    ) -> Vec<status::Boot> {
         let current = self.current_boot(gate.generation(), config, now);
         let past = self.past_boots.iter().map(|boot| (boot, true));
         let failure = |SavedFailure { probe, cause, message, at, recovered }| {
@@ -378,7 +388,7 @@ impl History {
         shown.collect()
     }
 
-    pub fn timeline(&self, now: MonotonicMs) -> Vec<status::Change> {
+    pub(crate) fn timeline(&self, now: MonotonicMs) -> Vec<status::Change> {
         let shown = self.timeline.iter().map(|change| status::Change {
             message: change.message.clone(),
             ago_ms: now.ms_since(change.at),

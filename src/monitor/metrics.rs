@@ -30,7 +30,7 @@ pub enum CallKind {
     Other,
 }
 
-pub struct Metrics {
+pub(crate) struct Metrics {
     verdicts: IntCounterVec,
     spared: IntCounterVec,
     durations: HistogramVec,
@@ -92,7 +92,7 @@ fn seconds_left(active: Option<&Override>, now: MonotonicMs) -> f64 {
 }
 
 impl Metrics {
-    pub fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let counter =
             |name, help, labels: &[&str]| IntCounterVec::new(Opts::new(name, help), labels);
         let (per_check, per_verdict) =
@@ -144,7 +144,7 @@ impl Metrics {
         self.retries.with_label_values(&labels).inc_by(outcome.attempts.saturating_sub(1).into());
     }
 
-    pub fn count_refusal(&self, call: CallKind, reason: RefusalReason) {
+    pub(crate) fn count_refusal(&self, call: CallKind, reason: RefusalReason) {
         self.refusals.with_label_values(&[call.into_str(), reason.into_str()]).inc();
     }
 

@@ -18,7 +18,7 @@ mod answer;
 mod container;
 mod evidence;
 mod history;
-pub mod metrics;
+pub(crate) mod metrics;
 mod saver;
 mod standalone;
 mod state;
@@ -44,8 +44,8 @@ use model::{
 use runtime::lock;
 
 #[cfg(any(test, fuzzing))]
-pub use self::history::History;
-pub use self::{
+pub(crate) use self::history::History;
+pub(crate) use self::{
     answer::Answer,
     container::{ContainerMonitor, UnknownContainer},
     saver::StartReason,
@@ -61,7 +61,7 @@ use crate::{
     state::{Folder, now, timestamp},
 };
 
-pub struct Sidecar {
+pub(crate) struct Sidecar {
     pub containers: Vec<Arc<ContainerMonitor>>,
     pub metrics: Arc<Metrics>,
     folder: Option<Folder>,
@@ -70,7 +70,7 @@ pub struct Sidecar {
 }
 
 impl Sidecar {
-    pub fn start(
+    pub(crate) fn start(
         containers: Vec<Container>,
         reuse_for: Duration,
         folder: Option<Folder>,
@@ -99,7 +99,7 @@ impl Sidecar {
     /// Takes in what hooks and probes have left in the state folder, and says whether it could be
     /// read. This comes before every request, because a hook's call may never have reached us.
     /// The folder is nearly always empty and in the kernel's cache, so the read does not wait.
-    pub fn read_markers(&self) -> bool {
+    pub(crate) fn read_markers(&self) -> bool {
         let Some(folder) = &self.folder else { return true };
         let Ok(marker_files) = folder.marker_files() else { return false };
         for file in marker_files {
@@ -121,14 +121,14 @@ impl Sidecar {
     }
 
     /// The kubelet sends no probe to a container that has stopped, so we have to look.
-    pub fn notice_stops(&self) {
+    pub(crate) fn notice_stops(&self) {
         for monitor in &self.containers {
             monitor.with_state(MonitorState::notice_stop);
         }
     }
 
     /// We have been told to stop, perhaps because the whole pod has.
-    pub fn note_signal(&self) {
+    pub(crate) fn note_signal(&self) {
         for monitor in &self.containers {
             monitor.with_state(|state, now| {
                 state.history.note_signal(now);
@@ -138,7 +138,7 @@ impl Sidecar {
     }
 
     /// Puts back any saved gate or checks that have been removed or changed.
-    pub async fn repair_files(&self, limit: Duration) {
+    pub(crate) async fn repair_files(&self, limit: Duration) {
         let repairs = self
             .containers
             .iter()
@@ -146,7 +146,10 @@ impl Sidecar {
         join_all(repairs).await;
     }
 
-    pub async fn status(&self, container: Option<&str>) -> Result<SidecarStatus, UnknownContainer> {
+    pub(crate) async fn status(
+        &self,
+        container: Option<&str>,
+    ) -> Result<SidecarStatus, UnknownContainer> {
         let chosen = match container {
             Some(_) => std::slice::from_ref(self.find(container)?),
             None => &self.containers,
@@ -155,7 +158,7 @@ impl Sidecar {
         Ok(SidecarStatus { version: VERSION.into(), now: timestamp(now()), containers })
     }
 
-    pub fn render_metrics(&self) -> prometheus::Result<String> {
+    pub(crate) fn render_metrics(&self) -> prometheus::Result<String> {
         let snapshots = self.containers.iter().map(|monitor| {
             monitor.with_state(|state, now| Snapshot {
                 name: monitor.name(),
@@ -168,12 +171,15 @@ impl Sidecar {
         self.metrics.render(&Vec::from_iter(snapshots), now())
     }
 
-    pub fn find(&self, name: Option<&str>) -> Result<&Arc<ContainerMonitor>, UnknownContainer> {
+    pub(crate) fn find(
+        &self,
+        name: Option<&str>,
+    ) -> Result<&Arc<ContainerMonitor>, UnknownContainer> {
         container::find_container(&self.containers, name, |monitor| monitor.name())
     }
 
     /// Where the apps listen, as far as the checks tell.
-    pub fn app_addresses(&self) -> HashSet<Address> {
+    pub(crate) fn app_addresses(&self) -> HashSet<Address> {
         let configs = self.containers.iter().map(|monitor| &monitor.config);
         let checks = configs.flat_map(|config| Probe::ALL.map(|probe| &config.checks[probe]));
         checks.flatten().filter_map(|named| named.check.target.address().cloned()).collect()

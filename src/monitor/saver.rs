@@ -14,16 +14,13 @@ use runtime::{lock, threads};
 use tokio::{sync::watch, time::timeout};
 
 use super::{history::History, state::MonitorState};
-use crate::{
-    state,
-    state::{
-        Folder, Stamp,
-        saved::{LoadError, Saved},
-    },
+use crate::state::{
+    self, Folder, Stamp,
+    saved::{LoadError, Saved},
 };
 
 /// Counts the changes made and the changes written.
-pub struct Saver {
+pub(crate) struct Saver {
     pub folder: Folder,
     wanted: watch::Sender<u64>,
     /// The newest change whose write has ended, and whether it succeeded.
@@ -46,12 +43,12 @@ impl Saver {
         saver
     }
 
-    pub fn changed(&self) {
+    pub(crate) fn changed(&self) {
         self.wanted.send_modify(|change| *change += 1);
     }
 
     /// Saves again if someone has removed or changed our files.
-    pub async fn repair(&self, container: &str, limit: Duration) {
+    pub(crate) async fn repair(&self, container: &str, limit: Duration) {
         let Stamps { gate, checks } = *lock(&self.stamps);
         let is_intact = Stamp::matches(gate, &self.folder.gate_file(container))
             && Stamp::matches(checks, &self.folder.checks_file(container));
@@ -62,7 +59,7 @@ impl Saver {
     }
 
     /// Whether every change so far is on disk within that time.
-    pub async fn flush(&self, limit: Duration) -> bool {
+    pub(crate) async fn flush(&self, limit: Duration) -> bool {
         let wanted = *self.wanted.borrow();
         let mut written = self.written.subscribe();
         let caught_up = timeout(limit, written.wait_for(|(change, _)| *change >= wanted)).await;
@@ -127,7 +124,7 @@ impl Saver {
 
 /// How this process came to be serving.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum StartReason {
+pub(crate) enum StartReason {
     /// The sidecar's container has started, so nothing answered for some time before.
     Container,
     /// The supervisor has replaced a process that died, and kept the probes waiting meanwhile.
@@ -135,7 +132,11 @@ pub enum StartReason {
 }
 
 /// The gate as it was saved, or a new one.
-pub fn restore(folder: Option<&Folder>, config: &Container, start: StartReason) -> (Gate, History) {
+pub(crate) fn restore(
+    folder: Option<&Folder>,
+    config: &Container,
+    start: StartReason,
+) -> (Gate, History) {
     let container = config.name.as_str();
     let saved = folder.and_then(|folder| {
         folder.load(container).unwrap_or_else(|why| {
@@ -179,7 +180,7 @@ fn sandbox() -> String {
     format!("{} {}", network.display(), env::var("POD_IP").unwrap_or_default())
 }
 
-pub fn unpack(Saved { mut gate, notes: history, .. }: Saved<History>) -> (Gate, History) {
+pub(crate) fn unpack(Saved { mut gate, notes: history, .. }: Saved<History>) -> (Gate, History) {
     if history.has_exec_readiness {
         gate.recall_readiness_command();
     }

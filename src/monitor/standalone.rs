@@ -17,17 +17,19 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     answer::Answer,
-    container,
-    container::{ContainerMonitor, UnknownContainer},
+    container::{self, ContainerMonitor, UnknownContainer},
     history::History,
     metrics::Metrics,
     saver,
     state::MonitorState,
     work::{Cutoff, SingleFlight},
 };
-use crate::{check::TaskRunner, state, state::Folder};
+use crate::{
+    check::TaskRunner,
+    state::{self, Folder},
+};
 
-pub struct Standalone {
+pub(crate) struct Standalone {
     pub monitor: Arc<ContainerMonitor>,
     /// Where a change is left, and what it would be a change from. `None` if the checks can't
     /// be run, so that what we learn is not to be trusted.
@@ -44,7 +46,7 @@ fn known(state: &MonitorState) -> Known {
 
 /// Which of the container's checks this process can run.
 #[derive(Clone, Copy)]
-pub enum Reach {
+pub(crate) enum Reach {
     /// None, because it may not open the connections that they need.
     Nothing,
     /// It is in another container of the pod, and shares only the network and the state folder.
@@ -66,12 +68,12 @@ impl Reach {
 }
 
 /// What an earlier resident of this container was told, if one has ever joined the sidecar.
-pub fn inherited_standby(folder: &Folder, container: &str) -> Option<StandbySettings> {
+pub(crate) fn inherited_standby(folder: &Folder, container: &str) -> Option<StandbySettings> {
     folder.load::<History>(container).ok()??.notes.standby
 }
 
 impl Standalone {
-    pub fn load(
+    pub(crate) fn load(
         folder: Option<&Folder>,
         container: Option<&str>,
         reach: Reach,
@@ -107,14 +109,14 @@ impl Standalone {
     }
 
     /// Waits for background work until the deadline, and saves.
-    pub async fn finish(&mut self, probe: Probe, deadline: Instant) {
+    pub(crate) async fn finish(&mut self, probe: Probe, deadline: Instant) {
         timeout_at(deadline, self.monitor.workers.finish_background_work()).await.ok();
         self.save(probe);
     }
 
     /// Leaves what has been learned for this probe in the folder. If that fails, the next probe
     /// learns the same again.
-    pub fn save(&mut self, probe: Probe) {
+    pub(crate) fn save(&mut self, probe: Probe) {
         let (saved, now_known) =
             self.monitor.with_state(|state, _| (state.snapshot(), known(state)));
         if let Some((folder, known)) = &mut self.origin
@@ -133,7 +135,7 @@ const MAX_BACKGROUND_TIME: Duration = Duration::from_secs(60);
 
 /// Answers the probes of every container in the sidecar's place. Each answer comes from a new
 /// [`Standalone`], so a hook or an exec probe that has changed the state folder meanwhile is seen.
-pub struct Standby {
+pub(crate) struct Standby {
     folder: Folder,
     containers: Vec<Watched>,
 }
@@ -148,7 +150,7 @@ struct Watched {
 
 impl Standby {
     /// `own` is the container that this process is in.
-    pub fn new(folder: Folder, own: &str, runner: TaskRunner) -> Self {
+    pub(crate) fn new(folder: Folder, own: &str, runner: TaskRunner) -> Self {
         let mut names = folder.containers();
         names.insert(own.into());
         let watch = |name: String| Watched {
@@ -161,7 +163,7 @@ impl Standby {
     }
 
     /// The container's name, and the verdict unless a fault of ours left none.
-    pub async fn probe(
+    pub(crate) async fn probe(
         &self,
         container: Option<&str>,
         probe: Probe,

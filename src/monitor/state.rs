@@ -12,8 +12,7 @@ use model::{
     ending::Ending,
     peers::{Canary, Verdict},
     probe::{Detail, PerProbe, Probe, Sender, Status},
-    text,
-    text::words_without_digits,
+    text::{self, words_without_digits},
 };
 use serde::Deserialize;
 
@@ -25,8 +24,10 @@ use super::{
 };
 use crate::{
     check::progress::{Sample, SampleError},
-    state,
-    state::saved::{Content, MarkerFile, Saved},
+    state::{
+        self,
+        saved::{Content, MarkerFile, Saved},
+    },
 };
 
 /// An app may reword its answer for every probe. After this many times we log it once a minute.
@@ -67,7 +68,7 @@ pub(super) struct PeersCall {
 
 impl PeersCall {
     /// What has come of the call, if it got no verdict.
-    pub fn failure(&self) -> Option<String> {
+    pub(crate) fn failure(&self) -> Option<String> {
         let why = self.answer.as_ref().as_ref().err()?;
         Some(match self.held_for {
             Some(_) => format!("the hold went on, although {why}"),
@@ -111,7 +112,7 @@ pub(super) struct Latest {
 }
 
 impl MonitorState {
-    pub fn new(config: Container, gate: Gate, history: History) -> Self {
+    pub(crate) fn new(config: Container, gate: Gate, history: History) -> Self {
         let (config, (recent, evidence, marker_files)) = (Arc::new(config), Default::default());
         let observed_since = state::now();
         Self {
@@ -127,7 +128,7 @@ impl MonitorState {
         }
     }
 
-    pub fn app_run(&self) -> AppRun {
+    pub(crate) fn app_run(&self) -> AppRun {
         let Generation { number, started_at, .. } = *self.gate.generation();
         let started_at =
             self.history.container_started_at.map_or(started_at, |at| at.min(started_at));
@@ -136,7 +137,7 @@ impl MonitorState {
     }
 
     /// Gives a probe to the gate.
-    pub fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
+    pub(crate) fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
         let before = *self.gate.generation();
         self.evidence.sample(now);
         // A probe never overlaps itself, so its last command has ended even if we were not told.
@@ -147,7 +148,7 @@ impl MonitorState {
     }
 
     /// Gives the result to the gate, and keeps the words that later answers will need.
-    pub fn finish(&mut self, ticket: Ticket, found: &Observation, now: MonotonicMs) -> Step {
+    pub(crate) fn finish(&mut self, ticket: Ticket, found: &Observation, now: MonotonicMs) -> Step {
         let (before, doubted) = (*self.gate.generation(), self.gate.doubted_dependencies());
         let is_startup_result = self.gate.can_latch(ticket) && !self.gate.is_latched();
         let step = self.gate.finish(ticket, found.result, now);
@@ -197,7 +198,7 @@ impl MonitorState {
     }
 
     /// The canary that we are being held for.
-    pub fn held_for(&self) -> Option<Canary> {
+    pub(crate) fn held_for(&self) -> Option<Canary> {
         self.peers.as_ref().filter(|_| self.is_held_by_peers())?.held_for.clone()
     }
 
@@ -206,7 +207,7 @@ impl MonitorState {
     }
 
     /// What the controller has said of a failure that the container has not got over.
-    pub fn verdict_of_peers(&self) -> Option<&Verdict> {
+    pub(crate) fn verdict_of_peers(&self) -> Option<&Verdict> {
         self.peers.as_ref().filter(|call| !call.is_over)?.answer.as_ref().as_ref().ok()
     }
 
@@ -225,7 +226,7 @@ impl MonitorState {
     }
 
     /// Says which dependencies grant no hold, if there are any.
-    pub fn doubt(&self) -> Option<String> {
+    pub(crate) fn doubt(&self) -> Option<String> {
         let dependencies = self.config.dependencies.iter().enumerate();
         let doubted = dependencies
             .filter(|(position, _)| {
@@ -240,7 +241,12 @@ impl MonitorState {
     }
 
     /// Adds the app's vitals to a timeout of its own checks.
-    pub fn explain(&self, ticket: Ticket, mut found: Observation, now: MonotonicMs) -> Observation {
+    pub(crate) fn explain(
+        &self,
+        ticket: Ticket,
+        mut found: Observation,
+        now: MonotonicMs,
+    ) -> Observation {
         if matches!(ticket.work, Work::Checks(_) | Work::Command) {
             let since = self.recent.failing_since[ticket.request.probe];
             self.evidence.explain(&mut found, since.unwrap_or(ticket.issued_at), now);
@@ -249,12 +255,12 @@ impl MonitorState {
     }
 
     /// The results that an answer after this ticket is about.
-    pub fn results_of(&self, ticket: Ticket, output: Observation) -> Observation {
+    pub(crate) fn results_of(&self, ticket: Ticket, output: Observation) -> Observation {
         if ticket.work.is_for_a_hold() { self.recent.liveness.clone() } else { output }
     }
 
     /// Looks whether the container has stopped, and returns whether it has.
-    pub fn notice_stop(&mut self, now: MonotonicMs) -> bool {
+    pub(crate) fn notice_stop(&mut self, now: MonotonicMs) -> bool {
         if self.history.stopped_at.is_none() && self.evidence.has_app_exited() {
             self.history.stopped_at = Some(now);
             let ending = Ending::of(&self.history.observed(&self.config, Detail::Full, now), None);
@@ -264,7 +270,7 @@ impl MonitorState {
     }
 
     /// Keeps an answer, and logs it if it differs from the last.
-    pub fn record(&mut self, answer: &Answer, sender: Sender, now: MonotonicMs) {
+    pub(crate) fn record(&mut self, answer: &Answer, sender: Sender, now: MonotonicMs) {
         // The container has been started again, and the kubelet died before it ran our hook.
         let is_long_stopped = |at| now.since(at) > PROBED_AFTER_STOP;
         if sender != Sender::Other && self.history.stopped_at.is_some_and(is_long_stopped) {
@@ -324,14 +330,14 @@ impl MonitorState {
     }
 
     /// Logs a change of the gate, and puts it in the timeline and on disk.
-    pub fn announce(&mut self, message: String, at: MonotonicMs) {
+    pub(crate) fn announce(&mut self, message: String, at: MonotonicMs) {
         let (container, generation) = (&self.config.name, self.gate.generation().number);
         tracing::info!(container, generation, "{message}");
         self.history.note(message, at);
         self.is_unsaved = true;
     }
 
-    pub fn announce_latch(&mut self, at: MonotonicMs) {
+    pub(crate) fn announce_latch(&mut self, at: MonotonicMs) {
         let took = rough(at.since(self.gate.generation().started_at));
         let passed = self.config.latch_on.word();
         let effect = if self.config.holds.observe { "observed" } else { "enforced" };
@@ -339,7 +345,7 @@ impl MonitorState {
     }
 
     /// No timer runs while we are idle, so the end of a pause or a drain is noticed afterwards.
-    pub fn clear_expired(&mut self, now: MonotonicMs) {
+    pub(crate) fn clear_expired(&mut self, now: MonotonicMs) {
         for (kind, message) in
             [(OverrideKind::Pause, "the pause ran out"), (OverrideKind::Drain, "the drain ran out")]
         {
@@ -350,12 +356,12 @@ impl MonitorState {
         }
     }
 
-    pub fn snapshot(&self) -> Saved<History> {
+    pub(crate) fn snapshot(&self) -> Saved<History> {
         Saved::new(self.config.limits, self.gate.clone(), self.history.clone())
     }
 
     /// Applies a file from the markers' folder, unless that has been done already.
-    pub fn apply_marker_file(&mut self, file: &MarkerFile, now: MonotonicMs) {
+    pub(crate) fn apply_marker_file(&mut self, file: &MarkerFile, now: MonotonicMs) {
         if !self.marker_files.insert(file.file_name.clone()) {
             return;
         }
@@ -387,7 +393,7 @@ impl MonitorState {
         self.is_unsaved = true;
     }
 
-    pub fn reset(&mut self, name: Option<&str>, pause: Option<Duration>, at: MonotonicMs) {
+    pub(crate) fn reset(&mut self, name: Option<&str>, pause: Option<Duration>, at: MonotonicMs) {
         let ended = *self.gate.generation();
         if !self.gate.reset(name, at) {
             return;
@@ -428,7 +434,7 @@ impl MonitorState {
         }
     }
 
-    pub fn begin_override(
+    pub(crate) fn begin_override(
         &mut self,
         kind: OverrideKind,
         span: Duration,
@@ -443,7 +449,7 @@ impl MonitorState {
         self.announce_with_reason(format!("{what} for {}", rough(span)), reason, now)
     }
 
-    pub fn resume(&mut self, reason: Option<&str>, now: MonotonicMs) -> String {
+    pub(crate) fn resume(&mut self, reason: Option<&str>, now: MonotonicMs) -> String {
         let kinds = [OverrideKind::Pause, OverrideKind::Drain];
         let ended = match kinds.map(|kind| self.gate.end_override(kind, now)) {
             [true, true] => "the pause and the drain",

@@ -13,7 +13,7 @@ use super::{
     answer::{Answer, Observation},
     state::{MonitorState, Recent},
 };
-use crate::check::{progress, progress::SampleError};
+use crate::check::progress::{self, SampleError};
 
 const NO_HOOK_HINT: &str =
     "no postStart call has ever arrived, so a restarted app's boot is not protected";

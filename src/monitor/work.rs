@@ -25,9 +25,8 @@ use tokio::time::Instant;
 
 use super::{answer::Observation, metrics::Metrics};
 use crate::{
-    check,
     check::{
-        App, CheckResult, Extension, Resident, TaskRunner,
+        self, App, CheckResult, Extension, Resident, TaskRunner,
         deadline::Waiter,
         peers::Controller,
         progress::{Sample, SampleError},
@@ -38,7 +37,7 @@ use crate::{
 /// When a caller must have some answer. What it is told then is for that caller alone: the check
 /// goes on, and its real result is the one that is recorded.
 #[derive(Clone, Copy)]
-pub enum Cutoff {
+pub(crate) enum Cutoff {
     Never,
     /// A check that takes longer has timed out.
     Timeout(Instant),
@@ -87,7 +86,7 @@ struct CheckGroup {
 }
 
 impl Workers {
-    pub fn new(
+    pub(crate) fn new(
         config: Arc<Container>,
         reuse_for: Duration,
         metrics: Arc<Metrics>,
@@ -124,7 +123,7 @@ impl Workers {
     }
 
     /// The work begins at once, and goes on whether or not its future is polled.
-    pub fn start(&self, work: Work, run: AppRun) -> BoxFuture<'static, Observation> {
+    pub(crate) fn start(&self, work: Work, run: AppRun) -> BoxFuture<'static, Observation> {
         match (work, &self.config.progress) {
             (Work::Checks(probe), _) => self.start_checks(probe, run).boxed(),
             (Work::Dependencies | Work::VerifyDependencies, _) => {
@@ -155,7 +154,7 @@ impl Workers {
         }
     }
 
-    pub fn ask_peers(
+    pub(crate) fn ask_peers(
         &self,
         canary: Option<Canary>,
         run: AppRun,
@@ -187,7 +186,7 @@ impl Workers {
         call.map(|_| Observation::default()).boxed()
     }
 
-    pub fn start_checks(
+    pub(crate) fn start_checks(
         &self,
         probe: Probe,
         run: AppRun,
@@ -223,7 +222,7 @@ impl Workers {
     }
 
     /// Takes the result of a command that the caller has run.
-    pub fn command_output(&self, probe: Probe, result: &ExecResult) -> Observation {
+    pub(crate) fn command_output(&self, probe: Probe, result: &ExecResult) -> Observation {
         let outcome = check::result::of_command(result);
         observe(&self.metrics, &self.config.name, probe, "exec", &outcome);
         let names = vec!["exec".into()].into();
@@ -231,7 +230,7 @@ impl Workers {
     }
 
     /// What stands for the work's output when a caller's cutoff comes first.
-    pub fn cut_short(&self, work: Work, cutoff: Cutoff, waited: Duration) -> Observation {
+    pub(crate) fn cut_short(&self, work: Work, cutoff: Cutoff, waited: Duration) -> Observation {
         let Work::Checks(probe) = work else { return Observation::default() };
         self.groups[probe].results(|check| match cutoff {
             Cutoff::Early(_) => CheckResult::lost(&check.target),
@@ -240,14 +239,14 @@ impl Workers {
     }
 
     /// Keeps the work that has just been started from timing out. `None` if it has no patient check.
-    pub fn waiter(&self, work: Work) -> Option<Waiter> {
+    pub(crate) fn waiter(&self, work: Work) -> Option<Waiter> {
         let Work::Checks(probe) = work else { return None };
         let group = &self.groups[probe];
         group.checks.iter().find(|check| check.retry_policy.is_patient)?;
         Some(lock(&group.runs.latest).as_ref()?.extension.waiter())
     }
 
-    pub fn slot(&self, work: Work) -> &Slot {
+    pub(crate) fn slot(&self, work: Work) -> &Slot {
         match work {
             Work::Checks(probe) => &self.slots.checks[probe],
             Work::Progress | Work::Command => &self.slots.progress,
@@ -260,7 +259,7 @@ impl Workers {
     }
 
     /// Waits for the work that no caller is waiting for.
-    pub async fn finish_background_work(&self) {
+    pub(crate) async fn finish_background_work(&self) {
         let others = [Work::Progress, Work::Activity, Work::VerifyDependencies, Work::Recovery];
         let kinds = Probe::ALL.map(Work::Checks).into_iter().chain(others);
         join_all(kinds.map(|work| self.slot(work).lock())).await;
@@ -289,7 +288,7 @@ const JOIN_WINDOW: Duration = Duration::from_millis(100);
 ///
 /// Only callers who come at nearly the same time share a run. A later caller would inherit an older
 /// deadline, and could be told of a timeout where the kubelet's own probe would have passed.
-pub struct SingleFlight<T> {
+pub(crate) struct SingleFlight<T> {
     reuse_for: Duration,
     latest: Mutex<Option<Run<T>>>,
 }
@@ -302,15 +301,19 @@ struct Run<T> {
 }
 
 /// The result of a run that may still be going. It is `None` if the work panicked.
-pub type Pending<T> = Shared<BoxFuture<'static, Option<T>>>;
+pub(crate) type Pending<T> = Shared<BoxFuture<'static, Option<T>>>;
 
 impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
-    pub fn new(reuse_for: Duration) -> Self {
+    pub(crate) fn new(reuse_for: Duration) -> Self {
         Self { reuse_for, latest: Mutex::new(None) }
     }
 
     /// Joins this generation's run, or starts one. It goes on whether or not anyone waits.
-    pub fn join<F>(&self, generation: u64, work: impl FnOnce(Arc<Extension>) -> F) -> Pending<T>
+    pub(crate) fn join<F>(
+        &self,
+        generation: u64,
+        work: impl FnOnce(Arc<Extension>) -> F,
+    ) -> Pending<T>
     where
         F: Future<Output = T> + Send + 'static,
     {

@@ -45,7 +45,7 @@ const MIN_WITHIN_WITHOUT_CONTROL: Duration = Duration::from_millis(500);
 /// A disk that hangs must not make the sidecar look dead.
 const SAVE_WAIT: Duration = Duration::from_millis(250);
 
-pub struct AppState {
+pub(crate) struct AppState {
     pub sidecar: Sidecar,
     /// Where we listen.
     pub address: SocketAddr,
@@ -55,7 +55,7 @@ pub struct AppState {
     pub repairer: Repairer,
 }
 
-pub struct RequestContext {
+pub(crate) struct RequestContext {
     pub state: Arc<AppState>,
     pub caller: Caller,
     pub head: Parts,
@@ -65,7 +65,7 @@ pub struct RequestContext {
 
 /// Every parameter that any route takes.
 #[derive(Default, Deserialize)]
-pub struct Parameters {
+pub(crate) struct Parameters {
     pub container: Option<String>,
     pub verbose: Option<String>,
     pub within: Option<String>,
@@ -84,27 +84,32 @@ pub struct Parameters {
 
 impl AppState {
     /// A hook may have left a reset in the state folder, which has to count before any answer.
-    pub fn read_markers(self: &Arc<Self>) {
+    pub(crate) fn read_markers(self: &Arc<Self>) {
         // Without a supervisor, nothing else would notice a wiped folder.
         if !self.sidecar.read_markers() {
             self.start_repair();
         }
     }
 
-    pub fn start_repair(self: &Arc<Self>) {
+    pub(crate) fn start_repair(self: &Arc<Self>) {
         if !self.repairer.is_busy() {
             tokio::spawn(self.clone().repair());
         }
     }
 
     /// Puts back whatever is missing from the state folder, and looks for containers that have stopped.
-    pub async fn repair(self: Arc<Self>) {
+    pub(crate) async fn repair(self: Arc<Self>) {
         self.sidecar.notice_stops();
         self.repairer.repair().await;
         self.sidecar.repair_files(SAVE_WAIT).await;
     }
 
-    pub fn refuse(&self, head: &Parts, reason: RefusalReason, message: impl ToString) -> Rejection {
+    pub(crate) fn refuse(
+        &self,
+        head: &Parts,
+        reason: RefusalReason,
+        message: impl ToString,
+    ) -> Rejection {
         let message = message.to_string();
         self.refusals.record(head, reason, &message);
         let routes = if reason == RefusalReason::UnknownRoute { routes::ALL } else { &[] };
@@ -129,21 +134,21 @@ impl FromRequest<Arc<AppState>> for RequestContext {
 }
 
 impl RequestContext {
-    pub fn refuse(&self, reason: RefusalReason, message: impl ToString) -> Rejection {
+    pub(crate) fn refuse(&self, reason: RefusalReason, message: impl ToString) -> Rejection {
         self.state.refuse(&self.head, reason, message)
     }
 
-    pub fn bad_request(&self, message: impl ToString) -> Rejection {
+    pub(crate) fn bad_request(&self, message: impl ToString) -> Rejection {
         self.refuse(RefusalReason::BadRequest, message)
     }
 
-    pub fn monitor(&self) -> Result<&Arc<ContainerMonitor>, Rejection> {
+    pub(crate) fn monitor(&self) -> Result<&Arc<ContainerMonitor>, Rejection> {
         let found = self.state.sidecar.find(self.parameters.container.as_deref());
         found.map_err(|error| self.refuse(RefusalReason::UnknownContainer, error))
     }
 
     /// The monitor, once it knows what this probe has cost the app's container.
-    pub fn monitor_for_probe(&self) -> Result<&Arc<ContainerMonitor>, Rejection> {
+    pub(crate) fn monitor_for_probe(&self) -> Result<&Arc<ContainerMonitor>, Rejection> {
         let monitor = self.monitor()?;
         if let Some(micros) = self.parameters.cpu_us.filter(|_| self.caller.has_control) {
             monitor.discount(Duration::from_micros(micros));
@@ -151,23 +156,23 @@ impl RequestContext {
         Ok(monitor)
     }
 
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T, Rejection> {
+    pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T, Rejection> {
         serde_json::from_slice(&self.body)
             .map_err(|error| self.bad_request(text::one_line(&error.to_string(), 200)))
     }
 
     /// The open files that came with the request.
-    pub fn passed_files(&self) -> Vec<OwnedFd> {
+    pub(crate) fn passed_files(&self) -> Vec<OwnedFd> {
         self.head.extensions.get().map(Descriptors::take).unwrap_or_default()
     }
 
-    pub fn detail(&self) -> Detail {
+    pub(crate) fn detail(&self) -> Detail {
         if self.caller.has_control { Detail::Full } else { self.state.process.detail }
     }
 
     /// `readylatch probe` has to end before the kubelet's timeout, so it says when it needs an
     /// answer by.
-    pub fn cutoff(&self) -> Result<Cutoff, Rejection> {
+    pub(crate) fn cutoff(&self) -> Result<Cutoff, Rejection> {
         let Some(within) = &self.parameters.within else { return Ok(Cutoff::Never) };
         let within =
             duration::parse(within).map_err(|e| self.bad_request(format!("within: {e}")))?;
@@ -178,7 +183,7 @@ impl RequestContext {
 }
 
 /// A [`Refusal`] as an HTTP response.
-pub struct Rejection(pub Refusal);
+pub(crate) struct Rejection(pub Refusal);
 
 impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
@@ -193,7 +198,7 @@ impl IntoResponse for Rejection {
 }
 
 /// Like axum's `Json`, but it ends in a newline, for whoever reads it in a terminal.
-pub struct JsonLine<T>(pub T);
+pub(crate) struct JsonLine<T>(pub T);
 
 impl<T: Serialize> IntoResponse for JsonLine<T> {
     fn into_response(self) -> Response {
@@ -206,11 +211,11 @@ impl<T: Serialize> IntoResponse for JsonLine<T> {
 }
 
 /// This keeps a load balancer or a monitor from being counted. It is no defence against a liar.
-pub fn sender_of(headers: &HeaderMap) -> Sender {
+pub(crate) fn sender_of(headers: &HeaderMap) -> Sender {
     headers.get(USER_AGENT).map_or(Sender::Other, |agent| Sender::of(agent.as_bytes()))
 }
 
-pub fn has_hook_token(process: &Process, headers: &HeaderMap) -> bool {
+pub(crate) fn has_hook_token(process: &Process, headers: &HeaderMap) -> bool {
     let offered = headers
         .get(AUTHORIZATION)
         .and_then(|value| str::from_utf8(value.as_bytes()).ok()?.split_once(' '));
@@ -229,7 +234,7 @@ const LINES_A_MINUTE: u32 = 20;
 /// Logs and counts the calls that we don't carry out. The kubelet ignores an httpGet hook's status
 /// (`runHTTPHandler` in pkg/kubelet/lifecycle/handlers.go), so these are the only signs of a hook
 /// that does nothing.
-pub struct Refusals {
+pub(crate) struct Refusals {
     metrics: Arc<Metrics>,
     hook_limit: Mutex<LogRateLimit>,
     other_limit: Mutex<LogRateLimit>,
@@ -241,12 +246,12 @@ struct LogRateLimit {
 }
 
 impl Refusals {
-    pub fn new(metrics: Arc<Metrics>) -> Self {
+    pub(crate) fn new(metrics: Arc<Metrics>) -> Self {
         let rate_limit = || Mutex::new(LogRateLimit { since: Instant::now(), used: 0 });
         Self { metrics, hook_limit: rate_limit(), other_limit: rate_limit() }
     }
 
-    pub fn record(&self, head: &Parts, reason: RefusalReason, message: &str) {
+    pub(crate) fn record(&self, head: &Parts, reason: RefusalReason, message: &str) {
         let call = call_kind(head);
         self.metrics.count_refusal(call, reason);
         let mut rate_limit =

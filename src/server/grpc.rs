@@ -5,8 +5,7 @@ use axum::{body::Body, extract::Request, response::IntoResponse};
 use futures_util::stream::Empty;
 use model::{
     control::RefusalReason,
-    probe,
-    probe::{Detail, Probe, Sender},
+    probe::{self, Detail, Probe, Sender},
     text,
 };
 use tonic::Status;
@@ -20,10 +19,10 @@ use tower::ServiceExt;
 use super::context::{RequestContext, sender_of};
 use crate::monitor::{Answer, Cutoff};
 
-pub const ROUTE: &str = "/grpc.health.v1.Health/{method}";
+pub(crate) const ROUTE: &str = "/grpc.health.v1.Health/{method}";
 
 /// What gives the verdicts: the sidecar, or a standby.
-pub trait Backend: Send + Sync + 'static {
+pub(crate) trait Backend: Send + Sync + 'static {
     /// The verdict, and how much of it the caller may see.
     fn probe(
         &self,
@@ -55,12 +54,15 @@ impl Backend for RequestContext {
     }
 }
 
-pub async fn answer(context: RequestContext) -> impl IntoResponse {
+pub(crate) async fn answer(context: RequestContext) -> impl IntoResponse {
     let request = Request::from_parts(context.head.clone(), Body::from(context.body.clone()));
     answer_from(context, request).await
 }
 
-pub async fn answer_from<B: Backend>(backend: B, request: Request) -> impl IntoResponse + use<B> {
+pub(crate) async fn answer_from<B: Backend>(
+    backend: B,
+    request: Request,
+) -> impl IntoResponse + use<B> {
     // Without a limit, the length in a message's prefix, which the caller chooses, is allocated.
     HealthServer::new(Service(backend)).max_decoding_message_size(1024).oneshot(request).await
 }

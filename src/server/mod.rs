@@ -17,7 +17,7 @@ mod error;
 mod grpc;
 mod repair;
 mod routes;
-pub mod sockets;
+pub(crate) mod sockets;
 mod standby;
 mod supervise;
 
@@ -55,19 +55,17 @@ use self::{
     sockets::Listeners,
     supervise::{HEARTBEAT_INTERVAL, Parent},
 };
-pub use self::{error::ServeError, standby::stand_in};
+pub(crate) use self::{error::ServeError, standby::stand_in};
 use crate::{
-    check,
-    check::peers::Controller,
+    check::{self, peers::Controller},
     monitor::{Sidecar, StartReason},
-    state,
-    state::{Folder, files},
+    state::{self, Folder, files},
 };
 
 /// A scrape is our one large answer, and a caller need not read it.
 const MAX_UNREAD_SCRAPES: usize = 16;
 
-pub async fn serve(config: Config) -> Result<(), ServeError> {
+pub(crate) async fn serve(config: Config) -> Result<(), ServeError> {
     // First of all: PID 1 has no default action, so an earlier SIGTERM would be lost.
     let signals = Signals::listen()?;
     let attached = Parent::of_worker().map_err(ServeError::Attach)?;

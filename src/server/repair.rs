@@ -20,7 +20,7 @@ use crate::{
 /// A stuck disk must not keep `/ping` from answering.
 const REPAIR_WAIT: Duration = Duration::from_secs(2);
 
-pub struct Repairer(Arc<Mutex<Files>>);
+pub(crate) struct Repairer(Arc<Mutex<Files>>);
 
 struct Files {
     folder: Option<Folder>,
@@ -35,7 +35,7 @@ struct Files {
 }
 
 impl Repairer {
-    pub fn new(
+    pub(crate) fn new(
         folder: Option<Folder>,
         binds_socket: bool,
         install_to: Option<PathBuf>,
@@ -59,11 +59,11 @@ impl Repairer {
         (Self(Arc::new(Mutex::new(files))), receiver)
     }
 
-    pub fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         self.0.try_lock().is_err()
     }
 
-    pub async fn repair(&self) {
+    pub(crate) async fn repair(&self) {
         timeout(REPAIR_WAIT, self.repair_however_long()).await.ok();
     }
 

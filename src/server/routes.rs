@@ -34,7 +34,7 @@ use super::{
 };
 use crate::{monitor::Answer, state::saved::Marker};
 
-pub fn router(state: Arc<AppState>) -> Router {
+pub(crate) fn router(state: Arc<AppState>) -> Router {
     let probe = |probe| get(move |context| answer_probe(probe, context));
     let control = Router::new()
         .route(routes::PAUSE, post(|context| begin_override(OverrideKind::Pause, context)))
@@ -127,7 +127,7 @@ async fn answer_probe(probe: Probe, context: RequestContext) -> Result<Response,
     ))
 }
 
-pub fn probe_response(
+pub(crate) fn probe_response(
     answer: &Answer,
     container: &str,
     detail: Detail,
@@ -170,7 +170,7 @@ fn verbose(report: &Report) -> String {
 
 type Reply<T> = Result<JsonLine<T>, Rejection>;
 
-pub async fn require_control(
+pub(crate) async fn require_control(
     State(state): State<Arc<AppState>>,
     request: Request,
     next: Next,
@@ -188,7 +188,7 @@ fn ways_in(state: &AppState) -> String {
     format!("this route needs control: the socket in --state-dir{loopback}")
 }
 
-pub async fn poststart(context: RequestContext) -> Reply<Ack> {
+pub(crate) async fn poststart(context: RequestContext) -> Reply<Ack> {
     let RequestContext { state, caller, head, parameters, .. } = &context;
     if !caller.has_control && !has_hook_token(&state.process, &head.headers) {
         return Err(if head.headers.contains_key(AUTHORIZATION) {
@@ -220,17 +220,17 @@ pub async fn poststart(context: RequestContext) -> Reply<Ack> {
     Ok(JsonLine(ack))
 }
 
-pub async fn hook_failed(context: RequestContext) -> Reply<Ack> {
+pub(crate) async fn hook_failed(context: RequestContext) -> Reply<Ack> {
     let how = context.parameters.reason.as_deref().unwrap_or_default();
     Ok(JsonLine(context.monitor()?.note_failed_hook(how).await))
 }
 
-pub async fn prestop(context: RequestContext) -> Reply<LivenessFailures> {
+pub(crate) async fn prestop(context: RequestContext) -> Reply<LivenessFailures> {
     Ok(JsonLine(context.monitor()?.liveness_failures()))
 }
 
 /// `/pause` and `/drain`.
-pub async fn begin_override(kind: OverrideKind, context: RequestContext) -> Reply<Ack> {
+pub(crate) async fn begin_override(kind: OverrideKind, context: RequestContext) -> Reply<Ack> {
     let (monitor, reason) = (context.monitor()?, context.parameters.reason.as_deref());
     match context.parameters.span.as_deref().map(duration::parse_override) {
         Some(Ok(span)) => (monitor.begin_override(kind, span, reason).await.map(JsonLine))
@@ -240,22 +240,22 @@ pub async fn begin_override(kind: OverrideKind, context: RequestContext) -> Repl
     }
 }
 
-pub async fn resume(context: RequestContext) -> Reply<Ack> {
+pub(crate) async fn resume(context: RequestContext) -> Reply<Ack> {
     Ok(JsonLine(context.monitor()?.resume(context.parameters.reason.as_deref()).await))
 }
 
-pub async fn status(context: RequestContext) -> Reply<SidecarStatus> {
+pub(crate) async fn status(context: RequestContext) -> Reply<SidecarStatus> {
     let status = context.state.sidecar.status(context.parameters.container.as_deref()).await;
     status.map(JsonLine).map_err(|error| context.refuse(RefusalReason::UnknownContainer, error))
 }
 
-pub async fn begin_exec(context: RequestContext) -> Reply<ExecStep> {
+pub(crate) async fn begin_exec(context: RequestContext) -> Reply<ExecStep> {
     Ok(JsonLine(
         context.monitor_for_probe()?.begin_exec(probe_of(&context)?, context.cutoff()?).await,
     ))
 }
 
-pub async fn end_exec(context: RequestContext) -> Reply<Report> {
+pub(crate) async fn end_exec(context: RequestContext) -> Reply<Report> {
     let (monitor, probe) = (context.monitor_for_probe()?, probe_of(&context)?);
     Ok(JsonLine(
         monitor

@@ -19,13 +19,13 @@ const STANDBY_START_TIME: Duration = Duration::from_secs(3);
 /// A standby shares the app's CPU limit, so it may be slow to answer.
 const HAND_OVER_TIME: Duration = Duration::from_secs(10);
 
-pub struct Listeners {
+pub(crate) struct Listeners {
     pub port: net::TcpListener,
     pub socket: Option<unix::net::UnixListener>,
 }
 
 impl Listeners {
-    pub fn bind(listen: Listen, folder: Option<&Folder>) -> Result<Self, ServeError> {
+    pub(crate) fn bind(listen: Listen, folder: Option<&Folder>) -> Result<Self, ServeError> {
         let Some(folder) = folder else {
             return Ok(Self { port: bind_port(listen)?, socket: None });
         };

@@ -19,8 +19,7 @@ use model::{
 };
 use runtime::{
     server::{HttpServer, Incoming, Mode},
-    sockets,
-    sockets::register_socket,
+    sockets::{self, register_socket},
 };
 use tokio::{
     net::{TcpListener, UnixListener},
@@ -30,8 +29,7 @@ use tonic::Status;
 
 use super::{
     context::{Parameters, sender_of},
-    grpc,
-    grpc::Backend,
+    grpc::{self, Backend},
     routes::probe_response,
     supervise::Parent,
 };
@@ -54,7 +52,7 @@ struct StandbyState {
 
 /// `container` is the one that this process is in. Returns once a sidecar has the port again, or the
 /// resident has gone.
-pub async fn stand_in(
+pub(crate) async fn stand_in(
     folder: Folder,
     container: &str,
     detail: Detail,

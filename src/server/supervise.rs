@@ -23,7 +23,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
     io::AsyncReadExt,
     process::{Child, Command},
-    signal::{unix, unix::SignalKind},
+    signal::unix::{self, SignalKind},
     time::{Instant, sleep, timeout},
 };
 
@@ -36,7 +36,7 @@ const START_TIME: Duration = Duration::from_secs(1);
 const MAX_FAILED_STARTS: u32 = 10;
 const PAUSE_AFTER_FAILED_START: Duration = Duration::from_millis(20);
 
-pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// We count waits and not time. If the whole container is throttled or paused, the worker has had no
 /// more chance to run than we have, and that costs it only one.
 const HEARTBEAT_WAIT: Duration = Duration::from_millis(1250);
@@ -50,7 +50,10 @@ const ALIVE: u8 = 0;
 const HAS_SERVED: u8 = 1;
 
 /// Returns when the worker has been told to stop, and has.
-pub async fn supervise(listeners: &Listeners, mut signals: Signals) -> Result<(), ServeError> {
+pub(crate) async fn supervise(
+    listeners: &Listeners,
+    mut signals: Signals,
+) -> Result<(), ServeError> {
     let program = std::env::current_exe()?;
     // A sandbox may lack such timers, and we can do without.
     let _timer = keep_running(LONGEST_STOP).ok();
@@ -138,15 +141,15 @@ fn register(channel: UnixStream) -> io::Result<tokio::net::UnixStream> {
 
 /// The socket to the process that has started us and passed us what to listen on. For a worker that
 /// is the supervisor, and for a standby the resident.
-pub struct Parent(tokio::net::UnixStream);
+pub(crate) struct Parent(tokio::net::UnixStream);
 
 impl Parent {
     /// `None` if this process is not a worker.
-    pub fn of_worker() -> io::Result<Option<(Self, Listeners, StartReason)>> {
+    pub(crate) fn of_worker() -> io::Result<Option<(Self, Listeners, StartReason)>> {
         std::env::var_os(WORKER_VARIABLE).map(|_| Self::attach()).transpose()
     }
 
-    pub fn attach() -> io::Result<(Self, Listeners, StartReason)> {
+    pub(crate) fn attach() -> io::Result<(Self, Listeners, StartReason)> {
         let channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         let mut is_replacement = [0];
         let mut sockets = sockets::receive_files(&channel, &mut is_replacement)?.1.into_iter();
@@ -157,21 +160,21 @@ impl Parent {
         Ok((Self(register(channel)?), listeners, start))
     }
 
-    pub fn report_alive(&self) {
+    pub(crate) fn report_alive(&self) {
         rustix::io::write(&self.0, &[ALIVE]).ok();
     }
 
-    pub fn report_serving(&self) {
+    pub(crate) fn report_serving(&self) {
         rustix::io::write(&self.0, &[HAS_SERVED]).ok();
     }
 
     /// To the parent, this looks as if we had exited.
-    pub fn leave(self) {
+    pub(crate) fn leave(self) {
         rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both).ok();
     }
 
     /// Returns once the parent has ended, or has closed its end.
-    pub async fn has_gone(&self) {
+    pub(crate) async fn has_gone(&self) {
         while self.0.readable().await.is_ok() {
             if !self.0.try_read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock) {
                 return;
@@ -185,7 +188,7 @@ impl Parent {
 /// A script in a pod that shares its processes can stop all of ours. They would then keep the port and
 /// answer nothing, and with no probe of its own the kubelet would never replace the sidecar.
 #[cfg(target_os = "linux")]
-pub fn keep_running(interval: Duration) -> io::Result<impl Sized> {
+pub(crate) fn keep_running(interval: Duration) -> io::Result<impl Sized> {
     use nix::{
         sys::{
             signal::{SigEvent, SigevNotify, Signal},

@@ -6,14 +6,14 @@ use model::duration::MonotonicMs;
 use rustix::time::{ClockId, clock_gettime};
 
 /// Every process on the node shares this clock, and nobody can set it.
-pub fn now() -> MonotonicMs {
+pub(crate) fn now() -> MonotonicMs {
     let time = clock_gettime(ClockId::Monotonic);
     MonotonicMs(u64::try_from(time.tv_sec * 1000 + time.tv_nsec / 1_000_000).unwrap_or_default())
 }
 
 /// When that was, by the wall clock as it is set now.
 #[expect(clippy::disallowed_methods, reason = "no timer depends on the result")]
-pub fn wall_time(at: MonotonicMs) -> SystemTime {
+pub(crate) fn wall_time(at: MonotonicMs) -> SystemTime {
     let (now, wall) = (now(), SystemTime::now());
     let moved =
         if at > now { wall.checked_add(at.since(now)) } else { wall.checked_sub(now.since(at)) };
@@ -21,7 +21,7 @@ pub fn wall_time(at: MonotonicMs) -> SystemTime {
 }
 
 /// The same in RFC 3339, which can hold only the years from 1970 to 9999.
-pub fn timestamp(at: MonotonicMs) -> String {
+pub(crate) fn timestamp(at: MonotonicMs) -> String {
     let latest = UNIX_EPOCH + Duration::from_secs(253_402_300_799);
     humantime::format_rfc3339_millis(wall_time(at).clamp(UNIX_EPOCH, latest)).to_string()
 }

@@ -1,10 +1,8 @@
 //! Writes and removes files in a folder where another container may have left anything.
 
 use std::{
-    fs,
-    fs::{File, Permissions},
-    io,
-    io::Read,
+    fs::{self, File, Permissions},
+    io::{self, Read},
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::Path,
 };
@@ -13,7 +11,7 @@ use super::clock::now;
 
 /// Tells whether a file is still the one that we left, without reading it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp {
+pub(crate) struct Stamp {
     inode: u64,
     size: u64,
     mode: u32,
@@ -21,14 +19,14 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    pub fn of(path: &Path) -> Option<Self> {
+    pub(crate) fn of(path: &Path) -> Option<Self> {
         let file = path.symlink_metadata().ok()?;
         let changed = (file.ctime(), file.ctime_nsec());
         Some(Self { inode: file.ino(), size: file.len(), mode: file.mode(), changed })
     }
 
     /// Whether the file is there, and is the one that the stamp was taken of.
-    pub fn matches(stamp: Option<Self>, path: &Path) -> bool {
+    pub(crate) fn matches(stamp: Option<Self>, path: &Path) -> bool {
         stamp.is_some() && stamp == Self::of(path)
     }
 }
@@ -75,11 +73,11 @@ pub(super) fn replace(
     written.inspect_err(|_| drop(fs::remove_file(&temporary)))
 }
 
-pub const BINARY_NAME: &str = "readylatch";
+pub(crate) const BINARY_NAME: &str = "readylatch";
 const MODE: u32 = 0o755;
 
 /// Says whether the binary had to be copied.
-pub fn install_to(folder: &Path) -> io::Result<bool> {
+pub(crate) fn install_to(folder: &Path) -> io::Result<bool> {
     create_folder(folder, MODE)?;
     let own = std::env::current_exe()?;
     let installed = folder.join(BINARY_NAME);

@@ -3,10 +3,8 @@
 use std::{
     collections::BTreeSet,
     ffi::OsString,
-    fs,
-    fs::{File, Permissions},
-    io,
-    io::{Read, Write},
+    fs::{self, File, Permissions},
+    io::{self, Read, Write},
     os::unix::{
         fs::{FileTypeExt, MetadataExt, PermissionsExt},
         net::{UnixListener, UnixStream},
@@ -18,30 +16,29 @@ use model::{config::container::Container, probe::Probe};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    clock, files,
-    files::{clear_way, create_folder},
-    saved,
-    saved::{Content, LoadError, Marker, MarkerFile, Saved, SavedChecks},
+    clock,
+    files::{self, clear_way, create_folder},
+    saved::{self, Content, LoadError, Marker, MarkerFile, Saved, SavedChecks},
 };
 
 /// No marker's name begins with this.
 const STANDBY_PREFIX: char = '@';
 const GATE_SUFFIX: &str = ".gate.json";
 const CHECKS_SUFFIX: &str = ".checks.json";
-pub const MAX_DUMP_BYTES: usize = 1024 * 1024;
+pub(crate) const MAX_DUMP_BYTES: usize = 1024 * 1024;
 /// For each container.
 const KEPT_DUMPS: usize = 3;
 
 #[derive(Clone, Debug)]
-pub struct Folder(pub PathBuf);
+pub(crate) struct Folder(pub PathBuf);
 
 impl Folder {
-    pub fn socket(&self) -> PathBuf {
+    pub(crate) fn socket(&self) -> PathBuf {
         self.0.join("control.sock")
     }
 
     /// Puts the folder and the folders in it in order. This also proves that it can be written to.
-    pub fn prepare(&self) -> io::Result<()> {
+    pub(crate) fn prepare(&self) -> io::Result<()> {
         create_folder(&self.0, 0o755)?;
         self.create_marker_folder(0o1777)?;
         // A hook that finds none makes its own if it can, and probes need none.
@@ -52,7 +49,7 @@ impl Folder {
     }
 
     /// The result is `None` if the control socket that is there has a listener.
-    pub fn bind_unless_served(&self) -> io::Result<Option<UnixListener>> {
+    pub(crate) fn bind_unless_served(&self) -> io::Result<Option<UnixListener>> {
         let socket = self.socket();
         let is_socket = socket.symlink_metadata().is_ok_and(|found| found.file_type().is_socket());
         if is_socket && UnixStream::connect(&socket).is_ok() {
@@ -63,17 +60,17 @@ impl Folder {
 
     /// Where a standby in this container offers the port to a new sidecar. It is among the markers,
     /// since every container may write there.
-    pub fn standby_socket(&self, container: &str) -> PathBuf {
+    pub(crate) fn standby_socket(&self, container: &str) -> PathBuf {
         self.marker_folder().join(format!("{STANDBY_PREFIX}{container}"))
     }
 
-    pub fn bind_standby_socket(&self, container: &str) -> io::Result<UnixListener> {
+    pub(crate) fn bind_standby_socket(&self, container: &str) -> io::Result<UnixListener> {
         self.create_marker_folder(0o777)?;
         bind(&self.standby_socket(container))
     }
 
     /// A standby that was killed has left its socket, so some of these may have no listener.
-    pub fn standby_sockets(&self) -> Vec<PathBuf> {
+    pub(crate) fn standby_sockets(&self) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.marker_folder()).into_iter().flatten().flatten();
         let sockets =
             entries.filter(|it| it.file_name().to_string_lossy().starts_with(STANDBY_PREFIX));
@@ -84,7 +81,7 @@ impl Folder {
         self.0.join("markers")
     }
 
-    pub fn has_marker_folder(&self) -> bool {
+    pub(crate) fn has_marker_folder(&self) -> bool {
         let found = self.marker_folder().symlink_metadata();
         found.is_ok_and(|found| found.is_dir() && found.permissions().mode() & 0o777 == 0o777)
     }
@@ -113,27 +110,27 @@ impl Folder {
         create_folder(&folder, mode)
     }
 
-    pub fn checks_file(&self, container: &str) -> PathBuf {
+    pub(crate) fn checks_file(&self, container: &str) -> PathBuf {
         self.0.join(format!("{container}{CHECKS_SUFFIX}"))
     }
 
-    pub fn load_checks(&self, container: &str) -> Option<Container> {
+    pub(crate) fn load_checks(&self, container: &str) -> Option<Container> {
         saved::read::<SavedChecks<_>>(&self.checks_file(container))
             .ok()?
             .map(|saved| saved.container)
     }
 
-    pub fn save_checks(&self, container: &Container) -> io::Result<()> {
+    pub(crate) fn save_checks(&self, container: &Container) -> io::Result<()> {
         let saved = SavedChecks::new(container);
         let (path, json) = (self.checks_file(&container.name), serde_json::to_vec(&saved)?);
         files::replace(&path, 0o644, |file| file.write_all(&json))
     }
 
-    pub fn gate_file(&self, container: &str) -> PathBuf {
+    pub(crate) fn gate_file(&self, container: &str) -> PathBuf {
         self.0.join(format!("{container}{GATE_SUFFIX}"))
     }
 
-    pub fn load<N: DeserializeOwned>(
+    pub(crate) fn load<N: DeserializeOwned>(
         &self,
         container: &str,
     ) -> Result<Option<Saved<N>>, LoadError> {
@@ -141,13 +138,13 @@ impl Folder {
     }
 
     /// Keeps an unusable file for a look, in place of any earlier one.
-    pub fn set_aside(&self, container: &str) -> io::Result<PathBuf> {
+    pub(crate) fn set_aside(&self, container: &str) -> io::Result<PathBuf> {
         let path = self.gate_file(container);
         let aside = path.with_added_extension("set-aside");
         fs::rename(path, &aside).map(|()| aside)
     }
 
-    pub fn save(&self, container: &str, saved: &Saved<impl Serialize>) -> io::Result<()> {
+    pub(crate) fn save(&self, container: &str, saved: &Saved<impl Serialize>) -> io::Result<()> {
         let path = self.gate_file(container);
         let json = serde_json::to_vec(saved)?;
         // The old file may say "latched" of a process that has been replaced since.
@@ -156,7 +153,7 @@ impl Folder {
     }
 
     /// Removes the container's markers and sets its dumps aside, where they are another pod's.
-    pub fn set_aside_leftovers(&self, container: &str) {
+    pub(crate) fn set_aside_leftovers(&self, container: &str) {
         for file in self.marker_files().unwrap_or_default() {
             if file.container().is_none_or(|name| name == container) {
                 self.remove_marker_file(&file.file_name);
@@ -168,7 +165,7 @@ impl Folder {
     }
 
     /// The containers that the sidecar watches. Either of a container's files will do.
-    pub fn containers(&self) -> BTreeSet<String> {
+    pub(crate) fn containers(&self) -> BTreeSet<String> {
         let files = fs::read_dir(&self.0).into_iter().flatten().flatten();
         BTreeSet::from_iter(files.filter_map(|file| {
             let name = file.file_name().into_string().ok()?;
@@ -177,19 +174,19 @@ impl Folder {
     }
 
     /// The container meant when none is named, if there is just one.
-    pub fn only_container(&self) -> Option<String> {
+    pub(crate) fn only_container(&self) -> Option<String> {
         let mut names = self.containers();
         names.pop_first().filter(|_| names.is_empty())
     }
 
-    pub fn leave_marker(&self, marker: &Marker) -> io::Result<()> {
+    pub(crate) fn leave_marker(&self, marker: &Marker) -> io::Result<()> {
         self.create_marker_folder(0o777)?;
         fs::File::create_new(self.marker_folder().join(marker.file_name())).map(drop)
     }
 
     /// Each probe has a file of its own, because the kubelet runs them side by side. So has each
     /// generation, because its copy says why it ended. No marker's name begins with an underscore.
-    pub fn leave_gate_copy(
+    pub(crate) fn leave_gate_copy(
         &self,
         container: &str,
         probe: Probe,
@@ -203,7 +200,7 @@ impl Folder {
     }
 
     /// The resets in the order that they were left, with each copy after the reset of its generation.
-    pub fn marker_files(&self) -> io::Result<Vec<MarkerFile>> {
+    pub(crate) fn marker_files(&self) -> io::Result<Vec<MarkerFile>> {
         let entries = fs::read_dir(self.marker_folder())?.flatten();
         let mut marker_files = Vec::from_iter(entries.filter_map(|entry| MarkerFile::read(&entry)));
         marker_files.sort_by_key(|file| match &file.content {
@@ -214,12 +211,12 @@ impl Folder {
     }
 
     /// Whether the file is gone.
-    pub fn remove_marker_file(&self, file_name: &OsString) -> bool {
+    pub(crate) fn remove_marker_file(&self, file_name: &OsString) -> bool {
         files::clear_way(&self.marker_folder().join(file_name)).is_ok()
     }
 
     /// A dump is what an `on-kill` command has printed. The oldest goes only once the new one is whole.
-    pub fn save_dump(&self, container: &str, text: &[u8]) -> io::Result<()> {
+    pub(crate) fn save_dump(&self, container: &str, text: &[u8]) -> io::Result<()> {
         self.create_dump_folder()?;
         let name = format!("{container}.{}.txt", clock::timestamp(clock::now()));
         files::replace(&self.dump_folder().join(name), 0o644, |file| file.write_all(text))?;
@@ -227,7 +224,7 @@ impl Folder {
     }
 
     /// Those of one container or of all, oldest first.
-    pub fn dumps(&self, container: Option<&str>) -> io::Result<Vec<PathBuf>> {
+    pub(crate) fn dumps(&self, container: Option<&str>) -> io::Result<Vec<PathBuf>> {
         let entries = match fs::read_dir(self.dump_folder()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound && self.0.is_dir() => {
                 return Ok(Vec::new());
@@ -261,7 +258,7 @@ fn open_to_all(socket: &Path) -> io::Result<()> {
     }
 }
 
-pub fn read_dump(path: &Path) -> io::Result<String> {
+pub(crate) fn read_dump(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     fs::File::open(path)?.take(MAX_DUMP_BYTES as u64).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())

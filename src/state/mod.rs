@@ -13,12 +13,12 @@
 //! about the one file that we share with the app outside this folder.
 
 mod clock;
-pub mod files;
+pub(crate) mod files;
 mod folder;
-pub mod saved;
-pub mod termination_log;
+pub(crate) mod saved;
+pub(crate) mod termination_log;
 
-pub use self::{
+pub(crate) use self::{
     clock::{now, timestamp, wall_time},
     files::Stamp,
     folder::{Folder, MAX_DUMP_BYTES, read_dump},

@@ -1,7 +1,15 @@
 //! The formats of the files in the state folder: a saved gate, saved checks, and the markers that the
 //! app's container leaves for a sidecar that may be down.
 
-use std::{env, ffi::OsString, fs, io, io::Read, path::Path, sync::LazyLock, time::Duration};
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    io::{self, Read},
+    path::Path,
+    sync::LazyLock,
+    time::Duration,
+};
 
 use gate::{Gate, Limits};
 use model::{
@@ -31,7 +39,7 @@ static POD_UID: LazyLock<Option<String>> =
 
 /// `N` is whatever else the sidecar remembers.
 #[derive(Serialize, Deserialize)]
-pub struct Saved<N> {
+pub(crate) struct Saved<N> {
     version: u32,
     boot_id: String,
     pod_uid: Option<String>,
@@ -42,7 +50,7 @@ pub struct Saved<N> {
 }
 
 impl<N> Saved<N> {
-    pub fn new(limits: Limits, gate: Gate, notes: N) -> Self {
+    pub(crate) fn new(limits: Limits, gate: Gate, notes: N) -> Self {
         let (boot_id, pod_uid) = (BOOT_ID.clone(), POD_UID.clone());
         Self { version: FORMAT_VERSION, boot_id, pod_uid, limits, gate, notes }
     }
@@ -57,14 +65,14 @@ pub(super) struct SavedChecks<C> {
 }
 
 impl<C> SavedChecks<C> {
-    pub fn new(container: C) -> Self {
+    pub(crate) fn new(container: C) -> Self {
         Self { version: FORMAT_VERSION, boot_id: BOOT_ID.clone(), container }
     }
 }
 
 /// Why a saved file is of no use.
 #[derive(Debug, thiserror::Error)]
-pub enum LoadError {
+pub(crate) enum LoadError {
     #[error("it is not a file")]
     NotAFile,
     #[error("it is unreadable: {0}")]
@@ -114,12 +122,12 @@ fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, LoadError> {
 }
 
 /// A file in the markers' folder.
-pub struct MarkerFile {
+pub(crate) struct MarkerFile {
     pub file_name: OsString,
     pub content: Content,
 }
 
-pub enum Content {
+pub(crate) enum Content {
     Reset(Marker),
     /// The gate as a `readylatch probe` left it, after it had answered without the sidecar.
     GateCopy {
@@ -131,7 +139,7 @@ pub enum Content {
 
 /// A reset. It is an empty file, so it needs no free block and can't be half written.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Marker {
+pub(crate) struct Marker {
     /// One name resets once.
     pub name: String,
     pub container: Option<String>,
@@ -140,7 +148,11 @@ pub struct Marker {
 
 impl Marker {
     /// The name is `NOW-RANDOM[-STARTED]`, with the time of the container's start if that is known.
-    pub fn new(container: Option<String>, pause: Option<Duration>, age: Option<Duration>) -> Self {
+    pub(crate) fn new(
+        container: Option<String>,
+        pause: Option<Duration>,
+        age: Option<Duration>,
+    ) -> Self {
         // The clock tells this run from earlier ones, even where each gets the same PID and seed.
         let now = clock::now().0;
         let started = age.map(|age| format!("-{:x}", now.saturating_sub(millis(age))));
@@ -149,15 +161,15 @@ impl Marker {
     }
 
     /// When the hook ran, if the name is one that [`Marker::new`] made.
-    pub fn left_at(&self) -> Option<MonotonicMs> {
+    pub(crate) fn left_at(&self) -> Option<MonotonicMs> {
         u64::from_str_radix(self.name.split_once('-')?.0, 16).ok().map(MonotonicMs)
     }
 
-    pub fn container_started_at(&self) -> Option<MonotonicMs> {
+    pub(crate) fn container_started_at(&self) -> Option<MonotonicMs> {
         u64::from_str_radix(self.name.split('-').nth(2)?, 16).ok().map(MonotonicMs)
     }
 
-    pub fn is_valid_name(name: &str) -> bool {
+    pub(crate) fn is_valid_name(name: &str) -> bool {
         (1..=64).contains(&name.len())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
     }
@@ -200,7 +212,7 @@ impl MarkerFile {
         Some(Self { file_name, content })
     }
 
-    pub fn container(&self) -> Option<&str> {
+    pub(crate) fn container(&self) -> Option<&str> {
         match &self.content {
             Content::Reset(marker) => marker.container.as_deref(),
             Content::GateCopy { container, .. } => Some(container),

@@ -1,23 +1,28 @@
 //! The app's termination log, whose text the kubelet puts in the container's last state
 //! (`getTerminationMessage` in pkg/kubelet/kuberuntime/kuberuntime_container.go).
 
-use std::{fs::File, io, io::Write, os::unix::fs::FileExt, path::Path};
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::unix::fs::FileExt,
+    path::Path,
+};
 
 use model::ending::TERMINATION_PREFIX as PREFIX;
 use rustix::fs::{Mode, OFlags};
 
-pub const DEFAULT_PATH: &str = "/dev/termination-log";
+pub(crate) const DEFAULT_PATH: &str = "/dev/termination-log";
 /// The kubelet keeps only this much of the end, so more of ours would cut off the app's words.
 const MAX_BYTES: usize = 4096;
 
-pub struct TerminationLog {
+pub(crate) struct TerminationLog {
     file: File,
     /// What we last added.
     ours: Vec<u8>,
 }
 
 /// For the hook. The kubelet makes the file, so where there is none, nothing would read one.
-pub fn open(path: &Path) -> io::Result<File> {
+pub(crate) fn open(path: &Path) -> io::Result<File> {
     // If this is a pipe or a terminal, the hook must not wait for it or be given it.
     let flags = OFlags::RDWR | OFlags::APPEND | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
@@ -25,19 +30,19 @@ pub fn open(path: &Path) -> io::Result<File> {
 
 /// Leaves the reason for a fatal error of the sidecar in its own container's status. The kubelet's
 /// `FallbackToLogsOnError` would copy our log there instead, with all that the app has said.
-pub fn write_own(message: &str) {
+pub(crate) fn write_own(message: &str) {
     let log = open(Path::new(DEFAULT_PATH)).ok().and_then(TerminationLog::new);
     log.map(|mut log| log.set(Some(message)));
 }
 
 impl TerminationLog {
     /// `None` unless it is a plain file.
-    pub fn new(file: File) -> Option<Self> {
+    pub(crate) fn new(file: File) -> Option<Self> {
         file.metadata().ok()?.is_file().then_some(Self { file, ours: Vec::new() })
     }
 
     /// Puts this line, after our [`PREFIX`], in place of our last one, or takes that out. The app's own text stays.
-    pub fn set(&mut self, line: Option<&str>) -> io::Result<()> {
+    pub(crate) fn set(&mut self, line: Option<&str>) -> io::Result<()> {
         let mut text = vec![0; 2 * MAX_BYTES];
         let count = self.file.read_at(&mut text, 0)?;
         if count == text.len() {

@@ -2,8 +2,7 @@
 //! Documentation/admin-guide/cgroup-v2.rst and cgroup-v1/.
 
 use std::{
-    fs,
-    fs::File,
+    fs::{self, File},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -17,11 +16,11 @@ const MAX_FILE_BYTES: usize = 8 * 1024;
 const NO_MEMORY_LIMIT: u64 = 1 << 62;
 
 /// Open files, by their names in the cgroup.
-pub struct Cgroup(pub Vec<(&'static str, File)>);
+pub(crate) struct Cgroup(pub Vec<(&'static str, File)>);
 
 /// Totals since the container started.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Counters {
+pub(crate) struct Counters {
     pub cpu: Duration,
     /// The periods in which it used up its CPU limit.
     pub throttled_periods: Option<u64>,
@@ -33,26 +32,26 @@ pub struct Counters {
 
 /// It may use `quota` of CPU time in each `period`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct CpuLimit {
+pub(crate) struct CpuLimit {
     pub quota: Duration,
     pub period: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Memory {
+pub(crate) struct Memory {
     /// Without the page cache that the kernel would drop first, as in `kubectl top`.
     pub working_set: u64,
     pub limit: Option<u64>,
 }
 
 impl CpuLimit {
-    pub fn cores(self) -> f64 {
+    pub(crate) fn cores(self) -> f64 {
         self.quota.div_duration_f64(self.period)
     }
 }
 
 impl Cgroup {
-    pub fn counters(&self) -> Option<Counters> {
+    pub(crate) fn counters(&self) -> Option<Counters> {
         let stat = self.read("cpu.stat").unwrap_or_default();
         let cpu = (value_of(&stat, "usage_usec").map(Duration::from_micros))
             .or_else(|| self.number("cpuacct.usage").map(Duration::from_nanos));
@@ -79,7 +78,7 @@ impl Cgroup {
     }
 
     /// `None` if there is none, which v2 writes as `max` and v1 as -1.
-    pub fn cpu_limit(&self) -> Option<CpuLimit> {
+    pub(crate) fn cpu_limit(&self) -> Option<CpuLimit> {
         let (quota, period) = match self.read("cpu.max") {
             Some(max) => {
                 let (quota, period) = max.trim().split_once(' ')?;
@@ -91,7 +90,7 @@ impl Cgroup {
         (!quota.is_zero() && !period.is_zero()).then_some(CpuLimit { quota, period })
     }
 
-    pub fn memory(&self) -> Option<Memory> {
+    pub(crate) fn memory(&self) -> Option<Memory> {
         let used =
             self.number("memory.current").or_else(|| self.number("memory.usage_in_bytes"))?;
         let stat = self.read("memory.stat")?;
@@ -102,7 +101,7 @@ impl Cgroup {
     }
 
     /// Whether the container's processes have all gone. The runtime then removes its cgroup.
-    pub fn is_vacant(&self) -> bool {
+    pub(crate) fn is_vacant(&self) -> bool {
         let Some((_, file)) = self.0.iter().find(|(name, _)| *name == "pids.current") else {
             return false;
         };
@@ -138,7 +137,7 @@ const MAX_PROCESSES: usize = 64;
 
 /// Each name begins with its controller. Those of cgroup v2 come first, and v1 has
 /// `pids.current` too, and two of the `.stat` files in another form.
-pub const FILE_NAMES: [&str; 14] = [
+pub(crate) const FILE_NAMES: [&str; 14] = [
     "cpu.stat",
     "cpu.max",
     "cpu.pressure",
@@ -157,12 +156,12 @@ pub const FILE_NAMES: [&str; 14] = [
 
 /// Those that exist and can be read. They are single files, because a folder's descriptor would
 /// open a way into the rest of the container.
-pub fn open_own_cgroup() -> Vec<(&'static str, File)> {
+pub(crate) fn open_own_cgroup() -> Vec<(&'static str, File)> {
     open_below(Path::new(ROOT), &memberships(), std::process::id())
 }
 
 /// How long ago the oldest process in our cgroup was started, which in a container is its first.
-pub fn container_age() -> Option<Duration> {
+pub(crate) fn container_age() -> Option<Duration> {
     let folder = own_folder("cpu", Path::new(ROOT), &memberships(), std::process::id())?;
     let members = fs::read_to_string(folder.join("cgroup.procs")).ok()?;
     // This is `starttime` in proc_pid_stat(5). Like the uptime, it is in hundredths of a second.
@@ -222,7 +221,7 @@ fn is_ours(pid: &str) -> bool {
 }
 
 /// The kernel answers a read of such a file from memory. This call itself may wait for a disk.
-pub fn is_cgroup_file(file: &File) -> bool {
+pub(crate) fn is_cgroup_file(file: &File) -> bool {
     // These are `CGROUP_SUPER_MAGIC` and `CGROUP2_SUPER_MAGIC` in linux/magic.h.
     rustix::fs::fstatfs(file).is_ok_and(|found| matches!(found.f_type, 0x0027_e0eb | 0x6367_7270))
         && file.metadata().is_ok_and(|found| found.is_file())

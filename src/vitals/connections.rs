@@ -4,15 +4,14 @@
 use std::{
     collections::HashSet,
     fs::File,
-    io,
-    io::{BufRead, BufReader},
+    io::{self, BufRead, BufReader},
 };
 
 const ESTABLISHED: &str = "01";
 const LISTEN: &str = "0A";
 
 /// Whether the pod has an established TCP connection that it opened to another host. This blocks.
-pub fn has_outbound_connection() -> io::Result<bool> {
+pub(crate) fn has_outbound_connection() -> io::Result<bool> {
     // There is no second table where IPv6 is switched off.
     let tables = [Some(File::open("/proc/net/tcp")?), File::open("/proc/net/tcp6").ok()];
     find_outbound(tables.into_iter().flatten().flat_map(|table| BufReader::new(table).lines()))

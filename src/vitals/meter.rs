@@ -20,7 +20,7 @@ const ACTIVITY_WINDOW: Duration = Duration::from_secs(5);
 /// An app that is kept from a CPU this much may be working, however little our probes leave it.
 const SATURATED: f64 = 0.9;
 
-pub struct Meter {
+pub(crate) struct Meter {
     pub cgroup: Cgroup,
     /// Oldest first.
     samples: VecDeque<Sample>,
@@ -34,7 +34,7 @@ pub struct Meter {
 
 impl Meter {
     /// `None` if the cgroup does not even give its CPU time.
-    pub fn new(cgroup: Cgroup, now: MonotonicMs) -> Option<Self> {
+    pub(crate) fn new(cgroup: Cgroup, now: MonotonicMs) -> Option<Self> {
         let first = Sample { at: now, counters: cgroup.counters()?, discounted: Duration::ZERO };
         let samples = VecDeque::from([first]);
         Some(Self {
@@ -51,7 +51,7 @@ impl Meter {
     }
 
     /// Takes a sample, unless there is a recent one.
-    pub fn sample(&mut self, now: MonotonicMs) {
+    pub(crate) fn sample(&mut self, now: MonotonicMs) {
         if self.samples.back().is_none_or(|last| now.since(last.at) >= MIN_SAMPLE_INTERVAL) {
             if self.samples.len() == MAX_SAMPLES {
                 self.samples.pop_front();
@@ -63,7 +63,7 @@ impl Meter {
     /// The usage over about the last `span`, so that the work before a deadlock does not hide it.
     /// Unless the app was working then, the window reaches back for as long as it shows no CPU,
     /// though not to before `since`.
-    pub fn usage(
+    pub(crate) fn usage(
         &self,
         span: Duration,
         since: Option<MonotonicMs>,
@@ -83,13 +83,13 @@ impl Meter {
     }
 
     /// An exec probe runs in the app's cgroup, and what it uses is no work of the app's.
-    pub fn discount(&mut self, cpu: Duration) {
+    pub(crate) fn discount(&mut self, cpu: Duration) {
         self.discounted = self.discounted.saturating_add(cpu);
     }
 
     /// What the app has used since it was last found active, if that is more than an idle one would.
     /// The outer `None` is for files that can't be read.
-    pub fn activity(&mut self, now: MonotonicMs) -> Option<Option<Usage>> {
+    pub(crate) fn activity(&mut self, now: MonotonicMs) -> Option<Option<Usage>> {
         let (latest, window) = (self.read(now)?, now.since(self.activity_since.at));
         // Progress and idleness may both be looked at after one probe, and must get the same answer.
         if window < MIN_WINDOW {
@@ -126,7 +126,7 @@ pub(super) struct Sample {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Usage {
+pub(crate) struct Usage {
     pub window: Duration,
     /// Without those of our exec probes.
     pub cores: f64,
@@ -171,7 +171,7 @@ impl Usage {
 
     /// It used half a core or half of a smaller limit, or was kept from a CPU for half the time. A
     /// single thread can't use more than one core, however high the limit is.
-    pub fn is_working(&self) -> bool {
+    pub(crate) fn is_working(&self) -> bool {
         // A costly probe can use up the limit of an idle app all by itself.
         let is_starved =
             self.throttled.max(self.waiting) >= 0.5 && self.cores >= self.probe_cores / 2.0;
@@ -179,7 +179,7 @@ impl Usage {
     }
 
     /// What this usage says about a check that timed out meanwhile.
-    pub fn symptom(&self) -> Option<Symptom> {
+    pub(crate) fn symptom(&self) -> Option<Symptom> {
         if self.is_idle() {
             Some(Symptom::Hung)
         } else {

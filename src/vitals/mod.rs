@@ -13,7 +13,7 @@ mod meter;
 #[cfg(test)]
 mod tests;
 
-pub use self::{
+pub(crate) use self::{
     cgroup::{Cgroup, FILE_NAMES, container_age, is_cgroup_file, open_own_cgroup},
     connections::has_outbound_connection,
     meter::{Meter, Usage},

@@ -12,7 +12,7 @@ use crate::{
     support::{assert_has, fleet::column, process::run},
 };
 
-pub const BLOCKED_PORT: &str = "7399";
+pub(crate) const BLOCKED_PORT: &str = "7399";
 const NO_IMAGE: &str = "localhost:1/readylatch:none";
 
 fn others_rule(pod: &mut Value) -> Result<(), &'static str> {
@@ -27,7 +27,7 @@ fn others_rule(pod: &mut Value) -> Result<(), &'static str> {
     Ok(())
 }
 
-pub fn block_port() {
+pub(crate) fn block_port() {
     let firewall = format!("-A OUTPUT -p tcp --dport {BLOCKED_PORT} -j DROP");
     run(Command::new("iptables").args(firewall.split(' '))).ok();
 }
@@ -64,7 +64,7 @@ fn broken_by_themselves() -> [Value; 6] {
 }
 
 /// The first mark of each report, by the workload's name.
-pub fn marks(shop: &Namespace) -> BTreeMap<String, Value> {
+pub(crate) fn marks(shop: &Namespace) -> BTreeMap<String, Value> {
     let reports = shop.items("probereports").into_iter();
     let name = |report: &Value| {
         report["spec"]["workload"].as_str().unwrap().split('/').nth(1).unwrap().into()
@@ -73,19 +73,19 @@ pub fn marks(shop: &Namespace) -> BTreeMap<String, Value> {
     marks.filter(|(_, mark)| !mark.is_null()).collect()
 }
 
-pub fn pods_by_app(shop: &Namespace) -> BTreeMap<String, Value> {
+pub(crate) fn pods_by_app(shop: &Namespace) -> BTreeMap<String, Value> {
     let live =
         shop.items("pods").into_iter().filter(|it| it["metadata"]["deletionTimestamp"].is_null());
     live.map(|pod| (pod["metadata"]["labels"]["app"].as_str().unwrap().into(), pod)).collect()
 }
 
-pub fn is_ready(pod: &Value) -> bool {
+pub(crate) fn is_ready(pod: &Value) -> bool {
     let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|it| it["type"] == "Ready" && it["status"] == "True")
 }
 
 /// Waits until each of these apps is ready, which it has to be without the sidecar.
-pub fn become_ready_natively(shop: &Namespace, mut waiting: Vec<String>) {
+pub(crate) fn become_ready_natively(shop: &Namespace, mut waiting: Vec<String>) {
     let started = Instant::now();
     shop.until("each is ready without the sidecar", || {
         let pods = pods_by_app(shop);

@@ -5,13 +5,13 @@ use crate::{
     namespace::{Namespace, Pod},
 };
 
-pub struct Database<'a> {
+pub(crate) struct Database<'a> {
     pub address: String,
     pod: Pod<'a>,
 }
 
 impl<'a> Database<'a> {
-    pub fn start(namespace: &'a Namespace) -> Self {
+    pub(crate) fn start(namespace: &'a Namespace) -> Self {
         let pod = namespace.start(postgres(
             "db",
             "while :; do [ -e /tmp/down ] || postgres -F -N 25; sleep 1; done",
@@ -21,12 +21,12 @@ impl<'a> Database<'a> {
         Self { address: pod.object()["status"]["podIP"].as_str().unwrap().into(), pod }
     }
 
-    pub fn go_down(&self) {
+    pub(crate) fn go_down(&self) {
         self.pod.shell("touch /tmp/down; kill -INT $(head -n1 $PGDATA/postmaster.pid)");
     }
 
     /// Idle sessions take every connection. There are a few too many, and those keep trying.
-    pub fn run_out_of_connections(&self) {
+    pub(crate) fn run_out_of_connections(&self) {
         self.pod.shell(
             "touch /tmp/full; mkfifo /tmp/idle; exec >/dev/null 2>&1
              (while [ -e /tmp/full ]; do sleep 1; done) >/tmp/idle &
@@ -34,7 +34,7 @@ impl<'a> Database<'a> {
         );
     }
 
-    pub fn come_back(&self) {
+    pub(crate) fn come_back(&self) {
         self.pod.shell("rm -f /tmp/down /tmp/full");
     }
 }

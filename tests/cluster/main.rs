@@ -6,10 +6,10 @@
 pub mod support;
 
 mod database;
-mod manifest;
-mod namespace;
+pub mod manifest;
+pub mod namespace;
 mod other_webhook;
-mod release;
+pub mod release;
 mod twins;
 
 mod admission;

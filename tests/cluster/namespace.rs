@@ -35,7 +35,7 @@ pub struct Pod<'a> {
 }
 
 impl Namespace {
-    pub fn new() -> Self {
+    pub fn create() -> Self {
         Self::sharing(Some(block_on(PLACES.acquire()).unwrap()))
     }
 

@@ -17,10 +17,10 @@ use crate::{namespace::Namespace, support::webhook::provider};
 type Rule = fn(&mut Value) -> Result<(), &'static str>;
 
 /// It applies to the pods of that namespace, until it is dropped.
-pub struct OtherWebhook<'a>(&'a Namespace);
+pub(crate) struct OtherWebhook<'a>(&'a Namespace);
 
 impl<'a> OtherWebhook<'a> {
-    pub fn start(namespace: &'a Namespace, rule: Rule) -> Self {
+    pub(crate) fn start(namespace: &'a Namespace, rule: Rule) -> Self {
         let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
         let config = ServerConfig::builder_with_provider(provider());
         let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();

@@ -10,7 +10,7 @@ use crate::{
     support::sleep_ms,
 };
 
-pub struct Twins<'a> {
+pub(crate) struct Twins<'a> {
     pub native: Pod<'a>,
     pub ours: Pod<'a>,
     namespace: &'a Namespace,
@@ -18,18 +18,18 @@ pub struct Twins<'a> {
 
 /// Of the app's container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct State {
+pub(crate) struct State {
     pub is_ready: bool,
     pub restarts: u64,
 }
 
-pub const READY: State = State { is_ready: true, restarts: 0 };
-pub const UNREADY: State = State { is_ready: false, restarts: 0 };
-pub const READY_AGAIN: State = State { is_ready: true, restarts: 1 };
+pub(crate) const READY: State = State { is_ready: true, restarts: 0 };
+pub(crate) const UNREADY: State = State { is_ready: false, restarts: 0 };
+pub(crate) const READY_AGAIN: State = State { is_ready: true, restarts: 1 };
 
 impl<'a> Twins<'a> {
     /// Returns when the app runs in both.
-    pub fn start(namespace: &'a Namespace, inject_flags: &str, pod: Value) -> Self {
+    pub(crate) fn start(namespace: &'a Namespace, inject_flags: &str, pod: Value) -> Self {
         let named = |side: &str| {
             let mut pod = pod.clone();
             let name = &mut pod["metadata"]["name"];
@@ -45,22 +45,22 @@ impl<'a> Twins<'a> {
         twins
     }
 
-    pub fn each(&self, act: impl FnMut(&Pod)) {
+    pub(crate) fn each(&self, act: impl FnMut(&Pod)) {
         [&self.native, &self.ours].into_iter().for_each(act);
     }
 
-    pub fn run(&self, script: &str) {
+    pub(crate) fn run(&self, script: &str) {
         self.each(|pod| drop(pod.shell(script)));
     }
 
     /// For a script that ends the container, which may happen before the script has returned.
-    pub fn end_with(&self, script: &str) {
+    pub(crate) fn end_with(&self, script: &str) {
         self.each(|pod| drop(pod.exec("app", &["sh", "-c", script])));
     }
 
     /// Both come to this state, and neither is restarted more often on the way.
     #[track_caller]
-    pub fn reach(&self, wanted: State) {
+    pub(crate) fn reach(&self, wanted: State) {
         self.namespace.until(&format!("both reach {wanted:?}"), || {
             let states = self.states();
             assert!(states.iter().all(|state| state.restarts <= wanted.restarts), "{states:?}");
@@ -69,7 +69,7 @@ impl<'a> Twins<'a> {
     }
 
     #[track_caller]
-    pub fn stay(&self, wanted: State, seconds: u64) {
+    pub(crate) fn stay(&self, wanted: State, seconds: u64) {
         let started = Instant::now();
         while started.elapsed() < Duration::from_secs(seconds) {
             sleep_ms(1000);
@@ -79,7 +79,7 @@ impl<'a> Twins<'a> {
 
     /// For PostgreSQL, whose readiness probe reads the table `t`. It must not take the end of a probe
     /// for a crash of its own.
-    pub fn lock_a_table_until_ours_is_unready(&self) {
+    pub(crate) fn lock_a_table_until_ours_is_unready(&self) {
         self.run(
             "(echo 'begin; lock t;'; until [ -e /tmp/unlock ]; do sleep 1; done) 2>&- \
                | psql >/dev/null 2>&1 &",

@@ -12,7 +12,7 @@ use crate::support::{
     sidecar::Sidecar,
 };
 
-pub fn probe(folder: &Path, arguments: &str, script: Option<&str>) -> Ran {
+pub(crate) fn probe(folder: &Path, arguments: &str, script: Option<&str>) -> Ran {
     let mut command = readylatch(&format!("probe {arguments}"));
     command
         .current_dir(folder)
@@ -21,7 +21,7 @@ pub fn probe(folder: &Path, arguments: &str, script: Option<&str>) -> Ran {
     run(command.args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script])))
 }
 
-pub fn start(flags: &str) -> (Sidecar, TempDir) {
+pub(crate) fn start(flags: &str) -> (Sidecar, TempDir) {
     let folder = tempfile::tempdir().unwrap();
     (Sidecar::with_state(folder.path(), flags), folder)
 }

@@ -24,7 +24,8 @@ fn reason_of(sidecar: &Sidecar, what: &str) -> Value {
 
 #[test]
 fn status_has_the_worst_first_with_each_hold_and_reason() {
-    let (mut fleet, app, good) = (Fleet::new(), App::answering(200, ""), App::answering(200, ""));
+    let (mut fleet, app, good) =
+        (Fleet::with_shop(), App::answering(200, ""), App::answering(200, ""));
     let (bad, good) = (app.url("/"), good.url("/"));
     let sidecars = [
         ("shop-ready", format!("--ready {good}")),
@@ -83,7 +84,7 @@ fn status_has_the_worst_first_with_each_hold_and_reason() {
 
 #[test]
 fn status_says_why_a_pod_that_opted_in_has_no_sidecar() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let _sidecar = fleet.start("shop-1", "");
     for (name, field, key, value) in [
         ("a-skipped", "annotations", "readylatch/skipped", "bad_settings: max-hold"),
@@ -121,7 +122,7 @@ fn status_says_why_a_pod_that_opted_in_has_no_sidecar() {
 
 #[test]
 fn status_gives_the_mark_of_a_workload_whose_pods_are_refused() {
-    let fleet = Fleet::new();
+    let fleet = Fleet::with_shop();
     let spec = json!({"selector": {"matchLabels": {"app": "shop"}}});
     let metadata = |name| json!({"namespace": "prod", "name": name});
     let mut shop = json!({"kind": "Deployment", "metadata": metadata("shop"), "spec": spec});
@@ -140,7 +141,7 @@ fn status_gives_the_mark_of_a_workload_whose_pods_are_refused() {
 
 #[test]
 fn a_pod_of_the_last_release_answers_and_its_version_is_shown() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let (_sidecar, mut old) = (fleet.start("shop-new", ""), pod("shop-old"));
     old["status"]["containerStatuses"][0]["restartCount"] = 7.into();
     fleet.add(old);
@@ -158,7 +159,7 @@ fn a_pod_of_the_last_release_answers_and_its_version_is_shown() {
 
 #[test]
 fn a_slow_a_broken_or_a_stopped_pod_hides_no_other() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let good = fleet.start("shop-good", "");
     for (name, script) in [
         ("shop-hangs", "exec sleep 600"),
@@ -197,7 +198,7 @@ fn a_slow_a_broken_or_a_stopped_pod_hides_no_other() {
 
 #[test]
 fn a_change_names_each_pod_and_container_and_records_who_asked() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let (one, canary) = (fleet.start("shop-1", ""), fleet.start("shop-canary-1", ""));
     let config = "{version: 1, containers: {web: {}, db: {}}}";
     let _two = fleet.start_with("shop-2", serve("").env("READYLATCH_CONFIG_INLINE", config));
@@ -235,7 +236,7 @@ fn a_change_names_each_pod_and_container_and_records_who_asked() {
 
 #[test]
 fn a_drain_that_leaves_a_workload_no_ready_pod_needs_force() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let [one, two, other] = ["shop-1", "shop-2", "other-1"].map(|name| fleet.start(name, ""));
     let (mut unready, mut leaving) = (pod_without_sidecar("shop-3"), pod_without_sidecar("shop-4"));
     unready["status"]["conditions"][0]["status"] = "False".into();
@@ -264,7 +265,7 @@ fn a_drain_that_leaves_a_workload_no_ready_pod_needs_force() {
 
 #[test]
 fn what_stands_in_the_way_is_said_plainly() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let fails = |fleet: &Fleet, arguments: &str, code, words: &str| {
         let ran = fleet.run(arguments);
         assert_has(&ran.err, words);
@@ -314,7 +315,7 @@ fn what_stands_in_the_way_is_said_plainly() {
 
 #[test]
 fn text_from_a_pod_stays_text() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let trick = "a\u{1b}[2J\u{9b}\u{202e}\r\nshop-9   app   ready";
     let mut status: Value =
         serde_json::from_str(include_str!("../fixtures/release-0.2.0/status.json")).unwrap();
@@ -341,7 +342,7 @@ fn text_from_a_pod_stays_text() {
 
 #[test]
 fn dump_prints_the_pods_that_have_one() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let _sidecars = ["shop-1", "shop-2"].map(|name| fleet.start(name, ""));
     let ran = fleet.run("dump deploy/shop");
     assert_has(&ran.err, "there is no dump; one is left when");
@@ -353,7 +354,7 @@ fn dump_prints_the_pods_that_have_one() {
 
 #[test]
 fn sixteen_calls_run_at_once_and_no_more() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     (0..40).for_each(|n| fleet.add(pod(&format!("shop-{n}"))));
     fs::create_dir(fleet.path("running")).unwrap();
     // Each call counts those that are running, and none ends before one has seen sixteen.
@@ -368,7 +369,7 @@ fn sixteen_calls_run_at_once_and_no_more() {
 
 #[test]
 fn a_watch_follows_pods_as_they_go_and_come() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let _first = fleet.start("shop-1", "");
     let mut watch = fleet.command("status deploy/shop --watch");
     let mut watch = Running::start(watch.stdout(Stdio::piped()).stderr(Stdio::piped()));
@@ -383,7 +384,7 @@ fn a_watch_follows_pods_as_they_go_and_come() {
 
 #[test]
 fn as_a_kubectl_plugin_it_needs_no_target_to_look_but_one_to_change() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let sidecar = fleet.start("shop-1", "");
     let link = fleet.path("kubectl-readylatch");
     std::os::unix::fs::symlink(binary(), &link).unwrap();
@@ -395,7 +396,7 @@ fn as_a_kubectl_plugin_it_needs_no_target_to_look_but_one_to_change() {
 
 #[test]
 fn a_pause_by_kubectl_exec_says_which_one_pod_it_has_changed() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let sidecar = fleet.start("shop-1", "");
     let exec = "exec -n prod shop-1 -c readylatch -- readylatch pause 1h";
     let ran = run(fleet.program("kubectl").args(exec.split(' ')));
@@ -407,7 +408,7 @@ fn a_pause_by_kubectl_exec_says_which_one_pod_it_has_changed() {
 
 #[test]
 fn a_pause_of_the_whole_cluster_needs_force() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let sidecar = fleet.start("shop-a", "");
     let refused = fleet.run("pause 24h -A");
     assert_eq!((refused.code, sidecar.status()["pause"].is_null()), (1, true));
@@ -418,7 +419,7 @@ fn a_pause_of_the_whole_cluster_needs_force() {
 
 #[test]
 fn a_check_that_gives_no_result_shows_in_the_table_above_the_healthy_pods() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let sidecars = ["shop-a", "shop-b"].map(|name| fleet.start(name, "--exec-readiness"));
     for (sidecar, command) in sidecars.iter().zip(["true", "no-such-program"]) {
         sidecar.probe("ready -- true").ok();
@@ -431,7 +432,7 @@ fn a_check_that_gives_no_result_shows_in_the_table_above_the_healthy_pods() {
 
 #[test]
 fn a_container_that_is_not_running_is_down_and_first_with_what_the_kubelet_knows() {
-    let (mut fleet, app) = (Fleet::new(), App::answering(200, ""));
+    let (mut fleet, app) = (Fleet::with_shop(), App::answering(200, ""));
     let ended = |code, reason| json!({"terminated": {"exitCode": code, "reason": reason}});
     let (back_off, running) =
         (json!({"waiting": {"reason": "CrashLoopBackOff"}}), json!({"running": {}}));
@@ -487,7 +488,7 @@ fn a_container_that_is_not_running_is_down_and_first_with_what_the_kubelet_knows
 
 #[test]
 fn a_pending_pod_and_one_that_ends_meanwhile_are_no_failures() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let _sidecar = fleet.start("shop-good", "");
     let (mut pending, mut done) = (pod("shop-pending"), pod("job-done"));
     let unscheduled = json!([{"type": "PodScheduled", "status": "False", "message": "no room"}]);
@@ -511,7 +512,7 @@ fn a_pending_pod_and_one_that_ends_meanwhile_are_no_failures() {
 
 #[test]
 fn a_change_that_would_have_no_effect_is_refused() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let start = |fleet: &mut Fleet, name, containers: &str| {
         let config = format!("{{version: 1, containers: {{{containers}}}}}");
         fleet.start_with(name, serve("").env("READYLATCH_CONFIG_INLINE", config))
@@ -542,7 +543,7 @@ fn the_pods_spec_shows_a_probe_that_is_not_ours_where_the_sidecar_was_not_told()
         (exec("wget 127.0.0.1:7311/readyz"), "other", 0),
     ];
     for (readiness, neighbour, code) in cases {
-        let (mut fleet, mut pod) = (Fleet::new(), pod("shop-1"));
+        let (mut fleet, mut pod) = (Fleet::with_shop(), pod("shop-1"));
         let app = json!({"name": "app", "livenessProbe": get(7311), "readinessProbe": readiness});
         pod["spec"]["containers"] = json!([app, {"name": neighbour, "readinessProbe": get(1)}]);
         let sidecar = fleet.start_as(pod, &mut serve(""));
@@ -556,7 +557,7 @@ fn the_pods_spec_shows_a_probe_that_is_not_ours_where_the_sidecar_was_not_told()
 
 #[test]
 fn status_gives_the_limits_and_holds_of_each_container() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let sidecar = fleet.start("shop-1", "--enforce-after 1h --hold-when busy");
     let settings = "enforce-after=1h hold-when=busy max-hold=10m";
     assert_eq!(column(&fleet.run("status shop-1 -o wide").ok(), "SETTINGS"), [settings]);
@@ -566,7 +567,7 @@ fn status_gives_the_limits_and_holds_of_each_container() {
 
 #[test]
 fn kubectls_own_flags_its_path_and_a_login_prompt_work_as_they_do_there() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let _sidecar = fleet.start("shop-1", "");
     let script = "#!/bin/sh\n[ -e \"$CLUSTER/login\" ] || { printf 'Enter the code AB-12: ' >&2; read -r _; }\n\
                   touch \"$CLUSTER/login\"; exec kubectl \"$@\"";
@@ -586,7 +587,7 @@ fn kubectls_own_flags_its_path_and_a_login_prompt_work_as_they_do_there() {
 
 #[test]
 fn kubectls_log_is_shown_with_v_and_is_not_taken_for_a_pods_words() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let _sidecar = fleet.start("shop-1", "");
     fleet.write("every-exec", "trap 'echo I0102 closed >&2' EXIT");
     assert_eq!(fleet.run("status shop-1").err, "");
@@ -597,7 +598,7 @@ fn kubectls_log_is_shown_with_v_and_is_not_taken_for_a_pods_words() {
 
 #[test]
 fn json_escapes_what_a_terminal_would_act_on() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let (_sidecar, mut skipped) = (fleet.start("shop-1", ""), pod_without_sidecar("shop-2"));
     skipped["metadata"]["annotations"]["readylatch/skipped"] = "a\u{9b}\u{202e}".into();
     fleet.add(skipped);
@@ -606,7 +607,7 @@ fn json_escapes_what_a_terminal_would_act_on() {
 
 #[test]
 fn the_guard_of_a_drain_asks_workloads_side_by_side_and_names_only_a_few() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let drained = Vec::from_iter((0..8).map(|n| format!("app{n}-1")));
     (0..8).for_each(|n| {
         (1..=2).for_each(|pod_number| fleet.add(pod(&format!("app{n}-{pod_number}"))))

@@ -36,7 +36,7 @@ fn fleet() -> Fleet {
         entry("shop-0", 4, 2, "liveness")
     ]);
     let (fleet, list) =
-        (Fleet::new(), json!({"items": [report("cart", cart), report("shop", shop)]}));
+        (Fleet::with_shop(), json!({"items": [report("cart", cart), report("shop", shop)]}));
     fleet.write(&format!("{REPORTS}.json"), &list);
     fleet.write("get-raw.json", &list);
     fleet.write("get-crd.json", json!({"metadata": {"creationTimestamp": hours_ago(60)}}));
@@ -92,7 +92,7 @@ fn it_says_why_the_record_is_empty_or_may_have_gaps() {
     fleet.write("get-deployments.json", json!({"items": [{"status": {}}]}));
     assert_has(&fleet.run("history").err, "the controller is not running");
 
-    let bare = Fleet::new();
+    let bare = Fleet::with_shop();
     bare.write(
         &format!("{REPORTS}.error"),
         "error: the server doesn't have a resource type \"probereports\"",
@@ -141,7 +141,7 @@ fn a_change_is_no_command_where_a_patch_would_not_do_and_a_stuck_statefulset_los
         ("StatefulSet", "db;reboot", "Merge this into"),
         ("Job", "db", "Merge this into"),
     ] {
-        let (mut fleet, mut pod) = (Fleet::new(), pod_without_sidecar("db-0"));
+        let (mut fleet, mut pod) = (Fleet::with_shop(), pod_without_sidecar("db-0"));
         pod["metadata"]["ownerReferences"] =
             json!([{"kind": kind, "name": name, "controller": true}]);
         pod["spec"]["containers"][0]["resources"] = json!({"limits": {"memory": "64Mi"}});

@@ -41,7 +41,7 @@ pub fn pod_without_sidecar(name: &str) -> Value {
 }
 
 impl Fleet {
-    pub fn new() -> Self {
+    pub fn with_shop() -> Self {
         let fleet = Self { folder: tempfile::tempdir().unwrap(), pods: Vec::new() };
         let spec = json!({"selector": {"matchLabels": {"app": "shop"}}});
         let shop = json!({"kind": "Deployment", "metadata": {"name": "shop"}, "spec": spec});

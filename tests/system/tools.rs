@@ -88,7 +88,7 @@ fn status_has_colour_on_a_terminal_unless_no_color_is_set() {
 
 #[test]
 fn a_command_across_pods_counts_them_on_a_terminal_only() {
-    let mut fleet = Fleet::new();
+    let mut fleet = Fleet::with_shop();
     let _sidecars = ["shop-1", "shop-2"].map(|name| fleet.start(name, ""));
     let script = ["-qe", "/dev/null", "-c", "$READYLATCH status deploy/shop"];
     assert_has(&run(fleet.program("script").args(script)).ok(), "1 of 2 pods done\r\x1b[KPOD ");

@@ -12,11 +12,11 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 /// Names us in `managedFields`.
-pub const FIELD_MANAGER: &str = "readylatch";
+pub(crate) const FIELD_MANAGER: &str = "readylatch";
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
-pub enum ApiError {
+pub(crate) enum ApiError {
     #[error("there is no API server to call, because this is no pod with a service account")]
     NotInCluster,
     #[error("the API server does not answer: {0}")]
@@ -36,15 +36,15 @@ pub struct NotReady {
 
 impl ApiError {
     /// Someone else has changed the object since we read it.
-    pub fn is_conflict(&self) -> bool {
+    pub(crate) fn is_conflict(&self) -> bool {
         matches!(self, Self::Refused { status: 409, .. })
     }
 
-    pub fn is_forbidden(&self) -> bool {
+    pub(crate) fn is_forbidden(&self) -> bool {
         matches!(self, Self::Refused { status: 403, .. })
     }
 
-    pub fn is_not_found(&self) -> bool {
+    pub(crate) fn is_not_found(&self) -> bool {
         matches!(self, Self::Refused { status: 404, .. })
     }
 }
@@ -62,7 +62,7 @@ impl From<kube::Error> for ApiError {
 }
 
 /// With the kubeconfig's current context if there is one, and otherwise with the pod's service account.
-pub async fn connect() -> Result<Client, ApiError> {
+pub(crate) async fn connect() -> Result<Client, ApiError> {
     // This fails only if it has been done before.
     tls_provider().install_default().ok();
     let mut config = Config::infer().await.or(Err(ApiError::NotInCluster))?;
@@ -72,11 +72,11 @@ pub async fn connect() -> Result<Client, ApiError> {
 }
 
 /// Bounds one call. The client's own timeouts have to be long enough for a watch.
-pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
+pub(crate) async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
     call_within(CALL_TIMEOUT, request).await
 }
 
-pub async fn call_within<T>(
+pub(crate) async fn call_within<T>(
     limit: Duration,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
@@ -85,12 +85,12 @@ pub async fn call_within<T>(
 }
 
 /// Names one of Kubernetes' own kinds, whose objects are then read untyped.
-pub fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
+pub(crate) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
     ApiResource::erase::<K>(&())
 }
 
 /// The object as JSON, for our views.
-pub fn untyped(DynamicObject { mut metadata, mut data, .. }: DynamicObject) -> Value {
+pub(crate) fn untyped(DynamicObject { mut metadata, mut data, .. }: DynamicObject) -> Value {
     metadata.managed_fields = None;
     if let Some(fields) = data.as_object_mut() {
         fields.insert("metadata".into(), json!(metadata));

@@ -44,9 +44,9 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// By namespace and name. The namespace is empty for a kind that has none.
-pub type Objects<T> = BTreeMap<(String, String), T>;
+pub(crate) type Objects<T> = BTreeMap<(String, String), T>;
 
-pub fn in_namespace<'a, T>(
+pub(crate) fn in_namespace<'a, T>(
     objects: &'a Objects<T>,
     namespace: &str,
 ) -> impl Iterator<Item = (&'a (String, String), &'a T)> {
@@ -55,7 +55,7 @@ pub fn in_namespace<'a, T>(
 }
 
 /// One object, as the watch has delivered it.
-pub struct Update<T> {
+pub(crate) struct Update<T> {
     pub object: Value,
     /// What was kept of the last object of that name.
     pub previous: Option<T>,
@@ -63,12 +63,12 @@ pub struct Update<T> {
     pub is_listed: bool,
 }
 
-pub struct Cache<T> {
+pub(crate) struct Cache<T> {
     plural: String,
     contents: Arc<Mutex<Contents<T>>>,
 }
 
-pub struct Contents<T> {
+pub(crate) struct Contents<T> {
     pub objects: Objects<T>,
     /// The last sign of life. `None` until a list has been read to its end.
     alive_at: Option<Instant>,
@@ -79,7 +79,7 @@ pub struct Contents<T> {
 impl<T: Send + 'static> Cache<T> {
     /// Watches the objects of every namespace that match the field selector, until the process ends.
     /// `keep` gives what is kept of an object, or `None` to leave it out.
-    pub fn watch(
+    pub(crate) fn watch(
         client: &Client,
         kind: &ApiResource,
         fields: Option<String>,
@@ -93,7 +93,7 @@ impl<T: Send + 'static> Cache<T> {
         cache
     }
 
-    pub fn read(&self) -> Result<MutexGuard<'_, Contents<T>>, NotReady> {
+    pub(crate) fn read(&self) -> Result<MutexGuard<'_, Contents<T>>, NotReady> {
         let contents = lock(&self.contents);
         let why = match (contents.alive_at, &contents.failure) {
             (Some(at), _) if at.elapsed() < MAX_SILENCE => return Ok(contents),
@@ -107,7 +107,7 @@ impl<T: Send + 'static> Cache<T> {
 
 impl<T> Contents<T> {
     /// Whatever has happened in this much time may still be missing.
-    pub fn silent_for(&self) -> Duration {
+    pub(crate) fn silent_for(&self) -> Duration {
         self.alive_at.map_or(Duration::MAX, |at| at.elapsed())
     }
 

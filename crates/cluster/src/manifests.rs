@@ -5,8 +5,8 @@ use std::{fs::File, io::IsTerminal, os::unix::process::parent_id, path::PathBuf,
 use clap::Args;
 use indexmap::IndexMap;
 use inject::{
-    Action, Cluster, ContainerSettings, InjectSettings, Job, Journal, Note, NoteKind, documents,
-    documents::{MAX_INPUT_BYTES, Rewritten},
+    Action, Cluster, ContainerSettings, InjectSettings, Job, Journal, Note, NoteKind,
+    documents::{self, MAX_INPUT_BYTES, Rewritten},
 };
 use model::{
     config::{

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, fmt};
 
 use inject::{
-    OPT_IN, is_proxy, view,
-    view::{Handler, NAME, Port},
+    OPT_IN, is_proxy,
+    view::{self, Handler, NAME, Port},
     views,
 };
 use model::{
@@ -14,7 +14,7 @@ use model::{
 };
 use serde::Deserialize;
 
-use super::{time, time::UnixTime};
+use super::time::{self, UnixTime};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -61,11 +61,11 @@ struct Annotations {
 }
 
 views! {
-    struct Owner { api_version: String, kind: String, name: String, uid: String, controller: bool }
-    struct Spec { init_containers: Vec<Container>, containers: Vec<Container> }
+    pub struct Owner { api_version: String, kind: String, name: String, uid: String, controller: bool }
+    pub struct Spec { init_containers: Vec<Container>, containers: Vec<Container> }
 
     /// The probes are boxed, because most containers lack some and we may hold every pod of a cluster.
-    struct Container {
+    pub struct Container {
         name: String,
         ports: Vec<Port>,
         startup_probe: Option<Box<Handler>>,
@@ -73,7 +73,7 @@ views! {
         liveness_probe: Option<Box<Handler>>,
     }
 
-    struct Status {
+    pub struct Status {
         phase: String,
         start_time: String,
         conditions: Vec<Condition>,
@@ -82,12 +82,12 @@ views! {
         ephemeral_container_statuses: Vec<KubeletStatus>,
     }
 
-    struct Condition { r#type: String, status: String, last_transition_time: String, message: Option<String> }
+    pub struct Condition { r#type: String, status: String, last_transition_time: String, message: Option<String> }
 
     /// At most one field is set.
-    struct State { waiting: Option<Waiting>, running: Option<Running>, terminated: Option<Termination> }
-    struct Running { started_at: String }
-    struct Waiting { reason: String, message: Option<String> }
+    pub struct State { waiting: Option<Waiting>, running: Option<Running>, terminated: Option<Termination> }
+    pub struct Running { started_at: String }
+    pub struct Waiting { reason: String, message: Option<String> }
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -129,10 +129,10 @@ impl fmt::Display for Waiting {
 }
 
 /// What a container waits with when its postStart hook has failed.
-pub const HOOK_ERROR: &str = "PostStartHookError";
+pub(crate) const HOOK_ERROR: &str = "PostStartHookError";
 
 /// Whether the runtime's error says that the container was no longer there to run a hook in.
-pub fn had_stopped(error: &str) -> bool {
+pub(crate) fn had_stopped(error: &str) -> bool {
     ["stopped", "EXITED", "no running task", "setns"].iter().any(|it| error.contains(it))
 }
 
@@ -180,7 +180,7 @@ impl fmt::Display for Workload<'_> {
 }
 
 /// The annotation with which the webhook marks a pod that it has injected, or has backed out of.
-pub struct Stamp<'a> {
+pub(crate) struct Stamp<'a> {
     /// A hash of the pod's template and of our settings for it. A back-out applies to one revision.
     pub revision: &'a str,
     /// Empty for a bare pod. It tells the pod that we stamped from a copy in another workload's template.
@@ -194,13 +194,13 @@ impl fmt::Display for Stamp<'_> {
 }
 
 /// FNV-1a, since unlike the standard library's hash it is the same in every build.
-pub fn hash(text: &str) -> String {
+pub(crate) fn hash(text: &str) -> String {
     let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
     format!("{:016x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
 }
 
 /// The first word of `readylatch/skipped` on a pod that the webhook has backed out of.
-pub const BACKED_OUT: &str = "backed_out";
+pub(crate) const BACKED_OUT: &str = "backed_out";
 
 impl Metadata {
     /// The owner that is its controller. A bare pod has none.

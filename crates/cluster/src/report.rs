@@ -5,7 +5,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use inject::{view, view::Metadata, views};
+use inject::{
+    view::{self, Metadata},
+    views,
+};
 use kube::api::{ApiResource, GroupVersionKind};
 use model::{
     ending::EndCause,
@@ -18,39 +21,38 @@ use strum::IntoStaticStr;
 
 use super::{
     pod::Workload,
-    time,
-    time::{UnixTime, rfc3339},
+    time::{self, UnixTime, rfc3339},
 };
 
 /// As kubectl takes it. This is also the name of its CustomResourceDefinition.
-pub const RESOURCE: &str = "probereports.readylatch.internal";
+pub(crate) const RESOURCE: &str = "probereports.readylatch.internal";
 /// With these two bounds, the marks take under 26 KiB even if JSON escapes every character.
-pub const MAX_MARKS: usize = 8;
-pub const MAX_MESSAGE_CHARS: usize = 500;
+pub(crate) const MAX_MARKS: usize = 8;
+pub(crate) const MAX_MESSAGE_CHARS: usize = 500;
 /// Stands for the name of a container or a workload where there is more than one.
-pub const SEVERAL: &str = "(several)";
+pub(crate) const SEVERAL: &str = "(several)";
 /// How long an entry is kept.
-pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+pub(crate) const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How long a mark stays in force at first. The time doubles with each repeat, up to the second of these.
-pub const FIRST_BACK_OUT: Duration = Duration::from_secs(15 * 60);
-pub const LONGEST_BACK_OUT: Duration = Duration::from_secs(24 * 3600);
+pub(crate) const FIRST_BACK_OUT: Duration = Duration::from_secs(15 * 60);
+pub(crate) const LONGEST_BACK_OUT: Duration = Duration::from_secs(24 * 3600);
 /// A check that fails for this long is more likely wrong than early. It is also how long a Deployment
 /// waits for a pod by default.
-pub const LONG_BOOT: Duration = Duration::from_secs(600);
+pub(crate) const LONG_BOOT: Duration = Duration::from_secs(600);
 
-pub fn kind() -> ApiResource {
+pub(crate) fn kind() -> ApiResource {
     ApiResource::from_gvk(&GroupVersionKind::gvk("readylatch.internal", "v1", "ProbeReport"))
 }
 
 views! {
-    struct Report { metadata: Metadata, spec: ReportSpec, status: ReportStatus }
+    pub struct Report { metadata: Metadata, spec: ReportSpec, status: ReportStatus }
     /// The workload is written as `deployment/shop`.
-    struct ReportSpec { workload: String }
+    pub struct ReportSpec { workload: String }
 }
 
 /// What a cache keeps of a report. The rest can take 64 KiB, and a cluster can have thousands.
 #[derive(Clone, Debug)]
-pub struct ReportSummary {
+pub(crate) struct ReportSummary {
     pub workload: String,
     pub marks: Vec<Mark>,
     pub last_entry_at: Option<UnixTime>,
@@ -294,14 +296,14 @@ pub enum Cause {
 
 /// Why a pod may be unable to start because of us.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
+pub(crate) struct Fault {
     pub cause: Cause,
     pub message: String,
 }
 
 impl Fault {
     /// `detail` is someone else's text.
-    pub fn new(cause: Cause, detail: &str) -> Self {
+    pub(crate) fn new(cause: Cause, detail: &str) -> Self {
         let what = match cause {
             Cause::PodRefused => "the cluster refuses its pods",
             Cause::ImageNotPulled => "the sidecar's image can't be pulled",
@@ -316,7 +318,7 @@ impl Fault {
 }
 
 /// The namespace and the name of a workload's report. A kind has no dash, so two never share a name.
-pub fn key_of(workload: Workload) -> (String, String) {
+pub(crate) fn key_of(workload: Workload) -> (String, String) {
     let name = format!("{}-{}", workload.kind.to_lowercase(), workload.name);
     // An object's name has 253 characters at most, and so may the workload's alone.
     let name = match name.get(..230).filter(|_| name.len() > 253) {
@@ -328,7 +330,7 @@ pub fn key_of(workload: Workload) -> (String, String) {
 
 /// The report that the other workloads of this one's kind share, once a namespace has too many of them.
 /// Its name is just the kind.
-pub fn shared_key((namespace, name): &(String, String)) -> (String, String) {
+pub(crate) fn shared_key((namespace, name): &(String, String)) -> (String, String) {
     (namespace.clone(), name.split('-').next().unwrap_or_default().into())
 }
 

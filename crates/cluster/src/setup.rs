@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use gate::{Holds, Limits};
 use inject::{
-    CONFIG_VARIABLE, Get, Timing, items, value_at, view,
-    view::{Container, NAME, Resources, probe_field},
+    CONFIG_VARIABLE, Get, Timing, items, value_at,
+    view::{self, Container, NAME, Resources, probe_field},
 };
 use model::{
     config::{
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use super::pod;
 
 #[derive(Clone, Default)]
-pub struct Setup {
+pub(crate) struct Setup {
     /// The probes that the kubelet sends.
     pub probes: PerProbe<Option<Timing>>,
     /// `None` unless the sidecar watches this container.
@@ -40,7 +40,7 @@ pub struct Setup {
 }
 
 #[derive(Clone, Copy)]
-pub struct GateSetup {
+pub(crate) struct GateSetup {
     pub limits: Limits,
     pub holds: Holds,
     pub redirects_liveness: bool,
@@ -51,7 +51,7 @@ pub struct GateSetup {
 }
 
 impl Setup {
-    pub fn read(object: &Value, name: &str) -> Self {
+    pub(crate) fn read(object: &Value, name: &str) -> Self {
         let find = |list, name| items(value_at(object, list)).find(|it| it.at("name") == name);
         let container_named =
             |name| find("/spec/containers", name).or_else(|| find("/spec/initContainers", name));
@@ -105,20 +105,20 @@ impl Setup {
     }
 
     /// The gate, if it is what decides about liveness.
-    pub fn liveness_gate(&self) -> Option<GateSetup> {
+    pub(crate) fn liveness_gate(&self) -> Option<GateSetup> {
         self.gate.filter(|gate| gate.redirects_liveness && self.probes.liveness.is_some())
     }
 
     /// The probe whose first pass shows that the boot is over. With no such probe, a container is Ready
     /// as soon as it runs.
-    pub fn boot_probe(&self) -> Option<(Probe, Timing)> {
+    pub(crate) fn boot_probe(&self) -> Option<(Probe, Timing)> {
         let is_own = !self.gate.is_some_and(|gate| gate.readiness_follows_liveness);
         let readiness = self.probes.readiness.filter(|_| is_own).map(|it| (Probe::Readiness, it));
         self.probes.startup.map(|it| (Probe::Startup, it)).or(readiness)
     }
 
     /// How long after its start a container can be Ready although liveness would fail.
-    pub fn time_until_liveness_shows(&self) -> Option<Duration> {
+    pub(crate) fn time_until_liveness_shows(&self) -> Option<Duration> {
         let liveness = self.probes.liveness?;
         // Until liveness has passed once, only the readiness probe that follows it shows its failures.
         Some(match self.boot_probe() {
@@ -128,7 +128,7 @@ impl Setup {
     }
 
     /// How long a boot may take before a probe kills it. `None` if none would.
-    pub fn boot_allowance(&self) -> Option<Duration> {
+    pub(crate) fn boot_allowance(&self) -> Option<Duration> {
         if let Some(startup) = self.probes.startup {
             return Some(startup.budget());
         }

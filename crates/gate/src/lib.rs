@@ -40,10 +40,7 @@ mod tests;
 
 use std::{
     collections::VecDeque,
-    ops::{
-        ControlFlow,
-        ControlFlow::{Break, Continue},
-    },
+    ops::ControlFlow::{self, Break, Continue},
     time::Duration,
 };
 

@@ -131,7 +131,7 @@ pub enum WorkResult {
 }
 
 /// A bit for each dependency, by its position in the config.
-pub type DependencySet = u64;
+pub(crate) type DependencySet = u64;
 
 /// The bit of the dependency at this position. Beyond 64 dependencies, some share a bit.
 pub fn dependency_bit(position: usize) -> DependencySet {

@@ -1,7 +1,11 @@
 use std::time::Duration;
 
 use super::{WorkResult::*, *};
-use crate::{MonotonicMs, PerProbe, Probe, Probe::*, Status, Status::*};
+use crate::{
+    MonotonicMs, PerProbe,
+    Probe::{self, *},
+    Status::{self, *},
+};
 
 fn at(seconds: u64) -> MonotonicMs {
     MonotonicMs(seconds * 1000)

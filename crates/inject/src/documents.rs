@@ -13,12 +13,11 @@ use super::{
         cluster::{Cluster, KINDS},
         decision::PlanErrorKind,
     },
-    workload,
-    workload::{Job, Journal, Type},
+    workload::{self, Job, Journal, Type},
 };
-use crate::{
-    yaml,
-    yaml::parse::{Documents, MAX_VALUES, YamlError},
+use crate::yaml::{
+    self,
+    parse::{Documents, MAX_VALUES, YamlError},
 };
 
 pub const MAX_INPUT_BYTES: u64 = 256 * MIB;

@@ -23,11 +23,11 @@ pub const BINARY: &str = "/readylatch/readylatch";
 /// Declares structs with public fields, which are named in camel case in the JSON.
 #[macro_export]
 macro_rules! views {
-    ($($(#[$doc:meta])* struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+    ($($(#[$doc:meta])* $vis:vis struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Default, serde::Deserialize)]
         #[serde(default, rename_all = "camelCase")]
-        pub struct $name {$(
+        $vis struct $name {$(
             #[serde(deserialize_with = "view::or_default")]
             pub $field: $type,
         )*}
@@ -47,9 +47,9 @@ pub fn of<'a, T: Default + Deserialize<'a>>(value: &'a Value) -> T {
 
 views! {
     /// A pod, or a template of one.
-    struct Pod { metadata: Metadata, spec: PodSpec }
+    pub struct Pod { metadata: Metadata, spec: PodSpec }
 
-    struct Metadata {
+    pub struct Metadata {
         name: Option<String>,
         generate_name: String,
         namespace: Option<String>,
@@ -58,7 +58,7 @@ views! {
         resource_version: Option<String>,
     }
 
-    struct PodSpec {
+    pub struct PodSpec {
         init_containers: Vec<Container>,
         containers: Vec<Container>,
         volumes: Vec<Volume>,
@@ -76,7 +76,7 @@ views! {
         affinity: Affinity,
     }
 
-    struct Container {
+    pub struct Container {
         name: String,
         image: Option<String>,
         args: Vec<Value>,
@@ -96,7 +96,7 @@ views! {
     }
 
     /// A probe or a hook.
-    struct Handler {
+    pub struct Handler {
         http_get: Option<NetworkAction>,
         tcp_socket: Option<NetworkAction>,
         grpc: Option<NetworkAction>,
@@ -109,16 +109,16 @@ views! {
         termination_grace_period_seconds: Option<u64>,
     }
 
-    struct NetworkAction { host: String, port: Value, path: String }
-    struct ExecAction { command: Option<Vec<Value>> }
-    struct SleepAction { seconds: Option<u64> }
-    struct Lifecycle { post_start: Option<Handler>, pre_stop: Option<Handler> }
-    struct Variable { name: String, value: String }
-    struct Port { name: String, container_port: Option<u64> }
-    struct Volume { name: String, empty_dir: Option<Value> }
+    pub struct NetworkAction { host: String, port: Value, path: String }
+    pub struct ExecAction { command: Option<Vec<Value>> }
+    pub struct SleepAction { seconds: Option<u64> }
+    pub struct Lifecycle { post_start: Option<Handler>, pre_stop: Option<Handler> }
+    pub struct Variable { name: String, value: String }
+    pub struct Port { name: String, container_port: Option<u64> }
+    pub struct Volume { name: String, empty_dir: Option<Value> }
 
     /// A volumeMount or a volumeDevice.
-    struct Mount {
+    pub struct Mount {
         name: String,
         mount_path: Option<String>,
         device_path: Option<String>,
@@ -126,22 +126,22 @@ views! {
         sub_path_expr: Option<String>,
     }
 
-    struct Resources { requests: ResourceList, limits: ResourceList }
+    pub struct Resources { requests: ResourceList, limits: ResourceList }
 
-    struct SecurityContext {
+    pub struct SecurityContext {
         run_as_user: Option<u64>,
         run_as_group: Option<u64>,
         seccomp_profile: Profile,
         app_armor_profile: Profile,
     }
 
-    struct Profile { r#type: String }
-    struct Os { name: String }
-    struct Affinity { node_affinity: NodeAffinity }
-    struct NodeAffinity { required_during_scheduling_ignored_during_execution: NodeSelector }
-    struct NodeSelector { node_selector_terms: Vec<Selector> }
-    struct Selector { match_labels: Labels, match_expressions: Vec<Expression> }
-    struct Expression { key: String, operator: String, values: Vec<Value> }
+    pub struct Profile { r#type: String }
+    pub struct Os { name: String }
+    pub struct Affinity { node_affinity: NodeAffinity }
+    pub struct NodeAffinity { required_during_scheduling_ignored_during_execution: NodeSelector }
+    pub struct NodeSelector { node_selector_terms: Vec<Selector> }
+    pub struct Selector { match_labels: Labels, match_expressions: Vec<Expression> }
+    pub struct Expression { key: String, operator: String, values: Vec<Value> }
 }
 
 /// Labels or annotations. In a manifest, a value such as `false` may lack its quotes.

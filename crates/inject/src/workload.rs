@@ -5,21 +5,15 @@ use std::collections::BTreeSet;
 use model::{config::setting::RawSettings, probe::Probe, text};
 use serde_json::{Value, json};
 
-use super::{
-    plan,
-    plan::{
-        cluster::{Cluster, Context},
-        decision::{Decision, PlanError, PlanErrorKind},
-        json::{Get, items, value_at},
-        repair,
-        repair::Refit,
-        settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, OPT_IN, overlay, with_prefix},
-    },
+use super::plan::{
+    self,
+    cluster::{Cluster, Context},
+    decision::{Decision, PlanError, PlanErrorKind},
+    json::{Get, items, value_at},
+    repair::{self, Refit},
+    settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, OPT_IN, overlay, with_prefix},
 };
-use crate::{
-    view,
-    view::{Labels, Metadata, NAME, Pod, probe_field},
-};
+use crate::view::{self, Labels, Metadata, NAME, Pod, probe_field};
 
 #[derive(Clone)]
 pub struct Job {
@@ -102,14 +96,14 @@ impl Type {
 }
 
 /// Adds the object to the cluster if it bears on the sidecar, and does the same for a list's items.
-pub fn survey(object: &Value, list: &Type, cluster: &mut Cluster) {
+pub(crate) fn survey(object: &Value, list: &Type, cluster: &mut Cluster) {
     let of = Type::of(object, list);
     cluster.add(&of.api_version, &of.kind, object);
     items(object.at("items")).filter(|_| of.is_list()).for_each(|item| survey(item, &of, cluster));
 }
 
 /// Changes the object in place, and says whether it did. An error's pointer starts at the object.
-pub fn rewrite(
+pub(crate) fn rewrite(
     object: &mut Value,
     list: &Type,
     job: &Job,
@@ -233,7 +227,7 @@ fn mentions_probe(value: &Value) -> bool {
 }
 
 /// A KRM function gets its settings as a ConfigMap beside the items.
-pub fn job_for_items(list: &Value, job: &Job) -> Result<Job, PlanError> {
+pub(crate) fn job_for_items(list: &Value, job: &Job) -> Result<Job, PlanError> {
     let mut job = job.clone();
     if let Action::Inject(flags) = &mut job.action
         && list.at("kind") == "ResourceList"
@@ -278,7 +272,7 @@ fn settings(map: &Value, prefix: &'static str, at: &str) -> Result<RawSettings, 
 /// its old handler and its new one.
 ///
 /// Adds to `new` a null for each field of `old` that it lacks, and a directive for each item.
-pub fn name_removals(old: &Value, new: &mut Value) {
+pub(crate) fn name_removals(old: &Value, new: &mut Value) {
     let (Value::Object(old), Value::Object(new)) = (old, new) else { return };
     for (key, old) in old {
         match (new.entry(key).or_insert(Value::Null), merge_key(key)) {

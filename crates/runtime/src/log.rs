@@ -1,8 +1,7 @@
 //! The log of the sidecar, the webhook or the controller, on standard error.
 
 use std::{
-    io,
-    io::Write,
+    io::{self, Write},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 

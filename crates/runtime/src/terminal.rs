@@ -2,8 +2,7 @@
 
 use std::{
     fmt::Display,
-    io,
-    io::{IsTerminal, Write},
+    io::{self, IsTerminal, Write},
 };
 
 use clap::{Args, ValueEnum};

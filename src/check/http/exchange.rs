@@ -22,13 +22,17 @@ use model::{
 use tokio::io::{AsyncWriteExt, BufReader};
 use url::Url;
 
-use super::{http1, http1::Framing};
-use crate::check::{connect, connect::Stream, result::CheckError, secrets, secrets::Secrets};
+use super::http1::{self, Framing};
+use crate::check::{
+    connect::{self, Stream},
+    result::CheckError,
+    secrets::{self, Secrets},
+};
 
 const READ_BUFFER_BYTES: usize = 1000;
 
 /// A response whose body is still to come. Dropping it closes the connection.
-pub struct Response {
+pub(crate) struct Response {
     pub status: u16,
     pub headers: HeaderMap,
     body: Body,
@@ -39,7 +43,7 @@ enum Body {
     Http2(Incoming),
 }
 
-pub async fn send(check: &Http, request: &Request) -> Result<Response, CheckError> {
+pub(crate) async fn send(check: &Http, request: &Request) -> Result<Response, CheckError> {
     let address = &request.location.address;
     let (mut stream, is_http2): (Box<dyn Stream>, bool) = if request.location.https {
         // The kubelet offers HTTP/2, and the app chooses.
@@ -67,7 +71,7 @@ pub async fn send(check: &Http, request: &Request) -> Result<Response, CheckErro
 }
 
 impl Response {
-    pub fn length(&self) -> Option<u64> {
+    pub(crate) fn length(&self) -> Option<u64> {
         match &self.body {
             Body::Http1(_, Framing::Length(length)) => Some(*length),
             Body::Http1(..) => None,
@@ -76,7 +80,7 @@ impl Response {
     }
 
     /// Reads to the body's end or to the limit. `None` if it broke off; what had come is in `into`.
-    pub async fn read(&mut self, limit: usize, into: &mut Vec<u8>) -> Option<()> {
+    pub(crate) async fn read(&mut self, limit: usize, into: &mut Vec<u8>) -> Option<()> {
         match &mut self.body {
             Body::Http1(stream, framing) => http1::read_body(stream, *framing, limit, into).await,
             Body::Http2(body) => {
@@ -126,7 +130,7 @@ pub(super) async fn follow(
 }
 
 /// The request that an answer leads to. `None` makes this answer the final one.
-pub fn next_request(
+pub(crate) fn next_request(
     sent: &Request,
     status: u16,
     headers: &HeaderMap,
@@ -238,7 +242,7 @@ fn is_spelt_with(text: &str, marks: &str) -> bool {
 /// Header for header as the kubelet sends it (`newProbeRequest` in pkg/probe/http/request.go, and
 /// `Request.write` in Go's net/http).
 #[derive(Clone)]
-pub struct Request {
+pub(crate) struct Request {
     pub location: Location,
     /// A Host header names the site; it never changes where we dial.
     pub custom_host: Option<HeaderValue>,
@@ -248,7 +252,7 @@ pub struct Request {
 }
 
 impl Request {
-    pub async fn first(
+    pub(crate) async fn first(
         check: &Http,
         user_agent: &'static str,
     ) -> Result<(Self, Secrets), CheckError> {
@@ -281,7 +285,7 @@ impl Request {
     }
 
     /// Every part has been validated, so none can hold a line break.
-    pub fn for_http1(&self) -> Vec<u8> {
+    pub(crate) fn for_http1(&self) -> Vec<u8> {
         let Location { target, address, .. } = &self.location;
         let mut bytes = Vec::with_capacity(256);
         let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| bytes.extend_from_slice(part));
@@ -299,7 +303,7 @@ impl Request {
         bytes
     }
 
-    pub fn for_http2(&self) -> Result<hyper::Request<tonic::body::Body>, CheckError> {
+    pub(crate) fn for_http2(&self) -> Result<hyper::Request<tonic::body::Body>, CheckError> {
         let address = self.location.address.to_string();
         let uri = Uri::builder()
             .scheme(self.location.scheme())
@@ -319,7 +323,10 @@ impl Request {
     }
 }
 
-pub fn find(headers: &[(HeaderName, HeaderValue)], wanted: &HeaderName) -> Option<HeaderValue> {
+pub(crate) fn find(
+    headers: &[(HeaderName, HeaderValue)],
+    wanted: &HeaderName,
+) -> Option<HeaderValue> {
     headers.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.clone())
 }
 

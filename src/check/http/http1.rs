@@ -21,7 +21,7 @@ const KEPT_FIELDS: [&str; 5] =
     ["content-length", "transfer-encoding", "trailer", "location", "retry-after"];
 const MAX_KEPT_FIELDS: usize = 32;
 
-pub struct Head {
+pub(crate) struct Head {
     pub status: u16,
     is_before_1_1: bool,
     kept: Vec<(&'static str, Vec<u8>)>,
@@ -30,7 +30,9 @@ pub struct Head {
 }
 
 /// The first head that is not merely informational.
-pub async fn read_head(stream: &mut (impl AsyncBufRead + Unpin)) -> Result<Head, CheckError> {
+pub(crate) async fn read_head(
+    stream: &mut (impl AsyncBufRead + Unpin),
+) -> Result<Head, CheckError> {
     let mut lines = Lines { stream, line: Vec::with_capacity(128), seen: 0 };
     loop {
         let line = lines.next().await?;
@@ -141,7 +143,7 @@ impl Head {
         self.kept.iter().filter(move |(kept, _)| *kept == name).map(|(_, value)| value.trim_ascii())
     }
 
-    pub fn framing(&self) -> Result<Framing, CheckError> {
+    pub(crate) fn framing(&self) -> Result<Framing, CheckError> {
         let broken = |what: &str| {
             CheckError::new(Cause::BadResponse, format!("answered {}{what}", self.status))
         };
@@ -178,7 +180,7 @@ impl Head {
     }
 
     /// The two that the caller acts on.
-    pub fn into_headers(self) -> HeaderMap {
+    pub(crate) fn into_headers(self) -> HeaderMap {
         let first = |name| {
             let value = HeaderValue::from_bytes(self.values(name).next()?).ok()?;
             Some((HeaderName::from_static(name), value))
@@ -199,7 +201,7 @@ fn not_http(line: &[u8]) -> CheckError {
 const MAX_LINE_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy)]
-pub enum Framing {
+pub(crate) enum Framing {
     Length(u64),
     Chunked,
     UntilClose,
@@ -207,7 +209,7 @@ pub enum Framing {
 
 /// Reads the start of a body. The result is `None` for one that Go would call broken (`body.Read` in
 /// net/http, and `chunkedReader` in net/http/internal).
-pub async fn read_body(
+pub(crate) async fn read_body(
     stream: &mut (impl AsyncBufRead + Unpin),
     framing: Framing,
     limit: usize,

@@ -6,8 +6,8 @@
 //! [`attempt`] has `exchange` send the request and follow its redirects, and then judges the final
 //! answer. `http1` reads an answer in that version.
 
-pub mod exchange;
-pub mod http1;
+pub(crate) mod exchange;
+pub(crate) mod http1;
 
 use std::{
     io::{Read, Write},
@@ -155,7 +155,7 @@ const HOOK_USER_AGENT: &str = "kube-lifecycle/1.34";
 
 /// Mirrors `runHTTPHandler` in pkg/kubelet/lifecycle/handlers.go: there is no timeout, any status
 /// will do, and an HTTPS hook that meets plain HTTP is sent again, without its credentials.
-pub fn call_hook(hook: &Http) -> Result<(), CheckError> {
+pub(crate) fn call_hook(hook: &Http) -> Result<(), CheckError> {
     threads::block_on(call_hook_in_full(hook)).unwrap_or_else(|no_event_loop| {
         if hook.location.https {
             return Err(CheckError::ours(no_event_loop));

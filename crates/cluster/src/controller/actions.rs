@@ -3,7 +3,11 @@
 
 use std::sync::Arc;
 
-use inject::{Get, OPT_IN, value_at, view, view::Metadata, views};
+use inject::{
+    Get, OPT_IN, value_at,
+    view::{self, Metadata},
+    views,
+};
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, ReplicaSet, StatefulSet},
     batch::v1::Job,
@@ -20,17 +24,14 @@ use super::{
     reference::{PodVersion, Reference, WorkloadId},
 };
 use crate::{
-    api_server,
-    api_server::{ApiError, FIELD_MANAGER, call, kind},
-    pod,
-    pod::LivePod,
-    report,
-    report::{Mark, MarkState, Report, ReportStatus},
+    api_server::{self, ApiError, FIELD_MANAGER, call, kind},
+    pod::{self, LivePod},
+    report::{self, Mark, MarkState, Report, ReportStatus},
     time,
     webhook::Injector,
 };
 
-pub struct Actions {
+pub(crate) struct Actions {
     pub client: Client,
     pub injector: Arc<Injector>,
 }
@@ -90,7 +91,7 @@ impl Actions {
         Ok(object.filter(is_alive).map(api_server::untyped))
     }
 
-    pub async fn look_up(&self, reference: &Reference) -> Result<Owner, ApiError> {
+    pub(crate) async fn look_up(&self, reference: &Reference) -> Result<Owner, ApiError> {
         let Some(object) = self.get_owner(reference).await? else { return Ok(Owner::default()) };
         let (has, wants) = view::of::<OwnerObject>(&object).pods();
         let mut owner = Owner { is_active: wants > 0, lacks_injected_pod: None };
@@ -111,7 +112,10 @@ impl Actions {
         Ok(opts_in(pod) || opts_in(&api_server::untyped(call(namespaces.get(namespace)).await?)))
     }
 
-    pub async fn read_report(&self, workload: &WorkloadId) -> Result<Option<Report>, ApiError> {
+    pub(crate) async fn read_report(
+        &self,
+        workload: &WorkloadId,
+    ) -> Result<Option<Report>, ApiError> {
         let (namespace, name) = &workload.report;
         let report = call(self.api(&report::kind(), namespace).get_opt(name)).await?;
         Ok(report.map(|it| view::of(&api_server::untyped(it))))
@@ -119,7 +123,7 @@ impl Actions {
 
     /// Gives the report this status, or deletes it if there is none. `version` is that of the report as
     /// it was read, and `None` if there was none.
-    pub async fn write_report(
+    pub(crate) async fn write_report(
         &self,
         WorkloadId { report: (namespace, name), title }: &WorkloadId,
         version: Option<String>,
@@ -142,7 +146,7 @@ impl Actions {
 
     /// Records the mark on the workload, where `kubectl describe` shows it. That is the `subject`, or
     /// the Deployment or CronJob above it.
-    pub async fn record_event(
+    pub(crate) async fn record_event(
         &self,
         workload: &WorkloadId,
         mark: &Mark,
@@ -177,7 +181,7 @@ impl Actions {
     }
 
     /// Whether the pod is still as our cache had it.
-    pub async fn is_current(
+    pub(crate) async fn is_current(
         &self,
         PodVersion { pod, resource_version }: &PodVersion,
     ) -> Result<bool, ApiError> {
@@ -185,7 +189,7 @@ impl Actions {
         Ok(found.is_some_and(|it| it.metadata.resource_version.as_ref() == Some(resource_version)))
     }
 
-    pub async fn delete_pod(
+    pub(crate) async fn delete_pod(
         &self,
         PodVersion { pod, resource_version }: &PodVersion,
     ) -> Result<(), ApiError> {

@@ -21,8 +21,8 @@ use super::{
 use crate::{report::MarkState, time::UnixTime};
 
 /// How long a fault has to last. The kubelet and the workload controllers try at least twice in it.
-pub const PATIENCE: Duration = Duration::from_secs(30);
-pub const DELETE_INTERVAL: Duration = Duration::from_secs(1);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const DELETE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long we wait after writing a mark, so that the watch brings it to every replica of the webhook.
 const SPREAD_TIME: Duration = Duration::from_secs(4);
 /// A pod of the wrong kind that was made this long after the mark shows that the webhook does not obey it.
@@ -34,14 +34,14 @@ const NEWS: Duration = Duration::from_secs(60);
 
 /// A pod's controller, as the API server had it when we asked.
 #[derive(Clone, Debug, Default)]
-pub struct Owner {
+pub(crate) struct Owner {
     /// It exists, is not being deleted, and wants pods.
     pub is_active: bool,
     /// The pod that it lacks, if the webhook would inject that: its workload and its revision.
     pub lacks_injected_pod: Option<(WorkloadId, String)>,
 }
 
-pub struct BackOut {
+pub(crate) struct BackOut {
     /// If not, we only report.
     is_enabled: bool,
     /// By the key of a pod that is stuck or of an owner that is refused, since when it has been so.
@@ -56,18 +56,18 @@ pub struct BackOut {
 type Cases<'a> = BTreeMap<WorkloadId, Case<'a>>;
 
 impl BackOut {
-    pub fn new(is_enabled: bool, now: UnixTime) -> Self {
+    pub(crate) fn new(is_enabled: bool, now: UnixTime) -> Self {
         let (suspected_since, owners, calls) = Default::default();
         Self { is_enabled, suspected_since, owners, calls, started_at: now, deleted_at: now }
     }
 
-    pub fn learn(&mut self, reference: &Reference, owner: Owner, now: UnixTime) {
+    pub(crate) fn learn(&mut self, reference: &Reference, owner: Owner, now: UnixTime) {
         self.owners.insert(reference.key(), (now, owner));
     }
 
     /// Returns the calls to make, and the marks that should change. It gives those again at each step,
     /// until the reports have them.
-    pub fn step(
+    pub(crate) fn step(
         &mut self,
         snapshot: Snapshot,
         now: UnixTime,

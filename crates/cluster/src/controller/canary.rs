@@ -11,10 +11,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use inject::Timing;
-use model::{
-    peers,
-    peers::{Outcome, Verdict},
-};
+use model::peers::{self, Outcome, Verdict};
 
 use crate::time::UnixTime;
 
@@ -23,7 +20,7 @@ const SLACK: Duration = Duration::from_secs(1);
 
 /// One pod's container, as the API server has it.
 #[derive(Clone, Copy)]
-pub struct Replica<'a> {
+pub(crate) struct Replica<'a> {
     pub uid: &'a str,
     pub name: &'a str,
     /// Its `restartCount`.
@@ -38,7 +35,7 @@ pub struct Replica<'a> {
 
 /// The timing of a container's probes, which tells how soon a failing replica would call us.
 #[derive(Clone, Copy, Debug)]
-pub struct Pace {
+pub(crate) struct Pace {
     pub liveness: Timing,
     pub grace: Duration,
     /// From a start until the sidecar would call about a failure, if the app were Ready at once.
@@ -67,7 +64,7 @@ impl Pace {
 }
 
 #[derive(Default)]
-pub struct Group {
+pub(crate) struct Group {
     /// By UID, the replicas that have failed lately.
     members: HashMap<String, Member>,
     /// `None` while nothing is held.
@@ -149,7 +146,7 @@ impl Member {
 
 impl Group {
     /// Liveness has failed in `caller`. `replicas` are the workload's pods that have not ended.
-    pub fn report(
+    pub(crate) fn report(
         &mut self,
         caller: Replica,
         pace: Pace,
@@ -200,7 +197,7 @@ impl Group {
 
     /// `caller` says that it is being held for `canary`, which last failed in that `run`. If we don't know
     /// the caller, an earlier controller has told it so, and we go on from there.
-    pub fn resume(
+    pub(crate) fn resume(
         &mut self,
         caller: Replica,
         canary: &Replica,
@@ -219,7 +216,7 @@ impl Group {
     }
 
     /// `caller` is still in its boot, although its pod may be Ready.
-    pub fn report_boot(&mut self, caller: Replica, is_alive: bool, now: UnixTime) {
+    pub(crate) fn report_boot(&mut self, caller: Replica, is_alive: bool, now: UnixTime) {
         let Some(canary) = self.canary.as_mut().filter(|it| it.uid == caller.uid) else { return };
         if is_alive {
             let of_this_run = canary.alive.filter(|[first, _]| Some(*first) >= caller.started_at);
@@ -341,7 +338,7 @@ impl Group {
 
     /// Forgets the replicas that have long been silent. `find` gives one by its name. If any of them has
     /// been spared a restart, this returns since when replicas have been held, and how many were spared.
-    pub fn sweep<'a>(
+    pub(crate) fn sweep<'a>(
         &mut self,
         find: impl Fn(&str) -> Option<Replica<'a>>,
         now: UnixTime,
@@ -372,7 +369,7 @@ impl Group {
         Some((*since, *total))
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.members.is_empty()
     }
 }

@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use inject::Timing;
 use model::{
-    ending,
-    ending::{EndCause, Ending, FailedProbe, Observed, Termination},
+    ending::{self, EndCause, Ending, FailedProbe, Observed, Termination},
     probe::Probe,
     tags::Symptom,
     text,
@@ -22,8 +21,7 @@ use super::{
 use crate::{
     report::{Boot, Facts, LONG_BOOT, MAX_MESSAGE_CHARS, Restarts, Stage},
     setup::Setup,
-    time,
-    time::UnixTime,
+    time::{self, UnixTime},
 };
 
 /// Kubernetes' times are in whole seconds, and the kubelet acts on a probe a moment after its result.
@@ -34,7 +32,7 @@ const EVENTS_KEPT_FOR: Duration = Duration::from_secs(1800);
 const EVENT_BURST: u64 = 25;
 const SLOW_SHARE: f64 = 0.7;
 
-pub struct Inquiry<'a> {
+pub(crate) struct Inquiry<'a> {
     pub subject: &'a Subject,
     pub events: &'a PodEvents<'a>,
     /// The setting `detail` is `cause`, so none of the app's text may be kept.
@@ -43,7 +41,7 @@ pub struct Inquiry<'a> {
 }
 
 impl Inquiry<'_> {
-    pub fn restart(&self, Restart { numbers, run, between, .. }: &Restart) -> Restarts {
+    pub(crate) fn restart(&self, Restart { numbers, run, between, .. }: &Restart) -> Restarts {
         let (Ending { cause, exit_code, message }, facts) = match &run.ending {
             Some(termination) => self.ending(run, termination),
             None => {
@@ -218,7 +216,7 @@ impl Inquiry<'_> {
     }
 
     /// `None` if we can't tell how long it took.
-    pub fn boot(&self, run: &Run) -> Option<Boot> {
+    pub(crate) fn boot(&self, run: &Run) -> Option<Boot> {
         let setup = &self.subject.setup;
         let (probe, timing) = setup.boot_probe()?;
         let at = time::whole_seconds(run.passed_at(probe)?);
@@ -240,7 +238,7 @@ impl Inquiry<'_> {
     }
 
     /// For a run that is not Ready after [`LONG_BOOT`]. `None` unless its readiness check looks wrong.
-    pub fn stuck_boot(&self, run: &Run) -> Option<Boot> {
+    pub(crate) fn stuck_boot(&self, run: &Run) -> Option<Boot> {
         let setup = &self.subject.setup;
         let symptom =
             kubelets_symptom(&self.last_failure(run, Probe::Readiness, self.now)?.output)?;

@@ -19,7 +19,7 @@ const MAX_HOLDS: usize = 16;
 const KEPT_APART: usize = 32;
 
 /// An entry spans an hour at most, so that `history --since` can tell last night from last week.
-pub fn add_restarts(entries: &mut Vec<Restarts>, new: Restarts) {
+pub(crate) fn add_restarts(entries: &mut Vec<Restarts>, new: Restarts) {
     let is_equal = |it: &&mut Restarts| {
         it.pod == new.pod
             && is_like(it, &new, HOUR)
@@ -55,7 +55,7 @@ fn join(entry: &mut Restarts, mut other: Restarts) {
 }
 
 /// Slow and stuck boots are kept before quick ones, and then newer before older.
-pub fn add_boot(boots: &mut Vec<Boot>, new: Boot) {
+pub(crate) fn add_boot(boots: &mut Vec<Boot>, new: Boot) {
     if would_keep(boots, &new) {
         boots.push(new);
         boots.sort_by_key(|boot| Reverse((boot.is_notable(), boot.at)));
@@ -65,14 +65,14 @@ pub fn add_boot(boots: &mut Vec<Boot>, new: Boot) {
 }
 
 /// False if it is among them already, or is too old to find a place.
-pub fn would_keep(boots: &[Boot], new: &Boot) -> bool {
+pub(crate) fn would_keep(boots: &[Boot], new: &Boot) -> bool {
     let ahead =
         boots.iter().filter(|boot| (boot.is_notable(), boot.at) >= (new.is_notable(), new.at));
     !boots.contains(new) && ahead.count() < MAX_BOOTS
 }
 
 /// The count is that of the whole hold so far, so to write it twice does no harm.
-pub fn set_spared(all: &mut Vec<Spared>, new: Spared) {
+pub(crate) fn set_spared(all: &mut Vec<Spared>, new: Spared) {
     all.retain(|it| (&it.container, it.first_at) != (&new.container, new.first_at));
     all.push(new);
     all.sort_by_key(|it| Reverse(it.at));
@@ -80,7 +80,7 @@ pub fn set_spared(all: &mut Vec<Spared>, new: Spared) {
 }
 
 /// Drops what has run out, and joins entries until the rest fits.
-pub fn tidy(status: &mut ReportStatus, now: UnixTime) {
+pub(crate) fn tidy(status: &mut ReportStatus, now: UnixTime) {
     status.restarts.retain(|entry| now < entry.at + RETENTION);
     status.spared.retain(|entry| now < entry.at + RETENTION);
     status.boots.retain(|boot| now < boot.at + RETENTION);
@@ -121,7 +121,7 @@ fn excess(status: &ReportStatus) -> usize {
 }
 
 /// As the API server writes it. Go's JSON takes six bytes for each of these three characters.
-pub fn size_of(value: &impl Serialize) -> usize {
+pub(crate) fn size_of(value: &impl Serialize) -> usize {
     let json = serde_json::to_string(value).unwrap_or_default();
     json.len() + 5 * json.matches(['<', '>', '&']).count()
 }

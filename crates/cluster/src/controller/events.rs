@@ -3,15 +3,17 @@
 //! An event that comes again is one object with a count and its latest time. To tell which run of a
 //! container it is about, we keep the last few of those times as the watch delivers them.
 
-use inject::{view, view::NAME, views};
+use inject::{
+    view::{self, NAME},
+    views,
+};
 use model::{probe::Probe, redact, text};
 use serde_json::Value;
 
 use super::reference::Reference;
 use crate::{
     report::{Cause, Fault, MAX_MESSAGE_CHARS},
-    time,
-    time::UnixTime,
+    time::{self, UnixTime},
 };
 
 const MAX_TIMES: usize = 8;
@@ -31,7 +33,7 @@ views! {
 
 /// The events that say something which a pod's status does not.
 #[derive(Clone, Debug)]
-pub enum Event {
+pub(crate) enum Event {
     ProbeFailure(ProbeFailure),
     Killing(Killing),
     /// The kubelet has set out to pull the image of a native sidecar of ours. It reports a classic one as
@@ -46,7 +48,7 @@ pub enum Event {
 
 impl Event {
     /// `previous` is the same event, as it was before it came again.
-    pub fn read(object: &Value, previous: Option<Self>, now: UnixTime) -> Option<Self> {
+    pub(crate) fn read(object: &Value, previous: Option<Self>, now: UnixTime) -> Option<Self> {
         let subject: Reference = view::of(object.get("involvedObject")?);
         // Whoever can write events in one namespace must have no say over another.
         object.pointer("/metadata/namespace").filter(|it| **it == subject.namespace)?;
@@ -107,17 +109,20 @@ impl EventView {
 
 /// When an event has come, as far as we have seen. The oldest is first.
 #[derive(Clone, Debug, Default)]
-pub struct Times(pub Vec<UnixTime>);
+pub(crate) struct Times(pub Vec<UnixTime>);
 
 impl Times {
-    pub fn last_within(&self, span: &std::ops::RangeInclusive<UnixTime>) -> Option<UnixTime> {
+    pub(crate) fn last_within(
+        &self,
+        span: &std::ops::RangeInclusive<UnixTime>,
+    ) -> Option<UnixTime> {
         self.0.iter().copied().rfind(|time| span.contains(time))
     }
 }
 
 /// The kubelet has set out to stop a container.
 #[derive(Clone, Debug)]
-pub struct Killing {
+pub(crate) struct Killing {
     pub pod_key: String,
     pub container: String,
     pub motive: Motive,
@@ -126,7 +131,7 @@ pub struct Killing {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Motive {
+pub(crate) enum Motive {
     Probe(Probe),
     FailedHook,
     /// Its image has been changed, for example, or its pod needs a new sandbox.
@@ -147,7 +152,7 @@ impl Motive {
 
 /// The kubelet has evicted a pod over a limit of our volume or our container.
 #[derive(Clone, Debug)]
-pub struct Eviction {
+pub(crate) struct Eviction {
     pub pod_key: String,
     pub fault: Fault,
     pub at: UnixTime,
@@ -163,14 +168,14 @@ fn is_over_our_limit(message: &str) -> bool {
 
 /// A workload's controller could not create a pod.
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub(crate) struct Refusal {
     pub owner: Reference,
     pub fault: Fault,
     pub at: UnixTime,
 }
 
 #[derive(Clone, Debug)]
-pub struct ProbeFailure {
+pub(crate) struct ProbeFailure {
     pub pod_key: String,
     pub container: String,
     pub probe: Probe,
@@ -203,7 +208,7 @@ impl ProbeFailure {
 
     /// By the messages of pkg/probe/http and pkg/probe/grpc. The sidecar passes on the app's own status
     /// code, so any code counts as its answer.
-    pub fn is_unanswered(&self) -> bool {
+    pub(crate) fn is_unanswered(&self) -> bool {
         let beginnings = [
             "Get \"",
             "timeout: ",
@@ -217,7 +222,7 @@ impl ProbeFailure {
 
 /// The events of one pod.
 #[derive(Default)]
-pub struct PodEvents<'a> {
+pub(crate) struct PodEvents<'a> {
     pub failures: Vec<&'a ProbeFailure>,
     pub killings: Vec<&'a Killing>,
     pub pull_began_at: Option<UnixTime>,

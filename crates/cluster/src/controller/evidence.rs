@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use inject::{
-    items, value_at, view,
-    view::{BINARY, NAME},
+    items, value_at,
+    view::{self, BINARY, NAME},
 };
 use model::{
     ending::{Ending, Observed, Termination},
@@ -18,15 +18,13 @@ use super::{
     canary::{Pace, Replica},
     events::{Motive, PodEvents},
     reference::{PodVersion, Reference, WorkloadId},
-    runs,
-    runs::{Run, RunEvent, Sighting},
+    runs::{self, Run, RunEvent, Sighting},
 };
 use crate::{
     pod::{BACKED_OUT, HOOK_ERROR, KubeletStatus, LivePod, had_stopped},
     report::{Cause, FIRST_BACK_OUT, Fault},
     setup::Setup,
-    time,
-    time::UnixTime,
+    time::{self, UnixTime},
 };
 
 /// How long the kubelet and our watch may take to show that a container has ended.
@@ -36,7 +34,7 @@ const REPLACING_KINDS: [&str; 3] = ["ReplicaSet", "StatefulSet", "DaemonSet"];
 
 /// What the controller keeps of a pod.
 #[derive(Clone, Debug, Default)]
-pub struct TrackedPod {
+pub(crate) struct TrackedPod {
     pub reference: Reference,
     pub resource_version: String,
     pub created_at: UnixTime,
@@ -74,7 +72,7 @@ pub struct TrackedPod {
 
 impl TrackedPod {
     /// Takes in one update of a pod, and gives the starts, boots and restarts that it shows.
-    pub fn follow(mut previous: Option<Self>, sighting: Sighting) -> (Self, Vec<RunEvent>) {
+    pub(crate) fn follow(mut previous: Option<Self>, sighting: Sighting) -> (Self, Vec<RunEvent>) {
         previous.take_if(|it| value_at(sighting.object, "/metadata/uid") != &*it.reference.uid);
         let runs = previous.as_mut().map(|it| std::mem::take(&mut it.runs)).unwrap_or_default();
         let paces = previous
@@ -140,20 +138,20 @@ impl TrackedPod {
         }
     }
 
-    pub fn version(&self) -> PodVersion {
+    pub(crate) fn version(&self) -> PodVersion {
         PodVersion { pod: self.reference.clone(), resource_version: self.resource_version.clone() }
     }
 
     /// An app may exit with any code when it is stopped, and the kubelet may drop the event of a kill. So
     /// either of the two is enough.
-    pub fn is_killed_in_its_boot(&self, events: &PodEvents) -> bool {
+    pub(crate) fn is_killed_in_its_boot(&self, events: &PodEvents) -> bool {
         let has_event = events.killings.iter().any(|it| matches!(it.motive, Motive::Probe(_)));
         let has_ending = self.runs.iter().any(|run| run.number > 0 || run.ending.is_some());
         !self.has_been_ready && !self.has_ended && has_ending && (has_event || self.seems_killed)
     }
 
     /// A pod is deleted only if this holds.
-    pub fn has_nothing_to_lose(&self) -> bool {
+    pub(crate) fn has_nothing_to_lose(&self) -> bool {
         let is_replaced = |owner: &Reference| {
             owner.api_version == "apps/v1" && REPLACING_KINDS.contains(&&*owner.kind)
         };
@@ -164,12 +162,12 @@ impl TrackedPod {
     }
 
     /// One or two exits are common while an app waits for what it depends on.
-    pub fn keeps_exiting(&self) -> bool {
+    pub(crate) fn keeps_exiting(&self) -> bool {
         !self.has_been_ready && self.runs.iter().any(|run| run.number >= 2)
     }
 
     /// `None` if the pod has ended, or has no such container.
-    pub fn replica(&self, container: &str) -> Option<Replica<'_>> {
+    pub(crate) fn replica(&self, container: &str) -> Option<Replica<'_>> {
         let run = self.runs.iter().find(|run| run.container == container && !self.has_ended)?;
         Some(Replica {
             uid: &self.reference.uid,

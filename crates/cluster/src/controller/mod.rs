@@ -68,11 +68,9 @@ use self::{
     step::{Action, NewMarks, Snapshot},
 };
 use super::{
-    api_server,
-    api_server::{ApiError, NotReady, kind},
+    api_server::{self, ApiError, NotReady, kind},
     cache::{Cache, Update},
-    report,
-    report::{Report, Restarts, SEVERAL},
+    report::{self, Report, Restarts, SEVERAL},
     time,
     webhook::{Injector, Policy, PolicyFlags},
 };

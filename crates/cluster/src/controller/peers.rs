@@ -25,9 +25,14 @@ use super::{
     step::pods_of,
     tokens::{BoundTo, Claims, TokenError, Tokens},
 };
-use crate::{api_server::NotReady, cache::Objects, report::Spared, time, time::UnixTime};
+use crate::{
+    api_server::NotReady,
+    cache::Objects,
+    report::Spared,
+    time::{self, UnixTime},
+};
 
-pub struct Peers {
+pub(crate) struct Peers {
     caches: Arc<Caches>,
     tokens: Arc<Tokens>,
     /// By workload and container.
@@ -67,11 +72,11 @@ async fn answer(
 }
 
 impl Peers {
-    pub fn new(caches: Arc<Caches>, client: kube::Client) -> Arc<Self> {
+    pub(crate) fn new(caches: Arc<Caches>, client: kube::Client) -> Arc<Self> {
         Arc::new(Self { caches, tokens: Tokens::new(client).into(), groups: Mutex::default() })
     }
 
-    pub fn router(self: Arc<Self>) -> Router {
+    pub(crate) fn router(self: Arc<Self>) -> Router {
         Router::new().route(ROUTE, post(answer)).with_state(self)
     }
 
@@ -95,7 +100,11 @@ impl Peers {
     }
 
     /// Forgets what is over, and returns the counts of spared restarts that have risen.
-    pub fn sweep(&self, pods: &Objects<TrackedPod>, now: UnixTime) -> Vec<(WorkloadId, Spared)> {
+    pub(crate) fn sweep(
+        &self,
+        pods: &Objects<TrackedPod>,
+        now: UnixTime,
+    ) -> Vec<(WorkloadId, Spared)> {
         self.tokens.forget_the_old(now);
         let mut spared_groups = Vec::new();
         lock(&self.groups).retain(|(workload, container), group| {

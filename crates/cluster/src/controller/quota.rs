@@ -20,7 +20,7 @@ const MAX_OF_ANOTHER_KIND: usize = 50;
 const CLAIM_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct ReportQuota {
+pub(crate) struct ReportQuota {
     /// The reports that may not be in the cache yet, each with the time at which it was granted.
     claimed: Objects<UnixTime>,
 }
@@ -28,7 +28,7 @@ pub struct ReportQuota {
 impl ReportQuota {
     /// The report that says how far a container has been counted must stay the same. So while the shared
     /// one exists, no workload begins a history of its own, even if there is room again.
-    pub fn report_for_history(
+    pub(crate) fn report_for_history(
         &mut self,
         workload: &WorkloadId,
         reports: &Objects<ReportSummary>,
@@ -49,7 +49,7 @@ impl ReportQuota {
     }
 
     /// Marks can't be shared, so they have as much room again, which the history can't use up.
-    pub fn admits_marks(
+    pub(crate) fn admits_marks(
         &mut self,
         workload: &WorkloadId,
         reports: &Objects<ReportSummary>,
@@ -58,7 +58,7 @@ impl ReportQuota {
         self.claim(workload, 2 * limit_of(&workload.shared()), reports, now)
     }
 
-    pub fn forget_the_old(&mut self, now: UnixTime) {
+    pub(crate) fn forget_the_old(&mut self, now: UnixTime) {
         self.claimed.retain(|_, at| now < *at + CLAIM_TIME);
     }
 
@@ -94,6 +94,6 @@ fn limit_of(shared: &WorkloadId) -> usize {
     if is_lasting(shared) { MAX_OF_A_LASTING_KIND } else { MAX_OF_ANOTHER_KIND }
 }
 
-pub fn is_lasting(workload: &WorkloadId) -> bool {
+pub(crate) fn is_lasting(workload: &WorkloadId) -> bool {
     LASTING_KINDS.contains(&&*workload.shared().report.1)
 }

@@ -22,7 +22,7 @@ use crate::{
 /// When a whole cluster restarts, this spares the API server and keeps a back-out from waiting.
 const MAX_WRITES_PER_STEP: usize = 50;
 
-pub struct Reconciler {
+pub(crate) struct Reconciler {
     pub back_out: BackOut,
     pub recorder: Recorder,
     started_at: UnixTime,
@@ -32,7 +32,7 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(backs_out: bool, now: UnixTime) -> Self {
+    pub(crate) fn new(backs_out: bool, now: UnixTime) -> Self {
         let (recorder, written, forbidden) = Default::default();
         Self {
             back_out: BackOut::new(backs_out, now),
@@ -44,7 +44,7 @@ impl Reconciler {
     }
 
     /// The caller carries out the actions in order, and waits a second before it calls again.
-    pub fn step(&mut self, snapshot: Snapshot, now: UnixTime) -> Vec<Action> {
+    pub(crate) fn step(&mut self, snapshot: Snapshot, now: UnixTime) -> Vec<Action> {
         self.written.begin_step(now);
         self.forbidden.begin_step(now);
         self.recorder.quota.forget_the_old(now);
@@ -90,7 +90,7 @@ impl Reconciler {
 
     /// What a report that has just been read should become, or `None` if it should go. The caller tells
     /// [`Recorder::confirm`] once it has written that.
-    pub fn revise(
+    pub(crate) fn revise(
         &mut self,
         workload: &WorkloadId,
         mut status: ReportStatus,
@@ -108,7 +108,7 @@ impl Reconciler {
     }
 
     /// The API server has answered this action with a 403, as it does in a namespace that a cloud manages.
-    pub fn give_up(&mut self, action: &Action, now: UnixTime) {
+    pub(crate) fn give_up(&mut self, action: &Action, now: UnixTime) {
         match action {
             Action::UpdateReport(workload, _) => {
                 self.recorder.give_up(workload);

@@ -18,8 +18,7 @@ use super::{
     entries,
     events::PodEvents,
     evidence::TrackedPod,
-    quota,
-    quota::ReportQuota,
+    quota::{self, ReportQuota},
     reference::WorkloadId,
     runs::{Restart, Run, RunEvent, Subject},
     step::{Snapshot, pods_of},
@@ -30,8 +29,7 @@ use crate::{
     report::{
         Boot, LONG_BOOT, RETENTION, ReportStatus, Restarts, SEVERAL, Spared, Stage, Together,
     },
-    time,
-    time::UnixTime,
+    time::{self, UnixTime},
 };
 
 /// The kubelet sends its events through a queue, so they may come after the pod's status.
@@ -45,7 +43,7 @@ const TOGETHER_WITHIN: Duration = Duration::from_secs(120);
 /// A restart may follow the end of its run by a back-off of five minutes.
 const KILLS_KEPT_FOR: Duration = Duration::from_secs(600);
 /// A report has room to say how far this many containers have been counted.
-pub const MAX_COUNTED: usize = 1200;
+pub(crate) const MAX_COUNTED: usize = 1200;
 /// After this many writes that have not arrived, the namespace has probably gone.
 const MAX_ATTEMPTS: u32 = 360;
 /// A quick boot causes no write. It is kept for this long, in case its report is written for another reason.
@@ -53,7 +51,7 @@ const QUICK_BOOTS_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 const MAX_PENDING_FOR_QUICK_BOOTS: usize = 20_000;
 
 #[derive(Default)]
-pub struct Recorder {
+pub(crate) struct Recorder {
     /// Boots and restarts that wait out [`SETTLING_TIME`], each with the time at which we saw it.
     settling: VecDeque<(UnixTime, RunEvent)>,
     /// Runs that have started, each with the time at which to look whether its boot is stuck.
@@ -89,7 +87,7 @@ struct PendingRestart {
 }
 
 impl Recorder {
-    pub fn hear(&mut self, event: RunEvent, now: UnixTime) {
+    pub(crate) fn hear(&mut self, event: RunEvent, now: UnixTime) {
         match &event {
             RunEvent::Start(_, run) if self.starts.len() < MAX_SETTLING => {
                 self.starts.push((run.started_at.unwrap_or(now).min(now) + LONG_BOOT, event));
@@ -101,7 +99,7 @@ impl Recorder {
         }
     }
 
-    pub fn hear_of_spared(
+    pub(crate) fn hear_of_spared(
         &mut self,
         workload: &WorkloadId,
         spared: Spared,
@@ -125,7 +123,7 @@ impl Recorder {
     }
 
     /// Diagnoses the boots and the restarts that have waited long enough for the kubelet's events.
-    pub fn settle(&mut self, snapshot: Snapshot, now: UnixTime) {
+    pub(crate) fn settle(&mut self, snapshot: Snapshot, now: UnixTime) {
         self.pending.retain(|_, pending| {
             let has_recent_boot = pending.boots.iter().any(|it| now < it.at + QUICK_BOOTS_KEPT_FOR);
             pending.attempts < MAX_ATTEMPTS && (pending.due_since.is_some() || has_recent_boot)
@@ -248,14 +246,14 @@ impl Recorder {
     }
 
     /// Forgets what the report holds, as it has just been read or written.
-    pub fn confirm(&mut self, workload: &WorkloadId, status: &ReportStatus, now: UnixTime) {
+    pub(crate) fn confirm(&mut self, workload: &WorkloadId, status: &ReportStatus, now: UnixTime) {
         let recorded = self.pending.get_mut(workload).map(|it| it.confirm(status, now));
         self.unannounced.extend(recorded.into_iter().flatten().map(|it| (workload.clone(), it)));
     }
 
     /// We may not write this report. Its restarts are still logged and counted, unless an earlier
     /// controller may have done that.
-    pub fn give_up(&mut self, workload: &WorkloadId) {
+    pub(crate) fn give_up(&mut self, workload: &WorkloadId) {
         let restarts = self.pending.remove(workload).into_iter().flat_map(|it| it.restarts);
         let new = restarts.filter(|it| !it.is_from_before);
         // The quota counts reports, so here it would not bound the series of one-off names.
@@ -263,21 +261,21 @@ impl Recorder {
         self.unannounced.extend(new.map(|it| (series.clone(), it.entry)));
     }
 
-    pub fn has_unwritten(&self) -> bool {
+    pub(crate) fn has_unwritten(&self) -> bool {
         !self.settling.is_empty() || !self.unannounced.is_empty() || self.due().next().is_some()
     }
 
-    pub fn is_due(&self, workload: &WorkloadId) -> bool {
+    pub(crate) fn is_due(&self, workload: &WorkloadId) -> bool {
         self.pending.get(workload).is_some_and(|it| it.due_since.is_some())
     }
 
     /// The workloads whose reports are to be written, each with the time since which it has waited.
-    pub fn due(&self) -> impl Iterator<Item = (&WorkloadId, UnixTime)> {
+    pub(crate) fn due(&self) -> impl Iterator<Item = (&WorkloadId, UnixTime)> {
         self.pending.iter().filter_map(|(workload, it)| Some((workload, it.due_since?)))
     }
 
     /// Adds the workload's pending entries to a status that is about to be written.
-    pub fn add_to(
+    pub(crate) fn add_to(
         &mut self,
         status: &mut ReportStatus,
         workload: &WorkloadId,

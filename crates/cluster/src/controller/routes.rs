@@ -29,7 +29,7 @@ use crate::{
 /// Jobs and bare pods come and go, so a series that has not moved for this long is dropped.
 const SERIES_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
 
-pub struct Caches {
+pub(crate) struct Caches {
     pub pods: Cache<TrackedPod>,
     pub events: Cache<Event>,
     pub reports: Cache<ReportSummary>,
@@ -47,7 +47,7 @@ impl Caches {
 }
 
 #[derive(Clone)]
-pub struct Metrics {
+pub(crate) struct Metrics {
     registry: Registry,
     ready: prometheus::IntGauge,
     marks: IntGaugeVec,
@@ -60,7 +60,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new() -> prometheus::Result<Self> {
+    pub(crate) fn new() -> prometheus::Result<Self> {
         let registry = Registry::new_custom(Some("readylatch_controller".into()), None)?;
         let counter = |name, help| {
             let counter = IntCounter::new(name, help)?;
@@ -96,12 +96,12 @@ impl Metrics {
         })
     }
 
-    pub fn count_restarts(&self, labels: [&str; 4], count: u64) {
+    pub(crate) fn count_restarts(&self, labels: [&str; 4], count: u64) {
         self.restarts.with_label_values(&labels).inc_by(count);
         lock(&self.restarted_at).insert(labels.map(String::from), Instant::now());
     }
 
-    pub fn drop_idle_series(&self) {
+    pub(crate) fn drop_idle_series(&self) {
         for (labels, _) in
             lock(&self.restarted_at).extract_if(|_, at| at.elapsed() > SERIES_KEPT_FOR)
         {
@@ -126,7 +126,7 @@ impl Metrics {
 
 type Shared = State<(Arc<Caches>, Metrics)>;
 
-pub fn router(caches: Arc<Caches>, metrics: Metrics) -> Router {
+pub(crate) fn router(caches: Arc<Caches>, metrics: Metrics) -> Router {
     Router::new()
         .route(routes::LIVEZ, get(async || "ok\n"))
         .route(routes::READYZ, get(readyz))

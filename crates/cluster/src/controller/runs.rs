@@ -12,17 +12,16 @@ use model::{
 };
 use serde_json::Value;
 
-use super::{reference, reference::WorkloadId};
+use super::reference::{self, WorkloadId};
 use crate::{
     pod::{HOOK_ERROR, KubeletStatus, LivePod, had_stopped},
     setup::Setup,
-    time,
-    time::UnixTime,
+    time::{self, UnixTime},
 };
 
 /// What we have seen of one run of a container.
 #[derive(Clone, Debug, Default)]
-pub struct Run {
+pub(crate) struct Run {
     pub container: String,
     pub number: u64,
     pub started_at: Option<UnixTime>,
@@ -41,7 +40,7 @@ pub struct Run {
 
 /// A container, and what we knew of its pod when a run of it started, booted or restarted.
 #[derive(Clone)]
-pub struct Subject {
+pub(crate) struct Subject {
     pub workload: WorkloadId,
     pub pod: String,
     pub pod_uid: String,
@@ -50,12 +49,12 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn pod_key(&self) -> String {
+    pub(crate) fn pod_key(&self) -> String {
         reference::key_of(&self.workload.report.0, &self.pod_uid)
     }
 }
 
-pub enum RunEvent {
+pub(crate) enum RunEvent {
     Restart(Subject, Restart),
     /// The run has begun, in a pod that has never been Ready.
     Start(Subject, Run),
@@ -63,7 +62,7 @@ pub enum RunEvent {
     Boot(Subject, Run),
 }
 
-pub struct Restart {
+pub(crate) struct Restart {
     /// The runs that were restarted. There are several only if we have seen nothing of them.
     pub numbers: Range<u64>,
     pub run: Run,
@@ -75,14 +74,14 @@ pub struct Restart {
 
 /// One update of a pod. It `is_listed` if others may have come before it that we have missed.
 #[derive(Clone, Copy)]
-pub struct Sighting<'a> {
+pub(crate) struct Sighting<'a> {
     pub object: &'a Value,
     pub is_listed: bool,
     pub now: UnixTime,
 }
 
 /// Returns the newest run of each container. `earlier` are those that the pod had when we last saw it.
-pub fn follow(
+pub(crate) fn follow(
     mut earlier: Vec<Run>,
     live: &LivePod,
     sighting: Sighting,
@@ -209,16 +208,16 @@ impl Run {
             Some(Termination { message: line.unwrap_or_default().into(), ..ending.clone() }.into());
     }
 
-    pub fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         self.started_at.is_some() && self.ending.is_none()
     }
 
-    pub fn finished_at(&self) -> Option<UnixTime> {
+    pub(crate) fn finished_at(&self) -> Option<UnixTime> {
         time::parse(self.ending.as_ref()?.finished_at.as_deref()?)
     }
 
     /// When its startup probe or its readiness probe first passed.
-    pub fn passed_at(&self, probe: Probe) -> Option<UnixTime> {
+    pub(crate) fn passed_at(&self, probe: Probe) -> Option<UnixTime> {
         if probe == Probe::Startup { self.passed_startup_at } else { self.ready_at }
     }
 }

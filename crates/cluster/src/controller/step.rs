@@ -14,13 +14,13 @@ use crate::{
 };
 
 /// Between two calls about one object, whether or not the first has worked.
-pub const CALL_INTERVAL: Duration = Duration::from_secs(10);
+pub(crate) const CALL_INTERVAL: Duration = Duration::from_secs(10);
 /// The same after a 403, which is a decision and no passing failure.
 const FORBIDDEN_INTERVAL: Duration = Duration::from_secs(300);
 
 /// What the caches hold.
 #[derive(Clone, Copy)]
-pub struct Snapshot<'a> {
+pub(crate) struct Snapshot<'a> {
     pub pods: &'a Objects<TrackedPod>,
     pub events: &'a Objects<Event>,
     /// The watch of events was last known to be alive at this time, so later ones may be missing.
@@ -32,7 +32,7 @@ pub struct Snapshot<'a> {
 
 impl<'a> Snapshot<'a> {
     /// By the pod's [key](Reference::key).
-    pub fn events_by_pod(self) -> HashMap<&'a str, PodEvents<'a>> {
+    pub(crate) fn events_by_pod(self) -> HashMap<&'a str, PodEvents<'a>> {
         let mut pods = HashMap::<&str, PodEvents>::new();
         for event in self.events.values() {
             match event {
@@ -48,12 +48,12 @@ impl<'a> Snapshot<'a> {
         pods
     }
 
-    pub fn marks_of(self, workload: &WorkloadId) -> &'a [Mark] {
+    pub(crate) fn marks_of(self, workload: &WorkloadId) -> &'a [Mark] {
         self.reports.get(&workload.report).map_or(&[], |report| &report.marks)
     }
 }
 
-pub fn pods_of<'a>(
+pub(crate) fn pods_of<'a>(
     pods: &'a Objects<TrackedPod>,
     workload: &WorkloadId,
 ) -> impl Iterator<Item = &'a TrackedPod> {
@@ -63,7 +63,7 @@ pub fn pods_of<'a>(
 
 /// The marks that a report should have in place of those that we `found` in it.
 #[derive(Clone, Debug)]
-pub struct NewMarks {
+pub(crate) struct NewMarks {
     pub found: Vec<Mark>,
     pub marks: Vec<Mark>,
     /// The pod that the change goes by. Our cache may be behind, so it has to be read again first.
@@ -73,7 +73,7 @@ pub struct NewMarks {
 }
 
 #[derive(Clone, Debug)]
-pub enum Action {
+pub(crate) enum Action {
     /// Read this owner, and pass it to `BackOut::learn`.
     LookUp(Reference),
     /// Read this report, pass it to `Reconciler::revise`, and write what that returns.
@@ -88,27 +88,27 @@ pub enum Action {
 
 /// The objects that no call is to be made about for now.
 #[derive(Default)]
-pub struct RecentCalls(
+pub(crate) struct RecentCalls(
     /// Each with the end of its wait. That is `None` until the next step, when the call has certainly ended.
     HashMap<String, Option<UnixTime>>,
 );
 
 impl RecentCalls {
-    pub fn begin_step(&mut self, now: UnixTime) {
+    pub(crate) fn begin_step(&mut self, now: UnixTime) {
         self.0.retain(|_, until| now < *until.get_or_insert(now + CALL_INTERVAL));
     }
 
-    pub fn has(&self, object: &str) -> bool {
+    pub(crate) fn has(&self, object: &str) -> bool {
         self.0.contains_key(object)
     }
 
     /// Whether a call may be made. If so, it is taken to be made.
-    pub fn admit(&mut self, object: &str) -> bool {
+    pub(crate) fn admit(&mut self, object: &str) -> bool {
         !self.has(object) && self.0.insert(object.into(), None).is_none()
     }
 
     /// For a call that the API server has forbidden.
-    pub fn postpone(&mut self, object: String, now: UnixTime) {
+    pub(crate) fn postpone(&mut self, object: String, now: UnixTime) {
         self.0.insert(object, Some(now + FORBIDDEN_INTERVAL));
     }
 }

@@ -22,7 +22,11 @@ const RECENT: Duration = Duration::from_secs(60);
 const SLOW_PULL: Duration = Duration::from_secs(30);
 
 /// What points at us in an injected pod that is not ready, and the last time at which it was seen to.
-pub fn suspicion(pod: &TrackedPod, events: &PodEvents, now: UnixTime) -> Option<(Fault, UnixTime)> {
+pub(crate) fn suspicion(
+    pod: &TrackedPod,
+    events: &PodEvents,
+    now: UnixTime,
+) -> Option<(Fault, UnixTime)> {
     if pod.has_ended {
         let eviction = events.eviction.filter(|it| now < it.at + RECENT)?;
         return Some((eviction.fault.clone(), now));

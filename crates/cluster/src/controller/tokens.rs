@@ -28,8 +28,7 @@ use tokio::sync::Semaphore;
 
 use crate::{
     api_server::{ApiError, call, kind},
-    time,
-    time::UnixTime,
+    time::{self, UnixTime},
 };
 
 const REVIEWS_AT_ONCE: usize = 8;
@@ -37,32 +36,32 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(5);
 
 /// What a token says of itself, which is not to be trusted before its review.
 #[derive(Clone, Deserialize)]
-pub struct Claims {
+pub(crate) struct Claims {
     exp: u32,
     #[serde(rename = "kubernetes.io")]
     pub bound_to: BoundTo,
 }
 
 #[derive(Clone, Deserialize)]
-pub struct BoundTo {
+pub(crate) struct BoundTo {
     pub namespace: String,
     pub pod: PodClaim,
 }
 
 #[derive(Clone, Deserialize)]
-pub struct PodClaim {
+pub(crate) struct PodClaim {
     pub name: String,
     pub uid: String,
 }
 
 impl Claims {
-    pub fn of(token: &str) -> Option<Self> {
+    pub(crate) fn of(token: &str) -> Option<Self> {
         serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()
     }
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum TokenError {
+pub(crate) enum TokenError {
     #[error("the token is not that of a running pod with the hold on peers")]
     Invalid,
     #[error("too many tokens have come for this pod or from this address")]
@@ -71,7 +70,7 @@ pub enum TokenError {
     Api(#[from] ApiError),
 }
 
-pub struct Tokens {
+pub(crate) struct Tokens {
     client: Client,
     turns: Arc<Semaphore>,
     memory: Mutex<Memory>,
@@ -91,11 +90,11 @@ struct Genuine {
 }
 
 impl Tokens {
-    pub fn new(client: Client) -> Self {
+    pub(crate) fn new(client: Client) -> Self {
         Self { client, turns: Semaphore::new(REVIEWS_AT_ONCE).into(), memory: Mutex::default() }
     }
 
-    pub async fn verify(
+    pub(crate) async fn verify(
         self: Arc<Self>,
         token: String,
         claims: Claims,
@@ -159,7 +158,7 @@ impl Tokens {
         is_genuine.then_some(()).ok_or(TokenError::Invalid)
     }
 
-    pub fn forget_the_old(&self, now: UnixTime) {
+    pub(crate) fn forget_the_old(&self, now: UnixTime) {
         let mut memory = lock(&self.memory);
         memory.genuine.retain(|_, it| now < it.expires_at);
         memory.failed_at.retain(|_, at| now < *at + REVIEW_INTERVAL);

@@ -19,8 +19,7 @@ use std::time::Duration;
 use super::{evidence::TrackedPod, reference::Reference};
 use crate::{
     report::{Cause, Fault, LONGEST_BACK_OUT, MAX_MARKS, Mark, MarkState},
-    time,
-    time::UnixTime,
+    time::{self, UnixTime},
 };
 
 /// By then the webhook obeys a mark.
@@ -28,7 +27,7 @@ const OBEYED_AFTER: Duration = Duration::from_secs(10);
 
 /// All that bears on one workload's marks.
 #[derive(Default)]
-pub struct Case<'a> {
+pub(crate) struct Case<'a> {
     pub pods: Vec<&'a TrackedPod>,
     pub findings: Vec<Finding<'a>>,
     /// The pods that went without the sidecar because of us, and that their own probes kill before they
@@ -37,7 +36,7 @@ pub struct Case<'a> {
 }
 
 /// A suspicion that has lasted.
-pub struct Finding<'a> {
+pub(crate) struct Finding<'a> {
     pub revision: String,
     pub fault: Fault,
     pub seen_at: UnixTime,
@@ -46,14 +45,14 @@ pub struct Finding<'a> {
 
 /// The object that shows why a mark should change.
 #[derive(Clone, Copy)]
-pub enum Witness<'a> {
+pub(crate) enum Witness<'a> {
     Pod(&'a TrackedPod),
     RefusedOwner(&'a Reference),
 }
 
 impl<'a> Case<'a> {
     /// The marks as they should be now. If the first has a witness, it has just come to its state.
-    pub fn next_marks(
+    pub(crate) fn next_marks(
         &self,
         found: &[Mark],
         may_back_out: bool,

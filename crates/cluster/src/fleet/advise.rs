@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use inject::{
-    ANNOTATION_PREFIX, Get, OPT_IN, is_proxy, view,
-    view::{NAME, probe_field},
+    ANNOTATION_PREFIX, Get, OPT_IN, is_proxy,
+    view::{self, NAME, probe_field},
     with_prefix,
 };
 use model::text::inert_lines;
@@ -16,17 +16,14 @@ use serde_json::{Value, json};
 use super::{
     kubectl::KubectlError,
     record::{Record, RecordFlags},
-    rules,
-    rules::{Case, Change, Finding, Rule},
+    rules::{self, Case, Change, Finding, Rule},
     target::List,
 };
 use crate::{
     pod::LivePod,
-    report,
-    report::{RETENTION, Report},
+    report::{self, RETENTION, Report},
     setup::Setup,
-    time,
-    time::UnixTime,
+    time::{self, UnixTime},
 };
 
 #[derive(Serialize)]

@@ -2,24 +2,28 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io,
-    io::{IsTerminal, Write},
+    io::{self, IsTerminal, Write},
     pin::pin,
     time::Duration,
 };
 
 use futures_util::{StreamExt, stream};
-use model::{control::Intervention, duration, probe::Probe, status::Phase, text, text::inert_line};
+use model::{
+    control::Intervention,
+    duration,
+    probe::Probe,
+    status::Phase,
+    text::{self, inert_line},
+};
 use runtime::terminal::{CliError, OutputFlags, emit, note, say, to_json};
 use tokio::time::sleep;
 
 use super::{
     kubectl::{
-        CALLS_AT_ONCE, Kubectl, KubectlError,
-        KubectlError::{Exited, Forbidden},
+        CALLS_AT_ONCE, Kubectl,
+        KubectlError::{self, Exited, Forbidden},
     },
-    remote,
-    remote::{PodError, side_by_side},
+    remote::{self, PodError, side_by_side},
     status::{PodStatus, Table, failure},
     target::{Cluster, Target, TargetError},
 };
@@ -287,7 +291,7 @@ impl<'a> Failures<'a> {
 }
 
 /// The workloads that would have no ready pod left once `pods` are drained.
-pub async fn cut_off(
+pub(crate) async fn cut_off(
     kubectl: &Kubectl,
     target: &Target,
     pods: &[LivePod],

@@ -3,19 +3,20 @@
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use clap::Args;
-use model::{duration, duration::rough, probe::Cause};
+use model::{
+    duration::{self, rough},
+    probe::Cause,
+};
 use runtime::terminal::{CliError, note, say, say_json};
 use serde::Serialize;
 
 use super::{
     record::{Record, RecordFlags},
-    table,
-    table::NONE,
+    table::{self, NONE},
 };
 use crate::{
     report::{Report, Restarts, SEVERAL, Spared},
-    time,
-    time::{UnixTime, rfc3339},
+    time::{self, UnixTime, rfc3339},
 };
 
 const SPARED_BY: &str = Cause::PeersFailing.into_str();

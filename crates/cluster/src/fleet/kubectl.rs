@@ -1,8 +1,8 @@
 //! Runs `kubectl`, within a time limit, and tells its ways of failing apart.
 
 use std::{
-    env, io,
-    io::{BufRead, BufReader},
+    env,
+    io::{self, BufRead, BufReader},
     process::Stdio,
     time::Duration,
 };
@@ -19,7 +19,7 @@ use tokio::{
 };
 
 /// Each `exec` is a kubectl process here, and a stream through the API server.
-pub const CALLS_AT_ONCE: usize = 16;
+pub(crate) const CALLS_AT_ONCE: usize = 16;
 /// For what a pod prints. The dumps of one container take 3 MiB at most.
 const MAX_POD_OUTPUT: u64 = 32 << 20;
 /// What `kubectl exec` adds to standard error when the command has run and failed.

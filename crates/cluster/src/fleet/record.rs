@@ -16,10 +16,8 @@ use super::{
 };
 use crate::{
     pod::LivePod,
-    report,
-    report::{RETENTION, Report},
-    time,
-    time::UnixTime,
+    report::{self, RETENTION, Report},
+    time::{self, UnixTime},
 };
 
 const SHORT_NAMES: [(&str, &str); 7] = [

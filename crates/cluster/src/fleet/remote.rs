@@ -16,7 +16,7 @@ use crate::pod::LivePod;
 const MAX_USER_CHARS: usize = 100;
 
 #[derive(Debug, thiserror::Error)]
-pub enum PodError {
+pub(crate) enum PodError {
     #[error("{0}")]
     NoSidecar(String),
     #[error("{0}")]
@@ -33,13 +33,13 @@ pub enum PodError {
 
 impl PodError {
     /// Whether the pod has a sidecar that should have answered.
-    pub fn is_failure(&self) -> bool {
+    pub(crate) fn is_failure(&self) -> bool {
         matches!(self, Self::SidecarDown(_) | Self::Kubectl(_))
     }
 }
 
 /// Gives each pod's result as it comes, so that a slow pod holds up no other.
-pub fn side_by_side<'a, T, F: Future<Output = T>>(
+pub(crate) fn side_by_side<'a, T, F: Future<Output = T>>(
     pods: impl IntoIterator<Item = &'a LivePod>,
     call: impl Fn(&'a LivePod) -> F,
 ) -> impl Stream<Item = (&'a LivePod, T)> {
@@ -50,7 +50,7 @@ pub fn side_by_side<'a, T, F: Future<Output = T>>(
     calls.buffer_unordered(CALLS_AT_ONCE)
 }
 
-pub async fn status(
+pub(crate) async fn status(
     kubectl: &Kubectl,
     pod: &LivePod,
     container: Option<&str>,
@@ -60,7 +60,7 @@ pub async fn status(
 }
 
 /// `None` if it has no dump.
-pub async fn dump(
+pub(crate) async fn dump(
     kubectl: &Kubectl,
     pod: &LivePod,
     container: Option<&str>,
@@ -75,7 +75,7 @@ pub async fn dump(
 
 /// Runs `pause`, `drain` or `resume` for one container of the pod, or else for each that has a gate.
 /// `probe` is the one that the command acts through.
-pub async fn change(
+pub(crate) async fn change(
     kubectl: &Kubectl,
     pod: &LivePod,
     command: &[&str],
@@ -118,7 +118,7 @@ pub async fn change(
 
 /// Who asked is part of the reason, which every release logs, shows and saves. The sidecar cuts a
 /// long reason at its end, so we shorten it first.
-pub fn signed_reason(reason: Option<&str>, user: Option<&str>) -> String {
+pub(crate) fn signed_reason(reason: Option<&str>, user: Option<&str>) -> String {
     let asked =
         format!("asked by {}", text::one_line(user.unwrap_or("an unknown user"), MAX_USER_CHARS));
     let room = text::MAX_QUOTE_CHARS - asked.chars().count() - "… ()".chars().count();

@@ -18,8 +18,7 @@ use strum::IntoStaticStr;
 use crate::{
     report::{Boot, LONG_BOOT, Restarts, Stage, Together},
     setup::Setup,
-    time,
-    time::UnixTime,
+    time::{self, UnixTime},
 };
 
 const RUNS_FOR_NEVER_PASSED: u64 = 3;
@@ -42,7 +41,7 @@ pub enum Rule {
     OutOfMemory,
 }
 
-pub struct Case<'a> {
+pub(crate) struct Case<'a> {
     /// The newest comes first.
     pub restarts: Vec<&'a Restarts>,
     pub boots: Vec<&'a Boot>,
@@ -56,14 +55,14 @@ pub struct Case<'a> {
     pub has_been_ready: bool,
 }
 
-pub struct Finding {
+pub(crate) struct Finding {
     pub rule: Rule,
     pub evidence: String,
     pub change: Change,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Change {
+pub(crate) enum Change {
     Inject,
     /// One of our settings, along with the sidecar if it has none.
     Set(String, String),
@@ -73,7 +72,7 @@ pub enum Change {
     ByHand(String),
 }
 
-pub fn apply(case: &Case) -> Vec<Finding> {
+pub(crate) fn apply(case: &Case) -> Vec<Finding> {
     let of_probes = match case.never_passed().or_else(|| case.never_ready()) {
         Some(finding) => vec![Some(finding)],
         None => vec![

@@ -13,17 +13,20 @@ use model::{
 };
 use serde::{Serialize, Serializer};
 
-use super::{remote::PodError, table, table::NONE};
+use super::{
+    remote::PodError,
+    table::{self, NONE},
+};
 use crate::pod::{BACKED_OUT, KubeletStatus, LivePod};
 
-pub struct PodStatus<'a> {
+pub(crate) struct PodStatus<'a> {
     pub pod: &'a LivePod,
     pub answer: Result<SidecarStatus, PodError>,
 }
 
 /// The worst comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Severity {
+pub(crate) enum Severity {
     Down,
     /// It waits to be replaced by a pod without the sidecar, or by one with it.
     Stuck,
@@ -47,7 +50,7 @@ pub enum Severity {
 }
 
 impl Severity {
-    pub fn of(container: &ContainerStatus) -> Self {
+    pub(crate) fn of(container: &ContainerStatus) -> Self {
         match (container.phase, spared_for_ms(container)) {
             (Phase::Down, _) => Self::Down,
             (Phase::Failing, _) => Self::Failing,
@@ -82,14 +85,14 @@ fn spared_for_ms(container: &ContainerStatus) -> Option<u64> {
 }
 
 /// What that probe was last told, if it failed.
-pub fn failure(container: &ContainerStatus, probe: Probe) -> Option<&str> {
+pub(crate) fn failure(container: &ContainerStatus, probe: Probe) -> Option<&str> {
     let answer = container.probes.iter().find(|it| it.probe == probe && it.status == Status::Fail);
     Some(&answer?.message)
 }
 
 /// Under a pause the probe passes, and only its checks tell what `resume` would bring. Before the
 /// latch they would not count.
-pub fn failed_liveness_check(container: &ContainerStatus) -> Option<&CheckReport> {
+pub(crate) fn failed_liveness_check(container: &ContainerStatus) -> Option<&CheckReport> {
     let liveness =
         container.probes.iter().find(|it| it.probe == Probe::Liveness && container.latched);
     liveness?.checks.iter().find(|check| check.status == Status::Fail)
@@ -97,7 +100,7 @@ pub fn failed_liveness_check(container: &ContainerStatus) -> Option<&CheckReport
 
 /// A container that is not running, in a pod whose sidecar could not be asked.
 #[derive(Serialize)]
-pub struct DownContainer<'a> {
+pub(crate) struct DownContainer<'a> {
     pub name: &'a str,
     pub phase: Phase,
     pub ending: Ending,
@@ -106,7 +109,7 @@ pub struct DownContainer<'a> {
 
 impl<'a> PodStatus<'a> {
     /// Adds what the kubelet knows to the sidecar's answer.
-    pub fn new(pod: &'a LivePod, mut answer: Result<SidecarStatus, PodError>) -> Self {
+    pub(crate) fn new(pod: &'a LivePod, mut answer: Result<SidecarStatus, PodError>) -> Self {
         if let Ok(SidecarStatus { containers, now, .. }) = &mut answer {
             for container in containers {
                 if let Some(kubelet) = pod.container_of_gate(&container.name) {
@@ -118,7 +121,7 @@ impl<'a> PodStatus<'a> {
     }
 
     /// The pod's phase and its rank, if its sidecar did not answer.
-    pub fn unanswered(&self) -> Option<(&'static str, Severity, &PodError)> {
+    pub(crate) fn unanswered(&self) -> Option<(&'static str, Severity, &PodError)> {
         let error = self.answer.as_ref().err()?;
         let (phase, severity) = match error {
             PodError::NoSidecar(why) if why.starts_with(BACKED_OUT) => {
@@ -150,7 +153,7 @@ impl<'a> PodStatus<'a> {
     }
 
     /// The kubelet knows these even if the sidecar could not be asked.
-    pub fn down_containers(&self) -> Vec<DownContainer<'a>> {
+    pub(crate) fn down_containers(&self) -> Vec<DownContainer<'a>> {
         let is_unknown = self.answer.as_ref().is_err_and(PodError::is_failure);
         let down = self.pod.apps().filter(|app| is_unknown && app.is_down()).filter_map(|app| {
             let ending = Ending::of(&Observed::default(), Some(app.termination()?));
@@ -161,7 +164,7 @@ impl<'a> PodStatus<'a> {
     }
 
     /// That of its worst container.
-    pub fn severity(&self) -> Severity {
+    pub(crate) fn severity(&self) -> Severity {
         let containers = self.answer.iter().flat_map(|status| &status.containers).map(Severity::of);
         let down = self.down_containers().into_iter().map(|_| Severity::Down);
         let unanswered = self.unanswered().map(|(_, severity, _)| severity);
@@ -261,14 +264,14 @@ const HEADINGS: [&str; 11] = [
 type Row = [String; HEADINGS.len()];
 
 #[derive(Default)]
-pub struct Table {
+pub(crate) struct Table {
     rows: Vec<(Severity, Row)>,
     has_other_version: bool,
     notes: BTreeSet<String>,
 }
 
 impl Table {
-    pub fn add(&mut self, status: &PodStatus) {
+    pub(crate) fn add(&mut self, status: &PodStatus) {
         self.has_other_version |= status.answer.as_ref().is_ok_and(|it| it.version != VERSION);
         self.notes.extend(status.notes());
         let (namespace, pod) = (status.pod.metadata.namespace.as_str(), &status.pod.metadata.name);
@@ -320,7 +323,7 @@ impl Table {
         }
     }
 
-    pub fn render(mut self, has_namespaces: bool, is_wide: bool) -> String {
+    pub(crate) fn render(mut self, has_namespaces: bool, is_wide: bool) -> String {
         // Rows of one rank are in the order of their first cells, which name them.
         self.rows.sort();
         let table = table::render(HEADINGS, self.rows.into_iter().map(|(_, row)| row), |heading| {

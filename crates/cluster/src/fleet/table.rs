@@ -3,10 +3,10 @@
 use model::text::inert_line;
 
 /// Stands in a cell that has no value.
-pub const NONE: &str = "-";
+pub(crate) const NONE: &str = "-";
 
 /// The last column takes what room it needs. Those that are `hidden` are left out.
-pub fn render<const N: usize>(
+pub(crate) fn render<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
     hidden: impl Fn(&str) -> bool,

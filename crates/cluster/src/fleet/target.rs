@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use clap::Args;
 use inject::{
-    Get, view,
-    view::{Expression, Selector},
+    Get,
+    view::{self, Expression, Selector},
 };
 use model::{duration, probe::Probe};
 use serde::Deserialize;
@@ -14,8 +14,7 @@ use serde_json::Value;
 use super::kubectl::{Kubectl, KubectlError};
 use crate::{
     pod::{LivePod, Metadata, Workload},
-    report,
-    report::{Cause, MarkState, Report},
+    report::{self, Cause, MarkState, Report},
 };
 
 /// The pods of these kinds are told by their owner too, because another workload's pods, such as a
@@ -62,7 +61,7 @@ pub struct Found {
 }
 
 #[derive(Deserialize)]
-pub struct List<T> {
+pub(crate) struct List<T> {
     pub items: Vec<T>,
 }
 

@@ -2,8 +2,8 @@
 
 use inject::{
     self, ANNOTATION_PREFIX, Cluster, Context, Decision, Get, IGNORED_ANNOTATION, OPT_IN, Refit,
-    SKIPPED_ANNOTATION, STAMP_ANNOTATION, items, view,
-    view::{Container, Labels, NAME, Pod},
+    SKIPPED_ANNOTATION, STAMP_ANNOTATION, items,
+    view::{self, Container, Labels, NAME, Pod},
     with_prefix,
 };
 use json_patch::Patch;
@@ -12,12 +12,9 @@ use runtime::log::Format;
 use serde_json::{Map, Value, json};
 use strum::{EnumIter, IntoStaticStr};
 
-use crate::{
-    pod,
-    pod::{LivePod, Stamp, Workload},
-};
+use crate::pod::{self, LivePod, Stamp, Workload};
 
-pub const IMAGE_ANNOTATION: &str = "readylatch/image";
+pub(crate) const IMAGE_ANNOTATION: &str = "readylatch/image";
 /// The chart's test has this label, and is the one pod that we inject in our own namespace.
 const SELF_TEST_LABEL: &str = "readylatch/self-test";
 /// A pod's controller names the revision of its template in one of these labels.

@@ -31,10 +31,8 @@ use super::{
     identity::{Identity, Leaf},
 };
 use crate::{
-    api_server,
-    api_server::{ApiError, FIELD_MANAGER, call, kind},
-    time,
-    time::UnixTime,
+    api_server::{self, ApiError, FIELD_MANAGER, call, kind},
+    time::{self, UnixTime},
 };
 
 /// A certificate is valid from this long before it is made, for an API server whose clock is behind.
@@ -42,7 +40,7 @@ const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 /// For this long after a renewal, other replicas may still serve under the CA before it.
 const OVERLAP: Duration = Duration::from_secs(300);
 
-pub struct Authority {
+pub(crate) struct Authority {
     pub certificate: Certificate,
     key: KeyPair,
 }
@@ -72,14 +70,14 @@ fn parameters_of_ca(made_at: UnixTime, expires_at: UnixTime) -> CertificateParam
 }
 
 impl Authority {
-    pub fn generate(now: UnixTime, lifetime: Duration) -> Result<Self, WebhookError> {
+    pub(crate) fn generate(now: UnixTime, lifetime: Duration) -> Result<Self, WebhookError> {
         let key = KeyPair::generate()?;
         let certificate = parameters_of_ca(now, now + lifetime).self_signed(&key)?;
         Ok(Self { certificate: Certificate::from_pem(certificate.pem())?, key })
     }
 
     /// `None` unless they are a pair that [`Authority::generate`] has made.
-    pub fn from_pem(certificate: &str, key: &str) -> Option<Self> {
+    pub(crate) fn from_pem(certificate: &str, key: &str) -> Option<Self> {
         let (certificate, key) =
             (Certificate::from_pem(certificate).ok()?, KeyPair::from_pem(key).ok()?);
         let own = Certificate::from_pem(
@@ -93,18 +91,18 @@ impl Authority {
     }
 
     /// The certificate and the key.
-    pub fn to_pem(&self) -> Result<[String; 2], WebhookError> {
+    pub(crate) fn to_pem(&self) -> Result<[String; 2], WebhookError> {
         Ok([self.certificate.to_pem(LineEnding::LF)?, self.key.serialize_pem()])
     }
 
     /// Once two thirds of its life have passed, or of a shorter `lifetime` that has been set since.
-    pub fn is_due(&self, now: UnixTime, lifetime: Duration) -> bool {
+    pub(crate) fn is_due(&self, now: UnixTime, lifetime: Duration) -> bool {
         let own = expires_at(&self.certificate).saturating_sub(made_at(&self.certificate));
         now >= made_at(&self.certificate) + own.min(lifetime) * 2 / 3
     }
 
     /// A certificate for this host, which lasts as long as the CA. Its key is only ever in memory.
-    pub fn issue(&self, host: &str) -> Result<Leaf, WebhookError> {
+    pub(crate) fn issue(&self, host: &str) -> Result<Leaf, WebhookError> {
         let (made_at, expires_at) = (made_at(&self.certificate), expires_at(&self.certificate));
         let (mut leaf, key) =
             (parameters("readylatch webhook", made_at, expires_at), KeyPair::generate()?);
@@ -118,7 +116,7 @@ impl Authority {
 
     /// What a `caBundle` should hold, given what it does hold and the CA that this replica serves
     /// under. Replicas that disagree only add to each other's, so they never fight.
-    pub fn bundle(
+    pub(crate) fn bundle(
         &self,
         found: &[Certificate],
         served: Option<&Certificate>,
@@ -147,7 +145,7 @@ const SPREAD_TIME: Duration = Duration::from_secs(2);
 const KEYS: [&str; 2] = ["ca.crt", "ca.key"];
 
 /// The chart makes these objects, so that an uninstall removes them. We only change them.
-pub struct SelfManaged {
+pub(crate) struct SelfManaged {
     pub namespace: String,
     pub service: String,
     pub secret: String,
@@ -169,7 +167,7 @@ fn decoded(field: &Value) -> String {
 
 impl SelfManaged {
     /// Its last third has to be time enough for every replica to change over.
-    pub const MIN_LIFETIME: Duration = Duration::from_secs(90);
+    pub(crate) const MIN_LIFETIME: Duration = Duration::from_secs(90);
 
     /// Never returns.
     pub(super) async fn keep_renewed(self, api: Client, identity: Arc<Identity>) {

@@ -7,7 +7,7 @@ use runtime::sockets::BindError;
 use crate::api_server::ApiError;
 
 #[derive(Debug, thiserror::Error)]
-pub enum WebhookError {
+pub(crate) enum WebhookError {
     #[error("{0}: {1}")]
     Unreadable(PathBuf, #[source] io::Error),
     /// The parser's own words might quote a line of the key.

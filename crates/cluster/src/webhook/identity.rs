@@ -18,21 +18,21 @@ use tokio_rustls::TlsAcceptor;
 use x509_cert::{Certificate, der::Decode};
 
 use super::error::WebhookError;
-use crate::{time, time::UnixTime};
+use crate::time::{self, UnixTime};
 
 #[derive(Debug, Default)]
-pub struct Identity(Mutex<Option<Leaf>>);
+pub(crate) struct Identity(Mutex<Option<Leaf>>);
 
 /// A certificate for a server, with its chain and its key.
 #[derive(Clone, Debug)]
-pub struct Leaf {
+pub(crate) struct Leaf {
     key: Arc<CertifiedKey>,
     expires_at: UnixTime,
 }
 
 impl Leaf {
     /// Fails unless the key is the certificate's.
-    pub fn new(
+    pub(crate) fn new(
         chain: Vec<CertificateDer<'static>>,
         key: PrivateKeyDer<'static>,
     ) -> Result<Self, WebhookError> {
@@ -44,7 +44,7 @@ impl Leaf {
 }
 
 impl Identity {
-    pub fn serve(&self, leaf: Leaf) {
+    pub(crate) fn serve(&self, leaf: Leaf) {
         let mut current = lock(&self.0);
         if current.as_ref().is_none_or(|current| current.key.cert != leaf.key.cert) {
             let until = time::timestamp(leaf.expires_at);
@@ -53,11 +53,11 @@ impl Identity {
         }
     }
 
-    pub fn expires_at(&self) -> Option<UnixTime> {
+    pub(crate) fn expires_at(&self) -> Option<UnixTime> {
         lock(&self.0).as_ref().map(|leaf| leaf.expires_at)
     }
 
-    pub fn acceptor(self: Arc<Self>) -> Result<TlsAcceptor, rustls::Error> {
+    pub(crate) fn acceptor(self: Arc<Self>) -> Result<TlsAcceptor, rustls::Error> {
         let builder = ServerConfig::builder_with_provider(tls_provider().into())
             .with_safe_default_protocol_versions()?;
         let mut config = builder.with_no_client_auth().with_cert_resolver(self);
@@ -76,7 +76,7 @@ impl ResolvesServerCert for Identity {
 const INTERVAL: Duration = Duration::from_secs(5);
 
 /// A certificate in files that something else renews, such as cert-manager.
-pub struct TlsFiles {
+pub(crate) struct TlsFiles {
     pub certificate: PathBuf,
     pub key: PathBuf,
 }

@@ -4,7 +4,10 @@
 use std::net::{IpAddr, SocketAddr};
 
 use clap::Args;
-use inject::{ANNOTATION_PREFIX, Cluster, Get, view, view::Metadata};
+use inject::{
+    ANNOTATION_PREFIX, Cluster, Get,
+    view::{self, Metadata},
+};
 use k8s_openapi::api::{
     autoscaling::v2::HorizontalPodAutoscaler,
     core::v1::{LimitRange, Namespace, ResourceQuota, Service},
@@ -20,8 +23,7 @@ use crate::{
     cache::{Cache, Update, in_namespace},
     manifests::InjectFlags,
     pod::{LivePod, Workload},
-    report,
-    report::Mark,
+    report::{self, Mark},
     time,
 };
 

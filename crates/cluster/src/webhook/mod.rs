@@ -42,7 +42,7 @@ use self::{
     identity::{Identity, TlsFiles},
     routes::Webhook,
 };
-use super::{api_server, api_server::ApiError};
+use super::api_server::{self, ApiError};
 
 #[derive(Args)]
 #[group(skip)]

@@ -28,7 +28,7 @@ use super::{
     identity::Identity,
     injector::Injector,
 };
-use crate::{time, time::UnixTime};
+use crate::time::{self, UnixTime};
 
 /// A pod that is larger is admitted as it is.
 const MAX_BODY_BYTES: usize = 1024 * 1024;
@@ -38,7 +38,7 @@ const MAX_LARGE_BODIES: usize = 2;
 /// This is well within the API server's patience, which the chart sets to 5 s.
 const BODY_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Webhook {
+pub(crate) struct Webhook {
     injector: Injector,
     identity: Arc<Identity>,
     metrics: Metrics,
@@ -46,13 +46,13 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    pub fn new(injector: Injector, identity: Arc<Identity>) -> prometheus::Result<Self> {
+    pub(crate) fn new(injector: Injector, identity: Arc<Identity>) -> prometheus::Result<Self> {
         let large_bodies = Semaphore::new(MAX_LARGE_BODIES);
         Ok(Self { injector, identity, metrics: Metrics::new()?, large_bodies })
     }
 
     /// The routes for the port with TLS, and those for the port without.
-    pub fn routers(self) -> [Router; 2] {
+    pub(crate) fn routers(self) -> [Router; 2] {
         let health = Router::new()
             .route(routes::LIVEZ, get(async || "ok\n"))
             .route(routes::READYZ, get(readyz))
@@ -134,13 +134,13 @@ async fn metrics(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
 }
 
 #[derive(Deserialize)]
-pub struct Review {
+pub(crate) struct Review {
     pub request: Request,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Request {
+pub(crate) struct Request {
     uid: String,
     operation: Option<String>,
     sub_resource: Option<String>,
@@ -162,13 +162,13 @@ impl Request {
     }
 
     /// For the log. A controller's pod has only the start of its name yet.
-    pub fn pod_name(&self) -> String {
+    pub(crate) fn pod_name(&self) -> String {
         let names = ["name", "generateName"].map(|key| self.object.at("metadata").at(key).as_str());
         let name = names.into_iter().flatten().next().unwrap_or_default();
         text::one_line(&format!("{}/{name}", self.namespace), 320)
     }
 
-    pub fn answer(&self, Outcome { patch, warning, .. }: &Outcome) -> Value {
+    pub(crate) fn answer(&self, Outcome { patch, warning, .. }: &Outcome) -> Value {
         let mut response = vec![("uid", json!(self.uid)), ("allowed", json!(true))];
         if !patch.is_empty() {
             let patch = BASE64_STANDARD.encode(json!(patch).to_string());
@@ -180,7 +180,7 @@ impl Request {
     }
 }
 
-pub struct Metrics {
+pub(crate) struct Metrics {
     registry: Registry,
     injected: IntCounter,
     skipped: IntCounterVec,
@@ -189,7 +189,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new() -> prometheus::Result<Self> {
+    pub(crate) fn new() -> prometheus::Result<Self> {
         let registry = Registry::new_custom(Some("readylatch_webhook".into()), None)?;
         let injected = IntCounter::new("injected_total", "Pods that were given the sidecar.")?;
         let skipped = IntCounterVec::new(
@@ -213,14 +213,14 @@ impl Metrics {
         Ok(Self { registry, injected, skipped, ready, expiry })
     }
 
-    pub fn count(&self, skipped: Option<SkipReason>) {
+    pub(crate) fn count(&self, skipped: Option<SkipReason>) {
         match skipped {
             Some(reason) => self.skipped.with_label_values(&[reason.into_str()]).inc(),
             None => self.injected.inc(),
         }
     }
 
-    pub fn render(
+    pub(crate) fn render(
         &self,
         is_ready: bool,
         expires_at: Option<UnixTime>,

@@ -4,7 +4,10 @@ use inject::{Cluster, keep_injected};
 use serde_json::{Value, json};
 
 use super::{
-    admission::{Known, Outcome, Policy, SkipReason, SkipReason::*},
+    admission::{
+        Known, Outcome, Policy,
+        SkipReason::{self, *},
+    },
     authority::Authority,
     routes::unless_it_panics,
 };

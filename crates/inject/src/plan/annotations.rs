@@ -5,12 +5,11 @@ use serde_json::Value;
 use super::{
     decision::PlanError,
     json::{EmptyFields, Object, close, object_at, open, open_map, value_at},
-    mesh,
-    mesh::Mesh,
+    mesh::{self, Mesh},
     record::Record,
     settings::InjectSettings,
 };
-use crate::{view, view::NAME};
+use crate::view::{self, NAME};
 
 /// Without it, the cluster autoscaler won't remove a node while the pod has an emptyDir on disk.
 const EVICTABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
@@ -18,7 +17,7 @@ const EVICTABLE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-
 const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 
 /// Returns whether the mesh will pass the pod's probes through its proxy.
-pub fn add(
+pub(crate) fn add(
     pod: &mut Value,
     settings: &InjectSettings,
     mesh: Mesh,
@@ -43,7 +42,7 @@ pub fn add(
     Ok(annotations.get(names.rewrites_probes).is_none_or(|rewrites| rewrites != "false"))
 }
 
-pub fn remove(annotations: &mut Object, record: &Record) {
+pub(crate) fn remove(annotations: &mut Object, record: &Record) {
     if record.added_default_container {
         annotations.shift_remove(DEFAULT_CONTAINER);
     }

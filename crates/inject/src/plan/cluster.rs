@@ -8,13 +8,12 @@ use serde_json::Value;
 
 use super::{json::Get, settings};
 use crate::{
-    view,
-    view::{Container, Expression, Labels, Metadata, Pod, ResourceList, Selector},
+    view::{self, Container, Expression, Labels, Metadata, Pod, ResourceList, Selector},
     views,
 };
 
 /// The kinds that bear on the sidecar.
-pub const KINDS: [&str; 8] = [
+pub(crate) const KINDS: [&str; 8] = [
     "LimitRange",
     "ResourceQuota",
     "HorizontalPodAutoscaler",
@@ -26,9 +25,9 @@ pub const KINDS: [&str; 8] = [
 ];
 
 views! {
-    struct LimitRange { limits: Vec<LimitRangeItem> }
+    pub(crate) struct LimitRange { limits: Vec<LimitRangeItem> }
 
-    struct LimitRangeItem {
+    pub(crate) struct LimitRangeItem {
         r#type: String,
         min: ResourceList,
         max: ResourceList,
@@ -37,28 +36,28 @@ views! {
         max_limit_request_ratio: ResourceList,
     }
 
-    struct Quota { spec: QuotaSpec, status: QuotaAmounts }
-    struct QuotaSpec { hard: ResourceList, scopes: Vec<String>, scope_selector: ScopeSelector }
-    struct ScopeSelector { match_expressions: Vec<Scope> }
-    struct Scope { scope_name: String, operator: String, values: Vec<Value> }
-    struct QuotaAmounts { hard: ResourceList, used: ResourceList }
-    struct Autoscaler { scale_target_ref: ScaleTarget, metrics: Vec<Metric> }
-    struct ScaleTarget { kind: String, name: String }
-    struct Metric { resource: ResourceMetric }
-    struct ResourceMetric { name: String, target: MetricTarget }
-    struct MetricTarget { r#type: String }
-    struct NetworkPolicy { pod_selector: Selector, policy_types: Vec<String>, ingress: Vec<PolicyRule> }
-    struct PolicyRule { ports: Vec<PolicyPort>, from: Vec<PolicyPeer> }
-    struct PolicyPeer { ip_block: IpBlock }
-    struct IpBlock { cidr: String, except: Vec<String> }
-    struct PolicyPort { protocol: Option<String>, port: Value, end_port: Option<u64> }
-    struct Service { selector: Labels }
-    struct Ingress { ingress_class_name: Option<String>, default_backend: Backend, rules: Vec<IngressRule> }
-    struct IngressClass { controller: String }
-    struct IngressRule { http: IngressPaths }
-    struct IngressPaths { paths: Vec<IngressPath> }
-    struct IngressPath { backend: Backend }
-    struct Backend { service: Metadata }
+    pub(crate) struct Quota { spec: QuotaSpec, status: QuotaAmounts }
+    pub(crate) struct QuotaSpec { hard: ResourceList, scopes: Vec<String>, scope_selector: ScopeSelector }
+    pub(crate) struct ScopeSelector { match_expressions: Vec<Scope> }
+    pub(crate) struct Scope { scope_name: String, operator: String, values: Vec<Value> }
+    pub(crate) struct QuotaAmounts { hard: ResourceList, used: ResourceList }
+    pub(crate) struct Autoscaler { scale_target_ref: ScaleTarget, metrics: Vec<Metric> }
+    pub(crate) struct ScaleTarget { kind: String, name: String }
+    pub(crate) struct Metric { resource: ResourceMetric }
+    pub(crate) struct ResourceMetric { name: String, target: MetricTarget }
+    pub(crate) struct MetricTarget { r#type: String }
+    pub(crate) struct NetworkPolicy { pod_selector: Selector, policy_types: Vec<String>, ingress: Vec<PolicyRule> }
+    pub(crate) struct PolicyRule { ports: Vec<PolicyPort>, from: Vec<PolicyPeer> }
+    pub(crate) struct PolicyPeer { ip_block: IpBlock }
+    pub(crate) struct IpBlock { cidr: String, except: Vec<String> }
+    pub(crate) struct PolicyPort { protocol: Option<String>, port: Value, end_port: Option<u64> }
+    pub(crate) struct Service { selector: Labels }
+    pub(crate) struct Ingress { ingress_class_name: Option<String>, default_backend: Backend, rules: Vec<IngressRule> }
+    pub(crate) struct IngressClass { controller: String }
+    pub(crate) struct IngressRule { http: IngressPaths }
+    pub(crate) struct IngressPaths { paths: Vec<IngressPath> }
+    pub(crate) struct IngressPath { backend: Backend }
+    pub(crate) struct Backend { service: Metadata }
 }
 
 #[derive(Default)]
@@ -267,7 +266,10 @@ impl<'a> Context<'a> {
     }
 
     /// The items of the LimitRanges for `Container` or for `Pod`.
-    pub fn limit_ranges(self, of: &'a str) -> impl Iterator<Item = &'a LimitRangeItem> + Clone {
+    pub(crate) fn limit_ranges(
+        self,
+        of: &'a str,
+    ) -> impl Iterator<Item = &'a LimitRangeItem> + Clone {
         let ranges = self.cluster.limit_ranges.find(self.namespace, Subject::All).into_iter();
         ranges.flat_map(|range| &range.limits).filter(move |item| item.r#type == of)
     }
@@ -315,7 +317,10 @@ impl<'a> Context<'a> {
         })
     }
 
-    pub fn network_policies(self, labels: &Labels) -> impl Iterator<Item = &'a NetworkPolicy> {
+    pub(crate) fn network_policies(
+        self,
+        labels: &Labels,
+    ) -> impl Iterator<Item = &'a NetworkPolicy> {
         let candidates = self.cluster.policies.candidates(self.namespace, labels);
         candidates.into_iter().filter(|policy| policy.pod_selector.selects(labels))
     }

@@ -21,13 +21,10 @@ use super::{
     decision::{PlanError, PlanErrorKind},
     json::{object_at, open, open_list, value_at, without_nulls},
     mesh::is_proxy,
-    probe,
-    probe::{ProbePlan, Route, THRESHOLD, Target, Timing},
+    probe::{self, ProbePlan, Route, THRESHOLD, Target, Timing},
     record::{ContainerRecord, Record},
-    settings,
-    settings::{ContainerSettings, InjectSettings, Style},
-    startup,
-    startup::{Placement, Startup},
+    settings::{self, ContainerSettings, InjectSettings, Style},
+    startup::{self, Placement, Startup},
 };
 use crate::view::{BINARY, Container, FOLDER, NAME, Pod, STATE_SUBFOLDER, probe_field};
 
@@ -35,7 +32,7 @@ use crate::view::{BINARY, Container, FOLDER, NAME, Pod, STATE_SUBFOLDER, probe_f
 const ASKING_SETTINGS: [&str; 4] = ["latch-on", "hold-when", "depends-on", "on-kill"];
 
 /// Decides which probes of a pod's containers we redirect.
-pub struct Chooser<'a> {
+pub(crate) struct Chooser<'a> {
     /// The pod without us.
     pub template: &'a Value,
     pub pod: &'a Pod,
@@ -53,7 +50,7 @@ pub struct Chooser<'a> {
 impl<'a> Chooser<'a> {
     /// `not_redirected` gets a line for each probe that can't be redirected, and `not_asked` one for each
     /// container that keeps its liveness probe until someone asks.
-    pub fn choose(
+    pub(crate) fn choose(
         &self,
         not_redirected: &mut Vec<String>,
         not_asked: &mut Vec<String>,
@@ -252,7 +249,7 @@ impl<'a> Chooser<'a> {
 }
 
 /// A container that can write beside the state could replace it, and so tell the others what to run.
-pub fn state_dir(gated: &[GatedContainer]) -> &'static str {
+pub(crate) fn state_dir(gated: &[GatedContainer]) -> &'static str {
     match gated.len() > 1 && gated.iter().any(GatedContainer::writes_to_our_folder) {
         true => STATE_SUBFOLDER,
         false => FOLDER,
@@ -260,7 +257,7 @@ pub fn state_dir(gated: &[GatedContainer]) -> &'static str {
 }
 
 /// A container that will have a gate in the sidecar.
-pub struct GatedContainer<'a> {
+pub(crate) struct GatedContainer<'a> {
     pub container: &'a Container,
     /// A JSON pointer to it.
     pub at: String,
@@ -342,7 +339,7 @@ impl GatedContainer<'_> {
     }
 
     /// Points the container's probes and hooks at us, and returns what they were.
-    pub fn rewire(
+    pub(crate) fn rewire(
         &self,
         template: &mut Value,
         pod: &Pod,
@@ -412,7 +409,7 @@ impl GatedContainer<'_> {
     }
 
     /// Changes the grpc style to http.
-    pub fn avoid_grpc(&mut self) {
+    pub(crate) fn avoid_grpc(&mut self) {
         for probe in Probe::ALL {
             if let Some(plan) =
                 self.probes[probe].as_mut().filter(|it| it.style == Some(Style::Grpc))
@@ -423,7 +420,7 @@ impl GatedContainer<'_> {
     }
 
     /// What the user is told of this container.
-    pub fn summary(&self) -> String {
+    pub(crate) fn summary(&self) -> String {
         let (spec, holds) = (&self.spec, self.spec.holds());
         let has_liveness = self.redirected(Probe::Liveness).is_some();
         let mut facts = Vec::from_iter(
@@ -480,19 +477,19 @@ impl GatedContainer<'_> {
         format!("{} ({})", self.container.name, facts.join(", "))
     }
 
-    pub fn asks_controller(&self) -> bool {
+    pub(crate) fn asks_controller(&self) -> bool {
         self.spec.holds().peers
     }
 
-    pub fn grpc_probes(&self) -> impl Iterator<Item = &ProbePlan> {
+    pub(crate) fn grpc_probes(&self) -> impl Iterator<Item = &ProbePlan> {
         self.sent_probes().filter(|(.., style)| *style == Style::Grpc).map(|(_, plan, _)| plan)
     }
 
-    pub fn is_probed_on_our_port(&self) -> bool {
+    pub(crate) fn is_probed_on_our_port(&self) -> bool {
         self.sent_probes().any(|(.., style)| style != Style::Exec)
     }
 
-    pub fn checks_port(&self, port: u16) -> bool {
+    pub(crate) fn checks_port(&self, port: u16) -> bool {
         let mut checks =
             Probe::ALL.into_iter().filter_map(|probe| self.probes[probe].as_ref()?.check());
         checks.any(|check| check.has_port(port))

@@ -10,14 +10,11 @@ use super::{
     probe::{APP_HOST_VARIABLE, HANDLERS, THRESHOLD, TIMEOUT},
     record::{ContainerRecord, Record},
 };
-use crate::{
-    view,
-    view::{Container, Handler, NAME, Pod, TOKEN_VOLUME, probe_field},
-};
+use crate::view::{self, Container, Handler, NAME, Pod, TOKEN_VOLUME, probe_field};
 
 const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 
-pub fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanError> {
+pub(crate) fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanError> {
     let pod: Pod = view::of(template);
     let sidecar = pod.container(NAME);
     let (mut ejected, summary) = match (sidecar.map(Record::read).transpose()?, without_probes) {
@@ -66,13 +63,16 @@ fn containers_mut<'a>(
     containers.into_iter().flatten().filter_map(Value::as_object_mut)
 }
 
-pub fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
+pub(crate) fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
     take_out(template, record, false)
 }
 
 /// As [`undo`], but each probe that we added stays, with its timing and no handler. The result
 /// is null if we added none.
-pub fn undo_but_for_added_probes(template: &Value, record: &Record) -> Result<Value, PlanError> {
+pub(crate) fn undo_but_for_added_probes(
+    template: &Value,
+    record: &Record,
+) -> Result<Value, PlanError> {
     let has_any = record.containers.values().any(|was| !was.added_probes.is_empty());
     if has_any { take_out(template, record, true) } else { Ok(Value::Null) }
 }

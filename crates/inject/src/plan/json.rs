@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::decision::PlanError;
 
-pub type Object = Map<String, Value>;
+pub(crate) type Object = Map<String, Value>;
 
 pub trait Get {
     /// Null where there is nothing.
@@ -21,7 +21,10 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> + Clone {
     list.as_array().into_iter().flatten()
 }
 
-pub fn object_at<'a>(root: &'a mut Value, pointer: &str) -> Result<&'a mut Object, PlanError> {
+pub(crate) fn object_at<'a>(
+    root: &'a mut Value,
+    pointer: &str,
+) -> Result<&'a mut Object, PlanError> {
     let (parent, key) = pointer.rsplit_once('/').unwrap_or_default();
     root.pointer_mut(pointer)
         .and_then(Value::as_object_mut)
@@ -30,7 +33,7 @@ pub fn object_at<'a>(root: &'a mut Value, pointer: &str) -> Result<&'a mut Objec
 
 /// The fields that were there but empty, as `null`, `[]` or `{}`. `eject` must tell them from
 /// those that we created.
-pub type EmptyFields = Object;
+pub(crate) type EmptyFields = Object;
 
 fn is_blank(value: &Value) -> bool {
     match value {
@@ -42,7 +45,7 @@ fn is_blank(value: &Value) -> bool {
 }
 
 /// A field that is about to be added to. It is made `empty` if it was missing or null.
-pub fn open<'a>(
+pub(crate) fn open<'a>(
     parent: &'a mut Object,
     key: &str,
     empty: Value,
@@ -58,7 +61,7 @@ pub fn open<'a>(
     field
 }
 
-pub fn open_list<'a>(
+pub(crate) fn open_list<'a>(
     parent: &'a mut Object,
     at: &str,
     key: &str,
@@ -68,7 +71,7 @@ pub fn open_list<'a>(
     list.ok_or_else(|| PlanError::wrong_type(at, key, "a list"))
 }
 
-pub fn open_map<'a>(
+pub(crate) fn open_map<'a>(
     parent: &'a mut Object,
     at: &str,
     key: &str,
@@ -79,7 +82,7 @@ pub fn open_map<'a>(
 }
 
 /// Undoes [`open`]: takes our part out of a field, and puts it back as it was if nothing is left.
-pub fn close(
+pub(crate) fn close(
     parent: &mut Object,
     key: &str,
     blanks: &EmptyFields,
@@ -94,7 +97,7 @@ pub fn close(
     }
 }
 
-pub fn remove_named(parent: &mut Object, key: &str, name: &str, blanks: &EmptyFields) {
+pub(crate) fn remove_named(parent: &mut Object, key: &str, name: &str, blanks: &EmptyFields) {
     close(parent, key, blanks, |list| {
         if let Some(list) = list.as_array_mut() {
             list.retain(|item| item.at("name") != name);
@@ -103,7 +106,7 @@ pub fn remove_named(parent: &mut Object, key: &str, name: &str, blanks: &EmptyFi
 }
 
 /// Whether `whole` is the same, except that its maps may have more fields.
-pub fn is_part_of(part: &Value, whole: &Value) -> bool {
+pub(crate) fn is_part_of(part: &Value, whole: &Value) -> bool {
     match part {
         Value::Object(map) => map.iter().all(|(key, value)| is_part_of(value, whole.at(key))),
         _ => part == whole,
@@ -111,7 +114,7 @@ pub fn is_part_of(part: &Value, whole: &Value) -> bool {
 }
 
 /// Removes every field that is null, at any depth.
-pub fn without_nulls(mut value: Value) -> Value {
+pub(crate) fn without_nulls(mut value: Value) -> Value {
     fn remove_nulls(value: &mut Value) {
         match value {
             Value::Object(object) => {
@@ -128,7 +131,7 @@ pub fn without_nulls(mut value: Value) -> Value {
 
 /// The kubelet expands `$(NAME)` in a container's arguments and variables, and turns `$$` into `$`
 /// (`ExpandContainerCommandAndArgs` in pkg/kubelet/container/helpers.go).
-pub fn escape_dollars(text: &str) -> String {
+pub(crate) fn escape_dollars(text: &str) -> String {
     text.replace('$', "$$")
 }
 
@@ -138,6 +141,6 @@ pub fn value_at<'a>(root: &'a Value, pointer: &str) -> &'a Value {
 }
 
 /// A variable that the kubelet fills from this field of the pod.
-pub fn field_variable(name: &str, field: &str) -> Value {
+pub(crate) fn field_variable(name: &str, field: &str) -> Value {
     json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
 }

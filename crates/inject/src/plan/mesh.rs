@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::view::{Container, Handler, Metadata, NetworkAction, Pod};
 
 /// Istio takes traffic from this user or group for its proxy's own, and captures it differently.
-pub const ISTIO_PROXY_ID: u64 = 1337;
+pub(crate) const ISTIO_PROXY_ID: u64 = 1337;
 const AGENT_PORT: u16 = 15020;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::EnumString)]
@@ -57,7 +57,7 @@ pub fn is_proxy(container: &str) -> bool {
 /// The mesh that will inject this pod, or `None` if nothing says. If the input has several
 /// Namespaces that may be the pod's, any mesh among them counts: to prepare for a mesh that never
 /// comes does no harm.
-pub fn detect(pod: &Pod, namespaces: &[&Metadata]) -> Option<Mesh> {
+pub(crate) fn detect(pod: &Pod, namespaces: &[&Metadata]) -> Option<Mesh> {
     let found = namespaces.iter().filter_map(|namespace| detect_in(pod, namespace));
     found.min_by_key(|mesh| *mesh as u8).or_else(|| detect_in(pod, &Metadata::default()))
 }
@@ -90,7 +90,7 @@ fn detect_in(pod: &Pod, namespace: &Metadata) -> Option<Mesh> {
 
 /// Whether Istio has already injected this pod. Its rules are then fixed, and capture our port.
 /// Its probes point at Istio's agent, so to take them for the app's would build a loop.
-pub fn is_injected_by_istio(pod: &Pod) -> bool {
+pub(crate) fn is_injected_by_istio(pod: &Pod) -> bool {
     let is_rewritten = |get: &NetworkAction| {
         let names_a_probe = Probe::ALL.iter().any(|probe| get.path.ends_with(probe.route()));
         get.path.starts_with("/app-health/") && (get.port == AGENT_PORT || names_a_probe)
@@ -102,7 +102,7 @@ pub fn is_injected_by_istio(pod: &Pod) -> bool {
 
 /// Whether a probe or a hook of the pod still dials another port than ours, and so needs the mesh
 /// to pass it through its proxy.
-pub fn needs_probe_rewrite(pod: &Pod, our_port: u16) -> bool {
+pub(crate) fn needs_probe_rewrite(pod: &Pod, our_port: u16) -> bool {
     handlers(pod).flat_map(Handler::network_actions).any(|action| action.port != our_port)
 }
 

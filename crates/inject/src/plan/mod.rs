@@ -6,17 +6,17 @@
 //! typed `view`s, and changed as untyped `json`.
 
 mod annotations;
-pub mod cluster;
+pub(crate) mod cluster;
 mod container;
-pub mod decision;
+pub(crate) mod decision;
 mod eject;
-pub mod json;
-pub mod mesh;
-pub mod probe;
-pub mod record;
-pub mod repair;
+pub(crate) mod json;
+pub(crate) mod mesh;
+pub(crate) mod probe;
+pub(crate) mod record;
+pub(crate) mod repair;
 pub(super) mod resources;
-pub mod settings;
+pub(crate) mod settings;
 mod sidecar;
 mod startup;
 #[cfg(test)]
@@ -26,7 +26,7 @@ mod warnings;
 use model::config::setting::RawSettings;
 use serde_json::Value;
 
-pub use self::eject::eject;
+pub(crate) use self::eject::eject;
 use self::{
     cluster::Context,
     container::{Chooser, GatedContainer},
@@ -38,17 +38,14 @@ use self::{
     settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, OPT_IN, overlay},
     sidecar::Sidecar,
 };
-use crate::{
-    view,
-    view::{Container, NAME, Pod},
-};
+use crate::view::{self, Container, NAME, Pod};
 
 /// There are fewer names of settings than this, and each that is tried costs a whole plan of the pod.
 const MAX_SUSPECTS: usize = 48;
 
 /// The workload's `annotations` override its Namespace's. Those override the flags, and the flags
 /// override those of an earlier inject.
-pub fn inject(
+pub(crate) fn inject(
     template: &Value,
     flags: &RawSettings,
     annotations: &RawSettings,

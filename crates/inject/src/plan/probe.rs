@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use model::{
     config::{
-        check_spec,
-        check_spec::{CheckSpec, DurationSpec, ExecAction},
+        check_spec::{self, CheckSpec, DurationSpec, ExecAction},
         timeouts,
     },
     duration,
@@ -21,20 +20,17 @@ use super::{
     record::ContainerRecord,
     settings::Style,
 };
-use crate::{
-    view,
-    view::{BINARY, Container, Handler, NetworkAction, Pod},
-};
+use crate::view::{self, BINARY, Container, Handler, NetworkAction, Pod};
 
-pub const HANDLERS: [&str; 4] = ["httpGet", "tcpSocket", "grpc", "exec"];
-pub const TIMEOUT: &str = "timeoutSeconds";
-pub const THRESHOLD: &str = "failureThreshold";
+pub(crate) const HANDLERS: [&str; 4] = ["httpGet", "tcpSocket", "grpc", "exec"];
+pub(crate) const TIMEOUT: &str = "timeoutSeconds";
+pub(crate) const THRESHOLD: &str = "failureThreshold";
 /// The fields of any network handler, all of which move to the sidecar's check.
 const HANDLER_FIELDS: [&str; 8] =
     ["path", "port", "host", "scheme", "protocol", "httpHeaders", "service", "mode"];
 
 /// One probe of one container.
-pub struct ProbePlan {
+pub(crate) struct ProbePlan {
     /// What it asked before us.
     pub target: Target,
     pub timing: Timing,
@@ -90,7 +86,7 @@ impl Timing {
     }
 }
 
-pub enum Target {
+pub(crate) enum Target {
     /// A check for the sidecar's config.
     App(Box<CheckSpec>),
     Command(Vec<Value>),
@@ -100,7 +96,7 @@ pub enum Target {
 }
 
 /// How the kubelet reaches a container's gate.
-pub struct Route<'a> {
+pub(crate) struct Route<'a> {
     pub port: u16,
     /// Left out when the sidecar has one gate.
     pub container: Option<&'a str>,
@@ -109,7 +105,7 @@ pub struct Route<'a> {
 
 impl ProbePlan {
     /// `spec` is the probe at `at`. A `replacement` takes the place of any handler that it has.
-    pub fn read(
+    pub(crate) fn read(
         spec: &Value,
         replacement: Option<&CheckSpec>,
         container: &Container,
@@ -135,7 +131,7 @@ impl ProbePlan {
     ///
     /// Such a container is Ready for as long as it runs, so only its restart keeps a dead release from
     /// rolling out. We may spare it that restart, and this probe then makes it unready instead.
-    pub fn following(
+    pub(crate) fn following(
         liveness: &Self,
         style: Style,
         kept: Option<&Value>,
@@ -154,7 +150,7 @@ impl ProbePlan {
 
     /// Turns a command into a check that the resident runs. One that the sidecar would refuse stays
     /// a command.
-    pub fn give_to_resident(&mut self, container: &Container) {
+    pub(crate) fn give_to_resident(&mut self, container: &Container) {
         let Target::Command(words) = &self.target else { return };
         let words = words.iter().map(|word| Some(for_the_resident(word.as_str()?, container)));
         if let Some(command) =
@@ -165,12 +161,12 @@ impl ProbePlan {
         }
     }
 
-    pub fn check(&self) -> Option<&CheckSpec> {
+    pub(crate) fn check(&self) -> Option<&CheckSpec> {
         if let Target::App(check) = &self.target { Some(check) } else { None }
     }
 
     /// A command that the resident does not run can only be run by an exec probe.
-    pub fn choose_style(&mut self, wanted: Option<Style>) {
+    pub(crate) fn choose_style(&mut self, wanted: Option<Style>) {
         self.style = Some(match &self.target {
             Target::Command(_) => Style::Exec,
             Target::App(check) if check.grpc.is_some() => wanted.unwrap_or(Style::Grpc),
@@ -180,7 +176,7 @@ impl ProbePlan {
 
     /// Points the probe at the sidecar, and returns the fields that it had before.
     /// `extra_seconds` is for the checks that the gate may run before or after this probe's own.
-    pub fn redirect(
+    pub(crate) fn redirect(
         &self,
         spec: &mut Object,
         probe: Probe,
@@ -276,7 +272,7 @@ impl Target {
 }
 
 impl Route<'_> {
-    pub fn command(&self, words: &[&str]) -> Vec<Value> {
+    pub(crate) fn command(&self, words: &[&str]) -> Vec<Value> {
         let container = self.container.into_iter().flat_map(|name| ["--container", name]);
         let words = [&[BINARY], words, &["--state-dir", self.state_dir]].concat();
         words.into_iter().chain(container).map(Value::from).collect()
@@ -286,7 +282,11 @@ impl Route<'_> {
 /// The handler's known fields, with its port as a number. The kubelet looks a name up in the
 /// probed container alone (`ResolveContainerPort` in pkg/probe/util.go), and so must we, since two
 /// containers may use one name.
-pub fn resolved(handler: &Value, container: &Container, at: &str) -> Result<Object, PlanError> {
+pub(crate) fn resolved(
+    handler: &Value,
+    container: &Container,
+    at: &str,
+) -> Result<Object, PlanError> {
     let port = match view::of::<NetworkAction>(handler).port {
         Value::String(name) => {
             let declared = container.ports.iter().find(|port| port.name == name);
@@ -324,9 +324,9 @@ fn for_the_resident(word: &str, container: &Container) -> String {
 }
 
 /// How the hook learns the pod's address, for an httpGet hook of the app's own.
-pub const APP_HOST_VARIABLE: &str = "READYLATCH_APP_HOST";
+pub(crate) const APP_HOST_VARIABLE: &str = "READYLATCH_APP_HOST";
 
-pub fn poststart(container: &Container, route: &Route) -> Vec<Value> {
+pub(crate) fn poststart(container: &Container, route: &Route) -> Vec<Value> {
     let path = match &*container.termination_message_path {
         // The kubelet falls back to the app's log only while this file is empty.
         _ if container.termination_message_policy == "FallbackToLogsOnError" => "none",
@@ -336,7 +336,7 @@ pub fn poststart(container: &Container, route: &Route) -> Vec<Value> {
     [route.command(&["poststart"]), vec!["--termination-log".into(), path.into()]].concat()
 }
 
-pub fn prestop(
+pub(crate) fn prestop(
     on_kill: &[String],
     threshold: u64,
     container: &Container,
@@ -355,7 +355,7 @@ pub fn prestop(
 
 /// Makes `command` the hook of that kind, in the container at `at`. Returns the app's own hook if
 /// eject can't read it from the result.
-pub fn wrap(
+pub(crate) fn wrap(
     template: &mut Value,
     at: &str,
     kind: &str,

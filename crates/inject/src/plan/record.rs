@@ -18,7 +18,7 @@ use super::{
 };
 use crate::view::Container;
 
-pub const VARIABLE: &str = "READYLATCH_ORIGINAL";
+pub(crate) const VARIABLE: &str = "READYLATCH_ORIGINAL";
 pub const CONFIG_VARIABLE: &str = "READYLATCH_CONFIG_INLINE";
 const FORMAT_VERSION: u64 = 1;
 /// Patch releases write the same arguments and config, so they count as one.
@@ -27,7 +27,7 @@ const RELEASE: &str =
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Record {
+pub(crate) struct Record {
     version: u64,
     /// The release that wrote it. It is empty for those before 0.3.
     release: String,
@@ -68,7 +68,7 @@ pub struct Record {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ContainerRecord {
+pub(crate) struct ContainerRecord {
     /// For each probe that points at us, its handler and the numbers that we changed.
     pub probes: BTreeMap<String, Object>,
     /// The `failureThreshold` that we gave the startupProbe.
@@ -101,14 +101,14 @@ pub struct ContainerRecord {
 }
 
 impl ContainerRecord {
-    pub fn extra_seconds(&self) -> PerProbe<u64> {
+    pub(crate) fn extra_seconds(&self) -> PerProbe<u64> {
         let [startup, readiness, liveness] =
             [self.startup_extra_seconds, self.readiness_extra_seconds, self.liveness_extra_seconds]
                 .map(Option::unwrap_or_default);
         PerProbe { startup, readiness, liveness }
     }
 
-    pub fn set_extra_seconds(&mut self, probe: Probe, seconds: u64) {
+    pub(crate) fn set_extra_seconds(&mut self, probe: Probe, seconds: u64) {
         *match probe {
             Probe::Startup => &mut self.startup_extra_seconds,
             Probe::Readiness => &mut self.readiness_extra_seconds,
@@ -118,21 +118,21 @@ impl ContainerRecord {
 }
 
 impl Record {
-    pub fn new(port: u16, flags: RawSettings) -> Self {
+    pub(crate) fn new(port: u16, flags: RawSettings) -> Self {
         let (version, release) = (FORMAT_VERSION, RELEASE.into());
         Self { version, release, port, flags, fitted: true, ..Self::default() }
     }
 
-    pub fn is_of_this_release(&self) -> bool {
+    pub(crate) fn is_of_this_release(&self) -> bool {
         self.is_of_release(RELEASE)
     }
 
-    pub fn is_of_release(&self, release: &str) -> bool {
+    pub(crate) fn is_of_release(&self, release: &str) -> bool {
         self.release == release
     }
 
     /// `None` for a sidecar that was written by hand.
-    pub fn read(sidecar: &Container) -> Result<Option<Self>, PlanError> {
+    pub(crate) fn read(sidecar: &Container) -> Result<Option<Self>, PlanError> {
         let Some(json) = sidecar.variable(VARIABLE).map(|json| json.replace("$$", "$")) else {
             return Ok(None);
         };
@@ -143,17 +143,17 @@ impl Record {
         }
     }
 
-    pub fn is_edited_by_hand(&self, sidecar: &Container) -> bool {
+    pub(crate) fn is_edited_by_hand(&self, sidecar: &Container) -> bool {
         self.checksum != checksum(sidecar)
     }
 
-    pub fn to_variable(&self) -> String {
+    pub(crate) fn to_variable(&self) -> String {
         escape_dollars(&serde_json::to_string(self).unwrap_or_default())
     }
 }
 
 /// FNV-1a, since unlike the standard library's hash it will be the same in every release.
-pub fn checksum(sidecar: &Container) -> u32 {
+pub(crate) fn checksum(sidecar: &Container) -> u32 {
     let arguments = sidecar.args.iter().map(|word| word.as_str().unwrap_or_default());
     let bytes =
         arguments.chain(sidecar.variable(CONFIG_VARIABLE)).flat_map(|text| text.bytes().chain([0]));

@@ -13,10 +13,7 @@ use super::{
     resources,
     settings::{InjectSettings, overlay},
 };
-use crate::{
-    view,
-    view::{NAME, Pod, probe_field},
-};
+use crate::view::{self, NAME, Pod, probe_field};
 
 pub enum Refit {
     Fitted(Value),
@@ -36,7 +33,11 @@ pub fn restore_restart_policy(pod: &mut Value) {
 }
 
 /// Fits the sidecar's resources again, after a later webhook, such as VPA's, has changed the apps'.
-pub fn refit(pod: &Value, annotations: &RawSettings, context: Context) -> Result<Refit, PlanError> {
+pub(crate) fn refit(
+    pod: &Value,
+    annotations: &RawSettings,
+    context: Context,
+) -> Result<Refit, PlanError> {
     let (given, mut fitted, mut notes) = (view::of(pod), pod.clone(), Notes::default());
     let record = read_record(&given).ok_or(PlanErrorKind::DamagedRecord.located_at("/spec"))?;
     let original = eject::undo(pod, &record)?;

@@ -12,10 +12,7 @@ use super::{
     json::Object,
     settings::{InjectSettings, ResourceSettings},
 };
-use crate::{
-    view,
-    view::{Container, Pod, Quantity, ResourceList, Resources},
-};
+use crate::view::{self, Container, Pod, Quantity, ResourceList, Resources};
 
 #[derive(Clone, Copy, PartialEq)]
 struct Resource {
@@ -47,7 +44,7 @@ enum QosClass {
 }
 
 /// The sidecar's `resources`, or null. `kept` is what it has now, if it has been injected before.
-pub fn for_sidecar(
+pub(crate) fn for_sidecar(
     pod: &Pod,
     kept: Option<&Value>,
     settings: &InjectSettings,
@@ -86,7 +83,7 @@ pub fn for_sidecar(
 }
 
 /// For each resource, the `needed` amounts, unless someone has given the sidecar more.
-pub fn at_least(found: &Value, needed: &Value) -> Value {
+pub(crate) fn at_least(found: &Value, needed: &Value) -> Value {
     let mut resources = found.as_object().cloned().unwrap_or_default();
     for Resource { name, .. } in [CPU, MEMORY, STORAGE] {
         let [found, needed] = [found, needed].map(|it| Amounts::read(&view::of(it), name));
@@ -102,7 +99,7 @@ fn has_pod_level_resources(pod: &Pod) -> bool {
 }
 
 /// Whether these are what release 0.1 wrote, and so were never tuned by anyone.
-pub fn is_earlier_default(resources: &Value) -> bool {
+pub(crate) fn is_earlier_default(resources: &Value) -> bool {
     let (small, large) =
         (json!({"cpu": "10m", "memory": "16Mi"}), json!({"cpu": "100m", "memory": "32Mi"}));
     [(&large, &large), (&small, &large), (&small, &json!({"memory": "32Mi"}))]
@@ -319,13 +316,13 @@ impl Fitter<'_> {
 
 /// A container's request and limit for one resource.
 #[derive(Clone, Default, PartialEq)]
-pub struct Amounts {
+pub(crate) struct Amounts {
     pub request: Option<Quantity>,
     pub limit: Option<Quantity>,
 }
 
 impl Amounts {
-    pub fn read(resources: &Resources, name: &str) -> Self {
+    pub(crate) fn read(resources: &Resources, name: &str) -> Self {
         Self { request: resources.requests.get(name), limit: resources.limits.get(name) }
     }
 

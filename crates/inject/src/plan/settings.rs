@@ -5,10 +5,10 @@ use gate::LatchOn;
 use model::{
     DEFAULT_PORT,
     config::{
-        ControllerAddress, check_spec,
-        check_spec::{ACTIVITY, CheckSpec, ProgressSpec},
+        ControllerAddress,
+        check_spec::{self, ACTIVITY, CheckSpec, ProgressSpec},
         check_url, container,
-        error::{ConfigError, ConfigError::Expected},
+        error::ConfigError::{self, Expected},
         model::ContainerSpec,
         setting::{RawSettings, Setting, Settings, Takes, set},
     },
@@ -19,14 +19,13 @@ use model::{
 
 use super::{
     decision::{PlanError, PlanErrorKind},
-    mesh,
-    mesh::Mesh,
+    mesh::{self, Mesh},
 };
 use crate::view::{Labels, Metadata, Pod, Quantity};
 
 pub const ANNOTATION_PREFIX: &str = "readylatch/";
 /// The one setting that is no flag: with "false", a workload opts out.
-pub const INJECT: &str = "inject";
+pub(crate) const INJECT: &str = "inject";
 /// Both a label, which the webhook goes by, and an annotation.
 pub const OPT_IN: &str = "readylatch/inject";
 /// The webhook writes these annotations, and they are no settings. The first says why it has left a pod
@@ -237,7 +236,7 @@ pub fn with_prefix(entries: &Labels, prefix: &str) -> RawSettings {
 
 /// A Namespace opts in by a label, so people give it settings as labels too. Those count, below its
 /// annotations. Any other label of ours may be someone's own, and is no error.
-pub fn of_namespace(Metadata { labels, annotations, .. }: &Metadata) -> RawSettings {
+pub(crate) fn of_namespace(Metadata { labels, annotations, .. }: &Metadata) -> RawSettings {
     let mut by_label = with_prefix(labels, ANNOTATION_PREFIX);
     // The webhook guards only the annotation that chooses an image.
     by_label.retain(|key, _| names().any(|it| it != "image" && key.split('.').next() == Some(it)));
@@ -251,7 +250,7 @@ fn names() -> impl Iterator<Item = &'static str> {
         .chain(ContainerSettings::SETTINGS.iter().map(|setting| setting.name))
 }
 
-pub fn is_of_a_container(name: &str) -> bool {
+pub(crate) fn is_of_a_container(name: &str) -> bool {
     ContainerSpec::SETTINGS.iter().any(|it| it.name == name)
         || ContainerSettings::SETTINGS.iter().any(|it| it.name == name)
 }
@@ -265,7 +264,7 @@ pub fn how_to_ask(container: &str) -> String {
 }
 
 /// The settings of `lower`, overridden by those of `upper`.
-pub fn overlay(mut lower: RawSettings, upper: &RawSettings) -> RawSettings {
+pub(crate) fn overlay(mut lower: RawSettings, upper: &RawSettings) -> RawSettings {
     // `progress-pattern` has no value that turns it off, and `activity` has no text to search. So a level
     // that chooses `activity` also drops the pattern that it would inherit.
     if upper.get("progress").is_some_and(|progress| progress.trim() == ACTIVITY) {
@@ -276,7 +275,7 @@ pub fn overlay(mut lower: RawSettings, upper: &RawSettings) -> RawSettings {
 }
 
 /// Whether a probe would depend on the resident with this setting.
-pub fn needs_resident(key: &str, text: &str) -> bool {
+pub(crate) fn needs_resident(key: &str, text: &str) -> bool {
     match key.split('.').next() {
         Some("exec-probes") => text.trim() == "resident",
         Some("ready" | "live" | "startup") => check(text).is_ok_and(|it| it.exec.is_some()),

@@ -21,14 +21,12 @@ use super::{
         value_at, without_nulls,
     },
     mesh::{ISTIO_PROXY_ID, Mesh},
-    record,
-    record::{CONFIG_VARIABLE, Record},
+    record::{self, CONFIG_VARIABLE, Record},
     resources,
     settings::InjectSettings,
 };
 use crate::{
-    view,
-    view::{Container, FOLDER, NAME, Pod, SecurityContext, TOKEN_VOLUME},
+    view::{self, Container, FOLDER, NAME, Pod, SecurityContext, TOKEN_VOLUME},
     yaml::emit,
 };
 
@@ -44,7 +42,7 @@ const OUR_ID: u64 = 65_532;
 const EARLIER_DEFAULTS: [&str; 3] = ["readylatch:0.1.0", "readylatch:0.2.0", "readylatch:0.3.0"];
 
 /// All that the sidecar's container is made from.
-pub struct Sidecar<'a> {
+pub(crate) struct Sidecar<'a> {
     /// The pod without us.
     pub pod: &'a Pod,
     pub gated: &'a [GatedContainer<'a>],
@@ -69,7 +67,11 @@ fn token_volume() -> Value {
     json!({"name": TOKEN_VOLUME, "projected": {"defaultMode": 0o644, "sources": [{"serviceAccountToken": token}]}})
 }
 
-pub fn add(template: &mut Value, sidecar: &Sidecar, mut record: Record) -> Result<(), PlanError> {
+pub(crate) fn add(
+    template: &mut Value,
+    sidecar: &Sidecar,
+    mut record: Record,
+) -> Result<(), PlanError> {
     let mut container = container(template, sidecar)?;
     record.added_token = sidecar.asks_controller();
     // The webhook has the address for every pod, and one that makes no call should not carry it.
@@ -253,7 +255,7 @@ fn add_mount(
 /// People tag their own builds as they like, so a tag does not say which release an image is. The
 /// image that an earlier release was given would refuse what we write now, and the pod would never
 /// start. So the user has to name the image once more.
-pub fn choose_image(
+pub(crate) fn choose_image(
     wanted: Option<&str>,
     existing: Option<&Container>,
     earlier: &Record,
@@ -269,7 +271,7 @@ pub fn choose_image(
 }
 
 /// The sidecar as it was found, less the defaults of earlier releases.
-pub fn without_earlier_defaults(sidecar: &Value, record: &Record) -> Value {
+pub(crate) fn without_earlier_defaults(sidecar: &Value, record: &Record) -> Value {
     let mut found = sidecar.as_object().cloned().unwrap_or_default();
     found.retain(|key, value| {
         key != "resources" || record.fitted || !resources::is_earlier_default(value)

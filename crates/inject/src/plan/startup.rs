@@ -10,8 +10,7 @@ use std::time::Duration;
 use gate::Limits;
 use model::{
     config::model::{ContainerSpec, DEFAULT_ENFORCE_AFTER},
-    duration,
-    duration::{Limit, rough},
+    duration::{self, Limit, rough},
     probe::PerProbe,
 };
 
@@ -21,14 +20,14 @@ use super::probe::{ProbePlan, Target, Timing};
 const MAX_THRESHOLD: u64 = i32::MAX as u64;
 
 #[derive(Clone, Copy)]
-pub struct Startup {
+pub(crate) struct Startup {
     /// As the user wrote it.
     pub timing: Timing,
     pub placement: Placement,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Placement {
+pub(crate) enum Placement {
     /// It stays with the kubelet. `because` is why it could not move, if a limit asked for that.
     Stays { failure_threshold: u64, because: Option<&'static str> },
     /// It is removed, and lives on as the gate's startup check.
@@ -36,7 +35,10 @@ pub enum Placement {
 }
 
 /// Fills in the spec's limits. The result is `None` if there is no startupProbe.
-pub fn plan(probes: &PerProbe<Option<ProbePlan>>, spec: &mut ContainerSpec) -> Option<Startup> {
+pub(crate) fn plan(
+    probes: &PerProbe<Option<ProbePlan>>,
+    spec: &mut ContainerSpec,
+) -> Option<Startup> {
     if !spec.has_limit() {
         let budget = [&probes.startup, &probes.liveness]
             .into_iter()
@@ -103,7 +105,7 @@ fn threshold_to_reach(spec: &ContainerSpec, timing: &Timing) -> u64 {
 
 impl Startup {
     /// What the user is told.
-    pub fn describe(&self, limits: Limits) -> String {
+    pub(crate) fn describe(&self, limits: Limits) -> String {
         let was = rough(self.timing.budget());
         let Placement::Stays { failure_threshold, because } = self.placement else {
             return format!(

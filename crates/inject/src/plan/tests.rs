@@ -8,10 +8,7 @@ use super::{
     decision::Decision,
     probe::Timing,
 };
-use crate::{
-    view,
-    view::{Pod, Quantity, Selector},
-};
+use crate::view::{self, Pod, Quantity, Selector};
 
 fn yaml(text: &str) -> Value {
     serde_saphyr::from_str(text).unwrap()

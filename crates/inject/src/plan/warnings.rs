@@ -20,7 +20,7 @@ const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
 const AMBIENT_KUBELET: Ipv4Addr = Ipv4Addr::new(169, 254, 7, 127);
 
 /// Why the pod can't have the sidecar, although it has probes.
-pub fn obstacle(
+pub(crate) fn obstacle(
     pod: &Pod,
     settings: &InjectSettings,
     gated: &[GatedContainer],
@@ -70,7 +70,7 @@ fn runs_on_windows(spec: &PodSpec) -> bool {
 }
 
 /// For autoscalers, quotas, network policies and node drains. `ours` are the sidecar's resources.
-pub fn about_the_cluster(
+pub(crate) fn about_the_cluster(
     pod: &Pod,
     gated: &[GatedContainer],
     ours: &Resources,
@@ -108,7 +108,7 @@ pub fn about_the_cluster(
     warnings
 }
 
-pub fn about_the_containers(gated: &[GatedContainer], mesh: Mesh) -> Vec<String> {
+pub(crate) fn about_the_containers(gated: &[GatedContainer], mesh: Mesh) -> Vec<String> {
     let mut warnings = Vec::new();
     let mut dependencies = gated.iter().flat_map(|it| it.spec.depends_on.iter().flatten());
     if mesh != Mesh::None && dependencies.any(|check| check.value.tcp_socket.is_some()) {
@@ -117,8 +117,8 @@ pub fn about_the_containers(gated: &[GatedContainer], mesh: Mesh) -> Vec<String>
     warnings
 }
 
-pub const NO_GRPC_IN_LINKERD: &str = "Linkerd does not authorise gRPC probes, so they became http; use --style exec to have the reason in events";
-pub const NO_REASON_IN_ISTIO: &str = "Istio still rewrites the pod's probes, which drops the reason from a gRPC probe's event; use --style exec to keep it";
+pub(crate) const NO_GRPC_IN_LINKERD: &str = "Linkerd does not authorise gRPC probes, so they became http; use --style exec to have the reason in events";
+pub(crate) const NO_REASON_IN_ISTIO: &str = "Istio still rewrites the pod's probes, which drops the reason from a gRPC probe's event; use --style exec to keep it";
 
 /// With no `source`, whether it is closed to everyone.
 fn is_port_closed(labels: &Labels, port: u16, source: Option<Ipv4Addr>, context: Context) -> bool {

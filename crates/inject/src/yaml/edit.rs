@@ -11,7 +11,7 @@ use super::{
 };
 
 /// The document's text, changed to mean `wanted`. `None` unless reading it back proves that.
-pub fn rewrite(document: &Document, wanted: &Value, is_json: bool) -> Option<String> {
+pub(crate) fn rewrite(document: &Document, wanted: &Value, is_json: bool) -> Option<String> {
     let mut original = Anchors::new();
     if document.source.get(document.range.clone())?.contains('&') {
         document.root.value(&Anchors::new(), &mut original);
@@ -160,7 +160,7 @@ impl Editor<'_> {
 }
 
 /// Turns changes of members into changes of text. No comment is lost.
-pub struct Splicer<'a> {
+pub(crate) struct Splicer<'a> {
     document: &'a Document<'a>,
     source: &'a str,
     json_indent: Option<&'a str>,
@@ -168,13 +168,13 @@ pub struct Splicer<'a> {
 }
 
 /// New members, to stand before the member with this index or in its place.
-pub struct Addition<'a> {
+pub(crate) struct Addition<'a> {
     pub at: usize,
     pub members: Vec<(Option<&'a str>, &'a Value)>,
 }
 
 impl<'a> Splicer<'a> {
-    pub fn new(document: &'a Document<'a>, is_json: bool) -> Self {
+    pub(crate) fn new(document: &'a Document<'a>, is_json: bool) -> Self {
         let source = document.source;
         let second_line =
             slice(source, document.root.span.clone()).lines().nth(1).unwrap_or_default();
@@ -193,11 +193,11 @@ impl<'a> Splicer<'a> {
         }
     }
 
-    pub fn replace_root(&mut self, value: &Value) {
+    pub(crate) fn replace_root(&mut self, value: &Value) {
         self.edits.push((self.document.root.span.clone(), self.emit_style(true).value(value)));
     }
 
-    pub fn replace(&mut self, member: &Member, is_flow: bool, value: &Value) {
+    pub(crate) fn replace(&mut self, member: &Member, is_flow: bool, value: &Value) {
         let key = if let Key::Name(name) = &member.key { Some(name.as_str()) } else { None };
         let was_literal = matches!(member.value.kind, NodeKind::Scalar { is_block: true, .. });
         let is_literal = was_literal && value.is_string();
@@ -213,7 +213,7 @@ impl<'a> Splicer<'a> {
     }
 
     /// Removes the members that are not kept, and adds the new ones.
-    pub fn regroup(
+    pub(crate) fn regroup(
         &mut self,
         members: &[Member],
         is_flow: bool,
@@ -325,7 +325,7 @@ impl<'a> Splicer<'a> {
     }
 
     /// The document's new text, or `None` if two edits collide.
-    pub fn finish(mut self) -> Option<String> {
+    pub(crate) fn finish(mut self) -> Option<String> {
         let Range { start, end } = self.document.range;
         let uses_crlf = slice(self.source, start..end).contains("\r\n");
         // Stable, so that at one place what belongs to an inner collection comes first.

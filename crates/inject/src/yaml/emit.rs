@@ -10,7 +10,7 @@ use super::tree;
 const MAX_FLOW_LIST_BYTES: usize = 100;
 
 #[derive(Clone, Copy)]
-pub enum EmitStyle<'a> {
+pub(crate) enum EmitStyle<'a> {
     Block {
         indents_lists: bool,
     },
@@ -21,14 +21,19 @@ pub enum EmitStyle<'a> {
     },
 }
 
-pub fn document(value: &Value) -> String {
+pub(crate) fn document(value: &Value) -> String {
     Block::written(true, |block| block.value(value, 0, false)) + "\n"
 }
 
 impl EmitStyle<'_> {
     /// An entry, or an item if there is no key. Later lines are relative to the first.
     /// A `|` text swallows what follows it, so the last value is one only if that is safe.
-    pub fn member(self, key: Option<&str>, value: &Value, may_end_in_literal: bool) -> String {
+    pub(crate) fn member(
+        self,
+        key: Option<&str>,
+        value: &Value,
+        may_end_in_literal: bool,
+    ) -> String {
         match (self, key) {
             (Self::Block { indents_lists }, _) => Block::written(indents_lists, |block| {
                 block.member(key, value, 0, may_end_in_literal)
@@ -39,7 +44,7 @@ impl EmitStyle<'_> {
         }
     }
 
-    pub fn value(self, value: &Value) -> String {
+    pub(crate) fn value(self, value: &Value) -> String {
         match self {
             Self::Block { indents_lists } => {
                 Block::written(indents_lists, |block| block.value(value, 0, false))
@@ -118,7 +123,7 @@ impl Block {
 }
 
 /// Indents every line but the first.
-pub fn indented(text: &str, indent: &str) -> String {
+pub(crate) fn indented(text: &str, indent: &str) -> String {
     text.replace('\n', &format!("\n{indent}"))
 }
 

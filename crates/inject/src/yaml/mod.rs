@@ -8,8 +8,8 @@
 //! things than they do to kubectl.
 
 mod edit;
-pub mod emit;
-pub mod parse;
+pub(crate) mod emit;
+pub(crate) mod parse;
 mod tree;
 
-pub use self::edit::rewrite;
+pub(crate) use self::edit::rewrite;

@@ -5,20 +5,17 @@ use std::{collections::HashMap, ops::Range};
 use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, Span, StrInput, StructureStyle};
 use serde_json::Value;
 
-use super::{
-    tree,
-    tree::{Document, Key, Member, Node, NodeKind, line_before, line_end, slice},
-};
+use super::tree::{self, Document, Key, Member, Node, NodeKind, line_before, line_end, slice};
 
 const MAX_DEPTH: usize = 100;
 /// A parsed value takes some hundreds of bytes, however short its text is. The API server stores no
 /// object that comes near this.
-pub const MAX_VALUES: usize = 1_000_000;
+pub(crate) const MAX_VALUES: usize = 1_000_000;
 /// Aliases may add this many values, and one more for every eight bytes of input.
 const ALIAS_ALLOWANCE: usize = 100_000;
 
 #[derive(Debug, thiserror::Error)]
-pub enum YamlError {
+pub(crate) enum YamlError {
     #[error("{0}")]
     Syntax(String),
     #[error("a value is missing")]
@@ -40,7 +37,7 @@ pub enum YamlError {
 /// An error comes with its line.
 type Result<T> = std::result::Result<T, (usize, YamlError)>;
 
-pub struct Documents<'a> {
+pub(crate) struct Documents<'a> {
     source: &'a str,
     parser: Parser<'a, StrInput<'a>>,
     /// The end of the last token that we have placed.
@@ -66,12 +63,12 @@ fn range(span: &Span) -> Range<usize> {
 }
 
 impl<'a> Documents<'a> {
-    pub fn new(source: &'a str) -> Self {
+    pub(crate) fn new(source: &'a str) -> Self {
         Self::reading(source, true)
     }
 
     /// Quicker, for documents that won't be edited.
-    pub fn without_comments(source: &'a str) -> Self {
+    pub(crate) fn without_comments(source: &'a str) -> Self {
         Self::reading(source, false)
     }
 
@@ -94,7 +91,7 @@ impl<'a> Documents<'a> {
         }
     }
 
-    pub fn next_document(&mut self) -> Result<Option<Document<'a>>> {
+    pub(crate) fn next_document(&mut self) -> Result<Option<Document<'a>>> {
         loop {
             match self.event()? {
                 (Event::StreamEnd { .. }, _) => return Ok(None),

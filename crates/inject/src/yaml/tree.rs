@@ -5,7 +5,7 @@ use std::{collections::HashMap, ops::Range};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Number, Value};
 
-pub struct Document<'a> {
+pub(crate) struct Document<'a> {
     /// The whole stream. Every position is an offset into it.
     pub(super) source: &'a str,
     pub range: Range<usize>,
@@ -52,7 +52,7 @@ pub(super) type Anchors = HashMap<usize, Value>;
 impl Node {
     /// The value, given the anchors defined before this node. Its own are added to `defined`.
     /// `None` if an alias has lost its anchor, or a merge key is not given maps.
-    pub fn value(&self, earlier: &Anchors, defined: &mut Anchors) -> Option<Value> {
+    pub(crate) fn value(&self, earlier: &Anchors, defined: &mut Anchors) -> Option<Value> {
         let value = match &self.kind {
             NodeKind::Scalar { value, .. } => value.clone(),
             NodeKind::Alias(id) => defined.get(id).or(earlier.get(id))?.clone(),
@@ -115,16 +115,16 @@ pub(super) fn merged(value: Value) -> Option<Map<String, Value>> {
 }
 
 impl Document<'_> {
-    pub fn value(&self) -> Option<Value> {
+    pub(crate) fn value(&self) -> Option<Value> {
         self.root.value(&Anchors::new(), &mut Anchors::new())
     }
 
-    pub fn means(&self, wanted: &Value) -> bool {
+    pub(crate) fn means(&self, wanted: &Value) -> bool {
         self.root.plainly_means(wanted) || self.value().as_ref() == Some(wanted)
     }
 
     /// The line of the node that a JSON pointer names, or of the nearest one above it.
-    pub fn line_of(&self, pointer: &str) -> usize {
+    pub(crate) fn line_of(&self, pointer: &str) -> usize {
         let mut node = &self.root;
         for step in pointer.split('/').skip(1).map(|step| step.replace("~1", "/")) {
             let NodeKind::Collection { is_map, members, .. } = &node.kind else { break };
@@ -162,7 +162,7 @@ pub(super) fn line_before(text: &str, position: usize) -> Option<&str> {
 }
 
 /// What a scalar means to kubectl, which reads YAML 1.1: `0400` is 256, and `on` is true.
-pub fn tagged(text: &str, core_tag: Option<&str>) -> Value {
+pub(crate) fn tagged(text: &str, core_tag: Option<&str>) -> Value {
     match core_tag {
         Some("int" | "float" | "bool" | "null") => plain(text),
         Some("binary") => {
@@ -173,7 +173,7 @@ pub fn tagged(text: &str, core_tag: Option<&str>) -> Value {
     }
 }
 
-pub fn plain(text: &str) -> Value {
+pub(crate) fn plain(text: &str) -> Value {
     match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,
         "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => {
@@ -187,7 +187,7 @@ pub fn plain(text: &str) -> Value {
 }
 
 /// In any spelling of upper and lower case, since readers differ there.
-pub fn could_be_other_than_text(text: &str) -> bool {
+pub(crate) fn could_be_other_than_text(text: &str) -> bool {
     !plain(&text.to_ascii_lowercase()).is_string()
 }
 

@@ -12,7 +12,7 @@ use super::{
 
 /// A probe as the manifest has it.
 #[derive(Clone, Copy)]
-pub struct Spec {
+pub(crate) struct Spec {
     pub handler: Handler,
     pub delay: Time,
     pub period: Time,
@@ -21,7 +21,7 @@ pub struct Spec {
     success_threshold: u64,
 }
 
-pub struct Kubelet {
+pub(crate) struct Kubelet {
     pub specs: PerProbe<Option<Spec>>,
     workers: PerProbe<Worker>,
     /// Workers that are due at the same moment run in no set order.
@@ -48,7 +48,7 @@ struct Call {
 
 /// One run of the container.
 #[derive(Default)]
-pub struct Run {
+pub(crate) struct Run {
     pub attempts: Vec<Attempt>,
     /// The failures in a row that the container's last run has left in each worker.
     pub inherited_failures: PerProbe<u64>,
@@ -56,7 +56,7 @@ pub struct Run {
 }
 
 #[derive(Debug, Default)]
-pub struct Outline {
+pub(crate) struct Outline {
     /// When the startupProbe passed, or the container's start if it has none.
     pub started_at: Option<Time>,
     pub latched_at: Option<Time>,
@@ -67,7 +67,7 @@ pub struct Outline {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Attempt {
+pub(crate) struct Attempt {
     pub probe: Probe,
     pub began_at: Time,
     pub ended_at: Time,
@@ -90,7 +90,7 @@ fn specs(pod: &Value) -> PerProbe<Option<Spec>> {
 }
 
 impl Kubelet {
-    pub fn new(pod: &Value, random: &mut Rng) -> Self {
+    pub(crate) fn new(pod: &Value, random: &mut Rng) -> Self {
         let mut order = Probe::ALL;
         random.shuffle(&mut order);
         let specs = specs(pod);
@@ -102,12 +102,12 @@ impl Kubelet {
     }
 
     /// A kubelet for another pod, with the same tickers and counters.
-    pub fn twin(&self, pod: &Value) -> Self {
+    pub(crate) fn twin(&self, pod: &Value) -> Self {
         Self { specs: specs(pod), ..*self }
     }
 
     /// Runs the container until it is killed, it crashes, or the time is up.
-    pub fn run(&mut self, app: &App, mut sidecar: Option<&mut Sidecar>, end: Time) -> Run {
+    pub(crate) fn run(&mut self, app: &App, mut sidecar: Option<&mut Sidecar>, end: Time) -> Run {
         let mut run = Run::default();
         run.outline.started_at = self.specs.startup.is_none().then_some(app.started_at);
         if let Some(sidecar) = &mut sidecar {

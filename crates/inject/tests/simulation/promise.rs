@@ -6,8 +6,7 @@ use std::{collections::BTreeSet, ops::Range};
 use gate::{Hold, Policy, Rule, WorkResult};
 use model::{
     config::setting::RawSettings,
-    duration,
-    duration::millis,
+    duration::{self, millis},
     probe::{PerProbe, Probe, Status},
 };
 
@@ -21,7 +20,7 @@ use super::{
 const SETTLING_TIME: Time = 100 * SECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Breach {
+pub(crate) enum Breach {
     // Promise 1.
     FailedWhereTheTwinPasses,
     KilledWhereTheTwinLives,
@@ -38,7 +37,7 @@ pub enum Breach {
 
 /// The ways in which an injected pod may differ from its twin. docs/development.md explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Exception {
+pub(crate) enum Exception {
     /// The sidecar is down, and the user has turned the standby off or no liveness probe needs one.
     SidecarDown,
     /// The resident has been killed, and the sidecar is down too or the checks are commands.
@@ -55,7 +54,7 @@ pub enum Exception {
 impl Exception {
     /// Each with the most runs in 10,000 that may need it. That is a little over what it takes, so an
     /// exception that comes to hide a new breach fails the test.
-    pub const CAPS: [(Self, u64); 8] = [
+    pub(crate) const CAPS: [(Self, u64); 8] = [
         (Self::SidecarDown, 600),
         (Self::ResidentLost, 60),
         (Self::ProbeInFlight, 80),
@@ -69,14 +68,14 @@ impl Exception {
 
 /// What earlier runs of the container in the same pod have shown.
 #[derive(Clone, Copy, Default)]
-pub struct Past {
+pub(crate) struct Past {
     /// The last run failed liveness for being idle, and never started.
     pub was_idle: bool,
     /// When liveness first passed, in an earlier run or in this one.
     pub first_healthy_at: Option<Time>,
 }
 
-pub struct Comparison<'a> {
+pub(crate) struct Comparison<'a> {
     pub app: &'a App,
     pub disturbances: &'a Disturbances,
     /// What the user asked for. An excuse goes by this, and not by what inject made of it.
@@ -99,7 +98,7 @@ type Verdict = Result<Option<Exception>, Breach>;
 
 impl Comparison<'_> {
     /// The exceptions that the run needed, or the breach and the attempt that shows it.
-    pub fn judge(&self) -> Result<BTreeSet<Exception>, (Breach, Option<Attempt>)> {
+    pub(crate) fn judge(&self) -> Result<BTreeSet<Exception>, (Breach, Option<Attempt>)> {
         let mut exceptions = BTreeSet::new();
         for attempt in &self.ours.attempts {
             let verdict = match (attempt.answer.finding, attempt.probe) {

@@ -7,8 +7,7 @@ use gate::{OverrideKind, Policy, Request, Rule, Step, Ticket, Work, WorkResult};
 use model::{
     DEFAULT_PORT,
     config::{check::Target, container::Container, file, model::Defaults, timeouts::HOLD_CHECK},
-    duration,
-    duration::{MonotonicMs, millis},
+    duration::{self, MonotonicMs, millis},
     probe::{PerProbe, Probe, Status},
 };
 use serde_json::Value;
@@ -18,7 +17,7 @@ use crate::fault::{Fault, FaultyGate};
 
 /// What a probe in the manifest asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Handler {
+pub(crate) enum Handler {
     /// The app itself.
     Native { port: u64 },
     /// The sidecar, by HTTP or gRPC.
@@ -28,14 +27,14 @@ pub enum Handler {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Answer {
+pub(crate) struct Answer {
     pub finding: WorkResult,
     /// `None` if the gate gave no answer, or was not asked.
     pub decision: Option<(Status, Rule)>,
     pub is_observed: bool,
 }
 
-pub struct Sidecar {
+pub(crate) struct Sidecar {
     config: Container,
     checks: PerProbe<Option<Check>>,
     gate: FaultyGate,
@@ -80,7 +79,7 @@ fn after<'a>(flag: &str, words: &[&'a str]) -> Option<&'a str> {
 }
 
 impl Handler {
-    pub fn read(spec: &Value) -> Self {
+    pub(crate) fn read(spec: &Value) -> Self {
         let command = words(&spec["exec"]["command"]);
         let checked = after("check", &command).map(|port| port.parse().unwrap());
         let time = |flag| after(flag, &command).map(|time| millis(duration::parse(time).unwrap()));
@@ -98,14 +97,18 @@ impl Handler {
 }
 
 impl Answer {
-    pub fn bare(finding: WorkResult) -> Self {
+    pub(crate) fn bare(finding: WorkResult) -> Self {
         Self { finding, decision: None, is_observed: false }
     }
 }
 
 impl Sidecar {
     /// `None` if inject left the pod alone.
-    pub fn new(pod: &Value, disturbances: &Disturbances, fault: Option<Fault>) -> Option<Self> {
+    pub(crate) fn new(
+        pod: &Value,
+        disturbances: &Disturbances,
+        fault: Option<Fault>,
+    ) -> Option<Self> {
         let container = &pod["spec"]["initContainers"][0];
         let mut variables = container["env"].as_array()?.iter();
         let text = &variables.find(|env| env["name"] == "READYLATCH_CONFIG_INLINE")?["value"];
@@ -137,22 +140,22 @@ impl Sidecar {
         })
     }
 
-    pub fn policy(&self) -> Policy {
+    pub(crate) fn policy(&self) -> Policy {
         self.config.policy()
     }
 
-    pub fn latched_at(&self) -> Option<Time> {
+    pub(crate) fn latched_at(&self) -> Option<Time> {
         self.gate.generation().latched_at.map(|at| at.0)
     }
 
     /// Work that was begun for the old container goes on, with nobody waiting for it.
-    pub fn post_start(&mut self, now: Time) {
+    pub(crate) fn post_start(&mut self, now: Time) {
         self.gate.reset(None, MonotonicMs(now));
         self.jobs.iter_mut().for_each(|job| job.caller = None);
         (self.answers, self.has_failed_as_idle) = Default::default();
     }
 
-    pub fn begin(&mut self, probe: Probe, handler: Handler, app: &App, now: Time) {
+    pub(crate) fn begin(&mut self, probe: Probe, handler: Handler, app: &App, now: Time) {
         if handler == Handler::Network && !self.is_port_served(app, now) {
             self.answers[probe] = Some(Answer::bare(WorkResult::Failed));
             return;
@@ -170,7 +173,7 @@ impl Sidecar {
     }
 
     /// With `gives_up`, the kubelet's own timeout has come.
-    pub fn answer(&mut self, probe: Probe, gives_up: bool) -> Option<Answer> {
+    pub(crate) fn answer(&mut self, probe: Probe, gives_up: bool) -> Option<Answer> {
         let answer =
             self.answers[probe].take().or(gives_up.then_some(Answer::bare(WorkResult::Failed)))?;
         for job in &mut self.jobs {
@@ -179,7 +182,7 @@ impl Sidecar {
         Some(answer)
     }
 
-    pub fn advance(&mut self, app: &App, now: Time) {
+    pub(crate) fn advance(&mut self, app: &App, now: Time) {
         let Disturbances { pause, outage, .. } = self.disturbances.clone();
         if pause.contains(&now) && self.gate.pause_at(MonotonicMs(now)).is_none() {
             let left = Duration::from_millis(pause.end - now);

@@ -8,12 +8,12 @@ use model::config::setting::RawSettings;
 use serde_json::{Value, json};
 
 /// Milliseconds since the pod started.
-pub type Time = u64;
+pub(crate) type Time = u64;
 /// The clock moves in these steps, so things often happen at the same moment.
-pub const STEP: Time = 500;
-pub const SECOND: Time = 1000;
+pub(crate) const STEP: Time = 500;
+pub(crate) const SECOND: Time = 1000;
 /// The app has three things that a probe may ask, each named by a port from this one on.
-pub const FIRST_PORT: u64 = 8000;
+pub(crate) const FIRST_PORT: u64 = 8000;
 
 fn pick<T: Copy>(random: &mut Rng, values: &[T]) -> T {
     values[random.usize(..values.len())]
@@ -23,7 +23,7 @@ fn time_in(random: &mut Rng, range: Range<Time>) -> Time {
     random.u64(range) / STEP * STEP
 }
 
-pub fn pod(random: &mut Rng) -> Value {
+pub(crate) fn pod(random: &mut Rng) -> Value {
     let mut app = json!({"name": "app"});
     for (own_port, field) in (FIRST_PORT..).zip(["startupProbe", "readinessProbe", "livenessProbe"])
     {
@@ -50,7 +50,7 @@ pub fn pod(random: &mut Rng) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [app]}})
 }
 
-pub fn flags(random: &mut Rng) -> RawSettings {
+pub(crate) fn flags(random: &mut Rng) -> RawSettings {
     let choices: [(&str, &[&str]); 13] = [
         ("style", &["exec", "grpc", "live=exec"]),
         ("probes", &["live", "live,startup", "live,ready", "ready,startup", "ready"]),
@@ -86,13 +86,13 @@ pub fn flags(random: &mut Rng) -> RawSettings {
 }
 
 /// A few lives outlast the default `--enforce-after`.
-pub fn length(random: &mut Rng) -> Time {
+pub(crate) fn length(random: &mut Rng) -> Time {
     SECOND * if random.u8(..50) == 0 { 2400 } else { 300 }
 }
 
 /// One run of the app's container.
 #[derive(Debug)]
-pub struct App {
+pub(crate) struct App {
     pub started_at: Time,
     pub crashes_at: Option<Time>,
     /// For each port, how it replies from each moment on.
@@ -108,7 +108,7 @@ pub struct App {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Reply {
+pub(crate) struct Reply {
     pub finding: WorkResult,
     pub takes: Time,
 }
@@ -120,7 +120,7 @@ const PASSES: Reply = Reply { finding: WorkResult::Passed, takes: 0 };
 const PASSES_SLOWLY: Reply = Reply { finding: WorkResult::Passed, takes: 2500 };
 
 impl App {
-    pub fn random(random: &mut Rng, started_at: Time, length: Time) -> Self {
+    pub(crate) fn random(random: &mut Rng, started_at: Time, length: Time) -> Self {
         let longest_boot = pick(random, &[SECOND, 30 * SECOND, 30 * SECOND, length]);
         let booted_at = started_at + time_in(random, 0..longest_boot);
         let mut replies = [(); 3].map(|()| {
@@ -155,32 +155,32 @@ impl App {
         Self { started_at, crashes_at, replies, works, spins, waits_for_a_host, loses_resident_at }
     }
 
-    pub fn has_resident(&self, now: Time) -> bool {
+    pub(crate) fn has_resident(&self, now: Time) -> bool {
         self.loses_resident_at.is_none_or(|at| now < at)
     }
 
-    pub fn is_idle(&self, span: &Range<Time>) -> bool {
+    pub(crate) fn is_idle(&self, span: &Range<Time>) -> bool {
         !self.waits_for_a_host && self.progress(span.start) == self.progress(span.end)
     }
 
     /// What a caller with this timeout gets.
-    pub fn ask(&self, port: u64, timeout: Time, now: Time) -> Reply {
+    pub(crate) fn ask(&self, port: u64, timeout: Time, now: Time) -> Reply {
         let changes = &self.replies[(port - FIRST_PORT) as usize];
         let (_, reply) = changes.iter().rfind(|(from, _)| *from <= now).unwrap();
         if reply.takes < timeout { *reply } else { Reply { takes: timeout, ..FAILS } }
     }
 
-    pub fn progress(&self, now: Time) -> u64 {
+    pub(crate) fn progress(&self, now: Time) -> u64 {
         self.works.iter().map(|work| now.clamp(work.start, work.end)).sum()
     }
 
-    pub fn last_change(&self) -> Time {
+    pub(crate) fn last_change(&self) -> Time {
         self.replies.iter().flatten().map(|(at, _)| *at).max().unwrap()
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct Disturbances {
+pub(crate) struct Disturbances {
     pub pause: Range<Time>,
     /// The sidecar's whole container is down.
     pub outage: Range<Time>,
@@ -191,7 +191,7 @@ pub struct Disturbances {
 }
 
 impl Disturbances {
-    pub fn random(random: &mut Rng, length: Time) -> Self {
+    pub(crate) fn random(random: &mut Rng, length: Time) -> Self {
         let mut span = || {
             let latest = pick(random, &[20 * SECOND, length]);
             let from = time_in(random, 0..latest);

@@ -8,16 +8,21 @@ use serde::{Deserialize, Deserializer, Serializer, de::Error};
 
 use crate::duration;
 
-pub trait AsText: Sized {
+pub(crate) trait AsText: Sized {
     fn to_text(&self) -> String;
     fn from_text(text: &str) -> Option<Self>;
 }
 
-pub fn serialize<S: Serializer>(value: &impl AsText, serializer: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn serialize<S: Serializer>(
+    value: &impl AsText,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&value.to_text())
 }
 
-pub fn deserialize<'de, T: AsText, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
+pub(crate) fn deserialize<'de, T: AsText, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
     T::from_text(&String::deserialize(deserializer)?).ok_or_else(|| Error::custom("a bad value"))
 }
 

@@ -6,8 +6,8 @@ use std::{
 
 use http::header::{HeaderName, HeaderValue};
 use serde::{
-    Deserialize, Deserializer, Serialize, de,
-    de::{MapAccess, Visitor, value::MapAccessDeserializer},
+    Deserialize, Deserializer, Serialize,
+    de::{self, MapAccess, Visitor, value::MapAccessDeserializer},
 };
 
 use super::{
@@ -19,7 +19,7 @@ use super::{
     error::ConfigError,
     request_target,
 };
-use crate::{duration, duration::DurationError};
+use crate::duration::{self, DurationError};
 
 /// A check: exactly one of httpGet, tcpSocket, grpc, exec and file.
 #[derive(Clone, Default, Serialize, Deserialize)]

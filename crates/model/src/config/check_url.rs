@@ -8,10 +8,9 @@ use serde::de::IgnoredAny;
 use url::{ParseError, Url};
 
 use super::{
-    check_spec,
     check_spec::{
-        ACTIVITY, CheckDefaults, CheckSpec, DurationSpec, ExecAction, File, GrpcAction, HttpGet,
-        HttpHeader, Mode, NumberOrText, ProgressSpec, Protocol, Scheme, TcpSocket,
+        self, ACTIVITY, CheckDefaults, CheckSpec, DurationSpec, ExecAction, File, GrpcAction,
+        HttpGet, HttpHeader, Mode, NumberOrText, ProgressSpec, Protocol, Scheme, TcpSocket,
     },
     error::ConfigError,
 };

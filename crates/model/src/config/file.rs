@@ -1,6 +1,10 @@
 //! Reads the files that people write, and the config file in particular, which is YAML or JSON.
 
-use std::{fs::File, io, io::Read, path::Path};
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_saphyr::Error;

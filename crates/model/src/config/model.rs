@@ -19,8 +19,8 @@ use serde_saphyr::{Location, Spanned};
 use super::{
     check::Pattern,
     check_spec::{CheckDefaults, CheckSpec, DurationSpec, ProgressSpec},
-    check_url, container,
-    container::{Container, NamedCheck},
+    check_url,
+    container::{self, Container, NamedCheck},
     error::ConfigError,
     setting::{RawSettings, Setting, Settings, Takes, set},
 };

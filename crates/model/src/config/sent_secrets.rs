@@ -1,6 +1,6 @@
 //! Which parts of a check's own URL may be credentials.
 
-use crate::{redact, redact::REDACTED};
+use crate::redact::{self, REDACTED};
 
 /// A shorter segment of a path is taken for a name, such as `postgres16`.
 const MIN_TOKEN_BYTES: usize = 12;

@@ -26,33 +26,33 @@ const MAX_IDLE: Duration = Duration::from_secs(5);
 /// Nothing is ever sent: to drop an entry's sender is to tell its connection to close.
 type SharedTable = Arc<Mutex<Table<oneshot::Sender<()>>>>;
 
-pub struct ConnectionLimiter(SharedTable);
+pub(crate) struct ConnectionLimiter(SharedTable);
 
 /// A connection's place in the table.
 #[derive(Clone)]
-pub struct Permit {
+pub(crate) struct Permit {
     table: SharedTable,
     id: u64,
 }
 
 /// Frees the place when it is dropped.
-pub struct Expiry {
+pub(crate) struct Expiry {
     permit: Permit,
     evicted: oneshot::Receiver<()>,
 }
 
 /// While this exists, its connection is not idle.
-pub struct InFlight(Permit);
+pub(crate) struct InFlight(Permit);
 
 impl ConnectionLimiter {
-    pub fn new(max_weight: usize) -> Self {
+    pub(crate) fn new(max_weight: usize) -> Self {
         // Half the descriptors are kept for checks and files.
         let limit = getrlimit(Resource::Nofile).current.and_then(|it| usize::try_from(it).ok());
         let capacity = (limit.unwrap_or(usize::MAX) / 2).clamp(HTTP2_WEIGHT, max_weight);
         Self(Arc::new(Mutex::new(Table::new(capacity))))
     }
 
-    pub fn admit(&self, address: Option<IpAddr>) -> (Permit, Expiry) {
+    pub(crate) fn admit(&self, address: Option<IpAddr>) -> (Permit, Expiry) {
         let (handle, evicted) = oneshot::channel();
         let id = lock(&self.0).insert(address, handle, Instant::now());
         let permit = Permit { table: self.0.clone(), id };
@@ -60,33 +60,33 @@ impl ConnectionLimiter {
     }
 
     /// There are more connections than a kubelet and a scraper would make.
-    pub fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         lock(&self.0).percent_full() > 12
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         lock(&self.0).entries.is_empty()
     }
 
-    pub fn is_half_full(&self) -> bool {
+    pub(crate) fn is_half_full(&self) -> bool {
         lock(&self.0).percent_full() > 50
     }
 
-    pub fn has_requests(&self) -> bool {
+    pub(crate) fn has_requests(&self) -> bool {
         lock(&self.0).has_requests()
     }
 
-    pub fn evict_one(&self) {
+    pub(crate) fn evict_one(&self) {
         lock(&self.0).evict(None, Instant::now());
     }
 }
 
 impl Permit {
-    pub fn count_as_http2(&self) {
+    pub(crate) fn count_as_http2(&self) {
         lock(&self.table).raise_weight(self.id, HTTP2_WEIGHT, Instant::now());
     }
 
-    pub fn begin_request(self) -> InFlight {
+    pub(crate) fn begin_request(self) -> InFlight {
         lock(&self.table).begin_request(self.id);
         InFlight(self)
     }
@@ -94,7 +94,7 @@ impl Permit {
 
 impl Expiry {
     /// Returns once the connection has to close, and says why.
-    pub async fn reached(&mut self) -> &'static str {
+    pub(crate) async fn reached(&mut self) -> &'static str {
         loop {
             let Permit { table, id } = &self.permit;
             let deadline = lock(table).idle_since(*id, Instant::now()) + MAX_IDLE;
@@ -121,7 +121,7 @@ impl Drop for InFlight {
 }
 
 /// An HTTP/2 connection holds about this many times the memory of an HTTP/1 one.
-pub const HTTP2_WEIGHT: usize = 8;
+pub(crate) const HTTP2_WEIGHT: usize = 8;
 /// The latest arrivals may not have been read yet, so they don't count as idle.
 const NEWEST_CONNECTIONS: u64 = 16;
 /// The kubelet sends its request as soon as it has connected, so it is never silent for this long.
@@ -130,7 +130,7 @@ const LONG_SILENCE: Duration = Duration::from_secs(1);
 const USUAL_CONNECTIONS: usize = 4;
 
 /// Each connection has a `T`, which is dropped when it is evicted or removed.
-pub struct Table<T> {
+pub(crate) struct Table<T> {
     capacity: usize,
     /// By ID, which counts arrivals.
     entries: BTreeMap<u64, Entry<T>>,
@@ -148,15 +148,15 @@ struct Entry<T> {
 }
 
 impl<T> Table<T> {
-    pub fn new(capacity: usize) -> Self {
+    pub(crate) fn new(capacity: usize) -> Self {
         Self { capacity, entries: BTreeMap::new(), last_id: 0, weight: 0 }
     }
 
-    pub fn percent_full(&self) -> usize {
+    pub(crate) fn percent_full(&self) -> usize {
         self.weight * 100 / self.capacity
     }
 
-    pub fn insert(&mut self, address: Option<IpAddr>, _handle: T, now: Instant) -> u64 {
+    pub(crate) fn insert(&mut self, address: Option<IpAddr>, _handle: T, now: Instant) -> u64 {
         self.last_id += 1;
         let entry = Entry { address, weight: 0, requests: 0, active_at: now, _handle };
         self.entries.insert(self.last_id, entry);
@@ -164,34 +164,34 @@ impl<T> Table<T> {
         self.last_id
     }
 
-    pub fn remove(&mut self, id: u64) {
+    pub(crate) fn remove(&mut self, id: u64) {
         self.weight -= self.entries.remove(&id).map_or(0, |entry| entry.weight);
     }
 
     /// Evicts other connections until this one fits.
-    pub fn raise_weight(&mut self, id: u64, weight: usize, now: Instant) {
+    pub(crate) fn raise_weight(&mut self, id: u64, weight: usize, now: Instant) {
         if let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.weight < weight) {
             self.weight += weight - std::mem::replace(&mut entry.weight, weight);
         }
         while self.weight > self.capacity && self.evict(Some(id), now) {}
     }
 
-    pub fn begin_request(&mut self, id: u64) {
+    pub(crate) fn begin_request(&mut self, id: u64) {
         self.entries.entry(id).and_modify(|entry| entry.requests += 1);
     }
 
-    pub fn end_request(&mut self, id: u64, now: Instant) {
+    pub(crate) fn end_request(&mut self, id: u64, now: Instant) {
         if let Some(entry) = self.entries.get_mut(&id) {
             (entry.requests, entry.active_at) = (entry.requests - 1, now);
         }
     }
 
-    pub fn has_requests(&self) -> bool {
+    pub(crate) fn has_requests(&self) -> bool {
         self.entries.values().any(|entry| entry.requests > 0)
     }
 
     /// Since when the connection has had no whole request to answer.
-    pub fn idle_since(&self, id: u64, now: Instant) -> Instant {
+    pub(crate) fn idle_since(&self, id: u64, now: Instant) -> Instant {
         self.entries.get(&id).filter(|entry| entry.requests == 0).map_or(now, |it| it.active_at)
     }
 
@@ -199,7 +199,7 @@ impl<T> Table<T> {
     /// one. In order, that is one that has long been silent, one from the address with most
     /// connections beyond the usual few, one with no request in flight, and the oldest. Weight
     /// plays no part, or a gRPC probe would be the first to go for speaking HTTP/2.
-    pub fn evict(&mut self, spared: Option<u64>, now: Instant) -> bool {
+    pub(crate) fn evict(&mut self, spared: Option<u64>, now: Instant) -> bool {
         let mut counts = HashMap::<_, usize>::new();
         for entry in self.entries.values() {
             *counts.entry(entry.address).or_default() += 1;

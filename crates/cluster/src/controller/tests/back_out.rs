@@ -8,10 +8,15 @@ use strum::VariantArray;
 
 use super::{
     at,
-    simulation::{App, App::*, Simulation, Trouble, Trouble::*, Workload},
+    simulation::{
+        App::{self, *},
+        Simulation,
+        Trouble::{self, *},
+        Workload,
+    },
 };
 use crate::{
-    report::{MarkState, MarkState::*},
+    report::MarkState::{self, *},
     time::timestamp,
 };
 

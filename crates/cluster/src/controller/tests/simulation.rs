@@ -26,7 +26,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, VariantArray)]
-pub enum App {
+pub(crate) enum App {
     Quick,
     /// Its liveness probe kills it in its boot, unless it has the latch.
     Slow,
@@ -37,7 +37,7 @@ pub enum App {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, VariantArray)]
-pub enum Trouble {
+pub(crate) enum Trouble {
     // These strike only a pod with the sidecar.
     NoImage,
     SidecarExits,
@@ -58,7 +58,7 @@ pub enum Trouble {
 }
 
 #[derive(Debug)]
-pub struct Workload {
+pub(crate) struct Workload {
     pub kind: &'static str,
     pub app: App,
     pub replicas: usize,
@@ -71,7 +71,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(app: App, replicas: usize, troubles: &[(Trouble, Range<u64>)]) -> Self {
+    pub(crate) fn new(app: App, replicas: usize, troubles: &[(Trouble, Range<u64>)]) -> Self {
         let (troubles, (states, deletions)) = (troubles.into(), Default::default());
         Self {
             kind: "ReplicaSet",
@@ -90,7 +90,7 @@ impl Workload {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Pod {
+pub(crate) struct Pod {
     workload: usize,
     created: u64,
     version: u64,
@@ -126,7 +126,7 @@ impl<T> Watch<T> {
     }
 }
 
-pub struct Simulation {
+pub(crate) struct Simulation {
     pub random: Rng,
     pub now: u64,
     pub workloads: Vec<Workload>,
@@ -149,7 +149,7 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    pub fn new(seed: u64, workloads: Vec<Workload>, is_enabled: bool) -> Self {
+    pub(crate) fn new(seed: u64, workloads: Vec<Workload>, is_enabled: bool) -> Self {
         let (pods, marks, pod_watch, event_watch, report_watches) = Default::default();
         let (seen_pods, seen_events, seen_reports) = Default::default();
         Self {
@@ -171,7 +171,7 @@ impl Simulation {
         }
     }
 
-    pub fn run_until(&mut self, end: u64) {
+    pub(crate) fn run_until(&mut self, end: u64) {
         while self.now < end {
             self.now += 1;
             (0..self.workloads.len()).for_each(|index| self.run_owner(index));
@@ -181,35 +181,35 @@ impl Simulation {
         }
     }
 
-    pub fn pods_of(&self, index: usize) -> impl Iterator<Item = &Pod> {
+    pub(crate) fn pods_of(&self, index: usize) -> impl Iterator<Item = &Pod> {
         self.pods.values().filter(move |pod| pod.workload == index)
     }
 
-    pub fn is_ready(&self, index: usize) -> bool {
+    pub(crate) fn is_ready(&self, index: usize) -> bool {
         let ready = self.pods_of(index).filter(|pod| pod.ready_at.is_some());
         ready.count() == self.workloads[index].replicas
     }
 
     /// As a user would.
-    pub fn replace_pods(&mut self, index: usize) {
+    pub(crate) fn replace_pods(&mut self, index: usize) {
         for (name, _) in self.pods.extract_if(.., |_, pod| pod.workload == index) {
             self.pod_watch.queue.push_back((self.now, name, None));
         }
     }
 
     /// As an autoscaler would.
-    pub fn scale(&mut self, index: usize, replicas: usize) {
+    pub(crate) fn scale(&mut self, index: usize, replicas: usize) {
         self.workloads[index].replicas = replicas;
         if replicas == 0 {
             self.replace_pods(index);
         }
     }
 
-    pub fn freeze_pod_watch(&mut self, until: u64) {
+    pub(crate) fn freeze_pod_watch(&mut self, until: u64) {
         self.pod_watch.frozen_until = until;
     }
 
-    pub fn store_marks(&mut self, index: usize, marks: Vec<Mark>) {
+    pub(crate) fn store_marks(&mut self, index: usize, marks: Vec<Mark>) {
         let WorkloadId { report: (_, name), title } = self.id(index);
         let summary = ReportSummary { workload: title, marks: marks.clone(), last_entry_at: None };
         for watch in &mut self.report_watches {
