@@ -71,7 +71,7 @@ fn used_so_far() -> Cpu {
 /// The CPU in a second before the pods' probes begin, and the CPU that one probe then adds. The
 /// handler gets a word that makes a pod's two probes differ, so that they share no check.
 fn measure(flags: Option<&str>, handler: fn(&str) -> Value) -> [Cpu; 2] {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let probe = |word| {
         let mut probe = handler(word);
         (probe["periodSeconds"], probe["initialDelaySeconds"]) =

@@ -57,7 +57,7 @@ fn variant(flags: Option<&str>, pod: Value) -> Value {
 }
 
 fn pod_start() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let layouts =
         [("no sidecar", None), ("native", Some("")), ("classic", Some("--layout classic"))];
     let start = |(_, flags): (&str, Option<&str>)| {
@@ -92,7 +92,7 @@ fn pod_start() {
 
 /// A Guaranteed pod whose sidecar has each CPU limit, with two probes a second and the default timeout.
 fn cpu_limits() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     println!(
         "\n| CPU limit | pod start, s | failed probes | slowest probe, ms |\n|---|---|---|---|"
     );

@@ -17,7 +17,7 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use model::{
-    control::{Ending, ExecResult},
+    control::{ExecResult, Exit},
     duration::millis,
     redact,
 };
@@ -60,7 +60,7 @@ pub(crate) fn run(
 ) -> ExecResult {
     let (started, mut output) = (Instant::now(), Output { pipe: None, keep, kept: Vec::new() });
     let ending = run_to_end(program, arguments, limit, &mut output);
-    let is_silent = output.kept.trim_ascii().is_empty() && !matches!(ending, Ok(Ending::Exited(0)));
+    let is_silent = output.kept.trim_ascii().is_empty() && !matches!(ending, Ok(Exit::Exited(0)));
     let words = || [program].into_iter().chain(arguments.iter().map(|it| &**it));
     ExecResult {
         generation,
@@ -94,16 +94,16 @@ pub(crate) fn cpu_micros() -> i64 {
     times.map(|time| time.num_microseconds()).sum()
 }
 
-fn why_not_started(program: &OsStr, error: &io::Error) -> Ending {
+fn why_not_started(program: &OsStr, error: &io::Error) -> Exit {
     let is_found = || match program.as_encoded_bytes().contains(&b'/') {
         true => Path::new(&env::var_os(WORKING_DIR).unwrap_or_default()).join(program).is_file(),
         false => env::split_paths(&env::var_os("PATH").unwrap_or_default())
             .any(|folder| folder.join(program).is_file()),
     };
     match Errno::from_io_error(error) {
-        Some(Errno::NOEXEC) => Ending::NotLoaded(error.to_string()),
-        Some(Errno::NOENT) if is_found() => Ending::NotLoaded("its interpreter is missing".into()),
-        _ => Ending::NotStarted(error.to_string()),
+        Some(Errno::NOEXEC) => Exit::NotLoaded(error.to_string()),
+        Some(Errno::NOENT) if is_found() => Exit::NotLoaded("its interpreter is missing".into()),
+        _ => Exit::NotStarted(error.to_string()),
     }
 }
 
@@ -112,7 +112,7 @@ fn run_to_end(
     arguments: &[OsString],
     limit: Duration,
     output: &mut Output,
-) -> io::Result<Ending> {
+) -> io::Result<Exit> {
     adopt_orphans(true);
     let (reader, writer) = io::pipe()?;
     let mut child = app_command(program, arguments)
@@ -122,7 +122,7 @@ fn run_to_end(
         .spawn()?;
     output.pipe = Some(reader);
     let ending = wait_for(&mut child, limit, output)?;
-    if matches!(ending, Ending::TimedOut { .. }) {
+    if matches!(ending, Exit::TimedOut { .. }) {
         kill_process_group(Pid::from_child(&child), Signal::KILL).ok();
         // Each round brings us the children of those that it has killed.
         while kill_and_reap_children() > 0 {}
@@ -145,17 +145,17 @@ pub(super) fn adopt_orphans(is_on: bool) {
 #[cfg(not(target_os = "linux"))]
 pub(super) fn adopt_orphans(_: bool) {}
 
-fn wait_for(child: &mut Child, limit: Duration, output: &mut Output) -> io::Result<Ending> {
+fn wait_for(child: &mut Child, limit: Duration, output: &mut Output) -> io::Result<Exit> {
     let started = Instant::now();
     loop {
         // The clock comes first, so that a command which ended while we were throttled counts.
         let elapsed = started.elapsed();
         if let Some(status) = child.try_wait()? {
-            let signalled = || Ending::Signalled(status.signal().unwrap_or_default());
-            return Ok(status.code().map_or_else(signalled, Ending::Exited));
+            let signalled = || Exit::Signalled(status.signal().unwrap_or_default());
+            return Ok(status.code().map_or_else(signalled, Exit::Exited));
         }
         let Some(left) = limit.checked_sub(elapsed) else {
-            return Ok(Ending::TimedOut { after_ms: millis(limit) });
+            return Ok(Exit::TimedOut { after_ms: millis(limit) });
         };
         output.read_for((elapsed / 10).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL).min(left));
     }

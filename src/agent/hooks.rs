@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     check,
-    state::{self, saved::Marker, termination_log},
+    state::{self, saved::ResetFile, termination_log},
     vitals,
 };
 
@@ -46,15 +46,15 @@ pub(crate) fn reset(
 ) -> Result<Reset, CallError> {
     // A bad pause is still sent: the sidecar's log is the only place where a complaint is seen.
     let span = pause.and_then(|pause| duration::parse_positive(pause).ok());
-    let marker = Marker::new(sidecar.container.clone(), span, vitals::container_age());
-    let has_marker = sidecar.folder().is_some_and(|folder| folder.leave_marker(&marker).is_ok());
+    let marker = ResetFile::new(sidecar.container.clone(), span, vitals::container_age());
+    let has_marker = sidecar.folder().is_some_and(|folder| folder.leave_reset(&marker).is_ok());
     let give_up_at =
         Instant::now() + if has_marker { RETRY_FOR_WITH_MARKER } else { RETRY_FOR_WITHOUT_MARKER };
     let mut query = vec![("name", marker.name.as_str())];
     query.extend(pause.map(|pause| ("pause", pause)));
-    let evidence = sidecar.folder().map(|_| open_evidence(termination_log)).unwrap_or_default();
+    let app_files = sidecar.folder().map(|_| open_app_files(termination_log)).unwrap_or_default();
     let (names, files): (Vec<_>, Vec<_>) =
-        evidence.iter().map(|(name, it)| (*name, it.as_fd())).unzip();
+        app_files.iter().map(|(name, it)| (*name, it.as_fd())).unzip();
     let names = names.join(",");
     query.extend((!files.is_empty()).then_some(("files", names.as_str())));
     let (route, timeout) = (routes::POSTSTART, CALL_TIMEOUT);
@@ -94,7 +94,7 @@ pub(crate) fn needs_resident(sidecar: &Endpoint, reset: &Result<Reset, CallError
 }
 
 /// The files of this container that the sidecar could not open itself.
-pub(super) fn open_evidence(termination_log: Option<&Path>) -> Vec<(&'static str, File)> {
+pub(super) fn open_app_files(termination_log: Option<&Path>) -> Vec<(&'static str, File)> {
     let log = termination_log.and_then(|path| termination_log::open(path).ok());
     vitals::open_own_cgroup().into_iter().chain(log.map(|log| (TERMINATION_LOG, log))).collect()
 }

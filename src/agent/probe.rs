@@ -13,7 +13,7 @@ use std::{
 
 use model::{
     config::timeouts,
-    control::{Ending, ExecResult, ExecStep},
+    control::{ExecResult, ExecStep, Exit},
     duration::exact,
     probe::{Detail, Probe, Report, Sender, Status},
     redact, routes, text,
@@ -29,7 +29,7 @@ use super::{
     command::{self, Keep},
     sibling,
 };
-use crate::monitor::{ContainerMonitor, Cutoff, Reach, Standalone};
+use crate::monitor::{ContainerMonitor, Cutoff, Fallback, Reach};
 
 pub(crate) struct ProbeOutput {
     pub passes: bool,
@@ -66,7 +66,7 @@ impl Prober {
             Ok(Err(error)) => (error, Cutoff::Early(self.deadline())),
             Err(error) => (error, self.whole_timeout_from_now()),
         };
-        let report = self.standalone(async |monitor| {
+        let report = self.fallback(async |monitor| {
             monitor
                 .probe(self.probe, Sender::ExecProbe, cutoff)
                 .await
@@ -96,7 +96,7 @@ impl Prober {
             Err(error) => {
                 let cutoff =
                     Cutoff::Timeout(Instant::now().min(self.started + self.grace) + within);
-                let step = self.standalone(async |it| it.begin_exec(self.probe, cutoff).await)?;
+                let step = self.fallback(async |it| it.begin_exec(self.probe, cutoff).await)?;
                 (step, Some(error))
             }
         };
@@ -122,7 +122,7 @@ impl Prober {
             match error.map_or_else(|| self.call(routes::EXEC_END, for_holds, Some(&body)), Err) {
                 Ok(report) => (report, None),
                 Err(error) => {
-                    let report = self.standalone(async |monitor| {
+                    let report = self.fallback(async |monitor| {
                         let answer = monitor.end_exec(self.probe, &result, cutoff).await;
                         answer.report(monitor.name(), Detail::Full)
                     })?;
@@ -176,7 +176,7 @@ impl Prober {
         };
         sibling::start(report).ok()?;
         let killed =
-            || ExecResult { generation, ..ExecResult::bare(Ending::Signalled(9), String::new()) };
+            || ExecResult { generation, ..ExecResult::bare(Exit::Signalled(9), String::new()) };
         let (result, cpu) =
             serde_json::from_reader(BufReader::new(reader)).unwrap_or_else(|_| (killed(), 0_i64));
         self.reported_cpu.update(|reported| reported - cpu);
@@ -184,13 +184,13 @@ impl Prober {
     }
 
     /// Takes one step on the gate in the state folder, and leaves there what it has learned.
-    fn standalone<T>(&self, step: impl AsyncFn(&Arc<ContainerMonitor>) -> T) -> io::Result<T> {
+    fn fallback<T>(&self, step: impl AsyncFn(&Arc<ContainerMonitor>) -> T) -> io::Result<T> {
         let run = async |reach| {
             let (folder, container) = (self.sidecar.folder(), self.sidecar.container.as_deref());
-            let mut standalone =
-                Standalone::load(folder, container, reach).map_err(io::Error::other)?;
-            let answer = step(&standalone.monitor).await;
-            standalone.finish(self.probe, self.deadline()).await;
+            let mut fallback =
+                Fallback::load(folder, container, reach).map_err(io::Error::other)?;
+            let answer = step(&fallback.monitor).await;
+            fallback.finish(self.probe, self.deadline()).await;
             Ok(answer)
         };
         threads::block_on(run(Reach::Container(None)))

@@ -26,7 +26,7 @@ use std::{
 use model::{
     DEFAULT_CONTAINER,
     config::{self, Listen},
-    control::{Ending, ExecResult, Joined, RunTask, StandbySettings, Task},
+    control::{ExecResult, Exit, Joined, RunTask, StandbySettings, Task},
     duration::millis,
     routes,
 };
@@ -160,9 +160,9 @@ impl Resident {
         let sidecar = self.sidecar();
         sidecar.ping(CALL_TIMEOUT)?;
         let (reader, writer) = io::pipe().map_err(|error| sidecar.down(error))?;
-        let evidence = hooks::open_evidence(self.termination_log.as_deref());
-        let names = Vec::from_iter(evidence.iter().map(|(name, _)| *name)).join(",");
-        let files = [writer.as_fd()].into_iter().chain(evidence.iter().map(|(_, it)| it.as_fd()));
+        let app_files = hooks::open_app_files(self.termination_log.as_deref());
+        let names = Vec::from_iter(app_files.iter().map(|(name, _)| *name)).join(",");
+        let files = [writer.as_fd()].into_iter().chain(app_files.iter().map(|(_, it)| it.as_fd()));
         let Joined { accepted, standby } = sidecar.call(&Call {
             route: routes::RESIDENT,
             query: &[("id", &rank.to_string()), ("files", &names)],
@@ -257,7 +257,7 @@ fn run_task(task: Task, limit: Duration) -> ExecResult {
         Task::Command(words) => words,
         Task::File { path, tail_bytes } => {
             let found = check::file::look_for_sidecar(&path, tail_bytes);
-            return ExecResult::bare(Ending::Exited(0), found);
+            return ExecResult::bare(Exit::Exited(0), found);
         }
     };
     let value_of = |name: &str| env::vars_os().find(|(key, _)| key == name)?.1.into_string().ok();
@@ -286,5 +286,5 @@ pub(crate) fn run_and_print(job: &str) -> Option<()> {
 
 /// The runtime could not have started a process either, and the kubelet discards such a probe.
 pub(crate) fn not_started(error: std::io::Error) -> ExecResult {
-    ExecResult::bare(Ending::NotStarted(error.to_string()), String::new())
+    ExecResult::bare(Exit::NotStarted(error.to_string()), String::new())
 }

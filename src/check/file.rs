@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{
-    resident::Resident,
+    resident::ResidentLink,
     result::{CheckError, CheckResult},
 };
 use crate::check::deadline::Deadline;
@@ -34,7 +34,7 @@ pub(super) async fn look(
     path: &Path,
     tail_bytes: u64,
     limit: Duration,
-    resident: Option<&Resident>,
+    resident: Option<&ResidentLink>,
 ) -> io::Result<FileState> {
     let denied = match threads::for_file(path, move |path| read(path, tail_bytes)).await {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => error,
@@ -75,7 +75,7 @@ fn read(path: &Path, tail_bytes: u64) -> io::Result<FileState> {
 pub(super) async fn heartbeat(
     Heartbeat { path, max_age }: &Heartbeat,
     started: Option<SystemTime>,
-    resident: Option<&Resident>,
+    resident: Option<&ResidentLink>,
     deadline: Deadline<'_>,
 ) -> CheckResult {
     let limit = deadline.instant().saturating_duration_since(Instant::now());

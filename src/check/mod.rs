@@ -22,7 +22,7 @@ mod secrets;
 pub(crate) use self::deadline::Deadline;
 pub(crate) use self::{
     deadline::Extension,
-    resident::{Resident, TaskRunner},
+    resident::{ResidentLink, TaskRunner},
     result::CheckResult,
     run::{App, PATIENCE, run, run_shared},
 };

@@ -22,8 +22,8 @@ use super::result::{self, CheckError, CheckResult, ErrorKind};
 const MAX_RUNS_OF_A_COMMAND: usize = 3;
 
 /// Our end of one container's resident.
-pub(crate) struct Resident {
-    link: watch::Sender<Option<Link>>,
+pub(crate) struct ResidentLink {
+    link: watch::Sender<Option<Connection>>,
     /// The clock that the resident reads too.
     now: fn() -> MonotonicMs,
     /// A standby is in the app's container itself, so it needs no link.
@@ -33,20 +33,20 @@ pub(crate) struct Resident {
 /// Does a task in this process's own container, within that time. It blocks.
 pub(crate) type TaskRunner = fn(Task, Duration) -> ExecResult;
 
-struct Link {
+struct Connection {
     /// Greater for a resident that was started later.
     rank: u64,
     pipe: Arc<pipe::Sender>,
-    runs: Vec<Run>,
+    runs: Vec<RunningTask>,
 }
 
-struct Run {
+struct RunningTask {
     id: u64,
     task: Task,
     result: watch::Sender<Option<ExecResult>>,
 }
 
-impl Link {
+impl Connection {
     /// A pipe with no reader reports an error.
     fn is_open(&self) -> bool {
         let mut pipe = [PollFd::new(&*self.pipe, PollFlags::empty())];
@@ -54,12 +54,12 @@ impl Link {
     }
 
     /// The runs that somebody still waits for.
-    fn awaited(&self) -> impl DoubleEndedIterator<Item = &Run> + Clone {
+    fn awaited(&self) -> impl DoubleEndedIterator<Item = &RunningTask> + Clone {
         self.runs.iter().filter(|run| !run.result.is_closed())
     }
 }
 
-impl Resident {
+impl ResidentLink {
     pub(crate) fn new(now: fn() -> MonotonicMs, runner: Option<TaskRunner>) -> Self {
         Self { link: watch::Sender::new(None), now, runner }
     }
@@ -70,14 +70,14 @@ impl Resident {
         Ok(self.link.send_if_modified(|link| {
             let is_newest = link.as_ref().is_none_or(|old| old.rank <= rank || !old.is_open());
             if is_newest {
-                *link = Some(Link { rank, pipe, runs: Vec::new() });
+                *link = Some(Connection { rank, pipe, runs: Vec::new() });
             }
             is_newest
         }))
     }
 
     pub(crate) fn is_connected(&self) -> bool {
-        self.link.borrow().as_ref().is_some_and(Link::is_open)
+        self.link.borrow().as_ref().is_some_and(Connection::is_open)
     }
 
     pub(crate) fn is_running_a_command(&self) -> bool {
@@ -87,7 +87,7 @@ impl Resident {
     /// Takes the result of the command with this ID.
     pub(crate) fn report(&self, id: u64, result: ExecResult) {
         if let Some(run) =
-            self.link.borrow().iter().flat_map(Link::awaited).find(|run| run.id == id)
+            self.link.borrow().iter().flat_map(Connection::awaited).find(|run| run.id == id)
         {
             run.result.send_replace(Some(result));
         }
@@ -96,8 +96,9 @@ impl Resident {
     /// Just after the hook, or a restart of the sidecar, the resident is on its way.
     pub(super) async fn wait_until_connected(&self, limit: Duration) {
         let mut link = self.link.subscribe();
-        let joined =
-            link.wait_for(|link| self.runner.is_some() || link.as_ref().is_some_and(Link::is_open));
+        let joined = link.wait_for(|link| {
+            self.runner.is_some() || link.as_ref().is_some_and(Connection::is_open)
+        });
         timeout(limit.min(RESIDENT_START), joined).await.map(drop).ok();
     }
 
@@ -157,7 +158,7 @@ impl Resident {
             let line = serde_json::to_string(&request).unwrap_or_default() + "\n";
             if rustix::io::write(&*link.pipe, line.as_bytes()) == Ok(line.len()) {
                 let (result, receiver) = watch::channel(None);
-                link.runs.push(Run { id: request.id, task: request.task, result });
+                link.runs.push(RunningTask { id: request.id, task: request.task, result });
                 started = Some((link.pipe.clone(), receiver));
             } else {
                 // The pipe is broken or full. A resident that is still alive will join again.

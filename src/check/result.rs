@@ -4,7 +4,7 @@
 use std::{error::Error, fmt, io, time::Duration};
 
 use model::{
-    control::{Ending, ExecResult},
+    control::{ExecResult, Exit},
     duration::{self, millis},
     probe::{Cause, CheckReport, Detail, Reason, Status},
     redact, text,
@@ -221,21 +221,21 @@ pub(super) fn of_attempted_command(result: &ExecResult) -> CheckResult {
     let not_started =
         |error| failed(format!("could not be started: {}", text::one_line(error, 100)));
     let error = match &result.ending {
-        Ending::Exited(0) => None,
-        Ending::Exited(code) => failed(format!("exited with code {code}")),
-        Ending::Signalled(signal) => failed(format!("was killed by signal {signal}")),
-        Ending::TimedOut { after_ms } => Some(CheckError::timeout(&format!(
+        Exit::Exited(0) => None,
+        Exit::Exited(code) => failed(format!("exited with code {code}")),
+        Exit::Signalled(signal) => failed(format!("was killed by signal {signal}")),
+        Exit::TimedOut { after_ms } => Some(CheckError::timeout(&format!(
             "after {}",
             duration::rough(Duration::from_millis(*after_ms))
         ))),
         // To the kubelet a missing program is an error, and it discards those.
-        Ending::NotStarted(error) => {
+        Exit::NotStarted(error) => {
             not_started(error).map(|error| error.of_kind(ErrorKind::Inconclusive))
         }
         // runc finds this out only in the new process, which then exits as a failed probe.
-        Ending::NotLoaded(error) => not_started(error),
+        Exit::NotLoaded(error) => not_started(error),
     };
-    let text = matches!(result.ending, Ending::Exited(_)).then(|| result.output.clone());
+    let text = matches!(result.ending, Exit::Exited(_)).then(|| result.output.clone());
     let silence = result.silent_command.as_ref().map(|it| format!("no output from `{it}`"));
     let error = error.map(|it| it.quoting(silence.as_ref().unwrap_or(&result.output)));
     CheckResult { error, text, ..CheckResult::default() }

@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     connect, file, grpc, http,
-    resident::Resident,
+    resident::ResidentLink,
     result::{CheckError, CheckResult, ErrorKind},
     secrets::{is_credential, is_guessable},
 };
@@ -34,7 +34,7 @@ const FIRST_WAIT: Duration = Duration::from_millis(25);
 pub(crate) struct App<'a> {
     /// When the container started, if that is known.
     pub started: Option<SystemTime>,
-    pub resident: Option<&'a Resident>,
+    pub resident: Option<&'a ResidentLink>,
 }
 
 pub(crate) async fn run(check: &Check) -> CheckResult {
@@ -83,7 +83,7 @@ pub(crate) async fn run_shared(check: &Check, app: App<'_>, extension: &Extensio
 
 /// A runner can't be told that its caller has left, so even a patient command has a limit.
 async fn command(
-    resident: &Resident,
+    resident: &ResidentLink,
     task: Task,
     policy: RetryPolicy,
     deadline: Deadline<'_>,

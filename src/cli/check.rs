@@ -23,7 +23,7 @@ const USUAL_PATHS: &str = "/healthz /readyz /livez /health /ready /live /ping /s
     /health/ready /health/live /-/ready /-/healthy /actuator/health /api/health";
 
 #[derive(Args)]
-pub(crate) struct Arguments {
+pub(crate) struct CheckArguments {
     /// http://…, https://…, h2c://…, tcp://HOST:PORT, grpc://HOST:PORT[/SERVICE], grpcs://… or
     /// file:///PATH?max-age=D
     check: String,
@@ -42,7 +42,7 @@ struct JsonOutput {
     hint: Option<String>,
 }
 
-pub(crate) async fn run(arguments: Arguments) -> Result<(), CliError> {
+pub(crate) async fn run(arguments: CheckArguments) -> Result<(), CliError> {
     let retry_policy = arguments.retry_policy.retry_policy();
     let check = check_url::parse(&arguments.check)
         .and_then(|spec| spec.resolve(&CheckDefaults { retry_policy, ..CheckDefaults::default() }))

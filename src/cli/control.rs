@@ -20,11 +20,11 @@ pub(crate) struct TimedArguments {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    common: Arguments,
+    common: ControlArguments,
 }
 
 #[derive(Args)]
-pub(crate) struct Arguments {
+pub(crate) struct ControlArguments {
     /// A reason to show in the log and in `status`
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
@@ -77,7 +77,7 @@ impl TimedArguments {
 #[cfg_attr(not(feature = "kube"), expect(unused_variables))]
 pub(crate) async fn intervene(
     what: Intervention,
-    arguments: Arguments,
+    arguments: ControlArguments,
     is_forced: bool,
 ) -> Result<(), CliError> {
     let reason = arguments.reason.as_deref().and_then(text::quote);

@@ -143,7 +143,7 @@ pub(crate) struct PrestopArguments {
 pub(crate) fn prestop(arguments: PrestopArguments) -> Result<(), CliError> {
     let PrestopArguments { on_kill, failure_threshold: threshold, timeout, sidecar, own_hook } =
         arguments;
-    let keep_evidence = |json: String| {
+    let keep_dump = |json: String| {
         let words =
             config::check_spec::parse_command(&json).map_err(CliError::usage("--on-kill"))?;
         let words = Vec::from_iter(words.into_iter().map(OsString::from));
@@ -152,7 +152,7 @@ pub(crate) fn prestop(arguments: PrestopArguments) -> Result<(), CliError> {
             .map_err(|error| CliError::Failed(error.to_string()))
     };
     // Our own failure is only reported, because the app's hook still has to run.
-    match on_kill.map(keep_evidence) {
+    match on_kill.map(keep_dump) {
         Some(Ok(true)) => note("the on-kill command has run; see `readylatch dump`"),
         Some(Err(why)) => note(&format!("the on-kill command left no dump: {why}")),
         _ => {}

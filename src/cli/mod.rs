@@ -45,7 +45,7 @@ const IN_THE_POD: [&str; 5] = ["serve", "wait", "probe", "poststart", "prestop"]
 #[command(name = "readylatch", version, defer = true)]
 enum Command {
     /// Run the sidecar
-    Serve(Box<serve::Arguments>),
+    Serve(Box<serve::ServeArguments>),
     /// Wait until the sidecar answers. This is the sidecar's own postStart hook
     Wait(status::WaitArguments),
     /// Tell the sidecar that the app has started again. This is the app's postStart hook
@@ -57,13 +57,13 @@ enum Command {
     /// Ask the sidecar for a verdict, or run the app's own probe command. This is an exec probe
     Probe(hooks::ProbeArguments),
     /// Show what state each container is in, why, and why it was restarted
-    Status(status::Arguments),
+    Status(status::StatusArguments),
     /// List the restarts that the controller has recorded, with their causes
     #[cfg(feature = "kube")]
     History(fleet::HistoryArguments),
     /// Say what to change in the workloads that have been restarted, or nearly so
     #[cfg(feature = "kube")]
-    Advise(fleet::RecordFlags),
+    Advise(fleet::ReportFlags),
     /// Print what the on-kill command found before each of the last restarts
     Dump(control::DumpArguments),
     /// Let liveness pass for a while, whatever the app does
@@ -71,9 +71,9 @@ enum Command {
     /// Fail readiness for a while, to take the pod out of its Services
     Drain(control::TimedArguments),
     /// End a pause or a drain early
-    Resume(control::Arguments),
+    Resume(control::ControlArguments),
     /// Run one check and say what it found
-    Check(check::Arguments),
+    Check(check::CheckArguments),
     /// Put the sidecar in front of the probes of the workloads in some manifests
     #[cfg(feature = "kube")]
     Inject(Box<manifests::InjectArguments>),
@@ -82,10 +82,10 @@ enum Command {
     Eject(manifests::EjectArguments),
     /// Run the admission webhook, which injects pods as they are created. deploy/chart installs it
     #[cfg(feature = "kube")]
-    Webhook(Box<webhook::Arguments>),
+    Webhook(Box<webhook::WebhookArguments>),
     /// Run the controller, which records restarts, backs out and answers the hold on peers. deploy/chart installs it
     #[cfg(feature = "kube")]
-    Controller(Box<controller::Arguments>),
+    Controller(Box<controller::ControllerArguments>),
     /// Say whether this pod has got the sidecar. This is what `helm test` runs
     #[cfg(feature = "kube")]
     #[command(hide = true)]

@@ -12,8 +12,8 @@ use model::{
         container::Container,
         error::ConfigError,
         file,
-        model::{CheckSpecs, ContainerSpec, Defaults, unplaced},
         setting::{SettingFlags, Settings},
+        spec::{CheckSpecs, ContainerSpec, Defaults, unplaced},
     },
     duration,
 };
@@ -26,7 +26,7 @@ use crate::server::{self, ServeError};
 #[derive(Args)]
 #[group(skip)]
 #[command(next_help_heading = "Checks")]
-pub(crate) struct Arguments {
+pub(crate) struct ServeArguments {
     /// A readiness check: http://…, https://…, h2c://…, tcp://HOST:PORT,
     /// grpc://HOST:PORT[/SERVICE], grpcs://…, file:///PATH?max-age=D or exec:["PROGRAM", …]. If
     /// you give several, all must pass
@@ -69,7 +69,7 @@ pub(crate) struct Arguments {
     log: LogFlags,
 }
 
-pub(crate) async fn run(arguments: Arguments) -> Result<(), CliError> {
+pub(crate) async fn run(arguments: ServeArguments) -> Result<(), CliError> {
     let containers = arguments.containers()?;
     let flags = arguments.process;
     if let Some(container) =
@@ -99,7 +99,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<(), CliError> {
     Ok(server::serve(config).await?)
 }
 
-impl Arguments {
+impl ServeArguments {
     fn containers(&self) -> Result<Vec<Container>, CliError> {
         let spec = self.container_spec()?;
         let retry_policy = self.retry_policy.retry_policy();

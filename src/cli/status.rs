@@ -21,7 +21,7 @@ use super::flags::SidecarFlags;
 use crate::agent::CallError;
 
 #[derive(Args)]
-pub(crate) struct Arguments {
+pub(crate) struct StatusArguments {
     #[command(flatten)]
     output: OutputFlags,
     #[command(flatten)]
@@ -31,7 +31,7 @@ pub(crate) struct Arguments {
     target: TargetFlags,
 }
 
-pub(crate) async fn run(arguments: Arguments) -> Result<(), CliError> {
+pub(crate) async fn run(arguments: StatusArguments) -> Result<(), CliError> {
     let output = &arguments.output;
     #[cfg(feature = "kube")]
     if let Some(cluster) = arguments.target.cluster(arguments.sidecar.container()?) {

@@ -32,7 +32,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
     answer::{Answer, Observation},
-    evidence::{self, Evidence},
+    app_files::{self, AppFiles},
     metrics::Metrics,
     saver::Saver,
     state::MonitorState,
@@ -41,7 +41,7 @@ use super::{
 };
 use crate::{
     check::{
-        PATIENCE, Resident, TaskRunner,
+        PATIENCE, ResidentLink, TaskRunner,
         deadline::Waiter,
         peers::Controller,
         progress::{Sample, SampleError},
@@ -98,7 +98,7 @@ impl ContainerMonitor {
         &self.config.name
     }
 
-    pub(crate) fn resident(&self) -> &Resident {
+    pub(crate) fn resident(&self) -> &ResidentLink {
         &self.workers.resident
     }
 
@@ -111,7 +111,7 @@ impl ContainerMonitor {
 
     /// Takes note of CPU time that an exec probe has used in the app's container.
     pub(crate) fn discount(&self, cpu: Duration) {
-        self.with_state(|state, _| state.evidence.discount(cpu));
+        self.with_state(|state, _| state.app_files.discount(cpu));
     }
 
     pub(crate) async fn probe(
@@ -131,8 +131,8 @@ impl ContainerMonitor {
                 Next::Answer(answer) => {
                     return ExecStep::Decided(answer.report(self.name(), Detail::Full));
                 }
-                Next::Run(Ticket { work: Work::Command, generation, .. }) => {
-                    self.with_state(|state, _| state.evidence.runs_command[probe] = true);
+                Next::Run(Ticket { work: Work::Command, run: generation, .. }) => {
+                    self.with_state(|state, _| state.app_files.runs_command[probe] = true);
                     return ExecStep::Run { generation };
                 }
                 Next::Run(ticket) => next = self.run(ticket, cutoff).await,
@@ -149,7 +149,7 @@ impl ContainerMonitor {
     ) -> Answer {
         let issued_at = MonotonicMs(state::now().0.saturating_sub(result.duration_ms));
         let ticket = Ticket::for_command(probe, result.generation, issued_at);
-        self.with_state(|state, _| state.evidence.runs_command[probe] = false);
+        self.with_state(|state, _| state.app_files.runs_command[probe] = false);
         let next = self.finish_and_save(ticket, self.workers.command_output(probe, result)).await;
         self.run_to_answer(next, cutoff).await
     }
@@ -258,7 +258,7 @@ impl ContainerMonitor {
         now: MonotonicMs,
     ) -> Option<Result<Sample, SampleError>> {
         let is_quiet = !self.resident().is_running_a_command();
-        is_quiet.then(|| state.evidence.activity(now)).flatten()
+        is_quiet.then(|| state.app_files.activity(now)).flatten()
     }
 
     async fn finish_and_save(self: &Arc<Self>, ticket: Ticket, output: Observation) -> Next {
@@ -293,7 +293,7 @@ impl ContainerMonitor {
         self.with_state(|state, now| {
             let (mut gate, output) = (state.gate.clone(), state.explain(ticket, output, now));
             match gate.finish_now(ticket, output.result, now) {
-                Step::Run(ticket) => Next::Run(ticket),
+                Step::Do(ticket) => Next::Run(ticket),
                 Step::Answer(_) if ticket.work == Work::Progress => {
                     self.finish(state, ticket, output, now)
                 }
@@ -317,7 +317,7 @@ impl ContainerMonitor {
         let container = self.name();
         let decision = match step {
             Step::Answer(decision) => decision,
-            Step::Run(ticket) => {
+            Step::Do(ticket) => {
                 tracing::debug!(container, %probe, work = ?ticket.work, "the gate asks for work");
                 return Next::Run(ticket);
             }
@@ -392,7 +392,7 @@ impl ContainerMonitor {
         self.acknowledge("the latch was reset".into()).await
     }
 
-    /// Takes the files that this generation's hook has passed, with a name for each. If their
+    /// Takes the files that this run's hook has passed, with a name for each. If their
     /// validation takes over 200 ms, it finishes in the background.
     pub(crate) async fn attach(
         self: &Arc<Self>,
@@ -403,13 +403,13 @@ impl ContainerMonitor {
         // A file may block whoever looks at it, so only one validation runs at a time.
         let Ok(turn) = self.attaching.clone().try_lock_owned() else { return };
         let (monitor, generation) =
-            (self.clone(), self.with_state(|state, _| state.gate.generation().number));
+            (self.clone(), self.with_state(|state, _| state.gate.run().number));
         let attach = tokio::spawn(async move {
-            let files = threads::unblock(move || evidence::accept(&names, descriptors));
+            let files = threads::unblock(move || app_files::accept(&names, descriptors));
             let Some(files) = files.await else { return };
             monitor.with_state(|state, now| {
-                if state.gate.generation().number == generation {
-                    state.evidence = Evidence::new(files, detail, now);
+                if state.gate.run().number == generation {
+                    state.app_files = AppFiles::new(files, detail, now);
                 }
             });
             drop(turn);
@@ -465,7 +465,7 @@ impl ContainerMonitor {
             let observed = Observed { failed_probe, ..Observed::default() };
             let message =
                 if in_a_row > 0 { Ending::of(&observed, None).message } else { String::new() };
-            let (container, generation) = (self.name().into(), state.gate.generation().number);
+            let (container, generation) = (self.name().into(), state.gate.run().number);
             LivenessFailures { container, generation, in_a_row, message }
         })
     }
@@ -473,7 +473,7 @@ impl ContainerMonitor {
     /// Answers a control call once its change is on disk.
     async fn acknowledge(&self, mut message: String) -> Ack {
         let (generation, latched) =
-            self.with_state(|state, _| (state.gate.generation().number, state.gate.is_latched()));
+            self.with_state(|state, _| (state.gate.run().number, state.gate.is_latched()));
         let saved = self.flush(SAVE_WAIT).await;
         if !saved && self.saver.is_some() {
             message += "; the state could not be saved";

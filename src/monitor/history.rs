@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, mem, time::Duration};
 
-use gate::{Gate, Generation};
+use gate::{Gate, Run};
 use model::{
     config::container::Container,
     control::StandbySettings,
@@ -18,7 +18,7 @@ use super::answer::Answer;
 use crate::state::timestamp;
 
 const MAX_CHANGES: usize = 32;
-const MAX_PAST_BOOTS: usize = 8;
+const MAX_PAST_RUNS: usize = 8;
 /// How far back a repeated entry is looked for. If two probes each flap between two answers, the
 /// same entry comes back after three others.
 const REPEAT_DEPTH: usize = 4;
@@ -32,11 +32,11 @@ const POD_STOP: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct History {
-    /// Only release 0.1.0 wrote this. It is now part of the gate's generation.
+    /// Only release 0.1.0 wrote this. It is now part of the gate's run.
     #[serde(skip_serializing)]
     pub has_exec_readiness: bool,
     pub progress: Option<String>,
-    /// The app runs for a moment before its hook does, which begins the generation.
+    /// The app runs for a moment before its hook does, which begins the run.
     pub container_started_at: Option<MonotonicMs>,
     /// What a resident of this container was told when it joined. The next one may begin while the
     /// sidecar is down, and then takes this over.
@@ -56,9 +56,11 @@ pub(crate) struct History {
     /// When the sidecar was told to stop. The next one takes this out.
     signalled_at: Option<MonotonicMs>,
     #[serde(rename = "trouble")]
-    liveness_trouble: Option<Trouble>,
-    startup_trouble: Option<Trouble>,
-    past_boots: VecDeque<SavedBoot>,
+    liveness_streak: Option<FailureStreak>,
+    #[serde(rename = "startup_trouble")]
+    startup_streak: Option<FailureStreak>,
+    #[serde(rename = "past_boots")]
+    past_runs: VecDeque<PastRun>,
     timeline: VecDeque<SavedChange>,
 }
 
@@ -73,7 +75,7 @@ struct SavedFailure {
 
 /// What the kubelet's probes of one kind have found since their checks last passed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Trouble {
+pub(crate) struct FailureStreak {
     since: MonotonicMs,
     last_hold: Option<Cause>,
     /// The probes that have failed in a row, as the kubelet counts them.
@@ -83,17 +85,17 @@ pub(crate) struct Trouble {
     last: Option<(u16, Reason)>,
 }
 
-/// A generation that has been filed among the past boots.
-pub(crate) struct ClosedBoot {
+/// A run that has been filed among the past boots.
+pub(crate) struct ClosedRun {
     pub ending: Ending,
     /// Why the probe failed, if one ended it.
     pub probe_cause: Option<Cause>,
-    /// The whole generation in one sentence.
+    /// The whole run in one sentence.
     pub story: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct SavedBoot {
+struct PastRun {
     generation: u64,
     started_at: MonotonicMs,
     latched_at: Option<MonotonicMs>,
@@ -104,7 +106,7 @@ struct SavedBoot {
     observed: Option<Observed>,
 }
 
-impl SavedBoot {
+impl PastRun {
     /// Releases before 0.3.0 kept only the last failure.
     fn observed(&self) -> Observed {
         self.observed.clone().unwrap_or_else(|| {
@@ -144,8 +146,8 @@ impl History {
     /// Moves a recent entry that says the same to the end, instead of adding another.
     pub(crate) fn note_or_count(&mut self, message: String, since: MonotonicMs, at: MonotonicMs) {
         let recent = self.timeline.iter().enumerate().rev().take(REPEAT_DEPTH);
-        let mut this_boot = recent.take_while(|(_, change)| change.at >= since);
-        let same = this_boot.find(|(_, change)| {
+        let mut this_run = recent.take_while(|(_, change)| change.at >= since);
+        let same = this_run.find(|(_, change)| {
             words_without_digits(&change.message).eq(words_without_digits(&message))
         });
         match same.map(|(index, _)| index).and_then(|index| self.timeline.remove(index)) {
@@ -191,8 +193,8 @@ impl History {
     pub(crate) fn merge(&mut self, copy: Self, probe: Probe) {
         match probe {
             Probe::Readiness => return,
-            Probe::Startup => self.startup_trouble = copy.startup_trouble,
-            Probe::Liveness => self.liveness_trouble = copy.liveness_trouble,
+            Probe::Startup => self.startup_streak = copy.startup_streak,
+            Probe::Liveness => self.liveness_streak = copy.liveness_streak,
         }
         if let Some(failure) = copy.last_failure.filter(|failure| failure.probe == probe) {
             self.last_failure = Some(failure);
@@ -206,14 +208,14 @@ impl History {
         if answer.probe == Probe::Liveness && sender != Sender::Other {
             self.liveness_needs_port = sender == Sender::Kubelet;
         }
-        let trouble = match answer.probe {
+        let streak = match answer.probe {
             _ if sender == Sender::Other => None,
-            Probe::Startup => Some(&mut self.startup_trouble),
+            Probe::Startup => Some(&mut self.startup_streak),
             Probe::Readiness => None,
-            Probe::Liveness => Some(&mut self.liveness_trouble),
+            Probe::Liveness => Some(&mut self.liveness_streak),
         };
-        if let Some(trouble) = trouble {
-            *trouble = Trouble::after(trouble.take(), answer, at);
+        if let Some(streak) = streak {
+            *streak = FailureStreak::after(streak.take(), answer, at);
         }
         let standing = self.last_failure.as_mut().filter(|failure| !failure.recovered);
         match (answer.status, answer.cause(), standing) {
@@ -248,17 +250,17 @@ impl History {
         }
     }
 
-    pub(crate) fn trouble(&self, probe: Probe) -> Option<&Trouble> {
+    pub(crate) fn streak(&self, probe: Probe) -> Option<&FailureStreak> {
         match probe {
-            Probe::Startup => self.startup_trouble.as_ref(),
+            Probe::Startup => self.startup_streak.as_ref(),
             Probe::Readiness => None,
-            Probe::Liveness => self.liveness_trouble.as_ref(),
+            Probe::Liveness => self.liveness_streak.as_ref(),
         }
     }
 
     /// The failures in a row of that probe, whether or not they have reached its threshold.
     pub(crate) fn failures(&self, probe: Probe, detail: Detail) -> Option<FailedProbe> {
-        let Trouble { failures, first, last, .. } = self.trouble(probe)?;
+        let FailureStreak { failures, first, last, .. } = self.streak(probe)?;
         let message = |(_, reason): &(u16, Reason)| reason.message(detail);
         let first =
             first.as_ref().filter(|first| last.as_ref().is_some_and(|last| differ(first, last)));
@@ -268,7 +270,7 @@ impl History {
         Some(FailedProbe { probe, count: Some(*failures), first: first.map(message), last })
     }
 
-    /// What we know of why the current generation has ended, or is about to.
+    /// What we know of why the current run has ended, or is about to.
     pub(crate) fn observed(
         &self,
         config: &Container,
@@ -276,7 +278,7 @@ impl History {
         now: MonotonicMs,
     ) -> Observed {
         let failed_probe = [Probe::Liveness, Probe::Startup].into_iter().find_map(|probe| {
-            let has_reached = self.trouble(probe)?.failures >= config.failure_threshold(probe)?;
+            let has_reached = self.streak(probe)?.failures >= config.failure_threshold(probe)?;
             has_reached.then(|| self.failures(probe, detail))?
         });
         Observed {
@@ -304,32 +306,32 @@ impl History {
             (Some(failed), _) => (failed.probe, Ending::of(&observed, None).message),
             (None, failing) => (Probe::Liveness, failing.as_ref()?.as_context()),
         };
-        let last = &self.trouble(probe)?.last;
+        let last = &self.streak(probe)?.last;
         let tags = last.as_ref().map(|(_, reason)| reason.tags).unwrap_or_default();
         Some(format!("{words}{tags}"))
     }
 
-    /// Files a generation among the past boots. The result is `None` if no app ran in it.
-    pub(crate) fn close_boot(
+    /// Files a run among the past boots. The result is `None` if no app ran in it.
+    pub(crate) fn close_run(
         &mut self,
-        ended: &Generation,
+        ended: &Run,
         config: &Container,
         now: MonotonicMs,
-    ) -> Option<ClosedBoot> {
-        let boot = self.current_boot(ended, config, now);
+    ) -> Option<ClosedRun> {
+        let boot = self.current_run(ended, config, now);
         let ending = Ending::of(&boot.observed(), None);
-        let trouble = match ending.cause {
-            EndCause::Liveness => self.liveness_trouble.as_ref(),
-            EndCause::Startup => self.startup_trouble.as_ref(),
+        let streak = match ending.cause {
+            EndCause::Liveness => self.liveness_streak.as_ref(),
+            EndCause::Startup => self.startup_streak.as_ref(),
             _ => None,
         };
-        let probe_cause = trouble.and_then(|it| Some(it.last.as_ref()?.1.cause));
-        let closed = ClosedBoot { ending, probe_cause, story: story(ended, trouble, now) };
+        let probe_cause = streak.and_then(|it| Some(it.last.as_ref()?.1.cause));
+        let closed = ClosedRun { ending, probe_cause, story: story(ended, streak, now) };
         *self = Self {
             standby: self.standby,
             liveness_needs_port: self.liveness_needs_port,
             sandbox: self.sandbox.take(),
-            past_boots: mem::take(&mut self.past_boots),
+            past_runs: mem::take(&mut self.past_runs),
             timeline: mem::take(&mut self.timeline),
             ..Self::default()
         };
@@ -337,21 +339,16 @@ impl History {
         if boot.generation == 0 && boot.latched_at.is_none() && boot.last_failure.is_none() {
             return None;
         }
-        self.past_boots.push_back(boot);
-        if self.past_boots.len() > MAX_PAST_BOOTS {
-            self.past_boots.pop_front();
+        self.past_runs.push_back(boot);
+        if self.past_runs.len() > MAX_PAST_RUNS {
+            self.past_runs.pop_front();
         }
         Some(closed)
     }
 
-    fn current_boot(
-        &self,
-        generation: &Generation,
-        config: &Container,
-        now: MonotonicMs,
-    ) -> SavedBoot {
-        let Generation { number, started_at, latched_at, .. } = *generation;
-        SavedBoot {
+    fn current_run(&self, generation: &Run, config: &Container, now: MonotonicMs) -> PastRun {
+        let Run { number, started_at, latched_at, .. } = *generation;
+        PastRun {
             generation: number,
             started_at,
             latched_at,
@@ -367,8 +364,8 @@ impl History {
         config: &Container,
         now: MonotonicMs,
     ) -> Vec<status::Boot> {
-        let current = self.current_boot(gate.generation(), config, now);
-        let past = self.past_boots.iter().map(|boot| (boot, true));
+        let current = self.current_run(gate.run(), config, now);
+        let past = self.past_runs.iter().map(|boot| (boot, true));
         let failure = |SavedFailure { probe, cause, message, at, recovered }| {
             let ago_ms = now.ms_since(at);
             status::Failure { probe, cause, message, ago_ms, at: timestamp(at), recovered }
@@ -401,7 +398,7 @@ impl History {
     }
 }
 
-impl Trouble {
+impl FailureStreak {
     /// To the kubelet a warning is a pass, after which it begins its count of failures again.
     fn after(earlier: Option<Self>, answer: &Answer, at: MonotonicMs) -> Option<Self> {
         let or_new = |earlier: Option<Self>, first: Option<Reason>| {
@@ -422,7 +419,7 @@ impl Trouble {
                     ..or_new(earlier, answer.observation.reason())
                 })
             }
-            (Status::Warn, _) => earlier.map(|trouble| Self { failures: 0, ..trouble }),
+            (Status::Warn, _) => earlier.map(|streak| Self { failures: 0, ..streak }),
         }
     }
 }
@@ -435,13 +432,13 @@ fn differ((code, one): &(u16, Reason), (other_code, other): &(u16, Reason)) -> b
 }
 
 /// The log outlives the pod, so this has to be understood without `status`.
-fn story(ended: &Generation, trouble: Option<&Trouble>, now: MonotonicMs) -> String {
-    let Generation { number, started_at, latched_at, .. } = *ended;
+fn story(ended: &Run, streak: Option<&FailureStreak>, now: MonotonicMs) -> String {
+    let Run { number, started_at, latched_at, .. } = *ended;
     let mut parts = vec![format!("generation {number} began at {}", timestamp(started_at))];
     parts.push(latched_at.map_or("never latched".into(), |at| {
         format!("latched after {}", rough(at.since(started_at)))
     }));
-    if let Some(Trouble { since, last_hold, .. }) = trouble {
+    if let Some(FailureStreak { since, last_hold, .. }) = streak {
         parts.push(format!("failed its checks from {}", timestamp(*since)));
         parts.extend(last_hold.map(|hold| format!("was held as {hold}")));
     }

@@ -47,23 +47,21 @@ pub(super) struct Snapshot<'a> {
     pub resident_connected: Option<bool>,
 }
 
-type Reading = fn(&Gate, MonotonicMs) -> Option<f64>;
+type GateReading = fn(&Gate, MonotonicMs) -> Option<f64>;
 
 /// Read from each gate when we are scraped.
-const GAUGES: [(&str, &str, Reading); 6] = [
+const GAUGES: [(&str, &str, GateReading); 6] = [
     ("latched", "1 once the app has been ready in this generation.", |gate, _| {
         Some(u8::from(gate.is_latched()).into())
     }),
-    ("generation", "The number of postStart calls.", |gate, _| {
-        Some(gate.generation().number as f64)
-    }),
+    ("generation", "The number of postStart calls.", |gate, _| Some(gate.run().number as f64)),
     (
         "starting_seconds",
         "How long the app has been starting, less time paused; 0 once latched.",
         |gate, now| Some(if gate.is_latched() { 0.0 } else { gate.age(now).as_secs_f64() }),
     ),
     ("time_to_ready_seconds", "How long this generation took to be ready.", |gate, _| {
-        Some(gate.generation().latched_at?.since(gate.generation().started_at).as_secs_f64())
+        Some(gate.run().latched_at?.since(gate.run().started_at).as_secs_f64())
     }),
     ("pause_remaining_seconds", "Time until liveness is no longer paused.", |gate, now| {
         Some(seconds_left(gate.pause_at(now), now))
@@ -75,7 +73,7 @@ const GAUGES: [(&str, &str, Reading); 6] = [
 
 type Vital = fn(&Vitals) -> Option<f64>;
 
-/// Read from each app's cgroup when we are scraped. The totals begin again with each generation.
+/// Read from each app's cgroup when we are scraped. The totals begin again with each run.
 const VITALS: [(&str, &str, Vital); 6] = [
     ("app_cpu_seconds_total", "CPU time that the app has used.", |it| Some(it.cpu_seconds_total)),
     ("app_cpu_throttled_periods_total", "Periods in which it used up its CPU limit.", |it| {

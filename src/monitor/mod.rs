@@ -8,19 +8,19 @@
 //! |---|---|
 //! | `state` | holds the gate, and logs and remembers what happens to it, in a `history` |
 //! | `work` | runs the checks that the gate asks for, and shares them between callers |
-//! | `evidence` | adds the app's vitals to a timeout, and keeps a failure in its termination log |
+//! | `app_files` | adds the app's vitals to a timeout, and keeps a failure in its termination log |
 //! | `wording` | puts the gate's decision into words, which makes it an `answer` |
 //! | `saver` | keeps the state on disk, off the probe's path |
 //!
-//! `standalone` builds a monitor in the app's container, for when the sidecar is down.
+//! `fallback` builds a monitor in the app's container, for when the sidecar is down.
 
 mod answer;
+mod app_files;
 mod container;
-mod evidence;
+mod fallback;
 mod history;
 pub(crate) mod metrics;
 mod saver;
-mod standalone;
 mod state;
 mod status;
 mod wording;
@@ -48,8 +48,8 @@ pub(crate) use self::history::History;
 pub(crate) use self::{
     answer::Answer,
     container::{ContainerMonitor, UnknownContainer},
+    fallback::{Fallback, Reach, Standby, inherited_standby},
     saver::StartReason,
-    standalone::{Reach, Standalone, Standby, inherited_standby},
     work::Cutoff,
 };
 use self::{
@@ -101,17 +101,17 @@ impl Sidecar {
     /// The folder is nearly always empty and in the kernel's cache, so the read does not wait.
     pub(crate) fn read_markers(&self) -> bool {
         let Some(folder) = &self.folder else { return true };
-        let Ok(marker_files) = folder.marker_files() else { return false };
-        for file in marker_files {
+        let Ok(markers) = folder.markers() else { return false };
+        for file in markers {
             match self.find(file.container()) {
-                Ok(monitor) => monitor.with_state(|state, now| state.apply_marker_file(&file, now)),
+                Ok(monitor) => monitor.with_state(|state, now| state.apply_marker(&file, now)),
                 Err(_) if lock(&self.stray_markers).contains(&file.file_name) => {}
                 Err(error) => {
                     tracing::error!(
                         "a postStart hook left a marker for a container that we do not watch: {error}"
                     );
                     self.metrics.count_refusal(CallKind::Hook, RefusalReason::UnknownContainer);
-                    if !folder.remove_marker_file(&file.file_name) {
+                    if !folder.remove_marker(&file.file_name) {
                         lock(&self.stray_markers).insert(file.file_name);
                     }
                 }
@@ -164,7 +164,7 @@ impl Sidecar {
                 name: monitor.name(),
                 gate: state.gate.clone(),
                 hold: status::hold(state, now),
-                vitals: state.evidence.vitals(now),
+                vitals: state.app_files.vitals(now),
                 resident_connected: monitor.is_resident_connected(state),
             })
         });

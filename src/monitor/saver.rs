@@ -15,7 +15,7 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{history::History, state::MonitorState};
 use crate::state::{
-    self, Folder, Stamp,
+    self, FileId, Folder,
     saved::{LoadError, Saved},
 };
 
@@ -25,20 +25,20 @@ pub(crate) struct Saver {
     wanted: watch::Sender<u64>,
     /// The newest change whose write has ended, and whether it succeeded.
     written: watch::Sender<(u64, bool)>,
-    stamps: Mutex<Stamps>,
+    ids: Mutex<FileIds>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Stamps {
-    gate: Option<Stamp>,
-    checks: Option<Stamp>,
+struct FileIds {
+    gate: Option<FileId>,
+    checks: Option<FileId>,
 }
 
 impl Saver {
     pub(super) fn start(folder: Folder, state: Arc<Mutex<MonitorState>>) -> Arc<Self> {
         // Even a new gate is saved, because its timers have begun.
         let (wanted, written) = (watch::Sender::new(1), watch::Sender::new((0, true)));
-        let saver = Arc::new(Self { folder, wanted, written, stamps: Mutex::default() });
+        let saver = Arc::new(Self { folder, wanted, written, ids: Mutex::default() });
         tokio::spawn(saver.clone().run(state));
         saver
     }
@@ -49,9 +49,9 @@ impl Saver {
 
     /// Saves again if someone has removed or changed our files.
     pub(crate) async fn repair(&self, container: &str, limit: Duration) {
-        let Stamps { gate, checks } = *lock(&self.stamps);
-        let is_intact = Stamp::matches(gate, &self.folder.gate_file(container))
-            && Stamp::matches(checks, &self.folder.checks_file(container));
+        let FileIds { gate, checks } = *lock(&self.ids);
+        let is_intact = FileId::matches(gate, &self.folder.gate_file(container))
+            && FileId::matches(checks, &self.folder.checks_file(container));
         if !is_intact {
             self.changed();
             self.flush(limit).await;
@@ -76,15 +76,15 @@ impl Saver {
                 return;
             };
             // The markers are listed first, so that the saved gate has taken in each of them.
-            let marker_files = Vec::from_iter(lock(&state).marker_files.iter().cloned());
+            let markers = Vec::from_iter(lock(&state).markers.iter().cloned());
             let (saver, copy, saved) = (self.clone(), config.clone(), lock(&state).snapshot());
-            let write = move || saver.write(&copy, &saved, marker_files);
+            let write = move || saver.write(&copy, &saved, markers);
             let result =
                 threads::unblock(write).await.unwrap_or_else(|| Err(io::Error::other("a panic")));
             let container = config.name.as_str();
             match &result {
                 Ok(removed) => {
-                    lock(&state).marker_files.retain(|file_name| !removed.contains(file_name));
+                    lock(&state).markers.retain(|file_name| !removed.contains(file_name));
                     if !was_working {
                         tracing::info!(container, "the state is being saved again");
                     }
@@ -105,20 +105,19 @@ impl Saver {
         &self,
         config: &Container,
         saved: &Saved<History>,
-        mut marker_files: Vec<OsString>,
+        mut markers: Vec<OsString>,
     ) -> io::Result<Vec<OsString>> {
         let folder = &self.folder;
         folder.save(&config.name, saved)?;
-        let (gate, checks) =
-            (Stamp::of(&folder.gate_file(&config.name)), lock(&self.stamps).checks);
+        let (gate, checks) = (FileId::of(&folder.gate_file(&config.name)), lock(&self.ids).checks);
         let checks_file = folder.checks_file(&config.name);
-        if !Stamp::matches(checks, &checks_file) {
+        if !FileId::matches(checks, &checks_file) {
             folder.save_checks(config)?;
         }
-        let checks = Stamp::of(&checks_file);
-        *lock(&self.stamps) = Stamps { gate, checks };
-        marker_files.retain(|file_name| folder.remove_marker_file(file_name));
-        Ok(marker_files)
+        let checks = FileId::of(&checks_file);
+        *lock(&self.ids) = FileIds { gate, checks };
+        markers.retain(|file_name| folder.remove_marker(file_name));
+        Ok(markers)
     }
 }
 
@@ -167,7 +166,7 @@ pub(crate) fn restore(
             "the serving process died; its replacement loaded the saved state"
         }
     };
-    let (generation, latched) = (gate.generation(), gate.is_latched());
+    let (generation, latched) = (gate.run(), gate.is_latched());
     tracing::info!(container, generation = generation.number, latched, "{message}");
     history.note_or_count(message.into(), generation.started_at, now);
     (gate.with_policy(config.policy()), history)

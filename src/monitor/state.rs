@@ -4,7 +4,7 @@
 use std::{collections::HashSet, ffi::OsString, mem, sync::Arc, time::Duration};
 
 use gate::{
-    Gate, Generation, Hold, OverrideKind, Request, Step, Ticket, Work, WorkResult, dependency_bit,
+    Gate, Hold, OverrideKind, Request, Run, Step, Ticket, Work, WorkResult, dependency_bit,
 };
 use model::{
     config::container::Container,
@@ -18,15 +18,15 @@ use serde::Deserialize;
 
 use super::{
     answer::{Answer, Observation},
-    evidence::Evidence,
-    history::{ClosedBoot, History},
+    app_files::AppFiles,
+    history::{ClosedRun, History},
     work::AppRun,
 };
 use crate::{
     check::progress::{Sample, SampleError},
     state::{
         self,
-        saved::{Content, MarkerFile, Saved},
+        saved::{Content, Marker, Saved},
     },
 };
 
@@ -45,11 +45,11 @@ pub(super) struct MonitorState {
     pub gate: Gate,
     pub history: History,
     pub recent: Recent,
-    pub evidence: Evidence,
+    pub app_files: AppFiles,
     /// The last call to the controller. It outlasts a restart, which it may explain.
     pub peers: Option<PeersCall>,
     /// The files in the markers' folder that the gate has taken in, and that are still there.
-    pub marker_files: HashSet<OsString>,
+    pub markers: HashSet<OsString>,
     /// When the last pause or drain ended, or else when this process took up the gate. What the
     /// app did before then is not known.
     pub observed_since: MonotonicMs,
@@ -77,7 +77,7 @@ impl PeersCall {
     }
 }
 
-/// What this generation's probes have found, in words. A reset replaces it.
+/// What this run's probes have found, in words. A reset replaces it.
 #[derive(Default)]
 pub(super) struct Recent {
     pub latest: PerProbe<Option<Latest>>,
@@ -113,48 +113,48 @@ pub(super) struct Latest {
 
 impl MonitorState {
     pub(crate) fn new(config: Container, gate: Gate, history: History) -> Self {
-        let (config, (recent, evidence, marker_files)) = (Arc::new(config), Default::default());
+        let (config, (recent, app_files, markers)) = (Arc::new(config), Default::default());
         let observed_since = state::now();
         Self {
             config,
             gate,
             history,
             recent,
-            evidence,
+            app_files,
             peers: None,
-            marker_files,
+            markers,
             observed_since,
             is_unsaved: false,
         }
     }
 
     pub(crate) fn app_run(&self) -> AppRun {
-        let Generation { number, started_at, .. } = *self.gate.generation();
+        let Run { number, started_at, .. } = *self.gate.run();
         let started_at =
             self.history.container_started_at.map_or(started_at, |at| at.min(started_at));
-        // Before the first hook, the generation's start is only our own.
+        // Before the first hook, the run's start is only our own.
         AppRun { generation: number, started_at: (number > 0).then_some(started_at) }
     }
 
     /// Gives a probe to the gate.
     pub(crate) fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
-        let before = *self.gate.generation();
-        self.evidence.sample(now);
+        let before = *self.gate.run();
+        self.app_files.sample(now);
         // A probe never overlaps itself, so its last command has ended even if we were not told.
-        self.evidence.runs_command[request.probe] &= !request.has_command;
+        self.app_files.runs_command[request.probe] &= !request.has_command;
         let step = self.gate.begin(request, now);
-        self.is_unsaved |= *self.gate.generation() != before;
+        self.is_unsaved |= *self.gate.run() != before;
         step
     }
 
     /// Gives the result to the gate, and keeps the words that later answers will need.
     pub(crate) fn finish(&mut self, ticket: Ticket, found: &Observation, now: MonotonicMs) -> Step {
-        let (before, doubted) = (*self.gate.generation(), self.gate.doubted_dependencies());
+        let (before, unverified) = (*self.gate.run(), self.gate.unverified_dependencies());
         let is_startup_result = self.gate.can_latch(ticket) && !self.gate.is_latched();
         let step = self.gate.finish(ticket, found.result, now);
-        let after = *self.gate.generation();
+        let after = *self.gate.run();
         match ticket.work {
-            _ if ticket.generation != after.number => {}
+            _ if ticket.run != after.number => {}
             Work::Checks(_) | Work::Command => {
                 self.recent.keep_checks(ticket, found, is_startup_result)
             }
@@ -164,9 +164,9 @@ impl MonitorState {
             _ => found.progress.iter().for_each(|sample| self.keep_progress(sample, &before)),
         }
         found.peers.iter().for_each(|answer| self.keep_peers(answer, now));
-        if self.gate.doubted_dependencies() != doubted {
+        if self.gate.unverified_dependencies() != unverified {
             let all_are_up = || "every dependency has now been seen up".into();
-            self.announce(self.doubt().unwrap_or_else(all_are_up), now);
+            self.announce(self.unverified_warning().unwrap_or_else(all_are_up), now);
         }
         if after.latched_at != before.latched_at {
             self.announce_latch(now);
@@ -203,7 +203,7 @@ impl MonitorState {
     }
 
     fn is_held_by_peers(&self) -> bool {
-        self.gate.generation().failing.is_some_and(|it| it.hold == Some(Hold::PeersFailing))
+        self.gate.run().failing.is_some_and(|it| it.hold == Some(Hold::PeersFailing))
     }
 
     /// What the controller has said of a failure that the container has not got over.
@@ -211,7 +211,7 @@ impl MonitorState {
         self.peers.as_ref().filter(|call| !call.is_over)?.answer.as_ref().as_ref().ok()
     }
 
-    fn keep_progress(&mut self, sample: &Result<Sample, SampleError>, before: &Generation) {
+    fn keep_progress(&mut self, sample: &Result<Sample, SampleError>, before: &Run) {
         let earlier = mem::replace(&mut self.recent.sample_error, sample.clone().err());
         match sample {
             Ok(sample) if !before.shows_progress(sample.fingerprint) => {
@@ -226,14 +226,15 @@ impl MonitorState {
     }
 
     /// Says which dependencies grant no hold, if there are any.
-    pub(crate) fn doubt(&self) -> Option<String> {
+    pub(crate) fn unverified_warning(&self) -> Option<String> {
         let dependencies = self.config.dependencies.iter().enumerate();
-        let doubted = dependencies
+        let unverified = dependencies
             .filter(|(position, _)| {
-                self.gate.doubted_dependencies() & dependency_bit(*position) != 0
+                self.gate.unverified_dependencies() & dependency_bit(*position) != 0
             })
             .map(|(_, named)| named.check.target.to_string());
-        let names = Some(Vec::from_iter(doubted).join(", ")).filter(|names| !names.is_empty())?;
+        let names =
+            Some(Vec::from_iter(unverified).join(", ")).filter(|names| !names.is_empty())?;
         Some(format!(
             "the dependency {names} was down while the app was healthy, so it grants no hold until \
              it has been seen up; is the address in `readylatch/depends-on` right?"
@@ -249,7 +250,7 @@ impl MonitorState {
     ) -> Observation {
         if matches!(ticket.work, Work::Checks(_) | Work::Command) {
             let since = self.recent.failing_since[ticket.request.probe];
-            self.evidence.explain(&mut found, since.unwrap_or(ticket.issued_at), now);
+            self.app_files.explain(&mut found, since.unwrap_or(ticket.issued_at), now);
         }
         found
     }
@@ -261,7 +262,7 @@ impl MonitorState {
 
     /// Looks whether the container has stopped, and returns whether it has.
     pub(crate) fn notice_stop(&mut self, now: MonotonicMs) -> bool {
-        if self.history.stopped_at.is_none() && self.evidence.has_app_exited() {
+        if self.history.stopped_at.is_none() && self.app_files.has_app_exited() {
             self.history.stopped_at = Some(now);
             let ending = Ending::of(&self.history.observed(&self.config, Detail::Full, now), None);
             self.announce(format!("the container has stopped: {}", ending.message), now);
@@ -275,7 +276,7 @@ impl MonitorState {
         let is_long_stopped = |at| now.since(at) > PROBED_AFTER_STOP;
         if sender != Sender::Other && self.history.stopped_at.is_some_and(is_long_stopped) {
             self.history.note_running();
-            self.evidence = Evidence::default();
+            self.app_files = AppFiles::default();
         }
         // A failure after the container has stopped is not the reason for the restart.
         if answer.status != Status::Fail || !self.notice_stop(now) {
@@ -294,16 +295,16 @@ impl MonitorState {
         *slot = Some(latest);
         if should_log {
             let line = self.log(answer);
-            self.history.note_or_count(line, self.gate.generation().started_at, now);
+            self.history.note_or_count(line, self.gate.run().started_at, now);
             self.is_unsaved = true;
         }
     }
 
     fn note_failures(&mut self, probe: Probe, now: MonotonicMs) {
-        let failures = self.history.trouble(probe).map_or(0, |trouble| trouble.failures);
+        let failures = self.history.streak(probe).map_or(0, |streak| streak.failures);
         self.is_unsaved |= (1..=SAVED_FAILURES).contains(&failures)
             || self.config.failure_threshold(probe) == Some(failures);
-        self.evidence.set_termination_message(|detail| {
+        self.app_files.set_termination_message(|detail| {
             self.history.termination_line(&self.config, detail, now)
         });
     }
@@ -331,14 +332,14 @@ impl MonitorState {
 
     /// Logs a change of the gate, and puts it in the timeline and on disk.
     pub(crate) fn announce(&mut self, message: String, at: MonotonicMs) {
-        let (container, generation) = (&self.config.name, self.gate.generation().number);
+        let (container, generation) = (&self.config.name, self.gate.run().number);
         tracing::info!(container, generation, "{message}");
         self.history.note(message, at);
         self.is_unsaved = true;
     }
 
     pub(crate) fn announce_latch(&mut self, at: MonotonicMs) {
-        let took = rough(at.since(self.gate.generation().started_at));
+        let took = rough(at.since(self.gate.run().started_at));
         let passed = self.config.latch_on.word();
         let effect = if self.config.holds.observe { "observed" } else { "enforced" };
         self.announce(format!("latched: {passed} after {took}, so liveness is {effect}"), at);
@@ -361,17 +362,17 @@ impl MonitorState {
     }
 
     /// Applies a file from the markers' folder, unless that has been done already.
-    pub(crate) fn apply_marker_file(&mut self, file: &MarkerFile, now: MonotonicMs) {
-        if !self.marker_files.insert(file.file_name.clone()) {
+    pub(crate) fn apply_marker(&mut self, file: &Marker, now: MonotonicMs) {
+        if !self.markers.insert(file.file_name.clone()) {
             return;
         }
-        let before = *self.gate.generation();
+        let before = *self.gate.run();
         match &file.content {
             Content::Reset(marker) => {
                 // The boot began when the hook ran, however late we hear of it.
                 let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
                 self.reset(Some(&marker.name), marker.pause, at.unwrap_or(now));
-                if self.gate.generation().number != before.number {
+                if self.gate.run().number != before.number {
                     // A hook that is run by hand gives the start of a container that was already running,
                     // so we keep only a time that is later than the previous reset.
                     self.history.container_started_at =
@@ -384,7 +385,7 @@ impl MonitorState {
                 {
                     self.history.merge(copy, *probe);
                 }
-                if let (None, Some(at)) = (before.latched_at, self.gate.generation().latched_at) {
+                if let (None, Some(at)) = (before.latched_at, self.gate.run().latched_at) {
                     self.announce_latch(at);
                 }
             }
@@ -394,21 +395,21 @@ impl MonitorState {
     }
 
     pub(crate) fn reset(&mut self, name: Option<&str>, pause: Option<Duration>, at: MonotonicMs) {
-        let ended = *self.gate.generation();
+        let ended = *self.gate.run();
         if !self.gate.reset(name, at) {
             return;
         }
-        let closed = self.history.close_boot(&ended, &self.config, at);
+        let closed = self.history.close_run(&ended, &self.config, at);
         // A check that has passed in an earlier run is not set up wrongly in this one.
         self.recent = Recent { last_pass_took: self.recent.last_pass_took, ..Recent::default() };
-        self.evidence = Evidence::default();
-        let (container, generation) = (&self.config.name, self.gate.generation().number);
+        self.app_files = AppFiles::default();
+        let (container, generation) = (&self.config.name, self.gate.run().number);
         let began = format!(
             "postStart: generation {generation} began, latch cleared, so liveness waits until the app is {}",
             self.config.latch_on.word()
         );
         match closed {
-            Some(ClosedBoot {
+            Some(ClosedRun {
                 ending: Ending { cause: ended_by, message, .. },
                 probe_cause,
                 story,

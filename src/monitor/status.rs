@@ -54,7 +54,7 @@ pub(super) fn of(
         phase_since: Some(timestamp(since)),
         ending: boots.iter().rev().find_map(|boot| boot.ending.clone()),
         waiting_reason: None,
-        generation: gate.generation().number,
+        generation: gate.run().number,
         latched: gate.is_latched(),
         liveness_enforced: hold.is_none(),
         hold,
@@ -66,7 +66,7 @@ pub(super) fn of(
             last_seen,
             unchanged_for_ms: millis(gate.quiet_for(now)),
         }),
-        vitals: state.evidence.vitals(now),
+        vitals: state.app_files.vitals(now),
         resident_connected,
         warnings: if is_down {
             Vec::new()
@@ -139,7 +139,12 @@ fn warnings(
         (ago < NO_VERDICT_SHOWN_FOR)
             .then(|| format!("peers: when liveness failed {} ago, {failure}", rough(ago)))
     });
-    no_results.chain(no_progress).chain(state.doubt()).chain(lost).chain(no_verdict).collect()
+    no_results
+        .chain(no_progress)
+        .chain(state.unverified_warning())
+        .chain(lost)
+        .chain(no_verdict)
+        .collect()
 }
 
 /// What a probe would be told now, unless that needs checks that we have not run.
@@ -151,7 +156,7 @@ fn answer_now(
 ) -> Option<Answer> {
     let mut gate = state.gate.clone();
     let (step, observation) = match gate.begin(Request::by_checks(probe), now) {
-        Step::Run(ticket) if ticket.work == Work::Checks(probe) => {
+        Step::Do(ticket) if ticket.work == Work::Checks(probe) => {
             (gate.finish_now(ticket, fresh?.result, now), fresh?.clone())
         }
         step => (step, Observation::default()),
@@ -234,7 +239,7 @@ fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, Monot
     if let Some(drain) = gate.drain_at(now) {
         return (Phase::Draining, drain.since);
     }
-    let generation = gate.generation();
+    let generation = gate.run();
     let Some(latched_at) = generation.latched_at else {
         return (Phase::Starting, generation.started_at);
     };

@@ -33,7 +33,7 @@ pub(super) fn answer(
         Rule::Starting | Rule::StartupDeadline | Rule::Stalled => state.recent.waiting_for.clone(),
         _ => Observation::default(),
     };
-    let generation = state.gate.generation().number;
+    let generation = state.gate.run().number;
     let mut reason = reason(state, probe, rule, &observation, now);
     if let Some(reason) = &mut reason {
         reason.hint = hint(reason, probe, &observation, &state.recent);
@@ -138,7 +138,7 @@ pub(super) fn reason(
             adding(observation.reason()?.cause, fact, "liveness check")
         }
         Rule::LivenessFailures => {
-            let count = gate.generation().liveness_failures;
+            let count = gate.run().liveness_failures;
             let fact =
                 format!("liveness has failed {count} times in a row, which is its threshold");
             match state.recent.liveness.reason() {
@@ -175,7 +175,7 @@ fn why_held(state: &MonitorState, hold: Hold, now: MonotonicMs) -> (Cause, Strin
             let outcomes = state.recent.dependencies.checks.iter().enumerate();
             let fact = outcomes
                 .filter(|(position, _)| {
-                    state.gate.doubted_dependencies() & dependency_bit(*position) == 0
+                    state.gate.unverified_dependencies() & dependency_bit(*position) == 0
                 })
                 .find(|(_, outcome)| outcome.has_failed())
                 .and_then(|(_, outcome)| outcome.reason())

@@ -26,7 +26,7 @@ use tokio::time::Instant;
 use super::{answer::Observation, metrics::Metrics};
 use crate::{
     check::{
-        self, App, CheckResult, Extension, Resident, TaskRunner,
+        self, App, CheckResult, Extension, ResidentLink, TaskRunner,
         deadline::Waiter,
         peers::Controller,
         progress::{Sample, SampleError},
@@ -53,7 +53,7 @@ pub(super) struct AppRun {
 }
 
 pub(super) struct Workers {
-    pub resident: Arc<Resident>,
+    pub resident: Arc<ResidentLink>,
     config: Arc<Container>,
     metrics: Arc<Metrics>,
     groups: PerProbe<Arc<CheckGroup>>,
@@ -107,7 +107,7 @@ impl Workers {
         let groups = PerProbe::from_fn(|probe| group(config.checks_for(probe)));
         let dependencies = group(config.dependencies.clone());
         let (progress, peers) = (SingleFlight::new(reuse_for), SingleFlight::new(reuse_for));
-        let resident = Arc::new(Resident::new(state::now, runner));
+        let resident = Arc::new(ResidentLink::new(state::now, runner));
         Self {
             resident,
             config,
@@ -290,10 +290,10 @@ const JOIN_WINDOW: Duration = Duration::from_millis(100);
 /// deadline, and could be told of a timeout where the kubelet's own probe would have passed.
 pub(crate) struct SingleFlight<T> {
     reuse_for: Duration,
-    latest: Mutex<Option<Run<T>>>,
+    latest: Mutex<Option<Flight<T>>>,
 }
 
-struct Run<T> {
+struct Flight<T> {
     generation: u64,
     started: Instant,
     extension: Arc<Extension>,
@@ -308,7 +308,7 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
         Self { reuse_for, latest: Mutex::new(None) }
     }
 
-    /// Joins this generation's run, or starts one. It goes on whether or not anyone waits.
+    /// Joins this run's run, or starts one. It goes on whether or not anyone waits.
     pub(crate) fn join<F>(
         &self,
         generation: u64,
@@ -329,11 +329,11 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
         let result =
             tokio::spawn(Box::pin(work(extension.clone()))).map(Result::ok).boxed().shared();
         *latest =
-            Some(Run { generation, started: Instant::now(), extension, result: result.clone() });
+            Some(Flight { generation, started: Instant::now(), extension, result: result.clone() });
         result
     }
 
-    fn can_share(&self, run: &Run<T>) -> bool {
+    fn can_share(&self, run: &Flight<T>) -> bool {
         let age = run.started.elapsed();
         match run.result.clone().now_or_never() {
             Some(result) => result.is_some() && age < self.reuse_for,

@@ -14,7 +14,7 @@ use tokio::{
 
 use crate::{
     monitor::StartReason,
-    state::{Folder, Stamp, files},
+    state::{FileId, Folder, files},
 };
 
 /// A stuck disk must not keep `/ping` from answering.
@@ -27,8 +27,8 @@ struct Files {
     /// False if the folder could hold no socket from the start.
     binds_socket: bool,
     install_to: Option<PathBuf>,
-    socket: Option<Stamp>,
-    binary: Option<Stamp>,
+    socket: Option<FileId>,
+    binary: Option<FileId>,
     /// To the loop that accepts connections.
     new_sockets: mpsc::UnboundedSender<UnixListener>,
     is_failing: bool,
@@ -54,7 +54,7 @@ impl Repairer {
         };
         // A replacement did not write the files, so it has to check them.
         if start == StartReason::Container {
-            files.take_stamps();
+            files.take_ids();
         }
         (Self(Arc::new(Mutex::new(files))), receiver)
     }
@@ -91,19 +91,19 @@ impl Files {
     }
 
     fn has_binary(&self) -> bool {
-        self.binary_path().is_none_or(|path| Stamp::matches(self.binary, &path))
+        self.binary_path().is_none_or(|path| FileId::matches(self.binary, &path))
     }
 
     fn has_socket(&self) -> bool {
         self.folder.as_ref().is_none_or(|folder| {
-            (!self.binds_socket || Stamp::matches(self.socket, &folder.socket()))
+            (!self.binds_socket || FileId::matches(self.socket, &folder.socket()))
                 && folder.has_marker_folder()
         })
     }
 
-    fn take_stamps(&mut self) {
-        self.socket = self.folder.as_ref().and_then(|folder| Stamp::of(&folder.socket()));
-        self.binary = self.binary_path().and_then(|path| Stamp::of(&path));
+    fn take_ids(&mut self) {
+        self.socket = self.folder.as_ref().and_then(|folder| FileId::of(&folder.socket()));
+        self.binary = self.binary_path().and_then(|path| FileId::of(&path));
     }
 
     /// The socket comes first, because it needs no space on the disk. The binary is put back even
@@ -121,7 +121,7 @@ impl Files {
                 tracing::warn!("the control socket was removed, and has been put back");
                 self.new_sockets.send(listener).ok();
             }
-            self.socket = Stamp::of(&folder.socket());
+            self.socket = FileId::of(&folder.socket());
         }
         Ok(())
     }
@@ -133,7 +133,7 @@ impl Files {
                     "the installed binary was removed or changed, and has been put back"
                 );
             }
-            self.binary = Stamp::of(&folder.join(files::BINARY_NAME));
+            self.binary = FileId::of(&folder.join(files::BINARY_NAME));
         }
         Ok(())
     }

@@ -32,7 +32,7 @@ use super::{
     context::{AppState, JsonLine, Rejection, RequestContext, has_hook_token, sender_of},
     grpc,
 };
-use crate::{monitor::Answer, state::saved::Marker};
+use crate::{monitor::Answer, state::saved::ResetFile};
 
 pub(crate) fn router(state: Arc<AppState>) -> Router {
     let probe = |probe| get(move |context| answer_probe(probe, context));
@@ -199,7 +199,7 @@ pub(crate) async fn poststart(context: RequestContext) -> Reply<Ack> {
         });
     }
     let (monitor, name) = (context.monitor()?, parameters.name.as_deref());
-    if name.is_some_and(|name| !Marker::is_valid_name(name)) {
+    if name.is_some_and(|name| !ResetFile::is_valid_name(name)) {
         return Err(context.bad_request("a reset's name is 1 to 64 letters, digits and dashes"));
     }
     // A bad pause must not cost the reset.

@@ -11,23 +11,23 @@ use super::clock::now;
 
 /// Tells whether a file is still the one that we left, without reading it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct FileId {
     inode: u64,
     size: u64,
     mode: u32,
     changed: (i64, i64),
 }
 
-impl Stamp {
+impl FileId {
     pub(crate) fn of(path: &Path) -> Option<Self> {
         let file = path.symlink_metadata().ok()?;
         let changed = (file.ctime(), file.ctime_nsec());
         Some(Self { inode: file.ino(), size: file.len(), mode: file.mode(), changed })
     }
 
-    /// Whether the file is there, and is the one that the stamp was taken of.
-    pub(crate) fn matches(stamp: Option<Self>, path: &Path) -> bool {
-        stamp.is_some() && stamp == Self::of(path)
+    /// Whether the file is there, and is the one that the ID was taken of.
+    pub(crate) fn matches(id: Option<Self>, path: &Path) -> bool {
+        id.is_some() && id == Self::of(path)
     }
 }
 

@@ -18,7 +18,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{
     clock,
     files::{self, clear_way, create_folder},
-    saved::{self, Content, LoadError, Marker, MarkerFile, Saved, SavedChecks},
+    saved::{self, Content, LoadError, Marker, ResetFile, Saved, SavedChecks},
 };
 
 /// No marker's name begins with this.
@@ -154,9 +154,9 @@ impl Folder {
 
     /// Removes the container's markers and sets its dumps aside, where they are another pod's.
     pub(crate) fn set_aside_leftovers(&self, container: &str) {
-        for file in self.marker_files().unwrap_or_default() {
+        for file in self.markers().unwrap_or_default() {
             if file.container().is_none_or(|name| name == container) {
-                self.remove_marker_file(&file.file_name);
+                self.remove_marker(&file.file_name);
             }
         }
         for dump in self.dumps(Some(container)).unwrap_or_default() {
@@ -179,13 +179,13 @@ impl Folder {
         names.pop_first().filter(|_| names.is_empty())
     }
 
-    pub(crate) fn leave_marker(&self, marker: &Marker) -> io::Result<()> {
+    pub(crate) fn leave_reset(&self, marker: &ResetFile) -> io::Result<()> {
         self.create_marker_folder(0o777)?;
         fs::File::create_new(self.marker_folder().join(marker.file_name())).map(drop)
     }
 
     /// Each probe has a file of its own, because the kubelet runs them side by side. So has each
-    /// generation, because its copy says why it ended. No marker's name begins with an underscore.
+    /// run, because its copy says why it ended. No marker's name begins with an underscore.
     pub(crate) fn leave_gate_copy(
         &self,
         container: &str,
@@ -194,24 +194,24 @@ impl Folder {
     ) -> io::Result<()> {
         self.create_marker_folder(0o777)?;
         let json = serde_json::to_vec(saved)?;
-        let generation = saved.gate.generation().number;
+        let generation = saved.gate.run().number;
         let path = self.marker_folder().join(format!("_{container}.{probe}-{generation}"));
         files::replace(&path, 0o644, |file| file.write_all(&json))
     }
 
-    /// The resets in the order that they were left, with each copy after the reset of its generation.
-    pub(crate) fn marker_files(&self) -> io::Result<Vec<MarkerFile>> {
+    /// The resets in the order that they were left, with each copy after the reset of its run.
+    pub(crate) fn markers(&self) -> io::Result<Vec<Marker>> {
         let entries = fs::read_dir(self.marker_folder())?.flatten();
-        let mut marker_files = Vec::from_iter(entries.filter_map(|entry| MarkerFile::read(&entry)));
-        marker_files.sort_by_key(|file| match &file.content {
+        let mut markers = Vec::from_iter(entries.filter_map(|entry| Marker::read(&entry)));
+        markers.sort_by_key(|file| match &file.content {
             Content::Reset(marker) => (marker.left_at(), false),
-            Content::GateCopy { saved, .. } => (Some(saved.gate.generation().started_at), true),
+            Content::GateCopy { saved, .. } => (Some(saved.gate.run().started_at), true),
         });
-        Ok(marker_files)
+        Ok(markers)
     }
 
     /// Whether the file is gone.
-    pub(crate) fn remove_marker_file(&self, file_name: &OsString) -> bool {
+    pub(crate) fn remove_marker(&self, file_name: &OsString) -> bool {
         files::clear_way(&self.marker_folder().join(file_name)).is_ok()
     }
 

@@ -20,6 +20,6 @@ pub(crate) mod termination_log;
 
 pub(crate) use self::{
     clock::{now, timestamp, wall_time},
-    files::Stamp,
+    files::FileId,
     folder::{Folder, MAX_DUMP_BYTES, read_dump},
 };

@@ -122,13 +122,13 @@ fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, LoadError> {
 }
 
 /// A file in the markers' folder.
-pub(crate) struct MarkerFile {
+pub(crate) struct Marker {
     pub file_name: OsString,
     pub content: Content,
 }
 
 pub(crate) enum Content {
-    Reset(Marker),
+    Reset(ResetFile),
     /// The gate as a `readylatch probe` left it, after it had answered without the sidecar.
     GateCopy {
         container: String,
@@ -139,14 +139,14 @@ pub(crate) enum Content {
 
 /// A reset. It is an empty file, so it needs no free block and can't be half written.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Marker {
+pub(crate) struct ResetFile {
     /// One name resets once.
     pub name: String,
     pub container: Option<String>,
     pub pause: Option<Duration>,
 }
 
-impl Marker {
+impl ResetFile {
     /// The name is `NOW-RANDOM[-STARTED]`, with the time of the container's start if that is known.
     pub(crate) fn new(
         container: Option<String>,
@@ -160,7 +160,7 @@ impl Marker {
         Self { name, container, pause }
     }
 
-    /// When the hook ran, if the name is one that [`Marker::new`] made.
+    /// When the hook ran, if the name is one that [`ResetFile::new`] made.
     pub(crate) fn left_at(&self) -> Option<MonotonicMs> {
         u64::from_str_radix(self.name.split_once('-')?.0, 16).ok().map(MonotonicMs)
     }
@@ -192,7 +192,7 @@ impl Marker {
     }
 }
 
-impl MarkerFile {
+impl Marker {
     /// `None` if it is not a file of ours.
     pub(super) fn read(entry: &fs::DirEntry) -> Option<Self> {
         if entry.file_type().ok()?.is_dir() {
@@ -200,7 +200,7 @@ impl MarkerFile {
         }
         let file_name = entry.file_name();
         let content = match file_name.to_str()?.strip_prefix('_') {
-            None => Content::Reset(Marker::from_file_name(file_name.to_str()?)?),
+            None => Content::Reset(ResetFile::from_file_name(file_name.to_str()?)?),
             Some(name) => {
                 let (container, probe) = name.split_once('.')?;
                 let probe = probe.trim_end_matches(|c: char| c == '-' || c.is_ascii_digit());

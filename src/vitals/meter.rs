@@ -23,9 +23,9 @@ const SATURATED: f64 = 0.9;
 pub(crate) struct Meter {
     pub cgroup: Cgroup,
     /// Oldest first.
-    samples: VecDeque<Sample>,
+    samples: VecDeque<Reading>,
     /// Where the window for [`Meter::activity`] begins.
-    activity_since: Sample,
+    activity_since: Reading,
     /// What it used in the window before, if it was active then.
     last_activity: Option<Usage>,
     /// What our own probes have used in the app's container, in all.
@@ -35,7 +35,7 @@ pub(crate) struct Meter {
 impl Meter {
     /// `None` if the cgroup does not even give its CPU time.
     pub(crate) fn new(cgroup: Cgroup, now: MonotonicMs) -> Option<Self> {
-        let first = Sample { at: now, counters: cgroup.counters()?, discounted: Duration::ZERO };
+        let first = Reading { at: now, counters: cgroup.counters()?, discounted: Duration::ZERO };
         let samples = VecDeque::from([first]);
         Some(Self {
             cgroup,
@@ -46,8 +46,8 @@ impl Meter {
         })
     }
 
-    fn read(&self, at: MonotonicMs) -> Option<Sample> {
-        Some(Sample { at, counters: self.cgroup.counters()?, discounted: self.discounted })
+    fn read(&self, at: MonotonicMs) -> Option<Reading> {
+        Some(Reading { at, counters: self.cgroup.counters()?, discounted: self.discounted })
     }
 
     /// Takes a sample, unless there is a recent one.
@@ -118,7 +118,7 @@ const NOTABLE_WAIT: f64 = 0.25;
 const NEARLY_FULL: f64 = 0.9;
 
 #[derive(Clone, Copy)]
-pub(super) struct Sample {
+pub(super) struct Reading {
     pub at: MonotonicMs,
     pub counters: Counters,
     /// The part of the CPU time that our exec probes are known to have used.
@@ -143,7 +143,7 @@ pub(crate) struct Usage {
 
 impl Usage {
     /// `None` if the counters have gone backwards. The samples are of different times.
-    pub(super) fn between(first: Sample, last: Sample, limit: Option<CpuLimit>) -> Option<Self> {
+    pub(super) fn between(first: Reading, last: Reading, limit: Option<CpuLimit>) -> Option<Self> {
         let (window, before, after) = (last.at.since(first.at), first.counters, last.counters);
         let probes = last.discounted.saturating_sub(first.discounted);
         let per_second = |count: fn(Counters) -> Option<u64>| {

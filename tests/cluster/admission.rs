@@ -34,7 +34,7 @@ fn a_sidecar_that_was_fitted_to_a_limit_range_is_admitted_and_keeps_the_qos_clas
         (json!({"maxLimitRequestRatio": {"cpu": "4", "memory": "1.5"}}), &app, true),
         (json!({"default": {"cpu": "500m", "memory": "512Mi"}}), &json!({}), false),
     ] {
-        let namespace = Namespace::create();
+        let namespace = Namespace::unique();
         range["type"] = "Container".into();
         let rules = object("LimitRange", json!({"limits": [range]}));
         namespace.apply(&rules);
@@ -58,7 +58,7 @@ fn a_sidecar_that_was_fitted_to_a_limit_range_is_admitted_and_keeps_the_qos_clas
 
 #[test]
 fn a_quota_that_demands_limits_admits_the_sidecar_unless_one_is_left_out() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let hard = json!({"limits.cpu": "4", "limits.memory": "4Gi", "requests.cpu": "4"});
     let rules = object("ResourceQuota", json!({"hard": hard}));
     namespace.apply(&rules);
@@ -76,7 +76,7 @@ fn a_quota_that_demands_limits_admits_the_sidecar_unless_one_is_left_out() {
 
 #[test]
 fn a_pod_with_a_seccomp_profile_on_each_container_stays_restricted() {
-    let (namespace, mut original) = (Namespace::create(), pod("shop", 0));
+    let (namespace, mut original) = (Namespace::unique(), pod("shop", 0));
     let profile = original["spec"]["securityContext"]["seccompProfile"].take();
     app_of(&mut original)["securityContext"]["seccompProfile"] = profile;
     let mut ours = injected("", original);
@@ -87,7 +87,7 @@ fn a_pod_with_a_seccomp_profile_on_each_container_stays_restricted() {
 
 #[test]
 fn a_drain_needs_the_flag_that_inject_names() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let ours = namespace.start(injected("", pod("ours", 0)));
     namespace.start(pod("twin", 0)).becomes_ready_after(0);
     ours.becomes_ready_after(0);
@@ -108,7 +108,7 @@ fn a_drain_needs_the_flag_that_inject_names() {
 
 #[test]
 fn our_binary_does_not_count_against_the_apps_storage() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let [ours, without_allowance] = ["ours", "without"].map(|name| {
         let command = ["sh", "-c", "head -c 5000000 /dev/zero >/tmp/data; exec test-app"];
         let resources = json!({"limits": {"ephemeral-storage": "10Mi"}});

@@ -17,7 +17,7 @@ fn probed_by(handler: Value, pod: Value) -> Value {
 
 #[test]
 fn a_slow_app_with_any_kind_of_probe_boots_and_is_restarted_once_broken() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let handlers = [
         ("tcp", json!({"tcpSocket": {"port": 8080}})),
         ("grpc", json!({"grpc": {"port": 9090}})),
@@ -35,7 +35,7 @@ fn a_slow_app_with_any_kind_of_probe_boots_and_is_restarted_once_broken() {
 
 #[test]
 fn inject_and_eject_roll_out_over_a_live_deployment_by_apply_and_by_patch() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     // A tcpSocket becomes an httpGet, and the API server refuses a probe with both.
     let tcp = probed_by(json!({"tcpSocket": {"port": 8080}}), pod("shop", 0));
     let original = workload("apps/v1", "Deployment", tcp);
@@ -70,7 +70,7 @@ fn inject_and_eject_roll_out_over_a_live_deployment_by_apply_and_by_patch() {
 
 #[test]
 fn an_injected_job_completes_however_short_it_is() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     for (name, script) in [("slow", "sleep 10"), ("instant", "true")] {
         let mut pod = with(pod(name, 0), json!({"command": ["sh", "-c", script]}));
         pod["spec"]["restartPolicy"] = "Never".into();
@@ -83,7 +83,7 @@ fn an_injected_job_completes_however_short_it_is() {
 
 #[test]
 fn every_hook_of_the_apps_own_still_runs_and_each_container_has_its_own_gate() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let hooked = |name: &str, command: &[&str], lifecycle: Value| {
         let mut container = container(name, command);
         (container["livenessProbe"], container["readinessProbe"]) = (get("/live"), get("/ready"));

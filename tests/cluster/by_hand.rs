@@ -31,7 +31,7 @@ fn slow_to_answer(example: &str, probe: impl Fn(&str) -> Value) -> Value {
 #[test]
 fn an_app_that_answers_within_its_probes_timeout_is_ready_and_its_own_exit_is_not_blamed_on_liveness()
  {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let twins = namespace.another();
     let examples = [
         ("native", include_str!("../../deploy/native.yaml")),

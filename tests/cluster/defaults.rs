@@ -14,7 +14,7 @@ use crate::{
 
 #[test]
 fn a_dead_release_with_only_a_liveness_probe_stalls_its_rollout() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let release = |script: &str, min_ready_seconds: u32| {
         for name in ["native", "ours"] {
             let fields = json!({"command": shell(script), "readinessProbe": null});
@@ -51,7 +51,7 @@ fn a_dead_release_with_only_a_liveness_probe_stalls_its_rollout() {
 fn with_a_limit_on_idleness_a_boot_that_hangs_once_recovers_while_boots_that_work_or_wait_for_a_database_live()
  {
     const LIMIT: &str = "--enforce-if-idle 30s";
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let is_up = json!({"readinessProbe": probe(json!({"tcpSocket": {"port": 5432}}))});
     let database = namespace.start(with(postgres("database", "exec postgres"), is_up));
     database.becomes_ready_after(0);
@@ -85,7 +85,7 @@ fn with_a_limit_on_idleness_a_boot_that_hangs_once_recovers_while_boots_that_wor
 
 #[test]
 fn a_boot_that_sleeps_or_polls_for_150_seconds_is_not_killed() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let polls = "for n in $(seq 30); do nc -z 127.0.0.1 5432; sleep 5; done";
     let both = [("sleeps", "sleep 150"), ("polls", polls)].map(|(name, wait)| {
         let fields = json!({"command": shell(&format!("{wait}; exec test-app"))});
@@ -99,7 +99,7 @@ fn a_boot_that_sleeps_or_polls_for_150_seconds_is_not_killed() {
 
 #[test]
 fn a_shutdown_script_that_waits_for_every_process_gets_to_flush() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let stop = "kill -TERM -1; while kill -0 -1; do sleep 0.2; done; exit 7";
     let script = format!("trap '{stop}' USR1; test-app & wait");
     let mut flushes = with(pod("flushes", 0), json!({"command": shell(&script)}));
@@ -114,7 +114,7 @@ fn a_shutdown_script_that_waits_for_every_process_gets_to_flush() {
 
 #[test]
 fn an_app_that_really_sleeps_gets_its_whole_time_on_the_second_try() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let sleeps = json!({"command": shell("sleep 40; exec test-app")});
     let ours = namespace.start(injected("--enforce-if-idle 10s", with(pod("ours", 0), sleeps)));
     ours.becomes_ready_after(1);
@@ -122,7 +122,7 @@ fn an_app_that_really_sleeps_gets_its_whole_time_on_the_second_try() {
 
 #[test]
 fn postgresql_as_pid_1_does_not_notice_a_killed_resident_or_a_killed_exec_probe() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let probes = json!({
         "readinessProbe": {"exec": {"command": ["pg_isready"]}, "periodSeconds": 2, "timeoutSeconds": 20},
         "livenessProbe": probe(json!({"tcpSocket": {"port": 5432}, "initialDelaySeconds": 30})),
@@ -154,7 +154,7 @@ fn completes(namespace: &Namespace, name: &str, phase: &str) {
 
 #[test]
 fn a_pid_1_that_waits_for_all_its_children_completes() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     for (name, shares_processes) in [("own", false), ("shared", true)] {
         let script = "httpd -f -p 8080 & until [ -e /tmp/done ]; do sleep 1; done; kill $!";
         let fields = json!({
@@ -173,7 +173,7 @@ fn a_pid_1_that_waits_for_all_its_children_completes() {
 
 #[test]
 fn the_dump_of_a_pod_that_is_never_restarted_is_in_the_sidecars_log() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mut once = pod("once", 0);
     once["spec"]["restartPolicy"] = "Never".into();
     once["spec"]["terminationGracePeriodSeconds"] = 30.into();
@@ -187,7 +187,7 @@ fn the_dump_of_a_pod_that_is_never_restarted_is_in_the_sidecars_log() {
 
 #[test]
 fn one_container_cannot_change_what_another_runs() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let (mut both, mut other) = (pod("both", 0), container("other", &["sleep", "1d"]));
     other["livenessProbe"] = exec(json!(["true"]));
     push(&mut both["spec"]["containers"], other);
@@ -208,7 +208,7 @@ fn one_container_cannot_change_what_another_runs() {
 
 #[test]
 fn a_container_with_its_heartbeat_in_our_folder_cannot_change_what_another_runs() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let beat = "until [ -e /tmp/hang ]; do touch /readylatch/next; mv /readylatch/next /readylatch/beat; sleep 1; done; sleep 1d";
     let mut both = pod("both", 0);
     push(&mut both["spec"]["containers"], container("worker", &["sh", "-c", beat]));
@@ -233,7 +233,7 @@ fn a_container_with_its_heartbeat_in_our_folder_cannot_change_what_another_runs(
 #[test]
 #[ignore = "needs the throwaway node"]
 fn a_seccomp_profile_that_allows_only_what_the_app_needs_does_not_stop_the_sidecar() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let denied = json!({"names": ["epoll_create1", "eventfd2"], "action": "SCMP_ACT_ERRNO"});
     let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [denied]});
     let folder = "/var/lib/kubelet/seccomp";

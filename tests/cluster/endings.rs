@@ -64,7 +64,7 @@ fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static st
 
 #[test]
 fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let hook =
         shell("until [ -e /tmp/answer ]; do sleep 0.1; done; sleep 1; [ -e /data/4 ] || exit 7");
     // A run that outlasts the kubelet's back-off is restarted at once, and is never seen to be down.
@@ -112,7 +112,7 @@ fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
 #[test]
 #[ignore = "needs the throwaway node"]
 fn status_tells_of_a_killed_sandbox() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mark = format!("{}-sandbox", namespace.name);
     let ending = format!("{{ [ $run = 3 ] && exec sh -c 'sleep 1d; :' {mark}; exit 1; }}");
     let ours = namespace.start(app("ours", ":", &ending, json!({})));

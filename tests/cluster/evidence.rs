@@ -15,7 +15,7 @@ fn last_words(pod: &Pod) -> String {
 
 #[test]
 fn a_deadlocked_jvm_is_not_held_and_leaves_its_vitals_and_a_thread_dump() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let own_hook =
         json!({"preStop": {"exec": {"command": shell("echo drained >>/dev/termination-log")}}});
     let mut shop = with(jvm("shop"), json!({"lifecycle": own_hook}));
@@ -45,7 +45,7 @@ fn a_deadlocked_jvm_is_not_held_and_leaves_its_vitals_and_a_thread_dump() {
 
 #[test]
 fn failures_short_of_the_threshold_are_not_blamed_for_a_crash_and_a_fallback_to_logs_stays() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let script = "echo ok >/tmp/live; httpd -p 8080 -h /tmp; echo 'the log'; \
                   until [ -e /tmp/crash ]; do sleep 1; done; exit 1";
     let start = |name, policy| {

@@ -26,7 +26,7 @@ fn roll_out_shop(namespace: &Namespace, flags: &str) -> [String; 2] {
 
 #[test]
 fn a_deployment_is_shown_paused_drained_and_resumed_pod_by_pod() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let [first, second] = &roll_out_shop(&namespace, r#"--on-kill ["echo","evidence"]"#);
     let status = || namespace.readylatch("status deploy/shop").ok();
     assert_eq!(column(&status(), "PHASE"), ["ready"; 2]);
@@ -62,7 +62,7 @@ fn a_deployment_is_shown_paused_drained_and_resumed_pod_by_pod() {
 #[test]
 #[ignore = "needs the throwaway node"]
 fn the_plugin_names_pods_that_it_cannot_ask_and_the_rights_that_are_missing() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     roll_out_shop(&namespace, "");
     let mut bad_tag = injected("--image readylatch:no-such-tag", pod("bad-tag", 0));
     sidecar_of(&mut bad_tag)["imagePullPolicy"] = "Never".into();

@@ -12,7 +12,7 @@ use crate::{
 
 #[test]
 fn three_replicas_ride_out_a_postgresql_outage_and_one_that_stays_broken_is_restarted() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let database = Database::start(&namespace);
     let address = &database.address;
     namespace.apply(web_replicas("native", 3, address));
@@ -52,7 +52,7 @@ fn throttled_jvms<'a>(namespace: &'a Namespace, flags: &str, seconds_of_work: u3
 
 #[test]
 fn an_overloaded_and_throttled_jvm_is_held_and_recovers() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let twins = throttled_jvms(&namespace, "--hold-when busy", 30);
     namespace.until("ours is unready", || twins.ours.app()["ready"] == false);
     twins.native.is_restarted();
@@ -64,7 +64,7 @@ fn an_overloaded_and_throttled_jvm_is_held_and_recovers() {
 
 #[test]
 fn a_spin_loop_is_restarted_at_max_hold() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let twins = throttled_jvms(&namespace, "--hold-when busy --max-hold 20s", 86_400);
     twins.each(|pod| pod.is_restarted());
     assert_has(&twins.ours.describe(), "the hold ran out after 20s; liveness check: GET");
@@ -73,7 +73,7 @@ fn a_spin_loop_is_restarted_at_max_hold() {
 
 #[test]
 fn a_silent_boot_lives_past_its_budget_while_it_works_and_is_restarted_if_it_sleeps() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let silent = |name, boot: &str| {
         let command = shell(&format!("until [ -e /tmp/go ]; do {boot}; done; exec test-app"));
         with(pod(name, 0), json!({"command": command, "startupProbe": get("/ready")}))
@@ -100,7 +100,7 @@ fn a_silent_boot_lives_past_its_budget_while_it_works_and_is_restarted_if_it_sle
 
 #[test]
 fn a_workers_heartbeat_from_before_a_restart_does_not_set_the_latch() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let script = "until [ -e /data/go ]; do sleep 1; done; rm /data/go; \
                   until [ -e /tmp/crash ]; do touch /data/beat; sleep 1; done";
     let is_fresh = exec(shell("find /data/beat -mmin -60 | grep ."));

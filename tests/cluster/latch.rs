@@ -10,7 +10,7 @@ use crate::{
 
 #[test]
 fn a_slow_app_is_not_killed_while_it_boots_is_restarted_once_broken_and_is_protected_again() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let native = namespace.start(pod("native", 2 * SLOW_BOOT));
     let ours = namespace.start(injected("", pod("ours", 2 * SLOW_BOOT)));
     ours.becomes_ready_after(0);
@@ -23,7 +23,7 @@ fn a_slow_app_is_not_killed_while_it_boots_is_restarted_once_broken_and_is_prote
 
 #[test]
 fn a_busy_app_leaves_its_service_and_is_not_restarted() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let ours = namespace.start(injected("", pod("ours", 0)));
     namespace.apply(json!({
         "apiVersion": "v1", "kind": "Service", "metadata": {"name": "ours"},
@@ -43,7 +43,7 @@ fn a_busy_app_leaves_its_service_and_is_not_restarted() {
 
 #[test]
 fn another_pod_cannot_reset_or_pause_the_gate() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mut guarded = injected("", pod("ours", 0));
     // Without the flag, so that the control rule itself has to turn the caller away.
     let arguments = sidecar_of(&mut guarded)["args"].as_array_mut().unwrap();
@@ -63,7 +63,7 @@ fn another_pod_cannot_reset_or_pause_the_gate() {
 
 #[test]
 fn an_http_hook_with_a_token_protects_the_second_boot() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     namespace.apply_example("http-hook");
     namespace.kubectl("rollout status deployment/http-hook --timeout 300s");
     let pod = namespace.pod(&namespace.pod_names()[0]);
@@ -77,7 +77,7 @@ fn an_http_hook_with_a_token_protects_the_second_boot() {
 
 #[test]
 fn the_migration_example_lives_while_it_makes_progress_and_is_restarted_when_it_stalls() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     // The example leaves out the security contexts that `restricted` asks for.
     namespace.enforce_only_baseline();
     let example = include_str!("../../examples/migration.yaml");

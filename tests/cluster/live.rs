@@ -28,7 +28,7 @@ fn assert_asks_us_plainly(workload: &Value) {
 
 #[test]
 fn apply_over_a_created_deployment_leaves_no_https_behind() {
-    let (namespace, mut original) = (Namespace::create(), deployment("shop"));
+    let (namespace, mut original) = (Namespace::unique(), deployment("shop"));
     original["spec"]["template"]["spec"]["containers"][0]["readinessProbe"] =
         probe(json!({"httpGet": {"port": 8443, "scheme": "HTTPS"}}));
     namespace.pipe("create -f -", &original);
@@ -38,7 +38,7 @@ fn apply_over_a_created_deployment_leaves_no_https_behind() {
 
 #[test]
 fn server_side_apply_works_once_the_live_object_has_been_replaced() {
-    let (namespace, original) = (Namespace::create(), deployment("shop"));
+    let (namespace, original) = (Namespace::unique(), deployment("shop"));
     namespace.pipe("create -f -", &original);
     let live = namespace.get("deployment/shop");
     // A replace is refused if the Deployment's controller has written its status in between.
@@ -58,7 +58,7 @@ fn server_side_apply_works_once_the_live_object_has_been_replaced() {
 
 #[test]
 fn server_side_apply_works_by_itself_over_what_it_applied() {
-    let (namespace, original) = (Namespace::create(), deployment("shop"));
+    let (namespace, original) = (Namespace::unique(), deployment("shop"));
     namespace.pipe("apply --server-side -f -", &original);
     namespace.pipe("apply --server-side -f -", injected("", original));
     assert_asks_us_plainly(&namespace.get("deployment/shop"));
@@ -66,7 +66,7 @@ fn server_side_apply_works_by_itself_over_what_it_applied() {
 
 #[test]
 fn the_diff_of_a_live_object_that_is_injected_already_is_empty() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     for (name, flags) in [
         ("http", ""),
         ("grpc", "--style grpc --cpu-limit 0.2"),
@@ -81,7 +81,7 @@ fn the_diff_of_a_live_object_that_is_injected_already_is_empty() {
 #[test]
 #[ignore = "defines a kind for the whole cluster, so it needs the throwaway node"]
 fn a_rollout_is_changed_by_replace() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     // A stand-in for Argo's definition.
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     let definition = json!({

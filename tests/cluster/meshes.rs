@@ -92,7 +92,7 @@ fn is_ready_and_protected(pod: &Pod) {
 #[test]
 #[ignore = "needs the throwaway node"]
 fn under_istios_rules_a_pod_needs_our_annotation_even_if_it_runs_as_the_proxys_user() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let [ours, without] = [("ours", "istio"), ("without", "none")].map(|(name, mesh)| {
         let mut pod = pod(name, SLOW_BOOT);
         pod["spec"]["securityContext"]["runAsUser"] = 1337.into();
@@ -109,7 +109,7 @@ fn under_istios_rules_a_pod_needs_our_annotation_even_if_it_runs_as_the_proxys_u
 #[test]
 #[ignore = "needs the throwaway node"]
 fn under_linkerds_rules_a_pod_needs_the_http_style() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let [ours, without] = [("ours", "linkerd"), ("without", "none")].map(|(name, mesh)| {
         start_in_linkerd(
             &namespace,
@@ -123,7 +123,7 @@ fn under_linkerds_rules_a_pod_needs_the_http_style() {
 #[test]
 #[ignore = "needs the throwaway node"]
 fn behind_a_firewall_that_admits_only_the_apps_port_the_exec_style_runs() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let rules = ["PREROUTING -p tcp ! --dport 8080 -j REDIRECT --to-ports 1".into()];
     let pod = injected("--style exec", pod("ours", SLOW_BOOT));
     is_ready_and_protected(&start_in_mesh(&namespace, pod, (15006, 1337, "exit"), &rules));

@@ -35,7 +35,7 @@ pub struct Pod<'a> {
 }
 
 impl Namespace {
-    pub fn create() -> Self {
+    pub fn unique() -> Self {
         Self::sharing(Some(block_on(PLACES.acquire()).unwrap()))
     }
 

@@ -58,7 +58,7 @@ fn assert_runs(namespace: &Namespace, version: &str) {
 #[test]
 #[ignore = "needs the throwaway node, and tests/cluster/build-old-image"]
 fn a_workload_on_the_last_release_is_upgraded_and_taken_back() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mut old_inject = Command::new(in_project("target/images/last-release"));
     namespace.apply(run_with_input(old_inject.arg("inject"), shop(15).to_string().as_bytes()).ok());
     assert_runs(&namespace, LAST_RELEASE);
@@ -80,7 +80,7 @@ fn a_workload_on_the_last_release_is_upgraded_and_taken_back() {
 
 #[test]
 fn a_bad_tag_stops_a_rollout_beside_the_old_pods_and_the_sidecar_can_be_removed() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     namespace.apply(shop(0));
     let template = || namespace.get("deployment/shop")["spec"]["template"].take();
     let original = template();

@@ -18,7 +18,7 @@ fn sidecar_comes_back(namespace: &Namespace, pod: &Pod, restarts: u64) {
 
 #[test]
 fn a_killed_sidecar_comes_back_latched_and_the_app_is_not_restarted() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let ours = namespace.start(injected("", pod("ours", 0)));
     ours.becomes_ready_after(0);
     // So that only the saved gate can say "latched".
@@ -33,7 +33,7 @@ fn a_killed_sidecar_comes_back_latched_and_the_app_is_not_restarted() {
 
 #[test]
 fn a_sidecar_that_cannot_start_says_why_in_its_status() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mut broken = injected("", pod("ours", 0));
     push(&mut sidecar_of(&mut broken)["args"], "--ready=tcp://nowhere".into());
     let ours = namespace.start(broken);
@@ -47,7 +47,7 @@ fn a_sidecar_that_cannot_start_says_why_in_its_status() {
 
 #[test]
 fn a_frozen_sidecar_recovers_before_an_app_with_the_default_budget_is_restarted() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let liveness = json!({"livenessProbe": {"httpGet": {"port": 8080}}});
     let ours = namespace.start(injected("", with(pod("ours", 0), liveness)));
     ours.becomes_ready_after(0);
@@ -58,7 +58,7 @@ fn a_frozen_sidecar_recovers_before_an_app_with_the_default_budget_is_restarted(
 
 #[test]
 fn a_pod_with_a_frozen_sidecar_is_deleted_long_before_its_grace_period_ends() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let script = "trap exit TERM; test-app & wait";
     let mut patient = with(pod("ours", 0), json!({"command": shell(script)}));
     patient["spec"]["terminationGracePeriodSeconds"] = 3600.into();
@@ -70,7 +70,7 @@ fn a_pod_with_a_frozen_sidecar_is_deleted_long_before_its_grace_period_ends() {
 
 #[test]
 fn with_the_sidecar_in_back_off_an_exec_probed_app_lives_and_its_reset_is_not_lost() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     // With another container running, the kubelet restarts the app without waiting for us.
     let mut both = pod("ours", 2 * SLOW_BOOT);
     push(&mut both["spec"]["containers"], container("other", &["sleep", "1d"]));
@@ -94,7 +94,7 @@ fn with_the_sidecar_in_back_off_an_exec_probed_app_lives_and_its_reset_is_not_lo
 
 #[test]
 fn a_healthy_app_rides_out_five_kills_of_the_sidecar_and_a_hung_one_is_restarted_meanwhile() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     // Every boot but the first is slow, and so needs the standby of a resident that never joins.
     let script = "mkdir /data/once || export BOOT=15; exec test-app";
     let app = with_data(with(pod("kills", 0), json!({"command": shell(script)})));
@@ -118,7 +118,7 @@ fn a_healthy_app_rides_out_five_kills_of_the_sidecar_and_a_hung_one_is_restarted
 
 #[test]
 fn with_no_standby_a_sidecar_in_back_off_costs_a_restart_and_status_says_why() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let ours = namespace.start(injected("--standby false", pod("ours", 0)));
     ours.becomes_ready_after(0);
     // Only from a liveness probe does the sidecar learn that the kubelet needs its port.

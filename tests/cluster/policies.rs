@@ -20,7 +20,7 @@ const FOLLOW_PROGRESS: &str = "--progress http://:8080/progress --stall-timeout 
 
 #[test]
 fn a_boot_of_five_times_the_native_budget_lives_while_it_makes_progress() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let slow = |name| with_startup_budget(6, reporting_pod(name, 30, 100));
     let native = namespace.start(slow("native"));
     let ours = namespace.start(injected(FOLLOW_PROGRESS, slow("ours")));
@@ -30,7 +30,7 @@ fn a_boot_of_five_times_the_native_budget_lives_while_it_makes_progress() {
 
 #[test]
 fn a_boot_that_hangs_early_is_restarted_long_before_a_generous_native_budget_runs_out() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let hanging = |name| with_startup_budget(600, reporting_pod(name, 10, 7));
     let native = namespace.start(hanging("native"));
     let ours = namespace.start(injected(FOLLOW_PROGRESS, hanging("ours")));
@@ -45,7 +45,7 @@ fn a_boot_that_hangs_early_is_restarted_long_before_a_generous_native_budget_run
 
 #[test]
 fn a_frozen_app_lives_through_a_pause_and_is_restarted_after_it() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let ours = namespace.start(injected("", pod("ours", 0)));
     ours.becomes_ready_after(0);
     let asked = Instant::now();
@@ -60,7 +60,7 @@ fn a_frozen_app_lives_through_a_pause_and_is_restarted_after_it() {
 
 #[test]
 fn a_debug_copy_that_only_sleeps_stays_up_with_its_probes_kept() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let original = injected("--enforce-after 10s", with_startup_budget(10, pod("ours", 0)));
     namespace.start(original).becomes_ready_after(0);
     let copy = |name: &str, flags: &str| {

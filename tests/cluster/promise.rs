@@ -16,7 +16,7 @@ use crate::{
 
 #[test]
 fn the_readmes_slow_app_boots_is_restarted_once_broken_and_boots_again() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mut inject = readylatch("inject");
     namespace.apply(run(inject.arg(in_project("deploy/kustomize/slow-app.yaml"))).ok());
     namespace.kubectl("rollout status deployment/slow-app --timeout 240s");
@@ -29,7 +29,7 @@ fn the_readmes_slow_app_boots_is_restarted_once_broken_and_boots_again() {
 
 #[test]
 fn a_dead_worker_is_not_found_by_pgrep() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let worker = json!({
         "command": shell("sh -c 'sleep 1d; :' $NAME & echo $! >/tmp/pid; exec sleep 1d"),
         // The pod shares its processes, and the sidecar is started with this word too.
@@ -46,7 +46,7 @@ fn a_dead_worker_is_not_found_by_pgrep() {
 
 #[test]
 fn postgresql_as_pid_1_sees_nothing_of_a_probe_that_times_out() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let probes =
         json!({"readinessProbe": exec(shell("psql -c 'select count(*) from t' || exit 1"))});
     let twins = Twins::start(&namespace, "", with(postgres("postgres", "exec postgres"), probes));
@@ -56,7 +56,7 @@ fn postgresql_as_pid_1_sees_nothing_of_a_probe_that_times_out() {
 
 #[test]
 fn a_daemon_that_a_probe_started_lives_on() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let script = "if [ -e /tmp/pid ]; then kill -0 `cat /tmp/pid`; \
                   else sleep 1d >/dev/null 2>&1 & echo $! >/tmp/pid; fi";
     let probes = json!({"livenessProbe": exec(shell(script)), "readinessProbe": null});
@@ -69,7 +69,7 @@ fn a_daemon_that_a_probe_started_lives_on() {
 
 #[test]
 fn a_hung_app_that_uses_up_its_cpu_limit_is_restarted_in_the_exec_style() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mut liveness = get("/live");
     (liveness["periodSeconds"], liveness["initialDelaySeconds"]) = (5.into(), 10.into());
     let throttled = json!({
@@ -97,7 +97,7 @@ fn held_in_its_boot() -> Value {
 
 #[test]
 fn a_pause_does_not_make_a_booting_app_ready() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mut paused = held_in_its_boot();
     push(&mut app_of(&mut paused)["env"], json!({"name": "READYLATCH_PAUSE", "value": "1h"}));
     let twins = Twins::start(&namespace, "", paused);
@@ -109,7 +109,7 @@ fn a_pause_does_not_make_a_booting_app_ready() {
 
 #[test]
 fn a_killed_sidecar_does_not_make_a_booting_app_ready_in_the_exec_style() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let twins = Twins::start(&namespace, "--style exec", held_in_its_boot());
     twins.ours.kill_sidecar(2);
     twins.stay(UNREADY, 10);
@@ -120,7 +120,7 @@ fn a_killed_sidecar_does_not_make_a_booting_app_ready_in_the_exec_style() {
 
 #[test]
 fn a_serving_process_that_is_killed_three_times_costs_no_traffic_and_no_restart() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let twins = Twins::start(&namespace, "", pod("killed", 0));
     twins.reach(READY);
     for _ in 0..3 {
@@ -133,7 +133,7 @@ fn a_serving_process_that_is_killed_three_times_costs_no_traffic_and_no_restart(
 
 #[test]
 fn an_app_that_wipes_the_shared_folder_still_restarts() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let twins = Twins::start(&namespace, "", pod("wiped", 0));
     twins.reach(READY);
     twins.run("rm -rf /readylatch/*");
@@ -152,7 +152,7 @@ fn an_app_that_wipes_the_shared_folder_still_restarts() {
 /// Here the two are meant to differ.
 #[test]
 fn a_boot_that_outlasts_its_startup_probe_lives_where_the_twin_is_killed() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mut startup = get("/ready");
     startup["failureThreshold"] = 5.into();
     let twins =
@@ -163,7 +163,7 @@ fn a_boot_that_outlasts_its_startup_probe_lives_where_the_twin_is_killed() {
 
 #[test]
 fn a_startup_probe_that_moves_into_the_gate_keeps_its_initial_delay() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let port_is_open = probe(json!({"tcpSocket": {"port": 8080}}));
     let mut startup = port_is_open.clone();
     startup["initialDelaySeconds"] = 25.into();
@@ -185,7 +185,7 @@ fn a_startup_probe_that_moves_into_the_gate_keeps_its_initial_delay() {
 /// that we ended first.
 #[test]
 fn with_its_own_defaults_a_probe_ends_within_the_kubelets_default_second() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let by_hand = |words: &str| {
         let command = format!("/readylatch/readylatch probe {words}");
         json!({"exec": {"command": Vec::from_iter(command.split(' '))}, "periodSeconds": 5, "failureThreshold": 1000})

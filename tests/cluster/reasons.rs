@@ -11,7 +11,7 @@ use crate::{
 #[test]
 fn the_apps_words_reach_events_log_and_status() {
     const WORDS: &str = "rebuilding index, 42%";
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let start =
         |style| namespace.start(injected(&format!("--style {style}"), reporting_pod(style, 0, 42)));
     let [http, grpc, exec] = ["http", "grpc", "exec"].map(start);
@@ -36,7 +36,7 @@ fn redis_is_not_killed_while_it_loads_and_is_restarted_once_frozen() {
     let ping = probe(json!({"exec": {"command": ["redis-cli", "-e", "ping"]}}));
     let fields =
         json!({"command": ["sh", "-c", script], "readinessProbe": ping, "livenessProbe": ping});
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let native = namespace.start(with(pod("native", 0), fields.clone()));
     let mut ours = injected("", with(pod("ours", 0), fields));
     // A busy node may be slow to start the wrapper. The command keeps its own 3 s.

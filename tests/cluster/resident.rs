@@ -23,7 +23,7 @@ fn worker(name: &str, script: &str, shares_processes: bool) -> Value {
 
 #[test]
 fn postgresql_as_pid_1_sees_nothing_of_the_resident_or_of_a_probe_that_times_out() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let mut startup = exec(json!(["pg_isready"]));
     startup["failureThreshold"] = 100.into();
     let probes = json!({
@@ -39,7 +39,7 @@ fn postgresql_as_pid_1_sees_nothing_of_the_resident_or_of_a_probe_that_times_out
 
 #[test]
 fn a_command_sees_the_same_user_environment_folder_and_limits_as_in_the_twin() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let script = "(id; pwd; ulimit -a; umask; cat /proc/self/oom_score_adj; echo \"$@\"; \
         grep -E '^(Cap|Seccomp|NoNewPrivs|SigIgn|SigBlk)' /proc/self/status; \
         env | grep -v ^HOSTNAME | sort) >/tmp/new && mv /tmp/new /tmp/seen";
@@ -68,7 +68,7 @@ fn a_command_sees_the_same_user_environment_folder_and_limits_as_in_the_twin() {
 
 #[test]
 fn a_dead_worker_is_not_found_by_pgrep_with_or_without_shared_processes() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let both = [("own", false), ("shared", true)].map(|(name, shares_processes)| {
         let script = "sh -c 'sleep 1d; :' $NAME & echo $! >/tmp/pid; sleep 1d & wait";
         let fields = json!({
@@ -90,7 +90,7 @@ fn a_dead_worker_is_not_found_by_pgrep_with_or_without_shared_processes() {
 
 #[test]
 fn a_job_whose_shell_waits_for_its_children_completes() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     for (name, shares_processes) in [("own", false), ("shared", true)] {
         let mut job =
             worker(name, "(until [ -e /tmp/seen ]; do sleep 1; done) & wait", shares_processes);
@@ -103,7 +103,7 @@ fn a_job_whose_shell_waits_for_its_children_completes() {
 
 #[test]
 fn a_throttled_app_lives_while_it_is_healthy_and_is_restarted_once_it_is_not() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let script = "for i in 1 2 3 4 5 6 7 8; do while :; do :; done & done; wait";
     let mut probe = exec(shell("! ls /tmp/break"));
     (probe["periodSeconds"], probe["timeoutSeconds"]) = (5.into(), 5.into());
@@ -118,7 +118,7 @@ fn a_throttled_app_lives_while_it_is_healthy_and_is_restarted_once_it_is_not() {
 
 #[test]
 fn a_killed_resident_costs_a_restart_only_at_max_hold() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let twins = Twins::start(
         &namespace,
         &format!("{RESIDENT} --max-hold 30s"),
@@ -138,7 +138,7 @@ fn a_killed_resident_costs_a_restart_only_at_max_hold() {
 
 #[test]
 fn the_resident_joins_a_restarted_sidecar_and_passes_the_vitals_again() {
-    let namespace = Namespace::create();
+    let namespace = Namespace::unique();
     let app = worker("rejoins", "sleep 1d; :", true);
     let twins = Twins::start(&namespace, RESIDENT, app);
     twins.reach(READY);

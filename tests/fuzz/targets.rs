@@ -7,7 +7,7 @@ use gate::{OverrideKind, Policy, Request, Source, Step, WorkResult};
 use model::{
     config::{
         check_spec::CheckDefaults, check_url, container::Container, error::ConfigError, file,
-        model::Defaults, request_target,
+        request_target, spec::Defaults,
     },
     duration::MonotonicMs,
     probe::{Probe, Reason},
@@ -93,13 +93,13 @@ pub fn state(text: &str) {
     let mut gate = gate.with_policy(Policy { limits, ..Policy::default() });
     for now in [0, 5000, u64::MAX].map(MonotonicMs) {
         for probe in Probe::ALL {
-            if let Step::Run(ticket) = gate.begin(Request::by_command(probe), now) {
+            if let Step::Do(ticket) = gate.begin(Request::by_command(probe), now) {
                 gate.finish(ticket, WorkResult::Progress(Some(now.0)), now);
             }
         }
         history.boots(&gate, &Default::default(), now);
         history.timeline(now);
-        history.close_boot(gate.generation(), &Default::default(), now);
+        history.close_run(gate.run(), &Default::default(), now);
         gate.begin_override(OverrideKind::Pause, Duration::from_secs(1), None, now);
         assert!(gate.reset(None, now) && !gate.is_latched());
     }

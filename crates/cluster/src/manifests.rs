@@ -11,8 +11,8 @@ use inject::{
 use model::{
     config::{
         file,
-        model::ContainerSpec,
         setting::{RawSettings, SettingFlags},
+        spec::ContainerSpec,
     },
     text,
 };

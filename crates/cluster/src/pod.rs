@@ -180,14 +180,14 @@ impl fmt::Display for Workload<'_> {
 }
 
 /// The annotation with which the webhook marks a pod that it has injected, or has backed out of.
-pub(crate) struct Stamp<'a> {
+pub(crate) struct Revision<'a> {
     /// A hash of the pod's template and of our settings for it. A back-out applies to one revision.
     pub revision: &'a str,
     /// Empty for a bare pod. It tells the pod that we stamped from a copy in another workload's template.
     pub owner_uid: &'a str,
 }
 
-impl fmt::Display for Stamp<'_> {
+impl fmt::Display for Revision<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}/{}", self.revision, self.owner_uid)
     }
@@ -257,7 +257,7 @@ impl LivePod {
         Workload { kind, name, ..controller }
     }
 
-    /// The revision in the webhook's [`Stamp`], if that was made for this pod.
+    /// The revision in the webhook's [`Revision`], if that was made for this pod.
     pub fn revision(&self) -> Option<&str> {
         let (revision, owner_uid) = self.metadata.annotations.stamp.as_ref()?.split_once('/')?;
         (owner_uid == self.metadata.owner_uid()).then_some(revision)
@@ -328,16 +328,16 @@ impl LivePod {
 
     /// Whether someone has asked for the sidecar, even if in a way that does not work.
     pub fn opts_in(&self) -> bool {
-        let marks = self.metadata.opt_in();
+        let opt_in = self.metadata.opt_in();
         let by_namespace = self.namespace_opts_in || self.namespace_is_annotated;
-        !marks.contains(&Some("false"))
-            && (marks.contains(&Some("true")) || by_namespace || self.skipped().is_some())
+        !opt_in.contains(&Some("false"))
+            && (opt_in.contains(&Some("true")) || by_namespace || self.skipped().is_some())
     }
 
     /// It has no sidecar, and nothing is known that would keep the label from giving it one.
     pub fn could_be_injected(&self) -> bool {
-        let marks = self.metadata.opt_in();
-        !self.has_sidecar() && self.skipped().is_none() && !marks.contains(&Some("false"))
+        let opt_in = self.metadata.opt_in();
+        !self.has_sidecar() && self.skipped().is_none() && !opt_in.contains(&Some("false"))
     }
 
     pub fn why_no_sidecar(&self) -> &str {

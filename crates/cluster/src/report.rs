@@ -26,14 +26,14 @@ use super::{
 
 /// As kubectl takes it. This is also the name of its CustomResourceDefinition.
 pub(crate) const RESOURCE: &str = "probereports.readylatch.internal";
-/// With these two bounds, the marks take under 26 KiB even if JSON escapes every character.
-pub(crate) const MAX_MARKS: usize = 8;
+/// With these two bounds, the back-outs take under 26 KiB even if JSON escapes every character.
+pub(crate) const MAX_BACK_OUTS: usize = 8;
 pub(crate) const MAX_MESSAGE_CHARS: usize = 500;
 /// Stands for the name of a container or a workload where there is more than one.
 pub(crate) const SEVERAL: &str = "(several)";
 /// How long an entry is kept.
 pub(crate) const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
-/// How long a mark stays in force at first. The time doubles with each repeat, up to the second of these.
+/// How long a back-out stays in force at first. The time doubles with each repeat, up to the second of these.
 pub(crate) const FIRST_BACK_OUT: Duration = Duration::from_secs(15 * 60);
 pub(crate) const LONGEST_BACK_OUT: Duration = Duration::from_secs(24 * 3600);
 /// A check that fails for this long is more likely wrong than early. It is also how long a Deployment
@@ -54,13 +54,17 @@ views! {
 #[derive(Clone, Debug)]
 pub(crate) struct ReportSummary {
     pub workload: String,
-    pub marks: Vec<Mark>,
+    pub back_outs: Vec<BackOut>,
     pub last_entry_at: Option<UnixTime>,
 }
 
 impl From<Report> for ReportSummary {
     fn from(Report { spec, status, .. }: Report) -> Self {
-        Self { workload: spec.workload, last_entry_at: status.last_entry_at(), marks: status.marks }
+        Self {
+            workload: spec.workload,
+            last_entry_at: status.last_entry_at(),
+            back_outs: status.back_outs,
+        }
     }
 }
 
@@ -68,7 +72,8 @@ impl From<Report> for ReportSummary {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ReportStatus {
-    pub marks: Vec<Mark>,
+    #[serde(rename = "marks")]
+    pub back_outs: Vec<BackOut>,
     pub restarts: Vec<Restarts>,
     /// The sum of their counts.
     pub restart_count: u64,
@@ -185,7 +190,7 @@ impl Boot {
 }
 
 impl ReportStatus {
-    /// The time of its last entry. Marks have rules of their own.
+    /// The time of its last entry. Back-outs have rules of their own.
     pub fn last_entry_at(&self) -> Option<UnixTime> {
         let boots = self.boots.iter().filter(|boot| boot.is_notable()).map(|boot| boot.at);
         let newest = [self.restarts.first().map(|it| it.at), self.spared.first().map(|it| it.at)];
@@ -197,15 +202,15 @@ impl ReportStatus {
 /// it stands.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Mark {
-    /// A hash of the pod template and of our settings for it. See [`Stamp`](super::pod::Stamp).
+pub struct BackOut {
+    /// A hash of the pod template and of our settings for it. See [`Revision`](super::pod::Revision).
     pub revision: String,
-    pub state: MarkState,
+    pub state: BackOutState,
     pub cause: Cause,
     pub message: String,
     /// When it came to its state, or to the one from which it has lapsed.
     pub at: String,
-    /// How many marks of this revision have lapsed before it.
+    /// How many back-outs of this revision have lapsed before it.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub repeats: u32,
     /// The cluster has refused a pod without the sidecar too, during the refusal in `message`.
@@ -226,7 +231,7 @@ fn is_zero(count: &u32) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum MarkState {
+pub enum BackOutState {
     /// The webhook leaves new pods of this revision alone, to see whether that helps.
     Testing,
     /// It has helped, and the webhook goes on with it.
@@ -239,19 +244,20 @@ pub enum MarkState {
     Lapsed,
 }
 
-impl Mark {
+impl BackOut {
     pub fn time(&self) -> UnixTime {
         time::parse(&self.at).unwrap_or_default()
     }
 
-    /// The webhook asks this too, so a mark lapses even while the controller is down.
+    /// The webhook asks this too, so a back-out lapses even while the controller is down.
     pub fn is_in_force(&self, now: UnixTime) -> bool {
         let lasts = FIRST_BACK_OUT.saturating_mul(2_u32.saturating_pow(self.repeats));
-        self.state != MarkState::Lapsed && now < self.time() + lasts.min(LONGEST_BACK_OUT)
+        self.state != BackOutState::Lapsed && now < self.time() + lasts.min(LONGEST_BACK_OUT)
     }
 
     pub fn keeps_sidecar_out(&self, now: UnixTime) -> bool {
-        matches!(self.state, MarkState::Testing | MarkState::BackedOut) && self.is_in_force(now)
+        matches!(self.state, BackOutState::Testing | BackOutState::BackedOut)
+            && self.is_in_force(now)
     }
 
     /// Its reason, and what follows from it. The pair is the namespace and the name of its report.
@@ -264,20 +270,20 @@ impl Mark {
             false => format!("{delete} and replace the pods"),
         };
         let sequel = match self.state {
-            MarkState::Testing => format!(
+            BackOutState::Testing => format!(
                 "this was seen at {}, and may have passed or not be our fault, so new pods go without the sidecar as a trial; to try again with it, {way_out}",
                 self.at
             ),
-            MarkState::BackedOut => format!(
+            BackOutState::BackedOut => format!(
                 "a pod without the sidecar has become Ready, so new pods go without it for now; to try again with it, {way_out}"
             ),
-            MarkState::Withdrawn => "a pod without the sidecar did not start either".into(),
-            MarkState::Reported => {
+            BackOutState::Withdrawn => "a pod without the sidecar did not start either".into(),
+            BackOutState::Reported => {
                 "this may not be our fault, but backOut is off, so we have not tried a pod without \
                  the sidecar; to leave it out, label the pods readylatch/inject=false"
                     .into()
             }
-            MarkState::Lapsed => "new pods get the sidecar again".into(),
+            BackOutState::Lapsed => "new pods get the sidecar again".into(),
         };
         format!("{}; {sequel}", self.message)
     }
@@ -296,12 +302,12 @@ pub enum Cause {
 
 /// Why a pod may be unable to start because of us.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Fault {
+pub(crate) struct PodFault {
     pub cause: Cause,
     pub message: String,
 }
 
-impl Fault {
+impl PodFault {
     /// `detail` is someone else's text.
     pub(crate) fn new(cause: Cause, detail: &str) -> Self {
         let what = match cause {
@@ -335,8 +341,8 @@ pub(crate) fn shared_key((namespace, name): &(String, String)) -> (String, Strin
 }
 
 impl Report {
-    pub fn mark(&self, revision: &str) -> Option<&Mark> {
-        self.status.marks.iter().find(|mark| mark.revision == revision)
+    pub fn back_out(&self, revision: &str) -> Option<&BackOut> {
+        self.status.back_outs.iter().find(|back_out| back_out.revision == revision)
     }
 
     /// Its namespace and its name.

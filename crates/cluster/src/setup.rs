@@ -10,8 +10,8 @@ use inject::{
 };
 use model::{
     config::{
-        model::{ConfigFile, ContainerSpec},
         setting::{RawSettings, Settings},
+        spec::{ConfigFile, ContainerSpec},
     },
     probe::{PerProbe, Probe},
 };

@@ -1,8 +1,8 @@
 //! Every decision about a probe, as a plain state machine: no I/O, no async, and time is passed in.
 //!
-//! Each watched container has a [`Gate`]. A [`Generation`] is one run of that container, and its
+//! Each watched container has a [`Gate`]. A [`Run`] is one run of that container, and its
 //! *latch* is set when the app first passes its startup checks. Until then liveness is not
-//! enforced. The postStart hook calls [`Gate::reset`], which begins a new generation with no latch.
+//! enforced. The postStart hook calls [`Gate::reset`], which begins a new run with no latch.
 //!
 //! A caller gives each probe to [`Gate::begin`]. The gate decides, or hands out a [`Ticket`] that
 //! says which work to do. The caller does it and gives the result to [`Gate::finish`], which again
@@ -31,9 +31,9 @@
 #![cfg_attr(test, allow(clippy::restriction))]
 
 mod clock;
-mod generation;
 mod policy;
 mod probe;
+mod run;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -48,12 +48,12 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     clock::{MonotonicMs, millis},
-    generation::Generation,
     policy::{Holds, LatchOn, Limits, Policy, Source, StartupProbe},
     probe::{PerProbe, Probe, Sender, Status, UnknownProbe},
+    run::Run,
     step::{Decision, Hold, Request, Rule, Step, Ticket, Work, WorkResult, dependency_bit},
 };
-use self::{generation::Failing, step::DependencySet};
+use self::{run::Failing, step::DependencySet};
 
 /// Each reset has a name, which we remember so that a marker file that is read again resets nothing. A
 /// container in back-off restarts 288 times a day, so this covers markers that can't be removed for several days.
@@ -67,14 +67,14 @@ const GRANT_LASTS: Duration = Duration::from_secs(90);
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gate {
     #[serde(flatten)]
-    generation: Generation,
+    run: Run,
     pause: Option<Override>,
     drain: Option<Override>,
     reset_names: VecDeque<String>,
     /// The dependencies that were down while the app was healthy, and have never been seen up. Such
     /// a check is probably wrong, so it grants no hold. `None` until they have been verified.
-    #[serde(default)]
-    doubted_dependencies: Option<DependencySet>,
+    #[serde(default, rename = "doubted_dependencies")]
+    unverified_dependencies: Option<DependencySet>,
     #[serde(skip)]
     policy: Policy,
 }
@@ -125,11 +125,11 @@ impl Health {
 impl Gate {
     pub fn new(policy: Policy, now: MonotonicMs) -> Self {
         Self {
-            generation: Generation::new(0, now),
+            run: Run::new(0, now),
             pause: None,
             drain: None,
             reset_names: VecDeque::new(),
-            doubted_dependencies: None,
+            unverified_dependencies: None,
             policy,
         }
     }
@@ -141,10 +141,10 @@ impl Gate {
 
     /// Release 0.1.0 saved this fact beside the gate.
     pub fn recall_readiness_command(&mut self) {
-        self.generation.readiness_is_command = true;
+        self.run.readiness_is_command = true;
     }
 
-    /// The container has started again, so a new generation begins, with no latch. A pause or a
+    /// The container has started again, so a new run begins, with no latch. A pause or a
     /// drain goes on.
     ///
     /// A hook delivers its reset twice, as a marker file and as a call, under one name. The result
@@ -157,21 +157,21 @@ impl Gate {
         if self.reset_names.len() > REMEMBERED_RESETS {
             self.reset_names.pop_front();
         }
-        self.generation = self.generation.next(now);
+        self.run = self.run.next(now);
         true
     }
 
     /// A probe has come.
     pub fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
         if request == Request::by_command(Probe::Readiness) {
-            self.generation.readiness_is_command = true;
+            self.run.readiness_is_command = true;
         }
         if matches!(self.source(Probe::Readiness), Source::LivenessFailures(_)) {
-            self.generation.has_seen_kubelet |= request.sender != Sender::Other;
+            self.run.has_seen_kubelet |= request.sender != Sender::Other;
         }
         // Progress is only sampled when a probe comes, so silence alone proves nothing.
         if request.probe == Probe::Liveness && self.suspects_stall(now) {
-            return Step::Run(self.ticket(request, Work::Progress, now));
+            return Step::Do(self.ticket(request, Work::Progress, now));
         }
         self.next_step(request, now)
     }
@@ -207,7 +207,7 @@ impl Gate {
     /// by what was last known.
     pub fn finish_now(&mut self, ticket: Ticket, result: WorkResult, now: MonotonicMs) -> Step {
         match self.finish(ticket, result, now) {
-            Step::Run(next) if next.work.is_for_a_hold() => {
+            Step::Do(next) if next.work.is_for_a_hold() => {
                 self.finish_now(next, WorkResult::Unknown, now)
             }
             step => step,
@@ -229,7 +229,7 @@ impl Gate {
     /// Ends a pause or a drain, and says whether there was one.
     pub fn end_override(&mut self, kind: OverrideKind, now: MonotonicMs) -> bool {
         if kind == OverrideKind::Pause {
-            self.generation.paused_ms = self.paused_ms_at(now);
+            self.run.paused_ms = self.paused_ms_at(now);
         }
         self.slot(kind).take().is_some()
     }
@@ -243,13 +243,14 @@ impl Gate {
     }
 
     /// Takes in what a `readylatch probe` learned with its own copy of this gate, while the
-    /// sidecar did not answer. A copy of another generation is of no use, and gives `false`.
+    /// sidecar did not answer. A copy of another run is of no use, and gives `false`.
     pub fn merge(&mut self, copy: &Self, probe: Probe) -> bool {
-        let doubts = [self.doubted_dependencies, copy.doubted_dependencies].into_iter().flatten();
-        self.doubted_dependencies = doubts.reduce(|ours, theirs| ours & theirs);
-        let is_current = copy.generation.number == self.generation.number;
+        let sets =
+            [self.unverified_dependencies, copy.unverified_dependencies].into_iter().flatten();
+        self.unverified_dependencies = sets.reduce(|ours, theirs| ours & theirs);
+        let is_current = copy.run.number == self.run.number;
         if is_current {
-            self.generation.merge(&copy.generation, probe);
+            self.run.merge(&copy.run, probe);
         }
         is_current
     }
@@ -266,7 +267,7 @@ impl Gate {
 impl Gate {
     fn record(&mut self, ticket: Ticket, result: WorkResult, now: MonotonicMs) {
         match result {
-            // A dependency is the same for every generation.
+            // A dependency is the same for every run.
             WorkResult::Dependencies { up, down } => {
                 self.record_dependencies(ticket.work, up, down)
             }
@@ -274,7 +275,7 @@ impl Gate {
             WorkResult::Progress(fingerprint) => self.record_progress(fingerprint, now),
             WorkResult::Activity { is_idle } => {
                 let age_ms = self.age_ms(now);
-                self.generation.idleness.record(is_idle, age_ms);
+                self.run.idleness.record(is_idle, age_ms);
             }
             WorkResult::Peers { .. } | WorkResult::Unknown => {}
             _ => self.record_checks(ticket, result, now),
@@ -297,19 +298,19 @@ impl Gate {
 
     /// The app has passed the check that ends its boot. Only a reset clears the latch again.
     fn set_latch(&mut self, request: Request, now: MonotonicMs) {
-        self.generation.latched_at.get_or_insert(now);
-        self.generation.startup_command_passed |= request == Request::by_command(Probe::Startup);
+        self.run.latched_at.get_or_insert(now);
+        self.run.startup_command_passed |= request == Request::by_command(Probe::Startup);
     }
 
     fn count_liveness(&mut self, ticket: Ticket, health: Health) {
         // Behind a proxy that hides the kubelet, a dead release must still turn unready. So other
         // callers count until the kubelet has been seen.
-        let is_other = ticket.request.sender == Sender::Other && self.generation.has_seen_kubelet;
+        let is_other = ticket.request.sender == Sender::Other && self.run.has_seen_kubelet;
         if is_other || !self.counts_failures_of(ticket.request) {
             return;
         }
-        let failures = self.generation.liveness_failures;
-        self.generation.liveness_failures = match health {
+        let failures = self.run.liveness_failures;
+        self.run.liveness_failures = match health {
             Health::Healthy => 0,
             Health::Unhealthy if !self.is_within_startup_period(ticket.issued_at) => {
                 failures.saturating_add(1)
@@ -320,30 +321,30 @@ impl Gate {
 
     /// Once the latch is set only a change matters, so a look that finds none leaves nothing to save.
     fn record_progress(&mut self, fingerprint: Option<u64>, now: MonotonicMs) {
-        let is_change = fingerprint.is_some_and(|seen| !self.generation.shows_progress(seen));
+        let is_change = fingerprint.is_some_and(|seen| !self.run.shows_progress(seen));
         if !self.is_latched() || (is_change && self.policy.holds.progress) {
             let age_ms = self.age_ms(now);
-            self.generation.progress.record(fingerprint, age_ms);
+            self.run.progress.record(fingerprint, age_ms);
         }
     }
 
-    /// A dependency that is down while the app is healthy may be misspelt, so it is *doubted* and grants no
+    /// A dependency that is down while the app is healthy may be misspelt, so it is *unverified* and grants no
     /// hold. Only the first verification marks one so, and any later pass clears that for good.
     fn record_dependencies(&mut self, work: Work, up: DependencySet, down: DependencySet) {
         let first = (work == Work::VerifyDependencies).then_some(down);
-        self.doubted_dependencies =
-            self.doubted_dependencies.map(|doubted| doubted & !up).or(first);
+        self.unverified_dependencies =
+            self.unverified_dependencies.map(|unverified| unverified & !up).or(first);
     }
 
     /// A boot whose checks can't be run will never end, so `max_hold` bounds its protection too.
     fn follow_resident_in_boot(&mut self, result: WorkResult, now: MonotonicMs) {
         let lost = Failing::since(self.age_ms(now), Some(Hold::ResidentLost));
         match result {
-            WorkResult::ResidentLost => _ = self.generation.failing.get_or_insert(lost),
+            WorkResult::ResidentLost => _ = self.run.failing.get_or_insert(lost),
             // Once the boot is overdue, `failing` times the hold on liveness. Liveness may need the resident
             // although this check does not, so the timer keeps running.
             _ if self.is_boot_overdue(now) => {}
-            _ => _ = self.generation.failing.take_if(|failing| failing.hold == lost.hold),
+            _ => _ = self.run.failing.take_if(|failing| failing.hold == lost.hold),
         }
     }
 }
@@ -358,7 +359,7 @@ impl Gate {
         {
             return self.decide(request, ruling, Health::Unknown, now);
         }
-        let run = |work| Step::Run(self.ticket(request, work, now));
+        let run = |work| Step::Do(self.ticket(request, work, now));
         let has_startup_checks = self.source(Probe::Startup) == Source::Checks(Probe::Startup);
         if probe == Probe::Readiness && has_startup_checks && !self.is_latched() {
             return run(Work::Checks(Probe::Startup));
@@ -366,7 +367,7 @@ impl Gate {
         let ruling = match self.source(probe) {
             _ if has_command => return run(Work::Command),
             Source::Checks(_) => return run(Work::Checks(probe)),
-            Source::Command => match self.generation.last_passed.readiness {
+            Source::Command => match self.run.last_passed.readiness {
                 Some(true) if self.is_latched() => (Status::Pass, Rule::LastCommand),
                 Some(false) => (Status::Fail, Rule::LastCommand),
                 _ => (Status::Fail, Rule::AwaitingCommand),
@@ -424,7 +425,7 @@ impl Gate {
     fn overrule_liveness(&self, now: MonotonicMs) -> Option<Ruling> {
         let limits = self.policy.limits;
         // An app that has finished its boot stands still, and can't say so until the delay is over.
-        let still_for = self.generation.progress.seen_still_since(self.policy.startup.delay);
+        let still_for = self.run.progress.seen_still_since(self.policy.startup.delay);
         let has_stalled = limits.stall_timeout.is_some_and(|limit| still_for >= limit);
         let missed = if self.has_outlived(limits.startup_deadline, now) {
             Some(Rule::StartupDeadline)
@@ -453,8 +454,7 @@ impl Gate {
         let ruling = match (self.overrule_liveness(now), health) {
             (Some(ruling), _) => ruling,
             (None, Health::Healthy) => {
-                (self.generation.last_passed.liveness, self.generation.failing) =
-                    (Some(true), None);
+                (self.run.last_passed.liveness, self.run.failing) = (Some(true), None);
                 (Status::Pass, Rule::Checks)
             }
             // The kubelet discards a probe that gives no result (`doProbe` in
@@ -465,14 +465,14 @@ impl Gate {
                 (Status::Warn, Rule::StartupPeriod)
             }
             (None, Health::Unhealthy) => {
-                self.generation.last_passed.liveness = Some(false);
+                self.run.last_passed.liveness = Some(false);
                 match self.try_holds(ticket, result, now) {
-                    Continue(next) => return Step::Run(next),
+                    Continue(next) => return Step::Do(next),
                     Break(ruling) => ruling,
                 }
             }
         };
-        self.generation.idleness.has_failed |= self.is_idle()
+        self.run.idleness.has_failed |= self.is_idle()
             && !self.policy.holds.observe
             && matches!(ruling, (_, Rule::IdleBoot | Rule::HoldRanOut));
         self.decide(ticket.request, ruling, health, now)
@@ -494,17 +494,17 @@ impl Gate {
         let fail = (Status::Fail, if self.is_idle() { Rule::IdleBoot } else { Rule::Checks });
         let is_lost = result == WorkResult::ResidentLost;
         if !(holds.any() || is_lost) {
-            self.generation.failing = None;
+            self.run.failing = None;
             return Break(fail);
         }
         let first = Failing::since(self.age_ms(now), None);
-        let failing = *self.generation.failing.get_or_insert(first);
+        let failing = *self.run.failing.get_or_insert(first);
         if self.hold_left(now) == Some(Duration::ZERO) {
             return Break(failing.hold.map_or(fail, |_| (Status::Fail, Rule::HoldRanOut)));
         }
         ticket.was_busy |= result == WorkResult::TimedOutWhileBusy;
         let is_dependency_down = match result {
-            WorkResult::Dependencies { down, .. } => down & !self.doubted_dependencies() != 0,
+            WorkResult::Dependencies { down, .. } => down & !self.unverified_dependencies() != 0,
             // The caller could not wait for the dependency, so its last answer stands.
             _ => failing.hold == Some(Hold::DependencyDown),
         };
@@ -528,7 +528,7 @@ impl Gate {
             _ if holds.peers => return ask(Work::Peers),
             _ => None,
         };
-        self.generation.failing = Some(Failing { hold, granted_at_ms, ..failing });
+        self.run.failing = Some(Failing { hold, granted_at_ms, ..failing });
         Break(hold.map_or(fail, |hold| (Status::Warn, Rule::Held(hold))))
     }
 
@@ -542,7 +542,7 @@ impl Gate {
             Some(ruling) => return ruling,
             None => None,
         };
-        let last_passed = &mut self.generation.last_passed[probe];
+        let last_passed = &mut self.run.last_passed[probe];
         if health != Health::Unknown {
             *last_passed = Some(health == Health::Healthy);
         }
@@ -558,7 +558,7 @@ impl Gate {
     }
 
     fn readiness_by_liveness(&self, threshold: u32) -> Ruling {
-        let failures = self.generation.liveness_failures;
+        let failures = self.run.liveness_failures;
         if self.policy.startup.is_command && !self.is_latched() {
             (Status::Fail, Rule::Starting)
         } else if failures >= threshold {
@@ -591,8 +591,8 @@ impl Gate {
             && self.idle_limit().is_some()
             && request.probe != Probe::Startup
             && !self.has_outlived(self.policy.limits.enforce_after, now);
-        let verifies_dependencies = (request.probe, status) == (Probe::Liveness, Status::Pass)
-            && self.has_unverified_dependencies();
+        let verifies_dependencies =
+            (request.probe, status) == (Probe::Liveness, Status::Pass) && self.needs_verification();
         let is_alive = (liveness != Health::Unknown).then_some(liveness == Health::Healthy);
         // A failure that counts has been reported already, by the call that asks for a hold.
         let has_failed = liveness == Health::Unhealthy && rule != Rule::Starting;
@@ -613,24 +613,18 @@ impl Gate {
     }
 
     fn ticket(&self, request: Request, work: Work, now: MonotonicMs) -> Ticket {
-        Ticket {
-            request,
-            work,
-            generation: self.generation.number,
-            issued_at: now,
-            was_busy: false,
-        }
+        Ticket { request, work, run: self.run.number, issued_at: now, was_busy: false }
     }
 }
 
 /// Questions about the state.
 impl Gate {
-    pub fn generation(&self) -> &Generation {
-        &self.generation
+    pub fn run(&self) -> &Run {
+        &self.run
     }
 
     pub fn is_latched(&self) -> bool {
-        self.generation.latched_at.is_some()
+        self.run.latched_at.is_some()
     }
 
     pub fn pause_at(&self, now: MonotonicMs) -> Option<&Override> {
@@ -641,14 +635,14 @@ impl Gate {
         self.drain.as_ref().filter(|active| now < active.until)
     }
 
-    /// The time since the generation began, less the time paused.
+    /// The time since the run began, less the time paused.
     pub fn age(&self, now: MonotonicMs) -> Duration {
         Duration::from_millis(self.age_ms(now))
     }
 
     /// How long since progress was last seen to move, less the time paused.
     pub fn quiet_for(&self, now: MonotonicMs) -> Duration {
-        self.age(now).saturating_sub(Duration::from_millis(self.generation.progress.changed_at_ms))
+        self.age(now).saturating_sub(Duration::from_millis(self.run.progress.changed_at_ms))
     }
 
     /// What answers this probe when it brings no command.
@@ -658,7 +652,7 @@ impl Gate {
             Probe::Readiness => true,
             Probe::Liveness => false,
         };
-        let is_replaced = follows_readiness && self.generation.readiness_is_command;
+        let is_replaced = follows_readiness && self.run.readiness_is_command;
         match self.policy.sources[probe] {
             Source::Checks(Probe::Liveness) | Source::None if is_replaced => Source::Command,
             source => source,
@@ -704,35 +698,35 @@ impl Gate {
         }
         if self.is_within_startup_period(now) {
             let period = Some(self.policy.startup.period);
-            let used = now.since(self.generation.latched_at?);
+            let used = now.since(self.run.latched_at?);
             return Some((Rule::StartupPeriod, less(period, used)));
         }
-        let (hold, left) = (self.generation.failing?.hold?, self.hold_left(now));
+        let (hold, left) = (self.run.failing?.hold?, self.hold_left(now));
         (left != Some(Duration::ZERO)).then_some((Rule::Held(hold), left))
     }
 
     /// The time until `max_hold` ends any hold of these failures. `None` if it never does.
     pub fn hold_left(&self, now: MonotonicMs) -> Option<Duration> {
-        let since = Duration::from_millis(self.generation.failing?.since_ms);
+        let since = Duration::from_millis(self.run.failing?.since_ms);
         Some(self.policy.holds.max?.saturating_sub(self.age(now).saturating_sub(since)))
     }
 
-    pub fn doubted_dependencies(&self) -> DependencySet {
-        self.doubted_dependencies.unwrap_or_default()
+    pub fn unverified_dependencies(&self) -> DependencySet {
+        self.unverified_dependencies.unwrap_or_default()
     }
 
     /// Whether a pass of liveness is to be followed by the checks of the dependencies.
-    fn has_unverified_dependencies(&self) -> bool {
-        self.policy.holds.dependency && self.doubted_dependencies != Some(0)
+    fn needs_verification(&self) -> bool {
+        self.policy.holds.dependency && self.unverified_dependencies != Some(0)
     }
 
     fn has_given_up_on_resident(&self, now: MonotonicMs) -> bool {
-        self.generation.failing.is_some_and(|failing| failing.hold == Some(Hold::ResidentLost))
+        self.run.failing.is_some_and(|failing| failing.hold == Some(Hold::ResidentLost))
             && self.hold_left(now) == Some(Duration::ZERO)
     }
 
     fn is_recovering(&self, now: MonotonicMs) -> bool {
-        self.generation.progress.fingerprint.is_some()
+        self.run.progress.fingerprint.is_some()
             && self.policy.limits.stall_timeout.is_some_and(|limit| self.quiet_for(now) < limit)
     }
 
@@ -761,23 +755,22 @@ impl Gate {
     /// pod is Ready, and once `max_hold` has passed it holds nobody any more.
     fn reports_boot(&self, now: MonotonicMs) -> bool {
         self.policy.holds.peers
-            && self.generation.number > 1
-            && !(self.is_latched() && self.generation.last_passed.readiness == Some(true))
+            && self.run.number > 1
+            && !(self.is_latched() && self.run.last_passed.readiness == Some(true))
             && !self.has_outlived(self.policy.holds.max, now)
     }
 
     fn has_started(&self) -> bool {
-        self.is_latched()
-            && (self.generation.startup_command_passed || !self.policy.startup.is_command)
+        self.is_latched() && (self.run.startup_command_passed || !self.policy.startup.is_command)
     }
 
     fn is_delayed(&self, now: MonotonicMs) -> bool {
-        !self.is_latched() && now.since(self.generation.started_at) < self.policy.startup.delay
+        !self.is_latched() && now.since(self.run.started_at) < self.policy.startup.delay
     }
 
     fn is_within_startup_period(&self, now: MonotonicMs) -> bool {
-        let Some(latched_at) = self.generation.latched_at else { return false };
-        self.generation.last_passed.liveness.is_none()
+        let Some(latched_at) = self.run.latched_at else { return false };
+        self.run.last_passed.liveness.is_none()
             && now.since(latched_at) < self.policy.startup.period
     }
 
@@ -788,12 +781,12 @@ impl Gate {
     /// The limit on idleness, if it applies to this boot. An app may really sleep through its boot,
     /// so the one that follows a restart for idleness gets its whole time.
     fn idle_limit(&self) -> Option<Duration> {
-        let applies = !self.is_latched() && !self.generation.idleness.is_second_try;
+        let applies = !self.is_latched() && !self.run.idleness.is_second_try;
         self.policy.limits.enforce_if_idle.filter(|_| applies)
     }
 
     fn is_idle(&self) -> bool {
-        self.idle_limit().is_some_and(|limit| self.generation.idleness.duration() >= limit)
+        self.idle_limit().is_some_and(|limit| self.run.idleness.duration() >= limit)
     }
 
     /// Whether the boot has lost its protection from liveness.
@@ -806,7 +799,7 @@ impl Gate {
 
     /// How long since the progress could last be read.
     fn blind_for(&self, now: MonotonicMs) -> Duration {
-        self.age(now).saturating_sub(Duration::from_millis(self.generation.progress.looked_at_ms))
+        self.age(now).saturating_sub(Duration::from_millis(self.run.progress.looked_at_ms))
     }
 
     fn has_outlived(&self, limit: Option<Duration>, now: MonotonicMs) -> bool {
@@ -819,23 +812,23 @@ impl Gate {
     }
 
     fn is_current(&self, ticket: Ticket) -> bool {
-        ticket.generation == self.generation.number
+        ticket.run == self.run.number
     }
 
     fn age_ms(&self, now: MonotonicMs) -> u64 {
-        now.ms_since(self.generation.started_at).saturating_sub(self.paused_ms_at(now))
+        now.ms_since(self.run.started_at).saturating_sub(self.paused_ms_at(now))
     }
 
     fn paused_ms_at(&self, now: MonotonicMs) -> u64 {
         let overlap = |active: &Override| {
-            now.min(active.until).ms_since(active.since.max(self.generation.started_at))
+            now.min(active.until).ms_since(active.since.max(self.run.started_at))
         };
-        self.generation.paused_ms.saturating_add(self.pause.as_ref().map_or(0, overlap))
+        self.run.paused_ms.saturating_add(self.pause.as_ref().map_or(0, overlap))
     }
 
     /// For the proof and the simulation, which plant faults.
     #[doc(hidden)]
-    pub fn generation_mut(&mut self) -> &mut Generation {
-        &mut self.generation
+    pub fn run_mut(&mut self) -> &mut Run {
+        &mut self.run
     }
 }

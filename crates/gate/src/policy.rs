@@ -64,7 +64,7 @@ impl LatchOn {
     }
 }
 
-/// Bounds on a boot, timed from the generation's start, less the time paused.
+/// Bounds on a boot, timed from the run's start, less the time paused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Limits {
     pub enforce_after: Option<Duration>,

@@ -31,7 +31,7 @@ impl Request {
 pub enum Step {
     Answer(Decision),
     /// Do this work, and call `finish` with what it found.
-    Run(Ticket),
+    Do(Ticket),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,8 +39,8 @@ pub struct Ticket {
     pub request: Request,
     pub work: Work,
     /// The kubelet keeps probing the old process through a restart, so a result counts only for
-    /// the generation that it was begun in.
-    pub generation: u64,
+    /// the run that it was begun in.
+    pub run: u64,
     pub issued_at: MonotonicMs,
     /// The checks that came before this work timed out while the app was working.
     pub(super) was_busy: bool,
@@ -48,11 +48,11 @@ pub struct Ticket {
 
 impl Ticket {
     /// The ticket of a wrapped command, whose result comes back from another process.
-    pub fn for_command(probe: Probe, generation: u64, issued_at: MonotonicMs) -> Self {
+    pub fn for_command(probe: Probe, run: u64, issued_at: MonotonicMs) -> Self {
         Self {
             request: Request::by_command(probe),
             work: Work::Command,
-            generation,
+            run,
             issued_at,
             was_busy: false,
         }

@@ -41,10 +41,10 @@ fn drive(
     loop {
         step = match step {
             Step::Answer(decision) => return (decision.status, decision.rule),
-            Step::Run(ticket) if ticket.work == Work::Progress => {
+            Step::Do(ticket) if ticket.work == Work::Progress => {
                 gate.finish(ticket, WorkResult::Progress(fingerprint), at(now))
             }
-            Step::Run(ticket) => gate.finish(ticket, finding, at(now)),
+            Step::Do(ticket) => gate.finish(ticket, finding, at(now)),
         };
     }
 }
@@ -105,7 +105,7 @@ fn one_name_resets_once() {
     assert!(!gate.reset(Some("a"), at(3)));
     assert!(gate.is_latched());
     assert!(gate.reset(Some("b"), at(4)));
-    assert_eq!(gate.generation().number, 2);
+    assert_eq!(gate.run().number, 2);
 }
 
 #[test]
@@ -156,7 +156,7 @@ fn a_boot_that_keeps_moving_is_never_stalled_however_rarely_we_look() {
 fn an_answer_that_comes_and_goes_is_not_progress_and_a_fault_of_ours_is_no_stall() {
     let mut gate = limited(Limits { stall_timeout: Some(secs(5)), ..Limits::default() });
     assert_eq!(look(&mut gate, Some(7), 10), STARTING);
-    let Step::Run(ticket) = gate.begin(Request::by_checks(Liveness), at(15)) else { panic!() };
+    let Step::Do(ticket) = gate.begin(Request::by_checks(Liveness), at(15)) else { panic!() };
     let blind = gate.finish(ticket, WorkResult::Unknown, at(15));
     assert_eq!(drive(&mut gate, blind, Failed, None, 15), STARTING);
     assert_eq!([None, Some(7)].map(|seen| look(&mut gate, seen, 16).1), [Rule::Stalled; 2]);
@@ -296,7 +296,7 @@ fn holding() -> Gate {
 /// A liveness probe whose checks, dependencies and progress give these, in that order.
 fn fail(gate: &mut Gate, found: (WorkResult, WorkResult, u64), now: u64) -> (Status, Rule) {
     let mut step = gate.begin(Request::by_checks(Liveness), at(now));
-    while let Step::Run(ticket) = step {
+    while let Step::Do(ticket) = step {
         let findings = match ticket.work {
             Work::Dependencies => WorkResult::Dependencies {
                 up: (found.1 == Passed).into(),
@@ -364,7 +364,7 @@ fn a_startup_check_renews_the_hold_of_a_lost_resident_only_while_the_boot_is_pro
 fn progress_that_changed_long_before_the_failure_is_no_recovery() {
     let mut gate = holding();
     let passing = gate.begin(Request::by_checks(Liveness), at(5));
-    let Step::Run(ticket) = passing else { panic!() };
+    let Step::Do(ticket) = passing else { panic!() };
     let Step::Answer(decision) = gate.finish(ticket, Passed, at(5)) else { panic!() };
     gate.finish(decision.background[1].unwrap(), WorkResult::Progress(Some(7)), at(5));
     assert_eq!(fail(&mut gate.clone(), (FAILED, Passed, 7), 14), held(Hold::Recovering));
@@ -377,7 +377,7 @@ fn a_caller_with_no_time_for_the_dependency_gets_its_last_answer() {
     for (last, answer) in [(Failed, held(Hold::DependencyDown)), (Passed, FAILS)] {
         let mut gate = holding();
         fail(&mut gate, (FAILED, last, 0), 2);
-        let Step::Run(ticket) = gate.begin(Request::by_checks(Liveness), at(3)) else { panic!() };
+        let Step::Do(ticket) = gate.begin(Request::by_checks(Liveness), at(3)) else { panic!() };
         let Step::Answer(decision) = gate.finish_now(ticket, FAILED, at(3)) else { panic!() };
         assert_eq!((decision.status, decision.rule), answer);
     }
@@ -393,7 +393,7 @@ fn with_latch_on_live_only_liveness_sets_the_latch() {
         assert!(!gate.is_latched());
         let request = Request { has_command, ..Request::by_checks(Liveness) };
         let ticket = match gate.begin(request, at(2)) {
-            Step::Run(ticket) => ticket,
+            Step::Do(ticket) => ticket,
             Step::Answer(decision) => decision.background[0].unwrap(),
         };
         gate.finish(ticket, Passed, at(2));
@@ -412,7 +412,7 @@ fn background(
     let mut step = gate.begin(Request::by_checks(probe), at(now));
     loop {
         match step {
-            Step::Run(ticket) => step = gate.finish(ticket, finding, at(now)),
+            Step::Do(ticket) => step = gate.finish(ticket, finding, at(now)),
             Step::Answer(decision) => {
                 return decision.background.into_iter().flatten().find(|it| it.work == work);
             }
@@ -430,8 +430,8 @@ fn a_dependency_that_is_down_while_the_app_is_healthy_grants_no_hold_until_it_is
     };
     let is_held = |gate: &Gate, down: u64| {
         let (mut gate, up) = (gate.clone(), 0b11 & !down);
-        let Step::Run(checks) = gate.begin(Request::by_checks(Liveness), at(3)) else { panic!() };
-        let Step::Run(hold) = gate.finish(checks, FAILED, at(3)) else { panic!() };
+        let Step::Do(checks) = gate.begin(Request::by_checks(Liveness), at(3)) else { panic!() };
+        let Step::Do(hold) = gate.finish(checks, FAILED, at(3)) else { panic!() };
         let step = gate.finish(hold, WorkResult::Dependencies { up, down }, at(3));
         drive(&mut gate, step, Failed, None, 3) == held(Hold::DependencyDown)
     };
@@ -471,7 +471,7 @@ fn a_boot_is_reported_to_the_peers_after_a_restart_until_it_is_ready_or_no_hold_
     assert!(!reports(gate, Liveness, Passed, Some(true), 6));
 
     let gate = &mut with_peers(2);
-    let Step::Run(command) = gate.begin(Request::by_command(Liveness), at(1)) else { panic!() };
+    let Step::Do(command) = gate.begin(Request::by_command(Liveness), at(1)) else { panic!() };
     let Step::Answer(decision) = gate.finish(command, Passed, at(1)) else { panic!() };
     let mut works = decision.background.into_iter().flatten().map(|it| it.work);
     assert!(works.any(|it| it == Work::ReportBoot { is_alive: Some(true) }));
@@ -492,7 +492,7 @@ fn a_hold_that_the_controller_has_granted_outlasts_a_minute_without_an_answer() 
         (120, refused, false),
         (130, Unknown, false),
     ] {
-        let Step::Run(checks) = gate.begin(Request::by_checks(Liveness), at(now)) else { panic!() };
+        let Step::Do(checks) = gate.begin(Request::by_checks(Liveness), at(now)) else { panic!() };
         let step = gate.finish(checks, Failed, at(now));
         assert_eq!(
             drive(gate, step, answer, None, now) == held(Hold::PeersFailing),

@@ -21,8 +21,8 @@ pub use self::{
         decision::Decision,
         json::{Get, items, value_at},
         mesh::is_proxy,
+        original::CONFIG_VARIABLE,
         probe::Timing,
-        record::CONFIG_VARIABLE,
         repair::{Refit, keep_injected, restore_restart_policy},
         settings::{
             ANNOTATION_PREFIX, ContainerSettings, IGNORED_ANNOTATION, InjectSettings, OPT_IN,

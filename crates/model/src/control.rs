@@ -123,14 +123,14 @@ pub struct ExecResult {
     /// The plain words of the whole command, if it has printed nothing.
     #[serde(default)]
     pub silent_command: Option<String>,
-    pub ending: Ending,
+    pub ending: Exit,
     pub output: String,
     pub duration_ms: u64,
 }
 
 impl ExecResult {
     /// For a task that is no command, or whose command was never run.
-    pub fn bare(ending: Ending, output: String) -> Self {
+    pub fn bare(ending: Exit, output: String) -> Self {
         Self {
             generation: 0,
             program: String::new(),
@@ -144,7 +144,7 @@ impl ExecResult {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Ending {
+pub enum Exit {
     Exited(i32),
     Signalled(i32),
     TimedOut {

@@ -19,7 +19,7 @@ static DROPPED_LINES: AtomicU64 = AtomicU64::new(0);
 pub struct LogFlags {
     /// The form of the log, which has a line for each change of state
     #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
-    log_format: Format,
+    log_format: LogFormat,
     #[command(flatten)]
     level: LevelFlag,
 }
@@ -32,7 +32,7 @@ pub struct LevelFlag {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Format {
+pub enum LogFormat {
     Text,
     Json,
 }
@@ -44,7 +44,7 @@ impl LogFlags {
 }
 
 impl LevelFlag {
-    pub fn install(&self, format: Format) {
+    pub fn install(&self, format: LogFormat) {
         // Below info, our libraries would log headers.
         let filter = Targets::new()
             .with_default(self.log_level.min(LevelFilter::INFO))
@@ -53,15 +53,15 @@ impl LevelFlag {
             tracing_subscriber::fmt::layer().with_writer(move || Stderr(format)).with_target(false);
         let log = tracing_subscriber::registry().with(filter);
         match format {
-            Format::Text => log.with(lines).try_init(),
-            Format::Json => log.with(lines.json().flatten_event(true)).try_init(),
+            LogFormat::Text => log.with(lines).try_init(),
+            LogFormat::Json => log.with(lines.json().flatten_event(true)).try_init(),
         }
         .ok();
     }
 }
 
 /// Drops lines while nobody reads them. To block would stop our one thread, and fail the probes.
-struct Stderr(Format);
+struct Stderr(LogFormat);
 
 impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
@@ -70,8 +70,8 @@ impl Write for Stderr {
             let message =
                 format!("{dropped} log lines were dropped, because nothing was reading them");
             match self.0 {
-                Format::Text => format!("{message}\n"),
-                Format::Json => {
+                LogFormat::Text => format!("{message}\n"),
+                LogFormat::Json => {
                     format!("{}\n", serde_json::json!({"level": "WARN", "message": message}))
                 }
             }

@@ -79,25 +79,25 @@ pub struct OutputFlags {
     json: bool,
     /// As for kubectl. json is the same as --json, and wide adds each container's limits and holds to the table
     #[arg(short, long, value_enum, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<OutputFormat>,
     /// Print again every second, or every two with a target
     #[arg(short, long)]
     pub watch: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
+enum OutputFormat {
     Json,
     Wide,
 }
 
 impl OutputFlags {
     pub fn is_json(&self) -> bool {
-        self.json || self.output == Some(Format::Json)
+        self.json || self.output == Some(OutputFormat::Json)
     }
 
     pub fn is_wide(&self) -> bool {
-        self.output == Some(Format::Wide)
+        self.output == Some(OutputFormat::Wide)
     }
 
     pub fn draw(&self, screen: &str) -> Result<(), CliError> {

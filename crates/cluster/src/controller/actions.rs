@@ -20,13 +20,13 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{
-    back_out::Owner,
+    back_out::OwnerState,
     reference::{PodVersion, Reference, WorkloadId},
 };
 use crate::{
     api_server::{self, ApiError, FIELD_MANAGER, call, kind},
     pod::{self, LivePod},
-    report::{self, Mark, MarkState, Report, ReportStatus},
+    report::{self, BackOut, BackOutState, Report, ReportStatus},
     time,
     webhook::Injector,
 };
@@ -91,10 +91,12 @@ impl Actions {
         Ok(object.filter(is_alive).map(api_server::untyped))
     }
 
-    pub(crate) async fn look_up(&self, reference: &Reference) -> Result<Owner, ApiError> {
-        let Some(object) = self.get_owner(reference).await? else { return Ok(Owner::default()) };
+    pub(crate) async fn look_up(&self, reference: &Reference) -> Result<OwnerState, ApiError> {
+        let Some(object) = self.get_owner(reference).await? else {
+            return Ok(OwnerState::default());
+        };
         let (has, wants) = view::of::<OwnerObject>(&object).pods();
-        let mut owner = Owner { is_active: wants > 0, lacks_injected_pod: None };
+        let mut owner = OwnerState { is_active: wants > 0, lacks_injected_pod: None };
         let pod = next_pod(&object, reference);
         if has < wants && self.reaches_webhook(&pod, &reference.namespace).await? {
             let revision = self.injector.would_inject(&pod, &reference.namespace)?;
@@ -144,19 +146,19 @@ impl Actions {
         }
     }
 
-    /// Records the mark on the workload, where `kubectl describe` shows it. That is the `subject`, or
+    /// Records the back-out on the workload, where `kubectl describe` shows it. That is the `subject`, or
     /// the Deployment or CronJob above it.
     pub(crate) async fn record_event(
         &self,
         workload: &WorkloadId,
-        mark: &Mark,
+        back_out: &BackOut,
         mut subject: Reference,
     ) -> Result<(), ApiError> {
-        let reason = match mark.state {
-            MarkState::BackedOut => "SidecarBackedOut",
-            MarkState::Reported => "SidecarBlocksStart",
+        let reason = match back_out.state {
+            BackOutState::BackedOut => "SidecarBackedOut",
+            BackOutState::Reported => "SidecarBlocksStart",
             // A suspicion is no reason to call anybody.
-            MarkState::Testing | MarkState::Withdrawn | MarkState::Lapsed => return Ok(()),
+            BackOutState::Testing | BackOutState::Withdrawn | BackOutState::Lapsed => return Ok(()),
         };
         if let Some(object) = self.get_owner(&subject).await?
             && let Some(above) = view::of::<LivePod>(&object).metadata.owner()
@@ -165,12 +167,12 @@ impl Actions {
             subject = Reference::to(above, &subject.namespace);
         }
         let (kind, now) = (kind::<Event>(), time::timestamp(time::now()));
-        let name = format!("readylatch.{}", pod::hash(&format!("{}{mark:?}", subject.uid)));
+        let name = format!("readylatch.{}", pod::hash(&format!("{}{back_out:?}", subject.uid)));
         let event = DynamicObject::new(&name, &kind).data(json!({
             "involvedObject": subject,
             "type": "Warning",
             "reason": reason,
-            "message": mark.explain(&workload.report),
+            "message": back_out.explain(&workload.report),
             "source": {"component": "readylatch-controller"},
             "count": 1,
             "firstTimestamp": now,

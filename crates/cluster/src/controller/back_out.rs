@@ -1,7 +1,7 @@
 //! Decides which suspicions have lasted long enough for a `trial`, and which pod to delete. There is no
 //! I/O here, and time is passed in.
 //!
-//! First the workload's report gets a mark, which the webhook obeys. Only when that mark has come back
+//! First the workload's report gets a back-out, which the webhook obeys. Only when that back-out has come back
 //! through the watch is a pod deleted, so that its owner makes one of the other kind. What has to last is
 //! in the report, so a restart costs only some waiting.
 
@@ -12,20 +12,20 @@ use std::{
 
 use super::{
     events::{Event, PodEvents, Refusal},
-    evidence::TrackedPod,
     reference::{Reference, WorkloadId},
-    step::{Action, CALL_INTERVAL, NewMarks, RecentCalls, Snapshot},
+    step::{Action, CALL_INTERVAL, NewBackOuts, RecentCalls, Snapshot},
     stuck,
-    trial::{Case, Finding, Witness},
+    tracked_pod::TrackedPod,
+    trial::{Suspicion, Trial, Witness},
 };
-use crate::{report::MarkState, time::UnixTime};
+use crate::{report::BackOutState, time::UnixTime};
 
 /// How long a fault has to last. The kubelet and the workload controllers try at least twice in it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 pub(crate) const DELETE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long we wait after writing a mark, so that the watch brings it to every replica of the webhook.
+/// How long we wait after writing a back-out, so that the watch brings it to every replica of the webhook.
 const SPREAD_TIME: Duration = Duration::from_secs(4);
-/// A pod of the wrong kind that was made this long after the mark shows that the webhook does not obey it.
+/// A pod of the wrong kind that was made this long after the back-out shows that the webhook does not obey it.
 /// Its replacement would be the same, so it is not deleted. A webhook that is merely behind has turned
 /// unready by then.
 const MAX_WEBHOOK_LAG: Duration = Duration::from_secs(60);
@@ -34,50 +34,50 @@ const NEWS: Duration = Duration::from_secs(60);
 
 /// A pod's controller, as the API server had it when we asked.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Owner {
+pub(crate) struct OwnerState {
     /// It exists, is not being deleted, and wants pods.
     pub is_active: bool,
     /// The pod that it lacks, if the webhook would inject that: its workload and its revision.
     pub lacks_injected_pod: Option<(WorkloadId, String)>,
 }
 
-pub(crate) struct BackOut {
+pub(crate) struct BackOutPlanner {
     /// If not, we only report.
     is_enabled: bool,
     /// By the key of a pod that is stuck or of an owner that is refused, since when it has been so.
     suspected_since: HashMap<String, UnixTime>,
     /// By key, each with the time of the answer.
-    owners: HashMap<String, (UnixTime, Owner)>,
+    owners: HashMap<String, (UnixTime, OwnerState)>,
     pub calls: RecentCalls,
     started_at: UnixTime,
     deleted_at: UnixTime,
 }
 
-type Cases<'a> = BTreeMap<WorkloadId, Case<'a>>;
+type Trials<'a> = BTreeMap<WorkloadId, Trial<'a>>;
 
-impl BackOut {
+impl BackOutPlanner {
     pub(crate) fn new(is_enabled: bool, now: UnixTime) -> Self {
         let (suspected_since, owners, calls) = Default::default();
         Self { is_enabled, suspected_since, owners, calls, started_at: now, deleted_at: now }
     }
 
-    pub(crate) fn learn(&mut self, reference: &Reference, owner: Owner, now: UnixTime) {
+    pub(crate) fn learn(&mut self, reference: &Reference, owner: OwnerState, now: UnixTime) {
         self.owners.insert(reference.key(), (now, owner));
     }
 
-    /// Returns the calls to make, and the marks that should change. It gives those again at each step,
+    /// Returns the calls to make, and the back-outs that should change. It gives those again at each step,
     /// until the reports have them.
     pub(crate) fn step(
         &mut self,
         snapshot: Snapshot,
         now: UnixTime,
-    ) -> (Vec<Action>, BTreeMap<WorkloadId, NewMarks>) {
+    ) -> (Vec<Action>, BTreeMap<WorkloadId, NewBackOuts>) {
         self.calls.begin_step(now);
-        let (cases, mut actions) = self.gather(snapshot, now);
-        actions.extend(self.choose_pod(&cases, snapshot, now));
-        let changes = cases.into_iter().filter_map(|(workload, case)| {
-            let found = snapshot.marks_of(&workload);
-            let (marks, witness) = case.next_marks(found, self.is_enabled, now);
+        let (trials, mut actions) = self.gather(snapshot, now);
+        actions.extend(self.choose_pod(&trials, snapshot, now));
+        let changes = trials.into_iter().filter_map(|(workload, trial)| {
+            let found = snapshot.back_outs_of(&workload);
+            let (back_outs, witness) = trial.next_back_outs(found, self.is_enabled, now);
             let (pod, subject) = match witness {
                 Some(Witness::Pod(it)) => {
                     (Some(it.version()), Some(it.owner.as_ref().unwrap_or(&it.reference).clone()))
@@ -85,15 +85,16 @@ impl BackOut {
                 Some(Witness::RefusedOwner(owner)) => (None, Some(owner.clone())),
                 None => (None, None),
             };
-            let is_change = marks != found;
-            is_change.then(|| (workload, NewMarks { found: found.into(), marks, pod, subject }))
+            let is_change = back_outs != found;
+            is_change
+                .then(|| (workload, NewBackOuts { found: found.into(), back_outs, pod, subject }))
         });
         (actions, changes.collect())
     }
 
-    /// The workloads that have a mark or may need one, and the look-ups that it takes to know more.
-    fn gather<'a>(&mut self, snapshot: Snapshot<'a>, now: UnixTime) -> (Cases<'a>, Vec<Action>) {
-        let (mut cases, mut look_ups) = (Cases::new(), Vec::new());
+    /// The workloads that have a back-out or may need one, and the look-ups that it takes to know more.
+    fn gather<'a>(&mut self, snapshot: Snapshot<'a>, now: UnixTime) -> (Trials<'a>, Vec<Action>) {
+        let (mut trials, mut look_ups) = (Trials::new(), Vec::new());
         let (events, no_events) = (snapshot.events_by_pod(), PodEvents::default());
         let (earlier, mut suspected_since) =
             (std::mem::take(&mut self.suspected_since), HashMap::new());
@@ -107,15 +108,15 @@ impl BackOut {
             let events = events.get(&*pod.reference.key()).unwrap_or(&no_events);
             if !pod.is_injected {
                 if pod.is_killed_in_its_boot(events) {
-                    cases.entry(pod.workload.clone()).or_default().killed.push(pod);
+                    trials.entry(pod.workload.clone()).or_default().killed.push(pod);
                 }
             // An eviction has done its harm already, so there is nothing to wait for.
             } else if let Some((fault, seen_at)) = stuck::suspicion(pod, events, now)
                 && (has_lasted(pod.reference.key(), seen_at) || pod.has_ended)
             {
                 let (revision, witness) = (revision.clone(), Witness::Pod(pod));
-                let finding = Finding { revision, fault, seen_at, witness };
-                cases.entry(pod.workload.clone()).or_default().findings.push(finding);
+                let suspicion = Suspicion { revision, fault, seen_at, witness };
+                trials.entry(pod.workload.clone()).or_default().suspicions.push(suspicion);
             }
         }
         for Refusal { owner, fault, at } in current_refusals(snapshot) {
@@ -126,38 +127,41 @@ impl BackOut {
                 continue;
             }
             match (self.fresh_owner(owner, now), self.owners.get(&owner.key())) {
-                (Some(Owner { lacks_injected_pod: Some((workload, revision)), .. }), _) => {
+                (Some(OwnerState { lacks_injected_pod: Some((workload, revision)), .. }), _) => {
                     let (revision, witness) = (revision.clone(), Witness::RefusedOwner(owner));
-                    let finding = Finding { revision, fault: fault.clone(), seen_at: *at, witness };
-                    cases.entry(workload.clone()).or_default().findings.push(finding);
+                    let suspicion =
+                        Suspicion { revision, fault: fault.clone(), seen_at: *at, witness };
+                    trials.entry(workload.clone()).or_default().suspicions.push(suspicion);
                 }
                 // There is no need to ask again until it is refused again.
-                (_, Some((asked_at, Owner { lacks_injected_pod: None, .. }))) if asked_at > at => {}
+                (_, Some((asked_at, OwnerState { lacks_injected_pod: None, .. })))
+                    if asked_at > at => {}
                 _ => look_ups.extend(self.look_up(owner)),
             }
         }
         self.owners
             .retain(|key, (at, _)| now < *at + CALL_INTERVAL || suspected_since.contains_key(key));
         self.suspected_since = suspected_since;
-        for (key, report) in snapshot.reports.iter().filter(|(_, it)| !it.marks.is_empty()) {
-            cases.entry(WorkloadId::of_report(key, report)).or_default();
+        for (key, report) in snapshot.reports.iter().filter(|(_, it)| !it.back_outs.is_empty()) {
+            trials.entry(WorkloadId::of_report(key, report)).or_default();
         }
         for pod in snapshot.pods.values() {
-            cases.get_mut(&pod.workload).into_iter().for_each(|case| case.pods.push(pod));
+            trials.get_mut(&pod.workload).into_iter().for_each(|trial| trial.pods.push(pod));
         }
-        (cases, look_ups)
+        (trials, look_ups)
     }
 
     /// Deletes one pod, or asks for the owner of one. These conditions are all that permit a deletion.
-    fn choose_pod(&mut self, cases: &Cases, snapshot: Snapshot, now: UnixTime) -> Option<Action> {
+    fn choose_pod(&mut self, trials: &Trials, snapshot: Snapshot, now: UnixTime) -> Option<Action> {
         if !self.is_enabled || now < self.deleted_at + DELETE_INTERVAL {
             return None;
         }
-        let stuck = cases.values().flat_map(|it| &it.findings).filter_map(|it| match it.witness {
-            Witness::Pod(pod) => Some(pod),
-            Witness::RefusedOwner(_) => None,
-        });
-        let killed = cases.values().flat_map(|it| &it.killed).copied();
+        let stuck =
+            trials.values().flat_map(|it| &it.suspicions).filter_map(|it| match it.witness {
+                Witness::Pod(pod) => Some(pod),
+                Witness::RefusedOwner(_) => None,
+            });
+        let killed = trials.values().flat_map(|it| &it.killed).copied();
         let mut candidates = Vec::from_iter(stuck.chain(killed).filter_map(|pod| {
             let owner = pod.owner.as_ref()?;
             let may_go = pod.has_nothing_to_lose() && would_differ(pod, snapshot, now);
@@ -175,7 +179,7 @@ impl BackOut {
         candidates.into_iter().find_map(|(_, owner)| self.look_up(owner))
     }
 
-    fn fresh_owner(&self, owner: &Reference, now: UnixTime) -> Option<&Owner> {
+    fn fresh_owner(&self, owner: &Reference, now: UnixTime) -> Option<&OwnerState> {
         let (at, owner) = self.owners.get(&owner.key())?;
         (now < *at + CALL_INTERVAL).then_some(owner)
     }
@@ -187,15 +191,17 @@ impl BackOut {
 
 /// Whether the webhook would give the sidecar to this pod's replacement if the pod lacks it, or the reverse.
 fn would_differ(pod: &TrackedPod, snapshot: Snapshot, now: UnixTime) -> bool {
-    let mut marks = snapshot.marks_of(&pod.workload).iter();
-    let Some(mark) = marks.find(|it| pod.revision.as_ref() == Some(&it.revision)) else {
+    let mut back_outs = snapshot.back_outs_of(&pod.workload).iter();
+    let Some(back_out) = back_outs.find(|it| pod.revision.as_ref() == Some(&it.revision)) else {
         return !pod.is_injected;
     };
     let differs = match pod.is_injected {
-        true => mark.keeps_sidecar_out(now),
-        false => mark.state == MarkState::Withdrawn,
+        true => back_out.keeps_sidecar_out(now),
+        false => back_out.state == BackOutState::Withdrawn,
     };
-    differs && now >= mark.time() + SPREAD_TIME && pod.created_at <= mark.time() + MAX_WEBHOOK_LAG
+    differs
+        && now >= back_out.time() + SPREAD_TIME
+        && pod.created_at <= back_out.time() + MAX_WEBHOOK_LAG
 }
 
 /// The last refusal of each owner. An event stays for an hour, but a later pod shows that they have ended.

@@ -35,7 +35,7 @@ pub(crate) struct Replica<'a> {
 
 /// The timing of a container's probes, which tells how soon a failing replica would call us.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Pace {
+pub(crate) struct ProbeTiming {
     pub liveness: Timing,
     pub grace: Duration,
     /// From a start until the sidecar would call about a failure, if the app were Ready at once.
@@ -44,7 +44,7 @@ pub(crate) struct Pace {
     pub startup_period: Duration,
 }
 
-impl Pace {
+impl ProbeTiming {
     /// The longest time between two calls of a replica that goes on failing.
     fn interval(&self) -> Duration {
         let Timing { period, timeout, .. } = self.liveness;
@@ -77,7 +77,7 @@ pub(crate) struct Group {
 struct Member {
     name: String,
     run: u64,
-    pace: Pace,
+    timing: ProbeTiming,
     /// The first call and the last.
     failed: [UnixTime; 2],
     calls: u64,
@@ -110,11 +110,11 @@ impl Canary {
 }
 
 impl Member {
-    fn new(name: &str, run: u64, pace: Pace, now: UnixTime) -> Self {
+    fn new(name: &str, run: u64, timing: ProbeTiming, now: UnixTime) -> Self {
         Self {
             name: name.into(),
             run,
-            pace,
+            timing,
             failed: [now; 2],
             calls: 1,
             unbroken_since: now,
@@ -125,22 +125,22 @@ impl Member {
     }
 
     fn is_silent(&self, intervals: u32, now: UnixTime) -> bool {
-        now > self.failed[1] + intervals * self.pace.interval()
+        now > self.failed[1] + intervals * self.timing.interval()
     }
 
     /// After a pause in an outage, the canary is well until its next probe. This is true only once that
     /// probe would have come.
     fn keeps_failing(&self, now: UnixTime) -> bool {
-        !self.is_silent(1, now) && self.failed[1] >= self.unbroken_since + self.pace.interval()
+        !self.is_silent(1, now) && self.failed[1] >= self.unbroken_since + self.timing.interval()
     }
 
     fn unheld_probes(&self) -> u64 {
-        self.unheld.map_or(0, |span| self.pace.probes(span))
+        self.unheld.map_or(0, |span| self.timing.probes(span))
     }
 
     /// The kubelet has had enough failures to restart it.
     fn is_doomed(&self) -> bool {
-        self.unheld_probes() >= self.pace.liveness.threshold
+        self.unheld_probes() >= self.timing.liveness.threshold
     }
 }
 
@@ -149,12 +149,12 @@ impl Group {
     pub(crate) fn report(
         &mut self,
         caller: Replica,
-        pace: Pace,
+        timing: ProbeTiming,
         replicas: &[Replica],
         now: UnixTime,
     ) -> Verdict {
         self.end_if_silent(now);
-        self.note_failure(caller, pace, now);
+        self.note_failure(caller, timing, now);
         if self.outcome(replicas, now) == Some(Outcome::Cured) {
             self.release();
         }
@@ -202,7 +202,7 @@ impl Group {
         caller: Replica,
         canary: &Replica,
         run: u64,
-        pace: Pace,
+        timing: ProbeTiming,
         now: UnixTime,
     ) {
         self.end_if_silent(now);
@@ -211,8 +211,9 @@ impl Group {
             return;
         }
         let member = self.members.entry(canary.uid.into());
-        member.or_insert_with(|| Member::new(canary.name, run, pace, now));
-        self.canary = Some(Canary { settled_at: now + 2 * pace.interval(), ..Canary::new(canary) });
+        member.or_insert_with(|| Member::new(canary.name, run, timing, now));
+        self.canary =
+            Some(Canary { settled_at: now + 2 * timing.interval(), ..Canary::new(canary) });
     }
 
     /// `caller` is still in its boot, although its pod may be Ready.
@@ -233,7 +234,7 @@ impl Group {
         }
     }
 
-    fn note_failure(&mut self, caller: Replica, pace: Pace, now: UnixTime) {
+    fn note_failure(&mut self, caller: Replica, timing: ProbeTiming, now: UnixTime) {
         let earlier = self.members.get_mut(caller.uid);
         if let Some(canary) = self.canary.as_mut().filter(|it| it.uid == caller.uid) {
             canary.has_failed_again |= earlier.as_ref().is_some_and(|it| it.run != caller.run);
@@ -247,7 +248,7 @@ impl Group {
                 (member.failed[1], member.calls) = (now, member.calls + 1);
             }
             None => {
-                let member = Member::new(caller.name, caller.run, pace, now);
+                let member = Member::new(caller.name, caller.run, timing, now);
                 self.members.insert(caller.uid.into(), member);
             }
         }
@@ -276,7 +277,7 @@ impl Group {
             let (member, is_caller) = (self.members.get(replica.uid)?, replica.uid == caller.uid);
             let probes = match member.unheld {
                 _ if !is_caller => member.unheld_probes(),
-                unheld => member.pace.probes([unheld.map_or(now, |[first, _]| first), now]),
+                unheld => member.timing.probes([unheld.map_or(now, |[first, _]| first), now]),
             };
             (!member.is_silent(1, now))
                 .then_some(((member.is_doomed(), probes, is_caller), replica))
@@ -290,7 +291,7 @@ impl Group {
         let canary = self.canary.as_ref()?;
         let (replica, member) =
             (replicas.iter().find(|it| it.uid == canary.uid)?, self.members.get(&canary.uid)?);
-        let Pace { liveness, grace, first_call, startup_period } = member.pace;
+        let ProbeTiming { liveness, grace, first_call, startup_period } = member.timing;
         if replica.run == member.run {
             // The kubelet sends no liveness probe to a container that it is stopping. It may have counted
             // failures before we took over.
@@ -302,7 +303,7 @@ impl Group {
                 if canary.has_failed_again { Outcome::FailedAgain } else { Outcome::Restarting };
             return is_on_its_way.then_some(outcome);
         }
-        let (interval, Some(started_at)) = (member.pace.interval(), replica.started_at) else {
+        let (interval, Some(started_at)) = (member.timing.interval(), replica.started_at) else {
             return Some(Outcome::NotReady);
         };
         let alive =
@@ -348,14 +349,14 @@ impl Group {
         self.members.retain(|uid, member| {
             let Some(replica) = find(&member.name).filter(|it| it.uid == uid) else { return false };
             let is_out = |canary: &Canary| canary.uid == *uid || replica.ready_at.is_none();
-            if now <= member.failed[1] + member.pace.aftermath()
+            if now <= member.failed[1] + member.timing.aftermath()
                 || self.canary.as_ref().is_some_and(is_out)
             {
                 return true;
             }
             // Probes that time out come less often than their period, so a count that went by the time alone would be too high.
-            let was_due = member.calls.min(member.pace.probes(member.failed))
-                >= member.pace.liveness.threshold;
+            let was_due = member.calls.min(member.timing.probes(member.failed))
+                >= member.timing.liveness.threshold;
             spared += u64::from(
                 member.was_held
                     && was_due

@@ -15,7 +15,7 @@ use model::{
 };
 
 use super::{
-    events::{Killing, Motive, PodEvents, ProbeFailure},
+    events::{KillReason, Killing, PodEvents, ProbeFailure},
     runs::{Restart, Run, Subject},
 };
 use crate::{
@@ -32,7 +32,7 @@ const EVENTS_KEPT_FOR: Duration = Duration::from_secs(1800);
 const EVENT_BURST: u64 = 25;
 const SLOW_SHARE: f64 = 0.7;
 
-pub(crate) struct Inquiry<'a> {
+pub(crate) struct Diagnoser<'a> {
     pub subject: &'a Subject,
     pub events: &'a PodEvents<'a>,
     /// The setting `detail` is `cause`, so none of the app's text may be kept.
@@ -40,7 +40,7 @@ pub(crate) struct Inquiry<'a> {
     pub now: UnixTime,
 }
 
-impl Inquiry<'_> {
+impl Diagnoser<'_> {
     pub(crate) fn restart(&self, Restart { numbers, run, between, .. }: &Restart) -> Restarts {
         let (Ending { cause, exit_code, message }, facts) = match &run.ending {
             Some(termination) => self.ending(run, termination),
@@ -73,7 +73,7 @@ impl Inquiry<'_> {
         }
         let killing = self.killing(run);
         // The kubelet's event settles what a sidecar that was not told the threshold could not.
-        if let Some((_, Motive::Probe(Probe::Liveness))) = killing {
+        if let Some((_, KillReason::Probe(Probe::Liveness))) = killing {
             termination.message = termination.message.replace(ending::AS_CONTEXT, "");
         }
         let of_status = Ending::of(&Observed::default(), Some(&termination));
@@ -84,10 +84,10 @@ impl Inquiry<'_> {
             message: format!("{why}; exit code {}", termination.exit_code),
             ..of_status
         };
-        let (ending, symptom) = match (of_status.cause, killing.map(|(_, motive)| motive)) {
+        let (ending, symptom) = match (of_status.cause, killing.map(|(_, reason)| reason)) {
             (EndCause::OomKilled, _) => (of_status, None),
             (EndCause::Liveness | EndCause::Startup, _) => (of_status, tags.symptom),
-            (_, Some(Motive::Probe(probe))) => {
+            (_, Some(KillReason::Probe(probe))) => {
                 let output = self.last_failure(run, probe, killed_at).map(|it| &*it.output);
                 let failed_probe =
                     Some(FailedProbe { probe, count: None, first: None, last: self.shown(output) });
@@ -98,7 +98,9 @@ impl Inquiry<'_> {
                 // Where the probe asks the sidecar, the kubelet's words are not about the app.
                 (ending, output.filter(|_| setup.gate.is_none()).and_then(kubelets_symptom))
             }
-            (_, motive) if motive == Some(Motive::FailedHook) || run.is_hook_at_fault.is_some() => {
+            (_, reason)
+                if reason == Some(KillReason::FailedHook) || run.is_hook_at_fault.is_some() =>
+            {
                 // A hook also fails if the app has exited before it could run.
                 let ending = match (run.is_hook_at_fault, termination.exit_code) {
                     (Some(true), _) | (_, 137 | 143) => {
@@ -148,14 +150,14 @@ impl Inquiry<'_> {
 
     /// When and why the kubelet set out to stop this run. A probe's kill in the very second of its start
     /// is that of the run before.
-    fn killing(&self, run: &Run) -> Option<(UnixTime, Motive)> {
+    fn killing(&self, run: &Run) -> Option<(UnixTime, KillReason)> {
         let (started_at, finished_at) = (run.started_at?, run.finished_at()?);
         let killings = self.events.killings.iter().filter(|it| it.container == run.container);
-        let within = killings.filter_map(|Killing { motive, times, .. }| {
-            let skipped = Duration::from_secs((*motive != Motive::FailedHook).into());
-            Some((times.last_within(&(started_at + skipped..=finished_at))?, *motive))
+        let within = killings.filter_map(|Killing { reason, times, .. }| {
+            let skipped = Duration::from_secs((*reason != KillReason::FailedHook).into());
+            Some((times.last_within(&(started_at + skipped..=finished_at))?, *reason))
         });
-        within.min_by_key(|(at, motive)| (*motive == Motive::Other, *at))
+        within.min_by_key(|(at, reason)| (*reason == KillReason::Other, *at))
     }
 
     fn failures<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a ProbeFailure> {
@@ -207,7 +209,7 @@ impl Inquiry<'_> {
             .sum::<u64>()
             .saturating_add(run.number.saturating_add(1).saturating_mul(3));
         let have_expired = run.finished_at().is_none_or(|end| self.now > end + EVENTS_KEPT_FOR);
-        let has_killed = killings.iter().any(|it| matches!(it.motive, Motive::Probe(_)));
+        let has_killed = killings.iter().any(|it| matches!(it.reason, KillReason::Probe(_)));
         // An app that gets SIGTERM mostly exits with 0, so that code may hide a probe's kill. We suspect
         // the same of another code only if a probe has killed this container before.
         let is_suspect = has_killed || exit_code == 0;

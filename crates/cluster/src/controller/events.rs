@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::reference::Reference;
 use crate::{
-    report::{Cause, Fault, MAX_MESSAGE_CHARS},
+    report::{Cause, MAX_MESSAGE_CHARS, PodFault},
     time::{self, UnixTime},
 };
 
@@ -20,7 +20,7 @@ const MAX_TIMES: usize = 8;
 
 views! {
     struct EventView {
-        involved_object: Subject,
+        involved_object: InvolvedObject,
         reason: String,
         message: String,
         count: u32,
@@ -28,7 +28,7 @@ views! {
         last_timestamp: String,
     }
 
-    struct Subject { field_path: String }
+    struct InvolvedObject { field_path: String }
 }
 
 /// The events that say something which a pod's status does not.
@@ -66,7 +66,7 @@ impl Event {
             "Killing" => Some(Self::Killing(Killing {
                 pod_key,
                 container: event.container()?,
-                motive: Motive::of(message),
+                reason: KillReason::of(message),
                 count: event.count,
                 times,
             })),
@@ -76,11 +76,11 @@ impl Event {
                 is_ours.then_some(Self::Pull { pod_key, at })
             }
             "Evicted" if is_over_our_limit(message) => {
-                let fault = Fault::new(Cause::SidecarFailing, &format!("Evicted: {message}"));
+                let fault = PodFault::new(Cause::SidecarFailing, &format!("Evicted: {message}"));
                 Some(Self::Eviction(Eviction { pod_key, fault, at }))
             }
             "FailedCreate" => {
-                let fault = Fault::new(Cause::PodRefused, message);
+                let fault = PodFault::new(Cause::PodRefused, message);
                 Some(Self::Refusal(Refusal { owner: subject, fault, at }))
             }
             _ => None,
@@ -125,20 +125,20 @@ impl Times {
 pub(crate) struct Killing {
     pub pod_key: String,
     pub container: String,
-    pub motive: Motive,
+    pub reason: KillReason,
     pub count: u32,
     pub times: Times,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Motive {
+pub(crate) enum KillReason {
     Probe(Probe),
     FailedHook,
     /// Its image has been changed, for example, or its pod needs a new sandbox.
     Other,
 }
 
-impl Motive {
+impl KillReason {
     /// The messages are those of `computePodActions` and `startContainer` in pkg/kubelet/kuberuntime.
     fn of(message: &str) -> Self {
         let has_failed = |probe: &Probe| message.contains(&format!(" failed {probe} probe"));
@@ -154,7 +154,7 @@ impl Motive {
 #[derive(Clone, Debug)]
 pub(crate) struct Eviction {
     pub pod_key: String,
-    pub fault: Fault,
+    pub fault: PodFault,
     pub at: UnixTime,
 }
 
@@ -170,7 +170,7 @@ fn is_over_our_limit(message: &str) -> bool {
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
     pub owner: Reference,
-    pub fault: Fault,
+    pub fault: PodFault,
     pub at: UnixTime,
 }
 

@@ -7,7 +7,7 @@
 //!
 //! | job | what is seen | what is decided |
 //! |---|---|---|
-//! | backing out | `evidence`, `events` | `stuck`, `back_out`, `trial` |
+//! | backing out | `tracked_pod`, `events` | `stuck`, `back_out`, `trial` |
 //! | the history | `runs`, `events` | `diagnosis`, `recorder`, `entries`, `quota` |
 //! | the hold on peers | `peers`, `tokens` | `canary` |
 
@@ -17,7 +17,6 @@ mod canary;
 mod diagnosis;
 mod entries;
 mod events;
-mod evidence;
 mod peers;
 mod quota;
 mod reconciler;
@@ -30,6 +29,7 @@ mod stuck;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod tracked_pod;
 mod trial;
 
 use std::{
@@ -45,7 +45,7 @@ use k8s_openapi::api::core::v1;
 use model::{VERSION, config::Listen};
 use runtime::{
     Signals,
-    log::{Format, LevelFlag},
+    log::{LevelFlag, LogFormat},
     server::{HttpServer, Incoming, Mode},
     sockets::bind_port,
     terminal::CliError,
@@ -59,13 +59,13 @@ use self::{
     actions::Actions,
     back_out::DELETE_INTERVAL,
     events::Event,
-    evidence::TrackedPod,
     peers::Peers,
     reconciler::Reconciler,
     reference::WorkloadId,
-    routes::{Caches, Metrics},
-    runs::{RunEvent, Sighting},
-    step::{Action, NewMarks, Snapshot},
+    routes::{Caches, ControllerMetrics},
+    runs::{PodUpdate, RunEvent},
+    step::{Action, NewBackOuts, Snapshot},
+    tracked_pod::TrackedPod,
 };
 use super::{
     api_server::{self, ApiError, NotReady, kind},
@@ -83,7 +83,7 @@ const MAX_AGE_IN_METRICS: Duration = Duration::from_secs(3600);
 
 #[derive(Args)]
 #[group(skip)]
-pub struct Arguments {
+pub struct ControllerArguments {
     /// Serve /livez, /readyz, /metrics and the hold on peers on this port of every address, or on IP:PORT
     #[arg(long, value_name = "ADDR", default_value = "8080")]
     health_listen: Listen,
@@ -93,15 +93,15 @@ pub struct Arguments {
     policy: PolicyFlags,
 }
 
-pub async fn run(arguments: Arguments) -> Result<(), CliError> {
+pub async fn run(arguments: ControllerArguments) -> Result<(), CliError> {
     let policy = arguments.policy.into_policy()?;
-    arguments.log_level.install(Format::Json);
+    arguments.log_level.install(LogFormat::Json);
     let mut signals = Signals::listen().map_err(CliError::cannot_start)?;
     let client = api_server::connect().await.map_err(CliError::cannot_start)?;
     let (sender, run_events) = mpsc::channel();
     let (caches, metrics) = (
         Arc::new(watch(&client, &policy, sender)),
-        Metrics::new().map_err(CliError::cannot_start)?,
+        ControllerMetrics::new().map_err(CliError::cannot_start)?,
     );
     let port = bind_port(arguments.health_listen).map_err(CliError::cannot_start)?;
     let port = TcpListener::from_std(port).map_err(CliError::cannot_start)?;
@@ -146,7 +146,7 @@ fn watch(client: &kube::Client, policy: &Policy, run_events: mpsc::Sender<RunEve
     let pod = move |Update { object, previous, is_listed }| {
         let object = Some(&object).filter(|it| is_pod_watched(it))?;
         let (pod, found) =
-            TrackedPod::follow(previous, Sighting { object, is_listed, now: time::now() });
+            TrackedPod::follow(previous, PodUpdate { object, is_listed, now: time::now() });
         found.into_iter().for_each(|it| drop(run_events.send(it)));
         Some(pod)
     };
@@ -169,7 +169,7 @@ struct Controller {
     peers: Arc<Peers>,
     reconciler: Reconciler,
     actions: Actions,
-    metrics: Metrics,
+    metrics: ControllerMetrics,
 }
 
 impl Controller {
@@ -230,16 +230,16 @@ impl Controller {
         match action {
             Action::LookUp(reference) => {
                 let owner = self.actions.look_up(reference).await?;
-                self.reconciler.back_out.learn(reference, owner, time::now());
+                self.reconciler.planner.learn(reference, owner, time::now());
             }
-            Action::UpdateReport(workload, marks) => {
-                return self.update_report(workload, marks.as_ref()).await;
+            Action::UpdateReport(workload, back_outs) => {
+                return self.update_report(workload, back_outs.as_ref()).await;
             }
-            Action::RecordEvent(workload, mark, subject) => {
-                let (namespace, state) = (&workload.report.0, <&str>::from(mark.state));
-                let why = mark.explain(&workload.report);
+            Action::RecordEvent(workload, back_out, subject) => {
+                let (namespace, state) = (&workload.report.0, <&str>::from(back_out.state));
+                let why = back_out.explain(&workload.report);
                 tracing::warn!(namespace, workload = workload.title, state, "{why}");
-                self.actions.record_event(workload, mark, subject.clone()).await?;
+                self.actions.record_event(workload, back_out, subject.clone()).await?;
             }
             Action::DeletePod(version) => {
                 if self.actions.is_current(version).await? {
@@ -257,31 +257,36 @@ impl Controller {
     async fn update_report(
         &mut self,
         workload: &WorkloadId,
-        mut marks: Option<&NewMarks>,
+        mut back_outs: Option<&NewBackOuts>,
     ) -> Result<Option<Action>, ApiError> {
         let (version, found) = match self.actions.read_report(workload).await? {
             Some(report) => (report.metadata.resource_version, Some(report.status)),
             None => (None, None),
         };
         let status = found.clone().unwrap_or_default();
-        // The marks were decided on caches, which may be behind.
-        marks.take_if(|it| it.found != status.marks);
-        if let Some(pod) = marks.and_then(|it| it.pod.as_ref())
+        // The back-outs were decided on caches, which may be behind.
+        back_outs.take_if(|it| it.found != status.back_outs);
+        if let Some(pod) = back_outs.and_then(|it| it.pod.as_ref())
             && !self.actions.is_current(pod).await?
         {
-            marks = None;
+            back_outs = None;
         }
         let status = {
-            let (marks, pods) = (marks.map(|it| it.marks.clone()), self.caches.pods.read()?);
-            self.reconciler.revise(workload, status, marks, &pods.objects, time::now())
+            let (back_outs, pods) =
+                (back_outs.map(|it| it.back_outs.clone()), self.caches.pods.read()?);
+            self.reconciler.revise(workload, status, back_outs, &pods.objects, time::now())
         };
         if status != found {
             self.actions.write_report(workload, version, status.as_ref()).await?;
             self.metrics.report_writes.inc();
         }
         self.reconciler.recorder.confirm(workload, &status.unwrap_or_default(), time::now());
-        Ok(marks.and_then(|NewMarks { marks, subject, .. }| {
-            Some(Action::RecordEvent(workload.clone(), marks.first()?.clone(), subject.clone()?))
+        Ok(back_outs.and_then(|NewBackOuts { back_outs, subject, .. }| {
+            Some(Action::RecordEvent(
+                workload.clone(),
+                back_outs.first()?.clone(),
+                subject.clone()?,
+            ))
         }))
     }
 

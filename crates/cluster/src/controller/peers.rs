@@ -18,12 +18,12 @@ use runtime::{lock, server::Caller};
 use serde_json::json;
 
 use super::{
-    canary::{Group, Pace, Replica},
-    evidence::TrackedPod,
+    canary::{Group, ProbeTiming, Replica},
     reference::WorkloadId,
     routes::Caches,
     step::pods_of,
     tokens::{BoundTo, Claims, TokenError, Tokens},
+    tracked_pod::TrackedPod,
 };
 use crate::{
     api_server::NotReady,
@@ -40,14 +40,14 @@ pub(crate) struct Peers {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Refusal {
+enum PeersError {
     #[error(transparent)]
     Token(#[from] TokenError),
     #[error(transparent)]
     NotReady(#[from] NotReady),
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for PeersError {
     fn into_response(self) -> Response {
         let status = match self {
             Self::Token(TokenError::Invalid) => StatusCode::UNAUTHORIZED,
@@ -63,7 +63,7 @@ async fn answer(
     Extension(caller): Extension<Caller>,
     Query(call): Query<Call>,
     headers: HeaderMap,
-) -> Result<String, Refusal> {
+) -> Result<String, PeersError> {
     let token = headers.get(AUTHORIZATION).and_then(|it| it.to_str().ok()?.strip_prefix("Bearer "));
     let (token, claims) = token.zip(token.and_then(Claims::of)).ok_or(TokenError::Invalid)?;
     find(&peers.caches.pods.read()?.objects, &claims.bound_to, &call.container)?;
@@ -80,10 +80,10 @@ impl Peers {
         Router::new().route(ROUTE, post(answer)).with_state(self)
     }
 
-    fn decide(&self, caller: &BoundTo, call: &Call) -> Result<Option<Verdict>, Refusal> {
+    fn decide(&self, caller: &BoundTo, call: &Call) -> Result<Option<Verdict>, PeersError> {
         let Call { container, is_booting, is_alive, canary, canary_run } = call;
         let pods = &self.caches.pods.read()?.objects;
-        let (pod, caller, pace) = find(pods, caller, container)?;
+        let (pod, caller, timing) = find(pods, caller, container)?;
         let mut groups = lock(&self.groups);
         let group = groups.entry((pod.workload.clone(), container.into())).or_default();
         if *is_booting {
@@ -94,9 +94,9 @@ impl Peers {
             Vec::from_iter(pods_of(pods, &pod.workload).filter_map(|it| it.replica(container)));
         let canary = replicas.iter().find(|it| Some(it.name) == canary.as_deref());
         if let Some((canary, run)) = canary.zip(*canary_run) {
-            group.resume(caller, canary, run, pace, time::now());
+            group.resume(caller, canary, run, timing, time::now());
         }
-        Ok(Some(group.report(caller, pace, &replicas, time::now())))
+        Ok(Some(group.report(caller, timing, &replicas, time::now())))
     }
 
     /// Forgets what is over, and returns the counts of spared restarts that have risen.
@@ -128,13 +128,13 @@ fn find<'a>(
     pods: &'a Objects<TrackedPod>,
     BoundTo { namespace, pod: claim }: &BoundTo,
     container: &str,
-) -> Result<(&'a TrackedPod, Replica<'a>, Pace), TokenError> {
+) -> Result<(&'a TrackedPod, Replica<'a>, ProbeTiming), TokenError> {
     let pod = pods
         .get(&(namespace.clone(), claim.name.clone()))
         .filter(|it| it.reference.uid == claim.uid);
     let found = pod.and_then(|pod| {
-        let (_, pace) = pod.paces.iter().find(|(name, _)| name == container)?;
-        Some((pod, pod.replica(container)?, *pace))
+        let (_, timing) = pod.timings.iter().find(|(name, _)| name == container)?;
+        Some((pod, pod.replica(container)?, *timing))
     });
     found.ok_or(TokenError::Invalid)
 }

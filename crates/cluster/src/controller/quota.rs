@@ -35,10 +35,10 @@ impl ReportQuota {
         now: UnixTime,
     ) -> WorkloadId {
         let shared = workload.shared();
-        let has_only_marks =
+        let has_only_back_outs =
             reports.get(&workload.report).is_some_and(|it| it.last_entry_at.is_none());
         let has_own = match self.exists(&shared, reports) {
-            true => self.exists(workload, reports) && !has_only_marks,
+            true => self.exists(workload, reports) && !has_only_back_outs,
             false => self.claim(workload, limit_of(&shared), reports, now),
         };
         if has_own {
@@ -48,8 +48,8 @@ impl ReportQuota {
         shared
     }
 
-    /// Marks can't be shared, so they have as much room again, which the history can't use up.
-    pub(crate) fn admits_marks(
+    /// Back-outs can't be shared, so they have as much room again, which the history can't use up.
+    pub(crate) fn admits_back_outs(
         &mut self,
         workload: &WorkloadId,
         reports: &Objects<ReportSummary>,

@@ -7,15 +7,15 @@
 use std::collections::BTreeMap;
 
 use super::{
-    back_out::BackOut,
-    evidence::TrackedPod,
+    back_out::BackOutPlanner,
     recorder::Recorder,
     reference::WorkloadId,
-    step::{Action, CALL_INTERVAL, NewMarks, RecentCalls, Snapshot},
+    step::{Action, CALL_INTERVAL, NewBackOuts, RecentCalls, Snapshot},
+    tracked_pod::TrackedPod,
 };
 use crate::{
     cache::Objects,
-    report::{Mark, RETENTION, ReportStatus},
+    report::{BackOut, RETENTION, ReportStatus},
     time::UnixTime,
 };
 
@@ -23,7 +23,7 @@ use crate::{
 const MAX_WRITES_PER_STEP: usize = 50;
 
 pub(crate) struct Reconciler {
-    pub back_out: BackOut,
+    pub planner: BackOutPlanner,
     pub recorder: Recorder,
     started_at: UnixTime,
     written: RecentCalls,
@@ -35,7 +35,7 @@ impl Reconciler {
     pub(crate) fn new(backs_out: bool, now: UnixTime) -> Self {
         let (recorder, written, forbidden) = Default::default();
         Self {
-            back_out: BackOut::new(backs_out, now),
+            planner: BackOutPlanner::new(backs_out, now),
             recorder,
             started_at: now,
             written,
@@ -49,36 +49,37 @@ impl Reconciler {
         self.forbidden.begin_step(now);
         self.recorder.quota.forget_the_old(now);
         self.recorder.settle(snapshot, now);
-        let (mut actions, mut marks) = self.back_out.step(snapshot, now);
-        marks.retain(|it, _| self.recorder.quota.admits_marks(it, snapshot.reports, now));
+        let (mut actions, mut back_outs) = self.planner.step(snapshot, now);
+        back_outs.retain(|it, _| self.recorder.quota.admits_back_outs(it, snapshot.reports, now));
         let recorded = self.recorder.unannounced.drain(..);
         actions.extend(recorded.map(|(workload, restarts)| Action::Announce(workload, restarts)));
         // The controller before us may just have written a report.
         if now < self.started_at + CALL_INTERVAL {
             return actions;
         }
-        let mut due = Vec::from_iter(self.due(&marks, snapshot, now));
+        let mut due = Vec::from_iter(self.due(&back_outs, snapshot, now));
         due.sort_by_key(|(_, since)| *since);
         let admitted = due.into_iter().filter(|(it, _)| self.written.admit(&it.key()));
         for (workload, _) in admitted.take(MAX_WRITES_PER_STEP) {
-            let marks = marks.remove(&workload);
-            actions.push(Action::UpdateReport(workload, marks));
+            let back_outs = back_outs.remove(&workload);
+            actions.push(Action::UpdateReport(workload, back_outs));
         }
         actions
     }
 
     /// The reports that are to be written or deleted, each with the time since which it has waited.
-    /// Pods are stuck until their mark is written, so marks count as the oldest.
+    /// Pods are stuck until their back-out is written, so back-outs count as the oldest.
     fn due(
         &self,
-        marks: &BTreeMap<WorkloadId, NewMarks>,
+        back_outs: &BTreeMap<WorkloadId, NewBackOuts>,
         snapshot: Snapshot,
         now: UnixTime,
     ) -> BTreeMap<WorkloadId, UnixTime> {
         let reports = snapshot.reports.iter();
-        let spent = reports.filter(|(_, it)| !is_worth_keeping(&it.marks, it.last_entry_at, now));
+        let spent =
+            reports.filter(|(_, it)| !is_worth_keeping(&it.back_outs, it.last_entry_at, now));
         let spent = spent.map(|(key, report)| (WorkloadId::of_report(key, report), now));
-        let marked = marks.keys().map(|it| (it.clone(), UnixTime::ZERO));
+        let marked = back_outs.keys().map(|it| (it.clone(), UnixTime::ZERO));
         let mut due = BTreeMap::from_iter(
             spent.chain(marked).filter(|(it, _)| !self.forbidden.has(&it.key())),
         );
@@ -94,17 +95,17 @@ impl Reconciler {
         &mut self,
         workload: &WorkloadId,
         mut status: ReportStatus,
-        marks: Option<Vec<Mark>>,
+        back_outs: Option<Vec<BackOut>>,
         pods: &Objects<TrackedPod>,
         now: UnixTime,
     ) -> Option<ReportStatus> {
         // An earlier write may have arrived although its answer did not.
         self.recorder.confirm(workload, &status, now);
-        if marks.is_some() || self.recorder.is_due(workload) {
-            status.marks = marks.unwrap_or(status.marks);
+        if back_outs.is_some() || self.recorder.is_due(workload) {
+            status.back_outs = back_outs.unwrap_or(status.back_outs);
             self.recorder.add_to(&mut status, workload, pods, now);
         }
-        is_worth_keeping(&status.marks, status.last_entry_at(), now).then_some(status)
+        is_worth_keeping(&status.back_outs, status.last_entry_at(), now).then_some(status)
     }
 
     /// The API server has answered this action with a 403, as it does in a namespace that a cloud manages.
@@ -114,13 +115,13 @@ impl Reconciler {
                 self.recorder.give_up(workload);
                 self.forbidden.postpone(workload.key(), now);
             }
-            Action::LookUp(owner) => self.back_out.calls.postpone(owner.key(), now),
-            Action::DeletePod(it) => self.back_out.calls.postpone(it.pod.key(), now),
+            Action::LookUp(owner) => self.planner.calls.postpone(owner.key(), now),
+            Action::DeletePod(it) => self.planner.calls.postpone(it.pod.key(), now),
             Action::RecordEvent(..) | Action::Announce(..) => {}
         }
     }
 }
 
-fn is_worth_keeping(marks: &[Mark], last_entry_at: Option<UnixTime>, now: UnixTime) -> bool {
-    !marks.is_empty() || last_entry_at.is_some_and(|at| now < at + RETENTION)
+fn is_worth_keeping(back_outs: &[BackOut], last_entry_at: Option<UnixTime>, now: UnixTime) -> bool {
+    !back_outs.is_empty() || last_entry_at.is_some_and(|at| now < at + RETENTION)
 }

@@ -14,14 +14,14 @@ use std::{
 use model::{ending::EndCause, tags::Symptom};
 
 use super::{
-    diagnosis::Inquiry,
+    diagnosis::Diagnoser,
     entries,
     events::PodEvents,
-    evidence::TrackedPod,
     quota::{self, ReportQuota},
     reference::WorkloadId,
     runs::{Restart, Run, RunEvent, Subject},
     step::{Snapshot, pods_of},
+    tracked_pod::TrackedPod,
 };
 use crate::{
     cache::{Objects, in_namespace},
@@ -142,7 +142,7 @@ impl Recorder {
             let (RunEvent::Start(subject, _)
             | RunEvent::Boot(subject, _)
             | RunEvent::Restart(subject, _)) = &event;
-            let inquiry = Inquiry {
+            let diagnoser = Diagnoser {
                 subject,
                 events: events.get(&*subject.pod_key()).unwrap_or(&none),
                 withholds_text: match &subject.setup.detail {
@@ -153,11 +153,13 @@ impl Recorder {
             };
             match &event {
                 RunEvent::Start(_, run) if is_still_booting(subject, run, snapshot) => {
-                    self.add_boot(subject, inquiry.stuck_boot(run), snapshot, now);
+                    self.add_boot(subject, diagnoser.stuck_boot(run), snapshot, now);
                 }
                 RunEvent::Start(..) => {}
-                RunEvent::Boot(_, run) => self.add_boot(subject, inquiry.boot(run), snapshot, now),
-                RunEvent::Restart(_, restart) => restarts.push((inquiry.restart(restart), event)),
+                RunEvent::Boot(_, run) => {
+                    self.add_boot(subject, diagnoser.boot(run), snapshot, now)
+                }
+                RunEvent::Restart(_, restart) => restarts.push((diagnoser.restart(restart), event)),
             }
         }
         restarts.sort_by_key(|(entry, _)| entry.at);

@@ -18,11 +18,11 @@ use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, TextEnc
 use runtime::lock;
 use tokio::time::Instant;
 
-use super::{events::Event, evidence::TrackedPod};
+use super::{events::Event, tracked_pod::TrackedPod};
 use crate::{
     api_server::NotReady,
     cache::Cache,
-    report::{MarkState, ReportSummary},
+    report::{BackOutState, ReportSummary},
     webhook::Injector,
 };
 
@@ -47,10 +47,10 @@ impl Caches {
 }
 
 #[derive(Clone)]
-pub(crate) struct Metrics {
+pub(crate) struct ControllerMetrics {
     registry: Registry,
     ready: prometheus::IntGauge,
-    marks: IntGaugeVec,
+    back_outs: IntGaugeVec,
     restarts: IntCounterVec,
     /// When each series of `restarts` last moved, by its labels.
     restarted_at: Arc<Mutex<HashMap<[String; 4], Instant>>>,
@@ -59,7 +59,7 @@ pub(crate) struct Metrics {
     pub errors: IntCounter,
 }
 
-impl Metrics {
+impl ControllerMetrics {
     pub(crate) fn new() -> prometheus::Result<Self> {
         let registry = Registry::new_custom(Some("readylatch_controller".into()), None)?;
         let counter = |name, help| {
@@ -67,7 +67,7 @@ impl Metrics {
             registry.register(Box::new(counter.clone())).map(|()| counter)
         };
         let ready = prometheus::IntGauge::new("ready", "Whether the caches are up to date.")?;
-        let marks = IntGaugeVec::new(
+        let back_outs = IntGaugeVec::new(
             Opts::new(
                 "back_outs",
                 "Revisions of a workload that may be unable to start with the sidecar.",
@@ -80,7 +80,7 @@ impl Metrics {
         )?;
         registry.register(Box::new(restarts.clone()))?;
         registry.register(Box::new(ready.clone()))?;
-        registry.register(Box::new(marks.clone()))?;
+        registry.register(Box::new(back_outs.clone()))?;
         Ok(Self {
             report_writes: counter("report_writes_total", "ProbeReports written or deleted.")?,
             deleted_pods: counter(
@@ -89,7 +89,7 @@ impl Metrics {
             )?,
             errors: counter("errors_total", "Calls to the API server that failed.")?,
             ready,
-            marks,
+            back_outs,
             restarts,
             restarted_at: Arc::default(),
             registry,
@@ -112,11 +112,12 @@ impl Metrics {
     fn render(&self, caches: &Caches) -> prometheus::Result<String> {
         self.ready.set(caches.check().is_ok().into());
         if let Ok(reports) = caches.reports.read() {
-            self.marks.reset();
-            for ((namespace, _), ReportSummary { workload, marks, .. }) in &reports.objects {
-                for mark in marks.iter().filter(|it| it.state != MarkState::Lapsed) {
-                    let labels = [&**namespace, workload, mark.state.into(), mark.cause.into()];
-                    self.marks.with_label_values(&labels).inc();
+            self.back_outs.reset();
+            for ((namespace, _), ReportSummary { workload, back_outs, .. }) in &reports.objects {
+                for back_out in back_outs.iter().filter(|it| it.state != BackOutState::Lapsed) {
+                    let labels =
+                        [&**namespace, workload, back_out.state.into(), back_out.cause.into()];
+                    self.back_outs.with_label_values(&labels).inc();
                 }
             }
         }
@@ -124,9 +125,9 @@ impl Metrics {
     }
 }
 
-type Shared = State<(Arc<Caches>, Metrics)>;
+type Shared = State<(Arc<Caches>, ControllerMetrics)>;
 
-pub(crate) fn router(caches: Arc<Caches>, metrics: Metrics) -> Router {
+pub(crate) fn router(caches: Arc<Caches>, metrics: ControllerMetrics) -> Router {
     Router::new()
         .route(routes::LIVEZ, get(async || "ok\n"))
         .route(routes::READYZ, get(readyz))

@@ -74,7 +74,7 @@ pub(crate) struct Restart {
 
 /// One update of a pod. It `is_listed` if others may have come before it that we have missed.
 #[derive(Clone, Copy)]
-pub(crate) struct Sighting<'a> {
+pub(crate) struct PodUpdate<'a> {
     pub object: &'a Value,
     pub is_listed: bool,
     pub now: UnixTime,
@@ -84,7 +84,7 @@ pub(crate) struct Sighting<'a> {
 pub(crate) fn follow(
     mut earlier: Vec<Run>,
     live: &LivePod,
-    sighting: Sighting,
+    update: PodUpdate,
     has_pod_been_ready: bool,
 ) -> (Vec<Run>, Vec<RunEvent>) {
     let (mut runs, mut run_events) = (Vec::new(), Vec::new());
@@ -98,18 +98,18 @@ pub(crate) fn follow(
             pod: live.metadata.name.clone(),
             pod_uid: live.metadata.uid.clone(),
             has_pod_been_ready,
-            setup: Setup::read(sighting.object, &status.name).into(),
+            setup: Setup::read(update.object, &status.name).into(),
         };
         let (same, restarts) = match before {
             Some(run) if run.number == status.restart_count => (Some(run), Vec::new()),
-            before => (None, restarts_since(before, status, pod_created_at, sighting)),
+            before => (None, restarts_since(before, status, pod_created_at, update)),
         };
         run_events.extend(restarts.into_iter().map(|mut restart| {
             restart.run.is_watched |= is_never_ready;
             RunEvent::Restart(subject(), restart)
         }));
         let was = same.unwrap_or_else(|| Run { is_watched: true, ..Run::unseen(status) });
-        let run = was.updated(status, live, sighting);
+        let run = was.updated(status, live, update);
         if !has_pod_been_ready && was.started_at.is_none() && run.is_running() {
             run_events.push(RunEvent::Start(subject(), run.clone()));
         }
@@ -133,7 +133,7 @@ fn restarts_since(
     before: Option<Run>,
     status: &KubeletStatus,
     pod_created_at: UnixTime,
-    Sighting { is_listed, now, .. }: Sighting,
+    PodUpdate { is_listed, now, .. }: PodUpdate,
 ) -> Vec<Restart> {
     let (count, is_from_before) = (status.restart_count, before.is_none());
     // A node that loses its containers and their logs counts from 0 again.
@@ -183,14 +183,14 @@ impl Run {
         self
     }
 
-    fn updated(&self, status: &KubeletStatus, pod: &LivePod, sighting: Sighting) -> Self {
+    fn updated(&self, status: &KubeletStatus, pod: &LivePod, update: PodUpdate) -> Self {
         let mut run = self.clone().with_times_of(status);
         // The pod's condition has the node's own time, and is not made late by a slow watch.
-        let now = pod.ready_since().map_or(sighting.now, |since| since.min(sighting.now));
+        let now = pod.ready_since().map_or(update.now, |since| since.min(update.now));
         run.passed_startup_at =
             run.passed_startup_at.or((status.started == Some(true)).then_some(now));
         run.ready_at = run.ready_at.or(status.ready.then_some(now));
-        (run.is_ready, run.is_watched) = (status.ready, run.is_watched && !sighting.is_listed);
+        (run.is_ready, run.is_watched) = (status.ready, run.is_watched && !update.is_listed);
         if let Some(error) = status.waiting().filter(|it| it.reason == HOOK_ERROR) {
             let words = error.message.as_deref().unwrap_or_default();
             run.is_hook_at_fault = Some(!had_stopped(words) && !words.contains("exited with 137"));

@@ -4,12 +4,12 @@ use std::{collections::HashMap, time::Duration};
 
 use super::{
     events::{Event, PodEvents},
-    evidence::TrackedPod,
     reference::{PodVersion, Reference, WorkloadId},
+    tracked_pod::TrackedPod,
 };
 use crate::{
     cache::{Objects, in_namespace},
-    report::{Mark, ReportSummary, Restarts},
+    report::{BackOut, ReportSummary, Restarts},
     time::UnixTime,
 };
 
@@ -48,8 +48,8 @@ impl<'a> Snapshot<'a> {
         pods
     }
 
-    pub(crate) fn marks_of(self, workload: &WorkloadId) -> &'a [Mark] {
-        self.reports.get(&workload.report).map_or(&[], |report| &report.marks)
+    pub(crate) fn back_outs_of(self, workload: &WorkloadId) -> &'a [BackOut] {
+        self.reports.get(&workload.report).map_or(&[], |report| &report.back_outs)
     }
 }
 
@@ -61,25 +61,25 @@ pub(crate) fn pods_of<'a>(
     within.map(|(_, pod)| pod).filter(move |pod| pod.workload == *workload)
 }
 
-/// The marks that a report should have in place of those that we `found` in it.
+/// The back-outs that a report should have in place of those that we `found` in it.
 #[derive(Clone, Debug)]
-pub(crate) struct NewMarks {
-    pub found: Vec<Mark>,
-    pub marks: Vec<Mark>,
+pub(crate) struct NewBackOuts {
+    pub found: Vec<BackOut>,
+    pub back_outs: Vec<BackOut>,
     /// The pod that the change goes by. Our cache may be behind, so it has to be read again first.
     pub pod: Option<PodVersion>,
-    /// If the first mark has just come to its state, the owner or the bare pod that it is about.
+    /// If the first back-out has just come to its state, the owner or the bare pod that it is about.
     pub subject: Option<Reference>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
-    /// Read this owner, and pass it to `BackOut::learn`.
+    /// Read this owner, and pass it to `BackOutPlanner::learn`.
     LookUp(Reference),
     /// Read this report, pass it to `Reconciler::revise`, and write what that returns.
-    UpdateReport(WorkloadId, Option<NewMarks>),
-    /// Tell of this mark, on the workload that is or owns the object.
-    RecordEvent(WorkloadId, Mark, Reference),
+    UpdateReport(WorkloadId, Option<NewBackOuts>),
+    /// Tell of this back-out, on the workload that is or owns the object.
+    RecordEvent(WorkloadId, BackOut, Reference),
     /// Only if it is still as it was.
     DeletePod(PodVersion),
     /// These restarts are in their report now, so log and count them.

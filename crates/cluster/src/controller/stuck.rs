@@ -9,10 +9,10 @@ use model::probe::Probe;
 
 use super::{
     events::{PodEvents, ProbeFailure},
-    evidence::TrackedPod,
+    tracked_pod::TrackedPod,
 };
 use crate::{
-    report::{Cause, Fault},
+    report::{Cause, PodFault},
     time::UnixTime,
 };
 
@@ -26,7 +26,7 @@ pub(crate) fn suspicion(
     pod: &TrackedPod,
     events: &PodEvents,
     now: UnixTime,
-) -> Option<(Fault, UnixTime)> {
+) -> Option<(PodFault, UnixTime)> {
     if pod.has_ended {
         let eviction = events.eviction.filter(|it| now < it.at + RECENT)?;
         return Some((eviction.fault.clone(), now));
@@ -35,7 +35,7 @@ pub(crate) fn suspicion(
         return Some((fault.clone(), now));
     }
     if pod.is_sidecar_pending && events.pull_began_at.is_some_and(|at| now >= at + SLOW_PULL) {
-        return Some((Fault::new(Cause::ImageNotPulled, "the pull hangs"), now));
+        return Some((PodFault::new(Cause::ImageNotPulled, "the pull hangs"), now));
     }
     // The sidecar answers in time even if the app hangs, so a probe with no answer was stopped on its way.
     let failure = last_failure_on_our_port(pod, events).filter(|it| it.is_unanswered())?;
@@ -44,7 +44,7 @@ pub(crate) fn suspicion(
     let mut runs = pod.runs.iter();
     let has_restarted = runs.any(|run| run.container == failure.container && run.number > 0);
     let seen_at = if has_restarted { now } else { failure.last_at };
-    Some((Fault::new(Cause::PortUnreachable, &failure.output), seen_at))
+    Some((PodFault::new(Cause::PortUnreachable, &failure.output), seen_at))
 }
 
 /// `None` if the pod has shown that the port can be reached, by becoming ready through it.

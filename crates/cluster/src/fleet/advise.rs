@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{
     kubectl::KubectlError,
-    record::{Record, RecordFlags},
+    reports::{ReportFlags, Reports},
     rules::{self, Case, Change, Finding, Rule},
     target::List,
 };
@@ -32,7 +32,7 @@ struct Advice {
     workload: String,
     container: String,
     rule: Rule,
-    evidence: String,
+    tracked_pod: String,
     change: String,
 }
 
@@ -56,9 +56,9 @@ impl From<Value> for PodWithSetup {
     }
 }
 
-pub async fn advise(flags: RecordFlags) -> Result<(), CliError> {
+pub async fn advise(flags: ReportFlags) -> Result<(), CliError> {
     let now = time::now();
-    let Record { cluster, is_json, mut reports, beginning } = flags.read(now).await?;
+    let Reports { cluster, is_json, mut reports, beginning } = flags.read(now).await?;
     let mut pods = BTreeMap::<_, Vec<PodWithSetup>>::new();
     if !reports.is_empty() {
         let list = cluster
@@ -85,10 +85,10 @@ pub async fn advise(flags: RecordFlags) -> Result<(), CliError> {
         return say_json(&json!({"advice": advice}));
     }
     let paragraphs =
-        advice.iter().map(|Advice { namespace, workload, container, rule, evidence, change }| {
+        advice.iter().map(|Advice { namespace, workload, container, rule, tracked_pod, change }| {
             let rule: &str = rule.into();
             format!(
-                "{workload} in {namespace}, container {container}: {rule}\n  {evidence}\n  {change}"
+                "{workload} in {namespace}, container {container}: {rule}\n  {tracked_pod}\n  {change}"
             )
         });
     match Vec::from_iter(paragraphs).join("\n\n").as_str() {
@@ -121,16 +121,16 @@ fn advice_for(report: &Report, pods: &[PodWithSetup], now: UnixTime) -> Vec<Advi
             has_been_ready: alike.clone().any(|it| it.pod.has_been_ready()),
             ready_for: alike.filter_map(|it| Some(now.saturating_sub(it.pod.ready_since()?))).max(),
         };
-        advice.extend(rules::apply(&case).into_iter().map(|Finding { rule, evidence, change }| {
-            Advice {
+        advice.extend(rules::apply(&case).into_iter().map(
+            |Finding { rule, tracked_pod, change }| Advice {
                 namespace: newest.pod.metadata.namespace.clone(),
                 workload: report.spec.workload.clone(),
                 container: container.clone(),
                 rule,
-                evidence,
+                tracked_pod,
                 change: newest.spell_out(&change, container, setup, pods),
-            }
-        }));
+            },
+        ));
     }
     advice
 }

@@ -11,7 +11,7 @@ use runtime::terminal::{CliError, note, say, say_json};
 use serde::Serialize;
 
 use super::{
-    record::{Record, RecordFlags},
+    reports::{ReportFlags, Reports},
     table::{self, NONE},
 };
 use crate::{
@@ -28,7 +28,7 @@ pub struct HistoryArguments {
     #[arg(long, value_name = "D", default_value = "24h", value_parser = duration::parse_positive)]
     since: Duration,
     #[command(flatten)]
-    record: RecordFlags,
+    record: ReportFlags,
 }
 
 #[derive(Serialize)]
@@ -64,7 +64,7 @@ impl Item<'_> {
 
 pub async fn history(HistoryArguments { since, record }: HistoryArguments) -> Result<(), CliError> {
     let now = time::whole_seconds(time::now());
-    let Record { cluster, is_json, reports, beginning } = record.read(now).await?;
+    let Reports { cluster, is_json, reports, beginning } = record.read(now).await?;
     let history = History::of(&reports, now.saturating_sub(since));
     match cluster.target.names.len() {
         _ if is_json => say_json(&history)?,

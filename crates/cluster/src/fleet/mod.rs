@@ -12,8 +12,8 @@ mod advise;
 mod commands;
 mod history;
 mod kubectl;
-mod record;
 mod remote;
+mod reports;
 mod rules;
 mod status;
 mod table;
@@ -23,6 +23,6 @@ pub use self::{
     advise::advise,
     commands::{dump, intervene, status},
     history::{HistoryArguments, history},
-    record::RecordFlags,
+    reports::ReportFlags,
     target::{TargetFlags, is_plugin},
 };

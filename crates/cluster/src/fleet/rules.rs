@@ -57,7 +57,7 @@ pub(crate) struct Case<'a> {
 
 pub(crate) struct Finding {
     pub rule: Rule,
-    pub evidence: String,
+    pub tracked_pod: String,
     pub change: Change,
 }
 
@@ -109,7 +109,7 @@ fn wrong_check(probe: Probe, symptom: Symptom, runs: u64) -> Option<Finding> {
     let field = probe_field(probe);
     (runs >= RUNS_FOR_NEVER_PASSED).then(|| Finding {
         rule: Rule::NeverPassed,
-        evidence: format!(
+        tracked_pod: format!(
             "Its {probe} check {what} in {runs} runs, and has never been seen to pass."
         ),
         change: Change::ByHand(format!(
@@ -199,7 +199,7 @@ impl Case<'_> {
         }?;
         Some(Finding {
             rule: Rule::KilledWhileStarting,
-            evidence: format!(
+            tracked_pod: format!(
                 "Its {probe} probe killed {} that had not finished booting, at a limit of {}.",
                 runs(&killed),
                 rough(allowed)
@@ -221,7 +221,7 @@ impl Case<'_> {
         let (took, allowed) = (slow.map(|it| it.seconds).max()?, self.setup.boot_allowance()?);
         Some(Finding {
             rule: Rule::SlowBoot,
-            evidence: format!(
+            tracked_pod: format!(
                 "A boot took {} of the {} that its probes allow.",
                 rough(Duration::from_secs(took)),
                 rough(allowed)
@@ -302,7 +302,7 @@ impl Case<'_> {
             outages.iter().filter_map(|it| Some((it.together?, it.first_at))).max()?;
         Some(Finding {
             rule: Rule::FailedTogether,
-            evidence: format!(
+            tracked_pod: format!(
                 "Liveness restarted {restarted} of its {replicas} replicas within two minutes, around {}.",
                 time::timestamp(at)
             ),
@@ -320,7 +320,7 @@ impl Case<'_> {
         kills.first()?;
         Some(Finding {
             rule: Rule::Throttled,
-            evidence: format!(
+            tracked_pod: format!(
                 "Liveness timed out in {} while the app was throttled at its CPU limit of {}m.",
                 runs(&kills),
                 limit.thousandths
@@ -337,7 +337,7 @@ impl Case<'_> {
         });
         (!kills.is_empty() && self.setup.liveness_gate().is_some() && !self.setup.has_on_kill).then(|| Finding {
             rule: Rule::Hung,
-            evidence: format!("Liveness timed out in {} while the app used no CPU, and no dump shows what it waited for.", runs(&kills)),
+            tracked_pod: format!("Liveness timed out in {} while the app used no CPU, and no dump shows what it waited for.", runs(&kills)),
             change: Change::Set("on-kill".into(), WHERE_THREADS_WAIT.into()),
         })
     }
@@ -359,8 +359,8 @@ impl Case<'_> {
                 ("with no memory limit of its own".into(), Change::ByHand(what.into()))
             }
         };
-        let evidence = format!("It was OOMKilled in {}, {place}.", runs(&kills));
-        Some(Finding { rule: Rule::OutOfMemory, evidence, change })
+        let tracked_pod = format!("It was OOMKilled in {}, {place}.", runs(&kills));
+        Some(Finding { rule: Rule::OutOfMemory, tracked_pod, change })
     }
 }
 

@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::kubectl::{Kubectl, KubectlError};
 use crate::{
     pod::{LivePod, Metadata, Workload},
-    report::{self, Cause, MarkState, Report},
+    report::{self, BackOutState, Cause, Report},
 };
 
 /// The pods of these kinds are told by their owner too, because another workload's pods, such as a
@@ -143,14 +143,15 @@ impl Target {
         if !pods.is_empty() {
             return Ok(pods);
         }
-        // A workload whose pods are refused has none that could show its mark.
+        // A workload whose pods are refused has none that could show its back-out.
         let metadata: Metadata = view::of(object.at("metadata"));
         let key =
             report::key_of(Workload { namespace: &metadata.namespace, kind, name: &metadata.name });
         let why = self.reports(kubectl).await.get(&key).and_then(|report| {
-            let mark = report.status.marks.first().filter(|it| it.cause == Cause::PodRefused)?;
+            let back_out =
+                report.status.back_outs.first().filter(|it| it.cause == Cause::PodRefused)?;
             let wants_pods = *object.at("spec").at("replicas") != 0;
-            (wants_pods && mark.state != MarkState::Lapsed).then(|| mark.explain(&key))
+            (wants_pods && back_out.state != BackOutState::Lapsed).then(|| back_out.explain(&key))
         });
         Err(match why {
             Some(why) => TargetError::Refused(name, why),
@@ -180,9 +181,9 @@ impl Target {
             namespaces.iter().map(|it| (&it.metadata.name, it.metadata.opt_in())),
         );
         for pod in pods {
-            let marks = by_name.get(&pod.metadata.namespace).copied().unwrap_or_default();
+            let opt_in = by_name.get(&pod.metadata.namespace).copied().unwrap_or_default();
             [pod.namespace_opts_in, pod.namespace_is_annotated] =
-                marks.map(|it| it == Some("true"));
+                opt_in.map(|it| it == Some("true"));
         }
         Ok(())
     }
@@ -207,13 +208,14 @@ impl Target {
         let reports = self.reports(kubectl).await;
         let explain = |pod: &LivePod| {
             let key = report::key_of(pod.workload());
-            let mark = reports.get(&key)?.mark(pod.revision()?)?;
-            let applies = !pod.is_ready() || mark.cause == Cause::PortUnreachable;
-            match (pod.has_sidecar(), mark.state) {
-                (true, MarkState::Testing | MarkState::BackedOut | MarkState::Reported) => {
-                    applies.then(|| mark.explain(&key))
-                }
-                (false, MarkState::Withdrawn) => Some(
+            let back_out = reports.get(&key)?.back_out(pod.revision()?)?;
+            let applies = !pod.is_ready() || back_out.cause == Cause::PortUnreachable;
+            match (pod.has_sidecar(), back_out.state) {
+                (
+                    true,
+                    BackOutState::Testing | BackOutState::BackedOut | BackOutState::Reported,
+                ) => applies.then(|| back_out.explain(&key)),
+                (false, BackOutState::Withdrawn) => Some(
                     "it went without the sidecar as a trial, and does not start that way; \
                      delete the pod, and its replacement gets the sidecar"
                         .into(),

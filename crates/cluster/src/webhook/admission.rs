@@ -8,11 +8,11 @@ use inject::{
 };
 use json_patch::Patch;
 use model::{VERSION, config::setting::RawSettings, text};
-use runtime::log::Format;
+use runtime::log::LogFormat;
 use serde_json::{Map, Value, json};
 use strum::{EnumIter, IntoStaticStr};
 
-use crate::pod::{self, LivePod, Stamp, Workload};
+use crate::pod::{self, LivePod, Revision, Workload};
 
 pub(crate) const IMAGE_ANNOTATION: &str = "readylatch/image";
 /// The chart's test has this label, and is the one pod that we inject in our own namespace.
@@ -140,9 +140,9 @@ impl Outcome {
 
 impl Policy {
     /// Our own log has the form that was chosen for the sidecars'.
-    pub fn log_format(&self) -> Format {
+    pub fn log_format(&self) -> LogFormat {
         let is_json = self.defaults.get("log-format").is_some_and(|format| format == "json");
-        if is_json { Format::Json } else { Format::Text }
+        if is_json { LogFormat::Json } else { LogFormat::Text }
     }
 
     pub fn excludes(&self, namespace: &str) -> bool {
@@ -227,7 +227,7 @@ impl Policy {
         let ignored =
             Some(text::one_line(&notes.ignored.join("; "), 1000)).filter(|it| !it.is_empty());
         let revision = &self.revision(pod, namespace, &known.cluster);
-        let stamp = Some(Stamp { revision, owner_uid: live.metadata.owner_uid() }.to_string());
+        let stamp = Some(Revision { revision, owner_uid: live.metadata.owner_uid() }.to_string());
         if let Some((_, why)) = known.back_outs.iter().find(|(it, _)| it == revision) {
             let mut native = pod.clone();
             annotate(&mut native, STAMP_ANNOTATION, stamp);
@@ -269,7 +269,7 @@ impl Policy {
             && was_sent_without_sidecar(pod)
         {
             let revision = &self.revision(pod, namespace, &known.cluster);
-            let stamp = Stamp { revision, owner_uid: live.metadata.owner_uid() };
+            let stamp = Revision { revision, owner_uid: live.metadata.owner_uid() };
             annotate(&mut repaired, STAMP_ANNOTATION, Some(stamp.to_string()));
             is_stamped = true;
         }

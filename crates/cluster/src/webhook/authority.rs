@@ -154,7 +154,7 @@ pub(crate) struct SelfManaged {
 }
 
 #[derive(Default)]
-struct Replica {
+struct Rotation {
     serves_under: Option<Certificate>,
     /// The CA that is to come next, and since when we have seen it in every `caBundle`.
     next: Option<(Certificate, Instant)>,
@@ -171,9 +171,9 @@ impl SelfManaged {
 
     /// Never returns.
     pub(super) async fn keep_renewed(self, api: Client, identity: Arc<Identity>) {
-        let (mut replica, mut last_error) = (Replica::default(), None);
+        let (mut rotation, mut last_error) = (Rotation::default(), None);
         loop {
-            let result = self.reconcile(&api, &identity, &mut replica).await;
+            let result = self.reconcile(&api, &identity, &mut rotation).await;
             let is_settled = matches!(result, Ok(true));
             let error = match result {
                 Ok(_) => None,
@@ -194,10 +194,10 @@ impl SelfManaged {
         &self,
         api: &Client,
         identity: &Identity,
-        replica: &mut Replica,
+        rotation: &mut Rotation,
     ) -> Result<bool, WebhookError> {
         let (authority, served) =
-            (self.current_authority(api).await, replica.serves_under.as_ref());
+            (self.current_authority(api).await, rotation.serves_under.as_ref());
         let bundle = |found: &[Certificate]| match &authority {
             Ok(authority) => authority.bundle(found, served, time::now()),
             // Someone may have deleted the Secret. What we serve still has to be trusted.
@@ -207,17 +207,17 @@ impl SelfManaged {
         };
         self.publish(api, bundle).await?;
         let authority = authority?;
-        if replica.serves_under.as_ref() == Some(&authority.certificate) {
+        if rotation.serves_under.as_ref() == Some(&authority.certificate) {
             return Ok(true);
         }
-        replica.next.take_if(|(next, _)| *next != authority.certificate);
+        rotation.next.take_if(|(next, _)| *next != authority.certificate);
         let (_, since) =
-            replica.next.get_or_insert_with(|| (authority.certificate.clone(), Instant::now()));
+            rotation.next.get_or_insert_with(|| (authority.certificate.clone(), Instant::now()));
         if since.elapsed() < SPREAD_TIME {
             return Ok(false);
         }
         identity.serve(authority.issue(&format!("{}.{}.svc", self.service, self.namespace))?);
-        replica.serves_under = Some(authority.certificate);
+        rotation.serves_under = Some(authority.certificate);
         Ok(true)
     }
 

@@ -24,7 +24,7 @@ pub(crate) enum WebhookError {
     #[error(transparent)]
     Listen(#[from] BindError),
     #[error(transparent)]
-    Metrics(#[from] prometheus::Error),
+    WebhookMetrics(#[from] prometheus::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
 }

@@ -23,7 +23,7 @@ use crate::{
     cache::{Cache, Update, in_namespace},
     manifests::InjectFlags,
     pod::{LivePod, Workload},
-    report::{self, Mark},
+    report::{self, BackOut},
     time,
 };
 
@@ -73,7 +73,7 @@ pub struct Injector {
     pub policy: Policy,
     /// By kind. A cluster may have thousands of these objects, so each is kept as text.
     rules: Vec<(String, Cache<Box<str>>)>,
-    reports: Option<Cache<Vec<Mark>>>,
+    reports: Option<Cache<Vec<BackOut>>>,
     /// The controller's Service, by its name in DNS and by its cluster IP.
     controller: Option<(String, Cache<IpAddr>)>,
 }
@@ -196,18 +196,18 @@ impl Injector {
         let Some(reports) = &self.reports else { return Ok(Vec::new()) };
         let key = report::key_of(Workload { namespace, ..view::of::<LivePod>(pod).workload() });
         let (reports, now) = (reports.read()?, time::now());
-        let marks = reports.objects.get(&key).into_iter().flatten();
-        let in_force = marks.filter(|mark| mark.keeps_sidecar_out(now));
-        Ok(in_force.map(|mark| (mark.revision.clone(), mark.explain(&key))).collect())
+        let back_outs = reports.objects.get(&key).into_iter().flatten();
+        let in_force = back_outs.filter(|back_out| back_out.keeps_sidecar_out(now));
+        Ok(in_force.map(|back_out| (back_out.revision.clone(), back_out.explain(&key))).collect())
     }
 }
 
 /// The rest of a report can be large, and most reports have none.
-fn only_back_outs(update: Update<Vec<Mark>>) -> Option<Vec<Mark>> {
-    let marks: Vec<Mark> = view::of(update.object.at("status").at("marks"));
-    let marks =
-        Vec::from_iter(marks.iter().filter(|it| it.keeps_sidecar_out(time::now())).cloned());
-    (!marks.is_empty()).then_some(marks)
+fn only_back_outs(update: Update<Vec<BackOut>>) -> Option<Vec<BackOut>> {
+    let back_outs: Vec<BackOut> = view::of(update.object.at("status").at("marks"));
+    let back_outs =
+        Vec::from_iter(back_outs.iter().filter(|it| it.keeps_sidecar_out(time::now())).cloned());
+    (!back_outs.is_empty()).then_some(back_outs)
 }
 
 /// What the planner reads of an object.

@@ -46,7 +46,7 @@ use super::api_server::{self, ApiError};
 
 #[derive(Args)]
 #[group(skip)]
-pub struct Arguments {
+pub struct WebhookArguments {
     /// Check the flags, and exit
     #[arg(long)]
     check: bool,
@@ -99,7 +99,9 @@ struct TlsFlags {
     configuration: String,
 }
 
-pub async fn run(Arguments { check, server, policy }: Arguments) -> Result<(), CliError> {
+pub async fn run(
+    WebhookArguments { check, server, policy }: WebhookArguments,
+) -> Result<(), CliError> {
     let (policy, tls) = (policy.into_policy()?, &server.tls);
     if tls.tls_cert.is_none() && tls.ca_lifetime < SelfManaged::MIN_LIFETIME {
         let least = duration::exact(SelfManaged::MIN_LIFETIME);

@@ -41,14 +41,14 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct Webhook {
     injector: Injector,
     identity: Arc<Identity>,
-    metrics: Metrics,
+    metrics: WebhookMetrics,
     large_bodies: Semaphore,
 }
 
 impl Webhook {
     pub(crate) fn new(injector: Injector, identity: Arc<Identity>) -> prometheus::Result<Self> {
         let large_bodies = Semaphore::new(MAX_LARGE_BODIES);
-        Ok(Self { injector, identity, metrics: Metrics::new()?, large_bodies })
+        Ok(Self { injector, identity, metrics: WebhookMetrics::new()?, large_bodies })
     }
 
     /// The routes for the port with TLS, and those for the port without.
@@ -180,7 +180,7 @@ impl Request {
     }
 }
 
-pub(crate) struct Metrics {
+pub(crate) struct WebhookMetrics {
     registry: Registry,
     injected: IntCounter,
     skipped: IntCounterVec,
@@ -188,7 +188,7 @@ pub(crate) struct Metrics {
     expiry: Gauge,
 }
 
-impl Metrics {
+impl WebhookMetrics {
     pub(crate) fn new() -> prometheus::Result<Self> {
         let registry = Registry::new_custom(Some("readylatch_webhook".into()), None)?;
         let injected = IntCounter::new("injected_total", "Pods that were given the sidecar.")?;

@@ -62,7 +62,7 @@ impl FaultyGate {
     pub fn reset(&mut self, name: Option<&str>, now: MonotonicMs) {
         self.gate.reset(name.filter(|_| self.fault != Some(Fault::DuplicateResetsAgain)), now);
         if self.fault == Some(Fault::EveryBootMayBeIdle) {
-            self.gate.generation_mut().idleness.is_second_try = false;
+            self.gate.run_mut().idleness.is_second_try = false;
         }
     }
 
@@ -92,9 +92,9 @@ impl FaultyGate {
         use Fault::*;
         use Probe::*;
         use WorkResult::*;
-        let (before, probe) = (*self.gate.generation(), ticket.request.probe);
+        let (before, probe) = (*self.gate.run(), ticket.request.probe);
         match (self.fault, probe, result) {
-            (Some(LatePassLatches), _, Passed) => ticket.generation = before.number,
+            (Some(LatePassLatches), _, Passed) => ticket.run = before.number,
             (Some(NoResultRepeatsFailure), Liveness, Inconclusive)
                 if before.last_passed.liveness == Some(false) =>
             {
@@ -114,7 +114,7 @@ impl FaultyGate {
                 answer(Status::Pass, Rule::Checks)
             }
             (Some(PassKeepsHoldTimer), Liveness, Passed) => {
-                self.gate.generation_mut().failing = before.failing;
+                self.gate.run_mut().failing = before.failing;
                 step
             }
             _ => step,

@@ -236,22 +236,22 @@ impl Search {
         loop {
             match step {
                 Step::Answer(decision) => return decision,
-                Step::Run(ticket) => step = self.land(world, world.begin_work(ticket)),
+                Step::Do(ticket) => step = self.land(world, world.begin_work(ticket)),
             }
         }
     }
 
     /// Makes one state of those that differ only in what no decision and no invariant reads.
     fn forget_the_past(&self, world: &mut World) {
-        let generation = world.gate.generation_mut();
-        generation.last_passed.startup = None;
+        let run = world.gate.run_mut();
+        run.last_passed.startup = None;
         if self.fault != Some(Fault::NoResultRepeatsFailure) {
-            generation.last_passed.liveness = None;
+            run.last_passed.liveness = None;
         }
-        if generation.latched_at.is_some() && world.truth.has_started {
-            generation.latched_at = Some(MonotonicMs(0));
+        if run.latched_at.is_some() && world.truth.has_started {
+            run.latched_at = Some(MonotonicMs(0));
             if !self.policy.holds.progress {
-                (generation.progress, world.truth.progress_seen) = Default::default();
+                (run.progress, world.truth.progress_seen) = Default::default();
             }
         }
         world.truth.overrides[OverrideKind::Drain as usize] &= u32::MAX << world.tick;
@@ -298,7 +298,7 @@ impl Search {
             for index in 0..2 {
                 step(world.flight.is_none(), &|w| {
                     let ticket = match self.begin(w, probe) {
-                        Step::Run(ticket) => Some(ticket),
+                        Step::Do(ticket) => Some(ticket),
                         Step::Answer(decision) => decision.background[index],
                     };
                     let is_explored = |ticket: &Ticket| match has_stall_limit {
@@ -312,7 +312,7 @@ impl Search {
         if let Some(flight) = world.flight {
             step(true, &|w| {
                 w.flight = match self.land(w, flight) {
-                    Step::Run(ticket) => Some(w.begin_work(ticket)),
+                    Step::Do(ticket) => Some(w.begin_work(ticket)),
                     Step::Answer(_) => None,
                 };
             });

@@ -6,7 +6,7 @@ use super::{
     decision::PlanError,
     json::{EmptyFields, Object, close, object_at, open, open_map, value_at},
     mesh::{self, Mesh},
-    record::Record,
+    original::Original,
     settings::InjectSettings,
 };
 use crate::view::{self, NAME};
@@ -21,7 +21,7 @@ pub(crate) fn add(
     pod: &mut Value,
     settings: &InjectSettings,
     mesh: Mesh,
-    record: &mut Record,
+    record: &mut Original,
 ) -> Result<bool, PlanError> {
     let first_app = value_at(pod, "/spec/containers/0/name").clone();
     let needs_rewrite = mesh::needs_probe_rewrite(&view::of(pod), record.port);
@@ -42,7 +42,7 @@ pub(crate) fn add(
     Ok(annotations.get(names.rewrites_probes).is_none_or(|rewrites| rewrites != "false"))
 }
 
-pub(crate) fn remove(annotations: &mut Object, record: &Record) {
+pub(crate) fn remove(annotations: &mut Object, record: &Original) {
     if record.added_default_container {
         annotations.shift_remove(DEFAULT_CONTAINER);
     }

@@ -7,8 +7,8 @@ use gate::LatchOn;
 use model::{
     config::{
         check_spec::DurationSpec,
-        model::{Condition, ContainerSpec, unplaced},
         setting::RawSettings,
+        spec::{Condition, ContainerSpec, unplaced},
         timeouts,
     },
     duration,
@@ -21,8 +21,8 @@ use super::{
     decision::{PlanError, PlanErrorKind},
     json::{object_at, open, open_list, value_at, without_nulls},
     mesh::is_proxy,
+    original::{Original, OriginalContainer},
     probe::{self, ProbePlan, Route, THRESHOLD, Target, Timing},
-    record::{ContainerRecord, Record},
     settings::{self, ContainerSettings, InjectSettings, Style},
     startup::{self, Placement, Startup},
 };
@@ -38,7 +38,7 @@ pub(crate) struct Chooser<'a> {
     pub pod: &'a Pod,
     pub settings: &'a InjectSettings,
     pub load_balancer: Option<LoadBalancer>,
-    pub earlier: &'a Record,
+    pub earlier: &'a Original,
     /// The pod with the probes that an earlier inject added, whose timing may have been changed since.
     pub with_added_probes: &'a Value,
     /// The settings that were given for this pod, and not for its namespace or for all.
@@ -344,8 +344,8 @@ impl GatedContainer<'_> {
         template: &mut Value,
         pod: &Pod,
         route: &Route,
-    ) -> Result<ContainerRecord, PlanError> {
-        let mut was = ContainerRecord::default();
+    ) -> Result<OriginalContainer, PlanError> {
+        let mut was = OriginalContainer::default();
         was.readiness_follows_liveness = self.readiness_follows_liveness();
         if self.moved_startup().is_some() && self.container.startup_probe.is_some() {
             was.removed_startup_probe =

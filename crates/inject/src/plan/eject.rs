@@ -7,8 +7,8 @@ use super::{
     annotations,
     decision::{Decision, PlanError, PlanErrorKind},
     json::{Object, close, object_at, remove_named},
+    original::{Original, OriginalContainer},
     probe::{APP_HOST_VARIABLE, HANDLERS, THRESHOLD, TIMEOUT},
-    record::{ContainerRecord, Record},
 };
 use crate::view::{self, Container, Handler, NAME, Pod, TOKEN_VOLUME, probe_field};
 
@@ -17,7 +17,7 @@ const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 pub(crate) fn eject(template: &Value, without_probes: bool) -> Result<Decision, PlanError> {
     let pod: Pod = view::of(template);
     let sidecar = pod.container(NAME);
-    let (mut ejected, summary) = match (sidecar.map(Record::read).transpose()?, without_probes) {
+    let (mut ejected, summary) = match (sidecar.map(Original::read).transpose()?, without_probes) {
         (None, false) => return Ok(Decision::NotWanted("it has no sidecar".into())),
         (Some(None), false) => {
             let why =
@@ -47,11 +47,11 @@ pub(crate) fn eject(template: &Value, without_probes: bool) -> Result<Decision, 
 }
 
 /// For a sidecar that was written by hand: enough to take out its hooks and mounts.
-fn guess(pod: &Pod) -> Record {
-    let mut record = Record::default();
-    record
-        .containers
-        .extend(pod.spec.containers.iter().map(|it| (it.name.clone(), ContainerRecord::default())));
+fn guess(pod: &Pod) -> Original {
+    let mut record = Original::default();
+    record.containers.extend(
+        pod.spec.containers.iter().map(|it| (it.name.clone(), OriginalContainer::default())),
+    );
     record
 }
 
@@ -63,7 +63,7 @@ fn containers_mut<'a>(
     containers.into_iter().flatten().filter_map(Value::as_object_mut)
 }
 
-pub(crate) fn undo(template: &Value, record: &Record) -> Result<Value, PlanError> {
+pub(crate) fn undo(template: &Value, record: &Original) -> Result<Value, PlanError> {
     take_out(template, record, false)
 }
 
@@ -71,13 +71,13 @@ pub(crate) fn undo(template: &Value, record: &Record) -> Result<Value, PlanError
 /// is null if we added none.
 pub(crate) fn undo_but_for_added_probes(
     template: &Value,
-    record: &Record,
+    record: &Original,
 ) -> Result<Value, PlanError> {
     let has_any = record.containers.values().any(|was| !was.added_probes.is_empty());
     if has_any { take_out(template, record, true) } else { Ok(Value::Null) }
 }
 
-fn take_out(template: &Value, record: &Record, keeps_added: bool) -> Result<Value, PlanError> {
+fn take_out(template: &Value, record: &Original, keeps_added: bool) -> Result<Value, PlanError> {
     let mut pod = template.clone();
     let spec = object_at(&mut pod, "/spec")?;
     let views = view::of::<Pod>(template).spec.containers;
@@ -111,7 +111,7 @@ fn within(parent: &mut Object, key: &str, blanks: &Object, take_out: impl FnOnce
     close(parent, key, blanks, |field| field.as_object_mut().map_or((), take_out));
 }
 
-fn restore(container: &mut Object, was: &ContainerRecord, port: u16, keeps_added: bool) {
+fn restore(container: &mut Object, was: &OriginalContainer, port: u16, keeps_added: bool) {
     for probe in Probe::ALL {
         let field = probe_field(probe);
         if !keeps_added && was.added_probes.iter().any(|added| added == field) {

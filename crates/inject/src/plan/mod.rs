@@ -12,8 +12,8 @@ pub(crate) mod decision;
 mod eject;
 pub(crate) mod json;
 pub(crate) mod mesh;
+pub(crate) mod original;
 pub(crate) mod probe;
-pub(crate) mod record;
 pub(crate) mod repair;
 pub(super) mod resources;
 pub(crate) mod settings;
@@ -33,8 +33,8 @@ use self::{
     decision::{Decision, Notes, PlanError, PlanErrorKind},
     json::value_at,
     mesh::Mesh,
+    original::Original,
     probe::Route,
-    record::Record,
     settings::{ANNOTATION_PREFIX, INJECT, InjectSettings, OPT_IN, overlay},
     sidecar::Sidecar,
 };
@@ -54,8 +54,8 @@ pub(crate) fn inject(
     // An injected pod is first taken back to its original, so that doing it twice changes nothing.
     let given: Pod = view::of(template);
     let existing = given.container(NAME);
-    let (original, earlier) = match existing.map(Record::read).transpose()? {
-        None => (template.clone(), Record::default()),
+    let (original, earlier) = match existing.map(Original::read).transpose()? {
+        None => (template.clone(), Original::default()),
         Some(Some(record)) => (eject::undo(template, &record)?, record),
         Some(None) => {
             return Ok(Decision::NotWanted(
@@ -102,7 +102,7 @@ struct Planner<'a> {
     given: &'a Pod,
     /// The sidecar that an earlier inject put in it, and that inject's record.
     existing: Option<&'a Container>,
-    earlier: Record,
+    earlier: Original,
     /// The template without that sidecar, and the view of it.
     original: &'a Value,
     pod: Pod,
@@ -135,7 +135,7 @@ impl Planner<'_> {
         // Decide whether the pod gets the sidecar, and for which of its containers.
         let settings = &self.read_settings(&mut notes)?;
         self.check_eligibility(settings)?;
-        let mut record = self.new_record(settings);
+        let mut record = self.new_original(settings);
         let mesh = record.mesh.unwrap_or(Mesh::None);
         let with_added_probes = &eject::undo_but_for_added_probes(self.template, earlier)?;
         let chooser = Chooser {
@@ -308,8 +308,8 @@ impl Planner<'_> {
     }
 
     /// A later inject may lack the Namespace or the Ingress in its input, so the record keeps them.
-    fn new_record(&self, settings: &InjectSettings) -> Record {
-        let mut record = Record::new(settings.port(), self.flags.clone());
+    fn new_original(&self, settings: &InjectSettings) -> Original {
+        let mut record = Original::new(settings.port(), self.flags.clone());
         record.namespace_settings = self.of_namespace.clone();
         // The image is kept on the container itself, where other tools change it.
         record.flags.remove("image");

@@ -17,7 +17,7 @@ use super::{
     json::{
         Get, Object, escape_dollars, field_variable, object_at, open, open_list, open_map, value_at,
     },
-    record::ContainerRecord,
+    original::OriginalContainer,
     settings::Style,
 };
 use crate::view::{self, BINARY, Container, Handler, NetworkAction, Pod};
@@ -360,7 +360,7 @@ pub(crate) fn wrap(
     at: &str,
     kind: &str,
     mut command: Vec<Value>,
-    was: &mut ContainerRecord,
+    was: &mut OriginalContainer,
 ) -> Result<Option<Value>, PlanError> {
     let (container, hook_at): (Container, _) =
         (view::of(value_at(template, at)), format!("{at}/lifecycle/{kind}"));

@@ -9,7 +9,7 @@ use super::{
     eject,
     json::{Get, items, value_at},
     mesh,
-    record::Record,
+    original::Original,
     resources,
     settings::{InjectSettings, overlay},
 };
@@ -24,7 +24,7 @@ pub enum Refit {
 /// A webhook that was built before Kubernetes 1.28 drops the field that makes an init container a
 /// sidecar, and the API server then refuses our hook.
 pub fn restore_restart_policy(pod: &mut Value) {
-    let is_ours = read_record(&view::of(pod)).is_some();
+    let is_ours = read_original(&view::of(pod)).is_some();
     let list = pod.pointer_mut("/spec/initContainers").and_then(Value::as_array_mut);
     let sidecar = list.into_iter().flatten().find(|it| is_ours && it.at("name") == NAME);
     if let Some(Value::Object(sidecar)) = sidecar {
@@ -39,7 +39,7 @@ pub(crate) fn refit(
     context: Context,
 ) -> Result<Refit, PlanError> {
     let (given, mut fitted, mut notes) = (view::of(pod), pod.clone(), Notes::default());
-    let record = read_record(&given).ok_or(PlanErrorKind::DamagedRecord.located_at("/spec"))?;
+    let record = read_original(&given).ok_or(PlanErrorKind::DamagedRecord.located_at("/spec"))?;
     let original = eject::undo(pod, &record)?;
     let defaults = overlay(record.flags.clone(), &record.namespace_settings);
     let settings = InjectSettings::read(&overlay(defaults, annotations))
@@ -65,7 +65,8 @@ pub(crate) fn refit(
 /// again. A real change to one of them stays, and is refused as it would be without us.
 pub fn keep_injected(live: &Value, updated: &Value) -> Value {
     let mut kept = updated.clone();
-    let original = read_record(&view::of(live)).and_then(|record| eject::undo(live, &record).ok());
+    let original =
+        read_original(&view::of(live)).and_then(|record| eject::undo(live, &record).ok());
     let containers = kept.pointer_mut("/spec/containers").and_then(Value::as_array_mut);
     for container in containers.into_iter().flatten() {
         let name = container.at("name").clone();
@@ -99,6 +100,6 @@ fn keep_field(parent: &mut Value, key: &str, live: &Value, original: &Value) {
     }
 }
 
-fn read_record(pod: &Pod) -> Option<Record> {
-    Record::read(pod.container(NAME)?).ok()?
+fn read_original(pod: &Pod) -> Option<Original> {
+    Original::read(pod.container(NAME)?).ok()?
 }

@@ -1,5 +1,5 @@
 //! What to do with a workload. Flags, annotations and a KRM function's config all say it in the
-//! same words. The settings that `serve` has too are declared in `config/model.rs`.
+//! same words. The settings that `serve` has too are declared in `config/spec.rs`.
 
 use gate::LatchOn;
 use model::{
@@ -9,8 +9,8 @@ use model::{
         check_spec::{self, ACTIVITY, CheckSpec, ProgressSpec},
         check_url, container,
         error::ConfigError::{self, Expected},
-        model::ContainerSpec,
         setting::{RawSettings, Setting, Settings, Takes, set},
+        spec::ContainerSpec,
     },
     duration::Limit,
     probe::{PerProbe, Probe},

@@ -6,7 +6,7 @@ use model::{
     DEFAULT_PORT, POD_UID_VARIABLE, VERSION,
     config::{
         check_spec::CheckDefaults,
-        model::{ConfigFile, ContainerSpec, unplaced},
+        spec::{ConfigFile, ContainerSpec, unplaced},
     },
     duration::Limit,
     peers,
@@ -21,7 +21,7 @@ use super::{
         value_at, without_nulls,
     },
     mesh::{ISTIO_PROXY_ID, Mesh},
-    record::{self, CONFIG_VARIABLE, Record},
+    original::{self, CONFIG_VARIABLE, Original},
     resources,
     settings::InjectSettings,
 };
@@ -70,13 +70,13 @@ fn token_volume() -> Value {
 pub(crate) fn add(
     template: &mut Value,
     sidecar: &Sidecar,
-    mut record: Record,
+    mut record: Original,
 ) -> Result<(), PlanError> {
     let mut container = container(template, sidecar)?;
     record.added_token = sidecar.asks_controller();
     // The webhook has the address for every pod, and one that makes no call should not carry it.
     record.flags.retain(|name, _| name != "controller" || record.added_token);
-    record.checksum = record::checksum(&view::of(&container));
+    record.checksum = original::checksum(&view::of(&container));
     let container = object_at(&mut container, "")?;
     let (spec, is_classic) = (object_at(template, "/spec")?, sidecar.settings.is_classic());
     let list = if is_classic { "containers" } else { "initContainers" };
@@ -88,7 +88,7 @@ pub(crate) fn add(
     );
 
     let variables = open_list(container, "", "env", &mut Object::new())?;
-    variables.push(json!({"name": record::VARIABLE, "value": record.to_variable()}));
+    variables.push(json!({"name": original::VARIABLE, "value": record.to_variable()}));
     if variables.iter().any(|it| it.at("value").as_str().map(str::len) > Some(MAX_VARIABLE_BYTES)) {
         return Err(PlanErrorKind::ConfigTooLarge.located_at("/spec/containers"));
     }
@@ -258,7 +258,7 @@ fn add_mount(
 pub(crate) fn choose_image(
     wanted: Option<&str>,
     existing: Option<&Container>,
-    earlier: &Record,
+    earlier: &Original,
 ) -> Result<String, PlanError> {
     let default = format!("{NAME}:{VERSION}");
     let found = existing.and_then(|sidecar| sidecar.image.as_deref());
@@ -271,7 +271,7 @@ pub(crate) fn choose_image(
 }
 
 /// The sidecar as it was found, less the defaults of earlier releases.
-pub(crate) fn without_earlier_defaults(sidecar: &Value, record: &Record) -> Value {
+pub(crate) fn without_earlier_defaults(sidecar: &Value, record: &Original) -> Value {
     let mut found = sidecar.as_object().cloned().unwrap_or_default();
     found.retain(|key, value| {
         key != "resources" || record.fitted || !resources::is_earlier_default(value)

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use gate::Limits;
 use model::{
-    config::model::{ContainerSpec, DEFAULT_ENFORCE_AFTER},
+    config::spec::{ContainerSpec, DEFAULT_ENFORCE_AFTER},
     duration::{self, Limit, rough},
     probe::PerProbe,
 };

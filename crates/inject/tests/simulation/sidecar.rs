@@ -6,7 +6,7 @@ use std::time::Duration;
 use gate::{OverrideKind, Policy, Request, Rule, Step, Ticket, Work, WorkResult};
 use model::{
     DEFAULT_PORT,
-    config::{check::Target, container::Container, file, model::Defaults, timeouts::HOLD_CHECK},
+    config::{check::Target, container::Container, file, spec::Defaults, timeouts::HOLD_CHECK},
     duration::{self, MonotonicMs, millis},
     probe::{PerProbe, Probe, Status},
 };
@@ -145,7 +145,7 @@ impl Sidecar {
     }
 
     pub(crate) fn latched_at(&self) -> Option<Time> {
-        self.gate.generation().latched_at.map(|at| at.0)
+        self.gate.run().latched_at.map(|at| at.0)
     }
 
     /// Work that was begun for the old container goes on, with nobody waiting for it.
@@ -236,7 +236,7 @@ impl Sidecar {
 
     fn take(&mut self, step: Step, caller: Caller, app: &App, now: Time) {
         let decision = match step {
-            Step::Run(ticket) => return self.start(ticket, Some(caller), app, now),
+            Step::Do(ticket) => return self.start(ticket, Some(caller), app, now),
             Step::Answer(decision) => decision,
         };
         let finding =

@@ -12,7 +12,7 @@ use serde_saphyr::Error;
 use super::{
     container::Container,
     error::ConfigError,
-    model::{ConfigFile, Defaults},
+    spec::{ConfigFile, Defaults},
 };
 use crate::text;
 

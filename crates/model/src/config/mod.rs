@@ -6,12 +6,12 @@
 //!
 //! | written as | read by | into the spec | which resolves to |
 //! |---|---|---|---|
-//! | YAML or JSON | `file` | `model::ConfigFile` | a list of `container::Container` |
-//! | flags or annotations | `setting` | `model::ContainerSpec` | `container::Container` |
+//! | YAML or JSON | `file` | `spec::ConfigFile` | a list of `container::Container` |
+//! | flags or annotations | `setting` | `spec::ContainerSpec` | `container::Container` |
 //! | a URL, such as `tcp://db:5432` | `check_url` | `check_spec::CheckSpec` | `check::Check` |
 //!
 //! `inject` builds the same specs and serializes them, so it can write nothing that `serve` would
-//! not read. `model.rs` says how to add a setting.
+//! not read. `spec.rs` says how to add a setting.
 
 mod as_text;
 pub mod check;
@@ -20,10 +20,10 @@ pub mod check_url;
 pub mod container;
 pub mod error;
 pub mod file;
-pub mod model;
 pub mod request_target;
 pub mod sent_secrets;
 pub mod setting;
+pub mod spec;
 #[cfg(test)]
 mod tests;
 pub mod timeouts;

@@ -7,9 +7,8 @@ use super::{
     check_spec::CheckDefaults,
     check_url,
     container::Container,
-    file,
-    model::{ConfigFile, Defaults},
-    request_target,
+    file, request_target,
+    spec::{ConfigFile, Defaults},
 };
 use crate::probe::Probe;
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{
     check_spec::CheckSpec,
-    model::{CheckSpecs, ContainerSpec},
+    spec::{CheckSpecs, ContainerSpec},
 };
 use crate::probe::Probe;
 

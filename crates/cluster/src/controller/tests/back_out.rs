@@ -16,7 +16,7 @@ use super::{
     },
 };
 use crate::{
-    report::MarkState::{self, *},
+    report::BackOutState::{self, *},
     time::timestamp,
 };
 
@@ -27,7 +27,7 @@ fn one(app: App, troubles: &[(Trouble, Range<u64>)]) -> Simulation {
     Simulation::new(0, vec![Workload::new(app, 1, troubles)], true)
 }
 
-fn states(simulation: &Simulation) -> Vec<MarkState> {
+fn states(simulation: &Simulation) -> Vec<BackOutState> {
     simulation.workloads[0].states.iter().map(|(_, state)| *state).collect()
 }
 
@@ -55,7 +55,7 @@ fn without_the_right_to_back_out_it_only_reports_and_stops_when_the_fault_has_en
         let mut it = Simulation::new(0, workloads, false);
         it.run_until(600);
         assert_eq!((states(&it), outcome(&it)), (vec![Reported], (true, true, 0)), "{trouble:?}");
-        assert_eq!(it.marks[&0], []);
+        assert_eq!(it.back_outs[&0], []);
     }
 }
 
@@ -69,7 +69,7 @@ fn a_migration_runs_once_whatever_points_at_us_and_leaves_no_mark() {
         let mut it = one(Migration, &[trouble]);
         it.run_until(130);
         assert_eq!((&*states(&it), outcome(&it)), (expected, (true, true, 0)));
-        assert!(it.marks.values().all(Vec::is_empty));
+        assert!(it.back_outs.values().all(Vec::is_empty));
     }
 }
 
@@ -134,7 +134,7 @@ fn a_kill_without_the_sidecar_is_undone_with_no_event_or_no_mark() {
         it.run_until(it.now + 1);
         assert!(it.now < 60);
     }
-    it.store_marks(0, Vec::new());
+    it.store_back_outs(0, Vec::new());
     it.run_until(120);
     assert_eq!((states(&it), outcome(&it)), (vec![Testing], (true, true, 2)));
 }
@@ -174,13 +174,13 @@ fn a_back_out_lapses_and_each_repeat_lasts_twice_as_long_up_to_a_day() {
     }
     assert_eq!(states(&it), [Testing, BackedOut, Lapsed, Testing, BackedOut, Lapsed]);
     it.run_until(3000);
-    assert_eq!(it.marks[&0], []);
+    assert_eq!(it.back_outs[&0], []);
 
     for (repeats, minutes) in [(0, 15), (1, 30), (6, 960), (7, 1440), (u32::MAX, 1440)] {
-        let mark = json!({"revision": "", "state": "backed_out", "cause": "pod_refused", "message": "", "at": timestamp(at(0)), "repeats": repeats});
-        let mark: crate::report::Mark = serde_json::from_value(mark).unwrap();
+        let back_out = json!({"revision": "", "state": "backed_out", "cause": "pod_refused", "message": "", "at": timestamp(at(0)), "repeats": repeats});
+        let back_out: crate::report::BackOut = serde_json::from_value(back_out).unwrap();
         let end = 60 * minutes;
-        assert_eq!([end - 1, end].map(|it| mark.keeps_sidecar_out(at(it))), [true, false]);
+        assert_eq!([end - 1, end].map(|it| back_out.keeps_sidecar_out(at(it))), [true, false]);
     }
 }
 

@@ -12,11 +12,11 @@ use crate::{
     controller::{
         entries,
         events::Event,
-        evidence::TrackedPod,
         reconciler::Reconciler,
         recorder::MAX_COUNTED,
-        runs::Sighting,
+        runs::PodUpdate,
         step::{Action, CALL_INTERVAL, Snapshot},
+        tracked_pod::TrackedPod,
     },
     report::{RETENTION, ReportStatus, ReportSummary, Stage, Together},
     time::timestamp,
@@ -74,8 +74,8 @@ impl Cluster {
     fn deliver(&mut self, name: &str, is_listed: bool) {
         let (key, now) = (("shop".to_owned(), name.to_owned()), at(self.now));
         if self.is_up {
-            let sighting = Sighting { object: &self.objects[name], is_listed, now };
-            let (pod, run_events) = TrackedPod::follow(self.pods.remove(&key), sighting);
+            let update = PodUpdate { object: &self.objects[name], is_listed, now };
+            let (pod, run_events) = TrackedPod::follow(self.pods.remove(&key), update);
             self.pods.insert(key, pod);
             run_events.into_iter().for_each(|event| self.reconciler.recorder.hear(event, now));
         }
@@ -108,7 +108,7 @@ impl Cluster {
     fn summaries(&self) -> Objects<ReportSummary> {
         let summary = |(workload, status): &(String, ReportStatus)| ReportSummary {
             workload: workload.clone(),
-            marks: status.marks.clone(),
+            back_outs: status.back_outs.clone(),
             last_entry_at: status.last_entry_at(),
         };
         self.reports.iter().map(|(key, report)| (key.clone(), summary(report))).collect()

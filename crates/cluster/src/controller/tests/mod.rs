@@ -1,16 +1,16 @@
 //! The controller's decisions, in virtual time.
 
 mod back_out;
-mod evidence;
 mod history;
 mod peers;
 mod simulation;
+mod tracked_pod;
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{events::Event, evidence::TrackedPod, step::Snapshot};
+use super::{events::Event, step::Snapshot, tracked_pod::TrackedPod};
 use crate::{
     cache::Objects,
     report::ReportSummary,

@@ -13,7 +13,7 @@ use model::{
 
 use self::Readiness::*;
 use super::at;
-use crate::controller::canary::{Group, Pace, Replica};
+use crate::controller::canary::{Group, ProbeTiming, Replica};
 
 const TROUBLE_AT: u64 = 60;
 const MAX_HOLD: u64 = 600;
@@ -225,7 +225,7 @@ impl Story {
             (Group::default(), Outcome::default(), 0);
         // inject adds a second for our answer, and one for the call.
         let liveness = Timing { timeout: self.liveness.timeout + 2, ..self.liveness };
-        let pace = Pace {
+        let timing = ProbeTiming {
             liveness,
             grace: Duration::from_secs(30),
             first_call: Duration::from_secs(liveness.delay),
@@ -266,12 +266,12 @@ impl Story {
             }
             for index in 0..pods.len() {
                 pods[index].advance(now);
-                for (probe, timing) in
+                for (probe, schedule) in
                     [(Probe::Readiness, DEFAULT_TIMING), (Probe::Liveness, self.liveness)]
                 {
                     let pod = &pods[index];
-                    let is_due = (now + pod.phase).is_multiple_of(timing.period)
-                        && now >= pod.started + timing.delay;
+                    let is_due = (now + pod.phase).is_multiple_of(schedule.period)
+                        && now >= pod.started + schedule.delay;
                     if !is_due || (probe == Probe::Liveness && pod.state != State::Running) {
                         continue;
                     }
@@ -299,9 +299,9 @@ impl Story {
                             if let Some(Canary { pod: name, run, .. }) = &held_for
                                 && let Some(canary) = replicas.iter().find(|it| it.name == name)
                             {
-                                group.resume(pod.replica(), canary, *run, pace, at(now));
+                                group.resume(pod.replica(), canary, *run, timing, at(now));
                             }
-                            let verdict = group.report(pod.replica(), pace, &replicas, at(now));
+                            let verdict = group.report(pod.replica(), timing, &replicas, at(now));
                             held_for = verdict.canary;
                             WorkResult::Peers { is_held: verdict.is_held }
                         };
@@ -311,7 +311,7 @@ impl Story {
                     pod.held_for = held_for.filter(|_| is_held || probe == Probe::Readiness);
                     (pod.gate, pod.failures[probe]) =
                         (gate, if passes { 0 } else { pod.failures[probe] + 1 });
-                    let has_failed = pod.failures[probe] >= timing.threshold;
+                    let has_failed = pod.failures[probe] >= schedule.threshold;
                     if probe == Probe::Readiness {
                         pod.is_ready = passes || (pod.is_ready && !has_failed);
                         pod.ready_at = pod.ready_at.or(passes.then_some(now));
@@ -368,10 +368,10 @@ fn ask(
                 }
                 return (it.status != Status::Fail, matches!(it.rule, Rule::Held(_)));
             }
-            Step::Run(ticket) if ticket.work == Work::Peers => {
+            Step::Do(ticket) if ticket.work == Work::Peers => {
                 gate.finish(ticket, call(ticket.work), now)
             }
-            Step::Run(ticket) => gate.finish(ticket, found, now),
+            Step::Do(ticket) => gate.finish(ticket, found, now),
         };
     }
 }
@@ -461,24 +461,24 @@ fn replica(name: &str, run: u64) -> Replica<'_> {
 #[test]
 fn a_replica_that_fails_only_now_and_then_is_not_held_for_ever_beside_a_cured_canary() {
     let (grace, first_call, startup_period) = Default::default();
-    let pace = Pace { liveness: DEFAULT_TIMING, grace, first_call, startup_period };
+    let timing = ProbeTiming { liveness: DEFAULT_TIMING, grace, first_call, startup_period };
     let (mut group, before) = (Group::default(), [replica("a", 0), replica("b", 0)]);
     for (caller, now) in [(0, 0), (1, 1), (0, 10), (1, 11), (0, 20), (1, 21)] {
         assert_eq!(
-            group.report(before[caller], pace, &before, at(now)).is_held,
+            group.report(before[caller], timing, &before, at(now)).is_held,
             now % 10 == 0 && now > 0
         );
     }
     let after = [replica("a", 0), replica("b", 1)];
     let held =
-        [30, 40, 60, 70, 90].map(|now| group.report(after[0], pace, &after, at(now)).is_held);
+        [30, 40, 60, 70, 90].map(|now| group.report(after[0], timing, &after, at(now)).is_held);
     assert_eq!(held, [true, true, true, true, false]);
 }
 
 #[test]
 fn a_replica_was_spared_if_it_failed_as_often_as_its_threshold_however_long_its_timeout_is() {
     let (grace, first_call, startup_period) = Default::default();
-    let pace = Pace {
+    let timing = ProbeTiming {
         liveness: Timing { timeout: 30, ..DEFAULT_TIMING },
         grace,
         first_call,
@@ -488,7 +488,7 @@ fn a_replica_was_spared_if_it_failed_as_often_as_its_threshold_however_long_its_
     for (calls, spared) in [(&[0, 10, 20][..], Some(1)), (&[0, 30], None), (&[0, 1, 2], None)] {
         let mut group = Group::default();
         for (now, caller) in calls.iter().flat_map(|now| replicas.map(|it| (*now, it))) {
-            group.report(caller, pace, &replicas, at(now));
+            group.report(caller, timing, &replicas, at(now));
         }
         let find = |name: &str| replicas.into_iter().find(|it| it.name == name);
         assert_eq!(group.sweep(find, at(999)).map(|(_, count)| count), spared, "{calls:?}");

@@ -13,15 +13,15 @@ use super::{at, event, merged, running, snapshot, waiting};
 use crate::{
     cache::Objects,
     controller::{
-        back_out::Owner,
+        back_out::OwnerState,
         events::Event,
-        evidence::TrackedPod,
         reconciler::Reconciler,
         reference::{PodVersion, Reference, WorkloadId},
-        runs::Sighting,
-        step::{Action, NewMarks, Snapshot},
+        runs::PodUpdate,
+        step::{Action, NewBackOuts, Snapshot},
+        tracked_pod::TrackedPod,
     },
-    report::{Cause, Fault, Mark, MarkState, ReportStatus, ReportSummary},
+    report::{BackOut, BackOutState, Cause, PodFault, ReportStatus, ReportSummary},
     time::timestamp,
 };
 
@@ -65,8 +65,8 @@ pub(crate) struct Workload {
     pub troubles: Vec<(Trouble, Range<u64>)>,
     /// After a refusal it tries again at this second, and then waits twice as long.
     next_attempt: (u64, u64),
-    /// Each state that its mark has come to, with the second.
-    pub states: Vec<(u64, MarkState)>,
+    /// Each state that its back-out has come to, with the second.
+    pub states: Vec<(u64, BackOutState)>,
     pub deletions: usize,
 }
 
@@ -135,7 +135,7 @@ pub(crate) struct Simulation {
     is_enabled: bool,
     // What the API server holds.
     pods: BTreeMap<String, Pod>,
-    pub marks: BTreeMap<usize, Vec<Mark>>,
+    pub back_outs: BTreeMap<usize, Vec<BackOut>>,
     pod_watch: Watch<Value>,
     event_watch: Watch<Value>,
     /// The controller's, and the webhook's.
@@ -150,7 +150,7 @@ pub(crate) struct Simulation {
 
 impl Simulation {
     pub(crate) fn new(seed: u64, workloads: Vec<Workload>, is_enabled: bool) -> Self {
-        let (pods, marks, pod_watch, event_watch, report_watches) = Default::default();
+        let (pods, back_outs, pod_watch, event_watch, report_watches) = Default::default();
         let (seen_pods, seen_events, seen_reports) = Default::default();
         Self {
             random: Rng::with_seed(seed),
@@ -159,7 +159,7 @@ impl Simulation {
             is_stormy: false,
             is_enabled,
             pods,
-            marks,
+            back_outs,
             pod_watch,
             event_watch,
             report_watches,
@@ -209,14 +209,15 @@ impl Simulation {
         self.pod_watch.frozen_until = until;
     }
 
-    pub(crate) fn store_marks(&mut self, index: usize, marks: Vec<Mark>) {
+    pub(crate) fn store_back_outs(&mut self, index: usize, back_outs: Vec<BackOut>) {
         let WorkloadId { report: (_, name), title } = self.id(index);
-        let summary = ReportSummary { workload: title, marks: marks.clone(), last_entry_at: None };
+        let summary =
+            ReportSummary { workload: title, back_outs: back_outs.clone(), last_entry_at: None };
         for watch in &mut self.report_watches {
-            let report = (!marks.is_empty()).then(|| summary.clone());
+            let report = (!back_outs.is_empty()).then(|| summary.clone());
             watch.queue.push_back((self.now, name.clone(), report));
         }
-        self.marks.insert(index, marks);
+        self.back_outs.insert(index, back_outs);
     }
 
     fn owner(&self, index: usize) -> Reference {
@@ -246,7 +247,7 @@ impl Simulation {
             return;
         }
         let report = self.seen_reports[1].get(&self.id(index).report);
-        let has_sidecar = !report.is_some_and(|it| it.marks[0].keeps_sidecar_out(at(now)));
+        let has_sidecar = !report.is_some_and(|it| it.back_outs[0].keeps_sidecar_out(at(now)));
         let refusal = match has_sidecar && workload.has(Trouble::SidecarRefused, now) {
             _ if workload.has(Trouble::AllRefused, now) => Some("there is a freeze"),
             _ if workload.has(Trouble::RefusedByName, now) => {
@@ -378,8 +379,8 @@ impl Simulation {
         for (key, object) in self.pod_watch.deliver(now) {
             let previous = self.seen_pods.remove(&key);
             let Some(object) = &object else { continue };
-            let sighting = Sighting { object, is_listed: false, now: at(now) };
-            self.seen_pods.insert(key, TrackedPod::follow(previous, sighting).0);
+            let update = PodUpdate { object, is_listed: false, now: at(now) };
+            self.seen_pods.insert(key, TrackedPod::follow(previous, update).0);
         }
         for (key, object) in self.event_watch.deliver(now) {
             let event = Event::read(&object.unwrap(), self.seen_events.remove(&key), at(now));
@@ -403,7 +404,7 @@ impl Simulation {
         for (key, pod) in &mut self.seen_pods {
             let workload = &self.workloads[index_of(&pod.workload.title)];
             if workload.has(Trouble::WrongSuspicion, self.now) {
-                let planted = Fault::new(Cause::SidecarFailing, "it is not so");
+                let planted = PodFault::new(Cause::SidecarFailing, "it is not so");
                 faults.push((key.clone(), pod.fault.replace(planted)));
             }
         }
@@ -438,35 +439,35 @@ impl Simulation {
                 let index = index_of(&owner.name);
                 let lacks_pod = self.pods_of(index).count() < self.workloads[index].replicas;
                 let lacks_injected_pod = lacks_pod.then(|| (self.id(index), "r1".into()));
-                let answer = Owner { is_active: true, lacks_injected_pod };
-                self.controller.back_out.learn(&owner, answer, at(now));
+                let answer = OwnerState { is_active: true, lacks_injected_pod };
+                self.controller.planner.learn(&owner, answer, at(now));
             }
-            Action::UpdateReport(workload, Some(NewMarks { found, marks, pod, .. })) => {
+            Action::UpdateReport(workload, Some(NewBackOuts { found, back_outs, pod, .. })) => {
                 let index = index_of(&workload.title);
-                if found != self.marks.get(&index).cloned().unwrap_or_default()
+                if found != self.back_outs.get(&index).cloned().unwrap_or_default()
                     || pod.is_some_and(|it| !self.is_current(&it))
                 {
                     return;
                 }
-                let status = ReportStatus { marks: found, ..ReportStatus::default() };
+                let status = ReportStatus { back_outs: found, ..ReportStatus::default() };
                 let status = self.controller.revise(
                     &workload,
                     status,
-                    Some(marks),
+                    Some(back_outs),
                     &self.seen_pods,
                     at(now),
                 );
-                let marks = status.unwrap_or_default().marks;
-                if let Some(Mark { state, .. }) = marks.first() {
+                let back_outs = status.unwrap_or_default().back_outs;
+                if let Some(BackOut { state, .. }) = back_outs.first() {
                     let has_helped =
                         self.pods_of(index).any(|it| !it.has_sidecar && it.ready_at.is_some());
                     assert!(
-                        *state != MarkState::BackedOut || has_helped,
+                        *state != BackOutState::BackedOut || has_helped,
                         "we are blamed without proof"
                     );
                     self.workloads[index].states.push((now, *state));
                 }
-                self.store_marks(index, marks);
+                self.store_back_outs(index, back_outs);
             }
             Action::DeletePod(version) if self.is_current(&version) => {
                 let pod = self.pods.remove(&version.pod.name).unwrap();

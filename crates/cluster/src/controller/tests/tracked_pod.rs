@@ -6,14 +6,14 @@ use super::{at, cache, event, merged, running, snapshot, waiting};
 use crate::{
     cache::Objects,
     controller::{
-        back_out::{BackOut, Owner},
+        back_out::{BackOutPlanner, OwnerState},
         events::Event,
-        evidence::TrackedPod,
         reference::WorkloadId,
-        runs::Sighting,
+        runs::PodUpdate,
         step::{Action, Snapshot},
+        tracked_pod::TrackedPod,
     },
-    report::{Cause, MAX_MARKS, ReportSummary},
+    report::{Cause, MAX_BACK_OUTS, ReportSummary},
     time::timestamp,
 };
 
@@ -21,7 +21,7 @@ use crate::{
 const DROPPED: &str = "Readiness probe failed: Get \"http://10.0.0.1:7311/readyz\": i/o timeout";
 
 fn followed(object: &Value, previous: Option<TrackedPod>) -> TrackedPod {
-    TrackedPod::follow(previous, Sighting { object, is_listed: false, now: at(0) }).0
+    TrackedPod::follow(previous, PodUpdate { object, is_listed: false, now: at(0) }).0
 }
 
 /// A pod that the webhook has injected, that started at second 0, and that has never been ready.
@@ -132,7 +132,7 @@ fn a_hook_that_cannot_be_run_is_told_from_an_app_that_has_exited_and_from_its_ow
 /// The seconds, of the first hundred, at which the pod's workload would be marked. `seen` gives the pod
 /// and the events.
 fn marked_in(seen: impl Fn(u64) -> (Value, Vec<Value>)) -> Vec<u64> {
-    let (mut back_out, reports) = (BackOut::new(true, at(0)), Objects::new());
+    let (mut back_out, reports) = (BackOutPlanner::new(true, at(0)), Objects::new());
     Vec::from_iter((0..100).filter(|second| {
         let ((pod, events), now) = (seen(*second), at(*second));
         let pods = cache([followed(&pod, None)]);
@@ -279,13 +279,15 @@ fn only_a_pod_with_nothing_to_lose_is_deleted_and_only_if_its_replacement_would_
         let pod = followed(&merged(stuck.clone(), &change), None);
         let (owner, WorkloadId { report: key, title }) =
             (pod.owner.clone().unwrap(), pod.workload.clone());
-        let marks = json!([{"revision": "r1", "state": state, "cause": "pod_refused", "message": "", "at": timestamp(at(0))}]);
-        let marks = serde_json::from_value(marks).unwrap();
-        let reports =
-            Objects::from([(key, ReportSummary { workload: title, marks, last_entry_at: None })]);
-        let (mut back_out, pods) = (BackOut::new(true, at(0)), cache([pod]));
+        let back_outs = json!([{"revision": "r1", "state": state, "cause": "pod_refused", "message": "", "at": timestamp(at(0))}]);
+        let back_outs = serde_json::from_value(back_outs).unwrap();
+        let reports = Objects::from([(
+            key,
+            ReportSummary { workload: title, back_outs, last_entry_at: None },
+        )]);
+        let (mut back_out, pods) = (BackOutPlanner::new(true, at(0)), cache([pod]));
         let deleted_at = Vec::from_iter((0..60).filter(|second| {
-            back_out.learn(&owner, Owner { is_active, ..Owner::default() }, at(*second));
+            back_out.learn(&owner, OwnerState { is_active, ..OwnerState::default() }, at(*second));
             let (actions, _) = back_out.step(snapshot(&pods, &reports), at(*second));
             actions.iter().any(|it| matches!(it, Action::DeletePod(_)))
         }));
@@ -301,7 +303,7 @@ fn the_text_of_an_event_stays_bounded_text_and_has_no_say_in_another_namespace()
     let message = refusal.fault.message;
     assert!(!message.contains(['\u{1b}', '\n']) && !message.contains("hunter2"), "{message}");
     // Go writes `<` as six bytes, and the CRD allows 500 characters.
-    assert!(message.chars().count() <= 500 && 500 * 6 * MAX_MARKS < 60 * 1024);
+    assert!(message.chars().count() <= 500 && 500 * 6 * MAX_BACK_OUTS < 60 * 1024);
     let forged = merged(refused, &json!({"metadata": {"namespace": "other"}}));
     assert!(Event::read(&forged, None, at(0)).is_none());
 }

@@ -29,7 +29,7 @@ use crate::{
     state::{self, Folder},
 };
 
-pub(crate) struct Standalone {
+pub(crate) struct Fallback {
     pub monitor: Arc<ContainerMonitor>,
     /// Where a change is left, and what it would be a change from. `None` if the checks can't
     /// be run, so that what we learn is not to be trusted.
@@ -40,7 +40,7 @@ pub(crate) struct Standalone {
 type Known = (Gate, PerProbe<Option<u32>>);
 
 fn known(state: &MonitorState) -> Known {
-    let failures = PerProbe::from_fn(|probe| state.history.trouble(probe).map(|it| it.failures));
+    let failures = PerProbe::from_fn(|probe| state.history.streak(probe).map(|it| it.failures));
     (state.gate.clone(), failures)
 }
 
@@ -72,7 +72,7 @@ pub(crate) fn inherited_standby(folder: &Folder, container: &str) -> Option<Stan
     folder.load::<History>(container).ok()??.notes.standby
 }
 
-impl Standalone {
+impl Fallback {
     pub(crate) fn load(
         folder: Option<&Folder>,
         container: Option<&str>,
@@ -81,7 +81,7 @@ impl Standalone {
         let name = container.map(String::from).or_else(|| folder?.only_container());
         let name = name.unwrap_or_else(|| DEFAULT_CONTAINER.into());
         // Markers first: one is removed only after the gate that has taken it in is saved.
-        let marker_files = folder.and_then(|folder| folder.marker_files().ok()).unwrap_or_default();
+        let markers = folder.and_then(|folder| folder.markers().ok()).unwrap_or_default();
         let saved = folder.and_then(|folder| folder.load::<History>(&name).ok()?);
         let checks = folder.and_then(|folder| folder.load_checks(&name));
         let can_check = checks.as_ref().zip(folder).is_some_and(|(it, at)| reach.covers(it, at));
@@ -96,9 +96,9 @@ impl Standalone {
         let (gate, history) = saved
             .map_or_else(|| (Gate::new(policy, state::now()), History::default()), saver::unpack);
         let mut state = MonitorState::new(config, gate.with_policy(policy), history);
-        for file in &marker_files {
+        for file in &markers {
             if file.container().is_none_or(|name| name == state.config.name) {
-                state.apply_marker_file(file, state::now());
+                state.apply_marker(file, state::now());
             }
         }
         let origin = folder.filter(|_| can_check).cloned().zip(Some(known(&state)));
@@ -134,7 +134,7 @@ const REUSE_FOR: Duration = Duration::from_millis(100);
 const MAX_BACKGROUND_TIME: Duration = Duration::from_secs(60);
 
 /// Answers the probes of every container in the sidecar's place. Each answer comes from a new
-/// [`Standalone`], so a hook or an exec probe that has changed the state folder meanwhile is seen.
+/// [`Fallback`], so a hook or an exec probe that has changed the state folder meanwhile is seen.
 pub(crate) struct Standby {
     folder: Folder,
     containers: Vec<Watched>,
@@ -187,11 +187,11 @@ async fn answer(
     probe: Probe,
     sender: Sender,
 ) -> Option<Answer> {
-    let mut standalone = Standalone::load(Some(&folder), Some(&container), reach).ok()?;
-    let answer = standalone.monitor.probe(probe, sender, Cutoff::Never).await;
-    standalone.save(probe);
+    let mut fallback = Fallback::load(Some(&folder), Some(&container), reach).ok()?;
+    let answer = fallback.monitor.probe(probe, sender, Cutoff::Never).await;
+    fallback.save(probe);
     // Background work follows the boot. Saved for this probe, it could undo what a later one learned.
     let deadline = Instant::now() + MAX_BACKGROUND_TIME;
-    tokio::spawn(async move { standalone.finish(Probe::Startup, deadline).await });
+    tokio::spawn(async move { fallback.finish(Probe::Startup, deadline).await });
     Some(answer)
 }

@@ -15,14 +15,14 @@ use runtime::terminal;
 use serde_json::Value;
 
 use super::{
-    canary::{Pace, Replica},
-    events::{Motive, PodEvents},
+    canary::{ProbeTiming, Replica},
+    events::{KillReason, PodEvents},
     reference::{PodVersion, Reference, WorkloadId},
-    runs::{self, Run, RunEvent, Sighting},
+    runs::{self, PodUpdate, Run, RunEvent},
 };
 use crate::{
     pod::{BACKED_OUT, HOOK_ERROR, KubeletStatus, LivePod, had_stopped},
-    report::{Cause, FIRST_BACK_OUT, Fault},
+    report::{Cause, FIRST_BACK_OUT, PodFault},
     setup::Setup,
     time::{self, UnixTime},
 };
@@ -55,7 +55,7 @@ pub(crate) struct TrackedPod {
     /// in the future while [`time_to_trust_ready`] has not passed.
     pub ready_at: Option<UnixTime>,
     /// What its status shows, if it has the sidecar.
-    pub fault: Option<Fault>,
+    pub fault: Option<PodFault>,
     /// A container with a probe that can kill it has ended as it would after the kubelet's signal.
     pub seems_killed: bool,
     /// `None` while the sidecar is not running.
@@ -67,25 +67,25 @@ pub(crate) struct TrackedPod {
     /// The newest run of each container.
     pub runs: Vec<Run>,
     /// By name, the containers that may call for the hold on peers.
-    pub paces: Vec<(String, Pace)>,
+    pub timings: Vec<(String, ProbeTiming)>,
 }
 
 impl TrackedPod {
     /// Takes in one update of a pod, and gives the starts, boots and restarts that it shows.
-    pub(crate) fn follow(mut previous: Option<Self>, sighting: Sighting) -> (Self, Vec<RunEvent>) {
-        previous.take_if(|it| value_at(sighting.object, "/metadata/uid") != &*it.reference.uid);
+    pub(crate) fn follow(mut previous: Option<Self>, update: PodUpdate) -> (Self, Vec<RunEvent>) {
+        previous.take_if(|it| value_at(update.object, "/metadata/uid") != &*it.reference.uid);
         let runs = previous.as_mut().map(|it| std::mem::take(&mut it.runs)).unwrap_or_default();
-        let paces = previous
+        let timings = previous
             .as_mut()
-            .map_or_else(|| paces(sighting.object), |it| std::mem::take(&mut it.paces));
-        let live: LivePod = view::of(sighting.object);
-        let mut pod = Self { paces, ..Self::read(&live, sighting, previous.unwrap_or_default()) };
+            .map_or_else(|| timings(update.object), |it| std::mem::take(&mut it.timings));
+        let live: LivePod = view::of(update.object);
+        let mut pod = Self { timings, ..Self::read(&live, update, previous.unwrap_or_default()) };
         let run_events;
-        (pod.runs, run_events) = runs::follow(runs, &live, sighting, pod.has_been_ready);
+        (pod.runs, run_events) = runs::follow(runs, &live, update, pod.has_been_ready);
         (pod, run_events)
     }
 
-    fn read(live: &LivePod, Sighting { object, now, .. }: Sighting, previous: Self) -> Self {
+    fn read(live: &LivePod, PodUpdate { object, now, .. }: PodUpdate, previous: Self) -> Self {
         let metadata = &live.metadata;
         let sidecar = live.container(NAME).and_then(|it| it.state.running.as_ref());
         let is_injected = live.revision().is_some() && live.has_sidecar();
@@ -145,7 +145,7 @@ impl TrackedPod {
     /// An app may exit with any code when it is stopped, and the kubelet may drop the event of a kill. So
     /// either of the two is enough.
     pub(crate) fn is_killed_in_its_boot(&self, events: &PodEvents) -> bool {
-        let has_event = events.killings.iter().any(|it| matches!(it.motive, Motive::Probe(_)));
+        let has_event = events.killings.iter().any(|it| matches!(it.reason, KillReason::Probe(_)));
         let has_ending = self.runs.iter().any(|run| run.number > 0 || run.ending.is_some());
         !self.has_been_ready && !self.has_ended && has_ending && (has_event || self.seems_killed)
     }
@@ -196,29 +196,29 @@ fn time_to_trust_ready(live: &LivePod, object: &Value) -> Option<UnixTime> {
 }
 
 /// Empty unless the pod has a token for us.
-fn paces(object: &Value) -> Vec<(String, Pace)> {
+fn timings(object: &Value) -> Vec<(String, ProbeTiming)> {
     let mut sources = items(value_at(object, "/spec/volumes"))
         .flat_map(|it| items(value_at(it, "/projected/sources")));
     if !sources.any(|it| value_at(it, "/serviceAccountToken/audience") == AUDIENCE) {
         return Vec::new();
     }
     let pod: view::Pod = view::of(object);
-    let paces = pod.spec.containers.iter().filter_map(|container| {
+    let timings = pod.spec.containers.iter().filter_map(|container| {
         let setup = Setup::read(object, &container.name);
         let grace = Duration::from_secs(pod.grace_seconds(container.liveness_probe.as_ref()));
-        let pace = Pace {
+        let timing = ProbeTiming {
             liveness: setup.probes.liveness?,
             grace,
             first_call: setup.time_until_liveness_shows()?,
             startup_period: setup.liveness_gate()?.startup_period,
         };
-        Some((container.name.clone(), pace))
+        Some((container.name.clone(), timing))
     });
-    paces.collect()
+    timings.collect()
 }
 
 /// `earlier` is what the pod showed before this update.
-fn fault_of(pod: &LivePod, spec: &view::Pod, earlier: Option<Fault>) -> Option<Fault> {
+fn fault_of(pod: &LivePod, spec: &view::Pod, earlier: Option<PodFault>) -> Option<PodFault> {
     // While the pod has no sandbox, its containers are down through no fault of theirs.
     if pod.condition("PodReadyToStartContainers").is_some_and(|it| it.status == "False") {
         return None;
@@ -228,7 +228,7 @@ fn fault_of(pod: &LivePod, spec: &view::Pod, earlier: Option<Fault>) -> Option<F
         app.is_down() && hook.is_some_and(|it| it.runs_ours("poststart"))
     });
     let of_hook = |app: &KubeletStatus| match why_hook_is_not_run(app) {
-        Some(why) => Some(Fault::new(Cause::HookNotRun, why)),
+        Some(why) => Some(PodFault::new(Cause::HookNotRun, why)),
         None if app.waiting().is_some_and(|it| it.reason == HOOK_ERROR) => None,
         // The kubelet soon replaces the error with CrashLoopBackOff, until the next run has failed.
         None => earlier.clone().filter(|it| it.cause == Cause::HookNotRun),
@@ -236,19 +236,19 @@ fn fault_of(pod: &LivePod, spec: &view::Pod, earlier: Option<Fault>) -> Option<F
     fault_of_sidecar(pod).or_else(|| with_our_hook.find_map(of_hook))
 }
 
-fn fault_of_sidecar(pod: &LivePod) -> Option<Fault> {
+fn fault_of_sidecar(pod: &LivePod) -> Option<PodFault> {
     let sidecar = pod.container(NAME)?;
     if sidecar.state.running.is_some() {
         // A kubelet that does not know native sidecars waits for ours to exit.
         let waits_for = pod.condition("Initialized")?.message.as_deref()?;
         let is_awaited = waits_for.split(['[', ' ', ']']).any(|name| name == NAME);
-        return is_awaited.then(|| Fault::new(Cause::SidecarFailing, waits_for));
+        return is_awaited.then(|| PodFault::new(Cause::SidecarFailing, waits_for));
     }
     let exits = || {
         let last = sidecar.termination()?;
         let ending = Ending::of(&Observed::default(), Some(last)).message;
         let detail = format!("{ending}. {}", last.message);
-        Some(Fault::new(Cause::SidecarFailing, detail.trim_end_matches(['.', ' '])))
+        Some(PodFault::new(Cause::SidecarFailing, detail.trim_end_matches(['.', ' '])))
     };
     let Some(waiting) = sidecar.waiting() else { return exits() };
     let cause = match waiting.reason.as_str() {
@@ -259,7 +259,7 @@ fn fault_of_sidecar(pod: &LivePod) -> Option<Fault> {
         reason if reason.contains("Image") => Cause::ImageNotPulled,
         _ => Cause::SidecarFailing,
     };
-    Some(Fault::new(cause, &waiting.to_string()))
+    Some(PodFault::new(cause, &waiting.to_string()))
 }
 
 /// A hook also fails if the app exits before it has run, or if the app's own hook fails within ours.

@@ -27,7 +27,7 @@ const RELEASE: &str =
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Record {
+pub(crate) struct Original {
     version: u64,
     /// The release that wrote it. It is empty for those before 0.3.
     release: String,
@@ -38,7 +38,7 @@ pub(crate) struct Record {
     /// The same for the annotations of a Namespace that was in the input.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub namespace_settings: RawSettings,
-    pub containers: BTreeMap<String, ContainerRecord>,
+    pub containers: BTreeMap<String, OriginalContainer>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub added_default_container: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -68,7 +68,7 @@ pub(crate) struct Record {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct ContainerRecord {
+pub(crate) struct OriginalContainer {
     /// For each probe that points at us, its handler and the numbers that we changed.
     pub probes: BTreeMap<String, Object>,
     /// The `failureThreshold` that we gave the startupProbe.
@@ -100,7 +100,7 @@ pub(crate) struct ContainerRecord {
     pub blanks: EmptyFields,
 }
 
-impl ContainerRecord {
+impl OriginalContainer {
     pub(crate) fn extra_seconds(&self) -> PerProbe<u64> {
         let [startup, readiness, liveness] =
             [self.startup_extra_seconds, self.readiness_extra_seconds, self.liveness_extra_seconds]
@@ -117,7 +117,7 @@ impl ContainerRecord {
     }
 }
 
-impl Record {
+impl Original {
     pub(crate) fn new(port: u16, flags: RawSettings) -> Self {
         let (version, release) = (FORMAT_VERSION, RELEASE.into());
         Self { version, release, port, flags, fitted: true, ..Self::default() }

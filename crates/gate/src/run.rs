@@ -9,7 +9,7 @@ use crate::{MonotonicMs, PerProbe, Probe};
 
 /// This is part of the saved gate, so a new field needs a default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Generation {
+pub struct Run {
     /// The count of postStart calls; 0 means that none has come.
     #[serde(rename = "generation")]
     pub number: u64,
@@ -41,7 +41,7 @@ pub struct Generation {
 /// What is known for `enforce_if_idle`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Idleness {
-    /// The generation's age when the app was last seen to be active. `None` before the first look.
+    /// The run's age when the app was last seen to be active. `None` before the first look.
     active_at_ms: Option<u64>,
     looked_at_ms: u64,
     /// Liveness has failed because this boot was idle.
@@ -67,11 +67,11 @@ impl Idleness {
 /// Failures of liveness in a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Failing {
-    /// The generation's age at the first, so that a pause does not use up a hold.
+    /// The run's age at the first, so that a pause does not use up a hold.
     pub since_ms: u64,
     /// What applied when the holds were last tried.
     pub hold: Option<Hold>,
-    /// The generation's age when the controller last granted the hold on peers, unless it has refused it since.
+    /// The run's age when the controller last granted the hold on peers, unless it has refused it since.
     #[serde(default)]
     pub granted_at_ms: Option<u64>,
 }
@@ -82,7 +82,7 @@ impl Failing {
     }
 }
 
-/// Times here are ages of the generation, so that a pause does not count as a stall.
+/// Times here are ages of the run, so that a pause does not count as a stall.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Progress {
     pub fingerprint: Option<u64>,
@@ -107,7 +107,7 @@ impl Progress {
     }
 }
 
-impl Generation {
+impl Run {
     pub(super) fn new(number: u64, started_at: MonotonicMs) -> Self {
         Self {
             number,
@@ -125,7 +125,7 @@ impl Generation {
         }
     }
 
-    /// The generation that a restart at this time begins.
+    /// The run that a restart at this time begins.
     pub(super) fn next(&self, started_at: MonotonicMs) -> Self {
         let is_second_try = self.idleness.has_failed && self.latched_at.is_none();
         Self {
@@ -139,7 +139,7 @@ impl Generation {
         self.progress.fingerprint == Some(fingerprint)
     }
 
-    /// Adds what a copy of this generation learned while it answered `probe`.
+    /// Adds what a copy of this run learned while it answered `probe`.
     pub(super) fn merge(&mut self, copy: &Self, probe: Probe) {
         self.latched_at = self.latched_at.or(copy.latched_at);
         if copy.progress.looked_at_ms > self.progress.looked_at_ms {

@@ -37,7 +37,7 @@ const OF_CONTROLLER: &str =
 // These commands have no form for the pod that they run in, and so no --state-dir.
 #[command(mut_group("target", |_| ArgGroup::new("target")))]
 #[command(mut_arg("names", |it| it.help("A workload or a pod, such as deploy/shop or pod/shop-0 [default: the whole namespace]")))]
-pub struct RecordFlags {
+pub struct ReportFlags {
     /// Only this container
     #[arg(short, long, value_name = "NAME")]
     container: Option<String>,
@@ -51,7 +51,7 @@ pub struct RecordFlags {
     target: TargetFlags,
 }
 
-pub struct Record {
+pub struct Reports {
     pub cluster: Cluster,
     pub is_json: bool,
     pub reports: Vec<Report>,
@@ -59,8 +59,8 @@ pub struct Record {
     pub beginning: String,
 }
 
-impl RecordFlags {
-    pub async fn read(self, now: UnixTime) -> Result<Record, CliError> {
+impl ReportFlags {
+    pub async fn read(self, now: UnixTime) -> Result<Reports, CliError> {
         let cluster = self.target.into_cluster(self.container);
         let mut reports = read_reports(&cluster).await?;
         // By now the user has logged in, so these can be asked side by side.
@@ -70,7 +70,7 @@ impl RecordFlags {
             note("the controller is not running, so the newest restarts may be missing");
         }
         narrow(&cluster, &mut reports).await?;
-        Ok(Record { cluster, is_json: self.json || self.output.is_some(), reports, beginning })
+        Ok(Reports { cluster, is_json: self.json || self.output.is_some(), reports, beginning })
     }
 }
 

@@ -22,9 +22,9 @@ use crate::{
 /// The window that `status` shows.
 const STATUS_SPAN: Duration = Duration::from_secs(10);
 
-/// It belongs to one generation. The default is for one whose hook has passed nothing.
+/// It belongs to one run. The default is for one whose hook has passed nothing.
 #[derive(Default)]
-pub(super) struct Evidence {
+pub(super) struct AppFiles {
     meter: Option<Meter>,
     /// To the task that writes the termination log.
     last_words: Option<(watch::Sender<Option<String>>, Detail)>,
@@ -48,7 +48,7 @@ pub(super) fn accept(names: &str, descriptors: Vec<OwnedFd>) -> AcceptedFiles {
     AcceptedFiles(Cgroup(cgroup), log)
 }
 
-impl Evidence {
+impl AppFiles {
     /// `detail` is the sidecar's own. The termination log is seen by those who may read pods, as the
     /// kubelet's events are, so only `Cause` keeps the app's text out of it.
     pub(crate) fn new(
@@ -133,7 +133,7 @@ impl Evidence {
     }
 }
 
-/// One write at a time, each of the newest line, until the generation ends. No probe waits for it.
+/// One write at a time, each of the newest line, until the run ends. No probe waits for it.
 async fn keep_written(mut log: TerminationLog, mut wanted: watch::Receiver<Option<String>>) {
     while wanted.changed().await.is_ok() {
         let line = wanted.borrow_and_update().clone();
