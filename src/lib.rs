@@ -10,6 +10,7 @@ mod cli;
 #[path = "../tests/fuzz/targets.rs"]
 pub mod fuzz;
 mod monitor;
+mod recovery;
 mod server;
 mod state;
 mod vitals;

@@ -14,14 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use model::{
-    control::{Ack, Refusal},
-    duration,
-    probe::Sender,
-    routes,
-    status::SidecarStatus,
-    text,
-};
+use model::{Ack, Refusal, Sender, SidecarStatus, duration, routes, text};
 use reqwest::{Method, RequestBuilder};
 use runtime::{root_cause, sockets};
 use serde::de::DeserializeOwned;

@@ -16,11 +16,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use model::{
-    control::{ExecResult, Exit},
-    duration::millis,
-    redact,
-};
+use model::{ExecResult, Exit, duration::millis, redact};
 use nix::sys::{
     resource::{UsageWho, getrusage},
     time::TimeValLike,

@@ -11,10 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use model::{
-    control::{Ack, LivenessFailures, TERMINATION_LOG},
-    duration, redact, routes, text,
-};
+use model::{Ack, LivenessFailures, TERMINATION_LOG, duration, redact, routes, text};
 
 use super::{
     client::{Call, CallError, Endpoint},

@@ -12,11 +12,8 @@ use std::{
 };
 
 use model::{
-    config::timeouts,
-    control::{ExecResult, ExecStep, Exit},
-    duration::exact,
-    probe::{Detail, Probe, Report, Sender, Status},
-    redact, routes, text,
+    Detail, ExecResult, ExecStep, Exit, Probe, Report, Sender, Status, config::timeouts,
+    duration::exact, redact, routes, text,
 };
 use runtime::threads;
 use rustix::process::getppid;
@@ -29,7 +26,10 @@ use super::{
     command::{self, Keep},
     sibling,
 };
-use crate::monitor::{ContainerMonitor, Cutoff, Fallback, Reach};
+use crate::{
+    monitor::{ContainerMonitor, Cutoff},
+    recovery::fallback::{Fallback, Reach},
+};
 
 pub(crate) struct ProbeOutput {
     pub passes: bool,

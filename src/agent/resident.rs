@@ -24,11 +24,8 @@ use std::{
 };
 
 use model::{
-    DEFAULT_CONTAINER,
-    config::{self, Listen},
-    control::{ExecResult, Exit, Joined, RunTask, StandbySettings, Task},
-    duration::millis,
-    routes,
+    DEFAULT_CONTAINER, ExecResult, Exit, Joined, RunTask, StandbySettings, Task, config,
+    config::Listen, duration::millis, routes,
 };
 use nix::sys::signal::SigSet;
 use runtime::{sockets, threads};
@@ -41,7 +38,8 @@ use super::{
     hooks, sibling,
 };
 use crate::{
-    check, monitor, server,
+    check,
+    recovery::{fallback, standby},
     state::{self, Folder},
 };
 
@@ -84,7 +82,7 @@ impl Resident {
             runs_commands: checks.is_some_and(|checks| checks.has_commands()),
             container: sidecar.container.clone(),
             termination_log: termination_log.and_then(|it| std::path::absolute(it).ok()),
-            standby: name.as_ref().and_then(|name| monitor::inherited_standby(folder, name)),
+            standby: name.as_ref().and_then(|name| fallback::inherited_standby(folder, name)),
         };
         let mut command = resident.command(STAY, "")?;
         // An app may check that nothing else uses its working directory, so ours is the state folder.
@@ -190,7 +188,7 @@ impl Resident {
     pub(crate) fn stand_in(self) -> Option<()> {
         let container = self.sidecar().container_name().unwrap_or(DEFAULT_CONTAINER.into());
         let (folder, detail) = (Folder(self.folder), self.standby?.detail);
-        let serve = server::stand_in(folder, &container, detail, spawn_and_wait);
+        let serve = standby::stand_in(folder, &container, detail, spawn_and_wait);
         threads::block_on(serve).ok()?.ok()
     }
 
@@ -261,8 +259,7 @@ fn run_task(task: Task, limit: Duration) -> ExecResult {
         }
     };
     let value_of = |name: &str| env::vars_os().find(|(key, _)| key == name)?.1.into_string().ok();
-    let mut expanded =
-        words.iter().map(|word| OsString::from(config::check_spec::expand(word, "$", value_of)));
+    let mut expanded = words.iter().map(|word| OsString::from(config::expand(word, "$", value_of)));
     let program = expanded.next().unwrap_or_default();
     let result = command::run(&program, &Vec::from_iter(expanded), limit, Keep::Start, 0);
     // A variable's value may be a secret, so the command is named as it was written.

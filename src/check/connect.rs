@@ -16,8 +16,8 @@ use std::{
 use hyper::{Request, Response, body::Incoming, client::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use model::{
-    config::check::{Address, Tls},
-    probe::Cause,
+    Cause,
+    config::{Address, Tls},
 };
 use p521::{
     PublicKey,

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use model::{config::check::RetryPolicy, duration::millis};
+use model::{config::RetryPolicy, duration::millis};
 use tokio::{
     sync::watch,
     time::{Instant, timeout_at},

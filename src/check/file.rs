@@ -7,7 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use model::{config::check::Heartbeat, control::Task, duration::rough, probe::Cause};
+use model::{Cause, Task, config::Heartbeat, duration::rough};
 use runtime::threads;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;

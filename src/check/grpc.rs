@@ -7,8 +7,8 @@ use hyper::{
     header::{CONTENT_TYPE, HeaderValue, USER_AGENT},
 };
 use model::{
-    config::check::{Grpc, Tls},
-    probe::Cause,
+    Cause,
+    config::{Grpc, Tls},
 };
 use tonic::Code;
 use tonic_health::pb::{

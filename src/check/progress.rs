@@ -3,9 +3,10 @@
 use std::{io, path::Path, time::Duration};
 
 use model::{
-    config::container::{Progress, ProgressSource},
-    probe::Cause,
-    redact::{self, REDACTED},
+    Cause,
+    config::{Progress, ProgressSource},
+    redact,
+    redact::REDACTED,
     text,
 };
 

@@ -7,10 +7,8 @@
 use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use model::{
-    config::timeouts::RESIDENT_START,
-    control::{ExecResult, RunTask, Task},
-    duration::{MonotonicMs, millis},
-    probe::Cause,
+    Cause, ExecResult, MonotonicMs, RunTask, Task, config::timeouts::RESIDENT_START,
+    duration::millis,
 };
 use runtime::threads;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};

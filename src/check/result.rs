@@ -4,9 +4,7 @@
 use std::{error::Error, fmt, io, time::Duration};
 
 use model::{
-    control::{ExecResult, Exit},
-    duration::{self, millis},
-    probe::{Cause, CheckReport, Detail, Reason, Status},
+    Cause, CheckReport, Detail, ExecResult, Exit, Reason, Status, duration, duration::millis,
     redact, text,
 };
 use runtime::root_cause;

@@ -7,13 +7,9 @@ use std::{
 };
 
 use model::{
-    config::{
-        check::{Address, Check, Header, RetryPolicy, Target},
-        sent_secrets,
-    },
-    control::Task,
+    Cause, Task,
+    config::{Address, Check, Header, RetryPolicy, Target, sent_secrets},
     duration::rough,
-    probe::Cause,
 };
 use tokio::time::{Instant, sleep};
 

@@ -4,13 +4,9 @@ use clap::Args;
 use futures_util::{StreamExt, future::ready, stream};
 use hyper::http::uri::PathAndQuery;
 use model::{
-    config::{
-        check::{Check, Target},
-        check_spec::CheckDefaults,
-        check_url,
-    },
+    CheckReport, Detail,
+    config::{Check, CheckDefaults, Target, check_url},
     duration::rough,
-    probe::{CheckReport, Detail},
     redact,
 };
 use runtime::terminal::{CliError, say, say_json};

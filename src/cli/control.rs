@@ -5,7 +5,7 @@ use std::{env, path::PathBuf, time::Duration};
 use clap::Args;
 #[cfg(feature = "kube")]
 use cluster::fleet::{self, TargetFlags};
-use model::{control::Intervention, duration, text};
+use model::{Intervention, duration, text};
 use runtime::terminal::{CliError, note, say};
 
 use super::flags::SidecarFlags;

@@ -4,12 +4,8 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
 use model::{
-    config::{
-        check::RetryPolicy,
-        check_spec::{CheckDefaults, parse_host},
-        check_url, container,
-    },
-    control::RefusalReason,
+    RefusalReason, config,
+    config::{CheckDefaults, RetryPolicy, check_url, parse_host},
     duration,
 };
 use runtime::terminal::CliError;
@@ -93,7 +89,7 @@ impl SidecarFlags {
     }
 
     pub(crate) fn container(&self) -> Result<Option<String>, CliError> {
-        let name = self.container.as_deref().map(container::parse_name).transpose();
+        let name = self.container.as_deref().map(config::parse_name).transpose();
         name.map_err(CliError::usage("--container"))
     }
 }

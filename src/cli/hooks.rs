@@ -9,11 +9,7 @@ use std::{
 };
 
 use clap::Args;
-use model::{
-    config::{self, check_spec::HttpGet},
-    duration,
-    probe::Probe,
-};
+use model::{Probe, config, config::HttpGet, duration};
 use nix::sys::signal::SigSet;
 use runtime::terminal::{CliError, note, say};
 use serde::Deserialize;
@@ -144,8 +140,7 @@ pub(crate) fn prestop(arguments: PrestopArguments) -> Result<(), CliError> {
     let PrestopArguments { on_kill, failure_threshold: threshold, timeout, sidecar, own_hook } =
         arguments;
     let keep_dump = |json: String| {
-        let words =
-            config::check_spec::parse_command(&json).map_err(CliError::usage("--on-kill"))?;
+        let words = config::parse_command(&json).map_err(CliError::usage("--on-kill"))?;
         let words = Vec::from_iter(words.into_iter().map(OsString::from));
         let Some((program, arguments)) = words.split_first() else { return Ok(false) };
         (OnKill { program, arguments, threshold, timeout }.run_if_killed(&sidecar.endpoint()?))

@@ -18,7 +18,7 @@ use clap::{
 };
 #[cfg(feature = "kube")]
 use cluster::{controller, fleet, manifests, webhook};
-use model::{control::Intervention, redact, text};
+use model::{Intervention, redact, text};
 use runtime::{
     terminal::{CliError, note, say},
     threads,

@@ -6,14 +6,8 @@ use clap::Args;
 use model::{
     DEFAULT_CONTAINER,
     config::{
-        Config, Process,
-        check_spec::CheckDefaults,
-        check_url,
-        container::Container,
-        error::ConfigError,
-        file,
-        setting::{SettingFlags, Settings},
-        spec::{CheckSpecs, ContainerSpec, Defaults, unplaced},
+        CheckDefaults, CheckSpecs, Config, ConfigError, Container, ContainerSpec, Defaults,
+        Process, SettingFlags, Settings, check_url, file, unplaced,
     },
     duration,
 };

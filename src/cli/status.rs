@@ -6,13 +6,8 @@ use clap::Args;
 #[cfg(feature = "kube")]
 use cluster::fleet::{self, TargetFlags};
 use model::{
-    duration::{self, rough_ms},
-    probe::{Cause, CheckReport, Status},
-    status::{
-        Boot, Change, ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus,
-        SidecarStatus, Vitals,
-    },
-    text::inert_line,
+    Boot, Cause, Change, CheckReport, ContainerStatus, HoldStatus, OverrideStatus, Phase,
+    ProbeStatus, SidecarStatus, Status, Vitals, duration, duration::rough_ms, text::inert_line,
 };
 use runtime::terminal::{CliError, OutputFlags, note, say_json};
 use tokio::time::{Instant, sleep};

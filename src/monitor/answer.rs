@@ -12,11 +12,7 @@
 use std::{sync::Arc, time::Duration};
 
 use gate::{WorkResult, dependency_bit};
-use model::{
-    peers::Verdict,
-    probe::{Cause, Detail, Probe, Reason, Report, Status},
-    tags::{Symptom, Tags},
-};
+use model::{Cause, Detail, Probe, Reason, Report, Status, Symptom, Tags, peers::Verdict};
 
 use crate::{
     check::{

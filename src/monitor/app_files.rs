@@ -3,12 +3,7 @@
 
 use std::{fs::File, os::fd::OwnedFd, time::Duration};
 
-use model::{
-    control::TERMINATION_LOG,
-    duration::{MonotonicMs, millis},
-    probe::{Detail, PerProbe, Probe},
-    status::Vitals,
-};
+use model::{Detail, MonotonicMs, PerProbe, Probe, TERMINATION_LOG, Vitals, duration::millis};
 use runtime::threads;
 use tokio::sync::watch;
 
@@ -24,7 +19,7 @@ const STATUS_SPAN: Duration = Duration::from_secs(10);
 
 /// It belongs to one run. The default is for one whose hook has passed nothing.
 #[derive(Default)]
-pub(super) struct AppFiles {
+pub(crate) struct AppFiles {
     meter: Option<Meter>,
     /// To the task that writes the termination log.
     last_words: Option<(watch::Sender<Option<String>>, Detail)>,
@@ -33,10 +28,10 @@ pub(super) struct AppFiles {
 }
 
 /// Those of the hook's files that are what they are said to be.
-pub(super) struct AcceptedFiles(Cgroup, Option<TerminationLog>);
+pub(crate) struct AcceptedFiles(Cgroup, Option<TerminationLog>);
 
 /// `names` has one for each descriptor. To look at a strange file, or to close it, may block.
-pub(super) fn accept(names: &str, descriptors: Vec<OwnedFd>) -> AcceptedFiles {
+pub(crate) fn accept(names: &str, descriptors: Vec<OwnedFd>) -> AcceptedFiles {
     let (mut cgroup, mut log) = (Vec::new(), None);
     for (name, file) in names.split(',').zip(descriptors.into_iter().map(File::from)) {
         match FILE_NAMES.into_iter().find(|known| *known == name) {

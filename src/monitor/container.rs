@@ -15,17 +15,10 @@ use futures_util::{
 };
 use gate::{OverrideKind, Request, Step, Ticket, Work, WorkResult};
 use model::{
-    config::{
-        check::RetryPolicy,
-        container::{Container, ProgressSource},
-    },
-    control::{Ack, ExecResult, ExecStep, LivenessFailures, NotOurProbe, StandbySettings},
-    duration::MonotonicMs,
-    ending::{Ending, Observed},
-    probe::{Detail, PerProbe, Probe, Sender, Status},
-    redact,
-    status::ContainerStatus,
-    text,
+    Ack, ContainerStatus, Detail, Ending, ExecResult, ExecStep, LivenessFailures, MonotonicMs,
+    NotOurProbe, Observed, PerProbe, Probe, Sender, StandbySettings, Status,
+    config::{Container, ProgressSource, RetryPolicy},
+    redact, text,
 };
 use runtime::{lock, threads};
 use tokio::time::{Instant, timeout, timeout_at};
@@ -63,11 +56,11 @@ const CHECK_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_PROBE: Duration = Duration::from_secs(300);
 
 pub(crate) struct ContainerMonitor {
-    pub(super) config: Arc<Container>,
-    pub(super) workers: Workers,
-    pub(super) saver: Option<Arc<Saver>>,
+    pub(crate) config: Arc<Container>,
+    pub(crate) workers: Workers,
+    pub(crate) saver: Option<Arc<Saver>>,
     /// Held while the files that a hook has passed are looked at.
-    pub(super) attaching: Arc<tokio::sync::Mutex<()>>,
+    pub(crate) attaching: Arc<tokio::sync::Mutex<()>>,
     metrics: Arc<Metrics>,
     state: Arc<Mutex<MonitorState>>,
 }
@@ -80,7 +73,7 @@ enum Next {
 
 impl ContainerMonitor {
     /// With a folder, the gate is kept saved there.
-    pub(super) fn start(
+    pub(crate) fn start(
         state: MonitorState,
         reuse_for: Duration,
         folder: Option<&Folder>,
@@ -104,7 +97,7 @@ impl ContainerMonitor {
 
     /// `None` if no resident is expected. A hook that is no command leaves none, and one in a sandbox
     /// may never reach us.
-    pub(super) fn is_resident_connected(&self, state: &MonitorState) -> Option<bool> {
+    pub(crate) fn is_resident_connected(&self, state: &MonitorState) -> Option<bool> {
         let is_expected = self.config.has_commands() || state.history.standby.is_some();
         is_expected.then(|| self.resident().is_connected())
     }
@@ -363,7 +356,7 @@ impl ContainerMonitor {
     }
 
     /// The only way to the gate.
-    pub(super) fn with_state<T>(
+    pub(crate) fn with_state<T>(
         &self,
         work: impl FnOnce(&mut MonitorState, MonotonicMs) -> T,
     ) -> T {
@@ -555,7 +548,7 @@ pub(crate) enum UnknownContainer {
 }
 
 /// The name may be left out if there is one container.
-pub(super) fn find_container<'a, T>(
+pub(crate) fn find_container<'a, T>(
     containers: &'a [T],
     name: Option<&str>,
     name_of: impl Fn(&T) -> &str,

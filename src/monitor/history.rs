@@ -4,13 +4,8 @@ use std::{collections::VecDeque, mem, time::Duration};
 
 use gate::{Gate, Run};
 use model::{
-    config::container::Container,
-    control::StandbySettings,
-    duration::{MonotonicMs, rough},
-    ending::{EndCause, Ending, FailedProbe, Observed},
-    probe::{Cause, Detail, Probe, Reason, Sender, Status},
-    status,
-    text::words_without_digits,
+    Cause, Detail, EndCause, Ending, FailedProbe, MonotonicMs, Observed, Probe, Reason, Sender,
+    StandbySettings, Status, config::Container, duration::rough, text::words_without_digits,
 };
 use serde::{Deserialize, Serialize};
 
@@ -363,15 +358,15 @@ impl History {
         gate: &Gate,
         config: &Container,
         now: MonotonicMs,
-    ) -> Vec<status::Boot> {
+    ) -> Vec<model::Boot> {
         let current = self.current_run(gate.run(), config, now);
         let past = self.past_runs.iter().map(|boot| (boot, true));
         let failure = |SavedFailure { probe, cause, message, at, recovered }| {
             let ago_ms = now.ms_since(at);
-            status::Failure { probe, cause, message, ago_ms, at: timestamp(at), recovered }
+            model::Failure { probe, cause, message, ago_ms, at: timestamp(at), recovered }
         };
         let shown = past.chain([(&current, self.stopped_at.is_some())]).map(|(boot, has_ended)| {
-            status::Boot {
+            model::Boot {
                 generation: boot.generation,
                 started_ago_ms: now.ms_since(boot.started_at),
                 started_at: timestamp(boot.started_at),
@@ -385,8 +380,8 @@ impl History {
         shown.collect()
     }
 
-    pub(crate) fn timeline(&self, now: MonotonicMs) -> Vec<status::Change> {
-        let shown = self.timeline.iter().map(|change| status::Change {
+    pub(crate) fn timeline(&self, now: MonotonicMs) -> Vec<model::Change> {
+        let shown = self.timeline.iter().map(|change| model::Change {
             message: change.message.clone(),
             ago_ms: now.ms_since(change.at),
             at: timestamp(change.at),

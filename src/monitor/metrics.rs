@@ -3,13 +3,7 @@
 //! Every label comes from the config or from an enum, never from a caller.
 
 use gate::{Gate, Override};
-use model::{
-    VERSION,
-    control::RefusalReason,
-    duration::MonotonicMs,
-    probe::{Cause, Probe},
-    status::{HoldStatus, Vitals},
-};
+use model::{Cause, HoldStatus, MonotonicMs, Probe, RefusalReason, VERSION, Vitals};
 use prometheus::{
     CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, Result,
     TextEncoder,
@@ -39,7 +33,7 @@ pub(crate) struct Metrics {
 }
 
 /// What a scrape shows of one container.
-pub(super) struct Snapshot<'a> {
+pub(crate) struct Snapshot<'a> {
     pub name: &'a str,
     pub gate: Gate,
     pub hold: Option<HoldStatus>,
@@ -115,7 +109,7 @@ impl Metrics {
         })
     }
 
-    pub(super) fn count_answer(&self, container: &str, answer: &Answer) {
+    pub(crate) fn count_answer(&self, container: &str, answer: &Answer) {
         let cause = answer.cause().map_or("none", |cause| cause.into_str());
         self.verdicts
             .with_label_values(&[
@@ -130,7 +124,7 @@ impl Metrics {
         }
     }
 
-    pub(super) fn observe_check(
+    pub(crate) fn observe_check(
         &self,
         container: &str,
         probe: Probe,
@@ -146,7 +140,7 @@ impl Metrics {
         self.refusals.with_label_values(&[call.into_str(), reason.into_str()]).inc();
     }
 
-    pub(super) fn render(&self, containers: &[Snapshot], now: MonotonicMs) -> Result<String> {
+    pub(crate) fn render(&self, containers: &[Snapshot], now: MonotonicMs) -> Result<String> {
         // A series must be seen at 0 for `increase` to notice its first step.
         for call in CallKind::iter() {
             for reason in RefusalReason::iter() {

@@ -17,7 +17,6 @@
 mod answer;
 mod app_files;
 mod container;
-mod fallback;
 mod history;
 pub(crate) mod metrics;
 mod saver;
@@ -35,26 +34,19 @@ use std::{
 
 use futures_util::future::join_all;
 use model::{
-    VERSION,
-    config::{check::Address, container::Container},
-    control::RefusalReason,
-    probe::Probe,
-    status::SidecarStatus,
+    Probe, RefusalReason, SidecarStatus, VERSION,
+    config::{Address, Container},
 };
 use runtime::lock;
 
-#[cfg(any(test, fuzzing))]
-pub(crate) use self::history::History;
+use self::metrics::{CallKind, Metrics, Snapshot};
 pub(crate) use self::{
     answer::Answer,
-    container::{ContainerMonitor, UnknownContainer},
-    fallback::{Fallback, Reach, Standby, inherited_standby},
-    saver::StartReason,
-    work::Cutoff,
-};
-use self::{
-    metrics::{CallKind, Metrics, Snapshot},
+    container::{ContainerMonitor, UnknownContainer, find_container},
+    history::History,
+    saver::{StartReason, unpack},
     state::MonitorState,
+    work::{Cutoff, SingleFlight},
 };
 use crate::{
     check::peers::Controller,
@@ -175,7 +167,7 @@ impl Sidecar {
         &self,
         name: Option<&str>,
     ) -> Result<&Arc<ContainerMonitor>, UnknownContainer> {
-        container::find_container(&self.containers, name, |monitor| monitor.name())
+        find_container(&self.containers, name, |monitor| monitor.name())
     }
 
     /// Where the apps listen, as far as the checks tell.

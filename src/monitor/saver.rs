@@ -9,7 +9,7 @@ use std::{
 };
 
 use gate::Gate;
-use model::config::container::Container;
+use model::config::Container;
 use runtime::{lock, threads};
 use tokio::{sync::watch, time::timeout};
 
@@ -35,7 +35,7 @@ struct FileIds {
 }
 
 impl Saver {
-    pub(super) fn start(folder: Folder, state: Arc<Mutex<MonitorState>>) -> Arc<Self> {
+    pub(crate) fn start(folder: Folder, state: Arc<Mutex<MonitorState>>) -> Arc<Self> {
         // Even a new gate is saved, because its timers have begun.
         let (wanted, written) = (watch::Sender::new(1), watch::Sender::new((0, true)));
         let saver = Arc::new(Self { folder, wanted, written, ids: Mutex::default() });

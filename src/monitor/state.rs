@@ -7,12 +7,12 @@ use gate::{
     Gate, Hold, OverrideKind, Request, Run, Step, Ticket, Work, WorkResult, dependency_bit,
 };
 use model::{
-    config::container::Container,
-    duration::{MAX_OVERRIDE, MonotonicMs, rough},
-    ending::Ending,
+    Detail, Ending, MonotonicMs, PerProbe, Probe, Sender, Status,
+    config::Container,
+    duration::{MAX_OVERRIDE, rough},
     peers::{Canary, Verdict},
-    probe::{Detail, PerProbe, Probe, Sender, Status},
-    text::{self, words_without_digits},
+    text,
+    text::words_without_digits,
 };
 use serde::Deserialize;
 
@@ -40,7 +40,7 @@ const SAVED_FAILURES: u32 = 30;
 /// The kubelet probes a container that has stopped only until it notices, which is well within this.
 const PROBED_AFTER_STOP: Duration = Duration::from_secs(30);
 
-pub(super) struct MonitorState {
+pub(crate) struct MonitorState {
     pub config: Arc<Container>,
     pub gate: Gate,
     pub history: History,
@@ -57,7 +57,7 @@ pub(super) struct MonitorState {
     pub is_unsaved: bool,
 }
 
-pub(super) struct PeersCall {
+pub(crate) struct PeersCall {
     pub at: MonotonicMs,
     pub answer: Arc<Result<Verdict, String>>,
     /// The canary that we were held for after this call. With no answer, that is still the one before.
@@ -79,7 +79,7 @@ impl PeersCall {
 
 /// What this run's probes have found, in words. A reset replaces it.
 #[derive(Default)]
-pub(super) struct Recent {
+pub(crate) struct Recent {
     pub latest: PerProbe<Option<Latest>>,
     /// What the startup checks last found, for `/livez` to say what it is waiting for.
     pub waiting_for: Observation,
@@ -102,7 +102,7 @@ pub(super) struct Recent {
 }
 
 /// A probe's most recent answer.
-pub(super) struct Latest {
+pub(crate) struct Latest {
     pub answer: Answer,
     pub since: MonotonicMs,
     pub asked_at: MonotonicMs,

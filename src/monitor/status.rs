@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use gate::{LatchOn, Override, Request, Rule, Source, Step, Work};
 use model::{
-    duration::{MonotonicMs, millis, rough},
-    probe::{Cause, Detail, PerProbe, Probe, Status},
-    status::{ContainerStatus, HoldStatus, OverrideStatus, Phase, ProbeStatus, ProgressStatus},
+    Cause, ContainerStatus, Detail, HoldStatus, MonotonicMs, OverrideStatus, PerProbe, Phase,
+    Probe, ProbeStatus, ProgressStatus, Status,
+    duration::{millis, rough},
 };
 
 use super::{
@@ -23,9 +23,9 @@ use crate::{
 const NO_VERDICT_SHOWN_FOR: Duration = Duration::from_secs(3600);
 
 /// What a probe's checks say now, where its last answer did not ask them.
-pub(super) type Fresh = PerProbe<Option<Observation>>;
+pub(crate) type Fresh = PerProbe<Option<Observation>>;
 
-pub(super) fn of(
+pub(crate) fn of(
     state: &MonitorState,
     fresh: &Fresh,
     resident_connected: Option<bool>,
@@ -81,7 +81,7 @@ pub(super) fn of(
     }
 }
 
-pub(super) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus> {
+pub(crate) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus> {
     if state.history.stopped_at.is_some() {
         return None;
     }
@@ -203,7 +203,7 @@ fn probe_status(
 }
 
 /// Whether a pause or a drain has kept that probe's checks from running.
-pub(super) fn needs_fresh_checks(state: &MonitorState, probe: Probe, now: MonotonicMs) -> bool {
+pub(crate) fn needs_fresh_checks(state: &MonitorState, probe: Probe, now: MonotonicMs) -> bool {
     let latest = state.recent.latest[probe].as_ref();
     let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.answer));
     matches!(state.gate.source(probe), Source::Checks(_))

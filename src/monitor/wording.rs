@@ -3,11 +3,7 @@
 use std::time::Duration;
 
 use gate::{Decision, Hold, Override, Rule, dependency_bit};
-use model::{
-    duration::{MonotonicMs, rough},
-    probe::{Cause, Probe, Reason, Status},
-    tags::BootLimit,
-};
+use model::{BootLimit, Cause, MonotonicMs, Probe, Reason, Status, duration::rough};
 
 use super::{
     answer::{Answer, Observation},
@@ -19,7 +15,7 @@ const NO_HOOK_HINT: &str =
     "no postStart call has ever arrived, so a restarted app's boot is not protected";
 
 /// `observation` is that of the work that led to the decision, if there was any.
-pub(super) fn answer(
+pub(crate) fn answer(
     state: &MonitorState,
     probe: Probe,
     Decision { status, rule, is_observed, .. }: Decision,
@@ -80,7 +76,7 @@ fn hint(
     }
 }
 
-pub(super) fn reason(
+pub(crate) fn reason(
     state: &MonitorState,
     probe: Probe,
     rule: Rule,

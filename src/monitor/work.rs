@@ -11,14 +11,10 @@ use futures_util::{
 };
 use gate::{Work, WorkResult};
 use model::{
-    config::{
-        check::Check,
-        container::{Container, NamedCheck},
-    },
-    control::ExecResult,
-    duration::{MonotonicMs, millis},
+    ExecResult, MonotonicMs, PerProbe, Probe,
+    config::{Check, Container, NamedCheck},
+    duration::millis,
     peers::{Canary, Verdict},
-    probe::{PerProbe, Probe},
 };
 use runtime::lock;
 use tokio::time::Instant;
@@ -47,12 +43,12 @@ pub(crate) enum Cutoff {
 
 /// The run of the app's container that some work is about.
 #[derive(Clone, Copy)]
-pub(super) struct AppRun {
+pub(crate) struct AppRun {
     pub generation: u64,
     pub started_at: Option<MonotonicMs>,
 }
 
-pub(super) struct Workers {
+pub(crate) struct Workers {
     pub resident: Arc<ResidentLink>,
     config: Arc<Container>,
     metrics: Arc<Metrics>,
@@ -344,7 +340,7 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
 
 #[cfg(test)]
 mod tests {
-    use model::config::check::RetryPolicy;
+    use model::config::RetryPolicy;
     use tokio::time::sleep;
 
     use super::*;

@@ -21,22 +21,19 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use model::{
-    VERSION,
-    config::Process,
-    control::{Refusal, RefusalReason},
-    duration,
-    probe::{Detail, Probe, Sender},
-    routes, text,
+    Detail, Probe, Refusal, RefusalReason, Sender, VERSION, config::Process, duration, routes, text,
 };
 use runtime::{lock, server::Caller, sockets::Descriptors};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use subtle::ConstantTimeEq;
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::repair::Repairer;
-use crate::monitor::{
-    ContainerMonitor, Cutoff, Sidecar,
-    metrics::{CallKind, Metrics},
+use crate::{
+    monitor::{
+        ContainerMonitor, Cutoff, Sidecar,
+        metrics::{CallKind, Metrics},
+    },
+    recovery::repair::Repairer,
 };
 
 /// A caller that is answered at once can ask again at once, so those without control wait this long.

@@ -3,11 +3,7 @@
 
 use axum::{body::Body, extract::Request, response::IntoResponse};
 use futures_util::stream::Empty;
-use model::{
-    control::RefusalReason,
-    probe::{self, Detail, Probe, Sender},
-    text,
-};
+use model::{Detail, Probe, RefusalReason, Sender, text};
 use tonic::Status;
 use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse,
@@ -95,7 +91,7 @@ impl<B: Backend> Health for Service<B> {
         let (answer, detail) = self.0.probe(container, probe, sender).await?;
         match answer.status {
             // Not DEADLINE_EXCEEDED even for a timeout: the kubelet drops the message of that one.
-            probe::Status::Fail => Err(Status::unavailable(answer.message(detail))),
+            model::Status::Fail => Err(Status::unavailable(answer.message(detail))),
             _ => Ok(serving),
         }
     }

@@ -12,26 +12,19 @@
 //! puts back what is removed from the shared folder (`repair`). While it is down, a `standby` in the
 //! app's container serves the probes.
 
-mod context;
+pub(crate) mod context;
 mod error;
-mod grpc;
-mod repair;
-mod routes;
+pub(crate) mod grpc;
+pub(crate) mod routes;
 pub(crate) mod sockets;
-mod standby;
-mod supervise;
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::{OptionFuture, join_all};
 use model::{
-    VERSION,
-    config::{
-        Config,
-        check::{Check, RetryPolicy, Target},
-    },
+    Cause, VERSION,
+    config::{Check, Config, RetryPolicy, Target},
     duration::rough,
-    probe::Cause,
     redact, text,
 };
 use runtime::{
@@ -49,16 +42,18 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+pub(crate) use self::error::ServeError;
 use self::{
     context::{AppState, Refusals},
-    repair::Repairer,
     sockets::Listeners,
-    supervise::{HEARTBEAT_INTERVAL, Parent},
 };
-pub(crate) use self::{error::ServeError, standby::stand_in};
 use crate::{
     check::{self, peers::Controller},
     monitor::{Sidecar, StartReason},
+    recovery::{
+        repair::Repairer,
+        supervise::{self, HEARTBEAT_INTERVAL, Parent},
+    },
     state::{self, Folder, files},
 };
 

@@ -18,12 +18,8 @@ use axum::{
 use futures_util::future::OptionFuture;
 use gate::OverrideKind;
 use model::{
-    control::{Ack, ExecStep, Joined, LivenessFailures, RefusalReason, StandbySettings},
-    duration,
-    probe::{Detail, Probe, Report, Sender, Status},
-    routes,
-    status::SidecarStatus,
-    text,
+    Ack, Detail, ExecStep, Joined, LivenessFailures, Probe, RefusalReason, Report, Sender,
+    SidecarStatus, StandbySettings, Status, duration, routes, text,
 };
 use runtime::server::{Caller, HangUp};
 use tokio::sync::OwnedSemaphorePermit;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use model::duration::MonotonicMs;
+use model::MonotonicMs;
 use rustix::time::{ClockId, clock_gettime};
 
 /// Every process on the node shares this clock, and nobody can set it.

@@ -12,7 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use model::{config::container::Container, probe::Probe};
+use model::{Probe, config::Container};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{

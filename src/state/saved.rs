@@ -12,12 +12,7 @@ use std::{
 };
 
 use gate::{Gate, Limits};
-use model::{
-    POD_UID_VARIABLE,
-    config::file,
-    duration::{MonotonicMs, millis},
-    probe::Probe,
-};
+use model::{MonotonicMs, POD_UID_VARIABLE, Probe, config::file, duration::millis};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 

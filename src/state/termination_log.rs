@@ -8,7 +8,7 @@ use std::{
     path::Path,
 };
 
-use model::ending::TERMINATION_PREFIX as PREFIX;
+use model::TERMINATION_PREFIX as PREFIX;
 use rustix::fs::{Mode, OFlags};
 
 pub(crate) const DEFAULT_PATH: &str = "/dev/termination-log";

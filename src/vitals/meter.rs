@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, fmt, time::Duration};
 
 use model::{
-    duration::{MonotonicMs, millis, rough},
-    tags::Symptom,
+    MonotonicMs, Symptom,
+    duration::{millis, rough},
 };
 
 use super::cgroup::{Cgroup, Counters, CpuLimit, Memory};

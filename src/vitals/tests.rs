@@ -1,6 +1,6 @@
 use std::{fs, path::Path, time::Duration};
 
-use model::duration::MonotonicMs;
+use model::MonotonicMs;
 use tempfile::TempDir;
 
 use super::{

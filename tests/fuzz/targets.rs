@@ -5,12 +5,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use gate::{OverrideKind, Policy, Request, Source, Step, WorkResult};
 use model::{
-    config::{
-        check_spec::CheckDefaults, check_url, container::Container, error::ConfigError, file,
-        request_target, spec::Defaults,
-    },
-    duration::MonotonicMs,
-    probe::{Probe, Reason},
+    MonotonicMs, Probe, Reason,
+    config::{CheckDefaults, ConfigError, Container, Defaults, check_url, file, request_target},
 };
 use tokio::io::BufReader;
 
@@ -108,7 +104,7 @@ pub fn state(text: &str) {
 /// Whatever inject writes, a second inject leaves alone, and eject accepts.
 pub fn inject(text: &str) {
     use inject::{self, Action, Job};
-    use model::config::setting::RawSettings;
+    use model::config::RawSettings;
     let run = |action, text: &str| {
         inject::documents::rewrite(text, &Job { action, as_patch: false }, &Default::default())
             .map(|done| done.text)

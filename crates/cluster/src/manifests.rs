@@ -9,11 +9,7 @@ use inject::{
     documents::{self, MAX_INPUT_BYTES, Rewritten},
 };
 use model::{
-    config::{
-        file,
-        setting::{RawSettings, SettingFlags},
-        spec::ContainerSpec,
-    },
+    config::{ContainerSpec, RawSettings, SettingFlags, file},
     text,
 };
 use runtime::terminal::{CliError, emit, note};

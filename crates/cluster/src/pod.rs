@@ -7,11 +7,7 @@ use inject::{
     view::{self, Handler, NAME, Port},
     views,
 };
-use model::{
-    DEFAULT_PORT,
-    ending::{Ending, Observed, Termination},
-    probe::Probe,
-};
+use model::{DEFAULT_PORT, Ending, Observed, Probe, Termination};
 use serde::Deserialize;
 
 use super::time::{self, UnixTime};

@@ -10,12 +10,7 @@ use inject::{
     views,
 };
 use kube::api::{ApiResource, GroupVersionKind};
-use model::{
-    ending::EndCause,
-    redact,
-    tags::{BootLimit, Symptom},
-    text,
-};
+use model::{BootLimit, EndCause, Symptom, redact, text};
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 

@@ -9,11 +9,8 @@ use inject::{
     view::{self, Container, NAME, Resources, probe_field},
 };
 use model::{
-    config::{
-        setting::{RawSettings, Settings},
-        spec::{ConfigFile, ContainerSpec},
-    },
-    probe::{PerProbe, Probe},
+    PerProbe, Probe,
+    config::{ConfigFile, ContainerSpec, RawSettings, Settings},
 };
 use serde_json::{Value, json};
 

@@ -4,7 +4,7 @@
 //! A manifest may still hold placeholders, such as `containerPort: ${PORT}`, and it is for the API
 //! server to refuse a wrong type. So a view takes a field that it can't read for a missing one.
 
-use model::probe::Probe;
+use model::Probe;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 

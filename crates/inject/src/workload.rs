@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use model::{config::setting::RawSettings, probe::Probe, text};
+use model::{Probe, config::RawSettings, text};
 use serde_json::{Value, json};
 
 use super::plan::{

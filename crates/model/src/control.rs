@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumIter, IntoStaticStr};
 
 use super::{
-    probe::{Detail, Probe, Report},
+    probe::{Detail, Report},
     routes,
 };
+use crate::Probe;
 
 /// The hook passes open files with its call, and names them in the parameter `files`. All but this
 /// one are named as in its cgroup.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-pub use gate::{MonotonicMs, millis};
+pub use gate::millis;
 use serde::{Deserialize, Serialize};
 
 /// Keeps every sum of a clock reading and a duration far from overflow.

@@ -7,7 +7,8 @@
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
-use super::{probe::Probe, redact, tags::Tags, text};
+use super::{redact, tags::Tags, text};
+use crate::Probe;
 
 /// Begins our line in the app's termination message, which goes on with [`Ending::message`] and
 /// ends with its [`Tags`].

@@ -6,16 +6,34 @@
 #![cfg_attr(test, allow(clippy::restriction))]
 
 pub mod config;
-pub mod control;
+mod control;
 pub mod duration;
-pub mod ending;
+mod ending;
 pub mod peers;
-pub mod probe;
+mod probe;
 pub mod redact;
 pub mod routes;
-pub mod status;
-pub mod tags;
+mod status;
+mod tags;
 pub mod text;
+
+pub use gate::{MonotonicMs, PerProbe, Probe, Sender, Status, UnknownProbe};
+
+pub use self::{
+    control::{
+        Ack, ExecResult, ExecStep, Exit, Intervention, Joined, LivenessFailures, MAX_PASSED_FILES,
+        NotOurProbe, Refusal, RefusalReason, RunTask, StandbySettings, TERMINATION_LOG, Task,
+    },
+    ending::{
+        AS_CONTEXT, EndCause, Ending, FailedProbe, Observed, TERMINATION_PREFIX, Termination,
+    },
+    probe::{Cause, CheckReport, Detail, Reason, Report},
+    status::{
+        Boot, Change, ContainerStatus, Failure, HoldStatus, OverrideStatus, Phase, ProbeStatus,
+        ProgressStatus, SidecarStatus, Timestamp, Vitals,
+    },
+    tags::{BootLimit, Symptom, Tags},
+};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const DEFAULT_PORT: u16 = 7311;

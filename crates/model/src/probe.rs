@@ -1,6 +1,6 @@
 //! Our answer to a probe.
 
-pub use gate::{PerProbe, Probe, Sender, Status, UnknownProbe};
+use gate::{Probe, Status};
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 

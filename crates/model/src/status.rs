@@ -9,8 +9,9 @@ use super::{
     duration::rough_ms,
     ending::{Ending, Observed},
     peers::Verdict,
-    probe::{Cause, CheckReport, Probe, Status},
+    probe::{Cause, CheckReport},
 };
+use crate::{Probe, Status};
 
 /// RFC 3339, by the wall clock as it is set now.
 pub type Timestamp = String;

@@ -13,7 +13,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use model::{config::Listen, control::MAX_PASSED_FILES};
+use model::{MAX_PASSED_FILES, config::Listen};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,

@@ -13,11 +13,8 @@ use hyper::{
     },
 };
 use model::{
-    config::{
-        check::{Address, Header, Http, Location},
-        check_url, request_target, sent_secrets,
-    },
-    probe::Cause,
+    Cause,
+    config::{Address, Header, Http, Location, check_url, request_target, sent_secrets},
 };
 use tokio::io::{AsyncWriteExt, BufReader};
 use url::Url;

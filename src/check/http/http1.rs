@@ -8,7 +8,7 @@
 use std::io;
 
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
-use model::probe::Cause;
+use model::Cause;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
 use crate::check::result::CheckError;

@@ -16,8 +16,8 @@ use std::{
 
 use hyper::header::RETRY_AFTER;
 use model::{
-    config::check::{Expect, Http, Pattern},
-    probe::Cause,
+    Cause,
+    config::{Expect, Http, Pattern},
 };
 use runtime::threads;
 

@@ -7,12 +7,7 @@
 use std::time::Duration;
 
 use inject::Timing;
-use model::{
-    ending::{self, EndCause, Ending, FailedProbe, Observed, Termination},
-    probe::Probe,
-    tags::Symptom,
-    text,
-};
+use model::{EndCause, Ending, FailedProbe, Observed, Probe, Symptom, Termination, text};
 
 use super::{
     events::{KillReason, Killing, PodEvents, ProbeFailure},
@@ -74,7 +69,7 @@ impl Diagnoser<'_> {
         let killing = self.killing(run);
         // The kubelet's event settles what a sidecar that was not told the threshold could not.
         if let Some((_, KillReason::Probe(Probe::Liveness))) = killing {
-            termination.message = termination.message.replace(ending::AS_CONTEXT, "");
+            termination.message = termination.message.replace(model::AS_CONTEXT, "");
         }
         let of_status = Ending::of(&Observed::default(), Some(&termination));
         let (_, tags) = termination.our_line().unwrap_or_default();

@@ -7,7 +7,7 @@ use inject::{
     view::{self, NAME},
     views,
 };
-use model::{probe::Probe, redact, text};
+use model::{Probe, redact, text};
 use serde_json::Value;
 
 use super::reference::Reference;

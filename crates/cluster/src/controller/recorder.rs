@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use model::{ending::EndCause, tags::Symptom};
+use model::{EndCause, Symptom};
 
 use super::{
     diagnosis::Diagnoser,

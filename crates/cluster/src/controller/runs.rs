@@ -6,10 +6,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use model::{
-    ending::{TERMINATION_PREFIX, Termination},
-    probe::Probe,
-};
+use model::{Probe, TERMINATION_PREFIX, Termination};
 use serde_json::Value;
 
 use super::reference::{self, WorkloadId};

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use model::probe::Probe;
+use model::Probe;
 
 use super::{
     events::{PodEvents, ProbeFailure},

@@ -6,11 +6,7 @@ use inject::{
     items, value_at,
     view::{self, BINARY, NAME},
 };
-use model::{
-    ending::{Ending, Observed, Termination},
-    peers::AUDIENCE,
-    probe::Probe,
-};
+use model::{Ending, Observed, Probe, Termination, peers::AUDIENCE};
 use runtime::terminal;
 use serde_json::Value;
 

@@ -8,13 +8,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use model::{
-    control::Intervention,
-    duration,
-    probe::Probe,
-    status::Phase,
-    text::{self, inert_line},
-};
+use model::{Intervention, Phase, Probe, duration, text, text::inert_line};
 use runtime::terminal::{CliError, OutputFlags, emit, note, say, to_json};
 use tokio::time::sleep;
 

@@ -3,10 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use clap::Args;
-use model::{
-    duration::{self, rough},
-    probe::Cause,
-};
+use model::{Cause, duration, duration::rough};
 use runtime::terminal::{CliError, note, say, say_json};
 use serde::Serialize;
 

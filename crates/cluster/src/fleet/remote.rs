@@ -2,12 +2,7 @@
 
 use futures_util::{Stream, StreamExt, stream};
 use inject::view::NAME;
-use model::{
-    control::NotOurProbe,
-    probe::Probe,
-    status::{ContainerStatus, SidecarStatus},
-    text,
-};
+use model::{ContainerStatus, NotOurProbe, Probe, SidecarStatus, text};
 
 use super::kubectl::{CALLS_AT_ONCE, Kubectl, KubectlError};
 use crate::pod::LivePod;

@@ -7,10 +7,8 @@ use std::time::Duration;
 
 use inject::view::probe_field;
 use model::{
+    BootLimit, EndCause, Probe, Symptom,
     duration::{exact, rough},
-    ending::EndCause,
-    probe::Probe,
-    tags::{BootLimit, Symptom},
 };
 use serde::Serialize;
 use strum::IntoStaticStr;

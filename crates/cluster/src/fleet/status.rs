@@ -4,11 +4,9 @@ use std::{collections::BTreeSet, time::SystemTime};
 
 use inject;
 use model::{
-    VERSION,
+    Cause, CheckReport, ContainerStatus, Ending, Observed, OverrideStatus, Phase, Probe,
+    SidecarStatus, Status, VERSION,
     duration::{millis, rough_ms},
-    ending::{Ending, Observed},
-    probe::{Cause, CheckReport, Probe, Status},
-    status::{ContainerStatus, OverrideStatus, Phase, SidecarStatus},
     text,
 };
 use serde::{Serialize, Serializer};

@@ -7,7 +7,7 @@ use inject::{
     Get,
     view::{self, Expression, Selector},
 };
-use model::{duration, probe::Probe};
+use model::{Probe, duration};
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -7,7 +7,7 @@ use inject::{
     with_prefix,
 };
 use json_patch::Patch;
-use model::{VERSION, config::setting::RawSettings, text};
+use model::{VERSION, config::RawSettings, text};
 use runtime::log::LogFormat;
 use serde_json::{Map, Value, json};
 use strum::{EnumIter, IntoStaticStr};

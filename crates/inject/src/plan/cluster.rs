@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use model::{config::setting::RawSettings, probe::Probe};
+use model::{Probe, config::RawSettings};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -5,14 +5,9 @@ use std::{num::NonZeroU32, time::Duration};
 
 use gate::LatchOn;
 use model::{
-    config::{
-        check_spec::DurationSpec,
-        setting::RawSettings,
-        spec::{Condition, ContainerSpec, unplaced},
-        timeouts,
-    },
+    PerProbe, Probe,
+    config::{Condition, ContainerSpec, DurationSpec, RawSettings, timeouts, unplaced},
     duration,
-    probe::{PerProbe, Probe},
 };
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use model::{VERSION, config::error::ConfigError};
+use model::{VERSION, config::ConfigError};
 use serde_json::Value;
 
 pub enum Decision {

@@ -1,6 +1,6 @@
 //! Takes out what `inject` put in, and leaves what people have changed since.
 
-use model::{config::timeouts, probe::Probe, routes};
+use model::{Probe, config::timeouts, routes};
 use serde_json::Value;
 
 use super::{

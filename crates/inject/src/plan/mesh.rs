@@ -5,7 +5,7 @@
 //! probes, so there we only avoid the grpc style. Consul is like Istio. Istio's ambient mode lets the
 //! kubelet through on any port. None of them captures our checks, which go to the pod's own address.
 
-use model::probe::Probe;
+use model::Probe;
 use serde::{Deserialize, Serialize};
 
 use crate::view::{Container, Handler, Metadata, NetworkAction, Pod};

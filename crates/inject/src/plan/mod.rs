@@ -23,7 +23,7 @@ mod startup;
 mod tests;
 mod warnings;
 
-use model::config::setting::RawSettings;
+use model::config::RawSettings;
 use serde_json::Value;
 
 pub(crate) use self::eject::eject;

@@ -3,10 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use model::{
-    config::setting::RawSettings,
-    probe::{PerProbe, Probe},
-};
+use model::{PerProbe, Probe, config::RawSettings};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -3,12 +3,9 @@
 use std::time::Duration;
 
 use model::{
-    config::{
-        check_spec::{self, CheckSpec, DurationSpec, ExecAction},
-        timeouts,
-    },
+    Probe, config,
+    config::{CheckSpec, DurationSpec, ExecAction, timeouts},
     duration,
-    probe::Probe,
 };
 use serde_json::{Value, json};
 
@@ -154,7 +151,7 @@ impl ProbePlan {
         let Target::Command(words) = &self.target else { return };
         let words = words.iter().map(|word| Some(for_the_resident(word.as_str()?, container)));
         if let Some(command) =
-            words.collect::<Option<Vec<_>>>().filter(|it| check_spec::validate_command(it).is_ok())
+            words.collect::<Option<Vec<_>>>().filter(|it| config::validate_command(it).is_ok())
         {
             let check = CheckSpec { exec: Some(ExecAction { command }), ..CheckSpec::default() };
             self.target = Self::new(Target::App(check.into()), self.timing).target;
@@ -316,7 +313,7 @@ pub(crate) fn resolved(
 /// in `env` (`ExpandContainerCommandOnlyStatic` in pkg/kubelet/container/helpers.go). So a reference
 /// stays only where the two agree, and is otherwise replaced by what the kubelet would make of it.
 fn for_the_resident(word: &str, container: &Container) -> String {
-    check_spec::expand(word, "$$", |name| match container.variable(name) {
+    config::expand(word, "$$", |name| match container.variable(name) {
         None => Some(escape_dollars(&format!("$({name})"))),
         Some(value) if value.is_empty() || value.contains('$') => Some(escape_dollars(value)),
         Some(_) => None,

@@ -1,6 +1,6 @@
 //! Puts right what others have done to a pod that the webhook has injected.
 
-use model::{config::setting::RawSettings, probe::Probe};
+use model::{Probe, config::RawSettings};
 use serde_json::Value;
 
 use super::{

@@ -3,17 +3,12 @@
 
 use gate::LatchOn;
 use model::{
-    DEFAULT_PORT,
+    DEFAULT_PORT, PerProbe, Probe, config,
     config::{
-        ControllerAddress,
-        check_spec::{self, ACTIVITY, CheckSpec, ProgressSpec},
-        check_url, container,
-        error::ConfigError::{self, Expected},
-        setting::{RawSettings, Setting, Settings, Takes, set},
-        spec::ContainerSpec,
+        ACTIVITY, CheckSpec, ConfigError, ConfigError::Expected, ContainerSpec, ControllerAddress,
+        ProgressSpec, RawSettings, Setting, Settings, Takes, check_url, set,
     },
     duration::Limit,
-    probe::{PerProbe, Probe},
     text,
 };
 
@@ -121,7 +116,7 @@ impl Settings for InjectSettings {
             fill: |it, text| {
                 set(
                     &mut it.containers,
-                    words(text).map(container::parse_name).collect::<Result<_, _>>()?,
+                    words(text).map(config::parse_name).collect::<Result<_, _>>()?,
                 )
             },
         },
@@ -493,7 +488,7 @@ impl Settings for ContainerSettings {
             takes: Takes::One("JSON"),
             help: "Run this in the app's container before liveness restarts it, such as \
                    '[\"jcmd\", \"1\", \"Thread.print\"]'. `readylatch dump` prints its output",
-            fill: |it, text| set(&mut it.on_kill, unless_none(text, check_spec::parse_command)?),
+            fill: |it, text| set(&mut it.on_kill, unless_none(text, config::parse_command)?),
         },
         Setting {
             name: "exec-probes",

@@ -4,10 +4,7 @@ use std::path::Path;
 
 use model::{
     DEFAULT_PORT, POD_UID_VARIABLE, VERSION,
-    config::{
-        check_spec::CheckDefaults,
-        spec::{ConfigFile, ContainerSpec, unplaced},
-    },
+    config::{CheckDefaults, ConfigFile, ContainerSpec, unplaced},
     duration::Limit,
     peers,
 };

@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use gate::Limits;
 use model::{
-    config::spec::{ContainerSpec, DEFAULT_ENFORCE_AFTER},
-    duration::{self, Limit, rough},
-    probe::PerProbe,
+    PerProbe,
+    config::{ContainerSpec, DEFAULT_ENFORCE_AFTER},
+    duration,
+    duration::{Limit, rough},
 };
 
 use super::probe::{ProbePlan, Target, Timing};

@@ -1,6 +1,6 @@
 //! The planner's own rules. `tests/manifests` runs whole manifests through the binary.
 
-use model::config::setting::RawSettings;
+use model::config::RawSettings;
 use serde_json::{Value, json};
 
 use super::{

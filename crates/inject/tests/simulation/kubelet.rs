@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use gate::WorkResult;
-use model::probe::{PerProbe, Probe};
+use model::{PerProbe, Probe};
 use serde_json::Value;
 
 use super::{

@@ -23,10 +23,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use gate::Rule;
 use inject::{Action, Job};
-use model::{
-    config::setting::RawSettings,
-    probe::{Probe, Status},
-};
+use model::{Probe, Status, config::RawSettings};
 use serde_json::Value;
 
 use self::{

@@ -4,11 +4,7 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use gate::{Hold, Policy, Rule, WorkResult};
-use model::{
-    config::setting::RawSettings,
-    duration::{self, millis},
-    probe::{PerProbe, Probe, Status},
-};
+use model::{PerProbe, Probe, Status, config::RawSettings, duration, duration::millis};
 
 use super::{
     kubelet::{Attempt, Run, Spec},

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use gate::{OverrideKind, Policy, Request, Rule, Step, Ticket, Work, WorkResult};
 use model::{
-    DEFAULT_PORT,
-    config::{check::Target, container::Container, file, spec::Defaults, timeouts::HOLD_CHECK},
-    duration::{self, MonotonicMs, millis},
-    probe::{PerProbe, Probe, Status},
+    DEFAULT_PORT, MonotonicMs, PerProbe, Probe, Status,
+    config::{Container, Defaults, Target, file, timeouts::HOLD_CHECK},
+    duration,
+    duration::millis,
 };
 use serde_json::Value;
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use gate::WorkResult;
-use model::config::setting::RawSettings;
+use model::config::RawSettings;
 use serde_json::{Value, json};
 
 /// Milliseconds since the pod started.

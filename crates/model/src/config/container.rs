@@ -11,10 +11,7 @@ use super::{
     check::{Check, Pattern, Target},
     error::ConfigError,
 };
-use crate::{
-    duration::exact,
-    probe::{PerProbe, Probe},
-};
+use crate::{PerProbe, Probe, duration::exact};
 
 /// As in `SetDefaults_Probe` in pkg/apis/core/v1/defaults.go.
 const DEFAULT_FAILURE_THRESHOLD: u32 = 3;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use http::{header::HeaderName, uri::InvalidUri};
 
-use crate::{duration::DurationError, probe::UnknownProbe};
+use crate::{UnknownProbe, duration::DurationError};
 
 const CHECK_FORMS: &str = "write http://HOST:PORT/PATH, https://…, h2c://…, tcp://HOST:PORT, \
                            grpc://HOST:PORT[/SERVICE], grpcs://…, file:///PATH?max-age=D or \

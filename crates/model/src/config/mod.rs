@@ -14,16 +14,16 @@
 //! not read. `spec.rs` says how to add a setting.
 
 mod as_text;
-pub mod check;
-pub mod check_spec;
+mod check;
+mod check_spec;
 pub mod check_url;
-pub mod container;
-pub mod error;
+mod container;
+mod error;
 pub mod file;
 pub mod request_target;
 pub mod sent_secrets;
-pub mod setting;
-pub mod spec;
+mod setting;
+mod spec;
 #[cfg(test)]
 mod tests;
 pub mod timeouts;
@@ -33,11 +33,28 @@ use std::{convert::Infallible, net::SocketAddr, path::PathBuf, str::FromStr, tim
 use clap::Args;
 use url::Url;
 
-use self::{check::Secret, error::ConfigError};
+pub use self::{
+    check::{
+        Address, Check, Expect, Grpc, Header, Heartbeat, Http, Location, Pattern, RetryPolicy,
+        Secret, Target, Tls,
+    },
+    check_spec::{
+        ACTIVITY, CheckDefaults, CheckSpec, DurationSpec, ExecAction, ExpectSpec, File, GrpcAction,
+        HttpGet, HttpHeader, Mode, NumberOrText, ProgressSpec, Protocol, Scheme, TcpSocket,
+        TlsSpec, expand, parse_command, parse_host, validate_command,
+    },
+    container::{Container, NamedCheck, Progress, ProgressSource, parse_name},
+    error::ConfigError,
+    setting::{RawSettings, Setting, SettingFlags, Settings, Takes, set},
+    spec::{
+        CheckSpecs, Condition, Conditions, ConfigFile, ContainerSpec, DEFAULT_ENFORCE_AFTER,
+        Defaults, unplaced,
+    },
+};
 use crate::{duration, peers, probe::Detail};
 
 pub struct Config {
-    pub containers: Vec<container::Container>,
+    pub containers: Vec<Container>,
     pub reuse_for: Duration,
     pub process: Process,
 }

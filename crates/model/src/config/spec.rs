@@ -25,8 +25,8 @@ use super::{
     setting::{RawSettings, Setting, Settings, Takes, set},
 };
 use crate::{
+    PerProbe, Probe,
     duration::{DurationError, Limit},
-    probe::{PerProbe, Probe},
     text,
 };
 

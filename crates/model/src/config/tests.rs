@@ -10,7 +10,7 @@ use super::{
     file, request_target,
     spec::{ConfigFile, Defaults},
 };
-use crate::probe::Probe;
+use crate::Probe;
 
 fn parse(text: &str) -> Result<Vec<Container>, String> {
     let check = CheckDefaults { app_host: "fd00::7".into(), ..CheckDefaults::default() };

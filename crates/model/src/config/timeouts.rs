@@ -10,7 +10,7 @@ use super::{
     check_spec::CheckSpec,
     spec::{CheckSpecs, ContainerSpec},
 };
-use crate::probe::Probe;
+use crate::Probe;
 
 /// For the dependencies, which are asked side by side, and again for a look at the progress, and for
 /// the call to the controller.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
-use model::{ending::EndCause, tags::Symptom};
+use model::{EndCause, Symptom};
 use serde_json::{Value, json};
 
 use super::{at, event, merged, snapshot};

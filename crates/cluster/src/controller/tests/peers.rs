@@ -5,11 +5,7 @@ use std::{collections::BTreeSet, ops::Range, time::Duration};
 use fastrand::Rng;
 use gate::{Gate, Holds, Policy, Request, Rule, Source, StartupProbe, Step, Work, WorkResult};
 use inject::Timing;
-use model::{
-    duration::MonotonicMs,
-    peers::Canary,
-    probe::{PerProbe, Probe, Status},
-};
+use model::{MonotonicMs, PerProbe, Probe, Status, peers::Canary};
 
 use self::Readiness::*;
 use super::at;

@@ -27,8 +27,10 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::error::ServeError;
-use crate::{monitor::StartReason, server::sockets::Listeners};
+use crate::{
+    monitor::StartReason,
+    server::{ServeError, sockets::Listeners},
+};
 
 const WORKER_VARIABLE: &str = "READYLATCH_IS_WORKER";
 /// A worker that ends sooner than this, with no connection accepted, has failed to start.

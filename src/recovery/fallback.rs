@@ -7,25 +7,15 @@
 use std::{sync::Arc, time::Duration};
 
 use gate::{Gate, Source};
-use model::{
-    DEFAULT_CONTAINER,
-    config::container::Container,
-    control::StandbySettings,
-    probe::{PerProbe, Probe, Sender},
-};
+use model::{DEFAULT_CONTAINER, PerProbe, Probe, Sender, StandbySettings, config::Container};
 use tokio::time::{Instant, timeout_at};
 
-use super::{
-    answer::Answer,
-    container::{self, ContainerMonitor, UnknownContainer},
-    history::History,
-    metrics::Metrics,
-    saver,
-    state::MonitorState,
-    work::{Cutoff, SingleFlight},
-};
 use crate::{
     check::TaskRunner,
+    monitor::{
+        Answer, ContainerMonitor, Cutoff, History, MonitorState, SingleFlight, UnknownContainer,
+        find_container, metrics::Metrics, unpack,
+    },
     state::{self, Folder},
 };
 
@@ -93,8 +83,8 @@ impl Fallback {
             let source = if folder.is_some() { Source::Unavailable } else { Source::Unknown };
             policy.sources = PerProbe::from_fn(|_| source);
         }
-        let (gate, history) = saved
-            .map_or_else(|| (Gate::new(policy, state::now()), History::default()), saver::unpack);
+        let (gate, history) =
+            saved.map_or_else(|| (Gate::new(policy, state::now()), History::default()), unpack);
         let mut state = MonitorState::new(config, gate.with_policy(policy), history);
         for file in &markers {
             if file.container().is_none_or(|name| name == state.config.name) {
@@ -169,8 +159,7 @@ impl Standby {
         probe: Probe,
         sender: Sender,
     ) -> Result<(&str, Option<Answer>), UnknownContainer> {
-        let watched =
-            container::find_container(&self.containers, container, |watched| &watched.name)?;
+        let watched = find_container(&self.containers, container, |watched| &watched.name)?;
         let answers =
             if sender == Sender::Other { &watched.for_others } else { &watched.for_kubelet };
         let answer = answers[probe].join(0, |_| {

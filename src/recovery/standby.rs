@@ -13,10 +13,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{any, get},
 };
-use model::{
-    probe::{Detail, Probe, Sender},
-    routes,
-};
+use model::{Detail, Probe, Sender, routes};
 use runtime::{
     server::{HttpServer, Incoming, Mode},
     sockets::{self, register_socket},
@@ -27,15 +24,15 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::{
-    context::{Parameters, sender_of},
-    grpc::{self, Backend},
-    routes::probe_response,
-    supervise::Parent,
-};
+use super::{fallback::Standby, supervise::Parent};
 use crate::{
     check::TaskRunner,
-    monitor::{Answer, Standby},
+    monitor::Answer,
+    server::{
+        context::{Parameters, sender_of},
+        grpc::{self, Backend},
+        routes::probe_response,
+    },
     state::Folder,
 };
 
