@@ -22,6 +22,8 @@ pub(crate) mod metrics;
 mod saver;
 mod state;
 mod status;
+#[cfg(test)]
+pub(crate) mod tests;
 mod wording;
 mod work;
 

@@ -3,11 +3,14 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use model::MonotonicMs;
-use rustix::time::{ClockId, clock_gettime};
+
+#[cfg(test)]
+pub(crate) use crate::monitor::tests::now;
 
 /// Every process on the node shares this clock, and nobody can set it.
+#[cfg(not(test))]
 pub(crate) fn now() -> MonotonicMs {
-    let time = clock_gettime(ClockId::Monotonic);
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     MonotonicMs(u64::try_from(time.tv_sec * 1000 + time.tv_nsec / 1_000_000).unwrap_or_default())
 }
 
