@@ -67,10 +67,7 @@ impl Prober {
             Err(error) => (error, self.whole_timeout_from_now()),
         };
         let report = self.fallback(async |monitor| {
-            monitor
-                .probe(self.probe, Sender::ExecProbe, cutoff)
-                .await
-                .report(monitor.name(), Detail::Full)
+            monitor.probe(self.probe, Sender::ExecProbe, cutoff).await.report(Detail::Full)
         })?;
         Ok(probe_output(&report, Some(&error)))
     }
@@ -124,7 +121,7 @@ impl Prober {
                 Err(error) => {
                     let report = self.fallback(async |monitor| {
                         let answer = monitor.end_exec(self.probe, &result, cutoff).await;
-                        answer.report(monitor.name(), Detail::Full)
+                        answer.report(Detail::Full)
                     })?;
                     (report, Some(error))
                 }

@@ -18,10 +18,7 @@ pub(crate) mod result;
 mod run;
 mod secrets;
 
-#[cfg(test)]
-pub(crate) use self::deadline::Deadline;
 pub(crate) use self::{
-    deadline::Extension,
     resident::{ResidentLink, TaskRunner},
     result::CheckResult,
     run::{App, PATIENCE, run, run_shared},

@@ -11,6 +11,7 @@ use model::{
 };
 
 use super::{
+    ResidentLink,
     file::{self, FileState},
     run::{self, App, run_shared},
 };
@@ -40,10 +41,14 @@ impl SampleError {
     }
 }
 
-pub(crate) async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, SampleError> {
+pub(crate) async fn sample(
+    progress: &Progress,
+    resident: &ResidentLink,
+) -> Result<Sample, SampleError> {
     // Beside its text, an answer has a status and a file has a size.
     let (number, text, summary) = match &progress.source {
         ProgressSource::Check(check) => {
+            let app = App { started: None, resident: Some(resident) };
             let outcome = run_shared(check, app, &Extension::default()).await;
             let is_our_fault = outcome.is_inconclusive()
                 && matches!(
@@ -60,7 +65,7 @@ pub(crate) async fn sample(progress: &Progress, app: App<'_>) -> Result<Sample, 
             (outcome.http_status.unwrap_or_default().into(), text, Some(summary))
         }
         ProgressSource::File { path, timeout } => {
-            let FileState { size, tail, .. } = read(path, *timeout, app).await?;
+            let FileState { size, tail, .. } = read(path, *timeout, resident).await?;
             (size, tail, None)
         }
         // Only the holder of the app's vitals can sample this.
@@ -93,8 +98,12 @@ pub(crate) fn is_private(progress: &Progress) -> bool {
     }
 }
 
-async fn read(path: &Path, timeout: Duration, app: App<'_>) -> Result<FileState, SampleError> {
-    let read = file::look(path, MAX_TAIL_BYTES, timeout, app.resident);
+async fn read(
+    path: &Path,
+    timeout: Duration,
+    resident: &ResidentLink,
+) -> Result<FileState, SampleError> {
+    let read = file::look(path, MAX_TAIL_BYTES, timeout, Some(resident));
     let read = async { tokio::time::timeout(timeout, read).await? };
     read.await.map_err(|error: io::Error| match error.kind() {
         io::ErrorKind::NotFound => {

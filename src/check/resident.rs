@@ -6,10 +6,7 @@
 
 use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
-use model::{
-    Cause, ExecResult, MonotonicMs, RunTask, Task, config::timeouts::RESIDENT_START,
-    duration::millis,
-};
+use model::{Cause, ExecResult, RunTask, Task, config::timeouts::RESIDENT_START, duration::millis};
 use runtime::threads;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::{net::unix::pipe, sync::watch, time::timeout};
@@ -22,8 +19,6 @@ const MAX_RUNS_OF_A_COMMAND: usize = 3;
 /// Our end of one container's resident.
 pub(crate) struct ResidentLink {
     link: watch::Sender<Option<Connection>>,
-    /// The clock that the resident reads too.
-    now: fn() -> MonotonicMs,
     /// A standby is in the app's container itself, so it needs no link.
     runner: Option<TaskRunner>,
 }
@@ -58,8 +53,8 @@ impl Connection {
 }
 
 impl ResidentLink {
-    pub(crate) fn new(now: fn() -> MonotonicMs, runner: Option<TaskRunner>) -> Self {
-        Self { link: watch::Sender::new(None), now, runner }
+    pub(crate) fn new(runner: Option<TaskRunner>) -> Self {
+        Self { link: watch::Sender::new(None), runner }
     }
 
     /// Says whether this is now the container's resident. Each hook leaves one, and the newest wins.
@@ -151,7 +146,7 @@ impl ResidentLink {
                 id: fastrand::u64(..),
                 task,
                 timeout_ms: millis(limit),
-                expires_at_ms: (self.now)().after(limit + RESIDENT_START).0,
+                expires_at_ms: crate::state::now().after(limit + RESIDENT_START).0,
             };
             let line = serde_json::to_string(&request).unwrap_or_default() + "\n";
             if rustix::io::write(&*link.pipe, line.as_bytes()) == Ok(line.len()) {

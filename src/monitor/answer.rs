@@ -7,12 +7,14 @@
 //! | `gate::WorkResult` | the part of that which the gate is told |
 //! | `gate::Decision` | the status that the gate gives, and the rule that gave it |
 //! | [`Answer`] | the decision with its reason in words |
-//! | `api::probe::Report` | the answer as JSON, less what its caller may not see
+//! | `model::Report` | the answer as JSON, less what its caller may not see
 
 use std::{sync::Arc, time::Duration};
 
 use gate::{WorkResult, dependency_bit};
-use model::{Cause, Detail, Probe, Reason, Report, Status, Symptom, Tags, peers::Verdict};
+use model::{
+    Cause, Detail, Probe, Reason, Report, Status, Symptom, Tags, config::Container, peers::Verdict,
+};
 
 use crate::{
     check::{
@@ -22,7 +24,7 @@ use crate::{
     vitals::Usage,
 };
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Observation {
     pub result: WorkResult,
     /// One for each of `checks`. Probes that share a run of their checks may name them differently.
@@ -30,28 +32,15 @@ pub(crate) struct Observation {
     pub checks: Arc<[CheckResult]>,
     /// What the app used meanwhile, if the checks timed out and we have its vitals.
     usage: Option<Usage>,
+    pub dependencies: Arc<[CheckResult]>,
     pub progress: Option<Result<Sample, SampleError>>,
     /// What the controller said, or why it said nothing.
     pub peers: Option<Arc<Result<Verdict, String>>>,
 }
 
-/// The work could not be done in time.
-impl Default for Observation {
-    fn default() -> Self {
-        WorkResult::Unknown.into()
-    }
-}
-
 impl From<WorkResult> for Observation {
     fn from(result: WorkResult) -> Self {
-        Self {
-            result,
-            names: Arc::default(),
-            checks: Arc::default(),
-            usage: None,
-            progress: None,
-            peers: None,
-        }
+        Self { result, ..Self::default() }
     }
 }
 
@@ -100,7 +89,17 @@ impl Observation {
             members.fold(0, |set, (position, _)| set | dependency_bit(position))
         };
         let (up, down) = (set_of(CheckResult::has_passed), set_of(CheckResult::has_failed));
-        Self { result: WorkResult::Dependencies { up, down }, ..self }
+        Self { dependencies: self.checks, ..WorkResult::Facts { up, down, progress: None }.into() }
+    }
+
+    /// Adds a look at the progress to the facts for a hold.
+    pub(crate) fn with_progress(mut self, look: Self) -> Self {
+        if let (WorkResult::Facts { progress, .. }, WorkResult::Progress(seen)) =
+            (&mut self.result, look.result)
+        {
+            *progress = seen;
+        }
+        Self { progress: look.progress, ..self }
     }
 
     /// Adds what the app used while its checks timed out.
@@ -110,12 +109,6 @@ impl Observation {
             self.result = WorkResult::TimedOutWhileBusy;
         }
         self.usage = Some(usage);
-    }
-
-    /// The first check that failed, or else the first that gave no result.
-    pub(crate) fn decisive(&self) -> Option<&CheckResult> {
-        let failed = self.checks.iter().find(|it| it.has_failed());
-        failed.or_else(|| self.checks.iter().find(|it| it.is_inconclusive()))
     }
 
     pub(crate) fn has_failed(&self) -> bool {
@@ -133,12 +126,12 @@ impl Observation {
 
     /// How long the decisive check took, if it timed out.
     pub(crate) fn timed_out_after(&self) -> Option<Duration> {
-        self.decisive().filter(|outcome| is_timeout(outcome)).map(|outcome| outcome.took)
+        decisive(&self.checks).filter(|outcome| is_timeout(outcome)).map(|outcome| outcome.took)
     }
 
     pub(crate) fn reason(&self) -> Option<Reason> {
         let vitals = self.usage.map(|usage| usage.to_string().into());
-        let check = self.decisive()?;
+        let check = decisive(&self.checks)?;
         let reason = check.reason()?.clone();
         let symptom = match (reason.cause, check.http_status) {
             (Cause::ConnectionRefused, _) => Some(Symptom::Refused),
@@ -149,18 +142,24 @@ impl Observation {
     }
 }
 
+/// The first check that failed, or else the first that gave no result.
+pub(super) fn decisive(checks: &[CheckResult]) -> Option<&CheckResult> {
+    checks.iter().find(|it| it.has_failed()).or(checks.iter().find(|it| it.is_inconclusive()))
+}
+
 fn is_timeout(outcome: &CheckResult) -> bool {
     outcome.cause() == Some(Cause::Timeout)
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Answer {
+    pub container: Arc<Container>,
     pub probe: Probe,
     pub status: Status,
     pub reason: Option<Reason>,
     pub observation: Observation,
     pub latched: bool,
-    pub generation: u64,
+    pub run: u64,
 }
 
 impl Answer {
@@ -177,11 +176,13 @@ impl Answer {
 
     /// The status code that a failure of this cause has, given what the app answered.
     pub(crate) fn failure_code(&self, cause: Cause) -> u16 {
-        cause.failure_code(self.observation.decisive().and_then(|outcome| outcome.http_status))
+        cause.failure_code(
+            decisive(&self.observation.checks).and_then(|outcome| outcome.http_status),
+        )
     }
 
     pub(crate) fn retry_after(&self) -> Option<&str> {
-        let error = self.observation.decisive()?.error.as_ref()?;
+        let error = decisive(&self.observation.checks)?.error.as_ref()?;
         error.retry_after.as_deref().filter(|_| self.cause() == Some(Cause::Throttled))
     }
 
@@ -189,17 +190,17 @@ impl Answer {
         self.reason.as_ref().map_or_else(|| "ok".to_owned(), |reason| reason.message(detail))
     }
 
-    pub(crate) fn report(&self, container: &str, detail: Detail) -> Report {
+    pub(crate) fn report(&self, detail: Detail) -> Report {
         let checks = self.observation.names.iter().zip(self.observation.checks.iter());
         Report {
             status: self.status,
             probe: self.probe,
-            container: container.to_owned(),
+            container: self.container.name.clone(),
             cause: self.cause(),
             message: self.message(detail),
             hint: self.reason.as_ref().and_then(|reason| reason.hint.clone()),
             latched: self.latched,
-            generation: self.generation,
+            generation: self.run,
             checks: checks.map(|(name, outcome)| outcome.report(name, detail)).collect(),
         }
     }

@@ -7,7 +7,6 @@ use model::{Detail, MonotonicMs, PerProbe, Probe, TERMINATION_LOG, Vitals, durat
 use runtime::threads;
 use tokio::sync::watch;
 
-use super::answer::Observation;
 use crate::{
     check::progress::{Sample, SampleError},
     state::termination_log::TerminationLog,
@@ -20,7 +19,7 @@ const STATUS_SPAN: Duration = Duration::from_secs(10);
 /// It belongs to one run. The default is for one whose hook has passed nothing.
 #[derive(Default)]
 pub(crate) struct AppFiles {
-    meter: Option<Meter>,
+    pub meter: Option<Meter>,
     /// To the task that writes the termination log.
     last_words: Option<(watch::Sender<Option<String>>, Detail)>,
     /// The probes whose wrapped command is running, and has not yet said what CPU it used.
@@ -58,28 +57,6 @@ impl AppFiles {
             (sender, if detail == Detail::Cause { detail } else { Detail::Full })
         });
         Self { meter: Meter::new(cgroup, now), last_words, runs_command: PerProbe::default() }
-    }
-
-    pub(crate) fn sample(&mut self, now: MonotonicMs) {
-        self.meter.iter_mut().for_each(|meter| meter.sample(now));
-    }
-
-    pub(crate) fn discount(&mut self, cpu: Duration) {
-        self.meter.iter_mut().for_each(|meter| meter.discount(cpu));
-    }
-
-    /// Adds what the app used meanwhile to results that timed out. `since` is when the checks began
-    /// to fail. An app may have been idle and well before that.
-    pub(crate) fn explain(
-        &self,
-        observation: &mut Observation,
-        since: MonotonicMs,
-        now: MonotonicMs,
-    ) {
-        let usage = |took| self.meter.as_ref()?.usage(took, Some(since), now);
-        if let Some(usage) = observation.timed_out_after().and_then(usage) {
-            observation.add_usage(usage);
-        }
     }
 
     /// What the app has used since the last look. It is `None` while a probe's command is running, since

@@ -4,12 +4,15 @@ use std::{collections::VecDeque, mem, time::Duration};
 
 use gate::{Gate, Run};
 use model::{
-    Cause, Detail, EndCause, Ending, FailedProbe, MonotonicMs, Observed, Probe, Reason, Sender,
+    Cause, Detail, EndCause, Ending, FailedProbe, MonotonicMs, Observed, Probe, Sender,
     StandbySettings, Status, config::Container, duration::rough, text::words_without_digits,
 };
 use serde::{Deserialize, Serialize};
 
-use super::answer::Answer;
+use super::{
+    answer::Answer,
+    streak::{FailureStreak, LastFailure},
+};
 use crate::state::timestamp;
 
 const MAX_CHANGES: usize = 32;
@@ -39,7 +42,8 @@ pub(crate) struct History {
     /// When we noticed that the container had stopped.
     pub stopped_at: Option<MonotonicMs>,
     pub failed_hook: Option<String>,
-    last_failure: Option<SavedFailure>,
+    /// That of the last streak that has ended.
+    last_failure: Option<LastFailure>,
     /// Liveness probes come to our port, and so fail while nothing serves it.
     liveness_needs_port: bool,
     /// When the sidecar came back, if nothing has shown since that the app outlived the outage. The
@@ -54,30 +58,10 @@ pub(crate) struct History {
     liveness_streak: Option<FailureStreak>,
     #[serde(rename = "startup_trouble")]
     startup_streak: Option<FailureStreak>,
+    readiness_streak: Option<FailureStreak>,
     #[serde(rename = "past_boots")]
     past_runs: VecDeque<PastRun>,
     timeline: VecDeque<SavedChange>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct SavedFailure {
-    probe: Probe,
-    cause: Cause,
-    message: String,
-    at: MonotonicMs,
-    recovered: bool,
-}
-
-/// What the kubelet's probes of one kind have found since their checks last passed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct FailureStreak {
-    since: MonotonicMs,
-    last_hold: Option<Cause>,
-    /// The probes that have failed in a row, as the kubelet counts them.
-    pub failures: u32,
-    /// A failure that was held counts as the first too. Each has its status code.
-    first: Option<(u16, Reason)>,
-    last: Option<(u16, Reason)>,
 }
 
 /// A run that has been filed among the past boots.
@@ -94,7 +78,7 @@ struct PastRun {
     generation: u64,
     started_at: MonotonicMs,
     latched_at: Option<MonotonicMs>,
-    last_failure: Option<SavedFailure>,
+    last_failure: Option<LastFailure>,
     /// Only release 0.2.0 set this. It is now part of `observed`.
     #[serde(default)]
     sidecar_was_down: bool,
@@ -107,7 +91,7 @@ impl PastRun {
         self.observed.clone().unwrap_or_else(|| {
             let failure = self.last_failure.as_ref();
             let fatal = failure.filter(|it| it.probe == Probe::Liveness && !it.recovered);
-            let failed_probe = fatal.map(|SavedFailure { probe, message, .. }| FailedProbe {
+            let failed_probe = fatal.map(|LastFailure { probe, message, .. }| FailedProbe {
                 probe: *probe,
                 count: None,
                 first: None,
@@ -186,11 +170,7 @@ impl History {
 
     /// Takes in what a `readylatch probe` or a standby found while it answered that probe for us.
     pub(crate) fn merge(&mut self, copy: Self, probe: Probe) {
-        match probe {
-            Probe::Readiness => return,
-            Probe::Startup => self.startup_streak = copy.startup_streak,
-            Probe::Liveness => self.liveness_streak = copy.liveness_streak,
-        }
+        *self.slot(probe) = copy.streak(probe).cloned();
         if let Some(failure) = copy.last_failure.filter(|failure| failure.probe == probe) {
             self.last_failure = Some(failure);
         }
@@ -203,66 +183,33 @@ impl History {
         if answer.probe == Probe::Liveness && sender != Sender::Other {
             self.liveness_needs_port = sender == Sender::Kubelet;
         }
-        let streak = match answer.probe {
-            _ if sender == Sender::Other => None,
-            Probe::Startup => Some(&mut self.startup_streak),
-            Probe::Readiness => None,
-            Probe::Liveness => Some(&mut self.liveness_streak),
-        };
-        if let Some(streak) = streak {
-            *streak = FailureStreak::after(streak.take(), answer, at);
+        let ended = FailureStreak::track(self.slot(answer.probe), answer, sender, at);
+        let failure = ended.and_then(|streak| streak.last_failure(answer.probe));
+        self.last_failure = failure.or(self.last_failure.take());
+        if let Some(last) = self.last_failure.as_mut().filter(|it| it.probe == answer.probe) {
+            last.recovered |= answer.status == Status::Pass;
         }
-        let standing = self.last_failure.as_mut().filter(|failure| !failure.recovered);
-        match (answer.status, answer.cause(), standing) {
-            // Readiness goes on being probed while the kubelet kills the container, and its
-            // "connection refused" must not bury the reason for the kill.
-            (Status::Fail, _, Some(fatal))
-                if answer.probe == Probe::Readiness && fatal.probe != Probe::Readiness => {}
-            (Status::Fail, Some(Cause::Starting | Cause::Draining | Cause::LivenessFailing), _) => {
-            }
-            (Status::Fail, Some(cause), _) => {
-                let message = answer.message(Detail::Full);
-                self.last_failure = Some(SavedFailure {
-                    probe: answer.probe,
-                    cause,
-                    message,
-                    at,
-                    recovered: false,
-                });
-            }
-            (Status::Pass, _, Some(failure))
-                if failure.probe == answer.probe || failure.probe == Probe::Startup =>
-            {
-                failure.recovered = true;
-            }
-            // To the kubelet this is a pass, so it begins its count of failures again.
-            (Status::Warn, Some(cause), Some(failure))
-                if failure.probe == answer.probe && Cause::SPARED.contains(&cause) =>
-            {
-                failure.recovered = true;
-            }
-            _ => {}
+    }
+
+    fn slot(&mut self, probe: Probe) -> &mut Option<FailureStreak> {
+        match probe {
+            Probe::Startup => &mut self.startup_streak,
+            Probe::Readiness => &mut self.readiness_streak,
+            Probe::Liveness => &mut self.liveness_streak,
         }
     }
 
     pub(crate) fn streak(&self, probe: Probe) -> Option<&FailureStreak> {
         match probe {
             Probe::Startup => self.startup_streak.as_ref(),
-            Probe::Readiness => None,
+            Probe::Readiness => self.readiness_streak.as_ref(),
             Probe::Liveness => self.liveness_streak.as_ref(),
         }
     }
 
     /// The failures in a row of that probe, whether or not they have reached its threshold.
     pub(crate) fn failures(&self, probe: Probe, detail: Detail) -> Option<FailedProbe> {
-        let FailureStreak { failures, first, last, .. } = self.streak(probe)?;
-        let message = |(_, reason): &(u16, Reason)| reason.message(detail);
-        let first =
-            first.as_ref().filter(|first| last.as_ref().is_some_and(|last| differ(first, last)));
-        // Release 0.2.0 kept the words only with the last failure.
-        let last =
-            last.as_ref().map(message).or_else(|| Some(self.last_failure.clone()?.message))?;
-        Some(FailedProbe { probe, count: Some(*failures), first: first.map(message), last })
+        self.streak(probe)?.in_a_row(probe, detail, self.last_failure.as_ref())
     }
 
     /// What we know of why the current run has ended, or is about to.
@@ -316,8 +263,8 @@ impl History {
         let boot = self.current_run(ended, config, now);
         let ending = Ending::of(&boot.observed(), None);
         let streak = match ending.cause {
-            EndCause::Liveness => self.liveness_streak.as_ref(),
-            EndCause::Startup => self.startup_streak.as_ref(),
+            EndCause::Liveness => self.streak(Probe::Liveness),
+            EndCause::Startup => self.streak(Probe::Startup),
             _ => None,
         };
         let probe_cause = streak.and_then(|it| Some(it.last.as_ref()?.1.cause));
@@ -341,15 +288,18 @@ impl History {
         Some(closed)
     }
 
-    fn current_run(&self, generation: &Run, config: &Container, now: MonotonicMs) -> PastRun {
-        let Run { number, started_at, latched_at, .. } = *generation;
+    fn current_run(&self, run: &Run, config: &Container, now: MonotonicMs) -> PastRun {
+        let Run { number, started_at, latched_at, .. } = *run;
+        let standing = Probe::ALL.map(|probe| self.streak(probe)?.last_failure(probe));
+        let last_failure = standing.into_iter().fold(self.last_failure.clone(), newest);
+        let observed = Some(self.observed(config, Detail::Full, now));
         PastRun {
             generation: number,
             started_at,
             latched_at,
-            last_failure: self.last_failure.clone(),
+            last_failure,
             sidecar_was_down: false,
-            observed: Some(self.observed(config, Detail::Full, now)),
+            observed,
         }
     }
 
@@ -361,7 +311,7 @@ impl History {
     ) -> Vec<model::Boot> {
         let current = self.current_run(gate.run(), config, now);
         let past = self.past_runs.iter().map(|boot| (boot, true));
-        let failure = |SavedFailure { probe, cause, message, at, recovered }| {
+        let failure = |LastFailure { probe, cause, message, at, recovered }| {
             let ago_ms = now.ms_since(at);
             model::Failure { probe, cause, message, ago_ms, at: timestamp(at), recovered }
         };
@@ -393,37 +343,12 @@ impl History {
     }
 }
 
-impl FailureStreak {
-    /// To the kubelet a warning is a pass, after which it begins its count of failures again.
-    fn after(earlier: Option<Self>, answer: &Answer, at: MonotonicMs) -> Option<Self> {
-        let or_new = |earlier: Option<Self>, first: Option<Reason>| {
-            let first = first.map(|reason| (answer.failure_code(reason.cause), reason));
-            earlier.unwrap_or(Self { since: at, last_hold: None, failures: 0, first, last: None })
-        };
-        match (answer.status, answer.cause()) {
-            (Status::Pass, _) => None,
-            (Status::Fail, _) => {
-                let earlier = or_new(earlier, answer.reason.clone());
-                let last = answer.reason.clone().map(|reason| (answer.http_code(), reason));
-                Some(Self { failures: earlier.failures.saturating_add(1), last, ..earlier })
-            }
-            (Status::Warn, last_hold @ Some(cause)) if Cause::SPARED.contains(&cause) => {
-                Some(Self {
-                    last_hold,
-                    failures: 0,
-                    ..or_new(earlier, answer.observation.reason())
-                })
-            }
-            (Status::Warn, _) => earlier.map(|streak| Self { failures: 0, ..streak }),
-        }
-    }
-}
-
-/// Whether two failures differ in more than their figures.
-fn differ((code, one): &(u16, Reason), (other_code, other): &(u16, Reason)) -> bool {
-    let [quote, other_quote] = [one, other].map(|it| it.quote.as_deref().unwrap_or_default());
-    (code, one.cause) != (other_code, other.cause)
-        || !words_without_digits(quote).eq(words_without_digits(other_quote))
+/// Readiness goes on being probed while the kubelet kills the container, and its "connection refused"
+/// must not bury the reason for the kill. So a failure that may be fatal counts as the newest.
+fn newest(one: Option<LastFailure>, other: Option<LastFailure>) -> Option<LastFailure> {
+    one.into_iter()
+        .chain(other)
+        .max_by_key(|it| (it.probe != Probe::Readiness && !it.recovered, it.at))
 }
 
 /// The log outlives the pod, so this has to be understood without `status`.

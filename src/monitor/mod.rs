@@ -1,27 +1,31 @@
 //! Does what the gates ask: runs and shares checks, words the answers, and keeps history and
 //! metrics. It decides nothing about a probe.
 //!
-//! A [`Sidecar`] has one [`ContainerMonitor`] for each container. Begin at `container.rs`, which
-//! takes a probe through the gate and uses the others in this order:
+//! A [`Sidecar`] has one [`ContainerMonitor`] for each container. Begin at `container.rs`, which takes a
+//! probe through the gate.
 //!
 //! | file | job |
 //! |---|---|
-//! | `state` | holds the gate, and logs and remembers what happens to it, in a `history` |
-//! | `work` | runs the checks that the gate asks for, and shares them between callers |
-//! | `app_files` | adds the app's vitals to a timeout, and keeps a failure in its termination log |
+//! | `work` | does what a ticket names, in a `flight` that callers share |
+//! | `state` | holds the gate, gives it each result, and logs what changes |
 //! | `wording` | puts the gate's decision into words, which makes it an `answer` |
+//! | `control` | takes the postStart reset, a pause and a drain |
+//! | `history` | remembers the past runs, and each probe's `streak` of failures |
+//! | `app_files` | reads the app's cgroup, and writes its termination log |
 //! | `saver` | keeps the state on disk, off the probe's path |
-//!
-//! `fallback` builds a monitor in the app's container, for when the sidecar is down.
+//! | `status`, `metrics` | show all of this |
 
 mod answer;
 mod app_files;
 mod container;
+mod control;
+mod flight;
 mod history;
 pub(crate) mod metrics;
 mod saver;
 mod state;
 mod status;
+mod streak;
 #[cfg(test)]
 pub(crate) mod tests;
 mod wording;
@@ -38,17 +42,19 @@ use futures_util::future::join_all;
 use model::{
     Probe, RefusalReason, SidecarStatus, VERSION,
     config::{Address, Container},
+    text,
 };
 use runtime::lock;
 
 use self::metrics::{CallKind, Metrics, Snapshot};
 pub(crate) use self::{
     answer::Answer,
-    container::{ContainerMonitor, UnknownContainer, find_container},
+    container::ContainerMonitor,
+    flight::SingleFlight,
     history::History,
-    saver::{StartReason, unpack},
+    saver::StartReason,
     state::MonitorState,
-    work::{Cutoff, SingleFlight},
+    work::{Cutoff, Environment},
 };
 use crate::{
     check::peers::Controller,
@@ -72,17 +78,10 @@ impl Sidecar {
         controller: Option<Controller>,
     ) -> prometheus::Result<Self> {
         let metrics = Arc::new(Metrics::new()?);
+        let env = Environment { reuse_for, metrics: metrics.clone(), runner: None, controller };
         let watch = |container| {
-            let (gate, history) = saver::restore(folder.as_ref(), &container, start);
-            let state = MonitorState::new(container, gate, history);
-            ContainerMonitor::start(
-                state,
-                reuse_for,
-                folder.as_ref(),
-                metrics.clone(),
-                None,
-                controller.clone(),
-            )
+            let state = saver::restore(folder.as_ref(), container, start);
+            ContainerMonitor::start(state, folder.as_ref(), env.clone())
         };
         let containers = containers.into_iter().map(watch).collect();
         let sidecar = Self { containers, metrics, folder, stray_markers: Mutex::default() };
@@ -157,12 +156,13 @@ impl Sidecar {
             monitor.with_state(|state, now| Snapshot {
                 name: monitor.name(),
                 gate: state.gate.clone(),
+                now,
                 hold: status::hold(state, now),
                 vitals: state.app_files.vitals(now),
                 resident_connected: monitor.is_resident_connected(state),
             })
         });
-        self.metrics.render(&Vec::from_iter(snapshots), now())
+        self.metrics.render(&Vec::from_iter(snapshots))
     }
 
     pub(crate) fn find(
@@ -177,5 +177,29 @@ impl Sidecar {
         let configs = self.containers.iter().map(|monitor| &monitor.config);
         let checks = configs.flat_map(|config| Probe::ALL.map(|probe| &config.checks[probe]));
         checks.flatten().filter_map(|named| named.check.target.address().cloned()).collect()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum UnknownContainer {
+    #[error("no container is named `{name}`; this sidecar watches: {known}")]
+    NoSuchName { name: String, known: String },
+    #[error("name a container with ?container= or --container; this sidecar watches: {known}")]
+    NotNamed { known: String },
+}
+
+/// The name may be left out if there is one container.
+pub(crate) fn find_container<'a, T>(
+    all: &'a [T],
+    name: Option<&str>,
+    name_of: fn(&T) -> &str,
+) -> Result<&'a T, UnknownContainer> {
+    let known = || Vec::from_iter(all.iter().map(name_of)).join(", ");
+    match (name, all) {
+        (None, [only]) => Ok(only),
+        (None, _) => Err(UnknownContainer::NotNamed { known: known() }),
+        (Some(name), _) => all.iter().find(|it| name_of(it) == name).ok_or_else(|| {
+            UnknownContainer::NoSuchName { name: text::one_line(name, 63), known: known() }
+        }),
     }
 }

@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use gate::Gate;
 use model::config::Container;
 use runtime::{lock, threads};
 use tokio::{sync::watch, time::timeout};
@@ -130,12 +129,12 @@ pub(crate) enum StartReason {
     Replacement,
 }
 
-/// The gate as it was saved, or a new one.
-pub(crate) fn restore(
+/// The state as it was saved, or a new one.
+pub(super) fn restore(
     folder: Option<&Folder>,
-    config: &Container,
+    config: Container,
     start: StartReason,
-) -> (Gate, History) {
+) -> MonitorState {
     let container = config.name.as_str();
     let saved = folder.and_then(|folder| {
         folder.load(container).unwrap_or_else(|why| {
@@ -150,13 +149,12 @@ pub(crate) fn restore(
             None
         })
     });
-    let now = state::now();
-    let is_new = saved.is_none();
-    let (gate, mut history) =
-        saved.map_or_else(|| (Gate::new(config.policy(), now), History::default()), unpack);
+    let (is_new, policy, now) = (saved.is_none(), config.policy(), state::now());
+    let mut state = MonitorState::new(config, policy, saved);
+    let MonitorState { config, gate, history, .. } = &mut state;
     let has_new_sandbox = history.note_sandbox(sandbox(), now);
     let message = match start {
-        _ if is_new => return (gate, history),
+        _ if is_new => return state,
         _ if has_new_sandbox => "the pod has a new sandbox; the sidecar has loaded its saved state",
         StartReason::Container => {
             history.note_outage(now);
@@ -166,10 +164,10 @@ pub(crate) fn restore(
             "the serving process died; its replacement loaded the saved state"
         }
     };
-    let (generation, latched) = (gate.run(), gate.is_latched());
-    tracing::info!(container, generation = generation.number, latched, "{message}");
-    history.note_or_count(message.into(), generation.started_at, now);
-    (gate.with_policy(config.policy()), history)
+    let (container, generation, latched) = (&*config.name, gate.run().number, gate.is_latched());
+    tracing::info!(container, generation, latched, "{message}");
+    history.note_or_count(message.into(), gate.run().started_at, now);
+    state
 }
 
 /// A new sandbox has a new network. Its number and its address can both be reused, and the change
@@ -177,11 +175,4 @@ pub(crate) fn restore(
 fn sandbox() -> String {
     let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
     format!("{} {}", network.display(), env::var("POD_IP").unwrap_or_default())
-}
-
-pub(crate) fn unpack(Saved { mut gate, notes: history, .. }: Saved<History>) -> (Gate, History) {
-    if history.has_exec_readiness {
-        gate.recall_readiness_command();
-    }
-    (gate, history)
 }

@@ -1,33 +1,34 @@
 //! All that the sidecar knows about one container: its gate, and the record of what has happened.
 //! Each change of state is logged here, and put in the timeline.
 
-use std::{collections::HashSet, ffi::OsString, mem, sync::Arc, time::Duration};
-
-use gate::{
-    Gate, Hold, OverrideKind, Request, Run, Step, Ticket, Work, WorkResult, dependency_bit,
+use std::{
+    collections::HashSet,
+    ffi::OsString,
+    mem,
+    sync::Arc,
+    time::{Duration, SystemTime},
 };
+
+use gate::{Gate, Hold, Policy, Request, Run, Step, Ticket, Work, WorkResult, dependency_bit};
 use model::{
     Detail, Ending, MonotonicMs, PerProbe, Probe, Sender, Status,
     config::Container,
-    duration::{MAX_OVERRIDE, rough},
+    duration::rough,
     peers::{Canary, Verdict},
-    text,
     text::words_without_digits,
 };
-use serde::Deserialize;
 
 use super::{
     answer::{Answer, Observation},
     app_files::AppFiles,
-    history::{ClosedRun, History},
-    work::AppRun,
+    history::History,
 };
 use crate::{
-    check::progress::{Sample, SampleError},
-    state::{
-        self,
-        saved::{Content, Marker, Saved},
+    check::{
+        CheckResult,
+        progress::{Sample, SampleError},
     },
+    state::{self, saved::Saved},
 };
 
 /// An app may reword its answer for every probe. After this many times we log it once a minute.
@@ -81,22 +82,14 @@ impl PeersCall {
 #[derive(Default)]
 pub(crate) struct Recent {
     pub latest: PerProbe<Option<Latest>>,
-    /// What the startup checks last found, for `/livez` to say what it is waiting for.
-    pub waiting_for: Observation,
+    /// What each probe's checks or command last found. For startup, that is whatever can set the latch.
+    pub checks: PerProbe<Observation>,
     /// That has changed since we last looked whether the boot is idle.
     pub has_new_answer: bool,
-    /// The last result of the app's own readiness command.
-    pub readiness_command: Option<Observation>,
-    /// What the liveness checks last found, for the answer that comes after a hold's own work.
-    pub liveness: Observation,
     /// What the checks of the app's dependencies last found.
-    pub dependencies: Observation,
-    /// When the first of each probe's failing checks in a row began.
-    pub failing_since: PerProbe<Option<MonotonicMs>>,
+    pub dependencies: Arc<[CheckResult]>,
     /// How long each probe's checks took when they last passed.
     pub last_pass_took: PerProbe<Option<Duration>>,
-    /// Since then they have failed in another way than by timing out, so the app is not merely slow.
-    pub has_failed_outright: PerProbe<bool>,
     /// Why the last attempt to sample the boot's progress gave nothing.
     pub sample_error: Option<SampleError>,
 }
@@ -112,34 +105,41 @@ pub(crate) struct Latest {
 }
 
 impl MonitorState {
-    pub(crate) fn new(config: Container, gate: Gate, history: History) -> Self {
-        let (config, (recent, app_files, markers)) = (Arc::new(config), Default::default());
-        let observed_since = state::now();
+    /// With nothing saved, the gate is a new one.
+    pub(crate) fn new(config: Container, policy: Policy, saved: Option<Saved<History>>) -> Self {
+        let (mut gate, history) = match saved {
+            Some(Saved { gate, notes, .. }) => (gate.with_policy(policy), notes),
+            None => (Gate::new(policy, state::now()), History::default()),
+        };
+        if history.has_exec_readiness {
+            gate.recall_readiness_command();
+        }
+        let (config, observed_since) = (Arc::new(config), state::now());
+        let (recent, app_files, peers, markers, is_unsaved) = Default::default();
         Self {
             config,
             gate,
             history,
             recent,
             app_files,
-            peers: None,
+            peers,
             markers,
             observed_since,
-            is_unsaved: false,
+            is_unsaved,
         }
     }
 
-    pub(crate) fn app_run(&self) -> AppRun {
+    /// When the container started. Before the first hook we don't know, since the run's start is only our own.
+    pub(super) fn started_at(&self) -> Option<SystemTime> {
         let Run { number, started_at, .. } = *self.gate.run();
-        let started_at =
-            self.history.container_started_at.map_or(started_at, |at| at.min(started_at));
-        // Before the first hook, the run's start is only our own.
-        AppRun { generation: number, started_at: (number > 0).then_some(started_at) }
+        let at = self.history.container_started_at.map_or(started_at, |at| at.min(started_at));
+        (number > 0).then(|| state::wall_time(at))
     }
 
     /// Gives a probe to the gate.
     pub(crate) fn begin(&mut self, request: Request, now: MonotonicMs) -> Step {
         let before = *self.gate.run();
-        self.app_files.sample(now);
+        self.app_files.meter.iter_mut().for_each(|meter| meter.sample(now));
         // A probe never overlaps itself, so its last command has ended even if we were not told.
         self.app_files.runs_command[request.probe] &= !request.has_command;
         let step = self.gate.begin(request, now);
@@ -152,27 +152,22 @@ impl MonitorState {
         let (before, unverified) = (*self.gate.run(), self.gate.unverified_dependencies());
         let is_startup_result = self.gate.can_latch(ticket) && !self.gate.is_latched();
         let step = self.gate.finish(ticket, found.result, now);
-        let after = *self.gate.run();
-        match ticket.work {
-            _ if ticket.run != after.number => {}
-            Work::Checks(_) | Work::Command => {
-                self.recent.keep_checks(ticket, found, is_startup_result)
+        if ticket.run == self.gate.run().number {
+            if matches!(ticket.work, Work::Checks(_) | Work::Command) {
+                self.recent.keep_checks(ticket, found, is_startup_result);
             }
-            Work::Dependencies | Work::VerifyDependencies if !found.checks.is_empty() => {
-                self.recent.dependencies = found.clone();
+            if !found.dependencies.is_empty() {
+                self.recent.dependencies = found.dependencies.clone();
             }
-            _ => found.progress.iter().for_each(|sample| self.keep_progress(sample, &before)),
+            found.progress.iter().for_each(|sample| self.keep_progress(sample, &before));
         }
         found.peers.iter().for_each(|answer| self.keep_peers(answer, now));
         if self.gate.unverified_dependencies() != unverified {
             let all_are_up = || "every dependency has now been seen up".into();
             self.announce(self.unverified_warning().unwrap_or_else(all_are_up), now);
         }
-        if after.latched_at != before.latched_at {
-            self.announce_latch(now);
-        } else if after != before {
-            self.is_unsaved = true;
-        }
+        self.announce_latch(&before);
+        self.is_unsaved |= *self.gate.run() != before;
         step
     }
 
@@ -241,23 +236,17 @@ impl MonitorState {
         ))
     }
 
-    /// Adds the app's vitals to a timeout of its own checks.
-    pub(crate) fn explain(
-        &self,
-        ticket: Ticket,
-        mut found: Observation,
-        now: MonotonicMs,
-    ) -> Observation {
-        if matches!(ticket.work, Work::Checks(_) | Work::Command) {
-            let since = self.recent.failing_since[ticket.request.probe];
-            self.app_files.explain(&mut found, since.unwrap_or(ticket.issued_at), now);
+    /// Adds what the app has used meanwhile to checks that have timed out. It may have been idle and well
+    /// before they began to fail, so that time is left out.
+    pub(super) fn add_usage(&self, ticket: Ticket, found: &mut Observation, now: MonotonicMs) {
+        let since =
+            self.history.streak(ticket.request.probe).map_or(ticket.issued_at, |it| it.since);
+        let usage = |took| {
+            self.app_files.meter.as_ref()?.usage(took, Some(since.min(ticket.issued_at)), now)
+        };
+        if let Some(usage) = found.timed_out_after().and_then(usage) {
+            found.add_usage(usage);
         }
-        found
-    }
-
-    /// The results that an answer after this ticket is about.
-    pub(crate) fn results_of(&self, ticket: Ticket, output: Observation) -> Observation {
-        if ticket.work.is_for_a_hold() { self.recent.liveness.clone() } else { output }
     }
 
     /// Looks whether the container has stopped, and returns whether it has.
@@ -319,7 +308,7 @@ impl MonitorState {
             Status::Fail => format!("{probe} fails: {}", answer.message(Detail::Full)),
         };
         let (container, generation, status) =
-            (self.config.name.as_str(), answer.generation, answer.status.into_str());
+            (self.config.name.as_str(), answer.run, answer.status.into_str());
         let cause = answer.cause().map(|cause| cause.into_str());
         let hint = answer.reason.as_ref().and_then(|reason| reason.hint.as_deref());
         if answer.status == Status::Fail {
@@ -338,158 +327,33 @@ impl MonitorState {
         self.is_unsaved = true;
     }
 
-    pub(crate) fn announce_latch(&mut self, at: MonotonicMs) {
+    /// Does nothing unless the latch has been set since the run was as `before`.
+    pub(super) fn announce_latch(&mut self, before: &Run) {
+        let (None, Some(at)) = (before.latched_at, self.gate.run().latched_at) else { return };
         let took = rough(at.since(self.gate.run().started_at));
         let passed = self.config.latch_on.word();
         let effect = if self.config.holds.observe { "observed" } else { "enforced" };
         self.announce(format!("latched: {passed} after {took}, so liveness is {effect}"), at);
     }
 
-    /// No timer runs while we are idle, so the end of a pause or a drain is noticed afterwards.
-    pub(crate) fn clear_expired(&mut self, now: MonotonicMs) {
-        for (kind, message) in
-            [(OverrideKind::Pause, "the pause ran out"), (OverrideKind::Drain, "the drain ran out")]
-        {
-            if let Some(at) = self.gate.clear_expired(kind, now) {
-                self.observed_since = at;
-                self.announce(message.into(), at);
-            }
-        }
-    }
-
     pub(crate) fn snapshot(&self) -> Saved<History> {
         Saved::new(self.config.limits, self.gate.clone(), self.history.clone())
-    }
-
-    /// Applies a file from the markers' folder, unless that has been done already.
-    pub(crate) fn apply_marker(&mut self, file: &Marker, now: MonotonicMs) {
-        if !self.markers.insert(file.file_name.clone()) {
-            return;
-        }
-        let before = *self.gate.run();
-        match &file.content {
-            Content::Reset(marker) => {
-                // The boot began when the hook ran, however late we hear of it.
-                let at = marker.left_at().filter(|at| (before.started_at..=now).contains(at));
-                self.reset(Some(&marker.name), marker.pause, at.unwrap_or(now));
-                if self.gate.run().number != before.number {
-                    // A hook that is run by hand gives the start of a container that was already running,
-                    // so we keep only a time that is later than the previous reset.
-                    self.history.container_started_at =
-                        marker.container_started_at().filter(|at| *at > before.started_at);
-                }
-            }
-            Content::GateCopy { probe, saved, .. } => {
-                if self.gate.merge(&saved.gate, *probe)
-                    && let Ok(copy) = History::deserialize(&saved.notes)
-                {
-                    self.history.merge(copy, *probe);
-                }
-                if let (None, Some(at)) = (before.latched_at, self.gate.run().latched_at) {
-                    self.announce_latch(at);
-                }
-            }
-        }
-        // The next save removes the file.
-        self.is_unsaved = true;
-    }
-
-    pub(crate) fn reset(&mut self, name: Option<&str>, pause: Option<Duration>, at: MonotonicMs) {
-        let ended = *self.gate.run();
-        if !self.gate.reset(name, at) {
-            return;
-        }
-        let closed = self.history.close_run(&ended, &self.config, at);
-        // A check that has passed in an earlier run is not set up wrongly in this one.
-        self.recent = Recent { last_pass_took: self.recent.last_pass_took, ..Recent::default() };
-        self.app_files = AppFiles::default();
-        let (container, generation) = (&self.config.name, self.gate.run().number);
-        let began = format!(
-            "postStart: generation {generation} began, latch cleared, so liveness waits until the app is {}",
-            self.config.latch_on.word()
-        );
-        match closed {
-            Some(ClosedRun {
-                ending: Ending { cause: ended_by, message, .. },
-                probe_cause,
-                story,
-            }) => {
-                let (ended_by, cause): (&str, _) =
-                    (ended_by.into(), probe_cause.map(|it| it.into_str()));
-                let line = format!("restarted: {message}");
-                tracing::info!(
-                    container,
-                    generation,
-                    restart = true,
-                    ended_by,
-                    cause,
-                    "{line}; {story}; {began}"
-                );
-                self.history.note(format!("{line}; {began}"), at);
-                self.is_unsaved = true;
-            }
-            None => self.announce(began, at),
-        }
-        if let Some(span) = pause.map(|span| span.min(MAX_OVERRIDE)) {
-            self.begin_override(OverrideKind::Pause, span, Some("READYLATCH_PAUSE"), at);
-        }
-    }
-
-    pub(crate) fn begin_override(
-        &mut self,
-        kind: OverrideKind,
-        span: Duration,
-        reason: Option<&str>,
-        now: MonotonicMs,
-    ) -> String {
-        let what = match kind {
-            OverrideKind::Pause => "liveness paused",
-            OverrideKind::Drain => "draining",
-        };
-        self.gate.begin_override(kind, span, reason.and_then(text::quote), now);
-        self.announce_with_reason(format!("{what} for {}", rough(span)), reason, now)
-    }
-
-    pub(crate) fn resume(&mut self, reason: Option<&str>, now: MonotonicMs) -> String {
-        let kinds = [OverrideKind::Pause, OverrideKind::Drain];
-        let ended = match kinds.map(|kind| self.gate.end_override(kind, now)) {
-            [true, true] => "the pause and the drain",
-            [true, false] => "the pause",
-            [false, true] => "the drain",
-            [false, false] => return "neither paused nor draining".into(),
-        };
-        self.observed_since = now;
-        self.announce_with_reason(format!("resumed, which ended {ended}"), reason, now)
-    }
-
-    fn announce_with_reason(&mut self, what: String, why: Option<&str>, at: MonotonicMs) -> String {
-        let message = why.and_then(text::quote).map(|why| format!("{what}: {why}")).unwrap_or(what);
-        self.announce(message.clone(), at);
-        message
     }
 }
 
 impl Recent {
     fn keep_checks(&mut self, ticket: Ticket, found: &Observation, is_for_the_latch: bool) {
-        let probe = ticket.request.probe;
+        let probe =
+            if let Work::Checks(probe) = ticket.work { probe } else { ticket.request.probe };
         if found.result == WorkResult::Passed {
-            (self.failing_since[probe], self.has_failed_outright[probe]) = (None, false);
-            self.last_pass_took[probe] = found.checks.iter().map(|check| check.took).max();
-        } else {
-            self.failing_since[probe].get_or_insert(ticket.issued_at);
-            self.has_failed_outright[probe] |=
-                found.has_failed() && found.timed_out_after().is_none();
-        }
-        match (probe, ticket.work) {
-            (Probe::Liveness, _) => self.liveness = found.clone(),
-            (Probe::Readiness, Work::Command) => self.readiness_command = Some(found.clone()),
-            _ => {}
+            self.last_pass_took[ticket.request.probe] = found.checks.iter().map(|it| it.took).max();
         }
         if is_for_the_latch {
-            let earlier = mem::replace(&mut self.waiting_for, found.clone());
+            let earlier = mem::replace(&mut self.checks.startup, found.clone());
             self.has_new_answer |=
                 !earlier.checks.is_empty() && !earlier.have_the_same_answers(found);
         }
+        self.checks[probe] = found.clone();
     }
 }
 

@@ -8,28 +8,66 @@ use model::{
     Probe, ProbeStatus, ProgressStatus, Status,
     duration::{millis, rough},
 };
+use tokio::time::timeout;
 
 use super::{
-    answer::{Answer, Observation},
+    answer::{Answer, Observation, decisive},
+    container::ContainerMonitor,
     state::MonitorState,
     wording,
+    work::Cutoff,
 };
 use crate::{
-    check::progress::SampleError,
-    state::{Folder, timestamp},
+    check::{PATIENCE, progress::SampleError},
+    state::timestamp,
 };
 
 /// A healthy pod does not call the controller, so it can't learn that the fault has been mended.
 const NO_VERDICT_SHOWN_FOR: Duration = Duration::from_secs(3600);
 
-/// What a probe's checks say now, where its last answer did not ask them.
-pub(crate) type Fresh = PerProbe<Option<Observation>>;
+/// A paused app is often stopped in a debugger, and `status` must still answer.
+const CHECK_WAIT: Duration = Duration::from_secs(2);
 
-pub(crate) fn of(
+/// What a probe's checks say now, where its last answer did not ask them.
+type Fresh = PerProbe<Option<Observation>>;
+
+impl ContainerMonitor {
+    pub(crate) async fn status(&self) -> ContainerStatus {
+        let [readiness, liveness] =
+            [Probe::Readiness, Probe::Liveness].map(|it| self.check_if_overridden(it));
+        let (readiness, liveness) = tokio::join!(readiness, liveness);
+        self.with_state(|state, now| {
+            state.notice_stop(now);
+            status(self, state, &PerProbe { startup: None, readiness, liveness }, now)
+        })
+    }
+
+    /// A pause or a drain answers without asking the app, but whoever is about to end it wants to
+    /// know what the app would say. The gate is not told, so looking changes nothing.
+    async fn check_if_overridden(&self, probe: Probe) -> Option<Observation> {
+        let work = Work::Checks(probe);
+        let mut job = self.with_state(|state, now| {
+            let is_overridden =
+                was_overridden(state, probe) || override_on(state, probe, now).is_some();
+            let has_checks = matches!(state.gate.source(probe), Source::Checks(_));
+            (is_overridden && has_checks).then(|| self.workers.start(work, state, now))
+        })?;
+        let found = timeout(CHECK_WAIT, job.result(PATIENCE)).await;
+        Some(found.unwrap_or_else(|_| self.workers.cut_short(work, Cutoff::Never, CHECK_WAIT)))
+    }
+
+    /// `None` if no resident is expected. A hook that is no command leaves none, and one in a sandbox
+    /// may never reach us.
+    pub(super) fn is_resident_connected(&self, state: &MonitorState) -> Option<bool> {
+        let is_expected = self.config.has_commands() || state.history.standby.is_some();
+        is_expected.then(|| self.resident().is_connected())
+    }
+}
+
+fn status(
+    monitor: &ContainerMonitor,
     state: &MonitorState,
     fresh: &Fresh,
-    resident_connected: Option<bool>,
-    folder: Option<&Folder>,
     now: MonotonicMs,
 ) -> ContainerStatus {
     let is_down = state.history.stopped_at.is_some();
@@ -41,8 +79,8 @@ pub(crate) fn of(
         until: timestamp(active.until),
         reason: active.reason.clone(),
     };
-    let is_followed = !gate.is_latched() || state.config.holds.progress;
-    let progress = state.history.progress.clone().filter(|_| is_followed);
+    let is_followed = !gate.is_latched() || config.holds.progress;
+    let progress = if is_followed { state.history.progress.clone() } else { None };
     let hold = hold(state, now);
     let probes = Probe::ALL
         .into_iter()
@@ -67,12 +105,8 @@ pub(crate) fn of(
             unchanged_for_ms: millis(gate.quiet_for(now)),
         }),
         vitals: state.app_files.vitals(now),
-        resident_connected,
-        warnings: if is_down {
-            Vec::new()
-        } else {
-            warnings(state, resident_connected, folder, now)
-        },
+        resident_connected: monitor.is_resident_connected(state),
+        warnings: if is_down { Vec::new() } else { warnings(monitor, state, now) },
         settings: config.settings(),
         probes_not_redirected: config.probes_not_redirected.clone(),
         probes: probes.collect(),
@@ -94,35 +128,29 @@ pub(crate) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus>
         let observing = HoldStatus { name: Cause::Observing, reason, left_ms: None, until: None };
         return state.config.holds.observe.then_some(observing);
     };
-    let observation = match rule {
-        Rule::Starting => &state.recent.waiting_for,
-        _ => &state.recent.liveness,
-    };
+    let observation =
+        &state.recent.checks[if rule == Rule::Starting { Probe::Startup } else { Probe::Liveness }];
     let reason = wording::reason(state, Probe::Liveness, rule, observation, now)?;
     let (left_ms, until) = (left.map(millis), left.map(|left| timestamp(now.after(left))));
     Some(HoldStatus { name: reason.cause, reason: reason.message(Detail::Full), left_ms, until })
 }
 
-fn warnings(
-    state: &MonitorState,
-    resident_connected: Option<bool>,
-    folder: Option<&Folder>,
-    now: MonotonicMs,
-) -> Vec<String> {
+fn warnings(monitor: &ContainerMonitor, state: &MonitorState, now: MonotonicMs) -> Vec<String> {
     let recent = &state.recent;
     let latest = Probe::ALL.into_iter().filter_map(|probe| {
-        Some((probe.into_str(), &recent.latest[probe].as_ref()?.answer.observation))
+        Some((probe.into_str(), &recent.latest[probe].as_ref()?.answer.observation.checks))
     });
-    let no_results = (latest.chain([("a dependency", &recent.dependencies)]))
-        .filter(|(_, observation)| observation.decisive().is_some_and(|it| it.is_inconclusive()))
-        .filter_map(|(what, observation)| {
-            Some(format!("{what} gives no result: {}", observation.reason()?.message(Detail::Full)))
+    let no_results =
+        latest.chain([("a dependency", &recent.dependencies)]).filter_map(|(what, checks)| {
+            let reason = decisive(checks).filter(|it| it.is_inconclusive())?.reason()?;
+            Some(format!("{what} gives no result: {}", reason.message(Detail::Full)))
         });
     let no_progress = match &recent.sample_error {
         Some(SampleError::Unreadable(why)) => Some(format!("progress is unknown, because {why}")),
         _ => None,
     };
-    let lost = folder.filter(|_| resident_connected == Some(false)).map(|Folder(path)| {
+    let lost = monitor.is_resident_connected(state).filter(|is_connected| !is_connected);
+    let lost = lost.and(monitor.saver.as_ref()).map(|saver| {
         let cost = match state.config.has_commands() {
             true => "no command can be run",
             false => "nothing would stand in for a sidecar that is down",
@@ -130,7 +158,7 @@ fn warnings(
         format!(
             "resident: not connected, so {cost}; in the app's container, run \
              `/readylatch/readylatch resident --state-dir {} --container {}`",
-            path.display(),
+            saver.folder.0.display(),
             state.config.name
         )
     });
@@ -172,7 +200,6 @@ fn probe_status(
     now: MonotonicMs,
 ) -> Option<ProbeStatus> {
     let latest = state.recent.latest[probe].as_ref();
-    let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.answer));
     // An override decides from the moment it begins and until it ends, whenever the probes come.
     let (mut answer, since) = match override_on(state, probe, now) {
         Some(active) if latest.is_some() || fresh.is_some() => {
@@ -180,14 +207,16 @@ fn probe_status(
             let answer = answer_now(state, probe, fresh, now)?;
             (Answer { observation: observation.unwrap_or_default(), ..answer }, active.since)
         }
-        None if was_overridden => (answer_now(state, probe, fresh, now)?, state.observed_since),
+        None if was_overridden(state, probe) => {
+            (answer_now(state, probe, fresh, now)?, state.observed_since)
+        }
         _ => latest.map(|latest| (latest.answer.clone(), latest.since))?,
     };
     let asked_ago_ms = now.ms_since(latest.map_or(now, |latest| latest.asked_at));
     if let Some(fresh) = fresh {
         answer.observation = fresh.clone();
     }
-    let report = answer.report(&state.config.name, Detail::Full);
+    let report = answer.report(Detail::Full);
     Some(ProbeStatus {
         probe,
         status: report.status,
@@ -202,14 +231,6 @@ fn probe_status(
     })
 }
 
-/// Whether a pause or a drain has kept that probe's checks from running.
-pub(crate) fn needs_fresh_checks(state: &MonitorState, probe: Probe, now: MonotonicMs) -> bool {
-    let latest = state.recent.latest[probe].as_ref();
-    let was_overridden = latest.is_some_and(|latest| is_overridden(&latest.answer));
-    matches!(state.gate.source(probe), Source::Checks(_))
-        && (was_overridden || override_on(state, probe, now).is_some())
-}
-
 fn override_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&Override> {
     match probe {
         Probe::Startup => None,
@@ -218,8 +239,10 @@ fn override_on(state: &MonitorState, probe: Probe, now: MonotonicMs) -> Option<&
     }
 }
 
-fn is_overridden(answer: &Answer) -> bool {
-    matches!(answer.cause(), Some(Cause::Paused | Cause::Draining))
+/// Whether a pause or a drain gave that probe's last answer.
+fn was_overridden(state: &MonitorState, probe: Probe) -> bool {
+    let cause = state.recent.latest[probe].as_ref().and_then(|latest| latest.answer.cause());
+    matches!(cause, Some(Cause::Paused | Cause::Draining))
 }
 
 /// The most pressing thing that is true, and since when.
@@ -239,23 +262,21 @@ fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, Monot
     if let Some(drain) = gate.drain_at(now) {
         return (Phase::Draining, drain.since);
     }
-    let generation = gate.run();
-    let Some(latched_at) = generation.latched_at else {
-        return (Phase::Starting, generation.started_at);
+    let run = gate.run();
+    let Some(latched_at) = run.latched_at else {
+        return (Phase::Starting, run.started_at);
     };
     // A failure from before the latch was set no longer says anything about the app.
     let readiness = latest.readiness.as_ref();
     let is_unready = match &fresh.readiness {
         Some(observation) => observation.has_failed(),
         None if let Source::LivenessFailures(threshold) = gate.source(Probe::Readiness) => {
-            generation.liveness_failures >= threshold
+            run.liveness_failures >= threshold
         }
         // This latch says nothing of readiness.
-        None if state.config.latch_on == LatchOn::Live => {
-            generation.last_passed.readiness == Some(false)
-        }
+        None if state.config.latch_on == LatchOn::Live => run.last_passed.readiness == Some(false),
         None => {
-            generation.last_passed.readiness == Some(false)
+            run.last_passed.readiness == Some(false)
                 && readiness.is_none_or(|latest| latest.answer.latched)
         }
     };

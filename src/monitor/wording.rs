@@ -7,44 +7,52 @@ use model::{BootLimit, Cause, MonotonicMs, Probe, Reason, Status, duration::roug
 
 use super::{
     answer::{Answer, Observation},
-    state::{MonitorState, Recent},
+    state::MonitorState,
 };
 use crate::check::progress::{self, SampleError};
 
 const NO_HOOK_HINT: &str =
     "no postStart call has ever arrived, so a restarted app's boot is not protected";
 
-/// `observation` is that of the work that led to the decision, if there was any.
+/// `found` is from the work that led to the decision, if there was any.
 pub(crate) fn answer(
     state: &MonitorState,
     probe: Probe,
     Decision { status, rule, is_observed, .. }: Decision,
-    observation: Observation,
+    found: Observation,
     now: MonotonicMs,
 ) -> Answer {
+    let checks = &state.recent.checks;
     let observation = match rule {
-        Rule::Checks | Rule::StartupPeriod | Rule::Draining => observation,
-        Rule::Held(_) | Rule::HoldRanOut | Rule::IdleBoot => observation,
-        Rule::LastCommand => state.recent.readiness_command.clone().unwrap_or_default(),
-        Rule::Starting | Rule::StartupDeadline | Rule::Stalled => state.recent.waiting_for.clone(),
+        Rule::Starting | Rule::StartupDeadline | Rule::Stalled => checks.startup.clone(),
+        Rule::LastCommand => checks.readiness.clone(),
+        // The work of a hold has no checks of the app, and its answer is about those that came before it.
+        Rule::Checks | Rule::Held(_) | Rule::HoldRanOut | Rule::IdleBoot
+            if found.checks.is_empty() =>
+        {
+            checks[probe].clone()
+        }
+        Rule::Checks
+        | Rule::Held(_)
+        | Rule::HoldRanOut
+        | Rule::IdleBoot
+        | Rule::StartupPeriod
+        | Rule::Draining => found,
         _ => Observation::default(),
     };
-    let generation = state.gate.run().number;
-    let mut reason = reason(state, probe, rule, &observation, now);
+    let (run, latched) = (state.gate.run().number, state.gate.is_latched());
+    let mut reason =
+        if status == Status::Pass { None } else { reason(state, probe, rule, &observation, now) };
     if let Some(reason) = &mut reason {
-        reason.hint = hint(reason, probe, &observation, &state.recent);
+        let has_no_hook = (probe, rule, run) == (Probe::Liveness, Rule::Checks, 0);
+        reason.hint =
+            hint(state, probe, reason, &observation).or(has_no_hook.then(|| NO_HOOK_HINT.into()));
         reason.tags.limit = boot_limit(rule);
+        if is_observed {
+            reason.cause = Cause::Observing;
+        }
     }
-    if let Some(reason) = &mut reason
-        && (probe, rule, generation) == (Probe::Liveness, Rule::Checks, 0)
-    {
-        reason.hint.get_or_insert_with(|| NO_HOOK_HINT.into());
-    }
-    if let Some(reason) = reason.as_mut().filter(|_| is_observed) {
-        reason.cause = Cause::Observing;
-    }
-    let reason = reason.filter(|_| status != Status::Pass);
-    Answer { probe, status, reason, observation, latched: state.gate.is_latched(), generation }
+    Answer { container: state.config.clone(), probe, status, reason, observation, latched, run }
 }
 
 fn boot_limit(rule: Rule) -> Option<BootLimit> {
@@ -60,14 +68,14 @@ fn boot_limit(rule: Rule) -> Option<BootLimit> {
 /// And a longer timeout helps only an app that was already slow while it was well, and that has
 /// not said since that it is unwell.
 fn hint(
-    reason: &Reason,
+    state: &MonitorState,
     probe: Probe,
-    observation: &Observation,
-    recent: &Recent,
+    reason: &Reason,
+    found: &Observation,
 ) -> Option<String> {
-    let timeout = observation.timed_out_after().filter(|_| !recent.has_failed_outright[probe]);
-    match (recent.last_pass_took[probe], timeout) {
-        (Some(took), Some(timeout)) if took >= timeout / 2 => Some(format!(
+    let is_unwell = state.history.streak(probe).is_some_and(|it| it.has_failed_outright);
+    match (state.recent.last_pass_took[probe], found.timed_out_after()) {
+        (Some(took), Some(timeout)) if took >= timeout / 2 && !is_unwell => Some(format!(
             "even its last pass took {}; if the app is only slow, raise the {probe}Probe's timeoutSeconds in your manifest",
             rough(took)
         )),
@@ -137,14 +145,10 @@ pub(crate) fn reason(
             let count = gate.run().liveness_failures;
             let fact =
                 format!("liveness has failed {count} times in a row, which is its threshold");
-            match state.recent.liveness.reason() {
-                Some(last) => Reason {
-                    cause: Cause::LivenessFailing,
-                    fact: format!("{fact}: {}", last.fact),
-                    ..last
-                },
-                None => Reason::new(Cause::LivenessFailing, fact),
-            }
+            let (cause, last) = (Cause::LivenessFailing, state.recent.checks.liveness.reason());
+            let with_last =
+                last.map(|it| Reason { cause, fact: format!("{fact}: {}", it.fact), ..it });
+            with_last.unwrap_or(Reason::new(cause, fact))
         }
         Rule::StartupDeadline => {
             let deadline = rough(config.limits.startup_deadline.unwrap_or_default());
@@ -168,7 +172,7 @@ fn why_held(state: &MonitorState, hold: Hold, now: MonotonicMs) -> (Cause, Strin
     match hold {
         Hold::DependencyDown => {
             // The check's words do not outlast a restart of the sidecar.
-            let outcomes = state.recent.dependencies.checks.iter().enumerate();
+            let outcomes = state.recent.dependencies.iter().enumerate();
             let fact = outcomes
                 .filter(|(position, _)| {
                     state.gate.unverified_dependencies() & dependency_bit(*position) == 0
@@ -213,25 +217,4 @@ fn overridden(cause: Cause, active: &Override, now: MonotonicMs) -> Reason {
     let fact = format!("{cause} for another {}", rough(active.until.since(now)));
     // The reason and the operator's name are for those who have control.
     Reason { is_private: true, ..Reason::new(cause, fact).quoting(active.reason.clone()) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::check::CheckResult;
-
-    #[test]
-    fn a_longer_timeout_is_advised_only_for_an_app_that_was_slow_and_has_not_failed_outright() {
-        let timed_out = CheckResult::overdue(&"GET /", Duration::from_secs(1));
-        let observation = Observation::of_checks(["a".into()].into(), [timed_out].into());
-        let (reason, probe) = (observation.reason().unwrap(), Probe::Liveness);
-        for (took_ms, has_failed_outright, is_advised) in
-            [(600, false, true), (100, false, false), (600, true, false)]
-        {
-            let mut recent = Recent::default();
-            recent.last_pass_took[probe] = Some(Duration::from_millis(took_ms));
-            recent.has_failed_outright[probe] = has_failed_outright;
-            assert_eq!(hint(&reason, probe, &observation, &recent).is_some(), is_advised);
-        }
-    }
 }

@@ -13,8 +13,8 @@ use tokio::time::{Instant, timeout_at};
 use crate::{
     check::TaskRunner,
     monitor::{
-        Answer, ContainerMonitor, Cutoff, History, MonitorState, SingleFlight, UnknownContainer,
-        find_container, metrics::Metrics, unpack,
+        Answer, ContainerMonitor, Cutoff, Environment, History, MonitorState, SingleFlight,
+        UnknownContainer, find_container, metrics::Metrics,
     },
     state::{self, Folder},
 };
@@ -83,9 +83,7 @@ impl Fallback {
             let source = if folder.is_some() { Source::Unavailable } else { Source::Unknown };
             policy.sources = PerProbe::from_fn(|_| source);
         }
-        let (gate, history) =
-            saved.map_or_else(|| (Gate::new(policy, state::now()), History::default()), unpack);
-        let mut state = MonitorState::new(config, gate.with_policy(policy), history);
+        let mut state = MonitorState::new(config, policy, saved);
         for file in &markers {
             if file.container().is_none_or(|name| name == state.config.name) {
                 state.apply_marker(file, state::now());
@@ -93,14 +91,15 @@ impl Fallback {
         }
         let origin = folder.filter(|_| can_check).cloned().zip(Some(known(&state)));
         let runner = if let Reach::Container(runner) = reach { runner } else { None };
-        let metrics = Metrics::new()?.into();
-        let monitor = ContainerMonitor::start(state, Duration::ZERO, None, metrics, runner, None);
+        let (reuse_for, metrics) = (Duration::ZERO, Metrics::new()?.into());
+        let env = Environment { reuse_for, metrics, runner, controller: None };
+        let monitor = ContainerMonitor::start(state, None, env);
         Ok(Self { monitor, origin })
     }
 
     /// Waits for background work until the deadline, and saves.
     pub(crate) async fn finish(&mut self, probe: Probe, deadline: Instant) {
-        timeout_at(deadline, self.monitor.workers.finish_background_work()).await.ok();
+        timeout_at(deadline, self.monitor.finish_background_work()).await.ok();
         self.save(probe);
     }
 

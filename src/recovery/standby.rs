@@ -113,9 +113,7 @@ async fn answer(
     headers: HeaderMap,
 ) -> Response {
     match state.standby.probe(query.container.as_deref(), probe, sender_of(&headers)).await {
-        Ok((name, Some(answer))) => {
-            probe_response(&answer, name, state.detail, query.verbose.is_some())
-        }
+        Ok((_, Some(answer))) => probe_response(&answer, state.detail, query.verbose.is_some()),
         Ok((_, None)) => (StatusCode::INTERNAL_SERVER_ERROR, NO_VERDICT).into_response(),
         Err(error) => (StatusCode::NOT_FOUND, error.to_string()).into_response(),
     }

@@ -148,7 +148,10 @@ impl RequestContext {
     pub(crate) fn monitor_for_probe(&self) -> Result<&Arc<ContainerMonitor>, Rejection> {
         let monitor = self.monitor()?;
         if let Some(micros) = self.parameters.cpu_us.filter(|_| self.caller.has_control) {
-            monitor.discount(Duration::from_micros(micros));
+            let cpu = Duration::from_micros(micros);
+            monitor.with_state(|state, _| {
+                state.app_files.meter.iter_mut().for_each(|it| it.discount(cpu))
+            });
         }
         Ok(monitor)
     }

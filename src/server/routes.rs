@@ -115,21 +115,11 @@ async fn answer_probe(probe: Probe, context: RequestContext) -> Result<Response,
         answer = monitor.probe(probe, sender, cutoff) => answer,
         Some(()) = gives_up => return Ok(StatusCode::REQUEST_TIMEOUT.into_response()),
     };
-    Ok(probe_response(
-        &answer,
-        monitor.name(),
-        context.detail(),
-        context.parameters.verbose.is_some(),
-    ))
+    Ok(probe_response(&answer, context.detail(), context.parameters.verbose.is_some()))
 }
 
-pub(crate) fn probe_response(
-    answer: &Answer,
-    container: &str,
-    detail: Detail,
-    is_verbose: bool,
-) -> Response {
-    let report = answer.report(container, detail);
+pub(crate) fn probe_response(answer: &Answer, detail: Detail, is_verbose: bool) -> Response {
+    let report = answer.report(detail);
     let code = StatusCode::from_u16(answer.http_code()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
     let mut response = match is_verbose {
         true => (code, [(X_CONTENT_TYPE_OPTIONS, "nosniff")], verbose(&report)).into_response(),
@@ -254,10 +244,7 @@ pub(crate) async fn begin_exec(context: RequestContext) -> Reply<ExecStep> {
 pub(crate) async fn end_exec(context: RequestContext) -> Reply<Report> {
     let (monitor, probe) = (context.monitor_for_probe()?, probe_of(&context)?);
     Ok(JsonLine(
-        monitor
-            .end_exec(probe, &context.json()?, context.cutoff()?)
-            .await
-            .report(monitor.name(), Detail::Full),
+        monitor.end_exec(probe, &context.json()?, context.cutoff()?).await.report(Detail::Full),
     ))
 }
 

@@ -31,6 +31,7 @@
 #![cfg_attr(test, allow(clippy::restriction))]
 
 mod clock;
+mod holds;
 mod policy;
 mod probe;
 mod run;
@@ -40,28 +41,27 @@ mod tests;
 
 use std::{
     collections::VecDeque,
-    ops::ControlFlow::{self, Break, Continue},
+    ops::ControlFlow::{Break, Continue},
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
+use self::run::Failing;
 pub use self::{
     clock::{MonotonicMs, millis},
     policy::{Holds, LatchOn, Limits, Policy, Source, StartupProbe},
     probe::{PerProbe, Probe, Sender, Status, UnknownProbe},
     run::Run,
-    step::{Decision, Hold, Request, Rule, Step, Ticket, Work, WorkResult, dependency_bit},
+    step::{
+        Decision, DependencySet, Hold, Request, Rule, Step, Ticket, Work, WorkResult,
+        dependency_bit,
+    },
 };
-use self::{run::Failing, step::DependencySet};
 
 /// Each reset has a name, which we remember so that a marker file that is read again resets nothing. A
 /// container in back-off restarts 288 times a day, so this covers markers that can't be removed for several days.
 const REMEMBERED_RESETS: usize = 1024;
-
-/// The hold on peers goes on for this long without an answer, so that a restart of the controller costs
-/// no replica its hold.
-const GRANT_LASTS: Duration = Duration::from_secs(90);
 
 /// One watched container. It is saved as it stands, less its policy.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -91,6 +91,15 @@ pub struct Override {
 pub enum OverrideKind {
     Pause,
     Drain,
+}
+
+impl OverrideKind {
+    pub const ALL: [Self; 2] = [Self::Pause, Self::Drain];
+
+    /// The probe whose answer it overrides.
+    pub fn probe(self) -> Probe {
+        if self == Self::Pause { Probe::Liveness } else { Probe::Readiness }
+    }
 }
 
 /// A status, and the rule that gave it.
@@ -266,18 +275,19 @@ impl Gate {
 /// What the results of work change.
 impl Gate {
     fn record(&mut self, ticket: Ticket, result: WorkResult, now: MonotonicMs) {
+        // A dependency is the same for every run.
+        if let WorkResult::Facts { up, down, .. } = result {
+            self.record_dependencies(ticket.work, up, down);
+        }
         match result {
-            // A dependency is the same for every run.
-            WorkResult::Dependencies { up, down } => {
-                self.record_dependencies(ticket.work, up, down)
-            }
             _ if !self.is_current(ticket) => {}
+            WorkResult::Facts { progress: seen @ Some(_), .. } => self.record_progress(seen, now),
             WorkResult::Progress(fingerprint) => self.record_progress(fingerprint, now),
             WorkResult::Activity { is_idle } => {
                 let age_ms = self.age_ms(now);
                 self.run.idleness.record(is_idle, age_ms);
             }
-            WorkResult::Peers { .. } | WorkResult::Unknown => {}
+            WorkResult::Facts { .. } | WorkResult::Peers { .. } | WorkResult::Unknown => {}
             _ => self.record_checks(ticket, result, now),
         }
     }
@@ -326,14 +336,6 @@ impl Gate {
             let age_ms = self.age_ms(now);
             self.run.progress.record(fingerprint, age_ms);
         }
-    }
-
-    /// A dependency that is down while the app is healthy may be misspelt, so it is *unverified* and grants no
-    /// hold. Only the first verification marks one so, and any later pass clears that for good.
-    fn record_dependencies(&mut self, work: Work, up: DependencySet, down: DependencySet) {
-        let first = (work == Work::VerifyDependencies).then_some(down);
-        self.unverified_dependencies =
-            self.unverified_dependencies.map(|unverified| unverified & !up).or(first);
     }
 
     /// A boot whose checks can't be run will never end, so `max_hold` bounds its protection too.
@@ -466,8 +468,8 @@ impl Gate {
             }
             (None, Health::Unhealthy) => {
                 self.run.last_passed.liveness = Some(false);
-                match self.try_holds(ticket, result, now) {
-                    Continue(next) => return Step::Do(next),
+                match self.try_holds(ticket.work, result, now) {
+                    Continue(work) => return Step::Do(Ticket { work, ..ticket }),
                     Break(ruling) => ruling,
                 }
             }
@@ -476,60 +478,6 @@ impl Gate {
             && !self.policy.holds.observe
             && matches!(ruling, (_, Rule::IdleBoot | Rule::HoldRanOut));
         self.decide(ticket.request, ruling, health, now)
-    }
-
-    /// Rows 7 to 9 of `/livez`. The holds are tried in the order lost resident, dependency, progress,
-    /// busy, peers. Three of them need work of their own, so this is called again with each of their
-    /// tickets, until it has a ruling.
-    ///
-    /// The peers come last. The controller picks its canary from the replicas that call it, and one that
-    /// we hold for a reason of its own would never be restarted.
-    fn try_holds(
-        &mut self,
-        mut ticket: Ticket,
-        result: WorkResult,
-        now: MonotonicMs,
-    ) -> ControlFlow<Ruling, Ticket> {
-        let holds = self.policy.holds;
-        let fail = (Status::Fail, if self.is_idle() { Rule::IdleBoot } else { Rule::Checks });
-        let is_lost = result == WorkResult::ResidentLost;
-        if !(holds.any() || is_lost) {
-            self.run.failing = None;
-            return Break(fail);
-        }
-        let first = Failing::since(self.age_ms(now), None);
-        let failing = *self.run.failing.get_or_insert(first);
-        if self.hold_left(now) == Some(Duration::ZERO) {
-            return Break(failing.hold.map_or(fail, |_| (Status::Fail, Rule::HoldRanOut)));
-        }
-        ticket.was_busy |= result == WorkResult::TimedOutWhileBusy;
-        let is_dependency_down = match result {
-            WorkResult::Dependencies { down, .. } => down & !self.unverified_dependencies() != 0,
-            // The caller could not wait for the dependency, so its last answer stands.
-            _ => failing.hold == Some(Hold::DependencyDown),
-        };
-        let granted_at_ms = match result {
-            WorkResult::Peers { is_held } => is_held.then_some(self.age_ms(now)),
-            _ => failing.granted_at_ms,
-        };
-        let are_peers_failing =
-            granted_at_ms.is_some_and(|at| self.age(now) < Duration::from_millis(at) + GRANT_LASTS);
-        let ask = |work| Continue(Ticket { work, ..ticket });
-        let hold = match ticket.work {
-            Work::Checks(_) | Work::Command if is_lost => Some(Hold::ResidentLost),
-            Work::Checks(_) | Work::Command if holds.dependency => return ask(Work::Dependencies),
-            Work::Dependencies if is_dependency_down => Some(Hold::DependencyDown),
-            Work::Checks(_) | Work::Command | Work::Dependencies if holds.progress => {
-                return ask(Work::Recovery);
-            }
-            Work::Recovery if self.is_recovering(now) => Some(Hold::Recovering),
-            Work::Peers => are_peers_failing.then_some(Hold::PeersFailing),
-            _ if holds.busy && ticket.was_busy => Some(Hold::Busy),
-            _ if holds.peers => return ask(Work::Peers),
-            _ => None,
-        };
-        self.run.failing = Some(Failing { hold, granted_at_ms, ..failing });
-        Break(hold.map_or(fail, |hold| (Status::Warn, Rule::Held(hold))))
     }
 
     /// `/readyz` or `/startupz`, once its checks have been run.
@@ -613,7 +561,7 @@ impl Gate {
     }
 
     fn ticket(&self, request: Request, work: Work, now: MonotonicMs) -> Ticket {
-        Ticket { request, work, run: self.run.number, issued_at: now, was_busy: false }
+        Ticket { request, work, run: self.run.number, issued_at: now }
     }
 }
 
@@ -677,57 +625,6 @@ impl Gate {
             _ => false,
         };
         stands_for_startup && self.is_current(ticket)
-    }
-
-    /// What keeps liveness from failing now, `observe` aside, and the longest that it may still
-    /// last unless the app makes progress. That is `None` if nothing but the app would end it.
-    pub fn hold_at(&self, now: MonotonicMs) -> Option<(Rule, Option<Duration>)> {
-        let Limits { enforce_after, startup_deadline, stall_timeout, .. } = self.policy.limits;
-        let less = |limit: Option<Duration>, used| limit.map(|limit| limit.saturating_sub(used));
-        if let Some(pause) = self.pause_at(now) {
-            return Some((Rule::Paused, Some(pause.until.since(now))));
-        }
-        if let Some((status, rule)) = self.overrule_liveness(now) {
-            let (age, quiet) = (self.age(now), self.quiet_for(now));
-            let stall = match self.policy.limits.enforce_if_blind {
-                blind @ Some(_) if stall_timeout < Some(quiet) => less(blind, self.blind_for(now)),
-                _ => less(stall_timeout, quiet),
-            };
-            let left = [less(enforce_after, age), less(startup_deadline, age), stall];
-            return (status == Status::Warn).then(|| (rule, left.into_iter().flatten().min()));
-        }
-        if self.is_within_startup_period(now) {
-            let period = Some(self.policy.startup.period);
-            let used = now.since(self.run.latched_at?);
-            return Some((Rule::StartupPeriod, less(period, used)));
-        }
-        let (hold, left) = (self.run.failing?.hold?, self.hold_left(now));
-        (left != Some(Duration::ZERO)).then_some((Rule::Held(hold), left))
-    }
-
-    /// The time until `max_hold` ends any hold of these failures. `None` if it never does.
-    pub fn hold_left(&self, now: MonotonicMs) -> Option<Duration> {
-        let since = Duration::from_millis(self.run.failing?.since_ms);
-        Some(self.policy.holds.max?.saturating_sub(self.age(now).saturating_sub(since)))
-    }
-
-    pub fn unverified_dependencies(&self) -> DependencySet {
-        self.unverified_dependencies.unwrap_or_default()
-    }
-
-    /// Whether a pass of liveness is to be followed by the checks of the dependencies.
-    fn needs_verification(&self) -> bool {
-        self.policy.holds.dependency && self.unverified_dependencies != Some(0)
-    }
-
-    fn has_given_up_on_resident(&self, now: MonotonicMs) -> bool {
-        self.run.failing.is_some_and(|failing| failing.hold == Some(Hold::ResidentLost))
-            && self.hold_left(now) == Some(Duration::ZERO)
-    }
-
-    fn is_recovering(&self, now: MonotonicMs) -> bool {
-        self.run.progress.fingerprint.is_some()
-            && self.policy.limits.stall_timeout.is_some_and(|limit| self.quiet_for(now) < limit)
     }
 
     /// Whether this is a liveness probe that readiness goes by. Without us, the kubelet would send

@@ -42,20 +42,12 @@ pub struct Ticket {
     /// the run that it was begun in.
     pub run: u64,
     pub issued_at: MonotonicMs,
-    /// The checks that came before this work timed out while the app was working.
-    pub(super) was_busy: bool,
 }
 
 impl Ticket {
     /// The ticket of a wrapped command, whose result comes back from another process.
     pub fn for_command(probe: Probe, run: u64, issued_at: MonotonicMs) -> Self {
-        Self {
-            request: Request::by_command(probe),
-            work: Work::Command,
-            run,
-            issued_at,
-            was_busy: false,
-        }
+        Self { request: Request::by_command(probe), work: Work::Command, run, issued_at }
     }
 }
 
@@ -75,10 +67,9 @@ pub enum Work {
     /// the very peers that are held, so tell the controller whether its liveness check passes. If we have
     /// not just seen that, run the check first.
     ReportBoot { is_alive: Option<bool> },
-    /// Liveness has failed, so run the checks of what the app depends on.
-    Dependencies,
-    /// Liveness has failed, so look at the app's progress.
-    Recovery,
+    /// Liveness has failed, so ask the dependencies and look at the progress, side by side. `is_busy` is
+    /// for the gate, and says that the hold on a busy app applies if no other does.
+    Facts { is_busy: bool },
     /// Liveness has failed, and no other hold applies, so tell the controller.
     Peers,
 }
@@ -94,12 +85,12 @@ impl Work {
 
     /// Whether this work only tells if a failure of liveness is held.
     pub fn is_for_a_hold(self) -> bool {
-        matches!(self, Self::Dependencies | Self::Recovery | Self::Peers)
+        matches!(self, Self::Facts { .. } | Self::Peers)
     }
 }
 
 /// What a ticket's work found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum WorkResult {
     /// The probe's checks, or its command, have all passed.
     Passed,
@@ -118,20 +109,23 @@ pub enum WorkResult {
         is_idle: bool,
     },
     /// Which dependencies' checks passed and which failed. Those with no result are in neither.
-    Dependencies {
+    /// `progress` is a fingerprint, if one was seen.
+    Facts {
         up: DependencySet,
         down: DependencySet,
+        progress: Option<u64>,
     },
     /// What the controller said. With no answer, the result is `Unknown`.
     Peers {
         is_held: bool,
     },
     /// A fault of ours or a lack of time kept us from looking, which says nothing about the app.
+    #[default]
     Unknown,
 }
 
 /// A bit for each dependency, by its position in the config.
-pub(crate) type DependencySet = u64;
+pub type DependencySet = u64;
 
 /// The bit of the dependency at this position. Beyond 64 dependencies, some share a bit.
 pub fn dependency_bit(position: usize) -> DependencySet {

@@ -298,11 +298,11 @@ fn fail(gate: &mut Gate, found: (WorkResult, WorkResult, u64), now: u64) -> (Sta
     let mut step = gate.begin(Request::by_checks(Liveness), at(now));
     while let Step::Do(ticket) = step {
         let findings = match ticket.work {
-            Work::Dependencies => WorkResult::Dependencies {
+            Work::Facts { .. } => WorkResult::Facts {
                 up: (found.1 == Passed).into(),
                 down: (found.1 == Failed).into(),
+                progress: Some(found.2).filter(|seen| *seen > 0),
             },
-            Work::Recovery => WorkResult::Progress(Some(found.2).filter(|seen| *seen > 0)),
             _ => found.0,
         };
         step = gate.finish(ticket, findings, at(now));
@@ -426,16 +426,16 @@ fn a_dependency_that_is_down_while_the_app_is_healthy_grants_no_hold_until_it_is
     let mut gate = latched().with_policy(Policy { holds, ..policy() });
     let verify = |gate: &mut Gate, up, down| {
         let ticket = background(gate, Liveness, Passed, Work::VerifyDependencies, 2)?;
-        Some(gate.finish(ticket, WorkResult::Dependencies { up, down }, at(2)))
+        Some(gate.finish(ticket, WorkResult::Facts { up, down, progress: None }, at(2)))
     };
     let is_held = |gate: &Gate, down: u64| {
         let (mut gate, up) = (gate.clone(), 0b11 & !down);
         let Step::Do(checks) = gate.begin(Request::by_checks(Liveness), at(3)) else { panic!() };
         let Step::Do(hold) = gate.finish(checks, FAILED, at(3)) else { panic!() };
-        let step = gate.finish(hold, WorkResult::Dependencies { up, down }, at(3));
+        let step = gate.finish(hold, WorkResult::Facts { up, down, progress: None }, at(3));
         drive(&mut gate, step, Failed, None, 3) == held(Hold::DependencyDown)
     };
-    assert!(is_held(&gate, 0b10), "nothing is doubted before the app has been healthy");
+    assert!(is_held(&gate, 0b10), "none is unverified before the app has been healthy");
     verify(&mut gate, 0b01, 0b10).unwrap();
     assert_eq!([0b01, 0b10].map(|down| is_held(&gate, down)), [true, false]);
     verify(&mut gate, 0b10, 0b01).unwrap();

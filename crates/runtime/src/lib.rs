@@ -4,6 +4,7 @@
 #![cfg_attr(test, allow(clippy::restriction))]
 
 pub mod log;
+pub mod metrics;
 pub mod server;
 mod signals;
 pub mod sockets;

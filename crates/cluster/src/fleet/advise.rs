@@ -32,7 +32,7 @@ struct Advice {
     workload: String,
     container: String,
     rule: Rule,
-    tracked_pod: String,
+    evidence: String,
     change: String,
 }
 
@@ -85,10 +85,10 @@ pub async fn advise(flags: ReportFlags) -> Result<(), CliError> {
         return say_json(&json!({"advice": advice}));
     }
     let paragraphs =
-        advice.iter().map(|Advice { namespace, workload, container, rule, tracked_pod, change }| {
+        advice.iter().map(|Advice { namespace, workload, container, rule, evidence, change }| {
             let rule: &str = rule.into();
             format!(
-                "{workload} in {namespace}, container {container}: {rule}\n  {tracked_pod}\n  {change}"
+                "{workload} in {namespace}, container {container}: {rule}\n  {evidence}\n  {change}"
             )
         });
     match Vec::from_iter(paragraphs).join("\n\n").as_str() {
@@ -121,16 +121,16 @@ fn advice_for(report: &Report, pods: &[PodWithSetup], now: UnixTime) -> Vec<Advi
             has_been_ready: alike.clone().any(|it| it.pod.has_been_ready()),
             ready_for: alike.filter_map(|it| Some(now.saturating_sub(it.pod.ready_since()?))).max(),
         };
-        advice.extend(rules::apply(&case).into_iter().map(
-            |Finding { rule, tracked_pod, change }| Advice {
+        advice.extend(rules::apply(&case).into_iter().map(|Finding { rule, evidence, change }| {
+            Advice {
                 namespace: newest.pod.metadata.namespace.clone(),
                 workload: report.spec.workload.clone(),
                 container: container.clone(),
                 rule,
-                tracked_pod,
+                evidence,
                 change: newest.spell_out(&change, container, setup, pods),
-            },
-        ));
+            }
+        }));
     }
     advice
 }

@@ -55,7 +55,7 @@ pub(crate) struct Case<'a> {
 
 pub(crate) struct Finding {
     pub rule: Rule,
-    pub tracked_pod: String,
+    pub evidence: String,
     pub change: Change,
 }
 
@@ -107,7 +107,7 @@ fn wrong_check(probe: Probe, symptom: Symptom, runs: u64) -> Option<Finding> {
     let field = probe_field(probe);
     (runs >= RUNS_FOR_NEVER_PASSED).then(|| Finding {
         rule: Rule::NeverPassed,
-        tracked_pod: format!(
+        evidence: format!(
             "Its {probe} check {what} in {runs} runs, and has never been seen to pass."
         ),
         change: Change::ByHand(format!(
@@ -197,7 +197,7 @@ impl Case<'_> {
         }?;
         Some(Finding {
             rule: Rule::KilledWhileStarting,
-            tracked_pod: format!(
+            evidence: format!(
                 "Its {probe} probe killed {} that had not finished booting, at a limit of {}.",
                 runs(&killed),
                 rough(allowed)
@@ -219,7 +219,7 @@ impl Case<'_> {
         let (took, allowed) = (slow.map(|it| it.seconds).max()?, self.setup.boot_allowance()?);
         Some(Finding {
             rule: Rule::SlowBoot,
-            tracked_pod: format!(
+            evidence: format!(
                 "A boot took {} of the {} that its probes allow.",
                 rough(Duration::from_secs(took)),
                 rough(allowed)
@@ -300,7 +300,7 @@ impl Case<'_> {
             outages.iter().filter_map(|it| Some((it.together?, it.first_at))).max()?;
         Some(Finding {
             rule: Rule::FailedTogether,
-            tracked_pod: format!(
+            evidence: format!(
                 "Liveness restarted {restarted} of its {replicas} replicas within two minutes, around {}.",
                 time::timestamp(at)
             ),
@@ -318,7 +318,7 @@ impl Case<'_> {
         kills.first()?;
         Some(Finding {
             rule: Rule::Throttled,
-            tracked_pod: format!(
+            evidence: format!(
                 "Liveness timed out in {} while the app was throttled at its CPU limit of {}m.",
                 runs(&kills),
                 limit.thousandths
@@ -335,7 +335,7 @@ impl Case<'_> {
         });
         (!kills.is_empty() && self.setup.liveness_gate().is_some() && !self.setup.has_on_kill).then(|| Finding {
             rule: Rule::Hung,
-            tracked_pod: format!("Liveness timed out in {} while the app used no CPU, and no dump shows what it waited for.", runs(&kills)),
+            evidence: format!("Liveness timed out in {} while the app used no CPU, and no dump shows what it waited for.", runs(&kills)),
             change: Change::Set("on-kill".into(), WHERE_THREADS_WAIT.into()),
         })
     }
@@ -357,8 +357,8 @@ impl Case<'_> {
                 ("with no memory limit of its own".into(), Change::ByHand(what.into()))
             }
         };
-        let tracked_pod = format!("It was OOMKilled in {}, {place}.", runs(&kills));
-        Some(Finding { rule: Rule::OutOfMemory, tracked_pod, change })
+        let evidence = format!("It was OOMKilled in {}, {place}.", runs(&kills));
+        Some(Finding { rule: Rule::OutOfMemory, evidence, change })
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
 
 use gate::{
     Decision, Gate, MonotonicMs, OverrideKind, Policy, Probe, Request, Rule, Source, Status, Step,
-    Ticket, Work, WorkResult,
+    Ticket, WorkResult,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -100,8 +100,8 @@ impl FaultyGate {
             {
                 result = Failed
             }
-            (Some(HoldNeedsNoCause), ..) if ticket.work == Work::Dependencies => {
-                result = Dependencies { up: 0, down: 1 }
+            (Some(HoldNeedsNoCause), _, Facts { progress, .. }) if ticket.work.is_for_a_hold() => {
+                result = Facts { up: 0, down: 1, progress }
             }
             (Some(HoldNeedsNoCause), _, Peers { .. }) => result = Peers { is_held: true },
             (Some(ActivityIgnored), _, Activity { .. }) => result = Activity { is_idle: true },

@@ -132,13 +132,13 @@ impl World {
     }
 
     fn begin_work(&self, mut ticket: Ticket) -> Flight {
+        let holds = self.gate.policy.holds;
         let result = match (ticket.work, self.app) {
-            (Work::Progress | Work::Recovery, _) => {
-                WorkResult::Progress(Some(self.progress.into()))
-            }
-            (Work::Dependencies, _) => WorkResult::Dependencies {
-                up: (!self.has_excuse).into(),
-                down: self.has_excuse.into(),
+            (Work::Progress, _) => WorkResult::Progress(Some(self.progress.into())),
+            (Work::Facts { .. }, _) => WorkResult::Facts {
+                up: (holds.dependency && !self.has_excuse).into(),
+                down: (holds.dependency && self.has_excuse).into(),
+                progress: holds.progress.then_some(self.progress.into()),
             },
             (Work::Peers, _) => WorkResult::Peers { is_held: self.has_excuse },
             _ if self.is_resident_lost => WorkResult::ResidentLost,
@@ -206,6 +206,7 @@ impl Search {
             }
             match result {
                 WorkResult::Progress(Some(seen))
+                | WorkResult::Facts { progress: Some(seen), .. }
                     if (!truth.has_started || holds.progress)
                         && truth.progress_seen.is_none_or(|(last, _)| u64::from(last) != seen) =>
                 {

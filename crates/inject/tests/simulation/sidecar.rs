@@ -276,13 +276,16 @@ impl Sidecar {
             (Work::Command, Some(Handler::Exec { timeout, command, .. })) => {
                 ask(command.unwrap(), timeout)
             }
-            (Work::Dependencies | Work::VerifyDependencies, _) => {
-                match self.disturbances.dependency_outage.contains(&now) {
-                    true => {
-                        let timeout = self.config.dependencies[0].check.retry_policy.timeout;
-                        (WorkResult::Dependencies { up: 0, down: 1 }, millis(timeout))
+            (Work::Facts { .. } | Work::VerifyDependencies, _) => {
+                let progress = self.config.holds.progress.then(|| app.progress(now));
+                match self.config.dependencies.first() {
+                    Some(it) if self.disturbances.dependency_outage.contains(&now) => {
+                        let timeout = millis(it.check.retry_policy.timeout);
+                        (WorkResult::Facts { up: 0, down: 1, progress }, timeout)
                     }
-                    false => (WorkResult::Dependencies { up: 1, down: 0 }, 0),
+                    other => {
+                        (WorkResult::Facts { up: other.is_some().into(), down: 0, progress }, 0)
+                    }
                 }
             }
             // Only the sidecar has the token. Either answer takes all the time that it may.

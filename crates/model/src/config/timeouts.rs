@@ -12,8 +12,8 @@ use super::{
 };
 use crate::Probe;
 
-/// For the dependencies, which are asked side by side, and again for a look at the progress, and for
-/// the call to the controller.
+/// What a liveness probe is given for each of three: its dependencies, a look at its progress, and the
+/// call to the controller.
 pub const HOLD_CHECK: Duration = Duration::from_secs(1);
 
 /// A runtime starts an exec probe's timeout only once the command is running (`execInternal` in
