@@ -94,8 +94,8 @@ impl<'a> Documents<'a> {
     pub(crate) fn next_document(&mut self) -> Result<Option<Document<'a>>> {
         loop {
             match self.event()? {
-                (Event::StreamEnd { .. }, _) => return Ok(None),
-                (Event::DocumentStart { explicit, .. }, span) => {
+                (Event::StreamEnd, _) => return Ok(None),
+                (Event::DocumentStart(explicit, _), span) => {
                     self.cursor = if explicit { range(&span).end } else { self.document_start };
                     break;
                 }
@@ -126,7 +126,7 @@ impl<'a> Documents<'a> {
     fn event(&mut self) -> Result<(Event<'a>, Span)> {
         loop {
             match self.parser.next_event() {
-                Some(Ok((Event::Comment { .. }, span))) => {
+                Some(Ok((Event::Comment(..), span))) => {
                     self.count(1, span.start.line())?;
                     self.comments.push(range(&span));
                 }
@@ -138,7 +138,7 @@ impl<'a> Documents<'a> {
                     };
                     return Err((error.marker().line(), kind));
                 }
-                None => return Ok((Event::stream_end(), Span::default())),
+                None => return Ok((Event::StreamEnd, Span::default())),
             }
         }
     }
@@ -161,16 +161,15 @@ impl<'a> Documents<'a> {
             start = start.min(range(&self.event()?.1).start);
         }
         let (kind, size) = match event {
-            Event::Scalar { value: text, style, tag, .. } => {
-                let is_block =
-                    matches!(style, ScalarStyle::Literal { .. } | ScalarStyle::Folded { .. });
+            Event::Scalar(text, style, _, tag) => {
+                let is_block = matches!(style, ScalarStyle::Literal | ScalarStyle::Folded);
                 self.cursor = self.scalar_end(range(&span), is_block, &text);
                 let value = match (tag, style) {
                     (Some(tag), _) => tree::tagged(
                         &text,
                         tag.suffix_in_namespace("tag:yaml.org,2002:").as_deref(),
                     ),
-                    (None, ScalarStyle::Plain { .. }) => tree::plain(&text),
+                    (None, ScalarStyle::Plain) => tree::plain(&text),
                     (None, _) => text.as_ref().into(),
                 };
                 (
@@ -178,7 +177,7 @@ impl<'a> Documents<'a> {
                     Size { values: 1 + text.len() / 32, depth: 1 },
                 )
             }
-            Event::Alias { anchor_id, .. } => {
+            Event::Alias(anchor_id) => {
                 self.cursor = range(&span).end;
                 let size =
                     *self.anchors.get(&anchor_id).ok_or((line, YamlError::RecursiveAlias))?;
@@ -187,8 +186,8 @@ impl<'a> Documents<'a> {
                 self.count(size.values, line)?;
                 (NodeKind::Alias(anchor_id), size)
             }
-            Event::MappingStart { style, .. } => self.collection(true, style, &span, depth)?,
-            Event::SequenceStart { style, .. } => self.collection(false, style, &span, depth)?,
+            Event::MappingStart(style, ..) => self.collection(true, style, &span, depth)?,
+            Event::SequenceStart(style, ..) => self.collection(false, style, &span, depth)?,
             _ => return Err((line, YamlError::MissingValue)),
         };
         if depth + size.depth > MAX_DEPTH + 1 {
@@ -215,7 +214,7 @@ impl<'a> Documents<'a> {
         }
         loop {
             let event = self.event()?;
-            if let Event::MappingEnd { .. } | Event::SequenceEnd { .. } = event.0 {
+            if let Event::MappingEnd | Event::SequenceEnd = event.0 {
                 let bracket = range(&event.1);
                 if is_flow
                     && !bracket.is_empty()
