@@ -113,7 +113,6 @@ impl Sidecar {
         true
     }
 
-    /// The kubelet sends no probe to a container that has stopped, so we have to look.
     pub(crate) fn notice_stops(&self) {
         for monitor in &self.containers {
             monitor.with_state(MonitorState::notice_stop);

@@ -7,15 +7,12 @@
 use std::{sync::Arc, time::Duration};
 
 use gate::{Gate, Source};
-use model::{DEFAULT_CONTAINER, PerProbe, Probe, Sender, StandbySettings, config::Container};
+use model::{DEFAULT_CONTAINER, PerProbe, Probe, StandbySettings, config::Container};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
     check::TaskRunner,
-    monitor::{
-        Answer, ContainerMonitor, Cutoff, Environment, History, MonitorState, SingleFlight,
-        UnknownContainer, find_container, metrics::Metrics,
-    },
+    monitor::{ContainerMonitor, Environment, History, MonitorState, metrics::Metrics},
     state::{self, Folder},
 };
 
@@ -105,7 +102,7 @@ impl Fallback {
 
     /// Leaves what has been learned for this probe in the folder. If that fails, the next probe
     /// learns the same again.
-    pub(crate) fn save(&mut self, probe: Probe) {
+    pub(super) fn save(&mut self, probe: Probe) {
         let (saved, now_known) =
             self.monitor.with_state(|state, _| (state.snapshot(), known(state)));
         if let Some((folder, known)) = &mut self.origin
@@ -115,71 +112,4 @@ impl Fallback {
             *known = now_known;
         }
     }
-}
-
-/// Our work is charged to the app, so a flood of probes shares its answers for this long.
-const REUSE_FOR: Duration = Duration::from_millis(100);
-/// Checks have timeouts of their own, so this only bounds what a fault could leave behind.
-const MAX_BACKGROUND_TIME: Duration = Duration::from_secs(60);
-
-/// Answers the probes of every container in the sidecar's place. Each answer comes from a new
-/// [`Fallback`], so a hook or an exec probe that has changed the state folder meanwhile is seen.
-pub(crate) struct Standby {
-    folder: Folder,
-    containers: Vec<Watched>,
-}
-
-struct Watched {
-    name: String,
-    reach: Reach,
-    /// The kubelet's probes are counted, so they share no answer with those of other callers.
-    for_kubelet: PerProbe<SingleFlight<Option<Answer>>>,
-    for_others: PerProbe<SingleFlight<Option<Answer>>>,
-}
-
-impl Standby {
-    /// `own` is the container that this process is in.
-    pub(crate) fn new(folder: Folder, own: &str, runner: TaskRunner) -> Self {
-        let mut names = folder.containers();
-        names.insert(own.into());
-        let watch = |name: String| Watched {
-            reach: if name == own { Reach::Container(Some(runner)) } else { Reach::Pod },
-            for_kubelet: PerProbe::from_fn(|_| SingleFlight::new(REUSE_FOR)),
-            for_others: PerProbe::from_fn(|_| SingleFlight::new(REUSE_FOR)),
-            name,
-        };
-        Self { folder, containers: names.into_iter().map(watch).collect() }
-    }
-
-    /// The container's name, and the verdict unless a fault of ours left none.
-    pub(crate) async fn probe(
-        &self,
-        container: Option<&str>,
-        probe: Probe,
-        sender: Sender,
-    ) -> Result<(&str, Option<Answer>), UnknownContainer> {
-        let watched = find_container(&self.containers, container, |watched| &watched.name)?;
-        let answers =
-            if sender == Sender::Other { &watched.for_others } else { &watched.for_kubelet };
-        let answer = answers[probe].join(0, |_| {
-            answer(self.folder.clone(), watched.name.clone(), watched.reach, probe, sender)
-        });
-        Ok((&watched.name, answer.await.flatten()))
-    }
-}
-
-async fn answer(
-    folder: Folder,
-    container: String,
-    reach: Reach,
-    probe: Probe,
-    sender: Sender,
-) -> Option<Answer> {
-    let mut fallback = Fallback::load(Some(&folder), Some(&container), reach).ok()?;
-    let answer = fallback.monitor.probe(probe, sender, Cutoff::Never).await;
-    fallback.save(probe);
-    // Background work follows the boot. Saved for this probe, it could undo what a later one learned.
-    let deadline = Instant::now() + MAX_BACKGROUND_TIME;
-    tokio::spawn(async move { fallback.finish(Probe::Startup, deadline).await });
-    Some(answer)
 }

@@ -6,32 +6,27 @@
 
 use std::{fs, io, net, os::fd::AsFd, path::Path, sync::Arc, time::Duration};
 
-use axum::{
-    Router,
-    extract::{Query, Request, State},
-    http::{HeaderMap, StatusCode},
-    response::{IntoResponse, Response},
-    routing::{any, get},
-};
-use model::{Detail, Probe, Sender, routes};
+use axum::http::StatusCode;
+use model::{Detail, PerProbe, Probe, RefusalReason, Sender};
 use runtime::{
     server::{HttpServer, Incoming, Mode},
     sockets::{self, register_socket},
 };
 use tokio::{
     net::{TcpListener, UnixListener},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
-use tonic::Status;
 
-use super::{fallback::Standby, supervise::Parent};
+use super::{
+    fallback::{Fallback, Reach},
+    supervise::Parent,
+};
 use crate::{
     check::TaskRunner,
-    monitor::Answer,
+    monitor::{Answer, Cutoff, SingleFlight, find_container},
     server::{
-        context::{Parameters, sender_of},
-        grpc::{self, Backend},
-        routes::probe_response,
+        call::{Backend, Call, Rejection},
+        probes,
     },
     state::Folder,
 };
@@ -39,12 +34,25 @@ use crate::{
 /// For a connection that we have accepted to send its request.
 const LINGER: Duration = Duration::from_secs(1);
 const SOCKET_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-const NO_VERDICT: &str = "the standby reached no verdict";
+/// Our work is charged to the app, so a flood of probes shares its answers for this long.
+const REUSE_FOR: Duration = Duration::from_millis(100);
+/// Checks have timeouts of their own, so this only bounds what a fault could leave behind.
+const MAX_BACKGROUND_TIME: Duration = Duration::from_secs(60);
 
-#[derive(Clone)]
-struct StandbyState {
-    standby: Arc<Standby>,
+/// Each answer comes from a new [`Fallback`], so a hook or an exec probe that has changed the state folder
+/// meanwhile is seen.
+struct Standby {
+    folder: Folder,
     detail: Detail,
+    containers: Vec<Watched>,
+}
+
+struct Watched {
+    name: String,
+    reach: Reach,
+    /// The kubelet's probes are counted, so they share no answer with those of other callers.
+    for_kubelet: PerProbe<SingleFlight<Option<Answer>>>,
+    for_others: PerProbe<SingleFlight<Option<Answer>>>,
 }
 
 /// `container` is the one that this process is in. Returns once a sidecar has the port again, or the
@@ -58,10 +66,20 @@ pub(crate) async fn stand_in(
     let (resident, listeners, _) = Parent::attach()?;
     // Without this socket no sidecar could have the port back, so we must not keep it either.
     let offers = register_socket(folder.bind_standby_socket(container)?)?;
-    let standby = Arc::new(Standby::new(folder.clone(), container, runner));
-    let server = HttpServer::new(router(StandbyState { standby, detail }), Mode::Probes);
+    let (mut names, socket) = (folder.containers(), folder.standby_socket(container));
+    names.insert(container.into());
+    let watch = |name: String| Watched {
+        reach: if name == container { Reach::Container(Some(runner)) } else { Reach::Pod },
+        for_kubelet: PerProbe::from_fn(|_| SingleFlight::new(REUSE_FOR)),
+        for_others: PerProbe::from_fn(|_| SingleFlight::new(REUSE_FOR)),
+        name,
+    };
+    let standby = Standby { folder, detail, containers: names.into_iter().map(watch).collect() };
+    // `/ping` fails too, so that nobody takes us for the sidecar.
+    let down = "the sidecar is down, and its standby answers only probes\n";
+    let router = probes::router().fallback((StatusCode::SERVICE_UNAVAILABLE, down));
+    let server = HttpServer::new(router.with_state(Arc::new(standby)), Mode::Probes);
     let incoming = Incoming::on_port(TcpListener::from_std(listeners.port.try_clone()?)?);
-    let socket = folder.standby_socket(container);
     tokio::select! {
         never = server.accept(incoming, || {}) => match never {},
         () = hand_over(listeners.port, offers, &socket) => {}
@@ -87,47 +105,33 @@ async fn hand_over(port: net::TcpListener, offers: UnixListener, socket: &Path) 
     }
 }
 
-fn router(state: StandbyState) -> Router {
-    let probe = |probe| {
-        get(move |State(state), Query(query), headers| answer(state, probe, query, headers))
-    };
-    let health = async |State(state): State<StandbyState>, request: Request| {
-        grpc::answer_from(state, request).await
-    };
-    // `/ping` fails too, so that nobody takes us for the sidecar.
-    let down = "the sidecar is down, and its standby answers only probes\n";
-    Router::new()
-        .route(routes::LIVEZ, probe(Probe::Liveness))
-        .route(routes::HEALTHZ, probe(Probe::Liveness))
-        .route(routes::READYZ, probe(Probe::Readiness))
-        .route(routes::STARTUPZ, probe(Probe::Startup))
-        .route(grpc::ROUTE, any(health))
-        .fallback((StatusCode::SERVICE_UNAVAILABLE, down))
-        .with_state(state)
-}
-
-async fn answer(
-    state: StandbyState,
-    probe: Probe,
-    query: Parameters,
-    headers: HeaderMap,
-) -> Response {
-    match state.standby.probe(query.container.as_deref(), probe, sender_of(&headers)).await {
-        Ok((_, Some(answer))) => probe_response(&answer, state.detail, query.verbose.is_some()),
-        Ok((_, None)) => (StatusCode::INTERNAL_SERVER_ERROR, NO_VERDICT).into_response(),
-        Err(error) => (StatusCode::NOT_FOUND, error.to_string()).into_response(),
-    }
-}
-
-impl Backend for StandbyState {
+impl Backend for Standby {
     async fn probe(
-        &self,
+        call: &Call<Self>,
         container: Option<&str>,
         probe: Probe,
-        sender: Sender,
-    ) -> Result<(Answer, Detail), Status> {
-        let answer = self.standby.probe(container, probe, sender).await;
-        let (_, answer) = answer.map_err(|error| Status::not_found(error.to_string()))?;
-        Ok((answer.ok_or_else(|| Status::internal(NO_VERDICT))?, self.detail))
+    ) -> Result<Option<Answer>, Rejection> {
+        let watched = find_container(&call.state.containers, container, |it| &it.name);
+        let watched =
+            watched.map_err(|error| call.refuse(RefusalReason::UnknownContainer, error))?;
+        let (folder, sender) = (call.state.folder.clone(), call.sender());
+        let (name, reach) = (watched.name.clone(), watched.reach);
+        let answer = async move {
+            let mut fallback = Fallback::load(Some(&folder), Some(&name), reach).ok()?;
+            let answer = fallback.monitor.probe(probe, sender, Cutoff::Never).await;
+            fallback.save(probe);
+            // The background work follows the boot, and may end after the next probe of this kind. Each probe
+            // has one file, so we save that work under startup, where it can't overwrite that probe's count.
+            let deadline = Instant::now() + MAX_BACKGROUND_TIME;
+            tokio::spawn(async move { fallback.finish(Probe::Startup, deadline).await });
+            Some(answer)
+        };
+        let flights =
+            if sender == Sender::Other { &watched.for_others } else { &watched.for_kubelet };
+        Ok(flights[probe].join(0, |_| answer).await.flatten())
+    }
+
+    fn detail(&self) -> Detail {
+        self.detail
     }
 }

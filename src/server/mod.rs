@@ -1,22 +1,20 @@
 //! The sidecar's process and its HTTP server, from a validated config to a clean exit.
 //!
-//! A probe goes through these files in order, and then on to `monitor/container.rs`:
-//!
 //! | file | job |
 //! |---|---|
-//! | `connection` | accepts it, within the bounds of the `limiter` |
-//! | `context` | takes in any reset from the state folder, parses the query and finds the container |
-//! | `routes`, or `grpc` | asks that container's monitor, and makes the response |
-//!
-//! The rest is about the process. It binds its `sockets`, may run under a parent (`supervise`), and
-//! puts back what is removed from the shared folder (`repair`). While it is down, a `standby` in the
-//! app's container serves the probes.
+//! | `probes`, `grpc` | `/livez`, `/readyz` and `/startupz`, which ask the container's monitor |
+//! | `routes` | `/poststart`, and all the other routes |
+//! | `call`, `state` | what a handler is given; before each call, any reset in the state folder is taken in |
+//! | `sockets` | binds the port and the control socket |
 
-pub(crate) mod context;
+pub(crate) mod call;
 mod error;
-pub(crate) mod grpc;
-pub(crate) mod routes;
+mod grpc;
+pub(crate) mod probes;
+mod refusals;
+mod routes;
 pub(crate) mod sockets;
+mod state;
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,21 +30,15 @@ use runtime::{
     server::{HttpServer, Incoming, Mode},
     sockets::register_socket,
 };
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    process::Signal,
-};
+use rustix::process::Signal;
 use tokio::{
     net::TcpListener,
-    sync::Semaphore,
+    sync::{Semaphore, mpsc},
     time::{sleep, timeout},
 };
 
 pub(crate) use self::error::ServeError;
-use self::{
-    context::{AppState, Refusals},
-    sockets::Listeners,
-};
+use self::{refusals::Refusals, sockets::Listeners, state::AppState};
 use crate::{
     check::{self, peers::Controller},
     monitor::{Sidecar, StartReason},
@@ -54,7 +46,7 @@ use crate::{
         repair::Repairer,
         supervise::{self, HEARTBEAT_INTERVAL, Parent},
     },
-    state::{self, Folder, files},
+    state::{Folder, files, read_dump},
 };
 
 /// A scrape is our one large answer, and a caller need not read it.
@@ -97,14 +89,14 @@ async fn serve_on(
         tracing::warn!("nothing can call /poststart; add --state-dir or --hook-token");
     }
     let folder = config.process.state_dir.clone().map(Folder);
-    let (repairer, new_sockets) =
-        Repairer::new(folder.clone(), socket.is_some(), config.process.install_to.clone(), start);
+    let (sender, new_sockets) = mpsc::unbounded_channel();
+    let repairer = Repairer::new(&config.process, socket.is_some().then_some(sender), start);
     let controller = Controller::of(&config.process);
     let sidecar =
         Sidecar::start(config.containers, config.reuse_for, folder.clone(), start, controller)?;
     let allows_loopback_control = !config.process.no_loopback_control;
     let state = Arc::new(AppState {
-        refusals: Refusals::new(sidecar.metrics.clone()),
+        refusals: Refusals::default(),
         sidecar,
         address,
         process: config.process,
@@ -182,11 +174,11 @@ const DUMP_LOG_TIME: Duration = Duration::from_secs(5);
 /// gets only the plain words.
 async fn log_newest_dump(folder: &Folder, container: &str) {
     let newest = folder.dumps(Some(container)).unwrap_or_default().pop();
-    let Some(dump) = newest.and_then(|path| state::read_dump(&path).ok()) else { return };
+    let Some(dump) = newest.and_then(|path| read_dump(&path).ok()) else { return };
     let log = async {
         for line in text::inert_lines(&redact::all(&dump)).lines() {
             // The log drops a line that it can't write at once, and a dump is larger than a pipe.
-            while !is_log_writable() {
+            while !runtime::log::is_writable() {
                 sleep(Duration::from_millis(1)).await;
             }
             tracing::warn!(container, "dump: {line}");
@@ -194,9 +186,4 @@ async fn log_newest_dump(folder: &Folder, container: &str) {
         }
     };
     timeout(DUMP_LOG_TIME, log).await.ok();
-}
-
-fn is_log_writable() -> bool {
-    let mut stderr = [PollFd::from_borrowed_fd(rustix::stdio::stderr(), PollFlags::OUT)];
-    poll(&mut stderr, Some(&Timespec::default())) == Ok(1)
 }

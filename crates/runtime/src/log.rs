@@ -90,6 +90,11 @@ impl Write for Stderr {
 }
 
 fn write_if_ready(bytes: &[u8]) -> bool {
+    is_writable() && io::stderr().write_all(bytes).is_ok()
+}
+
+/// Whether a line that is logged now would be written, and not dropped.
+pub fn is_writable() -> bool {
     let mut stderr = [PollFd::from_borrowed_fd(rustix::stdio::stderr(), PollFlags::OUT)];
-    poll(&mut stderr, Some(&Timespec::default())) == Ok(1) && io::stderr().write_all(bytes).is_ok()
+    poll(&mut stderr, Some(&Timespec::default())) == Ok(1)
 }
