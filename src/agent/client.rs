@@ -1,12 +1,10 @@
-//! Calls to the sidecar. The commands that a person runs use the [`Client`], which is reqwest.
+//! Calls to the sidecar, on a plain blocking socket.
 //!
-//! The hooks and `probe` call an [`Endpoint`] on a plain blocking socket instead, because they run in
-//! the app's container. The app's seccomp profile may deny the calls that an event loop needs. And
-//! its CPU limit may stop us for longer than a timeout, after which a timer would fire although the
-//! answer has come. A blocking read takes whatever has arrived first.
+//! The hooks and `probe` run in the app's container, whose seccomp profile may deny the calls that an
+//! event loop needs. And its CPU limit may stop us for longer than a timeout, after which a timer would
+//! fire although the answer has come. A blocking read takes whatever has arrived first.
 
 use std::{
-    error::Error,
     fmt,
     io::{self, Read, Write},
     net::ToSocketAddrs,
@@ -14,69 +12,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use model::{Ack, Refusal, Sender, SidecarStatus, duration, routes, text};
-use reqwest::{Method, RequestBuilder};
-use runtime::{root_cause, sockets};
+use model::{Ack, Refusal, Sender, SidecarStatus, routes, text};
+use runtime::sockets;
 use serde::de::DeserializeOwned;
 use socket2::{SockAddr, Socket, Type};
 use url::form_urlencoded;
 
-use crate::{check::connect, state::Folder};
+use crate::state::Folder;
 
+/// For the commands that a person runs.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub(crate) struct Client {
-    http: reqwest::Client,
-    endpoint: Endpoint,
-}
-
-impl Client {
-    pub(crate) fn new(endpoint: Endpoint) -> Result<Self, Box<dyn Error>> {
-        // The sidecar speaks no TLS.
-        let mut builder = connect::plain_reqwest()?;
-        if let Some(folder) = endpoint.folder() {
-            builder = builder.unix_socket(folder.socket());
-        }
-        Ok(Self { http: builder.build()?, endpoint })
-    }
-
-    pub(crate) async fn status(&self) -> Result<SidecarStatus, CallError> {
-        self.send(self.request(Method::GET, routes::STATUS, CALL_TIMEOUT)).await
-    }
-
-    /// Calls `/pause`, `/drain` or `/resume`.
-    pub(crate) async fn control(
-        &self,
-        route: &str,
-        span: Option<Duration>,
-        reason: Option<String>,
-    ) -> Result<Ack, CallError> {
-        let query = [("for", span.map(duration::exact)), ("reason", reason)];
-        self.send(self.request(Method::POST, route, CALL_TIMEOUT).query(&query)).await
-    }
-
-    fn request(&self, method: Method, route: &str, timeout: Duration) -> RequestBuilder {
-        let url = format!("http://{}{route}", self.endpoint.host());
-        let request = self.http.request(method, url).timeout(timeout);
-        request.query(&[("container", &self.endpoint.container)])
-    }
-
-    async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, CallError> {
-        let response = request.send().await.map_err(|error| self.down(&error))?;
-        let status = response.status().as_u16();
-        let body = response.bytes().await.map_err(|error| self.down(&error))?;
-        self.endpoint.decode(status, &body)
-    }
-
-    pub(crate) async fn ping(&self, timeout: Duration) -> Result<(), CallError> {
-        let ping = self.request(Method::GET, routes::PING, timeout).send().await;
-        ping.and_then(reqwest::Response::error_for_status).map(drop).map_err(|it| self.down(&it))
-    }
-
-    fn down(&self, error: &reqwest::Error) -> CallError {
-        self.endpoint.down(root_cause(error))
-    }
-}
 
 /// One container's gate in one sidecar.
 #[derive(Clone)]
@@ -118,24 +63,6 @@ impl Endpoint {
         self.container.clone().or_else(|| self.folder()?.only_container())
     }
 
-    pub(super) fn host(&self) -> &str {
-        match &self.place {
-            Place::Folder(_) => "readylatch",
-            Place::Address(address) => address,
-        }
-    }
-
-    pub(super) fn decode<T: DeserializeOwned>(
-        &self,
-        status: u16,
-        body: &[u8],
-    ) -> Result<T, CallError> {
-        serde_json::from_slice(body).map_err(|_| match serde_json::from_slice(body) {
-            Ok(refusal) => CallError::Refused(refusal),
-            Err(_) => CallError::NotASidecar { place: self.place.to_string(), status },
-        })
-    }
-
     pub(super) fn down(&self, why: impl fmt::Display) -> CallError {
         CallError::NoAnswer { place: self.place.to_string(), why: why.to_string() }
     }
@@ -150,7 +77,8 @@ impl fmt::Display for Place {
     }
 }
 
-const MAX_ANSWER_BYTES: usize = 1024 * 1024;
+/// Room for the status of a sidecar with a thousand containers.
+const MAX_ANSWER_BYTES: usize = 32 << 20;
 /// To the kernel, a timeout of zero means none at all.
 const MIN_TIMEOUT: Duration = Duration::from_millis(1);
 
@@ -168,14 +96,30 @@ pub(crate) struct Call<'a> {
 }
 
 impl Endpoint {
-    pub(super) fn call<T: DeserializeOwned>(&self, call: &Call) -> Result<T, CallError> {
-        let (status, body) = self.exchange(call).map_err(|error| self.down(error))?;
-        self.decode(status, &body)
+    pub(crate) fn status(&self) -> Result<SidecarStatus, CallError> {
+        self.call(&Call { route: routes::STATUS, timeout: CALL_TIMEOUT, ..Call::default() })
     }
 
-    pub(super) fn ping(&self, timeout: Duration) -> Result<(), CallError> {
-        let call = Call { route: routes::PING, timeout, ..Call::default() };
-        self.exchange(&call).map(drop).map_err(|error| self.down(error))
+    /// Calls `/pause`, `/drain` or `/resume`.
+    pub(crate) fn control(&self, route: &str, query: &[(&str, &str)]) -> Result<Ack, CallError> {
+        self.call(&Call { route, query, body: Some(&[]), timeout: CALL_TIMEOUT, ..Call::default() })
+    }
+
+    /// A standby has the sidecar's port, but fails this.
+    pub(crate) fn ping(&self, timeout: Duration) -> Result<(), CallError> {
+        match self.exchange(&Call { route: routes::PING, timeout, ..Call::default() }) {
+            Ok((200, _)) => Ok(()),
+            Ok((status, _)) => Err(self.down(format!("/ping is answered with {status}"))),
+            Err(error) => Err(self.down(error)),
+        }
+    }
+
+    pub(super) fn call<T: DeserializeOwned>(&self, call: &Call) -> Result<T, CallError> {
+        let (status, body) = self.exchange(call).map_err(|error| self.down(error))?;
+        serde_json::from_slice(&body).map_err(|_| match serde_json::from_slice(&body) {
+            Ok(refusal) => CallError::Refused(refusal),
+            Err(_) => CallError::NotASidecar { place: self.place.to_string(), status },
+        })
     }
 
     /// In HTTP/1.0 a body ends with the connection, so there is no framing to read.
@@ -221,7 +165,8 @@ impl Endpoint {
         let (method, body) = call.body.map_or(("GET", &[][..]), |body| ("POST", body));
         let token = call.token.and_then(|token| token.trim().lines().next());
         let authorization = token.map(|token| format!("Authorization: Bearer {token}\r\n"));
-        let (route, host, length) = (call.route, self.host(), body.len());
+        let host = if let Place::Address(address) = &self.place { address } else { "readylatch" };
+        let (route, length) = (call.route, body.len());
         let (agent, authorization) = (Sender::OUR_AGENT, authorization.unwrap_or_default());
         let headers = format!("Host: {host}\r\nUser-Agent: {agent}\r\n{authorization}");
         let head = format!(

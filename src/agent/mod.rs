@@ -16,4 +16,4 @@ pub(crate) mod probe;
 pub(crate) mod resident;
 mod sibling;
 
-pub(crate) use self::client::{CallError, Client, Endpoint, Place};
+pub(crate) use self::client::{CallError, Endpoint, Place};

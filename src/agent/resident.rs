@@ -24,8 +24,10 @@ use std::{
 };
 
 use model::{
-    DEFAULT_CONTAINER, ExecResult, Exit, Joined, RunTask, StandbySettings, Task, config,
-    config::Listen, duration::millis, routes,
+    DEFAULT_CONTAINER, ExecResult, Exit, Joined, RunTask, StandbySettings, Task,
+    config::{self, Listen},
+    duration::millis,
+    routes,
 };
 use nix::sys::signal::SigSet;
 use runtime::{sockets, threads};
@@ -61,7 +63,6 @@ const WAIT_IF_OUT_OF_REACH: Duration = Duration::from_secs(30);
 pub(crate) struct Resident {
     /// The state folder, as the resident and all that it starts see it.
     folder: PathBuf,
-    #[serde(default)]
     runs_commands: bool,
     container: Option<String>,
     termination_log: Option<PathBuf>,

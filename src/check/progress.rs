@@ -5,8 +5,7 @@ use std::{io, path::Path, time::Duration};
 use model::{
     Cause,
     config::{Progress, ProgressSource},
-    redact,
-    redact::REDACTED,
+    redact::{self, REDACTED},
     text,
 };
 

@@ -4,7 +4,8 @@
 use std::{error::Error, fmt, io, time::Duration};
 
 use model::{
-    Cause, CheckReport, Detail, ExecResult, Exit, Reason, Status, duration, duration::millis,
+    Cause, CheckReport, Detail, ExecResult, Exit, Reason, Status,
+    duration::{self, millis},
     redact, text,
 };
 use runtime::root_cause;

@@ -49,7 +49,7 @@ pub(crate) struct DumpArguments {
 }
 
 /// `kind` makes a pause or a drain.
-pub(crate) async fn pause_or_drain(
+pub(crate) fn pause_or_drain(
     kind: fn(Duration) -> Intervention,
     arguments: TimedArguments,
 ) -> Result<(), CliError> {
@@ -57,7 +57,7 @@ pub(crate) async fn pause_or_drain(
     let arguments = arguments.with_duration_first();
     let place = format!("`{}`", text::one_line(&arguments.duration, 100));
     let span = duration::parse_override(&arguments.duration).map_err(CliError::usage(place))?;
-    intervene(kind(span), arguments.common, arguments.force).await
+    intervene(kind(span), arguments.common, arguments.force)
 }
 
 #[cfg(feature = "kube")]
@@ -75,7 +75,7 @@ impl TimedArguments {
 }
 
 #[cfg_attr(not(feature = "kube"), expect(unused_variables))]
-pub(crate) async fn intervene(
+pub(crate) fn intervene(
     what: Intervention,
     arguments: ControlArguments,
     is_forced: bool,
@@ -83,10 +83,18 @@ pub(crate) async fn intervene(
     let reason = arguments.reason.as_deref().and_then(text::quote);
     #[cfg(feature = "kube")]
     if let Some(cluster) = arguments.target.cluster(arguments.sidecar.container()?) {
-        return fleet::intervene(&cluster, what, reason.as_deref(), is_forced).await;
+        return runtime::terminal::block_on(fleet::intervene(
+            &cluster,
+            what,
+            reason.as_deref(),
+            is_forced,
+        ));
     }
     let (name, route, span) = what.parts();
-    let ack = arguments.sidecar.client()?.control(route, span, reason).await?;
+    let query = [("for", span.map(duration::exact)), ("reason", reason)];
+    let query =
+        Vec::from_iter(query.iter().filter_map(|(key, value)| Some((*key, value.as_deref()?))));
+    let ack = arguments.sidecar.endpoint()?.control(route, &query)?;
     // `kubectl exec deploy/shop` picks one pod, and does not say which.
     if let (Ok(host), Ok(_)) = (env::var("HOSTNAME"), env::var("KUBERNETES_SERVICE_HOST")) {
         note(&format!(
@@ -102,11 +110,11 @@ pub(crate) async fn intervene(
 }
 
 /// Exit code 1 means that there is no dump, which the command across pods relies on.
-pub(crate) async fn dump(arguments: DumpArguments) -> Result<(), CliError> {
+pub(crate) fn dump(arguments: DumpArguments) -> Result<(), CliError> {
     let container = arguments.container.as_deref();
     #[cfg(feature = "kube")]
     if let Some(cluster) = arguments.target.cluster(arguments.container.clone()) {
-        return fail_if_none(fleet::dump(&cluster).await?, container);
+        return fail_if_none(runtime::terminal::block_on(fleet::dump(&cluster))?, container);
     }
     let folder = Folder(arguments.state_dir);
     let unreadable = || CliError::usage(format!("can't read the dumps in {}", folder.0.display()));

@@ -4,14 +4,14 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
 use model::{
-    RefusalReason, config,
-    config::{CheckDefaults, RetryPolicy, check_url, parse_host},
+    RefusalReason,
+    config::{self, CheckDefaults, RetryPolicy, check_url, parse_host},
     duration,
 };
 use runtime::terminal::CliError;
 
 use crate::{
-    agent::{CallError, Client, Endpoint, Place},
+    agent::{CallError, Endpoint, Place},
     state::Folder,
 };
 
@@ -68,10 +68,6 @@ pub(crate) struct SidecarFlags {
 impl SidecarFlags {
     pub(crate) fn without_folder(&self) -> Self {
         Self { state_dir: None, addr: self.addr.clone(), container: self.container.clone() }
-    }
-
-    pub(crate) fn client(self) -> Result<Client, CliError> {
-        Client::new(self.endpoint()?).map_err(CliError::cannot_start)
     }
 
     pub(crate) fn endpoint(self) -> Result<Endpoint, CliError> {

@@ -5,20 +5,24 @@ use std::{
     ffi::OsString,
     os::unix::process::{CommandExt, ExitStatusExt},
     path::Path,
+    thread::sleep,
     time::Duration,
 };
 
 use clap::Args;
-use model::{Probe, config, config::HttpGet, duration};
+use model::{
+    Probe,
+    config::{self, HttpGet},
+    duration,
+};
 use nix::sys::signal::SigSet;
 use runtime::terminal::{CliError, note, say};
 use serde::Deserialize;
-use tokio::time::sleep;
 
 use super::flags::{AppHostFlag, SidecarFlags};
 use crate::{
     agent::{
-        Client, Endpoint, command,
+        Endpoint, command,
         hooks::{self, OnKill, Reset},
         probe::Prober,
         resident::Resident,
@@ -82,28 +86,25 @@ pub(crate) fn poststart(arguments: PoststartArguments) -> Result<(), CliError> {
     })
 }
 
-pub(crate) async fn resident(
-    InTheApp { termination_log, sidecar }: InTheApp,
-) -> Result<(), CliError> {
+pub(crate) fn resident(InTheApp { termination_log, sidecar }: InTheApp) -> Result<(), CliError> {
     let sidecar = sidecar.endpoint()?;
-    let client = Client::new(sidecar.clone()).map_err(CliError::cannot_start)?;
     let Some(folder) = sidecar.folder() else {
         return Err(CliError::Usage("a resident needs --state-dir, such as /readylatch".into()));
     };
-    let status = async || match <[_; 1]>::try_from(client.status().await?.containers) {
+    let status = || match <[_; 1]>::try_from(sidecar.status()?.containers) {
         Ok([only]) => Ok(only),
         Err(_) => Err(CliError::Usage(
             "the sidecar watches several containers; name this one with --container".into(),
         )),
     };
-    if folder.load_checks(&status().await?.name).is_some_and(|checks| !checks.needs_resident()) {
+    if folder.load_checks(&status()?.name).is_some_and(|checks| !checks.needs_resident()) {
         let why = "`standby` is false and no check is a command, so no resident is needed";
         return Err(CliError::Usage(why.into()));
     }
     start_resident(&sidecar, unless_none(&termination_log))?;
     for _ in 0..100 {
-        sleep(Duration::from_millis(100)).await;
-        if status().await?.resident_connected == Some(true) {
+        sleep(Duration::from_millis(100));
+        if status()?.resident_connected == Some(true) {
             return say("a resident has joined the sidecar");
         }
     }
@@ -205,7 +206,7 @@ impl OwnHook {
             format!("not an httpGet or sleep handler, at column {}", error.column())
         });
         match handler.map_err(CliError::usage("--then"))? {
-            Handler::Sleep { seconds } => std::thread::sleep(Duration::from_secs(seconds.into())),
+            Handler::Sleep { seconds } => sleep(Duration::from_secs(seconds.into())),
             Handler::HttpGet(get) => {
                 let hook =
                     get.resolve(&self.app_host.host()?).map_err(CliError::usage("--then"))?;

@@ -1,7 +1,7 @@
 //! Arguments in, exit code out: 0 for fine, 1 for failed, and 2 for bad usage or configuration.
 //!
 //! Each command's flags are turned into a call on another folder. The commands that run outside a pod
-//! have their flags and their output in `kube/`.
+//! have their flags and their output in the crate `cluster`.
 
 mod check;
 mod control;
@@ -16,13 +16,8 @@ use clap::{
     Arg, ArgAction, CommandFactory, FromArgMatches, Parser, builder::BoolishValueParser,
     error::ErrorKind,
 };
-#[cfg(feature = "kube")]
-use cluster::{controller, fleet, manifests, webhook};
 use model::{Intervention, redact, text};
-use runtime::{
-    terminal::{CliError, note, say},
-    threads,
-};
+use runtime::terminal::{CliError, block_on, note, say};
 
 use crate::{
     agent::{
@@ -35,6 +30,8 @@ use crate::{
 /// The commands that the kubelet runs. The app can see their processes, and those of the sidecar too
 /// if the pod shares its process namespace.
 const IN_THE_POD: [&str; 5] = ["serve", "wait", "probe", "poststart", "prestop"];
+const OUTSIDE_THE_POD: [&str; 7] =
+    ["inject", "eject", "webhook", "controller", "completions", "history", "advise"];
 
 /// Keeps a liveness probe from restarting an app that is still starting, and says why a probe failed.
 ///
@@ -58,12 +55,6 @@ enum Command {
     Probe(hooks::ProbeArguments),
     /// Show what state each container is in, why, and why it was restarted
     Status(status::StatusArguments),
-    /// List the restarts that the controller has recorded, with their causes
-    #[cfg(feature = "kube")]
-    History(fleet::HistoryArguments),
-    /// Say what to change in the workloads that have been restarted, or nearly so
-    #[cfg(feature = "kube")]
-    Advise(fleet::ReportFlags),
     /// Print what the on-kill command found before each of the last restarts
     Dump(control::DumpArguments),
     /// Let liveness pass for a while, whatever the app does
@@ -74,22 +65,9 @@ enum Command {
     Resume(control::ControlArguments),
     /// Run one check and say what it found
     Check(check::CheckArguments),
-    /// Put the sidecar in front of the probes of the workloads in some manifests
     #[cfg(feature = "kube")]
-    Inject(Box<manifests::InjectArguments>),
-    /// Give back the manifests as they were before inject
-    #[cfg(feature = "kube")]
-    Eject(manifests::EjectArguments),
-    /// Run the admission webhook, which injects pods as they are created. deploy/chart installs it
-    #[cfg(feature = "kube")]
-    Webhook(Box<webhook::WebhookArguments>),
-    /// Run the controller, which records restarts, backs out and answers the hold on peers. deploy/chart installs it
-    #[cfg(feature = "kube")]
-    Controller(Box<controller::ControllerArguments>),
-    /// Say whether this pod has got the sidecar. This is what `helm test` runs
-    #[cfg(feature = "kube")]
-    #[command(hide = true)]
-    SelfTest(webhook::SelfTestArguments),
+    #[command(flatten)]
+    Cluster(cluster::Command),
     /// Print a shell's completion script
     #[cfg(feature = "kube")]
     Completions { shell: clap_complete::Shell },
@@ -101,7 +79,7 @@ pub fn main() -> ExitCode {
         return code;
     }
     #[cfg(feature = "kube")]
-    manifests::get_past_helm();
+    cluster::get_past_helm();
     let arguments = arguments();
     let (code, message) = match parse(&arguments).and_then(|command| command.map_or(Ok(()), run)) {
         Ok(()) => return ExitCode::SUCCESS,
@@ -120,37 +98,19 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<(), CliError> {
     match command {
         Command::Serve(arguments) => block_on(serve::run(*arguments)),
-        Command::Wait(arguments) => block_on(status::wait(arguments)),
+        Command::Wait(arguments) => status::wait(arguments),
         Command::Poststart(arguments) => hooks::poststart(arguments),
-        Command::Resident(arguments) => block_on(hooks::resident(arguments)),
+        Command::Resident(arguments) => hooks::resident(arguments),
         Command::Prestop(arguments) => hooks::prestop(arguments),
-        Command::Dump(arguments) => block_on(control::dump(arguments)),
+        Command::Dump(arguments) => control::dump(arguments),
         Command::Probe(arguments) => hooks::probe(arguments),
-        Command::Status(arguments) => block_on(status::run(arguments)),
-        Command::Pause(arguments) => {
-            block_on(control::pause_or_drain(Intervention::Pause, arguments))
-        }
-        Command::Drain(arguments) => {
-            block_on(control::pause_or_drain(Intervention::Drain, arguments))
-        }
-        Command::Resume(arguments) => {
-            block_on(control::intervene(Intervention::Resume, arguments, false))
-        }
+        Command::Status(arguments) => status::run(arguments),
+        Command::Pause(arguments) => control::pause_or_drain(Intervention::Pause, arguments),
+        Command::Drain(arguments) => control::pause_or_drain(Intervention::Drain, arguments),
+        Command::Resume(arguments) => control::intervene(Intervention::Resume, arguments, false),
         Command::Check(arguments) => block_on(check::run(arguments)),
         #[cfg(feature = "kube")]
-        Command::History(arguments) => block_on(fleet::history(arguments)),
-        #[cfg(feature = "kube")]
-        Command::Advise(arguments) => block_on(fleet::advise(arguments)),
-        #[cfg(feature = "kube")]
-        Command::Inject(arguments) => manifests::inject(*arguments),
-        #[cfg(feature = "kube")]
-        Command::Eject(arguments) => manifests::eject(&arguments),
-        #[cfg(feature = "kube")]
-        Command::Webhook(arguments) => block_on(webhook::run(*arguments)),
-        #[cfg(feature = "kube")]
-        Command::Controller(arguments) => block_on(controller::run(*arguments)),
-        #[cfg(feature = "kube")]
-        Command::SelfTest(arguments) => webhook::self_test(arguments),
+        Command::Cluster(command) => command.run(),
         #[cfg(feature = "kube")]
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -176,7 +136,7 @@ fn arguments() -> Vec<OsString> {
 fn parse(arguments: &[OsString]) -> Result<Option<Command>, CliError> {
     let program = "readylatch";
     #[cfg(feature = "kube")]
-    let program = if fleet::is_plugin() { "kubectl readylatch" } else { program };
+    let program = if cluster::fleet::is_plugin() { "kubectl readylatch" } else { program };
     let words = Vec::from_iter([program.into()].into_iter().chain(arguments.iter().cloned()));
     let matches = definition(&words).try_get_matches_from(&words);
     let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
@@ -204,11 +164,8 @@ fn parse(arguments: &[OsString]) -> Result<Option<Command>, CliError> {
 fn where_to_look(arguments: &[OsString], error: ErrorKind) -> &'static str {
     let command = arguments.first().and_then(|command| command.to_str()).unwrap_or_default();
     let is_left_out = match command {
-        "inject" | "eject" | "webhook" | "controller" | "completions" | "history" | "advise" => {
-            true
-        }
         "status" | "dump" | "pause" | "drain" | "resume" => error == ErrorKind::UnknownArgument,
-        _ => false,
+        _ => OUTSIDE_THE_POD.contains(&command),
     };
     if is_left_out && !cfg!(feature = "kube") {
         "this build has only what runs inside a pod; for the rest, use readylatch on your own machine, \
@@ -244,10 +201,6 @@ fn with_variable(flag: Arg) -> Arg {
         ArgAction::SetTrue => flag.value_parser(BoolishValueParser::new()),
         _ => flag,
     }
-}
-
-fn block_on(command: impl Future<Output = Result<(), CliError>>) -> Result<(), CliError> {
-    threads::block_on(command).map_err(CliError::cannot_start)?
 }
 
 /// The commands that we start for ourselves, with hidden arguments. They run for every probe or stay

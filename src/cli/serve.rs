@@ -14,7 +14,7 @@ use model::{
 use runtime::{log::LogFlags, terminal::CliError};
 
 use super::flags::{AppHostFlag, RetryFlags};
-use crate::server::{self, ServeError};
+use crate::server::{self};
 
 // Checks stay text here, because clap's errors repeat the value, password and all.
 #[derive(Args)]
@@ -90,7 +90,7 @@ pub(crate) async fn run(arguments: ServeArguments) -> Result<(), CliError> {
     }
     let config = Config { containers, reuse_for: arguments.reuse_for, process: flags };
     arguments.log.install();
-    Ok(server::serve(config).await?)
+    server::serve(config).await.map_err(|error| CliError::Failed(error.to_string()))
 }
 
 impl ServeArguments {
@@ -147,20 +147,5 @@ impl ServeArguments {
             return Err(CliError::Usage(ConfigError::NoTextToMatch.to_string()));
         }
         Ok(spec)
-    }
-}
-
-impl From<ServeError> for CliError {
-    fn from(error: ServeError) -> Self {
-        Self::Failed(match error {
-            ServeError::Bind(..) => format!("{error}; choose another with --listen"),
-            ServeError::Install(..) => {
-                format!("--install-to {error}; mount a writable emptyDir there")
-            }
-            ServeError::StateFolder(..) => {
-                format!("--state-dir {error}; give a writable folder of this sidecar's own")
-            }
-            _ => error.to_string(),
-        })
     }
 }

@@ -1,16 +1,21 @@
 //! `wait`, and `status` inside a pod. Its screen gives the state, then the reason, then the past.
 
-use std::{io::IsTerminal, time::Duration};
+use std::{
+    io::IsTerminal,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use clap::Args;
 #[cfg(feature = "kube")]
 use cluster::fleet::{self, TargetFlags};
 use model::{
     Boot, Cause, Change, CheckReport, ContainerStatus, HoldStatus, OverrideStatus, Phase,
-    ProbeStatus, SidecarStatus, Status, Vitals, duration, duration::rough_ms, text::inert_line,
+    ProbeStatus, SidecarStatus, Status, Vitals,
+    duration::{self, rough_ms},
+    text::inert_line,
 };
 use runtime::terminal::{CliError, OutputFlags, note, say_json};
-use tokio::time::{Instant, sleep};
 
 use super::flags::SidecarFlags;
 use crate::agent::CallError;
@@ -26,17 +31,17 @@ pub(crate) struct StatusArguments {
     target: TargetFlags,
 }
 
-pub(crate) async fn run(arguments: StatusArguments) -> Result<(), CliError> {
+pub(crate) fn run(arguments: StatusArguments) -> Result<(), CliError> {
     let output = &arguments.output;
     #[cfg(feature = "kube")]
     if let Some(cluster) = arguments.target.cluster(arguments.sidecar.container()?) {
-        return fleet::status(&cluster, output).await;
+        return runtime::terminal::block_on(fleet::status(&cluster, output));
     }
-    let client = arguments.sidecar.client()?;
+    let sidecar = arguments.sidecar.endpoint()?;
     let has_colour = std::io::stdout().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     loop {
-        match client.status().await {
+        match sidecar.status() {
             Ok(status) if output.is_json() => say_json(&status)?,
             Ok(status) => output.draw(&render(&status, has_colour))?,
             Err(error @ CallError::Refused(_)) => return Err(error.into()),
@@ -46,7 +51,7 @@ pub(crate) async fn run(arguments: StatusArguments) -> Result<(), CliError> {
         if !output.watch {
             return Ok(());
         }
-        sleep(Duration::from_secs(1)).await;
+        sleep(Duration::from_secs(1));
     }
 }
 
@@ -61,16 +66,14 @@ pub(crate) struct WaitArguments {
 }
 
 /// The state folder of a sandboxed pod may hold no socket, so the port counts too.
-pub(crate) async fn wait(
-    WaitArguments { timeout, sidecar }: WaitArguments,
-) -> Result<(), CliError> {
-    let (by_address, preferred) = (sidecar.without_folder().client()?, sidecar.client()?);
+pub(crate) fn wait(WaitArguments { timeout, sidecar }: WaitArguments) -> Result<(), CliError> {
+    let (by_address, preferred) = (sidecar.without_folder().endpoint()?, sidecar.endpoint()?);
     let started = Instant::now();
     loop {
         let left = || timeout.saturating_sub(started.elapsed()).max(Duration::from_millis(50));
-        match preferred.ping(left()).await {
+        match preferred.ping(left()) {
             Ok(()) => return Ok(()),
-            Err(_) if by_address.ping(left().min(Duration::from_secs(1))).await.is_ok() => {
+            Err(_) if by_address.ping(left().min(Duration::from_secs(1))).is_ok() => {
                 return Ok(());
             }
             Err(error) if started.elapsed() >= timeout => {
@@ -78,7 +81,7 @@ pub(crate) async fn wait(
                 return Err(CliError::Failed(format!("gave up after {timeout}: {error}")));
             }
             // Every millisecond here is added to the pod's start.
-            Err(_) => sleep(Duration::from_millis(10)).await,
+            Err(_) => sleep(Duration::from_millis(10)),
         }
     }
 }

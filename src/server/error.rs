@@ -3,12 +3,12 @@
 use std::{io, path::PathBuf};
 
 #[derive(Debug, thiserror::Error)]
-pub enum ServeError {
-    #[error(transparent)]
+pub(crate) enum ServeError {
+    #[error("{0}; choose another with --listen")]
     Bind(#[from] runtime::sockets::BindError),
-    #[error("{0}: {1}")]
+    #[error("--install-to {0}: {1}; mount a writable emptyDir there")]
     Install(PathBuf, #[source] io::Error),
-    #[error("{0}: {1}")]
+    #[error("--state-dir {0}: {1}; give a writable folder of this sidecar's own")]
     StateFolder(PathBuf, #[source] io::Error),
     #[error("can't reach the supervisor: {0}")]
     Attach(#[source] io::Error),

@@ -29,7 +29,7 @@ pub(crate) enum ApiError {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the cache of {plural} is not ready: {why}")]
-pub struct NotReady {
+pub(crate) struct NotReady {
     pub plural: String,
     pub why: String,
 }

@@ -93,6 +93,10 @@ impl<T: Send + 'static> Cache<T> {
         cache
     }
 
+    pub(crate) fn check(&self) -> Result<(), NotReady> {
+        self.read().map(drop)
+    }
+
     pub(crate) fn read(&self) -> Result<MutexGuard<'_, Contents<T>>, NotReady> {
         let contents = lock(&self.contents);
         let why = match (contents.alive_at, &contents.failure) {

@@ -15,7 +15,7 @@ use model::{
 use runtime::terminal::{CliError, emit, note};
 
 #[derive(Args)]
-pub struct Manifests {
+pub(crate) struct Manifests {
     /// YAML or JSON files. With none, or with -, standard input is read
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -39,7 +39,7 @@ pub struct InjectArguments {
 }
 
 #[derive(Args)]
-pub struct InjectFlags {
+pub(crate) struct InjectFlags {
     #[command(flatten)]
     pod: SettingFlags<InjectSettings>,
     #[command(flatten, next_help_heading = "Limits and holds")]
@@ -58,7 +58,7 @@ pub struct EjectArguments {
 }
 
 impl InjectFlags {
-    pub fn settings(&self) -> Result<RawSettings, CliError> {
+    pub(crate) fn settings(&self) -> Result<RawSettings, CliError> {
         let flags = [&self.pod.0, &self.container.0, &self.checks.0]
             .into_iter()
             .flat_map(Clone::clone)
@@ -68,11 +68,11 @@ impl InjectFlags {
     }
 }
 
-pub fn inject(arguments: InjectArguments) -> Result<(), CliError> {
+pub(crate) fn inject(arguments: InjectArguments) -> Result<(), CliError> {
     arguments.manifests.rewrite(Action::Inject(arguments.settings.settings()?), arguments.strict)
 }
 
-pub fn eject(arguments: &EjectArguments) -> Result<(), CliError> {
+pub(crate) fn eject(arguments: &EjectArguments) -> Result<(), CliError> {
     arguments.manifests.rewrite(Action::Eject { without_probes: arguments.no_probes }, false)
 }
 

@@ -1,6 +1,8 @@
 //! A Prometheus registry that makes each metric and registers it in one call.
 
-use prometheus::{GaugeVec, IntCounterVec, Opts, Result, TextEncoder, core::Collector};
+use prometheus::{
+    Gauge, GaugeVec, IntCounter, IntCounterVec, Opts, Result, TextEncoder, core::Collector,
+};
 
 #[derive(Clone)]
 pub struct Registry(prometheus::Registry);
@@ -13,6 +15,14 @@ impl Registry {
 
     pub fn add<M: Collector + Clone + 'static>(&self, metric: M) -> Result<M> {
         self.0.register(Box::new(metric.clone())).map(|()| metric)
+    }
+
+    pub fn counter(&self, name: &str, help: &str) -> Result<IntCounter> {
+        self.add(IntCounter::new(name, help)?)
+    }
+
+    pub fn gauge(&self, name: &str, help: &str) -> Result<Gauge> {
+        self.add(Gauge::new(name, help)?)
     }
 
     pub fn counters(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {

@@ -38,6 +38,11 @@ impl CliError {
     }
 }
 
+/// Runs a command that needs an event loop.
+pub fn block_on<T>(command: impl Future<Output = Result<T, CliError>>) -> Result<T, CliError> {
+    crate::threads::block_on(command).map_err(CliError::cannot_start)?
+}
+
 pub fn say(line: &str) -> Result<(), CliError> {
     emit(format!("{line}\n").as_bytes())
 }

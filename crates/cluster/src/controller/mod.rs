@@ -46,14 +46,9 @@ use model::{VERSION, config::Listen};
 use runtime::{
     Signals,
     log::{LevelFlag, LogFormat},
-    server::{HttpServer, Incoming, Mode},
-    sockets::bind_port,
     terminal::CliError,
 };
-use tokio::{
-    net::TcpListener,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 
 use self::{
     actions::Actions,
@@ -71,6 +66,7 @@ use super::{
     api_server::{self, ApiError, NotReady, kind},
     cache::{Cache, Update},
     report::{self, Report, Restarts, SEVERAL},
+    server::{Server, health_routes},
     time,
     webhook::{Injector, Policy, PolicyFlags},
 };
@@ -93,33 +89,21 @@ pub struct ControllerArguments {
     policy: PolicyFlags,
 }
 
-pub async fn run(arguments: ControllerArguments) -> Result<(), CliError> {
+pub(crate) async fn run(arguments: ControllerArguments) -> Result<(), CliError> {
     let policy = arguments.policy.into_policy()?;
     arguments.log_level.install(LogFormat::Json);
     let mut signals = Signals::listen().map_err(CliError::cannot_start)?;
     let client = api_server::connect().await.map_err(CliError::cannot_start)?;
     let (sender, run_events) = mpsc::channel();
-    let (caches, metrics) = (
-        Arc::new(watch(&client, &policy, sender)),
-        ControllerMetrics::new().map_err(CliError::cannot_start)?,
-    );
-    let port = bind_port(arguments.health_listen).map_err(CliError::cannot_start)?;
-    let port = TcpListener::from_std(port).map_err(CliError::cannot_start)?;
-    let address = port.local_addr().map_err(CliError::cannot_start)?;
-    tracing::info!(health = %address, version = VERSION, "listening");
+    let caches = Arc::new(watch(&client, &policy, sender));
+    let metrics = Arc::new(ControllerMetrics::new(caches.clone()).map_err(CliError::cannot_start)?);
     let peers = Peers::new(caches.clone(), client.clone());
-    let router = routes::router(caches.clone(), metrics.clone()).merge(peers.clone().router());
-    let health = HttpServer::new(router, Mode::OneCall(None));
+    let routes = health_routes(metrics.clone()).merge(peers.clone().router());
+    let server = Server::bind(arguments.health_listen, routes, None)?;
+    tracing::info!(health = %server.address, version = VERSION, "listening");
     let reconciler = Reconciler::new(policy.backs_out, time::now());
-    let injector = caches.injector.clone();
-    let mut controller = Controller {
-        caches,
-        run_events,
-        peers,
-        reconciler,
-        actions: Actions { client, injector },
-        metrics,
-    };
+    let actions = Actions { client, injector: caches.injector.clone() };
+    let mut controller = Controller { caches, run_events, peers, reconciler, actions, metrics };
     let run_and_stop = async {
         let mut signal = pin!(signals.next());
         while timeout(DELETE_INTERVAL, &mut signal).await.is_err() {
@@ -127,10 +111,8 @@ pub async fn run(arguments: ControllerArguments) -> Result<(), CliError> {
         }
         timeout(MAX_FLUSH_TIME, controller.flush()).await.ok();
     };
-    tokio::select! {
-        () = run_and_stop => tracing::info!("stopped"),
-        never = health.accept(Incoming::on_port(port), || {}) => match never {},
-    }
+    server.serve_during(run_and_stop).await;
+    tracing::info!("stopped");
     Ok(())
 }
 
@@ -169,7 +151,7 @@ struct Controller {
     peers: Arc<Peers>,
     reconciler: Reconciler,
     actions: Actions,
-    metrics: ControllerMetrics,
+    metrics: Arc<ControllerMetrics>,
 }
 
 impl Controller {

@@ -6,23 +6,15 @@ use std::{
     time::Duration,
 };
 
-use axum::{
-    Router,
-    extract::State,
-    http::{StatusCode, header::CONTENT_TYPE},
-    response::IntoResponse,
-    routing::get,
-};
-use model::routes;
-use prometheus::{IntCounter, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
-use runtime::lock;
+use prometheus::{Gauge, GaugeVec, IntCounter, IntCounterVec};
+use runtime::{lock, metrics::Registry};
 use tokio::time::Instant;
 
 use super::{events::Event, tracked_pod::TrackedPod};
 use crate::{
-    api_server::NotReady,
     cache::Cache,
     report::{BackOutState, ReportSummary},
+    server::Health,
     webhook::Injector,
 };
 
@@ -37,61 +29,37 @@ pub(crate) struct Caches {
     pub injector: Arc<Injector>,
 }
 
-impl Caches {
-    fn check(&self) -> Result<(), NotReady> {
-        self.injector.check_caches()?;
-        self.pods.read().map(drop)?;
-        self.events.read().map(drop)?;
-        self.reports.read().map(drop)
-    }
-}
-
-#[derive(Clone)]
 pub(crate) struct ControllerMetrics {
+    caches: Arc<Caches>,
     registry: Registry,
-    ready: prometheus::IntGauge,
-    back_outs: IntGaugeVec,
+    ready: Gauge,
+    back_outs: GaugeVec,
     restarts: IntCounterVec,
     /// When each series of `restarts` last moved, by its labels.
-    restarted_at: Arc<Mutex<HashMap<[String; 4], Instant>>>,
+    restarted_at: Mutex<HashMap<[String; 4], Instant>>,
     pub report_writes: IntCounter,
     pub deleted_pods: IntCounter,
     pub errors: IntCounter,
 }
 
 impl ControllerMetrics {
-    pub(crate) fn new() -> prometheus::Result<Self> {
-        let registry = Registry::new_custom(Some("readylatch_controller".into()), None)?;
-        let counter = |name, help| {
-            let counter = IntCounter::new(name, help)?;
-            registry.register(Box::new(counter.clone())).map(|()| counter)
-        };
-        let ready = prometheus::IntGauge::new("ready", "Whether the caches are up to date.")?;
-        let back_outs = IntGaugeVec::new(
-            Opts::new(
-                "back_outs",
-                "Revisions of a workload that may be unable to start with the sidecar.",
-            ),
-            &["namespace", "workload", "state", "cause"],
-        )?;
-        let restarts = IntCounterVec::new(
-            Opts::new("restarts_total", "Restarts of containers, with or without the sidecar."),
-            &["namespace", "workload", "container", "cause"],
-        )?;
-        registry.register(Box::new(restarts.clone()))?;
-        registry.register(Box::new(ready.clone()))?;
-        registry.register(Box::new(back_outs.clone()))?;
+    pub(crate) fn new(caches: Arc<Caches>) -> prometheus::Result<Self> {
+        let registry = Registry::new("readylatch_controller")?;
+        let back_outs = "Revisions of a workload that may be unable to start with the sidecar.";
+        let restarts = "Restarts of containers, with or without the sidecar.";
+        let deleted = "Pods that were deleted, to be replaced without the sidecar or with it.";
+        let [by_state, by_container] =
+            ["state", "container"].map(|it| ["namespace", "workload", it, "cause"]);
         Ok(Self {
-            report_writes: counter("report_writes_total", "ProbeReports written or deleted.")?,
-            deleted_pods: counter(
-                "deleted_pods_total",
-                "Pods that were deleted, to be replaced without the sidecar or with it.",
-            )?,
-            errors: counter("errors_total", "Calls to the API server that failed.")?,
-            ready,
-            back_outs,
-            restarts,
-            restarted_at: Arc::default(),
+            caches,
+            ready: registry.gauge("ready", "Whether the caches are up to date.")?,
+            back_outs: registry.gauges("back_outs", back_outs, &by_state)?,
+            restarts: registry.counters("restarts_total", restarts, &by_container)?,
+            restarted_at: Mutex::default(),
+            report_writes: registry
+                .counter("report_writes_total", "ProbeReports written or deleted.")?,
+            deleted_pods: registry.counter("deleted_pods_total", deleted)?,
+            errors: registry.counter("errors_total", "Calls to the API server that failed.")?,
             registry,
         })
     }
@@ -108,39 +76,26 @@ impl ControllerMetrics {
             self.restarts.remove_label_values(&labels).ok();
         }
     }
+}
 
-    fn render(&self, caches: &Caches) -> prometheus::Result<String> {
-        self.ready.set(caches.check().is_ok().into());
-        if let Ok(reports) = caches.reports.read() {
+impl Health for ControllerMetrics {
+    fn check_ready(&self) -> Result<(), String> {
+        let Caches { pods, events, reports, injector } = &*self.caches;
+        let caches = [injector.check_caches(), pods.check(), events.check(), reports.check()];
+        caches.into_iter().collect::<Result<(), _>>().map_err(|error| error.to_string())
+    }
+
+    fn render_metrics(&self) -> prometheus::Result<String> {
+        self.ready.set(self.check_ready().is_ok().into());
+        if let Ok(reports) = self.caches.reports.read() {
             self.back_outs.reset();
             for ((namespace, _), ReportSummary { workload, back_outs, .. }) in &reports.objects {
-                for back_out in back_outs.iter().filter(|it| it.state != BackOutState::Lapsed) {
-                    let labels =
-                        [&**namespace, workload, back_out.state.into(), back_out.cause.into()];
+                for it in back_outs.iter().filter(|it| it.state != BackOutState::Lapsed) {
+                    let labels = [&**namespace, workload, it.state.into(), it.cause.into()];
                     self.back_outs.with_label_values(&labels).inc();
                 }
             }
         }
-        TextEncoder::new().encode_to_string(&self.registry.gather())
+        self.registry.render()
     }
-}
-
-type Shared = State<(Arc<Caches>, ControllerMetrics)>;
-
-pub(crate) fn router(caches: Arc<Caches>, metrics: ControllerMetrics) -> Router {
-    Router::new()
-        .route(routes::LIVEZ, get(async || "ok\n"))
-        .route(routes::READYZ, get(readyz))
-        .route(routes::METRICS, get(scrape))
-        .with_state((caches, metrics))
-}
-
-async fn readyz(State((caches, _)): Shared) -> impl IntoResponse {
-    let unready = |error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n"));
-    caches.check().map(|()| "ok\n").map_err(unready)
-}
-
-async fn scrape(State((caches, metrics)): Shared) -> impl IntoResponse {
-    let text = metrics.render(&caches).or(Err(StatusCode::INTERNAL_SERVER_ERROR));
-    text.map(|text| ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }

@@ -8,7 +8,10 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use model::{Intervention, Phase, Probe, duration, text, text::inert_line};
+use model::{
+    Intervention, Phase, Probe, duration,
+    text::{self, inert_line},
+};
 use runtime::terminal::{CliError, OutputFlags, emit, note, say, to_json};
 use tokio::time::sleep;
 

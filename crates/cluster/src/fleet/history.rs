@@ -3,7 +3,10 @@
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use clap::Args;
-use model::{Cause, duration, duration::rough};
+use model::{
+    Cause,
+    duration::{self, rough},
+};
 use runtime::terminal::{CliError, note, say, say_json};
 use serde::Serialize;
 

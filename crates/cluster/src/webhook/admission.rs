@@ -29,7 +29,7 @@ const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 
 /// What the administrator has chosen.
 #[derive(Clone, Default)]
-pub struct Policy {
+pub(crate) struct Policy {
     /// Settings of inject, which a namespace's and a pod's annotations override.
     pub defaults: RawSettings,
     pub allows_image: bool,
@@ -43,7 +43,7 @@ pub struct Policy {
 
 /// What the caches say about a pod's namespace and its workload.
 #[derive(Default)]
-pub struct Known {
+pub(crate) struct Known {
     pub cluster: Cluster,
     /// The revisions of the workload that are to go without the sidecar, each with the reason.
     pub back_outs: Vec<(String, String)>,
@@ -88,7 +88,7 @@ pub enum SkipReason {
 }
 
 #[derive(Debug)]
-pub struct Outcome {
+pub(crate) struct Outcome {
     /// `None` if the pod gets the sidecar.
     pub skipped: Option<SkipReason>,
     pub patch: Patch,
@@ -100,12 +100,12 @@ pub struct Outcome {
 
 impl Outcome {
     /// The pod stays exactly as it is.
-    pub fn untouched(reason: SkipReason) -> Self {
+    pub(crate) fn untouched(reason: SkipReason) -> Self {
         Self { skipped: Some(reason), patch: Patch::default(), warning: None, is_repeat: false }
     }
 
     /// The pod gets only an annotation, which says why.
-    pub fn skipped(pod: &Value, reason: SkipReason, why: &str) -> Self {
+    pub(crate) fn skipped(pod: &Value, reason: SkipReason, why: &str) -> Self {
         Self::skipped_as(pod, pod.clone(), reason, why)
     }
 
@@ -132,7 +132,7 @@ impl Outcome {
     }
 
     /// For a pod that we have decided about before, and that is to be as `repaired`.
-    pub fn repeat(pod: &Value, repaired: &Value) -> Self {
+    pub(crate) fn repeat(pod: &Value, repaired: &Value) -> Self {
         let patch = json_patch::diff(pod, repaired);
         Self { patch, is_repeat: true, ..Self::untouched(SkipReason::AlreadyInjected) }
     }
@@ -140,12 +140,12 @@ impl Outcome {
 
 impl Policy {
     /// Our own log has the form that was chosen for the sidecars'.
-    pub fn log_format(&self) -> LogFormat {
+    pub(crate) fn log_format(&self) -> LogFormat {
         let is_json = self.defaults.get("log-format").is_some_and(|format| format == "json");
         if is_json { LogFormat::Json } else { LogFormat::Text }
     }
 
-    pub fn excludes(&self, namespace: &str) -> bool {
+    pub(crate) fn excludes(&self, namespace: &str) -> bool {
         let mut excluded = self.excluded_namespaces.iter().chain(&self.own_namespace);
         namespace == "kube-system" || excluded.any(|it| it == namespace)
     }
@@ -154,7 +154,12 @@ impl Policy {
     ///
     /// The API server calls us a second time if a later webhook has changed the pod. That call only
     /// repairs our own part, and never reverses a skip, since a mesh's proxy may be in the pod by then.
-    pub fn review(&self, pod: &Value, namespace: &str, known: Result<Known, String>) -> Outcome {
+    pub(crate) fn review(
+        &self,
+        pod: &Value,
+        namespace: &str,
+        known: Result<Known, String>,
+    ) -> Outcome {
         let (view, live): (Pod, LivePod) = (view::of(pod), view::of(pod));
         let (labels, annotations) = (&view.metadata.labels, &view.metadata.annotations);
         // A mirror pod only shows a static one, which the kubelet runs from its own file.
@@ -289,7 +294,7 @@ impl Policy {
     /// The API server has added to the pod by now, and adds something else to each. So we go by the
     /// label in which its controller names the template. A Job's pod and a bare pod have no such label,
     /// and are told by their images and their annotations.
-    pub fn revision(&self, pod: &Value, namespace: &str, cluster: &Cluster) -> String {
+    pub(crate) fn revision(&self, pod: &Value, namespace: &str, cluster: &Cluster) -> String {
         let pod: Pod = view::of(pod);
         let template = match template_label(&pod) {
             Some(label) => json!(label),

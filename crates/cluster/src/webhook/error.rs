@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf};
 
-use runtime::sockets::BindError;
+use runtime::terminal::CliError;
 
 use crate::api_server::ApiError;
 
@@ -21,10 +21,16 @@ pub(crate) enum WebhookError {
     Issue(#[from] rcgen::Error),
     #[error(transparent)]
     Api(#[from] ApiError),
-    #[error(transparent)]
-    Listen(#[from] BindError),
-    #[error(transparent)]
-    WebhookMetrics(#[from] prometheus::Error),
-    #[error(transparent)]
-    Io(#[from] io::Error),
+}
+
+impl From<WebhookError> for CliError {
+    fn from(error: WebhookError) -> Self {
+        match error {
+            WebhookError::Api(ApiError::NotInCluster) => Self::Usage(format!(
+                "{error}; outside a cluster, give --tls-cert and --tls-key, and neither --read-namespace-rules nor --back-out"
+            )),
+            WebhookError::Api(_) | WebhookError::Issue(_) => Self::cannot_start(error),
+            _ => Self::Usage(error.to_string()),
+        }
+    }
 }

@@ -30,7 +30,7 @@ use crate::{
 // The controller takes these too, because it has to know what the webhook does with a pod. clap would
 // take a doc comment here for the commands' help.
 #[derive(Args)]
-pub struct PolicyFlags {
+pub(crate) struct PolicyFlags {
     /// The webhook's own namespace, whose pods it never touches
     #[arg(long, value_name = "NAME")]
     namespace: Option<String>,
@@ -56,7 +56,7 @@ pub struct PolicyFlags {
 }
 
 impl PolicyFlags {
-    pub fn into_policy(self) -> Result<Policy, CliError> {
+    pub(crate) fn into_policy(self) -> Result<Policy, CliError> {
         Ok(Policy {
             defaults: self.defaults.settings()?,
             allows_image: self.allow_image_annotation,
@@ -69,7 +69,7 @@ impl PolicyFlags {
     }
 }
 
-pub struct Injector {
+pub(crate) struct Injector {
     pub policy: Policy,
     /// By kind. A cluster may have thousands of these objects, so each is kept as text.
     rules: Vec<(String, Cache<Box<str>>)>,
@@ -80,7 +80,7 @@ pub struct Injector {
 
 impl Injector {
     /// Starts the watches that the policy needs. It needs none without a client.
-    pub fn start(policy: Policy, client: Option<&Client>) -> Self {
+    pub(crate) fn start(policy: Policy, client: Option<&Client>) -> Self {
         let allows_image = policy.allows_image;
         let keep =
             |kind: String| move |it: Update<_>| Some(as_rule(&kind, &it.object, allows_image));
@@ -106,7 +106,7 @@ impl Injector {
     }
 
     /// Also watches the controller's Service, which is in our own namespace.
-    pub fn with_controller(self, client: &Client, service: &str) -> Self {
+    pub(crate) fn with_controller(self, client: &Client, service: &str) -> Self {
         let namespace = self.policy.own_namespace.as_deref().unwrap_or_default();
         let fields = format!("metadata.name={service},metadata.namespace={namespace}");
         let cluster_ip =
@@ -122,13 +122,13 @@ impl Injector {
         Some(ip.map_or(name.clone(), |ip| SocketAddr::new(ip, 80).to_string()))
     }
 
-    pub fn check_caches(&self) -> Result<(), NotReady> {
-        self.rules.iter().try_for_each(|(_, cache)| cache.read().map(drop))?;
-        self.controller.iter().try_for_each(|(_, cache)| cache.read().map(drop))?;
-        self.reports.iter().try_for_each(|cache| cache.read().map(drop))
+    pub(crate) fn check_caches(&self) -> Result<(), NotReady> {
+        self.rules.iter().try_for_each(|(_, cache)| cache.check())?;
+        self.controller.iter().try_for_each(|(_, cache)| cache.check())?;
+        self.reports.iter().try_for_each(Cache::check)
     }
 
-    pub fn review(&self, pod: &Value, namespace: &str) -> Outcome {
+    pub(crate) fn review(&self, pod: &Value, namespace: &str) -> Outcome {
         let known = self.rules_for(pod, namespace).and_then(|cluster| {
             Ok(Known {
                 cluster,
@@ -140,7 +140,11 @@ impl Injector {
     }
 
     /// The pod's revision, if it would get the sidecar were there no back-out.
-    pub fn would_inject(&self, pod: &Value, namespace: &str) -> Result<Option<String>, NotReady> {
+    pub(crate) fn would_inject(
+        &self,
+        pod: &Value,
+        namespace: &str,
+    ) -> Result<Option<String>, NotReady> {
         let cluster = self.rules_for(pod, namespace)?;
         let revision = self.policy.revision(pod, namespace, &cluster);
         let outcome = self.policy.review(pod, namespace, Ok(Known { cluster, ..Known::default() }));
@@ -148,7 +152,11 @@ impl Injector {
     }
 
     /// The setting that a pod of this namespace has unless it says otherwise.
-    pub fn setting_in(&self, namespace: &str, name: &str) -> Result<Option<String>, NotReady> {
+    pub(crate) fn setting_in(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<String>, NotReady> {
         let own = self
             .rules_of(namespace, |kind, _| kind == "Namespace")?
             .settings_of(Some(namespace))

@@ -22,16 +22,10 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use clap::Args;
 use futures_util::FutureExt;
 use model::{VERSION, config::Listen, duration};
-use runtime::{
-    Signals,
-    log::LevelFlag,
-    server::{HttpServer, Incoming, Mode},
-    sockets::bind_port,
-    terminal::CliError,
-};
-use tokio::{net::TcpListener, time::sleep};
+use runtime::{Signals, log::LevelFlag, terminal::CliError};
+use tokio::time::sleep;
 
-pub use self::{
+pub(crate) use self::{
     admission::Policy,
     injector::{Injector, PolicyFlags},
     self_test::{SelfTestArguments, self_test},
@@ -42,7 +36,7 @@ use self::{
     identity::{Identity, TlsFiles},
     routes::Webhook,
 };
-use super::api_server::{self, ApiError};
+use crate::{api_server, server::Server};
 
 #[derive(Args)]
 #[group(skip)]
@@ -99,7 +93,7 @@ struct TlsFlags {
     configuration: String,
 }
 
-pub async fn run(
+pub(crate) async fn run(
     WebhookArguments { check, server, policy }: WebhookArguments,
 ) -> Result<(), CliError> {
     let (policy, tls) = (policy.into_policy()?, &server.tls);
@@ -116,68 +110,46 @@ pub async fn run(
         return Ok(());
     }
     server.log_level.install(policy.log_format());
-    serve(server, policy).await.map_err(|error| match error {
-        WebhookError::NotPem(..)
-        | WebhookError::Tls(_)
-        | WebhookError::Malformed(_)
-        | WebhookError::Unreadable(..) => CliError::Usage(error.to_string()),
-        WebhookError::Api(ApiError::NotInCluster) => CliError::Usage(format!(
-            "{error}; outside a cluster, give --tls-cert and --tls-key, and neither --read-namespace-rules nor --back-out"
-        )),
-        _ => CliError::cannot_start(error),
-    })
+    serve(server, policy).await
 }
 
-async fn serve(config: ServerFlags, policy: Policy) -> Result<(), WebhookError> {
-    let (mut signals, identity) = (Signals::listen()?, Arc::new(Identity::default()));
-    let TlsFlags {
-        tls_cert,
-        tls_key,
-        ca_secret: secret,
-        ca_lifetime: lifetime,
-        service,
-        configuration,
-    } = config.tls;
+async fn serve(config: ServerFlags, policy: Policy) -> Result<(), CliError> {
+    let mut signals = Signals::listen().map_err(CliError::cannot_start)?;
+    let connect = async || api_server::connect().await.map_err(WebhookError::from);
+    let identity = Arc::new(Identity::default());
+    let TlsFlags { tls_cert, tls_key, ca_secret: secret, service, configuration, .. } = config.tls;
     let keep_identity = if let Some((certificate, key)) = tls_cert.zip(tls_key) {
         let files = TlsFiles { certificate, key };
         identity.serve(files.read()?);
         files.keep_loaded(identity.clone()).boxed()
     } else {
         let namespace = policy.own_namespace.clone().unwrap_or_default();
+        let lifetime = config.tls.ca_lifetime;
         let names = SelfManaged { namespace, service, secret, configuration, lifetime };
-        names.keep_renewed(api_server::connect().await?, identity.clone()).boxed()
+        names.keep_renewed(connect().await?, identity.clone()).boxed()
     };
-    let client = match policy.reads_namespace_rules
-        || policy.backs_out
-        || config.controller_service.is_some()
-    {
-        true => Some(api_server::connect().await?),
-        false => None,
-    };
+    let watches =
+        policy.reads_namespace_rules || policy.backs_out || config.controller_service.is_some();
+    let client = if watches { Some(connect().await?) } else { None };
     let mut injector = Injector::start(policy, client.as_ref());
     if let Some((client, service)) = client.as_ref().zip(config.controller_service) {
         injector = injector.with_controller(client, &service);
     }
-    let [with_tls, without] = Webhook::new(injector, identity.clone())?.routers();
-    let (port, health_port) = (
-        TcpListener::from_std(bind_port(config.listen)?)?,
-        TcpListener::from_std(bind_port(config.health_listen)?)?,
-    );
-    tracing::info!(address = %port.local_addr()?, health = %health_port.local_addr()?, version = VERSION, "listening");
-    let admissions = HttpServer::new(with_tls, Mode::OneCall(Some(identity.acceptor()?)));
-    let health = HttpServer::new(without, Mode::OneCall(None));
+    let webhook = Webhook::new(injector, identity.clone()).map_err(CliError::cannot_start)?;
+    let ([with_tls, without], tls) =
+        (webhook.routers(), identity.acceptor().map_err(WebhookError::from)?);
+    let admissions = Server::bind(config.listen, with_tls, Some(tls))?;
+    let health = Server::bind(config.health_listen, without, None)?;
+    tracing::info!(address = %admissions.address, health = %health.address, version = VERSION, "listening");
     let time_to_stop = async {
         signals.next().await;
         // A Service goes on sending calls to a pod for a moment after the pod has been told to stop.
         sleep(config.shutdown_delay).await;
     };
     tokio::select! {
-        () = keep_identity => {}
-        never = admissions.accept(Incoming::on_port(port), || {}) => match never {},
-        never = health.accept(Incoming::on_port(health_port), || {}) => match never {},
-        () = time_to_stop => {}
+        () = health.serve_during(keep_identity) => {}
+        () = admissions.serve_during(time_to_stop) => {}
     }
-    admissions.shutdown().await;
     tracing::info!("stopped");
     Ok(())
 }

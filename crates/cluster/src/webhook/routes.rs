@@ -9,15 +9,15 @@ use std::{
 use axum::{
     Router,
     body::{Body, HttpBody, to_bytes},
-    extract::State,
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
-    routing::{get, post},
+    routing::post,
 };
 use base64::prelude::{BASE64_STANDARD, Engine};
 use inject::{self, Get};
-use model::{routes, text};
-use prometheus::{Gauge, IntCounter, IntCounterVec, Opts, Registry, TextEncoder};
+use model::text;
+use prometheus::{Gauge, IntCounter, IntCounterVec};
+use runtime::metrics::Registry;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use strum::IntoEnumIterator;
@@ -28,7 +28,10 @@ use super::{
     identity::Identity,
     injector::Injector,
 };
-use crate::time::{self, UnixTime};
+use crate::{
+    server::{Health, health_routes},
+    time::{self},
+};
 
 /// A pod that is larger is admitted as it is.
 const MAX_BODY_BYTES: usize = 1024 * 1024;
@@ -41,33 +44,68 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct Webhook {
     injector: Injector,
     identity: Arc<Identity>,
-    metrics: WebhookMetrics,
     large_bodies: Semaphore,
+    registry: Registry,
+    injected: IntCounter,
+    skipped: IntCounterVec,
+    ready: Gauge,
+    expiry: Gauge,
 }
 
-impl Webhook {
-    pub(crate) fn new(injector: Injector, identity: Arc<Identity>) -> prometheus::Result<Self> {
-        let large_bodies = Semaphore::new(MAX_LARGE_BODIES);
-        Ok(Self { injector, identity, metrics: WebhookMetrics::new()?, large_bodies })
-    }
-
-    /// The routes for the port with TLS, and those for the port without.
-    pub(crate) fn routers(self) -> [Router; 2] {
-        let health = Router::new()
-            .route(routes::LIVEZ, get(async || "ok\n"))
-            .route(routes::READYZ, get(readyz))
-            .route(routes::METRICS, get(metrics));
-        let webhook = Arc::new(self);
-        [health.clone().route("/mutate", post(mutate)), health]
-            .map(|routes| routes.with_state(webhook.clone()))
-    }
-
+impl Health for Webhook {
     /// Without these we would inject no pod.
     fn check_ready(&self) -> Result<(), String> {
         match self.identity.expires_at() {
             None => Err("there is no certificate that the API server trusts yet".into()),
             Some(expiry) if expiry <= time::now() => Err("the certificate has expired".into()),
             Some(_) => self.injector.check_caches().map_err(|error| error.to_string()),
+        }
+    }
+
+    fn render_metrics(&self) -> prometheus::Result<String> {
+        // A series must be seen at 0 for `increase` to notice its first step.
+        SkipReason::iter().for_each(|it| _ = self.skipped.with_label_values(&[it.into_str()]));
+        self.ready.set(self.check_ready().is_ok().into());
+        self.expiry.set(self.identity.expires_at().unwrap_or_default().as_secs_f64());
+        self.registry.render()
+    }
+}
+
+impl Webhook {
+    pub(crate) fn new(injector: Injector, identity: Arc<Identity>) -> prometheus::Result<Self> {
+        let registry = Registry::new("readylatch_webhook")?;
+        let ready = "Whether it has a certificate, and its caches are up to date.";
+        let expiry = "When the certificate that is served expires; 0 while there is none.";
+        Ok(Self {
+            injector,
+            identity,
+            large_bodies: Semaphore::new(MAX_LARGE_BODIES),
+            injected: registry.counter("injected_total", "Pods that were given the sidecar.")?,
+            skipped: registry.counters(
+                "skipped_total",
+                "Calls that gave no sidecar.",
+                &["reason"],
+            )?,
+            ready: registry.gauge("ready", ready)?,
+            expiry: registry.gauge("certificate_expiry_timestamp_seconds", expiry)?,
+            registry,
+        })
+    }
+
+    /// The routes for the port with TLS, and those for the port without.
+    pub(crate) fn routers(self) -> [Router; 2] {
+        let webhook = Arc::new(self);
+        let health = health_routes(webhook.clone());
+        let mutate = async move |body| {
+            webhook.answer(body).await.inspect_err(|_| webhook.count(Some(SkipReason::BadRequest)))
+        };
+        [health.clone().route("/mutate", post(mutate)), health]
+    }
+
+    fn count(&self, skipped: Option<SkipReason>) {
+        match skipped {
+            Some(reason) => self.skipped.with_label_values(&[reason.into_str()]).inc(),
+            None => self.injected.inc(),
         }
     }
 
@@ -91,7 +129,7 @@ impl Webhook {
         drop(bytes);
         let outcome = self.decide(&request);
         if !outcome.is_repeat && request.dry_run != Some(true) {
-            self.metrics.count(outcome.skipped);
+            self.count(outcome.skipped);
         }
         let (pod, reason) = (request.pod_name(), outcome.skipped.map(|reason| reason.into_str()));
         match &outcome.warning {
@@ -118,37 +156,24 @@ pub(super) fn unless_it_panics(pod: &serde_json::Value, plan: impl FnOnce() -> O
     })
 }
 
-async fn mutate(State(webhook): State<Arc<Webhook>>, body: Body) -> impl IntoResponse {
-    webhook.answer(body).await.inspect_err(|_| webhook.metrics.count(Some(SkipReason::BadRequest)))
-}
-
-async fn readyz(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
-    let unready = |why: String| (StatusCode::SERVICE_UNAVAILABLE, why + "\n");
-    webhook.check_ready().map(|()| "ok\n").map_err(unready)
-}
-
-async fn metrics(State(webhook): State<Arc<Webhook>>) -> impl IntoResponse {
-    let text = webhook.metrics.render(webhook.check_ready().is_ok(), webhook.identity.expires_at());
-    text.map(|text| ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
-        .or(Err(StatusCode::INTERNAL_SERVER_ERROR))
-}
-
+/// kube's type for this would hand us the pod with its metadata written anew, but our patch has to fit the
+/// pod as it was sent.
 #[derive(Deserialize)]
-pub(crate) struct Review {
-    pub request: Request,
+struct Review {
+    request: Request,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Request {
+struct Request {
     uid: String,
     operation: Option<String>,
     sub_resource: Option<String>,
     /// A controller's pod does not have its own yet.
     #[serde(default)]
-    pub namespace: String,
+    namespace: String,
     #[serde(default)]
-    pub object: Value,
+    object: Value,
     #[serde(default)]
     old_object: Value,
     dry_run: Option<bool>,
@@ -162,13 +187,13 @@ impl Request {
     }
 
     /// For the log. A controller's pod has only the start of its name yet.
-    pub(crate) fn pod_name(&self) -> String {
+    fn pod_name(&self) -> String {
         let names = ["name", "generateName"].map(|key| self.object.at("metadata").at(key).as_str());
         let name = names.into_iter().flatten().next().unwrap_or_default();
         text::one_line(&format!("{}/{name}", self.namespace), 320)
     }
 
-    pub(crate) fn answer(&self, Outcome { patch, warning, .. }: &Outcome) -> Value {
+    fn answer(&self, Outcome { patch, warning, .. }: &Outcome) -> Value {
         let mut response = vec![("uid", json!(self.uid)), ("allowed", json!(true))];
         if !patch.is_empty() {
             let patch = BASE64_STANDARD.encode(json!(patch).to_string());
@@ -177,56 +202,5 @@ impl Request {
         response
             .extend(warning.iter().map(|it| ("warnings", json!([format!("readylatch: {it}")]))));
         json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": Value::from_iter(response)})
-    }
-}
-
-pub(crate) struct WebhookMetrics {
-    registry: Registry,
-    injected: IntCounter,
-    skipped: IntCounterVec,
-    ready: Gauge,
-    expiry: Gauge,
-}
-
-impl WebhookMetrics {
-    pub(crate) fn new() -> prometheus::Result<Self> {
-        let registry = Registry::new_custom(Some("readylatch_webhook".into()), None)?;
-        let injected = IntCounter::new("injected_total", "Pods that were given the sidecar.")?;
-        let skipped = IntCounterVec::new(
-            Opts::new("skipped_total", "Calls that gave no sidecar."),
-            &["reason"],
-        )?;
-        let ready =
-            Gauge::new("ready", "Whether it has a certificate, and its caches are up to date.")?;
-        let expiry = Gauge::new(
-            "certificate_expiry_timestamp_seconds",
-            "When the certificate that is served expires; 0 while there is none.",
-        )?;
-        // A series must be seen at 0 for `increase` to notice its first step.
-        for reason in SkipReason::iter() {
-            skipped.with_label_values(&[reason.into_str()]);
-        }
-        registry.register(Box::new(injected.clone()))?;
-        registry.register(Box::new(skipped.clone()))?;
-        registry.register(Box::new(ready.clone()))?;
-        registry.register(Box::new(expiry.clone()))?;
-        Ok(Self { registry, injected, skipped, ready, expiry })
-    }
-
-    pub(crate) fn count(&self, skipped: Option<SkipReason>) {
-        match skipped {
-            Some(reason) => self.skipped.with_label_values(&[reason.into_str()]).inc(),
-            None => self.injected.inc(),
-        }
-    }
-
-    pub(crate) fn render(
-        &self,
-        is_ready: bool,
-        expires_at: Option<UnixTime>,
-    ) -> prometheus::Result<String> {
-        self.ready.set(is_ready.into());
-        self.expiry.set(expires_at.unwrap_or_default().as_secs_f64());
-        TextEncoder::new().encode_to_string(&self.registry.gather())
     }
 }

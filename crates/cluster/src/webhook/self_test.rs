@@ -21,7 +21,9 @@ pub struct SelfTestArguments {
     advice: String,
 }
 
-pub fn self_test(SelfTestArguments { skipped, advice }: SelfTestArguments) -> Result<(), CliError> {
+pub(crate) fn self_test(
+    SelfTestArguments { skipped, advice }: SelfTestArguments,
+) -> Result<(), CliError> {
     if Path::new(BINARY).exists() {
         sleep(TIME_FOR_THE_HOOK);
         say("this pod has got the sidecar, and the sidecar has started")

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use model::{
-    Probe, config,
-    config::{CheckSpec, DurationSpec, ExecAction, timeouts},
+    Probe,
+    config::{self, CheckSpec, DurationSpec, ExecAction, timeouts},
     duration,
 };
 use serde_json::{Value, json};

@@ -3,10 +3,12 @@
 
 use gate::LatchOn;
 use model::{
-    DEFAULT_PORT, PerProbe, Probe, config,
+    DEFAULT_PORT, PerProbe, Probe,
     config::{
-        ACTIVITY, CheckSpec, ConfigError, ConfigError::Expected, ContainerSpec, ControllerAddress,
-        ProgressSpec, RawSettings, Setting, Settings, Takes, check_url, set,
+        self, ACTIVITY, CheckSpec,
+        ConfigError::{self, Expected},
+        ContainerSpec, ControllerAddress, ProgressSpec, RawSettings, Setting, Settings, Takes,
+        check_url, set,
     },
     duration::Limit,
     text,

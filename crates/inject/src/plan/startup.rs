@@ -11,8 +11,7 @@ use gate::Limits;
 use model::{
     PerProbe,
     config::{ContainerSpec, DEFAULT_ENFORCE_AFTER},
-    duration,
-    duration::{Limit, rough},
+    duration::{self, Limit, rough},
 };
 
 use super::probe::{ProbePlan, Target, Timing};

@@ -4,7 +4,11 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use gate::{Hold, Policy, Rule, WorkResult};
-use model::{PerProbe, Probe, Status, config::RawSettings, duration, duration::millis};
+use model::{
+    PerProbe, Probe, Status,
+    config::RawSettings,
+    duration::{self, millis},
+};
 
 use super::{
     kubelet::{Attempt, Run, Spec},

@@ -7,8 +7,7 @@ use gate::{OverrideKind, Policy, Request, Rule, Step, Ticket, Work, WorkResult};
 use model::{
     DEFAULT_PORT, MonotonicMs, PerProbe, Probe, Status,
     config::{Container, Defaults, Target, file, timeouts::HOLD_CHECK},
-    duration,
-    duration::millis,
+    duration::{self, millis},
 };
 use serde_json::Value;
 
