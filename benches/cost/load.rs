@@ -30,7 +30,12 @@ pub(crate) fn containers() {
     let sidecars = [1, 10, 25, 50].map(|count| {
         let gates = (0..count).map(|n| (format!("c{n}"), json!({"readiness": check})));
         let config = json!({"version": 1, "containers": Map::from_iter(gates)});
-        (count, Sidecar::with_config(&config.to_string(), ""))
+        (
+            count,
+            Sidecar::spawn(
+                alone("--reuse-for 0s").env("READYLATCH_CONFIG_INLINE", config.to_string()),
+            ),
+        )
     });
     let cpu = |(count, sidecar): &(u32, Sidecar)| {
         cpu_for_each(&sidecar.process, 250, |n| {
@@ -69,8 +74,7 @@ fn besiege(title: &str, threads: usize, load: impl Fn(SocketAddr) + Sync) {
     let checks = Arc::new(AtomicU32::new(0));
     let counted = checks.clone();
     let app = start_app(move || _ = counted.fetch_add(1, Relaxed));
-    let sidecar =
-        Sidecar::spawn(serve(&format!("--ready http://{app}/")).env_remove("READYLATCH_REUSE_FOR"));
+    let sidecar = Sidecar::spawn(&mut alone(&format!("--ready http://{app}/")));
     let (started, is_over, mut slowest) = (Instant::now(), AtomicBool::new(false), Duration::ZERO);
     thread::scope(|scope| {
         for _ in 0..threads {
@@ -94,4 +98,11 @@ fn besiege(title: &str, threads: usize, load: impl Fn(SocketAddr) + Sync) {
         mib(&sidecar.process, "VmHWM"),
         f64::from(checks.load(Relaxed)) / SIEGE.as_secs_f64()
     );
+}
+
+/// With no supervisor, so that the process which we measure is the one that serves.
+fn alone(flags: &str) -> std::process::Command {
+    let mut command = serve(flags);
+    command.env_remove("READYLATCH_SUPERVISE");
+    command
 }

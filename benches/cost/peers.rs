@@ -114,13 +114,7 @@ pub(crate) fn compare() {
         println!("| {title} | {cells} | {:.2} |", figures[0] / best);
     }
 
-    // The timer of the last connection's idle limit has to run out first.
-    sleep_ms(6000);
-    let wake_ups = || proxies[0].process.status("voluntary_ctxt_switches");
-    let before = wake_ups();
-    sleep_ms(10_000);
-    println!("\nwake-ups in 10 idle seconds: {}", wake_ups() - before);
-    supervised_memory(app);
+    supervised(app);
     println!(
         "binary: {:.2} MiB",
         std::fs::metadata(readylatch("serve").get_program()).unwrap().len() as f64 / 1_048_576.0
@@ -128,8 +122,8 @@ pub(crate) fn compare() {
 }
 
 /// The two processes share the binary's pages, so only their anonymous memory adds up.
-fn supervised_memory(app: SocketAddr) {
-    let sidecar = Sidecar::start(&format!("--supervise --ready http://{app}/readyz"));
+fn supervised(app: SocketAddr) {
+    let sidecar = Sidecar::start(&format!("--ready http://{app}/readyz --reuse-for 0s"));
     (0..PROBES_BEFORE_MEMORY).for_each(|_| assert_eq!(sidecar.get("/readyz").code, 200));
     let worker = sidecar.process.child().unwrap().as_raw_nonzero().get().unsigned_abs();
     let [parent, worker] =
@@ -137,4 +131,11 @@ fn supervised_memory(app: SocketAddr) {
     println!(
         "anonymous memory with --supervise: {parent:.2} MiB, and {worker:.2} MiB in its worker"
     );
+    // The timer of the last connection's idle limit has to run out first.
+    sleep_ms(6000);
+    let field = "voluntary_ctxt_switches";
+    let wake_ups = || sidecar.process.status(field) + sidecar.worker_status(field);
+    let before = wake_ups();
+    sleep_ms(30_000);
+    println!("wake-ups of both in an idle second: {:.2}", (wake_ups() - before) as f64 / 30.0);
 }

@@ -97,7 +97,8 @@ impl ServeArguments {
     fn containers(&self) -> Result<Vec<Container>, CliError> {
         let spec = self.container_spec()?;
         let retry_policy = self.retry_policy.retry_policy();
-        let check = CheckDefaults { app_host: self.app_host.host()?, retry_policy };
+        let check =
+            CheckDefaults { app_host: self.app_host.host()?, retry_policy, files_must_exist: true };
         let (origin, text) = match (&self.config, &self.config_inline) {
             (Some(path), _) => {
                 let (name, text) = (path.display(), file::read_file(path, file::MAX_BYTES));

@@ -195,6 +195,22 @@ async fn a_caller_that_cannot_wait_is_answered_and_the_real_result_is_recorded()
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_caller_does_not_inherit_the_timeout_of_an_earlier_one() {
+    let check = "[{exec: {command: [both]}, timeout: 2s}]";
+    let pod = Pod::ready(&[&format!("readiness: {check}, liveness: {check}")]).await;
+    pod.set("both", 0, "", secs(9));
+    let later = async {
+        sleep(secs(1)).await;
+        pod.set("both", 0, "", ms(1900));
+        pod.ask(Liveness).await
+    };
+    assert_eq!(
+        tokio::join!(pod.ask(Readiness), later),
+        ((Fail, Some(Cause::Timeout)), (Pass, None))
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn callers_that_hang_up_leave_one_probe_behind() {
     let pod = Pod::ready(&[CHECKS]).await;
     pod.set("live", 1, "", secs(1));

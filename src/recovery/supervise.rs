@@ -5,10 +5,10 @@
 //! so a probe that comes in between waits in their backlog.
 //!
 //! The worker is this binary with the same arguments. Its standard input is a socket to the parent,
-//! which carries the listening sockets one way and the worker's heartbeats the other.
+//! which carries the listening sockets, and then a ping and its answer every few seconds.
 
 use std::{
-    io,
+    io::{self, Read, Write},
     os::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
@@ -21,10 +21,9 @@ use std::{
 use runtime::{Signals, sockets};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
-    io::AsyncReadExt,
     process::{Child, Command},
-    signal::unix::{self, SignalKind},
-    time::{Instant, sleep, timeout},
+    signal::unix,
+    time::{Instant, sleep},
 };
 
 use crate::{
@@ -38,14 +37,15 @@ const START_TIME: Duration = Duration::from_secs(1);
 const MAX_FAILED_STARTS: u32 = 10;
 const PAUSE_AFTER_FAILED_START: Duration = Duration::from_millis(20);
 
-pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-/// We count waits and not time. If the whole container is throttled or paused, the worker has had no
+/// Each ping wakes both processes once, and nothing else wakes an idle sidecar.
+const PING_INTERVAL: Duration = Duration::from_millis(2200);
+/// After a ping that has no answer yet, we look again this soon.
+const LATE_PING_INTERVAL: Duration = Duration::from_millis(500);
+/// We count looks and not time. If the whole container is throttled or paused, the worker has had no
 /// more chance to run than we have, and that costs it only one.
-const HEARTBEAT_WAIT: Duration = Duration::from_millis(1250);
-const MAX_MISSED_HEARTBEATS: u32 = 3;
+const MAX_LOOKS: u32 = 3;
 /// Under a small CPU limit, a worker may need seconds to read a large config.
-const MAX_MISSED_AT_START: u32 = 20;
-const LONGEST_STOP: Duration = Duration::from_secs(5);
+const MAX_LOOKS_AT_START: u32 = 50;
 
 /// The bytes that a worker sends.
 const ALIVE: u8 = 0;
@@ -58,15 +58,18 @@ pub(crate) async fn supervise(
 ) -> Result<(), ServeError> {
     let program = std::env::current_exe()?;
     // A sandbox may lack such timers, and we can do without.
-    let _timer = keep_running(LONGEST_STOP).ok();
+    let mut ticker = Ticker::start(PING_INTERVAL).ok();
     let (mut start, mut failed_starts) = (StartReason::Container, 0);
     loop {
         let started = Instant::now();
-        let (why, has_served) = match run_worker(&program, listeners, start, &mut signals).await {
-            Ok(Ended::AsTold) => return Ok(()),
-            Ok(Ended::Unasked { status, has_served }) => (format!("ended ({status})"), has_served),
-            Err(error) => (format!("could not be started ({error})"), false),
-        };
+        let (why, has_served) =
+            match run_worker(&program, listeners, start, &mut signals, &mut ticker).await {
+                Ok(Ended::AsTold) => return Ok(()),
+                Ok(Ended::Unasked { status, has_served }) => {
+                    (format!("ended ({status})"), has_served)
+                }
+                Err(error) => (format!("could not be started ({error})"), false),
+            };
         let has_started = has_served || started.elapsed() >= START_TIME;
         failed_starts = if has_started { 0 } else { failed_starts + 1 };
         if failed_starts == MAX_FAILED_STARTS {
@@ -90,6 +93,7 @@ async fn run_worker(
     listeners: &Listeners,
     start: StartReason,
     signals: &mut Signals,
+    ticker: &mut Option<Ticker>,
 ) -> io::Result<Ended> {
     let (ours, theirs) = UnixStream::pair()?;
     let socket = listeners.socket.as_ref().map(AsFd::as_fd);
@@ -101,32 +105,40 @@ async fn run_worker(
         .env(WORKER_VARIABLE, "1")
         .stdin(OwnedFd::from(theirs))
         .spawn()?;
-    let (mut channel, mut bytes) = (register(ours)?, [0; 64]);
-    let (mut is_stopping, mut has_served, mut waits_left) = (false, false, MAX_MISSED_AT_START);
-    while waits_left > 0 {
+    // The event loop does not know this socket, so an answer waits in it and does not wake us.
+    ours.set_nonblocking(true)?;
+    let (mut is_stopping, mut has_served, mut looks_left) = (false, false, MAX_LOOKS_AT_START);
+    let mut has_answered = || {
+        let mut bytes = Vec::new();
+        (&ours).read_to_end(&mut bytes).ok();
+        has_served |= bytes.contains(&HAS_SERVED);
+        bytes.contains(&ALIVE)
+    };
+    let status = loop {
+        (&ours).write_all(&[0]).ok();
+        let next_look = async {
+            match ticker.as_mut() {
+                Some(ticker) if looks_left == MAX_LOOKS => ticker.tick().await,
+                _ if looks_left == MAX_LOOKS => sleep(PING_INTERVAL).await,
+                _ => sleep(LATE_PING_INTERVAL).await,
+            }
+        };
         tokio::select! {
             // Ctrl-C reaches both of us, and the worker's exit must not be taken for a crash.
             biased;
             signal = signals.next() => {
-                (is_stopping, waits_left) = (true, waits_left.min(MAX_MISSED_HEARTBEATS));
+                (is_stopping, looks_left) = (true, looks_left.min(MAX_LOOKS));
                 send_signal(&worker, signal);
             }
-            read = timeout(HEARTBEAT_WAIT, channel.read(&mut bytes)) => match read {
-                Ok(Ok(count @ 1..)) => {
-                    has_served |= bytes.iter().take(count).any(|byte| *byte == HAS_SERVED);
-                    waits_left = MAX_MISSED_HEARTBEATS;
-                }
-                // The worker closes its end only by exiting.
-                Ok(_) => break,
-                Err(_) => waits_left -= 1,
-            },
+            status = worker.wait() => break status?,
+            () = next_look => looks_left = if has_answered() { MAX_LOOKS } else { looks_left - 1 },
         }
-    }
-    if waits_left == 0 {
-        tracing::error!("the serving process is frozen, so it is killed");
-        send_signal(&worker, Signal::KILL);
-    }
-    let status = worker.wait().await?;
+        if looks_left == 0 {
+            tracing::error!("the serving process is frozen, so it is killed");
+            worker.kill().await.ok();
+        }
+    };
+    has_answered();
     Ok(if is_stopping { Ended::AsTold } else { Ended::Unasked { status, has_served } })
 }
 
@@ -134,11 +146,6 @@ fn send_signal(worker: &Child, signal: Signal) {
     if let Some(pid) = worker.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
         kill_process(pid, signal).ok();
     }
-}
-
-fn register(channel: UnixStream) -> io::Result<tokio::net::UnixStream> {
-    channel.set_nonblocking(true)?;
-    tokio::net::UnixStream::from_std(channel)
 }
 
 /// The socket to the process that has started us and passed us what to listen on. For a worker that
@@ -159,11 +166,8 @@ impl Parent {
         let listeners = Listeners { port, socket: sockets.next().map(Into::into) };
         let start =
             if is_replacement == [0] { StartReason::Container } else { StartReason::Replacement };
-        Ok((Self(register(channel)?), listeners, start))
-    }
-
-    pub(crate) fn report_alive(&self) {
-        rustix::io::write(&self.0, &[ALIVE]).ok();
+        channel.set_nonblocking(true)?;
+        Ok((Self(tokio::net::UnixStream::from_std(channel)?), listeners, start))
     }
 
     pub(crate) fn report_serving(&self) {
@@ -175,39 +179,52 @@ impl Parent {
         rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both).ok();
     }
 
-    /// Returns once the parent has ended, or has closed its end.
-    pub(crate) async fn has_gone(&self) {
+    /// Answers each ping and then calls `on_ping`, until the parent has ended or has closed its end.
+    pub(crate) async fn answer_pings(&self, on_ping: impl Fn()) {
         while self.0.readable().await.is_ok() {
-            if !self.0.try_read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock) {
-                return;
+            match self.0.try_read(&mut [0; 64]) {
+                Ok(1..) => {
+                    rustix::io::write(&self.0, &[ALIVE]).ok();
+                    on_ping();
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                _ => return,
             }
         }
     }
 }
 
-/// Has the kernel send this process SIGCONT at that interval, for as long as the result is kept.
+/// A timer of the kernel's, which ticks by sending this process SIGCONT. One of tokio's would wake us twice a tick.
 ///
-/// A script in a pod that shares its processes can stop all of ours. They would then keep the port and
-/// answer nothing, and with no probe of its own the kubelet would never replace the sidecar.
-#[cfg(target_os = "linux")]
-pub(crate) fn keep_running(interval: Duration) -> io::Result<impl Sized> {
-    use nix::{
-        sys::{
-            signal::{SigEvent, SigevNotify, Signal},
-            timer::{Expiration, Timer, TimerSetTimeFlags},
-        },
-        time::ClockId,
-    };
-    // The kernel does not repeat a timer whose signal is ignored, as this one is without a handler.
-    let handler = unix::signal(SignalKind::from_raw(Signal::SIGCONT as i32))?;
-    let event = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGCONT, si_value: 0 });
-    let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, event)?;
-    timer.set(Expiration::Interval(interval.into()), TimerSetTimeFlags::empty())?;
-    Ok((handler, timer))
+/// A script in a pod that shares its processes can stop all of ours. Without this signal they would then keep
+/// the port and answer nothing, and with no probe of its own the kubelet would never replace the sidecar.
+struct Ticker {
+    ticks: unix::Signal,
+    #[cfg(target_os = "linux")]
+    _timer: nix::sys::timer::Timer,
 }
 
-/// On other systems we run in no pod.
-#[cfg(not(target_os = "linux"))]
-pub fn keep_running(_: Duration) -> io::Result<()> {
-    Ok(())
+impl Ticker {
+    #[cfg(target_os = "linux")]
+    fn start(interval: Duration) -> io::Result<Self> {
+        use nix::sys::{
+            signal::{SigEvent, SigevNotify, Signal::SIGCONT},
+            timer::{Expiration, Timer, TimerSetTimeFlags},
+        };
+        let ticks = unix::signal(unix::SignalKind::from_raw(SIGCONT as i32))?;
+        let event = SigEvent::new(SigevNotify::SigevSignal { signal: SIGCONT, si_value: 0 });
+        let mut timer = Timer::new(nix::time::ClockId::CLOCK_MONOTONIC, event)?;
+        timer.set(Expiration::Interval(interval.into()), TimerSetTimeFlags::empty())?;
+        Ok(Self { ticks, _timer: timer })
+    }
+
+    /// On other systems we run in no pod.
+    #[cfg(not(target_os = "linux"))]
+    fn start(_: Duration) -> io::Result<Self> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    async fn tick(&mut self) {
+        self.ticks.recv().await;
+    }
 }

@@ -44,7 +44,7 @@ use crate::{
     monitor::{Sidecar, StartReason},
     recovery::{
         repair::Repairer,
-        supervise::{self, HEARTBEAT_INTERVAL, Parent},
+        supervise::{self, Parent},
     },
     state::{Folder, files, read_dump},
 };
@@ -103,23 +103,20 @@ async fn serve_on(
         scrapes: Arc::new(Semaphore::new(MAX_UNREAD_SCRAPES)),
         repairer,
     });
-    // The parent's socket is the first one, which an earlier worker may have had to replace.
-    if start == StartReason::Replacement {
-        state.start_repair();
-    }
     let supervisor = supervisor.map(Arc::new);
-    if let Some(supervisor) = &supervisor {
-        tokio::spawn(beat(supervisor.clone(), state.clone()));
-    }
-
+    // This is a task, so that it goes on while we shut down. A ping wakes us anyway, so that is also when
+    // the state folder is looked after.
+    let pings = supervisor.clone().map(|supervisor| {
+        let state = state.clone();
+        tokio::spawn(async move { supervisor.answer_pings(|| state.start_repair()).await })
+    });
     let server = HttpServer::new(routes::router(state.clone()), Mode::Probes);
     let incoming = Incoming { port, socket, new_sockets, allows_loopback_control };
     let report_serving = || supervisor.iter().for_each(|it| it.report_serving());
-    // A worker that outlived its parent would keep the port from the next sidecar.
-    let is_orphaned = OptionFuture::from(supervisor.as_deref().map(Parent::has_gone));
     tokio::select! {
         never = server.accept(incoming, report_serving) => match never {},
-        Some(()) = is_orphaned => return Err(ServeError::Orphaned),
+        // A worker that outlived its parent would keep the port from the next sidecar.
+        Some(_) = OptionFuture::from(pings) => return Err(ServeError::Orphaned),
         () = time_to_stop(signals, state.process.outlast_app, &state.sidecar) => {}
     }
     server.shutdown().await;
@@ -129,16 +126,6 @@ async fn serve_on(
     }
     tracing::info!("stopped");
     Ok(())
-}
-
-/// Tells the supervisor that our event loop runs, until we exit. We are awake then anyway, so that
-/// is also when the state folder is looked after.
-async fn beat(supervisor: Arc<Parent>, state: Arc<AppState>) {
-    loop {
-        supervisor.report_alive();
-        sleep(HEARTBEAT_INTERVAL).await;
-        state.start_repair();
-    }
 }
 
 async fn time_to_stop(mut signals: Signals, outlast_app: Option<Duration>, sidecar: &Sidecar) {

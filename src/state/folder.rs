@@ -115,13 +115,11 @@ impl Folder {
     }
 
     pub(crate) fn load_checks(&self, container: &str) -> Option<Container> {
-        saved::read::<SavedChecks<_>>(&self.checks_file(container))
-            .ok()?
-            .map(|saved| saved.container)
+        saved::read::<SavedChecks>(&self.checks_file(container)).ok()??.spec.resolve(container)
     }
 
     pub(crate) fn save_checks(&self, container: &Container) -> io::Result<()> {
-        let saved = SavedChecks::new(container);
+        let saved = SavedChecks::new(container.spec.clone());
         let (path, json) = (self.checks_file(&container.name), serde_json::to_vec(&saved)?);
         files::replace(&path, 0o644, |file| file.write_all(&json))
     }

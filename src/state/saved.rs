@@ -12,7 +12,11 @@ use std::{
 };
 
 use gate::{Gate, Limits};
-use model::{MonotonicMs, POD_UID_VARIABLE, Probe, config::file, duration::millis};
+use model::{
+    MonotonicMs, POD_UID_VARIABLE, Probe,
+    config::{SavedSpec, file},
+    duration::millis,
+};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -53,15 +57,15 @@ impl<N> Saved<N> {
 
 /// The sidecar writes this afresh when it starts, and only its own binary reads it.
 #[derive(Serialize, Deserialize)]
-pub(super) struct SavedChecks<C> {
+pub(super) struct SavedChecks {
     version: u32,
     boot_id: String,
-    pub container: C,
+    pub spec: SavedSpec,
 }
 
-impl<C> SavedChecks<C> {
-    pub(crate) fn new(container: C) -> Self {
-        Self { version: FORMAT_VERSION, boot_id: BOOT_ID.clone(), container }
+impl SavedChecks {
+    pub(super) fn new(spec: SavedSpec) -> Self {
+        Self { version: FORMAT_VERSION, boot_id: BOOT_ID.clone(), spec }
     }
 }
 

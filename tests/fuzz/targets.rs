@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use gate::{OverrideKind, Policy, Request, Source, Step, WorkResult};
 use model::{
     MonotonicMs, Probe, Reason,
-    config::{CheckDefaults, ConfigError, Container, Defaults, check_url, file, request_target},
+    config::{CheckDefaults, ConfigError, Defaults, check_url, file, request_target},
 };
 use tokio::io::BufReader;
 
@@ -41,7 +41,7 @@ pub fn config(text: &str) {
     for container in containers {
         assert!(!container.name.contains(['/', '.']));
         assert_eq!(container.progress.is_some(), container.limits.stall_timeout.is_some());
-        let saved: Container = serde_json::from_value(serde_json::json!(container)).unwrap();
+        let saved = container.spec.resolve(&container.name).unwrap();
         assert_eq!((saved.policy(), &saved.checks), (container.policy(), &container.checks));
         for probe in Probe::ALL {
             let asks_for_checks = matches!(container.policy().sources[probe], Source::Checks(_));

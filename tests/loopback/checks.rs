@@ -100,7 +100,7 @@ fn endless_answers_cost_bounded_memory() {
     let app = App::answering(200, "ok");
     let sidecar = Sidecar::with_check(&get(&app));
     sidecar.get("/readyz");
-    let before = sidecar.process.status("VmHWM");
+    let before = sidecar.worker_status("VmHWM");
     for (start, verdict) in [
         ("HTTP/1.1 200 OK\r\n\r\n", "200 pass"),
         ("HTTP/1.1 200 OK\r\nX: ", "502 fail bad_response"),
@@ -108,7 +108,7 @@ fn endless_answers_cost_bounded_memory() {
         app.set_routes(&json!({"*": {"raw": start, "then": "stream"}}));
         assert_eq!(sidecar.verdict("/readyz"), verdict);
     }
-    assert!(sidecar.process.status("VmHWM") < before + 2048);
+    assert!(sidecar.worker_status("VmHWM") < before + 2048);
 }
 
 #[test]
@@ -193,6 +193,7 @@ fn a_header_from_a_file_is_read_afresh_and_never_shown() {
     app.answer(200, "");
     sidecar.get("/readyz");
     fs::remove_file(&file).unwrap();
+    app.answer(200, "");
     assert_eq!(sidecar.verdict("/readyz"), "200 warn sidecar_error", "our fault is not the app's");
 }
 

@@ -3,11 +3,12 @@
 use std::{
     io::{BufRead, BufReader, Read, Write},
     net::{SocketAddr, TcpStream},
+    path::PathBuf,
     process::Stdio,
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
 use crate::support::{
     app::App,
@@ -16,7 +17,6 @@ use crate::support::{
     eventually, http,
     process::Running,
     sidecar::{Sidecar, serve},
-    sleep_ms,
 };
 
 #[test]
@@ -25,15 +25,12 @@ fn a_crowd_of_idle_or_dribbling_connections_costs_bounded_memory_and_keeps_nobod
     for (name, opening) in OPENINGS {
         let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
         sidecar.get("/readyz");
-        let before = sidecar.process.status("RssAnon");
+        let before = sidecar.worker_status("RssAnon");
         let _crowd = crowd::gather(sidecar.address, 3000, &opening());
         assert_eq!(sidecar.verdict("/readyz"), "200 pass", "{name}");
         sidecar.run(&format!("check --timeout 20s grpc://{}/readyz", sidecar.address)).ok();
-        let grown = sidecar.process.status("RssAnon").saturating_sub(before);
-        assert!(
-            grown < 10 * 1024 && sidecar.process.descriptors() < 300,
-            "{name}: {grown} KiB more"
-        );
+        let grown = sidecar.worker_status("RssAnon").saturating_sub(before);
+        assert!(grown < 10 * 1024 && sidecar.descriptors().len() < 300, "{name}: {grown} KiB more");
     }
 }
 
@@ -43,12 +40,12 @@ fn a_body_that_comes_byte_by_byte_costs_no_buffer_for_each_byte() {
     let mut streams =
         crowd::gather(sidecar.address, 20, b"POST /ping HTTP/1.1\r\nContent-Length: 999\r\n\r\n");
     streams.iter().for_each(|stream| stream.set_nodelay(true).unwrap());
-    let before = sidecar.process.status("RssAnon");
+    let before = sidecar.worker_status("RssAnon");
     for _ in 0..200 {
         streams.iter_mut().for_each(|stream| drop(stream.write(b"a")));
         sidecar.get("/ping");
     }
-    assert!(sidecar.process.status("RssAnon") < before + 2048);
+    assert!(sidecar.worker_status("RssAnon") < before + 2048);
 }
 
 #[test]
@@ -89,9 +86,7 @@ fn a_table_that_many_addresses_have_filled_admits_the_kubelets_grpc_probes() {
 #[test]
 fn a_flood_of_probes_reaches_the_app_at_ten_a_second_at_most() {
     let app = App::answering(200, "");
-    let sidecar = Sidecar::spawn(
-        serve(&format!("--ready {}", app.url("/"))).env_remove("READYLATCH_REUSE_FOR"),
-    );
+    let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
     let started = Instant::now();
     for _ in 0..1000 {
         assert_eq!(sidecar.get("/readyz").code, 200);
@@ -125,23 +120,28 @@ fn a_request_is_bounded_in_size_and_time() {
 
 /// A sidecar that holds one silent connection, and can open no further descriptor.
 fn out_of_descriptors(app: &App) -> (Sidecar, TcpStream) {
-    let sidecar = Sidecar::start(&format!("--live {} --log-level debug", app.url("/")));
+    let sidecar =
+        Sidecar::start(&format!("--live {} --log-level debug --reuse-for 0s", app.url("/")));
     assert_eq!(sidecar.verdict("/readyz"), "200 pass");
-    let is_open = |number: &u64| {
-        std::fs::read_link(format!("/proc/{}/fd/{number}", sidecar.process.0.id())).is_ok()
+    // The sidecar closes an answered connection a moment after its caller has read it. The kernel lists
+    // each TCP socket with its inode, and only the port itself is to be left.
+    let tcp_sockets = || {
+        let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        let inodes = table.lines().filter_map(|line| line.split_whitespace().nth(9));
+        let names = Vec::from_iter(inodes.map(|inode| PathBuf::from(format!("socket:[{inode}]"))));
+        sidecar.descriptors().values().filter(|it| names.contains(it)).count()
     };
-    let first_free = || (0..).find(|number| !is_open(number));
-    // The sidecar closes an answered connection a moment after its caller has read it.
-    sleep_ms(500);
-    let (before, silent) = (first_free(), TcpStream::connect(sidecar.address).unwrap());
-    eventually("it is accepted", || first_free() > before);
+    let first_free = || (0..).find(|number| !sidecar.descriptors().contains_key(number));
+    eventually("it has no connection", || tcp_sockets() == 1);
+    let silent = TcpStream::connect(sidecar.address).unwrap();
+    eventually("it is accepted", || tcp_sockets() == 2);
     limit_descriptors(&sidecar, first_free());
     (sidecar, silent)
 }
 
 fn limit_descriptors(sidecar: &Sidecar, current: Option<u64>) {
     let limit = Rlimit { current, ..getrlimit(Resource::Nofile) };
-    prlimit(Some(Pid::from_child(&sidecar.process.0)), Resource::Nofile, limit).unwrap();
+    prlimit(Some(sidecar.worker()), Resource::Nofile, limit).unwrap();
 }
 
 #[test]

@@ -141,7 +141,7 @@ fn an_outage_of_the_sidecar_is_named_only_if_liveness_probes_needed_it() {
     for (has_liveness, passes_since, is_named) in
         [(true, false, true), (true, true, false), (false, false, false)]
     {
-        let Pod { app, folder, sidecar } = Pod::start("--live APP");
+        let Pod { app, folder, sidecar } = Pod::start("--live APP --standby false");
         if has_liveness {
             sidecar.get("/livez");
         }

@@ -2,7 +2,6 @@
 
 use std::thread;
 
-use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::{app::App, eventually, h2_app, http, scale, sidecar::Sidecar};
@@ -28,7 +27,7 @@ fn a_soak_over_mixed_faults_gives_no_wrong_verdict_and_leaks_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let sidecar = Sidecar::with_config(
         &config.to_string(),
-        &format!("--retries 0 --state-dir {}", folder.path().display()),
+        &format!("--retries 0 --reuse-for 0s --state-dir {}", folder.path().display()),
     );
     let replies = [
         (json!({"status": 200}), "200 pass"),
@@ -44,7 +43,7 @@ fn a_soak_over_mixed_faults_gives_no_wrong_verdict_and_leaks_nothing() {
         ("tls", "200 pass"),
         ("grpc", "503 fail not_serving"),
     ];
-    let idle_descriptors = sidecar.process.descriptors();
+    let idle_descriptors = sidecar.descriptors().len();
     let mut random = fastrand::Rng::with_seed(1);
     let (mut warm, mut expected) = (0, "200 pass");
     for n in 0..probes {
@@ -65,11 +64,11 @@ fn a_soak_over_mixed_faults_gives_no_wrong_verdict_and_leaks_nothing() {
             "probe {n}"
         );
         if n == probes / 5 {
-            warm = sidecar.process.status("RssAnon");
+            warm = sidecar.worker_status("RssAnon");
         }
     }
-    eventually("every descriptor is closed", || sidecar.process.descriptors() <= idle_descriptors);
-    let end = sidecar.process.status("RssAnon");
+    eventually("every descriptor is closed", || sidecar.descriptors().len() <= idle_descriptors);
+    let end = sidecar.worker_status("RssAnon");
     println!("{probes} probes; anonymous memory {warm} KiB after a fifth, {end} KiB at the end");
     assert!(end < warm + 512);
 }
@@ -102,7 +101,7 @@ fn kills_at_random_moments_lose_nothing_that_was_acknowledged() {
         thread::scope(|scope| {
             scope.spawn(|| {
                 thread::sleep(delay);
-                sidecar.process.signal(Signal::KILL);
+                sidecar.kill();
             });
             for n in found.0 + 1..found.0 + 100_000 {
                 for (call, after) in [

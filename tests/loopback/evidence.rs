@@ -82,7 +82,7 @@ fn files_of_another_kind_are_closed_and_give_no_vitals_no_hold_and_no_stall() {
     let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
     let flags = "--timeout 400ms --hold-when busy --progress activity --stall-timeout 1ms";
     let sidecar = Sidecar::with_state(folder.path(), &format!("--live {} {flags}", app.url("/")));
-    let before = sidecar.process.descriptors();
+    let before = sidecar.descriptors().len();
     let (pipe, _writer) = std::io::pipe().unwrap();
     let [plain, a_folder] = ["tests/fixtures/cgroup/v2/cpu.stat", "tests"]
         .map(|it| File::open(in_project(it)).unwrap());
@@ -98,7 +98,7 @@ fn files_of_another_kind_are_closed_and_give_no_vitals_no_hold_and_no_stall() {
         assert_has(&answer, "the latch was reset");
         assert_eq!(sidecar.status()["vitals"], json!(null));
     }
-    eventually("all are closed", || sidecar.process.descriptors() <= before);
+    eventually("all are closed", || sidecar.descriptors().len() <= before);
     assert_has(&sidecar.run("status").ok(), "vitals: not available");
     assert_has(&sidecar.get("/metrics").body, r#"vitals_available{container="app"} 0"#);
 

@@ -20,7 +20,8 @@ fn a_heartbeat_passes_only_while_it_is_fresh_and_of_this_generation() {
         let time = SystemTime::now() - Duration::from_secs(seconds_ago);
         File::create(&path).unwrap().set_modified(time).unwrap();
     };
-    let sidecar = Sidecar::start(&format!("--live file://{}?max-age=1h", path.display()));
+    let sidecar =
+        Sidecar::start(&format!("--reuse-for 0s --live file://{}?max-age=1h", path.display()));
     let says = |route, words| {
         let answer = sidecar.get(route);
         assert_eq!(answer.verdict(), "503 fail stale");

@@ -45,9 +45,10 @@ fn fleet() -> Fleet {
 
 #[test]
 fn the_workload_that_restarted_most_is_at_the_top_and_one_workload_has_a_timeline() {
-    let fleet = fleet();
+    let (fleet, installed_at) = (fleet(), hours_ago(50));
+    fleet.write("get-crd.json", json!({"metadata": {"creationTimestamp": installed_at}}));
     let all = fleet.run("history -A");
-    assert_has(&all.err, &format!("the record begins at {}", &hours_ago(60)[..3]));
+    assert_has(&all.err, &format!("the record begins at {installed_at}, when the controller"));
     assert_eq!(
         cells(&all.out)[1],
         [

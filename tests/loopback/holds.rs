@@ -214,7 +214,10 @@ fn an_app_with_no_readiness_probe_is_unready_while_it_is_spared_and_can_be_drain
         "{{liveness: [{{httpGet: {{port: {}}}}}], readinessFollowsLiveness: true, livenessFailureThreshold: 2}}",
         app.address.port()
     );
-    let sidecar = Sidecar::with_config(&format!("{{version: 1, containers: {{app: {gate}}}}}"), "");
+    let sidecar = Sidecar::with_config(
+        &format!("{{version: 1, containers: {{app: {gate}}}}}"),
+        "--reuse-for 0s",
+    );
     let after_liveness = |verdict| {
         assert_eq!(sidecar.verdict("/livez"), verdict);
         sidecar.verdict("/readyz")

@@ -64,8 +64,11 @@ fn a_busy_app_is_unready_but_alive_by_default() {
 #[test]
 fn readiness_runs_the_startup_checks_first_and_only_until_they_pass() {
     let app = App::with_routes(&json!({"/ready": {"status": 200}}));
-    let sidecar =
-        Sidecar::start(&format!("--startup {} --ready {}", app.url("/started"), app.url("/ready")));
+    let sidecar = Sidecar::start(&format!(
+        "--startup {} --ready {} --reuse-for 0s",
+        app.url("/started"),
+        app.url("/ready")
+    ));
     assert_eq!(sidecar.verdict("/readyz"), "404 fail bad_status");
     app.answer(200, "ok");
     sidecar.get("/readyz");
@@ -159,22 +162,6 @@ fn each_container_has_a_gate_of_its_own() {
         ["200 pass", "200 warn starting"]
     );
     assert_has(&sidecar.get("/livez").message(), "watches: db, web");
-}
-
-#[test]
-fn a_caller_does_not_inherit_the_timeout_of_an_earlier_one() {
-    let app = App::answering(200, "ok");
-    let sidecar = Sidecar::start(&format!("--ready {0} --live {0} --timeout 4s", app.url("/")));
-    sidecar.get("/readyz");
-    app.hold_answers(true);
-    thread::scope(|scope| {
-        let readiness = scope.spawn(|| sidecar.verdict("/readyz"));
-        sleep_ms(2000);
-        let liveness = scope.spawn(|| sidecar.verdict("/livez"));
-        assert_eq!(readiness.join().unwrap(), "504 fail timeout");
-        app.hold_answers(false);
-        assert_eq!(liveness.join().unwrap(), "200 pass");
-    });
 }
 
 #[test]

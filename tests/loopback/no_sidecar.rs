@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use rustix::process::Signal;
+use rustix::process::{Signal, kill_process};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -12,7 +12,7 @@ use crate::{
         app::App,
         assert_has, eventually,
         process::{readylatch, run},
-        sidecar::Sidecar,
+        sidecar::{Sidecar, serve},
     },
 };
 
@@ -38,12 +38,20 @@ fn restart_app(folder: &Path, flags: &str) {
 
 #[test]
 fn it_runs_the_checks_itself_through_a_boot_a_failure_and_a_restart() {
-    for signal in [Signal::KILL, Signal::STOP] {
+    for is_frozen in [false, true] {
         let app = App::answering(503, "loading");
-        let (sidecar, folder) = start(&format!("--ready {0} --live {0}", app.url("/")));
+        let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
+        // A supervisor would soon replace a frozen worker.
+        let mut serve =
+            serve(&format!("--ready {0} --live {0} --standby false --state-dir", app.url("/")));
+        let sidecar = Sidecar::spawn(serve.arg(folder).env_remove("READYLATCH_SUPERVISE"));
         is_saved(&sidecar);
-        sidecar.process.signal(signal);
+        if is_frozen {
+            kill_process(sidecar.worker(), Signal::STOP).unwrap()
+        } else {
+            sidecar.kill()
+        }
         assert_eq!(codes(folder, None), [1, 1, 0]);
         app.answer(200, "");
         assert_eq!(codes(folder, None), [0, 0, 0]);
@@ -113,7 +121,7 @@ fn a_sidecar_that_dies_during_a_check_or_a_command_costs_no_verdict() {
     let (sidecar, folder) = start("--exec-readiness");
     probe(folder.path(), "ready", Some("true")).ok();
     is_saved(&sidecar);
-    let script = format!("kill -STOP {}; false", sidecar.process.0.id());
+    let script = format!("kill -STOP {}; false", sidecar.worker());
     assert_eq!(probe(folder.path(), "live", Some(&script)).code, 1);
 }
 

@@ -128,18 +128,20 @@ fn a_classic_sidecar_outlasts_the_app_within_a_bound() {
 }
 
 #[test]
-fn an_idle_sidecar_is_one_thread_that_never_wakes() {
+fn an_idle_sidecar_and_its_supervisor_wake_less_than_once_a_second() {
     let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
     let sidecar =
         Sidecar::with_state(folder.path(), &format!("--ready {} --enforce-after 1s", app.url("/")));
     sidecar.get("/readyz");
     sidecar.post("/pause?for=1h");
-    eventually("a second passes with no wake-up", || {
-        let before = sidecar.process.status("voluntary_ctxt_switches");
-        sleep_ms(1100);
-        sidecar.process.status("voluntary_ctxt_switches") == before
+    let both = |field| sidecar.process.status(field) + sidecar.worker_status(field);
+    // Five pings wake each process five times.
+    eventually("eleven quiet seconds pass", || {
+        let before = both("voluntary_ctxt_switches");
+        sleep_ms(10_900);
+        both("voluntary_ctxt_switches") - before <= 10
     });
-    assert_eq!(sidecar.process.status("Threads"), 1);
+    assert_eq!(both("Threads"), 2);
 }
 
 #[test]

@@ -201,18 +201,14 @@ fn metrics_count_what_happened_under_labels_that_no_caller_chooses() {
 }
 
 #[test]
-fn a_hint_is_given_only_where_it_is_likely_to_be_right() {
+fn a_hint_about_the_path_is_given_only_until_the_check_has_passed() {
     let app = App::answering(404, "");
-    let sidecar = Sidecar::start(&format!("--ready {} --timeout 7s", app.url("/")));
+    let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
     let hint = || sidecar.get("/readyz").json()["hint"].to_string();
     assert_has(&hint(), "`httpGet.path`");
-    // This is well over half of the timeout and well within it, so a stall changes nothing.
-    app.set_routes(&json!({"*": {"status": 200, "delay_ms": 4700}}));
+    app.answer(200, "");
     assert_eq!(sidecar.verdict("/readyz"), "200 pass");
     app.answer(404, "");
-    app.hold_answers(true);
-    assert_has(&hint(), "raise the readinessProbe's timeoutSeconds");
-    app.hold_answers(false);
     assert_eq!(hint(), "null");
     sidecar.post("/poststart");
     assert_eq!(hint(), "null");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::{assert_has, in_project, sidecar::Sidecar, this_boot};
@@ -68,30 +68,38 @@ fn a_saved_gate_opens_whole_and_every_route_metric_and_field_is_still_there() {
 }
 
 #[test]
-fn all_that_a_release_saved_is_saved_again() {
-    for release in ["0.2.0", "0.3.0"] {
-        let (folder, old) = folder_of(release);
-        Sidecar::with_state(folder.path(), "").post_and_save("/pause?for=1h");
-        let new = fs::read_to_string(folder.path().join("app.gate.json")).unwrap();
-        let new: Value = serde_json::from_str(&new).unwrap();
-        // The others change with this start, with the pause, or with the time since the node booted.
-        let changes =
-            ["pause", "drain", "timeline", "outage_ended_at", "sandbox", "sandbox_replaced"];
-        for part in ["gate", "notes"] {
-            for (key, value) in old[part].as_object().unwrap() {
-                let is_kept = changes.contains(&key.as_str()) || is_within(value, &new[part][key]);
-                assert!(is_kept, "{release} {key}");
-            }
-        }
+fn what_a_release_saved_shows_the_same_after_it_has_been_saved_again() {
+    for release in RELEASES {
+        let (folder, _) = folder_of(release);
+        let [first, second] = [(); 2].map(|()| {
+            let sidecar = Sidecar::with_state(folder.path(), "");
+            sidecar.post_and_save("/pause?for=1h");
+            let status = sidecar.status();
+            let of_runs = status["boots"].as_array().unwrap().iter().map(|run| {
+                json!([
+                    run["generation"],
+                    run["ready_after_ms"],
+                    run["last_failure"]["message"],
+                    run["ending"]["cause"]
+                ])
+            });
+            json!([status["latched"], status["drain"]["reason"], Vec::from_iter(of_runs)])
+        });
+        assert_eq!(first, second, "{release}");
+        assert_eq!(first[2].as_array().unwrap().len(), 2, "{release}");
     }
 }
 
-/// Whether `new` is the same, except that its maps may have more fields.
-fn is_within(old: &Value, new: &Value) -> bool {
-    match old {
-        Value::Object(map) => map.iter().all(|(key, value)| is_within(value, &new[key])),
-        Value::Array(items) => items.iter().enumerate().all(|(n, item)| is_within(item, &new[n])),
-        _ => old == new,
+#[test]
+fn a_hold_that_a_release_saved_is_still_told_of_when_the_run_ends() {
+    let (folder, _) = folder_of("0.3.0");
+    let sidecar = Sidecar::with_state(folder.path(), "--liveness-failure-threshold 1");
+    sidecar.probe("live -- false");
+    sidecar.post("/poststart");
+    for part in
+        ["first `sh` exited with code 1: no database; last `false`", "was held as peers_failing"]
+    {
+        assert_has(&sidecar.log(), part);
     }
 }
 

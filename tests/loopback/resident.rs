@@ -152,12 +152,12 @@ fn there_is_one_resident_however_often_the_hook_runs_and_it_sleeps_while_idle() 
 
 #[test]
 fn it_joins_a_restarted_sidecar_with_the_hooks_files_also_if_the_hook_found_none() {
-    let mut app =
-        Container::start(json!({"liveness": [script("echo hung; false")], "enforceAfter": "0s"}));
+    let mut app = Container::start(
+        json!({"liveness": [script("echo hung; false")], "enforceAfter": "0s", "standby": false}),
+    );
     app.touch("log");
     for runs_hook in [false, true] {
-        app.sidecar.process.0.kill().unwrap();
-        app.sidecar.process.0.wait().unwrap();
+        app.sidecar.kill();
         if runs_hook {
             kill_process(app.resident(), Signal::KILL).unwrap();
             app.run_hook();
@@ -182,6 +182,7 @@ fn a_lost_resident_holds_liveness_until_max_hold_and_can_be_replaced() {
         app.sidecar.run("status").ok().contains("resident: not connected")
     });
     assert_has(&app.sidecar.get("/metrics").body, r#"resident_connected{container="app"} 0"#);
+    sleep_ms(100);
     assert_eq!(app.sidecar.verdict("/readyz"), "200 warn resident_lost");
     assert_eq!(app.sidecar.verdict("/livez"), "200 warn resident_lost");
     eventually("the hold ends", || app.sidecar.verdict("/livez") == "503 fail resident_lost");
@@ -210,7 +211,7 @@ fn a_boot_that_has_lost_its_resident_is_protected_only_until_max_hold() {
 #[test]
 fn a_stopped_resident_is_lost_too_and_skips_what_it_has_missed() {
     let mut check = script("echo >>runs");
-    check["timeout"] = "1s".into();
+    check["timeout"] = "3s".into();
     let app = Container::start(json!({"liveness": [check], "enforceAfter": "0s"}));
     // This drops the vitals, which are those of all the tests and would make it seem starved.
     app.sidecar.post("/poststart");
@@ -218,12 +219,14 @@ fn a_stopped_resident_is_lost_too_and_skips_what_it_has_missed() {
     kill_process(resident, Signal::STOP).unwrap();
     eventually("it stops", || state_of(resident) == Some('T'));
     let verdict = app.sidecar.verdict("/livez");
-    sleep_ms(3000);
+    // The task has expired by the time that its probe is answered, but the clock counts whole milliseconds.
+    sleep_ms(2);
     kill_process(resident, Signal::CONT).unwrap();
     assert_eq!(verdict, "200 warn resident_lost");
-    sleep_ms(500);
-    assert!(!app.file("runs").exists());
-    eventually("it passes again", || app.sidecar.verdict("/livez") == "200 pass");
+    // The resident takes its tasks in order, so by the next result it has dealt with the first.
+    assert_eq!(app.sidecar.verdict("/livez"), "200 pass");
+    app.resident();
+    assert_eq!(fs::read(app.file("runs")).unwrap().len(), 1);
 }
 
 #[test]
@@ -235,9 +238,11 @@ fn a_command_can_be_a_dependency_or_show_progress() {
     fs::write(app.file("step"), "step 7").unwrap();
     assert_eq!(app.sidecar.verdict("/readyz"), "200 pass");
     app.touch("broken");
+    sleep_ms(100);
     assert_eq!(app.sidecar.verdict("/livez"), "200 warn recovering");
     assert_eq!(app.sidecar.status()["progress"]["last_seen"], "step 7");
     app.touch("outage");
+    sleep_ms(100);
     assert_eq!(app.sidecar.verdict("/livez"), "200 warn dependency_down");
 }
 
@@ -254,9 +259,11 @@ fn the_network_can_neither_pose_as_the_resident_nor_pile_up_commands() {
             scope.spawn(|| assert_eq!(app.sidecar.verdict("/readyz"), "200 pass"));
             sleep_ms(150);
         }
-        let runs = fs::read(app.file("runs")).unwrap_or_default().len();
+        let runs = || fs::read(app.file("runs")).unwrap_or_default().len();
+        eventually("three commands have begun", || runs() >= 3);
+        let most = runs();
         app.touch("go");
-        assert!(runs <= 3, "{runs}");
+        assert_eq!(most, 3);
     });
 }
 

@@ -12,10 +12,11 @@ use crate::support::{
     sidecar::{Sidecar, serve},
 };
 
-/// One of the known forms with this secret in it, inside one of the usual shapes of body.
-fn body_with(secret: &str, random: &mut fastrand::Rng) -> String {
+/// One of the known forms that have this name, with this secret in it, inside one of the usual shapes of body.
+fn body_with(secret: &str, name: &str, random: &mut fastrand::Rng) -> String {
     let forms = include_str!("../fixtures/credentials.txt").lines();
-    let forms = Vec::from_iter(forms.filter(|form| form.contains("hunter2")));
+    let forms =
+        Vec::from_iter(forms.filter(|form| form.contains(name) && form.contains("hunter2")));
     let form = random.choice(forms).unwrap().replace(['«', '»'], "");
     // After a slash, as in a URL with no user or in an Oracle login, another slash would begin a path.
     let secret = if form.contains("/hunter2") { &secret.replace('/', "") } else { secret };
@@ -52,7 +53,13 @@ fn a_planted_secret_is_in_no_output() {
         let middle = String::from_iter((0..random.usize(1..16)).map(|_| random.alphanumeric()));
         let secret =
             format!("Zq7{middle}{}Zq7", random.choice(["", "@", "#", "/", "!", "$", "+"]).unwrap());
-        let body = body_with(&secret, &mut random);
+        // A plain word does not look like a secret, so only the name before it can give it away.
+        let (secret, name, sign) = if seed % 2 == 0 {
+            (&*secret, "", "Zq7")
+        } else {
+            ("swordfish", "assword", "swordfish")
+        };
+        let body = body_with(secret, name, &mut random);
         app.answer(503, &body);
         fs::write(folder.path().join("log"), "").unwrap();
         let page = tempfile::NamedTempFile::new().unwrap();
@@ -74,7 +81,7 @@ fn a_planted_secret_is_in_no_output() {
         eventually("the termination log is written", || !read("log").is_empty());
         outputs.extend([read("log"), read("app.gate.json"), sidecar.log()]);
         for output in outputs {
-            assert!(!output.contains("Zq7"), "seed {seed}: {body}\n{output}");
+            assert!(!output.contains(sign), "seed {seed}: {body}\n{output}");
         }
     }
 }

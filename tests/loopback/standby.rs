@@ -41,7 +41,6 @@ impl Pod {
 
     fn start_sidecar(&self, flags: &str) -> Sidecar {
         let mut serve = serve(&format!("--listen {} {flags} --state-dir", self.address));
-        serve.env_remove("READYLATCH_STANDBY");
         Sidecar::spawn(serve.arg(self.folder.path()).env("READYLATCH_CONFIG_INLINE", &self.config))
     }
 
@@ -112,7 +111,7 @@ impl Drop for Pod {
 fn a_healthy_app_passes_and_a_hung_one_fails_by_http_and_by_grpc() {
     let app = App::answering(200, "");
     let pod = Pod::new(json!({"app": {"liveness": get(&app), "livenessFailureThreshold": 1}}));
-    drop(pod.start("--supervise --detail cause", &["app"]));
+    drop(pod.start("--detail cause", &["app"]));
     pod.is_served_by_a_standby();
     let by_grpc =
         || run(&mut readylatch(&format!("check --timeout 20s grpc://{}/livez", pod.address)));
@@ -133,7 +132,7 @@ fn a_healthy_app_passes_and_a_hung_one_fails_by_http_and_by_grpc() {
 fn each_new_sidecar_gets_the_port_back_with_no_probe_lost_and_the_resident_joins_it() {
     let app = App::answering(200, "");
     let pod = Pod::new(json!({"app": {"liveness": get(&app)}}));
-    let mut sidecar = pod.start("--supervise", &["app"]);
+    let mut sidecar = pod.start("", &["app"]);
     let resident = pod.resident("app");
     for _ in 0..3 {
         drop(sidecar);
@@ -145,7 +144,7 @@ fn each_new_sidecar_gets_the_port_back_with_no_probe_lost_and_the_resident_joins
                     assert_eq!(pod.verdict("/livez"), "200 pass");
                 }
             });
-            let sidecar = pod.start_sidecar("--supervise");
+            let sidecar = pod.start_sidecar("");
             pod.joins(&sidecar, "app");
             assert_eq!(pod.resident("app"), resident);
             is_done.store(true, SeqCst);

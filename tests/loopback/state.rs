@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, process::Command};
 
-use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use rustix::process::{Resource, Rlimit, prlimit};
 
 use crate::support::{
     app::App,
@@ -127,7 +127,7 @@ fn a_failed_write_removes_the_file_that_says_latched() {
         saved_text(folder.path()).contains("readiness passes")
     });
     let no_bytes = Rlimit { current: Some(0), maximum: Some(0) };
-    prlimit(Some(Pid::from_child(&sidecar.process.0)), Resource::Fsize, no_bytes).unwrap();
+    prlimit(Some(sidecar.worker()), Resource::Fsize, no_bytes).unwrap();
     assert_eq!(sidecar.post("/poststart").json()["saved"], false);
     eventually("the file is gone", || saved_text(folder.path()).is_empty());
     assert_eq!(sidecar.verdict("/readyz"), "200 pass");
@@ -273,7 +273,7 @@ fn state_that_was_restored_from_another_pod_is_set_aside_with_its_markers_and_du
 fn the_sidecar_serves_without_a_control_socket_and_hooks_still_reset_it() {
     let (app, top) = (App::answering(200, ""), tempfile::tempdir().unwrap());
     let folder = top.path().join("x".repeat(120));
-    let sidecar = Sidecar::with_state(&folder, &format!("--supervise --live {}", app.url("/")));
+    let sidecar = Sidecar::with_state(&folder, &format!("--live {}", app.url("/")));
     assert_has(&sidecar.log(), "there is no control socket");
     let in_pod = |words| run(sidecar.command(words).env("READYLATCH_STATE_DIR", &folder)).ok();
     in_pod("wait");

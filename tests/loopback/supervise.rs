@@ -18,8 +18,7 @@ fn worker_of(sidecar: &Sidecar) -> Pid {
 #[test]
 fn a_killed_worker_is_replaced_with_its_gate_and_a_waiting_probe_is_answered() {
     let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
-    let sidecar =
-        Sidecar::with_state(folder.path(), &format!("--supervise --live {}", app.url("/")));
+    let sidecar = Sidecar::with_state(folder.path(), &format!("--live {}", app.url("/")));
     sidecar.post("/poststart");
     sidecar.get("/readyz");
     sidecar.post_and_save("/resume");
@@ -40,7 +39,7 @@ fn a_killed_worker_is_replaced_with_its_gate_and_a_waiting_probe_is_answered() {
 #[test]
 fn a_replacement_binds_the_socket_again_if_its_predecessor_had_to() {
     let folder = tempfile::tempdir().unwrap();
-    let sidecar = Sidecar::with_state(folder.path(), "--supervise");
+    let sidecar = Sidecar::with_state(folder.path(), "");
     let status = format!("status --state-dir {}", folder.path().display());
     fs::remove_file(folder.path().join("control.sock")).unwrap();
     sidecar.get("/ping");
@@ -55,7 +54,7 @@ fn a_replacement_binds_the_socket_again_if_its_predecessor_had_to() {
 fn it_gives_up_with_the_reason_when_no_worker_can_start() {
     let config = tempfile::NamedTempFile::new().unwrap();
     fs::write(&config, "{version: 1, containers: {app: {}}}").unwrap();
-    let mut sidecar = Sidecar::start(&format!("--supervise --config {}", config.path().display()));
+    let mut sidecar = Sidecar::start(&format!("--config {}", config.path().display()));
     fs::write(&config, "{version: 7, containers: {app: {}}}").unwrap();
     kill_process(worker_of(&sidecar), Signal::KILL).unwrap();
     assert_eq!(sidecar.process.0.wait().unwrap().code(), Some(1));
@@ -66,7 +65,7 @@ fn it_gives_up_with_the_reason_when_no_worker_can_start() {
 #[test]
 fn the_worker_ends_with_its_parent() {
     for signal in [Signal::TERM, Signal::INT, Signal::KILL] {
-        let mut sidecar = Sidecar::start("--supervise");
+        let mut sidecar = Sidecar::start("");
         let worker = worker_of(&sidecar);
         sidecar.process.signal(signal);
         assert_eq!(sidecar.process.0.wait().unwrap().success(), signal != Signal::KILL);
@@ -78,7 +77,7 @@ fn the_worker_ends_with_its_parent() {
 #[test]
 fn a_probe_that_the_worker_had_taken_is_lost_with_it() {
     let app = App::answering(200, "");
-    let sidecar = Sidecar::start(&format!("--supervise --ready {}", app.url("/")));
+    let sidecar = Sidecar::start(&format!("--ready {}", app.url("/")));
     app.hold_answers(true);
     std::thread::scope(|scope| {
         let asked = scope.spawn(|| http::request(sidecar.address, "GET /readyz", ""));
@@ -92,7 +91,7 @@ fn a_probe_that_the_worker_had_taken_is_lost_with_it() {
 
 #[test]
 fn a_frozen_worker_is_replaced_and_does_not_hold_up_the_end() {
-    let mut sidecar = Sidecar::start("--supervise");
+    let mut sidecar = Sidecar::start("");
     for is_ending in [false, true] {
         let worker = worker_of(&sidecar);
         kill_process(worker, Signal::STOP).unwrap();
@@ -110,7 +109,7 @@ fn a_frozen_worker_is_replaced_and_does_not_hold_up_the_end() {
 
 #[test]
 fn it_recovers_each_time_that_both_processes_are_stopped() {
-    let sidecar = Sidecar::start("--supervise");
+    let sidecar = Sidecar::start("");
     for _ in 0..2 {
         let worker = worker_of(&sidecar);
         sidecar.process.signal(Signal::STOP);
@@ -123,7 +122,7 @@ fn it_recovers_each_time_that_both_processes_are_stopped() {
 #[test]
 fn a_wiped_folder_is_put_back_with_no_call() {
     let folder = tempfile::tempdir().unwrap();
-    let flags = format!("--supervise --install-to {}", folder.path().display());
+    let flags = format!("--install-to {}", folder.path().display());
     let _sidecar = Sidecar::with_state(folder.path(), &flags);
     let files = ["readylatch", "control.sock", "app.checks.json"].map(|it| folder.path().join(it));
     eventually("all is there", || files.iter().all(|file| file.exists()));

@@ -6,7 +6,7 @@ use std::{
     net::{IpAddr, SocketAddr, TcpStream},
     sync::{Arc, Mutex},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustls::{
@@ -43,7 +43,11 @@ struct Script {
     requests: Vec<Vec<String>>,
     /// While set, requests are recorded but their answers wait.
     is_held: bool,
+    asked_at: Option<Instant>,
 }
+
+/// For this long a sidecar answers with its last result, and does not ask the app.
+const REUSE: Duration = Duration::from_millis(100);
 
 pub struct App {
     pub address: SocketAddr,
@@ -83,16 +87,28 @@ impl App {
 
     pub fn serving(self, routes: &Value, certificate: Option<&str>) -> Self {
         self.set_routes(routes);
-        self.open(certificate);
+        self.listen(certificate);
         self
     }
 
     pub fn open(&self, certificate: Option<&str>) {
+        self.listen(certificate);
+        thread::sleep(REUSE);
+    }
+
+    /// After a change, this makes sure that the next probe sees it.
+    fn outlast_reuse(&self) {
+        let asked_at = self.script.lock().unwrap().asked_at;
+        thread::sleep(asked_at.map_or(Duration::ZERO, |at| REUSE.saturating_sub(at.elapsed())));
+    }
+
+    fn listen(&self, certificate: Option<&str>) {
         self.socket.listen(1024).unwrap();
         let (listener, script, tls) =
             (self.socket.try_clone().unwrap(), self.script.clone(), certificate.map(tls_config));
         thread::spawn(move || {
             while let Ok((socket, _)) = listener.accept() {
+                script.lock().unwrap().asked_at = Some(Instant::now());
                 let (script, tls) = (script.clone(), tls.clone());
                 thread::spawn(move || {
                     let tcp = TcpStream::from(socket);
@@ -112,10 +128,12 @@ impl App {
     /// Stops accepting. Connections that are already open go on.
     pub fn stop_accepting(&self) {
         self.socket.shutdown(std::net::Shutdown::Both).ok();
+        self.outlast_reuse();
     }
 
     pub fn set_routes(&self, routes: &Value) {
         self.script.lock().unwrap().routes = Deserialize::deserialize(routes).unwrap();
+        self.outlast_reuse();
     }
 
     pub fn answer(&self, status: u16, body: &str) {
@@ -124,6 +142,7 @@ impl App {
 
     pub fn hold_answers(&self, is_held: bool) {
         self.script.lock().unwrap().is_held = is_held;
+        self.outlast_reuse();
     }
 
     pub fn requests(&self) -> Vec<Vec<String>> {
@@ -141,6 +160,7 @@ impl App {
 
 impl Drop for App {
     fn drop(&mut self) {
+        self.script.lock().unwrap().asked_at = None;
         self.hold_answers(false);
         self.stop_accepting();
     }

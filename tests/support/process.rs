@@ -136,10 +136,6 @@ impl Running {
     pub fn status(&self, field: &str) -> u64 {
         status_of(self.0.id(), field)
     }
-
-    pub fn descriptors(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.0.id())).unwrap().count()
-    }
 }
 
 impl Drop for Running {

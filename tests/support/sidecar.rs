@@ -1,7 +1,14 @@
 //! The real binary, serving on loopback.
 
-use std::{net::SocketAddr, path::Path, process::Command};
+use std::{
+    collections::BTreeMap,
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
@@ -9,7 +16,7 @@ use super::{
     app::App,
     eventually,
     http::{self, Answer},
-    process::{Ran, Running, answered, readylatch, run},
+    process::{Ran, Running, answered, is_running, readylatch, run, status_of},
 };
 
 pub struct Sidecar {
@@ -18,20 +25,23 @@ pub struct Sidecar {
     log: NamedTempFile,
 }
 
-/// `serve` on any free port. Results are not reused, a busy machine causes no timeout, and no
-/// standby outlives the test, unless the flags say otherwise.
+/// `serve` as it is shipped: supervised, with results that are reused, and with a standby.
 pub fn serve(flags: &str) -> Command {
-    with_test_defaults(readylatch(&format!("serve {flags}")))
+    let mut command = with_test_defaults(readylatch(&format!("serve {flags}")));
+    command.env("READYLATCH_SUPERVISE", "true");
+    command
 }
 
+/// It takes any free port, and a busy machine causes no timeout, unless the flags say otherwise.
 pub fn with_test_defaults(mut command: Command) -> Command {
-    command.envs([
-        ("READYLATCH_LISTEN", "127.0.0.1:0"),
-        ("READYLATCH_REUSE_FOR", "0s"),
-        ("READYLATCH_TIMEOUT", "20s"),
-        ("READYLATCH_STANDBY", "false"),
-    ]);
+    command.envs([("READYLATCH_LISTEN", "127.0.0.1:0"), ("READYLATCH_TIMEOUT", "20s")]);
     command
+}
+
+impl Drop for Sidecar {
+    fn drop(&mut self) {
+        self.kill();
+    }
 }
 
 impl Sidecar {
@@ -62,7 +72,7 @@ impl Sidecar {
         let mut address = None;
         eventually("the sidecar listens", || {
             let has_exited = process.0.try_wait().unwrap().is_some();
-            let text = std::fs::read_to_string(&log).unwrap();
+            let text = fs::read_to_string(&log).unwrap();
             assert!(!has_exited, "the sidecar exited: {text}");
             address = pattern.captures(&text).map(|found| found[1].parse::<SocketAddr>().unwrap());
             address.is_some()
@@ -121,8 +131,50 @@ impl Sidecar {
         eventually("it is saved", || self.post(target).json()["saved"] == true);
     }
 
+    /// The process that serves.
+    pub fn worker(&self) -> Pid {
+        self.process.child().unwrap_or(Pid::from_child(&self.process.0))
+    }
+
+    /// A number in the worker's /proc/PID/status.
+    pub fn worker_status(&self, field: &str) -> u64 {
+        status_of(self.worker().as_raw_pid().unsigned_abs(), field)
+    }
+
+    /// What the worker has open, by the number of each descriptor.
+    pub fn descriptors(&self) -> BTreeMap<u64, PathBuf> {
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.worker())).unwrap().flatten();
+        entries
+            .filter_map(|it| {
+                Some((it.file_name().to_str()?.parse().ok()?, fs::read_link(it.path()).ok()?))
+            })
+            .collect()
+    }
+
+    /// Kills both processes, as the runtime does with a container, and returns once their sockets are closed.
+    pub fn kill(&self) {
+        let parent = Pid::from_child(&self.process.0);
+        // A parent that has been reaped has no ID any more, and one that is stopped starts no further worker.
+        if waitid(
+            WaitId::Pid(parent),
+            WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT,
+        )
+        .is_err()
+        {
+            return;
+        }
+        self.process.signal(Signal::STOP);
+        let both = [self.worker(), parent];
+        both.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
+        let has_gone = |pid: &Pid| {
+            fs::read_dir(format!("/proc/{pid}/task"))
+                .map_or(true, |it| it.count() <= 1 && !is_running(*pid))
+        };
+        eventually("both have gone", || both.iter().all(has_gone));
+    }
+
     pub fn log(&self) -> String {
-        std::fs::read_to_string(&self.log).unwrap()
+        fs::read_to_string(&self.log).unwrap()
     }
 }
 

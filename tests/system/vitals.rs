@@ -171,12 +171,16 @@ fn a_probe_that_comes_after_a_crash_is_not_blamed_for_it() {
 
 #[test]
 fn a_new_sandbox_is_not_blamed_for_a_crash_that_the_sidecar_saw() {
-    for (signal, is_blamed) in [(Signal::TERM, true), (Signal::KILL, false)] {
+    for is_blamed in [true, false] {
         let mut container = Container::start("");
         container.app = None;
         eventually("it is down", || container.sidecar.status()["phase"] == "down");
         container.sidecar.post_and_save("/drain?for=1ms");
-        container.sidecar.process.signal(signal);
+        if is_blamed {
+            container.sidecar.process.signal(Signal::TERM)
+        } else {
+            container.sidecar.kill()
+        }
         container.sidecar.process.0.wait().unwrap();
         let mut serve = serve(&format!("--state-dir {}", container.folder.path().display()));
         let ending =

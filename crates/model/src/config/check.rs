@@ -5,10 +5,10 @@ use std::{fmt, ops::RangeInclusive, path::PathBuf, time::Duration};
 use http::{header::HeaderName, uri::PathAndQuery};
 use serde::{Deserialize, Serialize};
 
-use super::{as_text, error::ConfigError, sent_secrets};
+use super::{error::ConfigError, sent_secrets};
 use crate::{redact::REDACTED, text::one_line};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Check {
     pub target: Target,
     pub retry_policy: RetryPolicy,
@@ -17,11 +17,9 @@ pub struct Check {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RetryPolicy {
     /// Bounds the check with all its retries.
-    #[serde(with = "as_text")]
     pub timeout: Duration,
     pub retries: u32,
     /// Nobody has given it a timeout, so past that time it goes on while a caller still waits.
-    #[serde(default)]
     pub is_patient: bool,
 }
 
@@ -36,7 +34,7 @@ impl RetryPolicy {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Target {
     Http(Box<Http>),
     Tcp(Address),
@@ -77,7 +75,7 @@ impl fmt::Display for Target {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     /// A name or an IP address, without brackets.
     pub host: String,
@@ -91,7 +89,7 @@ impl fmt::Display for Address {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Http {
     pub location: Location,
     /// HTTP/2 without TLS. With TLS, the app chooses.
@@ -101,11 +99,10 @@ pub struct Http {
     pub expect: Expect,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
     pub https: bool,
     pub address: Address,
-    #[serde(with = "as_text")]
     pub target: PathAndQuery,
 }
 
@@ -127,16 +124,15 @@ impl fmt::Display for Location {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {
-    #[serde(with = "as_text")]
     pub name: HeaderName,
     pub value: Secret,
     /// Read for each check, and appended to `value`.
     pub file: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grpc {
     pub address: Address,
     pub service: String,
@@ -144,15 +140,14 @@ pub struct Grpc {
 }
 
 /// A file that the app writes again and again while it is well.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Heartbeat {
     pub path: PathBuf,
-    #[serde(with = "as_text")]
     pub max_age: Duration,
 }
 
 /// By default any certificate is accepted and none is sent, as the kubelet does.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tls {
     pub ca_file: Option<PathBuf>,
     /// A certificate and its key.
@@ -160,7 +155,7 @@ pub struct Tls {
     pub server_name: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Expect {
     /// Empty means the kubelet's rule: 200 to 399.
     pub statuses: Vec<RangeInclusive<u16>>,
@@ -202,8 +197,8 @@ impl PartialEq for Pattern {
 }
 
 /// Text that must not be shown, even by `Debug`.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Secret(#[serde(with = "as_text")] pub String);
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub String);
 
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

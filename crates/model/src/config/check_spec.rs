@@ -185,19 +185,32 @@ impl TryFrom<String> for DurationSpec {
 /// It is written in seconds, so that it reads like the probe's field that it came from.
 impl From<DurationSpec> for String {
     fn from(DurationSpec(duration): DurationSpec) -> Self {
-        format!("{}s", duration.as_secs_f64())
+        if duration.subsec_nanos() == 0 {
+            format!("{}s", duration.as_secs())
+        } else {
+            duration::exact(duration)
+        }
     }
 }
 
 /// What a check gets where it says nothing itself.
+#[derive(Serialize, Deserialize)]
 pub struct CheckDefaults {
     pub app_host: String,
     pub retry_policy: RetryPolicy,
+    /// A misspelt path is better found at start than by the first probe. A saved spec leaves this off, since
+    /// the container that reads it may not have the sidecar's files.
+    #[serde(skip)]
+    pub files_must_exist: bool,
 }
 
 impl Default for CheckDefaults {
     fn default() -> Self {
-        Self { app_host: "127.0.0.1".into(), retry_policy: RetryPolicy::DEFAULT }
+        Self {
+            app_host: "127.0.0.1".into(),
+            retry_policy: RetryPolicy::DEFAULT,
+            files_must_exist: true,
+        }
     }
 }
 
@@ -241,6 +254,11 @@ impl CheckSpec {
         if self.pattern.is_some() {
             return Err(ConfigError::OnlyForProgress);
         }
+        if defaults.files_must_exist
+            && let Some((key, path)) = self.files().find(|(_, path)| !path.is_file())
+        {
+            return Err(ConfigError::MissingFile(path.clone()).under(key));
+        }
         let retry_policy = self.retry_policy(defaults)?;
         // Each handler takes the options that it can use. Any left over would be silently ignored.
         let mut tls = self.tls.map(TlsSpec::resolve).transpose()?;
@@ -278,9 +296,22 @@ impl CheckSpec {
         }
     }
 
+    /// The files that it reads for each attempt, by their keys.
+    fn files(&self) -> impl Iterator<Item = (&str, &PathBuf)> {
+        let headers = self.http_get.iter().flat_map(|get| get.http_headers.iter().flatten());
+        let tls = self.tls.iter().flat_map(|it| {
+            [("caFile", &it.ca_file), ("certFile", &it.cert_file), ("keyFile", &it.key_file)]
+        });
+        let all = tls.chain(headers.map(|it| ("valueFile", &it.value_file)));
+        all.filter_map(|(key, path)| Some((key, path.as_ref()?)))
+    }
+
     fn retry_policy(&self, defaults: &CheckDefaults) -> Result<RetryPolicy, ConfigError> {
         let policy = defaults.retry_policy.with_timeout(self.timeout.map(|timeout| timeout.0));
         let retries = self.retries.unwrap_or(policy.retries);
+        if policy.timeout > duration::MAX {
+            return Err(DurationError::TooLong.into());
+        }
         if policy.timeout.as_millis() == 0 {
             return Err(ConfigError::from(DurationError::Zero).under("timeout"));
         }
@@ -316,7 +347,7 @@ impl HttpHeader {
         if HeaderValue::from_bytes(value.as_bytes()).is_err() {
             return Err(ConfigError::HeaderValue(name));
         }
-        Ok(Header { name, value: Secret(value), file: existing("valueFile", self.value_file)? })
+        Ok(Header { name, value: Secret(value), file: self.value_file })
     }
 }
 
@@ -339,9 +370,8 @@ impl TlsSpec {
         }
         let server_name = self.server_name.as_deref().map(parse_host).transpose();
         Ok(Tls {
-            ca_file: existing("caFile", self.ca_file)?,
-            identity: existing("certFile", self.cert_file)?
-                .zip(existing("keyFile", self.key_file)?),
+            ca_file: self.ca_file,
+            identity: self.cert_file.zip(self.key_file),
             server_name: server_name.map_err(|error| error.under("tls.serverName"))?,
         })
     }
@@ -377,14 +407,6 @@ fn status_range(status: NumberOrText) -> Result<RangeInclusive<u16>, ConfigError
     match (low.trim().parse(), high.trim().parse()) {
         (Ok(low @ 200..600), Ok(high @ 200..600)) if low <= high => Ok(low..=high),
         _ => Err(ConfigError::StatusRange(text)),
-    }
-}
-
-/// A misspelt path is better found at start than by the first probe.
-fn existing(key: &str, path: Option<PathBuf>) -> Result<Option<PathBuf>, ConfigError> {
-    match path {
-        Some(path) if !path.is_file() => Err(ConfigError::MissingFile(path).under(key)),
-        path => Ok(path),
     }
 }
 

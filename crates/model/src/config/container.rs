@@ -4,19 +4,18 @@ use std::{path::PathBuf, time::Duration};
 
 use gate::{Holds, LatchOn, Limits, Policy, Source, StartupProbe};
 use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
 
 use super::{
-    as_text,
     check::{Check, Pattern, Target},
     error::ConfigError,
+    spec::SavedSpec,
 };
 use crate::{PerProbe, Probe, duration::exact};
 
 /// As in `SetDefaults_Probe` in pkg/apis/core/v1/defaults.go.
 const DEFAULT_FAILURE_THRESHOLD: u32 = 3;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub struct Container {
     pub name: String,
     /// As written. [`Container::checks_for`] fills the gaps.
@@ -38,26 +37,27 @@ pub struct Container {
     pub holds: Holds,
     /// It is `Live` only if there is no startup check and no startup command.
     pub latch_on: LatchOn,
+    /// What all of this was resolved from, for a process that stands in for the sidecar.
+    pub spec: SavedSpec,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct NamedCheck {
     pub name: String,
     pub check: Check,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Progress {
     pub source: ProgressSource,
     pub pattern: Option<Pattern>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub enum ProgressSource {
     Check(Check),
     File {
         path: PathBuf,
-        #[serde(with = "as_text")]
         timeout: Duration,
     },
     /// The CPU time and the disk I/O of the app's cgroup.

@@ -13,7 +13,6 @@
 //! `inject` builds the same specs and serializes them, so it can write nothing that `serve` would
 //! not read. `spec.rs` says how to add a setting.
 
-mod as_text;
 mod check;
 mod check_spec;
 pub mod check_url;
@@ -48,7 +47,7 @@ pub use self::{
     setting::{RawSettings, Setting, SettingFlags, Settings, Takes, set},
     spec::{
         CheckSpecs, Condition, Conditions, ConfigFile, ContainerSpec, DEFAULT_ENFORCE_AFTER,
-        Defaults, unplaced,
+        Defaults, SavedSpec, unplaced,
     },
 };
 use crate::{duration, peers, probe::Detail};

@@ -2,7 +2,7 @@
 //!
 //! To add a setting of a container, give [`ContainerSpec`] a field, add a row to its `SETTINGS`,
 //! and pass the value on in [`ContainerSpec::resolve`]. The row makes it a flag of `serve`, a flag
-//! of `inject` and an annotation. What is left is to act on it, which is usually done in `gate/`.
+//! of `inject` and an annotation. What is left is to act on it, which is usually done in the gate.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use gate::{Holds, LatchOn, Limits, StartupProbe};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -312,7 +313,7 @@ impl ContainerSpec {
     }
 
     pub fn resolve(self, name: &str, defaults: &CheckDefaults) -> Result<Container, ConfigError> {
-        let (limits, holds) = (self.limits(), self.holds());
+        let (limits, holds, spec) = (self.limits(), self.holds(), SavedSpec::of(&self, defaults));
         let has_startup = self.exec_startup == Some(true)
             || self.startup.as_ref().is_some_and(|checks| !checks.is_empty());
         let stall_timeout = self.stall_timeout.map(positive).transpose();
@@ -358,8 +359,27 @@ impl ContainerSpec {
             progress,
             dependencies: resolve_checks("dependency", self.depends_on, defaults)?,
             holds,
-            latch_on: self.latch_on.filter(|_| !has_startup).unwrap_or_default(),
+            latch_on: if has_startup { LatchOn::Ready } else { self.latch_on.unwrap_or_default() },
+            spec,
         })
+    }
+}
+
+/// A container's spec with its defaults. It may hold a password, so it is in base64, as in a Kubernetes Secret.
+/// That protects nothing, but whoever prints the state folder to look at something else does not show it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SavedSpec(String);
+
+impl SavedSpec {
+    fn of(spec: &ContainerSpec, defaults: &CheckDefaults) -> Self {
+        Self(BASE64_STANDARD.encode(serde_json::to_vec(&(spec, defaults)).unwrap_or_default()))
+    }
+
+    /// `None` if it has been damaged.
+    pub fn resolve(&self, name: &str) -> Option<Container> {
+        let json = BASE64_STANDARD.decode(&self.0).ok()?;
+        let (spec, defaults): (ContainerSpec, _) = serde_json::from_slice(&json).ok()?;
+        spec.resolve(name, &defaults).ok()
     }
 }
 
