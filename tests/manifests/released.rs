@@ -44,10 +44,16 @@ fn eject_gives_the_original_and_inject_gives_what_it_would_write_today() {
         };
         assert_eq!(names(&rewritten("inject", &old)), names(&old));
         let all = format!("--containers {}", names(&old));
-        assert_eq!(
-            rewritten(&format!("inject {all}"), &old),
-            injected(&format!("{flags} {all}"), &original)
-        );
+        let mut expected = injected(&format!("{flags} {all}"), &original);
+        // Someone may have tuned these, so they stay as they are found.
+        let template = if old["kind"] == "Pod" { "" } else { "/spec/template" };
+        for field in ["resources", "securityContext"] {
+            let at = format!("{template}/spec/initContainers/0/{field}");
+            if let Some(found) = old.pointer(&at) {
+                *expected.pointer_mut(&at).unwrap() = found.clone();
+            }
+        }
+        assert_eq!(rewritten(&format!("inject {all}"), &old), expected);
     }
 }
 
@@ -83,11 +89,10 @@ fn a_tag_means_nothing() {
 }
 
 #[test]
-fn earlier_defaults_are_upgraded_and_what_was_tuned_is_kept() {
+fn the_resources_that_it_wrote_are_kept() {
     let original = yaml(include_str!("../fixtures/guaranteed.yaml"));
     let old = include_str!("../fixtures/guaranteed-format-1.yaml");
     assert_eq!(rewritten("eject", &yaml(old)), original);
-    assert_eq!(rewritten("inject", &yaml(old)), injected("", &original));
     let tuned = yaml(&old.replace("32Mi", "48Mi"));
     assert_eq!(sidecar(&rewritten("inject", &tuned))["resources"], sidecar(&tuned)["resources"]);
 }

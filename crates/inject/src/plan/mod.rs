@@ -156,7 +156,7 @@ impl Planner<'_> {
         // Work out the sidecar, and what it will mean for the things around the pod.
         let image = &sidecar::choose_image(settings.image.as_deref(), self.existing, earlier)?;
         let tuned = self.tuned_sidecar();
-        let kept_resources = tuned.as_ref().and_then(|sidecar| sidecar.get("resources"));
+        let kept_resources = tuned.and_then(|sidecar| sidecar.get("resources"));
         let resources = resources::for_sidecar(pod, kept_resources, settings, *context, &mut notes);
         notes.warnings.extend(warnings::about_the_cluster(
             pod,
@@ -195,7 +195,7 @@ impl Planner<'_> {
             resources,
             mesh,
             state_dir,
-            tuned: tuned.as_ref(),
+            tuned,
         };
         sidecar::add(&mut template, &sidecar, record)?;
 
@@ -343,11 +343,10 @@ impl Planner<'_> {
     }
 
     /// The container that an earlier inject left, as it is now.
-    fn tuned_sidecar(&self) -> Option<Value> {
+    fn tuned_sidecar(&self) -> Option<&Value> {
         let lists = ["/spec/initContainers", "/spec/containers"].into_iter();
         let mut all = lists.flat_map(|list| json::items(value_at(self.template, list)));
-        let found = all.nth(self.given.containers().position(|it| it.name == NAME)?)?;
-        Some(sidecar::without_earlier_defaults(found, &self.earlier))
+        all.nth(self.given.containers().position(|it| it.name == NAME)?)
     }
 }
 

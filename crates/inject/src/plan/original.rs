@@ -54,9 +54,6 @@ pub(crate) struct Original {
     /// The same for the Ingress.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub load_balancer: Option<LoadBalancer>,
-    /// Release 0.1 wrote a larger CPU limit and always a seccomp profile. Where this is
-    /// false, those are our old defaults and not someone's choice.
-    pub fitted: bool,
     /// A checksum of the sidecar's arguments and config as we wrote them, which shows an edit by hand.
     pub checksum: u32,
     #[serde(skip_serializing_if = "Object::is_empty")]
@@ -117,7 +114,7 @@ impl OriginalContainer {
 impl Original {
     pub(crate) fn new(port: u16, flags: RawSettings) -> Self {
         let (version, release) = (FORMAT_VERSION, RELEASE.into());
-        Self { version, release, port, flags, fitted: true, ..Self::default() }
+        Self { version, release, port, flags, ..Self::default() }
     }
 
     pub(crate) fn is_of_this_release(&self) -> bool {

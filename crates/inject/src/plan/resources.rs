@@ -98,15 +98,6 @@ fn has_pod_level_resources(pod: &Pod) -> bool {
     [CPU, MEMORY].iter().any(|it| Amounts::read(&pod.spec.resources, it.name) != Amounts::default())
 }
 
-/// Whether these are what release 0.1 wrote, and so were never tuned by anyone.
-pub(crate) fn is_earlier_default(resources: &Value) -> bool {
-    let (small, large) =
-        (json!({"cpu": "10m", "memory": "16Mi"}), json!({"cpu": "100m", "memory": "32Mi"}));
-    [(&large, &large), (&small, &large), (&small, &json!({"memory": "32Mi"}))]
-        .iter()
-        .any(|(requests, limits)| *resources == json!({"requests": requests, "limits": limits}))
-}
-
 fn qos_class<'a>(
     containers: impl Iterator<Item = &'a Resources> + Clone,
     context: Context,

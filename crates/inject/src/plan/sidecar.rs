@@ -19,7 +19,6 @@ use super::{
     },
     mesh::{ISTIO_PROXY_ID, Mesh},
     original::{self, CONFIG_VARIABLE, Original},
-    resources,
     settings::InjectSettings,
 };
 use crate::{
@@ -265,20 +264,6 @@ pub(crate) fn choose_image(
         (None, Some(image)) if earlier.is_of_this_release() => Ok(image.into()),
         (None, Some(_)) => Err(PlanErrorKind::ImageOfEarlierRelease.located_at("/spec")),
     }
-}
-
-/// The sidecar as it was found, less the defaults of earlier releases.
-pub(crate) fn without_earlier_defaults(sidecar: &Value, record: &Original) -> Value {
-    let mut found = sidecar.as_object().cloned().unwrap_or_default();
-    found.retain(|key, value| {
-        key != "resources" || record.fitted || !resources::is_earlier_default(value)
-    });
-    if !record.fitted
-        && let Some(Value::Object(context)) = found.get_mut("securityContext")
-    {
-        context.retain(|_, value| *value != json!({"type": "RuntimeDefault"}));
-    }
-    found.into()
 }
 
 /// Keeps what has been added to the sidecar that was found. `volumes` are the pod's.
