@@ -42,14 +42,14 @@ fn grpc_and_exec_probes_keep_their_style_unless_told_otherwise() {
 #[test]
 fn enforce_after_is_30m_or_the_native_budget_unless_a_limit_is_given() {
     let patient = "livenessProbe: {tcpSocket: {port: 1}, initialDelaySeconds: 3570}";
-    for (flags, probe, ending) in [
-        ("", LIVE, "--enforce-after 30m"),
-        ("", patient, "--enforce-after 1h"),
-        ("--enforce-after never", LIVE, "--enforce-after never"),
-        ("--startup-deadline 5m", LIVE, "--no-loopback-control"),
+    for (flags, probe, limit) in [
+        ("", LIVE, Some("30m")),
+        ("", patient, Some("1h")),
+        ("--enforce-after never", LIVE, Some("never")),
+        ("--startup-deadline 5m", LIVE, None),
     ] {
-        let args = words(&sidecar(&injected(flags, &pod(probe)))["args"]);
-        assert!(args.ends_with(ending), "{flags} {probe}: {args}");
+        let gates = gates(&injected(flags, &pod(probe)));
+        assert_eq!(gates["app"]["enforceAfter"].as_str(), limit, "{flags} {probe}");
     }
 }
 
@@ -219,7 +219,7 @@ fn a_namespace_in_the_input_outranks_the_flags_and_is_outranked_by_the_pod() {
     for (pod, limit) in [(pod(LIVE), "2h"), (own, "3h")] {
         let (injected, _) =
             injected_among("--enforce-after 1h", &pod, std::slice::from_ref(&settings));
-        assert_has(&words(&sidecar(&injected)["args"]), &format!("--enforce-after {limit}"));
+        assert_eq!(gates(&injected)["app"]["enforceAfter"], limit);
     }
     let items = [pod(LIVE), namespace("{readylatch/observe: maybe}")];
     let refused = ran("inject", &json!({"apiVersion": "v1", "kind": "List", "items": items}));

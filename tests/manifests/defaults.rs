@@ -49,16 +49,17 @@ fn our_readiness_probe_keeps_its_tuning_and_gives_way_to_one_of_the_users() {
 #[test]
 fn the_default_limit_is_30_minutes_and_one_on_an_idle_boot_never_cuts_a_startup_probe_short() {
     let startup = format!("{LIVE}, startupProbe: {{tcpSocket: {{port: 1}}, failureThreshold: 30}}");
-    for (flags, probes, limits) in [
-        ("", LIVE, " --enforce-after 30m"),
-        ("", &startup, " --enforce-after 30m"),
-        ("--enforce-if-idle 5m", LIVE, " --enforce-if-idle 5m --enforce-after 30m"),
-        ("--enforce-if-idle never", LIVE, " --enforce-if-idle never --enforce-after 30m"),
-        ("--enforce-after 2h", LIVE, " --enforce-after 2h"),
-        ("--enforce-if-idle 2m", &startup, " --enforce-if-idle 5m1s --enforce-after 30m"),
+    for (flags, probes, after, if_idle) in [
+        ("", LIVE, "30m", None),
+        ("", &startup, "30m", None),
+        ("--enforce-if-idle 5m", LIVE, "30m", Some("5m")),
+        ("--enforce-if-idle never", LIVE, "30m", Some("never")),
+        ("--enforce-after 2h", LIVE, "2h", None),
+        ("--enforce-if-idle 2m", &startup, "30m", Some("5m1s")),
     ] {
-        let args = words(&sidecar(&injected(flags, &pod(probes)))["args"]);
-        assert_eq!(args.split_once("--no-loopback-control").unwrap().1, limits);
+        let gate = &gates(&injected(flags, &pod(probes)))["app"];
+        let limits = [&gate["enforceAfter"], &gate["enforceIfIdle"]].map(Value::as_str);
+        assert_eq!(limits, [Some(after), if_idle], "{flags}");
     }
 }
 

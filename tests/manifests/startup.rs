@@ -44,7 +44,7 @@ fn for_a_deadline_or_a_stall_timeout_it_moves_into_the_gate_with_its_timing() {
 fn a_shorter_enforce_after_does_not_cut_the_budget_of_one_that_has_moved() {
     let original = with_startup("failureThreshold: 720", &format!("{LIVE}, {READY}"));
     let out = injected(&format!("{PROGRESS} --enforce-after 45m"), &original);
-    assert_has(&words(&sidecar(&out)["args"]), "--enforce-after 2h");
+    assert_eq!(gates(&out)["app"]["enforceAfter"], "2h1s");
 }
 
 #[test]

@@ -213,7 +213,7 @@ fn a_bad_setting_of_a_namespace_is_left_out_and_the_others_stay() {
         let (skipped, patched) = admitted(&policy(), "shop", &pod("{}"), known);
         let ignored = patched["metadata"]["annotations"]["readylatch/ignored"].to_string();
         assert!(skipped.is_none() && ignored.contains(words), "{patched}");
-        assert!(patched["spec"]["initContainers"][0]["args"].to_string().contains("\"2h\""));
+        assert!(patched["spec"]["initContainers"][0]["env"].to_string().contains("enforceAfter: 2h"));
     }
     for (progress, ignored) in [(None, 3), (Some("activity"), 1)] {
         let mut settings = json!({"readylatch/hold-when": "progress", "readylatch/stall-timeout": "5m", "readylatch/observe": "true", "readylatch/containers.app": "a"});
@@ -258,9 +258,8 @@ fn annotations_outrank_the_defaults_except_for_the_image() {
         let (sidecar, annotations) =
             (&patched["spec"]["initContainers"][0], &patched["metadata"]["annotations"]);
         assert_eq!([&sidecar["image"], &annotations["readylatch/image"]], [image, "theirs:1"]);
-        assert!(
-            sidecar["args"].to_string().ends_with(r#""--enforce-after","2h","--listen","7400"]"#)
-        );
+        assert!(sidecar["args"].to_string().ends_with(r#""--listen","7400"]"#));
+        assert!(sidecar["env"].to_string().contains("enforceAfter: 2h"), "{sidecar}");
         assert_eq!(annotations.get("readylatch/skipped"), None);
         assert_eq!(
             patched["spec"]["imagePullSecrets"],
@@ -288,8 +287,8 @@ fn a_namespaces_annotations_outrank_the_defaults_and_a_pods_outrank_both() {
     {
         let known = annotated_namespace(of_namespace.clone());
         let (_, patched) = admitted(&policy(), "shop", &pod(changes), known);
-        let arguments = patched["spec"]["initContainers"][0]["args"].to_string();
-        assert!(arguments.contains(&format!(r#""--enforce-after","{limit}""#)), "{arguments}");
+        let variables = patched["spec"]["initContainers"][0]["env"].to_string();
+        assert!(variables.contains(&format!("enforceAfter: {limit}")), "{variables}");
     }
     let labels = json!({"readylatch/inject": "true", "readylatch/team": "a", "readylatch/image": "other", "readylatch/enforce-after": "4h", "readylatch/port": "7500"});
     let metadata =
@@ -297,7 +296,7 @@ fn a_namespaces_annotations_outrank_the_defaults_and_a_pods_outrank_both() {
     let known = beside("Namespace", json!({"metadata": metadata}));
     let sidecar =
         admitted(&policy(), "shop", &pod("{}"), known).1["spec"]["initContainers"][0].take();
-    assert!(sidecar["args"].to_string().contains(r#""--enforce-after","4h""#), "{sidecar}");
+    assert!(sidecar["env"].to_string().contains("enforceAfter: 4h"), "{sidecar}");
     assert_eq!(
         json!([sidecar["image"], sidecar["ports"][0]["containerPort"]]),
         json!(["ours:1", 7600])

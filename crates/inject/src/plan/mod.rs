@@ -187,16 +187,8 @@ impl Planner<'_> {
         if mesh == Mesh::Istio && mesh_rewrites_probes && has_grpc(&gated) {
             notes.warnings.push(warnings::NO_REASON_IN_ISTIO.into());
         }
-        let sidecar = Sidecar {
-            pod,
-            gated: &gated,
-            settings,
-            image,
-            resources,
-            mesh,
-            state_dir,
-            tuned,
-        };
+        let sidecar =
+            Sidecar { pod, gated: &gated, settings, image, resources, mesh, state_dir, tuned };
         sidecar::add(&mut template, &sidecar, record)?;
 
         notes.summary.splice(..0, gated.iter().map(GatedContainer::summary));

@@ -4,8 +4,7 @@ use std::path::Path;
 
 use model::{
     DEFAULT_PORT, POD_UID_VARIABLE, VERSION,
-    config::{CheckDefaults, ConfigFile, ContainerSpec, unplaced},
-    duration::Limit,
+    config::{CheckDefaults, ConfigFile, unplaced},
     peers,
 };
 use serde_json::{Value, json};
@@ -102,13 +101,8 @@ pub(crate) fn add(
 fn container(template: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
     let Sidecar { pod, gated, settings, image, .. } = *sidecar;
     let port = settings.port();
-    let (mut specs, mut limits) =
-        (Vec::from_iter(gated.iter().map(|it| it.spec.clone())), Vec::new());
-    limits.extend(take_shared(&mut specs, "--enforce-if-idle", |it| &mut it.enforce_if_idle));
-    limits.extend(take_shared(&mut specs, "--enforce-after", |it| &mut it.enforce_after));
     let always = ["serve", "--install-to", FOLDER, "--supervise", "--no-loopback-control"];
     let mut args = Vec::from(always.map(String::from));
-    args.extend(limits.into_iter().flatten());
     let mut wait = Vec::from([IMAGE_BINARY, "wait"].map(String::from));
     if port != DEFAULT_PORT {
         args.extend(["--listen".into(), port.to_string()]);
@@ -146,7 +140,7 @@ fn container(template: &Value, sidecar: &Sidecar) -> Result<Value, PlanError> {
             field_variable(POD_UID_VARIABLE, "metadata.uid"),
             // A variable, so that `kubectl exec … readylatch status` finds the socket too.
             {"name": "READYLATCH_STATE_DIR", "value": sidecar.state_dir},
-            {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated, specs)?)},
+            {"name": CONFIG_VARIABLE, "value": escape_dollars(&config(gated)?)},
         ],
         "ports": [{"name": NAME, "containerPort": port}],
         "lifecycle": {"postStart": {"exec": {"command": wait}}},
@@ -195,27 +189,13 @@ fn security_context(pod: &Pod) -> Value {
     })
 }
 
-/// Takes a limit out of the specs if they all have the same, and gives it as a flag and its value. It
-/// is easier to see among the arguments.
-fn take_shared(
-    specs: &mut [ContainerSpec],
-    flag: &str,
-    field: fn(&mut ContainerSpec) -> &mut Option<Limit>,
-) -> Option<[String; 2]> {
-    let first = (*field(specs.first_mut()?))?;
-    specs.iter_mut().all(|spec| *field(spec) == Some(first)).then(|| {
-        specs.iter_mut().for_each(|spec| *field(spec) = None);
-        [flag.into(), first.into()]
-    })
-}
-
-fn config(gated: &[GatedContainer], specs: Vec<ContainerSpec>) -> Result<String, PlanError> {
+fn config(gated: &[GatedContainer]) -> Result<String, PlanError> {
     let mut file = ConfigFile { version: unplaced(1), containers: Default::default() };
-    for (container, spec) in gated.iter().zip(specs) {
+    for GatedContainer { container: Container { name, .. }, spec, at, .. } in gated {
         // What the sidecar would refuse at start is better refused now.
-        let resolved = spec.clone().resolve(&container.container.name, &CheckDefaults::default());
-        resolved.map_err(|error| PlanErrorKind::Config(error).located_at(&container.at))?;
-        file.containers.insert(container.container.name.clone(), unplaced(spec));
+        let resolved = spec.clone().resolve(name, &CheckDefaults::default());
+        resolved.map_err(|error| PlanErrorKind::Config(error).located_at(at))?;
+        file.containers.insert(name.clone(), unplaced(spec.clone()));
     }
     Ok(emit::document(&without_nulls(json!(file))))
 }

@@ -111,13 +111,7 @@ impl Sidecar {
         let container = &pod["spec"]["initContainers"][0];
         let mut variables = container["env"].as_array()?.iter();
         let text = &variables.find(|env| env["name"] == "READYLATCH_CONFIG_INLINE")?["value"];
-        let arguments = words(&container["args"]);
-        let settings = ["enforce-after", "enforce-if-idle"].into_iter().filter_map(|name| {
-            Some((name.into(), after(&format!("--{name}"), &arguments)?.into()))
-        });
-        let settings = settings.collect();
-        let defaults = Defaults { settings, ..Defaults::default() };
-        let config = file::parse(text.as_str()?, &defaults).unwrap().remove(0);
+        let config = file::parse(text.as_str()?, &Defaults::default()).unwrap().remove(0);
         let checks = PerProbe::from_fn(|probe| {
             let check = config.checks_for(probe).pop()?.check;
             let (port, is_command) = match &check.target {
