@@ -14,7 +14,7 @@ use k8s_openapi::api::{
     core::v1::{Event, Namespace, Pod, ReplicationController},
 };
 use kube::{
-    Api, Client,
+    Api, Client, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions},
 };
 use serde_json::{Value, json};
@@ -72,6 +72,10 @@ impl Actions {
         Api::namespaced_with(self.client.clone(), namespace, kind)
     }
 
+    fn pods(&self, namespace: &str) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+
     /// `None` if it has gone, or is of a kind that we may not read.
     async fn get_owner(&self, owner: &Reference) -> Result<Option<Value>, ApiError> {
         let kinds = [
@@ -107,11 +111,11 @@ impl Actions {
 
     /// Mirrors the selectors in the chart's MutatingWebhookConfiguration.
     async fn reaches_webhook(&self, pod: &Value, namespace: &str) -> Result<bool, ApiError> {
-        let opts_in = |object: &Value| {
-            view::of::<Metadata>(object.at("metadata")).labels.get(OPT_IN) == Some("true")
-        };
-        let namespaces = Api::all_with(self.client.clone(), &kind::<Namespace>());
-        Ok(opts_in(pod) || opts_in(&api_server::untyped(call(namespaces.get(namespace)).await?)))
+        if view::of::<Metadata>(pod.at("metadata")).labels.get(OPT_IN) == Some("true") {
+            return Ok(true);
+        }
+        let namespace = call(Api::<Namespace>::all(self.client.clone()).get(namespace)).await?;
+        Ok(namespace.labels().get(OPT_IN).is_some_and(|it| it == "true"))
     }
 
     pub(crate) async fn read_report(
@@ -183,22 +187,15 @@ impl Actions {
     }
 
     /// Whether the pod is still as our cache had it.
-    pub(crate) async fn is_current(
-        &self,
-        PodVersion { pod, resource_version }: &PodVersion,
-    ) -> Result<bool, ApiError> {
-        let found = call(self.api(&kind::<Pod>(), &pod.namespace).get_opt(&pod.name)).await?;
-        Ok(found.is_some_and(|it| it.metadata.resource_version.as_ref() == Some(resource_version)))
+    pub(crate) async fn is_current(&self, known: &PodVersion) -> Result<bool, ApiError> {
+        let found = call(self.pods(&known.pod.namespace).get_opt(&known.pod.name)).await?;
+        Ok(found.is_some_and(|it| it.resource_version().as_ref() == Some(&known.resource_version)))
     }
 
-    pub(crate) async fn delete_pod(
-        &self,
-        PodVersion { pod, resource_version }: &PodVersion,
-    ) -> Result<(), ApiError> {
-        let conditions = only_if(Some(pod.uid.clone()), Some(resource_version.clone()));
-        call(self.api(&kind::<Pod>(), &pod.namespace).delete(&pod.name, &conditions))
-            .await
-            .map(drop)
+    pub(crate) async fn delete_pod(&self, known: &PodVersion) -> Result<(), ApiError> {
+        let PodVersion { pod, resource_version } = known.clone();
+        let conditions = only_if(Some(pod.uid), Some(resource_version));
+        call(self.pods(&pod.namespace).delete(&pod.name, &conditions)).await.map(drop)
     }
 }
 
@@ -221,7 +218,7 @@ fn next_pod(object: &Value, owner: &Reference) -> Value {
     // A StatefulSet and a DaemonSet add a label that names the template's revision.
     let labels = json!({
         "controller-revision-hash": revision,
-        "pod-template-generation": generation.as_str().filter(|_| owner.kind == "DaemonSet"),
+        "pod-template-generation": (owner.kind == "DaemonSet").then_some(generation),
     });
     let metadata =
         json!({"namespace": owner.namespace, "labels": labels, "ownerReferences": [reference]});

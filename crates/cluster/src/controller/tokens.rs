@@ -13,21 +13,16 @@ use std::{
 };
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use inject::value_at;
-use k8s_openapi::api::authentication::v1::TokenReview;
-use kube::{
-    Api, Client,
-    api::{DynamicObject, PostParams},
-};
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use kube::{Api, Client, api::PostParams};
 use model::peers::AUDIENCE;
 use runtime::lock;
 use serde::Deserialize;
-use serde_json::json;
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
 use crate::{
-    api_server::{ApiError, call, kind},
+    api_server::{ApiError, call},
     time::{self, UnixTime},
 };
 
@@ -71,7 +66,7 @@ pub(crate) enum TokenError {
 }
 
 pub(crate) struct Tokens {
-    client: Client,
+    reviews: Api<TokenReview>,
     turns: Arc<Semaphore>,
     memory: Mutex<Memory>,
 }
@@ -91,7 +86,8 @@ struct Genuine {
 
 impl Tokens {
     pub(crate) fn new(client: Client) -> Self {
-        Self { client, turns: Semaphore::new(REVIEWS_AT_ONCE).into(), memory: Mutex::default() }
+        let turns = Semaphore::new(REVIEWS_AT_ONCE).into();
+        Self { reviews: Api::all(client), turns, memory: Mutex::default() }
     }
 
     pub(crate) async fn verify(
@@ -144,17 +140,15 @@ impl Tokens {
     }
 
     async fn review(&self, token: &str, uid: &str) -> Result<(), TokenError> {
-        let kind = kind::<TokenReview>();
-        let review = DynamicObject::new("", &kind)
-            .data(json!({"spec": {"token": token, "audiences": [AUDIENCE]}}));
-        let reviews = Api::<DynamicObject>::all_with(self.client.clone(), &kind);
-        let review = call(reviews.create(&PostParams::default(), &review)).await?.data;
-        let expected = [
-            ("/status/authenticated", json!(true)),
-            ("/status/audiences", json!([AUDIENCE])),
-            ("/status/user/extra/authentication.kubernetes.io~1pod-uid", json!([uid])),
-        ];
-        let is_genuine = expected.iter().all(|(field, value)| value_at(&review, field) == value);
+        let audiences = Some(vec![AUDIENCE.into()]);
+        let spec = TokenReviewSpec { token: Some(token.into()), audiences: audiences.clone() };
+        let review = TokenReview { spec, ..TokenReview::default() };
+        let review = call(self.reviews.create(&PostParams::default(), &review)).await?;
+        let status = review.status.unwrap_or_default();
+        let extra = status.user.and_then(|user| user.extra).unwrap_or_default();
+        let is_genuine = status.authenticated == Some(true)
+            && status.audiences == audiences
+            && extra.get("authentication.kubernetes.io/pod-uid").is_some_and(|it| *it == [uid]);
         is_genuine.then_some(()).ok_or(TokenError::Invalid)
     }
 

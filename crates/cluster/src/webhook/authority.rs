@@ -5,20 +5,22 @@
 //! replica signs with a new CA only once the API server has had it for a moment, so a renewal
 //! leaves no gap.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use inject::{Get, items};
-use k8s_openapi::api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret};
+use k8s_openapi::{
+    ByteString,
+    api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret},
+};
 use kube::{
-    Api, Client,
-    api::{DynamicObject, Patch, PatchParams},
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams},
 };
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, date_time_ymd,
 };
 use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use x509_cert::{
@@ -31,7 +33,7 @@ use super::{
     identity::{Identity, Leaf},
 };
 use crate::{
-    api_server::{self, ApiError, FIELD_MANAGER, call, kind},
+    api_server::{ApiError, FIELD_MANAGER, call},
     time::{self, UnixTime},
 };
 
@@ -77,9 +79,9 @@ impl Authority {
     }
 
     /// `None` unless they are a pair that [`Authority::generate`] has made.
-    pub(crate) fn from_pem(certificate: &str, key: &str) -> Option<Self> {
-        let (certificate, key) =
-            (Certificate::from_pem(certificate).ok()?, KeyPair::from_pem(key).ok()?);
+    pub(crate) fn from_pem(certificate: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Option<Self> {
+        let certificate = Certificate::from_pem(certificate).ok()?;
+        let key = KeyPair::from_pem(str::from_utf8(key.as_ref()).ok()?).ok()?;
         let own = Certificate::from_pem(
             parameters_of_ca(CLOCK_SKEW, CLOCK_SKEW).self_signed(&key).ok()?.pem(),
         )
@@ -160,11 +162,6 @@ struct Rotation {
     next: Option<(Certificate, Instant)>,
 }
 
-fn decoded(field: &Value) -> String {
-    let bytes = BASE64_STANDARD.decode(field.as_str().unwrap_or_default()).unwrap_or_default();
-    String::from_utf8(bytes).unwrap_or_default()
-}
-
 impl SelfManaged {
     /// Its last third has to be time enough for every replica to change over.
     pub(crate) const MIN_LIFETIME: Duration = Duration::from_secs(90);
@@ -180,7 +177,9 @@ impl SelfManaged {
                 Err(WebhookError::Api(error)) if error.is_conflict() => None,
                 Err(error) => Some(error.to_string()),
             };
-            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+            if error != last_error
+                && let Some(error) = &error
+            {
                 tracing::error!("can't keep the CA up to date: {error}");
             }
             let is_failing_again = error.is_some() && last_error.is_some();
@@ -222,16 +221,18 @@ impl SelfManaged {
     }
 
     async fn current_authority(&self, api: &Client) -> Result<Authority, WebhookError> {
-        let secrets = Api::namespaced_with(api.clone(), &self.namespace, &kind::<Secret>());
-        let secret = api_server::untyped(call(secrets.get(&self.secret)).await?);
-        let [certificate, key] = KEYS.map(|key| decoded(secret.at("data").at(key)));
+        let secrets = Api::<Secret>::namespaced(api.clone(), &self.namespace);
+        let mut secret = call(secrets.get(&self.secret)).await?;
+        let mut data = secret.data.take().unwrap_or_default();
+        let [certificate, key] = KEYS.map(|key| data.remove(key).unwrap_or_default().0);
         let found = Authority::from_pem(&certificate, &key);
         if let Some(authority) = found.filter(|it| !it.is_due(time::now(), self.lifetime)) {
             return Ok(authority);
         }
         let authority = Authority::generate(time::now(), self.lifetime)?;
-        let data = KEYS.into_iter().zip(authority.to_pem()?.map(|pem| BASE64_STANDARD.encode(pem)));
-        patch(&secrets, &secret, "data", Value::from_iter(data)).await?;
+        let pems = authority.to_pem()?.map(|pem| json!(ByteString(pem.into())));
+        let data = Value::from_iter(KEYS.into_iter().zip(pems));
+        patch(&secrets, &secret, "data", data).await?;
         tracing::info!("made a new CA");
         Ok(authority)
     }
@@ -242,19 +243,17 @@ impl SelfManaged {
         api: &Client,
         bundle: impl Fn(&[Certificate]) -> Vec<Certificate>,
     ) -> Result<(), WebhookError> {
-        let configurations = Api::all_with(api.clone(), &kind::<MutatingWebhookConfiguration>());
-        let configuration =
-            api_server::untyped(call(configurations.get(&self.configuration)).await?);
+        let configurations = Api::<MutatingWebhookConfiguration>::all(api.clone());
+        let configuration = call(configurations.get(&self.configuration)).await?;
         let mut changes = Vec::new();
-        for webhook in items(configuration.at("webhooks")) {
-            let found = certificates(&decoded(webhook.at("clientConfig").at("caBundle")));
+        for webhook in configuration.webhooks.iter().flatten() {
+            let found =
+                certificates(&webhook.client_config.ca_bundle.clone().unwrap_or_default().0);
             let wanted = bundle(&found);
             if wanted != found {
-                let pem = wanted
-                    .iter()
-                    .map(|it| it.to_pem(LineEnding::LF))
-                    .collect::<Result<String, _>>()?;
-                changes.push(json!({"name": webhook.at("name"), "clientConfig": {"caBundle": BASE64_STANDARD.encode(pem)}}));
+                let pems = wanted.iter().map(|it| it.to_pem(LineEnding::LF));
+                let pem = ByteString(pems.collect::<Result<String, _>>()?.into());
+                changes.push(json!({"name": webhook.name, "clientConfig": {"caBundle": pem}}));
             }
         }
         if !changes.is_empty() {
@@ -266,20 +265,16 @@ impl SelfManaged {
 }
 
 /// Merges a value into one field. It is refused with 409 if the object is no longer as `read`.
-async fn patch(
-    api: &Api<DynamicObject>,
-    read: &Value,
-    field: &str,
-    value: Value,
-) -> Result<(), ApiError> {
-    let [name, version] = ["name", "resourceVersion"].map(|key| read.at("metadata").at(key));
-    let patch = Patch::Strategic(json!({"metadata": {"resourceVersion": version}, field: value}));
-    let parameters =
-        PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
-    call(api.patch(name.as_str().unwrap_or_default(), &parameters, &patch)).await.map(drop)
+async fn patch<K>(api: &Api<K>, read: &K, field: &str, value: Value) -> Result<(), ApiError>
+where
+    K: ResourceExt + Clone + DeserializeOwned + Debug,
+{
+    let patch = json!({"metadata": {"resourceVersion": read.resource_version()}, field: value});
+    let parameters = PatchParams::apply(FIELD_MANAGER);
+    call(api.patch(&read.name_any(), &parameters, &Patch::Strategic(patch))).await.map(drop)
 }
 
-fn certificates(pem: &str) -> Vec<Certificate> {
-    let found = CertificateDer::pem_slice_iter(pem.as_bytes()).map_while(Result::ok);
+fn certificates(pem: &[u8]) -> Vec<Certificate> {
+    let found = CertificateDer::pem_slice_iter(pem).map_while(Result::ok);
     found.filter_map(|der| Certificate::from_der(&der).ok()).collect()
 }

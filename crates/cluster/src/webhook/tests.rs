@@ -213,7 +213,9 @@ fn a_bad_setting_of_a_namespace_is_left_out_and_the_others_stay() {
         let (skipped, patched) = admitted(&policy(), "shop", &pod("{}"), known);
         let ignored = patched["metadata"]["annotations"]["readylatch/ignored"].to_string();
         assert!(skipped.is_none() && ignored.contains(words), "{patched}");
-        assert!(patched["spec"]["initContainers"][0]["env"].to_string().contains("enforceAfter: 2h"));
+        assert!(
+            patched["spec"]["initContainers"][0]["env"].to_string().contains("enforceAfter: 2h")
+        );
     }
     for (progress, ignored) in [(None, 3), (Some("activity"), 1)] {
         let mut settings = json!({"readylatch/hold-when": "progress", "readylatch/stall-timeout": "5m", "readylatch/observe": "true", "readylatch/containers.app": "a"});
