@@ -2,9 +2,10 @@
 //! runs of whole documents, and runs of the items of a large List. The pieces are rewritten side by
 //! side, and only one tree for each core is held at a time.
 
-use std::{ops::Range, sync::Arc, thread};
+use std::{ops::Range, sync::Arc};
 
 use model::config::file::MIB;
+use rayon::prelude::*;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, value::RawValue};
 
@@ -109,14 +110,14 @@ fn rewrite_in_pieces(
     cuts_lists: bool,
 ) -> Result<Rewritten, InjectError> {
     let (pieces, is_json) = cut(source, PIECE_BYTES, cuts_lists);
-    let parts = on_every_core(&pieces, |piece| {
+    let parts = pieces.par_iter().map(|piece| {
         let mut part = Rewritten { is_json, ..Rewritten::default() };
         let error = part.add(piece, job, cluster).err();
         (part, error)
     });
     let mut whole = Rewritten { is_json, ..Rewritten::default() };
     let mut lines = 0;
-    for (piece, (part, error)) in pieces.iter().zip(parts) {
+    for (piece, (part, error)) in pieces.iter().zip(parts.collect::<Vec<_>>()) {
         whole.documents += part.documents;
         if let Some((line, kind)) = error {
             return Err(InjectError { document: whole.documents + 1, line: lines + line, kind });
@@ -206,10 +207,6 @@ impl Content {
         }
         std::slice::from_mut(value)
     }
-}
-
-fn cores() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// The pieces, which add up to the source, and whether they are JSON. A run ends once it has
@@ -331,21 +328,4 @@ fn yaml_items(text: &str, size: usize) -> Option<Vec<Range<usize>>> {
     }
     let runs = runs(text.get(first..end)?, starts.into_iter(), size).into_iter();
     Some(runs.scan(first, |at, run| Some(std::mem::replace(at, *at + run.len())..*at)).collect())
-}
-
-/// The results keep the order of the pieces.
-pub fn on_every_core<T: Send>(pieces: &[Piece], work: impl Fn(&Piece) -> T + Sync) -> Vec<T> {
-    let run = |share: &[Piece]| Vec::from_iter(share.iter().map(&work));
-    let mut shares = pieces.chunks(pieces.len().div_ceil(cores()).max(1));
-    let first = shares.next().unwrap_or_default();
-    thread::scope(|scope| {
-        let spawn = |share| (share, thread::Builder::new().spawn_scoped(scope, move || run(share)));
-        let others = Vec::from_iter(shares.map(spawn));
-        let mut results = run(first);
-        for (share, thread) in others {
-            // What no thread could be had for is done here.
-            results.extend(thread.ok().and_then(|t| t.join().ok()).unwrap_or_else(|| run(share)));
-        }
-        results
-    })
 }

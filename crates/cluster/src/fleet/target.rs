@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use clap::Args;
+use clap::{Args, builder::TypedValueParser, value_parser};
 use inject::{
     Get,
     view::{self, Expression, Selector},
 };
 use model::{Probe, duration};
-use serde::Deserialize;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::kubectl::{Kubectl, KubectlError};
 use crate::{
@@ -258,22 +258,28 @@ fn selector_of(selector: &Value) -> String {
 /// Under this name kubectl finds us, and runs us as `kubectl readylatch`.
 const PLUGIN: &str = "kubectl-readylatch";
 
-#[derive(Args)]
+/// Serialized, these are the flags that each call of kubectl gets.
+#[derive(Args, Serialize)]
+#[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Pods in a cluster, through kubectl")]
 #[group(id = "target", conflicts_with = "state_dir")]
 pub struct TargetFlags {
     /// A workload or a pod, such as deploy/shop or pod/shop-0. With no target, and none of -l, -n
     /// and -A, the command is for the pod that it runs in
     #[arg(value_name = "TARGET", help_heading = None, conflicts_with_all = ["selector", "all_namespaces"])]
+    #[serde(skip)]
     pub names: Vec<String>,
     /// The pods that have these labels, such as app=shop
     #[arg(short = 'l', long, value_name = "LABELS", value_parser = not_empty)]
+    #[serde(skip)]
     selector: Option<String>,
     /// The namespace to look in. By itself it means all of its pods
     #[arg(short, long, value_name = "NAME", value_parser = not_empty)]
+    #[serde(skip)]
     namespace: Option<String>,
     /// Look in every namespace
     #[arg(short = 'A', long, conflicts_with = "namespace")]
+    #[serde(skip)]
     all_namespaces: bool,
     /// The kubeconfig context to use
     #[arg(long, value_name = "NAME", value_parser = not_empty)]
@@ -283,6 +289,7 @@ pub struct TargetFlags {
     kubeconfig: Option<String>,
     /// The user to impersonate
     #[arg(long = "as", value_name = "USER", value_parser = not_empty, hide_short_help = true)]
+    #[serde(rename = "as")]
     as_user: Option<String>,
     /// The UID to impersonate
     #[arg(long, value_name = "UID", value_parser = not_empty, hide_short_help = true)]
@@ -321,10 +328,11 @@ pub struct TargetFlags {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_short_help = true)]
     insecure_skip_tls_verify: Option<String>,
     /// Show kubectl's log at this level
-    #[arg(short, long, value_name = "LEVEL", hide_short_help = true)]
-    v: Option<u8>,
+    #[arg(short, long, value_name = "LEVEL", value_parser = value_parser!(u8).map(|it| it.to_string()), hide_short_help = true)]
+    v: Option<String>,
     /// How long each call of kubectl may take [default: 15s]
     #[arg(long, value_name = "D", value_parser = request_timeout)]
+    #[serde(skip)]
     request_timeout: Option<Duration>,
 }
 
@@ -375,30 +383,11 @@ impl TargetFlags {
     }
 
     pub(super) fn into_cluster(self, container: Option<String>) -> Cluster {
-        let given = [
-            ("context", self.context),
-            ("kubeconfig", self.kubeconfig),
-            ("as", self.as_user),
-            ("as-uid", self.as_uid),
-            ("user", self.user),
-            ("cluster", self.cluster),
-            ("server", self.server),
-            ("token", self.token),
-            ("certificate-authority", self.certificate_authority),
-            ("client-certificate", self.client_certificate),
-            ("client-key", self.client_key),
-            ("tls-server-name", self.tls_server_name),
-            ("cache-dir", self.cache_dir),
-            ("insecure-skip-tls-verify", self.insecure_skip_tls_verify),
-            ("v", self.v.map(|level| level.to_string())),
-        ];
-        let groups = self.as_group.into_iter().map(|group| ("as-group", Some(group)));
-        let flags = Vec::from_iter(
-            given
-                .into_iter()
-                .chain(groups)
-                .filter_map(|(flag, value)| Some(format!("--{flag}={}", value?))),
-        );
+        let mut flags = Vec::new();
+        for (name, given) in json!(self).as_object().into_iter().flatten() {
+            let values = given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice);
+            flags.extend(values.iter().filter_map(|it| Some(format!("--{name}={}", it.as_str()?))));
+        }
         let namespaces = match self.namespace {
             Some(name) => Namespaces::One(name),
             None if self.all_namespaces => Namespaces::All,
