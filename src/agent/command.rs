@@ -244,7 +244,7 @@ pub(crate) fn this_program(arguments: &[impl AsRef<OsStr>]) -> Command {
 
 /// `None` unless this process was started by [`this_program`].
 pub(crate) fn hidden_arguments() -> Option<Vec<OsString>> {
-    let encoded = env::var_os(VARIABLE).filter(|_| env::args_os().len() == 1)?;
+    let encoded = if env::args_os().len() == 1 { env::var_os(VARIABLE)? } else { return None };
     let bytes = BASE64_STANDARD.decode(encoded.as_bytes()).ok()?;
     Some(bytes.split(|byte| *byte == 0).map(|word| OsString::from_vec(word.into())).collect())
 }

@@ -181,11 +181,9 @@ fn flatten<'a>(name: &'a str, value: &'a Value, into: &mut Vec<(&'a str, String)
             let of_pair = ["key", "name"].iter().filter_map(|it| field(fields, it)?.as_str());
             let credential = of_pair.chain([name]).find(|it| names_a_credential(it));
             for (own, value) in fields {
-                flatten(
-                    credential.filter(|_| !is_among(own, &MESSAGE_KEYS)).unwrap_or(own),
-                    value,
-                    into,
-                );
+                let name =
+                    if is_among(own, &MESSAGE_KEYS) { own } else { credential.unwrap_or(own) };
+                flatten(name, value, into);
             }
         }
         Value::Array(items)

@@ -79,7 +79,7 @@ async fn read_verdict(answer: Response) -> Result<Verdict, BoxError> {
     let (status, is_short) =
         (answer.status(), answer.content_length().is_some_and(|it| it <= MAX_ANSWER_BYTES));
     let body = if is_short { answer.text().await? } else { String::new() };
-    let verdict = serde_json::from_str(&body).ok().filter(|_| status.is_success());
+    let verdict = if status.is_success() { serde_json::from_str(&body).ok() } else { None };
     let words = || redact::quote(&body).unwrap_or("no verdict".into());
     Ok(verdict.ok_or_else(|| format!("answered {}: {}", status.as_u16(), words()))?)
 }

@@ -78,14 +78,16 @@ pub(crate) async fn sample(
     let last =
         last.ok_or_else(|| SampleError::NoOutput("the pattern does not match".into()))?.as_str();
     // The match may be part of a credential that only its surroundings give away.
-    let quote = redact::quote(last).filter(|_| redact::all(&text).contains(last));
+    let quote = if redact::all(&text).contains(last) { redact::quote(last) } else { None };
     Ok(Sample { fingerprint: fingerprint(0, last), quote: quote.unwrap_or(REDACTED.into()) })
 }
 
 /// Its last line, or else its size. A credential's name may be on the line before, so the whole tail is redacted.
 fn summary_of_file(tail: &str, size: u64) -> String {
-    let last_line = redact::all(tail).lines().rev().find_map(text::quote);
-    last_line.filter(|_| !tail.contains('\0')).unwrap_or_else(|| format!("{size} bytes"))
+    match redact::all(tail).lines().rev().find_map(text::quote) {
+        Some(last_line) if !tail.contains('\0') => last_line,
+        _ => format!("{size} bytes"),
+    }
 }
 
 /// Whether a caller from the network could not have had the sample from the app itself.

@@ -1,5 +1,5 @@
 //! Reads the credentials that a check sends, and finds them if the app says them back. That is the first
-//! of the three rules in `api/redact`.
+//! of the three rules in [`model::redact`].
 
 use std::{fs::File, io::Read, path::Path};
 

@@ -183,7 +183,7 @@ impl Answer {
 
     pub(crate) fn retry_after(&self) -> Option<&str> {
         let error = decisive(&self.observation.checks)?.error.as_ref()?;
-        error.retry_after.as_deref().filter(|_| self.cause() == Some(Cause::Throttled))
+        if self.cause() == Some(Cause::Throttled) { error.retry_after.as_deref() } else { None }
     }
 
     pub(crate) fn message(&self, detail: Detail) -> String {

@@ -47,7 +47,8 @@ pub(crate) struct MonitorState {
     pub history: History,
     pub recent: Recent,
     pub app_files: AppFiles,
-    /// The last call to the controller. It outlasts a restart, which it may explain.
+    /// The last call to the controller. If it failed, the container was restarted without the hold.
+    /// `status` should still say so afterwards, so a new run does not clear this.
     pub peers: Option<PeersCall>,
     /// The files in the markers' folder that the gate has taken in, and that are still there.
     pub markers: HashSet<OsString>,
@@ -177,7 +178,7 @@ impl MonitorState {
             Ok(verdict) => verdict.canary.clone(),
             Err(_) => self.held_for(),
         };
-        let held_for = canary.filter(|_| self.is_held_by_peers());
+        let held_for = if self.is_held_by_peers() { canary } else { None };
         let call = PeersCall { at, answer: answer.clone(), held_for, is_over: false };
         let gist = |call: &PeersCall| match &*call.answer {
             Ok(verdict) => Ok(verdict.canary.clone().map(|it| (it.pod, it.outcome))),
@@ -194,7 +195,7 @@ impl MonitorState {
 
     /// The canary that we are being held for.
     pub(crate) fn held_for(&self) -> Option<Canary> {
-        self.peers.as_ref().filter(|_| self.is_held_by_peers())?.held_for.clone()
+        if self.is_held_by_peers() { self.peers.as_ref()?.held_for.clone() } else { None }
     }
 
     fn is_held_by_peers(&self) -> bool {

@@ -86,7 +86,7 @@ impl Fallback {
                 state.apply_marker(file, state::now());
             }
         }
-        let origin = folder.filter(|_| can_check).cloned().zip(Some(known(&state)));
+        let origin = if can_check { folder.cloned().zip(Some(known(&state))) } else { None };
         let runner = if let Reach::Container(runner) = reach { runner } else { None };
         let (reuse_for, metrics) = (Duration::ZERO, Metrics::new()?.into());
         let env = Environment { reuse_for, metrics, runner, controller: None };

@@ -72,7 +72,7 @@ fn verbose(report: &Report) -> String {
     }
     let is_told_by_a_check = report.status == Status::Fail
         && report.checks.iter().any(|check| check.cause == report.cause);
-    if let Some(cause) = report.cause.filter(|_| !is_told_by_a_check) {
+    if !is_told_by_a_check && let Some(cause) = report.cause {
         let (mark, word) =
             if report.status == Status::Fail { ('-', "failed") } else { ('+', "ok") };
         lines.push(format!("[{mark}]gate {word}: {cause}: {}", report.message));

@@ -174,7 +174,7 @@ impl Folder {
     /// The container meant when none is named, if there is just one.
     pub(crate) fn only_container(&self) -> Option<String> {
         let mut names = self.containers();
-        names.pop_first().filter(|_| names.is_empty())
+        if names.len() == 1 { names.pop_first() } else { None }
     }
 
     pub(crate) fn leave_reset(&self, marker: &ResetFile) -> io::Result<()> {

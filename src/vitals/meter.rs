@@ -78,8 +78,9 @@ impl Meter {
         let longest = since.map_or(Duration::MAX, |since| now.since(since) + MIN_SAMPLE_INTERVAL);
         let idle = (windows.clone().filter(|usage| usage.window <= longest))
             .find(|usage| usage.is_idle() && usage.window > recent.window);
-        let usage = idle.filter(|_| recent.cores < 2.0 * ACTIVITY_FLOOR && !recent.is_working());
-        Some(Usage { memory: self.cgroup.memory(), ..usage.unwrap_or(recent) })
+        let is_quiet_now = recent.cores < 2.0 * ACTIVITY_FLOOR && !recent.is_working();
+        let usage = if is_quiet_now { idle.unwrap_or(recent) } else { recent };
+        Some(Usage { memory: self.cgroup.memory(), ..usage })
     }
 
     /// An exec probe runs in the app's cgroup, and what it uses is no work of the app's.

@@ -307,7 +307,7 @@ impl LivePod {
     }
 
     pub fn ready_since(&self) -> Option<UnixTime> {
-        time::parse(&self.condition("Ready").filter(|_| self.is_ready())?.last_transition_time)
+        time::parse(&self.condition("Ready").filter(|it| it.status == "True")?.last_transition_time)
     }
 
     pub fn has_sidecar(&self) -> bool {
@@ -434,7 +434,8 @@ impl LivePod {
 
     /// In a sidecar that was written by hand, the gate of the only app may have another name.
     pub fn container_of_gate(&self, gate: &str) -> Option<&KubeletStatus> {
-        self.container(gate).or_else(|| self.apps().next().filter(|_| self.apps().count() == 1))
+        let only_app = if self.apps().count() == 1 { self.apps().next() } else { None };
+        self.container(gate).or(only_app)
     }
 
     pub fn container(&self, name: &str) -> Option<&KubeletStatus> {

@@ -322,9 +322,11 @@ impl PodFault {
 pub(crate) fn key_of(workload: Workload) -> (String, String) {
     let name = format!("{}-{}", workload.kind.to_lowercase(), workload.name);
     // An object's name has 253 characters at most, and so may the workload's alone.
-    let name = match name.get(..230).filter(|_| name.len() > 253) {
-        Some(start) => format!("{}-{}", start.trim_end_matches('.'), super::pod::hash(&name)),
-        None => name,
+    let name = match name.get(..230) {
+        Some(start) if name.len() > 253 => {
+            format!("{}-{}", start.trim_end_matches('.'), crate::pod::hash(&name))
+        }
+        _ => name,
     };
     (workload.namespace.into(), name)
 }

@@ -54,7 +54,8 @@ impl Setup {
             |name| find("/spec/containers", name).or_else(|| find("/spec/initContainers", name));
         let untyped = container_named(name).unwrap_or(&Value::Null);
         let container: Container = view::of(untyped);
-        let sidecar = container_named(NAME).filter(|_| name != NAME).map(view::of::<Container>);
+        let sidecar =
+            if name == NAME { None } else { container_named(NAME).map(view::of::<Container>) };
         let flags = sidecar.as_ref().map(flags_of).unwrap_or_default();
         let spec = sidecar.and_then(|sidecar| spec_of(&sidecar, name, &flags));
         let probes = PerProbe::from_fn(|probe| untyped.at(probe_field(probe)));
@@ -65,7 +66,7 @@ impl Setup {
             value_at(object, "/metadata/annotations/readylatch~1detail").as_str().map(String::from);
         Self {
             probes: PerProbe::from_fn(|it| {
-                Timing::read(probes[it], "").ok().filter(|_| !probes[it].is_null())
+                if probes[it].is_null() { None } else { Timing::read(probes[it], "").ok() }
             }),
             gate: spec.as_ref().map(|spec| GateSetup {
                 limits: spec.limits(),
@@ -109,9 +110,12 @@ impl Setup {
     /// The probe whose first pass shows that the boot is over. With no such probe, a container is Ready
     /// as soon as it runs.
     pub(crate) fn boot_probe(&self) -> Option<(Probe, Timing)> {
-        let is_own = !self.gate.is_some_and(|gate| gate.readiness_follows_liveness);
-        let readiness = self.probes.readiness.filter(|_| is_own).map(|it| (Probe::Readiness, it));
-        self.probes.startup.map(|it| (Probe::Startup, it)).or(readiness)
+        let is_ours = self.gate.is_some_and(|gate| gate.readiness_follows_liveness);
+        match (self.probes.startup, self.probes.readiness) {
+            (Some(startup), _) => Some((Probe::Startup, startup)),
+            (None, Some(readiness)) if !is_ours => Some((Probe::Readiness, readiness)),
+            _ => None,
+        }
     }
 
     /// How long after its start a container can be Ready although liveness would fail.

@@ -679,7 +679,7 @@ impl Gate {
     /// so the one that follows a restart for idleness gets its whole time.
     fn idle_limit(&self) -> Option<Duration> {
         let applies = !self.is_latched() && !self.run.idleness.is_second_try;
-        self.policy.limits.enforce_if_idle.filter(|_| applies)
+        if applies { self.policy.limits.enforce_if_idle } else { None }
     }
 
     fn is_idle(&self) -> bool {

@@ -53,7 +53,9 @@ pub struct Idleness {
 impl Idleness {
     /// Nothing is known of the time before the first look, so it does not count as idle.
     pub fn record(&mut self, is_idle: bool, age_ms: u64) {
-        self.active_at_ms = self.active_at_ms.filter(|_| is_idle).or(Some(age_ms));
+        if !is_idle || self.active_at_ms.is_none() {
+            self.active_at_ms = Some(age_ms);
+        }
         self.looked_at_ms = age_ms;
     }
 

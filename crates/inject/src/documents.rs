@@ -231,7 +231,9 @@ fn json_values(source: &str) -> Option<Vec<&str>> {
     let mut values = serde_json::Deserializer::from_str(json).into_iter::<IgnoredAny>();
     let (mut pieces, mut start) = (Vec::new(), 0);
     while let Some(value) = values.next() {
-        value.ok().filter(|_| json.trim_start().starts_with('{') && pieces.len() < MAX_VALUES)?;
+        if value.is_err() || !json.trim_start().starts_with('{') || pieces.len() >= MAX_VALUES {
+            return None;
+        }
         let end = source.len() - json.get(values.byte_offset()..)?.trim_start().len();
         pieces.push(source.get(start..end)?);
         start = end;

@@ -99,7 +99,9 @@ impl Type {
 pub(crate) fn survey(object: &Value, list: &Type, cluster: &mut Cluster) {
     let of = Type::of(object, list);
     cluster.add(&of.api_version, &of.kind, object);
-    items(object.at("items")).filter(|_| of.is_list()).for_each(|item| survey(item, &of, cluster));
+    if of.is_list() {
+        items(object.at("items")).for_each(|item| survey(item, &of, cluster));
+    }
 }
 
 /// Changes the object in place, and says whether it did. An error's pointer starts at the object.

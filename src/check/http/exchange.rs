@@ -150,7 +150,8 @@ fn resolve(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable>
     }
     let (reference, query) = match reference.split_once('?') {
         Some((reference, query)) => (reference, Some(query)),
-        None => (reference, from.target.query().filter(|_| reference.is_empty())),
+        None if reference.is_empty() => (reference, from.target.query()),
+        None => (reference, None),
     };
     let scheme_and_rest = reference.split_once(':').filter(|(scheme, _)| !scheme.contains('/'));
     match scheme_and_rest {
@@ -183,7 +184,8 @@ fn resolve(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable>
         target: target.map_err(|_| Unusable)?,
     };
     let leaves_tls = from.https && !location.https;
-    let referer = HeaderValue::from_bytes(from.url().as_bytes()).ok().filter(|_| !leaves_tls);
+    let referer =
+        if leaves_tls { None } else { HeaderValue::from_bytes(from.url().as_bytes()).ok() };
     let login = match authority {
         Some(_) => check_url::basic_login(&url).and_then(|login| login.parse().ok()),
         None => find(&sent.from_redirect, &AUTHORIZATION),
@@ -191,7 +193,7 @@ fn resolve(sent: &Request, reference: &str) -> Result<Option<Request>, Unusable>
     let added = [(REFERER, referer), (AUTHORIZATION, login)].into_iter();
     let added = added.filter(|(name, _)| find(&sent.headers, name).is_none());
     Ok(Some(Request {
-        custom_host: sent.custom_host.clone().filter(|_| scheme_and_rest.is_none()),
+        custom_host: if scheme_and_rest.is_none() { sent.custom_host.clone() } else { None },
         from_redirect: added.filter_map(|(name, value)| Some((name, value?))).collect(),
         headers: sent.headers.clone(),
         location,

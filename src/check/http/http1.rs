@@ -133,7 +133,7 @@ impl Head {
             return Err(malformed());
         }
         let kept = KEPT_FIELDS.into_iter().find(|kept| kept.as_bytes().eq_ignore_ascii_case(name));
-        let kept = kept.filter(|_| self.kept.len() < MAX_KEPT_FIELDS);
+        let kept = if self.kept.len() < MAX_KEPT_FIELDS { kept } else { None };
         self.last_was_kept = Some(kept.is_some());
         self.kept.extend(kept.map(|name| (name, value.trim_ascii().to_vec())));
         Ok(())
@@ -150,8 +150,9 @@ impl Head {
         if self.status < 200 {
             return Err(broken(", which is not a final HTTP status"));
         }
-        let mut codings = self.values("transfer-encoding").filter(|_| !self.is_before_1_1);
+        let mut codings = self.values("transfer-encoding");
         let is_chunked = match (codings.next(), codings.next()) {
+            _ if self.is_before_1_1 => false,
             (None, _) => false,
             (Some(coding), None) if coding.eq_ignore_ascii_case(b"chunked") => true,
             _ => return Err(broken(" with an unsupported Transfer-Encoding")),

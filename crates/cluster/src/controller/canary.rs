@@ -312,7 +312,8 @@ impl Group {
         // Ready all through their boot, and one that failed before we took over may be stopping in silence.
         let booting_at = canary.booting_at.filter(|at| Some(*at) >= replica.ready_at);
         let booted_at = booting_at.map_or(UnixTime::ZERO, |at| at + interval);
-        let enforced_at = replica.ready_at.filter(|_| booted_at <= now).map(|at| {
+        let ready_at = if booted_at <= now { replica.ready_at } else { None };
+        let enforced_at = ready_at.map(|at| {
             (at.max(booted_at).max(started_at + first_call) + startup_period)
                 .max(canary.settled_at + grace)
         });
@@ -365,9 +366,9 @@ impl Group {
             );
             false
         });
-        let (since, total) = self.spared.as_mut().filter(|_| spared > 0)?;
+        let (since, total) = self.spared.as_mut()?;
         *total += spared;
-        Some((*since, *total))
+        (spared > 0).then_some((*since, *total))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

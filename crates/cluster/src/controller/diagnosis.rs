@@ -91,7 +91,10 @@ impl Diagnoser<'_> {
                     Some(&termination),
                 );
                 // Where the probe asks the sidecar, the kubelet's words are not about the app.
-                (ending, output.filter(|_| setup.gate.is_none()).and_then(kubelets_symptom))
+                (
+                    ending,
+                    if setup.gate.is_none() { output.and_then(kubelets_symptom) } else { None },
+                )
             }
             (_, reason)
                 if reason == Some(KillReason::FailedHook) || run.is_hook_at_fault.is_some() =>
@@ -127,6 +130,7 @@ impl Diagnoser<'_> {
                 let is_booting = ending.cause == EndCause::Startup || tags.limit.is_some();
                 let stage =
                     if is_booting { Some(Stage::Booting) } else { stage(setup, run, killed_at) };
+                let is_throttled = symptom == Some(Symptom::Throttled);
                 Facts {
                     stage,
                     symptom,
@@ -135,7 +139,7 @@ impl Diagnoser<'_> {
                         && self.subject.has_pod_been_ready
                         && setup.boot_probe().is_some(),
                     probes: setup.fingerprint.clone(),
-                    resource_limit: limit_of("cpu").filter(|_| symptom == Some(Symptom::Throttled)),
+                    resource_limit: if is_throttled { limit_of("cpu") } else { None },
                 }
             }
             _ => Facts::default(),
@@ -192,11 +196,12 @@ impl Diagnoser<'_> {
             let soonest = timing.budget().saturating_sub(Duration::from_secs(timing.period + 1));
             lasted.is_none_or(|lasted| lasted >= soonest)
         };
-        let liveness = setup
-            .probes
-            .liveness
-            .filter(|_| !setup.has_our_hook || setup.liveness_gate().is_none());
-        let startup = setup.probes.startup.filter(|_| !setup.has_our_hook);
+        // With our hook, a kill by the gate leaves our line in the pod's status, so that can't be lost.
+        let killers = match (setup.has_our_hook, setup.liveness_gate()) {
+            (false, _) => [setup.probes.liveness, setup.probes.startup],
+            (true, None) => [setup.probes.liveness, None],
+            (true, Some(_)) => [None, None],
+        };
         let PodEvents { killings, failures, .. } = self.events;
         let counts = killings.iter().map(|it| it.count).chain(failures.iter().map(|it| it.count));
         let sent = counts
@@ -208,7 +213,7 @@ impl Diagnoser<'_> {
         // An app that gets SIGTERM mostly exits with 0, so that code may hide a probe's kill. We suspect
         // the same of another code only if a probe has killed this container before.
         let is_suspect = has_killed || exit_code == 0;
-        [liveness, startup].iter().flatten().any(is_possible)
+        killers.iter().flatten().any(is_possible)
             && (have_expired || (is_suspect && sent >= EVENT_BURST))
     }
 
@@ -281,7 +286,8 @@ fn stage(setup: &Setup, run: &Run, killed_at: UnixTime) -> Option<Stage> {
         }
         Some((Probe::Readiness, None)) if run.is_watched => Some(Stage::Booting),
         Some(_) => (!is_gated && has_outlived(limit?)).then_some(Stage::Healthy),
-        // The gate fails no boot before its limit, and then at once.
+        // With no probe that shows the end of the boot, only the time of the kill can tell. The gate spares
+        // a boot until its limit and fails it at the next probe, so a kill at any other time came after a boot.
         None if is_gated => {
             let is_at_limit = limit.is_some_and(|limit| killed_at.abs_diff(limit) <= tolerance);
             Some(if is_at_limit { Stage::Booting } else { Stage::Healthy })

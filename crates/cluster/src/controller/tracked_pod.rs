@@ -111,7 +111,11 @@ impl TrackedPod {
             created_at: metadata.created_at(),
             workload: WorkloadId::of(live),
             owner: metadata.owner().map(|owner| Reference::to(owner, &metadata.namespace)),
-            revision: live.revision().filter(|_| is_injected || is_on_trial).map(String::from),
+            revision: if is_injected || is_on_trial {
+                live.revision().map(String::from)
+            } else {
+                None
+            },
             is_injected,
             has_ended: live.has_ended(),
             is_running: live.runs_a_users_container(),
@@ -169,8 +173,8 @@ impl TrackedPod {
             uid: &self.reference.uid,
             name: &self.reference.name,
             run: run.number,
-            started_at: run.started_at.filter(|_| run.is_running()),
-            ready_at: run.ready_at.filter(|_| run.is_ready),
+            started_at: if run.is_running() { run.started_at } else { None },
+            ready_at: if run.is_ready { run.ready_at } else { None },
             has_served: self.has_been_ready,
         })
     }

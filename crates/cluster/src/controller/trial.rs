@@ -60,9 +60,8 @@ impl<'a> Trial<'a> {
     ) -> (Vec<BackOut>, Option<Witness<'a>>) {
         let aged = found.iter().filter_map(|back_out| self.aged(back_out, may_back_out, now));
         let mut back_outs = Vec::from_iter(aged);
-        let judged = back_outs
-            .iter()
-            .find_map(|back_out| self.judge(back_out, now).filter(|_| may_back_out));
+        let judged =
+            if may_back_out { back_outs.iter().find_map(|it| self.judge(it, now)) } else { None };
         let Some((back_out, witness)) =
             judged.or_else(|| self.begin(&back_outs, may_back_out, now))
         else {
@@ -115,8 +114,8 @@ impl<'a> Trial<'a> {
             return None;
         }
         // If this refusal has once struck such a pod too, it may simply have ended.
-        if let Some(pod) =
-            self.ready_without_sidecar(back_out, now).filter(|_| !back_out.refused_too)
+        if !back_out.refused_too
+            && let Some(pod) = self.ready_without_sidecar(back_out, now)
         {
             return Some((with_state(BackOutState::BackedOut), Witness::Pod(pod)));
         }

@@ -77,7 +77,7 @@ pub(crate) async fn change(
     probe: Option<Probe>,
     container: Option<&str>,
 ) -> Vec<Result<String, PodError>> {
-    // A sidecar knows which probes ask it only if inject has told it, which 0.2.0 did not.
+    // A sidecar knows which probes ask it only if its config says so, and one written by hand may not.
     let bypassing = |gate: Option<&str>| pod.bypasses_sidecar(gate, probe?);
     let change_gate = async |gate: Option<&str>| match probe.zip(bypassing(gate)) {
         Some((probe, name)) if obstacle(pod).is_none() => {

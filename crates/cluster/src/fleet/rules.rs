@@ -161,7 +161,7 @@ impl Case<'_> {
             || setup.asks_undeclared_port[probe]
             || setup.boot_allowance().is_none_or(|allowed| allowed >= LONG_BOOT);
         let is_wrong = !has_passed && (was_up || is_no_slow_boot && !has_booted);
-        wrong_check(probe, symptom, count(&wrong)).filter(|_| is_wrong)
+        if is_wrong { wrong_check(probe, symptom, count(&wrong)) } else { None }
     }
 
     /// The same for a readiness check, which restarts nothing.
@@ -172,8 +172,10 @@ impl Case<'_> {
         // A boot ends when readiness passes, unless there is a startup probe.
         let has_passed = self.has_been_ready
             || (setup.probes.startup.is_none() && boots.count() > symptoms.len());
+        if has_passed {
+            return None;
+        }
         wrong_check(Probe::Readiness, *symptoms.first()?, symptoms.len() as u64)
-            .filter(|_| !has_passed)
     }
 
     fn killed_while_starting(&self) -> Option<Finding> {
@@ -277,13 +279,9 @@ impl Case<'_> {
     /// `None` if it has that hold, or can't be given one.
     fn with_hold(&self, condition: &str) -> Option<Change> {
         let holds = match self.setup.liveness_gate() {
-            Some(gate) => Some(gate.holds).filter(|holds| !holds.observe)?,
-            None => self
-                .setup
-                .probes
-                .liveness
-                .filter(|_| self.can_inject)
-                .map(|_| Default::default())?,
+            Some(gate) if !gate.holds.observe => gate.holds,
+            None if self.can_inject && self.setup.probes.liveness.is_some() => Default::default(),
+            _ => return None,
         };
         let mut conditions = Vec::from_iter(holds.conditions());
         (!conditions.contains(&condition)).then(|| {

@@ -185,7 +185,7 @@ fn add_kubelets_view(container: &mut ContainerStatus, kubelet: &KubeletStatus, n
         (container.phase, container.hold) = (Phase::Down, None);
         container.waiting_reason = kubelet.waiting().map(|it| it.reason.clone());
         // Before its first run, only the kubelet's own words say what it waits for.
-        let first_wait = kubelet.waiting().filter(|_| kubelet.termination().is_none());
+        let first_wait = if kubelet.termination().is_none() { kubelet.waiting() } else { None };
         container.warnings = Vec::from_iter(first_wait.map(ToString::to_string));
     }
     let Some(termination) = kubelet.termination() else { return };
@@ -366,9 +366,8 @@ fn reason(container: &ContainerStatus, severity: Severity) -> String {
         let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         format!("the drain ends in {}{reason}", rough_ms(*left_ms))
     });
-    let restart = container
-        .last_restart()
-        .filter(|_| matches!(container.phase, Phase::Ready | Phase::Starting));
+    let is_calm = matches!(container.phase, Phase::Ready | Phase::Starting);
+    let restart = if is_calm { container.last_restart() } else { None };
     let first = if severity == Severity::Down { [now, pause] } else { [pause, now] };
     let warnings = container.warnings.iter().cloned();
     Vec::from_iter(

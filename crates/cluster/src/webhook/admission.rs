@@ -191,9 +191,8 @@ impl Policy {
         // Whoever can create a pod can run any image, but not under a name that policies trust.
         let annotations =
             original.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
-        let ignored_image = annotations
-            .filter(|_| !self.allows_image)
-            .and_then(|it| it.shift_remove(IMAGE_ANNOTATION));
+        let ignores_image = !self.allows_image
+            && annotations.is_some_and(|it| it.shift_remove(IMAGE_ANNOTATION).is_some());
         // On the host's network each pod needs a port of its own, which a default is not.
         if pod.at("spec").at("hostNetwork") == true {
             defaults.remove("port");
@@ -221,8 +220,8 @@ impl Policy {
             };
         } else if let Some(why) = notes.refusals.first() {
             return skip(SkipReason::WouldBeRefused, why);
-        } else if let Some(why) =
-            notes.changes_to_scaling.first().filter(|_| !before.metadata.opts_in())
+        } else if !before.metadata.opts_in()
+            && let Some(why) = notes.changes_to_scaling.first()
         {
             return skip(
                 SkipReason::WouldChangeScaling,
@@ -241,7 +240,9 @@ impl Policy {
         annotate(&mut injected, STAMP_ANNOTATION, stamp);
         annotate(&mut injected, SKIPPED_ANNOTATION, None);
         annotate(&mut injected, IGNORED_ANNOTATION, ignored.clone());
-        self.add_pull_secrets(&mut injected);
+        if !self.pull_secrets.is_empty() {
+            self.add_pull_secrets(&mut injected);
+        }
         if !annotations_fit(&injected) {
             return skip(SkipReason::WouldBeRefused, "its annotations leave no room for ours");
         }
@@ -250,7 +251,7 @@ impl Policy {
             patch: json_patch::diff(&original, &injected),
             warning: (ignored
                 .map(|it| format!("the namespace has a setting that is ignored: {it}")))
-            .or(ignored_image.map(|_| {
+            .or(ignores_image.then(|| {
                 format!("{IMAGE_ANNOTATION} is ignored, because the webhook does not allow it")
             })),
             is_repeat: false,
@@ -268,8 +269,11 @@ impl Policy {
         let (mut repaired, mut is_stamped) = (pod.clone(), live.revision().is_some());
         inject::restore_restart_policy(&mut repaired);
         // A careless webhook replaces all annotations, and with no stamp we would never back out.
-        // Only a revision that goes by a label is still the same as at the first call.
-        if let Some(known) = known.as_ref().filter(|_| !is_stamped && live.skipped().is_none())
+        // Without a label, a revision is a hash of the pod's images and annotations, which have changed since
+        // the first call. So we can make the same stamp again only for a pod that has such a label.
+        if let Some(known) = &known
+            && !is_stamped
+            && live.skipped().is_none()
             && template_label(&view::of(pod)).is_some()
             && was_sent_without_sidecar(pod)
         {
@@ -278,8 +282,13 @@ impl Policy {
             annotate(&mut repaired, STAMP_ANNOTATION, Some(stamp.to_string()));
             is_stamped = true;
         }
-        let known = known.filter(|_| is_stamped);
-        match known.and_then(|it| inject::refit_pod(&repaired, it.around(live, namespace)).ok()) {
+        let refit = match known {
+            Some(known) if is_stamped => {
+                inject::refit_pod(&repaired, known.around(live, namespace)).ok()
+            }
+            _ => None,
+        };
+        match refit {
             Some(Refit::Fitted(fitted)) => Outcome::repeat(pod, &fitted),
             Some(Refit::Ejected(mut native, why)) => {
                 annotate(&mut native, STAMP_ANNOTATION, None);
@@ -310,11 +319,7 @@ impl Policy {
 
     /// Those of the pod's service account have been added before we are called, and stay.
     fn add_pull_secrets(&self, pod: &mut Value) {
-        let Some(Value::Object(spec)) =
-            pod.get_mut("spec").filter(|_| !self.pull_secrets.is_empty())
-        else {
-            return;
-        };
+        let Some(Value::Object(spec)) = pod.get_mut("spec") else { return };
         let theirs = spec.entry("imagePullSecrets").or_insert(Value::Null);
         let ours = self.pull_secrets.iter().map(|name| json!({"name": name}));
         let missing = ours.filter(|secret| !items(theirs).any(|it| it == secret));

@@ -93,16 +93,16 @@ impl Injector {
             kind::<Ingress>(),
             kind::<IngressClass>(),
         ];
-        let rules =
-            client.filter(|_| policy.reads_namespace_rules).into_iter().flat_map(|client| {
-                kinds.iter().map(move |it| {
-                    (it.kind.clone(), Cache::watch(client, it, None, keep(it.kind.clone())))
-                })
-            });
-        let reports = client
-            .filter(|_| policy.backs_out)
-            .map(|client| Cache::watch(client, &report::kind(), None, only_back_outs));
-        Self { rules: rules.collect(), reports, controller: None, policy }
+        let mut injector = Self { rules: Vec::new(), reports: None, controller: None, policy };
+        let Some(client) = client else { return injector };
+        if injector.policy.reads_namespace_rules {
+            let watch = |it| Cache::watch(client, it, None, keep(it.kind.clone()));
+            injector.rules.extend(kinds.iter().map(|it| (it.kind.clone(), watch(it))));
+        }
+        if injector.policy.backs_out {
+            injector.reports = Some(Cache::watch(client, &report::kind(), None, only_back_outs));
+        }
+        injector
     }
 
     /// Also watches the controller's Service, which is in our own namespace.

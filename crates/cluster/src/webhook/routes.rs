@@ -183,7 +183,7 @@ impl Request {
     /// Our configuration asks only about pods themselves, but someone may have edited it.
     fn operation_on_a_pod(&self) -> Option<&str> {
         let is_whole = self.sub_resource.as_deref().is_none_or(str::is_empty);
-        self.operation.as_deref().filter(|_| is_whole && self.object.at("kind") == "Pod")
+        if is_whole && self.object.at("kind") == "Pod" { self.operation.as_deref() } else { None }
     }
 
     /// For the log. A controller's pod has only the start of its name yet.

@@ -144,7 +144,7 @@ impl<'a> Chooser<'a> {
             if !is_replaced && !settings.chooses_probe(probe) {
                 continue;
             }
-            if let Some(why) = self.why_it_stays(probe, plan, container).filter(|_| !is_replaced) {
+            if !is_replaced && let Some(why) = self.why_it_stays(probe, plan, container) {
                 not_redirected.push(format!("{}'s {} {why}", container.name, probe_field(probe)));
                 continue;
             }
@@ -167,12 +167,12 @@ impl<'a> Chooser<'a> {
         {
             let (style, at) =
                 (settings.styles.readiness.unwrap_or(Style::Http), format!("{at}/readinessProbe"));
-            let kept =
-                self.with_added_probes.pointer(&at).filter(|_| self.followed_liveness(container));
-            let mut kept = kept.cloned();
+            let was_ours = self.followed_liveness(container);
+            let mut kept =
+                if was_ours { self.with_added_probes.pointer(&at).cloned() } else { None };
             // Release 0.3 wrote a threshold of 1, with which one lost probe made the pod unready.
-            if let Some(Value::Object(kept)) =
-                kept.as_mut().filter(|_| self.earlier.is_of_release("0.3"))
+            if self.earlier.is_of_release("0.3")
+                && let Some(Value::Object(kept)) = &mut kept
                 && let Some(threshold) = kept.get_mut(THRESHOLD).filter(|it| **it == 1)
             {
                 *threshold = 2.into();
@@ -211,7 +211,7 @@ impl<'a> Chooser<'a> {
         let Some(check) = check else { return Ok(None) };
         // The timing of our own readiness probe would not suit a check of the user's.
         let was_ours = probe == Probe::Readiness && self.followed_liveness(container);
-        let kept = value_at(self.with_added_probes, &at).as_object().filter(|_| !was_ours);
+        let kept = if was_ours { None } else { value_at(self.with_added_probes, &at).as_object() };
         let added = Value::from(kept.cloned().unwrap_or_default());
         let plan = ProbePlan::read(&added, Some(check), container, &at)?;
         Ok(Some(ProbePlan { added: Some(added), ..plan }))
@@ -268,9 +268,8 @@ impl GatedContainer<'_> {
     /// Adds what the probes say to the spec that the settings have given.
     fn complete_spec(&self) -> ContainerSpec {
         let checks = |probe| {
-            let check =
-                self.probes[probe].as_ref()?.check().filter(|_| self.tells_gate_of(probe))?;
-            Some(vec![unplaced(check.clone())])
+            let check = self.probes[probe].as_ref()?.check()?;
+            self.tells_gate_of(probe).then(|| vec![unplaced(check.clone())])
         };
         let is_wrapped =
             |probe| matches!(self.redirected(probe)?.target, Target::Command(_)).then_some(true);

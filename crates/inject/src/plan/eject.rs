@@ -124,7 +124,7 @@ fn restore(container: &mut Object, was: &OriginalContainer, port: u16, keeps_add
             && points_at_us(spec, port)
             && let Value::Object(spec) = spec
         {
-            let threshold = was.startup_threshold.filter(|_| probe == Probe::Startup);
+            let threshold = if probe == Probe::Startup { was.startup_threshold } else { None };
             restore_probe(spec, before, was.extra_seconds()[probe], threshold);
         }
     }

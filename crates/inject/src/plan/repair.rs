@@ -46,7 +46,9 @@ pub(crate) fn refit(
         .map_err(|error| PlanErrorKind::Setting("", error).located_at("/metadata/annotations"))?;
     let needed = resources::for_sidecar(&view::of(&original), None, &settings, context, &mut notes);
     // Istio may have pointed the probes at its proxy by now, and we could not give them back.
-    if let Some(why) = notes.refusals.pop().filter(|_| !mesh::is_injected_by_istio(&given)) {
+    if !mesh::is_injected_by_istio(&given)
+        && let Some(why) = notes.refusals.pop()
+    {
         return Ok(Refit::Ejected(original, why));
     }
     for list in ["/spec/initContainers", "/spec/containers"] {

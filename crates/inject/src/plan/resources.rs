@@ -188,9 +188,12 @@ impl Fitter<'_> {
     /// pkg/controller/podautoscaler/replica_calculator.go). Where a pod has requests of its own, those count.
     fn most_for_autoscaler(&self) -> Option<u128> {
         let is_scaled = self.context.scales_on_utilization_of(self.resource.name);
-        let apps = self.pod.spec.containers.iter().filter(|_| is_scaled);
+        if !is_scaled || has_pod_level_resources(self.pod) {
+            return None;
+        }
+        let apps = self.pod.spec.containers.iter();
         let requests = apps.map(|it| Some(self.admitted(it).request?.thousandths));
-        let sum = requests.sum::<Option<u128>>().filter(|_| !has_pod_level_resources(self.pod))?;
+        let sum = requests.sum::<Option<u128>>()?;
         (sum > 0).then_some(sum / 20)
     }
 

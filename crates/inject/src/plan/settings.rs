@@ -1,5 +1,5 @@
 //! What to do with a workload. Flags, annotations and a KRM function's config all say it in the
-//! same words. The settings that `serve` has too are declared in `config/spec.rs`.
+//! same words. The settings that `serve` has too are declared with [`ContainerSpec`].
 
 use gate::LatchOn;
 use model::{
@@ -438,12 +438,12 @@ impl InjectSettings {
     /// A setting for one container has to name one of the pod's. `containers` may be a flag for many
     /// workloads, so its names have to exist only if `must_exist` says so.
     pub fn check_names(&self, pod: &Pod, must_exist: bool) -> Result<(), PlanError> {
-        let exists = |name: &str| pod.container(name).is_some();
-        let chosen = self.named_containers().iter().map(String::as_str).filter(|_| must_exist);
+        let is_missing = |name: &&str| must_exist && pod.container(name).is_none();
+        let chosen = self.named_containers().iter().map(String::as_str);
         let named = self.containers_in_keys();
         let is_app =
             |name: &str| pod.spec.containers.iter().any(|container| container.name == name);
-        match named.filter(|name| !is_app(name)).chain(chosen.filter(|it| !exists(it))).next() {
+        match named.filter(|name| !is_app(name)).chain(chosen.filter(is_missing)).next() {
             Some(name) => {
                 Err(PlanErrorKind::UnknownContainer(name.into())
                     .located_at("/metadata/annotations"))

@@ -62,7 +62,7 @@ pub(crate) fn plan(
                 } else {
                     timing.threshold
                 },
-                because: because.filter(|_| needs_liveness),
+                because: if needs_liveness { because } else { None },
             },
         };
     // Once the probe has moved, or a pause has passed it, nothing else keeps liveness away from a

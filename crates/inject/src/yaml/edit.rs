@@ -243,7 +243,7 @@ impl<'a> Splicer<'a> {
                 self.overwrite(member, &text);
             } else if !is_kept && is_flow {
                 // Each member takes one comma with it.
-                let previous = index.checked_sub(1).filter(|_| has_predecessor);
+                let previous = if has_predecessor { index.checked_sub(1) } else { None };
                 let previous = previous.and_then(|index| members.get(index));
                 let range = match (previous, members.get(index + 1)) {
                     (Some(previous), _) => previous.value.span.end..member.value.span.end,
@@ -275,10 +275,11 @@ impl<'a> Splicer<'a> {
     }
 
     fn remove_lines(&mut self, member: &Member) {
-        let previous_line_end =
-            self.previous_line_end(member.start).filter(|_| self.begins_line(member));
         // The first key of a list's item shares its line with the dash, which has to stay.
-        let Some(start) = previous_line_end else { return self.overwrite(member, "") };
+        let (true, Some(start)) = (self.begins_line(member), self.previous_line_end(member.start))
+        else {
+            return self.overwrite(member, "");
+        };
         let range = start..line_end(self.source, member.value.span.end);
         let comments: String =
             self.comments_in(&range).map(|comment| format!("\n{comment}")).collect();

@@ -282,13 +282,13 @@ impl<'a> Documents<'a> {
         let before = slice(self.source, ..span.end);
         if is_block {
             // The span runs on to the next token. Blank lines belong to the value only with `|+`.
-            let kept =
-                before.rfind('\n').filter(|_| text.ends_with("\n\n")).map(|at| slice(before, ..at));
-            return kept
-                .map_or(before.trim_end_matches([' ', '\t', '\r', '\n']), |kept| {
+            let value = match before.rsplit_once('\n') {
+                Some((kept, _)) if text.ends_with("\n\n") => {
                     kept.strip_suffix('\r').unwrap_or(kept)
-                })
-                .len();
+                }
+                _ => before.trim_end_matches([' ', '\t', '\r', '\n']),
+            };
+            return value.len();
         }
         // A value that is left out is placed before its colon.
         let has_colon = span.is_empty() && slice(self.source, span.end..).starts_with(':');

@@ -198,7 +198,7 @@ fn number(text: &str) -> Option<Number> {
     let text = text.replace('_', "");
     integer(&text).or_else(|| {
         let is_decimal = text.chars().all(|c| c.is_ascii_digit() || "+-.eE".contains(c));
-        let float: f64 = text.parse().ok().filter(|_| is_decimal)?;
+        let float: f64 = if is_decimal { text.parse().ok()? } else { return None };
         // On its way through JSON, 1.0 becomes 1.
         if float.fract() == 0.0 && float.abs() < 1e15 {
             Some((float as i64).into())
@@ -216,8 +216,10 @@ fn integer(text: &str) -> Option<Number> {
             Some((radix, unsigned.strip_prefix(prefix).filter(|rest| !rest.is_empty())?))
         })
         .unwrap_or((10, &unsigned));
-    let magnitude = u64::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with('+'))?;
-    if text.starts_with('-') {
+    let magnitude = u64::from_str_radix(digits, radix).ok()?;
+    if digits.starts_with('+') {
+        None
+    } else if text.starts_with('-') {
         0_i64.checked_sub_unsigned(magnitude).map(Number::from)
     } else {
         Some(magnitude.into())

@@ -102,11 +102,12 @@ impl FromStr for ControllerAddress {
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
         let authority = text.trim().trim_start_matches("http://").trim_end_matches('/');
-        let url = Url::parse(&format!("http://{authority}"))
-            .ok()
-            .filter(|_| !authority.contains(['/', '@', '?', '#', '$']));
-        url.map(Self)
-            .ok_or(ConfigError::Expected("HOST or HOST:PORT, such as 10.96.0.7 or [fd00::7]:8080"))
+        match Url::parse(&format!("http://{authority}")) {
+            Ok(url) if !authority.contains(['/', '@', '?', '#', '$']) => Ok(Self(url)),
+            _ => {
+                Err(ConfigError::Expected("HOST or HOST:PORT, such as 10.96.0.7 or [fd00::7]:8080"))
+            }
+        }
     }
 }
 

@@ -53,9 +53,11 @@ fn without_origin(reference: &str) -> Option<&str> {
     } else {
         reference
     };
-    Some(match rest.strip_prefix("//").filter(|_| !reference.starts_with("///")) {
-        Some(host_and_path) => host_and_path.trim_start_matches(|c| c != '/'),
-        None => rest,
+    Some(match rest.strip_prefix("//") {
+        Some(host_and_path) if !reference.starts_with("///") => {
+            host_and_path.trim_start_matches(|c| c != '/')
+        }
+        _ => rest,
     })
 }
 

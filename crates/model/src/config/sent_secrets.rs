@@ -54,7 +54,7 @@ fn is_token(segment: &str) -> bool {
 
 /// The `=` at the end of a bare value is the padding of base64.
 fn split(pair: &str) -> (&str, &str) {
-    pair.split_once('=').filter(|_| pair.trim_end_matches('=').contains('=')).unwrap_or(("", pair))
+    pair.split_once('=').filter(|(_, value)| value.contains(|c| c != '=')).unwrap_or(("", pair))
 }
 
 #[cfg(test)]

@@ -178,8 +178,8 @@ impl Settings for ContainerSpec {
             help: "Do not fail liveness while this check fails too, such as tcp://db:5432. You \
                    can give several",
             fill: |spec, text| {
-                let urls = check_url::split_list(text).into_iter().filter(|_| text != "none");
-                let checks = urls.map(|url| check_url::parse(url).map(unplaced));
+                let urls = if text == "none" { Vec::new() } else { check_url::split_list(text) };
+                let checks = urls.into_iter().map(|url| check_url::parse(url).map(unplaced));
                 set(&mut spec.depends_on, checks.collect::<Result<_, _>>()?)
             },
         },
@@ -269,7 +269,11 @@ impl ContainerSpec {
             enforce_if_idle: self.enforce_if_idle.and_then(Limit::duration),
             startup_deadline,
             stall_timeout,
-            enforce_if_blind: stall_timeout.and(default).filter(|_| startup_deadline.is_none()),
+            enforce_if_blind: if startup_deadline.is_none() {
+                stall_timeout.and(default)
+            } else {
+                None
+            },
         }
     }
 
@@ -430,8 +434,10 @@ impl FromStr for Conditions {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        let words = text.split(',').map(str::trim).filter(|_| text != "none");
-        let conditions = words.map(str::parse).collect::<Result<_, _>>();
+        if text == "none" {
+            return Ok(Self([].into()));
+        }
+        let conditions = text.split(',').map(str::trim).map(str::parse).collect::<Result<_, _>>();
         conditions.map(Self).or(Err(ConfigError::Expected(
             "busy, progress or peers, or several with commas, or none",
         )))

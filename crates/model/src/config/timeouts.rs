@@ -46,7 +46,7 @@ pub fn extra_seconds(spec: &ContainerSpec, probe: Probe) -> u64 {
         Probe::Startup => for_resident(startup),
         // If the startupProbe has moved into the gate, readiness runs its check until the latch is set.
         Probe::Readiness => {
-            let moved = startup.filter(|_| spec.startup_period.is_some());
+            let moved = if spec.startup_period.is_some() { startup } else { None };
             let timeout = moved.and_then(|check| check.timeout).unwrap_or_default().0;
             timeout.as_secs() + for_resident(moved) + for_resident(first(&spec.readiness))
         }

@@ -1,6 +1,6 @@
 //! Hides whatever may be a secret in the app's text, by three rules.
 //!
-//! 1. What the check itself has sent is hidden. That is in `sidecar/check/secrets.rs`.
+//! 1. What the check itself has sent is hidden. The sidecar does that, in `check/secrets.rs`.
 //! 2. A value after a credential's name is hidden, and so are a URL's login and its query's values.
 //! 3. Any other word is shown only if it is plain, as a word, a name, a number or an address is.
 //!
@@ -169,7 +169,7 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
         found.extend((is_mysql && word.starts_with("-p")).then_some(at + 2..end));
         // A shell has a `PWD` too.
         let is_name = !word.ends_with('.') && !part(text, at..end + 2).starts_with("PWD=/");
-        let Some(pattern) = end_of_value(word).filter(|_| is_name) else { continue };
+        let (true, Some(pattern)) = (is_name, end_of_value(word)) else { continue };
         let gap = find(GAP, ahead(text, end)).map_or("", |it| part(text, end..end + it.end));
         let start = end + gap.strip_suffix('"').unwrap_or(gap).len();
         // A header is often printed as a pair, and a command as a list of words.
@@ -178,7 +178,7 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
         let is_redis = word == "AUTH" && opens_list;
         let is_assigned = gap.contains(['=', ':', '>']) || is_pair || word.starts_with('-');
         let (value, pattern) = (ahead(text, start), if is_redis { PASSWORD_END } else { pattern });
-        let quoted = enclosed(value).filter(|_| is_pair || !gap.contains(','));
+        let quoted = if is_pair || !gap.contains(',') { enclosed(value) } else { None };
         let is_value = match is_among(word, VAGUE_NAMES) && !is_redis {
             true => gap == "=" || quoted.is_some() && !value.starts_with("{\""),
             false if is_assigned || is_redis || word == "Bearer" => true,
@@ -228,9 +228,12 @@ fn odd_words(text: &str) -> Vec<Range<usize>> {
             let (before, rest) = (part(word, 0..start), part(word, end..word.len()));
             let has = |all: &str| usize::from(run.is_some() && gap.contains(|c| all.contains(c)));
             sum += 2 * has("!#$%&*?^~|+") + sum.min(has("{}<>()[]=@\\;"));
-            let Some(count) = oddities(piece, before, rest, is_host).filter(|_| !is_domain) else {
-                found.extend(run.take().filter(|_| sum >= TOO_ODD));
-                sum = 0;
+            let count = if is_domain { None } else { oddities(piece, before, rest, is_host) };
+            let Some(count) = count else {
+                if sum >= TOO_ODD {
+                    found.extend(run);
+                }
+                (run, sum) = (None, 0);
                 continue;
             };
             // A port or a line's number stays, and so does a short name before the odd pieces.
@@ -255,7 +258,11 @@ fn pieces(word: &str) -> impl Iterator<Item = (usize, &str, bool)> {
 /// `None` stands for a plain name.
 fn oddities(piece: &str, before: &str, rest: &str, is_host: bool) -> Option<usize> {
     // The `n` of a `\n` is no part of the word.
-    let piece = piece.strip_prefix(['n', 't']).filter(|_| before.ends_with('\\')).unwrap_or(piece);
+    let piece = if before.ends_with('\\') {
+        piece.strip_prefix(['n', 't']).unwrap_or(piece)
+    } else {
+        piece
+    };
     let is_of = |limit, all: &str| piece.len() <= limit && piece.chars().all(|c| all.contains(c));
     let is_number = (piece.starts_with(char::is_numeric) && find(NUMBER, piece).is_some())
         || (before.ends_with('.') && is_of(20, "0123456789"))
