@@ -27,7 +27,8 @@ const TOKENS: &str = "secret secretid token credential key auth signature bearer
 const VAGUE_NAMES: &str = "key auth pass by value input input_value args string supported";
 /// These follow a name such as `token` in an ordinary error, and are its reason.
 const REASONS: &str = "yes no true false null none up down ok working expired invalid missing \
-    failed unreachable permission denied unbound variable connection dial context unable authentication token";
+    failed unreachable permission denied unbound variable connection dial context unable authentication token \
+    required incorrect wrong empty not too short long set";
 /// For each letter from a to z, those that often follow it in English and in code.
 const FOLLOWERS: &str = "abcdfgiklmnprstuvwxy acdeijlorsuy acdefhiklmoprstuy abcdefgilmnorstuy \
     abcdefghilmnopqrstuvwxy acdefiklorstuy aeghilmnorstu aceilmorstuy abcdefgklmnoprstvxz aeou \
@@ -37,8 +38,8 @@ const FOLLOWERS: &str = "abcdfgiklmnprstuvwxy acdeijlorsuy acdefhiklmoprstuy abc
 /// A word, or a run of short pieces and marks, is hidden once it has this many oddities.
 const TOO_ODD: usize = 5;
 
-/// What stands between a name and its value: a mark, the cells of a table, and Go's types.
-const GAP: &str = r#"(?x) ^ [\\"']* [\ \t]* (=>|[=:>,])?
+/// What stands between a name and its value: a mark or `is`, the cells of a table, and Go's types.
+const GAP: &str = r#"(?x) ^ [\\"']* [\ \t]* (=>|[=:>,]|\bis\ )?
     ([\ \t] | </?(t[dh]|b|pre|code)\b[^>]*> | \[\]string | \(string\)\ \(len=\d+\))* (\s*")?"#;
 /// Where a value with no quotes ends: at the next field, or with its clause.
 const TOKEN_END: &str = r#"\s|[;,&]\w+=|,"|["');,:}\]]+([\s"]|$)|</"#;
@@ -176,7 +177,9 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
         let opens_list = before.trim_end_matches(['"', '\'', '\\', 'b']).ends_with(['(', '[']);
         let is_pair = gap.contains(',') && (opens_list || word.contains('-'));
         let is_redis = word == "AUTH" && opens_list;
-        let is_assigned = gap.contains(['=', ':', '>']) || is_pair || word.starts_with('-');
+        let is_stated = gap.contains("is ") && pattern == PASSWORD_END;
+        let is_assigned =
+            gap.contains(['=', ':', '>']) || is_pair || is_stated || word.starts_with('-');
         let (value, pattern) = (ahead(text, start), if is_redis { PASSWORD_END } else { pattern });
         let quoted = if is_pair || !gap.contains(',') { enclosed(value) } else { None };
         let is_value = match is_among(word, VAGUE_NAMES) && !is_redis {
