@@ -7,9 +7,10 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
+use futures_util::{FutureExt, TryFutureExt};
 use model::{config::Listen, routes};
 use runtime::{
-    server::{HttpServer, Incoming, Mode},
+    server::{Handshake, HttpServer, Incoming, Mode, Stream},
     sockets::bind_port,
     terminal::CliError,
 };
@@ -52,7 +53,10 @@ impl Server {
         let port = bind_port(listen).map_err(CliError::cannot_start)?;
         let address = port.local_addr().map_err(CliError::cannot_start)?;
         let port = TcpListener::from_std(port).map_err(CliError::cannot_start)?;
-        Ok(Self { address, port, http: HttpServer::new(routes, Mode::OneCall(tls)) })
+        let handshake = tls.map(|tls| -> Handshake {
+            Arc::new(move |stream| tls.accept(stream).map_ok(|it| Box::new(it) as Stream).boxed())
+        });
+        Ok(Self { address, port, http: HttpServer::new(routes, Mode::OneCall(handshake)) })
     }
 
     /// Serves until `work` has ended, and then lets the calls in flight finish.

@@ -14,7 +14,7 @@ use axum::{
     http::{StatusCode, Version},
     response::IntoResponse,
 };
-use futures_util::future::OptionFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use http_body_util::BodyExt;
 use hyper::service::service_fn;
 use hyper_util::{
@@ -27,7 +27,6 @@ use tokio::{
     sync::mpsc::{UnboundedReceiver, unbounded_channel},
     time::{sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 use tower_http::catch_panic::{CatchPanic, DefaultResponseForPanic};
 
@@ -72,14 +71,18 @@ pub enum Mode {
     /// One call on each connection, within the limiter's time, and the router bounds its body.
     /// The API server does not repeat a call that meets a closing connection. So if connections
     /// were kept alive, some pod would be missed whenever we stopped or closed an idle one.
-    OneCall(Option<TlsAcceptor>),
+    OneCall(Option<Handshake>),
 }
 
-trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+/// Turns a connection into one with TLS. The webhook brings this, so that no pod carries a TLS server.
+pub type Handshake = Arc<dyn Fn(Stream) -> BoxFuture<'static, io::Result<Stream>> + Send + Sync>;
+pub type Stream = Box<dyn Transport>;
+
+pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
 struct Accepted {
-    stream: Box<dyn Transport>,
+    stream: Stream,
     caller: Caller,
     /// Only the control socket can carry any.
     descriptors: Option<Descriptors>,
@@ -189,9 +192,9 @@ impl HttpServer {
 
     fn spawn(&self, Accepted { mut stream, caller, descriptors, hang_up }: Accepted) {
         let (permit, mut expiry) = self.limiter.admit(caller.address);
-        let (is_for_probes, tls) = match &self.mode {
+        let (is_for_probes, handshake) = match &self.mode {
             Mode::Probes => (true, None),
-            Mode::OneCall(tls) => (false, tls.clone()),
+            Mode::OneCall(handshake) => (false, handshake.clone()),
         };
         if is_for_probes && caller.address.is_some() && self.limiter.is_half_full() {
             let (reader, writer) = tokio::io::split(stream);
@@ -219,8 +222,8 @@ impl HttpServer {
         });
         let (http, watcher) = (self.http.clone(), self.graceful.watcher());
         let serve = Box::pin(async move {
-            if let Some(tls) = tls {
-                stream = Box::new(Box::pin(tls.accept(stream)).await?);
+            if let Some(handshake) = handshake {
+                stream = handshake(stream).await?;
             }
             watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await
         });
