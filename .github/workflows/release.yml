@@ -30,13 +30,22 @@ jobs:
       - name: Install the toolchain
         run: |
           rust=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-          rustup toolchain install "$rust" --profile minimal --target aarch64-unknown-linux-gnu
+          rustup toolchain install "$rust" --profile minimal --target aarch64-unknown-linux-gnu,aarch64-apple-darwin
           rustup default "$rust"
           cargo install --locked cargo-auditable --version '^0.7'
           sudo apt-get update
           sudo apt-get install -y gcc-aarch64-linux-gnu libc6-dev-arm64-cross buildah
 
       - run: cargo test --locked
+      - run: cargo package --locked --workspace
+
+      # People run inject and the commands across pods on laptops. There is no C compiler for macOS
+      # here, and a check links nothing, so the C in ring is left out.
+      - run: cargo check --locked --target aarch64-apple-darwin
+        env:
+          CC_aarch64_apple_darwin: "true"
+          AR_aarch64_apple_darwin: "true"
+          RUSTFLAGS: -Dwarnings
 
       # buildah, helm and cosign all fall back on Docker's logins.
       - name: Log in

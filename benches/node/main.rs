@@ -7,6 +7,8 @@
 pub mod manifest;
 #[path = "../../tests/cluster/namespace.rs"]
 pub mod namespace;
+#[path = "../../tests/cluster/proxy.rs"]
+pub mod proxy;
 #[path = "../../tests/cluster/release.rs"]
 pub mod release;
 #[path = "../../tests/support/mod.rs"]

@@ -74,8 +74,7 @@ pub(crate) fn marks(shop: &Namespace) -> BTreeMap<String, Value> {
 }
 
 pub(crate) fn pods_by_app(shop: &Namespace) -> BTreeMap<String, Value> {
-    let live =
-        shop.items("pods").into_iter().filter(|it| it["metadata"]["deletionTimestamp"].is_null());
+    let live = shop.pods("").into_iter().filter(|it| it["metadata"]["deletionTimestamp"].is_null());
     live.map(|pod| (pod["metadata"]["labels"]["app"].as_str().unwrap().into(), pod)).collect()
 }
 
@@ -137,7 +136,7 @@ fn a_workload_that_we_break_gets_its_native_probes_back_and_one_that_fails_by_it
     for name in ["deployment/own-refusal", "pod/bare"] {
         assert!(!shop.kubectl(&format!("describe {name}")).contains("readylatch-controller"));
     }
-    shop.until("the stuck pod has gone", || shop.items("pods -l app=no-image").len() == 1);
+    shop.until("the stuck pod has gone", || shop.pods("app=no-image").len() == 1);
     let table = shop.readylatch("status deploy/no-image bare").out;
     assert_eq!(column(&table, "PHASE"), ["stuck", "pending", "backed-out"], "{table}");
     assert_has(column(&table, "REASON")[2], "image can't be pulled");

@@ -45,7 +45,7 @@ fn workloads(database: &str) -> Value {
 
 /// The kubelet's count for each pod that has restarted.
 fn restarts(namespace: &Namespace) -> BTreeMap<String, u64> {
-    let counts = namespace.items("pods").into_iter().map(|pod| {
+    let counts = namespace.pods("").into_iter().map(|pod| {
         let count = pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
         (pod["metadata"]["name"].as_str().unwrap().to_owned(), count.unwrap_or_default())
     });

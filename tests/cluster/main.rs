@@ -9,6 +9,7 @@ mod database;
 pub mod manifest;
 pub mod namespace;
 mod other_webhook;
+pub mod proxy;
 pub mod release;
 mod twins;
 
@@ -34,6 +35,7 @@ mod outages;
 mod peers;
 mod policies;
 mod promise;
+mod rare_faults;
 mod reasons;
 mod resident;
 mod suspicions;

@@ -9,22 +9,25 @@ use std::{
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::support::{
-    becomes_true, block_on, in_project,
-    process::{Ran, readylatch, run, run_with_input},
+use crate::{
+    proxy::{Proxy, context_flag},
+    support::{
+        becomes_true, block_on, in_project,
+        process::{Ran, readylatch, run, run_with_input},
+    },
 };
 
 /// Tests share the node, except those that would starve the others' probes.
 static NODE: RwLock<()> = RwLock::new(());
 
-/// Two cores carry six tests. The tests of the chart run one at a time, and together take the longest,
-/// so the sixth place is kept for them.
-static PLACES: Semaphore = Semaphore::const_new(5);
+/// Two cores carry this many tests, beside those of the chart. These take longer, and need no place.
+static PLACES: Semaphore = Semaphore::const_new(7);
 
 type Share = (Option<SemaphorePermit<'static>>, RwLockReadGuard<'static, ()>);
 
 pub struct Namespace {
     pub name: String,
+    proxy: Proxy,
     _shared: Option<Share>,
     _alone: Option<RwLockWriteGuard<'static, ()>>,
 }
@@ -61,7 +64,7 @@ impl Namespace {
         let name = format!("readylatch-test-{:08x}", fastrand::u32(..));
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
         let metadata = json!({"name": name, "labels": labels});
-        let namespace = Self { name, _shared, _alone };
+        let namespace = Self { name, proxy: Proxy::start(), _shared, _alone };
         namespace.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}));
         namespace.until("pods can be created", || {
             run(&mut namespace.command("get serviceaccount default")).code == 0
@@ -95,8 +98,7 @@ impl Namespace {
     }
 
     fn flags(&self) -> [String; 2] {
-        let context = std::env::var("TEST_CONTEXT").expect("start these with tests/cluster/run");
-        [format!("--context={context}"), format!("--namespace={}", self.name)]
+        [context_flag(), format!("--namespace={}", self.name)]
     }
 
     #[track_caller]
@@ -127,6 +129,16 @@ impl Namespace {
         serde_json::from_value(self.get(what)["items"].take()).unwrap()
     }
 
+    /// Those that match a selector such as `app=shop`. An empty one matches all.
+    pub fn pods(&self, selector: &str) -> Vec<Value> {
+        let path = format!("{}?labelSelector={selector}", self.path_of_pods());
+        serde_json::from_value(self.proxy.get(&path)["items"].take()).unwrap()
+    }
+
+    fn path_of_pods(&self) -> String {
+        format!("/api/v1/namespaces/{}/pods", self.name)
+    }
+
     #[track_caller]
     pub fn start(&self, pod: Value) -> Pod<'_> {
         self.pipe("create -f -", &pod);
@@ -140,21 +152,18 @@ impl Namespace {
     /// The pods of a Deployment, once they are all Ready.
     pub fn replicas(&self, name: &str) -> Vec<Pod<'_>> {
         self.kubectl(&format!("rollout status deployment/{name} --timeout 240s"));
-        let pods = self.items(&format!("pods -l app={name}")).into_iter();
+        let pods = self.pods(&format!("app={name}")).into_iter();
         let live = pods.filter(|it| it["metadata"]["deletionTimestamp"].is_null());
         live.map(|it| self.pod(it["metadata"]["name"].as_str().unwrap())).collect()
     }
 
     pub fn pod_names(&self) -> Vec<String> {
-        self.items("pods")
-            .iter()
-            .map(|it| it["metadata"]["name"].as_str().unwrap().into())
-            .collect()
+        self.pods("").iter().map(|it| it["metadata"]["name"].as_str().unwrap().into()).collect()
     }
 
     /// The restarts of every container of every pod that is not being deleted.
     pub fn restarts(&self) -> u64 {
-        let mut pods = self.items("pods");
+        let mut pods = self.pods("");
         pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
         pods.iter().flat_map(statuses).map(|status| status["restartCount"].as_u64().unwrap()).sum()
     }
@@ -185,7 +194,7 @@ fn statuses(pod: &Value) -> impl Iterator<Item = &Value> {
 
 impl Pod<'_> {
     pub fn object(&self) -> Value {
-        self.namespace.get(&format!("pod/{}", self.name))
+        self.namespace.proxy.get(&format!("{}/{}", self.namespace.path_of_pods(), self.name))
     }
 
     pub fn container(&self, name: &str) -> Value {

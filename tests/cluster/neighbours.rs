@@ -63,7 +63,7 @@ fn a_second_apply_a_later_webhook_and_helms_hooks_all_work() {
             .ok();
         }
     }
-    let pods = shop.items("pods");
+    let pods = shop.pods("");
     assert!(pods.len() == 4 && pods.iter().all(has_sidecar));
     let mut changed = bare("client");
     app_of(&mut changed)["livenessProbe"]["periodSeconds"] = 77.into();

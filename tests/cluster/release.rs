@@ -39,8 +39,11 @@ impl Release {
         Self { helm, shop: labelled(own.another()), own, _turn }
     }
 
+    /// It is returned once the installed webhook injects its pods.
     pub fn another_shop(&self) -> Namespace {
-        labelled(self.own.another())
+        let shop = labelled(self.own.another());
+        shop.until("pods are injected", || has_sidecar(&admitted(&shop, &pod("a", 0))));
+        shop
     }
 
     pub fn helm(&self, arguments: &str) -> Ran {
@@ -64,7 +67,7 @@ impl Release {
 
     /// The names of the webhook's pods.
     pub fn replicas(&self) -> Vec<Value> {
-        let pods = self.own.items("pods -l app.kubernetes.io/component=webhook");
+        let pods = self.own.pods("app.kubernetes.io/component=webhook");
         pods.into_iter().map(|mut pod| pod["metadata"]["name"].take()).collect()
     }
 

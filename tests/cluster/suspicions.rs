@@ -106,7 +106,7 @@ fn start_slow_app(sides @ [_, shop]: Sides, name: &str, replicas: usize) {
 
 fn all_are_ready_with_the_sidecar(shop: &Namespace, name: &str, replicas: usize) {
     shop.until(&format!("{replicas} of {name} are Ready with the sidecar"), || {
-        let mut pods = shop.items(&format!("pods -l app={name}"));
+        let mut pods = shop.pods(&format!("app={name}"));
         pods.retain(|it| it["metadata"]["deletionTimestamp"].is_null());
         pods.len() == replicas && pods.iter().all(|it| is_ready(it) && has_sidecar(it))
     });
@@ -201,11 +201,6 @@ fn faults_that_pass_or_are_not_ours_cost_no_running_app_no_latch_and_no_blame() 
             let release = &release;
             scope.spawn(move || {
                 let shop = release.another_shop();
-                shop.until("pods are injected", || {
-                    try_to_create(&shop, "-o json", &pod("a", 0))
-                        .out
-                        .contains("readylatch/admitted")
-                });
                 story([twins, &shop]);
                 assert_no_blame(&shop);
             });

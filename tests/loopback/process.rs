@@ -171,7 +171,7 @@ fn completions_know_the_commands() {
 }
 
 #[test]
-#[cfg(not(feature = "kube"))]
+#[cfg_attr(feature = "kube", ignore = "needs READYLATCH_BINARY to name the pod's build")]
 fn the_pods_build_says_where_the_other_commands_are() {
     for command in ["inject a.yaml", "webhook", "status deploy/shop", "pause 1m -n shop"] {
         let ran = run(&mut readylatch(command));

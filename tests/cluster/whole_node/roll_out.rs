@@ -14,7 +14,7 @@ fn twenty_slow_pods_in_each_layout_roll_out_with_no_failed_hook_and_no_restart()
     for layout in layouts {
         namespace.kubectl(&format!("rollout status deployment/{layout} --timeout 300s"));
     }
-    assert_eq!((namespace.items("pods").len(), namespace.restarts()), (20 * layouts.len(), 0));
+    assert_eq!((namespace.pods("").len(), namespace.restarts()), (20 * layouts.len(), 0));
     assert!(namespace.items("events --field-selector reason=FailedPostStartHook").is_empty());
     assert!(!namespace.items("events --field-selector reason=Started").is_empty());
 }
