@@ -40,12 +40,12 @@ const PAUSE_AFTER_FAILED_START: Duration = Duration::from_millis(20);
 /// Each ping wakes both processes once, and nothing else wakes an idle sidecar.
 const PING_INTERVAL: Duration = Duration::from_millis(2200);
 /// After a ping that has no answer yet, we look again this soon.
-const LATE_PING_INTERVAL: Duration = Duration::from_millis(500);
+const LATE_PING_INTERVAL: Duration = Duration::from_millis(250);
 /// We count looks and not time. If the whole container is throttled or paused, the worker has had no
 /// more chance to run than we have, and that costs it only one.
 const MAX_LOOKS: u32 = 3;
 /// Under a small CPU limit, a worker may need seconds to read a large config.
-const MAX_LOOKS_AT_START: u32 = 50;
+const MAX_LOOKS_AT_START: u32 = 100;
 
 /// The bytes that a worker sends.
 const ALIVE: u8 = 0;

@@ -175,7 +175,7 @@ impl fmt::Display for Workload<'_> {
     }
 }
 
-/// The annotation with which the webhook marks a pod that it has injected, or has backed out of.
+/// The annotation that the webhook puts on a pod that it has injected, or has backed out of.
 pub(crate) struct Revision<'a> {
     /// A hash of the pod's template and of our settings for it. A back-out applies to one revision.
     pub revision: &'a str,

@@ -45,7 +45,7 @@ pub struct ContainerStatus {
     pub pause: Option<OverrideStatus>,
     pub drain: Option<OverrideStatus>,
     pub progress: Option<ProgressStatus>,
-    /// `None` unless this generation's hook has passed its cgroup to this very sidecar process.
+    /// `None` unless this run's hook has passed its cgroup to this very sidecar process.
     pub vitals: Option<Vitals>,
     /// `None` if none of its checks is a command, and no resident has ever joined.
     pub resident_connected: Option<bool>,

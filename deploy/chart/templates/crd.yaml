@@ -51,7 +51,7 @@ spec:
                         description: >-
                           With testing, new pods of this revision get no sidecar, as a trial. With backed_out, such a pod
                           has become Ready. With withdrawn, it has not started either, and new pods get the sidecar.
-                          With reported, backOut is off, so there is no trial. With lapsed, the mark's time is over.
+                          With reported, backOut is off, so there is no trial. With lapsed, its time is over.
                       cause:
                         type: string
                         enum: [pod_refused, image_not_pulled, sidecar_failing, hook_not_run, port_unreachable]
@@ -61,7 +61,7 @@ spec:
                         type: integer
                         format: int32
                         minimum: 0
-                        description: How many marks of this revision have lapsed before. Each doubles the 15 minutes that a mark lasts, up to a day.
+                        description: How many back-outs of this revision have lapsed before. Each doubles the 15 minutes that one lasts, up to a day.
                       refusedToo: {type: boolean, description: "The cluster has refused a pod without the sidecar too, during the refusal in the message."}
                       hasHelped: {type: boolean, description: "It is withdrawn for the sake of one pod, after the trial had helped another."}
                       unusedSince: {type: string, format: date-time, description: Since when no new pod has depended on it.}

@@ -79,9 +79,9 @@ impl Reconciler {
         let spent =
             reports.filter(|(_, it)| !is_worth_keeping(&it.back_outs, it.last_entry_at, now));
         let spent = spent.map(|(key, report)| (WorkloadId::of_report(key, report), now));
-        let marked = back_outs.keys().map(|it| (it.clone(), UnixTime::ZERO));
+        let tried = back_outs.keys().map(|it| (it.clone(), UnixTime::ZERO));
         let mut due = BTreeMap::from_iter(
-            spent.chain(marked).filter(|(it, _)| !self.forbidden.has(&it.key())),
+            spent.chain(tried).filter(|(it, _)| !self.forbidden.has(&it.key())),
         );
         for (workload, since) in self.recorder.due() {
             due.entry(workload.clone()).or_insert(since);

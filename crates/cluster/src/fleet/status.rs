@@ -194,7 +194,7 @@ fn add_kubelets_view(container: &mut ContainerStatus, kubelet: &KubeletStatus, n
         container.phase_for_ms = millis(now.duration_since(end).unwrap_or_default());
         container.phase_since = termination.finished_at.clone();
     }
-    // A run that ends before our hook has run begins no generation, so the sidecar knows nothing of it.
+    // The sidecar learns of a run from our hook, so it knows nothing of one that has ended before that.
     let mut newest_first = container.boots.iter_mut().rev();
     let boot = newest_first.nth(usize::from(!kubelet.is_down()));
     let boot = boot
