@@ -50,24 +50,6 @@ pub enum CallError {
     Refused(Refusal),
 }
 
-impl Endpoint {
-    pub(crate) fn folder(&self) -> Option<&Folder> {
-        match &self.place {
-            Place::Folder(folder) => Some(folder),
-            Place::Address(_) => None,
-        }
-    }
-
-    /// The name that was given, or else that of the only container in the state folder.
-    pub(crate) fn container_name(&self) -> Option<String> {
-        self.container.clone().or_else(|| self.folder()?.only_container())
-    }
-
-    pub(super) fn down(&self, why: impl fmt::Display) -> CallError {
-        CallError::NoAnswer { place: self.place.to_string(), why: why.to_string() }
-    }
-}
-
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -96,6 +78,22 @@ pub(crate) struct Call<'a> {
 }
 
 impl Endpoint {
+    pub(crate) fn folder(&self) -> Option<&Folder> {
+        match &self.place {
+            Place::Folder(folder) => Some(folder),
+            Place::Address(_) => None,
+        }
+    }
+
+    /// The name that was given, or else that of the only container in the state folder.
+    pub(crate) fn container_name(&self) -> Option<String> {
+        self.container.clone().or_else(|| self.folder()?.only_container())
+    }
+
+    pub(super) fn down(&self, why: impl fmt::Display) -> CallError {
+        CallError::NoAnswer { place: self.place.to_string(), why: why.to_string() }
+    }
+
     pub(crate) fn status(&self) -> Result<SidecarStatus, CallError> {
         self.call(&Call { route: routes::STATUS, timeout: CALL_TIMEOUT, ..Call::default() })
     }

@@ -63,6 +63,8 @@ const WAIT_IF_OUT_OF_REACH: Duration = Duration::from_secs(30);
 pub(crate) struct Resident {
     /// The state folder, as the resident and all that it starts see it.
     folder: PathBuf,
+    /// If the sidecar's image is changed in a running pod, the resident that starts us is the old one.
+    #[serde(default)]
     runs_commands: bool,
     container: Option<String>,
     termination_log: Option<PathBuf>,
@@ -285,4 +287,19 @@ pub(crate) fn run_and_print(job: &str) -> Option<()> {
 /// The runtime could not have started a process either, and the kubelet discards such a probe.
 pub(crate) fn not_started(error: std::io::Error) -> ExecResult {
     ExecResult::bare(Exit::NotStarted(error.to_string()), String::new())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_resident_of_the_last_release_can_start_this_binary() {
+        let json =
+            r#"{"folder":"/readylatch","container":"app","termination_log":null,"standby":null}"#;
+        assert_eq!(
+            serde_json::from_str::<Resident>(json).unwrap().folder,
+            PathBuf::from("/readylatch")
+        );
+    }
 }

@@ -4,7 +4,7 @@
 //! the answer. The gate is behind one lock, which is never held while work is awaited.
 //!
 //! A caller may leave before the work has ended, or have to be answered early. The probe is then
-//! finished in the background, so what is recorded is always what the checks really found.
+//! finished in the background, one at a time, so we record only what the checks really found.
 
 use std::{
     collections::HashMap,
@@ -161,18 +161,22 @@ impl ContainerMonitor {
     /// Does a ticket's work, and gives the gate what it found.
     async fn work_on(self: &Arc<Self>, ticket: Ticket, cutoff: Cutoff) -> Next {
         let job = self.with_state(|state, now| self.workers.start(ticket.work, state, now));
-        let give_up = self.give_up(ticket, cutoff, job.is_patient());
-        let patience =
-            if ticket.request.sender == Sender::Kubelet { LONGEST_PROBE } else { PATIENCE };
-        let mut awaited = Awaited { monitor: self, ticket, job: None, patience: Duration::ZERO };
+        let early = self.at_cutoff(ticket, cutoff, job.is_patient());
+        let patience = match cutoff {
+            Cutoff::Timeout(_) | Cutoff::Early(_) => Duration::MAX,
+            Cutoff::Never if ticket.request.sender == Sender::Kubelet => LONGEST_PROBE,
+            Cutoff::Never => PATIENCE,
+        };
+        let mut awaited = AwaitedJob { monitor: self, ticket, job: None, patience: Duration::ZERO };
         tokio::select! {
             biased;
             found = awaited.job.insert(job).result(patience) => {
                 awaited.job = None;
                 self.finish(ticket, found).await
             }
-            next = give_up => {
-                // This caller's time has not run out, so that of its check has not either.
+            next = early => {
+                // With no cutoff, this was the early answer to a probe that is spared. Nobody's time has
+                // run out, so the check goes on.
                 if matches!(cutoff, Cutoff::Never) {
                     awaited.patience = PATIENCE;
                 }
@@ -182,19 +186,23 @@ impl ContainerMonitor {
     }
 
     /// Returns only if the caller has to go on without the work's result.
-    async fn give_up(self: &Arc<Self>, ticket: Ticket, cutoff: Cutoff, is_patient: bool) -> Next {
+    async fn at_cutoff(self: &Arc<Self>, ticket: Ticket, cutoff: Cutoff, is_patient: bool) -> Next {
         let started = Instant::now();
-        let guess =
-            || self.guess(ticket, self.workers.cut_short(ticket.work, cutoff, started.elapsed()));
+        let answer_early = || {
+            self.answer_early(
+                ticket,
+                self.workers.cut_short(ticket.work, cutoff, started.elapsed()),
+            )
+        };
         if let Cutoff::Timeout(at) | Cutoff::Early(at) = cutoff {
             sleep_until(at).await;
-            return guess();
+            return answer_early();
         }
         // A patient check goes on until the kubelet hangs up, which it counts as a failure. So a probe that
         // would be spared is answered within the shortest timeout that a probe can have.
         if is_patient && ticket.request.probe == Probe::Liveness {
             sleep(RetryPolicy::DEFAULT.timeout).await;
-            match guess() {
+            match answer_early() {
                 Next::Answer(answer) if answer.status != Status::Fail => {
                     return Next::Answer(answer);
                 }
@@ -205,7 +213,7 @@ impl ContainerMonitor {
     }
 
     /// Any caller can ask for an early answer, so it comes from a copy of the gate and is not recorded.
-    fn guess(self: &Arc<Self>, ticket: Ticket, mut found: Observation) -> Next {
+    fn answer_early(self: &Arc<Self>, ticket: Ticket, mut found: Observation) -> Next {
         self.with_state(|state, now| {
             state.add_usage(ticket, &mut found, now);
             match state.gate.clone().finish_now(ticket, found.result, now) {
@@ -285,7 +293,7 @@ impl ContainerMonitor {
 }
 
 /// A job that a caller is waiting for. If it is dropped before the job has ended, the caller has gone on.
-struct Awaited<'a> {
+struct AwaitedJob<'a> {
     monitor: &'a Arc<ContainerMonitor>,
     ticket: Ticket,
     job: Option<Job>,
@@ -293,7 +301,7 @@ struct Awaited<'a> {
     patience: Duration,
 }
 
-impl Drop for Awaited<'_> {
+impl Drop for AwaitedJob<'_> {
     fn drop(&mut self) {
         let Some(mut job) = self.job.take() else { return };
         let (monitor, ticket, patience) = (self.monitor.clone(), self.ticket, self.patience);

@@ -1,4 +1,4 @@
-//! Shares one run of some work between the callers who come at nearly the same time.
+//! Shares some work between the callers who come at nearly the same time.
 
 use std::{
     sync::{Arc, Mutex},
@@ -14,13 +14,13 @@ use tokio::time::Instant;
 
 use crate::check::deadline::{Extension, Waiter};
 
-/// How long after its start a run can be joined, even if its result is never reused.
+/// How long after its start a flight can be joined, even if its result is never reused.
 const JOIN_WINDOW: Duration = Duration::from_millis(100);
 
-/// One run of some work that callers share, so that a flood of probes reaches the app at about ten
+/// Work that callers share, so that a flood of probes reaches the app at about ten
 /// checks a second.
 ///
-/// Only callers who come at nearly the same time share a run. A later caller would inherit an older
+/// Only callers who come at nearly the same time share a flight. A later caller would inherit an older
 /// deadline, and could be told of a timeout where the kubelet's own probe would have passed.
 pub(crate) struct SingleFlight<T> {
     reuse_for: Duration,
@@ -34,7 +34,7 @@ struct Flight<T> {
     result: Pending<T>,
 }
 
-/// The result of a run that may still be going. It is `None` if the work panicked.
+/// The result of a flight that may still be going. It is `None` if the work panicked.
 pub(crate) type Pending<T> = Shared<BoxFuture<'static, Option<T>>>;
 
 impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
@@ -48,11 +48,11 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
         F: Future<Output = T> + Send + 'static,
     {
         let mut latest = lock(&self.latest);
-        if let Some(run) =
-            latest.as_ref().filter(|run| run.app_run == app_run && self.can_share(run))
+        if let Some(flight) =
+            latest.as_ref().filter(|it| it.app_run == app_run && self.can_share(it))
         {
-            run.extension.raise_to(run.started.elapsed().min(JOIN_WINDOW));
-            return run.result.clone();
+            flight.extension.raise_to(flight.started.elapsed().min(JOIN_WINDOW));
+            return flight.result.clone();
         }
         let extension = Arc::<Extension>::default();
         // tokio copies a task's future several times, and this one is large unless it is boxed.
@@ -68,9 +68,9 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
         Some(lock(&self.latest).as_ref()?.extension.waiter())
     }
 
-    fn can_share(&self, run: &Flight<T>) -> bool {
-        let age = run.started.elapsed();
-        match run.result.clone().now_or_never() {
+    fn can_share(&self, flight: &Flight<T>) -> bool {
+        let age = flight.started.elapsed();
+        match flight.result.clone().now_or_never() {
             Some(result) => result.is_some() && age < self.reuse_for,
             None => age < self.reuse_for.max(JOIN_WINDOW),
         }

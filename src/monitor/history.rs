@@ -64,7 +64,7 @@ pub(crate) struct History {
     timeline: VecDeque<SavedChange>,
 }
 
-/// A run that has been filed among the past boots.
+/// A run that has been filed among the past ones.
 pub(crate) struct ClosedRun {
     pub ending: Ending,
     /// Why the probe failed, if one ended it.
@@ -189,6 +189,10 @@ impl History {
         if let Some(last) = self.last_failure.as_mut().filter(|it| it.probe == answer.probe) {
             last.recovered |= answer.status == Status::Pass;
         }
+        // Once the boot is over, no startup probe comes that could end its streak.
+        if let (Status::Pass, Some(streak)) = (answer.status, &mut self.startup_streak) {
+            streak.has_recovered = true;
+        }
     }
 
     fn slot(&mut self, probe: Probe) -> &mut Option<FailureStreak> {
@@ -253,7 +257,7 @@ impl History {
         Some(format!("{words}{tags}"))
     }
 
-    /// Files a run among the past boots. The result is `None` if no app ran in it.
+    /// Files a run among the past ones. The result is `None` if no app ran in it.
     pub(crate) fn close_run(
         &mut self,
         ended: &Run,

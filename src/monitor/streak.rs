@@ -21,8 +21,8 @@ pub(crate) struct FailureStreak {
     first: Option<(u16, Reason)>,
     pub last: Option<(u16, Reason)>,
     last_at: Option<MonotonicMs>,
-    /// The probe has been held since its last failure.
-    is_held: bool,
+    /// Its last failure can no longer end the run, as when the probe has been held since.
+    pub has_recovered: bool,
     /// The checks have failed in another way than by timing out, so the app is not merely slow.
     pub has_failed_outright: bool,
 }
@@ -48,7 +48,7 @@ impl FailureStreak {
         let counts = sender != Sender::Other && answer.probe != Probe::Readiness;
         let is_held = answer.cause().is_some_and(|cause| Cause::SPARED.contains(&cause));
         match (answer.status, &mut *slot) {
-            // Only the kubelet's probes lead to a restart, so no other caller may change what they have found.
+            // Only the kubelet's probes lead to a restart, so no other caller may end or add to their count.
             (_, Some(streak)) if streak.failures > 0 && !counts => {}
             (Status::Pass, _) => return slot.take(),
             (Status::Fail, _)
@@ -58,12 +58,13 @@ impl FailureStreak {
                 let streak = Self::going_on(slot, answer, answer.reason.clone(), at);
                 streak.failures = streak.failures.saturating_add(counts.into());
                 streak.last = answer.reason.clone().map(|reason| (answer.http_code(), reason));
-                (streak.last_at, streak.is_held) = (Some(at), false);
+                (streak.last_at, streak.has_recovered) = (Some(at), false);
             }
             // To the kubelet a warning is a pass, after which it begins its count of failures again.
             (Status::Warn, _) if is_held => {
                 let streak = Self::going_on(slot, answer, answer.observation.reason(), at);
-                (streak.failures, streak.last_hold, streak.is_held) = (0, answer.cause(), true);
+                (streak.failures, streak.last_hold, streak.has_recovered) =
+                    (0, answer.cause(), true);
             }
             (Status::Warn, streak) => streak.iter_mut().for_each(|it| it.failures = 0),
         }
@@ -87,7 +88,13 @@ impl FailureStreak {
     pub(super) fn last_failure(&self, probe: Probe) -> Option<LastFailure> {
         let (_, reason) = self.last.as_ref().filter(|(_, reason)| !is_our_doing(reason.cause))?;
         let (cause, message) = (reason.cause, reason.message(Detail::Full));
-        Some(LastFailure { probe, cause, message, at: self.last_at?, recovered: self.is_held })
+        Some(LastFailure {
+            probe,
+            cause,
+            message,
+            at: self.last_at?,
+            recovered: self.has_recovered,
+        })
     }
 
     /// The failures that the kubelet counts. `earlier` has the words for a streak that was saved without any.

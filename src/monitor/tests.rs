@@ -233,6 +233,18 @@ async fn a_check_with_no_timeout_lasts_as_long_as_its_caller_waits() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_failure_of_startup_does_not_stand_once_another_probe_has_passed() {
+    let pod = Pod::start(&[CHECKS]).await;
+    pod.fail("ready", "loading");
+    pod.ask(Startup).await;
+    pod.mend("ready");
+    pod.ask(Readiness).await;
+    pod.fail("ready", "overloaded");
+    pod.ask(Readiness).await;
+    assert!(pod.last_failure().await.unwrap().1.ends_with("overloaded"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_probe_that_would_be_spared_does_not_wait_for_a_check_with_no_timeout() {
     let pod = Pod::ready(&["liveness: [{exec: {command: [live]}}], observe: true"]).await;
     pod.set("live", 1, "at last", secs(5));

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 use super::{answer::Observation, flight::SingleFlight, metrics::Metrics, state::MonitorState};
 use crate::{
     check::{
-        self, App, CheckResult, PATIENCE, ResidentLink, TaskRunner,
+        self, App, CheckResult, ResidentLink, TaskRunner,
         deadline::Waiter,
         peers::Controller,
         progress::{self, Sample, SampleError},
@@ -134,11 +134,12 @@ impl Workers {
             Work::Command => Job::done(WorkResult::Unknown),
             Work::Progress => self.sample_progress(state, now),
             Work::Activity => self.look_at_idleness(state, now),
-            Work::VerifyDependencies => self.gather_facts(Job::done(WorkResult::Unknown), state),
             Work::Facts { .. } if self.config.holds.progress => {
                 self.gather_facts(self.sample_progress(state, now), state)
             }
-            Work::Facts { .. } => self.gather_facts(Job::done(WorkResult::Unknown), state),
+            Work::Facts { .. } | Work::VerifyDependencies => {
+                self.gather_facts(Job::done(WorkResult::Unknown), state)
+            }
             Work::Peers => self.ask_peers(state),
             Work::ReportBoot { is_alive } => self.report_boot(is_alive, state),
         }
@@ -247,7 +248,7 @@ impl Workers {
                 _ => Job::done(WorkResult::Failed),
             };
             async move {
-                let is_alive = liveness.result(PATIENCE).await.result == WorkResult::Passed;
+                let is_alive = liveness.result(Duration::ZERO).await.result == WorkResult::Passed;
                 controller.report_boot(name, is_alive).await
             }
         });

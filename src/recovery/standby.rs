@@ -83,6 +83,7 @@ pub(crate) async fn stand_in(
     tokio::select! {
         never = server.accept(incoming, || {}) => match never {},
         () = hand_over(listeners.port, offers, &socket) => {}
+        // A resident sends no pings, so this only tells us that it has gone.
         () = resident.answer_pings(|| {}) => {}
     }
     // The new sidecar may die at once, and the resident must then be free to start another standby.

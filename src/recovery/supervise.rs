@@ -18,6 +18,8 @@ use std::{
     time::Duration,
 };
 
+#[cfg(target_os = "linux")]
+use nix::sys::timer::{Expiration, TimerSetTimeFlags};
 use runtime::{Signals, sockets};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
@@ -58,7 +60,7 @@ pub(crate) async fn supervise(
 ) -> Result<(), ServeError> {
     let program = std::env::current_exe()?;
     // A sandbox may lack such timers, and we can do without.
-    let mut ticker = Ticker::start(PING_INTERVAL).ok();
+    let mut ticker = Ticker::start().ok();
     let (mut start, mut failed_starts) = (StartReason::Container, 0);
     loop {
         let started = Instant::now();
@@ -118,7 +120,7 @@ async fn run_worker(
         (&ours).write_all(&[0]).ok();
         let next_look = async {
             match ticker.as_mut() {
-                Some(ticker) if looks_left == MAX_LOOKS => ticker.tick().await,
+                Some(ticker) if looks_left == MAX_LOOKS => ticker.wait().await,
                 _ if looks_left == MAX_LOOKS => sleep(PING_INTERVAL).await,
                 _ => sleep(LATE_PING_INTERVAL).await,
             }
@@ -201,30 +203,41 @@ impl Parent {
 struct Ticker {
     ticks: unix::Signal,
     #[cfg(target_os = "linux")]
-    _timer: nix::sys::timer::Timer,
+    timer: nix::sys::timer::Timer,
 }
 
 impl Ticker {
     #[cfg(target_os = "linux")]
-    fn start(interval: Duration) -> io::Result<Self> {
+    fn start() -> io::Result<Self> {
         use nix::sys::{
             signal::{SigEvent, SigevNotify, Signal::SIGCONT},
-            timer::{Expiration, Timer, TimerSetTimeFlags},
+            timer::Timer,
         };
         let ticks = unix::signal(unix::SignalKind::from_raw(SIGCONT as i32))?;
         let event = SigEvent::new(SigevNotify::SigevSignal { signal: SIGCONT, si_value: 0 });
-        let mut timer = Timer::new(nix::time::ClockId::CLOCK_MONOTONIC, event)?;
-        timer.set(Expiration::Interval(interval.into()), TimerSetTimeFlags::empty())?;
-        Ok(Self { ticks, _timer: timer })
+        let mut ticker =
+            Self { ticks, timer: Timer::new(nix::time::ClockId::CLOCK_MONOTONIC, event)? };
+        ticker.restart().map(|()| ticker)
     }
 
     /// On other systems we run in no pod.
     #[cfg(not(target_os = "linux"))]
-    fn start(_: Duration) -> io::Result<Self> {
+    fn start() -> io::Result<Self> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    async fn tick(&mut self) {
-        self.ticks.recv().await;
+    fn restart(&mut self) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        self.timer.set(Expiration::Interval(PING_INTERVAL.into()), TimerSetTimeFlags::empty())?;
+        Ok(())
+    }
+
+    /// Waits for a whole interval. An earlier tick may be pending, and anyone can send us that signal.
+    async fn wait(&mut self) {
+        let began = Instant::now();
+        self.restart().ok();
+        while began.elapsed() < PING_INTERVAL {
+            self.ticks.recv().await;
+        }
     }
 }

@@ -121,8 +121,10 @@ async fn serve_on(
     }
     server.shutdown().await;
     join_all(state.sidecar.containers.iter().map(|it| it.flush(Duration::from_secs(1)))).await;
-    for (folder, monitor) in folder.iter().cycle().zip(&state.sidecar.containers) {
-        log_newest_dump(folder, monitor.name()).await;
+    if let Some(folder) = &folder {
+        for monitor in &state.sidecar.containers {
+            log_newest_dump(folder, monitor.name()).await;
+        }
     }
     tracing::info!("stopped");
     Ok(())

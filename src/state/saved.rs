@@ -55,7 +55,7 @@ impl<N> Saved<N> {
     }
 }
 
-/// The sidecar writes this afresh when it starts, and only its own binary reads it.
+/// Each sidecar writes this afresh as it starts, so it need not be readable by another release.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedChecks {
     version: u32,

@@ -55,3 +55,15 @@ fn a_timeout_that_was_given_stands_and_is_named() {
     let (_app, sidecar) = hanging("--timeout 1500ms");
     assert_has(&sidecar.get("/readyz").message(), "timed out before it answered (limit 1");
 }
+
+#[test]
+fn a_check_with_no_timeout_lasts_as_long_as_an_exec_probe_allows() {
+    let (app, sidecar) = hanging("");
+    thread::scope(|scope| {
+        let probe = scope.spawn(|| sidecar.run("probe --timeout 60s ready"));
+        // A caller that names no timeout is given ten seconds.
+        sleep_ms(11_000);
+        app.hold_answers(false);
+        probe.join().unwrap().ok();
+    });
+}

@@ -135,12 +135,13 @@ fn an_idle_sidecar_and_its_supervisor_wake_less_than_once_a_second() {
     sidecar.get("/readyz");
     sidecar.post("/pause?for=1h");
     let both = |field| sidecar.process.status(field) + sidecar.worker_status(field);
-    // Five pings wake each process five times.
-    eventually("eleven quiet seconds pass", || {
+    // Five pings wake each process five times. At first the gate may still be on its way to the disk.
+    let has_been_quiet = (0..3).any(|_| {
         let before = both("voluntary_ctxt_switches");
         sleep_ms(10_900);
         both("voluntary_ctxt_switches") - before <= 10
     });
+    assert!(has_been_quiet);
     assert_eq!(both("Threads"), 2);
 }
 

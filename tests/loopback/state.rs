@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, process::Command};
 
-use rustix::process::{Resource, Rlimit, prlimit};
+use rustix::process::{Resource, Rlimit, Signal, kill_process, prlimit};
 
 use crate::support::{
     app::App,
@@ -221,7 +221,10 @@ fn a_damaged_folder_is_put_in_order_by_a_ping() {
     for how in DAMAGE {
         sidecar.get("/readyz");
         sidecar.post_and_save("/resume");
+        // The supervisor's ping could begin a repair in the middle of the damage.
+        kill_process(sidecar.worker(), Signal::STOP).unwrap();
         damage(folder.path(), how);
+        kill_process(sidecar.worker(), Signal::CONT).unwrap();
         // One ping begins the repair. A debug binary on a busy machine may take longer to copy.
         sidecar.get("/ping");
         let is_installed = || {

@@ -9,6 +9,7 @@ use crate::support::{
     assert_has, eventually, http,
     process::{is_running, state_of},
     sidecar::Sidecar,
+    sleep_ms,
 };
 
 fn worker_of(sidecar: &Sidecar) -> Pid {
@@ -105,6 +106,21 @@ fn a_frozen_worker_is_replaced_and_does_not_hold_up_the_end() {
         }
         assert!(!is_running(worker));
     }
+}
+
+#[test]
+fn a_stray_signal_does_not_shorten_the_time_that_a_worker_has_to_answer() {
+    let sidecar = Sidecar::start("");
+    let worker = worker_of(&sidecar);
+    // By then the worker has answered its first ping.
+    sleep_ms(500);
+    kill_process(worker, Signal::STOP).unwrap();
+    for _ in 0..10 {
+        sidecar.process.signal(Signal::CONT);
+        sleep_ms(100);
+    }
+    kill_process(worker, Signal::CONT).unwrap();
+    assert_eq!((sidecar.get("/ping").code, worker_of(&sidecar)), (200, worker));
 }
 
 #[test]

@@ -423,7 +423,8 @@ impl Gate {
         }
     }
 
-    /// Rows 1 to 3 of `/livez`, which need no check.
+    /// Rows 1 to 3 of `/livez`, which need no check. Row 3 is the latch at work: until it is set, liveness
+    /// gets a warning, which the kubelet takes for a pass.
     fn overrule_liveness(&self, now: MonotonicMs) -> Option<Ruling> {
         let limits = self.policy.limits;
         // An app that has finished its boot stands still, and can't say so until the delay is over.

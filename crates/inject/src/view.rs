@@ -8,7 +8,7 @@ use model::Probe;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use crate::view;
+use crate::{OPT_IN, view};
 
 /// The name of our container, our volume and our port.
 pub const NAME: &str = "readylatch";
@@ -173,6 +173,13 @@ impl ResourceList {
     }
 }
 
+impl Metadata {
+    /// By its own label or annotation.
+    pub fn opts_in(&self) -> bool {
+        [&self.labels, &self.annotations].iter().any(|it| it.get(OPT_IN) == Some("true"))
+    }
+}
+
 impl Pod {
     /// The init containers, and then the others.
     pub fn containers(&self) -> impl Iterator<Item = &Container> + Clone {
@@ -276,15 +283,6 @@ pub fn probe_field(probe: Probe) -> &'static str {
 pub struct Quantity {
     pub thousandths: u128,
     pub written: Value,
-}
-
-impl Metadata {
-    /// By its own label or annotation.
-    pub fn opts_in(&self) -> bool {
-        [&self.labels, &self.annotations]
-            .iter()
-            .any(|it| it.get("readylatch/inject") == Some("true"))
-    }
 }
 
 impl Quantity {

@@ -5,7 +5,7 @@
 //! then run in each pod's sidecar with `kubectl exec` (`remote`). `status` ranks the answers to that
 //! command, and makes a `table` of them.
 //!
-//! `history` and `advise` ask no pod. They read the controller's `record`, to which `advise` applies its
+//! `history` and `advise` ask no pod. They read the controller's `reports`, to which `advise` applies its
 //! `rules`.
 
 mod advise;

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, time::SystemTime};
 
-use inject;
 use model::{
     Cause, CheckReport, ContainerStatus, Ending, Observed, OverrideStatus, Phase, Probe,
     SidecarStatus, Status, VERSION,

@@ -258,7 +258,7 @@ fn selector_of(selector: &Value) -> String {
 /// Under this name kubectl finds us, and runs us as `kubectl readylatch`.
 const PLUGIN: &str = "kubectl-readylatch";
 
-/// Serialized, these are the flags that each call of kubectl gets.
+// Serialized, these are the flags that each call of kubectl gets. clap would show a doc comment as help.
 #[derive(Args, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[command(next_help_heading = "Pods in a cluster, through kubectl")]

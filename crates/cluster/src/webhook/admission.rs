@@ -1,7 +1,7 @@
 //! What becomes of one pod. There is no I/O here, and no way to refuse a pod.
 
 use inject::{
-    self, ANNOTATION_PREFIX, Cluster, Context, Decision, Get, IGNORED_ANNOTATION, OPT_IN, Refit,
+    ANNOTATION_PREFIX, Cluster, Context, Decision, Get, IGNORED_ANNOTATION, OPT_IN, Refit,
     SKIPPED_ANNOTATION, STAMP_ANNOTATION, items,
     view::{self, Container, Labels, NAME, Pod},
     with_prefix,

@@ -14,7 +14,7 @@ use axum::{
     routing::post,
 };
 use base64::prelude::{BASE64_STANDARD, Engine};
-use inject::{self, Get};
+use inject::Get;
 use model::text;
 use prometheus::{Gauge, IntCounter, IntCounterVec};
 use runtime::metrics::Registry;
@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     server::{Health, health_routes},
-    time::{self},
+    time,
 };
 
 /// A pod that is larger is admitted as it is.
