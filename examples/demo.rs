@@ -56,7 +56,9 @@ async fn demo() -> Result {
     let at = listener.local_addr()?;
     tokio::spawn(serve_app(listener, app.clone()));
 
-    let serve = format!("serve --ready http://{at}/ready --live http://{at}/live");
+    let serve = format!(
+        "serve --ready http://{at}/ready --live http://{at}/live --timeout 900ms --liveness-failure-threshold 3"
+    );
     println!("$ readylatch {serve}");
     let mut sidecar = readylatch(&format!("{serve} --listen 127.0.0.1:0 --log-format json"))?;
     let mut sidecar = sidecar.stderr(Stdio::piped()).spawn()?;

@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, Signal, kill_process, prlimit};
 use crate::support::{
     app::App,
     assert_has, eventually,
-    process::{binary, readylatch, run},
+    process::{binary, contained, readylatch, run},
     sidecar::{Sidecar, with_test_defaults},
     sleep_ms, this_boot,
 };
@@ -200,7 +200,7 @@ fn damage(folder: &Path, how: &str) {
 /// The installed binary reaches the sidecar, which saves what it is told.
 fn assert_is_whole(sidecar: &Sidecar, folder: &Path, how: &str) {
     eventually("the hook gets through", || {
-        let mut hook = Command::new(folder.join("readylatch"));
+        let mut hook = contained(folder.join("readylatch"));
         run(hook.args(["poststart", "--state-dir"]).arg(folder)).err.contains("began")
     });
     sidecar.post_and_save("/resume");

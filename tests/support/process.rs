@@ -1,9 +1,11 @@
 //! Runs programs, and looks at running ones.
 
 use std::{
+    ffi::OsStr,
     io::Write,
     path::Path,
     process::{Child, Command, Stdio},
+    sync::LazyLock,
 };
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -30,12 +32,33 @@ pub fn binary() -> String {
         .unwrap_or_else(|_| option_env!("CARGO_BIN_EXE_readylatch").unwrap_or("readylatch").into())
 }
 
+/// A hook leaves a resident, which in a pod ends with its container. Here, a shell kills whatever has
+/// this variable once the tests have exited, which closes its input.
+static CLEAN_UP: LazyLock<(String, Child)> = LazyLock::new(|| {
+    let id = fastrand::u64(..).to_string();
+    let script = "cat; grep -lsxz TEST_RUN=$0 /proc/*/environ | cut -d/ -f3 | xargs -r kill -KILL";
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", script, &id])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    (id, shell.spawn().unwrap())
+});
+
+/// A program whose descendants do not outlive the tests.
+pub fn contained(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env("TEST_RUN", &CLEAN_UP.0);
+    command
+}
+
 /// The binary, with arguments that are split at spaces.
 pub fn readylatch(arguments: &str) -> Command {
     // `READYLATCH_POD_BINARY` names the build that a sidecar runs, if that is another.
     let for_sidecars =
         std::env::var("READYLATCH_POD_BINARY").ok().filter(|_| arguments.starts_with("serve"));
-    let mut command = Command::new(for_sidecars.unwrap_or_else(binary));
+    let mut command = contained(for_sidecars.unwrap_or_else(binary));
     command.args(arguments.split_whitespace());
     command.env_remove("POD_IP").env_remove("KUBERNETES_SERVICE_HOST");
     // The developer's own cluster must never be called.

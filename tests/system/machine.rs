@@ -135,7 +135,8 @@ fn a_connection_that_the_kernel_loops_back_to_itself_counts_as_refused() {
 fn a_seccomp_profile_that_allows_no_event_loop_fails_no_hook_and_no_probe() {
     for denied in ["socketpair", "eventfd2", "epoll_create1", "sendmsg", "socket"] {
         let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
-        let sidecar = Sidecar::with_state(folder.path(), "--exec-readiness");
+        // strace would wait for a resident.
+        let sidecar = Sidecar::with_state(folder.path(), "--exec-readiness --standby false");
         let confined = |arguments: &[&str]| {
             let rule = format!("inject={denied}:error=EPERM");
             let mut command = Command::new("strace");

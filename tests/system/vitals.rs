@@ -33,7 +33,8 @@ impl Container {
         cgroups.iter().for_each(|cgroup| fs::create_dir_all(cgroup).unwrap());
         fs::write(cgroups[0].join("cpu.cfs_quota_us"), "10000").unwrap();
         let folder = tempfile::tempdir().unwrap();
-        let sidecar = Sidecar::with_state(folder.path(), flags);
+        // A resident would stay in the cgroup, where in a pod it ends with the app.
+        let sidecar = Sidecar::with_state(folder.path(), &format!("--standby false {flags}"));
         let mut container = Self { sidecar, folder, cgroups, app: None };
         fs::write(container.log(), "").unwrap();
         container.start_again("");
