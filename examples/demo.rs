@@ -69,7 +69,12 @@ async fn demo() -> Result {
     // reqwest wants a TLS set-up even for plain HTTP.
     #[expect(deprecated, reason = "ring is the provider that we ship")]
     rustls::crypto::ring::default_provider().install_default().ok();
-    let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
+    // Only the kubelet's probes count towards a restart, and the sidecar knows them by this name.
+    let http = reqwest::Client::builder()
+        .user_agent("kube-probe/1.34")
+        .no_proxy()
+        .tls_certs_only([])
+        .build()?;
     Pod { app, sidecar: address.into(), http }.live_its_life().await?;
 
     println!("\nWhat the person on call sees afterwards:\n\n$ readylatch status");

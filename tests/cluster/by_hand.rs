@@ -54,7 +54,8 @@ fn an_app_that_answers_within_its_probes_timeout_is_ready_and_its_own_exit_is_no
         let line = ours.shell("cat /dev/termination-log");
         line.contains("4 times") && line.contains("timed out before it answered (limit ")
     });
-    both.iter().for_each(|pod| drop(pod.shell("touch /tmp/exit")));
+    // The app may exit, and take this command with it, before the command has.
+    both.iter().for_each(|pod| drop(pod.exec("app", &["touch", "/tmp/exit"])));
     both.iter().for_each(|pod| pod.becomes_ready_after(1));
     let status = namespace.readylatch(&format!("status {} --json", ours.name)).ok();
     assert_has(&status, "it exited with code 3; before it ended, liveness failed");

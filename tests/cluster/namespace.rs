@@ -20,8 +20,8 @@ use crate::{
 /// Tests share the node, except those that would starve the others' probes.
 static NODE: RwLock<()> = RwLock::new(());
 
-/// Two cores carry this many tests, beside those of the chart. These take longer, and need no place.
-static PLACES: Semaphore = Semaphore::const_new(7);
+/// Two cores carry this many tests, beside those that install the chart, which need no place.
+static PLACES: Semaphore = Semaphore::const_new(5);
 
 type Share = (Option<SemaphorePermit<'static>>, RwLockReadGuard<'static, ()>);
 
