@@ -23,6 +23,7 @@ use nix::sys::timer::{Expiration, TimerSetTimeFlags};
 use runtime::{Signals, sockets};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
+    net::unix::pipe,
     process::{Child, Command},
     signal::unix,
     time::{Instant, sleep},
@@ -152,7 +153,7 @@ fn send_signal(worker: &Child, signal: Signal) {
 
 /// The socket to the process that has started us and passed us what to listen on. For a worker that
 /// is the supervisor, and for a standby the resident.
-pub(crate) struct Parent(tokio::net::UnixStream);
+pub(crate) struct Parent(pipe::Receiver);
 
 impl Parent {
     /// `None` if this process is not a worker.
@@ -169,7 +170,8 @@ impl Parent {
         let start =
             if is_replacement == [0] { StartReason::Container } else { StartReason::Replacement };
         channel.set_nonblocking(true)?;
-        Ok((Self(tokio::net::UnixStream::from_std(channel)?), listeners, start))
+        // tokio would also watch a socket for room to write, and so wake us each time that an answer is read.
+        Ok((Self(pipe::Receiver::from_owned_fd_unchecked(channel.into())?), listeners, start))
     }
 
     pub(crate) fn report_serving(&self) {

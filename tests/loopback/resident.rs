@@ -129,7 +129,8 @@ fn a_timeout_kills_all_that_its_command_started_and_spares_other_commands_and_th
 
 #[test]
 fn there_is_one_resident_however_often_the_hook_runs_and_it_sleeps_while_idle() {
-    let app = Container::start(json!({"liveness": [script("true")]}));
+    // At the end, a standby would race the removal of the folder.
+    let app = Container::start(json!({"liveness": [script("true")], "standby": false}));
     let first = app.resident();
     (0..5).for_each(|_| app.run_hook());
     let last = app.resident();
