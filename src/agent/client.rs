@@ -65,7 +65,7 @@ const MAX_ANSWER_BYTES: usize = 32 << 20;
 const MIN_TIMEOUT: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
-pub(crate) struct Call<'a> {
+pub(crate) struct ControlCall<'a> {
     pub route: &'a str,
     pub query: &'a [(&'a str, &'a str)],
     pub token: Option<&'a str>,
@@ -95,24 +95,35 @@ impl Endpoint {
     }
 
     pub(crate) fn status(&self) -> Result<SidecarStatus, CallError> {
-        self.call(&Call { route: routes::STATUS, timeout: CALL_TIMEOUT, ..Call::default() })
+        self.call(&ControlCall {
+            route: routes::STATUS,
+            timeout: CALL_TIMEOUT,
+            ..ControlCall::default()
+        })
     }
 
     /// Calls `/pause`, `/drain` or `/resume`.
     pub(crate) fn control(&self, route: &str, query: &[(&str, &str)]) -> Result<Ack, CallError> {
-        self.call(&Call { route, query, body: Some(&[]), timeout: CALL_TIMEOUT, ..Call::default() })
+        self.call(&ControlCall {
+            route,
+            query,
+            body: Some(&[]),
+            timeout: CALL_TIMEOUT,
+            ..ControlCall::default()
+        })
     }
 
     /// A standby has the sidecar's port, but fails this.
     pub(crate) fn ping(&self, timeout: Duration) -> Result<(), CallError> {
-        match self.exchange(&Call { route: routes::PING, timeout, ..Call::default() }) {
+        match self.exchange(&ControlCall { route: routes::PING, timeout, ..ControlCall::default() })
+        {
             Ok((200, _)) => Ok(()),
             Ok((status, _)) => Err(self.down(format!("/ping is answered with {status}"))),
             Err(error) => Err(self.down(error)),
         }
     }
 
-    pub(super) fn call<T: DeserializeOwned>(&self, call: &Call) -> Result<T, CallError> {
+    pub(super) fn call<T: DeserializeOwned>(&self, call: &ControlCall) -> Result<T, CallError> {
         let (status, body) = self.exchange(call).map_err(|error| self.down(error))?;
         serde_json::from_slice(&body).map_err(|_| match serde_json::from_slice(&body) {
             Ok(refusal) => CallError::Refused(refusal),
@@ -121,7 +132,7 @@ impl Endpoint {
     }
 
     /// In HTTP/1.0 a body ends with the connection, so there is no framing to read.
-    fn exchange(&self, call: &Call) -> io::Result<(u16, Vec<u8>)> {
+    fn exchange(&self, call: &ControlCall) -> io::Result<(u16, Vec<u8>)> {
         let mut socket = self.connect(call.timeout)?;
         let request = self.request(call);
         // Where seccomp denies passing files, the call still goes without them.
@@ -155,7 +166,7 @@ impl Endpoint {
         addresses.iter().fold(none, |connected, address| connected.or_else(|_| connect_to(address)))
     }
 
-    fn request(&self, call: &Call) -> Vec<u8> {
+    fn request(&self, call: &ControlCall) -> Vec<u8> {
         let query = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(self.container.iter().map(|name| ("container", name)))
             .extend_pairs(call.query)

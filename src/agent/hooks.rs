@@ -14,7 +14,7 @@ use std::{
 use model::{Ack, LivenessFailures, TERMINATION_LOG, duration, redact, routes, text};
 
 use super::{
-    client::{Call, CallError, Endpoint},
+    client::{CallError, ControlCall, Endpoint},
     command::{self, Keep},
 };
 use crate::{
@@ -55,7 +55,7 @@ pub(crate) fn reset(
     let names = names.join(",");
     query.extend((!files.is_empty()).then_some(("files", names.as_str())));
     let (route, timeout) = (routes::POSTSTART, CALL_TIMEOUT);
-    let call = Call { route, query: &query, token, body: Some(&[]), files: &files, timeout };
+    let call = ControlCall { route, query: &query, token, body: Some(&[]), files: &files, timeout };
     loop {
         match sidecar.call(&call) {
             Ok(ack) => return Ok(Reset::Done(ack)),
@@ -70,12 +70,12 @@ pub(crate) fn reset(
 /// Tells the sidecar how the app's own hook failed. If it is down, it never learns.
 pub(crate) fn report_failure(sidecar: &Endpoint, how: &str) {
     let (route, how) = (routes::HOOK_FAILED, redact::quote(how).unwrap_or_default());
-    let call = Call {
+    let call = ControlCall {
         route,
         query: &[("reason", &how)],
         body: Some(&[]),
         timeout: CALL_TIMEOUT,
-        ..Call::default()
+        ..ControlCall::default()
     };
     sidecar.call::<Ack>(&call).ok();
 }
@@ -124,8 +124,8 @@ impl OnKill<'_> {
     pub(crate) fn run_if_killed(&self, sidecar: &Endpoint) -> Result<bool, OnKillError> {
         let (started, folder) = (Instant::now(), sidecar.folder().ok_or(OnKillError::NoFolder)?);
         let timeout = CALL_TIMEOUT.min(self.timeout);
-        let LivenessFailures { container, generation, in_a_row, message } =
-            sidecar.call(&Call { route: routes::PRESTOP, timeout, ..Call::default() })?;
+        let LivenessFailures { container, generation, in_a_row, message } = sidecar
+            .call(&ControlCall { route: routes::PRESTOP, timeout, ..ControlCall::default() })?;
         if in_a_row < self.threshold.max(1) {
             return Ok(false);
         }

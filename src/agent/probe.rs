@@ -22,7 +22,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::{
-    client::{Call, CallError, Endpoint},
+    client::{CallError, ControlCall, Endpoint},
     command::{self, Keep},
     sibling,
 };
@@ -152,12 +152,12 @@ impl Prober {
         let cpu = (total_cpu - self.reported_cpu.replace(total_cpu)).max(0).to_string();
         let query =
             &[("probe", self.probe.into_str()), ("within", &exact(within)), ("cpu_us", &cpu)];
-        self.sidecar.call(&Call {
+        self.sidecar.call(&ControlCall {
             route,
             query,
             body,
             timeout: within + self.grace,
-            ..Call::default()
+            ..ControlCall::default()
         })
     }
 

@@ -35,7 +35,7 @@ use rustix::process::{WaitOptions, setsid, wait};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    client::{Call, CallError, Endpoint, Place},
+    client::{CallError, ControlCall, Endpoint, Place},
     command::{self, Keep},
     hooks, sibling,
 };
@@ -164,13 +164,13 @@ impl Resident {
         let app_files = hooks::open_app_files(self.termination_log.as_deref());
         let names = Vec::from_iter(app_files.iter().map(|(name, _)| *name)).join(",");
         let files = [writer.as_fd()].into_iter().chain(app_files.iter().map(|(_, it)| it.as_fd()));
-        let Joined { accepted, standby } = sidecar.call(&Call {
+        let Joined { accepted, standby } = sidecar.call(&ControlCall {
             route: routes::RESIDENT,
             query: &[("id", &rank.to_string()), ("files", &names)],
             body: Some(&[]),
             files: &Vec::from_iter(files),
             timeout: CALL_TIMEOUT,
-            ..Call::default()
+            ..ControlCall::default()
         })?;
         self.standby = standby;
         Ok(accepted.then_some(reader))
@@ -214,12 +214,12 @@ impl Resident {
 
     /// If this fails, the sidecar has gone, and nobody waits for the result.
     fn report(&self, id: u64, result: &ExecResult, cpu_micros: i64) {
-        let call = Call {
+        let call = ControlCall {
             route: routes::RESIDENT_RESULT,
             query: &[("id", &id.to_string()), ("cpu_us", &cpu_micros.to_string())],
             body: Some(&serde_json::to_vec(result).unwrap_or_default()),
             timeout: CALL_TIMEOUT,
-            ..Call::default()
+            ..ControlCall::default()
         };
         self.sidecar().call::<()>(&call).ok();
     }
