@@ -27,8 +27,9 @@ const TOKENS: &str = "secret secretid token credential key auth signature bearer
 const VAGUE_NAMES: &str = "key auth pass by value input input_value args string supported";
 /// These follow a name such as `token` in an ordinary error, and are its reason.
 const REASONS: &str = "yes no true false null none up down ok working expired invalid missing \
-    failed unreachable permission denied unbound variable connection dial context unable authentication token \
-    required incorrect wrong empty not too short long set";
+    failed unreachable permission denied unbound variable connection dial context unable authentication token";
+/// After "password is", these begin a complaint. After a mark such as `=`, they may be the password.
+const COMPLAINTS: &str = "required incorrect wrong empty not too";
 /// For each letter from a to z, those that often follow it in English and in code.
 const FOLLOWERS: &str = "abcdfgiklmnprstuvwxy acdeijlorsuy acdefhiklmoprstuy abcdefgilmnorstuy \
     abcdefghilmnopqrstuvwxy acdefiklorstuy aeghilmnorstu aceilmorstuy abcdefgklmnoprstvxz aeou \
@@ -177,7 +178,10 @@ fn named_values(text: &str) -> Vec<Range<usize>> {
         let opens_list = before.trim_end_matches(['"', '\'', '\\', 'b']).ends_with(['(', '[']);
         let is_pair = gap.contains(',') && (opens_list || word.contains('-'));
         let is_redis = word == "AUTH" && opens_list;
-        let is_stated = gap.contains("is ") && pattern == PASSWORD_END;
+        let first_word =
+            ahead(text, start).split([' ', '.', ',', '"', '\n']).next().unwrap_or_default();
+        let is_stated =
+            gap.contains("is ") && pattern == PASSWORD_END && !is_among(first_word, COMPLAINTS);
         let is_assigned =
             gap.contains(['=', ':', '>']) || is_pair || is_stated || word.starts_with('-');
         let (value, pattern) = (ahead(text, start), if is_redis { PASSWORD_END } else { pattern });
