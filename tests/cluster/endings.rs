@@ -36,11 +36,11 @@ fn containers(namespace: &Namespace) -> Vec<(String, Value)> {
     answered.map(|it| (it["name"].as_str().unwrap().into(), it["containers"][0].clone())).collect()
 }
 
-/// For each pod, what `status` says while it is down, and once its last run is ready. The kubelet
-/// backs off after only some of a probe's kills, so any of the earlier runs will do.
+/// For each pod, what `status` says once its last run is ready, and while it is down. The kubelet backs off
+/// after only some of a probe's kills, so a pod that a probe kills may never be seen down.
 fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static str), Value> {
     let mut seen = BTreeMap::new();
-    namespace.until("each pod has been down and has come back", || {
+    namespace.until("each pod has come back", || {
         for (name, mut container) in containers(namespace) {
             let last = if ["unwell", "hung", "slow"].contains(&&*name) { 6 } else { 5 };
             let phase = match (container["generation"].as_u64(), container["phase"].as_str()) {
@@ -57,7 +57,7 @@ fn endings(namespace: &Namespace, count: usize) -> BTreeMap<(String, &'static st
                 });
             }
         }
-        seen.len() == 2 * count
+        seen.keys().filter(|(_, phase)| *phase == "ready").count() == count
     });
     seen
 }
@@ -96,7 +96,10 @@ fn status_tells_seven_endings_apart_and_no_output_has_the_password() {
     let seen = endings(&namespace, cases.len());
     for (pod, (name, .., cause, code, words)) in pods.iter().zip(cases) {
         for phase in ["down", "ready"] {
-            let ending = &seen[&(name.into(), phase)];
+            let Some(ending) = seen.get(&(name.into(), phase)) else {
+                assert!(matches!(cause, "liveness" | "startup"), "{name} was never seen {phase}");
+                continue;
+            };
             assert_eq!((&ending["cause"], &ending["exit_code"]), (&json!(cause), &json!(code)));
             assert_has(ending["message"].as_str().unwrap(), words);
         }
