@@ -6,6 +6,8 @@
 //!
 //! With `quiet` it answers 200 on both ports and does nothing else, for the benchmark.
 //!
+//! With `answer LIVE READY` it gives these status codes on 8080, with a password in each failure.
+//!
 //! With `batch` it runs the shell script that follows, and exits once it has no child left.
 //!
 //! With `cases` it plays every recorded kind of answer twice over, for the kubelet and for the
@@ -31,6 +33,7 @@ fn main() {
     match std::env::args().nth(1).as_deref() {
         Some("cases") => play_cases(),
         Some("quiet") => serve_quietly(),
+        Some("answer") => answer(),
         Some("batch") => run_batch(),
         _ => boot_and_serve(),
     }
@@ -75,6 +78,18 @@ fn boot_and_serve() {
 fn run_batch() {
     Command::new("sh").arg("-c").args(std::env::args().skip(2)).spawn().unwrap();
     while rustix::process::wait(rustix::process::WaitOptions::empty()).is_ok() {}
+}
+
+fn answer() {
+    let reply = |position| {
+        let status: u16 = std::env::args().nth(position).unwrap().parse().unwrap();
+        json!({"status": status, "body": "dial postgres://app:hunter2@db/shop failed"})
+    };
+    let _app =
+        App::closed_on(on_port(8080)).serving(&json!({"/ready": reply(3), "*": reply(2)}), None);
+    loop {
+        std::thread::park();
+    }
 }
 
 fn serve_quietly() {
