@@ -133,11 +133,8 @@ impl Observation {
         let vitals = self.usage.map(|usage| usage.to_string().into());
         let check = decisive(&self.checks)?;
         let reason = check.reason()?.clone();
-        let symptom = match (reason.cause, check.http_status) {
-            (Cause::ConnectionRefused, _) => Some(Symptom::Refused),
-            (Cause::BadStatus, Some(404)) => Some(Symptom::NotFound),
-            _ => self.usage.and_then(|usage| usage.symptom()),
-        };
+        let by_vitals = self.usage.and_then(|usage| usage.symptom());
+        let symptom = by_vitals.or(Symptom::of(reason.cause, check.http_status));
         Some(Reason { vitals, tags: Tags { symptom, limit: None }, ..reason })
     }
 }

@@ -4,8 +4,7 @@ use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use gate::OverrideKind;
 use model::{
-    Ack, Detail, Ending, LivenessFailures, MonotonicMs, NotOurProbe, Observed, Probe,
-    StandbySettings,
+    Ack, Detail, LivenessFailures, MonotonicMs, NotOurProbe, Observed, Probe, StandbySettings,
     duration::{MAX_OVERRIDE, rough},
     redact, text,
 };
@@ -106,8 +105,7 @@ impl ContainerMonitor {
         self.with_state(|state, _| {
             let failed_probe = state.history.failures(Probe::Liveness, Detail::Full);
             let in_a_row = failed_probe.as_ref().and_then(|it| it.count).unwrap_or_default();
-            let message =
-                Ending::of(&Observed { failed_probe, ..Observed::default() }, None).message;
+            let message = Observed { failed_probe, ..Observed::default() }.ending().message;
             let (container, generation) = (self.name().into(), state.gate.run().number);
             let message = if in_a_row > 0 { message } else { String::new() };
             LivenessFailures { container, generation, in_a_row, message }

@@ -249,7 +249,7 @@ impl History {
     ) -> Option<String> {
         let observed = self.observed(config, detail, now);
         let (probe, words) = match (&observed.failed_probe, &observed.failing_liveness) {
-            (Some(failed), _) => (failed.probe, Ending::of(&observed, None).message),
+            (Some(failed), _) => (failed.probe, observed.ending().message),
             (None, failing) => (Probe::Liveness, failing.as_ref()?.as_context()),
         };
         let last = &self.streak(probe)?.last;
@@ -265,7 +265,7 @@ impl History {
         now: MonotonicMs,
     ) -> Option<ClosedRun> {
         let boot = self.current_run(ended, config, now);
-        let ending = Ending::of(&boot.observed(), None);
+        let ending = boot.observed().ending();
         let streak = match ending.cause {
             EndCause::Liveness => self.streak(Probe::Liveness),
             EndCause::Startup => self.streak(Probe::Startup),
@@ -326,7 +326,7 @@ impl History {
                 started_at: timestamp(boot.started_at),
                 ready_at: boot.latched_at.map(timestamp),
                 ready_after_ms: boot.latched_at.map(|at| at.ms_since(boot.started_at)),
-                ending: has_ended.then(|| Ending::of(&boot.observed(), None)),
+                ending: has_ended.then(|| boot.observed().ending()),
                 last_failure: boot.last_failure.clone().map(failure),
                 observed: boot.observed(),
             }

@@ -11,7 +11,7 @@ use std::{
 
 use gate::{Gate, Hold, Policy, Request, Run, Step, Ticket, Work, WorkResult, dependency_bit};
 use model::{
-    Detail, Ending, MonotonicMs, PerProbe, Probe, Sender, Status,
+    Detail, MonotonicMs, PerProbe, Probe, Sender, Status,
     config::Container,
     duration::rough,
     peers::{Canary, Verdict},
@@ -254,7 +254,7 @@ impl MonitorState {
     pub(crate) fn notice_stop(&mut self, now: MonotonicMs) -> bool {
         if self.history.stopped_at.is_none() && self.app_files.has_app_exited() {
             self.history.stopped_at = Some(now);
-            let ending = Ending::of(&self.history.observed(&self.config, Detail::Full, now), None);
+            let ending = self.history.observed(&self.config, Detail::Full, now).ending();
             self.announce(format!("the container has stopped: {}", ending.message), now);
         }
         self.history.stopped_at.is_some()

@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 
 use crate::{
     database::Database,
-    manifest::{deployment, get, pod, shell, web_replicas, with, with_setting},
+    manifest::{
+        deployment, get, pod, shell, web_replicas, with, with_data, with_setting, workload,
+    },
     namespace::Namespace,
     release::Release,
     support::{assert_has, process::run},
@@ -15,12 +17,38 @@ use crate::{
 /// Each workload that restarts, with its cause and the rule that it calls for.
 const NIGHT: [(&str, &str, Option<&str>); 6] = [
     ("crash", "exited", None),
-    ("deadlock", "liveness", Some("hung")),
+    ("deadlock", "liveness", None),
     ("greedy", "oom_killed", Some("out_of_memory")),
     ("slow", "liveness", Some("killed_while_starting")),
     ("web", "liveness", Some("failed_together")),
     ("wrong-path", "liveness", Some("never_passed")),
 ];
+
+/// The pods of the Job and the one that is evicted end for good.
+const RESTARTED: &str = "app!=db,app!=batch,app!=hog";
+
+/// Slow boots that need other commands than a Deployment does.
+fn other_slow_boots() -> Value {
+    let mut opted_out = deployment(pod("opted-out", 20));
+    opted_out["spec"]["template"]["metadata"]["labels"]["readylatch/inject"] = "false".into();
+    let items = [opted_out, workload("apps/v1", "StatefulSet", pod("set", 20))];
+    json!({"apiVersion": "v1", "kind": "List", "items": items})
+}
+
+/// Pastes each command into a shell in which kubectl has no current context, and returns how many there were.
+fn paste(namespace: &Namespace, flags: &str) -> usize {
+    let advice = list(namespace, &format!("advise {flags} --context {}", context()), "advice");
+    let commands = Vec::from_iter(advice.iter().filter(|it| !it["patch"].is_null()));
+    for command in commands.iter().map(|it| it["change"].as_str().unwrap()) {
+        let script = format!(r#"kubectl() {{ command kubectl --context=none "$@"; }}; {command}"#);
+        println!("{command}\n{}", run(Command::new("sh").args(["-c", &script])).ok());
+    }
+    commands.len()
+}
+
+fn context() -> String {
+    std::env::var("TEST_CONTEXT").unwrap()
+}
 
 fn workloads(database: &str) -> Value {
     let ending = |name, last_words: &str| {
@@ -31,7 +59,19 @@ fn workloads(database: &str) -> Value {
     // Without a delay, a busy kubelet begins to probe so late that the run seems to have passed once.
     let mut typo = get("/typo");
     typo["initialDelaySeconds"] = 5.into();
+    let greedy =
+        json!({"command": ["tail", "/dev/zero"], "resources": {"limits": {"memory": "32Mi"}}});
+    let mut job = workload("batch/v1", "Job", with(pod("batch", 0), greedy));
+    json_patch::merge(
+        &mut job["spec"],
+        &json!({"backoffLimit": 1, "template": {"spec": {"restartPolicy": "Never"}}}),
+    );
+    let fills_volume = shell("head -c 3000000 /dev/zero >/data/0; exec test-app");
+    let mut hog = with_data(with(pod("hog", 0), json!({"command": fills_volume})));
+    hog["spec"]["volumes"][0]["emptyDir"] = json!({"sizeLimit": "1Mi"});
     let items = [
+        job,
+        hog,
         deployment(pod("healthy", 0)),
         deployment(pod("deadlock", 0)),
         deployment(ending("crash", "exit 3")),
@@ -45,7 +85,7 @@ fn workloads(database: &str) -> Value {
 
 /// The kubelet's count for each pod that has restarted.
 fn restarts(namespace: &Namespace) -> BTreeMap<String, u64> {
-    let counts = namespace.pods("").into_iter().map(|pod| {
+    let counts = namespace.pods(RESTARTED).into_iter().map(|pod| {
         let count = pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
         (pod["metadata"]["name"].as_str().unwrap().to_owned(), count.unwrap_or_default())
     });
@@ -77,7 +117,7 @@ fn loops(name: &str) -> bool {
 }
 
 fn workload_of(item: &Value) -> &str {
-    item["workload"].as_str().unwrap().strip_prefix("deployment/").unwrap()
+    item["workload"].as_str().unwrap().split_once('/').unwrap().1
 }
 
 #[test]
@@ -91,6 +131,8 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
     release.injects();
     let both = [native, shop];
     both.iter().for_each(|side| side.apply(workloads(&database.address)));
+    let third = release.own.another();
+    third.apply(other_slow_boots());
     let pods =
         both.map(|side| ["deadlock", "crash", "greedy", "web"].map(|name| side.replicas(name)));
     // A run that ends before liveness has passed in it is another story.
@@ -115,11 +157,15 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
             });
         }
         side.replicas("web");
+        side.until("the Job and the eviction are recorded", || {
+            total(list(side, "history", "ended").iter()) == 3
+        });
     }
     // Side by side, since the loops go on until their pods are deleted.
     let truth = thread::scope(|scope| {
-        let end =
-            |side: &Namespace| (restarts(side), side.kubectl("delete pods -l app!=db --now")).0;
+        let end = |side: &Namespace| {
+            (restarts(side), side.kubectl(&format!("delete pods -l {RESTARTED} --now"))).0
+        };
         both.map(|side| scope.spawn(move || end(side))).map(|it| it.join().unwrap())
     });
     release.restart_controller();
@@ -159,27 +205,57 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
                 "{pod}: {count} {recorded}"
             );
         }
+        let ended = list(side, "history", "ended");
+        let mut ended = Vec::from_iter(
+            ended.iter().map(|it| json!([workload_of(it), it["cause"], it["node"], it["image"]])),
+        );
+        ended.sort_by_key(Value::to_string);
+        let expected = [("batch", "oom_killed"), ("batch", "oom_killed"), ("hog", "evicted")];
+        assert_eq!(
+            ended,
+            expected.map(|(name, cause)| json!([name, cause, "node", "readylatch-test-app:1"]))
+        );
+
+        // Advice goes by the template, so it needs no pod.
+        side.kubectl("scale deployment/wrong-path --replicas 0");
+        side.until("it has no pod", || side.pods("app=wrong-path").is_empty());
         let advice = list(side, "advise", "advice");
-        // Only the sidecar can tell that an app used no CPU.
-        let is_given = |rule: &&str| *rule != "hung" || side.name == shop.name;
-        let expected = NIGHT
-            .iter()
-            .filter_map(|(workload, _, rule)| Some((*workload, rule.filter(is_given)?)));
+        let expected = NIGHT.iter().filter_map(|(workload, _, rule)| Some((*workload, (*rule)?)));
         let given = advice.iter().map(|it| (workload_of(it), it["rule"].as_str().unwrap()));
-        assert_eq!(Vec::from_iter(given), Vec::from_iter(expected));
-        let slow = advice.iter().find(|it| workload_of(it) == "slow").unwrap();
+        assert_eq!(
+            Vec::from_iter(given),
+            Vec::from_iter(expected.chain([("batch", "out_of_memory")]))
+        );
         if side.name == native.name {
             // This annotation was meant for its twin, and would now apply.
             side.kubectl(r#"patch deployment/slow --type=json -p [{"op":"remove","path":"/spec/template/metadata/annotations"}]"#);
         }
-        run(Command::new("sh").args(["-c", slow["change"].as_str().unwrap()])).ok();
+        assert_eq!(paste(side, ""), 2);
     }
+    assert_eq!(paste(&third, ""), 2);
     println!("{}", shop.readylatch("history deploy/web").ok());
-    for side in both {
-        side.replicas("slow")[0].becomes_ready_after(0);
-        assert!(list(side, "advise deploy/slow", "advice").is_empty());
+    for (side, name) in [(native, "slow"), (shop, "slow"), (&third, "opted-out"), (&third, "set")] {
+        side.replicas(name)[0].becomes_ready_after(0);
+    }
+    for (side, target) in
+        [(native, "deploy/slow deploy/web"), (shop, "deploy/slow deploy/web"), (&third, "")]
+    {
+        side.readylatch(&format!("advise --exit-code {target}")).ok();
     }
     shop.add_viewer();
     assert_has(&shop.readylatch("history --as viewer").ok(), "deployment/greedy");
     assert_has(&shop.readylatch("advise --as viewer").ok(), "out_of_memory");
+
+    // The way out leaves the slow boot with a probe that lets it finish.
+    third.until("the boot is recorded", || {
+        third.readylatch("advise --without-sidecar --exit-code").code == 1
+    });
+    assert_eq!(paste(&third, "--without-sidecar"), 1);
+    assert!(
+        third.items("statefulsets")[0]["spec"]["template"]["spec"]["containers"][0]["startupProbe"]
+            .is_object()
+    );
+    third.until("it no longer needs the latch", || {
+        list(&third, "advise --without-sidecar", "advice").is_empty()
+    });
 }

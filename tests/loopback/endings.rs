@@ -93,7 +93,10 @@ fn the_first_failure_and_the_last_are_told_alike_everywhere() {
         "liveness failed 3 times in a row: first GET {url} answered 503: db is down; last GET {url} timed out"
     );
     assert!(message.starts_with(&begins), "{message}");
-    assert_eq!(written, format!("{{\"rows\":42}}\nreadylatch: {message}\n"));
+    assert!(
+        written.starts_with(&format!("{{\"rows\":42}}\nreadylatch: {message} [symptom=")),
+        "{written}"
+    );
     assert_has(&pod.sidecar.log(), &format!("restarted: {message}; generation 1 began"));
     assert_has(&pod.sidecar.run("status").ok(), &format!("ago: {message}"));
 }

@@ -37,7 +37,7 @@ fn the_termination_log_has_the_reason_while_liveness_fails_and_keeps_it_after_a_
         app.answer(status, "deadlock");
         eventually("the log is up to date", || {
             sidecar.get("/livez");
-            text(log).ends_with("answered 500: deadlock\n") == (status == 500)
+            text(log).ends_with("answered 500: deadlock [symptom=bad_answer]\n") == (status == 500)
         });
     };
     start_with("first");
@@ -66,7 +66,8 @@ fn a_restarted_sidecar_takes_its_line_out_and_detail_cause_keeps_the_apps_text_o
         )
     };
     let (sidecar, log) = (start(), folder.path().join("log"));
-    let has_our_line = || fs::read_to_string(&log).unwrap().ends_with("answered 500\n");
+    let has_our_line =
+        || fs::read_to_string(&log).unwrap().ends_with("answered 500 [symptom=bad_answer]\n");
     fs::write(&log, "").unwrap();
     run(readylatch("poststart --state-dir . --termination-log log").current_dir(&folder)).ok();
     eventually("the reason is written", || sidecar.get("/livez").code == 500 && has_our_line());

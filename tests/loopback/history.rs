@@ -1,12 +1,13 @@
 //! `history` and `advise`, with reports behind the stand-in for kubectl.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde_json::{Value, json};
 
 use crate::support::{
     assert_has,
     fleet::{Fleet, cells, column, pod, pod_without_sidecar},
+    process::run,
     wall_clock,
 };
 
@@ -19,9 +20,23 @@ fn hours_ago(hours: u64) -> String {
 fn entry(pod: &str, hours: u64, count: u64, cause: &str) -> Value {
     json!({
         "pod": pod, "container": "app", "firstAt": hours_ago(hours + 1), "at": hours_ago(hours),
-        "count": count, "cause": cause, "exitCode": 137, "message": format!("{pod} \u{1b}[2J said why"),
+        "node": "node-1", "image": "shop:2", "count": count, "cause": cause, "exitCode": 137, "message": format!("{pod} \u{1b}[2J said why"),
         "facts": {"resourceLimit": 64_000_u64 << 20},
     })
+}
+
+fn table(output: &str) -> &str {
+    output.split("\nnote: ").next().unwrap()
+}
+
+fn with_one_report(fleet: &Fleet, workload: &str, status: Value) {
+    let metadata = json!({"namespace": "prod", "name": workload.replace('/', "-")});
+    let report = json!({"metadata": metadata, "spec": {"workload": workload}, "status": status});
+    fleet.write(&format!("{REPORTS}.json"), json!({"items": [report]}));
+}
+
+fn advice(fleet: &Fleet, flags: &str) -> Value {
+    serde_json::from_str::<Value>(&fleet.run(&format!("advise --json {flags}")).ok()).unwrap()["advice"].take()
 }
 
 fn fleet() -> Fleet {
@@ -38,7 +53,6 @@ fn fleet() -> Fleet {
     let (fleet, list) =
         (Fleet::with_shop(), json!({"items": [report("cart", cart), report("shop", shop)]}));
     fleet.write(&format!("{REPORTS}.json"), &list);
-    fleet.write("get-raw.json", &list);
     fleet.write("get-crd.json", json!({"metadata": {"creationTimestamp": hours_ago(60)}}));
     fleet
 }
@@ -61,8 +75,15 @@ fn the_workload_that_restarted_most_is_at_the_top_and_one_workload_has_a_timelin
             "shop-1 \u{fffd}[2J said why"
         ]
     );
-    assert_eq!(column(&all.out, "CAUSE"), ["liveness", "exited", "oom_killed"]);
-    assert_eq!(column(&fleet.run("history --since 3d").ok(), "RESTARTS"), ["9", "4", "3", "2"]);
+    assert_eq!(column(table(&all.out), "CAUSE"), ["liveness", "exited", "oom_killed"]);
+    assert_has(
+        &all.out,
+        "note: of 5 restarts of deployment/shop in prod, 5 were on node node-1, and 5 were with image shop:2",
+    );
+    assert_eq!(
+        column(table(&fleet.run("history --since 3d").ok()), "RESTARTS"),
+        ["9", "4", "3", "2"]
+    );
     // Neither these pods nor their workload are in the cluster any more.
     for (target, pods) in [
         ("deploy/shop", &["shop-0", "shop-1", "shop-2"][..]),
@@ -70,7 +91,7 @@ fn the_workload_that_restarted_most_is_at_the_top_and_one_workload_has_a_timelin
         ("shop-1", &["shop-1"]),
         ("po/shop-2", &["shop-2"]),
     ] {
-        assert_eq!(column(&fleet.run(&format!("history {target}")).ok(), "POD"), pods);
+        assert_eq!(column(table(&fleet.run(&format!("history {target}")).ok()), "POD"), pods);
     }
     let history: Value =
         serde_json::from_str(&fleet.run("history deploy/cart -o json").ok()).unwrap();
@@ -78,9 +99,12 @@ fn the_workload_that_restarted_most_is_at_the_top_and_one_workload_has_a_timelin
         Vec::from_iter(history["restarts"][0].as_object().unwrap().keys().cloned()).join(" ");
     assert_eq!(
         fields,
-        "namespace workload pod container at first_at count cause exit_code message"
+        "namespace workload pod container node image at first_at count cause exit_code message"
     );
-    assert_eq!(fleet.run("history -c other --json").ok().trim(), r#"{"restarts":[],"spared":[]}"#);
+    assert_eq!(
+        fleet.run("history -c other --json").ok().trim(),
+        r#"{"restarts":[],"ended":[],"spared":[]}"#
+    );
     assert!(!fleet.calls().contains("exec"));
 }
 
@@ -106,52 +130,137 @@ fn it_says_why_the_record_is_empty_or_may_have_gaps() {
 }
 
 #[test]
-fn advice_is_a_command_to_paste_and_goes_by_the_newest_pod() {
-    let with_memory = |mut pod: Value, amount: &str, hours| {
-        pod["spec"]["containers"][0]["resources"] =
-            json!({"limits": {"memory": amount}, "requests": {"memory": amount}});
-        pod["metadata"]["creationTimestamp"] = hours_ago(hours).into();
-        pod
-    };
-    let mut fleet = fleet();
-    assert_has(&fleet.run("advise").err, "nothing in the record calls for a change");
-    fleet.add(pod("shop-3"));
-    fleet.add(with_memory(pod_without_sidecar("cart-1"), "64Mi", 5));
-    let resources = r#"{"limits":{"memory":"128Mi"},"requests":{"memory":"128Mi"}}"#;
-    let patch = format!(
-        r#"{{"spec":{{"template":{{"spec":{{"containers":[{{"name":"app","resources":{resources}}}]}}}}}}}}"#
+fn a_summary_has_the_commonest_known_reason_and_counts_only_the_time_that_was_asked_for() {
+    let (fleet, now) =
+        (Fleet::with_shop(), wall_clock().duration_since(UNIX_EPOCH).unwrap().as_secs());
+    let entries =
+        [(0, 9, "the kubelet's event with the reason is lost"), (1, 1, "rare"), (2, 2, "common")];
+    let mut entries = entries.map(|(hours, count, message)| {
+        let mut entry = entry("shop-0", hours, count, "liveness");
+        entry["message"] = message.into();
+        entry
+    });
+    entries[0]["times"] = json!([now, now - 60, now - 1800]);
+    with_one_report(
+        &fleet,
+        "deployment/shop",
+        json!({"restarts": entries, "ended": [entry("shop-1", 1, 1, "evicted")]}),
     );
-    let expected = json!({"advice": [{
-        "namespace": "prod", "workload": "deployment/cart", "container": "app", "rule": "out_of_memory",
-        "evidence": "It was OOMKilled in 4 runs, at its memory limit of 64Mi.",
-        "change": format!("kubectl -n prod patch deployment/cart -p '{patch}'"),
-    }]});
-    assert_eq!(serde_json::from_str::<Value>(&fleet.run("advise --json").ok()).unwrap(), expected);
-    assert_has(
-        &fleet.run("advise deploy/cart").ok(),
-        "deployment/cart in prod, container app: out_of_memory\n  It was",
-    );
-    fleet.add(with_memory(pod_without_sidecar("cart-2"), "128Mi", 0));
-    assert_eq!(fleet.run("advise").ok(), "");
+    let summary = fleet.run("history").ok();
+    assert_eq!(column(table(&summary), "RESTARTS"), ["12", "1 ended"]);
+    assert_eq!(column(table(&summary), "MESSAGE")[0], "common");
+    assert_eq!(column(table(&fleet.run("history --since 5m").ok()), "RESTARTS"), ["2"]);
 }
 
 #[test]
-fn a_change_is_no_command_where_a_patch_would_not_do_and_a_stuck_statefulset_loses_its_pod() {
-    for (kind, name, expected) in [
-        ("StatefulSet", "db", "}}}}' && kubectl -n prod delete pod db-0"),
-        ("StatefulSet", "db;reboot", "Merge this into"),
-        ("Job", "db", "Merge this into"),
+fn advice_on_memory_goes_by_the_template_and_the_limit_range_and_is_no_command() {
+    let fleet = fleet();
+    let cart = |resources: Value| {
+        let spec = json!({"template": {"spec": {"containers": [{"name": "app", "resources": resources}]}}});
+        fleet.write(
+            "get-deployments.json",
+            json!({"items": [{"metadata": {"namespace": "prod", "name": "cart"}, "spec": spec}]}),
+        );
+    };
+    let limits = json!([{"type": "Container", "default": {"memory": "64Mi"}}]);
+    fleet.write(
+        "get-limitranges.json",
+        json!({"items": [{"metadata": {"namespace": "prod"}, "spec": {"limits": limits}}]}),
+    );
+    cart(json!({}));
+    let expected = json!([{
+        "namespace": "prod", "workload": "deployment/cart", "container": "app", "rule": "out_of_memory",
+        "evidence": "It was OOMKilled in 4 runs, at its memory limit of 64Mi.",
+        "change": "Find out how much it needs, or whether it leaks. No probe setting will help.", "patch": null,
+    }]);
+    assert_eq!([advice(&fleet, ""), advice(&fleet, "-A")], [expected.clone(), expected]);
+    let ran = fleet.run("advise deploy/cart --exit-code");
+    assert_eq!(ran.code, 1);
+    assert_has(&ran.out, "deployment/cart in prod, container app: out_of_memory\n  It was");
+    cart(json!({"limits": {"memory": "128Mi"}}));
+    assert_eq!(fleet.run("advise --exit-code").ok(), "");
+}
+
+#[test]
+fn advise_does_not_say_that_all_is_well_while_a_pod_is_not_ready() {
+    let mut fleet = Fleet::with_shop();
+    fleet.write(&format!("{REPORTS}.json"), json!({"items": []}));
+    assert_has(&fleet.run("advise").err, "nothing in the record calls for a change");
+    let mut pod = pod_without_sidecar("cart-1");
+    pod["status"]["conditions"] = json!([]);
+    fleet.add(pod);
+    let said = fleet.run("advise").err;
+    assert!(
+        said.contains("no rule applies to deployment/cart in prod") && !said.contains("nothing"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_command_is_quoted_and_has_the_users_context_and_there_is_none_where_a_patch_would_not_do() {
+    let (plain, secret) = (
+        json!({"httpGet": {"path": "/it's", "port": 80}}),
+        json!({"httpGet": {"path": "/?token=hunter2", "port": 80}}),
+    );
+    let operator = json!([{"kind": "Database", "controller": true}]);
+    for (kind, name, probe, owners, expected) in [
+        (
+            "StatefulSet",
+            "db",
+            &plain,
+            json!([]),
+            "}}' && kubectl '--context=a b' -n prod delete pod --ignore-not-found db-0",
+        ),
+        (
+            "StatefulSet",
+            "db;reboot",
+            &plain,
+            json!([]),
+            "kubectl '--context=a b' -n prod patch 'statefulset/db;reboot' -p '",
+        ),
+        (
+            "DaemonSet",
+            "db",
+            &plain,
+            json!([]),
+            r#""startupProbe":{"httpGet":{"path":"/it'\''s","port":80},"periodSeconds":5,"#,
+        ),
+        (
+            "DaemonSet",
+            "db",
+            &secret,
+            json!([]),
+            "Give it a startupProbe with the check of its livenessProbe",
+        ),
+        ("StatefulSet", "db", &plain, operator, "Merge this into"),
+        ("Job", "db", &plain, json!([]), "Merge this into"),
     ] {
-        let (mut fleet, mut pod) = (Fleet::with_shop(), pod_without_sidecar("db-0"));
+        let (mut fleet, mut pod, plural) =
+            (Fleet::with_shop(), pod("db-0"), kind.to_lowercase() + "s");
         pod["metadata"]["ownerReferences"] =
             json!([{"kind": kind, "name": name, "controller": true}]);
-        pod["spec"]["containers"][0]["resources"] = json!({"limits": {"memory": "64Mi"}});
         pod["status"]["conditions"] = json!([]);
         fleet.add(pod);
-        let metadata =
-            json!({"namespace": "prod", "name": format!("{}-{name}", kind.to_lowercase())});
-        let report = json!({"metadata": metadata, "status": {"restarts": [entry("db-0", 1, 1, "oom_killed")]}});
-        fleet.write(&format!("{REPORTS}.json"), json!({"items": [report]}));
-        assert_has(&fleet.run("advise").ok(), expected);
+        let spec = json!({"containers": [{"name": "app", "livenessProbe": probe, "readinessProbe": probe}]});
+        let template = json!({"metadata": {"labels": {"readylatch/inject": "true"}}, "spec": spec});
+        let metadata = json!({"namespace": "prod", "name": name, "ownerReferences": owners});
+        fleet.write(
+            &format!("get-{plural}.json"),
+            json!({"items": [{"metadata": metadata, "spec": {"template": template}}]}),
+        );
+        let boot = json!({"pod": "db-0", "container": "app", "at": hours_ago(1), "seconds": 90, "isSlow": false, "needsLatch": true, "probes": ""});
+        with_one_report(
+            &fleet,
+            &format!("{}/{name}", kind.to_lowercase()),
+            json!({"boots": [boot]}),
+        );
+        let ran =
+            run(fleet.command("advise --without-sidecar --token=hunter2").arg("--context=a b"));
+        assert!(
+            ran.out.contains(expected) && !ran.out.contains("hunter2"),
+            "{}{}",
+            ran.out,
+            ran.err
+        );
     }
 }

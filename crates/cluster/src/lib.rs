@@ -35,7 +35,7 @@ pub enum Command {
     /// List the restarts that the controller has recorded, with their causes
     History(Box<fleet::HistoryArguments>),
     /// Say what to change in the workloads that have been restarted, or nearly so
-    Advise(Box<fleet::ReportFlags>),
+    Advise(Box<fleet::AdviseArguments>),
     /// Put the sidecar in front of the probes of the workloads in some manifests
     Inject(manifests::InjectArguments),
     /// Give back the manifests as they were before inject

@@ -1,22 +1,25 @@
 //! What the API server says about a live pod: its state, its workload, and what the webhook made of it.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use inject::{
     OPT_IN, is_proxy,
     view::{self, Handler, NAME, Port},
     views,
 };
-use model::{DEFAULT_PORT, Ending, Observed, Probe, Termination};
+use model::{DEFAULT_PORT, EndCause, Ending, Evidence, Observed, Probe, Termination};
 use serde::Deserialize;
 
-use super::time::{self, UnixTime};
+use super::{
+    report::Restarts,
+    time::{self, UnixTime},
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct LivePod {
     pub metadata: Metadata,
-    spec: Spec,
+    pub spec: Spec,
     pub status: Status,
     /// Whether its namespace has the webhook's label.
     #[serde(skip)]
@@ -27,6 +30,9 @@ pub struct LivePod {
     /// What its workload's report says, if the pod may start only with the sidecar added or taken out.
     #[serde(skip)]
     pub back_out: Option<String>,
+    /// The entries of that report which are about this pod.
+    #[serde(skip)]
+    pub(crate) recorded: Vec<Restarts>,
 }
 
 #[derive(Default, Deserialize)]
@@ -36,6 +42,7 @@ pub struct Metadata {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
+    generation: u64,
     creation_timestamp: Option<String>,
     pub labels: BTreeMap<String, String>,
     annotations: Annotations,
@@ -58,11 +65,19 @@ struct Annotations {
 
 views! {
     pub struct Owner { api_version: String, kind: String, name: String, uid: String, controller: bool }
-    pub struct Spec { init_containers: Vec<Container>, containers: Vec<Container> }
+
+    pub struct Spec {
+        node_name: Option<String>,
+        restart_policy: String,
+        init_containers: Vec<Container>,
+        containers: Vec<Container>,
+    }
 
     /// The probes are boxed, because most containers lack some and we may hold every pod of a cluster.
     pub struct Container {
         name: String,
+        image: Option<String>,
+        restart_policy: String,
         ports: Vec<Port>,
         startup_probe: Option<Box<Handler>>,
         readiness_probe: Option<Box<Handler>>,
@@ -71,6 +86,8 @@ views! {
 
     pub struct Status {
         phase: String,
+        reason: String,
+        message: String,
         start_time: String,
         conditions: Vec<Condition>,
         init_container_statuses: Vec<KubeletStatus>,
@@ -127,9 +144,29 @@ impl fmt::Display for Waiting {
 /// What a container waits with when its postStart hook has failed.
 pub(crate) const HOOK_ERROR: &str = "PostStartHookError";
 
-/// Whether the runtime's error says that the container was no longer there to run a hook in.
+/// Whether the error of containerd, CRI-O or runc says that the container was no longer there to run a hook in.
 pub(crate) fn had_stopped(error: &str) -> bool {
-    ["stopped", "EXITED", "no running task", "setns"].iter().any(|it| error.contains(it))
+    let words = [
+        "stopped",
+        "EXITED",
+        "no running task",
+        "setns",
+        "namespace path",
+        "deleted state",
+        "not created or running",
+    ];
+    words.iter().any(|it| error.contains(it))
+}
+
+/// The kubelet's message about a hook, without the command, which may hold the app's secrets.
+pub(crate) fn hook_error(message: &str) -> &str {
+    let error = message.split_once("failed - error: ").map_or(message, |(_, error)| error);
+    let error = error.get(error.rfind("' exited with ").map_or(0, |at| at + 2)..).unwrap_or(error);
+    // The hook's output follows once more.
+    error
+        .rsplit_once(", message: \"")
+        .map_or(error, |(error, _)| error)
+        .trim_end_matches([':', ' ', '\n'])
 }
 
 impl KubeletStatus {
@@ -147,10 +184,15 @@ impl KubeletStatus {
     }
 
     /// How the run before the newest ended, and how the newest did. While the kubelet backs off, it
-    /// shows the newest run as the last state, and the one before is no longer there.
+    /// shows the newest run as the last state, and the one before is no longer there. For a container that
+    /// has left the runtime, it makes up a last state with no ID, and counts a restart.
     pub fn last_two_endings(&self) -> [Option<&Termination>; 2] {
         match (&self.last_state.terminated, self.waiting()) {
-            (Some(last), Some(_)) if last.container_id == self.container_id => [None, Some(last)],
+            (Some(last), Some(_))
+                if last.container_id == self.container_id && !last.container_id.is_empty() =>
+            {
+                [None, Some(last)]
+            }
             (last, _) => [last.as_ref(), self.state.terminated.as_ref()],
         }
     }
@@ -281,8 +323,7 @@ impl LivePod {
 
     /// It is being deleted, or has finished, so no probe matters any more.
     pub fn has_ended(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some()
-            || matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+        self.is_being_deleted() || self.has_failed() || self.status.phase == "Succeeded"
     }
 
     pub fn is_ready(&self) -> bool {
@@ -318,7 +359,7 @@ impl LivePod {
         self.spec_of(name).is_some()
     }
 
-    fn spec_of(&self, container: &str) -> Option<&Container> {
+    pub fn spec_of(&self, container: &str) -> Option<&Container> {
         self.spec.containers().find(|it| it.name == container)
     }
 
@@ -358,7 +399,7 @@ impl LivePod {
         }
         let ending =
             sidecar.and_then(KubeletStatus::termination).map(|it| match it.message.trim() {
-                "" => Ending::of(&Observed::default(), Some(it)).message,
+                "" => it.ending().message,
                 own_words => own_words.into(),
             });
         let waiting = sidecar.and_then(KubeletStatus::waiting).map(ToString::to_string);
@@ -369,6 +410,19 @@ impl LivePod {
         } else {
             facts.join("; ")
         })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.status.phase == "Failed"
+    }
+
+    pub fn is_being_deleted(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    /// Its containers are down, or are about to be stopped, through no fault of theirs.
+    pub fn lacks_sandbox(&self) -> bool {
+        self.condition("PodReadyToStartContainers").is_some_and(|it| it.status == "False")
     }
 
     pub fn is_pending(&self) -> bool {
@@ -383,10 +437,81 @@ impl LivePod {
             _ => "the pod is being deleted",
         };
         let endings = self.apps().filter_map(|app| {
-            let ending = Ending::of(&Observed::default(), Some(app.state.terminated.as_ref()?));
+            let ending = self.ending(app, app.state.terminated.as_ref()?, None);
             Some(format!("; {}: {}", app.name, ending.message))
         });
         [what.to_owned()].into_iter().chain(endings).collect()
+    }
+
+    /// For `status`, which has no events. `observed` is `None` if the sidecar could not be asked.
+    pub fn ending(
+        &self,
+        container: &KubeletStatus,
+        termination: &Termination,
+        observed: Option<Observed>,
+    ) -> Ending {
+        let name = &container.name;
+        let may_be_unseen =
+            observed.is_none() || self.bypasses_sidecar(Some(name), Probe::Liveness).is_some();
+        let may_lack_a_kill = self.has_changed()
+            || (may_be_unseen
+                && self.has_outlasted_a_probe(name, termination, container.restart_count == 0));
+        let (observed, eviction) = (observed.unwrap_or_default(), self.eviction());
+        let evidence = Evidence {
+            observed,
+            termination: Some(termination),
+            eviction,
+            stop: None,
+            may_lack_a_kill,
+        };
+        let (own, at) =
+            (Ending::of(&evidence), termination.finished_at.as_deref().and_then(time::parse));
+        let mut recorded =
+            self.recorded.iter().filter(|it| it.container == *name && Some(it.at) == at);
+        match recorded.find(|it| ![own.cause, EndCause::Unknown].contains(&it.cause)) {
+            Some(it) => Ending { cause: it.cause, message: it.message.clone(), ..own },
+            None => own,
+        }
+    }
+
+    /// The kubelet's words, if it has evicted the pod.
+    pub fn eviction(&self) -> Option<&str> {
+        (self.status.reason == "Evicted")
+            .then_some(self.status.message.trim_end_matches(['.', ' ']))
+    }
+
+    /// Its spec has been changed since it was made, which the kubelet may have restarted a container for.
+    /// Pods have a generation since Kubernetes 1.33.
+    pub fn has_changed(&self) -> bool {
+        self.metadata.generation > 1
+    }
+
+    /// Whether that run lasted long enough for a probe to kill it. The first attempt may come at once, and the
+    /// kubelet goes on counting the failures of an earlier run.
+    pub fn has_outlasted_a_probe(
+        &self,
+        container: &str,
+        run: &Termination,
+        is_first: bool,
+    ) -> bool {
+        let [start, end] = [&run.started_at, &run.finished_at].map(|it| time::parse(it.as_ref()?));
+        let lasted = end.zip(start).map_or(Duration::MAX, |(end, start)| end.saturating_sub(start));
+        let probes = [Probe::Startup, Probe::Liveness].map(|it| self.spec_of(container)?.probe(it));
+        probes.into_iter().flatten().any(|it| {
+            let retries = if is_first { it.failure_threshold.saturating_sub(1).into() } else { 0 };
+            let soonest =
+                it.period_seconds.saturating_mul(retries).saturating_add(it.initial_delay_seconds);
+            lasted.as_secs().saturating_add(1) >= soonest
+        })
+    }
+
+    /// Whether no other container has such a probe.
+    pub fn is_alone_with(&self, container: &str, probe: Probe) -> bool {
+        self.spec
+            .containers()
+            .filter(|it| it.probe(probe).is_some())
+            .map(|it| &it.name)
+            .eq([container])
     }
 
     /// This probe of a container, if it asks the port that the sidecar declares.

@@ -26,6 +26,8 @@ pub(crate) const MAX_BACK_OUTS: usize = 8;
 pub(crate) const MAX_MESSAGE_CHARS: usize = 500;
 /// Stands for the name of a container or a workload where there is more than one.
 pub(crate) const SEVERAL: &str = "(several)";
+/// Stands in a message for words that only an event had.
+pub(crate) const REASON_IS_LOST: &str = "the kubelet's event with the reason is lost";
 /// How long an entry is kept.
 pub(crate) const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How long a back-out stays in force at first. The time doubles with each repeat, up to the second of these.
@@ -66,12 +68,15 @@ impl From<Report> for ReportSummary {
 /// In each list the newest comes first, which is the one that kubectl's columns show.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ReportStatus {
+pub(crate) struct ReportStatus {
     #[serde(rename = "marks")]
     pub back_outs: Vec<BackOut>,
     pub restarts: Vec<Restarts>,
     /// The sum of their counts.
     pub restart_count: u64,
+    /// Evicted pods, and containers that have failed and are not restarted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ended: Vec<Restarts>,
     pub boots: Vec<Boot>,
     pub spared: Vec<Spared>,
     /// The `restartCount` up to which each container has been recorded, by a hash of its pod's UID and
@@ -82,19 +87,26 @@ pub struct ReportStatus {
     pub overflowed_at: Option<String>,
 }
 
-/// Equal restarts of one container. Each time is that at which a run ended.
+/// Equal endings of one container. Each time is that at which a run ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Restarts {
-    /// `None` once the entries of several pods have been joined to save room.
+pub(crate) struct Restarts {
+    /// This, the node and the image are `None` once entries that differ in them have been joined to save room.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<String>,
     pub container: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     #[serde(with = "rfc3339")]
     pub first_at: UnixTime,
     #[serde(with = "rfc3339")]
     pub at: UnixTime,
     pub count: u64,
+    /// Those of the newest few, in seconds since 1970. It is empty until two have been joined.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub times: Vec<u64>,
     pub cause: EndCause,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
@@ -105,11 +117,23 @@ pub struct Restarts {
     pub together: Option<Together>,
 }
 
+impl Restarts {
+    /// Leaves those from this time on, and returns whether there are any. The times of a long series are not
+    /// all kept, and it stays whole unless those that are reach back far enough.
+    pub(crate) fn keep_since(&mut self, from: UnixTime) -> bool {
+        if self.times.extract_if(.., |it| *it < from.as_secs()).count() > 0 {
+            self.count = self.times.len() as u64;
+            self.first_at = self.times.iter().min().map_or(self.at, |it| Duration::from_secs(*it));
+        }
+        self.at >= from
+    }
+}
+
 /// What `advise` goes by.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Facts {
-    /// How far the run had come when a probe killed it. `None` if none did, or if we can't tell.
+pub(crate) struct Facts {
+    /// How far the run had come. `None` if we can't tell.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stage: Option<Stage>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -122,6 +146,9 @@ pub struct Facts {
     /// See [`Setup::fingerprint`](super::setup::Setup::fingerprint).
     #[serde(skip_serializing_if = "String::is_empty")]
     pub probes: String,
+    /// See [`Setup::revision`](super::setup::Setup::revision).
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub revision: String,
     /// The limit that the run met, of memory or of CPU, in thousandths.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resource_limit: Option<u64>,
@@ -129,7 +156,7 @@ pub struct Facts {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Stage {
+pub(crate) enum Stage {
     /// It had never been Ready.
     Booting,
     /// It had booted, but its liveness probe had not passed yet.
@@ -140,7 +167,7 @@ pub enum Stage {
 
 /// Liveness restarted half of the replicas or more, within two minutes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Together {
+pub(crate) struct Together {
     pub restarted: usize,
     pub replicas: usize,
 }
@@ -148,7 +175,7 @@ pub struct Together {
 /// Replicas that the hold on peers kept from a restart, and that then got well without one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Spared {
+pub(crate) struct Spared {
     pub container: String,
     /// When the hold began.
     #[serde(with = "rfc3339")]
@@ -158,10 +185,10 @@ pub struct Spared {
     pub count: u64,
 }
 
-/// A boot that has come to its end, or is stuck.
+/// A boot that has come to its end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Boot {
+pub(crate) struct Boot {
     pub pod: String,
     pub container: String,
     #[serde(with = "rfc3339")]
@@ -169,27 +196,35 @@ pub struct Boot {
     pub seconds: u64,
     /// It used over 70% of the time that its probes allow.
     pub is_slow: bool,
-    /// How its readiness check failed, if it had not ended after [`LONG_BOOT`].
+    /// It took longer than the app's own probes allow.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_latch: bool,
+    /// Release 0.3.0 also stored boots that had not ended, with how their readiness check failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stuck_on: Option<Symptom>,
-    /// As in [`Facts`].
+    /// These two are as in [`Facts`].
     pub probes: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub revision: String,
 }
 
 impl Boot {
-    /// Whether it is reason enough to write a report, and to keep one. That goes for a boot that is stuck,
-    /// and also for its end, which shows that the check was right after all.
-    pub fn is_notable(&self) -> bool {
-        self.is_slow || self.seconds >= LONG_BOOT.as_secs()
+    /// Whether it is reason enough to write a report, and to keep one.
+    pub(crate) fn is_notable(&self) -> bool {
+        self.is_slow || self.needs_latch || self.seconds >= LONG_BOOT.as_secs()
     }
 }
 
 impl ReportStatus {
     /// The time of its last entry. Back-outs have rules of their own.
-    pub fn last_entry_at(&self) -> Option<UnixTime> {
+    pub(crate) fn last_entry_at(&self) -> Option<UnixTime> {
         let boots = self.boots.iter().filter(|boot| boot.is_notable()).map(|boot| boot.at);
-        let newest = [self.restarts.first().map(|it| it.at), self.spared.first().map(|it| it.at)];
-        boots.chain(newest.into_iter().flatten()).max()
+        boots.chain(self.endings().map(|it| it.at)).chain(self.spared.first().map(|it| it.at)).max()
+    }
+
+    /// The restarts, and then the others.
+    pub(crate) fn endings(&self) -> impl Iterator<Item = &Restarts> + Clone {
+        self.restarts.iter().chain(&self.ended)
     }
 }
 
@@ -197,7 +232,7 @@ impl ReportStatus {
 /// it stands.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct BackOut {
+pub(crate) struct BackOut {
     /// A hash of the pod template and of our settings for it. See [`Revision`](super::pod::Revision).
     pub revision: String,
     pub state: BackOutState,
@@ -226,7 +261,7 @@ fn is_zero(count: &u32) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum BackOutState {
+pub(crate) enum BackOutState {
     /// The webhook leaves new pods of this revision alone, to see whether that helps.
     Testing,
     /// It has helped, and the webhook goes on with it.
@@ -240,24 +275,24 @@ pub enum BackOutState {
 }
 
 impl BackOut {
-    pub fn time(&self) -> UnixTime {
+    pub(crate) fn time(&self) -> UnixTime {
         time::parse(&self.at).unwrap_or_default()
     }
 
     /// The webhook asks this too, so a back-out lapses even while the controller is down.
-    pub fn is_in_force(&self, now: UnixTime) -> bool {
+    pub(crate) fn is_in_force(&self, now: UnixTime) -> bool {
         let lasts = FIRST_BACK_OUT.saturating_mul(2_u32.saturating_pow(self.repeats));
         self.state != BackOutState::Lapsed && now < self.time() + lasts.min(LONGEST_BACK_OUT)
     }
 
-    pub fn keeps_sidecar_out(&self, now: UnixTime) -> bool {
+    pub(crate) fn keeps_sidecar_out(&self, now: UnixTime) -> bool {
         matches!(self.state, BackOutState::Testing | BackOutState::BackedOut)
             && self.is_in_force(now)
     }
 
     /// Its reason, and what follows from it. The pair is the namespace and the name of its report.
-    pub fn explain(&self, (namespace, name): &(String, String)) -> String {
-        let delete = format!("run `kubectl -n {namespace} delete probereport {name}`");
+    pub(crate) fn explain(&self, (namespace, name): &(String, String)) -> String {
+        let delete = format!("delete probereport {name} in {namespace}");
         // Only for these kinds does the webhook notice every change of the template.
         let kinds = ["deployment-", "statefulset-", "daemonset-", "rollout-"];
         let way_out = match kinds.iter().any(|it| name.starts_with(it)) {
@@ -287,7 +322,7 @@ impl BackOut {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Cause {
+pub(crate) enum Cause {
     PodRefused,
     ImageNotPulled,
     SidecarFailing,
@@ -338,12 +373,12 @@ pub(crate) fn shared_key((namespace, name): &(String, String)) -> (String, Strin
 }
 
 impl Report {
-    pub fn back_out(&self, revision: &str) -> Option<&BackOut> {
+    pub(crate) fn back_out(&self, revision: &str) -> Option<&BackOut> {
         self.status.back_outs.iter().find(|back_out| back_out.revision == revision)
     }
 
     /// Its namespace and its name.
-    pub fn key(&self) -> (String, String) {
+    pub(crate) fn key(&self) -> (String, String) {
         [&self.metadata.namespace, &self.metadata.name]
             .map(|it| it.clone().unwrap_or_default())
             .into()

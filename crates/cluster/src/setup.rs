@@ -6,7 +6,8 @@ use std::time::Duration;
 use gate::{Holds, Limits};
 use inject::{
     CONFIG_VARIABLE, Get, Timing, items, value_at,
-    view::{self, Container, NAME, Resources, probe_field},
+    view::{self, Container, NAME, Quantity, Resources, probe_field},
+    without_sidecar,
 };
 use model::{
     PerProbe, Probe,
@@ -14,7 +15,7 @@ use model::{
 };
 use serde_json::{Value, json};
 
-use super::pod;
+use super::{pod, time::UnixTime};
 
 #[derive(Clone, Default)]
 pub(crate) struct Setup {
@@ -25,15 +26,19 @@ pub(crate) struct Setup {
     /// A hash of its probes and of its part of the sidecar's config. What was seen under other probes
     /// is no ground for advice on these.
     pub fingerprint: String,
+    /// A hash of its image, command, arguments and variables. Unlike the label that names a pod's template,
+    /// it is the same after `kubectl rollout restart`, and can be worked out for a workload with no pod.
+    pub revision: String,
     pub resources: Resources,
+    /// Its own limit or the pod's, whichever is lower.
+    pub memory_limit: Option<Quantity>,
     /// The setting `detail`, where the pod has one of its own.
     pub detail: Option<String>,
-    /// Our hook passes the sidecar its termination log, so a kill by the gate leaves our line there.
-    pub has_our_hook: bool,
-    pub has_on_kill: bool,
+    /// It has a postStart hook other than ours, or one that ours runs.
+    pub has_own_hook: bool,
     pub is_init: bool,
-    /// It declares ports, and this probe asks another.
-    pub asks_undeclared_port: PerProbe<bool>,
+    /// Those of its probes that it would have without the sidecar.
+    pub own_probes: PerProbe<Value>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,25 +54,22 @@ pub(crate) struct GateSetup {
 
 impl Setup {
     pub(crate) fn read(object: &Value, name: &str) -> Self {
-        let find = |list, name| items(value_at(object, list)).find(|it| it.at("name") == name);
-        let container_named =
-            |name| find("/spec/containers", name).or_else(|| find("/spec/initContainers", name));
-        let untyped = container_named(name).unwrap_or(&Value::Null);
+        let untyped = container_in(object, name);
         let container: Container = view::of(untyped);
-        let sidecar =
-            if name == NAME { None } else { container_named(NAME).map(view::of::<Container>) };
+        let sidecar = Some(container_in(object, NAME)).filter(|it| name != NAME && !it.is_null());
+        let sidecar = sidecar.map(view::of::<Container>);
         let flags = sidecar.as_ref().map(flags_of).unwrap_or_default();
         let spec = sidecar.and_then(|sidecar| spec_of(&sidecar, name, &flags));
         let probes = PerProbe::from_fn(|probe| untyped.at(probe_field(probe)));
-        // kubectl sorts the keys of an object, and the API server does not.
-        let mut checked = json!([probes, spec]);
-        checked.sort_all_objects();
+        let ejected = spec.as_ref().and_then(|_| without_sidecar(object));
+        let native = ejected.as_ref().map_or(untyped, |it| container_in(it, name));
+        let of_pod: Resources = view::of(value_at(object, "/spec/resources"));
+        let limits = [&container.resources, &of_pod].map(|it| it.limits.get("memory"));
         let annotation =
             value_at(object, "/metadata/annotations/readylatch~1detail").as_str().map(String::from);
         Self {
-            probes: PerProbe::from_fn(|it| {
-                if probes[it].is_null() { None } else { Timing::read(probes[it], "").ok() }
-            }),
+            probes: PerProbe::from_fn(|it| timing_of(probes[it])),
+            own_probes: PerProbe::from_fn(|it| native.at(probe_field(it)).clone()),
             gate: spec.as_ref().map(|spec| GateSetup {
                 limits: spec.limits(),
                 holds: spec.holds(),
@@ -79,25 +81,18 @@ impl Setup {
                 readiness_follows_liveness: spec.readiness_follows_liveness == Some(true),
                 startup_period: spec.startup_period.unwrap_or_default().0,
             }),
-            fingerprint: pod::hash(&checked.to_string()),
+            fingerprint: hash_of(json!([probes, spec])),
+            revision: hash_of(json!(["image", "command", "args", "env"].map(|it| native.at(it)))),
+            memory_limit: limits.into_iter().flatten().min(),
             detail: match spec {
                 Some(_) => flags.get("detail").cloned().or(Some("auto".into())),
                 None => annotation,
             },
-            has_our_hook: container
+            has_own_hook: view::of::<Container>(native)
                 .lifecycle
                 .post_start
-                .as_ref()
-                .is_some_and(|it| it.runs_ours("poststart")),
-            has_on_kill: container
-                .lifecycle
-                .pre_stop
-                .as_ref()
-                .is_some_and(|it| it.runs_ours("prestop")),
-            is_init: find("/spec/containers", name).is_none(),
-            asks_undeclared_port: PerProbe::from_fn(|probe| {
-                spec.is_none() && asks_undeclared_port(&container, probe)
-            }),
+                .is_some_and(|it| !it.runs_ours("poststart")),
+            is_init: !items(value_at(object, "/spec/containers")).any(|it| it.at("name") == name),
             resources: container.resources,
         }
     }
@@ -128,6 +123,19 @@ impl Setup {
         })
     }
 
+    /// If our readiness probe follows liveness, the time by which it fails in a boot that needs the latch.
+    pub(crate) fn unready_in_boot_by(&self, started_at: Option<UnixTime>) -> Option<UnixTime> {
+        self.gate.filter(|gate| gate.readiness_follows_liveness)?;
+        let [liveness, readiness] = [self.probes.liveness?, self.probes.readiness?];
+        Some(started_at? + liveness.longest_budget() + readiness.longest_budget())
+    }
+
+    /// As [`Setup::boot_allowance`], but without the sidecar.
+    pub(crate) fn own_allowance(&self) -> Option<Duration> {
+        let PerProbe { startup, liveness, .. } = &self.own_probes;
+        Some(timing_of(startup).or(timing_of(liveness))?.budget())
+    }
+
     /// How long a boot may take before a probe kills it. `None` if none would.
     pub(crate) fn boot_allowance(&self) -> Option<Duration> {
         if let Some(startup) = self.probes.startup {
@@ -141,6 +149,22 @@ impl Setup {
             [limits.enforce_after, limits.startup_deadline].into_iter().flatten().min()?;
         Some(Timing { delay: liveness.delay.max(first_limit.as_secs()), ..liveness }.budget())
     }
+}
+
+/// Null if the pod has no such container.
+fn container_in<'a>(pod: &'a Value, name: &str) -> &'a Value {
+    let lists = ["/spec/containers", "/spec/initContainers"].map(|it| value_at(pod, it));
+    lists.into_iter().flat_map(items).find(|it| it.at("name") == name).unwrap_or(&Value::Null)
+}
+
+pub(crate) fn timing_of(probe: &Value) -> Option<Timing> {
+    Timing::read(probe, "").ok().filter(|_| !probe.is_null())
+}
+
+/// kubectl sorts the keys of an object, and the API server does not.
+fn hash_of(mut value: Value) -> String {
+    value.sort_all_objects();
+    pod::hash(&value.to_string())
 }
 
 /// The sidecar's flags that have a value, by name, whether they are arguments or variables.
@@ -170,11 +194,4 @@ fn spec_of(sidecar: &Container, name: &str, flags: &RawSettings) -> Option<Conta
         None => ContainerSpec::default(),
     };
     spec.fill(|name| flags.get(name)).ok().map(|()| spec)
-}
-
-fn asks_undeclared_port(container: &Container, probe: Probe) -> bool {
-    let actions = container.probe(probe).into_iter().flat_map(|it| it.network_actions());
-    let mut ports = actions.filter_map(|it| it.port.as_u64());
-    let is_declared = |port| container.ports.iter().any(|it| it.container_port == Some(port));
-    !container.ports.is_empty() && ports.any(|port| !is_declared(port))
 }

@@ -25,7 +25,8 @@ pub use self::{
         NotOurProbe, Refusal, RefusalReason, RunTask, StandbySettings, TERMINATION_LOG, Task,
     },
     ending::{
-        AS_CONTEXT, EndCause, Ending, FailedProbe, Observed, TERMINATION_PREFIX, Termination,
+        AS_CONTEXT, EndCause, Ending, Evidence, FailedProbe, Observed, TERMINATION_PREFIX,
+        Termination,
     },
     probe::{Cause, CheckReport, Detail, Reason, Report},
     status::{

@@ -9,6 +9,8 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 
+use crate::Cause;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tags {
     pub symptom: Option<Symptom>,
@@ -22,10 +24,35 @@ pub struct Tags {
 pub enum Symptom {
     Refused,
     NotFound,
+    /// It got a 503, a proxy's 502 or 504, or gRPC's `NOT_SERVING`, or its command failed.
+    Unavailable,
+    /// It got any other answer that fails, such as a 401 or a 500.
+    BadAnswer,
+    TimedOut,
     /// It timed out while the app used no CPU.
     Hung,
     /// It timed out while the app was throttled.
     Throttled,
+}
+
+impl Symptom {
+    /// `None` if the cause is not about the app's answer.
+    pub fn of(cause: Cause, http_status: Option<u16>) -> Option<Self> {
+        Some(match (cause, http_status) {
+            (Cause::ConnectionRefused | Cause::ConnectionReset, _) => Self::Refused,
+            (Cause::Timeout, _) => Self::TimedOut,
+            (Cause::BadStatus, Some(404)) => Self::NotFound,
+            (Cause::BadStatus | Cause::Throttled, Some(502..=504))
+            | (Cause::NotServing | Cause::ExecFailed | Cause::Stale, _) => Self::Unavailable,
+            (Cause::Unreachable | Cause::SidecarError | Cause::ResidentLost, _) => return None,
+            _ => Self::BadAnswer,
+        })
+    }
+
+    /// Whether an app that is still booting would fail in this way.
+    pub fn fits_a_boot(self) -> bool {
+        !matches!(self, Self::NotFound | Self::BadAnswer)
+    }
 }
 
 /// The setting that has ended a boot. `enforce-after` is not among them, because from then on

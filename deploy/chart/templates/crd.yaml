@@ -65,19 +65,23 @@ spec:
                       refusedToo: {type: boolean, description: "The cluster has refused a pod without the sidecar too, during the refusal in the message."}
                       hasHelped: {type: boolean, description: "It is withdrawn for the sake of one pod, after the trial had helped another."}
                       unusedSince: {type: string, format: date-time, description: Since when no new pod has depended on it.}
-                restarts:
+                {{- range $list, $what := dict "restarts" "restarts" "ended" "evictions, and the failures that no restart followed," }}
+                {{ $list }}:
                   type: array
-                  description: The restarts of the last 7 days, the newest first. Equal ones are one entry with a count.
+                  description: The {{ $what }} of the last 7 days, the newest first. Equal ones are one entry with a count.
                   items:
                     type: object
                     required: [container, firstAt, at, count, cause, message]
                     properties:
                       pod: {type: string, description: It is left out of an entry that is about several pods.}
                       container: {type: string}
+                      node: {type: string}
+                      image: {type: string}
                       firstAt: {type: string, format: date-time}
                       at: {type: string, format: date-time}
                       count: {type: integer, minimum: 0}
-                      cause: {type: string, enum: [liveness, startup, oom_killed, exited, hook_failed, unknown]}
+                      times: {type: array, items: {type: integer, minimum: 0}, description: "Those of the newest few, in seconds since 1970."}
+                      cause: {type: string, enum: [liveness, startup, oom_killed, exited, hook_failed, start_failed, stopped, evicted, unknown]}
                       exitCode: {type: integer, format: int32}
                       message: {type: string, maxLength: 500}
                       together:
@@ -92,11 +96,13 @@ spec:
                         description: What `readylatch advise` goes by.
                         properties:
                           stage: {type: string, enum: [booting, booted, healthy]}
-                          symptom: {type: string, enum: [refused, not_found, hung, throttled]}
+                          symptom: {type: string, enum: [refused, not_found, unavailable, bad_answer, timed_out, hung, throttled]}
                           limit: {type: string, enum: [startup-deadline, stall-timeout, enforce-if-idle]}
                           hadBooted: {type: boolean}
                           probes: {type: string, description: A hash of the container's probes.}
+                          revision: {type: string, description: "A hash of its image, command, arguments and variables."}
                           resourceLimit: {type: integer, minimum: 0, description: In thousandths of a byte or of a core.}
+                {{- end }}
                 restartCount: {type: integer, minimum: 0}
                 boots:
                   type: array
@@ -110,11 +116,13 @@ spec:
                       at: {type: string, format: date-time}
                       seconds: {type: integer, minimum: 0}
                       isSlow: {type: boolean, description: It used over 70% of the time that its probes allow.}
+                      needsLatch: {type: boolean, description: It took longer than the app's own probes allow.}
                       stuckOn:
                         type: string
                         enum: [refused, not_found]
                         description: It had not ended after 10 minutes, and this is how its readiness check failed.
                       probes: {type: string}
+                      revision: {type: string}
                 spared:
                   type: array
                   description: For each recent hold on peers, how many replicas got well with no restart.

@@ -1,30 +1,30 @@
-//! Says why a run ended, and whether a boot was slow or is stuck, from the pod's status and the kubelet's events.
-//!
-//! The status has only an exit code, and an app that handles SIGTERM may exit with any. So without our
-//! own line in the termination message, only an event tells a probe's kill from an exit. The kubelet
-//! drops events when a pod has many, and where that may have happened the cause is `unknown`.
+//! Gathers the evidence on why a run ended, from the pod's status and the kubelet's events, and notes the facts
+//! that `advise` goes by. [`Ending::of`] then gives the cause.
 
 use std::time::Duration;
 
 use inject::Timing;
-use model::{EndCause, Ending, FailedProbe, Observed, Probe, Symptom, Termination, text};
+use model::{
+    EndCause, Ending, Evidence, FailedProbe, Observed, Probe, Symptom, TERMINATION_PREFIX,
+    Termination, redact, text,
+};
 
 use super::{
     events::{KillReason, Killing, PodEvents, ProbeFailure},
     runs::{Restart, Run, Subject},
 };
 use crate::{
-    report::{Boot, Facts, LONG_BOOT, MAX_MESSAGE_CHARS, Restarts, Stage},
+    pod::had_stopped,
+    report::{Boot, Facts, MAX_MESSAGE_CHARS, REASON_IS_LOST, Restarts, Stage},
     setup::Setup,
     time::{self, UnixTime},
 };
 
 /// Kubernetes' times are in whole seconds, and the kubelet acts on a probe a moment after its result.
 const SLACK: Duration = Duration::from_secs(3);
-/// The API server keeps an event for an hour, unless it has been set up otherwise.
-const EVENTS_KEPT_FOR: Duration = Duration::from_secs(1800);
-/// The kubelet sends 25 events of a pod in a row, and each start of a container takes three.
+/// The kubelet sends this many events of a pod in a row, and may drop further ones.
 const EVENT_BURST: u64 = 25;
+const KILLING_PROBES: [Probe; 2] = [Probe::Startup, Probe::Liveness];
 const SLOW_SHARE: f64 = 0.7;
 
 pub(crate) struct Diagnoser<'a> {
@@ -36,21 +36,25 @@ pub(crate) struct Diagnoser<'a> {
 }
 
 impl Diagnoser<'_> {
-    pub(crate) fn restart(&self, Restart { numbers, run, between, .. }: &Restart) -> Restarts {
-        let (Ending { cause, exit_code, message }, facts) = match &run.ending {
-            Some(termination) => self.ending(run, termination),
-            None => {
+    pub(crate) fn restart(&self, restart: &Restart) -> Restarts {
+        let Restart { numbers, run, between, .. } = restart;
+        let (Ending { cause, exit_code, message }, facts) = match (&run.ending, &restart.eviction) {
+            (None, None) => {
                 let message = "the pod no longer showed why when the controller saw it".into();
                 (Ending { cause: EndCause::Unknown, exit_code: None, message }, Facts::default())
             }
+            _ => self.ending(restart),
         };
         let [first_at, at] = between.map(time::whole_seconds);
         Restarts {
             pod: Some(self.subject.pod.clone()),
             container: run.container.clone(),
+            node: self.subject.node.clone(),
+            image: run.image.as_ref().map(|it| text::one_line(it, MAX_MESSAGE_CHARS)),
             first_at,
             at,
             count: numbers.end - numbers.start,
+            times: Vec::new(),
             cause,
             exit_code,
             // The ellipsis takes one character.
@@ -60,95 +64,102 @@ impl Diagnoser<'_> {
         }
     }
 
-    fn ending(&self, run: &Run, termination: &Termination) -> (Ending, Facts) {
-        let setup = &*self.subject.setup;
-        let mut termination = termination.clone();
-        if setup.gate.is_none() {
-            termination.message.clear();
+    fn ending(&self, restart: &Restart) -> (Ending, Facts) {
+        let (setup, run) = (&*self.subject.setup, &restart.run);
+        let (killed_at, mut reason) = self.killing(run).unzip();
+        // If a probe kills the last app of a pod that is not restarted, the kubelet says only that it stops the pod.
+        if let (Some(at), Some(KillReason::Pod), true, None) =
+            (killed_at, reason, restart.is_last, &restart.pod_failure)
+            && let Some((failed_at, failure)) = self.last_failure(run, &KILLING_PROBES, at)
+            && at <= failed_at + SLACK
+        {
+            reason = Some(KillReason::Probe(failure.probe));
         }
-        let killing = self.killing(run);
-        // The kubelet's event settles what a sidecar that was not told the threshold could not.
-        if let Some((_, KillReason::Probe(Probe::Liveness))) = killing {
-            termination.message = termination.message.replace(model::AS_CONTEXT, "");
-        }
-        let of_status = Ending::of(&Observed::default(), Some(&termination));
-        let (_, tags) = termination.our_line().unwrap_or_default();
-        let killed_at = killing.map(|(at, _)| at).or(run.finished_at()).unwrap_or(self.now);
-        let with_cause = |cause, why: &str| Ending {
-            cause,
-            message: format!("{why}; exit code {}", termination.exit_code),
-            ..of_status
+        let killed_at = killed_at.or(run.finished_at()).unwrap_or(self.now);
+        let termination = run.ending.as_deref().map(|it| self.with_trusted_message(it, reason));
+        let termination = termination.as_ref();
+        let line = termination.and_then(Termination::our_line);
+        let failed_probe = match reason {
+            // Our line has the app's own answer, so it is the better of the two.
+            Some(KillReason::Probe(probe)) if line.is_none() => {
+                Some(self.failed(run, probe, killed_at))
+            }
+            _ => None,
         };
-        let (ending, symptom) = match (of_status.cause, killing.map(|(_, reason)| reason)) {
-            (EndCause::OomKilled, _) => (of_status, None),
-            (EndCause::Liveness | EndCause::Startup, _) => (of_status, tags.symptom),
-            (_, Some(KillReason::Probe(probe))) => {
-                let output = self.last_failure(run, probe, killed_at).map(|it| &*it.output);
-                let failed_probe =
-                    Some(FailedProbe { probe, count: None, first: None, last: self.shown(output) });
-                let ending = Ending::of(
-                    &Observed { failed_probe, ..Observed::default() },
-                    Some(&termination),
-                );
-                // Where the probe asks the sidecar, the kubelet's words are not about the app.
-                (
-                    ending,
-                    if setup.gate.is_none() { output.and_then(kubelets_symptom) } else { None },
-                )
+        let failed_hook = self.failed_hook(run, reason);
+        let was_stopped =
+            termination.is_some_and(Termination::seems_stopped) || reason == Some(KillReason::Pod);
+        let stop = match (&restart.pod_failure, reason) {
+            (Some(words), _) if was_stopped => Some(format!("with the rest of its pod: {words}")),
+            (_, Some(KillReason::Resize)) => Some("for a resize".into()),
+            (_, Some(KillReason::NewDefinition)) => {
+                Some("because its image or its definition had changed".into())
             }
-            (_, reason)
-                if reason == Some(KillReason::FailedHook) || run.is_hook_at_fault.is_some() =>
-            {
-                // A hook also fails if the app has exited before it could run.
-                let ending = match (run.is_hook_at_fault, termination.exit_code) {
-                    (Some(true), _) | (_, 137 | 143) => {
-                        with_cause(EndCause::HookFailed, "its postStart hook failed")
-                    }
-                    (None, 0) => {
-                        with_cause(EndCause::Unknown, "it ended as its postStart hook failed")
-                    }
-                    _ => of_status,
-                };
-                (ending, None)
+            (_, Some(KillReason::Pod)) if !restart.is_last => {
+                Some("with the rest of its pod, as it does for a new sandbox".into())
             }
-            (_, Some(_)) => {
-                (with_cause(EndCause::Unknown, "the kubelet stopped it, and not for a probe"), None)
-            }
-            (EndCause::Exited, None) if self.may_have_lost_killing(run, termination.exit_code) => (
-                with_cause(
-                    EndCause::Unknown,
-                    "it exited, or a probe stopped it and the event is lost",
-                ),
-                None,
-            ),
-            (_, None) => (of_status, None),
+            _ => None,
         };
-        let limit_of = |resource| setup.resources.limits.get(resource)?.thousandths.try_into().ok();
-        let facts = match ending.cause {
-            EndCause::OomKilled => Facts { resource_limit: limit_of("memory"), ..Facts::default() },
+        let ending = Ending::of(&Evidence {
+            observed: Observed {
+                failed_probe,
+                failed_hook,
+                sandbox_replaced: run.has_lost_sandbox,
+                ..Observed::default()
+            },
+            termination,
+            eviction: restart.eviction.as_deref(),
+            stop: stop.as_deref(),
+            may_lack_a_kill: !run.was_found_dead && self.may_have_been_killed(restart, reason),
+        });
+        let (_, tags) = line.unwrap_or_default();
+        let is_booting = ending.cause == EndCause::Startup || tags.limit.is_some();
+        let stage = if is_booting { Some(Stage::Booting) } else { stage(setup, run, killed_at) };
+        let symptom = match ending.cause {
             EndCause::Liveness | EndCause::Startup => {
-                let is_booting = ending.cause == EndCause::Startup || tags.limit.is_some();
-                let stage =
-                    if is_booting { Some(Stage::Booting) } else { stage(setup, run, killed_at) };
-                let is_throttled = symptom == Some(Symptom::Throttled);
-                Facts {
-                    stage,
-                    symptom,
-                    limit: tags.limit,
-                    had_booted: stage == Some(Stage::Booting)
-                        && self.subject.has_pod_been_ready
-                        && setup.boot_probe().is_some(),
-                    probes: setup.fingerprint.clone(),
-                    resource_limit: if is_throttled { limit_of("cpu") } else { None },
-                }
+                tags.symptom.or_else(|| self.symptom(run, stage, killed_at))
             }
-            _ => Facts::default(),
+            _ => None,
+        };
+        let resource_limit = match (ending.cause, symptom) {
+            (EndCause::OomKilled, _) => setup.memory_limit.clone(),
+            (_, Some(Symptom::Throttled)) => setup.resources.limits.get("cpu"),
+            _ => None,
+        };
+        let facts = Facts {
+            stage,
+            symptom,
+            limit: tags.limit,
+            had_booted: stage == Some(Stage::Booting)
+                && self.subject.has_pod_been_ready
+                && setup.boot_probe().is_some(),
+            probes: setup.fingerprint.clone(),
+            revision: setup.revision.clone(),
+            resource_limit: resource_limit.and_then(|it| it.thousandths.try_into().ok()),
         };
         (ending, facts)
     }
 
-    /// When and why the kubelet set out to stop this run. A probe's kill in the very second of its start
-    /// is that of the run before.
+    /// A line like ours counts only if the container has a gate.
+    fn with_trusted_message(
+        &self,
+        ending: &Termination,
+        reason: Option<KillReason>,
+    ) -> Termination {
+        let is_kept = |line: &&str| match line.starts_with(TERMINATION_PREFIX) {
+            true => self.subject.setup.gate.is_some(),
+            false => !self.withholds_text || !ending.was_started(),
+        };
+        let mut message = Vec::from_iter(ending.message.lines().filter(is_kept)).join("\n");
+        // The kubelet's event settles what a sidecar that was not told the threshold could not.
+        if reason == Some(KillReason::Probe(Probe::Liveness)) {
+            message = message.replace(model::AS_CONTEXT, "");
+        }
+        Termination { message, ..ending.clone() }
+    }
+
+    /// When and why the kubelet first set out to stop this run. A kill in the very second of its start is
+    /// that of the run before, unless it is for a hook.
     fn killing(&self, run: &Run) -> Option<(UnixTime, KillReason)> {
         let (started_at, finished_at) = (run.started_at?, run.finished_at()?);
         let killings = self.events.killings.iter().filter(|it| it.container == run.container);
@@ -156,113 +167,139 @@ impl Diagnoser<'_> {
             let skipped = Duration::from_secs((*reason != KillReason::FailedHook).into());
             Some((times.last_within(&(started_at + skipped..=finished_at))?, *reason))
         });
-        within.min_by_key(|(at, reason)| (*reason == KillReason::Other, *at))
+        within.min_by_key(|(at, reason)| (*at, *reason == KillReason::Pod))
     }
 
-    fn failures<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a ProbeFailure> {
-        self.events.failures.iter().copied().filter(|it| it.container == run.container)
-    }
-
-    fn last_failure<'a>(
-        &'a self,
-        run: &'a Run,
-        probe: Probe,
+    fn last_failure(
+        &self,
+        run: &Run,
+        probes: &[Probe],
         until: UnixTime,
-    ) -> Option<&'a ProbeFailure> {
+    ) -> Option<(UnixTime, &ProbeFailure)> {
         let span = run.started_at?..=until;
-        let failures = self.failures(run).filter(|it| it.probe == probe);
-        let timed = failures.filter_map(|it| Some((it.times.last_within(&span)?, it)));
-        timed.max_by_key(|(at, _)| *at).map(|(_, failure)| failure)
+        let is_its_own = |it: &ProbeFailure| match it.is_combined {
+            true => self.subject.is_alone_with[it.probe],
+            false => it.container == run.container,
+        };
+        let failures =
+            self.events.failures.iter().filter(|it| probes.contains(&it.probe) && is_its_own(it));
+        let timed = failures.filter_map(|it| Some((it.times.last_within(&span)?, *it)));
+        timed.max_by_key(|(at, _)| *at)
     }
 
-    fn shown(&self, output: Option<&str>) -> String {
-        let shown = match output {
-            None => "the kubelet's event with the reason is lost",
-            Some("") => "its command printed nothing",
-            Some(output) if self.withholds_text && status_code(output).is_none() => {
-                "its output is withheld"
+    fn failed(&self, run: &Run, probe: Probe, until: UnixTime) -> FailedProbe {
+        let asks_sidecar = self.subject.setup.gate.is_some();
+        let failure = self.last_failure(run, &[probe], until);
+        let last =
+            failure.map_or(REASON_IS_LOST, |(_, it)| it.words(asks_sidecar, self.withholds_text));
+        FailedProbe { probe, count: None, first: None, last: last.into() }
+    }
+
+    /// In a boot, the failures of readiness may have used up the kubelet's events, and then stand in. A failure in
+    /// the first half of a run says nothing of its end.
+    fn symptom(&self, run: &Run, stage: Option<Stage>, killed_at: UnixTime) -> Option<Symptom> {
+        let of_readiness = || self.last_failure(run, &[Probe::Readiness], killed_at);
+        let (at, failure) = self
+            .last_failure(run, &KILLING_PROBES, killed_at)
+            .or_else(|| of_readiness().filter(|_| stage == Some(Stage::Booting)))?;
+        failure.symptom().filter(|_| 2 * at >= run.started_at.unwrap_or(at) + killed_at)
+    }
+
+    /// A hook also fails if the app ends first. So the error has to be one that only the hook can cause, or else
+    /// the app has to have ended as it would after the kubelet's signal.
+    fn failed_hook(&self, run: &Run, reason: Option<KillReason>) -> Option<String> {
+        let was_signalled = run.ending.as_ref().is_some_and(|it| it.exit_code == 143);
+        let how = match run.hook_error.as_deref() {
+            _ if !self.subject.setup.has_own_hook => return None,
+            Some(error) if blames_the_hook(error) || (was_signalled && !had_stopped(error)) => {
+                error
             }
-            Some(output) => output,
+            None if was_signalled && reason == Some(KillReason::FailedHook) => REASON_IS_LOST,
+            _ => return None,
         };
-        shown.into()
+        let how = if self.withholds_text { how.split(':').next()? } else { how };
+        Some(text::one_line(&redact::all(how), MAX_MESSAGE_CHARS / 2))
     }
 
-    /// Whether a probe may have killed this run, although we have no event of it.
-    fn may_have_lost_killing(&self, run: &Run, exit_code: i32) -> bool {
-        let setup = &self.subject.setup;
-        let lasted =
-            run.finished_at().zip(run.started_at).map(|(end, start)| end.saturating_sub(start));
-        let is_possible = |timing: &Timing| {
-            let soonest = timing.budget().saturating_sub(Duration::from_secs(timing.period + 1));
-            lasted.is_none_or(|lasted| lasted >= soonest)
+    fn may_have_been_killed(&self, restart: &Restart, reason: Option<KillReason>) -> bool {
+        let (setup, run) = (&self.subject.setup, &restart.run);
+        let seems_stopped = run.ending.as_deref().is_some_and(Termination::seems_stopped);
+        let for_a_hook = match run.hook_error.as_deref() {
+            Some(error) => {
+                !had_stopped(error) && (seems_stopped || !error.contains("exited with 137"))
+            }
+            None if reason == Some(KillReason::FailedHook) => setup.has_own_hook || seems_stopped,
+            None => setup.has_own_hook && !run.has_passed_hook,
         };
-        // With our hook, a kill by the gate leaves our line in the pod's status, so that can't be lost.
-        let killers = match (setup.has_our_hook, setup.liveness_gate()) {
-            (false, _) => [setup.probes.liveness, setup.probes.startup],
-            (true, None) => [setup.probes.liveness, None],
-            (true, Some(_)) => [None, None],
-        };
-        let PodEvents { killings, failures, .. } = self.events;
-        let counts = killings.iter().map(|it| it.count).chain(failures.iter().map(|it| it.count));
-        let sent = counts
-            .map(u64::from)
-            .sum::<u64>()
-            .saturating_add(run.number.saturating_add(1).saturating_mul(3));
-        let have_expired = run.finished_at().is_none_or(|end| self.now > end + EVENTS_KEPT_FOR);
-        let has_killed = killings.iter().any(|it| matches!(it.reason, KillReason::Probe(_)));
-        // An app that gets SIGTERM mostly exits with 0, so that code may hide a probe's kill. We suspect
-        // the same of another code only if a probe has killed this container before.
-        let is_suspect = has_killed || exit_code == 0;
-        killers.iter().flatten().any(is_possible)
-            && (have_expired || (is_suspect && sent >= EVENT_BURST))
+        // The kubelet probes a container only once its hook has passed.
+        let has_failed_hook = run.hook_error.is_some() || reason == Some(KillReason::FailedHook);
+        // Events have to do where the status could not have shown that it was found dead.
+        let is_vouched_for =
+            (restart.is_last || !run.is_watched) && !seems_stopped && self.has_had_no_failure(run);
+        for_a_hook
+            || restart.may_have_changed
+            || restart.pod_failure.is_some()
+            || reason == Some(KillReason::Pod)
+            || (restart.has_outlasted_a_probe && !has_failed_hook && !is_vouched_for)
+    }
+
+    /// The event of its start is still there, the kubelet has had no reason to drop any, and none tells of a failure.
+    /// Each start takes three events.
+    fn has_had_no_failure(&self, run: &Run) -> bool {
+        let PodEvents { killings, failures, starts, .. } = self.events;
+        let sent = (killings.iter().map(|it| u64::from(it.count)))
+            .chain(failures.iter().map(|it| u64::from(it.count)))
+            .chain(starts.iter().map(|it| 3 * u64::from(it.count)));
+        starts.iter().any(|it| run.started_at.is_some_and(|at| it.at.abs_diff(at) <= SLACK))
+            && sent.sum::<u64>() < EVENT_BURST
+            && self
+                .last_failure(run, &KILLING_PROBES, run.finished_at().unwrap_or(self.now))
+                .is_none()
     }
 
     /// `None` if we can't tell how long it took.
     pub(crate) fn boot(&self, run: &Run) -> Option<Boot> {
         let setup = &self.subject.setup;
-        let (probe, timing) = setup.boot_probe()?;
-        let at = time::whole_seconds(run.passed_at(probe)?);
+        let (probe, timing) =
+            setup.boot_probe().or(setup.probes.readiness.map(|it| (Probe::Readiness, it)))?;
+        let at = time::whole_seconds(run.booted_at(setup)?);
         let seconds = at.checked_sub(run.started_at?)?.as_secs();
         // A pass of the very first probe shows only its delay. A later one comes half a period late.
-        let used = seconds as f64 - timing.period as f64 / 2.0;
         let is_measured = seconds > timing.delay + timing.period;
+        let share_of = |allowed: Option<Duration>| {
+            let allowed = allowed.filter(|_| is_measured).unwrap_or(Duration::MAX);
+            (seconds as f64 - timing.period as f64 / 2.0) / allowed.as_secs_f64()
+        };
         // A native liveness probe that passes during the boot sets it no limit.
         let is_at_risk = match setup.probes.liveness {
             Some(liveness) if probe != Probe::Startup && setup.liveness_gate().is_none() => {
                 seconds <= liveness.delay + liveness.period
-                    || self.last_failure(run, Probe::Liveness, at).is_some()
+                    || self.last_failure(run, &[Probe::Liveness], at).is_some()
             }
             _ => true,
         };
-        let allowed = setup.boot_allowance().unwrap_or(Duration::MAX).as_secs_f64();
-        let is_slow = is_measured && is_at_risk && (SLOW_SHARE * allowed..=allowed).contains(&used);
-        Some(Boot { is_slow, ..self.boot_entry(run, at, seconds) })
-    }
-
-    /// For a run that is not Ready after [`LONG_BOOT`]. `None` unless its readiness check looks wrong.
-    pub(crate) fn stuck_boot(&self, run: &Run) -> Option<Boot> {
-        let setup = &self.subject.setup;
-        let symptom =
-            kubelets_symptom(&self.last_failure(run, Probe::Readiness, self.now)?.output)?;
-        let looks_wrong = match symptom {
-            // The sidecar passes on the app's status code, but that may be of a startup check.
-            Symptom::NotFound => setup.gate.is_none_or(|gate| gate.startup_period.is_zero()),
-            // An app may keep its port closed for as long as it waits for a database.
-            _ => setup.asks_undeclared_port[Probe::Readiness],
-        };
-        let boot = self.boot_entry(run, run.started_at? + LONG_BOOT, LONG_BOOT.as_secs());
-        looks_wrong.then_some(Boot { stuck_on: Some(symptom), ..boot })
-    }
-
-    fn boot_entry(&self, run: &Run, at: UnixTime, seconds: u64) -> Boot {
-        let (pod, container) = (self.subject.pod.clone(), run.container.clone());
-        let probes = self.subject.setup.fingerprint.clone();
-        Boot { pod, container, at, seconds, is_slow: false, stuck_on: None, probes }
+        Some(Boot {
+            pod: self.subject.pod.clone(),
+            container: run.container.clone(),
+            at,
+            seconds,
+            is_slow: is_at_risk && (SLOW_SHARE..=1.0).contains(&share_of(setup.boot_allowance())),
+            needs_latch: setup.gate.is_some() && share_of(setup.own_allowance()) > 1.0,
+            stuck_on: None,
+            probes: setup.fingerprint.clone(),
+            revision: setup.revision.clone(),
+        })
     }
 }
 
-/// For a run that liveness has killed. A pass leaves no event, but a probe that never passes kills
-/// within its budget. So a run that lasted longer has passed.
+/// The hook has exited by itself, or its command is missing. If the app's first process ends, the hook gets SIGKILL.
+fn blames_the_hook(error: &str) -> bool {
+    let has_exited = error.starts_with("exited with ") && !error.starts_with("exited with 137");
+    (has_exited || error.contains("exec: \"")) && !had_stopped(error)
+}
+
+/// A pass leaves no event, but a liveness probe that never passes kills within its budget. So a run that lasted
+/// longer has passed. A busy kubelet begins to probe late, so the budget is counted from when the run was Ready.
 fn stage(setup: &Setup, run: &Run, killed_at: UnixTime) -> Option<Stage> {
     let (liveness, started_at) = (setup.probes.liveness?, run.started_at?);
     let is_gated = setup.liveness_gate().is_some();
@@ -274,17 +311,11 @@ fn stage(setup: &Setup, run: &Run, killed_at: UnixTime) -> Option<Stage> {
     let tolerance = Duration::from_secs(liveness.period) + SLACK;
     let after_boot = |since| if has_outlived(since) { Stage::Healthy } else { Stage::Booted };
     match setup.boot_probe().map(|(probe, _)| (probe, run.passed_at(probe))) {
-        Some((Probe::Readiness, Some(_))) if !is_gated => Some(after_boot(started_at)),
         Some((_, Some(booted_at))) => Some(after_boot(booted_at)),
-        // Before its limit the gate lets liveness fail only if something else has set the latch.
-        Some((Probe::Readiness, None)) if run.is_watched && is_gated => {
-            Some(if limit.is_some_and(|limit| killed_at + tolerance >= limit) {
-                Stage::Booting
-            } else {
-                Stage::Booted
-            })
+        // A run that ended before its limit may or may not have been near the end of its boot.
+        Some((Probe::Readiness, None)) if run.is_watched => {
+            (killed_at + tolerance >= limit?).then_some(Stage::Booting)
         }
-        Some((Probe::Readiness, None)) if run.is_watched => Some(Stage::Booting),
         Some(_) => (!is_gated && has_outlived(limit?)).then_some(Stage::Healthy),
         // With no probe that shows the end of the boot, only the time of the kill can tell. The gate spares
         // a boot until its limit and fails it at the next probe, so a kill at any other time came after a boot.
@@ -292,18 +323,9 @@ fn stage(setup: &Setup, run: &Run, killed_at: UnixTime) -> Option<Stage> {
             let is_at_limit = limit.is_some_and(|limit| killed_at.abs_diff(limit) <= tolerance);
             Some(if is_at_limit { Stage::Booting } else { Stage::Healthy })
         }
-        None => Some(if has_outlived(started_at) { Stage::Healthy } else { Stage::Booting }),
+        None if has_outlived(run.ready_at.filter(|_| run.is_watched).unwrap_or(started_at)) => {
+            Some(Stage::Healthy)
+        }
+        None => Some(Stage::Booting),
     }
-}
-
-fn kubelets_symptom(output: &str) -> Option<Symptom> {
-    let is_its_own = ["Get \"", "dial tcp "].iter().any(|it| output.starts_with(it));
-    match status_code(output) {
-        Some(404) => Some(Symptom::NotFound),
-        _ => (is_its_own && output.ends_with("connection refused")).then_some(Symptom::Refused),
-    }
-}
-
-fn status_code(output: &str) -> Option<u16> {
-    output.strip_prefix("HTTP probe failed with statuscode: ")?.parse().ok()
 }

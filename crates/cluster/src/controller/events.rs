@@ -7,7 +7,7 @@ use inject::{
     view::{self, NAME},
     views,
 };
-use model::{Probe, redact, text};
+use model::{Probe, Symptom, redact, text};
 use serde_json::Value;
 
 use super::reference::Reference;
@@ -17,6 +17,9 @@ use crate::{
 };
 
 const MAX_TIMES: usize = 8;
+/// Once a pod has had ten events of one reason in different words, the kubelet makes one of all further ones.
+/// That has the newest words, but goes on naming the container of the first.
+const COMBINED: &str = "(combined from similar events): ";
 
 views! {
     struct EventView {
@@ -36,6 +39,7 @@ views! {
 pub(crate) enum Event {
     ProbeFailure(ProbeFailure),
     Killing(Killing),
+    Start(Start),
     /// The kubelet has set out to pull the image of a native sidecar of ours. It reports a classic one as
     /// started only with the app, so there the status can't show when the pull has ended.
     Pull {
@@ -65,11 +69,15 @@ impl Event {
             "Unhealthy" => ProbeFailure::read(&event, pod_key, times).map(Self::ProbeFailure),
             "Killing" => Some(Self::Killing(Killing {
                 pod_key,
-                container: event.container()?,
+                container: match message.split_once("ontainer ") {
+                    Some((_, rest)) => rest.split(' ').next()?.into(),
+                    None => event.container().filter(|_| !event.is_combined())?,
+                },
                 reason: KillReason::of(message),
                 count: event.count,
                 times,
             })),
+            "Started" => Some(Self::Start(Start { pod_key, count: event.count, at })),
             "Pulling" => {
                 let is_ours =
                     event.involved_object.field_path == format!("spec.initContainers{{{NAME}}}");
@@ -90,7 +98,11 @@ impl Event {
 
 impl EventView {
     fn message(&self) -> &str {
-        self.message.trim_start_matches("(combined from similar events): ")
+        self.message.trim_start_matches(COMBINED)
+    }
+
+    fn is_combined(&self) -> bool {
+        self.message.starts_with(COMBINED)
     }
 
     fn container(&self) -> Option<String> {
@@ -98,6 +110,9 @@ impl EventView {
     }
 
     fn times(&self, Times(mut times): Times) -> Times {
+        if self.is_combined() {
+            return Times(Vec::from_iter(time::parse(&self.last_timestamp)));
+        }
         let both = [&self.first_timestamp, &self.last_timestamp];
         times.extend(both.into_iter().filter_map(|it| time::parse(it)));
         times.sort();
@@ -120,6 +135,14 @@ impl Times {
     }
 }
 
+/// The kubelet has started a container, for the last time `at` this.
+#[derive(Clone, Debug)]
+pub(crate) struct Start {
+    pub pod_key: String,
+    pub count: u32,
+    pub at: UnixTime,
+}
+
 /// The kubelet has set out to stop a container.
 #[derive(Clone, Debug)]
 pub(crate) struct Killing {
@@ -134,8 +157,11 @@ pub(crate) struct Killing {
 pub(crate) enum KillReason {
     Probe(Probe),
     FailedHook,
-    /// Its image has been changed, for example, or its pod needs a new sandbox.
-    Other,
+    Resize,
+    /// Its image has been changed, for example.
+    NewDefinition,
+    /// The kubelet stops the whole pod.
+    Pod,
 }
 
 impl KillReason {
@@ -145,7 +171,9 @@ impl KillReason {
         match Probe::ALL.into_iter().find(has_failed) {
             Some(probe) => Self::Probe(probe),
             None if message == "FailedPostStartHook" => Self::FailedHook,
-            None => Self::Other,
+            None if message.contains(" resize requires ") => Self::Resize,
+            None if message.contains(" definition changed") => Self::NewDefinition,
+            None => Self::Pod,
         }
     }
 }
@@ -178,6 +206,8 @@ pub(crate) struct Refusal {
 pub(crate) struct ProbeFailure {
     pub pod_key: String,
     pub container: String,
+    /// It may be about another container. See [`COMBINED`].
+    pub is_combined: bool,
     pub probe: Probe,
     /// The kubelet's message, with no credentials. For a command it is the app's output.
     pub output: String,
@@ -195,6 +225,7 @@ impl ProbeFailure {
         Some(Self {
             pod_key,
             container: event.container()?,
+            is_combined: event.is_combined(),
             probe: Probe::from_word(&probe.to_lowercase()).ok()?,
             output: text::one_line(
                 &redact::all(&text::one_line(output, 4 * MAX_MESSAGE_CHARS)),
@@ -204,6 +235,35 @@ impl ProbeFailure {
             last_at: time::parse(&event.last_timestamp)?,
             times,
         })
+    }
+
+    pub(crate) fn status_code(&self) -> Option<u16> {
+        self.output.strip_prefix("HTTP probe failed with statuscode: ")?.parse().ok()
+    }
+
+    /// Any other words are a command's, or those of a gRPC server that is not serving.
+    pub(crate) fn symptom(&self) -> Option<Symptom> {
+        let is_its_own = self.is_unanswered() || self.output.starts_with("dial tcp ");
+        let cause = match self.status_code() {
+            Some(_) => model::Cause::BadStatus,
+            None if is_its_own && self.output.ends_with("connection refused") => {
+                model::Cause::ConnectionRefused
+            }
+            None if is_its_own => model::Cause::Timeout,
+            None => model::Cause::ExecFailed,
+        };
+        Symptom::of(cause, self.status_code())
+    }
+
+    /// The sidecar answers 502 and 504 for an app that has not answered, so those are not given as the app's.
+    pub(crate) fn words(&self, asks_sidecar: bool, withholds_text: bool) -> &str {
+        match (self.status_code(), self.output.as_str()) {
+            (Some(502), _) if asks_sidecar => "the sidecar got no good answer from the app",
+            (Some(504), _) if asks_sidecar => "the sidecar got no good answer from the app in time",
+            (_, "") => "its command printed nothing",
+            (None, _) if withholds_text => "its output is withheld",
+            (_, output) => output,
+        }
     }
 
     /// By the messages of pkg/probe/http and pkg/probe/grpc. The sidecar passes on the app's own status
@@ -225,6 +285,7 @@ impl ProbeFailure {
 pub(crate) struct PodEvents<'a> {
     pub failures: Vec<&'a ProbeFailure>,
     pub killings: Vec<&'a Killing>,
+    pub starts: Vec<&'a Start>,
     pub pull_began_at: Option<UnixTime>,
     pub eviction: Option<&'a Eviction>,
 }

@@ -50,10 +50,10 @@ use runtime::{
 };
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::events::{Event, ProbeFailure};
 use self::{
     actions::Actions,
     back_out::DELETE_INTERVAL,
-    events::Event,
     peers::Peers,
     reconciler::Reconciler,
     reference::WorkloadId,

@@ -19,16 +19,14 @@ use super::{
     events::PodEvents,
     quota::{self, ReportQuota},
     reference::WorkloadId,
-    runs::{Restart, Run, RunEvent, Subject},
+    runs::{Restart, RunEvent, Subject},
     step::{Snapshot, pods_of},
     tracked_pod::TrackedPod,
 };
 use crate::{
     cache::{Objects, in_namespace},
     pod,
-    report::{
-        Boot, LONG_BOOT, RETENTION, ReportStatus, Restarts, SEVERAL, Spared, Stage, Together,
-    },
+    report::{Boot, RETENTION, ReportStatus, Restarts, SEVERAL, Spared, Stage, Together},
     time::{self, UnixTime},
 };
 
@@ -54,8 +52,6 @@ const MAX_PENDING_FOR_QUICK_BOOTS: usize = 20_000;
 pub(crate) struct Recorder {
     /// Boots and restarts that wait out [`SETTLING_TIME`], each with the time at which we saw it.
     settling: VecDeque<(UnixTime, RunEvent)>,
-    /// Runs that have started, each with the time at which to look whether its boot is stuck.
-    starts: Vec<(UnixTime, RunEvent)>,
     pub quota: ReportQuota,
     /// By the report that they go to, which may be a shared one.
     pending: BTreeMap<WorkloadId, Pending>,
@@ -81,6 +77,8 @@ struct PendingRestart {
     numbers: Range<u64>,
     entry: Restarts,
     is_from_before: bool,
+    /// It goes in [`ReportStatus::ended`], and is neither logged nor counted as a restart.
+    is_last: bool,
     /// The pod says when its run ended.
     is_dated: bool,
     is_written: bool,
@@ -88,14 +86,8 @@ struct PendingRestart {
 
 impl Recorder {
     pub(crate) fn hear(&mut self, event: RunEvent, now: UnixTime) {
-        match &event {
-            RunEvent::Start(_, run) if self.starts.len() < MAX_SETTLING => {
-                self.starts.push((run.started_at.unwrap_or(now).min(now) + LONG_BOOT, event));
-            }
-            RunEvent::Boot(..) | RunEvent::Restart(..) if self.settling.len() < MAX_SETTLING => {
-                self.settling.push_back((now, event));
-            }
-            _ => {}
+        if self.settling.len() < MAX_SETTLING {
+            self.settling.push_back((now, event));
         }
     }
 
@@ -131,17 +123,14 @@ impl Recorder {
         // If the watch of events has gone silent, a kill by a probe would look like an exit.
         let heard_by = now.saturating_sub(SETTLING_TIME).min(snapshot.events_until);
         let count = self.settling.partition_point(|(heard_at, _)| *heard_at <= heard_by);
-        let starts = self.starts.extract_if(.., |(due_at, _)| *due_at <= now);
-        let due = Vec::from_iter(self.settling.drain(..count).chain(starts));
+        let due = Vec::from_iter(self.settling.drain(..count));
         if due.is_empty() {
             return;
         }
         let (events, none) = (snapshot.events_by_pod(), PodEvents::default());
         let mut restarts = Vec::new();
         for (_, event) in due {
-            let (RunEvent::Start(subject, _)
-            | RunEvent::Boot(subject, _)
-            | RunEvent::Restart(subject, _)) = &event;
+            let (RunEvent::Boot(subject, _) | RunEvent::Restart(subject, _)) = &event;
             let diagnoser = Diagnoser {
                 subject,
                 events: events.get(&*subject.pod_key()).unwrap_or(&none),
@@ -152,10 +141,6 @@ impl Recorder {
                 now,
             };
             match &event {
-                RunEvent::Start(_, run) if is_still_booting(subject, run, snapshot) => {
-                    self.add_boot(subject, diagnoser.stuck_boot(run), snapshot, now);
-                }
-                RunEvent::Start(..) => {}
                 RunEvent::Boot(_, run) => {
                     self.add_boot(subject, diagnoser.boot(run), snapshot, now)
                 }
@@ -169,7 +154,8 @@ impl Recorder {
             let replicas = replicas.entry(subject.workload.report.clone()).or_insert_with(|| {
                 pods_of(snapshot.pods, &subject.workload).filter(|it| !it.has_ended).count()
             });
-            entry.together = self.together(&subject, &entry, *replicas);
+            entry.together =
+                self.together(&subject, &entry, *replicas).filter(|_| !restart.is_last);
             self.enqueue(subject, restart, entry, snapshot, now);
         }
         self.kills.retain(|_, pods| {
@@ -204,7 +190,7 @@ impl Recorder {
         replicas: usize,
     ) -> Option<Together> {
         let is_wrong_probe =
-            matches!(entry.facts.symptom, Some(Symptom::Refused | Symptom::NotFound));
+            entry.facts.symptom.is_none_or(|it| it == Symptom::Refused || !it.fits_a_boot());
         let was_well = match entry.facts.stage {
             Some(Stage::Healthy) => true,
             Some(Stage::Booted) | None => !is_wrong_probe,
@@ -232,7 +218,7 @@ impl Recorder {
         snapshot: Snapshot,
         now: UnixTime,
     ) {
-        let Restart { numbers, run, is_from_before, .. } = restart;
+        let Restart { numbers, run, is_from_before, is_last, .. } = restart;
         let key = key_of(&subject.pod_uid, &run.container);
         if now < entry.at + RETENTION {
             let pending = self.make_due(&subject.workload, snapshot, now);
@@ -241,6 +227,7 @@ impl Recorder {
                 numbers,
                 entry,
                 is_from_before,
+                is_last,
                 is_dated: run.finished_at().is_some(),
                 is_written: false,
             });
@@ -257,7 +244,7 @@ impl Recorder {
     /// controller may have done that.
     pub(crate) fn give_up(&mut self, workload: &WorkloadId) {
         let restarts = self.pending.remove(workload).into_iter().flat_map(|it| it.restarts);
-        let new = restarts.filter(|it| !it.is_from_before);
+        let new = restarts.filter(|it| !it.is_from_before && !it.is_last);
         // The quota counts reports, so here it would not bound the series of one-off names.
         let series = if quota::is_lasting(workload) { workload.clone() } else { workload.shared() };
         self.unannounced.extend(new.map(|it| (series.clone(), it.entry)));
@@ -292,7 +279,9 @@ impl Recorder {
                 if counted.len() < MAX_COUNTED || counted.contains_key(&restart.key) {
                     let count: &mut u64 = counted.entry(restart.key.clone()).or_default();
                     (*count, restart.is_written) = (restart.numbers.end.max(*count), true);
-                    entries::add_restarts(&mut status.restarts, restart.entry.clone());
+                    let list =
+                        if restart.is_last { &mut status.ended } else { &mut status.restarts };
+                    entries::add_restarts(list, restart.entry.clone());
                 }
             }
             pending
@@ -331,7 +320,7 @@ impl Pending {
             // A new controller finds the last restart of each container again.
             Some(count) if *count == it.numbers.end && it.is_from_before => true,
             // The kubelet's count may have fallen below ours.
-            Some(count) if *count >= it.numbers.end => !it.is_later_than(&status.restarts),
+            Some(count) if *count >= it.numbers.end => !it.is_later_than(status),
             Some(count) => {
                 it.numbers.start = it.numbers.start.max(*count);
                 it.entry.count = it.numbers.end - it.numbers.start;
@@ -344,7 +333,7 @@ impl Pending {
                     && (Some(first_at) <= overflowed_at || first_at + RETENTION <= now)
             }
         });
-        let recorded = Vec::from_iter(counted.filter(|it| it.is_written).map(|it| it.entry));
+        let recorded = Vec::from_iter(counted.filter(|it| it.is_written));
         self.boots.retain(|boot| entries::would_keep(&status.boots, boot));
         self.spared.retain(|it| !status.spared.contains(it));
         if self.restarts.is_empty()
@@ -356,28 +345,21 @@ impl Pending {
         if self.due_since.is_none() || !recorded.is_empty() {
             self.attempts = 0;
         }
-        recorded
+        recorded.into_iter().filter(|it| !it.is_last).map(|it| it.entry).collect()
     }
 }
 
 impl PendingRestart {
-    /// Whether its time alone shows that it is not among these entries.
-    fn is_later_than(&self, entries: &[Restarts]) -> bool {
+    /// Whether its time alone shows that it is not among the report's entries.
+    fn is_later_than(&self, status: &ReportStatus) -> bool {
         let Restarts { pod, container, at, .. } = &self.entry;
         let may_hold_it = |it: &Restarts| {
             (it.pod.is_none() || it.pod == *pod)
                 && (it.container == SEVERAL || it.container == *container)
                 && it.at + CLOCK_SLACK >= *at
         };
-        self.is_dated && !entries.iter().any(may_hold_it)
+        self.is_dated && !status.endings().any(may_hold_it)
     }
-}
-
-fn is_still_booting(subject: &Subject, run: &Run, snapshot: Snapshot) -> bool {
-    let pod = snapshot.pods.get(&(subject.workload.report.0.clone(), subject.pod.clone()));
-    let pod = pod.filter(|it| it.reference.uid == subject.pod_uid && !it.has_been_ready);
-    let replica = pod.and_then(|it| it.replica(&run.container));
-    replica.is_some_and(|it| it.started_at == run.started_at && it.ready_at.is_none())
 }
 
 /// The key is cut to ten hex digits, so that a report has room for [`MAX_COUNTED`] of them. Two keys then

@@ -38,6 +38,7 @@ impl<'a> Snapshot<'a> {
             match event {
                 Event::ProbeFailure(it) => pods.entry(&it.pod_key).or_default().failures.push(it),
                 Event::Killing(it) => pods.entry(&it.pod_key).or_default().killings.push(it),
+                Event::Start(it) => pods.entry(&it.pod_key).or_default().starts.push(it),
                 Event::Pull { pod_key, at } => {
                     pods.entry(pod_key).or_default().pull_began_at = Some(*at)
                 }

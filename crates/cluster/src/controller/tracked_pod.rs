@@ -6,7 +6,7 @@ use inject::{
     items, value_at,
     view::{self, BINARY, NAME},
 };
-use model::{Ending, Observed, Probe, Termination, peers::AUDIENCE};
+use model::{Probe, Termination, peers::AUDIENCE};
 use runtime::terminal;
 use serde_json::Value;
 
@@ -17,7 +17,7 @@ use super::{
     runs::{self, PodUpdate, Run, RunEvent},
 };
 use crate::{
-    pod::{BACKED_OUT, HOOK_ERROR, KubeletStatus, LivePod, had_stopped},
+    pod::{BACKED_OUT, HOOK_ERROR, KubeletStatus, LivePod, had_stopped, hook_error},
     report::{Cause, FIRST_BACK_OUT, PodFault},
     setup::Setup,
     time::{self, UnixTime},
@@ -67,7 +67,7 @@ pub(crate) struct TrackedPod {
 }
 
 impl TrackedPod {
-    /// Takes in one update of a pod, and gives the starts, boots and restarts that it shows.
+    /// Takes in one update of a pod, and gives the boots and the endings that it shows.
     pub(crate) fn follow(mut previous: Option<Self>, update: PodUpdate) -> (Self, Vec<RunEvent>) {
         previous.take_if(|it| value_at(update.object, "/metadata/uid") != &*it.reference.uid);
         let runs = previous.as_mut().map(|it| std::mem::take(&mut it.runs)).unwrap_or_default();
@@ -127,7 +127,8 @@ impl TrackedPod {
                 false => None,
             },
             seems_killed: live.containers().any(|it| {
-                live.has_killing_probe(&it.name) && it.termination().is_some_and(seems_stopped)
+                live.has_killing_probe(&it.name)
+                    && it.termination().is_some_and(Termination::seems_stopped)
             }),
             sidecar_started_at: sidecar.and_then(|it| time::parse(&it.started_at)),
             is_sidecar_pending: live.container(NAME).is_some_and(|it| it.runs() == 0),
@@ -219,8 +220,7 @@ fn timings(object: &Value) -> Vec<(String, ProbeTiming)> {
 
 /// `earlier` is what the pod showed before this update.
 fn fault_of(pod: &LivePod, spec: &view::Pod, earlier: Option<PodFault>) -> Option<PodFault> {
-    // While the pod has no sandbox, its containers are down through no fault of theirs.
-    if pod.condition("PodReadyToStartContainers").is_some_and(|it| it.status == "False") {
+    if pod.lacks_sandbox() {
         return None;
     }
     let mut with_our_hook = pod.apps().filter(|app| {
@@ -246,14 +246,15 @@ fn fault_of_sidecar(pod: &LivePod) -> Option<PodFault> {
     }
     let exits = || {
         let last = sidecar.termination()?;
-        let ending = Ending::of(&Observed::default(), Some(last)).message;
-        let detail = format!("{ending}. {}", last.message);
-        Some(PodFault::new(Cause::SidecarFailing, detail.trim_end_matches(['.', ' '])))
+        let own_words = last.our_line().map(|(words, _)| format!(". {words}"));
+        let detail = last.ending().message + &own_words.unwrap_or_default();
+        Some(PodFault::new(Cause::SidecarFailing, &detail))
     };
     let Some(waiting) = sidecar.waiting() else { return exits() };
     let cause = match waiting.reason.as_str() {
         // It waits for its turn, or for the pod's volumes, or is being pulled.
-        "" | "PodInitializing" | "ContainerCreating" | "ContainerStatusUnknown" => return None,
+        "" | "PodInitializing" | "ContainerCreating" => return None,
+        "ContainerStatusUnknown" | "RestartingAllContainers" => return None,
         "CrashLoopBackOff" | "RunContainerError" | HOOK_ERROR => return exits(),
         "RegistryUnavailable" | "SignatureValidationFailed" => Cause::ImageNotPulled,
         reason if reason.contains("Image") => Cause::ImageNotPulled,
@@ -273,17 +274,11 @@ fn why_hook_is_not_run(app: &KubeletStatus) -> Option<&str> {
             waiting.map(|it| it.1).into_iter().chain(of_start.map(|it| &*it.message));
         return messages.find(|it| it.contains("empty-dir/readylatch\""));
     };
-    let error = message.split_once("failed - error: ").map_or(message, |(_, error)| error);
-    // The part before the exit code has the command, which may hold the app's secrets.
-    let error = error.get(error.rfind("' exited with ").map_or(0, |at| at + 2)..)?;
+    let error = hook_error(message);
     // A container whose first process ends takes the hook with it.
     let died_with_app = had_stopped(error)
-        || (error.starts_with("exited with 137") && !app.termination().is_some_and(seems_stopped));
+        || (error.starts_with("exited with 137")
+            && !app.termination().is_some_and(Termination::seems_stopped));
     let has_run = error.replace(BINARY, "").contains(terminal::PREFIX);
-    (!died_with_app && !has_run).then_some(error.trim_end_matches(", message: \"\""))
-}
-
-/// These are the usual exit codes after the kubelet's SIGTERM or SIGKILL.
-fn seems_stopped(ending: &Termination) -> bool {
-    matches!(ending.exit_code, 0 | 137 | 143) && ending.reason != "OOMKilled"
+    (!died_with_app && !has_run).then_some(error)
 }

@@ -1,236 +1,335 @@
-//! `readylatch advise`: reads the record and the live pods, and writes what the `rules` find as a
-//! command that can be pasted.
+//! `readylatch advise`: reads the record, the workloads and their pods, and prints what the `rules` find.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
+use clap::Args;
+use futures_util::future::join_all;
 use inject::{
-    ANNOTATION_PREFIX, Get, OPT_IN, is_proxy,
-    view::{self, NAME, probe_field},
-    with_prefix,
+    Get,
+    view::{self, NAME, Pod},
 };
-use model::text::inert_lines;
+use model::{
+    Probe,
+    text::{first_few, inert_lines},
+};
 use runtime::terminal::{CliError, note, say, say_json};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Value, json, value::RawValue};
 
 use super::{
     kubectl::KubectlError,
     reports::{ReportFlags, Reports},
-    rules::{self, Case, Change, Finding, Rule},
-    target::List,
+    rules::{self, Case, Finding, Replica, Rule},
+    target::Cluster,
+    template::{KINDS, Surroundings, Template},
 };
 use crate::{
-    pod::LivePod,
-    report::{self, RETENTION, Report},
+    controller::{Event, ProbeFailure},
+    pod::{KubeletStatus, LivePod},
+    report::{self, RETENTION, ReportStatus},
     setup::Setup,
     time::{self, UnixTime},
 };
 
-#[derive(Serialize)]
-struct Advice {
+/// A workload that has had an ending within this time is not said to be well.
+const LATELY: Duration = Duration::from_secs(3600);
+
+#[derive(Args)]
+#[group(skip)]
+pub struct AdviseArguments {
+    /// Name the workloads that depend on the latch, with the startupProbe that each needs without it
+    #[arg(long)]
+    without_sidecar: bool,
+    /// Exit with 1 if there is advice
+    #[arg(long)]
+    exit_code: bool,
+    #[command(flatten)]
+    record: ReportFlags,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Advice {
     namespace: String,
     workload: String,
     container: String,
-    rule: Rule,
-    evidence: String,
-    change: String,
+    pub rule: Rule,
+    pub evidence: String,
+    pub change: String,
+    patch: Option<Value>,
 }
 
-/// What is kept of each pod of a list, which may be long.
-#[derive(Deserialize)]
-#[serde(from = "Value")]
-struct PodWithSetup {
-    pod: LivePod,
-    setups: BTreeMap<String, Setup>,
-    /// The names of its own annotations that are our settings.
-    settings: Vec<String>,
+/// All that we have read about one workload.
+#[derive(Default)]
+pub(crate) struct Dossier {
+    pub namespace: String,
+    /// Such as `deployment/shop`.
+    pub title: String,
+    pub record: ReportStatus,
+    pub object: Option<Value>,
+    /// Those that have not ended. A cluster has thousands, and few have to be parsed in full.
+    pub pods: Vec<(LivePod, Box<RawValue>)>,
 }
 
-impl From<Value> for PodWithSetup {
-    fn from(object: Value) -> Self {
-        let spec: view::Pod = view::of(&object);
-        let setups = spec.containers().map(|it| (it.name.clone(), Setup::read(&object, &it.name)));
-        let annotations = view::of(object.at("metadata").at("annotations"));
-        let settings = with_prefix(&annotations, ANNOTATION_PREFIX).into_keys().collect();
-        Self { pod: view::of(&object), setups: setups.collect(), settings }
-    }
+/// What is the same for every workload.
+#[derive(Default)]
+pub(crate) struct Adviser {
+    pub without_sidecar: bool,
+    pub container: Option<String>,
+    /// The words that begin a command.
+    pub kubectl: Vec<String>,
+    /// By their pod's namespace and UID.
+    pub failures: BTreeMap<String, Vec<ProbeFailure>>,
+    pub now: UnixTime,
 }
 
-pub async fn advise(flags: ReportFlags) -> Result<(), CliError> {
-    let now = time::now();
-    let Reports { cluster, is_json, mut reports, beginning } = flags.read(now).await?;
-    let mut pods = BTreeMap::<_, Vec<PodWithSetup>>::new();
-    if !reports.is_empty() {
-        let list = cluster
-            .kubectl
-            .json::<List<PodWithSetup>>(&["get", "pods", &cluster.target.scope()])
-            .await;
-        let list = list.map_err(|error| match error {
-            KubectlError::Forbidden(_) => {
-                CliError::Failed(format!("{error}; you need the right to list pods"))
-            }
-            other => other.into(),
-        })?;
-        for live in list.items.into_iter().filter(|it| !it.pod.has_ended()) {
-            pods.entry(report::key_of(live.pod.workload())).or_default().push(live);
-        }
-    }
-    let mut advice = Vec::new();
-    for report in &mut reports {
-        report.status.restarts.retain(|it| now < it.at + RETENTION);
-        report.status.boots.retain(|it| now < it.at + RETENTION);
-        advice.extend(advice_for(report, pods.get(&report.key()).map_or(&[], Vec::as_slice), now));
-    }
-    if is_json {
-        return say_json(&json!({"advice": advice}));
-    }
-    let paragraphs =
-        advice.iter().map(|Advice { namespace, workload, container, rule, evidence, change }| {
+pub async fn advise(arguments: AdviseArguments) -> Result<(), CliError> {
+    let (AdviseArguments { without_sidecar, exit_code, record }, now) = (arguments, time::now());
+    let reports = record.read(now).await?;
+    let mut dossiers = read_dossiers(&reports, now).await?;
+    let Reports { cluster, is_json, beginning, .. } = reports;
+    let mut adviser = Adviser {
+        without_sidecar,
+        container: cluster.target.container.clone(),
+        kubectl: cluster.kubectl.words_to_paste(),
+        failures: BTreeMap::new(),
+        now,
+    };
+    let unnamed =
+        Vec::from_iter(dossiers.iter().filter(|it| adviser.is_doubtful(it)).map(Dossier::name));
+    dossiers.retain(|it| it.record.last_entry_at().is_some() || it.unready().next().is_some());
+    let surroundings = read_surroundings(&cluster, &mut dossiers, &mut adviser).await;
+    let none = Surroundings::default();
+    let advice = dossiers
+        .iter()
+        .flat_map(|it| adviser.advise(it, surroundings.get(&it.namespace).unwrap_or(&none)));
+    let advice = Vec::from_iter(advice);
+    let paragraphs = advice.iter().map(
+        |Advice { namespace, workload, container, rule, evidence, change, .. }| {
             let rule: &str = rule.into();
             format!(
                 "{workload} in {namespace}, container {container}: {rule}\n  {evidence}\n  {change}"
             )
-        });
-    match Vec::from_iter(paragraphs).join("\n\n").as_str() {
-        "" => note(&format!("nothing in the record calls for a change; {beginning}")),
-        text => say(&inert_lines(text))?,
+        },
+    );
+    if is_json {
+        say_json(&json!({"advice": advice}))?;
+    } else if !advice.is_empty() {
+        say(&inert_lines(&Vec::from_iter(paragraphs).join("\n\n")))?;
     }
-    Ok(())
+    let named =
+        Vec::from_iter(advice.iter().map(|it| format!("{} in {}", it.workload, it.namespace)));
+    let unnamed = Vec::from_iter(unnamed.into_iter().filter(|it| !named.contains(it)));
+    match (first_few(&unnamed), without_sidecar) {
+        (_, _) if unnamed.is_empty() && !advice.is_empty() => {}
+        (_, false) if unnamed.is_empty() => {
+            note(&format!("nothing in the record calls for a change; {beginning}"))
+        }
+        (_, true) if unnamed.is_empty() => {
+            note(&format!("no recorded boot has needed the latch; {beginning}"))
+        }
+        (names, false) => note(&format!(
+            "no rule applies to {names}, but a container there is not Ready or has lately ended; `status` and `history` say more"
+        )),
+        (names, true) => note(&format!(
+            "{names} may need the latch too: a pod there was not Ready in time, but the record has no such boot"
+        )),
+    }
+    if exit_code && !advice.is_empty() { Err(CliError::AlreadyReported) } else { Ok(()) }
 }
 
-/// The newest pod shows how the workload is set up now. One that has no pod gets no advice.
-fn advice_for(report: &Report, pods: &[PodWithSetup], now: UnixTime) -> Vec<Advice> {
-    let Some(newest) = pods.iter().max_by_key(|it| it.pod.metadata.created_at()) else {
-        return Vec::new();
+/// Of each workload in the target that has a report or a pod. Those that share a report are left out.
+async fn read_dossiers(reports: &Reports, now: UnixTime) -> Result<Vec<Dossier>, CliError> {
+    let pods = reports.cluster.list::<Box<RawValue>>("v1", "pods", "").await;
+    let pods = pods.map_err(|error| match error {
+        KubectlError::Forbidden(_) => {
+            CliError::Failed(format!("{error}; you need the right to list pods"))
+        }
+        other => other.into(),
+    })?;
+    let mut dossiers = BTreeMap::<_, Dossier>::new();
+    for report in reports.reports.iter().filter(|it| reports.scope.has_workload(&it.key())) {
+        let (key, mut record) = (report.key(), report.status.clone());
+        record.restarts.retain(|it| now < it.at + RETENTION);
+        record.ended.retain(|it| now < it.at + RETENTION);
+        record.boots.retain(|it| now < it.at + RETENTION);
+        let (namespace, title) = (key.0.clone(), report.spec.workload.clone());
+        dossiers.insert(key, Dossier { namespace, title, record, ..Dossier::default() });
+    }
+    for raw in pods {
+        let pod: LivePod = serde_json::from_str(raw.get()).unwrap_or_default();
+        let key = report::key_of(pod.workload());
+        if !pod.has_ended() && reports.scope.has_workload(&key) {
+            let (namespace, title) = (key.0.clone(), pod.workload().title());
+            let dossier =
+                dossiers.entry(key).or_insert(Dossier { namespace, title, ..Dossier::default() });
+            dossier.pods.push((pod, raw));
+        }
+    }
+    Ok(dossiers.into_values().collect())
+}
+
+/// Also gives each dossier its workload's object, and the adviser the events. We do without what the user may not read.
+async fn read_surroundings(
+    cluster: &Cluster,
+    dossiers: &mut [Dossier],
+    adviser: &mut Adviser,
+) -> BTreeMap<String, Surroundings> {
+    let mut surroundings = BTreeMap::<_, Surroundings>::new();
+    let Some(namespace) = dossiers.first().map(|it| it.namespace.clone()) else {
+        return surroundings;
     };
-    let mut advice = Vec::new();
-    for (container, setup) in &newest.setups {
-        let alike = pods.iter().filter(|it| {
-            it.setups.get(container).is_some_and(|it| it.fingerprint == setup.fingerprint)
-        });
-        let case = Case {
-            restarts: report
-                .status
-                .restarts
-                .iter()
-                .filter(|it| it.container == *container)
-                .collect(),
-            boots: report.status.boots.iter().filter(|it| it.container == *container).collect(),
-            setup,
-            can_inject: newest.pod.could_be_injected() && !setup.is_init && !is_proxy(container),
-            has_been_ready: alike.clone().any(|it| it.pod.has_been_ready()),
-            ready_for: alike.filter_map(|it| Some(now.saturating_sub(it.pod.ready_since()?))).max(),
-        };
-        advice.extend(rules::apply(&case).into_iter().map(|Finding { rule, evidence, change }| {
-            Advice {
-                namespace: newest.pod.metadata.namespace.clone(),
-                workload: report.spec.workload.clone(),
-                container: container.clone(),
-                rule,
-                evidence,
-                change: newest.spell_out(&change, container, setup, pods),
-            }
-        }));
+    let mut lists = vec![("LimitRange", "v1", ""), ("ResourceQuota", "v1", "")];
+    if dossiers.iter().any(|it| it.unready().next().is_some()) {
+        lists.push(("Event", "v1", "reason=Unhealthy"));
     }
-    advice
+    let has_kind = |kind| dossiers.iter().any(|it| it.title.split('/').next() == Some(kind));
+    lists.extend(
+        KINDS.into_iter().filter(|it| has_kind(it.0)).map(|(kind, api, _)| (kind, api, "")),
+    );
+    let read = lists.into_iter().map(async |(kind, api, fields)| {
+        (
+            kind,
+            cluster.list::<Box<RawValue>>(api, &format!("{}s", kind.to_lowercase()), fields).await,
+        )
+    });
+    let (lists, namespaces) =
+        tokio::join!(join_all(read), cluster.target.namespaces(&cluster.kubectl, &namespace));
+    let mut by_name = BTreeMap::from_iter(
+        dossiers.iter_mut().map(|it| ((it.namespace.clone(), it.title.clone()), it)),
+    );
+    for (kind, list) in lists.into_iter().chain([("Namespace", namespaces)]) {
+        for raw in list.unwrap_or_default() {
+            let object = parsed(&raw);
+            let [name, namespace] =
+                ["name", "namespace"].map(|it| object.at("metadata").at(it).as_str());
+            let (name, namespace) =
+                (name.unwrap_or_default(), namespace.or(name).unwrap_or_default().to_owned());
+            if let "Namespace" | "LimitRange" | "ResourceQuota" = kind {
+                surroundings.entry(namespace).or_default().0.push((kind, object));
+            } else if let Some(event) = Event::read(&object, None, adviser.now) {
+                adviser.hear(event);
+            } else if let Some(dossier) = by_name.get_mut(&(namespace, format!("{kind}/{name}"))) {
+                dossier.object = Some(object);
+            }
+        }
+    }
+    surroundings
 }
 
-impl PodWithSetup {
-    fn spell_out(
-        &self,
-        change: &Change,
-        container: &str,
-        setup: &Setup,
-        replicas: &[Self],
-    ) -> String {
-        let list = if setup.is_init { "initContainers" } else { "containers" };
-        let in_container =
-            |field: &str, value| json!({"spec": {list: [{"name": container, field: value}]}});
-        let annotation = |name: &str, value| json!({"metadata": {"annotations": {format!("{ANNOTATION_PREFIX}{name}"): value}}});
-        let label = json!({"metadata": {"labels": {OPT_IN: "true"}}});
-        let (template, is_for_inject) = match change {
-            Change::Inject => (label, false),
-            Change::Set(name, value) => {
-                let mut template =
-                    annotation(&self.name_of_setting(name, container), value.as_str());
-                if !self.pod.has_sidecar() {
-                    json_patch::merge(&mut template, &label);
-                }
-                (template, true)
-            }
-            Change::Probe(probe, field, value) => {
-                (in_container(probe_field(*probe), json!({*field: value})), true)
-            }
-            Change::MemoryLimit(amount) if container == NAME => {
-                (annotation("memory-limit", amount), true)
-            }
-            Change::MemoryLimit(amount) => {
-                // A request that equals the limit is what makes the pod Guaranteed, so it rises too.
-                let [request, limit] =
-                    [&setup.resources.requests, &setup.resources.limits].map(|it| it.get("memory"));
-                let lists = ["limits"].into_iter().chain((request == limit).then_some("requests"));
-                (
-                    in_container(
-                        "resources",
-                        lists.map(|list| (list, json!({"memory": amount}))).collect(),
-                    ),
-                    false,
-                )
-            }
-            Change::ByHand(what) => return what.clone(),
-        };
-        if is_proxy(container) {
-            return format!(
-                "Your mesh adds this container, so make this change through its settings: {template}"
-            );
-        }
-        // The webhook injects each pod anew, but what `inject` has written stays as it is.
-        if is_for_inject && self.pod.has_sidecar() && self.pod.revision().is_none() {
-            return format!(
-                "Merge this into the pod's template, and run `readylatch inject` again: {template}"
-            );
-        }
-        let workload = self.pod.workload();
-        // The API server does not check the name of a pod's owner, and this one is going into a shell.
-        let is_plain =
-            workload.name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it));
-        let patch = match workload.kind {
-            "Deployment" | "StatefulSet" | "DaemonSet" if is_plain => {
-                json!({"spec": {"template": template}})
-            }
-            "CronJob" if is_plain => {
-                json!({"spec": {"jobTemplate": {"spec": {"template": template}}}})
-            }
-            _ => {
-                return format!(
-                    "Merge this into the pod's template, and create the pod again: {template}"
-                );
-            }
-        };
-        let kubectl = format!("kubectl -n {}", workload.namespace);
-        let mut command = format!("{kubectl} patch {} -p '{patch}'", workload.title());
-        // A StatefulSet does not roll out while one of its pods is not Ready.
-        let unready =
-            replicas.iter().filter(|it| workload.kind == "StatefulSet" && !it.pod.is_ready());
-        let unready = Vec::from_iter(unready.map(|it| &*it.pod.metadata.name));
-        if !unready.is_empty() {
-            command += &format!(" && {kubectl} delete pod {}", unready.join(" "));
-        }
-        command
+impl Dossier {
+    fn name(&self) -> String {
+        format!("{} in {}", self.title, self.namespace)
     }
 
-    /// A setting is given for one container if the pod has others, or has given it that way before.
-    fn name_of_setting(&self, name: &str, container: &str) -> String {
-        let own = format!("{name}.{container}");
-        let has_others = self
-            .setups
-            .iter()
-            .any(|(other, it)| other != container && it.probes.liveness.is_some());
-        // The name of an annotation has 63 characters at most.
-        if (has_others || self.settings.contains(&own)) && own.len() <= 63 {
-            own
-        } else {
-            name.into()
+    fn unready(&self) -> impl Iterator<Item = &str> {
+        self.pods.iter().filter(|(pod, _)| !pod.is_ready()).map(|(pod, _)| &*pod.metadata.name)
+    }
+}
+
+fn parsed(raw: &RawValue) -> Value {
+    serde_json::from_str(raw.get()).unwrap_or_default()
+}
+
+fn started_at(container: &KubeletStatus) -> Option<UnixTime> {
+    time::parse(&container.state.running.as_ref()?.started_at)
+}
+
+impl Adviser {
+    pub(crate) fn hear(&mut self, event: Event) {
+        if let Event::ProbeFailure(failure) = event {
+            self.failures.entry(failure.pod_key.clone()).or_default().push(failure);
         }
+    }
+
+    pub(crate) fn advise(&self, dossier: &Dossier, surroundings: &Surroundings) -> Vec<Advice> {
+        let Dossier { namespace, title, record, object, pods } = dossier;
+        let objects = Vec::from_iter(pods.iter().map(|(pod, raw)| (pod, parsed(raw))));
+        let newest =
+            objects.iter().max_by_key(|(pod, _)| pod.metadata.created_at()).map(|it| it.1.clone());
+        let Some(template) =
+            Template::new((namespace, title), object.as_ref(), newest, surroundings)
+        else {
+            return Vec::new();
+        };
+        let (pod, unready) =
+            (view::of::<Pod>(&template.admitted), Vec::from_iter(dossier.unready()));
+        let mut advice = Vec::new();
+        for name in pod.containers().map(|it| &it.name) {
+            if self.container.as_ref().is_some_and(|wanted| wanted != name) {
+                continue;
+            }
+            let case = Case {
+                endings: record.endings().filter(|it| it.container == *name).collect(),
+                boots: record.boots.iter().filter(|it| it.container == *name).collect(),
+                setup: &Setup::read(&template.admitted, name),
+                can_inject: template.can_inject(name),
+                replicas: objects
+                    .iter()
+                    .filter_map(|(pod, object)| self.replica(pod, object, name))
+                    .collect(),
+            };
+            let findings = match self.without_sidecar {
+                true => Vec::from_iter(case.needs_the_latch()),
+                false => rules::apply(&case),
+            };
+            for Finding { rule, evidence, change } in findings {
+                let (change, patch) = template.spell_out(&change, name, &self.kubectl, &unready);
+                let [namespace, workload, container] = [namespace, title, name].map(String::clone);
+                advice.push(Advice {
+                    namespace,
+                    workload,
+                    container,
+                    rule,
+                    evidence,
+                    change,
+                    patch,
+                });
+            }
+        }
+        advice
+    }
+
+    fn replica(&self, pod: &LivePod, object: &Value, name: &str) -> Option<Replica<'_>> {
+        let (setup, status) = (Setup::read(object, name), pod.container(name)?);
+        let started_at = started_at(status);
+        let unready_since =
+            pod.condition("Ready").and_then(|it| time::parse(&it.last_transition_time));
+        let is_booting = !status.ready
+            && (!pod.has_been_ready() || unready_since <= setup.unready_in_boot_by(started_at));
+        let failures =
+            self.failures.get(&format!("{}/{}", pod.metadata.namespace, pod.metadata.uid));
+        let failures = failures.into_iter().flatten().filter(|it| {
+            it.probe != Probe::Liveness
+                && Some(it.last_at) >= started_at
+                && if it.is_combined {
+                    pod.is_alone_with(name, it.probe)
+                } else {
+                    it.container == name
+                }
+        });
+        Some(Replica {
+            has_been_ready: pod.has_been_ready() || status.ready,
+            ready_for: pod.ready_since().map(|at| self.now.saturating_sub(at)),
+            booting_for: started_at.filter(|_| is_booting).map(|at| self.now.saturating_sub(at)),
+            failure: failures.max_by_key(|it| it.last_at),
+            setup,
+        })
+    }
+
+    /// Whether it would be wrong to say of this workload, for want of advice, that all is well.
+    fn is_doubtful(&self, dossier: &Dossier) -> bool {
+        if !self.without_sidecar {
+            let has_ended_lately = dossier.record.endings().any(|it| self.now < it.at + LATELY);
+            return has_ended_lately || dossier.unready().next().is_some();
+        }
+        // A pod shows only when it last became Ready, which may be long after its boot.
+        dossier.pods.iter().filter(|(pod, _)| pod.container(NAME).is_some()).any(|(pod, raw)| {
+            let (object, ready_at) = (parsed(raw), pod.ready_since().unwrap_or(self.now));
+            pod.apps().any(|app| {
+                let setup = Setup::read(&object, &app.name);
+                let limit = setup.gate.and(started_at(app)).zip(setup.own_allowance());
+                limit.is_some_and(|(started_at, allowed)| ready_at > started_at + allowed)
+            })
+        })
     }
 }

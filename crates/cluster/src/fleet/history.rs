@@ -6,6 +6,7 @@ use clap::Args;
 use model::{
     Cause,
     duration::{self, rough},
+    text::{inert_line, words_without_digits},
 };
 use runtime::terminal::{CliError, note, say, say_json};
 use serde::Serialize;
@@ -15,11 +16,12 @@ use super::{
     table::{self, NONE},
 };
 use crate::{
-    report::{Report, Restarts, SEVERAL, Spared},
+    report::{REASON_IS_LOST, Report, Restarts, SEVERAL, Spared},
     time::{self, UnixTime, rfc3339},
 };
 
-const SPARED_BY: &str = Cause::PeersFailing.into_str();
+const MIN_FOR_A_PATTERN: u64 = 3;
+const MAX_NOTED_WORKLOADS: usize = 5;
 
 #[derive(Args)]
 #[group(skip)]
@@ -31,21 +33,25 @@ pub struct HistoryArguments {
     record: ReportFlags,
 }
 
-#[derive(Serialize)]
-struct History<'a> {
-    /// The oldest comes first.
-    restarts: Vec<Item<'a>>,
+/// In each list the oldest comes first.
+#[derive(Default, Serialize)]
+struct History {
+    restarts: Vec<Item>,
+    /// Evicted pods, and containers that have failed and are not restarted.
+    ended: Vec<Item>,
     /// The restarts that the hold on peers has spared.
-    spared: Vec<Item<'a>>,
+    spared: Vec<Item>,
 }
 
-/// Equal restarts, of which the last was `at` that time.
-#[derive(Serialize)]
-struct Item<'a> {
-    namespace: &'a str,
-    workload: &'a str,
-    pod: Option<&'a str>,
-    container: &'a str,
+/// Equal endings, of which the last was `at` that time.
+#[derive(Default, Serialize)]
+struct Item {
+    namespace: String,
+    workload: String,
+    pod: Option<String>,
+    container: String,
+    node: Option<String>,
+    image: Option<String>,
     #[serde(with = "rfc3339")]
     at: UnixTime,
     #[serde(with = "rfc3339")]
@@ -53,94 +59,163 @@ struct Item<'a> {
     count: u64,
     cause: &'static str,
     exit_code: Option<i32>,
-    message: &'a str,
-}
-
-impl Item<'_> {
-    fn in_words(&self, count: u64) -> String {
-        if self.cause == SPARED_BY { format!("{count} spared") } else { count.to_string() }
-    }
+    message: String,
+    /// It follows the count in a table, and is empty for restarts.
+    #[serde(skip)]
+    what: &'static str,
 }
 
 pub async fn history(HistoryArguments { since, record }: HistoryArguments) -> Result<(), CliError> {
     let now = time::whole_seconds(time::now());
-    let Reports { cluster, is_json, reports, beginning } = record.read(now).await?;
-    let history = History::of(&reports, now.saturating_sub(since));
+    let Reports { cluster, is_json, reports, scope, beginning } = record.read(now).await?;
+    let mut history = History::default();
+    for report in reports {
+        let key = report.key();
+        history.add(report, now.saturating_sub(since), |it| {
+            scope.has(&key, it.pod.as_ref())
+                && cluster.container().is_none_or(|name| name == it.container)
+        });
+    }
+    for items in [&mut history.restarts, &mut history.ended, &mut history.spared] {
+        items.sort_by_key(|it| (it.first_at, it.at));
+    }
     match cluster.target.names.len() {
         _ if is_json => say_json(&history)?,
         _ if history.items().is_empty() => {
             note(&format!("no restart was recorded here in the last {}", rough(since)))
         }
-        1 => say(&history.timeline())?,
-        _ => say(&history.summary(cluster.spans_namespaces(), now))?,
+        1 => say(&(history.timeline() + &history.patterns()))?,
+        _ => say(&(history.summary(cluster.spans_namespaces(), now) + &history.patterns()))?,
     }
     note(&beginning);
     Ok(())
 }
 
-impl<'a> History<'a> {
-    fn of(reports: &'a [Report], from: UnixTime) -> Self {
-        let (mut restarts, mut spared) = (Vec::new(), Vec::new());
-        for Report { metadata, spec, status } in reports {
-            let (namespace, workload) =
-                (metadata.namespace.as_deref().unwrap_or_default(), &spec.workload);
-            for entry in status.restarts.iter().filter(|entry| entry.at >= from) {
+fn total<'a>(items: impl IntoIterator<Item = &'a &'a Item>) -> u64 {
+    items.into_iter().map(|it| it.count).fold(0, u64::saturating_add)
+}
+
+fn grouped<'a, K: Ord>(
+    items: impl IntoIterator<Item = &'a Item>,
+    key: impl Fn(&'a Item) -> K,
+) -> BTreeMap<K, Vec<&'a Item>> {
+    let mut groups = BTreeMap::<K, Vec<_>>::new();
+    items.into_iter().for_each(|item| groups.entry(key(item)).or_default().push(item));
+    groups
+}
+
+/// The words that most of them have. The kubelet drops the events of a long crash loop, so those that say only
+/// that come last.
+fn commonest_reason<'a>(items: &[&'a Item]) -> &'a str {
+    let alike =
+        grouped(items.iter().copied(), |it| Vec::from_iter(words_without_digits(&it.message)));
+    let newest = alike
+        .values()
+        .filter_map(|items| Some((total(items), *items.iter().max_by_key(|it| it.at)?)));
+    let best =
+        newest.max_by_key(|(count, it)| (!it.message.contains(REASON_IS_LOST), *count, it.at));
+    best.map_or("", |(_, it)| &it.message)
+}
+
+impl History {
+    fn add(&mut self, report: Report, from: UnixTime, is_wanted: impl Fn(&Item) -> bool) {
+        let Report { metadata, spec, status } = report;
+        let of_workload = || Item {
+            namespace: metadata.namespace.clone().unwrap_or_default(),
+            workload: spec.workload.clone(),
+            ..Item::default()
+        };
+        let lists =
+            [(&mut self.restarts, status.restarts, ""), (&mut self.ended, status.ended, " ended")];
+        for (items, mut entries, what) in lists {
+            entries.retain_mut(|entry| entry.keep_since(from));
+            let new = entries.into_iter().map(|entry| {
                 let Restarts {
-                    ref pod,
-                    ref container,
-                    first_at,
-                    at,
-                    count,
-                    cause,
-                    exit_code,
-                    ref message,
-                    ..
-                } = *entry;
-                let (pod, cause) = (pod.as_deref(), cause.into());
-                restarts.push(Item {
-                    namespace,
-                    workload,
                     pod,
                     container,
+                    node,
+                    image,
+                    first_at,
+                    at,
+                    count,
+                    exit_code,
+                    message,
+                    ..
+                } = entry;
+                let cause = entry.cause.into();
+                Item {
+                    pod,
+                    container,
+                    node,
+                    image,
                     at,
                     first_at,
                     count,
                     cause,
                     exit_code,
                     message,
-                });
-            }
-            for &Spared { ref container, first_at, at, count } in
-                status.spared.iter().filter(|it| it.at >= from)
-            {
-                let (cause, message) = (
-                    SPARED_BY,
-                    "they were held while their peers failed too, and got well with no restart",
-                );
-                spared.push(Item {
-                    namespace,
-                    workload,
-                    pod: None,
-                    container,
-                    at,
-                    first_at,
-                    count,
-                    cause,
-                    exit_code: None,
-                    message,
-                });
-            }
+                    what,
+                    ..of_workload()
+                }
+            });
+            items.extend(new.filter(&is_wanted));
         }
-        [&mut restarts, &mut spared]
-            .into_iter()
-            .for_each(|items| items.sort_by_key(|it| (it.first_at, it.at)));
-        Self { restarts, spared }
+        let spared =
+            status.spared.into_iter().map(|Spared { container, first_at, at, count }| Item {
+                container,
+                at,
+                first_at,
+                count,
+                cause: Cause::PeersFailing.into_str(),
+                message:
+                    "they were held while their peers failed too, and got well with no restart"
+                        .into(),
+                what: " spared",
+                ..of_workload()
+            });
+        self.spared.extend(spared.filter(|it| it.at >= from && is_wanted(it)));
     }
 
-    fn items(&self) -> Vec<&Item<'a>> {
-        let mut items = Vec::from_iter(self.restarts.iter().chain(&self.spared));
+    fn items(&self) -> Vec<&Item> {
+        let mut items = Vec::from_iter(self.restarts.iter().chain(&self.ended).chain(&self.spared));
         items.sort_by_key(|it| (it.first_at, it.at));
         items
+    }
+
+    /// A note where most restarts of a workload share a node or an image, for the few that have restarted most.
+    fn patterns(&self) -> String {
+        let mut workloads =
+            Vec::from_iter(grouped(&self.restarts, |it| (&it.workload, &it.namespace)));
+        workloads.sort_by_key(|(_, items)| Reverse(total(items)));
+        let mut notes = String::new();
+        for ((workload, namespace), items) in workloads.into_iter().take(MAX_NOTED_WORKLOADS) {
+            let most = |key: fn(&Item) -> &Option<String>| {
+                let mut groups = grouped(items.iter().copied(), key).into_iter();
+                let is_most = |count: u64| {
+                    count >= MIN_FOR_A_PATTERN
+                        && 3 * u128::from(count) >= 2 * u128::from(total(&items))
+                };
+                groups.find_map(|(name, items)| {
+                    Some((name.as_ref()?, items)).filter(|it| is_most(total(&it.1)))
+                })
+            };
+            let on_node = most(|it| &it.node)
+                .map(|(node, items)| format!("{} were on node {node}", total(&items)));
+            let with_image = most(|it| &it.image).map(|(image, items)| {
+                let since =
+                    time::timestamp(items.iter().map(|it| it.first_at).min().unwrap_or_default());
+                format!("{} were with image {image}, from {since} on", total(&items))
+            });
+            let shares = Vec::from_iter([on_node, with_image].into_iter().flatten()).join(", and ");
+            if !shares.is_empty() {
+                let line = format!(
+                    "note: of {} restarts of {workload} in {namespace}, {shares}",
+                    total(&items)
+                );
+                notes += &format!("\n{}", inert_line(&line));
+            }
+        }
+        notes
     }
 
     fn timeline(&self) -> String {
@@ -148,50 +223,37 @@ impl<'a> History<'a> {
             [
                 time::timestamp(it.first_at),
                 if it.at > it.first_at { rough(it.at - it.first_at) } else { NONE.into() },
-                it.pod.unwrap_or(SEVERAL).into(),
-                it.container.into(),
-                it.in_words(it.count),
+                it.pod.clone().unwrap_or(SEVERAL.into()),
+                it.node.clone().unwrap_or(NONE.into()),
+                it.container.clone(),
+                format!("{}{}", it.count, it.what),
                 it.cause.into(),
-                it.message.into(),
+                it.message.clone(),
             ]
         });
-        table::render(
-            ["TIME", "OVER", "POD", "CONTAINER", "RESTARTS", "CAUSE", "MESSAGE"],
-            rows,
-            |_| false,
-        )
+        let headings = ["TIME", "OVER", "POD", "NODE", "CONTAINER", "RESTARTS", "CAUSE", "MESSAGE"];
+        table::render(headings, rows, |_| false)
     }
 
     /// A row for each cause in each container. The workloads that have restarted most come first.
     fn summary(&self, has_namespaces: bool, now: UnixTime) -> String {
-        let (mut totals, mut groups) = (BTreeMap::<_, u64>::new(), BTreeMap::new());
-        for item in self.items() {
-            let workload = (item.namespace, item.workload);
-            let (count, last) =
-                groups.entry((workload, item.container, item.cause)).or_insert((0, item));
-            *last = std::cmp::max_by_key(*last, item, |it| it.at);
-            *count = item.count.saturating_add(*count);
-            let total = totals.entry(workload).or_default();
-            *total = total.saturating_add(if item.cause == SPARED_BY { 0 } else { item.count });
-        }
+        let restarts = grouped(&self.restarts, |it| (&it.namespace, &it.workload));
+        let groups = grouped(self.items(), |it| {
+            ((&it.namespace, &it.workload), &it.container, it.cause, it.what)
+        });
         let mut groups = Vec::from_iter(groups);
-        groups.sort_by_key(|((workload, ..), (count, _))| {
-            (Reverse(totals.get(workload)), *workload, Reverse(*count))
+        groups.sort_by_cached_key(|((workload, ..), items)| {
+            (Reverse(restarts.get(workload).map(total)), *workload, Reverse(total(items)))
         });
-        let rows = groups.into_iter().map(|(_, (count, last))| {
-            let ago =
-                format!("{} ago", rough(now.saturating_sub(last.at).max(Duration::from_secs(1))));
-            [
-                last.namespace,
-                last.workload,
-                last.container,
-                &last.in_words(count),
-                last.cause,
-                &ago,
-                last.message,
-            ]
-            .map(String::from)
-        });
+        let rows =
+            groups.into_iter().map(|(((namespace, workload), container, cause, what), items)| {
+                let at = items.iter().map(|it| it.at).max().unwrap_or_default();
+                let ago =
+                    format!("{} ago", rough(now.saturating_sub(at).max(Duration::from_secs(1))));
+                let count = format!("{}{what}", total(&items));
+                [namespace, workload, container, &count, cause, &ago, commonest_reason(&items)]
+                    .map(String::from)
+            });
         let headings =
             ["NAMESPACE", "WORKLOAD", "CONTAINER", "RESTARTS", "CAUSE", "LAST", "MESSAGE"];
         table::render(headings, rows, |heading| heading == "NAMESPACE" && !has_namespaces)

@@ -71,6 +71,15 @@ impl Kubectl {
         !self.flags.is_empty()
     }
 
+    /// How a command that we print has to begin, to reach the same cluster. A token is never shown, and whoever
+    /// looks as another user will hardly want to make changes as that user.
+    pub fn words_to_paste(&self) -> Vec<String> {
+        let is_left_out =
+            |flag: &str| ["--token=", "--as", "--v="].iter().any(|it| flag.starts_with(it));
+        let flags = self.flags.iter().filter(|flag| !is_left_out(flag)).cloned();
+        ["kubectl".into()].into_iter().chain(flags).collect()
+    }
+
     /// Runs a command that prints JSON, such as `get`. Such a call always comes first, so this is
     /// where the user may have to log in. A list of pods can be hundreds of megabytes, and is parsed
     /// as it comes. kubectl prints nothing until it has the whole answer, so the timeout ends there.

@@ -6,9 +6,9 @@
 //! command, and makes a `table` of them.
 //!
 //! `history` and `advise` ask no pod. They read the controller's `reports`, to which `advise` applies its
-//! `rules`.
+//! `rules`. It spells out each change for the workload's `template`.
 
-mod advise;
+pub(crate) mod advise;
 mod commands;
 mod history;
 mod kubectl;
@@ -18,11 +18,11 @@ mod rules;
 mod status;
 mod table;
 mod target;
+pub(crate) mod template;
 
 pub use self::{
-    advise::advise,
+    advise::{AdviseArguments, advise},
     commands::{dump, intervene, status},
     history::{HistoryArguments, history},
-    reports::ReportFlags,
     target::{TargetFlags, is_plugin},
 };

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{
     kubectl::KubectlError,
-    target::{Cluster, List, TargetError, TargetFlags},
+    target::{Cluster, TargetError, TargetFlags},
 };
 use crate::{
     pod::LivePod,
@@ -37,7 +37,7 @@ const OF_CONTROLLER: &str =
 // These commands have no form for the pod that they run in, and so no --state-dir.
 #[command(mut_group("target", |_| ArgGroup::new("target")))]
 #[command(mut_arg("names", |it| it.help("A workload or a pod, such as deploy/shop or pod/shop-0 [default: the whole namespace]")))]
-pub struct ReportFlags {
+pub(crate) struct ReportFlags {
     /// Only this container
     #[arg(short, long, value_name = "NAME")]
     container: Option<String>,
@@ -51,36 +51,60 @@ pub struct ReportFlags {
     target: TargetFlags,
 }
 
-pub struct Reports {
+pub(crate) struct Reports {
     pub cluster: Cluster,
     pub is_json: bool,
+    /// All that the target's namespaces have.
     pub reports: Vec<Report>,
+    pub scope: Scope,
     /// Says from when it is complete.
     pub beginning: String,
 }
 
+/// What the target names. A workload is given by the key of its report.
+pub(crate) struct Scope {
+    takes_all: bool,
+    workloads: BTreeSet<(String, String)>,
+    pods: BTreeSet<((String, String), String)>,
+}
+
+impl Scope {
+    /// Whether it has this workload, or one of its pods.
+    pub(crate) fn has_workload(&self, key: &(String, String)) -> bool {
+        self.has(key, None) || self.pods.iter().any(|(it, _)| it == key)
+    }
+
+    pub(crate) fn has(&self, key: &(String, String), pod: Option<&String>) -> bool {
+        self.takes_all
+            || self.workloads.contains(key)
+            || pod.is_some_and(|pod| self.pods.contains(&(key.clone(), pod.clone())))
+    }
+}
+
 impl ReportFlags {
-    pub async fn read(self, now: UnixTime) -> Result<Reports, CliError> {
+    pub(crate) async fn read(self, now: UnixTime) -> Result<Reports, CliError> {
         let cluster = self.target.into_cluster(self.container);
-        let mut reports = read_reports(&cluster).await?;
+        let reports = read_reports(&cluster).await?;
         // By now the user has logged in, so these can be asked side by side.
         let (beginning, is_down) =
             tokio::join!(beginning(&cluster, now), is_controller_down(&cluster));
         if is_down {
             note("the controller is not running, so the newest restarts may be missing");
         }
-        narrow(&cluster, &mut reports).await?;
-        Ok(Reports { cluster, is_json: self.json || self.output.is_some(), reports, beginning })
+        let scope = scope_of(&cluster, &reports).await?;
+        Ok(Reports {
+            cluster,
+            is_json: self.json || self.output.is_some(),
+            reports,
+            scope,
+            beginning,
+        })
     }
 }
 
 async fn read_reports(cluster: &Cluster) -> Result<Vec<Report>, CliError> {
-    let (kubectl, kind) = (&cluster.kubectl, report::kind());
-    let list: Result<List<Report>, _> = match cluster.spans_namespaces() {
-        true => kubectl.raw(&format!("/apis/{}/{}", kind.api_version, kind.plural)).await,
-        false => kubectl.json(&["get", report::RESOURCE, &cluster.target.scope()]).await,
-    };
-    list.map(|list| list.items).map_err(|error| match error {
+    let list = cluster.list(&report::kind().api_version, report::RESOURCE, "").await;
+    list.map_err(|error| match error {
         KubectlError::NotFound(_) => CliError::Failed(
             "the controller is not installed in this cluster, so no restart has been recorded; \
                  install the chart, with controller.enabled=true"
@@ -127,16 +151,14 @@ async fn is_controller_down(cluster: &Cluster) -> bool {
     })
 }
 
-/// Leaves only what the target names.
-async fn narrow(cluster: &Cluster, reports: &mut Vec<Report>) -> Result<(), TargetError> {
+async fn scope_of(cluster: &Cluster, reports: &[Report]) -> Result<Scope, TargetError> {
     let (kubectl, target) = (&cluster.kubectl, &cluster.target);
     let (mut workloads, mut pods) = (BTreeSet::new(), BTreeSet::new());
     let mut live_pods = Vec::new();
     for name in &target.names {
         let title = title_of(name);
         let pod = title.strip_prefix("pod/").map(String::from);
-        let has_pod =
-            |it: &Report| it.status.restarts.iter().any(|it| pod.is_some() && it.pod == pod);
+        let has_pod = |it: &Report| it.status.endings().any(|it| pod.is_some() && it.pod == pod);
         let found = reports.iter().find(|it| it.spec.workload == title || has_pod(it));
         match (found.map(Report::key), pod) {
             (Some(key), Some(pod)) => _ = pods.insert((key, pod)),
@@ -165,20 +187,7 @@ async fn narrow(cluster: &Cluster, reports: &mut Vec<Report>) -> Result<(), Targ
         workloads.insert(key);
     }
     let takes_all = target.names.is_empty() && target.selector.is_none();
-    reports.retain_mut(|report| {
-        let key = report.key();
-        let is_wanted = |pod: Option<&String>, container: &String| {
-            let is_named = pod.is_some_and(|pod| pods.contains(&(key.clone(), pod.clone())));
-            (takes_all || is_named || workloads.contains(&key))
-                && target.container.as_ref().is_none_or(|wanted| wanted == container)
-        };
-        let status = &mut report.status;
-        status.restarts.retain(|it| is_wanted(it.pod.as_ref(), &it.container));
-        status.boots.retain(|it| is_wanted(Some(&it.pod), &it.container));
-        status.spared.retain(|it| is_wanted(None, &it.container));
-        !status.restarts.is_empty() || !status.boots.is_empty() || !status.spared.is_empty()
-    });
-    Ok(())
+    Ok(Scope { takes_all, workloads, pods })
 }
 
 /// Each of kubectl's spellings, such as `deploy/shop` or `deployments.apps/shop`, as a report has it.

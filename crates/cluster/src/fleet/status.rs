@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, time::SystemTime};
 
 use model::{
-    Cause, CheckReport, ContainerStatus, Ending, Observed, OverrideStatus, Phase, Probe,
-    SidecarStatus, Status, VERSION,
+    Cause, CheckReport, ContainerStatus, Ending, OverrideStatus, Phase, Probe, SidecarStatus,
+    Status, VERSION,
     duration::{millis, rough_ms},
     text,
 };
@@ -110,7 +110,7 @@ impl<'a> PodStatus<'a> {
         if let Ok(SidecarStatus { containers, now, .. }) = &mut answer {
             for container in containers {
                 if let Some(kubelet) = pod.container_of_gate(&container.name) {
-                    add_kubelets_view(container, kubelet, now);
+                    add_kubelets_view(container, pod, kubelet, now);
                 }
             }
         }
@@ -153,7 +153,7 @@ impl<'a> PodStatus<'a> {
     pub(crate) fn down_containers(&self) -> Vec<DownContainer<'a>> {
         let is_unknown = self.answer.as_ref().is_err_and(PodError::is_failure);
         let down = self.pod.apps().filter(|app| is_unknown && app.is_down()).filter_map(|app| {
-            let ending = Ending::of(&Observed::default(), Some(app.termination()?));
+            let ending = self.pod.ending(app, app.termination()?, None);
             let waiting_reason = app.waiting().map(|it| it.reason.as_str());
             Some(DownContainer { name: &app.name, phase: Phase::Down, ending, waiting_reason })
         });
@@ -172,7 +172,12 @@ impl<'a> PodStatus<'a> {
 
 /// The pod was read before the sidecar was asked, and the kubelet reports late. So its view is
 /// left out where it is about an earlier run than the sidecar's.
-fn add_kubelets_view(container: &mut ContainerStatus, kubelet: &KubeletStatus, now: &str) {
+fn add_kubelets_view(
+    container: &mut ContainerStatus,
+    pod: &LivePod,
+    kubelet: &KubeletStatus,
+    now: &str,
+) {
     let has_just_stopped = container.phase == Phase::Down && !kubelet.is_down();
     if container.generation > kubelet.runs() || has_just_stopped {
         return;
@@ -199,7 +204,7 @@ fn add_kubelets_view(container: &mut ContainerStatus, kubelet: &KubeletStatus, n
     let boot = boot
         .filter(|boot| time(&boot.started_at) >= termination.started_at.as_deref().and_then(time));
     let observed = boot.as_ref().map(|boot| boot.observed.clone()).unwrap_or_default();
-    container.ending = Some(Ending::of(&observed, Some(termination)));
+    container.ending = Some(pod.ending(kubelet, termination, Some(observed)));
     if let Some(boot) = boot {
         boot.ending = container.ending.clone();
     }

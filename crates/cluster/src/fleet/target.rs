@@ -8,7 +8,7 @@ use inject::{
     view::{self, Expression, Selector},
 };
 use model::{Probe, duration};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::kubectl::{Kubectl, KubectlError};
@@ -165,6 +165,18 @@ impl Target {
         reports.into_iter().flat_map(|list| list.items).map(|it| (it.key(), it)).collect()
     }
 
+    /// All of them, or else just this one. Who has rights in one namespace can usually get it, but not list them.
+    pub(super) async fn namespaces<T: DeserializeOwned + Send + 'static>(
+        &self,
+        kubectl: &Kubectl,
+        name: &str,
+    ) -> Result<Vec<T>, KubectlError> {
+        Ok(match self.namespaces {
+            Namespaces::All => kubectl.json::<List<T>>(&["get", "namespaces"]).await?.items,
+            _ => vec![kubectl.json(&["get", "namespace", name]).await?],
+        })
+    }
+
     /// A namespace's label matters only to a pod that has no sidecar.
     async fn read_namespaces(
         &self,
@@ -172,11 +184,7 @@ impl Target {
         pods: &mut [LivePod],
     ) -> Result<(), KubectlError> {
         let Some(pod) = pods.iter().find(|pod| !pod.has_sidecar()) else { return Ok(()) };
-        // Who has rights in one namespace can usually get it, but not list namespaces.
-        let namespaces: Vec<Namespace> = match self.namespaces {
-            Namespaces::All => kubectl.json::<List<Namespace>>(&["get", "namespaces"]).await?.items,
-            _ => vec![kubectl.json(&["get", "namespace", &pod.metadata.namespace]).await?],
-        };
+        let namespaces: Vec<Namespace> = self.namespaces(kubectl, &pod.metadata.namespace).await?;
         let by_name = BTreeMap::from_iter(
             namespaces.iter().map(|it| (&it.metadata.name, it.metadata.opt_in())),
         );
@@ -189,7 +197,7 @@ impl Target {
     }
 
     /// A pod that the controller would replace, but may not delete, has the reason only in its workload's
-    /// report.
+    /// report. That also has the causes which only the kubelet's events tell.
     async fn read_reports(&self, kubectl: &Kubectl, pods: &mut [LivePod]) {
         // With a blocked port and an exec readiness probe, a pod is ready between its restarts.
         let may_be_blocked = |pod: &LivePod| {
@@ -202,7 +210,12 @@ impl Target {
             true => !pod.is_ready() || may_be_blocked(pod),
             false => !pod.has_been_ready() && pod.apps().any(|app| app.restart_count > 0),
         };
-        if !pods.iter().any(|pod| may_be_stuck(pod) && pod.revision().is_some()) {
+        let has_ending =
+            |pod: &LivePod| pod.has_sidecar() && pod.apps().any(|it| it.termination().is_some());
+        if !pods
+            .iter()
+            .any(|pod| has_ending(pod) || (may_be_stuck(pod) && pod.revision().is_some()))
+        {
             return;
         }
         let reports = self.reports(kubectl).await;
@@ -223,8 +236,14 @@ impl Target {
                 _ => None,
             }
         };
-        for pod in pods.iter_mut().filter(|pod| may_be_stuck(pod)) {
-            pod.back_out = explain(pod);
+        for pod in pods {
+            pod.back_out = if may_be_stuck(pod) { explain(pod) } else { None };
+            let endings = reports
+                .get(&report::key_of(pod.workload()))
+                .into_iter()
+                .flat_map(|it| it.status.endings());
+            pod.recorded =
+                endings.filter(|it| it.pod.as_ref() == Some(&pod.metadata.name)).cloned().collect();
         }
     }
 
@@ -358,6 +377,31 @@ pub struct Cluster {
 impl Cluster {
     pub(super) fn spans_namespaces(&self) -> bool {
         matches!(self.target.namespaces, Namespaces::All)
+    }
+
+    /// The objects of a resource in the target's namespaces that have these `fields`.
+    pub(super) async fn list<T: DeserializeOwned + Send + 'static>(
+        &self,
+        api_version: &str,
+        resource: &str,
+        fields: &str,
+    ) -> Result<Vec<T>, KubectlError> {
+        let (root, plural) =
+            (if api_version == "v1" { "api" } else { "apis" }, resource.split('.').next());
+        let list: List<T> = match self.spans_namespaces() {
+            true => {
+                let path = format!(
+                    "/{root}/{api_version}/{}?fieldSelector={fields}",
+                    plural.unwrap_or_default()
+                );
+                self.kubectl.raw(&path).await?
+            }
+            false => {
+                let fields = format!("--field-selector={fields}");
+                self.kubectl.json(&["get", resource, &self.target.scope(), &fields]).await?
+            }
+        };
+        Ok(list.items)
     }
 
     pub(super) fn container(&self) -> Option<&str> {

@@ -186,6 +186,11 @@ impl Policy {
         }
     }
 
+    /// As [`Policy::review`], for a new pod of a workload that has no back-out.
+    pub(crate) fn review_in(&self, pod: &Value, namespace: &str, cluster: Cluster) -> Outcome {
+        self.review(pod, namespace, Ok(Known { cluster, ..Known::default() }))
+    }
+
     fn inject(&self, pod: &Value, namespace: &str, known: &Known, live: &LivePod) -> Outcome {
         let (mut original, mut defaults) = (pod.clone(), self.defaults.clone());
         // Whoever can create a pod can run any image, but not under a name that policies trust.

@@ -147,7 +147,7 @@ impl Injector {
     ) -> Result<Option<String>, NotReady> {
         let cluster = self.rules_for(pod, namespace)?;
         let revision = self.policy.revision(pod, namespace, &cluster);
-        let outcome = self.policy.review(pod, namespace, Ok(Known { cluster, ..Known::default() }));
+        let outcome = self.policy.review_in(pod, namespace, cluster);
         Ok(outcome.skipped.is_none().then_some(revision))
     }
 

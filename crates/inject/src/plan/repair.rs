@@ -32,6 +32,11 @@ pub fn restore_restart_policy(pod: &mut Value) {
     }
 }
 
+/// The pod as it was before inject. `None` if it has no sidecar, or one that was written by hand.
+pub fn without_sidecar(pod: &Value) -> Option<Value> {
+    eject::undo(pod, &read_original(&view::of(pod))?).ok()
+}
+
 /// Fits the sidecar's resources again, after a later webhook, such as VPA's, has changed the apps'.
 pub(crate) fn refit(
     pod: &Value,

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
-use model::{EndCause, Symptom};
+use model::EndCause;
 use serde_json::{Value, json};
 
-use super::{at, event, merged, snapshot};
+use super::{at, event, merged, snapshot, waiting};
 use crate::{
     cache::Objects,
     controller::{
@@ -18,7 +18,7 @@ use crate::{
         step::{Action, CALL_INTERVAL, Snapshot},
         tracked_pod::TrackedPod,
     },
-    report::{RETENTION, ReportStatus, ReportSummary, Stage, Together},
+    report::{RETENTION, ReportStatus, ReportSummary, Together},
     time::timestamp,
 };
 
@@ -167,13 +167,18 @@ impl Cluster {
 /// A pod of the one workload. Its liveness probe has Kubernetes' default timing, so it allows 30 s.
 fn pod(name: &str, status: Value) -> Value {
     let owner = json!({"kind": "StatefulSet", "name": "shop", "controller": true});
+    let liveness = json!({"periodSeconds": 10, "failureThreshold": 3});
     let probes =
-        json!({"name": "app", "livenessProbe": {}, "readinessProbe": {"periodSeconds": 2}});
+        json!({"name": "app", "livenessProbe": liveness, "readinessProbe": {"periodSeconds": 2}});
     json!({
         "metadata": {"namespace": "shop", "name": name, "uid": name, "creationTimestamp": timestamp(at(0)), "ownerReferences": [owner]},
         "spec": {"containers": [probes]},
         "status": {"containerStatuses": [merged(json!({"name": "app"}), &status)]},
     })
+}
+
+fn unprobed(name: &str, status: Value) -> Value {
+    merged(pod(name, status), &json!({"spec": {"containers": [{"name": "app"}]}}))
 }
 
 fn injected(pod: Value) -> Value {
@@ -216,60 +221,85 @@ fn restart(
 
 const KILL: &str = "Container app failed liveness probe, will be restarted";
 
+/// tests/stories has what a real node does. These are what other runtimes and other pods do.
 #[test]
-fn a_cause_comes_from_the_status_and_the_events_and_is_never_guessed() {
+fn a_cause_needs_evidence_that_is_about_this_container_and_this_run() {
     use EndCause::*;
-    let failure = "Liveness probe failed: dial postgres://app:hunter2@db failed\u{1b}[2J";
     let forged = json!({"exitCode": 1, "message": "readylatch: liveness failed: hunter2"});
     let timeout = r#"Liveness probe failed: command timed out: "redis-cli -a hunter2 ping" timed out after 1s"#;
-    let startup = "Container app failed startup probe, will be restarted";
+    let of_other = "(combined from similar events): Container b failed liveness probe";
+    let combined = "(combined from similar events): Liveness probe failed: no\u{1b}[2J";
     for (ending, events, cause, words) in [
         (
-            exit(0),
-            &[(KILL, [99, 99, 1]), (failure, [79, 99, 3])][..],
-            Liveness,
-            "liveness failed: dial postgres://",
-        ),
-        (exit(137), &[(KILL, [70, 70, 1])], Liveness, "the reason is lost; exit code 137"),
-        (
             exit(137),
-            &[(KILL, [99, 99, 1]), (timeout, [99, 99, 1])],
+            &[(KILL, [99, 99, 1]), (timeout, [99, 99, 1])][..],
             Liveness,
             "its command timed out",
         ),
-        (exit(0), &[("Readiness probe failed: no", [5, 50, 25])], Unknown, "or a probe stopped it"),
-        (exit(143), &[(startup, [99, 99, 1])], Startup, "startup failed"),
         (
-            json!({"exitCode": 137, "reason": "OOMKilled"}),
-            &[(KILL, [99, 99, 1])],
-            OomKilled,
-            "OOMKilled",
+            exit(137),
+            &[(KILL, [99, 99, 1]), (combined, [9, 99, 11])],
+            Liveness,
+            "liveness failed: no",
         ),
-        (exit(143), &[("FailedPostStartHook", [0, 0, 1])], HookFailed, "its postStart hook failed"),
-        (exit(1), &[("FailedPostStartHook", [0, 0, 1])], Exited, "it exited with code 1"),
-        (exit(0), &[], Exited, "it exited with code 0"),
-        (forged, &[], Exited, "it exited with code 1"),
+        (exit(0), &[(of_other, [99, 99, 11])], Unknown, "by itself or because"),
+        (forged, &[], Unknown, "it exited with code 1, by itself or"),
         // These kills are those of the runs before and after.
-        (exit(1), &[(KILL, [0, 101, 2])], Exited, "it exited with code 1"),
-        (exit(0), &[(failure, [5, 50, 25])], Unknown, "or a probe stopped it"),
-        (exit(0), &[("Stopping container app", [99, 99, 1])], Unknown, "not for a probe"),
-        (exit(137), &[(failure, [79, 99, 3])], Unknown, "SIGKILL"),
+        (exit(1), &[(KILL, [0, 101, 2])], Unknown, "it exited with code 1"),
     ] {
         let mut cluster = Cluster::new();
         restart(&mut cluster, |status| pod("a", status), true, 100, &ending);
         cluster.run_for(1);
         events.iter().for_each(|(message, times)| cluster.record_event("a", message, *times));
         let [entry] = &cluster.run_for(8).restarts[..] else { panic!("{ending}") };
-        assert_eq!(
-            (entry.cause, json!(entry.exit_code), entry.at),
-            (cause, ending["exitCode"].clone(), at(100))
-        );
+        assert_eq!((entry.cause, entry.at), (cause, at(100)));
         assert!(entry.message.contains(words), "{entry:?}");
         assert!(
             !entry.message.contains("hunter2") && !entry.message.contains('\u{1b}'),
             "{entry:?}"
         );
     }
+}
+
+#[test]
+fn an_app_that_ends_before_a_hook_can_run_is_not_blamed_on_the_hook() {
+    for (error, code, has_own_hook, cause) in [
+        ("rpc error: container is not created or running", 1, true, EndCause::Exited),
+        ("cannot exec in a deleted state", 0, false, EndCause::Exited),
+        ("command 'a' exited with 137: ", 137, false, EndCause::Unknown),
+        ("command 'a' exited with 137: ", 0, true, EndCause::Unknown),
+        ("command 'a hunter2' exited with 1: no", 0, true, EndCause::HookFailed),
+    ] {
+        let hook = has_own_hook.then(|| json!({"postStart": {"exec": {"command": ["a"]}}}));
+        let spec = json!({"spec": {"containers": [{"name": "app", "lifecycle": hook.unwrap_or(json!({}))}]}});
+        let message = format!("Exec lifecycle hook ([a]) failed - error: {error}");
+        let failed = merged(json!({"containerID": "0"}), &waiting("PostStartHookError", &message));
+        let (mut cluster, ending) = (Cluster::new(), ended(0, [0, 0], &exit(code)));
+        for status in [failed, running(1, 0, false)] {
+            cluster.update(merged(pod("a", merged(status, &ending)), &spec));
+        }
+        let entry = cluster.run_for(20).restarts.remove(0);
+        assert_eq!((entry.cause, entry.message.contains("hunter2")), (cause, false), "{error}");
+    }
+}
+
+#[test]
+fn an_ending_that_the_kubelet_makes_up_replaces_none_that_was_seen() {
+    let mut cluster = Cluster::new();
+    let oom = ended(0, [0, 0], &json!({"exitCode": 137, "reason": "OOMKilled"}));
+    cluster.update(pod("a", json!({"containerID": "0", "state": oom["lastState"]})));
+    let made_up = json!({"terminated": {"exitCode": 137, "reason": "RestartingAllContainers"}});
+    let waits = merged(
+        json!({"restartCount": 1, "lastState": made_up}),
+        &waiting("RestartingAllContainers", ""),
+    );
+    cluster.update(pod("a", waits));
+    cluster.update(pod("a", merged(running(1, 0, true), &json!({"lastState": made_up}))));
+    assert_eq!(
+        Vec::from_iter(cluster.run_for(20).endings().map(|it| it.cause)),
+        [EndCause::OomKilled]
+    );
+    assert!(cluster.pods.values().all(|pod| pod.runs[0].is_running()));
 }
 
 #[test]
@@ -282,44 +312,11 @@ fn with_detail_cause_none_of_the_apps_text_is_kept() {
     ] {
         let mut cluster = Cluster { withholds_text: in_namespace, ..Cluster::new() };
         let metadata = json!({"metadata": {"annotations": {"readylatch/detail": annotation}}});
-        restart(&mut cluster, |status| merged(pod("a", status), &metadata), true, 100, &exit(143));
+        let ending = json!({"exitCode": 143, "message": "order 4711 is lost"});
+        restart(&mut cluster, |status| merged(pod("a", status), &metadata), true, 100, &ending);
         cluster.record_event("a", KILL, [99, 99, 1]);
         cluster.record_event("a", "Liveness probe failed: order 4711 is stuck", [79, 99, 3]);
         assert_eq!(json!(cluster.run_for(8)).to_string().contains("order 4711"), is_shown);
-    }
-}
-
-#[test]
-fn a_kill_is_noted_with_how_far_the_run_had_come_and_how_its_check_failed() {
-    use Stage::*;
-    use Symptom::*;
-    for (is_injected, is_ready, end, words, stage, symptom) in [
-        (
-            false,
-            false,
-            30,
-            "Get \"http://a\": dial tcp a: connect: connection refused",
-            Booting,
-            Some(Refused),
-        ),
-        (false, true, 30, "HTTP probe failed with statuscode: 404", Booted, Some(NotFound)),
-        (false, true, 40, "psql: connection refused", Healthy, None),
-        (true, false, 1830, "a [symptom=refused]", Booting, Some(Refused)),
-        (true, false, 40, "a", Booted, None),
-        (true, false, 40, "a [limit=stall-timeout]", Booting, None),
-        (true, true, 30, "a [symptom=not_found]", Booted, Some(NotFound)),
-        (true, true, 99, "a [symptom=hung]", Healthy, Some(Hung)),
-        (true, true, 99, "a timed out; the app used no CPU", Healthy, None),
-    ] {
-        let mut cluster = Cluster::new();
-        let ending =
-            json!({"exitCode": 143, "message": format!("readylatch: liveness failed: {words}")});
-        let make = |status| if is_injected { injected(pod("a", status)) } else { pod("a", status) };
-        restart(&mut cluster, make, is_ready, end, &ending);
-        cluster.record_event("a", KILL, [end, end, 1]);
-        cluster.record_event("a", &format!("Liveness probe failed: {words}"), [end, end, 1]);
-        let facts = cluster.run_for(8).restarts.remove(0).facts;
-        assert_eq!((facts.stage, facts.symptom), (Some(stage), symptom), "{words}");
     }
 }
 
@@ -369,37 +366,6 @@ fn a_boot_is_slow_only_if_it_came_near_to_being_killed() {
     }
 }
 
-#[test]
-fn a_boot_is_stuck_if_after_ten_minutes_its_readiness_check_looks_wrong() {
-    use Symptom::*;
-    let not_found = "HTTP probe failed with statuscode: 404";
-    let refused = "dial tcp 10.0.0.1:81: connect: connection refused";
-    for (words, declared_port, becomes_ready, symptom) in [
-        (not_found, 81, false, Some(NotFound)),
-        (not_found, 81, true, None),
-        (refused, 80, false, Some(Refused)),
-        (refused, 81, false, None),
-        ("HTTP probe failed with statuscode: 503", 80, false, None),
-    ] {
-        let app = json!({"name": "app", "ports": [{"containerPort": declared_port}], "readinessProbe": {"httpGet": {"port": 81}}});
-        let spec = json!({"spec": {"containers": [app]}});
-        let mut cluster = Cluster::new();
-        cluster.update(merged(pod("a", running(0, 0, false)), &spec));
-        cluster.record_event("a", &format!("Readiness probe failed: {words}"), [0, 300, 26]);
-        assert_eq!(cluster.run_for(590).boots, []);
-        cluster.update(merged(pod("a", running(0, 0, becomes_ready)), &spec));
-        for _ in 0..2 {
-            let stuck_on = Vec::from_iter(cluster.run_for(30).boots.iter().map(|it| it.stuck_on));
-            assert_eq!(stuck_on, Vec::from_iter(symptom.map(Some)), "{words}");
-            assert_eq!(cluster.written_at.len(), stuck_on.len());
-            cluster.restart_controller();
-        }
-        cluster.update(merged(pod("a", running(0, 0, true)), &spec));
-        let has_ended = cluster.run_for(30).boots.first().is_some_and(|it| it.stuck_on.is_none());
-        assert_eq!(has_ended, !becomes_ready, "the end of so long a boot is written too");
-    }
-}
-
 /// A container that crashes again and again, with the kubelet's ways of showing that.
 #[derive(Default)]
 struct Crasher {
@@ -435,14 +401,14 @@ fn every_restart_is_counted_once_through_lost_writes_late_watches_and_restarts_o
         for made in 0..300 {
             if cluster.objects.len() < 3 {
                 crashers.insert(made.to_string(), Crasher::default());
-                cluster.update(pod(&made.to_string(), running(0, cluster.now, false)));
+                cluster.update(unprobed(&made.to_string(), running(0, cluster.now, false)));
             }
             let name = random.choice(cluster.objects.keys()).unwrap().clone();
             match random.u8(..100) {
-                0..30 => cluster.update(pod(
-                    &name,
-                    crashers.get_mut(&name).unwrap().advance(&mut random, cluster.now),
-                )),
+                0..30 => {
+                    let status = crashers.get_mut(&name).unwrap().advance(&mut random, cluster.now);
+                    cluster.update(unprobed(&name, status))
+                }
                 30 => cluster.delete(&name),
                 31 => cluster.list(),
                 32 | 33 if has_outages => cluster.is_up = false,
@@ -579,8 +545,9 @@ fn a_week_of_restarts_keeps_the_newest_apart_and_last_night_apart_from_the_rest(
             entries::tidy(&mut status, now);
         }
     }
-    let last_day = status.restarts.iter().filter(|it| it.at + 24 * 60 * minute > now);
-    assert!((96..=96 + 24).contains(&last_day.map(|it| it.count).sum::<u64>()));
+    let mut last_day = status.restarts.clone();
+    last_day.retain_mut(|it| it.keep_since(now - (24 * 60 - 1) * minute));
+    assert_eq!(last_day.iter().map(|it| it.count).sum::<u64>(), 96);
     assert_eq!(status.restart_count, 601);
     assert!(status.restarts.iter().take(30).all(|it| it.pod.is_some()));
     assert!(entries::size_of(&status) <= 60 * 1024);
@@ -629,4 +596,21 @@ fn pods_with_one_off_names_share_a_report_and_are_still_counted_once() {
     );
     assert_eq!((counts["pod/(several)"], counts["statefulset/shop"]), (550, 1));
     assert_eq!((counts.len(), cluster.announced), (49 + 2, 601));
+}
+
+#[test]
+fn thousands_of_failed_jobs_are_counted_once_in_few_reports_and_as_no_restart() {
+    let mut cluster = Cluster { now: 100, ..Cluster::new() };
+    for name in (0..2000).map(|number| format!("job-{number}")) {
+        let state = ended(0, [99, 100], &exit(1))["lastState"].take();
+        let owner = json!({"kind": "Job", "name": name, "controller": true});
+        let failed =
+            json!({"metadata": {"ownerReferences": [owner]}, "status": {"phase": "Failed"}});
+        cluster.update(merged(pod(&name, json!({"state": state})), &failed));
+    }
+    cluster.run_for(30);
+    cluster.restart_controller();
+    cluster.run_for(30);
+    let ended = cluster.reports.values().flat_map(|(_, it)| &it.ended).map(|it| it.count);
+    assert_eq!((ended.sum::<u64>(), cluster.reports.len(), cluster.announced), (2000, 51, 0));
 }

@@ -4,6 +4,7 @@ mod back_out;
 mod history;
 mod peers;
 mod simulation;
+mod stories;
 mod tracked_pod;
 
 use std::time::Duration;

@@ -337,8 +337,9 @@ impl Simulation {
             None => waiting("CrashLoopBackOff", ""),
         };
         let has_ended = pod.runs > pod.running_since.map_or(0, |_| 1);
-        let last = has_ended.then(|| json!({"terminated": {"exitCode": pod.exit_code}}));
-        let app = json!({"name": "app", "restartCount": pod.runs.saturating_sub(1), "lastState": last.unwrap_or(json!({}))});
+        let last = has_ended
+            .then(|| json!({"terminated": {"exitCode": pod.exit_code, "containerID": "a"}}));
+        let app = json!({"name": "app", "containerID": "a", "restartCount": pod.runs.saturating_sub(1), "lastState": last.unwrap_or(json!({}))});
         let sidecar = pod.sidecar_waits.map_or(running(), |reason| waiting(reason, ""));
         let only_ours = |item| Vec::from_iter(pod.has_sidecar.then_some(item));
         let hook =
