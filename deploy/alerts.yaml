@@ -148,9 +148,9 @@ groups:
       - alert: ReadylatchContainerKeepsEnding
         expr: |
           sum by (namespace, workload, container, cause) (
-            (readylatch_controller_restarts_total{cause=~"exited|hook_failed|unknown"}
+            (readylatch_controller_restarts_total{cause=~"exited|hook_failed|start_failed|unknown"}
              unless readylatch_controller_restarts_total offset 15m)
-            or increase(readylatch_controller_restarts_total{cause=~"exited|hook_failed|unknown"}[15m])
+            or increase(readylatch_controller_restarts_total{cause=~"exited|hook_failed|start_failed|unknown"}[15m])
           ) > 2.5
         labels:
           severity: warning
@@ -169,7 +169,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.container }} of {{ $labels.workload }} in {{ $labels.namespace }} was OOMKilled"
-          description: "`readylatch advise -n {{ $labels.namespace }} {{ $labels.workload }}` gives a higher limit."
+          description: "`readylatch advise -n {{ $labels.namespace }} {{ $labels.workload }}` gives the limit that it met."
 
       - alert: ReadylatchBackedOut
         expr: max by (namespace, workload, state, cause) (readylatch_controller_back_outs{state=~"backed_out|reported"}) > 0

@@ -37,17 +37,13 @@ fn other_slow_boots() -> Value {
 
 /// Pastes each command into a shell in which kubectl has no current context, and returns how many there were.
 fn paste(namespace: &Namespace, flags: &str) -> usize {
-    let advice = list(namespace, &format!("advise {flags} --context {}", context()), "advice");
+    let advice = list(namespace, &format!("advise {flags}"), "advice");
     let commands = Vec::from_iter(advice.iter().filter(|it| !it["patch"].is_null()));
     for command in commands.iter().map(|it| it["change"].as_str().unwrap()) {
         let script = format!(r#"kubectl() {{ command kubectl --context=none "$@"; }}; {command}"#);
         println!("{command}\n{}", run(Command::new("sh").args(["-c", &script])).ok());
     }
     commands.len()
-}
-
-fn context() -> String {
-    std::env::var("TEST_CONTEXT").unwrap()
 }
 
 fn workloads(database: &str) -> Value {
@@ -232,6 +228,7 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
         }
         assert_eq!(paste(side, ""), 2);
     }
+    assert_has(&third.readylatch("advise").ok(), "delete pod --ignore-not-found set-0");
     assert_eq!(paste(&third, ""), 2);
     println!("{}", shop.readylatch("history deploy/web").ok());
     for (side, name) in [(native, "slow"), (shop, "slow"), (&third, "opted-out"), (&third, "set")] {

@@ -204,13 +204,7 @@ fn a_command_is_quoted_and_has_the_users_context_and_there_is_none_where_a_patch
     );
     let operator = json!([{"kind": "Database", "controller": true}]);
     for (kind, name, probe, owners, expected) in [
-        (
-            "StatefulSet",
-            "db",
-            &plain,
-            json!([]),
-            "}}' && kubectl '--context=a b' -n prod delete pod --ignore-not-found db-0",
-        ),
+        ("StatefulSet", "db", &plain, json!([]), "\"failureThreshold\":120}}]}}}}'\n"),
         (
             "StatefulSet",
             "db;reboot",

@@ -347,8 +347,12 @@ impl LivePod {
         all.any(|it| it.name != NAME && it.state.running.is_some())
     }
 
+    pub fn readiness_changed_at(&self) -> Option<UnixTime> {
+        time::parse(&self.condition("Ready")?.last_transition_time)
+    }
+
     pub fn ready_since(&self) -> Option<UnixTime> {
-        time::parse(&self.condition("Ready").filter(|it| it.status == "True")?.last_transition_time)
+        self.readiness_changed_at().filter(|_| self.is_ready())
     }
 
     pub fn has_sidecar(&self) -> bool {
@@ -371,10 +375,13 @@ impl LivePod {
             && (opt_in.contains(&Some("true")) || by_namespace || self.skipped().is_some())
     }
 
-    /// It has no sidecar, and nothing is known that would keep the label from giving it one.
+    /// It has neither the sidecar nor the label, and nothing is known that would keep the label from giving it one.
     pub fn could_be_injected(&self) -> bool {
-        let opt_in = self.metadata.opt_in();
-        !self.has_sidecar() && self.skipped().is_none() && !opt_in.contains(&Some("false"))
+        let [label, annotation] = self.metadata.opt_in();
+        !self.has_sidecar()
+            && self.skipped().is_none()
+            && label.is_none()
+            && annotation != Some("false")
     }
 
     pub fn why_no_sidecar(&self) -> &str {

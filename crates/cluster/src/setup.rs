@@ -37,6 +37,8 @@ pub(crate) struct Setup {
     /// It has a postStart hook other than ours, or one that ours runs.
     pub has_own_hook: bool,
     pub is_init: bool,
+    /// From SIGTERM to SIGKILL, when liveness kills it.
+    pub grace: Duration,
     /// Those of its probes that it would have without the sidecar.
     pub own_probes: PerProbe<Value>,
 }
@@ -83,6 +85,9 @@ impl Setup {
             }),
             fingerprint: hash_of(json!([probes, spec])),
             revision: hash_of(json!(["image", "command", "args", "env"].map(|it| native.at(it)))),
+            grace: Duration::from_secs(
+                view::of::<view::Pod>(object).grace_seconds(container.liveness_probe.as_ref()),
+            ),
             memory_limit: limits.into_iter().flatten().min(),
             detail: match spec {
                 Some(_) => flags.get("detail").cloned().or(Some("auto".into())),

@@ -75,7 +75,12 @@ impl Diagnoser<'_> {
         {
             reason = Some(KillReason::Probe(failure.probe));
         }
-        let killed_at = killed_at.or(run.finished_at()).unwrap_or(self.now);
+        // An app that ignores SIGTERM ends a grace period after the kubelet's decision.
+        let got_sigkill =
+            run.ending.as_ref().is_some_and(|it| it.exit_code == 137 && it.seems_stopped());
+        let delay = if got_sigkill && !run.was_found_dead { setup.grace } else { Duration::ZERO };
+        let killed_at =
+            killed_at.or(run.finished_at().map(|at| at.saturating_sub(delay))).unwrap_or(self.now);
         let termination = run.ending.as_deref().map(|it| self.with_trusted_message(it, reason));
         let termination = termination.as_ref();
         let line = termination.and_then(Termination::our_line);

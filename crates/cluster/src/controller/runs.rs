@@ -6,7 +6,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use inject::view::NAME;
+use inject::{is_proxy, view::NAME};
 use model::{PerProbe, Probe, TERMINATION_PREFIX, Termination, redact, text};
 use runtime::terminal;
 use serde_json::Value;
@@ -130,7 +130,12 @@ pub(crate) fn follow(
         let was = same.unwrap_or(Run { is_watched: true, ..unseen });
         let mut run = was.updated(status, live, update);
         if !run.is_last && has_failed_for_good(status, live) {
-            let at = run.finished_at().unwrap_or(update.now).min(update.now);
+            // An evicted pod may be months old, and have no time for its containers.
+            let at = run
+                .finished_at()
+                .or(live.readiness_changed_at())
+                .unwrap_or(update.now)
+                .min(update.now);
             let shown = |words| text::one_line(&redact::credentials(words), MAX_MESSAGE_CHARS);
             run.is_last = true;
             restarts.push(Restart {
@@ -170,7 +175,9 @@ pub(crate) fn follow(
 /// it has stopped every container, so until then only a container that has ended alone is taken.
 fn has_failed_for_good(status: &KubeletStatus, live: &LivePod) -> bool {
     if live.eviction().is_some() {
-        return live.apps().next().is_some_and(|app| app.name == status.name);
+        let mut apps =
+            live.spec.containers.iter().filter(|it| it.name != NAME && !is_proxy(&it.name));
+        return apps.next().is_some_and(|app| app.name == status.name);
     }
     let has_ended_alone =
         live.spec.restart_policy == "Never" && live.apps().any(|it| it.state.running.is_some());

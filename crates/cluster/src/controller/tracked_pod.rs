@@ -187,11 +187,10 @@ fn time_to_trust_ready(live: &LivePod, object: &Value) -> Option<UnixTime> {
     let pod: view::Pod = view::of(object);
     let ends =
         pod.spec.containers.iter().filter(|it| it.readiness_probe.is_none()).filter_map(|it| {
-            let liveness = Setup::read(object, &it.name).probes.liveness?;
-            let grace = Duration::from_secs(pod.grace_seconds(it.liveness_probe.as_ref()));
+            let Setup { probes, grace, .. } = Setup::read(object, &it.name);
             let running = live.container(&it.name).and_then(|it| it.state.running.as_ref());
             let started_at = running.and_then(|it| time::parse(&it.started_at)).unwrap_or_default();
-            Some(started_at + liveness.longest_budget() + grace + STATUS_LAG)
+            Some(started_at + probes.liveness?.longest_budget() + grace + STATUS_LAG)
         });
     ends.max()
 }
@@ -206,10 +205,9 @@ fn timings(object: &Value) -> Vec<(String, ProbeTiming)> {
     let pod: view::Pod = view::of(object);
     let timings = pod.spec.containers.iter().filter_map(|container| {
         let setup = Setup::read(object, &container.name);
-        let grace = Duration::from_secs(pod.grace_seconds(container.liveness_probe.as_ref()));
         let timing = ProbeTiming {
             liveness: setup.probes.liveness?,
-            grace,
+            grace: setup.grace,
             first_call: setup.time_until_liveness_shows()?,
             startup_period: setup.liveness_gate()?.startup_period,
         };

@@ -66,7 +66,7 @@ pub(crate) struct Dossier {
     pub title: String,
     pub record: ReportStatus,
     pub object: Option<Value>,
-    /// Those that have not ended. A cluster has thousands, and few have to be parsed in full.
+    /// A cluster has thousands, and few have to be parsed in full.
     pub pods: Vec<(LivePod, Box<RawValue>)>,
 }
 
@@ -96,7 +96,7 @@ pub async fn advise(arguments: AdviseArguments) -> Result<(), CliError> {
     };
     let unnamed =
         Vec::from_iter(dossiers.iter().filter(|it| adviser.is_doubtful(it)).map(Dossier::name));
-    dossiers.retain(|it| it.record.last_entry_at().is_some() || it.unready().next().is_some());
+    dossiers.retain(|it| it.record.last_entry_at().is_some() || it.has_unready_pod());
     let surroundings = read_surroundings(&cluster, &mut dossiers, &mut adviser).await;
     let none = Surroundings::default();
     let advice = dossiers
@@ -158,7 +158,7 @@ async fn read_dossiers(reports: &Reports, now: UnixTime) -> Result<Vec<Dossier>,
     for raw in pods {
         let pod: LivePod = serde_json::from_str(raw.get()).unwrap_or_default();
         let key = report::key_of(pod.workload());
-        if !pod.has_ended() && reports.scope.has_workload(&key) {
+        if (!pod.has_ended() || pod.has_failed()) && reports.scope.has_workload(&key) {
             let (namespace, title) = (key.0.clone(), pod.workload().title());
             let dossier =
                 dossiers.entry(key).or_insert(Dossier { namespace, title, ..Dossier::default() });
@@ -179,7 +179,7 @@ async fn read_surroundings(
         return surroundings;
     };
     let mut lists = vec![("LimitRange", "v1", ""), ("ResourceQuota", "v1", "")];
-    if dossiers.iter().any(|it| it.unready().next().is_some()) {
+    if dossiers.iter().any(|it| it.has_unready_pod()) {
         lists.push(("Event", "v1", "reason=Unhealthy"));
     }
     let has_kind = |kind| dossiers.iter().any(|it| it.title.split('/').next() == Some(kind));
@@ -221,8 +221,8 @@ impl Dossier {
         format!("{} in {}", self.title, self.namespace)
     }
 
-    fn unready(&self) -> impl Iterator<Item = &str> {
-        self.pods.iter().filter(|(pod, _)| !pod.is_ready()).map(|(pod, _)| &*pod.metadata.name)
+    fn has_unready_pod(&self) -> bool {
+        self.pods.iter().any(|(pod, _)| !pod.is_ready() && !pod.has_ended())
     }
 }
 
@@ -244,15 +244,16 @@ impl Adviser {
     pub(crate) fn advise(&self, dossier: &Dossier, surroundings: &Surroundings) -> Vec<Advice> {
         let Dossier { namespace, title, record, object, pods } = dossier;
         let objects = Vec::from_iter(pods.iter().map(|(pod, raw)| (pod, parsed(raw))));
-        let newest =
-            objects.iter().max_by_key(|(pod, _)| pod.metadata.created_at()).map(|it| it.1.clone());
+        let newest = objects
+            .iter()
+            .max_by_key(|(pod, _)| (!pod.has_ended(), pod.metadata.created_at()))
+            .map(|it| it.1.clone());
         let Some(template) =
             Template::new((namespace, title), object.as_ref(), newest, surroundings)
         else {
             return Vec::new();
         };
-        let (pod, unready) =
-            (view::of::<Pod>(&template.admitted), Vec::from_iter(dossier.unready()));
+        let pod: Pod = view::of(&template.admitted);
         let mut advice = Vec::new();
         for name in pod.containers().map(|it| &it.name) {
             if self.container.as_ref().is_some_and(|wanted| wanted != name) {
@@ -273,7 +274,15 @@ impl Adviser {
                 false => rules::apply(&case),
             };
             for Finding { rule, evidence, change } in findings {
-                let (change, patch) = template.spell_out(&change, name, &self.kubectl, &unready);
+                // Only a pod that keeps being killed in its boot has nothing to lose.
+                let is_stuck = |pod: &&LivePod| {
+                    rule == Rule::KilledWhileStarting
+                        && pod.container(name).is_some_and(|it| !it.ready && it.restart_count > 0)
+                };
+                let stuck = Vec::from_iter(
+                    pods.iter().map(|it| &it.0).filter(is_stuck).map(|it| &*it.metadata.name),
+                );
+                let (change, patch) = template.spell_out(&change, name, &self.kubectl, &stuck);
                 let [namespace, workload, container] = [namespace, title, name].map(String::clone);
                 advice.push(Advice {
                     namespace,
@@ -292,10 +301,9 @@ impl Adviser {
     fn replica(&self, pod: &LivePod, object: &Value, name: &str) -> Option<Replica<'_>> {
         let (setup, status) = (Setup::read(object, name), pod.container(name)?);
         let started_at = started_at(status);
-        let unready_since =
-            pod.condition("Ready").and_then(|it| time::parse(&it.last_transition_time));
         let is_booting = !status.ready
-            && (!pod.has_been_ready() || unready_since <= setup.unready_in_boot_by(started_at));
+            && (!pod.has_been_ready()
+                || pod.readiness_changed_at() <= setup.unready_in_boot_by(started_at));
         let failures =
             self.failures.get(&format!("{}/{}", pod.metadata.namespace, pod.metadata.uid));
         let failures = failures.into_iter().flatten().filter(|it| {
@@ -320,7 +328,7 @@ impl Adviser {
     fn is_doubtful(&self, dossier: &Dossier) -> bool {
         if !self.without_sidecar {
             let has_ended_lately = dossier.record.endings().any(|it| self.now < it.at + LATELY);
-            return has_ended_lately || dossier.unready().next().is_some();
+            return has_ended_lately || dossier.has_unready_pod();
         }
         // A pod shows only when it last became Ready, which may be long after its boot.
         dossier.pods.iter().filter(|(pod, _)| pod.container(NAME).is_some()).any(|(pod, raw)| {

@@ -159,14 +159,25 @@ impl Case<'_> {
         if has_passed { " An earlier revision passed." } else { "" }
     }
 
-    /// Whatever made liveness kill a run that was well, such as an outage, may hold up the next boots too.
-    fn follows_a_failure(&self, first_at: Duration, at: Duration) -> bool {
+    /// Whatever made liveness kill a run that was well, such as an outage, may hold up the next boots too. That
+    /// is over once a boot has finished, or else after some hours, unless the app still answers that it is unwell.
+    fn follows_a_failure(&self, [first_at, at]: [Duration; 2], symptom: Option<Symptom>) -> bool {
         self.endings.iter().any(|it| {
             let was_well = it.facts.stage == Some(Stage::Healthy) || it.together.is_some();
+            // A run that its node has lost has the code 255.
+            let may_be_killed = it.cause == EndCause::Liveness
+                || (it.cause == EndCause::Unknown && it.exit_code != Some(255));
+            let is_over = self
+                .finished_boots()
+                .any(|boot| it.at < boot.at && boot.at + BEFORE_OUTAGE < first_at)
+                || (first_at > it.at + AFTER_OUTAGE && symptom != Some(Symptom::Unavailable));
+            let is_of_this_release =
+                it.facts.revision.is_empty() || it.facts.revision == self.setup.revision;
             was_well
-                && matches!(it.cause, EndCause::Liveness | EndCause::Unknown)
+                && may_be_killed
+                && is_of_this_release
                 && at + BEFORE_OUTAGE >= it.first_at
-                && first_at <= it.at + AFTER_OUTAGE
+                && !is_over
         })
     }
 
@@ -178,15 +189,16 @@ impl Case<'_> {
                 self.of_earlier_revisions()
             ),
             change: Change::ByHand(
-                "Mend the release, or the path or port that the probe asks. No probe setting will help.",
+                "Unless a boot really looks like that, mend the release, or the path or port that the probe asks.",
             ),
         }
     }
 
     /// A slow boot is refused too. So either the answer is one that no boot gives, or readiness has shown that
-    /// the app was up, or the boot has had all the time that we would advise.
+    /// the app was up, or the boot has had the latch for long.
     fn never_passed(&self) -> Option<Finding> {
-        let has_had_time = self.setup.boot_allowance().is_none_or(|allowed| allowed >= LONG_BOOT);
+        let has_had_time =
+            self.setup.gate.is_some() && self.setup.boot_allowance() >= Some(LONG_BOOT);
         let has_booted = self.has_booted();
         let wrong = self.current(|it| match (it.facts.stage, it.facts.symptom) {
             (Some(Stage::Booted), Some(symptom)) => {
@@ -207,10 +219,13 @@ impl Case<'_> {
     fn never_ready(&self) -> Option<Finding> {
         let is_gated = self.setup.gate.is_some();
         let own_limit = self.setup.own_allowance().filter(|_| is_gated).unwrap_or(LONG_BOOT);
+        let patience = LONG_BOOT
+            .max(self.setup.own_allowance().unwrap_or_default())
+            .max(self.longest_boot().saturating_mul(2));
         let (waited, failure) = self.current_replicas().find_map(|it| {
             let (waited, failure) = it.booting_for.zip(it.failure)?;
             let is_wrong = failure.symptom().is_some_and(|it| !it.fits_a_boot());
-            (waited > LONG_BOOT || (is_wrong && waited > own_limit)).then_some((waited, failure))
+            (waited > patience || (is_wrong && waited > own_limit)).then_some((waited, failure))
         })?;
         let seen = format!("Its {} probe has been failing for {}", failure.probe, rough(waited));
         let withholds_text = self.setup.detail.as_deref() == Some("cause");
@@ -222,7 +237,7 @@ impl Case<'_> {
         let in_boot = self.current(|it| {
             it.facts.stage == Some(Stage::Booting)
                 && matches!(it.cause, EndCause::Liveness | EndCause::Startup)
-                && !self.follows_a_failure(it.first_at, it.at)
+                && !self.follows_a_failure([it.first_at, it.at], it.facts.symptom)
         });
         // Where the events are lost, there is no symptom. The newest that there is decides.
         let last =
@@ -266,7 +281,7 @@ impl Case<'_> {
         let slow = self.boots.iter().filter(|it| {
             it.is_slow
                 && it.probes == self.setup.fingerprint
-                && !self.follows_a_failure(it.at, it.at)
+                && !self.follows_a_failure([it.at; 2], None)
         });
         let (took, allowed) = (slow.map(|it| it.seconds).max()?, self.setup.boot_allowance()?);
         Some(Finding {
@@ -497,6 +512,29 @@ mod tests {
             let [(given, how)] = &found(&then, &entry)[..] else { panic!("{entry:?}") };
             assert_eq!((*given, how), (rule, change.as_ref().unwrap_or(how)));
             assert_eq!(found(&changed, &entry), [], "{rule:?}");
+        }
+    }
+
+    #[test]
+    fn boots_that_fail_after_a_hang_or_in_a_long_outage_are_not_slow_but_those_after_a_reboot_are()
+    {
+        let setup = setup(None, json!({}));
+        for (first, hour, symptom, is_advised) in [
+            (json!({}), 1, "refused", false),
+            (json!({}), 8, "refused", true),
+            (json!({}), 8, "unavailable", false),
+            (json!({"cause": "unknown", "exitCode": 255}), 1, "refused", true),
+        ] {
+            let mut first = kills(&setup, first);
+            first.facts.stage = Some(Stage::Healthy);
+            let at = format!("2030-01-01T0{hour}:00:00Z");
+            let later = kills(
+                &setup,
+                json!({"firstAt": at, "at": at, "facts": {"stage": "booting", "symptom": symptom}}),
+            );
+            let (endings, boots, replicas) = (vec![&later, &first], Vec::new(), Vec::new());
+            let case = Case { endings, boots, setup: &setup, can_inject: true, replicas };
+            assert_eq!(case.killed_while_starting().is_some(), is_advised, "{hour} {symptom}");
         }
     }
 

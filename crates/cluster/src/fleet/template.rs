@@ -108,13 +108,13 @@ impl<'a> Template<'a> {
     }
 
     /// The change in words or as a command, and as a patch of the workload if one will do. `kubectl` begins a
-    /// command, and `unready` are the pods that are not Ready.
+    /// command, and `stuck` are the pods that would hold up a rollout.
     pub(crate) fn spell_out(
         &self,
         change: &Change,
         container: &str,
         kubectl: &[String],
-        unready: &[&str],
+        stuck: &[&str],
     ) -> (String, Option<Value>) {
         let fields = match self.fields_for(change, container) {
             Ok(fields) => fields,
@@ -136,23 +136,23 @@ impl<'a> Template<'a> {
             Some(place) => {
                 let keys = place.rsplit('/').filter(|key| !key.is_empty());
                 let patch = keys.fold(fields, |inner, key| json!({key: inner}));
-                return (self.command(&patch, kubectl, unready), Some(patch));
+                return (self.command(&patch, kubectl, stuck), Some(patch));
             }
         };
         (format!("{step}: {fields}"), None)
     }
 
-    fn command(&self, patch: &Value, kubectl: &[String], unready: &[&str]) -> String {
+    fn command(&self, patch: &Value, kubectl: &[String], stuck: &[&str]) -> String {
         let line = |words: &[&str]| {
             let all = kubectl.iter().map(String::as_str).chain(["-n", self.namespace]);
             Vec::from_iter(all.chain(words.iter().copied()).map(shell_word)).join(" ")
         };
         let command = line(&["patch", self.title, "-p", &patch.to_string()]);
         // A StatefulSet does not roll out while one of its pods is not Ready.
-        match self.title.starts_with("statefulset/") && !unready.is_empty() {
+        match self.title.starts_with("statefulset/") && !stuck.is_empty() {
             true => format!(
                 "{command} && {}",
-                line(&[&["delete", "pod", "--ignore-not-found"], unready].concat())
+                line(&[&["delete", "pod", "--ignore-not-found"], stuck].concat())
             ),
             false => command,
         }

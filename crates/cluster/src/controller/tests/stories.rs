@@ -225,7 +225,7 @@ fn with_all_events_nothing_is_false_or_missing_and_few_causes_are_unknown() {
 #[test]
 fn with_events_dropped_at_random_nothing_is_false() {
     let (seeds, mut faults) =
-        (std::env::var("HISTORY_SEEDS").map_or(4, |it| it.parse().unwrap()), Vec::new());
+        (std::env::var("STORY_SEEDS").map_or(4, |it| it.parse().unwrap()), Vec::new());
     for story in stories() {
         for seed in 0..seeds {
             let (mut random, percent) =
