@@ -56,6 +56,8 @@ jobs:
 
       # A registry takes only lower case.
       - run: .ci/release "$REGISTRY/${GITHUB_REPOSITORY,,}"
+        env:
+          DOWNLOAD_URL: ${{ github.server_url }}/${{ github.repository }}/releases/download/${{ github.ref_name }}
       - run: .ci/sign
 
       - name: Publish the files

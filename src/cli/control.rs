@@ -64,11 +64,13 @@ pub(crate) fn pause_or_drain(
 impl TimedArguments {
     /// kubectl puts the target first, so `pause deploy/shop 30m` is understood too.
     fn with_duration_first(mut self) -> Self {
-        if let Some(last) = self.common.target.names.last_mut()
+        let names = &mut self.common.target.names;
+        if let Some(last) = names.last_mut()
             && duration::parse(&self.duration).is_err()
             && (self.duration.contains('/') || duration::parse(last).is_ok())
         {
             std::mem::swap(&mut self.duration, last);
+            names.rotate_right(1);
         }
         self
     }

@@ -6,6 +6,7 @@
 mod check;
 mod control;
 mod flags;
+mod help;
 mod hooks;
 mod serve;
 mod status;
@@ -41,18 +42,6 @@ const OUTSIDE_THE_POD: [&str; 7] =
 #[derive(Parser)]
 #[command(name = "readylatch", version, defer = true)]
 enum Command {
-    /// Run the sidecar
-    Serve(Box<serve::ServeArguments>),
-    /// Wait until the sidecar answers. This is the sidecar's own postStart hook
-    Wait(status::WaitArguments),
-    /// Tell the sidecar that the app has started again. This is the app's postStart hook
-    Poststart(hooks::PoststartArguments),
-    /// Replace a lost resident, which stands in for the sidecar and runs its commands. Run this in the app's container
-    Resident(hooks::InTheApp),
-    /// Run a command for evidence if liveness is ending the app. This is the app's preStop hook
-    Prestop(hooks::PrestopArguments),
-    /// Ask the sidecar for a verdict, or run the app's own probe command. This is an exec probe
-    Probe(hooks::ProbeArguments),
     /// Show what state each container is in, why, and why it was restarted
     Status(status::StatusArguments),
     /// Print what the on-kill command found before each of the last restarts
@@ -71,6 +60,20 @@ enum Command {
     /// Print a shell's completion script
     #[cfg(feature = "kube")]
     Completions { shell: clap_complete::Shell },
+    /// Print the version
+    Version,
+    /// Run the sidecar
+    Serve(Box<serve::ServeArguments>),
+    /// Wait until the sidecar answers. This is the sidecar's own postStart hook
+    Wait(status::WaitArguments),
+    /// Tell the sidecar that the app has started again. This is the app's postStart hook
+    Poststart(hooks::PoststartArguments),
+    /// Replace a lost resident, which stands in for the sidecar and runs its commands. Run this in the app's container
+    Resident(hooks::InTheApp),
+    /// Run a command for evidence if liveness is ending the app. This is the app's preStop hook
+    Prestop(hooks::PrestopArguments),
+    /// Ask the sidecar for a verdict, or run the app's own probe command. This is an exec probe
+    Probe(hooks::ProbeArguments),
 }
 
 /// Runs the `readylatch` command with this process's arguments.
@@ -108,6 +111,7 @@ fn run(command: Command) -> Result<(), CliError> {
         Command::Pause(arguments) => control::pause_or_drain(Intervention::Pause, arguments),
         Command::Drain(arguments) => control::pause_or_drain(Intervention::Drain, arguments),
         Command::Resume(arguments) => control::intervene(Intervention::Resume, arguments, false),
+        Command::Version => say(&format!("readylatch {}", model::VERSION)),
         Command::Check(arguments) => block_on(check::run(arguments)),
         #[cfg(feature = "kube")]
         Command::Cluster(command) => command.run(),
@@ -137,7 +141,8 @@ fn parse(arguments: &[OsString]) -> Result<Option<Command>, CliError> {
     let program = "readylatch";
     #[cfg(feature = "kube")]
     let program = if cluster::fleet::is_plugin() { "kubectl readylatch" } else { program };
-    let words = Vec::from_iter([program.into()].into_iter().chain(arguments.iter().cloned()));
+    let mut words = Vec::from_iter([program.into()].into_iter().chain(arguments.iter().cloned()));
+    help::put_command_first(&mut words);
     let matches = definition(&words).try_get_matches_from(&words);
     let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
     parsed.map(Some).or_else(|error| match error.kind() {
@@ -178,12 +183,15 @@ fn where_to_look(arguments: &[OsString], error: ErrorKind) -> &'static str {
 /// Only the command that is named, perhaps after `help`, gets its flags. The others' would cost
 /// each probe time and each sidecar memory.
 fn definition(words: &[OsString]) -> clap::Command {
-    Command::command().mut_subcommands(|mut command| {
+    let definition = Command::command().mut_subcommands(|mut command| {
         if words.iter().take(3).any(|word| word == command.get_name()) {
             command.build();
+            command = help::with_example(command);
         }
         command.mut_args(with_variable)
-    })
+    });
+    let is_named = words.get(1).is_some_and(|word| definition.find_subcommand(word).is_some());
+    if is_named { definition } else { help::with_pods_commands_apart(definition) }
 }
 
 /// Every flag has a `READYLATCH_*` variable.

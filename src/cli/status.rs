@@ -15,7 +15,7 @@ use model::{
     duration::{self, rough_ms},
     text::inert_line,
 };
-use runtime::terminal::{CliError, OutputFlags, note, say_json};
+use runtime::terminal::{CliError, StatusFlags, note, say_json};
 
 use super::flags::SidecarFlags;
 use crate::agent::CallError;
@@ -23,7 +23,7 @@ use crate::agent::CallError;
 #[derive(Args)]
 pub(crate) struct StatusArguments {
     #[command(flatten)]
-    output: OutputFlags,
+    flags: StatusFlags,
     #[command(flatten)]
     sidecar: SidecarFlags,
     #[cfg(feature = "kube")]
@@ -32,23 +32,34 @@ pub(crate) struct StatusArguments {
 }
 
 pub(crate) fn run(arguments: StatusArguments) -> Result<(), CliError> {
-    let output = &arguments.output;
+    let flags = &arguments.flags;
     #[cfg(feature = "kube")]
     if let Some(cluster) = arguments.target.cluster(arguments.sidecar.container()?) {
-        return runtime::terminal::block_on(fleet::status(&cluster, output));
+        return runtime::terminal::block_on(fleet::status(&cluster, flags));
     }
     let sidecar = arguments.sidecar.endpoint()?;
     let has_colour = std::io::stdout().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     loop {
         match sidecar.status() {
-            Ok(status) if output.is_json() => say_json(&status)?,
-            Ok(status) => output.draw(&render(&status, has_colour))?,
+            Ok(status) => {
+                match flags.output.is_json() {
+                    true => say_json(&status)?,
+                    false => flags.draw(&render(&status, has_colour))?,
+                }
+                let is_in_trouble = |it: &ContainerStatus| {
+                    matches!(it.phase, Phase::Down | Phase::Failing | Phase::Unready)
+                        || it.spared_failure().is_some()
+                };
+                if flags.exit_code && status.containers.iter().any(is_in_trouble) {
+                    return Err(CliError::AlreadyReported);
+                }
+            }
             Err(error @ CallError::Refused(_)) => return Err(error.into()),
-            Err(error) if output.watch => note(&error.to_string()),
+            Err(error) if flags.watch => note(&error.to_string()),
             Err(error) => return Err(error.into()),
         }
-        if !output.watch {
+        if !flags.watch {
             return Ok(());
         }
         sleep(Duration::from_secs(1));

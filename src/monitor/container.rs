@@ -29,7 +29,7 @@ use super::{
     answer::{Answer, Observation},
     saver::Saver,
     state::MonitorState,
-    wording,
+    state_log, wording,
     work::{Cutoff, Environment, Job, Workers},
 };
 use crate::{
@@ -86,6 +86,7 @@ impl ContainerMonitor {
         let (mut state, now) = (lock(&self.state), state::now());
         state.clear_expired(now);
         let result = f(&mut state, now);
+        state_log::log(self, &mut state, now);
         if std::mem::take(&mut state.is_unsaved) {
             self.saver.iter().for_each(|saver| saver.changed());
         }

@@ -13,7 +13,7 @@
 //! | `history` | remembers the past runs, and each probe's `streak` of failures |
 //! | `app_files` | reads the app's cgroup, and writes its termination log |
 //! | `saver` | keeps the state on disk, off the probe's path |
-//! | `status`, `metrics` | show all of this |
+//! | `status`, `state_log`, `metrics` | show all of this |
 
 mod answer;
 mod app_files;
@@ -24,6 +24,7 @@ mod history;
 pub(crate) mod metrics;
 mod saver;
 mod state;
+mod state_log;
 mod status;
 mod streak;
 #[cfg(test)]

@@ -22,6 +22,7 @@ use super::{
     answer::{Answer, Observation},
     app_files::AppFiles,
     history::History,
+    state_log::LoggedState,
 };
 use crate::{
     check::{
@@ -57,6 +58,7 @@ pub(crate) struct MonitorState {
     pub observed_since: MonotonicMs,
     /// Something has changed that the saver has not been told of.
     pub is_unsaved: bool,
+    pub logged: Option<LoggedState>,
 }
 
 pub(crate) struct PeersCall {
@@ -127,6 +129,7 @@ impl MonitorState {
             markers,
             observed_since,
             is_unsaved,
+            logged: None,
         }
     }
 

@@ -64,7 +64,7 @@ impl ContainerMonitor {
     }
 }
 
-fn status(
+pub(super) fn status(
     monitor: &ContainerMonitor,
     state: &MonitorState,
     fresh: &Fresh,
@@ -135,7 +135,11 @@ pub(crate) fn hold(state: &MonitorState, now: MonotonicMs) -> Option<HoldStatus>
     Some(HoldStatus { name: reason.cause, reason: reason.message(Detail::Full), left_ms, until })
 }
 
-fn warnings(monitor: &ContainerMonitor, state: &MonitorState, now: MonotonicMs) -> Vec<String> {
+pub(super) fn warnings(
+    monitor: &ContainerMonitor,
+    state: &MonitorState,
+    now: MonotonicMs,
+) -> Vec<String> {
     let recent = &state.recent;
     let latest = Probe::ALL.into_iter().filter_map(|probe| {
         Some((probe.into_str(), &recent.latest[probe].as_ref()?.answer.observation.checks))
@@ -246,7 +250,7 @@ fn was_overridden(state: &MonitorState, probe: Probe) -> bool {
 }
 
 /// The most pressing thing that is true, and since when.
-fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, MonotonicMs) {
+pub(super) fn phase(state: &MonitorState, fresh: &Fresh, now: MonotonicMs) -> (Phase, MonotonicMs) {
     let (gate, latest) = (&state.gate, &state.recent.latest);
     if let Some(stopped_at) = state.history.stopped_at {
         return (Phase::Down, stopped_at);

@@ -19,7 +19,7 @@ tests:
           - {value: 1, labels: '{alertname="ReadylatchRestartLoop",container="looping"}'}
           - {value: 1, labels: '{alertname="ReadylatchHookRefused",call="hook",reason="bad_token"}'}
           - {value: 1, labels: '{alertname="ReadylatchHookRefused",call="hook",reason="forbidden"}'}
-      - {expr: 'ALERTS{alertname!="ReadylatchStuckStarting"}', eval_time: 40m, exp_samples: []}
+      - {expr: 'ALERTS{alertname!="ReadylatchStuckStarting"}', eval_time: 41m, exp_samples: []}
 
   - name: a forgotten pause or drain
     interval: 1m
@@ -34,45 +34,28 @@ tests:
         eval_time: 65m
         exp_samples:
           - {value: 1, labels: '{alertname="ReadylatchPauseForgotten",namespace="prod",pod="shop-1",container="app"}'}
-          - {value: 1, labels: '{alertname="ReadylatchDrainForgotten",pod="forgotten"}'}
-    alert_rule_test:
-      - alertname: ReadylatchPauseForgotten
-        eval_time: 65m
-        exp_alerts:
-          - exp_labels: {severity: warning, namespace: prod, pod: shop-1, container: app}
-            exp_annotations:
-              summary: app in prod/shop-1 has been paused for an hour, and is not restarted if it hangs
-              description: "`readylatch status -n prod shop-1` says who asked, and `readylatch resume -n prod shop-1` ends any pause and any drain."
+          - {value: 1, labels: '{alertname="ReadylatchPauseForgotten",pod="forgotten"}'}
 
-  - name: a hold near its end
+  - name: all replicas are held in an outage
     interval: 1m
     input_series:
-      - {series: 'readylatch_hold_remaining_seconds{hold="dependency_down"}', values: 600-60x10}
+      - {series: 'readylatch_hold_remaining_seconds{namespace="prod",pod="a",hold="peers_failing"}', values: 600-60x5 stale}
+      - {series: 'readylatch_hold_remaining_seconds{namespace="prod",pod="b",hold="peers_failing"}', values: 600-60x5 stale}
       - {series: 'readylatch_hold_remaining_seconds{hold="starting"}', values: 10x10}
       - {series: 'readylatch_hold_remaining_seconds{hold="paused"}', values: 600-60x10}
     promql_expr_test:
-      - {expr: *firing, eval_time: 6m, exp_samples: []}
       - expr: *firing
-        eval_time: 8m
-        exp_samples: [{value: 1, labels: '{alertname="ReadylatchHoldEnding",hold="dependency_down"}'}]
-
-  - name: failing probes
-    interval: 1m
-    input_series:
-      - {series: 'readylatch_latched{pod="failing"}', values: 1x20}
-      - {series: 'readylatch_verdicts_total{pod="failing",probe="readiness",status="fail",cause="timeout"}', values: 0+3x20}
-      - {series: 'readylatch_verdicts_total{pod="failing",probe="readiness",status="fail",cause="bad_status"}', values: 0+3x20}
-      - {series: 'readylatch_latched{pod="rarely"}', values: 1x20}
-      - {series: 'readylatch_verdicts_total{pod="rarely",probe="readiness",status="fail",cause="timeout"}', values: 0+1x20}
-      - {series: 'readylatch_verdicts_total{pod="rarely",probe="readiness",status="pass",cause="none"}', values: 0+5x20}
-      - {series: 'readylatch_latched{pod="starting"}', values: 0x20}
-      - {series: 'readylatch_verdicts_total{pod="starting",probe="readiness",status="fail",cause="timeout"}', values: 0+6x20}
-      - {series: 'readylatch_latched{pod="drained"}', values: 1x20}
-      - {series: 'readylatch_verdicts_total{pod="drained",probe="readiness",status="fail",cause="draining"}', values: 0+6x20}
-    promql_expr_test:
-      - expr: *firing
-        eval_time: 10m
-        exp_samples: [{value: 1, labels: '{alertname="ReadylatchProbeFailing",pod="failing",probe="readiness"}'}]
+        eval_time: 2m
+        exp_samples: [{value: 1, labels: '{alertname="ReadylatchLivenessHeld",namespace="prod",hold="peers_failing"}'}]
+      - {expr: *firing, eval_time: 7m, exp_samples: []}
+    alert_rule_test:
+      - alertname: ReadylatchLivenessHeld
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: prod, hold: peers_failing}
+            exp_annotations:
+              summary: Liveness is held as peers_failing for 2 containers in prod
+              description: "`readylatch status -n prod` says why, and how much time is left. After that, an app that still fails is restarted."
 
   - name: checks with no result
     interval: 1m
@@ -106,26 +89,26 @@ tests:
       - {series: 'up{job="readylatch-webhook",pod="a"}', values: 0x30 stale}
       - {series: 'up{job="readylatch-webhook",pod="b"}', values: 1x29 stale}
       - {series: 'readylatch_webhook_ready{pod="b"}', values: 1x20 0x9 stale}
+      - {series: 'readylatch_webhook_certificate_expiry_timestamp_seconds{pod="b"}', values: 9000000x20 0x9 stale}
     promql_expr_test:
       - {expr: *firing, eval_time: 20m, exp_samples: []}
-      - {expr: *firing, eval_time: 28m, exp_samples: [{value: 1, labels: '{alertname="ReadylatchWebhookDown"}'}]}
-      - {expr: *firing, eval_time: 3h, exp_samples: [{value: 1, labels: '{alertname="ReadylatchWebhookDown"}'}]}
+      - {expr: *firing, eval_time: 28m, exp_samples: [{value: 1, labels: '{alertname="ReadylatchWebhookDown",reason="no_replica_ready"}'}]}
+      - {expr: *firing, eval_time: 3h, exp_samples: [{value: 1, labels: '{alertname="ReadylatchWebhookDown",reason="no_replica_ready"}'}]}
 
   - name: the webhook's certificate, and pods that it skips
     interval: 1m
     input_series:
-      - {series: 'readylatch_webhook_certificate_expiry_timestamp_seconds{pod="soon"}', values: 500000x20}
-      - {series: 'readylatch_webhook_certificate_expiry_timestamp_seconds{pod="none"}', values: 0x20}
-      - {series: 'readylatch_webhook_certificate_expiry_timestamp_seconds{pod="good"}', values: 0 9000000x20}
-      - {series: 'readylatch_webhook_skipped_total{reason="bad_settings"}', values: 0x10 1x10}
-      - {series: 'readylatch_webhook_skipped_total{reason="no_probes"}', values: 0+1x20}
+      - {series: 'readylatch_webhook_certificate_expiry_timestamp_seconds{pod="soon"}', values: 500000x20 9000000x20}
+      - {series: 'readylatch_webhook_certificate_expiry_timestamp_seconds{pod="good"}', values: 0 9000000x40}
+      - {series: 'readylatch_webhook_skipped_total{reason="bad_settings"}', values: 0x30 1x10}
+      - {series: 'readylatch_webhook_skipped_total{reason="no_probes"}', values: 0+1x40}
     promql_expr_test:
       - expr: *firing
         eval_time: 18m
         exp_samples:
-          - {value: 1, labels: '{alertname="ReadylatchWebhookCertificateExpiring",pod="soon"}'}
-          - {value: 1, labels: '{alertname="ReadylatchWebhookCertificateExpiring",pod="none"}'}
-          - {value: 1, labels: '{alertname="ReadylatchWebhookSkipsPods",reason="bad_settings"}'}
+          - {value: 1, labels: '{alertname="ReadylatchWebhookDown",reason="certificate_expires_within_a_week"}'}
+      - {expr: *firing, eval_time: 25m, exp_samples: []}
+      - {expr: *firing, eval_time: 38m, exp_samples: [{value: 1, labels: '{alertname="ReadylatchWebhookDown",reason="bad_settings"}'}]}
 
   - name: a back-out, and a controller that fails and then loses its watch
     interval: 1m
@@ -141,23 +124,31 @@ tests:
         eval_time: 18m
         exp_samples:
           - {value: 1, labels: '{alertname="ReadylatchBackedOut",workload="a",state="backed_out"}'}
-          - {value: 1, labels: '{alertname="ReadylatchControllerFailing"}'}
+          - {value: 1, labels: '{alertname="ReadylatchControllerDown"}'}
       - {expr: *firing, eval_time: 29m, exp_samples: []}
       - {expr: *firing, eval_time: 39m, exp_samples: [{value: 1, labels: '{alertname="ReadylatchControllerDown"}'}]}
 
-  - name: restarts by their causes, from the first one on
+  - name: a crash loop raises one alert, whatever its causes, and a clean exit raises none
     interval: 1m
     input_series:
-      - {series: 'readylatch_controller_restarts_total{workload="a",cause="liveness"}', values: _x20 3x40}
-      - {series: 'readylatch_controller_restarts_total{workload="b",cause="startup"}', values: 9x20 10x40}
-      - {series: 'readylatch_controller_restarts_total{workload="c",cause="exited"}', values: 9x20 12x40}
-      - {series: 'readylatch_controller_restarts_total{workload="d",cause="oom_killed"}', values: _x20 1x40}
+      - {series: 'readylatch_controller_ready', values: 1x60}
+      - {series: 'readylatch_controller_restarts_total{namespace="prod",workload="deployment/a",container="app",cause="liveness",clean_exit="false"}', values: _x25 2x40}
+      - {series: 'readylatch_controller_restarts_total{namespace="prod",workload="deployment/a",container="app",cause="oom_killed",clean_exit="false"}', values: 9x25 10x40}
+      - {series: 'readylatch_generation{namespace="prod",pod="a-1",container="app"}', values: 1x25 2 3 4x35}
+      - {series: 'readylatch_controller_restarts_total{workload="once",cause="startup",clean_exit="false"}', values: 9x25 10x40}
+      - {series: 'readylatch_controller_restarts_total{workload="clean",cause="exited",clean_exit="true"}', values: 0+1x60}
+      - {series: 'readylatch_controller_restarts_total{workload="rebooted",cause="stopped",clean_exit="false"}', values: _x25 9x40}
     promql_expr_test:
-      - {expr: *firing, eval_time: 19m, exp_samples: []}
+      - {expr: *firing, eval_time: 24m, exp_samples: []}
       - expr: *firing
-        eval_time: 25m
-        exp_samples:
-          - {value: 1, labels: '{alertname="ReadylatchProbesKeepKilling",workload="a",cause="liveness"}'}
-          - {value: 1, labels: '{alertname="ReadylatchContainerKeepsEnding",workload="c",cause="exited"}'}
-          - {value: 1, labels: '{alertname="ReadylatchOutOfMemory",workload="d",cause="oom_killed"}'}
-      - {expr: *firing, eval_time: 40m, exp_samples: []}
+        eval_time: 30m
+        exp_samples: [{value: 1, labels: '{alertname="ReadylatchRestartLoop",namespace="prod",workload="deployment/a",container="app"}'}]
+      - {expr: *firing, eval_time: 50m, exp_samples: []}
+    alert_rule_test:
+      - alertname: ReadylatchRestartLoop
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: prod, workload: deployment/a, container: app}
+            exp_annotations:
+              summary: app of deployment/a in prod has restarted 3 times or more in 20 minutes
+              description: "`readylatch history -n prod deployment/a` says why."

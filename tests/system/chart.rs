@@ -105,7 +105,7 @@ fn with_cert_manager_the_webhook_can_do_without_rights_and_a_token() {
         &json!({"tls": {"mode": "cert-manager"}, "readNamespaceRules": false, "controller": {"enabled": false}}),
     );
     let kinds = BTreeSet::from_iter(objects.iter().map(|it| it["kind"].as_str().unwrap()));
-    let expected = "Certificate Deployment Issuer MutatingWebhookConfiguration Pod PodDisruptionBudget Secret Service ServiceAccount";
+    let expected = "Certificate Deployment Issuer MutatingWebhookConfiguration Pod PodDisruptionBudget Service ServiceAccount";
     assert_eq!(Vec::from_iter(kinds).join(" "), expected);
     for part in [
         r#""automountServiceAccountToken":false"#,
@@ -114,6 +114,24 @@ fn with_cert_manager_the_webhook_can_do_without_rights_and_a_token() {
         r#""secret":{"secretName":"readylatch-tls"}"#,
     ] {
         assert_has(&json!(objects).to_string(), part);
+    }
+}
+
+#[test]
+fn a_mesh_leaves_our_ports_alone_unless_the_values_say_otherwise() {
+    let objects = objects(
+        "",
+        &json!({"port": 9443, "podAnnotations": {"config.linkerd.io/skip-inbound-ports": "1"}}),
+    );
+    for (name, port) in [("readylatch", "9443"), ("readylatch-controller", "8080")] {
+        let is_it = |it: &&Value| it["kind"] == "Deployment" && it["metadata"]["name"] == name;
+        let metadata = &objects.iter().find(is_it).unwrap()["spec"]["template"]["metadata"];
+        let expected = json!({
+            "traffic.sidecar.istio.io/excludeInboundPorts": port,
+            "consul.hashicorp.com/transparent-proxy-exclude-inbound-ports": port,
+            "config.linkerd.io/skip-inbound-ports": "1",
+        });
+        assert_eq!(metadata["annotations"], expected);
     }
 }
 

@@ -52,7 +52,7 @@ fn scrape_config(monitor: &Value, pods: &[(&str, SocketAddr)]) -> Value {
     })
 }
 
-/// Its API server has one report, with marks, and one pod, whose containers have each restarted once.
+/// Its API server has one report, with marks, and one pod, whose containers have each restarted three times.
 /// This returns when the controller has recorded those restarts.
 fn controller() -> (Controller, App) {
     let mut report: Value =
@@ -61,7 +61,7 @@ fn controller() -> (Controller, App) {
         [("a", "OOMKilled", ""), ("b", "Error", ""), ("c", "Error", "readylatch: liveness failed")];
     let statuses = endings.map(|(name, reason, message)| {
         let ending = json!({"exitCode": 1, "reason": reason, "message": message});
-        json!({"name": name, "restartCount": 1, "lastState": {"terminated": ending}})
+        json!({"name": name, "restartCount": 3, "lastState": {"terminated": ending}})
     });
     let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "shop", "uid": "d", "controller": true});
     let pod = json!({
@@ -90,9 +90,12 @@ struct Prometheus {
 impl Prometheus {
     fn start(scrape_configs: &[Value]) -> Self {
         let folder = tempfile::tempdir().unwrap();
+        // The tests under promtool cover how long a rule waits before it fires.
+        let rules = Regex::new(r" +for: \w+\n").unwrap().replace_all(ALERTS, "");
+        fs::write(folder.path().join("rules"), &*rules).unwrap();
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-            "rule_files": [in_project("deploy/alerts.yaml")],
+            "rule_files": ["rules"],
             "scrape_configs": scrape_configs,
         });
         fs::write(folder.path().join("config"), config.to_string()).unwrap();
@@ -136,6 +139,7 @@ fn promtool_accepts_the_metrics_and_each_alert_fires_only_when_it_should() {
     }
     run(&mut promtool("check rules deploy/alerts.yaml")).ok();
     run(&mut promtool("test rules tests/system/alerts-test.yaml")).ok();
+    assert!(ALERTS.matches("- alert:").count() <= 10);
     for alert in Regex::new(r"alert: (\w+)").unwrap().captures_iter(ALERTS) {
         assert_has(include_str!("alerts-test.yaml"), &format!("alertname=\"{}\"", &alert[1]));
     }
@@ -171,6 +175,7 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
     let traffic = || {
         ["/readyz", "/livez"].into_iter().for_each(|route| drop(held.get(route)));
         restarting.post("/poststart");
+        no_result.probe("live -- no-such-program").ok();
         restarting.get("/readyz");
         webhook.mutate("no review").unwrap();
     };
@@ -204,10 +209,12 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
     {
         prometheus.has_data(selector.as_str(), traffic);
     }
-    let firing = r#"ALERTS{alertname="ReadylatchHoldEnding", pod="held", container="app", alertstate="firing"}"#;
+    let firing = r#"ALERTS{alertname="ReadylatchLivenessHeld", namespace="prod", hold="dependency_down", alertstate="firing"}"#;
     prometheus.has_data(firing, traffic);
-    let firing = r#"ALERTS{alertname="ReadylatchOutOfMemory", namespace="shop", workload="deployment/shop", container="a"}"#;
+    let firing = r#"ALERTS{alertname="ReadylatchRestartLoop", namespace="shop", workload="deployment/shop", container="a"}"#;
     prometheus.has_data(firing, traffic);
+    prometheus
+        .has_data(r#"ALERTS{alertname="ReadylatchCheckHasNoResult", pod="no-result"}"#, traffic);
 }
 
 #[test]

@@ -7,7 +7,9 @@ use inject::{
     view::{self, Handler, NAME, Port},
     views,
 };
-use model::{DEFAULT_PORT, EndCause, Ending, Evidence, Observed, Probe, Termination};
+use model::{
+    DEFAULT_PORT, EndCause, Ending, Evidence, Observed, Probe, Termination, config::RawSettings,
+};
 use serde::Deserialize;
 
 use super::{
@@ -78,6 +80,7 @@ views! {
         name: String,
         image: Option<String>,
         restart_policy: String,
+        env: InheritedSettings,
         ports: Vec<Port>,
         startup_probe: Option<Box<Handler>>,
         readiness_probe: Option<Box<Handler>>,
@@ -115,6 +118,20 @@ pub struct KubeletStatus {
     pub restart_count: u64,
     pub state: State,
     last_state: State,
+}
+
+/// All that we keep of a container's variables. See [`inject::inherited_settings`].
+#[derive(Clone, Default, Deserialize)]
+#[serde(from = "Vec<view::Variable>")]
+pub struct InheritedSettings(pub Option<Box<[RawSettings; 2]>>);
+
+impl From<Vec<view::Variable>> for InheritedSettings {
+    fn from(env: Vec<view::Variable>) -> Self {
+        Self(
+            inject::inherited_settings(&view::Container { env, ..Default::default() })
+                .map(Box::new),
+        )
+    }
 }
 
 impl Spec {
@@ -170,6 +187,11 @@ pub(crate) fn hook_error(message: &str) -> &str {
 }
 
 impl KubeletStatus {
+    /// `None` unless it is running.
+    pub fn started_at(&self) -> Option<UnixTime> {
+        time::parse(&self.state.running.as_ref()?.started_at)
+    }
+
     pub fn is_down(&self) -> bool {
         self.state.waiting.is_some() || self.state.terminated.is_some()
     }
@@ -540,23 +562,33 @@ impl LivePod {
     /// not ask the sidecar. With no `gate`, that is the only container whose probes ask the sidecar.
     ///
     /// A sidecar that was written by hand can be asked in many ways, so we say nothing of a container
-    /// unless another of its probes looks like ours. A mesh rewrites network probes, so there any may be ours.
+    /// unless another of its probes looks like ours.
     pub fn bypasses_sidecar(&self, gate: Option<&str>, probe: Probe) -> Option<&str> {
-        let declared = self.spec_of(NAME)?.ports.first().and_then(|it| it.container_port);
-        let port = declared.unwrap_or(DEFAULT_PORT.into());
-        let is_in_mesh = self.spec.containers().any(|it| is_proxy(&it.name));
-        let names_us = |word: &str| word.contains(NAME) || word.contains(&port.to_string());
-        let may_be_ours = |handler: &Handler| match handler.command() {
-            Some(command) => command.iter().filter_map(|word| word.as_str()).any(names_us),
-            None => handler.asks_port(port) || is_in_mesh,
-        };
         let named = gate.filter(|name| self.has_container(name));
-        let gated = self.spec.containers.iter().filter(|app| {
-            named.map_or(app.name != NAME && !is_proxy(&app.name), |name| name == app.name)
-                && Probe::ALL.into_iter().filter_map(|it| app.probe(it)).any(may_be_ours)
-        });
+        let gated = self.gated().filter(|app| named.is_none_or(|name| name == app.name));
         let [app] = Vec::from_iter(gated)[..] else { return None };
-        (!app.probe(probe).is_some_and(may_be_ours)).then_some(&app.name)
+        (!self.may_ask_sidecar(app, probe)).then_some(&app.name)
+    }
+
+    /// The containers with a probe that looks like ours.
+    pub fn gated(&self) -> impl Iterator<Item = &Container> {
+        let apps =
+            self.spec.containers.iter().filter(|app| app.name != NAME && !is_proxy(&app.name));
+        apps.filter(|app| Probe::ALL.into_iter().any(|probe| self.may_ask_sidecar(app, probe)))
+    }
+
+    /// A mesh rewrites network probes, so there any may be ours.
+    fn may_ask_sidecar(&self, app: &Container, probe: Probe) -> bool {
+        let Some((sidecar, handler)) = self.spec_of(NAME).zip(app.probe(probe)) else {
+            return false;
+        };
+        let port =
+            sidecar.ports.first().and_then(|it| it.container_port).unwrap_or(DEFAULT_PORT.into());
+        let names_us = |word: &str| word.contains(NAME) || word.contains(&port.to_string());
+        match handler.command() {
+            Some(command) => command.iter().filter_map(|word| word.as_str()).any(names_us),
+            None => handler.asks_port(port) || self.spec.containers().any(|it| is_proxy(&it.name)),
+        }
     }
 
     /// The containers other than ours, less the init containers.

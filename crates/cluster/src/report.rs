@@ -3,7 +3,7 @@
 //!
 //! It is stored data, and its version is that of its API. `deploy/chart/templates/crd.yaml` has its schema.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use inject::{
     view::{self, Metadata},
@@ -118,14 +118,16 @@ pub(crate) struct Restarts {
 }
 
 impl Restarts {
-    /// Leaves those from this time on, and returns whether there are any. The times of a long series are not
-    /// all kept, and it stays whole unless those that are reach back far enough.
-    pub(crate) fn keep_since(&mut self, from: UnixTime) -> bool {
-        if self.times.extract_if(.., |it| *it < from.as_secs()).count() > 0 {
-            self.count = self.times.len() as u64;
-            self.first_at = self.times.iter().min().map_or(self.at, |it| Duration::from_secs(*it));
+    /// Leaves those in this time, and returns whether there are any. The times of a long series are not all kept,
+    /// and it stays whole unless those that are reach back far enough.
+    pub(crate) fn keep_within(&mut self, span: &RangeInclusive<UnixTime>) -> bool {
+        let times = self.times.iter().copied().map(Duration::from_secs);
+        if self.times.len() as u64 == self.count || times.clone().any(|at| at < *span.start()) {
+            let within = times.filter(|at| span.contains(at));
+            let Some(ends) = within.clone().min().zip(within.clone().max()) else { return false };
+            ((self.first_at, self.at), self.count) = (ends, within.count() as u64);
         }
-        self.at >= from
+        self.at >= *span.start() && self.first_at <= *span.end()
     }
 }
 

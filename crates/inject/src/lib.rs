@@ -23,7 +23,9 @@ pub use self::{
         mesh::is_proxy,
         original::CONFIG_VARIABLE,
         probe::Timing,
-        repair::{Refit, keep_injected, restore_restart_policy, without_sidecar},
+        repair::{
+            Refit, inherited_settings, keep_injected, restore_restart_policy, without_sidecar,
+        },
         settings::{
             ANNOTATION_PREFIX, ContainerSettings, IGNORED_ANNOTATION, InjectSettings, OPT_IN,
             SKIPPED_ANNOTATION, STAMP_ANNOTATION, how_to_ask, with_prefix,

@@ -5,7 +5,7 @@
 //! exit code proves nothing while the news of a kill may have been lost.
 
 use serde::{Deserialize, Serialize};
-use strum::IntoStaticStr;
+use strum::{IntoStaticStr, VariantNames};
 
 use super::{redact, tags::Tags, text};
 use crate::Probe;
@@ -19,7 +19,17 @@ pub const AS_CONTEXT: &str = "before it ended, ";
 const MAX_LAST_WORDS_CHARS: usize = 300;
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    IntoStaticStr,
+    VariantNames,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -106,6 +116,9 @@ impl Ending {
             parts.extend(observed.failing_liveness.as_ref().map(FailedProbe::as_context));
             let outage = "the sidecar was down, and an http or grpc probe fails while it is";
             parts.extend(observed.sidecar_was_down.then(|| outage.into()));
+        } else if let EndCause::Liveness | EndCause::Startup | EndCause::HookFailed = cause {
+            // A bare code would be taken for that of the probe's command, or of the hook.
+            parts.extend(exit_code.map(|code| format!("the app ended with exit code {code}")));
         } else if cause != EndCause::Evicted {
             parts.extend(exit_code.map(|code| format!("exit code {code}")));
         }
@@ -300,7 +313,7 @@ mod tests {
                 &nothing(),
                 Some((1, "", "own\nreadylatch: startup failed: 500 [limit=stall-timeout]\n")),
                 "startup",
-                "startup failed: 500; exit code 1; its last words: own",
+                "startup failed: 500; the app ended with exit code 1; its last words: own",
             ),
             (&nothing(), Some((1, "", "readylatch: can't start")), "exited", "it exited"),
         ] {

@@ -31,7 +31,7 @@ pub use self::{
     probe::{Cause, CheckReport, Detail, Reason, Report},
     status::{
         Boot, Change, ContainerStatus, Failure, HoldStatus, OverrideStatus, Phase, ProbeStatus,
-        ProgressStatus, SidecarStatus, Timestamp, Vitals,
+        ProgressStatus, STATE_IS_LOGGED_EVERY, SidecarStatus, Timestamp, Vitals,
     },
     tags::{BootLimit, Symptom, Tags},
 };

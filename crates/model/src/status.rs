@@ -8,10 +8,14 @@ use strum::IntoStaticStr;
 use super::{
     duration::rough_ms,
     ending::{Ending, Observed},
-    peers::Verdict,
+    peers::{Outcome, Verdict},
     probe::{Cause, CheckReport},
 };
 use crate::{Probe, Status};
+
+/// A sidecar logs each container's state when it changes, and again after this long unless all is well. So whoever
+/// may read only its log can tell the present state from an old one, even after the log has been rotated.
+pub const STATE_IS_LOGGED_EVERY: std::time::Duration = std::time::Duration::from_secs(60);
 
 /// RFC 3339, by the wall clock as it is set now.
 pub type Timestamp = String;
@@ -72,10 +76,71 @@ impl ContainerStatus {
         Some(format!("restarted {} ago: {}", rough_ms(current.started_ago_ms), ending.message))
     }
 
-    /// What has become of the canary, unless the reason for the hold says so already.
+    /// Why it was not held with its peers.
     pub fn peers_summary(&self) -> Option<String> {
-        let verdict = self.peers.as_ref().filter(|it| it.canary.is_some() && !it.is_held)?;
-        Some(format!("at its last failure it was not held: {verdict}"))
+        let verdict = self.peers.as_ref().filter(|it| !it.is_held)?;
+        let (failing, replicas) = (verdict.failing, verdict.replicas);
+        Some(match verdict.canary.as_ref()?.outcome {
+            Outcome::Cured => format!("it was left to restart, because {verdict}"),
+            _ => format!(
+                "it is the canary: {failing} of {replicas} replicas failed, so it was left to restart, to see whether that helps"
+            ),
+        })
+    }
+
+    /// What that probe was last told, if it failed.
+    pub fn failure(&self, probe: Probe) -> Option<&str> {
+        let answer = self.probes.iter().find(|it| it.probe == probe && it.status == Status::Fail);
+        Some(&answer?.message)
+    }
+
+    /// The failure of liveness that a hold or a pause spares, if there is one. Under a pause the probe passes, and
+    /// only its checks tell what `resume` would bring. Before the latch they would not count.
+    pub fn spared_failure(&self) -> Option<String> {
+        if self.pause.is_some() {
+            let liveness =
+                self.probes.iter().find(|it| it.probe == Probe::Liveness && self.latched)?;
+            let check = liveness.checks.iter().find(|check| check.status == Status::Fail)?;
+            return Some(format!(
+                "liveness would fail: {}",
+                check.message.as_deref().unwrap_or(&check.name)
+            ));
+        }
+        let hold = self.hold.as_ref()?;
+        let is_sparing = match hold.name {
+            // This one is shown all the time, but spares only a probe that says so.
+            Cause::Observing => self.probes.iter().any(|it| it.cause == Some(Cause::Observing)),
+            name => Cause::SPARED.contains(&name),
+        };
+        // How long it is held is shown apart.
+        let why = hold.reason.strip_prefix("held").and_then(|it| it.split_once(", because "));
+        is_sparing.then(|| why.map_or(&*hold.reason, |(_, why)| why).into())
+    }
+
+    /// Why it is in its phase, in one line. It is empty if all is well.
+    pub fn reason(&self) -> String {
+        let failure = |probe| self.failure(probe).map(String::from);
+        let now = match self.phase {
+            Phase::Down => self.ending.as_ref().map(|it| it.message.clone()),
+            Phase::Failing => failure(Probe::Liveness),
+            Phase::Starting => (self.spared_failure().or(failure(Probe::Startup)))
+                .or(failure(Probe::Readiness))
+                .or_else(|| Some(self.hold.as_ref()?.reason.clone())),
+            Phase::Ready => self.spared_failure(),
+            _ => {
+                self.spared_failure().or(failure(Probe::Readiness).filter(|_| self.drain.is_none()))
+            }
+        };
+        let waiting = self.waiting_reason.as_ref().map(|reason| format!("waiting: {reason}"));
+        let pause = self.pause.as_ref().and_then(|pause| pause.reason.clone());
+        let drain = self.drain.as_ref().map(|OverrideStatus { left_ms, reason, .. }| {
+            let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            format!("the drain ends in {}{reason}", rough_ms(*left_ms))
+        });
+        let first =
+            if self.phase == Phase::Down { [now, waiting, pause] } else { [pause, now, None] };
+        let parts = first.into_iter().chain([drain, self.peers_summary()]).flatten();
+        Vec::from_iter(parts.chain(self.warnings.iter().cloned())).join("; ")
     }
 
     pub fn settings_line(&self) -> Option<String> {
@@ -87,7 +152,7 @@ impl ContainerStatus {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Phase {
     /// The container is not running.
     Down,

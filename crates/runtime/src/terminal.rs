@@ -79,15 +79,27 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
 pub struct OutputFlags {
-    /// Print JSON, as /status gives it. With a target, it is {"pods": [...]}
+    /// Print JSON
     #[arg(long)]
     json: bool,
-    /// As for kubectl. json is the same as --json, and wide adds each container's limits and holds to the table
+    /// As for kubectl. json is the same as --json, and wide adds columns to the table and shortens nothing
     #[arg(short, long, value_enum, value_name = "FORMAT")]
     output: Option<OutputFormat>,
+    /// Leave out the table's headings
+    #[arg(long)]
+    pub no_headers: bool,
+}
+
+#[derive(Args)]
+pub struct StatusFlags {
+    #[command(flatten)]
+    pub output: OutputFlags,
     /// Print again every second, or every two with a target
     #[arg(short, long)]
     pub watch: bool,
+    /// Exit with 1 if a container is down, failing, held or unready
+    #[arg(long, conflicts_with = "watch")]
+    pub exit_code: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -104,7 +116,9 @@ impl OutputFlags {
     pub fn is_wide(&self) -> bool {
         self.output == Some(OutputFormat::Wide)
     }
+}
 
+impl StatusFlags {
     pub fn draw(&self, screen: &str) -> Result<(), CliError> {
         match (self.watch, io::stdout().is_terminal()) {
             (true, true) => say(&format!("{CLEAR_SCREEN}{screen}")),

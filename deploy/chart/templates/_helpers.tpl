@@ -32,11 +32,20 @@ labels:
 
 {{/* For a pod that Helm waits for. A mesh's proxy would keep it from ending. */}}
 {{- define "readylatch.hookAnnotations" -}}
-helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 helm.sh/hook-output-log-policy: hook-failed
 sidecar.istio.io/inject: "false"
 linkerd.io/inject: disabled
 consul.hashicorp.com/connect-inject: "false"
+{{- end }}
+
+{{/* The API server is in no mesh, and a sidecar may be in none. So a mesh's proxy must leave this port alone. */}}
+{{- define "readylatch.podAnnotations" -}}
+{{- $port := toString (last .) }}
+{{- $ours := dict
+  "traffic.sidecar.istio.io/excludeInboundPorts" $port
+  "config.linkerd.io/skip-inbound-ports" $port
+  "consul.hashicorp.com/transparent-proxy-exclude-inbound-ports" $port }}
+{{- merge (dict) ((first .).Values.podAnnotations | default dict) $ours | toJson }}
 {{- end }}
 
 {{/* Why the API server may not reach the webhook. */}}
@@ -45,6 +54,7 @@ The usual causes:
 - The webhook is not ready. See `kubectl -n {{ .Release.Namespace }} logs deployment/readylatch`.
 - On EKS Fargate, port 10250 is the kubelet's. Set port=10260.
 - A firewall, a security group or a NetworkPolicy keeps the API server from the webhook's port. Admit it.
+- The webhook's namespace is in Istio's ambient mode, with strict mTLS. Take the namespace out of the mesh.
 - The API server can't reach pods, as on EKS with an overlay network. Set hostNetwork=true, and other ports.
 - The webhook's certificate is not from the CA that 00-readylatch names. Check the values under tls.
 {{- end }}

@@ -39,17 +39,4 @@ spec:
   secretName: readylatch-tls
   privateKey: {algorithm: ECDSA}
   issuerRef: {kind: Issuer, name: readylatch}
-{{- range list "readylatch-issuer" "readylatch-tls" }}
----
-# cert-manager leaves a Certificate's Secret behind. After an uninstall, Helm replaces it with this
-# hook, and then deletes the hook.
-apiVersion: v1
-kind: Secret
-metadata:
-  name: {{ . }}
-  {{- include "readylatch.metadata" (list $ "webhook") | nindent 2 }}
-  annotations:
-    helm.sh/hook: post-delete
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
-{{- end }}
 {{- end }}

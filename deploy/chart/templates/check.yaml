@@ -13,6 +13,7 @@ metadata:
   {{- include "readylatch.metadata" (list . "check") | nindent 2 }}
   annotations:
     helm.sh/hook: pre-install,pre-upgrade
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
     {{- include "readylatch.hookAnnotations" . | nindent 4 }}
 spec:
   restartPolicy: Never

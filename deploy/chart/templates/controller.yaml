@@ -16,9 +16,7 @@ spec:
     metadata:
       labels:
         {{- include "readylatch.labels" $controller | nindent 8 }}
-      {{- with .Values.podAnnotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
+      annotations: {{ include "readylatch.podAnnotations" (list . 8080) }}
     spec:
       serviceAccountName: readylatch-controller
       {{- include "readylatch.podSpec" . | nindent 6 }}

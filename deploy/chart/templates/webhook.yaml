@@ -25,9 +25,7 @@ spec:
     metadata:
       labels:
         {{- include "readylatch.labels" (list . "webhook") | nindent 8 }}
-      {{- with .Values.podAnnotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
+      annotations: {{ include "readylatch.podAnnotations" (list . .Values.port) }}
     spec:
       serviceAccountName: readylatch
       automountServiceAccountToken: {{ or $isSelfManaged .Values.readNamespaceRules (ne "" (include "readylatch.hasController" .)) }}

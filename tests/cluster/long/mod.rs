@@ -84,36 +84,3 @@ fn a_quota_keeps_the_sidecar_out_only_of_the_pods_in_its_scope() {
     });
     assert!(has_sidecar(&admitted(shop, &lasting)));
 }
-
-/// cert-manager is not installed, so the test defines its kinds and makes its Secrets.
-#[test]
-#[ignore = "needs the throwaway node"]
-fn an_uninstall_removes_the_secrets_of_cert_manager() {
-    for helm in ["helm3", "helm"] {
-        let release = Release::prepare(helm);
-        let (own, chart) = (&release.own, in_project("deploy/chart"));
-        for kind in ["Issuer", "Certificate"] {
-            let plural = format!("{}s", kind.to_lowercase());
-            let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-            own.apply(json!({
-                "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-                "metadata": {"name": format!("{plural}.cert-manager.io")},
-                "spec": {
-                    "group": "cert-manager.io", "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
-                    "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
-                },
-            }));
-            own.kubectl(&format!("wait --for condition=Established crd/{plural}.cert-manager.io"));
-        }
-        release
-            .helm(&format!(
-                "install readylatch {chart} --set image=localhost:1/none,tls.mode=cert-manager"
-            ))
-            .ok();
-        for name in ["readylatch-issuer", "readylatch-tls"] {
-            own.kubectl(&format!("create secret generic {name} --type kubernetes.io/tls --from-literal tls.crt= --from-literal tls.key="));
-        }
-        release.helm("uninstall readylatch").ok();
-        assert_eq!(own.kubectl("get secrets -o name"), "");
-    }
-}

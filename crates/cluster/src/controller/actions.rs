@@ -22,11 +22,12 @@ use serde_json::{Value, json};
 use super::{
     back_out::OwnerState,
     reference::{PodVersion, Reference, WorkloadId},
+    step::Notice,
 };
 use crate::{
     api_server::{self, ApiError, FIELD_MANAGER, call, kind},
     pod::{self, LivePod},
-    report::{self, BackOut, BackOutState, Report, ReportStatus},
+    report::{self, Report, ReportStatus},
     time,
     webhook::Injector,
 };
@@ -150,20 +151,14 @@ impl Actions {
         }
     }
 
-    /// Records the back-out on the workload, where `kubectl describe` shows it. That is the `subject`, or
-    /// the Deployment or CronJob above it.
+    /// Records it on the workload, where `kubectl describe` shows it. That is its subject, or the Deployment or
+    /// CronJob above that.
     pub(crate) async fn record_event(
         &self,
         workload: &WorkloadId,
-        back_out: &BackOut,
-        mut subject: Reference,
+        notice: &Notice,
     ) -> Result<(), ApiError> {
-        let reason = match back_out.state {
-            BackOutState::BackedOut => "SidecarBackedOut",
-            BackOutState::Reported => "SidecarBlocksStart",
-            // A suspicion is no reason to call anybody.
-            BackOutState::Testing | BackOutState::Withdrawn | BackOutState::Lapsed => return Ok(()),
-        };
+        let mut subject = notice.subject.clone();
         if let Some(object) = self.get_owner(&subject).await?
             && let Some(above) = view::of::<LivePod>(&object).metadata.owner()
             && workload.title == format!("{}/{}", above.kind.to_lowercase(), above.name)
@@ -171,12 +166,12 @@ impl Actions {
             subject = Reference::to(above, &subject.namespace);
         }
         let (kind, now) = (kind::<Event>(), time::timestamp(time::now()));
-        let name = format!("readylatch.{}", pod::hash(&format!("{}{back_out:?}", subject.uid)));
+        let name = format!("readylatch.{}", pod::hash(&format!("{}{now}{notice:?}", subject.uid)));
         let event = DynamicObject::new(&name, &kind).data(json!({
             "involvedObject": subject,
-            "type": "Warning",
-            "reason": reason,
-            "message": back_out.explain(&workload.report),
+            "type": notice.kind,
+            "reason": notice.reason,
+            "message": notice.message,
             "source": {"component": "readylatch-controller"},
             "count": 1,
             "firstTimestamp": now,

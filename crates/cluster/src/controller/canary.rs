@@ -71,6 +71,14 @@ pub(crate) struct Group {
     canary: Option<Canary>,
     /// When a replica was first held, and how many have since got well with no restart.
     spared: Option<(UnixTime, u64)>,
+    /// We have last told that a hold has begun, and not that it has ended.
+    is_announced: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum HoldNews {
+    Began { canary: String },
+    Ended,
 }
 
 /// Failures in a row of one run.
@@ -371,7 +379,21 @@ impl Group {
         (spared > 0).then_some((*since, *total))
     }
 
+    /// What there is to tell, if a hold has begun or ended since the last call.
+    pub(crate) fn news(&mut self, now: UnixTime) -> Option<HoldNews> {
+        let held = self
+            .members
+            .values()
+            .filter(|it| it.was_held && it.unheld.is_none() && !it.is_silent(2, now));
+        let canary = self.canary.as_ref().filter(|_| self.is_announced || held.count() > 0);
+        let has_changed =
+            std::mem::replace(&mut self.is_announced, canary.is_some()) != canary.is_some();
+        has_changed.then(|| {
+            canary.map_or(HoldNews::Ended, |it| HoldNews::Began { canary: it.name.clone() })
+        })
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
-        self.members.is_empty()
+        self.members.is_empty() && !self.is_announced
     }
 }

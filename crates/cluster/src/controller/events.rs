@@ -260,7 +260,7 @@ impl ProbeFailure {
         match (self.status_code(), self.output.as_str()) {
             (Some(502), _) if asks_sidecar => "the sidecar got no good answer from the app",
             (Some(504), _) if asks_sidecar => "the sidecar got no good answer from the app in time",
-            (_, "") => "its command printed nothing",
+            (_, "") => "its command failed, and printed nothing",
             (None, _) if withholds_text => "its output is withheld",
             (_, output) => output,
         }

@@ -59,13 +59,13 @@ use self::{
     reference::WorkloadId,
     routes::{Caches, ControllerMetrics},
     runs::{PodUpdate, RunEvent},
-    step::{Action, NewBackOuts, Snapshot},
+    step::{Action, NewBackOuts, Notice, Snapshot},
     tracked_pod::TrackedPod,
 };
 use super::{
     api_server::{self, ApiError, NotReady, kind},
     cache::{Cache, Update},
-    report::{self, Report, Restarts, SEVERAL},
+    report::{self, BackOutState, Report, Restarts, SEVERAL},
     server::{Server, health_routes},
     time,
     webhook::{Injector, Policy, PolicyFlags},
@@ -204,7 +204,7 @@ impl Controller {
         for (workload, spared) in self.peers.sweep(&pods.objects, now) {
             self.reconciler.recorder.hear_of_spared(&workload, spared, snapshot, now);
         }
-        Ok(self.reconciler.step(snapshot, now))
+        Ok([self.reconciler.step(snapshot, now), self.peers.news(&pods.objects, now)].concat())
     }
 
     /// Returns the action that has to follow, if there is one.
@@ -217,11 +217,8 @@ impl Controller {
             Action::UpdateReport(workload, back_outs) => {
                 return self.update_report(workload, back_outs.as_ref()).await;
             }
-            Action::RecordEvent(workload, back_out, subject) => {
-                let (namespace, state) = (&workload.report.0, <&str>::from(back_out.state));
-                let why = back_out.explain(&workload.report);
-                tracing::warn!(namespace, workload = workload.title, state, "{why}");
-                self.actions.record_event(workload, back_out, subject.clone()).await?;
+            Action::RecordEvent(workload, notice) => {
+                self.actions.record_event(workload, notice).await?;
             }
             Action::DeletePod(version) => {
                 if self.actions.is_current(version).await? {
@@ -264,10 +261,21 @@ impl Controller {
         }
         self.reconciler.recorder.confirm(workload, &status.unwrap_or_default(), time::now());
         Ok(back_outs.and_then(|NewBackOuts { back_outs, subject, .. }| {
+            let (back_out, subject) = (back_outs.first()?, subject.clone()?);
+            let (namespace, state) = (&workload.report.0, <&str>::from(back_out.state));
+            let message = back_out.explain(&workload.report);
+            tracing::warn!(namespace, workload = workload.title, state, "{message}");
+            let reason = match back_out.state {
+                BackOutState::BackedOut => "SidecarBackedOut",
+                BackOutState::Reported => "SidecarBlocksStart",
+                // A suspicion is no reason to call anybody.
+                BackOutState::Testing | BackOutState::Withdrawn | BackOutState::Lapsed => {
+                    return None;
+                }
+            };
             Some(Action::RecordEvent(
                 workload.clone(),
-                back_outs.first()?.clone(),
-                subject.clone()?,
+                Notice { kind: "Warning", reason, message, subject },
             ))
         }))
     }
@@ -279,7 +287,9 @@ impl Controller {
         if time::now() < *first_at + MAX_AGE_IN_METRICS {
             // A container may have a one-off name, like its pod.
             let container = if workload.is_shared() { SEVERAL } else { container };
-            self.metrics.count_restarts([namespace, &workload.title, container, cause], *count);
+            let clean = if cause == "exited" && *exit_code == Some(0) { "true" } else { "false" };
+            self.metrics
+                .count_restarts([namespace, &workload.title, container, cause, clean], *count);
         }
         let (workload, at) = (&workload.title, time::timestamp(*at));
         tracing::info!(

@@ -18,10 +18,10 @@ use runtime::{lock, server::Caller};
 use serde_json::json;
 
 use super::{
-    canary::{Group, ProbeTiming, Replica},
+    canary::{Group, HoldNews, ProbeTiming, Replica},
     reference::WorkloadId,
     routes::Caches,
-    step::pods_of,
+    step::{Action, Notice, pods_of},
     tokens::{BoundTo, Claims, TokenError, Tokens},
     tracked_pod::TrackedPod,
 };
@@ -97,6 +97,23 @@ impl Peers {
             group.resume(caller, canary, run, timing, time::now());
         }
         Ok(Some(group.report(caller, timing, &replicas, time::now())))
+    }
+
+    /// An event for each hold that has begun or ended since the last call.
+    pub(crate) fn news(&self, pods: &Objects<TrackedPod>, now: UnixTime) -> Vec<Action> {
+        let mut groups = lock(&self.groups);
+        let news = groups.iter_mut().filter_map(|((workload, container), group)| {
+            let (kind, reason, message) = match group.news(now)? {
+                HoldNews::Began { canary } => ("Warning", "LivenessHeld", format!(
+                    "Half of the replicas or more fail the liveness check of {container}. The canary {canary} is \
+                     restarted to see whether that helps, and the others are held. `readylatch status` says why they fail."
+                )),
+                HoldNews::Ended => ("Normal", "LivenessHoldEnded", format!("The replicas of {container} are no longer held.")),
+            };
+            let subject = pods_of(pods, workload).find_map(|pod| pod.owner.clone())?;
+            Some(Action::RecordEvent(workload.clone(), Notice { kind, reason, message, subject }))
+        });
+        news.collect()
     }
 
     /// Forgets what is over, and returns the counts of spared restarts that have risen.

@@ -36,7 +36,7 @@ pub(crate) struct ControllerMetrics {
     back_outs: GaugeVec,
     restarts: IntCounterVec,
     /// When each series of `restarts` last moved, by its labels.
-    restarted_at: Mutex<HashMap<[String; 4], Instant>>,
+    restarted_at: Mutex<HashMap<[String; 5], Instant>>,
     pub report_writes: IntCounter,
     pub deleted_pods: IntCounter,
     pub errors: IntCounter,
@@ -48,8 +48,8 @@ impl ControllerMetrics {
         let back_outs = "Revisions of a workload that may be unable to start with the sidecar.";
         let restarts = "Restarts of containers, with or without the sidecar.";
         let deleted = "Pods that were deleted, to be replaced without the sidecar or with it.";
-        let [by_state, by_container] =
-            ["state", "container"].map(|it| ["namespace", "workload", it, "cause"]);
+        let by_state = ["namespace", "workload", "state", "cause"];
+        let by_container = ["namespace", "workload", "container", "cause", "clean_exit"];
         Ok(Self {
             caches,
             ready: registry.gauge("ready", "Whether the caches are up to date.")?,
@@ -64,7 +64,7 @@ impl ControllerMetrics {
         })
     }
 
-    pub(crate) fn count_restarts(&self, labels: [&str; 4], count: u64) {
+    pub(crate) fn count_restarts(&self, labels: [&str; 5], count: u64) {
         self.restarts.with_label_values(&labels).inc_by(count);
         lock(&self.restarted_at).insert(labels.map(String::from), Instant::now());
     }

@@ -73,14 +73,23 @@ pub(crate) struct NewBackOuts {
     pub subject: Option<Reference>,
 }
 
+/// An event, for the workload that is or owns the `subject`.
+#[derive(Clone, Debug)]
+pub(crate) struct Notice {
+    /// `Normal` or `Warning`.
+    pub kind: &'static str,
+    pub reason: &'static str,
+    pub message: String,
+    pub subject: Reference,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
     /// Read this owner, and pass it to `BackOutPlanner::learn`.
     LookUp(Reference),
     /// Read this report, pass it to `Reconciler::revise`, and write what that returns.
     UpdateReport(WorkloadId, Option<NewBackOuts>),
-    /// Tell of this back-out, on the workload that is or owns the object.
-    RecordEvent(WorkloadId, BackOut, Reference),
+    RecordEvent(WorkloadId, Notice),
     /// Only if it is still as it was.
     DeletePod(PodVersion),
     /// These restarts are in their report now, so log and count them.

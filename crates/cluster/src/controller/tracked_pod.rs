@@ -20,7 +20,7 @@ use crate::{
     pod::{BACKED_OUT, HOOK_ERROR, KubeletStatus, LivePod, had_stopped, hook_error},
     report::{Cause, FIRST_BACK_OUT, PodFault},
     setup::Setup,
-    time::{self, UnixTime},
+    time::UnixTime,
 };
 
 /// How long the kubelet and our watch may take to show that a container has ended.
@@ -83,7 +83,6 @@ impl TrackedPod {
 
     fn read(live: &LivePod, PodUpdate { object, now, .. }: PodUpdate, previous: Self) -> Self {
         let metadata = &live.metadata;
-        let sidecar = live.container(NAME).and_then(|it| it.state.running.as_ref());
         let is_injected = live.revision().is_some() && live.has_sidecar();
         let is_on_trial = live.skipped().is_some_and(|it| it.starts_with(BACKED_OUT));
         // We can't tell how long the earlier runs of an old pod lasted.
@@ -130,7 +129,7 @@ impl TrackedPod {
                 live.has_killing_probe(&it.name)
                     && it.termination().is_some_and(Termination::seems_stopped)
             }),
-            sidecar_started_at: sidecar.and_then(|it| time::parse(&it.started_at)),
+            sidecar_started_at: live.container(NAME).and_then(KubeletStatus::started_at),
             is_sidecar_pending: live.container(NAME).is_some_and(|it| it.runs() == 0),
             probes_on_our_port: probes
                 .filter(|(app, probe)| live.probe_on_our_port(app, *probe).is_some())
@@ -188,8 +187,8 @@ fn time_to_trust_ready(live: &LivePod, object: &Value) -> Option<UnixTime> {
     let ends =
         pod.spec.containers.iter().filter(|it| it.readiness_probe.is_none()).filter_map(|it| {
             let Setup { probes, grace, .. } = Setup::read(object, &it.name);
-            let running = live.container(&it.name).and_then(|it| it.state.running.as_ref());
-            let started_at = running.and_then(|it| time::parse(&it.started_at)).unwrap_or_default();
+            let started_at =
+                live.container(&it.name).and_then(KubeletStatus::started_at).unwrap_or_default();
             Some(started_at + probes.liveness?.longest_budget() + grace + STATUS_LAG)
         });
     ends.max()

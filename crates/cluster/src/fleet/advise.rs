@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     controller::{Event, ProbeFailure},
-    pod::{KubeletStatus, LivePod},
+    pod::LivePod,
     report::{self, RETENTION, ReportStatus},
     setup::Setup,
     time::{self, UnixTime},
@@ -86,7 +86,7 @@ pub async fn advise(arguments: AdviseArguments) -> Result<(), CliError> {
     let (AdviseArguments { without_sidecar, exit_code, record }, now) = (arguments, time::now());
     let reports = record.read(now).await?;
     let mut dossiers = read_dossiers(&reports, now).await?;
-    let Reports { cluster, is_json, beginning, .. } = reports;
+    let Reports { cluster, output, beginning, .. } = reports;
     let mut adviser = Adviser {
         without_sidecar,
         container: cluster.target.container.clone(),
@@ -111,7 +111,7 @@ pub async fn advise(arguments: AdviseArguments) -> Result<(), CliError> {
             )
         },
     );
-    if is_json {
+    if output.is_json() {
         say_json(&json!({"advice": advice}))?;
     } else if !advice.is_empty() {
         say(&inert_lines(&Vec::from_iter(paragraphs).join("\n\n")))?;
@@ -230,10 +230,6 @@ fn parsed(raw: &RawValue) -> Value {
     serde_json::from_str(raw.get()).unwrap_or_default()
 }
 
-fn started_at(container: &KubeletStatus) -> Option<UnixTime> {
-    time::parse(&container.state.running.as_ref()?.started_at)
-}
-
 impl Adviser {
     pub(crate) fn hear(&mut self, event: Event) {
         if let Event::ProbeFailure(failure) = event {
@@ -300,7 +296,7 @@ impl Adviser {
 
     fn replica(&self, pod: &LivePod, object: &Value, name: &str) -> Option<Replica<'_>> {
         let (setup, status) = (Setup::read(object, name), pod.container(name)?);
-        let started_at = started_at(status);
+        let started_at = status.started_at();
         let is_booting = !status.ready
             && (!pod.has_been_ready()
                 || pod.readiness_changed_at() <= setup.unready_in_boot_by(started_at));
@@ -335,7 +331,7 @@ impl Adviser {
             let (object, ready_at) = (parsed(raw), pod.ready_since().unwrap_or(self.now));
             pod.apps().any(|app| {
                 let setup = Setup::read(&object, &app.name);
-                let limit = setup.gate.and(started_at(app)).zip(setup.own_allowance());
+                let limit = setup.gate.and(app.started_at()).zip(setup.own_allowance());
                 limit.is_some_and(|(started_at, allowed)| ready_at > started_at + allowed)
             })
         })

@@ -1,10 +1,10 @@
-//! `status`, `dump`, `pause`, `drain` and `resume` for pods in a cluster: what they do, and what they print.
+//! `dump`, `pause`, `drain` and `resume` for pods in a cluster: what they do, and what they print.
+//! `status` shares its way through the pods with them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::{self, IsTerminal, Write},
     pin::pin,
-    time::Duration,
 };
 
 use futures_util::{StreamExt, stream};
@@ -12,8 +12,7 @@ use model::{
     Intervention, Phase, Probe, duration,
     text::{self, inert_line},
 };
-use runtime::terminal::{CliError, OutputFlags, emit, note, say, to_json};
-use tokio::time::sleep;
+use runtime::terminal::{CliError, note, say};
 
 use super::{
     kubectl::{
@@ -21,62 +20,11 @@ use super::{
         KubectlError::{self, Exited, Forbidden},
     },
     remote::{self, PodError, side_by_side},
-    status::{PodStatus, Table, failure},
     target::{Cluster, Target, TargetError},
 };
 use crate::pod::LivePod;
 
 const CLEAR_LINE: &str = "\r\x1b[K";
-
-/// A watch needs a target that works at first. After that it goes on through any failure.
-pub async fn status(cluster: &Cluster, output: &OutputFlags) -> Result<(), CliError> {
-    let mut found = Ok(pods_of(cluster).await?);
-    loop {
-        match async { show_pods(cluster, &found?, output).await }.await {
-            Ok(()) if output.watch => {}
-            Err(CliError::Failed(message)) if output.watch => note(&message),
-            result => return result,
-        }
-        sleep(Duration::from_secs(2)).await;
-        found = pods_of(cluster).await;
-    }
-}
-
-/// Of each answer only what will be printed is kept, since there may be many thousands.
-async fn show_pods(
-    cluster: &Cluster,
-    pods: &[LivePod],
-    output: &OutputFlags,
-) -> Result<(), CliError> {
-    let (mut table, mut items, mut failures) =
-        (Table::default(), Vec::new(), Failures::among(pods));
-    let call = |pod| remote::status(&cluster.kubectl, pod, cluster.container());
-    for_each_pod(pods, call, |pod, answer| {
-        if let Some(error) = answer.as_ref().err().filter(|error| error.is_failure()) {
-            failures.add(pod, error);
-        }
-        let status = PodStatus::new(pod, answer);
-        if output.is_json() {
-            let json = to_json(&status)?.into_boxed_str();
-            items.push((status.severity(), &pod.metadata.namespace, &pod.metadata.name, json));
-        } else {
-            table.add(&status);
-        }
-        Ok(())
-    })
-    .await?;
-    if output.is_json() {
-        items.sort();
-        emit(br#"{"pods":["#)?;
-        for (index, (.., json)) in items.iter().enumerate() {
-            emit(format!("{}{json}", if index == 0 { "" } else { "," }).as_bytes())?;
-        }
-        say("]}")?;
-    } else {
-        output.draw(&table.render(cluster.spans_namespaces(), output.is_wide()))?;
-    }
-    failures.into_result()
-}
 
 /// Returns how many pods had dumps.
 pub async fn dump(cluster: &Cluster) -> Result<usize, CliError> {
@@ -194,8 +142,13 @@ fn outcome(error: &PodError) -> &'static str {
     }
 }
 
-async fn pods_of(cluster: &Cluster) -> Result<Vec<LivePod>, CliError> {
-    let found = cluster.target.find(&cluster.kubectl).await?;
+pub(super) async fn pods_of(cluster: &Cluster) -> Result<Vec<LivePod>, CliError> {
+    let found = cluster.target.find(&cluster.kubectl).await.map_err(|error| match error {
+        TargetError::NoMatch | TargetError::NoSidecars if !cluster.spans_namespaces() => {
+            CliError::Failed(format!("{error}; look elsewhere with -n or -A"))
+        }
+        other => other.into(),
+    })?;
     if let Some(error) = found.unread_namespaces {
         note(&format!("can't tell whether a namespace has opted in: {error}"));
     }
@@ -204,7 +157,7 @@ async fn pods_of(cluster: &Cluster) -> Result<Vec<LivePod>, CliError> {
 
 /// Makes the call for each pod, and passes on each result as it comes. On a terminal, a line on
 /// standard error counts them meanwhile.
-async fn for_each_pod<'a, T, F: Future<Output = T>>(
+pub(super) async fn for_each_pod<'a, T, F: Future<Output = T>>(
     pods: &'a [LivePod],
     call: impl Fn(&'a LivePod) -> F,
     mut on_result: impl FnMut(&'a LivePod, T) -> Result<(), CliError>,
@@ -237,10 +190,7 @@ impl From<TargetError> for CliError {
             TargetError::NoSelector(_) => {
                 format!("{error}; name a workload, a Service or a pod, or use -l")
             }
-            TargetError::NoPods(_) | TargetError::Refused(..) => inert_line(&error.to_string()),
-            TargetError::NoMatch | TargetError::NoSidecars => {
-                format!("{error}; look elsewhere with -n or -A")
-            }
+            _ => inert_line(&error.to_string()),
         })
     }
 }
@@ -257,25 +207,25 @@ fn way_out(error: &KubectlError) -> &'static str {
 }
 
 /// The pods for which a command has failed. Each has been named already, and this sums them up.
-struct Failures<'a> {
+pub(super) struct Failures<'a> {
     pods: &'a [LivePod],
     failed: BTreeSet<(&'a str, &'a str)>,
     ways_out: BTreeSet<&'static str>,
 }
 
 impl<'a> Failures<'a> {
-    fn among(pods: &'a [LivePod]) -> Self {
+    pub(super) fn among(pods: &'a [LivePod]) -> Self {
         Self { pods, failed: BTreeSet::new(), ways_out: BTreeSet::new() }
     }
 
-    fn add(&mut self, pod: &'a LivePod, error: &PodError) {
+    pub(super) fn add(&mut self, pod: &'a LivePod, error: &PodError) {
         self.failed.insert((&pod.metadata.namespace, &pod.metadata.name));
         if let PodError::Kubectl(error) = error {
             self.ways_out.insert(way_out(error));
         }
     }
 
-    fn into_result(self) -> Result<(), CliError> {
+    pub(super) fn into_result(self) -> Result<(), CliError> {
         if !self.pods.iter().any(LivePod::has_sidecar) {
             return Err(CliError::Failed("none of these pods has the sidecar".into()));
         }
@@ -316,7 +266,7 @@ pub(crate) async fn cut_off(
 async fn stays_ready(kubectl: &Kubectl, pod: &LivePod) -> bool {
     match remote::status(kubectl, pod, None).await {
         Ok(status) => status.containers.iter().all(|container| {
-            let fails = |probe| failure(container, probe).is_some();
+            let fails = |probe| container.failure(probe).is_some();
             container.phase != Phase::Down
                 && container.drain.is_none()
                 && !fails(Probe::Readiness)

@@ -1,15 +1,17 @@
 //! `readylatch history`: what has restarted, and why.
 
-use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
-use clap::Args;
+use clap::{Args, builder::PossibleValuesParser};
+use k8s_openapi::jiff::Timestamp;
 use model::{
-    Cause,
+    Cause, EndCause,
     duration::{self, rough},
     text::{inert_line, words_without_digits},
 };
-use runtime::terminal::{CliError, note, say, say_json};
+use runtime::terminal::{CliError, OutputFlags, note, say, say_json};
 use serde::Serialize;
+use strum::VariantNames;
 
 use super::{
     reports::{ReportFlags, Reports},
@@ -29,6 +31,15 @@ pub struct HistoryArguments {
     /// How far back to look. The record is kept for 7 days
     #[arg(long, value_name = "D", default_value = "24h", value_parser = duration::parse_positive)]
     since: Duration,
+    /// Only those from this time on, such as 2027-01-03T02:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = parse_time, conflicts_with = "since")]
+    since_time: Option<UnixTime>,
+    /// Only those up to this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    until_time: Option<UnixTime>,
+    /// Only those with one of these causes
+    #[arg(long, value_name = "CAUSE", value_delimiter = ',', value_parser = PossibleValuesParser::new(EndCause::VARIANTS))]
+    cause: Vec<String>,
     #[command(flatten)]
     record: ReportFlags,
 }
@@ -65,30 +76,46 @@ struct Item {
     what: &'static str,
 }
 
-pub async fn history(HistoryArguments { since, record }: HistoryArguments) -> Result<(), CliError> {
+pub async fn history(arguments: HistoryArguments) -> Result<(), CliError> {
+    let HistoryArguments { since, since_time, until_time, cause, record } = arguments;
     let now = time::whole_seconds(time::now());
-    let Reports { cluster, is_json, reports, scope, beginning } = record.read(now).await?;
+    let from = since_time.unwrap_or(until_time.unwrap_or(now).saturating_sub(since));
+    let span = from..=until_time.unwrap_or(Duration::MAX);
+    if span.is_empty() {
+        return Err(CliError::Usage("--until-time is before --since-time".into()));
+    }
+    let Reports { cluster, output, reports, scope, beginning } = record.read(now).await?;
     let mut history = History::default();
     for report in reports {
         let key = report.key();
-        history.add(report, now.saturating_sub(since), |it| {
+        history.add(report, &span, |it| {
             scope.has(&key, it.pod.as_ref())
                 && cluster.container().is_none_or(|name| name == it.container)
+                && (cause.is_empty() || cause.iter().any(|name| name == it.cause))
         });
     }
     for items in [&mut history.restarts, &mut history.ended, &mut history.spared] {
         items.sort_by_key(|it| (it.first_at, it.at));
     }
+    let patterns = || if output.no_headers { String::new() } else { history.patterns() };
     match cluster.target.names.len() {
-        _ if is_json => say_json(&history)?,
-        _ if history.items().is_empty() => {
-            note(&format!("no restart was recorded here in the last {}", rough(since)))
-        }
-        1 => say(&(history.timeline() + &history.patterns()))?,
-        _ => say(&(history.summary(cluster.spans_namespaces(), now) + &history.patterns()))?,
+        _ if output.is_json() => say_json(&history)?,
+        _ if history.items().is_empty() => note(&match since_time.or(until_time) {
+            None if cause.is_empty() => {
+                format!("no restart was recorded here in the last {}", rough(since))
+            }
+            _ => "no such restart was recorded here".into(),
+        }),
+        1 => say(&(history.timeline(&output) + &patterns()))?,
+        _ => say(&(history.summary(cluster.spans_namespaces(), now, &output) + &patterns()))?,
     }
     note(&beginning);
     Ok(())
+}
+
+fn parse_time(text: &str) -> Result<UnixTime, &'static str> {
+    let at = text.parse::<Timestamp>().ok().and_then(|it| it.as_second().try_into().ok());
+    at.map(Duration::from_secs).ok_or("give a time with its zone, such as 2027-01-03T02:00:00Z")
 }
 
 fn total<'a>(items: impl IntoIterator<Item = &'a &'a Item>) -> u64 {
@@ -118,7 +145,12 @@ fn commonest_reason<'a>(items: &[&'a Item]) -> &'a str {
 }
 
 impl History {
-    fn add(&mut self, report: Report, from: UnixTime, is_wanted: impl Fn(&Item) -> bool) {
+    fn add(
+        &mut self,
+        report: Report,
+        span: &RangeInclusive<UnixTime>,
+        is_wanted: impl Fn(&Item) -> bool,
+    ) {
         let Report { metadata, spec, status } = report;
         let of_workload = || Item {
             namespace: metadata.namespace.clone().unwrap_or_default(),
@@ -128,7 +160,7 @@ impl History {
         let lists =
             [(&mut self.restarts, status.restarts, ""), (&mut self.ended, status.ended, " ended")];
         for (items, mut entries, what) in lists {
-            entries.retain_mut(|entry| entry.keep_since(from));
+            entries.retain_mut(|entry| entry.keep_within(span));
             let new = entries.into_iter().map(|entry| {
                 let Restarts {
                     pod,
@@ -173,7 +205,10 @@ impl History {
                 what: " spared",
                 ..of_workload()
             });
-        self.spared.extend(spared.filter(|it| it.at >= from && is_wanted(it)));
+        self.spared
+            .extend(spared.filter(|it| {
+                it.at >= *span.start() && it.first_at <= *span.end() && is_wanted(it)
+            }));
     }
 
     fn items(&self) -> Vec<&Item> {
@@ -218,7 +253,7 @@ impl History {
         notes
     }
 
-    fn timeline(&self) -> String {
+    fn timeline(&self, output: &OutputFlags) -> String {
         let rows = self.items().into_iter().map(|it| {
             [
                 time::timestamp(it.first_at),
@@ -226,17 +261,24 @@ impl History {
                 it.pod.clone().unwrap_or(SEVERAL.into()),
                 it.node.clone().unwrap_or(NONE.into()),
                 it.container.clone(),
+                it.image.clone().unwrap_or(NONE.into()),
                 format!("{}{}", it.count, it.what),
                 it.cause.into(),
                 it.message.clone(),
             ]
         });
-        let headings = ["TIME", "OVER", "POD", "NODE", "CONTAINER", "RESTARTS", "CAUSE", "MESSAGE"];
-        table::render(headings, rows, |_| false)
+        let headings =
+            ["TIME", "OVER", "POD", "NODE", "CONTAINER", "IMAGE", "RESTARTS", "CAUSE", "MESSAGE"];
+        table::render(
+            headings,
+            rows,
+            |heading| ["NODE", "IMAGE"].contains(&heading) && !output.is_wide(),
+            output,
+        )
     }
 
     /// A row for each cause in each container. The workloads that have restarted most come first.
-    fn summary(&self, has_namespaces: bool, now: UnixTime) -> String {
+    fn summary(&self, has_namespaces: bool, now: UnixTime, output: &OutputFlags) -> String {
         let restarts = grouped(&self.restarts, |it| (&it.namespace, &it.workload));
         let groups = grouped(self.items(), |it| {
             ((&it.namespace, &it.workload), &it.container, it.cause, it.what)
@@ -247,15 +289,44 @@ impl History {
         });
         let rows =
             groups.into_iter().map(|(((namespace, workload), container, cause, what), items)| {
-                let at = items.iter().map(|it| it.at).max().unwrap_or_default();
+                let last = items.iter().max_by_key(|it| it.at);
+                let at = last.map(|it| it.at).unwrap_or_default();
+                let [node, image] = [
+                    last.and_then(|it| it.node.as_deref()),
+                    last.and_then(|it| it.image.as_deref()),
+                ];
                 let ago =
                     format!("{} ago", rough(now.saturating_sub(at).max(Duration::from_secs(1))));
                 let count = format!("{}{what}", total(&items));
-                [namespace, workload, container, &count, cause, &ago, commonest_reason(&items)]
-                    .map(String::from)
+                [
+                    namespace,
+                    workload,
+                    container,
+                    &count,
+                    cause,
+                    &ago,
+                    node.unwrap_or(NONE),
+                    image.unwrap_or(NONE),
+                    commonest_reason(&items),
+                ]
+                .map(String::from)
             });
-        let headings =
-            ["NAMESPACE", "WORKLOAD", "CONTAINER", "RESTARTS", "CAUSE", "LAST", "MESSAGE"];
-        table::render(headings, rows, |heading| heading == "NAMESPACE" && !has_namespaces)
+        let headings = [
+            "NAMESPACE",
+            "WORKLOAD",
+            "CONTAINER",
+            "RESTARTS",
+            "CAUSE",
+            "LAST",
+            "NODE",
+            "IMAGE",
+            "MESSAGE",
+        ];
+        let is_hidden = |heading: &str| match heading {
+            "NAMESPACE" => !has_namespaces,
+            "NODE" | "IMAGE" => !output.is_wide(),
+            _ => false,
+        };
+        table::render(headings, rows, is_hidden, output)
     }
 }

@@ -33,7 +33,7 @@ pub struct Kubectl {
     /// Those that every call gets, such as `--context`.
     flags: Vec<String>,
     /// For each call.
-    timeout: Duration,
+    pub timeout: Duration,
     execs: Semaphore,
 }
 
@@ -104,7 +104,7 @@ impl Kubectl {
         T: DeserializeOwned + Send + 'static,
     {
         let (reader, writer) = io::pipe()?;
-        let mut child = self.spawn(arguments, Stdio::inherit(), writer.into())?;
+        let mut child = self.spawn(arguments, [Stdio::inherit(), writer.into(), Stdio::piped()])?;
         let no_thread = || io::Error::other("no thread could read its output");
         let mut stderr = child.stderr.take().ok_or_else(no_thread)?;
         let (mut reader, mut said) = (BufReader::new(reader), Vec::new());
@@ -167,8 +167,10 @@ impl Kubectl {
     /// Returns what the command has printed.
     pub async fn exec(&self, arguments: &[&str]) -> Result<String, KubectlError> {
         let _turn = self.execs.acquire().await;
-        let mut child =
-            self.spawn(&[&["exec"], arguments].concat(), Stdio::null(), Stdio::piped())?;
+        let mut child = self.spawn(
+            &[&["exec"], arguments].concat(),
+            [Stdio::null(), Stdio::piped(), Stdio::piped()],
+        )?;
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
         let finished = async {
             tokio::try_join!(read(stdout), read(stderr), async { Ok(child.wait().await?) })
@@ -192,17 +194,16 @@ impl Kubectl {
         }
     }
 
-    fn spawn(
+    pub(super) fn spawn(
         &self,
         arguments: &[&str],
-        stdin: Stdio,
-        stdout: Stdio,
+        [stdin, stdout, stderr]: [Stdio; 3],
     ) -> Result<Child, KubectlError> {
         // kubectl tells its plugins where it is.
         let program = env::var_os("KUBECTL_PATH").filter(|path| !path.is_empty());
         let mut command = Command::new(program.unwrap_or("kubectl".into()));
         command.args(&self.flags).args(arguments).kill_on_drop(true);
-        command.stdin(stdin).stdout(stdout).stderr(Stdio::piped());
+        command.stdin(stdin).stdout(stdout).stderr(stderr);
         command.spawn().map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => KubectlError::Missing,
             _ => error.into(),

@@ -151,7 +151,7 @@ async fn run(
 }
 
 /// Why no command can be run in the pod's sidecar.
-fn obstacle(pod: &LivePod) -> Option<PodError> {
+pub(crate) fn obstacle(pod: &LivePod) -> Option<PodError> {
     if !pod.has_sidecar() {
         return Some(PodError::NoSidecar(pod.why_no_sidecar().into()));
     }

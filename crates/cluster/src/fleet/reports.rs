@@ -6,29 +6,23 @@
 use std::collections::BTreeSet;
 
 use clap::{ArgGroup, Args};
-use inject::{items, value_at};
-use runtime::terminal::{CliError, note};
+use inject::{items, value_at, view};
+use runtime::terminal::{CliError, OutputFlags, note};
 use serde_json::Value;
 
 use super::{
     kubectl::KubectlError,
-    target::{Cluster, TargetError, TargetFlags},
+    target::{Cluster, List, Namespaces, TargetError, TargetFlags, kind_named},
 };
 use crate::{
-    pod::LivePod,
+    pod::{LivePod, Workload},
     report::{self, RETENTION, Report},
     time::{self, UnixTime},
 };
 
-const SHORT_NAMES: [(&str, &str); 7] = [
-    ("po", "pod"),
-    ("deploy", "deployment"),
-    ("sts", "statefulset"),
-    ("ds", "daemonset"),
-    ("rs", "replicaset"),
-    ("cj", "cronjob"),
-    ("ro", "rollout"),
-];
+/// Some object of each workload has the labels of its pods, even while there is no pod.
+const LABELLED_LIKE_PODS: &str =
+    "deployments,statefulsets,daemonsets,cronjobs,jobs,replicasets,controllerrevisions";
 const OF_CONTROLLER: &str =
     "--selector=app.kubernetes.io/name=readylatch,app.kubernetes.io/component=controller";
 
@@ -41,19 +35,15 @@ pub(crate) struct ReportFlags {
     /// Only this container
     #[arg(short, long, value_name = "NAME")]
     container: Option<String>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    /// As for kubectl. json is the same as --json
-    #[arg(short, long, value_name = "FORMAT", value_parser = ["json"])]
-    output: Option<String>,
+    #[command(flatten)]
+    output: OutputFlags,
     #[command(flatten)]
     target: TargetFlags,
 }
 
 pub(crate) struct Reports {
     pub cluster: Cluster,
-    pub is_json: bool,
+    pub output: OutputFlags,
     /// All that the target's namespaces have.
     pub reports: Vec<Report>,
     pub scope: Scope,
@@ -92,13 +82,7 @@ impl ReportFlags {
             note("the controller is not running, so the newest restarts may be missing");
         }
         let scope = scope_of(&cluster, &reports).await?;
-        Ok(Reports {
-            cluster,
-            is_json: self.json || self.output.is_some(),
-            reports,
-            scope,
-            beginning,
-        })
+        Ok(Reports { cluster, output: self.output, reports, scope, beginning })
     }
 }
 
@@ -153,6 +137,13 @@ async fn is_controller_down(cluster: &Cluster) -> bool {
 
 async fn scope_of(cluster: &Cluster, reports: &[Report]) -> Result<Scope, TargetError> {
     let (kubectl, target) = (&cluster.kubectl, &cluster.target);
+    // A list of a namespace that does not exist is empty, which would read as all being well.
+    if let (Namespaces::One(name), []) = (&target.namespaces, reports)
+        && let Err(error @ KubectlError::NotFound(_)) =
+            target.namespaces::<Value>(kubectl, name).await
+    {
+        return Err(error.into());
+    }
     let (mut workloads, mut pods) = (BTreeSet::new(), BTreeSet::new());
     let mut live_pods = Vec::new();
     for name in &target.names {
@@ -176,7 +167,23 @@ async fn scope_of(cluster: &Cluster, reports: &[Report]) -> Result<Scope, Target
         }
     }
     if let Some(selector) = &target.selector {
-        live_pods.extend(target.list(kubectl, Some(selector)).await?);
+        let arguments =
+            ["get", LABELLED_LIKE_PODS, &target.scope(), &format!("--selector={selector}")];
+        let (pods, others) = tokio::join!(
+            target.list(kubectl, Some(selector)),
+            kubectl.json::<List<Value>>(&arguments)
+        );
+        live_pods.extend(pods?);
+        for object in others.iter().flat_map(|list| &list.items) {
+            let (like_pod, kind) =
+                (view::of::<LivePod>(object), value_at(object, "/kind").as_str());
+            let itself = Workload {
+                kind: kind.unwrap_or_default(),
+                name: &like_pod.metadata.name,
+                ..like_pod.controller()
+            };
+            workloads.extend([itself, like_pod.controller()].map(report::key_of));
+        }
         if live_pods.is_empty() && workloads.is_empty() {
             return Err(TargetError::NoMatch);
         }
@@ -193,7 +200,5 @@ async fn scope_of(cluster: &Cluster, reports: &[Report]) -> Result<Scope, Target
 /// Each of kubectl's spellings, such as `deploy/shop` or `deployments.apps/shop`, as a report has it.
 fn title_of(target: &str) -> String {
     let (kind, name) = target.split_once('/').unwrap_or(("pod", target));
-    let kind = kind.split('.').next().unwrap_or_default().to_lowercase();
-    let long = SHORT_NAMES.iter().find(|(short, _)| *short == kind).map(|(_, long)| *long);
-    format!("{}/{name}", long.or(kind.strip_suffix('s')).unwrap_or(&kind))
+    format!("{}/{name}", kind_named(kind).map_or(kind.to_lowercase(), String::from))
 }

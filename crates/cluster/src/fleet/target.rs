@@ -21,6 +21,28 @@ use crate::{
 /// canary's, can match the same selector.
 const OWNERS: [&str; 5] = ["Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "Job"];
 
+/// The kinds that have pods, each with its short name.
+const KINDS: [(&str, &str); 9] = [
+    ("po", "pod"),
+    ("deploy", "deployment"),
+    ("sts", "statefulset"),
+    ("ds", "daemonset"),
+    ("rs", "replicaset"),
+    ("job", "job"),
+    ("cj", "cronjob"),
+    ("ro", "rollout"),
+    ("svc", "service"),
+];
+
+/// It takes each of kubectl's spellings, such as `deploy` or `Deployments.apps`.
+pub(super) fn kind_named(word: &str) -> Option<&'static str> {
+    let word = word.split('.').next().filter(|_| !word.contains('/'))?.to_lowercase();
+    let is_it = |(short, long): &(&str, &str)| {
+        word == *short || word.strip_suffix('s').unwrap_or(&word) == *long
+    };
+    KINDS.into_iter().find(is_it).map(|(_, long)| long)
+}
+
 pub struct Target {
     /// Each is `TYPE/NAME`, or the name of a pod.
     pub names: Vec<String>,
@@ -437,7 +459,13 @@ impl TargetFlags {
             None if self.all_namespaces => Namespaces::All,
             None => Namespaces::Current,
         };
-        let target = Target { names: self.names, selector: self.selector, namespaces, container };
+        let names = match &self.names[..] {
+            [kind, names @ ..] if !names.is_empty() && kind_named(kind).is_some() => {
+                names.iter().map(|name| format!("{kind}/{name}")).collect()
+            }
+            _ => self.names,
+        };
+        let target = Target { names, selector: self.selector, namespaces, container };
         let timeout = self.request_timeout.unwrap_or(Duration::from_secs(15));
         Cluster { kubectl: Kubectl::new(flags, timeout), target }
     }

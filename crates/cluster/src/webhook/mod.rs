@@ -19,7 +19,7 @@ mod tests;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use clap::Args;
+use clap::{Args, FromArgMatches};
 use futures_util::FutureExt;
 use model::{VERSION, config::Listen, duration};
 use runtime::{Signals, log::LevelFlag, terminal::CliError};
@@ -91,6 +91,16 @@ struct TlsFlags {
     /// The MutatingWebhookConfiguration whose caBundle is kept up to date
     #[arg(long, value_name = "NAME", default_value = "00-readylatch")]
     configuration: String,
+}
+
+impl Policy {
+    /// That of a webhook with these arguments, of which the first is its command.
+    pub(crate) fn of_webhook(arguments: &[String]) -> Option<Self> {
+        arguments.first()?;
+        let matches =
+            WebhookArguments::augment_args(clap::Command::new("")).try_get_matches_from(arguments);
+        WebhookArguments::from_arg_matches(&matches.ok()?).ok()?.policy.into_policy().ok()
+    }
 }
 
 pub(crate) async fn run(

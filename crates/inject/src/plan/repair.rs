@@ -32,6 +32,11 @@ pub fn restore_restart_policy(pod: &mut Value) {
     }
 }
 
+/// The defaults and the namespace's settings that this sidecar was injected with.
+pub fn inherited_settings(sidecar: &view::Container) -> Option<[RawSettings; 2]> {
+    Original::read(sidecar).ok()?.map(|it| [it.flags, it.namespace_settings])
+}
+
 /// The pod as it was before inject. `None` if it has no sidecar, or one that was written by hand.
 pub fn without_sidecar(pod: &Value) -> Option<Value> {
     eject::undo(pod, &read_original(&view::of(pod))?).ok()

@@ -546,7 +546,7 @@ fn a_week_of_restarts_keeps_the_newest_apart_and_last_night_apart_from_the_rest(
         }
     }
     let mut last_day = status.restarts.clone();
-    last_day.retain_mut(|it| it.keep_since(now - (24 * 60 - 1) * minute));
+    last_day.retain_mut(|it| it.keep_within(&(now - (24 * 60 - 1) * minute..=now)));
     assert_eq!(last_day.iter().map(|it| it.count).sum::<u64>(), 96);
     assert_eq!(status.restart_count, 601);
     assert!(status.restarts.iter().take(30).all(|it| it.pod.is_some()));
