@@ -1,12 +1,12 @@
 //! The commands across pods, beside a shell loop over `kubectl exec`.
 
-use std::{process::Stdio, time::Instant};
+use std::time::Instant;
 
 use serde_json::json;
 
 use crate::support::{
     app::App,
-    fleet::{Fleet, pod},
+    fleet::{Fleet, report, running_pod},
     process::{binary, run},
 };
 
@@ -32,7 +32,8 @@ pub(crate) fn against_a_loop() {
     }
 }
 
-/// Every pod has 16 kB of spec, and gives the status of an app in a restart loop, which is the longest.
+/// Every pod has 16 kB of spec. Its log says that it is well, and `exec` gives the status of an app in a restart loop,
+/// which is the longest.
 pub(crate) fn a_large_cluster() {
     let (mut fleet, app) =
         (Fleet::with_shop(), App::answering(503, &"the database is down ".repeat(6)));
@@ -44,18 +45,34 @@ pub(crate) fn a_large_cluster() {
     println!("Each status has {} bytes.\n", status.len());
     fleet.write("status", status);
     fleet.write("every-exec", "exec cat status");
-    println!("| `status -A --json` | seconds | peak memory, MiB |\n|---|---|---|");
-    for count in [1000, 10_000] {
+    fleet.serve_api(true);
+    let at = "2027-01-01T00:00:00Z";
+    fleet.write(
+        "every.log",
+        format!(
+            r#"{at}  INFO app is ready container="app" phase="ready" since="{at}" version="1""#
+        ),
+    );
+    println!("| pods, and reports | command | seconds | peak memory, MiB |\n|---|---|---|---|");
+    for count in [50, 500, 1000, 5000] {
         let pods = (0..count).map(|n| {
-            let mut pod = pod(&format!("shop-{n}"));
+            let mut pod = running_pod(&format!("shop-{n}"), true);
             pod["spec"]["containers"][0]["args"] = json!(["x".repeat(16_000)]);
             pod
         });
         fleet.write("get-pods.json", json!({"items": Vec::from_iter(pods)}));
-        let mut timed = fleet.program("time");
-        timed.args(["-f", "%e %M", &binary(), "status", "-A", "--json"]).stdout(Stdio::null());
-        let usage = String::from_utf8(timed.output().unwrap().stderr).unwrap();
-        let (seconds, kib) = usage.trim().split_once(' ').unwrap();
-        println!("| {count} pods | {seconds} | {} |", kib.parse::<u64>().unwrap() / 1024);
+        let reports = Vec::from_iter((0..count).map(|n| report(&format!("w{n}"), 10)));
+        fleet.write("get-probereports.readylatch.internal.json", json!({"items": reports}));
+        for command in ["status -A", "status -A --json", "history -A", "advise -A"] {
+            let mut timed = fleet.program("time");
+            timed.args(["-f", "%e %M", &binary()]).args(command.split(' '));
+            let ran = run(&mut timed);
+            let (seconds, kib) = ran.err.lines().last().unwrap().split_once(' ').unwrap();
+            println!(
+                "| {count} | {command} | {seconds} | {} |",
+                kib.parse::<u64>().unwrap() / 1024
+            );
+            ran.ok();
+        }
     }
 }

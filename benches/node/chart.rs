@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use crate::{
     manifest::{app_of, has_sidecar, pod},
+    namespace::Namespace,
     release::Release,
     support::{
         http,
@@ -57,22 +58,21 @@ fn address_of(release: &Release, component: &str, port: u16) -> SocketAddr {
 }
 
 /// Creates pods through `kubectl proxy`, which is far cheaper than a kubectl for each.
-struct Creator {
+pub(crate) struct Creator {
     address: SocketAddr,
     namespace: String,
     _proxy: Running,
 }
 
 impl Creator {
-    fn start(release: &Release) -> Self {
-        let mut proxy =
-            Running::start(release.shop.command("proxy --port 0").stdout(Stdio::piped()));
+    pub(crate) fn start(namespace: &Namespace) -> Self {
+        let mut proxy = Running::start(namespace.command("proxy --port 0").stdout(Stdio::piped()));
         let line = BufReader::new(proxy.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let address = line.rsplit(' ').next().unwrap().parse().unwrap();
-        Self { address, namespace: release.shop.name.clone(), _proxy: proxy }
+        Self { address, namespace: namespace.name.clone(), _proxy: proxy }
     }
 
-    fn send(&self, method: &str, below: &str, body: &Value) -> Value {
+    pub(crate) fn send(&self, method: &str, below: &str, body: &Value) -> Value {
         let (body, mut stream) = (body.to_string(), TcpStream::connect(self.address).unwrap());
         let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
         let api = if below == "probereports" { "apis/readylatch.internal" } else { "api" };
@@ -139,7 +139,7 @@ pub(crate) fn webhook() {
     }
     release.install("--set replicas=1");
     release.injects();
-    let (creator, barrier) = (Creator::start(&release), Barrier::new(BURST));
+    let (creator, barrier) = (Creator::start(&release.shop), Barrier::new(BURST));
     let injected = thread::scope(|scope| {
         let create = |number| {
             let (creator, barrier) = (&creator, &barrier);
@@ -177,7 +177,7 @@ fn steady_stream(release: &Release) -> [f64; 2] {
 pub(crate) fn history() {
     let release = Release::prepare("helm");
     release.install("");
-    let creator = Creator::start(&release);
+    let creator = Creator::start(&release.shop);
     println!(
         "\n| workloads | restarts counted | writes | the controller's CPU, s | its peak memory, MiB | `history -A`, s | its peak memory, MiB |\n|---|---|---|---|---|---|---|"
     );
@@ -243,7 +243,7 @@ pub(crate) fn peers() {
         .kubectl(&format!("annotate namespace {} readylatch/hold-when=peers", release.shop.name));
     release.install("");
     release.injects();
-    let (creator, tokens) = (Creator::start(&release), Mutex::new(Vec::new()));
+    let (creator, tokens) = (Creator::start(&release.shop), Mutex::new(Vec::new()));
     paced(0..FLEET, Duration::ZERO, |number| {
         let mut pod = replica(number, "shop");
         app_of(&mut pod)["livenessProbe"]["periodSeconds"] = 10.into();
@@ -307,7 +307,7 @@ fn full_report(number: usize) -> Value {
 pub(crate) fn reports() {
     let release = Release::prepare("helm");
     release.install("--set replicas=1");
-    let (creator, mut created) = (Creator::start(&release), 0);
+    let (creator, mut created) = (Creator::start(&release.shop), 0);
     let peaks = || ["controller", "webhook"].map(|it| format!("{:.1}", peak_mib(it))).join(" and ");
     println!(
         "\n| reports of {} KiB | peak memory of the controller and the webhook, MiB | the same after a restart | until both are ready, s | the controller's CPU at rest, ms a second |\n|---|---|---|---|---|",
@@ -338,7 +338,7 @@ pub(crate) fn controller() {
     let release = Release::prepare("helm");
     release.install("");
     release.injects();
-    let (creator, mut created) = (Creator::start(&release), 0);
+    let (creator, mut created) = (Creator::start(&release.shop), 0);
     let peak = || peak_mib("controller");
     println!(
         "\n| pods | peak memory, MiB | the same after a restart | writes in {QUIET_TIME:?} | CPU meanwhile, ms a second |\n|---|---|---|---|---|"

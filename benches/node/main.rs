@@ -1,5 +1,5 @@
 //! What we add to a pod's start, what each style of probe costs the node, and what the chart's servers
-//! cost. Start this with `tests/cluster/run --bench [start] [cost] [limits] [webhook] [history] [peers] [reports] [controller]`.
+//! cost. Start this with `tests/cluster/run --bench [start] [cost] [limits] [commands] [webhook] [history] [peers] [reports] [controller]`.
 
 #![allow(clippy::restriction)]
 
@@ -15,6 +15,7 @@ pub mod release;
 pub mod support;
 
 mod chart;
+mod commands;
 mod cpu;
 
 use std::time::Instant;
@@ -27,10 +28,11 @@ use support::{http, median, sleep_ms, wall_clock};
 const STARTS: usize = 15;
 
 fn main() {
-    let sections: [(&str, fn()); 8] = [
+    let sections: [(&str, fn()); 9] = [
         ("start", pod_start),
         ("cost", cpu::probe_cost),
         ("limits", cpu_limits),
+        ("commands", commands::beside_kubectl),
         ("webhook", chart::webhook),
         ("history", chart::history),
         ("peers", chart::peers),

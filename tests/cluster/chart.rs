@@ -97,8 +97,9 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
 
     release.helm("uninstall readylatch").ok();
     let kinds = "all,secrets,serviceaccounts,pdb,roles,rolebindings,clusterroles,clusterrolebindings,mutatingwebhookconfigurations,crds";
-    own.until("nothing is left", || {
-        !own.kubectl(&format!("get {kinds} -o name")).contains("readylatch")
+    own.until("only the test's pod is left", || {
+        let left = own.kubectl(&format!("get {kinds} -o name"));
+        left.lines().filter(|it| it.contains("readylatch")).eq(["pod/readylatch-test"])
     });
     slow.goes_on_passing_liveness(2);
 }

@@ -42,6 +42,11 @@ fn a_deployment_is_shown_paused_drained_and_resumed_pod_by_pod() {
     namespace.pod(second).shell("touch /tmp/break");
     namespace.until("it is unready", || namespace.pod(second).app()["ready"] == false);
     assert_eq!(column(&status(), "HOLD"), ["paused"; 2]);
+    namespace.add_viewer();
+    let view = || namespace.readylatch("status deploy/shop --as viewer").ok();
+    assert_eq!(column(&view(), "HOLD"), ["paused"; 2]);
+    assert_has(column(&view(), "LEFT")[0], "m");
+    namespace.until("the log has the app's words", || view().contains("GET http://"));
     assert_has(&namespace.readylatch(&format!("drain 1h {first}")).err, "add --force");
     assert_eq!(namespace.restarts(), 0);
 
@@ -49,6 +54,8 @@ fn a_deployment_is_shown_paused_drained_and_resumed_pod_by_pod() {
     namespace.pod(second).becomes_ready_after(1);
     assert_eq!(column(&status(), "RESTARTS"), ["0", "1"]);
     assert_has(column(&status(), "REASON")[1], "liveness failed 3 times in a row: GET http://");
+    assert_eq!(column(&view(), "PHASE"), ["ready"; 2]);
+    assert_has(column(&view(), "REASON")[1], "liveness failed 3 times in a row: GET http://");
     let dumps = namespace.readylatch("dump deploy/shop").ok();
     assert!(dumps.starts_with(&format!("==> pod {second} <==")) && dumps.contains("\nevidence"));
 

@@ -82,6 +82,24 @@ fn liveness_alone_a_mistyped_setting_an_autoscaler_and_a_load_balancer_cost_a_po
         assert_has(&status, words);
     }
 
+    assert!(!status.contains("old settings"), "{status}");
+    shop.kubectl(&format!(
+        "annotate namespace {} readylatch/maxhold- readylatch/hold-when-",
+        shop.name
+    ));
+    shop.until("no setting is ignored", || {
+        !admitted(shop, &pod("a", 0)).to_string().contains("maxhold")
+    });
+    shop.apply(deployment(pod("old", 0)));
+    shop.replicas("old");
+    assert!(!shop.readylatch("status deploy/old").ok().contains("old settings"));
+    shop.kubectl(&format!("annotate namespace {} readylatch/max-hold=5m", shop.name));
+    release.install("--set defaults.enforce-after=1h");
+    assert_has(
+        &shop.readylatch("status deploy/old").ok(),
+        "has old settings, until it is replaced: enforce-after, max-hold",
+    );
+
     let public = admitted(shop, &pod("public", 0));
     assert!(has_sidecar(&public));
     assert_eq!(public["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"], "/ready");

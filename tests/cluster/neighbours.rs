@@ -98,7 +98,7 @@ fn a_second_apply_a_later_webhook_and_helms_hooks_all_work() {
     let failed = release.helm("test readylatch");
     assert_ne!(failed.code, 0);
     assert_has(&format!("{}{}", failed.out, failed.err), "On EKS Fargate");
-    own.until("only the controller has a pod", || own.pod_names().len() == 1);
+    own.until("only the controller and the test have a pod", || own.pod_names().len() == 2);
 }
 
 #[test]
@@ -127,6 +127,6 @@ fn the_chart_of_the_last_release_is_upgraded_with_its_values() {
         });
         assert_eq!(release.shop.items("probereports")[0]["status"], stored["status"]);
         assert_has(&release.shop.readylatch("history").ok(), "deployment/slow-app");
-        release.helm("test readylatch").ok();
+        release.helm("test readylatch --logs").ok();
     }
 }

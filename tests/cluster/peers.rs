@@ -9,7 +9,7 @@ use crate::{
     manifest::{deployment, get, pod, shell, web_replicas, with, with_data},
     namespace::{Namespace, Pod},
     release::{Release, admitted},
-    support::{assert_has, sleep_ms},
+    support::{assert_has, fleet::column, sleep_ms},
 };
 
 /// The replicas of one workload, and their twins.
@@ -55,12 +55,19 @@ impl Sides<'_> {
         );
         let status = || self.namespace.readylatch("status deploy/web").out;
         self.namespace.until("three are held", || status().matches(&reason).count() == 3);
-        println!("{}", status());
+        let table = self.namespace.readylatch("status deploy/web --as viewer").ok();
+        println!("{table}");
+        assert_eq!(column(&table, "HOLD").iter().filter(|it| **it == "peers_failing").count(), 3);
+        assert_has(&table, "4 of 4 replicas are failing");
+        let events = || self.namespace.kubectl("events --for deployment/web");
+        self.namespace.until("an event tells of the hold", || events().contains("LivenessHeld"));
         meanwhile();
         self.namespace.until("three are still held", || status().matches(&reason).count() == 3);
         database.come_back();
         self.are_ready();
         assert_eq!(restarted(&self.ours, &ours), [canary]);
+        self.namespace
+            .until("an event tells of its end", || events().contains("LivenessHoldEnded"));
     }
 
     /// These replicas hang, and each is restarted once.
@@ -102,6 +109,7 @@ fn one_restart_is_tried_first_and_the_others_follow_only_if_it_helps() {
     let (native, shop) = (&release.own.another(), &release.shop);
     shop.kubectl(&format!("annotate namespace {} readylatch/hold-when=peers", shop.name));
     release.install("");
+    shop.add_viewer();
     let database = Database::start(native);
     let address = release.own.get("service/readylatch-controller")["spec"]["clusterIP"].take();
     let argument = format!(r#""--controller",{address}"#);

@@ -7,6 +7,8 @@ use gate::{OverrideKind, Policy, Request, Source, Step, WorkResult};
 use model::{
     MonotonicMs, Probe, Reason,
     config::{CheckDefaults, ConfigError, Defaults, check_url, file, request_target},
+    redact,
+    text::MAX_QUOTE_CHARS,
 };
 use tokio::io::BufReader;
 
@@ -80,6 +82,19 @@ pub fn http(answer: &[u8]) {
     assert!(request.headers.iter().all(|field| ours.contains(&field.name)));
 }
 
+/// A quote is one short line with nothing for a terminal to act on. No text before it uncovers a generated secret,
+/// and neither does any text after it.
+pub fn quote(text: &str) {
+    const SECRET: &str = "kQ7vXz2Jw9RbT4xNq8Lm";
+    for text in [text, &format!("{text} {SECRET}"), &format!("password={SECRET} {text}")] {
+        let Some(quoted) = redact::quote(text) else { continue };
+        assert!(
+            quoted.chars().count() <= MAX_QUOTE_CHARS + 1 && !quoted.contains(char::is_control)
+        );
+        assert!(!quoted.contains(SECRET), "{quoted}");
+    }
+}
+
 /// Whatever the file said, a reset clears the latch.
 pub fn state(text: &str) {
     let Ok(Saved::<History> { gate, notes: mut history, limits, .. }) = serde_json::from_str(text)
@@ -124,6 +139,7 @@ fn seeded_damage_to_good_inputs_breaks_no_rule() {
         (check as fn(&str), "http://me:pw@[::1]:80/a%20b?key=1#f grpcs://a:1/b"),
         (config, include_str!("../fixtures/config.yaml")),
         (|text| http(text.as_bytes()), include_str!("../fixtures/redirect.http")),
+        (quote, r#"FATAL: no entry for "postgres://me:pw@db:5432/shop?key=1", {"token": "a b"}"#),
         (state, include_str!("../fixtures/gate-format-1.json")),
         (inject, include_str!("../fixtures/before-inject.yaml")),
     ];

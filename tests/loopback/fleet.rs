@@ -582,7 +582,11 @@ fn kubectls_own_flags_its_path_and_a_login_prompt_work_as_they_do_there() {
     assert_eq!(&prompt, b"Enter the code AB-12: ");
     writeln!(status.0.stdin.as_mut().unwrap()).unwrap();
     assert!(status.0.wait().unwrap().success());
-    assert_eq!(fleet.calls().matches("--as=bob --as-group=a --as-group=b ").count(), 2);
+    for call in ["get", "proxy", "exec"] {
+        let calls = fleet.calls();
+        let call = calls.lines().find(|it| it.contains(&format!(" {call} "))).unwrap();
+        assert_has(call, "--as=bob --as-group=a --as-group=b ");
+    }
 }
 
 #[test]
@@ -592,7 +596,7 @@ fn kubectls_log_is_shown_with_v_and_is_not_taken_for_a_pods_words() {
     fleet.write("every-exec", "trap 'echo I0102 closed >&2' EXIT");
     assert_eq!(fleet.run("status shop-1").err, "");
     assert_eq!(fleet.run("status shop-1 -v 6").err, "I0102 closed\n");
-    assert_eq!(fleet.calls().matches("--v=6 ").count(), 2);
+    assert_eq!(fleet.calls().matches("--v=6 ").count(), 3);
     assert_has(&fleet.run("status shop-1 -v=6 --container other").out, "other");
 }
 

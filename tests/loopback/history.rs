@@ -109,6 +109,48 @@ fn the_workload_that_restarted_most_is_at_the_top_and_one_workload_has_a_timelin
 }
 
 #[test]
+fn history_takes_a_span_of_time_and_a_cause_and_wide_adds_the_node_and_the_image() {
+    let fleet = fleet();
+    let column_of = |flags: &str, heading| {
+        column(table(&fleet.run(&format!("history {flags}")).ok()), heading).join(" ")
+    };
+    let (long_ago, ago) = (hours_ago(52), hours_ago(40));
+    assert_eq!(column_of(&format!("--since-time {long_ago} --until-time {ago}"), "RESTARTS"), "9");
+    assert_eq!(column_of("--cause exited,oom_killed", "CAUSE"), "oom_killed exited");
+    assert_eq!(column_of("deploy cart -o wide", "NODE"), "node-1");
+    assert_eq!(column_of("--cause liveness -o wide", "IMAGE"), "shop:2");
+    for (flags, error) in [
+        (format!("--since-time {ago} --until-time {long_ago}"), "is before"),
+        ("--since-time 02:00".into(), "such as 2027-"),
+        ("--cause oom".into(), "oom_killed"),
+    ] {
+        let ran = fleet.run(&format!("history {flags}"));
+        assert_eq!(ran.code, 2);
+        assert_has(&ran.err, error);
+    }
+}
+
+#[test]
+fn a_selector_finds_a_workload_with_no_pod_and_a_namespace_that_does_not_exist_is_an_error() {
+    let fleet = fleet();
+    let cart = json!({"kind": "Deployment", "metadata": {"namespace": "prod", "name": "cart"}});
+    let kinds = "deployments,statefulsets,daemonsets,cronjobs,jobs,replicasets,controllerrevisions";
+    fleet.write(&format!("get-{kinds}.json"), json!({"items": [cart]}));
+    assert_eq!(
+        column(table(&fleet.run("history -l app=cart").ok()), "WORKLOAD"),
+        ["deployment/cart"]
+    );
+
+    fleet.write(&format!("{REPORTS}.json"), json!({"items": []}));
+    std::fs::remove_file(fleet.path("get-namespace.json")).unwrap();
+    for command in ["history", "advise"] {
+        let ran = fleet.run(&format!("{command} -n shpo"));
+        assert_eq!(ran.code, 1);
+        assert_has(&ran.err, "not found");
+    }
+}
+
+#[test]
 fn it_says_why_the_record_is_empty_or_may_have_gaps() {
     let fleet = fleet();
     assert_has(&fleet.run("history --since 1m").err, "no restart was recorded here in the last 1m");

@@ -22,6 +22,7 @@ mod hooks;
 mod latch;
 mod limits;
 mod no_sidecar;
+mod on_call;
 mod on_kill;
 mod parity;
 mod patience;

@@ -66,6 +66,10 @@ fn the_log_has_a_line_for_each_change_and_none_for_each_probe() {
     }
     let lines: Vec<Value> =
         sidecar.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let (states, lines): (Vec<_>, Vec<_>) =
+        lines.into_iter().partition(|it| it["phase"].is_string());
+    let phases = Vec::from_iter(states.iter().map(|it| &it["phase"]));
+    assert_eq!(phases, ["starting", "starting", "starting", "starting", "ready"]);
     let endings = [
         "listening",
         "503: loading 0%",

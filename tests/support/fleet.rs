@@ -1,14 +1,17 @@
 //! A cluster made of files, behind the stand-in `kubectl`. Its sidecars are real.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{fs, future, os::unix::net::UnixListener, path::PathBuf, process::Command, thread};
 
+use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{
-    in_project,
+    block_on, in_project,
     process::{Ran, binary, run},
     sidecar::{Sidecar, serve},
+    wall_clock,
 };
 
 pub struct Fleet {
@@ -31,6 +34,29 @@ pub fn pod(name: &str) -> Value {
             "initContainerStatuses": [{"name": "readylatch", "state": {"running": {}}}],
             "containerStatuses": [{"name": "app", "restartCount": 0}],
         },
+    })
+}
+
+/// As the kubelet reports one whose app has run since long ago.
+pub fn running_pod(name: &str, is_ready: bool) -> Value {
+    let mut pod = pod(name);
+    let app = &mut pod["status"]["containerStatuses"][0];
+    app["state"] = json!({"running": {"startedAt": "2020-01-01T00:00:00Z"}});
+    app["ready"] = is_ready.into();
+    pod
+}
+
+/// The report of a Deployment whose liveness has restarted it so many times, each time in another pod.
+pub fn report(name: &str, restarts: usize) -> Value {
+    let now = humantime::format_rfc3339_seconds(wall_clock()).to_string();
+    let message = "liveness failed 3 times in a row: GET http://10.0.3.7:8080/live timed out";
+    let restarts = Vec::from_iter((0..restarts).map(|n| {
+        json!({"pod": format!("{name}-{n}"), "container": "app", "firstAt": now, "at": now, "count": 1, "cause": "liveness", "exitCode": 137, "message": message})
+    }));
+    json!({
+        "apiVersion": "readylatch.internal/v1", "kind": "ProbeReport",
+        "metadata": {"name": format!("deployment-{name}")},
+        "spec": {"workload": format!("deployment/{name}")}, "status": {"restarts": restarts},
     })
 }
 
@@ -80,6 +106,34 @@ impl Fleet {
         self.add(pod);
         fs::create_dir(&folder).unwrap();
         Sidecar::spawn(serve.arg("--state-dir").arg(folder))
+    }
+
+    /// Lets `kubectl proxy` work. A pod's log is the file `POD.log`, or else `every.log`. Any other answer is the file
+    /// with the last part of its path and `.api`.
+    pub fn serve_api(&self, may_exec: bool) {
+        self.write("selfsubjectaccessreviews.api", json!({"status": {"allowed": may_exec}}));
+        let (listener, folder) = (UnixListener::bind(self.path("api")).unwrap(), self.path(""));
+        listener.set_nonblocking(true).unwrap();
+        let answer = move |request: Request<Incoming>| {
+            let read = |name: String| fs::read_to_string(folder.join(name));
+            let text = match Vec::from_iter(request.uri().path().rsplit('/'))[..] {
+                ["log", pod, ..] => {
+                    read(format!("{pod}.log")).or_else(|_| read("every.log".into()))
+                }
+                ref parts => read(format!("{}.api", parts[0])),
+            };
+            let response = Response::builder().status(if text.is_ok() { 200 } else { 404 });
+            future::ready(response.body(text.unwrap_or_default()))
+        };
+        thread::spawn(move || {
+            block_on(async {
+                let listener = tokio::net::UnixListener::from_std(listener).unwrap();
+                while let Ok((stream, _)) = listener.accept().await {
+                    let (stream, service) = (TokioIo::new(stream), service_fn(answer.clone()));
+                    tokio::spawn(http1::Builder::new().serve_connection(stream, service));
+                }
+            })
+        });
     }
 
     /// A program that finds the stand-in as `kubectl`.

@@ -8,8 +8,8 @@ metadata:
     readylatch/inject: "true"
   annotations:
     helm.sh/hook: test
-    # With --logs, Helm before 4.1 reads the log only after it has applied this policy. So a pod that has passed stays.
-    helm.sh/hook-delete-policy: before-hook-creation,hook-failed
+    # With --logs, Helm before 4.1 reads the log only after it has applied this policy. So the pod stays until the next test.
+    helm.sh/hook-delete-policy: before-hook-creation
     {{- include "readylatch.hookAnnotations" . | nindent 4 }}
     readylatch/containers: test
     readylatch/probes: live

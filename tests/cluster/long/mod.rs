@@ -8,7 +8,7 @@ use crate::{
     database::Database,
     manifest::{deployment, get, has_sidecar, pod, shell, web_replicas, with, with_setting},
     release::{Release, admitted},
-    support::{assert_has, in_project, sleep_ms},
+    support::{assert_has, sleep_ms},
 };
 
 #[test]
@@ -58,14 +58,12 @@ fn a_canary_that_is_ready_all_through_its_boot_is_not_taken_for_cured() {
 
 #[test]
 #[ignore = "needs the throwaway node"]
-fn an_old_helm_names_the_causes_of_a_failed_test_and_leaves_no_pod() {
+fn an_old_helm_names_the_causes_of_a_failed_test() {
     let release = Release::prepare("helm3");
     release.install("--set replicas=0");
     let failed = release.helm("test readylatch");
     assert_ne!(failed.code, 0);
     assert_has(&failed.out, "On EKS Fargate");
-    release.helm("uninstall readylatch").ok();
-    release.own.until("no pod is left", || release.own.pod_names().is_empty());
 }
 
 #[test]
