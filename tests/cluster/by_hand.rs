@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{app_of, shell},
+    manifest::{self, SLOW_BOOT, app_of, pod, shell},
     namespace::Namespace,
-    support::assert_has,
+    support::{assert_has, fleet::column, yaml_blocks},
 };
 
 /// It takes 1.4 s over each answer. With /tmp/hang it gives none, and with /tmp/exit it exits.
@@ -60,4 +60,29 @@ fn an_app_that_answers_within_its_probes_timeout_is_ready_and_its_own_exit_is_no
     let status = namespace.readylatch(&format!("status {} --json", ours.name)).ok();
     assert_has(&status, "it exited with code 3; before it ended, liveness failed");
     assert_eq!(namespace.restarts(), 1);
+}
+
+#[test]
+fn the_readmes_pod_spec_protects_both_boots() {
+    let namespace = Namespace::unique();
+    namespace.enforce_only_baseline();
+    let [spec] = yaml_blocks("README.md").try_into().unwrap();
+    let mut short = pod("short", SLOW_BOOT);
+    let ours = app_of(&mut short).take();
+    short["spec"] = serde_saphyr::from_str(&spec).unwrap();
+    short["spec"]["terminationGracePeriodSeconds"] = 1.into();
+    let app = app_of(&mut short);
+    ["image", "command", "env"].into_iter().for_each(|field| app[field] = ours[field].clone());
+    for probe in ["readinessProbe", "livenessProbe"] {
+        app[probe] = manifest::probe(app[probe].take());
+    }
+    namespace.start(short);
+    let short = namespace.pod("short");
+    short.becomes_ready_after(0);
+    namespace.add_viewer();
+    let status = namespace.readylatch("status --as viewer").ok();
+    assert_eq!(column(&status, "PHASE"), ["ready"]);
+    assert_eq!(column(&status, "REASON"), [""]);
+    short.shell("touch /tmp/break");
+    short.becomes_ready_after(1);
 }

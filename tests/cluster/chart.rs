@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     manifest::{app_of, has_sidecar, injected, pod, sidecar_list, sidecar_of, with},
+    operations::follow,
     release::{CONFIGURATION, Release, admitted, try_to_create},
     support::{assert_has, fleet::column, in_project},
 };
@@ -76,6 +77,7 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
     app_of(&mut huge)["args"] = json!(["x".repeat(1_100_000)]);
     assert!(!has_sidecar(&admitted(shop, &huge)));
     release.helm("test readylatch").ok();
+    follow(shop, "GitOps", "");
     let wipe = [0, 1]
         .map(|n| json!({"op": "remove", "path": format!("/webhooks/{n}/clientConfig/caBundle")}));
     let ca = release.ca();

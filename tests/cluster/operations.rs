@@ -21,7 +21,7 @@ const LAST_RELEASE: &str = "0.3.0";
 /// Runs the first commands under that heading, with the namespace as the context's own. Returns
 /// what they printed.
 #[track_caller]
-fn follow(namespace: &Namespace, heading: &str, image: &str) -> String {
+pub(crate) fn follow(namespace: &Namespace, heading: &str, image: &str) -> String {
     let page = fs::read_to_string(in_project("docs/operations.md")).unwrap();
     let section = page.split_once(&format!("## {heading}\n")).unwrap().1;
     let script = section.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0;

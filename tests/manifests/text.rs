@@ -76,19 +76,3 @@ fn several_files_become_one_stream() {
     let objects: Vec<Value> = serde_saphyr::from_multiple(&both.ok()).unwrap();
     assert_eq!(Vec::from_iter(objects.iter().map(|o| &o["kind"])), ["Pod", "Deployment", "Pod"]);
 }
-
-#[test]
-fn the_readmes_pod_before_and_after_is_part_of_what_inject_reads_and_writes() {
-    fn is_part(part: &Value, whole: &Value) -> bool {
-        match (part, whole) {
-            (Value::Object(map), _) => map.iter().all(|(key, part)| is_part(part, &whole[key])),
-            (Value::Array(parts), Value::Array(items)) => {
-                parts.iter().all(|part| items.iter().any(|item| is_part(part, item)))
-            }
-            _ => part == whole,
-        }
-    }
-    let [shown] = support::yaml_blocks("README.md").try_into().unwrap();
-    let real = ran("inject", include_str!("../../deploy/kustomize/slow-app.yaml")).ok();
-    assert!(is_part(&yaml(&shown), &yaml(&real)["spec"]["template"]["spec"]), "{shown}");
-}
