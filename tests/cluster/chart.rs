@@ -77,7 +77,9 @@ fn one_install_and_one_label_protect_a_slow_app_which_runs_on_after_the_uninstal
     app_of(&mut huge)["args"] = json!(["x".repeat(1_100_000)]);
     assert!(!has_sidecar(&admitted(shop, &huge)));
     release.helm("test readylatch").ok();
-    follow(shop, "GitOps", "");
+    let lenient = release.another_shop();
+    lenient.enforce_only_baseline();
+    follow(&lenient, "GitOps", "");
     let wipe = [0, 1]
         .map(|n| json!({"op": "remove", "path": format!("/webhooks/{n}/clientConfig/caBundle")}));
     let ca = release.ca();

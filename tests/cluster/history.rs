@@ -231,9 +231,11 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
     assert_has(&third.readylatch("advise").ok(), "delete pod --ignore-not-found set-0");
     assert_eq!(paste(&third, ""), 2);
     println!("{}", shop.readylatch("history deploy/web").ok());
-    for (side, name) in [(native, "slow"), (shop, "slow"), (&third, "opted-out"), (&third, "set")] {
+    for (side, name) in [(native, "slow"), (shop, "slow"), (&third, "opted-out")] {
         side.replicas(name)[0].becomes_ready_after(0);
     }
+    third.kubectl("rollout status statefulset/set --timeout 240s");
+    third.pod("set-0").becomes_ready_after(0);
     for (side, target) in
         [(native, "deploy/slow deploy/web"), (shop, "deploy/slow deploy/web"), (&third, "")]
     {

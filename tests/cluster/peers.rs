@@ -50,7 +50,7 @@ impl Sides<'_> {
         });
         let canary = restarted(&self.ours, &ours)[0];
         let reason = format!(
-            "because 4 of 4 replicas are failing, and the canary {} was restarted",
+            "4 of 4 replicas are failing, and the canary {} was restarted",
             self.ours[canary].name
         );
         let status = || self.namespace.readylatch("status deploy/web").out;
@@ -59,6 +59,7 @@ impl Sides<'_> {
         println!("{table}");
         assert_eq!(column(&table, "HOLD").iter().filter(|it| **it == "peers_failing").count(), 3);
         assert_has(&table, "4 of 4 replicas are failing");
+        assert!(table.lines().all(|row| row.matches("answered 500").count() <= 1));
         let events = || self.namespace.kubectl("events --for deployment/web");
         self.namespace.until("an event tells of the hold", || events().contains("LivenessHeld"));
         meanwhile();

@@ -321,8 +321,9 @@ impl Row {
 
     /// In an outage the next boot fails with the same error, which need not be told again.
     fn add_restart(&mut self, ending: &Ending, ago_ms: u64, is_wide: bool) {
-        let error = self.reason.split("; ").next().and_then(|it| it.split_once(": "));
-        let is_repeat = !is_wide && error.is_some_and(|(_, words)| ending.message.contains(words));
+        let error = self.reason.split("; ").next().unwrap_or_default();
+        let words = error.split_once(": ").map_or(error, |(_, words)| words);
+        let is_repeat = !is_wide && !words.is_empty() && ending.message.contains(words);
         let why = if is_repeat { ending.cause.into() } else { &*ending.message };
         self.add(&format!("restarted {} ago: {why}", rough_ms(ago_ms)));
     }
