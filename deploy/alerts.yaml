@@ -12,7 +12,7 @@ groups:
           description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says what it is waiting for."
 
       # A series begins with its first restart, which `increase` would miss, so a new one counts with its whole value.
-      # The last part is for a cluster with no controller. A sidecar sees each restart, but not its exit code.
+      # The last part is for a namespace that no controller records. A sidecar sees each restart, but not its exit code.
       - alert: ReadylatchRestartLoop
         expr: |
           sum by (namespace, workload, container) (
@@ -20,7 +20,7 @@ groups:
              unless readylatch_controller_restarts_total offset 20m)
             or increase(readylatch_controller_restarts_total{clean_exit="false", cause!="stopped"}[20m])
           ) > 2.5
-          or (changes(readylatch_generation[20m]) >= 3 unless on () last_over_time(readylatch_controller_ready[1d]))
+          or (changes(readylatch_generation[20m]) >= 3 unless on (namespace) last_over_time(readylatch_controller_restarts_total[20m]))
         labels:
           severity: warning
         annotations:
@@ -29,7 +29,7 @@ groups:
 
       # One outage holds many pods, so there is one alert for a namespace.
       - alert: ReadylatchLivenessHeld
-        expr: count by (namespace, hold) (readylatch_hold_remaining_seconds{hold=~"dependency_down|peers_failing|busy"})
+        expr: count by (namespace, hold) (readylatch_hold_remaining_seconds{hold=~"dependency_down|peers_failing|busy|recovering"})
         for: 1m
         labels:
           severity: warning

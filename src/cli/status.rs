@@ -47,11 +47,7 @@ pub(crate) fn run(arguments: StatusArguments) -> Result<(), CliError> {
                     true => say_json(&status)?,
                     false => flags.draw(&render(&status, has_colour))?,
                 }
-                let is_in_trouble = |it: &ContainerStatus| {
-                    matches!(it.phase, Phase::Down | Phase::Failing | Phase::Unready)
-                        || it.spared_failure().is_some()
-                };
-                if flags.exit_code && status.containers.iter().any(is_in_trouble) {
+                if flags.exit_code && status.containers.iter().any(ContainerStatus::is_in_trouble) {
                     return Err(CliError::AlreadyReported);
                 }
             }

@@ -289,7 +289,7 @@ impl MonitorState {
         if should_log {
             let line = self.log(answer);
             self.history.note_or_count(line, self.gate.run().started_at, now);
-            self.is_unsaved = true;
+            self.note_change();
         }
     }
 
@@ -328,7 +328,12 @@ impl MonitorState {
         let (container, generation) = (&self.config.name, self.gate.run().number);
         tracing::info!(container, generation, "{message}");
         self.history.note(message, at);
+        self.note_change();
+    }
+
+    fn note_change(&mut self) {
         self.is_unsaved = true;
+        self.logged.iter_mut().for_each(|it| it.is_followed = true);
     }
 
     /// Does nothing unless the latch has been set since the run was as `before`.

@@ -1,40 +1,38 @@
 //! Logs each container's state, for a person and for `status`, which reads the log if it may not ask us.
 
-use model::{
-    MonotonicMs, PerProbe, Phase, STATE_IS_LOGGED_EVERY, VERSION, text::words_without_digits,
-};
+use model::{MonotonicMs, PerProbe, Phase, STATE_IS_LOGGED_EVERY, VERSION};
 
 use super::{container::ContainerMonitor, state::MonitorState, status};
 
 /// The last line.
 pub(crate) struct LoggedState {
     outline: Outline,
-    generation: u64,
     reason: String,
+    /// Another line about the container has followed it. Those are limited, so they also limit ours.
+    pub is_followed: bool,
     /// When it has to be logged again although nothing changes. `None` while all is well.
     due_at: Option<MonotonicMs>,
 }
 
-/// The phase, whether there is a hold, and the number of warnings.
-type Outline = (Phase, bool, usize);
+/// The run, the phase, whether there is a hold, the number of warnings, and the ends of a pause and a drain.
+type Outline = (u64, Phase, bool, usize, [Option<MonotonicMs>; 2]);
 
 /// This runs several times for each probe, so the whole status is built only if something may have changed.
 pub(super) fn log(monitor: &ContainerMonitor, state: &mut MonitorState, now: MonotonicMs) {
-    let fresh = PerProbe::default();
-    let (phase, warnings) =
-        (status::phase(state, &fresh, now).0, status::warnings(monitor, state, now));
-    let outline = (phase, state.gate.hold_at(now).is_some(), warnings.len());
+    let (fresh, gate) = (PerProbe::default(), &state.gate);
+    let (generation, phase) = (gate.run().number, status::phase(state, &fresh, now).0);
+    let ends = [gate.pause_at(now), gate.drain_at(now)].map(|it| Some(it?.until));
+    let warnings = status::warnings(monitor, state, now).len();
+    let outline = (generation, phase, gate.hold_at(now).is_some(), warnings, ends);
     let last = state.logged.as_ref();
     let last = last.filter(|it| it.outline == outline && it.due_at.is_none_or(|at| now < at));
-    if (last.is_some() && !state.is_unsaved) || !runtime::log::is_writable() {
+    if last.is_some_and(|it| !it.is_followed) || !runtime::log::is_writable() {
         return;
     }
     let status = status::status(monitor, state, &fresh, now);
-    let (generation, reason) = (status.generation, status.reason());
-    if last.is_some_and(|it| {
-        it.generation == generation
-            && words_without_digits(&it.reason).eq(words_without_digits(&reason))
-    }) {
+    let reason = status.reason();
+    if last.is_some_and(|it| it.reason == reason) {
+        state.logged.iter_mut().for_each(|it| it.is_followed = false);
         return;
     }
     let (container, hold, colon) =
@@ -46,6 +44,7 @@ pub(super) fn log(monitor: &ContainerMonitor, state: &mut MonitorState, now: Mon
         since = status.phase_since,
         hold = hold.map(|it| it.name.into_str()),
         until = hold.and_then(|it| it.until.as_deref()),
+        trouble = status.is_in_trouble().then_some("yes"),
         version = VERSION,
         "{container} is {}{colon}{reason}",
         phase.into_str(),
@@ -57,5 +56,5 @@ pub(super) fn log(monitor: &ContainerMonitor, state: &mut MonitorState, now: Mon
         .map(std::time::Duration::from_millis);
     let repeat = left.map_or(STATE_IS_LOGGED_EVERY, |left| left.min(STATE_IS_LOGGED_EVERY));
     let due_at = (phase != Phase::Ready || !reason.is_empty()).then(|| now.after(repeat));
-    state.logged = Some(LoggedState { outline, generation, reason, due_at });
+    state.logged = Some(LoggedState { outline, reason, is_followed: false, due_at });
 }

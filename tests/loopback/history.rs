@@ -119,6 +119,10 @@ fn history_takes_a_span_of_time_and_a_cause_and_wide_adds_the_node_and_the_image
     assert_eq!(column_of("--cause exited,oom_killed", "CAUSE"), "oom_killed exited");
     assert_eq!(column_of("deploy cart -o wide", "NODE"), "node-1");
     assert_eq!(column_of("--cause liveness -o wide", "IMAGE"), "shop:2");
+    // The entry spans an hour, and has no times of its own.
+    let half_way =
+        humantime::format_rfc3339_seconds(wall_clock() - Duration::from_secs(50 * 3600 + 1800));
+    assert_eq!(column_of(&format!("--until-time {half_way}"), "RESTARTS"), "9 at most");
     for (flags, error) in [
         (format!("--since-time {ago} --until-time {long_ago}"), "is before"),
         ("--since-time 02:00".into(), "such as 2027-"),

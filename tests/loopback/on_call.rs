@@ -104,7 +104,21 @@ fn a_line_that_may_be_out_of_date_is_not_shown() {
     let alone = "from the pod's status alone";
     let cases = [
         ("rotated", true, String::new(), "ready", alone),
-        ("not-repeated", true, line(200, "failing", ": no database"), "ready", alone),
+        ("not-repeated", true, line(200, "failing", ": no database"), "unknown", "its log ends 3m"),
+        (
+            "of-a-later-release",
+            true,
+            line(90, "ready", "") + &line(5, "dozing", ""),
+            "ready",
+            alone,
+        ),
+        (
+            "pause-over",
+            true,
+            line(5, "paused", "").replace("version", r#"until="2021-01-01T00:00:00Z" version"#),
+            "ready",
+            alone,
+        ),
         ("contradicted", false, line(5, "ready", ""), "unready", alone),
         ("of-the-last-run", true, line(400_000_000, "ready", ""), "ready", alone),
         ("well-for-a-week", true, line(600_000, "ready", ""), "ready", ""),
@@ -125,6 +139,63 @@ fn a_line_that_may_be_out_of_date_is_not_shown() {
         let shown = column(&table, "REASON")[0];
         assert!(shown.starts_with(reason) && shown.is_empty() == reason.is_empty(), "{table}");
     }
+}
+
+#[test]
+fn a_log_that_cant_be_read_and_a_container_that_does_not_exist_are_errors() {
+    let mut fleet = Fleet::with_shop();
+    fleet.serve_api(false);
+    fleet.add(running_pod("shop-1", true));
+    let is_error = |flags: &str, reason: &str| {
+        let ran = fleet.run(&format!("status shop-1 {flags}"));
+        assert_eq!((ran.code, column(&ran.out, "PHASE")), (1, vec!["unknown"]));
+        assert_has(&ran.out, reason);
+    };
+    is_error("", "the sidecar's log can't be read");
+    fleet.write("shop-1.log", line(5, "ready", ""));
+    is_error("-c other", "it has no container other");
+}
+
+#[test]
+fn the_gate_of_a_sidecar_that_was_added_by_hand_is_that_of_the_container_that_asks_it() {
+    let (mut fleet, mut pod) = (Fleet::with_shop(), running_pod("shop-1", true));
+    fleet.serve_api(false);
+    let probe = json!({"httpGet": {"path": "/livez", "port": 7311}});
+    pod["spec"]["containers"] =
+        json!([{"name": "logger"}, {"name": "web", "livenessProbe": probe}]);
+    let statuses = &mut pod["status"]["containerStatuses"];
+    *statuses = json!([statuses[0], statuses[0]]);
+    (statuses[0]["name"], statuses[1]["name"]) = ("logger".into(), "web".into());
+    fleet.add(pod);
+    fleet.write("shop-1.log", line(5, "failing", ": deadlock"));
+    let table = fleet.run("status shop-1").ok();
+    assert_eq!(
+        (column(&table, "CONTAINER"), column(&table, "PHASE")),
+        (vec!["web"], vec!["failing"])
+    );
+}
+
+#[test]
+fn the_log_follows_a_new_code_and_a_shorter_pause_but_not_every_change_of_words() {
+    let (mut fleet, app) = (Fleet::with_shop(), App::answering(200, ""));
+    fleet.serve_api(false);
+    let sidecar = fleet
+        .start_as(running_pod("shop-1", false), &mut serve(&format!("--ready {}", app.url("/"))));
+    for code in [200, 503, 401] {
+        app.answer(code, "");
+        probe(&sidecar);
+    }
+    ["pause 3h", "pause 3m"].iter().for_each(|it| drop(sidecar.run(it).ok()));
+    publish(&fleet, "shop-1", &sidecar, "app is paused");
+    let ran = fleet.run("status shop-1 --exit-code");
+    assert_eq!((ran.code, sidecar.run("status --exit-code").code), (1, 1));
+    assert!(column(&ran.out, "LEFT")[0].starts_with("2m"), "{}", ran.out);
+    assert_has(&ran.out, "answered 401");
+    for word in ["red", "green", "blue"].repeat(10) {
+        app.answer(401, word);
+        probe(&sidecar);
+    }
+    assert!(sidecar.log().matches("app is paused").count() < 12, "{}", sidecar.log());
 }
 
 #[test]

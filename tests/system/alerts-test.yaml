@@ -131,7 +131,7 @@ tests:
   - name: a crash loop raises one alert, whatever its causes, and a clean exit raises none
     interval: 1m
     input_series:
-      - {series: 'readylatch_controller_ready', values: 1x60}
+      - {series: 'readylatch_generation{namespace="excluded",pod="b-1",container="app"}', values: 1x25 2 3 4x35}
       - {series: 'readylatch_controller_restarts_total{namespace="prod",workload="deployment/a",container="app",cause="liveness",clean_exit="false"}', values: _x25 2x40}
       - {series: 'readylatch_controller_restarts_total{namespace="prod",workload="deployment/a",container="app",cause="oom_killed",clean_exit="false"}', values: 9x25 10x40}
       - {series: 'readylatch_generation{namespace="prod",pod="a-1",container="app"}', values: 1x25 2 3 4x35}
@@ -142,7 +142,9 @@ tests:
       - {expr: *firing, eval_time: 24m, exp_samples: []}
       - expr: *firing
         eval_time: 30m
-        exp_samples: [{value: 1, labels: '{alertname="ReadylatchRestartLoop",namespace="prod",workload="deployment/a",container="app"}'}]
+        exp_samples:
+          - {value: 1, labels: '{alertname="ReadylatchRestartLoop",namespace="prod",workload="deployment/a",container="app"}'}
+          - {value: 1, labels: '{alertname="ReadylatchRestartLoop",namespace="excluded",pod="b-1",container="app"}'}
       - {expr: *firing, eval_time: 50m, exp_samples: []}
     alert_rule_test:
       - alertname: ReadylatchRestartLoop
@@ -152,3 +154,7 @@ tests:
             exp_annotations:
               summary: app of deployment/a in prod has restarted 3 times or more in 20 minutes
               description: "`readylatch history -n prod deployment/a` says why."
+          - exp_labels: {severity: warning, namespace: excluded, pod: b-1, container: app}
+            exp_annotations:
+              summary: app of b-1 in excluded has restarted 3 times or more in 20 minutes
+              description: "`readylatch status -n excluded b-1` says why."

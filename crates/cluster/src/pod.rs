@@ -596,10 +596,15 @@ impl LivePod {
         self.status.container_statuses.iter().filter(|it| it.name != NAME)
     }
 
-    /// In a sidecar that was written by hand, the gate of the only app may have another name.
+    /// In a sidecar that was written by hand, the gate of the only app that asks it may have another name.
     pub fn container_of_gate(&self, gate: &str) -> Option<&KubeletStatus> {
-        let only_app = if self.apps().count() == 1 { self.apps().next() } else { None };
-        self.container(gate).or(only_app)
+        self.container(gate).or_else(|| {
+            match (&Vec::from_iter(self.gated())[..], &Vec::from_iter(self.apps())[..]) {
+                ([gated], _) => self.container(&gated.name),
+                (_, [app]) => Some(app),
+                _ => None,
+            }
+        })
     }
 
     pub fn container(&self, name: &str) -> Option<&KubeletStatus> {

@@ -117,6 +117,14 @@ impl ContainerStatus {
         is_sparing.then(|| why.map_or(&*hold.reason, |(_, why)| why).into())
     }
 
+    /// Whether it is down, or fails a probe, or would but for a hold. A boot and a drain are meant to be unready.
+    pub fn is_in_trouble(&self) -> bool {
+        let is_unready = self.drain.is_none() && self.failure(Probe::Readiness).is_some();
+        matches!(self.phase, Phase::Down | Phase::Failing | Phase::Unready)
+            || (self.phase == Phase::Paused && is_unready)
+            || self.spared_failure().is_some()
+    }
+
     /// Why it is in its phase, in one line. It is empty if all is well.
     pub fn reason(&self) -> String {
         let failure = |probe| self.failure(probe).map(String::from);

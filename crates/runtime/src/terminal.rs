@@ -97,7 +97,7 @@ pub struct StatusFlags {
     /// Print again every second, or every two with a target
     #[arg(short, long)]
     pub watch: bool,
-    /// Exit with 1 if a container is down, failing, held or unready
+    /// Exit with 1 if a container is down, unready, or fails its liveness check
     #[arg(long, conflicts_with = "watch")]
     pub exit_code: bool,
 }

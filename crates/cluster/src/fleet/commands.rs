@@ -134,6 +134,7 @@ fn outcome(error: &PodError) -> &'static str {
         PodError::Pending(_) => "is pending, and was not changed",
         PodError::Ended(_)
         | PodError::SidecarDown(_)
+        | PodError::NotInLog(_)
         | PodError::NotOurProbe(_)
         | PodError::Kubectl(Forbidden(_) | Exited { code: 2, .. }) => "was not changed",
         // The pod's own message follows, and says which it was.

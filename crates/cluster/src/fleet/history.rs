@@ -175,6 +175,9 @@ impl History {
                     ..
                 } = entry;
                 let cause = entry.cause.into();
+                // Too few of its times were kept to tell how many fall within the span.
+                let is_whole = span.contains(&first_at) && span.contains(&at);
+                let what = if is_whole || !what.is_empty() { what } else { " at most" };
                 Item {
                     pod,
                     container,

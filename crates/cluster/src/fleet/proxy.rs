@@ -55,7 +55,7 @@ impl Proxy {
     }
 
     /// The end of the sidecar's log.
-    pub(crate) async fn log(&self, pod: &LivePod) -> Option<String> {
+    pub(crate) async fn log(&self, pod: &LivePod) -> reqwest::Result<String> {
         let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
         let path = format!(
             "/api/v1/namespaces/{namespace}/pods/{name}/log?container={NAME}&tailLines={TAIL_LINES}"
@@ -80,8 +80,8 @@ fn url(path: &str) -> String {
     format!("http://localhost{path}")
 }
 
-async fn text_of(request: RequestBuilder) -> Option<String> {
-    request.send().await.ok()?.error_for_status().ok()?.text().await.ok()
+async fn text_of(request: RequestBuilder) -> reqwest::Result<String> {
+    request.send().await?.error_for_status()?.text().await
 }
 
 async fn json_of(request: RequestBuilder) -> Value {

@@ -20,6 +20,9 @@ pub(crate) enum PodError {
     Ended(String),
     #[error("the sidecar is not running: {0}")]
     SidecarDown(String),
+    /// The user may not ask the sidecar, and its log does not help.
+    #[error("{0}")]
+    NotInLog(String),
     #[error(transparent)]
     NotOurProbe(#[from] NotOurProbe),
     #[error(transparent)]
@@ -29,7 +32,7 @@ pub(crate) enum PodError {
 impl PodError {
     /// Whether the pod has a sidecar that should have answered.
     pub(crate) fn is_failure(&self) -> bool {
-        matches!(self, Self::SidecarDown(_) | Self::Kubectl(_))
+        matches!(self, Self::SidecarDown(_) | Self::NotInLog(_) | Self::Kubectl(_))
     }
 }
 

@@ -200,5 +200,6 @@ async fn scope_of(cluster: &Cluster, reports: &[Report]) -> Result<Scope, Target
 /// Each of kubectl's spellings, such as `deploy/shop` or `deployments.apps/shop`, as a report has it.
 fn title_of(target: &str) -> String {
     let (kind, name) = target.split_once('/').unwrap_or(("pod", target));
-    format!("{}/{name}", kind_named(kind).map_or(kind.to_lowercase(), String::from))
+    let other = kind.split('.').next().unwrap_or_default().to_lowercase();
+    format!("{}/{name}", kind_named(kind).or(other.strip_suffix('s')).unwrap_or(&other))
 }

@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use model::{
-    Cause, ContainerStatus, Ending, Phase, Probe, SidecarStatus, VERSION,
+    Cause, ContainerStatus, Ending, Phase, SidecarStatus, VERSION,
     duration::{millis, rough, rough_ms},
     text,
 };
@@ -62,12 +62,18 @@ pub(crate) enum Severity {
 
 impl Severity {
     /// `spared` is there if a failure of liveness is, with how much longer.
-    fn of(phase: Phase, spared: Option<Option<u64>>, has_warnings: bool) -> Self {
+    fn of(
+        phase: Phase,
+        spared: Option<Option<u64>>,
+        is_in_trouble: bool,
+        has_warnings: bool,
+    ) -> Self {
         match (phase, spared) {
             (Phase::Down, _) => Self::Down,
             (Phase::Failing, _) => Self::Failing,
             (_, Some(left_ms)) => Self::Held { left_ms: left_ms.unwrap_or(u64::MAX) },
             (Phase::Unready, _) => Self::Unready,
+            _ if is_in_trouble => Self::Unready,
             (Phase::Starting, _) => Self::Starting,
             (Phase::Draining, _) => Self::Draining,
             (Phase::Paused, _) => Self::Paused,
@@ -239,16 +245,15 @@ impl<'a> PodStatus<'a> {
         let ms_since = |at: UnixTime| millis(self.now.saturating_sub(at));
         let ending = app.termination().map(|it| self.pod.ending(app, it, None));
         let mut row = Row { name: app.name.clone(), source: "pod", ..Row::default() };
-        let (mut spared, mut has_warnings) = (None, false);
-        let phase = if let Some(logged) = self.logged_of(app) {
-            let until = logged.until.as_deref().and_then(time::parse);
-            let left_ms = until.and_then(|it| it.checked_sub(self.now)).map(millis);
+        let (mut spared, mut is_in_trouble, mut has_warnings) = (None, false, true);
+        let last = self.logged_of(app);
+        let phase = if let Some(logged) = last.filter(|it| it.is_current(app, self.now)) {
+            let left_ms = logged.until().and_then(|it| it.checked_sub(self.now)).map(millis);
             let age = self.now.saturating_sub(logged.at);
-            has_warnings = !logged.reason.is_empty();
-            spared = logged
-                .hold
-                .filter(|it| Cause::SPARED.contains(it) && has_warnings)
-                .map(|_| left_ms);
+            (is_in_trouble, has_warnings) = (logged.trouble.is_some(), !logged.reason.is_empty());
+            if is_in_trouble && logged.hold.is_some_and(|it| Cause::SPARED.contains(&it)) {
+                spared = Some(left_ms);
+            }
             row.add(&logged.reason);
             if has_warnings && age > FRESH {
                 row.reason += &format!(" (logged {} ago)", rough(age));
@@ -262,6 +267,15 @@ impl<'a> PodStatus<'a> {
             ending.iter().for_each(|it| row.add(&it.message));
             app.waiting().iter().for_each(|it| row.add(&format!("waiting: {}", it.reason)));
             Phase::Down
+        } else if let Some(old) = last.filter(|it| app.ready && it.is_overdue(self.now)) {
+            // The kubelet's word that it is ready says nothing of liveness.
+            let age = rough(self.now.saturating_sub(old.at));
+            row.add(&format!(
+                "its log ends {age} ago, when it was {}: {}",
+                old.phase.into_str(),
+                old.reason
+            ));
+            return Row { severity: Severity::Unknown, phase: "unknown", ..row };
         } else {
             row.add("from the pod's status alone");
             match (app.ready, self.pod.has_been_ready()) {
@@ -276,7 +290,7 @@ impl<'a> PodStatus<'a> {
             row.add_restart(ending, ms_since(at), is_wide);
         }
         Row {
-            severity: Severity::of(phase, spared, has_warnings),
+            severity: Severity::of(phase, spared, is_in_trouble, has_warnings),
             phase: phase.into(),
             ending,
             ..row
@@ -285,15 +299,14 @@ impl<'a> PodStatus<'a> {
 }
 
 fn answered(container: &ContainerStatus, version: &str, is_wide: bool) -> Row {
-    let ContainerStatus { phase, ref hold, ref drain, .. } = *container;
+    let ContainerStatus { phase, ref hold, .. } = *container;
     let spared = container.spared_failure().map(|_| hold.as_ref()?.left_ms);
-    let is_unready =
-        phase == Phase::Paused && drain.is_none() && container.failure(Probe::Readiness).is_some();
     let is_timed = phase != Phase::Down || container.phase_since.is_some();
     let mut row = Row {
         severity: Severity::of(
-            if is_unready { Phase::Unready } else { phase },
+            phase,
             spared,
+            container.is_in_trouble(),
             !container.warnings.is_empty(),
         ),
         name: container.name.clone(),
@@ -337,9 +350,10 @@ fn phase_of(error: &PodError) -> (&'static str, Severity) {
         PodError::NoSidecar(_) => ("no-sidecar", Severity::NoSidecar),
         PodError::Pending(_) => ("pending", Severity::Pending),
         PodError::Ended(_) => ("ended", Severity::Ended),
-        PodError::SidecarDown(_) | PodError::NotOurProbe(_) | PodError::Kubectl(_) => {
-            ("unknown", Severity::Unknown)
-        }
+        PodError::SidecarDown(_)
+        | PodError::NotInLog(_)
+        | PodError::NotOurProbe(_)
+        | PodError::Kubectl(_) => ("unknown", Severity::Unknown),
     }
 }
 

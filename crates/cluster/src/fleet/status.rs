@@ -21,7 +21,10 @@ use super::{
     settings::Settings,
     target::Cluster,
 };
-use crate::{pod::LivePod, time};
+use crate::{
+    pod::{KubeletStatus, LivePod},
+    time::{self, UnixTime},
+};
 
 /// After a restart, only the sidecar may know its reason in full.
 const LATELY: Duration = Duration::from_secs(3600);
@@ -105,30 +108,49 @@ async fn look_at<'a>(
     pod: &'a LivePod,
     needs_all: bool,
 ) -> PodStatus<'a> {
-    let (proxy, now) = (proxy.filter(|_| remote::obstacle(pod).is_none()), time::now());
-    let read_log = async || {
-        let mut states = log::states(&proxy?.log(pod).await?);
-        states.retain(|it| {
-            pod.container_of_gate(&it.container).is_some_and(|app| it.is_current(app, now))
-        });
-        Some(states)
+    let (container, now) = (cluster.container(), time::now());
+    let ask = async || remote::status(&cluster.kubectl, pod, container).await;
+    let Some(proxy) = proxy.filter(|_| remote::obstacle(pod).is_none()) else {
+        return PodStatus::new(pod, Some(ask().await), Vec::new(), now);
     };
-    let logged = if needs_all { None } else { read_log().await };
-    let is_simply_well = |states: &Vec<LoggedState>| {
-        let has_restarted =
-            pod.apps().any(|it| it.restart_count > 0 && it.started_at() > now.checked_sub(LATELY));
-        states.len() >= pod.gated().count().max(1)
-            && states.iter().all(LoggedState::is_well)
-            && !has_restarted
+    let logged = logged_states(proxy, pod, container).await;
+    let is_enough = !needs_all && logged.as_ref().is_ok_and(|it| is_simply_well(pod, it, now));
+    if !is_enough && !proxy.forbids_exec(pod).await {
+        match ask().await {
+            Err(PodError::Kubectl(KubectlError::Forbidden(_))) => {}
+            answer => return PodStatus::new(pod, Some(answer), Vec::new(), now),
+        }
+    }
+    match logged {
+        Ok(states) => PodStatus::new(pod, None, states, now),
+        Err(error) => PodStatus::new(pod, Some(Err(error)), Vec::new(), now),
+    }
+}
+
+async fn logged_states(
+    proxy: &Proxy,
+    pod: &LivePod,
+    container: Option<&str>,
+) -> Result<Vec<LoggedState>, PodError> {
+    let log = proxy.log(pod).await.map_err(|error| {
+        PodError::NotInLog(format!("the sidecar's log can't be read: {}", error.without_url()))
+    })?;
+    let mut states = log::states(&log);
+    if let Some(name) = container
+        && pod.container(name).is_none()
+        && !states.iter().any(|it| it.container == name)
+    {
+        return Err(PodError::NotInLog(format!("it has no container {name}")));
+    }
+    states.retain(|it| pod.container_of_gate(&it.container).is_some_and(|app| it.is_about(app)));
+    Ok(states)
+}
+
+fn is_simply_well(pod: &LivePod, states: &[LoggedState], now: UnixTime) -> bool {
+    let is_settled = |app: &KubeletStatus| {
+        app.ready && (app.restart_count == 0 || app.started_at() < now.checked_sub(LATELY))
     };
-    let answer = match proxy {
-        _ if logged.as_ref().is_some_and(is_simply_well) => None,
-        Some(proxy) if proxy.forbids_exec(pod).await => None,
-        _ => Some(remote::status(&cluster.kubectl, pod, cluster.container()).await),
-    };
-    let answer = answer.filter(|it| {
-        proxy.is_none() || !matches!(it, Err(PodError::Kubectl(KubectlError::Forbidden(_))))
-    });
-    let logged = if needs_all && answer.is_none() { read_log().await } else { logged };
-    PodStatus::new(pod, answer, logged.unwrap_or_default(), now)
+    states.len() >= pod.gated().count().max(1)
+        && states.iter().all(LoggedState::is_well)
+        && pod.apps().all(is_settled)
 }
