@@ -23,10 +23,11 @@ spec:
           restartPolicy: Always
           args:
             - serve
+            # An empty host is the pod's IP. With no --live, liveness only connects to this port.
             - --ready=http://:8080/healthz
-            - --supervise
+            - --supervise  # Replaces our process if it dies or freezes.
             - --install-to=/readylatch
-            - --no-loopback-control
+            - --no-loopback-control  # A pause then needs the socket in the volume.
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

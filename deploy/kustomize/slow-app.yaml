@@ -1,4 +1,4 @@
-# An app that its own liveness probe kills for ever. Pipe it through `readylatch inject`.
+# An app that its own liveness probe kills for ever. With the sidecar, it finishes its boot.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

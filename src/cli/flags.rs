@@ -101,6 +101,9 @@ impl From<CallError> for CliError {
             {
                 Self::Usage(error.to_string())
             }
+            CallError::NoAnswer { .. } if cfg!(feature = "kube") => Self::Failed(format!(
+                "{error}; for pods in a cluster, add -n NAMESPACE or a target"
+            )),
             _ => Self::Failed(error.to_string()),
         }
     }

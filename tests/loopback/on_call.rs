@@ -232,7 +232,7 @@ fn a_row_fits_the_terminal_and_wide_has_all_of_it() {
     let mut fleet = Fleet::with_shop();
     fleet.serve_api(false);
     fleet.add(running_pod("shop-1", false));
-    let reason = format!("GET /ready {}the database is down", "and so on ".repeat(30));
+    let reason = format!("GET /ready {}the database is down", "and so on ".repeat(60));
     fleet.write("shop-1.log", line(0, "unready", &format!(": {reason}")));
     for width in [80, 160] {
         let table = |flags: &str| {
@@ -240,9 +240,8 @@ fn a_row_fits_the_terminal_and_wide_has_all_of_it() {
                 .ok()
         };
         assert!(table("").lines().all(|it| it.chars().count() <= width), "{}", table(""));
-        ["GET /ready", "…", "the database is down"]
-            .iter()
-            .for_each(|it| assert_has(&table(""), it));
+        let words = Vec::from_iter(table("").split_whitespace().map(String::from)).join(" ");
+        ["GET /ready", "…", "the database is down"].iter().for_each(|it| assert_has(&words, it));
         assert_has(&table("-o wide"), &reason);
     }
 }

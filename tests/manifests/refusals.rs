@@ -36,6 +36,10 @@ fn an_error_names_the_file_the_document_the_line_and_the_way_out() {
             "line 17: Pod/: readylatch/colour: unknown setting; use one of image, layout, ",
         ),
         ("      httpGet: {port: 1, scheme: https}", "line 15: Pod/: `scheme` must be as the API"),
+        (
+            "      tcpSocket: {port: 1}\n  - name: db\n  - name: db",
+            "line 17: Pod/: two containers are named `db`",
+        ),
         ("      tcpSocket: *nowhere", "line 15: "),
         ("\ttcpSocket: {port: 1}", "line 15: "),
     ] {

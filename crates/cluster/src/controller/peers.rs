@@ -108,7 +108,7 @@ impl Peers {
                     "Half of the replicas or more fail the liveness check of {container}. The canary {canary} is \
                      restarted to see whether that helps, and the others are held. `readylatch status` says why they fail."
                 )),
-                HoldNews::Ended => ("Normal", "LivenessHoldEnded", format!("The replicas of {container} are no longer held.")),
+                HoldNews::Ended => ("Normal", "LivenessHoldEnded", format!("The hold on {container} has ended. A replica that still fails liveness is restarted.")),
             };
             let subject = pods_of(pods, workload).find_map(|pod| pod.owner.clone())?;
             Some(Action::RecordEvent(workload.clone(), Notice { kind, reason, message, subject }))

@@ -131,7 +131,7 @@ pub async fn advise(arguments: AdviseArguments) -> Result<(), CliError> {
             "no rule applies to {names}, but a container there is not Ready or has lately ended; `status` and `history` say more"
         )),
         (names, true) => note(&format!(
-            "{names} may need the latch too: a pod there was not Ready in time, but the record has no such boot"
+            "can't tell whether {names} needs the latch: a pod there last became Ready later than its own probes allow for a boot, or not at all"
         )),
     }
     if exit_code && !advice.is_empty() { Err(CliError::AlreadyReported) } else { Ok(()) }

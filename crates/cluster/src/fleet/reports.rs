@@ -115,9 +115,7 @@ async fn beginning(cluster: &Cluster, now: UnixTime) -> String {
             time::timestamp(now - RETENTION)
         ),
         None => {
-            "the record begins 7 days ago, or when the controller was installed if that is later; \
-                     to see when, you need the right to get customresourcedefinitions"
-                .into()
+            "the record covers the time since the chart was installed, and 7 days at most".into()
         }
     }
 }

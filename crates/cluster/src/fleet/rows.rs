@@ -414,6 +414,8 @@ const HEADINGS: [&str; 11] = [
 pub(crate) struct Table {
     rows: Vec<(Severity, [String; HEADINGS.len()])>,
     has_other_version: bool,
+    /// The log does not have them.
+    has_settings: bool,
     notes: BTreeSet<String>,
 }
 
@@ -423,6 +425,7 @@ impl Table {
         for Row { severity, name, phase, phase_for_ms, hold, reason, version, settings, .. } in rows
         {
             self.has_other_version |= version.as_ref().is_some_and(|it| it != VERSION);
+            self.has_settings |= settings.is_some();
             let name = Some(name).filter(|it| !it.is_empty());
             let kubelet = name.as_ref().and_then(|it| status.pod.container_of_gate(it));
             let cells = [
@@ -448,7 +451,7 @@ impl Table {
         let is_hidden = |heading: &str| match heading {
             "NAMESPACE" => !has_namespaces,
             "VERSION" => !self.has_other_version && !output.is_wide(),
-            "SETTINGS" => !output.is_wide(),
+            "SETTINGS" => !self.has_settings || !output.is_wide(),
             _ => false,
         };
         let table =

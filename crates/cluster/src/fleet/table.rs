@@ -7,8 +7,8 @@ use runtime::terminal::OutputFlags;
 
 /// Stands in a cell that has no value.
 pub(crate) const NONE: &str = "-";
-/// With less room than this, the last cell gets a line of its own.
-const MIN_LAST_WIDTH: usize = 50;
+/// A last cell that does not fit goes below its row, and is shortened to about this many lines.
+const MAX_LINES: usize = 3;
 const INDENT: &str = "    ";
 
 /// Those columns that are `hidden` are left out. Nothing is shortened with `-o wide`, or for a pipe.
@@ -30,16 +30,14 @@ pub(crate) fn render<const N: usize>(
         taken += width;
     }
     let width = terminal_width().filter(|_| !output.is_wide()).unwrap_or(usize::MAX);
-    let room = width.saturating_sub(taken);
+    let below = textwrap::Options::new(width).initial_indent(INDENT).subsequent_indent(INDENT);
+    let below = below.word_splitter(textwrap::WordSplitter::NoHyphenation);
     let lines = lines.iter().zip(rows.iter().filter_map(|row| row.last())).map(|(line, last)| {
-        match last.chars().count() <= room || room >= MIN_LAST_WIDTH {
-            true => format!("{line}{}", shortened(last, room)).trim_end().to_owned(),
-            false => format!(
-                "{}\n{INDENT}{}",
-                line.trim_end(),
-                shortened(last, width.saturating_sub(INDENT.len()))
-            ),
+        if last.chars().count() <= width.saturating_sub(taken) {
+            return format!("{line}{last}").trim_end().to_owned();
         }
+        let last = shortened(last, width.saturating_mul(MAX_LINES));
+        format!("{}\n{}", line.trim_end(), textwrap::fill(&last, &below))
     });
     Vec::from_iter(lines).join("\n")
 }

@@ -1,7 +1,7 @@
 //! One of the app's containers: which of its probes we redirect, its part of the sidecar's config, and
 //! the changes to the container itself.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::{collections::BTreeSet, num::NonZeroU32, time::Duration};
 
 use gate::LatchOn;
 use model::{
@@ -58,12 +58,12 @@ impl<'a> Chooser<'a> {
                 ));
             }
         }
-        let mut gated: Vec<GatedContainer> = Vec::new();
+        let (mut gated, mut names) = (Vec::new(), BTreeSet::new());
         for (index, container @ Container { name, .. }) in spec.containers.iter().enumerate() {
             let at = format!("/spec/containers/{index}");
             if name.is_empty() {
                 return Err(PlanErrorKind::UnnamedContainer.located_at(at));
-            } else if gated.iter().any(|earlier| earlier.container.name == *name) {
+            } else if !names.insert(name) {
                 return Err(PlanErrorKind::DuplicateContainer(name.clone()).located_at(at));
             } else if !settings.chooses_container(name) {
                 continue;
