@@ -16,6 +16,7 @@ use crate::support::{
     assert_has, becomes_true, http, in_project,
     process::{Running, readylatch, run, run_with_input},
     sidecar::Sidecar,
+    wall_clock,
     webhook::{Controller, Webhook, api_answer, kubeconfig_of, listing},
 };
 
@@ -64,8 +65,10 @@ fn controller() -> (Controller, App) {
         json!({"name": name, "restartCount": 3, "lastState": {"terminated": ending}})
     });
     let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "shop", "uid": "d", "controller": true});
+    // Only recent restarts are counted in the metrics, and the pod's age is all that dates the first two.
+    let now = humantime::format_rfc3339_seconds(wall_clock()).to_string();
     let pod = json!({
-        "metadata": {"namespace": "shop", "name": "shop-1", "uid": "p", "ownerReferences": [owner]},
+        "metadata": {"namespace": "shop", "name": "shop-1", "uid": "p", "creationTimestamp": now, "ownerReferences": [owner]},
         "spec": {"initContainers": [{"name": "readylatch"}]},
         "status": {"containerStatuses": statuses},
     });
