@@ -191,7 +191,8 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
             let may_be_unknown = has_lost_events || is_replacement || was_never_shown;
             assert!(
                 item["cause"] == *cause || (may_be_unknown && item["cause"] == "unknown"),
-                "{item} {told}"
+                "{item} {told} {:#?}",
+                Vec::from_iter(of_pod().map(Value::to_string))
             );
         }
         for (pod, count) in truth {

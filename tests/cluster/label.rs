@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use crate::{
     manifest::{
-        container, deployment, exec, has_sidecar, pod, push, shell, sidecar_of, with, with_data,
+        app_of, container, deployment, exec, has_sidecar, pod, push, shell, sidecar_of, with,
+        with_data,
     },
     release::{Release, admitted},
     support::assert_has,
@@ -100,9 +101,9 @@ fn liveness_alone_a_mistyped_setting_an_autoscaler_and_a_load_balancer_cost_a_po
         "has old settings, until it is replaced: enforce-after, max-hold",
     );
 
-    let public = admitted(shop, &pod("public", 0));
+    let mut public = admitted(shop, &pod("public", 0));
     assert!(has_sidecar(&public));
-    assert_eq!(public["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"], "/ready");
+    assert_eq!(app_of(&mut public)["readinessProbe"]["httpGet"]["path"], "/ready");
     shop.apply(deployment(with(
         pod("scaled", 0),
         json!({"resources": {"requests": {"cpu": "60m"}}}),

@@ -60,7 +60,8 @@ impl Sides<'_> {
         assert_eq!(column(&table, "HOLD").iter().filter(|it| **it == "peers_failing").count(), 3);
         assert_has(&table, "4 of 4 replicas are failing");
         assert!(table.lines().all(|row| row.matches("answered 500").count() <= 1));
-        let events = || self.namespace.kubectl("events --for deployment/web");
+        let events =
+            || self.namespace.kubectl("get events --field-selector involvedObject.name=web");
         self.namespace.until("an event tells of the hold", || events().contains("LivenessHeld"));
         meanwhile();
         self.namespace.until("three are still held", || status().matches(&reason).count() == 3);
