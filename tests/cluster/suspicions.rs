@@ -87,10 +87,9 @@ fn events_of_another_namespace_change_nothing([other, shop]: Sides) {
     }
     let report = shop.get("probereport/deployment-victim")["status"].take();
     let restarts = report["restarts"].as_array().unwrap();
-    assert!(
-        !restarts.is_empty() && restarts.iter().all(|it| it["cause"] == "exited"),
-        "{report:#}"
-    );
+    // On Kubernetes 1.25 we can't always rule out a kill, and then the cause is unknown.
+    let mut known = restarts.iter().filter(|it| it["cause"] != "unknown").peekable();
+    assert!(known.peek().is_some() && known.all(|it| it["cause"] == "exited"), "{report:#}");
     assert_eq!(report["marks"], json!([]));
     assert_eq!(pods_by_app(shop)["victim"]["metadata"]["uid"], metadata["uid"]);
 }
