@@ -107,13 +107,11 @@ impl Saver {
         mut markers: Vec<OsString>,
     ) -> io::Result<Vec<OsString>> {
         let folder = &self.folder;
-        folder.save(&config.name, saved)?;
-        let (gate, checks) = (FileId::of(&folder.gate_file(&config.name)), lock(&self.ids).checks);
-        let checks_file = folder.checks_file(&config.name);
-        if !FileId::matches(checks, &checks_file) {
-            folder.save_checks(config)?;
+        let gate = Some(folder.save(&config.name, saved)?);
+        let mut checks = lock(&self.ids).checks;
+        if !FileId::matches(checks, &folder.checks_file(&config.name)) {
+            checks = Some(folder.save_checks(config)?);
         }
-        let checks = FileId::of(&checks_file);
         *lock(&self.ids) = FileIds { gate, checks };
         markers.retain(|file_name| folder.remove_marker(file_name));
         Ok(markers)

@@ -20,9 +20,12 @@ pub(crate) struct FileId {
 
 impl FileId {
     pub(crate) fn of(path: &Path) -> Option<Self> {
-        let file = path.symlink_metadata().ok()?;
+        path.symlink_metadata().ok().map(Self::new)
+    }
+
+    fn new(file: fs::Metadata) -> Self {
         let changed = (file.ctime(), file.ctime_nsec());
-        Some(Self { inode: file.ino(), size: file.len(), mode: file.mode(), changed })
+        Self { inode: file.ino(), size: file.len(), mode: file.mode(), changed }
     }
 
     /// Whether the file is there, and is the one that the ID was taken of.
@@ -54,11 +57,13 @@ pub(super) fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
 
 /// A reader sees the old file or the new one, and a running binary is never written to. There is
 /// no fsync: only a reboot could lose the write, and nothing here is of use after one.
+///
+/// The ID is taken from the open file, since by then the path may hold someone else's.
 pub(super) fn replace(
     path: &Path,
     mode: u32,
     fill: impl FnOnce(&mut File) -> io::Result<()>,
-) -> io::Result<()> {
+) -> io::Result<FileId> {
     let temporary = path.with_added_extension("tmp");
     clear_way(&temporary)?;
     // `create_new` follows no symlink that another container may have left.
@@ -68,7 +73,8 @@ pub(super) fn replace(
         if path.is_dir() {
             clear_way(path)?;
         }
-        fs::rename(&temporary, path)
+        fs::rename(&temporary, path)?;
+        file.metadata().map(FileId::new)
     });
     written.inspect_err(|_| drop(fs::remove_file(&temporary)))
 }
@@ -105,5 +111,19 @@ fn is_installed(own: &Path, installed: &Path) -> io::Result<bool> {
         if ours != theirs || ours.is_empty() {
             return Ok(ours == theirs);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_swapped_in_during_a_write_is_not_taken_for_ours() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, temporary) = (folder.path().join("a"), folder.path().join("a.tmp"));
+        assert!(FileId::matches(replace(&path, 0o644, |_| Ok(())).ok(), &path));
+        let swap = |_: &mut File| fs::remove_file(&temporary).and(fs::write(&temporary, "rubbish"));
+        assert!(!FileId::matches(Some(replace(&path, 0o644, swap).unwrap()), &path));
     }
 }

@@ -16,7 +16,7 @@ use model::{Probe, config::Container};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    clock,
+    FileId, clock,
     files::{self, clear_way, create_folder},
     saved::{self, Content, LoadError, Marker, ResetFile, Saved, SavedChecks},
 };
@@ -118,7 +118,7 @@ impl Folder {
         saved::read::<SavedChecks>(&self.checks_file(container)).ok()??.spec.resolve(container)
     }
 
-    pub(crate) fn save_checks(&self, container: &Container) -> io::Result<()> {
+    pub(crate) fn save_checks(&self, container: &Container) -> io::Result<FileId> {
         let saved = SavedChecks::new(container.spec.clone());
         let (path, json) = (self.checks_file(&container.name), serde_json::to_vec(&saved)?);
         files::replace(&path, 0o644, |file| file.write_all(&json))
@@ -142,7 +142,11 @@ impl Folder {
         fs::rename(path, &aside).map(|()| aside)
     }
 
-    pub(crate) fn save(&self, container: &str, saved: &Saved<impl Serialize>) -> io::Result<()> {
+    pub(crate) fn save(
+        &self,
+        container: &str,
+        saved: &Saved<impl Serialize>,
+    ) -> io::Result<FileId> {
         let path = self.gate_file(container);
         let json = serde_json::to_vec(saved)?;
         // The old file may say "latched" of a process that has been replaced since.
@@ -194,7 +198,7 @@ impl Folder {
         let json = serde_json::to_vec(saved)?;
         let generation = saved.gate.run().number;
         let path = self.marker_folder().join(format!("_{container}.{probe}-{generation}"));
-        files::replace(&path, 0o644, |file| file.write_all(&json))
+        files::replace(&path, 0o644, |file| file.write_all(&json)).map(drop)
     }
 
     /// The resets in the order that they were left, with each copy after the reset of its run.

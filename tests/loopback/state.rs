@@ -219,7 +219,7 @@ fn a_damaged_folder_is_put_in_order_by_a_ping() {
     let flags = format!("--live {} --install-to {}", app.url("/"), folder.path().display());
     let sidecar = Sidecar::with_state(folder.path(), &flags);
     for how in DAMAGE {
-        sidecar.get("/readyz");
+        eventually("the latch is set", || sidecar.verdict("/readyz") == "200 pass");
         sidecar.post_and_save("/resume");
         // The supervisor's ping could begin a repair in the middle of the damage.
         kill_process(sidecar.worker(), Signal::STOP).unwrap();
