@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 
 use crate::{
     back_out::{is_ready, marks, pods_by_app},
-    manifest::{deployment, get, has_sidecar, pod, shell, sidecar_of, with, workload},
+    manifest::{
+        deployment, get, has_sidecar, pod, shell, sidecar_list, sidecar_of, with, workload,
+    },
     namespace::{Namespace, Pod},
     other_webhook::OtherWebhook,
     release::{Release, try_to_create},
@@ -87,8 +89,9 @@ fn events_of_another_namespace_change_nothing([other, shop]: Sides) {
     }
     let report = shop.get("probereport/deployment-victim")["status"].take();
     let restarts = report["restarts"].as_array().unwrap();
-    // On Kubernetes 1.25 we can't always rule out a kill, and then the cause is unknown.
-    let mut known = restarts.iter().filter(|it| it["cause"] != "unknown").peekable();
+    // On Kubernetes 1.25, which has only classic sidecars, we can't always rule out a kill.
+    let is_classic = sidecar_list() == "containers";
+    let mut known = restarts.iter().filter(|it| !is_classic || it["cause"] != "unknown").peekable();
     assert!(known.peek().is_some() && known.all(|it| it["cause"] == "exited"), "{report:#}");
     assert_eq!(report["marks"], json!([]));
     assert_eq!(pods_by_app(shop)["victim"]["metadata"]["uid"], metadata["uid"]);
