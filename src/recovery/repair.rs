@@ -109,10 +109,11 @@ impl Files {
 
     fn put_back_binary(&mut self) -> io::Result<()> {
         let (Some(folder), false) = (&self.install_to, self.has_binary()) else { return Ok(()) };
-        if files::install_to(folder)? {
+        let (id, was_copied) = files::install_to(folder)?;
+        if was_copied {
             tracing::warn!("the installed binary was removed or changed, and has been put back");
         }
-        self.binary = FileId::of(&folder.join(files::BINARY_NAME));
+        self.binary = Some(id);
         Ok(())
     }
 }

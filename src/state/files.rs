@@ -82,17 +82,19 @@ pub(super) fn replace(
 pub(crate) const BINARY_NAME: &str = "readylatch";
 const MODE: u32 = 0o755;
 
-/// Says whether the binary had to be copied.
-pub(crate) fn install_to(folder: &Path) -> io::Result<bool> {
+/// Gives the binary's ID, and whether it had to be copied.
+pub(crate) fn install_to(folder: &Path) -> io::Result<(FileId, bool)> {
     create_folder(folder, MODE)?;
     let own = std::env::current_exe()?;
     let installed = folder.join(BINARY_NAME);
     // After a restart there may be no room for a second copy.
-    if is_installed(&own, &installed).unwrap_or(false) {
-        return Ok(false);
+    if let Some(id) = FileId::of(&installed)
+        && is_installed(&own, &installed).unwrap_or(false)
+    {
+        return Ok((id, false));
     }
-    replace(&installed, MODE, |file| io::copy(&mut File::open(&own)?, file).map(drop))?;
-    Ok(true)
+    let id = replace(&installed, MODE, |file| io::copy(&mut File::open(&own)?, file).map(drop))?;
+    Ok((id, true))
 }
 
 fn is_installed(own: &Path, installed: &Path) -> io::Result<bool> {
