@@ -12,7 +12,8 @@ groups:
           description: "`readylatch status -n {{ $labels.namespace }} {{ $labels.pod }}` says what it is waiting for."
 
       # A series begins with its first restart, which `increase` would miss, so a new one counts with its whole value.
-      # The last part is for a namespace that no controller records. A sidecar sees each restart, but not its exit code.
+      # The last part is for a namespace that no controller records. A sidecar sees each restart, but not its exit code,
+      # so that comes from kube-state-metrics. An app that a probe has killed may exit with 0 too.
       - alert: ReadylatchRestartLoop
         expr: |
           sum by (namespace, workload, container) (
@@ -20,7 +21,14 @@ groups:
              unless readylatch_controller_restarts_total offset 20m)
             or increase(readylatch_controller_restarts_total{clean_exit="false", cause!="stopped"}[20m])
           ) > 2.5
-          or (changes(readylatch_generation[20m]) >= 3 unless on (namespace) last_over_time(readylatch_controller_restarts_total[20m]))
+          or (
+            changes(readylatch_generation[20m]) >= 3
+            unless on (namespace) last_over_time(readylatch_controller_restarts_total[20m])
+            unless on (namespace, pod, container) (
+              kube_pod_container_status_last_terminated_reason{reason="Completed"} == 1
+              unless on (namespace, pod, container) increase(readylatch_verdicts_total{probe!="readiness", status="fail"}[20m]) > 0
+            )
+          )
         labels:
           severity: warning
         annotations:

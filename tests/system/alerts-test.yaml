@@ -132,6 +132,10 @@ tests:
     interval: 1m
     input_series:
       - {series: 'readylatch_generation{namespace="excluded",pod="b-1",container="app"}', values: 1x25 2 3 4x35}
+      - {series: 'readylatch_verdicts_total{namespace="excluded",pod="b-1",container="app",probe="liveness",status="fail"}', values: 0x25 3 6 9x35}
+      - {series: 'kube_pod_container_status_last_terminated_reason{namespace="excluded",pod="b-1",container="app",reason="Completed"}', values: _x25 1x35}
+      - {series: 'readylatch_generation{namespace="excluded",pod="clean-1",container="app"}', values: 1x25 2 3 4x35}
+      - {series: 'kube_pod_container_status_last_terminated_reason{namespace="excluded",pod="clean-1",container="app",reason="Completed"}', values: _x25 1x35}
       - {series: 'readylatch_controller_restarts_total{namespace="prod",workload="deployment/a",container="app",cause="liveness",clean_exit="false"}', values: _x25 2x40}
       - {series: 'readylatch_controller_restarts_total{namespace="prod",workload="deployment/a",container="app",cause="oom_killed",clean_exit="false"}', values: 9x25 10x40}
       - {series: 'readylatch_generation{namespace="prod",pod="a-1",container="app"}', values: 1x25 2 3 4x35}
