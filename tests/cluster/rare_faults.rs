@@ -12,8 +12,7 @@ use serde_json::{Value, json};
 use crate::{
     back_out::{BLOCKED_PORT, become_ready_natively, block_port, marks},
     manifest::{
-        app_of, deployment, exec, has_sidecar, pod, push, shell, sidecar_list, with, with_setting,
-        workload,
+        app_of, deployment, exec, has_sidecar, pod, push, shell, with, with_setting, workload,
     },
     namespace::Namespace,
     other_webhook::OtherWebhook,
@@ -146,14 +145,11 @@ fn the_rarer_faults_of_ours_are_backed_out_of_too() {
     let release = Release::prepare("helm");
     release.install("--set allowImageAnnotation=true");
     release.injects();
-    let mut stories = vec![
+    let stories = [
         refusals_and_hooks_that_are_broken_in_rarer_ways_are_backed_out_of,
         a_workload_whose_pods_we_harm_after_they_are_ready_is_marked_and_keeps_them,
+        a_pull_that_hangs_is_backed_out_of,
     ];
-    // A pod's status does not show whether the pull for a classic sidecar has ended.
-    if sidecar_list() == "initContainers" {
-        stories.push(a_pull_that_hangs_is_backed_out_of);
-    }
     thread::scope(|scope| {
         for story in stories {
             let release = &release;

@@ -119,18 +119,18 @@ impl BackOutPlanner {
                 trials.entry(pod.workload.clone()).or_default().suspicions.push(suspicion);
             }
         }
-        for Refusal { owner, fault, at } in current_refusals(snapshot) {
+        for refusal @ Refusal { owner, fault, at, .. } in current_refusals(snapshot) {
+            let seen_at = refusal.repeated_at(now);
             // An old refusal is the last word again when the pods that followed it have been scaled away.
             let is_revived = !earlier.contains_key(&owner.key())
                 && (self.started_at..now.saturating_sub(NEWS)).contains(at);
-            if is_revived || !has_lasted(owner.key(), *at) {
+            if is_revived || !has_lasted(owner.key(), seen_at) {
                 continue;
             }
             match (self.fresh_owner(owner, now), self.owners.get(&owner.key())) {
                 (Some(OwnerState { lacks_injected_pod: Some((workload, revision)), .. }), _) => {
                     let (revision, witness) = (revision.clone(), Witness::RefusedOwner(owner));
-                    let suspicion =
-                        Suspicion { revision, fault: fault.clone(), seen_at: *at, witness };
+                    let suspicion = Suspicion { revision, fault: fault.clone(), seen_at, witness };
                     trials.entry(workload.clone()).or_default().suspicions.push(suspicion);
                 }
                 // There is no need to ask again until it is refused again.

@@ -3,6 +3,8 @@
 //! An event that comes again is one object with a count and its latest time. To tell which run of a
 //! container it is about, we keep the last few of those times as the watch delivers them.
 
+use std::time::Duration;
+
 use inject::{
     view::{self, NAME},
     views,
@@ -17,6 +19,7 @@ use crate::{
 };
 
 const MAX_TIMES: usize = 8;
+const BURST: Duration = Duration::from_secs(5);
 /// Once a pod has had ten events of one reason in different words, the kubelet makes one of all further ones.
 /// That has the newest words, but goes on naming the container of the first.
 const COMBINED: &str = "(combined from similar events): ";
@@ -40,8 +43,7 @@ pub(crate) enum Event {
     ProbeFailure(ProbeFailure),
     Killing(Killing),
     Start(Start),
-    /// The kubelet has set out to pull the image of a native sidecar of ours. It reports a classic one as
-    /// started only with the app, so there the status can't show when the pull has ended.
+    /// The kubelet has set out to pull our image.
     Pull {
         pod_key: String,
         at: UnixTime,
@@ -60,6 +62,7 @@ impl Event {
         let (pod_key, message) = (subject.key(), event.message());
         // The sender's clock may be ahead of ours.
         let at = time::parse(&event.last_timestamp)?.min(now);
+        let is_ours = event.container().is_some_and(|it| it == NAME);
         let times = event.times(match previous {
             Some(Self::ProbeFailure(it)) => it.times,
             Some(Self::Killing(it)) => it.times,
@@ -77,19 +80,17 @@ impl Event {
                 count: event.count,
                 times,
             })),
-            "Started" => Some(Self::Start(Start { pod_key, count: event.count, at })),
-            "Pulling" => {
-                let is_ours =
-                    event.involved_object.field_path == format!("spec.initContainers{{{NAME}}}");
-                is_ours.then_some(Self::Pull { pod_key, at })
-            }
+            "Started" => Some(Self::Start(Start { pod_key, is_ours, count: event.count, at })),
+            "Pulling" if is_ours => Some(Self::Pull { pod_key, at }),
             "Evicted" if is_over_our_limit(message) => {
                 let fault = PodFault::new(Cause::SidecarFailing, &format!("Evicted: {message}"));
                 Some(Self::Eviction(Eviction { pod_key, fault, at }))
             }
             "FailedCreate" => {
                 let fault = PodFault::new(Cause::PodRefused, message);
-                Some(Self::Refusal(Refusal { owner: subject, fault, at }))
+                let began_at = time::parse(&event.first_timestamp).unwrap_or(at);
+                let is_burst = event.count > 2 && at < began_at + BURST;
+                Some(Self::Refusal(Refusal { owner: subject, fault, at, is_burst }))
             }
             _ => None,
         }
@@ -139,6 +140,8 @@ impl Times {
 #[derive(Clone, Debug)]
 pub(crate) struct Start {
     pub pod_key: String,
+    /// It is the sidecar.
+    pub is_ours: bool,
     pub count: u32,
     pub at: UnixTime,
 }
@@ -200,6 +203,20 @@ pub(crate) struct Refusal {
     pub owner: Reference,
     pub fault: PodFault,
     pub at: UnixTime,
+    /// It has come several times, all within a moment.
+    is_burst: bool,
+}
+
+impl Refusal {
+    /// The last time at which the owner was refused, provided that it still lacks its pod.
+    ///
+    /// On Kubernetes 1.29, a StatefulSet that replaces a pod uses up its allowance of events at once, and reports
+    /// nothing more for five minutes. It still tries, waiting twice as long each time. So one of its
+    /// attempts was in the second half of that silence.
+    pub(crate) fn repeated_at(&self, now: UnixTime) -> UnixTime {
+        let is_silenced = self.is_burst && self.owner.kind == "StatefulSet";
+        if is_silenced { (self.at + now) / 2 } else { self.at }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -34,7 +34,9 @@ pub(crate) fn suspicion(
     if let Some(fault) = &pod.fault {
         return Some((fault.clone(), now));
     }
-    if pod.is_sidecar_pending && events.pull_began_at.is_some_and(|at| now >= at + SLOW_PULL) {
+    // The status shows a classic sidecar as started only once the app's image has been pulled too.
+    let is_pending = pod.is_sidecar_pending && !events.starts.iter().any(|it| it.is_ours);
+    if is_pending && events.pull_began_at.is_some_and(|at| now >= at + SLOW_PULL) {
         return Some((PodFault::new(Cause::ImageNotPulled, "the pull hangs"), now));
     }
     // The sidecar answers in time even if the app hangs, so a probe with no answer was stopped on its way.

@@ -113,6 +113,20 @@ fn a_refusal_that_is_not_ours_earns_no_blame_whenever_it_ends() {
 }
 
 #[test]
+fn a_stateful_set_that_has_run_out_of_events_has_the_same_trial() {
+    for (trouble, expected, has_sidecar) in [
+        ((SidecarRefused, ALWAYS), &[Testing, BackedOut][..], false),
+        ((AllRefused, 0..24), &[], true),
+        ((AllRefused, 0..150), &[Testing, Withdrawn], true),
+    ] {
+        let mut it = one(Quick, &[trouble, (OwnerIsSilenced, ALWAYS)]);
+        it.workloads[0].kind = "StatefulSet";
+        it.run_until(180);
+        assert_eq!((&*states(&it), outcome(&it)), (expected, (true, has_sidecar, 0)));
+    }
+}
+
+#[test]
 fn an_old_refusal_does_not_make_a_short_one_seem_long() {
     let mut it = one(Quick, &[(AllRefused, 0..3), (AllRefused, 300..324)]);
     for (second, replicas) in [(200, 0), (300, 1)] {

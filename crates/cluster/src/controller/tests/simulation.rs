@@ -55,6 +55,8 @@ pub(crate) enum Trouble {
     /// The controller finds a fault in a pod that has none.
     WrongSuspicion,
     EventsAreLost,
+    /// An owner's first refusals use up its allowance of events.
+    OwnerIsSilenced,
 }
 
 #[derive(Debug)]
@@ -232,10 +234,17 @@ impl Simulation {
         WorkloadId { report, title: format!("{kind}/w{index}") }
     }
 
-    fn send_event(&mut self, index: usize, subject: Value, reason: &str, message: &str) {
+    fn send_event(
+        &mut self,
+        index: usize,
+        subject: Value,
+        reason: &str,
+        message: &str,
+        count: u64,
+    ) {
         if !self.workloads[index].has(Trouble::EventsAreLost, self.now) {
             let name = format!("{} {reason}", subject["uid"]);
-            let object = event(reason, subject, message, [self.now, self.now, 1]);
+            let object = event(reason, subject, message, [self.now, self.now, count]);
             self.event_watch.queue.push_back((self.now, name, Some(object)));
         }
     }
@@ -256,11 +265,18 @@ impl Simulation {
             is_refused => is_refused.then_some("only one container is allowed"),
         };
         if let Some(why) = refusal {
+            let is_silenced = workload.has(Trouble::OwnerIsSilenced, now);
             // The real ones begin at 5 ms, and so try at about 5, 10, 20, 41 and 82 s.
             self.workloads[index].next_attempt =
                 (now + wait.max(5), (wait.max(5) + wait).min(1000));
             let message = format!("pods \"w{index}-{now}\" is forbidden: {why}");
-            return self.send_event(index, json!(self.owner(index)), "FailedCreate", &message);
+            let owner = json!(self.owner(index));
+            match (is_silenced, wait) {
+                (false, _) => self.send_event(index, owner, "FailedCreate", &message, 1),
+                (true, 0) => self.send_event(index, owner, "FailedCreate", &message, 8),
+                (true, _) => {}
+            }
+            return;
         }
         self.workloads[index].next_attempt = (0, 0);
         let sidecar_waits = has_sidecar.then_some("PodInitializing");
@@ -314,7 +330,7 @@ impl Simulation {
             pod.back_off = (2 * pod.back_off).clamp(10, 300);
         }
         for (reason, message) in events {
-            self.send_event(pod.workload, json!({"uid": name}), reason, &message);
+            self.send_event(pod.workload, json!({"uid": name}), reason, &message, 1);
         }
         if pod != self.pods[name] {
             self.store_pod(name, Pod { version: pod.version + 1, ..pod });

@@ -202,17 +202,21 @@ fn our_port_is_suspected_while_the_last_probe_of_it_got_no_answer() {
 
 #[test]
 fn a_pull_hangs_if_the_sidecar_has_not_started_a_minute_later() {
-    for (container, started_at, marked_at) in [
-        ("spec.initContainers{readylatch}", 1000, Some(60)),
-        ("spec.initContainers{readylatch}", 55, None),
-        ("spec.initContainers{setup}", 1000, None),
-        ("spec.containers{readylatch}", 1000, None),
+    // A classic sidecar's start shows only in an event, while the app's image is being pulled.
+    for (container, reasons, started_at, marked_at) in [
+        ("spec.initContainers{readylatch}", &["Pulling"][..], 1000, Some(60)),
+        ("spec.initContainers{readylatch}", &["Pulling"], 55, None),
+        ("spec.initContainers{setup}", &["Pulling"], 1000, None),
+        ("spec.containers{readylatch}", &["Pulling"], 1000, Some(60)),
+        ("spec.containers{readylatch}", &["Pulling", "Started"], 1000, None),
     ] {
-        let pull = event("Pulling", json!({"uid": "a", "fieldPath": container}), "", [0, 0, 1]);
+        let subject = json!({"uid": "a", "fieldPath": container});
+        let events =
+            Vec::from_iter(reasons.iter().map(|it| event(it, subject.clone(), "", [0, 0, 1])));
         let idle = || waiting("PodInitializing", "");
         let seconds = marked_in(|second| {
             let sidecar = if second < started_at { idle() } else { running() };
-            (stuck_pod(sidecar, idle()), vec![pull.clone()])
+            (stuck_pod(sidecar, idle()), events.clone())
         });
         assert_eq!(seconds.first().copied(), marked_at, "{container}");
     }
