@@ -38,12 +38,18 @@ pub(crate) struct Diagnoser<'a> {
 impl Diagnoser<'_> {
     pub(crate) fn restart(&self, restart: &Restart) -> Restarts {
         let Restart { numbers, run, between, .. } = restart;
-        let (Ending { cause, exit_code, message }, facts) = match (&run.ending, &restart.eviction) {
-            (None, None) => {
-                let message = "the pod no longer showed why when the controller saw it".into();
-                (Ending { cause: EndCause::Unknown, exit_code: None, message }, Facts::default())
-            }
-            _ => self.ending(restart),
+        let plain = |cause, message: &str| {
+            (Ending { cause, exit_code: None, message: message.into() }, Facts::default())
+        };
+        let was_killed = matches!(self.killing(run), Some((_, KillReason::Probe(_))));
+        let (Ending { cause, exit_code, message }, facts) = if restart.had_completed {
+            let why =
+                "it had completed, and ran again because the kubelet began the whole pod anew";
+            plain(EndCause::Stopped, why)
+        } else if run.ending.is_some() || restart.eviction.is_some() || was_killed {
+            self.ending(restart)
+        } else {
+            plain(EndCause::Unknown, "the pod no longer showed why when the controller saw it")
         };
         let [first_at, at] = between.map(time::whole_seconds);
         Restarts {
@@ -166,7 +172,7 @@ impl Diagnoser<'_> {
     /// When and why the kubelet first set out to stop this run. A kill in the very second of its start is
     /// that of the run before, unless it is for a hook.
     fn killing(&self, run: &Run) -> Option<(UnixTime, KillReason)> {
-        let (started_at, finished_at) = (run.started_at?, run.finished_at()?);
+        let (started_at, finished_at) = (run.started_at?, run.finished_at().or(run.replaced_at)?);
         let killings = self.events.killings.iter().filter(|it| it.container == run.container);
         let within = killings.filter_map(|Killing { reason, times, .. }| {
             let skipped = Duration::from_secs((*reason != KillReason::FailedHook).into());

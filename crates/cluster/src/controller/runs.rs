@@ -44,7 +44,10 @@ pub(crate) struct Run {
     /// The kubelet restarts a container in the very step in which it kills it, or else shows why it waits. So one
     /// that goes straight to the state `terminated`, and is to be restarted, was dead when the kubelet looked.
     pub was_found_dead: bool,
+    /// The status may never show it, since the kubelet can remove a dead container as soon as it makes the next.
     pub ending: Option<Box<Termination>>,
+    /// When the next run began, or else when we saw that it was about to.
+    pub replaced_at: Option<UnixTime>,
     /// Its ending has been given as one that no restart follows.
     is_last: bool,
 }
@@ -85,6 +88,8 @@ pub(crate) struct Restart {
     pub is_from_before: bool,
     /// No restart follows.
     pub is_last: bool,
+    /// It is an init container that had done its work. Only a new sandbox, or a restart of all containers, runs it again.
+    pub had_completed: bool,
     /// The kubelet's words, if it has evicted the pod, or has failed it for another reason.
     pub eviction: Option<String>,
     pub pod_failure: Option<String>,
@@ -150,6 +155,7 @@ pub(crate) fn follow(
             });
         }
         for mut restart in restarts {
+            restart.had_completed = restart.run.has_completed(live);
             let Run { image, ending, is_watched, number, .. } = &mut restart.run;
             *is_watched |= is_never_ready;
             restart.may_have_changed =
@@ -218,8 +224,11 @@ fn restarts_since(
     let mut add = |numbers, run, between| {
         restarts.push(Restart { numbers, run, between, is_from_before, ..Restart::default() });
     };
-    for run in known.into_iter().chain([newest]) {
-        let latest = run.started_at.unwrap_or(now).min(now);
+    let start_of = |run: &Run| run.started_at.unwrap_or(now).min(now);
+    let mut runs = known.into_iter().chain([newest]).peekable();
+    while let Some(mut run) = runs.next() {
+        let latest = start_of(&run);
+        run.replaced_at = runs.peek().filter(|next| next.number == run.number + 1).map(start_of);
         // Of the restarts that we have missed, the last has a time, which is the start of this run.
         let dated = run.number.saturating_sub(run.started_at.is_some().into()).max(next);
         let missed =
@@ -228,7 +237,10 @@ fn restarts_since(
             add(numbers, unseen.clone(), between);
         }
         if run.number < count {
-            (next, earliest) = (run.number + 1, run.finished_at().unwrap_or(now).min(now));
+            // The ending of an init container that had completed may be weeks old.
+            let finished_at = if run.has_completed(live) { None } else { run.finished_at() };
+            let ended_at = finished_at.or(run.replaced_at);
+            (next, earliest) = (run.number + 1, ended_at.unwrap_or(now).min(now));
             add(run.number..next, run, [earliest; 2]);
         }
     }
@@ -299,6 +311,13 @@ impl Run {
         let started_at = ending.started_at.as_deref().and_then(time::parse).or(self.started_at);
         self.started_at = started_at.filter(|time| !time.is_zero());
         self.ending = Some(Termination { message, ..ending.clone() }.into());
+    }
+
+    /// Whether it is of an init container, and has done its work. A native sidecar is never done.
+    fn has_completed(&self, pod: &LivePod) -> bool {
+        let mut init_containers = pod.spec.init_containers.iter();
+        init_containers.any(|it| it.name == self.container && it.restart_policy != "Always")
+            && self.ending.as_ref().is_some_and(|it| it.exit_code == 0)
     }
 
     pub(crate) fn is_running(&self) -> bool {

@@ -261,6 +261,21 @@ fn a_cause_needs_evidence_that_is_about_this_container_and_this_run() {
     }
 }
 
+/// The kubelet's garbage collection removes a dead container if it runs just as the next one is made.
+#[test]
+fn a_kill_is_known_by_its_event_although_the_pod_never_shows_the_ending() {
+    // The second kill is one of the next run.
+    for (killed_at, cause) in [(99, EndCause::Liveness), (102, EndCause::Unknown)] {
+        let mut cluster = Cluster::new();
+        cluster.update(pod("a", running(0, 0, true)));
+        cluster.now = 103;
+        cluster.update(pod("a", running(1, 100, false)));
+        cluster.record_event("a", KILL, [killed_at, killed_at, 1]);
+        let [entry] = &cluster.run_for(8).restarts[..] else { panic!("{killed_at}") };
+        assert_eq!((entry.cause, entry.at, entry.exit_code), (cause, at(100), None));
+    }
+}
+
 #[test]
 fn an_app_that_ends_before_a_hook_can_run_is_not_blamed_on_the_hook() {
     for (error, code, has_own_hook, cause) in [
