@@ -1,6 +1,6 @@
 //! Logs each container's state, for a person and for `status`, which reads the log if it may not ask us.
 
-use model::{MonotonicMs, PerProbe, Phase, STATE_IS_LOGGED_EVERY, VERSION};
+use model::{MonotonicMs, PerProbe, Phase, STATE_IS_LOGGED_EVERY, Symptom, VERSION};
 
 use super::{container::ContainerMonitor, state::MonitorState, status};
 
@@ -37,6 +37,8 @@ pub(super) fn log(monitor: &ContainerMonitor, state: &mut MonitorState, now: Mon
     }
     let (container, hold, colon) =
         (&*status.name, status.hold.as_ref(), if reason.is_empty() { "" } else { ": " });
+    let mut checks = status.probes.iter().flat_map(|it| &it.checks);
+    let symptom = checks.find_map(|it| Symptom::of(it.cause?, it.http_status));
     tracing::info!(
         container,
         generation,
@@ -45,6 +47,7 @@ pub(super) fn log(monitor: &ContainerMonitor, state: &mut MonitorState, now: Mon
         hold = hold.map(|it| it.name.into_str()),
         until = hold.and_then(|it| it.until.as_deref()),
         trouble = status.is_in_trouble().then_some("yes"),
+        symptom = symptom.filter(|it| !it.fits_a_boot()).map(tracing::field::display),
         version = VERSION,
         "{container} is {}{colon}{reason}",
         phase.into_str(),

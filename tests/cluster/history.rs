@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     database::Database,
     manifest::{
-        deployment, get, pod, shell, web_replicas, with, with_data, with_setting, workload,
+        app_of, deployment, get, pod, shell, web_replicas, with, with_data, with_setting, workload,
     },
     namespace::Namespace,
     release::Release,
@@ -35,6 +35,18 @@ fn other_slow_boots() -> Value {
     json!({"apiVersion": "v1", "kind": "List", "items": items})
 }
 
+/// Releases that answer 401 from their start, where no event of the kubelet's says so.
+fn broken_releases() -> Value {
+    let broken =
+        |name| with(pod(name, 0), json!({"command": ["test-app", "answer", "401", "401"]}));
+    let only_liveness = with(broken("only-liveness"), json!({"readinessProbe": null}));
+    let items = [
+        with_setting("latch-on", "live", deployment(only_liveness)),
+        with_setting("style", "grpc", deployment(broken("by-grpc"))),
+    ];
+    json!({"apiVersion": "v1", "kind": "List", "items": items})
+}
+
 /// Pastes each command into a shell in which kubectl has no current context, and returns how many there were.
 fn paste(namespace: &Namespace, flags: &str) -> usize {
     let advice = list(namespace, &format!("advise {flags}"), "advice");
@@ -55,8 +67,12 @@ fn workloads(database: &str) -> Value {
     // Without a delay, a busy kubelet begins to probe so late that the run seems to have passed once.
     let mut typo = get("/typo");
     typo["initialDelaySeconds"] = 5.into();
-    let greedy =
-        json!({"command": ["tail", "/dev/zero"], "resources": {"limits": {"memory": "32Mi"}}});
+    // A busy kubelet may post no status between an exit and the restart. That looks like a kill whose event is
+    // lost, unless no probe can have killed it yet. tests/stories has a crash under a probe.
+    let mut crash = ending("crash", "exit 3");
+    app_of(&mut crash)["livenessProbe"]["initialDelaySeconds"] = 3600.into();
+    // containerd begins to watch a container's memory only after it has started it.
+    let greedy = json!({"command": shell("sleep 3; exec tail /dev/zero"), "resources": {"limits": {"memory": "32Mi"}}});
     let mut job = workload("batch/v1", "Job", with(pod("batch", 0), greedy));
     json_patch::merge(
         &mut job["spec"],
@@ -70,7 +86,7 @@ fn workloads(database: &str) -> Value {
         hog,
         deployment(pod("healthy", 0)),
         deployment(pod("deadlock", 0)),
-        deployment(ending("crash", "exit 3")),
+        deployment(crash),
         deployment(ending("greedy", "exec tail /dev/zero")),
         with_setting("enforce-after", "1s", deployment(pod("slow", 20))),
         deployment(with(pod("wrong-path", 0), json!({"command": httpd, "livenessProbe": typo}))),
@@ -129,6 +145,14 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
     both.iter().for_each(|side| side.apply(workloads(&database.address)));
     let third = release.own.another();
     third.apply(other_slow_boots());
+    let fourth = release.another_shop();
+    fourth.apply(broken_releases());
+    fourth.until("both are told from a slow boot", || {
+        let advice = list(&fourth, "advise", "advice");
+        let quotes = |it: &Value| it["evidence"].to_string().contains("answered 401");
+        advice.len() == 2 && advice.iter().all(|it| it["rule"] == "never_passed" && quotes(it))
+    });
+    drop(fourth);
     let pods =
         both.map(|side| ["deadlock", "crash", "greedy", "web"].map(|name| side.replicas(name)));
     // A run that ends before liveness has passed in it is another story.

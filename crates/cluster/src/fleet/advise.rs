@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use clap::Args;
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all};
 use inject::{
     Get,
     view::{self, NAME, Pod},
 };
 use model::{
-    Probe,
+    Phase, Probe,
     text::{first_few, inert_lines},
 };
 use runtime::terminal::{CliError, note, say, say_json};
@@ -18,14 +18,17 @@ use serde_json::{Value, json, value::RawValue};
 
 use super::{
     kubectl::KubectlError,
+    log::{self, LoggedState},
+    proxy::{self, Proxy},
+    remote,
     reports::{ReportFlags, Reports},
-    rules::{self, Case, Finding, Replica, Rule},
+    rules::{self, Case, Failure, Finding, Replica, Rule},
     target::Cluster,
     template::{KINDS, Surroundings, Template},
 };
 use crate::{
     controller::{Event, ProbeFailure},
-    pod::LivePod,
+    pod::{KubeletStatus, LivePod},
     report::{self, RETENTION, ReportStatus},
     setup::Setup,
     time::{self, UnixTime},
@@ -79,10 +82,16 @@ pub(crate) struct Adviser {
     pub kubectl: Vec<String>,
     /// By their pod's namespace and UID.
     pub failures: BTreeMap<String, Vec<ProbeFailure>>,
+    /// By their pod's UID.
+    pub logged: BTreeMap<String, Vec<LoggedState>>,
     pub now: UnixTime,
 }
 
 pub async fn advise(arguments: AdviseArguments) -> Result<(), CliError> {
+    proxy::until_a_signal(print_advice(arguments)).await
+}
+
+async fn print_advice(arguments: AdviseArguments) -> Result<(), CliError> {
     let (AdviseArguments { without_sidecar, exit_code, record }, now) = (arguments, time::now());
     let reports = record.read(now).await?;
     let mut dossiers = read_dossiers(&reports, now).await?;
@@ -91,6 +100,7 @@ pub async fn advise(arguments: AdviseArguments) -> Result<(), CliError> {
         without_sidecar,
         container: cluster.target.container.clone(),
         kubectl: cluster.kubectl.words_to_paste(),
+        logged: read_logs(&cluster, &dossiers).await,
         failures: BTreeMap::new(),
         now,
     };
@@ -166,6 +176,22 @@ async fn read_dossiers(reports: &Reports, now: UnixTime) -> Result<Vec<Dossier>,
         }
     }
     Ok(dossiers.into_values().collect())
+}
+
+/// The kubelet's events do not have the app's answer in every style of probe, but the sidecar's log does.
+/// Of each workload, we read that of the newest pod that is not Ready.
+async fn read_logs(cluster: &Cluster, dossiers: &[Dossier]) -> BTreeMap<String, Vec<LoggedState>> {
+    let pods = Vec::from_iter(dossiers.iter().filter_map(|dossier| {
+        let pods = dossier.pods.iter().map(|(pod, _)| pod);
+        let unready = pods.filter(|pod| !pod.is_ready() && remote::obstacle(pod).is_none());
+        unready.max_by_key(|pod| pod.metadata.created_at())
+    }));
+    let proxy = if pods.is_empty() { None } else { Proxy::start(&cluster.kubectl).await };
+    let Some(proxy) = proxy else { return BTreeMap::new() };
+    remote::side_by_side(pods, |pod| proxy.log(pod))
+        .map(|(pod, text)| (pod.metadata.uid.clone(), log::states(&text.unwrap_or_default())))
+        .collect()
+        .await
 }
 
 /// Also gives each dossier its workload's object, and the adviser the events. We do without what the user may not read.
@@ -294,29 +320,53 @@ impl Adviser {
         advice
     }
 
-    fn replica(&self, pod: &LivePod, object: &Value, name: &str) -> Option<Replica<'_>> {
+    fn replica(&self, pod: &LivePod, object: &Value, name: &str) -> Option<Replica> {
         let (setup, status) = (Setup::read(object, name), pod.container(name)?);
         let started_at = status.started_at();
         let is_booting = !status.ready
             && (!pod.has_been_ready()
                 || pod.readiness_changed_at() <= setup.unready_in_boot_by(started_at));
-        let failures =
-            self.failures.get(&format!("{}/{}", pod.metadata.namespace, pod.metadata.uid));
-        let failures = failures.into_iter().flatten().filter(|it| {
-            it.probe != Probe::Liveness
-                && Some(it.last_at) >= started_at
-                && if it.is_combined {
-                    pod.is_alone_with(name, it.probe)
-                } else {
-                    it.container == name
-                }
-        });
         Some(Replica {
             has_been_ready: pod.has_been_ready() || status.ready,
             ready_for: pod.ready_since().map(|at| self.now.saturating_sub(at)),
             booting_for: started_at.filter(|_| is_booting).map(|at| self.now.saturating_sub(at)),
-            failure: failures.max_by_key(|it| it.last_at),
+            failure: (self.logged_failure(pod, status))
+                .or_else(|| self.failure_in_events(pod, status, &setup)),
             setup,
+        })
+    }
+
+    fn logged_failure(&self, pod: &LivePod, app: &KubeletStatus) -> Option<Failure> {
+        let mut states = self.logged.get(&pod.metadata.uid)?.iter();
+        let state = states.find(|it| it.container == app.name && it.is_about(app))?;
+        let is_failing = state.phase == Phase::Starting && state.is_current(app, self.now);
+        is_failing.then_some(Failure {
+            what: "health check".into(),
+            symptom: Some(state.symptom?),
+            words: state.reason.clone(),
+        })
+    }
+
+    fn failure_in_events(
+        &self,
+        pod: &LivePod,
+        app: &KubeletStatus,
+        setup: &Setup,
+    ) -> Option<Failure> {
+        let key = format!("{}/{}", pod.metadata.namespace, pod.metadata.uid);
+        let is_its_own = |it: &ProbeFailure| match it.is_combined {
+            true => pod.is_alone_with(&app.name, it.probe),
+            false => it.container == app.name,
+        };
+        let failures = self.failures.get(&key)?.iter().filter(|it| {
+            it.probe != Probe::Liveness && Some(it.last_at) >= app.started_at() && is_its_own(it)
+        });
+        let last = failures.max_by_key(|it| it.last_at)?;
+        let withholds_text = setup.detail.as_deref() == Some("cause");
+        Some(Failure {
+            what: format!("{} probe", last.probe),
+            symptom: last.symptom(),
+            words: last.words(setup.gate.is_some(), withholds_text).into(),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use model::{Cause, Phase, STATE_IS_LOGGED_EVERY};
+use model::{Cause, Phase, STATE_IS_LOGGED_EVERY, Symptom};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -25,6 +25,8 @@ pub(crate) struct LoggedState {
     until: Option<String>,
     /// It is there if [`model::ContainerStatus::is_in_trouble`].
     pub trouble: Option<String>,
+    /// It is there if a check has got an answer that a boot does not give.
+    pub symptom: Option<Symptom>,
     pub version: String,
 }
 

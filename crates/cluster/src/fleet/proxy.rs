@@ -5,7 +5,7 @@ use std::{fs::Permissions, os::unix::fs::PermissionsExt, process::Stdio};
 
 use inject::{value_at, view::NAME};
 use reqwest::{Client, RequestBuilder};
-use runtime::tls_provider;
+use runtime::{Signals, terminal::CliError, tls_provider};
 use rustls::{ClientConfig, RootCertStore};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -73,6 +73,17 @@ impl Proxy {
         let review =
             json_of(request.body(json!({"spec": {"resourceAttributes": exec}}).to_string())).await;
         value_at(&review, "/status/allowed") == false
+    }
+}
+
+/// Runs a command that may start a proxy, which would outlive us if a signal ended us at once.
+pub(crate) async fn until_a_signal(
+    command: impl Future<Output = Result<(), CliError>>,
+) -> Result<(), CliError> {
+    let mut signals = Signals::listen().map_err(CliError::cannot_start)?;
+    tokio::select! {
+        result = command => result,
+        signal = signals.next() => Err(CliError::Exited(128 + signal.as_raw() as u8, String::new())),
     }
 }
 

@@ -13,7 +13,6 @@ use serde::Serialize;
 use strum::IntoStaticStr;
 
 use crate::{
-    controller::ProbeFailure,
     report::{Boot, LONG_BOOT, Restarts, Stage, Together},
     setup::Setup,
     time,
@@ -44,19 +43,26 @@ pub(crate) struct Case<'a> {
     pub setup: &'a Setup,
     /// The label would put the sidecar in front of it.
     pub can_inject: bool,
-    pub replicas: Vec<Replica<'a>>,
+    pub replicas: Vec<Replica>,
 }
 
 /// The container in one live pod.
-pub(crate) struct Replica<'a> {
+pub(crate) struct Replica {
     pub setup: Setup,
     pub has_been_ready: bool,
     /// `None` unless it is Ready.
     pub ready_for: Option<Duration>,
     /// `None` unless it is running, and has not finished its boot.
     pub booting_for: Option<Duration>,
-    /// The kubelet's last word on its readiness or startup probe in this run.
-    pub failure: Option<&'a ProbeFailure>,
+    /// The last word on why this run is not Ready.
+    pub failure: Option<Failure>,
+}
+
+pub(crate) struct Failure {
+    /// Such as `readiness probe`.
+    pub what: String,
+    pub symptom: Option<Symptom>,
+    pub words: String,
 }
 
 pub(crate) struct Finding {
@@ -102,7 +108,7 @@ fn probe_of(entry: &Restarts) -> Probe {
     if entry.cause == EndCause::Startup { Probe::Startup } else { Probe::Liveness }
 }
 
-impl Replica<'_> {
+impl Replica {
     /// It has been Ready for longer than a liveness probe that never passes would let it.
     fn is_well(&self) -> bool {
         let budget = self.setup.probes.liveness.map(|it| it.longest_budget()).unwrap_or_default();
@@ -129,7 +135,7 @@ impl Case<'_> {
         self.boots.iter().filter(|boot| boot.stuck_on.is_none())
     }
 
-    fn current_replicas(&self) -> impl Iterator<Item = &Replica<'_>> {
+    fn current_replicas(&self) -> impl Iterator<Item = &Replica> {
         self.replicas.iter().filter(|it| self.is_current(&it.setup.fingerprint, &it.setup.revision))
     }
 
@@ -223,14 +229,12 @@ impl Case<'_> {
             .max(self.setup.own_allowance().unwrap_or_default())
             .max(self.longest_boot().saturating_mul(2));
         let (waited, failure) = self.current_replicas().find_map(|it| {
-            let (waited, failure) = it.booting_for.zip(it.failure)?;
-            let is_wrong = failure.symptom().is_some_and(|it| !it.fits_a_boot());
+            let (waited, failure) = it.booting_for.zip(it.failure.as_ref())?;
+            let is_wrong = failure.symptom.is_some_and(|it| !it.fits_a_boot());
             (waited > patience || (is_wrong && waited > own_limit)).then_some((waited, failure))
         })?;
-        let seen = format!("Its {} probe has been failing for {}", failure.probe, rough(waited));
-        let withholds_text = self.setup.detail.as_deref() == Some("cause");
-        (!self.has_booted())
-            .then(|| self.wrong_check(&seen, failure.words(is_gated, withholds_text)))
+        let seen = format!("Its {} has been failing for {}", failure.what, rough(waited));
+        (!self.has_booted()).then(|| self.wrong_check(&seen, &failure.words))
     }
 
     fn killed_while_starting(&self) -> Option<Finding> {

@@ -5,17 +5,14 @@
 
 use std::time::Duration;
 
-use runtime::{
-    Signals,
-    terminal::{CliError, StatusFlags, emit, note, say, to_json},
-};
+use runtime::terminal::{CliError, StatusFlags, emit, note, say, to_json};
 use tokio::time::sleep;
 
 use super::{
     commands::{Failures, for_each_pod, pods_of},
     kubectl::KubectlError,
     log::{self, LoggedState},
-    proxy::Proxy,
+    proxy::{self, Proxy},
     remote::{self, PodError},
     rows::{PodStatus, Severity, Table},
     settings::Settings,
@@ -44,12 +41,7 @@ pub async fn status(cluster: &Cluster, flags: &StatusFlags) -> Result<(), CliErr
             found = pods_of(cluster).await;
         }
     };
-    // The proxy would outlive us if a signal ended us at once.
-    let mut signals = Signals::listen().map_err(CliError::cannot_start)?;
-    tokio::select! {
-        result = show => result,
-        signal = signals.next() => Err(CliError::Exited(128 + signal.as_raw() as u8, String::new())),
-    }
+    proxy::until_a_signal(show).await
 }
 
 /// Of each answer only what will be printed is kept, since there may be many thousands.
