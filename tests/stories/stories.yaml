@@ -151,7 +151,7 @@ broken-500: &broken
   says: "500"
   with_sidecar: {cause: null}
 broken-401: {<<: *broken, script: say 401, says: "401"}
-# Our own readiness probe does not show the app's answer, so there the advice comes only after ten minutes.
+# With the sidecar, the app's answer is only in its log, which is not recorded. tests/cluster/history.rs has that case.
 broken-with-only-liveness: {<<: *broken, app: {readinessProbe: null}, with_sidecar: {cause: null, advice: null, says: null}}
 wrong-liveness-path: {script: say 404 200, cause: liveness, advice: never_passed, says: "404"}
 wrong-liveness-port: {script: say 200, app: {livenessProbe: {httpGet: {port: 81}}}, cause: liveness, advice: never_passed}
@@ -209,11 +209,17 @@ new-image:
   app: {livenessProbe: null}
   then: kubectl set image pod/$POD app=readylatch-test-postgres:1
   cause: stopped
-new-sandbox:
+new-sandbox: &sandbox
   script: code=1; say 200
   then: ctr -n k8s.io tasks kill -s KILL $(ctr -n k8s.io containers info $CONTAINER | grep -oP 'sandbox-id":\s*"\K\w+')
   cause: stopped
   sidecar_cause: stopped
+new-sandbox-after-an-init-container:
+  <<: *sandbox
+  pod:
+    initContainers:
+      - {name: migrate, image: "readylatch-test-app:1", command: ["true"],
+         securityContext: {allowPrivilegeEscalation: false}}
 
 # It is not restarted.
 evicted:
