@@ -4,7 +4,7 @@ use std::{io, path::Path, time::Duration};
 
 use model::{
     Cause,
-    config::{Progress, ProgressSource},
+    config::{Progress, Target},
     redact::{self, REDACTED},
     text,
 };
@@ -44,9 +44,16 @@ pub(crate) async fn sample(
     progress: &Progress,
     resident: &ResidentLink,
 ) -> Result<Sample, SampleError> {
+    // Only the holder of the app's vitals can sample its activity.
+    let check = progress.check.as_ref().ok_or_else(SampleError::no_vitals)?;
     // Beside its text, an answer has a status and a file has a size.
-    let (number, text, summary) = match &progress.source {
-        ProgressSource::Check(check) => {
+    let (number, text, summary) = match &check.target {
+        Target::File(file) => {
+            let FileState { size, tail, .. } =
+                read(&file.path, check.retry_policy.timeout, resident).await?;
+            (size, tail, None)
+        }
+        _ => {
             let app = App { started: None, resident: Some(resident) };
             let outcome = run_shared(check, app, &Extension::default()).await;
             let is_our_fault = outcome.is_inconclusive()
@@ -63,12 +70,6 @@ pub(crate) async fn sample(
             let summary = redact::quote(&text).or(status).unwrap_or_else(|| "an answer".into());
             (outcome.http_status.unwrap_or_default().into(), text, Some(summary))
         }
-        ProgressSource::File { path, timeout } => {
-            let FileState { size, tail, .. } = read(path, *timeout, resident).await?;
-            (size, tail, None)
-        }
-        // Only the holder of the app's vitals can sample this.
-        ProgressSource::Activity => return Err(SampleError::no_vitals()),
     };
     let Some(pattern) = &progress.pattern else {
         let quote = summary.unwrap_or_else(|| summary_of_file(&text, number));
@@ -92,11 +93,7 @@ fn summary_of_file(tail: &str, size: u64) -> String {
 
 /// Whether a caller from the network could not have had the sample from the app itself.
 pub(crate) fn is_private(progress: &Progress) -> bool {
-    match &progress.source {
-        ProgressSource::Check(check) => run::is_private(&check.target),
-        ProgressSource::File { .. } => true,
-        ProgressSource::Activity => false,
-    }
+    progress.check.as_ref().is_some_and(|check| run::is_private(&check.target))
 }
 
 async fn read(

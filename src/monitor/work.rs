@@ -9,7 +9,7 @@ use futures_util::{
 use gate::{Work, WorkResult};
 use model::{
     ExecResult, MonotonicMs, PerProbe, Probe,
-    config::{Check, Container, NamedCheck, ProgressSource},
+    config::{Check, Container, NamedCheck},
     duration::millis,
 };
 use runtime::threads;
@@ -191,7 +191,7 @@ impl Workers {
 
     fn sample_progress(self: &Arc<Self>, state: &mut MonitorState, now: MonotonicMs) -> Job {
         let Some(source) = &self.config.progress else { return Job::done(WorkResult::Unknown) };
-        if matches!(source.source, ProgressSource::Activity) {
+        if source.check.is_none() {
             return Job::done(
                 self.activity(state, now).map(Observation::of_progress).unwrap_or_default(),
             );

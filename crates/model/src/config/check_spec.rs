@@ -15,7 +15,7 @@ use super::{
         Address, Check, Expect, Grpc, Header, Heartbeat, Http, Location, Pattern, RetryPolicy,
         Secret, Target, Tls,
     },
-    container::{Progress, ProgressSource},
+    container::Progress,
     error::ConfigError,
     request_target,
 };
@@ -235,19 +235,15 @@ impl CheckSpec {
 
     pub fn resolve_progress(mut self, defaults: &CheckDefaults) -> Result<Progress, ConfigError> {
         let pattern = self.pattern.take();
-        let has_handler = self.http_get.is_some()
-            || self.tcp_socket.is_some()
-            || self.grpc.is_some()
-            || self.exec.is_some();
-        let source = match self.file.take() {
-            Some(_) if has_handler => return Err(ConfigError::FileAndHandler),
-            Some(File { max_age: Some(_), .. }) => return Err(ConfigError::UnusedMaxAge),
-            Some(File { path, .. }) => {
-                ProgressSource::File { path, timeout: self.retry_policy(defaults)?.timeout }
+        if let Some(file) = &mut self.file {
+            // Only a change of the file counts, so it may be of any age.
+            if file.max_age.replace(DurationSpec(duration::MAX)).is_some() {
+                return Err(ConfigError::UnusedMaxAge);
             }
-            None => ProgressSource::Check(self.resolve(defaults)?),
-        };
-        Ok(Progress { source, pattern })
+            // A config of version 1 may have these here, where they mean nothing.
+            (self.tls, self.expect) = (None, None);
+        }
+        Ok(Progress { check: Some(self.resolve(defaults)?), pattern })
     }
 
     pub fn resolve(self, defaults: &CheckDefaults) -> Result<Check, ConfigError> {
@@ -432,7 +428,7 @@ impl ProgressSpec {
 
     pub fn resolve(self, defaults: &CheckDefaults) -> Result<Progress, ConfigError> {
         match self {
-            Self::Activity => Ok(Progress { source: ProgressSource::Activity, pattern: None }),
+            Self::Activity => Ok(Progress { check: None, pattern: None }),
             Self::Check(check) => check.resolve_progress(defaults),
         }
     }

@@ -49,19 +49,9 @@ pub struct NamedCheck {
 
 #[derive(Clone, Debug)]
 pub struct Progress {
-    pub source: ProgressSource,
+    /// `None` stands for `activity`: the CPU time and the disk I/O of the app's cgroup.
+    pub check: Option<Check>,
     pub pattern: Option<Pattern>,
-}
-
-#[derive(Clone, Debug)]
-pub enum ProgressSource {
-    Check(Check),
-    File {
-        path: PathBuf,
-        timeout: Duration,
-    },
-    /// The CPU time and the disk I/O of the app's cgroup.
-    Activity,
 }
 
 impl Container {
@@ -113,10 +103,7 @@ impl Container {
     fn targets(&self) -> impl Iterator<Item = &Target> {
         let lists =
             Probe::ALL.into_iter().map(|probe| &self.checks[probe]).chain([&self.dependencies]);
-        let progress = self.progress.iter().filter_map(|progress| match &progress.source {
-            ProgressSource::Check(check) => Some(check),
-            _ => None,
-        });
+        let progress = self.progress.iter().flat_map(|progress| &progress.check);
         lists.flatten().map(|named| &named.check).chain(progress).map(|check| &check.target)
     }
 
@@ -127,14 +114,10 @@ impl Container {
 
     /// The files of the app's that show its health or its progress.
     pub fn watched_files(&self) -> impl Iterator<Item = &PathBuf> {
-        let heartbeats = self.targets().filter_map(|target| match target {
-            Target::File(heartbeat) => Some(&heartbeat.path),
+        self.targets().filter_map(|target| match target {
+            Target::File(file) => Some(&file.path),
             _ => None,
-        });
-        heartbeats.chain(self.progress.iter().filter_map(|progress| match &progress.source {
-            ProgressSource::File { path, .. } => Some(path),
-            _ => None,
-        }))
+        })
     }
 
     /// Whether its postStart hook is to leave a resident.
@@ -158,10 +141,8 @@ impl Container {
         let joined = |words: Vec<String>| Some(words.join(",")).filter(|it| !it.is_empty());
         let limit = |limit: Option<Duration>| limit.map_or("never".into(), exact);
         let dependencies = self.dependencies.iter().map(|it| it.check.target.to_string());
-        let progress = self.progress.as_ref().map(|progress| match &progress.source {
-            ProgressSource::Check(check) => check.target.to_string(),
-            ProgressSource::File { path, .. } => format!("file://{}", path.display()),
-            ProgressSource::Activity => "activity".into(),
+        let progress = self.progress.as_ref().map(|progress| {
+            progress.check.as_ref().map_or("activity".into(), |check| check.target.to_string())
         });
         let has_hold = holds.any() || self.has_commands();
         let settings = [

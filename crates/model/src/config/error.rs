@@ -50,8 +50,6 @@ pub enum ConfigError {
     NoProgressToHoldOn,
     #[error("`progress-pattern` needs `progress`, with a file or a check that gives text")]
     NoTextToMatch,
-    #[error("progress takes a file or a handler, not both")]
-    FileAndHandler,
     #[error("readinessFollowsLiveness is for an app with no readiness check; remove one of them")]
     TwoKindsOfReadiness,
     #[error("two checks are named `{0}`; rename one")]

@@ -42,7 +42,7 @@ pub use self::{
         HttpGet, HttpHeader, Mode, NumberOrText, ProgressSpec, Protocol, Scheme, TcpSocket,
         TlsSpec, expand, parse_command, parse_host, validate_command,
     },
-    container::{Container, NamedCheck, Progress, ProgressSource, parse_name},
+    container::{Container, NamedCheck, Progress, parse_name},
     error::ConfigError,
     setting::{RawSettings, Setting, SettingFlags, Settings, Takes, set},
     spec::{
