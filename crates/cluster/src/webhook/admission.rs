@@ -27,17 +27,31 @@ const REVISION_LABELS: [&str; 4] = [
 /// The API server refuses a pod with more (`TotalAnnotationSizeLimitB` in apimachinery).
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 
-/// What the administrator has chosen.
-#[derive(Clone, Default)]
+// What the administrator has chosen. clap would take a doc comment here for the commands' help.
+#[derive(Clone, Default, clap::Args)]
 pub(crate) struct Policy {
     /// Settings of inject, which a namespace's and a pod's annotations override.
+    #[arg(skip)]
     pub defaults: RawSettings,
-    pub allows_image: bool,
-    pub pull_secrets: Vec<String>,
+    /// The webhook's own namespace, whose pods it never touches
+    #[arg(long = "namespace", value_name = "NAME")]
     pub own_namespace: Option<String>,
-    /// Besides that one and kube-system.
+    /// Another namespace never to touch, as kube-system never is. You can give several
+    #[arg(long = "exclude-namespace", value_name = "NAME", value_delimiter = ',')]
     pub excluded_namespaces: Vec<String>,
+    /// Let a pod or a namespace choose the sidecar's image with the annotation readylatch/image
+    #[arg(long = "allow-image-annotation")]
+    pub allows_image: bool,
+    /// Add this Secret of the pod's namespace to its imagePullSecrets. You can give several
+    #[arg(long = "pull-secret", value_name = "NAME", value_delimiter = ',')]
+    pub pull_secrets: Vec<String>,
+    /// Watch Namespaces, LimitRanges, ResourceQuotas, autoscalers, Services and Ingresses, to apply a
+    /// namespace's settings, to fit the sidecar to them, and to leave it out where it would do harm
+    #[arg(long = "read-namespace-rules")]
     pub reads_namespace_rules: bool,
+    /// Take the sidecar out of a workload that can't start with it. Both the webhook and the
+    /// controller need this flag, and without it the controller only reports
+    #[arg(long = "back-out")]
     pub backs_out: bool,
 }
 

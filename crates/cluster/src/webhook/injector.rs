@@ -31,41 +31,15 @@ use crate::{
 // take a doc comment here for the commands' help.
 #[derive(Args)]
 pub(crate) struct PolicyFlags {
-    /// The webhook's own namespace, whose pods it never touches
-    #[arg(long, value_name = "NAME")]
-    namespace: Option<String>,
-    /// Another namespace never to touch, as kube-system never is. You can give several
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    exclude_namespace: Vec<String>,
-    /// Let a pod or a namespace choose the sidecar's image with the annotation readylatch/image
-    #[arg(long)]
-    allow_image_annotation: bool,
-    /// Add this Secret of the pod's namespace to its imagePullSecrets. You can give several
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    pull_secret: Vec<String>,
-    /// Watch Namespaces, LimitRanges, ResourceQuotas, autoscalers, Services and Ingresses, to apply a
-    /// namespace's settings, to fit the sidecar to them, and to leave it out where it would do harm
-    #[arg(long)]
-    read_namespace_rules: bool,
-    /// Take the sidecar out of a workload that can't start with it. Both the webhook and the
-    /// controller need this flag, and without it the controller only reports
-    #[arg(long)]
-    back_out: bool,
+    #[command(flatten)]
+    policy: Policy,
     #[command(flatten, next_help_heading = "Defaults for each pod")]
     defaults: InjectFlags,
 }
 
 impl PolicyFlags {
     pub(crate) fn into_policy(self) -> Result<Policy, CliError> {
-        Ok(Policy {
-            defaults: self.defaults.settings()?,
-            allows_image: self.allow_image_annotation,
-            pull_secrets: self.pull_secret,
-            own_namespace: self.namespace,
-            excluded_namespaces: self.exclude_namespace,
-            reads_namespace_rules: self.read_namespace_rules,
-            backs_out: self.back_out,
-        })
+        Ok(Policy { defaults: self.defaults.settings()?, ..self.policy })
     }
 }
 

@@ -62,7 +62,7 @@ struct ServerFlags {
     #[arg(long, value_name = "D", default_value = "5s", value_parser = duration::parse)]
     shutdown_delay: Duration,
     /// Give pods with the hold on peers the cluster IP of this Service of --namespace
-    #[arg(long, value_name = "NAME", requires = "namespace")]
+    #[arg(long, value_name = "NAME", requires = "own_namespace")]
     controller_service: Option<String>,
     #[command(flatten)]
     log_level: LevelFlag,
