@@ -44,11 +44,12 @@ fn inert(c: char) -> char {
     if is_active(c) { char::REPLACEMENT_CHARACTER } else { c }
 }
 
-/// JSON with the same value, in which such characters are escaped. They can only be inside strings.
+/// JSON with the same value, in which such characters are escaped. So are those that JSON lets stand in a
+/// string and YAML does not. serde has escaped those of ASCII already, but for the line breaks between values.
 pub fn inert_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {
-        if is_active(c) {
+        if c > '~' && (is_active(c) || matches!(c, '\u{feff}' | '\u{fffe}' | '\u{ffff}')) {
             escaped += &format!("\\u{:04x}", u32::from(c));
         } else {
             escaped.push(c);

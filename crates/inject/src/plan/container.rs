@@ -114,7 +114,7 @@ impl<'a> Chooser<'a> {
         let is_for_all = |probe: &Probe| {
             gated
                 .iter()
-                .any(|it| it.own_settings.check(*probe).is_some() && inherits(it, probe.word()))
+                .any(|it| it.own_settings.checks[*probe].is_some() && inherits(it, probe.word()))
         };
         let chosen =
             self.pod.spec.containers.iter().filter(|it| self.settings.chooses_container(&it.name));
@@ -140,7 +140,7 @@ impl<'a> Chooser<'a> {
         for probe in Probe::ALL {
             probes[probe] = self.read_probe(probe, container, &at, &own_settings)?;
             let Some(plan) = &mut probes[probe] else { continue };
-            let is_replaced = own_settings.check(probe).is_some();
+            let is_replaced = own_settings.checks[probe].is_some();
             if !is_replaced && !settings.chooses_probe(probe) {
                 continue;
             }
@@ -203,7 +203,8 @@ impl<'a> Chooser<'a> {
         at: &str,
         own_settings: &ContainerSettings,
     ) -> Result<Option<ProbePlan>, PlanError> {
-        let (at, check) = (format!("{at}/{}", probe_field(probe)), own_settings.check(probe));
+        let (at, check) =
+            (format!("{at}/{}", probe_field(probe)), own_settings.checks[probe].as_ref());
         let original = value_at(self.template, &at);
         if !original.is_null() {
             return ProbePlan::read(original, check, container, &at).map(Some);
@@ -368,7 +369,7 @@ impl GatedContainer<'_> {
         let poststart = probe::poststart(self.container, route);
         was.post_start = probe::wrap(template, &self.at, "postStart", poststart, &mut was)?;
         if let Some((on_kill, liveness)) =
-            self.own_settings.on_kill().zip(self.redirected(Probe::Liveness))
+            self.own_settings.on_kill.as_ref().zip(self.redirected(Probe::Liveness))
         {
             let prestop =
                 probe::prestop(on_kill, liveness.timing.threshold, self.container, pod, route);
@@ -450,7 +451,7 @@ impl GatedContainer<'_> {
             ("--hold-when peers", holds.peers),
             ("--observe", holds.observe),
             ("--latch-on live", spec.latch_on == Some(LatchOn::Live)),
-            ("--on-kill", self.own_settings.on_kill().is_some()),
+            ("--on-kill", self.own_settings.on_kill.is_some()),
         ];
         facts.extend(flags.iter().filter(|(_, is_on)| *is_on).map(|(flag, _)| (*flag).into()));
         if flags.iter().any(|(_, is_on)| *is_on) && !has_liveness {

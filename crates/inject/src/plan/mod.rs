@@ -161,7 +161,6 @@ impl Planner<'_> {
         notes.warnings.extend(warnings::about_the_cluster(
             pod,
             &gated,
-            &view::of(&resources),
             record.port,
             mesh,
             *context,
@@ -170,7 +169,6 @@ impl Planner<'_> {
             gated.iter_mut().for_each(GatedContainer::avoid_grpc);
             notes.warnings.push(warnings::NO_GRPC_IN_LINKERD.into());
         }
-        notes.warnings.extend(warnings::about_the_containers(&gated, mesh));
 
         // Change the template.
         let (mut template, state_dir) = (self.original.clone(), container::state_dir(&gated));

@@ -57,7 +57,7 @@ pub(crate) fn for_sidecar(
     // Pod-level resources set the class and bound the sum, so the sidecar needs none of its own.
     let class_to_keep = (!has_pod_level_resources(pod)).then_some(class);
     let mut resources = kept.and_then(Value::as_object).cloned().unwrap_or_default();
-    let unset = ResourceSettings::default();
+    let (unset, mut is_counted) = (ResourceSettings::default(), false);
     for (resource, given) in [(CPU, &settings.cpu), (MEMORY, &settings.memory), (STORAGE, &unset)] {
         let fitter =
             Fitter { resource, pod, context, bounds: Bounds::read(context, resource.name) };
@@ -67,6 +67,8 @@ pub(crate) fn for_sidecar(
             None => notes.warnings.extend(fitter.too_small(&amounts)),
         }
         notes.changes_to_scaling.extend(fitter.change_to_scaling(&amounts));
+        is_counted |= (amounts.request.is_some() && fitter.has_quota_on_requests())
+            || (amounts.limit.is_some() && fitter.has_quota_on_limits());
         amounts.write(&mut resources, resource.name);
     }
     let resources = Value::Object(resources);
@@ -78,6 +80,9 @@ pub(crate) fn for_sidecar(
             "the sidecar's resources change the pod's QoS class from {class} to {class_now}; see \
              --cpu-request, --cpu-limit, --memory-request and --memory-limit"
         ));
+    }
+    if is_counted {
+        notes.warnings.push("a ResourceQuota counts the sidecar's resources too, so a full one will refuse new pods; leave room for them, or see --cpu-request and --memory-request".into());
     }
     if resources == json!({}) { Value::Null } else { resources }
 }
@@ -310,13 +315,13 @@ impl Fitter<'_> {
 
 /// A container's request and limit for one resource.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Amounts {
-    pub request: Option<Quantity>,
-    pub limit: Option<Quantity>,
+struct Amounts {
+    request: Option<Quantity>,
+    limit: Option<Quantity>,
 }
 
 impl Amounts {
-    pub(crate) fn read(resources: &Resources, name: &str) -> Self {
+    fn read(resources: &Resources, name: &str) -> Self {
         Self { request: resources.requests.get(name), limit: resources.limits.get(name) }
     }
 

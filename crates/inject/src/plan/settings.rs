@@ -455,12 +455,11 @@ impl InjectSettings {
 
 /// The settings of a container that only inject has, because they change the container itself.
 ///
-/// The inner `None` is the setting `none`, which undoes one that was given for all containers, or
-/// to an earlier inject.
+/// The setting `none` undoes one that was given for all containers, or to an earlier inject.
 #[derive(Default)]
 pub struct ContainerSettings {
-    checks: PerProbe<Option<Option<CheckSpec>>>,
-    on_kill: Option<Option<Vec<String>>>,
+    pub checks: PerProbe<Option<CheckSpec>>,
+    pub on_kill: Option<Vec<String>>,
     is_resident: Option<bool>,
 }
 
@@ -471,26 +470,26 @@ impl Settings for ContainerSettings {
             takes: Takes::One("CHECK"),
             help: "Make this the readiness check, and add the probe if there is none. A worker \
                    with no port can have a heartbeat, such as file:///readylatch/beat?max-age=30s",
-            fill: |it, text| set(&mut it.checks.readiness, unless_none(text, check)?),
+            fill: |it, text| set_unless_none(&mut it.checks.readiness, text, check),
         },
         Setting {
             name: "live",
             takes: Takes::One("CHECK"),
             help: "The same for liveness",
-            fill: |it, text| set(&mut it.checks.liveness, unless_none(text, check)?),
+            fill: |it, text| set_unless_none(&mut it.checks.liveness, text, check),
         },
         Setting {
             name: "startup",
             takes: Takes::One("CHECK"),
             help: "The same for startup",
-            fill: |it, text| set(&mut it.checks.startup, unless_none(text, check)?),
+            fill: |it, text| set_unless_none(&mut it.checks.startup, text, check),
         },
         Setting {
             name: "on-kill",
             takes: Takes::One("JSON"),
             help: "Run this in the app's container before liveness restarts it, such as \
                    '[\"jcmd\", \"1\", \"Thread.print\"]'. `readylatch dump` prints its output",
-            fill: |it, text| set(&mut it.on_kill, unless_none(text, config::parse_command)?),
+            fill: |it, text| set_unless_none(&mut it.on_kill, text, config::parse_command),
         },
         Setting {
             name: "exec-probes",
@@ -508,28 +507,21 @@ impl Settings for ContainerSettings {
 }
 
 impl ContainerSettings {
-    pub fn check(&self, probe: Probe) -> Option<&CheckSpec> {
-        self.checks[probe].as_ref()?.as_ref()
-    }
-
     pub fn has_a_check(&self) -> bool {
-        Probe::ALL.into_iter().any(|probe| self.check(probe).is_some())
+        Probe::ALL.into_iter().any(|probe| self.checks[probe].is_some())
     }
 
     pub fn is_resident(&self) -> bool {
         self.is_resident == Some(true)
     }
-
-    pub fn on_kill(&self) -> Option<&[String]> {
-        self.on_kill.as_ref()?.as_deref()
-    }
 }
 
-fn unless_none<T>(
+fn set_unless_none<T>(
+    field: &mut Option<T>,
     text: &str,
     parse: fn(&str) -> Result<T, ConfigError>,
-) -> Result<Option<T>, ConfigError> {
-    (text.trim() != "none").then(|| parse(text)).transpose()
+) -> Result<(), ConfigError> {
+    if text.trim() == "none" { Ok(()) } else { set(field, parse(text)?) }
 }
 
 fn check(text: &str) -> Result<CheckSpec, ConfigError> {

@@ -10,10 +10,9 @@ use super::{
     cluster::{Context, PolicyPeer, PolicyPort},
     container::GatedContainer,
     mesh::Mesh,
-    resources::Amounts,
     settings::InjectSettings,
 };
-use crate::view::{FOLDER, Labels, Mount, NAME, Pod, PodSpec, Resources, Selector, TOKEN_VOLUME};
+use crate::view::{FOLDER, Labels, Mount, NAME, Pod, PodSpec, Selector, TOKEN_VOLUME};
 
 const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
 /// The address from which Istio's ambient mode makes the kubelet's probes come.
@@ -69,25 +68,15 @@ fn runs_on_windows(spec: &PodSpec) -> bool {
         || (!terms.is_empty() && terms.iter().all(rules_out_linux))
 }
 
-/// For autoscalers, quotas, network policies and node drains. `ours` are the sidecar's resources.
+/// For network policies, node drains and meshes.
 pub(crate) fn about_the_cluster(
     pod: &Pod,
     gated: &[GatedContainer],
-    ours: &Resources,
     port: u16,
     mesh: Mesh,
     context: Context,
 ) -> Vec<String> {
     let mut warnings = Vec::new();
-    let is_counted = |name: &str| {
-        let Amounts { request, limit } = Amounts::read(ours, name);
-        let counts = |prefix| context.has_quota_on(&format!("{prefix}{name}"));
-        (request.is_some() && (counts("") || counts("requests.")))
-            || (limit.is_some() && counts("limits."))
-    };
-    if ["cpu", "memory", "ephemeral-storage"].into_iter().any(is_counted) {
-        warnings.push("a ResourceQuota counts the sidecar's resources too, so a full one will refuse new pods; leave room for them, or see --cpu-request and --memory-request".into());
-    }
     let is_closed_to = |source| is_port_closed(&pod.metadata.labels, port, source, context);
     if mesh == Mesh::Ambient
         && gated.iter().any(GatedContainer::is_probed_on_our_port)
@@ -105,11 +94,6 @@ pub(crate) fn about_the_cluster(
             "the pod now has an emptyDir, so `kubectl drain` needs --delete-emptydir-data".into(),
         );
     }
-    warnings
-}
-
-pub(crate) fn about_the_containers(gated: &[GatedContainer], mesh: Mesh) -> Vec<String> {
-    let mut warnings = Vec::new();
     let mut dependencies = gated.iter().flat_map(|it| it.spec.depends_on.iter().flatten());
     if mesh != Mesh::None && dependencies.any(|check| check.value.tcp_socket.is_some()) {
         warnings.push("the mesh's proxy accepts every connection, so a tcp:// dependency never looks down; use an http:// or grpc:// check, or exclude its port from the mesh".into());

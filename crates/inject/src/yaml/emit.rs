@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use model::text::inert_json;
 use serde::Serialize;
 use serde_json::{Value, ser::PrettyFormatter};
 
@@ -50,14 +51,14 @@ impl EmitStyle<'_> {
                 Block::written(indents_lists, |block| block.value(value, 0, false))
             }
             Self::Flow => flow(value),
-            Self::Json { indent: "" } => escape_unprintable(&value.to_string()),
+            Self::Json { indent: "" } => inert_json(&value.to_string()),
             Self::Json { indent } => {
                 let mut bytes = Vec::new();
                 let formatter = PrettyFormatter::with_indent(indent.as_bytes());
                 value
                     .serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, formatter))
                     .ok();
-                escape_unprintable(&String::from_utf8_lossy(&bytes))
+                inert_json(&String::from_utf8_lossy(&bytes))
             }
         }
     }
@@ -184,20 +185,5 @@ fn string(text: &str, in_flow: bool) -> Cow<'_, str> {
 }
 
 fn quoted(text: &str) -> String {
-    escape_unprintable(&Value::from(text).to_string())
-}
-
-/// JSON lets these stand in a string; YAML 1.1 takes them for line breaks or rejects them.
-fn escape_unprintable(json: &str) -> String {
-    const UNPRINTABLE: &str = "\u{2028}\u{2029}\u{feff}\u{fffe}\u{ffff}";
-    let mut escaped = String::with_capacity(json.len());
-    for c in json.chars() {
-        match c {
-            c if ('\u{7f}'..='\u{9f}').contains(&c) || UNPRINTABLE.contains(c) => {
-                escaped.push_str(&format!("\\u{:04x}", u32::from(c)));
-            }
-            c => escaped.push(c),
-        }
-    }
-    escaped
+    inert_json(&Value::from(text).to_string())
 }
