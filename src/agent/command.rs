@@ -46,25 +46,20 @@ pub(crate) enum Keep {
     BothEnds(usize),
 }
 
-/// `generation` is only passed on.
-pub(crate) fn run(
-    program: &OsStr,
-    arguments: &[OsString],
-    limit: Duration,
-    keep: Keep,
-    generation: u64,
-) -> ExecResult {
+/// The first of the `words` is the program.
+pub(crate) fn run(words: &[OsString], limit: Duration, keep: Keep) -> ExecResult {
     let (started, mut output) = (Instant::now(), Output { pipe: None, keep, kept: Vec::new() });
-    let ending = run_to_end(program, arguments, limit, &mut output);
+    let program = words.first().cloned().unwrap_or_default();
+    let arguments = words.get(1..).unwrap_or_default();
+    let ending = run_to_end(app_command(&program, arguments), limit, &mut output);
     let is_silent = output.kept.trim_ascii().is_empty() && !matches!(ending, Ok(Exit::Exited(0)));
-    let words = || [program].into_iter().chain(arguments.iter().map(|it| &**it));
     ExecResult {
-        generation,
+        generation: 0,
         silent_command: (is_silent && !arguments.is_empty())
-            .then(|| describe(&Vec::from_iter(words().map(OsStr::to_string_lossy)).join(" ")))
+            .then(|| describe(&words.join(OsStr::new(" ")).to_string_lossy()))
             .flatten(),
         program: program.to_string_lossy().into_owned(),
-        ending: ending.unwrap_or_else(|error| why_not_started(program, &error)),
+        ending: ending.unwrap_or_else(|error| why_not_started(&program, &error)),
         output: String::from_utf8_lossy(&output.kept).into_owned(),
         duration_ms: millis(started.elapsed()),
     }
@@ -103,19 +98,12 @@ fn why_not_started(program: &OsStr, error: &io::Error) -> Exit {
     }
 }
 
-fn run_to_end(
-    program: &OsStr,
-    arguments: &[OsString],
-    limit: Duration,
-    output: &mut Output,
-) -> io::Result<Exit> {
+fn run_to_end(mut command: Command, limit: Duration, output: &mut Output) -> io::Result<Exit> {
     adopt_orphans(true);
     let (reader, writer) = io::pipe()?;
-    let mut child = app_command(program, arguments)
-        .stdout(writer.try_clone()?)
-        .stderr(writer)
-        .process_group(0)
-        .spawn()?;
+    let mut child = command.stdout(writer.try_clone()?).stderr(writer).process_group(0).spawn()?;
+    // It holds our copies of the pipe's writing end, which would keep the output from ever ending.
+    drop(command);
     output.pipe = Some(reader);
     let ending = wait_for(&mut child, limit, output)?;
     if matches!(ending, Exit::TimedOut { .. }) {

@@ -2,7 +2,7 @@
 //! nothing of ours may fail it.
 
 use std::{
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     fs::File,
     io,
     os::fd::AsFd,
@@ -101,8 +101,7 @@ const HEADING_BYTES: usize = 8 * 1024;
 
 /// The command that keeps the evidence, before the kubelet ends a hung app.
 pub(crate) struct OnKill<'a> {
-    pub program: &'a OsStr,
-    pub arguments: &'a [OsString],
+    pub command: &'a [OsString],
     /// The liveness probe's `failureThreshold`.
     pub threshold: u32,
     pub timeout: Duration,
@@ -132,7 +131,7 @@ impl OnKill<'_> {
         let (at, left) =
             (state::timestamp(state::now()), self.timeout.saturating_sub(started.elapsed()));
         let keep = Keep::BothEnds(state::MAX_DUMP_BYTES - HEADING_BYTES);
-        let result = command::run(self.program, self.arguments, left, keep, generation);
+        let result = command::run(self.command, left, keep);
         let ending = match check::result::of_command(&result).reason() {
             Some(reason) => reason.fact.clone(),
             None => format!("`{}` succeeded", text::one_line(&result.program, 100)),

@@ -5,7 +5,7 @@
 
 use std::{
     cell::Cell,
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     io::{self, BufReader, Write},
     sync::Arc,
     time::Duration,
@@ -77,8 +77,7 @@ impl Prober {
     /// `hold_timeout` is for the checks that tell whether a failure of liveness is held.
     pub(crate) fn wrap(
         &self,
-        program: &OsStr,
-        arguments: &[OsString],
+        words: &[OsString],
         startup_timeout: Duration,
         hold_timeout: Duration,
     ) -> io::Result<ProbeOutput> {
@@ -100,13 +99,10 @@ impl Prober {
         let result = match step {
             ExecStep::Decided(report) => return Ok(probe_output(&report, error.as_ref())),
             ExecStep::Run { generation } => {
-                let run =
-                    || command::run(program, arguments, self.timeout, Keep::Start, generation);
-                match error {
-                    None => self.run_in_sibling(run, generation).unwrap_or_else(run),
-                    // To answer without the sidecar we may have started a thread.
-                    Some(_) => run(),
-                }
+                let run = || command::run(words, self.timeout, Keep::Start);
+                // To answer without the sidecar we may have started a thread, which rules out a sibling.
+                let by_sibling = if error.is_none() { self.run_in_sibling(run) } else { None };
+                ExecResult { generation, ..by_sibling.unwrap_or_else(run) }
             }
         };
         // They also get whatever time the command has left.
@@ -165,15 +161,14 @@ impl Prober {
     /// then pass to the app's PID 1. So a sibling runs it, which outlives us and reaps it.
     ///
     /// `None` if nothing was run. A parent within the container, unlike the runtime, may never reap a sibling.
-    fn run_in_sibling(&self, run: impl Fn() -> ExecResult, generation: u64) -> Option<ExecResult> {
+    fn run_in_sibling(&self, run: impl Fn() -> ExecResult) -> Option<ExecResult> {
         let (reader, writer) = getppid().is_none().then(io::pipe)?.ok()?;
         let report = move || {
             let report = json!([run(), command::cpu_micros()]).to_string();
             (&writer).write_all(report.as_bytes()).is_err().into()
         };
         sibling::start(report).ok()?;
-        let killed =
-            || ExecResult { generation, ..ExecResult::bare(Exit::Signalled(9), String::new()) };
+        let killed = || ExecResult::bare(Exit::Signalled(9), String::new());
         let (result, cpu) =
             serde_json::from_reader(BufReader::new(reader)).unwrap_or_else(|_| (killed(), 0_i64));
         self.reported_cpu.update(|reported| reported - cpu);

@@ -262,9 +262,8 @@ fn run_task(task: Task, limit: Duration) -> ExecResult {
         }
     };
     let value_of = |name: &str| env::vars_os().find(|(key, _)| key == name)?.1.into_string().ok();
-    let mut expanded = words.iter().map(|word| OsString::from(config::expand(word, "$", value_of)));
-    let program = expanded.next().unwrap_or_default();
-    let result = command::run(&program, &Vec::from_iter(expanded), limit, Keep::Start, 0);
+    let expanded = words.iter().map(|word| OsString::from(config::expand(word, "$", value_of)));
+    let result = command::run(&Vec::from_iter(expanded), limit, Keep::Start);
     // A variable's value may be a secret, so the command is named as it was written.
     let silent_command = result.silent_command.and_then(|_| command::describe(&words.join(" ")));
     ExecResult { silent_command, ..result }

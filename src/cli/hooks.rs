@@ -142,9 +142,8 @@ pub(crate) fn prestop(arguments: PrestopArguments) -> Result<(), CliError> {
         arguments;
     let keep_dump = |json: String| {
         let words = config::parse_command(&json).map_err(CliError::usage("--on-kill"))?;
-        let words = Vec::from_iter(words.into_iter().map(OsString::from));
-        let Some((program, arguments)) = words.split_first() else { return Ok(false) };
-        (OnKill { program, arguments, threshold, timeout }.run_if_killed(&sidecar.endpoint()?))
+        let command = &Vec::from_iter(words.into_iter().map(OsString::from));
+        (OnKill { command, threshold, timeout }.run_if_killed(&sidecar.endpoint()?))
             .map_err(|error| CliError::Failed(error.to_string()))
     };
     // Our own failure is only reported, because the app's hook still has to run.
@@ -243,12 +242,10 @@ pub(crate) struct ProbeArguments {
 
 pub(crate) fn probe(arguments: ProbeArguments) -> Result<(), CliError> {
     let prober = Prober::new(arguments.sidecar.endpoint()?, arguments.probe, arguments.timeout);
-    let result = match arguments.command.split_first() {
-        Some((program, rest)) => {
-            let startup_timeout = arguments.startup_timeout.unwrap_or(arguments.timeout);
-            prober.wrap(program, rest, startup_timeout, arguments.hold_timeout)
-        }
-        None => prober.ask(),
+    let startup_timeout = arguments.startup_timeout.unwrap_or(arguments.timeout);
+    let result = match &arguments.command[..] {
+        [] => prober.ask(),
+        words => prober.wrap(words, startup_timeout, arguments.hold_timeout),
     };
     let result = result.map_err(CliError::cannot_start)?;
     // The exit code is the verdict, whether or not anyone reads the words.

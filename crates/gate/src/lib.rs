@@ -64,7 +64,7 @@ pub use self::{
 const REMEMBERED_RESETS: usize = 1024;
 
 /// One watched container. It is saved as it stands, less its policy.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gate {
     #[serde(flatten)]
     run: Run,
@@ -133,14 +133,7 @@ impl Health {
 /// The events that a gate takes.
 impl Gate {
     pub fn new(policy: Policy, now: MonotonicMs) -> Self {
-        Self {
-            run: Run::new(0, now),
-            pause: None,
-            drain: None,
-            reset_names: VecDeque::new(),
-            unverified_dependencies: None,
-            policy,
-        }
+        Self { run: Run { started_at: now, ..Run::default() }, policy, ..Self::default() }
     }
 
     /// For a gate that was read from disk.

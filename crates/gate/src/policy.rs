@@ -16,7 +16,7 @@ pub struct Policy {
 }
 
 /// The reasons for which a failure of liveness is not to count.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Holds {
     /// A check of something that the app depends on fails too.
     pub dependency: bool,
@@ -25,7 +25,6 @@ pub struct Holds {
     /// The checks timed out while the app was working.
     pub busy: bool,
     /// The controller says that most replicas fail, and that another is restarted first.
-    #[serde(default)]
     pub peers: bool,
     /// How long those four may last, from the first of the failures in a row. `None` is for ever.
     pub max: Option<Duration>,
@@ -98,7 +97,7 @@ pub enum Source {
 }
 
 /// What the gate must know of the app's own startupProbe.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct StartupProbe {
     /// The `initialDelaySeconds` of a startupProbe that has moved into the gate. A port that opens
     /// early says nothing before then, so no pass counts.

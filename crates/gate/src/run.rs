@@ -8,7 +8,7 @@ use super::step::Hold;
 use crate::{MonotonicMs, PerProbe, Probe};
 
 /// This is part of the saved gate, so a new field needs a default.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Run {
     /// The count of postStart calls; 0 means that none has come.
     #[serde(rename = "generation")]
@@ -110,30 +110,11 @@ impl Progress {
 }
 
 impl Run {
-    pub(super) fn new(number: u64, started_at: MonotonicMs) -> Self {
-        Self {
-            number,
-            started_at,
-            latched_at: None,
-            paused_ms: 0,
-            progress: Progress::default(),
-            last_passed: PerProbe::default(),
-            readiness_is_command: false,
-            startup_command_passed: false,
-            failing: None,
-            liveness_failures: 0,
-            has_seen_kubelet: false,
-            idleness: Idleness::default(),
-        }
-    }
-
     /// The run that a restart at this time begins.
     pub(super) fn next(&self, started_at: MonotonicMs) -> Self {
         let is_second_try = self.idleness.has_failed && self.latched_at.is_none();
-        Self {
-            idleness: Idleness { is_second_try, ..Idleness::default() },
-            ..Self::new(self.number.wrapping_add(1), started_at)
-        }
+        let idleness = Idleness { is_second_try, ..Idleness::default() };
+        Self { number: self.number.wrapping_add(1), started_at, idleness, ..Self::default() }
     }
 
     /// Whether this is the progress that was last seen.
