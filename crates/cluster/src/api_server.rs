@@ -2,13 +2,9 @@
 
 use std::time::Duration;
 
-use kube::{
-    Client, Config, Resource,
-    api::{ApiResource, DynamicObject},
-};
+use kube::{Client, Config, Resource, api::ApiResource};
 use model::redact;
 use runtime::{root_cause, tls_provider};
-use serde_json::{Value, json};
 use tokio::time::timeout;
 
 /// Names us in `managedFields`.
@@ -32,21 +28,6 @@ pub(crate) enum ApiError {
 pub(crate) struct NotReady {
     pub plural: String,
     pub why: String,
-}
-
-impl ApiError {
-    /// Someone else has changed the object since we read it.
-    pub(crate) fn is_conflict(&self) -> bool {
-        matches!(self, Self::Refused { status: 409, .. })
-    }
-
-    pub(crate) fn is_forbidden(&self) -> bool {
-        matches!(self, Self::Refused { status: 403, .. })
-    }
-
-    pub(crate) fn is_not_found(&self) -> bool {
-        matches!(self, Self::Refused { status: 404, .. })
-    }
 }
 
 impl From<kube::Error> for ApiError {
@@ -87,13 +68,4 @@ pub(crate) async fn call_within<T>(
 /// Names one of Kubernetes' own kinds, whose objects are then read untyped.
 pub(crate) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
     ApiResource::erase::<K>(&())
-}
-
-/// The object as JSON, for our views.
-pub(crate) fn untyped(DynamicObject { mut metadata, mut data, .. }: DynamicObject) -> Value {
-    metadata.managed_fields = None;
-    if let Some(fields) = data.as_object_mut() {
-        fields.insert("metadata".into(), json!(metadata));
-    }
-    data
 }

@@ -235,7 +235,7 @@ impl ReportStatus {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct BackOut {
-    /// A hash of the pod template and of our settings for it. See [`Revision`](super::pod::Revision).
+    /// A hash of the pod template and of our settings for it.
     pub revision: String,
     pub state: BackOutState,
     pub cause: Cause,

@@ -25,7 +25,7 @@ use super::{
     step::Notice,
 };
 use crate::{
-    api_server::{self, ApiError, FIELD_MANAGER, call, kind},
+    api_server::{ApiError, FIELD_MANAGER, call, kind},
     pod::{self, LivePod},
     report::{self, Report, ReportStatus},
     time,
@@ -93,7 +93,7 @@ impl Actions {
         let is_alive = |it: &DynamicObject| {
             it.metadata.uid.as_ref() == Some(&owner.uid) && it.metadata.deletion_timestamp.is_none()
         };
-        Ok(object.filter(is_alive).map(api_server::untyped))
+        Ok(object.filter(is_alive).map(|it| json!(it)))
     }
 
     pub(crate) async fn look_up(&self, reference: &Reference) -> Result<OwnerState, ApiError> {
@@ -125,7 +125,7 @@ impl Actions {
     ) -> Result<Option<Report>, ApiError> {
         let (namespace, name) = &workload.report;
         let report = call(self.api(&report::kind(), namespace).get_opt(name)).await?;
-        Ok(report.map(|it| view::of(&api_server::untyped(it))))
+        Ok(report.map(|it| view::of(&json!(it))))
     }
 
     /// Gives the report this status, or deletes it if there is none. `version` is that of the report as

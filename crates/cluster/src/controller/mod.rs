@@ -161,9 +161,9 @@ impl Controller {
         while let Some(action) = actions.pop_front() {
             match self.carry_out(&action).await {
                 Ok(sequel) => actions.extend(sequel),
-                // The next decision is made on what has changed.
-                Err(error) if error.is_conflict() || error.is_not_found() => {}
-                Err(error) if error.is_forbidden() => {
+                // The object has gone or changed since we read it, and the next decision takes that in.
+                Err(ApiError::Refused { status: 404 | 409, .. }) => {}
+                Err(error @ ApiError::Refused { status: 403, .. }) => {
                     tracing::warn!("giving up, because {error}");
                     self.reconciler.give_up(&action, time::now());
                 }

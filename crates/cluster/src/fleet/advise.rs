@@ -23,7 +23,7 @@ use super::{
     remote,
     reports::{ReportFlags, Reports},
     rules::{self, Case, Failure, Finding, Replica, Rule},
-    target::Cluster,
+    target::Target,
     template::{KINDS, Surroundings, Template},
 };
 use crate::{
@@ -95,19 +95,19 @@ async fn print_advice(arguments: AdviseArguments) -> Result<(), CliError> {
     let (AdviseArguments { without_sidecar, exit_code, record }, now) = (arguments, time::now());
     let reports = record.read(now).await?;
     let mut dossiers = read_dossiers(&reports, now).await?;
-    let Reports { cluster, output, beginning, .. } = reports;
+    let Reports { target, output, beginning, .. } = reports;
     let mut adviser = Adviser {
         without_sidecar,
-        container: cluster.target.container.clone(),
-        kubectl: cluster.kubectl.words_to_paste(),
-        logged: read_logs(&cluster, &dossiers).await,
+        container: target.container.clone(),
+        kubectl: target.kubectl.words_to_paste(),
+        logged: read_logs(&target, &dossiers).await,
         failures: BTreeMap::new(),
         now,
     };
     let unnamed =
         Vec::from_iter(dossiers.iter().filter(|it| adviser.is_doubtful(it)).map(Dossier::name));
     dossiers.retain(|it| it.record.last_entry_at().is_some() || it.has_unready_pod());
-    let surroundings = read_surroundings(&cluster, &mut dossiers, &mut adviser).await;
+    let surroundings = read_surroundings(&target, &mut dossiers, &mut adviser).await;
     let none = Surroundings::default();
     let advice = dossiers
         .iter()
@@ -149,7 +149,7 @@ async fn print_advice(arguments: AdviseArguments) -> Result<(), CliError> {
 
 /// Of each workload in the target that has a report or a pod. Those that share a report are left out.
 async fn read_dossiers(reports: &Reports, now: UnixTime) -> Result<Vec<Dossier>, CliError> {
-    let pods = reports.cluster.list::<Box<RawValue>>("v1", "pods", "").await;
+    let pods = reports.target.list::<Box<RawValue>>("v1", "pods", "").await;
     let pods = pods.map_err(|error| match error {
         KubectlError::Forbidden(_) => {
             CliError::Failed(format!("{error}; you need the right to list pods"))
@@ -180,13 +180,13 @@ async fn read_dossiers(reports: &Reports, now: UnixTime) -> Result<Vec<Dossier>,
 
 /// The kubelet's events do not have the app's answer in every style of probe, but the sidecar's log does.
 /// Of each workload, we read that of the newest pod that is not Ready.
-async fn read_logs(cluster: &Cluster, dossiers: &[Dossier]) -> BTreeMap<String, Vec<LoggedState>> {
+async fn read_logs(target: &Target, dossiers: &[Dossier]) -> BTreeMap<String, Vec<LoggedState>> {
     let pods = Vec::from_iter(dossiers.iter().filter_map(|dossier| {
         let pods = dossier.pods.iter().map(|(pod, _)| pod);
         let unready = pods.filter(|pod| !pod.is_ready() && remote::obstacle(pod).is_none());
         unready.max_by_key(|pod| pod.metadata.created_at())
     }));
-    let proxy = if pods.is_empty() { None } else { Proxy::start(&cluster.kubectl).await };
+    let proxy = if pods.is_empty() { None } else { Proxy::start(&target.kubectl).await };
     let Some(proxy) = proxy else { return BTreeMap::new() };
     remote::side_by_side(pods, |pod| proxy.log(pod))
         .map(|(pod, text)| (pod.metadata.uid.clone(), log::states(&text.unwrap_or_default())))
@@ -196,7 +196,7 @@ async fn read_logs(cluster: &Cluster, dossiers: &[Dossier]) -> BTreeMap<String, 
 
 /// Also gives each dossier its workload's object, and the adviser the events. We do without what the user may not read.
 async fn read_surroundings(
-    cluster: &Cluster,
+    target: &Target,
     dossiers: &mut [Dossier],
     adviser: &mut Adviser,
 ) -> BTreeMap<String, Surroundings> {
@@ -215,11 +215,10 @@ async fn read_surroundings(
     let read = lists.into_iter().map(async |(kind, api, fields)| {
         (
             kind,
-            cluster.list::<Box<RawValue>>(api, &format!("{}s", kind.to_lowercase()), fields).await,
+            target.list::<Box<RawValue>>(api, &format!("{}s", kind.to_lowercase()), fields).await,
         )
     });
-    let (lists, namespaces) =
-        tokio::join!(join_all(read), cluster.target.namespaces(&cluster.kubectl, &namespace));
+    let (lists, namespaces) = tokio::join!(join_all(read), target.namespaces(&namespace));
     let mut by_name = BTreeMap::from_iter(
         dossiers.iter_mut().map(|it| ((it.namespace.clone(), it.title.clone()), it)),
     );

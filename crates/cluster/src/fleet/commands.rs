@@ -20,19 +20,19 @@ use super::{
         KubectlError::{self, Exited, Forbidden},
     },
     remote::{self, PodError, side_by_side},
-    target::{Cluster, Target, TargetError},
+    target::{Target, TargetError},
 };
 use crate::pod::LivePod;
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 
 /// Returns how many pods had dumps.
-pub async fn dump(cluster: &Cluster) -> Result<usize, CliError> {
-    let pods = pods_of(cluster).await?;
+pub async fn dump(target: &Target) -> Result<usize, CliError> {
+    let pods = pods_of(target).await?;
     let (mut failures, mut count) = (Failures::among(&pods), 0);
-    let call = |pod| remote::dump(&cluster.kubectl, pod, cluster.container());
+    let call = |pod| remote::dump(&target.kubectl, pod, target.container());
     for_each_pod(&pods, call, |pod, result| {
-        let name = cluster.name_of(pod);
+        let name = target.name_of(pod);
         match result {
             Ok(None) => {}
             Ok(Some(dumps)) => {
@@ -52,12 +52,12 @@ pub async fn dump(cluster: &Cluster) -> Result<usize, CliError> {
 
 /// `pause`, `drain` or `resume`.
 pub async fn intervene(
-    cluster: &Cluster,
+    target: &Target,
     what: Intervention,
     reason: Option<&str>,
     is_forced: bool,
 ) -> Result<(), CliError> {
-    let (kubectl, target, (name, _, span)) = (&cluster.kubectl, &cluster.target, what.parts());
+    let (kubectl, (name, _, span)) = (&target.kubectl, what.parts());
     let probe = match what {
         Intervention::Pause(_) => Some(Probe::Liveness),
         Intervention::Drain(_) => Some(Probe::Readiness),
@@ -67,25 +67,25 @@ pub async fn intervene(
         let why = "say which pods, with a target such as deploy/shop, or with -l, -n or -A";
         return Err(CliError::Usage(why.into()));
     }
-    let is_whole_cluster = cluster.spans_namespaces() && target.selector.is_none();
+    let is_whole_cluster = target.spans_namespaces() && target.selector.is_none();
     if matches!(what, Intervention::Pause(_)) && is_whole_cluster && !is_forced {
         let why = "nothing was paused, because that would turn liveness off across the cluster; \
                    name a workload or a namespace, or add --force to do it anyway";
         return Err(CliError::Failed(why.into()));
     }
     // One after the other, so that the user is asked to log in only once.
-    let (pods, user) = (pods_of(cluster).await?, kubectl.user().await);
+    let (pods, user) = (pods_of(target).await?, kubectl.user().await);
     if matches!(what, Intervention::Drain(_)) && !is_forced {
-        refuse_to_cut_off(cluster, &pods).await?;
+        refuse_to_cut_off(target, &pods).await?;
     }
     let reason = format!("--reason={}", remote::signed_reason(reason, user.as_deref()));
     let span = span.map(duration::exact);
     let command =
         Vec::from_iter([Some(name), span.as_deref(), Some(&reason)].into_iter().flatten());
     let (mut failures, mut has_changed) = (Failures::among(&pods), false);
-    let call = |pod| remote::change(kubectl, pod, &command, probe, cluster.container());
+    let call = |pod| remote::change(kubectl, pod, &command, probe, target.container());
     for_each_pod(&pods, call, |pod, results| {
-        let name = cluster.name_of(pod);
+        let name = target.name_of(pod);
         for result in results {
             match result {
                 Ok(output) => {
@@ -116,17 +116,6 @@ pub async fn intervene(
     failures.into_result()
 }
 
-async fn refuse_to_cut_off(cluster: &Cluster, pods: &[LivePod]) -> Result<(), CliError> {
-    let workloads = cut_off(&cluster.kubectl, &cluster.target, pods).await?;
-    let names = text::first_few(&workloads);
-    match workloads.is_empty() {
-        true => Ok(()),
-        false => Err(CliError::Failed(format!(
-            "nothing was drained, because no ready pod would be left of {names}; add --force to do it anyway"
-        ))),
-    }
-}
-
 /// A call that was cut off may have reached the sidecar.
 fn outcome(error: &PodError) -> &'static str {
     match error {
@@ -143,17 +132,13 @@ fn outcome(error: &PodError) -> &'static str {
     }
 }
 
-pub(super) async fn pods_of(cluster: &Cluster) -> Result<Vec<LivePod>, CliError> {
-    let found = cluster.target.find(&cluster.kubectl).await.map_err(|error| match error {
-        TargetError::NoMatch | TargetError::NoSidecars if !cluster.spans_namespaces() => {
+pub(super) async fn pods_of(target: &Target) -> Result<Vec<LivePod>, CliError> {
+    target.find().await.map_err(|error| match error {
+        TargetError::NoMatch | TargetError::NoSidecars if !target.spans_namespaces() => {
             CliError::Failed(format!("{error}; look elsewhere with -n or -A"))
         }
         other => other.into(),
-    })?;
-    if let Some(error) = found.unread_namespaces {
-        note(&format!("can't tell whether a namespace has opted in: {error}"));
-    }
-    Ok(found.pods)
+    })
 }
 
 /// Makes the call for each pod, and passes on each result as it comes. On a terminal, a line on
@@ -238,15 +223,11 @@ impl<'a> Failures<'a> {
     }
 }
 
-/// The workloads that would have no ready pod left once `pods` are drained.
-pub(crate) async fn cut_off(
-    kubectl: &Kubectl,
-    target: &Target,
-    pods: &[LivePod],
-) -> Result<Vec<String>, KubectlError> {
+/// Fails if a workload would have no ready pod left once `pods` are drained.
+async fn refuse_to_cut_off(target: &Target, pods: &[LivePod]) -> Result<(), CliError> {
     let drained = || pods.iter().filter(|pod| pod.has_sidecar());
     let names = BTreeSet::from_iter(drained().map(|pod| (pod.workload(), &pod.metadata.name)));
-    let all = target.list(kubectl, None).await?;
+    let all = target.pods(None).await?;
     let mut others = BTreeMap::from_iter(drained().map(|pod| (pod.workload(), Vec::new())));
     for pod in all.iter().filter(|pod| pod.is_ready()) {
         if !names.contains(&(pod.workload(), &pod.metadata.name)) {
@@ -254,12 +235,18 @@ pub(crate) async fn cut_off(
         }
     }
     let verdicts = stream::iter(others).map(async |(workload, others)| {
-        let answers = side_by_side(others, |pod| stays_ready(kubectl, pod));
+        let answers = side_by_side(others, |pod| stays_ready(&target.kubectl, pod));
         (workload, pin!(answers).any(async |(_, stays_ready)| stays_ready).await)
     });
     let verdicts: Vec<_> = verdicts.buffer_unordered(CALLS_AT_ONCE).collect().await;
     let cut_off = BTreeSet::from_iter(verdicts.into_iter().filter(|it| !it.1).map(|it| it.0));
-    Ok(cut_off.iter().map(ToString::to_string).collect())
+    if cut_off.is_empty() {
+        return Ok(());
+    }
+    let names = text::first_few(&Vec::from_iter(cut_off.iter().map(ToString::to_string)));
+    Err(CliError::Failed(format!(
+        "nothing was drained, because no ready pod would be left of {names}; add --force to do it anyway"
+    )))
 }
 
 /// A pod that was drained or has broken a moment ago is Ready until its probe has failed often

@@ -18,7 +18,7 @@ use super::{
     table::{self, NONE},
 };
 use crate::{
-    report::{REASON_IS_LOST, Report, Restarts, SEVERAL, Spared},
+    report::{REASON_IS_LOST, Report, SEVERAL, Spared},
     time::{self, UnixTime, rfc3339},
 };
 
@@ -84,13 +84,13 @@ pub async fn history(arguments: HistoryArguments) -> Result<(), CliError> {
     if span.is_empty() {
         return Err(CliError::Usage("--until-time is before --since-time".into()));
     }
-    let Reports { cluster, output, reports, scope, beginning } = record.read(now).await?;
+    let Reports { target, output, reports, scope, beginning } = record.read(now).await?;
     let mut history = History::default();
     for report in reports {
         let key = report.key();
         history.add(report, &span, |it| {
             scope.has(&key, it.pod.as_ref())
-                && cluster.container().is_none_or(|name| name == it.container)
+                && target.container().is_none_or(|name| name == it.container)
                 && (cause.is_empty() || cause.iter().any(|name| name == it.cause))
         });
     }
@@ -98,7 +98,7 @@ pub async fn history(arguments: HistoryArguments) -> Result<(), CliError> {
         items.sort_by_key(|it| (it.first_at, it.at));
     }
     let patterns = || if output.no_headers { String::new() } else { history.patterns() };
-    match cluster.target.names.len() {
+    match target.names.len() {
         _ if output.is_json() => say_json(&history)?,
         _ if history.items().is_empty() => note(&match since_time.or(until_time) {
             None if cause.is_empty() => {
@@ -107,7 +107,7 @@ pub async fn history(arguments: HistoryArguments) -> Result<(), CliError> {
             _ => "no such restart was recorded here".into(),
         }),
         1 => say(&(history.timeline(&output) + &patterns()))?,
-        _ => say(&(history.summary(cluster.spans_namespaces(), now, &output) + &patterns()))?,
+        _ => say(&(history.summary(target.spans_namespaces(), now, &output) + &patterns()))?,
     }
     note(&beginning);
     Ok(())
@@ -162,34 +162,20 @@ impl History {
         for (items, mut entries, what) in lists {
             entries.retain_mut(|entry| entry.keep_within(span));
             let new = entries.into_iter().map(|entry| {
-                let Restarts {
-                    pod,
-                    container,
-                    node,
-                    image,
-                    first_at,
-                    at,
-                    count,
-                    exit_code,
-                    message,
-                    ..
-                } = entry;
-                let cause = entry.cause.into();
                 // Too few of its times were kept to tell how many fall within the span.
-                let is_whole = span.contains(&first_at) && span.contains(&at);
-                let what = if is_whole || !what.is_empty() { what } else { " at most" };
+                let is_whole = span.contains(&entry.first_at) && span.contains(&entry.at);
                 Item {
-                    pod,
-                    container,
-                    node,
-                    image,
-                    at,
-                    first_at,
-                    count,
-                    cause,
-                    exit_code,
-                    message,
-                    what,
+                    pod: entry.pod,
+                    container: entry.container,
+                    node: entry.node,
+                    image: entry.image,
+                    at: entry.at,
+                    first_at: entry.first_at,
+                    count: entry.count,
+                    cause: entry.cause.into(),
+                    exit_code: entry.exit_code,
+                    message: entry.message,
+                    what: if is_whole || !what.is_empty() { what } else { " at most" },
                     ..of_workload()
                 }
             });

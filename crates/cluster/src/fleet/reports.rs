@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{
     kubectl::KubectlError,
-    target::{Cluster, List, Namespaces, TargetError, TargetFlags, kind_named},
+    target::{List, Namespaces, Target, TargetError, TargetFlags, kind_named},
 };
 use crate::{
     pod::{LivePod, Workload},
@@ -42,7 +42,7 @@ pub(crate) struct ReportFlags {
 }
 
 pub(crate) struct Reports {
-    pub cluster: Cluster,
+    pub target: Target,
     pub output: OutputFlags,
     /// All that the target's namespaces have.
     pub reports: Vec<Report>,
@@ -73,21 +73,21 @@ impl Scope {
 
 impl ReportFlags {
     pub(crate) async fn read(self, now: UnixTime) -> Result<Reports, CliError> {
-        let cluster = self.target.into_cluster(self.container);
-        let reports = read_reports(&cluster).await?;
+        let target = self.target.into_target(self.container);
+        let reports = read_reports(&target).await?;
         // By now the user has logged in, so these can be asked side by side.
         let (beginning, is_down) =
-            tokio::join!(beginning(&cluster, now), is_controller_down(&cluster));
+            tokio::join!(beginning(&target, now), is_controller_down(&target));
         if is_down {
             note("the controller is not running, so the newest restarts may be missing");
         }
-        let scope = scope_of(&cluster, &reports).await?;
-        Ok(Reports { cluster, output: self.output, reports, scope, beginning })
+        let scope = scope_of(&target, &reports).await?;
+        Ok(Reports { target, output: self.output, reports, scope, beginning })
     }
 }
 
-async fn read_reports(cluster: &Cluster) -> Result<Vec<Report>, CliError> {
-    let list = cluster.list(&report::kind().api_version, report::RESOURCE, "").await;
+async fn read_reports(target: &Target) -> Result<Vec<Report>, CliError> {
+    let list = target.list(&report::kind().api_version, report::RESOURCE, "").await;
     list.map_err(|error| match error {
         KubectlError::NotFound(_) => CliError::Failed(
             "the controller is not installed in this cluster, so no restart has been recorded; \
@@ -102,9 +102,9 @@ async fn read_reports(cluster: &Cluster) -> Result<Vec<Report>, CliError> {
 }
 
 /// The chart installs the resource's definition together with the controller.
-async fn beginning(cluster: &Cluster, now: UnixTime) -> String {
+async fn beginning(target: &Target, now: UnixTime) -> String {
     let definition =
-        cluster.kubectl.json::<Value>(&["get", "crd", report::RESOURCE]).await.unwrap_or_default();
+        target.kubectl.json::<Value>(&["get", "crd", report::RESOURCE]).await.unwrap_or_default();
     match value_at(&definition, "/metadata/creationTimestamp").as_str().and_then(time::parse) {
         Some(at) if now < at + RETENTION => format!(
             "the record begins at {}, when the controller was installed; of earlier restarts it has only those that pods still showed",
@@ -121,8 +121,8 @@ async fn beginning(cluster: &Cluster, now: UnixTime) -> String {
 }
 
 /// False if the user may not look.
-async fn is_controller_down(cluster: &Cluster) -> bool {
-    let list = cluster
+async fn is_controller_down(target: &Target) -> bool {
+    let list = target
         .kubectl
         .json::<Value>(&["get", "deployments", "--all-namespaces", OF_CONTROLLER])
         .await;
@@ -133,12 +133,10 @@ async fn is_controller_down(cluster: &Cluster) -> bool {
     })
 }
 
-async fn scope_of(cluster: &Cluster, reports: &[Report]) -> Result<Scope, TargetError> {
-    let (kubectl, target) = (&cluster.kubectl, &cluster.target);
+async fn scope_of(target: &Target, reports: &[Report]) -> Result<Scope, TargetError> {
     // A list of a namespace that does not exist is empty, which would read as all being well.
     if let (Namespaces::One(name), []) = (&target.namespaces, reports)
-        && let Err(error @ KubectlError::NotFound(_)) =
-            target.namespaces::<Value>(kubectl, name).await
+        && let Err(error @ KubectlError::NotFound(_)) = target.namespaces::<Value>(name).await
     {
         return Err(error.into());
     }
@@ -152,7 +150,7 @@ async fn scope_of(cluster: &Cluster, reports: &[Report]) -> Result<Scope, Target
         match (found.map(Report::key), pod) {
             (Some(key), Some(pod)) => _ = pods.insert((key, pod)),
             (Some(key), None) => _ = workloads.insert(key),
-            (None, pod) => match target.pods_of(kubectl, name).await {
+            (None, pod) => match target.pods_of(name).await {
                 Err(
                     TargetError::NoPods(_) | TargetError::Refused(..) | TargetError::NoSelector(_),
                 ) => {}
@@ -168,8 +166,8 @@ async fn scope_of(cluster: &Cluster, reports: &[Report]) -> Result<Scope, Target
         let arguments =
             ["get", LABELLED_LIKE_PODS, &target.scope(), &format!("--selector={selector}")];
         let (pods, others) = tokio::join!(
-            target.list(kubectl, Some(selector)),
-            kubectl.json::<List<Value>>(&arguments)
+            target.pods(Some(selector)),
+            target.kubectl.json::<List<Value>>(&arguments)
         );
         live_pods.extend(pods?);
         for object in others.iter().flat_map(|list| &list.items) {

@@ -16,7 +16,7 @@ use super::{
     remote::{self, PodError},
     rows::{PodStatus, Severity, Table},
     settings::Settings,
-    target::Cluster,
+    target::Target,
 };
 use crate::{
     pod::{KubeletStatus, LivePod},
@@ -27,18 +27,18 @@ use crate::{
 const LATELY: Duration = Duration::from_secs(3600);
 
 /// A watch needs a target that works at first. After that it goes on through any failure.
-pub async fn status(cluster: &Cluster, flags: &StatusFlags) -> Result<(), CliError> {
+pub async fn status(target: &Target, flags: &StatusFlags) -> Result<(), CliError> {
     let show = async {
-        let (first, proxy) = tokio::join!(pods_of(cluster), Proxy::start(&cluster.kubectl));
+        let (first, proxy) = tokio::join!(pods_of(target), Proxy::start(&target.kubectl));
         let mut found = Ok(first?);
         loop {
-            match async { show_pods(cluster, proxy.as_ref(), &found?, flags).await }.await {
+            match async { show_pods(target, proxy.as_ref(), &found?, flags).await }.await {
                 Ok(()) if flags.watch => {}
                 Err(CliError::Failed(message)) if flags.watch => note(&message),
                 result => return result,
             }
             sleep(Duration::from_secs(2)).await;
-            found = pods_of(cluster).await;
+            found = pods_of(target).await;
         }
     };
     proxy::until_a_signal(show).await
@@ -46,7 +46,7 @@ pub async fn status(cluster: &Cluster, flags: &StatusFlags) -> Result<(), CliErr
 
 /// Of each answer only what will be printed is kept, since there may be many thousands.
 async fn show_pods(
-    cluster: &Cluster,
+    target: &Target,
     proxy: Option<&Proxy>,
     pods: &[LivePod],
     flags: &StatusFlags,
@@ -61,13 +61,13 @@ async fn show_pods(
     let needs_all = output.is_json() || output.is_wide();
     for_each_pod(
         pods,
-        |pod| look_at(cluster, proxy, pod, needs_all),
+        |pod| look_at(target, proxy, pod, needs_all),
         |pod, mut status| {
             status.old_settings = settings.changed_for(pod);
             if let Some(error) = status.error().filter(|error| error.is_failure()) {
                 failures.add(pod, error);
             }
-            let rows = status.rows(cluster.container(), output.is_wide());
+            let rows = status.rows(target.container(), output.is_wide());
             let severity = rows.iter().map(|row| row.severity).min().unwrap_or(Severity::Ready);
             has_trouble |= severity.is_trouble();
             if output.is_json() {
@@ -88,20 +88,20 @@ async fn show_pods(
         }
         say("]}")?;
     } else {
-        flags.draw(&table.render(cluster.spans_namespaces(), output))?;
+        flags.draw(&table.render(target.spans_namespaces(), output))?;
     }
     failures.into_result()?;
     if flags.exit_code && has_trouble { Err(CliError::AlreadyReported) } else { Ok(()) }
 }
 
 async fn look_at<'a>(
-    cluster: &Cluster,
+    target: &Target,
     proxy: Option<&Proxy>,
     pod: &'a LivePod,
     needs_all: bool,
 ) -> PodStatus<'a> {
-    let (container, now) = (cluster.container(), time::now());
-    let ask = async || remote::status(&cluster.kubectl, pod, container).await;
+    let (container, now) = (target.container(), time::now());
+    let ask = async || remote::status(&target.kubectl, pod, container).await;
     let Some(proxy) = proxy.filter(|_| remote::obstacle(pod).is_none()) else {
         return PodStatus::new(pod, Some(ask().await), Vec::new(), now);
     };

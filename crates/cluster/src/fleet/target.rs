@@ -8,6 +8,7 @@ use inject::{
     view::{self, Expression, Selector},
 };
 use model::{Probe, duration};
+use runtime::terminal::note;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
@@ -43,7 +44,9 @@ pub(super) fn kind_named(word: &str) -> Option<&'static str> {
     KINDS.into_iter().find(is_it).map(|(_, long)| long)
 }
 
+/// The pods that a command is aimed at, and the way to their cluster.
 pub struct Target {
+    pub kubectl: Kubectl,
     /// Each is `TYPE/NAME`, or the name of a pod.
     pub names: Vec<String>,
     pub selector: Option<String>,
@@ -75,13 +78,6 @@ pub enum TargetError {
     NoSidecars,
 }
 
-pub struct Found {
-    /// By namespace and name. There is at least one.
-    pub pods: Vec<LivePod>,
-    /// Why we can't tell which namespaces have opted in.
-    pub unread_namespaces: Option<KubectlError>,
-}
-
 #[derive(Deserialize)]
 pub(crate) struct List<T> {
     pub items: Vec<T>,
@@ -100,20 +96,23 @@ impl Target {
             || !matches!(self.namespaces, Namespaces::Current)
     }
 
-    /// Pods that were named or selected are all included, so that nobody takes one without the
-    /// sidecar for paused. Of whole namespaces, those that have nothing to do with us are left out.
-    pub async fn find(&self, kubectl: &Kubectl) -> Result<Found, TargetError> {
+    /// Gives at least one, in the order of their namespaces and names. Pods that were named or selected are all
+    /// included, so that nobody takes one without the sidecar for paused. Of whole namespaces, those that have
+    /// nothing to do with us are left out.
+    pub async fn find(&self) -> Result<Vec<LivePod>, TargetError> {
         let mut pods = Vec::new();
         for name in &self.names {
-            pods.extend(self.pods_of(kubectl, name).await?);
+            pods.extend(self.pods_of(name).await?);
         }
         if self.names.is_empty() {
-            pods = self.list(kubectl, self.selector.as_deref()).await?;
+            pods = self.pods(self.selector.as_deref()).await?;
         }
         let key = |pod: &LivePod| (pod.metadata.namespace.clone(), pod.metadata.name.clone());
         pods.sort_by_cached_key(key);
         pods.dedup_by_key(|pod| key(pod));
-        let unread_namespaces = self.read_namespaces(kubectl, &mut pods).await.err();
+        if let Err(error) = self.read_namespaces(&mut pods).await {
+            note(&format!("can't tell whether a namespace has opted in: {error}"));
+        }
         let is_whole_namespace = self.names.is_empty() && self.selector.is_none();
         pods.retain(|pod| !is_whole_namespace || pod.has_sidecar() || pod.opts_in());
         // In a sidecar that was written by hand, a gate need not have its container's name.
@@ -122,32 +121,25 @@ impl Target {
         {
             pods.retain(|pod| pod.has_container(name));
         }
-        self.read_reports(kubectl, &mut pods).await;
+        self.read_reports(&mut pods).await;
         match (pods.is_empty(), is_whole_namespace) {
-            (false, _) => Ok(Found { pods, unread_namespaces }),
+            (false, _) => Ok(pods),
             (true, false) => Err(TargetError::NoMatch),
             (true, true) => Err(TargetError::NoSidecars),
         }
     }
 
     /// The pods of the target's namespaces that have not ended.
-    pub(super) async fn list(
-        &self,
-        kubectl: &Kubectl,
-        selector: Option<&str>,
-    ) -> Result<Vec<LivePod>, KubectlError> {
+    pub(super) async fn pods(&self, selector: Option<&str>) -> Result<Vec<LivePod>, KubectlError> {
         let selector = format!("--selector={}", selector.unwrap_or_default());
-        let list: List<LivePod> = kubectl.json(&["get", "pods", &self.scope(), &selector]).await?;
+        let list: List<LivePod> =
+            self.kubectl.json(&["get", "pods", &self.scope(), &selector]).await?;
         Ok(list.items.into_iter().filter(|pod| !pod.has_ended()).collect())
     }
 
-    pub(super) async fn pods_of(
-        &self,
-        kubectl: &Kubectl,
-        name: &str,
-    ) -> Result<Vec<LivePod>, TargetError> {
+    pub(super) async fn pods_of(&self, name: &str) -> Result<Vec<LivePod>, TargetError> {
         let name = if name.contains('/') { name.into() } else { format!("pod/{name}") };
-        let object: Value = kubectl.json(&["get", &name, &self.scope()]).await?;
+        let object: Value = self.kubectl.json(&["get", &name, &self.scope()]).await?;
         let kind = object.at("kind").as_str().unwrap_or_default();
         if kind == "Pod" {
             return Ok(vec![LivePod::deserialize(&object).map_err(KubectlError::from)?]);
@@ -156,7 +148,7 @@ impl Target {
         if selector.is_empty() {
             return Err(TargetError::NoSelector(name));
         }
-        let mut pods = self.list(kubectl, Some(&selector)).await?;
+        let mut pods = self.pods(Some(&selector)).await?;
         pods.retain(|pod| {
             let mut owners = [pod.controller(), pod.workload()].into_iter();
             !OWNERS.contains(&kind)
@@ -169,7 +161,7 @@ impl Target {
         let metadata: Metadata = view::of(object.at("metadata"));
         let key =
             report::key_of(Workload { namespace: &metadata.namespace, kind, name: &metadata.name });
-        let why = self.reports(kubectl).await.get(&key).and_then(|report| {
+        let why = self.reports().await.get(&key).and_then(|report| {
             let back_out =
                 report.status.back_outs.first().filter(|it| it.cause == Cause::PodRefused)?;
             let wants_pods = *object.at("spec").at("replicas") != 0;
@@ -182,31 +174,27 @@ impl Target {
     }
 
     /// By namespace and name. A cluster without the controller has no such resource, and so none.
-    async fn reports(&self, kubectl: &Kubectl) -> BTreeMap<(String, String), Report> {
-        let reports = kubectl.json::<List<Report>>(&["get", report::RESOURCE, &self.scope()]).await;
+    async fn reports(&self) -> BTreeMap<(String, String), Report> {
+        let reports =
+            self.kubectl.json::<List<Report>>(&["get", report::RESOURCE, &self.scope()]).await;
         reports.into_iter().flat_map(|list| list.items).map(|it| (it.key(), it)).collect()
     }
 
     /// All of them, or else just this one. Who has rights in one namespace can usually get it, but not list them.
     pub(super) async fn namespaces<T: DeserializeOwned + Send + 'static>(
         &self,
-        kubectl: &Kubectl,
         name: &str,
     ) -> Result<Vec<T>, KubectlError> {
         Ok(match self.namespaces {
-            Namespaces::All => kubectl.json::<List<T>>(&["get", "namespaces"]).await?.items,
-            _ => vec![kubectl.json(&["get", "namespace", name]).await?],
+            Namespaces::All => self.kubectl.json::<List<T>>(&["get", "namespaces"]).await?.items,
+            _ => vec![self.kubectl.json(&["get", "namespace", name]).await?],
         })
     }
 
     /// A namespace's label matters only to a pod that has no sidecar.
-    async fn read_namespaces(
-        &self,
-        kubectl: &Kubectl,
-        pods: &mut [LivePod],
-    ) -> Result<(), KubectlError> {
+    async fn read_namespaces(&self, pods: &mut [LivePod]) -> Result<(), KubectlError> {
         let Some(pod) = pods.iter().find(|pod| !pod.has_sidecar()) else { return Ok(()) };
-        let namespaces: Vec<Namespace> = self.namespaces(kubectl, &pod.metadata.namespace).await?;
+        let namespaces: Vec<Namespace> = self.namespaces(&pod.metadata.namespace).await?;
         let by_name = BTreeMap::from_iter(
             namespaces.iter().map(|it| (&it.metadata.name, it.metadata.opt_in())),
         );
@@ -220,7 +208,7 @@ impl Target {
 
     /// A pod that the controller would replace, but may not delete, has the reason only in its workload's
     /// report. That also has the causes which only the kubelet's events tell.
-    async fn read_reports(&self, kubectl: &Kubectl, pods: &mut [LivePod]) {
+    async fn read_reports(&self, pods: &mut [LivePod]) {
         // With a blocked port and an exec readiness probe, a pod is ready between its restarts.
         let may_be_blocked = |pod: &LivePod| {
             pod.apps().any(|app| {
@@ -240,7 +228,7 @@ impl Target {
         {
             return;
         }
-        let reports = self.reports(kubectl).await;
+        let reports = self.reports().await;
         let explain = |pod: &LivePod| {
             let key = report::key_of(pod.workload());
             let back_out = reports.get(&key)?.back_out(pod.revision()?)?;
@@ -267,6 +255,44 @@ impl Target {
             pod.recorded =
                 endings.filter(|it| it.pod.as_ref() == Some(&pod.metadata.name)).cloned().collect();
         }
+    }
+
+    pub(super) fn spans_namespaces(&self) -> bool {
+        matches!(self.namespaces, Namespaces::All)
+    }
+
+    /// The objects of a resource in the target's namespaces that have these `fields`.
+    pub(super) async fn list<T: DeserializeOwned + Send + 'static>(
+        &self,
+        api_version: &str,
+        resource: &str,
+        fields: &str,
+    ) -> Result<Vec<T>, KubectlError> {
+        let (root, plural) =
+            (if api_version == "v1" { "api" } else { "apis" }, resource.split('.').next());
+        let list: List<T> = match self.spans_namespaces() {
+            true => {
+                let path = format!(
+                    "/{root}/{api_version}/{}?fieldSelector={fields}",
+                    plural.unwrap_or_default()
+                );
+                self.kubectl.raw(&path).await?
+            }
+            false => {
+                let fields = format!("--field-selector={fields}");
+                self.kubectl.json(&["get", resource, &self.scope(), &fields]).await?
+            }
+        };
+        Ok(list.items)
+    }
+
+    pub(super) fn container(&self) -> Option<&str> {
+        self.container.as_deref()
+    }
+
+    pub(super) fn name_of(&self, pod: &LivePod) -> String {
+        let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
+        if self.spans_namespaces() { format!("{namespace}/{name}") } else { name.clone() }
     }
 
     /// kubectl takes an empty namespace for that of the context.
@@ -391,64 +417,18 @@ fn request_timeout(text: &str) -> Result<Duration, String> {
     }
 }
 
-pub struct Cluster {
-    pub kubectl: Kubectl,
-    pub target: Target,
-}
-
-impl Cluster {
-    pub(super) fn spans_namespaces(&self) -> bool {
-        matches!(self.target.namespaces, Namespaces::All)
-    }
-
-    /// The objects of a resource in the target's namespaces that have these `fields`.
-    pub(super) async fn list<T: DeserializeOwned + Send + 'static>(
-        &self,
-        api_version: &str,
-        resource: &str,
-        fields: &str,
-    ) -> Result<Vec<T>, KubectlError> {
-        let (root, plural) =
-            (if api_version == "v1" { "api" } else { "apis" }, resource.split('.').next());
-        let list: List<T> = match self.spans_namespaces() {
-            true => {
-                let path = format!(
-                    "/{root}/{api_version}/{}?fieldSelector={fields}",
-                    plural.unwrap_or_default()
-                );
-                self.kubectl.raw(&path).await?
-            }
-            false => {
-                let fields = format!("--field-selector={fields}");
-                self.kubectl.json(&["get", resource, &self.target.scope(), &fields]).await?
-            }
-        };
-        Ok(list.items)
-    }
-
-    pub(super) fn container(&self) -> Option<&str> {
-        self.target.container.as_deref()
-    }
-
-    pub(super) fn name_of(&self, pod: &LivePod) -> String {
-        let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
-        if self.spans_namespaces() { format!("{namespace}/{name}") } else { name.clone() }
-    }
-}
-
 pub fn is_plugin() -> bool {
     std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(PLUGIN))
 }
 
 impl TargetFlags {
     /// `None` if the command is for the sidecar beside us.
-    pub fn cluster(self, container: Option<String>) -> Option<Cluster> {
-        let cluster = self.into_cluster(container);
-        (cluster.target.names_pods() || cluster.kubectl.has_flags() || is_plugin())
-            .then_some(cluster)
+    pub fn cluster(self, container: Option<String>) -> Option<Target> {
+        let target = self.into_target(container);
+        (target.names_pods() || target.kubectl.has_flags() || is_plugin()).then_some(target)
     }
 
-    pub(super) fn into_cluster(self, container: Option<String>) -> Cluster {
+    pub(super) fn into_target(self, container: Option<String>) -> Target {
         let mut flags = Vec::new();
         for (name, given) in json!(self).as_object().into_iter().flatten() {
             let values = given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice);
@@ -465,9 +445,9 @@ impl TargetFlags {
             }
             _ => self.names,
         };
-        let target = Target { names, selector: self.selector, namespaces, container };
         let timeout = self.request_timeout.unwrap_or(Duration::from_secs(15));
-        Cluster { kubectl: Kubectl::new(flags, timeout), target }
+        let kubectl = Kubectl::new(flags, timeout);
+        Target { kubectl, names, selector: self.selector, namespaces, container }
     }
 }
 

@@ -17,7 +17,7 @@ use serde::Deserialize;
 
 pub(crate) use self::{
     container::{HOOK_ERROR, KubeletStatus, had_stopped, hook_error},
-    sidecar::{BACKED_OUT, Revision},
+    sidecar::BACKED_OUT,
     workload::Workload,
 };
 use super::{

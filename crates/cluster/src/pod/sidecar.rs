@@ -1,7 +1,5 @@
 //! Whether a pod has the sidecar or why not, and which of its probes ask it.
 
-use std::fmt;
-
 use inject::{
     OPT_IN, is_proxy,
     view::{Handler, NAME},
@@ -13,26 +11,20 @@ use super::{Container, KubeletStatus, LivePod};
 /// The first word of `readylatch/skipped` on a pod that the webhook has backed out of.
 pub(crate) const BACKED_OUT: &str = "backed_out";
 
-/// The annotation that the webhook puts on a pod that it has injected, or has backed out of.
-pub(crate) struct Revision<'a> {
-    /// A hash of the pod's template and of our settings for it. A back-out applies to one revision.
-    pub revision: &'a str,
-    /// Empty for a bare pod. It tells the pod that we stamped from a copy in another workload's template.
-    pub owner_uid: &'a str,
-}
-
-impl fmt::Display for Revision<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}/{}", self.revision, self.owner_uid)
-    }
-}
-
 impl LivePod {
     pub fn has_sidecar(&self) -> bool {
         self.has_container(NAME)
     }
 
-    /// The revision in the webhook's [`Revision`], if that was made for this pod.
+    /// The annotation that the webhook puts on a pod that it has injected, or has backed out of.
+    ///
+    /// A `revision` is a hash of the pod's template and of our settings for it, and a back-out applies to one.
+    /// The owner's UID tells the pod that we stamped from a copy in another workload's template.
+    pub fn stamp(&self, revision: &str) -> String {
+        format!("{revision}/{}", self.metadata.owner_uid())
+    }
+
+    /// The revision in its [stamp](LivePod::stamp), if that was made for this pod.
     pub fn revision(&self) -> Option<&str> {
         let (revision, owner_uid) = self.metadata.annotations.stamp.as_ref()?.split_once('/')?;
         (owner_uid == self.metadata.owner_uid()).then_some(revision)

@@ -12,7 +12,7 @@ use runtime::log::LogFormat;
 use serde_json::{Map, Value, json};
 use strum::{EnumIter, IntoStaticStr};
 
-use crate::pod::{self, LivePod, Revision, Workload};
+use crate::pod::{self, LivePod, Workload};
 
 pub(crate) const IMAGE_ANNOTATION: &str = "readylatch/image";
 /// The chart's test has this label, and is the one pod that we inject in our own namespace.
@@ -250,7 +250,7 @@ impl Policy {
         let ignored =
             Some(text::one_line(&notes.ignored.join("; "), 1000)).filter(|it| !it.is_empty());
         let revision = &self.revision(pod, namespace, &known.cluster);
-        let stamp = Some(Revision { revision, owner_uid: live.metadata.owner_uid() }.to_string());
+        let stamp = Some(live.stamp(revision));
         if let Some((_, why)) = known.back_outs.iter().find(|(it, _)| it == revision) {
             let mut native = pod.clone();
             annotate(&mut native, STAMP_ANNOTATION, stamp);
@@ -297,8 +297,7 @@ impl Policy {
             && was_sent_without_sidecar(pod)
         {
             let revision = &self.revision(pod, namespace, &known.cluster);
-            let stamp = Revision { revision, owner_uid: live.metadata.owner_uid() };
-            annotate(&mut repaired, STAMP_ANNOTATION, Some(stamp.to_string()));
+            annotate(&mut repaired, STAMP_ANNOTATION, Some(live.stamp(revision)));
             is_stamped = true;
         }
         let refit = match known {

@@ -174,7 +174,8 @@ impl SelfManaged {
             let is_settled = matches!(result, Ok(true));
             let error = match result {
                 Ok(_) => None,
-                Err(WebhookError::Api(error)) if error.is_conflict() => None,
+                // Another replica has written first.
+                Err(WebhookError::Api(ApiError::Refused { status: 409, .. })) => None,
                 Err(error) => Some(error.to_string()),
             };
             if error != last_error
