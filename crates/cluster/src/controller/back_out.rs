@@ -18,7 +18,7 @@ use super::{
     tracked_pod::TrackedPod,
     trial::{Suspicion, Trial, Witness},
 };
-use crate::{report::BackOutState, time::UnixTime};
+use crate::{cache::in_namespace, report::BackOutState, time::UnixTime};
 
 /// How long a fault has to last. The kubelet and the workload controllers try at least twice in it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -31,6 +31,8 @@ const SPREAD_TIME: Duration = Duration::from_secs(4);
 const MAX_WEBHOOK_LAG: Duration = Duration::from_secs(60);
 /// Refusals come ever more rarely, but we hear of each within this time.
 const NEWS: Duration = Duration::from_secs(60);
+/// An object that has used up its allowance of events gets another after this long.
+const SILENCE: Duration = Duration::from_secs(300);
 
 /// A pod's controller, as the API server had it when we asked.
 #[derive(Clone, Debug, Default)]
@@ -120,7 +122,7 @@ impl BackOutPlanner {
             }
         }
         for refusal @ Refusal { owner, fault, at, .. } in current_refusals(snapshot) {
-            let seen_at = refusal.repeated_at(now);
+            let seen_at = repeated_at(refusal, snapshot, now);
             // An old refusal is the last word again when the pods that followed it have been scaled away.
             let is_revived = !earlier.contains_key(&owner.key())
                 && (self.started_at..now.saturating_sub(NEWS)).contains(at);
@@ -202,6 +204,19 @@ fn would_differ(pod: &TrackedPod, snapshot: Snapshot, now: UnixTime) -> bool {
     differs
         && now >= back_out.time() + SPREAD_TIME
         && pod.created_at <= back_out.time() + MAX_WEBHOOK_LAG
+}
+
+/// The last time at which the owner was refused, provided that it still lacks its pod.
+///
+/// On Kubernetes 1.29, a StatefulSet that replaces a pod uses up its allowance of events at once. Unless it
+/// has to wait for a pod that is not Ready, it goes on trying, and waits twice as long each time. So one
+/// of its attempts was in the second half of that silence.
+fn repeated_at(refusal: &Refusal, snapshot: Snapshot, now: UnixTime) -> UnixTime {
+    let Refusal { owner, at, is_burst, .. } = refusal;
+    let pods = in_namespace(snapshot.pods, &owner.namespace).map(|(_, pod)| pod);
+    let mut own = pods.filter(|pod| pod.owner.as_ref().is_some_and(|it| it.uid == owner.uid));
+    let is_trying = *is_burst && owner.kind == "StatefulSet" && own.all(|pod| pod.is_ready);
+    if is_trying { *at + now.saturating_sub(*at).min(SILENCE) / 2 } else { *at }
 }
 
 /// The last refusal of each owner. An event stays for an hour, but a later pod shows that they have ended.

@@ -204,19 +204,7 @@ pub(crate) struct Refusal {
     pub fault: PodFault,
     pub at: UnixTime,
     /// It has come several times, all within a moment.
-    is_burst: bool,
-}
-
-impl Refusal {
-    /// The last time at which the owner was refused, provided that it still lacks its pod.
-    ///
-    /// On Kubernetes 1.29, a StatefulSet that replaces a pod uses up its allowance of events at once, and reports
-    /// nothing more for five minutes. It still tries, waiting twice as long each time. So one of its
-    /// attempts was in the second half of that silence.
-    pub(crate) fn repeated_at(&self, now: UnixTime) -> UnixTime {
-        let is_silenced = self.is_burst && self.owner.kind == "StatefulSet";
-        if is_silenced { (self.at + now) / 2 } else { self.at }
-    }
+    pub is_burst: bool,
 }
 
 #[derive(Clone, Debug)]

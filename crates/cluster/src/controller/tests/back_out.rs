@@ -127,6 +127,16 @@ fn a_stateful_set_that_has_run_out_of_events_has_the_same_trial() {
 }
 
 #[test]
+fn a_silent_stateful_set_that_may_be_waiting_for_a_pod_is_not_taken_to_be_refused() {
+    let mut it = one(Migration, &[(SidecarRefused, 2..999), (OwnerIsSilenced, ALWAYS)]);
+    it.workloads[0].kind = "StatefulSet";
+    it.run_until(2);
+    it.scale(0, 2);
+    it.run_until(95);
+    assert_eq!(states(&it), []);
+}
+
+#[test]
 fn an_old_refusal_does_not_make_a_short_one_seem_long() {
     let mut it = one(Quick, &[(AllRefused, 0..3), (AllRefused, 300..324)]);
     for (second, replicas) in [(200, 0), (300, 1)] {
