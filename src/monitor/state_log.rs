@@ -1,6 +1,6 @@
 //! Logs each container's state, for a person and for `status`, which reads the log if it may not ask us.
 
-use model::{MonotonicMs, PerProbe, Phase, STATE_IS_LOGGED_EVERY, Symptom, VERSION};
+use model::{Cause, MonotonicMs, PerProbe, Phase, STATE_IS_LOGGED_EVERY, Symptom, VERSION};
 
 use super::{container::ContainerMonitor, state::MonitorState, status};
 
@@ -37,8 +37,10 @@ pub(super) fn log(monitor: &ContainerMonitor, state: &mut MonitorState, now: Mon
     }
     let (container, hold, colon) =
         (&*status.name, status.hold.as_ref(), if reason.is_empty() { "" } else { ": " });
-    let mut checks = status.probes.iter().flat_map(|it| &it.checks);
-    let symptom = checks.find_map(|it| Symptom::of(it.cause?, it.http_status));
+    // Of the app's answers, only a status code can show that it is broken and not merely booting.
+    let checks = status.probes.iter().flat_map(|it| &it.checks);
+    let mut failed = checks.filter(|it| it.cause == Some(Cause::BadStatus));
+    let symptom = failed.find_map(|it| Symptom::of(Cause::BadStatus, it.http_status));
     tracing::info!(
         container,
         generation,

@@ -100,7 +100,7 @@ async fn print_advice(arguments: AdviseArguments) -> Result<(), CliError> {
         without_sidecar,
         container: target.container.clone(),
         kubectl: target.kubectl.words_to_paste(),
-        logged: read_logs(&target, &dossiers).await,
+        logged: if without_sidecar { BTreeMap::new() } else { read_logs(&target, &dossiers).await },
         failures: BTreeMap::new(),
         now,
     };
@@ -337,8 +337,10 @@ impl Adviser {
 
     fn logged_failure(&self, pod: &LivePod, app: &KubeletStatus) -> Option<Failure> {
         let mut states = self.logged.get(&pod.metadata.uid)?.iter();
-        let state = states.find(|it| it.container == app.name && it.is_about(app))?;
-        let is_failing = state.phase == Phase::Starting && state.is_current(app, self.now);
+        let state = states.find(|it| it.is_of(pod, app))?;
+        let is_failing = state.phase == Phase::Starting
+            && state.is_about(app)
+            && state.is_current(app, self.now);
         is_failing.then_some(Failure {
             what: "health check".into(),
             symptom: Some(state.symptom?),

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    pod::KubeletStatus,
+    pod::{KubeletStatus, LivePod},
     time::{self, UnixTime, rfc3339},
 };
 
@@ -63,6 +63,11 @@ impl LoggedState {
 
     pub(crate) fn is_well(&self) -> bool {
         self.phase == Phase::Ready && self.reason.is_empty()
+    }
+
+    /// In a sidecar that was added by hand, a gate need not have its container's name.
+    pub(crate) fn is_of(&self, pod: &LivePod, app: &KubeletStatus) -> bool {
+        pod.container_of_gate(&self.container).is_some_and(|it| it.name == app.name)
     }
 
     /// Whether it is about the run that the kubelet has now.

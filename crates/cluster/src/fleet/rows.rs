@@ -236,9 +236,7 @@ impl<'a> PodStatus<'a> {
     }
 
     fn logged_of(&self, app: &KubeletStatus) -> Option<&LoggedState> {
-        self.logged.iter().find(|it| {
-            self.pod.container_of_gate(&it.container).is_some_and(|it| it.name == app.name)
-        })
+        self.logged.iter().find(|it| it.is_of(self.pod, app))
     }
 
     fn unanswered(&self, app: &KubeletStatus, is_wide: bool) -> Row {
