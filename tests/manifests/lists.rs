@@ -53,3 +53,12 @@ fn a_large_list_keeps_its_anchors_its_settings_its_other_objects_and_its_lines()
     let said = ran("inject", &format!("{before}port: web{after}")).err;
     assert_has(&said, &format!("document 1, line {}: Deployment/slow-app", before.lines().count()));
 }
+
+#[test]
+fn an_error_has_its_line_in_a_list_that_is_too_large_to_be_read_whole() {
+    let filler = format!("- {{kind: Filler, data: [{}]}}\n", "0,".repeat(10_000)).repeat(101);
+    let list = yaml_list("", 3).replace("items:\n", &format!("items:\n{filler}"));
+    let (before, after) = list.rsplit_once("port: 8080").unwrap();
+    let said = ran("inject", &format!("{before}port: web{after}")).err;
+    assert_has(&said, &format!("document 1, line {}: Deployment/slow-app", before.lines().count()));
+}

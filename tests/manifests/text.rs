@@ -71,8 +71,12 @@ fn several_files_become_one_stream() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("a.json"), pod(LIVE).to_string()).unwrap();
     std::fs::write(folder.path().join("b.yaml"), PLAIN.trim_end()).unwrap();
-    let both = run(readylatch("inject a.json b.yaml a.json").current_dir(&folder));
+    std::fs::write(folder.path().join("c.json"), format!("{0}\n{0}", pod(LIVE))).unwrap();
+    let both = run(readylatch("inject a.json b.yaml c.json").current_dir(&folder));
     assert_has(&both.err, "Deployment/slow-app: injected app (readiness by http");
     let objects: Vec<Value> = serde_saphyr::from_multiple(&both.ok()).unwrap();
-    assert_eq!(Vec::from_iter(objects.iter().map(|o| &o["kind"])), ["Pod", "Deployment", "Pod"]);
+    assert_eq!(
+        Vec::from_iter(objects.iter().map(|o| &o["kind"])),
+        ["Pod", "Deployment", "Pod", "Pod"]
+    );
 }

@@ -167,9 +167,16 @@ fn write_joined(files: &[Rewritten]) -> Result<(), CliError> {
         return emit(only.text.as_bytes());
     }
     let is_all_json = files.iter().all(|file| file.is_json);
-    for (index, file) in files.iter().enumerate() {
-        let text = file.text.trim_start_matches('\u{feff}');
-        let needs_dashes = !is_all_json && (index > 0 || file.is_json) && !text.starts_with("---");
+    // In YAML, each object of a JSON stream has to be a document of its own.
+    let parts = files.iter().flat_map(|file| match file.is_json {
+        true => Vec::from_iter(
+            documents::json_values(&file.text).into_iter().flatten().map(|it| (it, true)),
+        ),
+        false => vec![(&*file.text, false)],
+    });
+    for (index, (text, is_json)) in parts.enumerate() {
+        let text = text.trim_start_matches('\u{feff}');
+        let needs_dashes = !is_all_json && (index > 0 || is_json) && !text.starts_with("---");
         let ending = if text.ends_with('\n') { "" } else { "\n" };
         [if needs_dashes { "---\n" } else { "" }, text, ending]
             .iter()

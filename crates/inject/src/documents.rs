@@ -91,7 +91,7 @@ pub fn survey(source: &str, cluster: &mut Cluster) {
 }
 
 pub fn rewrite(source: &str, job: &Job, cluster: &Cluster) -> Result<Rewritten, InjectError> {
-    // An error in a piece of a List has the wrong document number, or may come from the cut itself.
+    // An error in a piece of a List may come from the cut itself, and earlier Lists are missing from its document number.
     // So we retry with whole Lists, and report that error unless the List was too large to be held whole.
     rewrite_in_pieces(source, job, cluster, true).or_else(|first| {
         rewrite_in_pieces(source, job, cluster, false).map_err(|second| {
@@ -153,12 +153,14 @@ impl Rewritten {
         {
             let whole = |kind| (document.line_of(""), kind);
             let mut value = document.value().ok_or_else(|| whole(InjectErrorKind::BadMerge))?;
-            let mut is_changed = false;
-            for object in content.objects(&mut value, self.is_json) {
+            let (mut is_changed, is_sequence) = (false, value.is_array());
+            for (index, object) in content.objects(&mut value, self.is_json).iter_mut().enumerate()
+            {
                 if !matches!(object, Value::Object(_) | Value::Null) {
                     return Err(whole(InjectErrorKind::NotAnObject));
                 }
                 is_changed |= workload::rewrite(object, &list, job, cluster, &mut self.journal)
+                    .map_err(|e| if is_sequence { e.below(&format!("/{index}")) } else { e })
                     .map_err(|e| (document.line_of(&e.pointer), InjectErrorKind::Plan(e.kind)))?;
             }
             if is_changed {
@@ -167,7 +169,7 @@ impl Rewritten {
                 self.text.push_str(&text.ok_or_else(|| whole(InjectErrorKind::NotEditable))?);
                 done = document.range.end;
             }
-            self.documents += 1;
+            self.documents += usize::from(matches!(content, Content::Documents));
         }
         self.text.push_str(source.get(done..).unwrap_or_default());
         Ok(())
@@ -226,7 +228,7 @@ pub fn cut(source: &str, size: usize, cuts_lists: bool) -> (Vec<Piece<'_>>, bool
 }
 
 /// kubectl also reads JSON objects that simply follow one another, which is not YAML.
-fn json_values(source: &str) -> Option<Vec<&str>> {
+pub fn json_values(source: &str) -> Option<Vec<&str>> {
     let json = source.trim_start_matches('\u{feff}');
     let mut values = serde_json::Deserializer::from_str(json).into_iter::<IgnoredAny>();
     let (mut pieces, mut start) = (Vec::new(), 0);
