@@ -62,7 +62,7 @@ fn call_kind(head: &Parts) -> CallKind {
             CallKind::Hook
         }
         PAUSE | DRAIN | RESUME | PRESTOP | STATUS | EXEC_BEGIN | EXEC_END => CallKind::Control,
-        routes::RESIDENT | routes::RESIDENT_RESULT => CallKind::Control,
+        routes::HOOK_FAILED | routes::RESIDENT | routes::RESIDENT_RESULT => CallKind::Control,
         _ => CallKind::Other,
     }
 }

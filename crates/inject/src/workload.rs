@@ -160,6 +160,10 @@ pub(crate) fn rewrite(
     };
     let (mut changed, notes) = match decision.map_err(in_workload)? {
         Decision::Change { template, notes } => (template, notes),
+        Decision::OptedOut => {
+            note(format!("left alone: {}", plan::OPTS_OUT), NoteKind::Done);
+            return Ok(false);
+        }
         Decision::NotWanted(why) | Decision::NotAsked(why) => {
             note(format!("left alone: {why}"), NoteKind::Done);
             return Ok(false);

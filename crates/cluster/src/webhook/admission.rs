@@ -224,6 +224,12 @@ impl Policy {
             match inject::plan_pod(&original, &defaults, known.around(live, namespace)) {
                 Ok(Decision::Change { template, notes }) => (template, notes),
                 Ok(Decision::Skipped(why)) => return skip(SkipReason::Unsupported, &why),
+                Ok(Decision::OptedOut) => {
+                    return skip(
+                        SkipReason::OptedOut,
+                        "its namespace sets readylatch/inject to false",
+                    );
+                }
                 Ok(Decision::NotWanted(why)) => return skip(SkipReason::NoProbes, &why),
                 Ok(Decision::NotAsked(why)) => return skip(SkipReason::NoReadiness, &why),
                 Err(error) => return skip(SkipReason::BadSettings, &error.to_string()),

@@ -202,6 +202,12 @@ fn a_readiness_probe_that_a_load_balancer_reads_stays() {
 }
 
 #[test]
+fn a_pod_whose_namespace_opts_out_is_not_said_to_lack_probes() {
+    let known = annotated_namespace(json!({"readylatch/inject": "false"}));
+    assert_eq!(admitted(&policy(), "shop", &pod("{}"), known).0, Some(OptedOut));
+}
+
+#[test]
 fn a_bad_setting_of_a_namespace_is_left_out_and_the_others_stay() {
     for (key, value, words) in [
         ("readylatch/maxhold", "5m", "the nearest is `max-hold`"),

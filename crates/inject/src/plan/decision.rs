@@ -10,7 +10,8 @@ pub enum Decision {
         template: Value,
         notes: Notes,
     },
-    /// It has opted out, or has nothing to gain.
+    OptedOut,
+    /// It has nothing to gain.
     NotWanted(String),
     /// Its containers have only liveness probes, and nobody has asked for them.
     NotAsked(String),

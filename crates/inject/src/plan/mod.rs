@@ -89,6 +89,7 @@ pub(crate) fn inject(
         Err(Stop::NotWanted(why)) if existing.is_some() => {
             Ok(Decision::change(original, format!("ejected, because {why}")))
         }
+        Err(Stop::NotWanted(OPTS_OUT)) => Ok(Decision::OptedOut),
         Err(Stop::NotWanted(why)) => Ok(Decision::NotWanted(why.into())),
         Err(Stop::NotAsked(why)) => Ok(Decision::NotAsked(why)),
         Err(Stop::Blocked(why)) if existing.is_some() => Ok(Decision::NotWanted(why)),
@@ -111,6 +112,8 @@ struct Planner<'a> {
     annotations: &'a RawSettings,
     context: Context<'a>,
 }
+
+pub(crate) const OPTS_OUT: &str = "it opts out";
 
 /// Why the steps have ended early.
 enum Stop {
@@ -270,7 +273,7 @@ impl Planner<'_> {
     fn check_eligibility(&self, settings: &InjectSettings) -> Result<(), Stop> {
         let (pod, earlier) = (&self.pod, &self.earlier);
         if settings.inject == Some(false) {
-            return Err(Stop::NotWanted("it opts out"));
+            return Err(Stop::NotWanted(OPTS_OUT));
         }
         if self.existing.is_some_and(|sidecar| earlier.is_edited_by_hand(sidecar)) {
             let why = "its sidecar's args or config were edited, and inject would undo that; \

@@ -138,7 +138,7 @@ fn a_refusal_is_foreseen_only_where_it_is_the_sidecar_that_does_not_fit() {
 fn an_obstacle_skips_a_pod_and_names_the_setting_as_its_user_writes_it() {
     let Decision::Skipped(why) = plan(&pod("hostNetwork: true", ""), "{}", &[]) else { panic!() };
     assert!(why.ends_with("give it a readylatch/port of its own"), "{why}");
-    assert!(matches!(plan(&pod("", ""), "inject: 'false'", &[]), Decision::NotWanted(_)));
+    assert!(matches!(plan(&pod("", ""), "inject: 'false'", &[]), Decision::OptedOut));
 }
 
 #[test]
