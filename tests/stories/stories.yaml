@@ -263,3 +263,62 @@ kubelet-restart-in-a-crash-loop: {<<: *kubelet, script: say 200; nap 7; exit 1, 
 # The node is restarted.
 reboot: &reboot {script: say 200, disturbs: reboot-node, cause: unknown, sidecar_cause: unknown}
 reboot-in-a-crash-loop: {<<: *reboot, script: exit 3, cause: exited}
+
+# Further variants of each kind.
+segfault: {script: say 200; first && nap 12 && exit 139, cause: exited}
+neighbour-crashes: {script: say 200, neighbour: {command: [sh, -c, "sleep 8; exit 4"]}, cause: exited}
+hang-with-prestop:
+  script: code=0; say 200; first && nap 15 && hang
+  app: {lifecycle: {preStop: {exec: {command: [sleep, "1"]}}}}
+  cause: liveness
+hang-after-a-startup-probe:
+  script: code=2; nap 8; say 200; first && nap 15 && hang
+  app: {startupProbe: {httpGet: {path: /ready, port: 8080}, periodSeconds: 2, failureThreshold: 30}}
+  cause: liveness
+hang-with-a-sleep-hook:
+  script: code=0; say 200; nap 14; hang
+  app: {lifecycle: {postStart: {sleep: {seconds: 1}}}}
+  cause: liveness
+exec-probe-hangs:
+  script: say 200; first && nap 15 && touch /tmp/stuck
+  app: {livenessProbe: {httpGet: null, exec: {command: [sh, -c, "[ ! -e /tmp/stuck ] || sleep 9"]}}}
+  cause: liveness
+own-sidecar-is-killed:
+  script: say 200
+  pod:
+    initContainers:
+      - {name: proxy, image: "readylatch-test-app:1", restartPolicy: Always,
+         command: [sh, -c, "trap 'exit 0' TERM; touch /tmp/well; sleep 20; rm /tmp/well; sleep 1d & wait"],
+         livenessProbe: {exec: {command: [ls, /tmp/well]}, periodSeconds: 2}, securityContext: {allowPrivilegeEscalation: false}}
+  cause: liveness
+oom-in-the-boot: {<<: *oom, script: nap 3; exec tail /dev/zero, cause_of_143: liveness}
+slow-and-silent: {<<: *slow, script: say 200; hang; nap 20; say 200}
+slow-with-tcp-probe: {<<: *slow, app: {livenessProbe: {httpGet: null, tcpSocket: {port: 8080}}}}
+slow-after-a-delay: {<<: *slow, script: code=0; nap 25; say 200, app: {livenessProbe: {initialDelaySeconds: 6}}}
+broken-403-with-startup-probe:
+  <<: *broken
+  script: say 403
+  app: {startupProbe: {httpGet: {path: /ready, port: 8080}, periodSeconds: 2}}
+  cause: startup
+  says: "403"
+broken-with-exec-readiness: {<<: *broken, app: {readinessProbe: {httpGet: null, exec: {command: ["true"]}}}, with_sidecar: {}}
+unready-with-503: {script: say 200 503}
+missing-config: {script: say 200, app: {envFrom: [{configMapRef: {name: missing}}]}}
+rolled-out-while-failing:
+  script: say 200; first && [ -z "$NEW" ] && nap 5 && say 500
+  app: {livenessProbe: {failureThreshold: 30}}
+  then: sleep 10 && kubectl set env deployment/$NAME -c app NEW=1
+not-executable: {app: {command: [/data]}, cause: start_failed}
+evicted-for-its-files:
+  script: say 200; first && nap 5 && head -c 90000000 /dev/zero >/tmp/0
+  kind: Pod
+  app: {resources: {limits: {ephemeral-storage: 2Mi}}}
+  cause: evicted
+  ends: true
+job-is-retried-in-place: {<<: *job, script: nap 3; first && exit 3; exit 0, pod: {restartPolicy: OnFailure}, spec: {backoffLimit: 6}, ends: false}
+job-fails-in-its-init-container:
+  <<: *job
+  pod:
+    restartPolicy: Never
+    initContainers:
+      - {name: fetch, image: "readylatch-test-app:1", command: [sh, -c, exit 6], securityContext: {allowPrivilegeEscalation: false}}

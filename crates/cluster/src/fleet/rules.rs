@@ -21,6 +21,8 @@ use crate::{
 /// Replicas are killed within this time of each other, and the boots after an outage fail for as long.
 const BEFORE_OUTAGE: Duration = Duration::from_secs(120);
 const AFTER_OUTAGE: Duration = Duration::from_secs(6 * 3600);
+/// The kubelet waits for five minutes at most before a restart, and this leaves a minute for the next run.
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(360);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -237,6 +239,17 @@ impl Case<'_> {
         (!self.has_booted()).then(|| self.wrong_check(&seen, &failure.words))
     }
 
+    /// The kubelet goes on counting a probe's failures from one run to the next. So each run that has died in its
+    /// boot can get the next one killed long before its time is up.
+    fn crashes_explain(&self, kills: &[&Restarts]) -> bool {
+        let crashes = self.current(|it| {
+            matches!(it.cause, EndCause::Exited | EndCause::OomKilled)
+                && matches!(it.facts.stage, None | Some(Stage::Booting))
+                && kills.iter().any(|kill| kill.first_at <= it.at + LONGEST_BACK_OFF)
+        });
+        count(&crashes) >= count(kills)
+    }
+
     fn killed_while_starting(&self) -> Option<Finding> {
         let in_boot = self.current(|it| {
             it.facts.stage == Some(Stage::Booting)
@@ -246,7 +259,8 @@ impl Case<'_> {
         // Where the events are lost, there is no symptom. The newest that there is decides.
         let last =
             in_boot.iter().find(|it| it.facts.symptom.is_some() || it.facts.limit.is_some())?;
-        if last.facts.symptom.is_some_and(|it| !it.fits_a_boot()) {
+        if last.facts.symptom.is_some_and(|it| !it.fits_a_boot()) || self.crashes_explain(&in_boot)
+        {
             return None;
         }
         let limits = self.setup.gate.map(|gate| gate.limits).unwrap_or_default();
