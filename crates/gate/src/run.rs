@@ -110,7 +110,7 @@ impl Progress {
 }
 
 impl Run {
-    /// The run that a restart at this time begins.
+    /// The run that a restart at this time begins. It has no `latched_at`, so this is what clears the latch.
     pub(super) fn next(&self, started_at: MonotonicMs) -> Self {
         let is_second_try = self.idleness.has_failed && self.latched_at.is_none();
         let idleness = Idleness { is_second_try, ..Idleness::default() };
