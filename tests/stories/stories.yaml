@@ -322,3 +322,85 @@ job-fails-in-its-init-container:
     restartPolicy: Never
     initContainers:
       - {name: fetch, image: "readylatch-test-app:1", command: [sh, -c, exit 6], securityContext: {allowPrivilegeEscalation: false}}
+crash-late-in-the-boot: {script: nap 4; exit 1, cause: exited, cause_of_143: liveness}
+crash-in-the-boot-with-a-startup-probe:
+  script: nap 3; exit 1
+  app: {startupProbe: {httpGet: {path: /ready, port: 8080}, periodSeconds: 2, failureThreshold: 4}}
+  cause: exited
+  cause_of_143: startup
+unavailable-from-the-start:
+  script: say 503
+  cause: liveness
+  advice: killed_while_starting
+  says: may be broken
+  with_sidecar: {cause: null, advice: null, says: null}
+outage-that-blocks-the-boot: {script: first && say 200 && nap 15 && say 500, cause: liveness}
+hang-soon-in-each-run: {script: say 200; nap 5; hang, cause: liveness}
+hang-in-each-run-with-only-liveness: {script: code=1; say 200; nap 14; hang, app: {readinessProbe: null}, cause: liveness}
+blip-at-a-threshold-of-one:
+  script: say 200; first && nap 15 && say 500
+  app: {livenessProbe: {failureThreshold: 1, initialDelaySeconds: 5}}
+  cause: liveness
+slow-in-all-replicas: {<<: *slow, spec: {replicas: 3}}
+broken-in-all-replicas: {<<: *broken, spec: {replicas: 3}}
+nearly-too-slow-for-its-startup-probe:
+  script: nap 24; say 200
+  app: {startupProbe: {httpGet: {path: /ready, port: 8080}, periodSeconds: 2, failureThreshold: 15}}
+  advice: slow_boot
+  with_sidecar: {advice: null}
+oom-of-a-worker-ends-the-app: {<<: *oom, script: "say 200; first && { nap 8; tail /dev/zero; exit 1; }"}
+oom-of-a-neighbour:
+  <<: *oom
+  script: say 200
+  app: {}
+  neighbour: {command: [sh, -c, sleep 8; exec tail /dev/zero], resources: {limits: {memory: 48Mi}}}
+oom-and-then-a-higher-limit:
+  script: say 200; first && [ -z "$NEW" ] && nap 8 && exec tail /dev/zero
+  app: {resources: {limits: {memory: 48Mi}}}
+  then: >-
+    sleep 25 && kubectl patch deployment/$NAME -p '{"spec":{"template":{"spec":{"containers":[
+    {"name":"app","env":[{"name":"NEW","value":"1"}],"resources":{"limits":{"memory":"96Mi"}}}]}}}}'
+  cause: oom_killed
+one-replica-fails-before-and-after-a-rollout:
+  script: first && say 200 && nap 15; say 500
+  then: sleep 25 && kubectl rollout restart deployment/$NAME
+  cause: liveness
+slow-only-in-its-first-run: {<<: *slow, script: first && nap 20; say 200}
+slow-with-a-crashing-neighbour:
+  <<: *slow
+  script: code=143; nap 20; say 200
+  neighbour: {command: [sh, -c, "sleep 30; exit 1"]}
+  cause: exited
+  cause_of_143: liveness
+  with_sidecar: {advice: null, latch: true, says: null}
+slow-update:
+  script: nap ${BOOT:-0}; say 200
+  then: kubectl set env deployment/$NAME -c app BOOT=20
+  cause: liveness
+  advice: killed_while_starting
+  says: may be broken
+  with_sidecar: {cause: null, advice: null, latch: true, says: null}
+broken-update-mended:
+  script: say ${ANSWER:-200}
+  then: kubectl set env deployment/$NAME -c app ANSWER=500 && sleep 35 && kubectl set env deployment/$NAME -c app ANSWER=204
+  cause: liveness
+  with_sidecar: {cause: null}
+wrong-readiness-path: {script: say 200 404, with_sidecar: {advice: never_passed, says: "404"}}
+scaled-up-in-an-outage:
+  script: say 200; first && nap 15; say 500
+  then: sleep 30 && kubectl scale deployment/$NAME --replicas 2
+  cause: liveness
+crash-in-all-replicas: {script: say 200; first && nap 12 && exit 1, spec: {replicas: 3}, cause: exited}
+unhealthy-and-then-a-crash:
+  script: say 200; first && nap 15 && say 500 && nap 2 && exit 7
+  app: {livenessProbe: {failureThreshold: 8}}
+  cause: exited
+hook-outlasts-the-app:
+  script: first && nap 2 && exit 9; say 200
+  app: {lifecycle: {postStart: {exec: {command: [sleep, "4"]}}}}
+  cause: exited
+deleted-while-it-hangs:
+  script: say 200; first && nap 4 && hang
+  app: {livenessProbe: {failureThreshold: 60}}
+  then: sleep 8 && kubectl delete pod $POD --wait=false
+job-is-deleted-midway: {<<: *job, script: say 200, then: kubectl delete pod $POD --wait=false, cause: null}

@@ -204,8 +204,9 @@ impl Recorder {
         pods.insert(subject.pod_uid.clone(), entry.at);
         // A back-off can make us hear of a kill after a later one.
         let end = pods.values().copied().filter(|at| *at <= entry.at + TOGETHER_WITHIN).max()?;
-        let restarted =
-            pods.values().filter(|at| **at <= end && **at + TOGETHER_WITHIN >= end).count();
+        // A pod that was killed before this one was made may be the very one that it has replaced.
+        let start = end.saturating_sub(TOGETHER_WITHIN).max(subject.pod_created_at);
+        let restarted = pods.values().filter(|at| (start..=end).contains(*at)).count();
         let replicas = replicas.max(restarted);
         (restarted > 1 && 2 * restarted >= replicas).then_some(Together { restarted, replicas })
     }

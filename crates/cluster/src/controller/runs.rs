@@ -58,6 +58,7 @@ pub(crate) struct Subject {
     pub workload: WorkloadId,
     pub pod: String,
     pub pod_uid: String,
+    pub pod_created_at: UnixTime,
     pub node: Option<String>,
     pub has_pod_been_ready: bool,
     /// No other container of the pod has such a probe.
@@ -122,6 +123,7 @@ pub(crate) fn follow(
             workload: WorkloadId::of(live),
             pod: live.metadata.name.clone(),
             pod_uid: live.metadata.uid.clone(),
+            pod_created_at: live.metadata.created_at(),
             node: live.spec.node_name.clone(),
             has_pod_been_ready,
             is_alone_with: PerProbe::from_fn(|probe| live.is_alone_with(&status.name, probe)),
