@@ -178,6 +178,7 @@ fn every_query_of_the_dashboard_and_every_selector_of_the_alerts_finds_real_seri
     let traffic = || {
         ["/readyz", "/livez"].into_iter().for_each(|route| drop(held.get(route)));
         restarting.post("/poststart");
+        assert_eq!(no_result.probe("live -- false").code, 1);
         no_result.probe("live -- no-such-program").ok();
         restarting.get("/readyz");
         webhook.mutate("no review").unwrap();
