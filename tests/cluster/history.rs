@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     database::Database,
     manifest::{
-        app_of, deployment, get, pod, shell, web_replicas, with, with_data, with_setting, workload,
+        deployment, get, pod, shell, web_replicas, with, with_data, with_setting, workload,
     },
     namespace::Namespace,
     release::Release,
@@ -35,14 +35,15 @@ fn other_slow_boots() -> Value {
     json!({"apiVersion": "v1", "kind": "List", "items": items})
 }
 
-/// Releases that answer 401 from their start, where no event of the kubelet's says so.
+/// Releases that fail from their start, where no event of the kubelet's has the app's answer.
 fn broken_releases() -> Value {
     let broken =
-        |name| with(pod(name, 0), json!({"command": ["test-app", "answer", "401", "401"]}));
-    let only_liveness = with(broken("only-liveness"), json!({"readinessProbe": null}));
+        |name, code| with(pod(name, 0), json!({"command": ["test-app", "answer", code, code]}));
+    let only_liveness = with(broken("only-liveness-401", "401"), json!({"readinessProbe": null}));
     let items = [
         with_setting("latch-on", "live", deployment(only_liveness)),
-        with_setting("style", "grpc", deployment(broken("by-grpc"))),
+        with_setting("style", "grpc", deployment(broken("by-grpc-401", "401"))),
+        deployment(broken("like-our-own-502", "502")),
     ];
     json!({"apiVersion": "v1", "kind": "List", "items": items})
 }
@@ -67,10 +68,6 @@ fn workloads(database: &str) -> Value {
     // Without a delay, a busy kubelet begins to probe so late that the run seems to have passed once.
     let mut typo = get("/typo");
     typo["initialDelaySeconds"] = 5.into();
-    // A busy kubelet may post no status between an exit and the restart. That looks like a kill whose event is
-    // lost, unless no probe can have killed it yet. tests/stories has a crash under a probe.
-    let mut crash = ending("crash", "exit 3");
-    app_of(&mut crash)["livenessProbe"]["initialDelaySeconds"] = 3600.into();
     // containerd begins to watch a container's memory only after it has started it.
     let greedy = json!({"command": shell("sleep 3; exec tail /dev/zero"), "resources": {"limits": {"memory": "32Mi"}}});
     let mut job = workload("batch/v1", "Job", with(pod("batch", 0), greedy));
@@ -86,7 +83,7 @@ fn workloads(database: &str) -> Value {
         hog,
         deployment(pod("healthy", 0)),
         deployment(pod("deadlock", 0)),
-        deployment(crash),
+        deployment(ending("crash", "exit 3")),
         deployment(ending("greedy", "exec tail /dev/zero")),
         with_setting("enforce-after", "1s", deployment(pod("slow", 20))),
         deployment(with(pod("wrong-path", 0), json!({"command": httpd, "livenessProbe": typo}))),
@@ -147,10 +144,13 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
     third.apply(other_slow_boots());
     let fourth = release.another_shop();
     fourth.apply(broken_releases());
-    fourth.until("both are told from a slow boot", || {
+    fourth.until("each is told from a slow boot", || {
         let advice = list(&fourth, "advise", "advice");
-        let quotes = |it: &Value| it["evidence"].to_string().contains("answered 401");
-        advice.len() == 2 && advice.iter().all(|it| it["rule"] == "never_passed" && quotes(it))
+        let quotes = |it: &Value| {
+            let (_, code) = workload_of(it).rsplit_once('-').unwrap();
+            it["evidence"].to_string().contains(&format!("answered {code}"))
+        };
+        advice.len() == 3 && advice.iter().all(|it| it["rule"] == "never_passed" && quotes(it))
     });
     drop(fourth);
     let pods =

@@ -97,6 +97,16 @@ noisy-neighbour:
     command: [sleep, 1d]
     livenessProbe: {exec: {command: [sh, -c, "echo neighbour $RANDOM; exit 1"]}, periodSeconds: 1, failureThreshold: 999}
   cause: liveness
+# The kubelet may collect a dead container before it has shown its ending. This makes that call of the runtime.
+hang-whose-ending-is-never-shown:
+  script: say 200; first && nap 15 && hang
+  app: {lifecycle: {postStart: {exec: {command: [sleep, "4"]}}}}
+  then: >-
+    for _ in $(seq 100); do ctr -n k8s.io tasks ls | grep -q $CONTAINER || break; sleep 0.5; done;
+    printf '\0\0\0\0\102\n\100%s' $CONTAINER | curl --http2-prior-knowledge --unix-socket /run/containerd/containerd.sock
+    -H content-type:application/grpc --data-binary @- -so /dev/null http://localhost/runtime.v1.RuntimeService/RemoveContainer
+  cause: liveness
+  says: liveness failed
 throttled:
   script: "say 200; first && nap 20 && hang && while :; do :; done"
   app: {resources: {limits: {cpu: 100m}}, livenessProbe: {failureThreshold: 5}}
@@ -151,8 +161,10 @@ broken-500: &broken
   says: "500"
   with_sidecar: {cause: null}
 broken-401: {<<: *broken, script: say 401, says: "401"}
-# With the sidecar, the app's answer is only in its log, which is not recorded. tests/cluster/history.rs has that case.
-broken-with-only-liveness: {<<: *broken, app: {readinessProbe: null}, with_sidecar: {cause: null, advice: null, says: null}}
+# With the sidecar, the app's answer is only in its log, which is not recorded. tests/cluster/history.rs has those cases.
+broken-with-only-liveness: {<<: *broken, app: {readinessProbe: null}, with_sidecar: &in-the-log {cause: null, advice: null, says: null}}
+broken-502: {<<: *broken, script: say 502, says: "502", with_sidecar: *in-the-log}
+broken-504: {<<: *broken, script: say 504, says: "504", with_sidecar: *in-the-log}
 wrong-liveness-path: {script: say 404 200, cause: liveness, advice: never_passed, says: "404"}
 wrong-liveness-port: {script: say 200, app: {livenessProbe: {httpGet: {port: 81}}}, cause: liveness, advice: never_passed}
 never-listens:

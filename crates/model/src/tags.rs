@@ -24,7 +24,7 @@ pub struct Tags {
 pub enum Symptom {
     Refused,
     NotFound,
-    /// It got a 503, a proxy's 502 or 504, or gRPC's `NOT_SERVING`, or its command failed.
+    /// It got a 503 or gRPC's `NOT_SERVING`, or its command failed.
     Unavailable,
     /// It got any other answer that fails, such as a 401 or a 500.
     BadAnswer,
@@ -42,7 +42,7 @@ impl Symptom {
             (Cause::ConnectionRefused | Cause::ConnectionReset, _) => Self::Refused,
             (Cause::Timeout, _) => Self::TimedOut,
             (Cause::BadStatus, Some(404)) => Self::NotFound,
-            (Cause::BadStatus | Cause::Throttled, Some(502..=504))
+            (Cause::BadStatus | Cause::Throttled, Some(503))
             | (Cause::NotServing | Cause::ExecFailed | Cause::Stale, _) => Self::Unavailable,
             (Cause::Unreachable | Cause::SidecarError | Cause::ResidentLost, _) => return None,
             _ => Self::BadAnswer,

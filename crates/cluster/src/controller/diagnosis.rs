@@ -213,7 +213,8 @@ impl Diagnoser<'_> {
         let (at, failure) = self
             .last_failure(run, &KILLING_PROBES, killed_at)
             .or_else(|| of_readiness().filter(|_| stage == Some(Stage::Booting)))?;
-        failure.symptom().filter(|_| 2 * at >= run.started_at.unwrap_or(at) + killed_at)
+        let is_late = 2 * at >= run.started_at.unwrap_or(at) + killed_at;
+        if is_late { failure.symptom(self.subject.setup.gate.is_some()) } else { None }
     }
 
     /// A hook also fails if the app ends first. So the error has to be one that only the hook can cause, or else

@@ -247,14 +247,16 @@ impl ProbeFailure {
     }
 
     /// Any other words are a command's, or those of a gRPC server that is not serving.
-    pub(crate) fn symptom(&self) -> Option<Symptom> {
-        let is_its_own = self.is_unanswered() || self.output.starts_with("dial tcp ");
+    pub(crate) fn symptom(&self, asks_sidecar: bool) -> Option<Symptom> {
+        let is_the_kubelets = self.is_unanswered() || self.output.starts_with("dial tcp ");
         let cause = match self.status_code() {
+            // The sidecar gives these codes for an app that does not answer yet, so they fit a boot.
+            Some(502 | 504) if asks_sidecar => return Some(Symptom::Unavailable),
             Some(_) => model::Cause::BadStatus,
-            None if is_its_own && self.output.ends_with("connection refused") => {
+            None if is_the_kubelets && self.output.ends_with("connection refused") => {
                 model::Cause::ConnectionRefused
             }
-            None if is_its_own => model::Cause::Timeout,
+            None if is_the_kubelets => model::Cause::Timeout,
             None => model::Cause::ExecFailed,
         };
         Symptom::of(cause, self.status_code())

@@ -366,7 +366,7 @@ impl Adviser {
         let withholds_text = setup.detail.as_deref() == Some("cause");
         Some(Failure {
             what: format!("{} probe", last.probe),
-            symptom: last.symptom(),
+            symptom: last.symptom(setup.gate.is_some()),
             words: last.words(setup.gate.is_some(), withholds_text).into(),
         })
     }

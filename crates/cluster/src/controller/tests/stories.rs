@@ -166,12 +166,10 @@ impl Replay {
         let needless = self.advice(story, true).into_iter().filter(|_| truth["latch"] != true);
         found.extend(wrong.chain(needless).map(|it| format!("{it:?}")));
         let text = self.text(story);
-        found.extend(
-            ["hunter2", "statuscode: 504"]
-                .map(String::from)
-                .into_iter()
-                .filter(|it| text.contains(it)),
-        );
+        let ours =
+            if story.is_injected { &["statuscode: 502", "statuscode: 504"][..] } else { &[] };
+        let shown = ["hunter2"].iter().chain(ours).filter(|it| text.contains(**it));
+        found.extend(shown.map(ToString::to_string));
         found
     }
 
