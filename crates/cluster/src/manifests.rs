@@ -168,11 +168,9 @@ fn write_joined(files: &[Rewritten]) -> Result<(), CliError> {
     }
     let is_all_json = files.iter().all(|file| file.is_json);
     // In YAML, each object of a JSON stream has to be a document of its own.
-    let parts = files.iter().flat_map(|file| match file.is_json {
-        true => Vec::from_iter(
-            documents::json_values(&file.text).into_iter().flatten().map(|it| (it, true)),
-        ),
-        false => vec![(&*file.text, false)],
+    let parts = files.iter().flat_map(|Rewritten { text, is_json, .. }| {
+        let values = if *is_json && !is_all_json { documents::json_values(text) } else { None };
+        values.unwrap_or(vec![text]).into_iter().map(|text| (text, *is_json))
     });
     for (index, (text, is_json)) in parts.enumerate() {
         let text = text.trim_start_matches('\u{feff}');

@@ -188,12 +188,10 @@ impl Diagnoser<'_> {
         until: UnixTime,
     ) -> Option<(UnixTime, &ProbeFailure)> {
         let span = run.started_at?..=until;
-        let is_its_own = |it: &ProbeFailure| match it.is_combined {
-            true => self.subject.is_alone_with[it.probe],
-            false => it.container == run.container,
-        };
-        let failures =
-            self.events.failures.iter().filter(|it| probes.contains(&it.probe) && is_its_own(it));
+        let failures = self.events.failures.iter().filter(|it| {
+            probes.contains(&it.probe)
+                && it.is_of(&run.container, self.subject.is_alone_with[it.probe])
+        });
         let timed = failures.filter_map(|it| Some((it.times.last_within(&span)?, *it)));
         timed.max_by_key(|(at, _)| *at)
     }

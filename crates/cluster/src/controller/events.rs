@@ -212,7 +212,7 @@ pub(crate) struct ProbeFailure {
     pub pod_key: String,
     pub container: String,
     /// It may be about another container. See [`COMBINED`].
-    pub is_combined: bool,
+    is_combined: bool,
     pub probe: Probe,
     /// The kubelet's message, with no credentials. For a command it is the app's output.
     pub output: String,
@@ -242,7 +242,12 @@ impl ProbeFailure {
         })
     }
 
-    pub(crate) fn status_code(&self) -> Option<u16> {
+    /// `is_alone` says that no other container of the pod has this probe.
+    pub(crate) fn is_of(&self, container: &str, is_alone: bool) -> bool {
+        if self.is_combined { is_alone } else { self.container == container }
+    }
+
+    fn status_code(&self) -> Option<u16> {
         self.output.strip_prefix("HTTP probe failed with statuscode: ")?.parse().ok()
     }
 

@@ -355,12 +355,10 @@ impl Adviser {
         setup: &Setup,
     ) -> Option<Failure> {
         let key = format!("{}/{}", pod.metadata.namespace, pod.metadata.uid);
-        let is_its_own = |it: &ProbeFailure| match it.is_combined {
-            true => pod.is_alone_with(&app.name, it.probe),
-            false => it.container == app.name,
-        };
         let failures = self.failures.get(&key)?.iter().filter(|it| {
-            it.probe != Probe::Liveness && Some(it.last_at) >= app.started_at() && is_its_own(it)
+            it.probe != Probe::Liveness
+                && Some(it.last_at) >= app.started_at()
+                && it.is_of(&app.name, pod.is_alone_with(&app.name, it.probe))
         });
         let last = failures.max_by_key(|it| it.last_at)?;
         let withholds_text = setup.detail.as_deref() == Some("cause");

@@ -82,14 +82,14 @@ pub(crate) fn inject(
         Err(Stop::Error(_)) if context.is_admission => planner.without_bad_settings(),
         other => other,
     };
+    let ejected = |why| Decision::change(original, format!("ejected, because {why}"));
     match steps {
         Ok(change) => Ok(change),
         Err(Stop::Error(error)) => Err(error),
         // An earlier inject's work must not stay in force once the settings have taken it back.
-        Err(Stop::NotWanted(why)) if existing.is_some() => {
-            Ok(Decision::change(original, format!("ejected, because {why}")))
-        }
-        Err(Stop::NotWanted(OPTS_OUT)) => Ok(Decision::OptedOut),
+        Err(Stop::OptedOut) if existing.is_some() => Ok(ejected(OPTS_OUT)),
+        Err(Stop::NotWanted(why)) if existing.is_some() => Ok(ejected(why)),
+        Err(Stop::OptedOut) => Ok(Decision::OptedOut),
         Err(Stop::NotWanted(why)) => Ok(Decision::NotWanted(why.into())),
         Err(Stop::NotAsked(why)) => Ok(Decision::NotAsked(why)),
         Err(Stop::Blocked(why)) if existing.is_some() => Ok(Decision::NotWanted(why)),
@@ -117,6 +117,7 @@ pub(crate) const OPTS_OUT: &str = "it opts out";
 
 /// Why the steps have ended early.
 enum Stop {
+    OptedOut,
     NotWanted(&'static str),
     NotAsked(String),
     /// The sidecar can't be added. One that is there already stays as it is.
@@ -273,7 +274,7 @@ impl Planner<'_> {
     fn check_eligibility(&self, settings: &InjectSettings) -> Result<(), Stop> {
         let (pod, earlier) = (&self.pod, &self.earlier);
         if settings.inject == Some(false) {
-            return Err(Stop::NotWanted(OPTS_OUT));
+            return Err(Stop::OptedOut);
         }
         if self.existing.is_some_and(|sidecar| earlier.is_edited_by_hand(sidecar)) {
             let why = "its sidecar's args or config were edited, and inject would undo that; \
