@@ -10,6 +10,7 @@ pub mod manifest;
 pub mod namespace;
 mod other_webhook;
 pub mod proxy;
+mod registry;
 pub mod release;
 mod twins;
 

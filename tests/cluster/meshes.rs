@@ -7,8 +7,11 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::{
-    manifest::{SLOW_BOOT, app_of, container, injected, pod, sidecar_list, sidecar_of},
+    manifest::{
+        SLOW_BOOT, app_of, container, has_sidecar, injected, pod, sidecar_list, sidecar_of,
+    },
     namespace::{Namespace, Pod},
+    release::{Release, admitted},
     support::process::run,
 };
 
@@ -38,12 +41,15 @@ fn start_in_mesh<'a>(
     let find = || run(Command::new("pgrep").args(["-of", &format!("^nc .* {mark}$")])).out;
     namespace.until("the proxy runs", || !find().is_empty());
     let pid = find().trim().to_owned();
-    for rule in rules {
-        let iptables = ["--target", &pid, "--net", "iptables", "-t", "nat", "-A"];
-        run(Command::new("nsenter").args(iptables).args(rule.split(' '))).ok();
-    }
+    rules.iter().for_each(|rule| change_rules(&pid, &format!("-A {rule}")));
     std::fs::write(format!("/proc/{pid}/root/tmp/rules"), "").unwrap();
     pod
+}
+
+/// In the network of this process.
+fn change_rules(pid: &str, change: &str) {
+    let iptables = ["--target", pid, "--net", "iptables", "-t", "nat"];
+    run(Command::new("nsenter").args(iptables).args(change.split(' '))).ok();
 }
 
 /// Under STRICT the proxy closes every plain connection.
@@ -127,4 +133,24 @@ fn behind_a_firewall_that_admits_only_the_apps_port_the_exec_style_runs() {
     let rules = ["PREROUTING -p tcp ! --dport 8080 -j REDIRECT --to-ports 1".into()];
     let pod = injected("--style exec", pod("ours", SLOW_BOOT));
     is_ready_and_protected(&start_in_mesh(&namespace, pod, (15006, 1337, "exit"), &rules));
+}
+
+/// The API server is in no mesh, so under STRICT it gets through only on a port that is excluded.
+#[test]
+#[ignore = "needs the throwaway node"]
+fn under_istios_rules_the_api_server_reaches_the_webhook_by_the_charts_annotation() {
+    let release = Release::prepare("helm");
+    release.install("--set replicas=1");
+    release.injects();
+    let webhook = release.own.pods("app.kubernetes.io/component=webhook").remove(0);
+    let excluded = webhook["metadata"]["annotations"][EXCLUDED_PORTS].as_str().unwrap();
+    let pattern = format!("readylatch webhook .*--namespace={}", release.own.name);
+    let pid = run(Command::new("pgrep").args(["-of", &pattern])).ok();
+    let change = |change: &str| change_rules(pid.trim(), change);
+    let is_injected = || has_sidecar(&admitted(&release.shop, &pod("a", 0)));
+    // Istio's agent would take over the kubelet's probes of port 8080.
+    change("-A PREROUTING -p tcp ! --dport 8080 -j REDIRECT --to-ports 15006");
+    release.shop.until("the rules keep the API server out", || !is_injected());
+    change(&format!("-I PREROUTING -p tcp -m multiport --dports {excluded} -j RETURN"));
+    release.injects();
 }

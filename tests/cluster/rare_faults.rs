@@ -1,11 +1,6 @@
 //! The controller backs out of the rarer faults of ours too. The stories run side by side.
 
-use std::{
-    io::{Read, Write},
-    net::TcpListener,
-    sync::mpsc,
-    thread,
-};
+use std::thread;
 
 use serde_json::{Value, json};
 
@@ -16,6 +11,7 @@ use crate::{
     },
     namespace::Namespace,
     other_webhook::OtherWebhook,
+    registry::Registry,
     release::{Release, try_to_create},
     support::{assert_has, sleep_ms},
 };
@@ -109,32 +105,9 @@ fn a_workload_whose_pods_we_harm_after_they_are_ready_is_marked_and_keeps_them(s
     });
 }
 
-/// A registry that begins its answers and never ends them. It hangs up when the sender is dropped.
-fn stalling_registry() -> (String, mpsc::Sender<()>) {
-    let (listener, (sender, is_over)) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
-    let address = listener.local_addr().unwrap().to_string();
-    thread::spawn(move || {
-        for mut socket in listener.incoming().flatten().take(10) {
-            let mut method = [0; 3];
-            socket.read_exact(&mut method).ok();
-            let head = format!(
-                "HTTP/1.1 200 OK\r\nContent-Type: application/vnd.oci.image.manifest.v1+json\r\n\
-                 Content-Length: 99\r\nDocker-Content-Digest: sha256:{:064}\r\nConnection: close\r\n\r\n",
-                0
-            );
-            socket.read(&mut [0; 4096]).and_then(|_| socket.write_all(head.as_bytes())).ok();
-            if method == *b"GET" {
-                is_over.recv().ok();
-            }
-        }
-    });
-    (address, sender)
-}
-
 fn a_pull_that_hangs_is_backed_out_of(shop: &Namespace) {
-    let (registry, _hangs) = stalling_registry();
-    shop.apply(with_setting("image", &format!("{registry}/readylatch:1"), deployment(pod("a", 0))));
+    let registry = Registry::stalling();
+    shop.apply(with_setting("image", &registry.image("readylatch"), deployment(pod("a", 0))));
     become_ready_natively(shop, vec!["a".into()]);
     assert_has(marks(shop)["a"]["message"].as_str().unwrap(), "the pull hangs");
 }

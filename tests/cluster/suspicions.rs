@@ -7,10 +7,12 @@ use serde_json::{Value, json};
 use crate::{
     back_out::{is_ready, marks, pods_by_app},
     manifest::{
-        deployment, get, has_sidecar, pod, shell, sidecar_list, sidecar_of, with, workload,
+        deployment, get, has_sidecar, pod, shell, sidecar_list, sidecar_of, with, with_setting,
+        workload,
     },
     namespace::{Namespace, Pod},
     other_webhook::OtherWebhook,
+    registry::Registry,
     release::{Release, try_to_create},
     support::{process::run, sleep_ms, wall_clock},
 };
@@ -98,8 +100,8 @@ fn events_of_another_namespace_change_nothing([other, shop]: Sides) {
 }
 
 /// The twin of a slow app never gets through its boot, with or without the story.
-fn start_slow_app(sides @ [_, shop]: Sides, name: &str, replicas: usize) {
-    let mut slow = deployment(pod(name, 20));
+fn start_slow_app(sides @ [_, shop]: Sides, kind: &str, name: &str, replicas: usize) {
+    let mut slow = workload("apps/v1", kind, pod(name, 20));
     sides[0].apply(&slow);
     slow["spec"]["replicas"] = replicas.into();
     shop.apply(slow);
@@ -114,9 +116,9 @@ fn all_are_ready_with_the_sidecar(shop: &Namespace, name: &str, replicas: usize)
     });
 }
 
-fn a_slow_app_outlasts_a_freeze(sides @ [twins, shop]: Sides, seconds: u64) {
-    let name = &format!("frozen-for-{seconds}");
-    start_slow_app(sides, name, 1);
+fn a_slow_app_outlasts_a_freeze(sides @ [twins, shop]: Sides, kind: &str, seconds: u64) {
+    let name = &format!("{}-frozen-for-{seconds}", kind.to_lowercase());
+    start_slow_app(sides, kind, name, 1);
     let freeze = OtherWebhook::start(shop, |_| Err("there is a freeze"));
     shop.until("the freeze has begun", || try_to_create(shop, "", &pod("a", 0)).code != 0);
     shop.kubectl("delete pods --all --wait=false");
@@ -138,7 +140,7 @@ fn a_slow_app_outlasts_an_outage_of_the_registry(sides @ [twins, shop]: Sides) {
     shop.until("the mirror is used", || {
         try_to_create(shop, "-o json", &pod("a", 0)).out.contains(MIRRORED_IMAGE)
     });
-    start_slow_app(sides, "mirrored", 2);
+    start_slow_app(sides, "Deployment", "mirrored", 2);
     on_the_node(&format!("ctr -n k8s.io images remove {MIRRORED_IMAGE}"));
     shop.kubectl("scale deployment/mirrored --replicas 3");
     sleep_ms(75_000);
@@ -189,12 +191,14 @@ fn faults_that_pass_or_are_not_ours_cost_no_running_app_no_latch_and_no_blame() 
     release.install("");
     release.injects();
     let twins = &release.own.another();
-    let stories: [fn(Sides); 7] = [
+    let stories: [fn(Sides); 8] = [
         |sides| migration_runs_once(sides, "cut-off", cut_off_for_20_seconds),
         |sides| migration_runs_once(sides, "killed", |[_, ours]| ours.kill_sidecar(4)),
         events_of_another_namespace_change_nothing,
-        |sides| a_slow_app_outlasts_a_freeze(sides, 24),
-        |sides| a_slow_app_outlasts_a_freeze(sides, 60),
+        |sides| a_slow_app_outlasts_a_freeze(sides, "Deployment", 24),
+        |sides| a_slow_app_outlasts_a_freeze(sides, "Deployment", 60),
+        // On Kubernetes 1.29 its events fall silent, so a trial begins although the freeze is over.
+        |sides| a_slow_app_outlasts_a_freeze(sides, "StatefulSet", 50),
         a_slow_app_outlasts_an_outage_of_the_registry,
         |[_, shop]| apps_that_fail_by_themselves_are_not_blamed_on_us(shop),
     ];
@@ -208,4 +212,29 @@ fn faults_that_pass_or_are_not_ours_cost_no_running_app_no_latch_and_no_blame() 
             });
         }
     });
+}
+
+/// The kubelet pulls one image at a time, so this story can't run beside the others.
+#[test]
+#[ignore = "needs the throwaway node"]
+fn a_slow_pull_of_the_apps_image_is_not_taken_for_ours_in_the_classic_layout() {
+    let release = Release::prepare("helm");
+    let shop = &release.shop;
+    release.install("--set allowImageAnnotation=true");
+    release.injects();
+    let (ours, stalling) = (Registry::with_the_nodes_copy_of(IMAGE), Registry::stalling());
+    let app = deployment(with(pod("a", 0), json!({"image": stalling.image("app")})));
+    shop.apply(with_setting(
+        "layout",
+        "classic",
+        with_setting("image", &ours.image("readylatch"), app),
+    ));
+    shop.until("it has a pod", || pods_by_app(shop).contains_key("a"));
+    let pod = shop.pod(&shop.pod_names()[0]);
+    [ours.image("readylatch"), stalling.image("app")]
+        .iter()
+        .for_each(|it| pod.gets_event(&format!("Pulling image \"{it}")));
+    sleep_ms(75_000);
+    assert!(pod.container("readylatch")["state"]["waiting"].is_object(), "{:#}", pod.object());
+    assert_eq!((shop.pod_names(), marks(shop)), (vec![pod.name], Default::default()));
 }
