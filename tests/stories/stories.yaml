@@ -416,3 +416,82 @@ deleted-while-it-hangs:
   app: {livenessProbe: {failureThreshold: 60}}
   then: sleep 8 && kubectl delete pod $POD --wait=false
 job-is-deleted-midway: {<<: *job, script: say 200, then: kubectl delete pod $POD --wait=false, cause: null}
+slow-in-a-statefulset: {<<: *slow, kind: StatefulSet, says: delete pod}
+broken-in-a-daemonset: {<<: *broken, kind: DaemonSet}
+slow-with-grpc-probes:
+  <<: *slow
+  script: BOOT=20 test-app & wait
+  app: {livenessProbe: &grpc {httpGet: null, grpc: {port: 9090}}, readinessProbe: *grpc}
+slow-and-deaf-to-sigterm: {<<: *slow, script: trap '' TERM; nap 25; say 200}
+slow-with-log-as-message: {<<: *slow, script: code=1; echo migrating; nap 20; say 200, app: {terminationMessagePolicy: FallbackToLogsOnError}}
+broken-429: {<<: *broken, script: say 429, says: "429"}
+broken-after-a-short-boot: {<<: *broken, script: nap 3; say 500}
+outage-with-502: {script: first && say 200 && nap 15; say 502, cause: liveness}
+outage-of-all-replicas-with-504:
+  script: say 200; first && nap 20 && say 504
+  spec: {replicas: 3}
+  cause: liveness
+  advice: failed_together
+hang-with-a-grace-period-of-its-probe:
+  script: trap '' TERM; say 200; first && nap 15 && hang
+  app: {livenessProbe: {terminationGracePeriodSeconds: 12}}
+  cause: liveness
+oom-in-an-init-container:
+  <<: *oom
+  script: say 200
+  app: {}
+  pod:
+    initContainers:
+      - {name: migrate, image: "readylatch-test-app:1", command: [sh, -c, sleep 3; exec tail /dev/zero],
+         resources: {limits: {memory: 48Mi}}, securityContext: {allowPrivilegeEscalation: false}}
+crash-after-a-resize-in-place:
+  script: say 200; first && nap 25 && exit 4
+  app: {resources: {limits: {cpu: 500m}}}
+  then: kubectl patch pod $POD --subresource resize -p '{"spec":{"containers":[{"name":"app","resources":{"limits":{"cpu":"600m"}}}]}}'
+  cause: exited
+debug-container-fails:
+  script: say 200
+  then: kubectl debug $POD --image readylatch-test-app:1 --profile baseline -- sh -c 'exit 9'
+drained:
+  script: code=1; say 200
+  then: >-
+    echo '{"apiVersion":"policy/v1","kind":"Eviction","metadata":{"name":"'$POD'"}}' |
+    kubectl create --raw /api/v1/namespaces/$(kubectl get pod $POD -o jsonpath={.metadata.namespace})/pods/$POD/eviction -f -
+job-whose-neighbour-fails: {<<: *job, script: nap 15; exit 0, neighbour: {command: [sh, -c, "sleep 3; exit 4"]}, spec: {backoffLimit: 0}}
+job-with-its-own-sidecar:
+  <<: *job
+  script: nap 3; exit 0
+  pod:
+    restartPolicy: Never
+    initContainers:
+      - {name: proxy, image: "readylatch-test-app:1", restartPolicy: Always,
+         command: [sh, -c, "trap 'exit 1' TERM; sleep 1d & wait"], securityContext: {allowPrivilegeEscalation: false}}
+  cause: null
+job-with-no-such-command: {<<: *job, app: {command: [no-such-command], livenessProbe: null}, cause: start_failed}
+job-whose-hook-fails: {<<: *job, script: say 200, app: {livenessProbe: null, lifecycle: {postStart: {exec: {command: [sh, -c, exit 7]}}}}, cause: hook_failed}
+job-is-suspended: {<<: *job, script: code=1; say 200, then: "kubectl patch job/$NAME -p '{\"spec\":{\"suspend\":true}}'", cause: null}
+job-is-killed-while-starting:
+  <<: *job
+  script: nap 20; say 200
+  app: {startupProbe: {httpGet: {path: /ready, port: 8080}, periodSeconds: 2}}
+  cause: startup
+  advice: killed_while_starting
+  with_sidecar: {cause: null, advice: null, latch: true}
+missing-working-directory: {script: say 200, app: {workingDir: /bin/busybox}, cause: start_failed}
+runtime-restart: &runtime {script: say 200, disturbs: kill -KILL $(cat $NODE_DIR/containerd.pid)}
+runtime-restart-in-a-crash-loop: {<<: *runtime, script: say 200; nap 7; exit 1, cause: exited}
+runtime-restart-then-hang: {<<: *runtime, script: code=0; say 200; first && nap 35 && hang, cause: liveness}
+wrong-scheme: &wrong-protocol
+  script: say 200
+  app: {livenessProbe: &tls {httpGet: {scheme: HTTPS}}, readinessProbe: *tls}
+  cause: liveness
+  advice: never_passed
+  with_sidecar: {cause: null, advice: null}
+wrong-grpc-service:
+  <<: *wrong-protocol
+  script: test-app & wait
+  app: {livenessProbe: &typo {httpGet: null, grpc: {port: 9090, service: typo}}, readinessProbe: *typo}
+http-probe-of-a-grpc-port:
+  <<: *wrong-protocol
+  script: test-app & wait
+  app: {livenessProbe: &h2 {httpGet: {port: 9090}}, readinessProbe: *h2}

@@ -81,7 +81,7 @@ fn play(stories: &[Story], disturbance: Option<&str>) {
         sleep_ms(if is_long { 100_000 } else { 55_000 });
     });
     for ((label, side), watches) in sides.into_iter().zip(watches) {
-        let workloads = side.items("deployments,jobs,cronjobs,pods");
+        let workloads = side.items("deployments,statefulsets,daemonsets,jobs,cronjobs,pods");
         let mut updates = Vec::from_iter(watches.into_iter().flat_map(|(process, reader)| {
             drop(process);
             reader.join().unwrap()

@@ -207,7 +207,9 @@ impl Diagnoser<'_> {
     /// In a boot, the failures of readiness may have used up the kubelet's events, and then stand in. A failure in
     /// the first half of a run says nothing of its end.
     fn symptom(&self, run: &Run, stage: Option<Stage>, killed_at: UnixTime) -> Option<Symptom> {
-        let of_readiness = || self.last_failure(run, &[Probe::Readiness], killed_at);
+        // The kubelet probes readiness once more as it kills, and so sees the app die.
+        let before_the_kill = killed_at.saturating_sub(Duration::from_secs(1));
+        let of_readiness = || self.last_failure(run, &[Probe::Readiness], before_the_kill);
         let (at, failure) = self
             .last_failure(run, &KILLING_PROBES, killed_at)
             .or_else(|| of_readiness().filter(|_| stage == Some(Stage::Booting)))?;

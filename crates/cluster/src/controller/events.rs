@@ -23,6 +23,9 @@ const BURST: Duration = Duration::from_secs(5);
 /// Once a pod has had ten events of one reason in different words, the kubelet makes one of all further ones.
 /// That has the newest words, but goes on naming the container of the first.
 const COMBINED: &str = "(combined from similar events): ";
+/// The port speaks another protocol than the probe does, or lacks its gRPC service.
+const WRONG_PROTOCOL: [&str; 4] =
+    ["HTTP response to HTTPS", "malformed HTTP", "does not implement", "code = NotFound"];
 
 views! {
     struct EventView {
@@ -251,20 +254,22 @@ impl ProbeFailure {
         self.output.strip_prefix("HTTP probe failed with statuscode: ")?.parse().ok()
     }
 
-    /// Any other words are a command's, or those of a gRPC server that is not serving.
+    /// By the errors of Go's clients. Any other words are a command's, or those of a gRPC server that is not serving.
     pub(crate) fn symptom(&self, asks_sidecar: bool) -> Option<Symptom> {
-        let is_the_kubelets = self.is_unanswered() || self.output.starts_with("dial tcp ");
-        let cause = match self.status_code() {
+        let has = |words: &[&str]| words.iter().any(|it| self.output.contains(it));
+        match self.status_code() {
             // The sidecar gives these codes for an app that does not answer yet, so they fit a boot.
-            Some(502 | 504) if asks_sidecar => return Some(Symptom::Unavailable),
-            Some(_) => model::Cause::BadStatus,
-            None if is_the_kubelets && self.output.ends_with("connection refused") => {
-                model::Cause::ConnectionRefused
+            Some(502 | 504) if asks_sidecar => Some(Symptom::Unavailable),
+            Some(code) => Symptom::of(model::Cause::BadStatus, Some(code)),
+            None if has(&WRONG_PROTOCOL) => Some(Symptom::BadAnswer),
+            None if !self.is_unanswered() && !self.output.starts_with("dial tcp ") => {
+                Some(Symptom::Unavailable)
             }
-            None if is_the_kubelets => model::Cause::Timeout,
-            None => model::Cause::ExecFailed,
-        };
-        Symptom::of(cause, self.status_code())
+            None if has(&["connection refused", "connection reset", "EOF"]) => {
+                Some(Symptom::Refused)
+            }
+            None => has(&["timeout", "deadline exceeded"]).then_some(Symptom::TimedOut),
+        }
     }
 
     /// The sidecar answers 502 and 504 for an app that has not answered, so those are not given as the app's.
