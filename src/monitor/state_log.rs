@@ -37,10 +37,11 @@ pub(super) fn log(monitor: &ContainerMonitor, state: &mut MonitorState, now: Mon
     }
     let (container, hold, colon) =
         (&*status.name, status.hold.as_ref(), if reason.is_empty() { "" } else { ": " });
-    // Of the app's answers, only a status code can show that it is broken and not merely booting.
+    // `advise` wants an answer that no boot gives. A body or a gRPC error may just say that the app is starting.
+    let is_telling = |cause: &Cause| !matches!(cause, Cause::BodyMismatch | Cause::GrpcError);
     let checks = status.probes.iter().flat_map(|it| &it.checks);
-    let mut failed = checks.filter(|it| it.cause == Some(Cause::BadStatus));
-    let symptom = failed.find_map(|it| Symptom::of(Cause::BadStatus, it.http_status));
+    let mut symptoms =
+        checks.filter_map(|it| Symptom::of(it.cause.filter(is_telling)?, it.http_status));
     tracing::info!(
         container,
         generation,
@@ -49,7 +50,7 @@ pub(super) fn log(monitor: &ContainerMonitor, state: &mut MonitorState, now: Mon
         hold = hold.map(|it| it.name.into_str()),
         until = hold.and_then(|it| it.until.as_deref()),
         trouble = status.is_in_trouble().then_some("yes"),
-        symptom = symptom.filter(|it| !it.fits_a_boot()).map(tracing::field::display),
+        symptom = symptoms.find(|it| !it.fits_a_boot()).map(tracing::field::display),
         version = VERSION,
         "{container} is {}{colon}{reason}",
         phase.into_str(),

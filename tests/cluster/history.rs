@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     database::Database,
     manifest::{
-        deployment, get, pod, shell, web_replicas, with, with_data, with_setting, workload,
+        deployment, get, pod, probe, shell, web_replicas, with, with_data, with_setting, workload,
     },
     namespace::Namespace,
     release::Release,
@@ -39,11 +39,13 @@ fn other_slow_boots() -> Value {
 fn broken_releases() -> Value {
     let broken =
         |name, code| with(pod(name, 0), json!({"command": ["test-app", "answer", code, code]}));
-    let only_liveness = with(broken("only-liveness-401", "401"), json!({"readinessProbe": null}));
+    let only_liveness = with(broken("only-liveness", "401"), json!({"readinessProbe": null}));
+    let https = probe(json!({"httpGet": {"port": 8080, "scheme": "HTTPS"}}));
     let items = [
         with_setting("latch-on", "live", deployment(only_liveness)),
-        with_setting("style", "grpc", deployment(broken("by-grpc-401", "401"))),
-        deployment(broken("like-our-own-502", "502")),
+        with_setting("style", "grpc", deployment(broken("by-grpc", "401"))),
+        deployment(broken("bad-gateway", "502")),
+        deployment(with(pod("wrong-scheme", 0), json!({"readinessProbe": https}))),
     ];
     json!({"apiVersion": "v1", "kind": "List", "items": items})
 }
@@ -146,11 +148,11 @@ fn the_morning_after_every_restart_has_its_cause_and_each_trouble_its_advice() {
     fourth.apply(broken_releases());
     fourth.until("each is told from a slow boot", || {
         let advice = list(&fourth, "advise", "advice");
-        let quotes = |it: &Value| {
-            let (_, code) = workload_of(it).rsplit_once('-').unwrap();
-            it["evidence"].to_string().contains(&format!("answered {code}"))
+        let answers = ["answered 502", "answered 401", "answered 401", "answered without TLS"];
+        let is_right = |(it, answer): (&Value, &str)| {
+            it["rule"] == "never_passed" && it["evidence"].to_string().contains(answer)
         };
-        advice.len() == 3 && advice.iter().all(|it| it["rule"] == "never_passed" && quotes(it))
+        advice.len() == answers.len() && advice.iter().zip(answers).all(is_right)
     });
     drop(fourth);
     let pods =

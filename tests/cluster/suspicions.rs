@@ -197,7 +197,7 @@ fn faults_that_pass_or_are_not_ours_cost_no_running_app_no_latch_and_no_blame() 
         events_of_another_namespace_change_nothing,
         |sides| a_slow_app_outlasts_a_freeze(sides, "Deployment", 24),
         |sides| a_slow_app_outlasts_a_freeze(sides, "Deployment", 60),
-        // On Kubernetes 1.29 its events fall silent, so a trial begins although the freeze is over.
+        // On Kubernetes 1.29 its events fall silent, so a trial begins although the freeze is over, and has to be undone.
         |sides| a_slow_app_outlasts_a_freeze(sides, "StatefulSet", 50),
         a_slow_app_outlasts_an_outage_of_the_registry,
         |[_, shop]| apps_that_fail_by_themselves_are_not_blamed_on_us(shop),

@@ -73,6 +73,19 @@ fn the_log_gives_each_phase_hold_and_reason_in_either_format() {
 }
 
 #[test]
+fn the_log_has_a_symptom_only_for_an_answer_that_no_boot_gives() {
+    for (status, scheme, has_symptom) in
+        [(502, "http", true), (429, "http", true), (200, "https", true), (503, "http", false)]
+    {
+        let app = App::answering(status, "");
+        let sidecar = Sidecar::start(&format!("--ready {scheme}://{}/", app.address));
+        sidecar.get("/readyz");
+        eventually("the state is logged", || sidecar.log().matches("app is starting").count() > 1);
+        assert_eq!(sidecar.log().contains("symptom=bad_answer"), has_symptom, "{}", sidecar.log());
+    }
+}
+
+#[test]
 fn each_container_of_a_pod_has_its_own_state() {
     let (mut fleet, good, bad) =
         (Fleet::with_shop(), App::answering(200, ""), App::answering(503, "no cache"));

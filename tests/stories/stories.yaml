@@ -486,7 +486,7 @@ wrong-scheme: &wrong-protocol
   app: {livenessProbe: &tls {httpGet: {scheme: HTTPS}}, readinessProbe: *tls}
   cause: liveness
   advice: never_passed
-  with_sidecar: {cause: null, advice: null}
+  with_sidecar: *in-the-log
 wrong-grpc-service:
   <<: *wrong-protocol
   script: test-app & wait
