@@ -70,8 +70,9 @@ fn workloads(database: &str) -> Value {
     // Without a delay, a busy kubelet begins to probe so late that the run seems to have passed once.
     let mut typo = get("/typo");
     typo["initialDelaySeconds"] = 5.into();
-    // containerd begins to watch a container's memory only after it has started it.
-    let greedy = json!({"command": shell("sleep 3; exec tail /dev/zero"), "resources": {"limits": {"memory": "32Mi"}}});
+    // containerd begins to watch a container's memory only after it has started it. The Job serves meanwhile, so
+    // that liveness does not kill it first.
+    let greedy = json!({"command": shell("test-app & sleep 3; exec tail /dev/zero"), "resources": {"limits": {"memory": "32Mi"}}});
     let mut job = workload("batch/v1", "Job", with(pod("batch", 0), greedy));
     json_patch::merge(
         &mut job["spec"],
