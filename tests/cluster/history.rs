@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use crate::{
     database::Database,
     manifest::{
-        deployment, get, pod, probe, shell, web_replicas, with, with_data, with_setting, workload,
+        app_of, deployment, get, pod, probe, shell, web_replicas, with, with_data, with_setting,
+        workload,
     },
     namespace::Namespace,
     release::Release,
@@ -61,36 +62,44 @@ fn paste(namespace: &Namespace, flags: &str) -> usize {
     commands.len()
 }
 
+/// With thirty pods starting on two cores, any boot can take the 6 s that our usual probes allow.
+fn with_time_to_boot(mut pod: Value) -> Value {
+    app_of(&mut pod)["livenessProbe"]["initialDelaySeconds"] = 12.into();
+    pod
+}
+
 fn workloads(database: &str) -> Value {
+    let quick = |name| with_time_to_boot(pod(name, 0));
     let ending = |name, last_words: &str| {
         let command = shell(&format!("mkfifo /tmp/go; test-app & cat /tmp/go; {last_words}"));
-        with(pod(name, 0), json!({"command": command, "resources": {"limits": {"memory": "32Mi"}}}))
+        with(quick(name), json!({"command": command, "resources": {"limits": {"memory": "32Mi"}}}))
     };
     let httpd = shell("touch /tmp/ready; exec httpd -f -p 8080 -h /tmp");
     // Without a delay, a busy kubelet begins to probe so late that the run seems to have passed once.
     let mut typo = get("/typo");
     typo["initialDelaySeconds"] = 5.into();
-    // containerd begins to watch a container's memory only after it has started it. The Job serves meanwhile, so
-    // that liveness does not kill it first.
-    let greedy = json!({"command": shell("test-app & sleep 3; exec tail /dev/zero"), "resources": {"limits": {"memory": "32Mi"}}});
-    let mut job = workload("batch/v1", "Job", with(pod("batch", 0), greedy));
+    // containerd begins to watch a container's memory only after it has started it.
+    let greedy = json!({"command": shell("sleep 3; exec tail /dev/zero"), "resources": {"limits": {"memory": "32Mi"}}});
+    let mut job = workload("batch/v1", "Job", with(quick("batch"), greedy));
     json_patch::merge(
         &mut job["spec"],
         &json!({"backoffLimit": 1, "template": {"spec": {"restartPolicy": "Never"}}}),
     );
     let fills_volume = shell("head -c 3000000 /dev/zero >/data/0; exec test-app");
-    let mut hog = with_data(with(pod("hog", 0), json!({"command": fills_volume})));
+    let mut hog = with_data(with(quick("hog"), json!({"command": fills_volume})));
     hog["spec"]["volumes"][0]["emptyDir"] = json!({"sizeLimit": "1Mi"});
+    let mut web = web_replicas("web", 3, database);
+    web["spec"]["template"] = with_time_to_boot(web["spec"]["template"].take());
     let items = [
         job,
         hog,
-        deployment(pod("healthy", 0)),
-        deployment(pod("deadlock", 0)),
+        deployment(quick("healthy")),
+        deployment(quick("deadlock")),
         deployment(ending("crash", "exit 3")),
         deployment(ending("greedy", "exec tail /dev/zero")),
         with_setting("enforce-after", "1s", deployment(pod("slow", 20))),
         deployment(with(pod("wrong-path", 0), json!({"command": httpd, "livenessProbe": typo}))),
-        web_replicas("web", 3, database),
+        web,
     ];
     json!({"apiVersion": "v1", "kind": "List", "items": items})
 }
