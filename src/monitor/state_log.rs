@@ -1,6 +1,6 @@
 //! Logs each container's state, for a person and for `status`, which reads the log if it may not ask us.
 
-use model::{Cause, MonotonicMs, PerProbe, Phase, STATE_IS_LOGGED_EVERY, Symptom, VERSION};
+use model::{MonotonicMs, PerProbe, Phase, STATE_IS_LOGGED_EVERY, Symptom, VERSION};
 
 use super::{container::ContainerMonitor, state::MonitorState, status};
 
@@ -37,11 +37,9 @@ pub(super) fn log(monitor: &ContainerMonitor, state: &mut MonitorState, now: Mon
     }
     let (container, hold, colon) =
         (&*status.name, status.hold.as_ref(), if reason.is_empty() { "" } else { ": " });
-    // `advise` wants an answer that no boot gives. A body or a gRPC error may just say that the app is starting.
-    let is_telling = |cause: &Cause| !matches!(cause, Cause::BodyMismatch | Cause::GrpcError);
+    // `advise` wants an answer that no boot gives.
     let checks = status.probes.iter().flat_map(|it| &it.checks);
-    let mut symptoms =
-        checks.filter_map(|it| Symptom::of(it.cause.filter(is_telling)?, it.http_status));
+    let mut symptoms = checks.filter_map(|it| Symptom::of(it.cause?, it.http_status));
     tracing::info!(
         container,
         generation,

@@ -19,10 +19,12 @@ struct Pod {
 }
 
 impl Pod {
-    /// `flags` may name the app's URL as `APP`. The app has been ready.
+    /// `flags` may name the app's URL as `APP`, and its port as `PORT`. The app has been ready.
     fn start(flags: &str) -> Self {
         let (app, folder) = (App::answering(200, ""), tempfile::tempdir().unwrap());
-        let sidecar = Sidecar::with_state(folder.path(), &flags.replace("APP", &app.url("/")));
+        let flags = flags.replace("APP", &app.url("/"));
+        let flags = flags.replace("PORT", &app.address.port().to_string());
+        let sidecar = Sidecar::with_state(folder.path(), &flags);
         let pod = Self { app, folder, sidecar };
         pod.restart();
         pod.sidecar.get("/readyz");
@@ -114,6 +116,17 @@ fn the_termination_message_ends_with_tags_for_the_controller_which_status_leaves
         eventually(tags, || pod.termination_log().ends_with(&format!(" {tags}\n")));
         assert!(!pod.restart().to_string().contains(tags));
     }
+}
+
+#[test]
+fn a_body_that_does_not_match_may_be_that_of_a_boot() {
+    let pod = Pod::start(
+        r#"--config-inline {"version":1,"containers":{"app":{"liveness":[{"httpGet":{"port":PORT},"expect":{"body":"^$"}}]}}}"#,
+    );
+    pod.app.answer(200, "starting");
+    pod.ask("/livez", 3);
+    eventually("it is written", || pod.termination_log().contains("starting"));
+    assert_has(&pod.termination_log(), "starting [symptom=unavailable]");
 }
 
 #[test]

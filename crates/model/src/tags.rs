@@ -24,7 +24,7 @@ pub struct Tags {
 pub enum Symptom {
     Refused,
     NotFound,
-    /// It got a 503 or gRPC's `NOT_SERVING`, or its command failed.
+    /// It got a 503, or an answer that may just say that the app is starting, as a body or a command can.
     Unavailable,
     /// It got any other answer that fails, such as a 401 or a 500.
     BadAnswer,
@@ -43,9 +43,11 @@ impl Symptom {
             (Cause::Timeout, _) => Self::TimedOut,
             (Cause::BadStatus, Some(404)) => Self::NotFound,
             (Cause::BadStatus | Cause::Throttled, Some(503))
-            | (Cause::NotServing | Cause::ExecFailed | Cause::Stale, _) => Self::Unavailable,
-            (Cause::Unreachable | Cause::SidecarError | Cause::ResidentLost, _) => return None,
-            _ => Self::BadAnswer,
+            | (Cause::NotServing | Cause::GrpcError | Cause::BodyMismatch, _)
+            | (Cause::ExecFailed | Cause::Stale, _) => Self::Unavailable,
+            (Cause::BadStatus | Cause::Throttled | Cause::BadResponse | Cause::Tls, _)
+            | (Cause::UnknownService | Cause::NoHealthService, _) => Self::BadAnswer,
+            _ => return None,
         })
     }
 
