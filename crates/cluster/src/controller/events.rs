@@ -254,15 +254,30 @@ impl ProbeFailure {
         self.output.strip_prefix("HTTP probe failed with statuscode: ")?.parse().ok()
     }
 
+    /// What the status code means, if it is one that the sidecar gives for an app that has not answered.
+    fn sidecars_words(&self, asks_sidecar: bool) -> Option<&'static str> {
+        match self.status_code() {
+            Some(502) if asks_sidecar => Some("the sidecar got no good answer from the app"),
+            Some(504) if asks_sidecar => {
+                Some("the sidecar got no good answer from the app in time")
+            }
+            _ => None,
+        }
+    }
+
     /// By the errors of Go's clients. Any other words are a command's, or those of a gRPC server that is not serving.
     pub(crate) fn symptom(&self, asks_sidecar: bool) -> Option<Symptom> {
-        let has = |words: &[&str]| words.iter().any(|it| self.output.contains(it));
+        // An HTTP client's error begins with the URL, whose path may have any word.
+        let error = match self.output.strip_prefix("Get \"") {
+            Some(rest) => rest.split_once("\": ")?.1,
+            None => &self.output,
+        };
+        let has = |words: &[&str]| words.iter().any(|it| error.contains(it));
         match self.status_code() {
-            // The sidecar gives these codes for an app that does not answer yet, so they fit a boot.
-            Some(502 | 504) if asks_sidecar => Some(Symptom::Unavailable),
+            _ if self.sidecars_words(asks_sidecar).is_some() => Some(Symptom::Unavailable),
             Some(code) => Symptom::of(model::Cause::BadStatus, Some(code)),
             None if has(&WRONG_PROTOCOL) => Some(Symptom::BadAnswer),
-            None if !self.is_unanswered() && !self.output.starts_with("dial tcp ") => {
+            None if !self.is_unanswered() && !error.starts_with("dial tcp ") => {
                 Some(Symptom::Unavailable)
             }
             None if has(&["connection refused", "connection reset", "EOF"]) => {
@@ -272,15 +287,12 @@ impl ProbeFailure {
         }
     }
 
-    /// The sidecar answers 502 and 504 for an app that has not answered, so those are not given as the app's.
     pub(crate) fn words(&self, asks_sidecar: bool, withholds_text: bool) -> &str {
-        match (self.status_code(), self.output.as_str()) {
-            (Some(502), _) if asks_sidecar => "the sidecar got no good answer from the app",
-            (Some(504), _) if asks_sidecar => "the sidecar got no good answer from the app in time",
-            (_, "") => "its command failed, and printed nothing",
-            (None, _) if withholds_text => "its output is withheld",
-            (_, output) => output,
-        }
+        self.sidecars_words(asks_sidecar).unwrap_or(match self.output.as_str() {
+            "" => "its command failed, and printed nothing",
+            _ if withholds_text && self.status_code().is_none() => "its output is withheld",
+            output => output,
+        })
     }
 
     /// By the messages of pkg/probe/http and pkg/probe/grpc. The sidecar passes on the app's own status
@@ -305,4 +317,26 @@ pub(crate) struct PodEvents<'a> {
     pub starts: Vec<&'a Start>,
     pub pull_began_at: Option<UnixTime>,
     pub eviction: Option<&'a Eviction>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_path_of_a_probe_has_no_say_in_its_symptom() {
+        let symptom = |path: &str, error: &str| {
+            let event = view::of(&serde_json::json!({
+                "involvedObject": {"fieldPath": "spec.containers{app}"},
+                "message": format!("Liveness probe failed: Get \"http://10.0.0.7{path}\": {error}"),
+                "lastTimestamp": "2027-01-03T02:00:00Z",
+            }));
+            ProbeFailure::read(&event, String::new(), Times::default()).unwrap().symptom(false)
+        };
+        for path in ["/live", "/EOF", "/timeout"] {
+            assert_eq!(symptom(path, "context deadline exceeded"), Some(Symptom::TimedOut));
+            assert_eq!(symptom(path, "EOF"), Some(Symptom::Refused));
+            assert_eq!(symptom(path, "dial tcp 10.0.0.7:80: connect: no route to host"), None);
+        }
+    }
 }
