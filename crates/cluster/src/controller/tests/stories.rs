@@ -69,6 +69,8 @@ struct Replay {
     record: ReportStatus,
     /// The highest that each pod's app has had.
     restart_counts: BTreeMap<String, u64>,
+    advice: Vec<Advice>,
+    advice_without_sidecar: Vec<Advice>,
 }
 
 impl Replay {
@@ -101,6 +103,8 @@ impl Replay {
                 replay.objects.insert(name.clone(), object.clone());
             }
         }
+        [replay.advice, replay.advice_without_sidecar] =
+            [false, true].map(|it| replay.advise(story, it));
         replay
     }
 
@@ -117,7 +121,7 @@ impl Replay {
         }
     }
 
-    fn advice(&self, story: &Story, without_sidecar: bool) -> Vec<Advice> {
+    fn advise(&self, story: &Story, without_sidecar: bool) -> Vec<Advice> {
         let (now, _, workload) = story.updates.last().unwrap();
         let mut adviser = Adviser { without_sidecar, now: *now, ..Adviser::default() };
         self.events.values().for_each(|event| adviser.hear(event.clone()));
@@ -161,11 +165,10 @@ impl Replay {
         if counts[0] != counts[1] {
             found.push(format!("the record's and the kubelet's counts are {counts:?}"));
         }
-        let wrong =
-            self.advice(story, false).into_iter().filter(|it| json!(it.rule) != truth["advice"]);
-        let needless = self.advice(story, true).into_iter().filter(|_| truth["latch"] != true);
+        let wrong = self.advice.iter().filter(|it| json!(it.rule) != truth["advice"]);
+        let needless = self.advice_without_sidecar.iter().filter(|_| truth["latch"] != true);
         found.extend(wrong.chain(needless).map(|it| format!("{it:?}")));
-        let text = self.text(story);
+        let text = self.text();
         let ours =
             if story.is_injected { &["statuscode: 502", "statuscode: 504"][..] } else { &[] };
         let shown = ["hunter2"].iter().chain(ours).filter(|it| text.contains(**it));
@@ -175,11 +178,11 @@ impl Replay {
 
     /// What it should say, and does not.
     fn omissions(&self, story: &Story) -> Vec<String> {
-        let (truth, text) = (&story.truth, self.text(story));
+        let (truth, text) = (&story.truth, self.text());
         let omissions = [
             ("an ending", !truth["cause"].is_null() && self.endings_of_the_app().next().is_none()),
-            ("its advice", !truth["advice"].is_null() && self.advice(story, false).is_empty()),
-            ("the latch", truth["latch"] == true && self.advice(story, true).is_empty()),
+            ("its advice", !truth["advice"].is_null() && self.advice.is_empty()),
+            ("the latch", truth["latch"] == true && self.advice_without_sidecar.is_empty()),
             ("its words", truth["says"].as_str().is_some_and(|words| !text.contains(words))),
         ];
         omissions
@@ -189,9 +192,9 @@ impl Replay {
             .collect()
     }
 
-    fn text(&self, story: &Story) -> String {
+    fn text(&self) -> String {
         let messages = Vec::from_iter(self.record.endings().map(|it| &it.message));
-        json!([messages, self.advice(story, false), self.advice(story, true)]).to_string()
+        json!([messages, self.advice, self.advice_without_sidecar]).to_string()
     }
 }
 
