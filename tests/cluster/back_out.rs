@@ -65,7 +65,7 @@ fn broken_by_themselves() -> [Value; 6] {
 
 /// The first mark of each report, by the workload's name.
 pub(crate) fn marks(shop: &Namespace) -> BTreeMap<String, Value> {
-    let reports = shop.items("probereports").into_iter();
+    let reports = shop.reports().into_iter();
     let name = |report: &Value| {
         report["spec"]["workload"].as_str().unwrap().split('/').nth(1).unwrap().into()
     };

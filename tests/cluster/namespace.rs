@@ -12,7 +12,9 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use crate::{
     proxy::{Proxy, context_flag},
     support::{
-        becomes_true, block_on, in_project,
+        becomes_true, block_on,
+        http::Answer,
+        in_project,
         process::{Ran, readylatch, run, run_with_input},
     },
 };
@@ -65,10 +67,10 @@ impl Namespace {
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
         let metadata = json!({"name": name, "labels": labels});
         let namespace = Self { name, proxy: Proxy::start(), _shared, _alone };
-        namespace.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}));
-        namespace.until("pods can be created", || {
-            run(&mut namespace.command("get serviceaccount default")).code == 0
-        });
+        namespace.proxy.create("/api/v1/namespaces", &json!({"metadata": metadata}));
+        let account = namespace.path_of("serviceaccounts/default");
+        namespace
+            .until("pods can be created", || namespace.proxy.call("GET", &account, "").code == 200);
         namespace
     }
 
@@ -131,17 +133,24 @@ impl Namespace {
 
     /// Those that match a selector such as `app=shop`. An empty one matches all.
     pub fn pods(&self, selector: &str) -> Vec<Value> {
-        let path = format!("{}?labelSelector={selector}", self.path_of_pods());
-        serde_json::from_value(self.proxy.get(&path)["items"].take()).unwrap()
+        self.list(&self.path_of(&format!("pods?labelSelector={selector}")))
     }
 
-    fn path_of_pods(&self) -> String {
-        format!("/api/v1/namespaces/{}/pods", self.name)
+    pub fn reports(&self) -> Vec<Value> {
+        self.list(&format!("/apis/readylatch.internal/v1/namespaces/{}/probereports", self.name))
+    }
+
+    fn list(&self, path: &str) -> Vec<Value> {
+        serde_json::from_value(self.proxy.get(path).json()["items"].take()).unwrap()
+    }
+
+    fn path_of(&self, resource: &str) -> String {
+        format!("/api/v1/namespaces/{}/{resource}", self.name)
     }
 
     #[track_caller]
     pub fn start(&self, pod: Value) -> Pod<'_> {
-        self.pipe("create -f -", &pod);
+        self.proxy.create(&self.path_of("pods"), &pod);
         self.pod(pod["metadata"]["name"].as_str().unwrap())
     }
 
@@ -183,7 +192,7 @@ impl Drop for Namespace {
         }
         run(&mut self
             .command("delete deployments,statefulsets,jobs,pods --all --now --timeout 120s"));
-        run(&mut self.command(&format!("delete namespace {} --wait=false", self.name)));
+        self.proxy.call("DELETE", &format!("/api/v1/namespaces/{}", self.name), "");
     }
 }
 
@@ -194,7 +203,11 @@ fn statuses(pod: &Value) -> impl Iterator<Item = &Value> {
 
 impl Pod<'_> {
     pub fn object(&self) -> Value {
-        self.namespace.proxy.get(&format!("{}/{}", self.namespace.path_of_pods(), self.name))
+        self.get("").json()
+    }
+
+    fn get(&self, part: &str) -> Answer {
+        self.namespace.proxy.get(&self.namespace.path_of(&format!("pods/{}{part}", self.name)))
     }
 
     pub fn container(&self, name: &str) -> Value {
@@ -322,7 +335,7 @@ impl Pod<'_> {
     }
 
     pub fn log(&self) -> String {
-        self.namespace.kubectl(&format!("logs {} -c readylatch", self.name))
+        self.get("/log?container=readylatch").body
     }
 
     pub fn describe(&self) -> String {

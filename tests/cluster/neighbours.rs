@@ -125,7 +125,7 @@ fn the_chart_of_the_last_release_is_upgraded_with_its_values() {
                 .to_string()
                 .contains(&format!("readylatch:{version}"))
         });
-        assert_eq!(release.shop.items("probereports")[0]["status"], stored["status"]);
+        assert_eq!(release.shop.reports()[0]["status"], stored["status"]);
         assert_has(&release.shop.readylatch("history").ok(), "deployment/slow-app");
         release.helm("test readylatch --logs").ok();
     }

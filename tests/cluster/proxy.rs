@@ -1,4 +1,4 @@
-//! Reads from the API server through `kubectl proxy`. The tests look at their pods every second, and to
+//! Calls the API server through `kubectl proxy`. The tests look at their pods every second, and to
 //! start kubectl each time would take more CPU than the whole node does.
 
 use std::{
@@ -9,7 +9,10 @@ use std::{
 
 use serde_json::Value;
 
-use crate::support::{http, process::Running};
+use crate::support::{
+    http::{self, Answer},
+    process::Running,
+};
 
 pub struct Proxy {
     address: SocketAddr,
@@ -31,13 +34,27 @@ impl Proxy {
         Self { address, _process: process }
     }
 
-    #[track_caller]
-    pub fn get(&self, path: &str) -> Value {
+    pub fn call(&self, method: &str, path: &str, json: &str) -> Answer {
         let mut stream = TcpStream::connect(self.address).unwrap();
+        let headers = format!("Content-Type: application/json\r\nContent-Length: {}", json.len());
         // In HTTP/1.0 the answer does not come in chunks.
-        write!(stream, "GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();
-        let answer = http::read_answer(stream).unwrap();
+        let request =
+            format!("{method} {path} HTTP/1.0\r\nHost: localhost\r\n{headers}\r\n\r\n{json}");
+        stream.write_all(request.as_bytes()).unwrap();
+        http::read_answer(stream).unwrap()
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Answer {
+        let answer = self.call("GET", path, "");
         assert_eq!(answer.code, 200, "{path}: {}", answer.body);
-        answer.json()
+        answer
+    }
+
+    #[track_caller]
+    pub fn create(&self, path: &str, object: &Value) {
+        let path = format!("{path}?fieldValidation=Strict");
+        let answer = self.call("POST", &path, &object.to_string());
+        assert_eq!(answer.code, 201, "{path}: {}", answer.body);
     }
 }
