@@ -1,10 +1,10 @@
 //! The webhook and the controller, as the chart installs them, against the real API server.
 
 use std::{
-    io::{BufRead, BufReader, Write},
-    net::{IpAddr, SocketAddr, TcpStream},
+    io::Write,
+    net::{IpAddr, SocketAddr},
     ops::Range,
-    process::{Command, Stdio},
+    process::Command,
     sync::{
         Barrier, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -21,7 +21,7 @@ use crate::{
     release::Release,
     support::{
         http,
-        process::{Running, binary, run, status_of},
+        process::{binary, run, status_of},
         sleep_ms, wall_clock,
         webhook::{client_trusting, connect, head, review},
     },
@@ -57,38 +57,8 @@ fn address_of(release: &Release, component: &str, port: u16) -> SocketAddr {
     (pods[0]["status"]["podIP"].as_str().unwrap().parse::<IpAddr>().unwrap(), port).into()
 }
 
-/// Creates pods through `kubectl proxy`, which is far cheaper than a kubectl for each.
-pub(crate) struct Creator {
-    address: SocketAddr,
-    namespace: String,
-    _proxy: Running,
-}
-
-impl Creator {
-    pub(crate) fn start(namespace: &Namespace) -> Self {
-        let mut proxy = Running::start(namespace.command("proxy --port 0").stdout(Stdio::piped()));
-        let line = BufReader::new(proxy.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        let address = line.rsplit(' ').next().unwrap().parse().unwrap();
-        Self { address, namespace: namespace.name.clone(), _proxy: proxy }
-    }
-
-    pub(crate) fn send(&self, method: &str, below: &str, body: &Value) -> Value {
-        let (body, mut stream) = (body.to_string(), TcpStream::connect(self.address).unwrap());
-        let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
-        let api = if below == "probereports" { "apis/readylatch.internal" } else { "api" };
-        let head = format!(
-            "{method} /{api}/v1/namespaces/{}/{below} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/{kind}",
-            self.namespace
-        );
-        write!(stream, "{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
-        let answer = std::io::read_to_string(stream).unwrap();
-        assert!(answer.starts_with("HTTP/1.0 20"), "{answer}");
-        serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap()
-    }
-
-    fn create(&self, number: usize, query: &str) -> Value {
-        self.send("POST", &format!("pods{query}"), &typical_pod(number))
-    }
+fn create_pod(namespace: &Namespace, number: usize, query: &str) -> Value {
+    namespace.send("POST", &format!("pods{query}"), &typical_pod(number))
 }
 
 /// Does the work for each number on several threads. With a `pace`, number n is due after n times that,
@@ -139,12 +109,12 @@ pub(crate) fn webhook() {
     }
     release.install("--set replicas=1");
     release.injects();
-    let (creator, barrier) = (Creator::start(&release.shop), Barrier::new(BURST));
+    let (shop, barrier) = (&release.shop, Barrier::new(BURST));
     let injected = thread::scope(|scope| {
         let create = |number| {
-            let (creator, barrier) = (&creator, &barrier);
+            let barrier = &barrier;
             scope.spawn(move || {
-                (barrier.wait(), has_sidecar(&creator.create(number, "?dryRun=All"))).1
+                (barrier.wait(), has_sidecar(&create_pod(shop, number, "?dryRun=All"))).1
             })
         };
         let callers = Vec::from_iter((0..BURST).map(create));
@@ -177,7 +147,7 @@ fn steady_stream(release: &Release) -> [f64; 2] {
 pub(crate) fn history() {
     let release = Release::prepare("helm");
     release.install("");
-    let creator = Creator::start(&release.shop);
+    let shop = &release.shop;
     println!(
         "\n| workloads | restarts counted | writes | the controller's CPU, s | its peak memory, MiB | `history -A`, s | its peak memory, MiB |\n|---|---|---|---|---|---|---|"
     );
@@ -192,14 +162,14 @@ pub(crate) fn history() {
                 "name": "app", "image": "a", "imageID": "a", "ready": false, "restartCount": restarts,
                 "state": {"running": {"startedAt": now}}, "lastState": {"terminated": (restarts > 0).then_some(ending)},
             });
-            creator.send(
+            shop.send(
                 "PATCH",
                 &format!("pods/{}/status", name(number)),
                 &json!({"status": {"containerStatuses": [status]}}),
             );
         };
         paced(0..FLEET, Duration::ZERO, |number| {
-            creator.send(
+            shop.send(
                 "POST",
                 "pods",
                 &replica(round * FLEET + number, &format!("w{round}-{}", number % workloads)),
@@ -243,20 +213,19 @@ pub(crate) fn peers() {
         .kubectl(&format!("annotate namespace {} readylatch/hold-when=peers", release.shop.name));
     release.install("");
     release.injects();
-    let (creator, tokens) = (Creator::start(&release.shop), Mutex::new(Vec::new()));
+    let (shop, tokens) = (&release.shop, Mutex::new(Vec::new()));
     paced(0..FLEET, Duration::ZERO, |number| {
         let mut pod = replica(number, "shop");
         app_of(&mut pod)["livenessProbe"]["periodSeconds"] = 10.into();
-        let metadata = &creator.send("POST", "pods", &pod)["metadata"];
+        let metadata = &shop.send("POST", "pods", &pod)["metadata"];
         let status = json!({"name": "app", "image": "a", "imageID": "a", "ready": true, "restartCount": 0, "state": {"running": {}}});
         let status = json!({"containerStatuses": [status], "conditions": [{"type": "Ready", "status": "True"}]});
-        creator.send("PATCH", &format!("pods/p{number}/status"), &json!({"status": status}));
+        shop.send("PATCH", &format!("pods/p{number}/status"), &json!({"status": status}));
         let bound_to = json!({"kind": "Pod", "apiVersion": "v1", "name": metadata["name"], "uid": metadata["uid"]});
         let request =
             json!({"spec": {"audiences": ["readylatch.internal"], "boundObjectRef": bound_to}});
         let token =
-            creator.send("POST", "serviceaccounts/default/token", &request)["status"]["token"]
-                .take();
+            shop.send("POST", "serviceaccounts/default/token", &request)["status"]["token"].take();
         tokens
             .lock()
             .unwrap()
@@ -307,7 +276,7 @@ fn full_report(number: usize) -> Value {
 pub(crate) fn reports() {
     let release = Release::prepare("helm");
     release.install("--set replicas=1");
-    let (creator, mut created) = (Creator::start(&release.shop), 0);
+    let (shop, mut created) = (&release.shop, 0);
     let peaks = || ["controller", "webhook"].map(|it| format!("{:.1}", peak_mib(it))).join(" and ");
     println!(
         "\n| reports of {} KiB | peak memory of the controller and the webhook, MiB | the same after a restart | until both are ready, s | the controller's CPU at rest, ms a second |\n|---|---|---|---|---|",
@@ -315,7 +284,7 @@ pub(crate) fn reports() {
     );
     for reports in [500, 5000] {
         paced(created..reports, Duration::ZERO, |n| {
-            _ = creator.send("POST", "probereports", &full_report(n))
+            _ = shop.send("POST", "probereports", &full_report(n))
         });
         created = reports;
         release.own.until("all are seen", || counted(&release, "back_outs{") == reports as u64);
@@ -338,13 +307,13 @@ pub(crate) fn controller() {
     let release = Release::prepare("helm");
     release.install("");
     release.injects();
-    let (creator, mut created) = (Creator::start(&release.shop), 0);
+    let (shop, mut created) = (&release.shop, 0);
     let peak = || peak_mib("controller");
     println!(
         "\n| pods | peak memory, MiB | the same after a restart | writes in {QUIET_TIME:?} | CPU meanwhile, ms a second |\n|---|---|---|---|---|"
     );
     for pods in [0, 1000, 10_000] {
-        paced(created..pods, Duration::ZERO, |n| assert!(has_sidecar(&creator.create(n, ""))));
+        paced(created..pods, Duration::ZERO, |n| assert!(has_sidecar(&create_pod(shop, n, ""))));
         created = pods;
         let watched = peak();
         release.restart_controller();

@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use crate::{
-    chart::Creator,
     manifest::{deployment, pod},
     namespace::Namespace,
     release::Release,
@@ -46,9 +45,9 @@ pub(crate) fn beside_kubectl() {
     }
     // The controller keeps 500 reports in a namespace.
     let others = [(); 2].map(|()| shop.another());
-    for creator in others.each_ref().map(Creator::start) {
+    for other in &others {
         (0..500)
-            .for_each(|n| _ = creator.send("POST", "probereports", &report(&format!("w{n}"), 10)));
+            .for_each(|n| _ = other.send("POST", "probereports", &report(&format!("w{n}"), 10)));
     }
     for command in ["history -A", "advise -A"] {
         compare(shop, "1,000 reports of 10 entries", command, || {

@@ -133,19 +133,29 @@ impl Namespace {
 
     /// Those that match a selector such as `app=shop`. An empty one matches all.
     pub fn pods(&self, selector: &str) -> Vec<Value> {
-        self.list(&self.path_of(&format!("pods?labelSelector={selector}")))
+        self.list(&format!("pods?labelSelector={selector}"))
     }
 
     pub fn reports(&self) -> Vec<Value> {
-        self.list(&format!("/apis/readylatch.internal/v1/namespaces/{}/probereports", self.name))
+        self.list("probereports")
     }
 
-    fn list(&self, path: &str) -> Vec<Value> {
-        serde_json::from_value(self.proxy.get(path).json()["items"].take()).unwrap()
+    fn list(&self, resource: &str) -> Vec<Value> {
+        let mut list = self.proxy.get(&self.path_of(resource)).json();
+        serde_json::from_value(list["items"].take()).unwrap()
+    }
+
+    /// Writes to a resource such as `pods` or `pods/a/status`, and returns the API server's answer.
+    #[track_caller]
+    pub fn send(&self, method: &str, resource: &str, body: &Value) -> Value {
+        let answer = self.proxy.call(method, &self.path_of(resource), &body.to_string());
+        assert!((200..210).contains(&answer.code), "{resource}: {}", answer.body);
+        answer.json()
     }
 
     fn path_of(&self, resource: &str) -> String {
-        format!("/api/v1/namespaces/{}/{resource}", self.name)
+        let api = if resource == "probereports" { "apis/readylatch.internal" } else { "api" };
+        format!("/{api}/v1/namespaces/{}/{resource}", self.name)
     }
 
     #[track_caller]

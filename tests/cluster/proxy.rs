@@ -36,7 +36,8 @@ impl Proxy {
 
     pub fn call(&self, method: &str, path: &str, json: &str) -> Answer {
         let mut stream = TcpStream::connect(self.address).unwrap();
-        let headers = format!("Content-Type: application/json\r\nContent-Length: {}", json.len());
+        let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
+        let headers = format!("Content-Type: application/{kind}\r\nContent-Length: {}", json.len());
         // In HTTP/1.0 the answer does not come in chunks.
         let request =
             format!("{method} {path} HTTP/1.0\r\nHost: localhost\r\n{headers}\r\n\r\n{json}");
